@@ -1,0 +1,87 @@
+"""Formats on the host: their sizes, and decoding and encoding with NumPy."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gguf
+import numpy as np
+
+from gpullm.errors import UnsupportedError
+from gpullm.quant.algebra import Routine
+from gpullm.quant.descriptions import FORMATS
+from gpullm.quant.format import SLICE, FloatFormat, Recipe
+
+ENCODABLE = ("F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0")
+
+_SIZES = {dtype.name: sizes for dtype, sizes in gguf.GGML_QUANT_SIZES.items()}
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "word": np.uint32,
+    "real": np.float32,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "add": np.add,
+    "multiply": np.multiply,
+    "shift_left": np.left_shift,
+    "shift_right": np.right_shift,
+    "lookup": lambda word, table: np.array(table, np.uint8)[word.view(np.uint8)].view(np.uint32),
+    "gather": lambda word, table: np.array(table, np.uint32)[word],
+    "signed_byte": lambda word, index: word.view(np.int8)[index::4].astype(np.float32),
+    "unsigned_byte": lambda word, index: word.view(np.uint8)[index::4].astype(np.float32),
+    "half": lambda word: word.astype(np.uint16).view(np.float16).astype(np.float32),
+    "float": lambda word: word.view(np.float32),
+    "real_multiply": np.multiply,
+    "real_subtract": np.subtract,
+}
+
+
+def block_values(dtype: str) -> int:
+    """The number of values that a row's length must be a multiple of."""
+    return _SIZES[dtype][0]
+
+
+def storage_bytes(dtype: str, shape: Sequence[int]) -> int:
+    """The size of a tensor as GGUF stores it."""
+    values, size = _SIZES[dtype]
+    return math.prod(shape) // values * size
+
+
+def evaluate(routine: Routine, recipe: Recipe, blocks: np.ndarray) -> list[np.ndarray]:
+    """Run a routine on uint8 `[count, block bytes]`. A word is an array with one entry for each block."""
+    values: list[np.ndarray] = []
+    for operation, operands, immediate in routine.steps:
+        if operation == "cell":
+            offset, width = recipe.cells[immediate]
+            values.append(blocks[:, offset : offset + width].view(f"<u{width}")[:, 0].astype(np.uint32))
+        else:
+            arguments = [values[index] for index in operands] + ([] if immediate is None else [immediate])
+            values.append(_OPERATIONS[operation](*arguments))
+    return [values[index] for index in routine.results]
+
+
+def decode(data: np.ndarray, dtype: str) -> np.ndarray:
+    """uint8 `[..., bytes]` to float32 `[..., values]`."""
+    quant = FORMATS[dtype]
+    recipe = quant.recipe
+    if isinstance(quant, FloatFormat):
+        # The steps for a slice's first value decode one cell, whatever the length of the row.
+        steps, results = recipe.values[0]
+        (decoded,) = evaluate(Routine(steps[: results[0] + 1], results[:1]), recipe, data.reshape(-1, quant.width))
+    else:
+        blocks = data.reshape(-1, _SIZES[dtype][1])
+        decoded = np.empty((len(blocks), len(recipe.values), SLICE), np.float32)
+        for start in range(0, len(blocks), 4096):  # keeps the temporaries in cache
+            for index, routine in enumerate(recipe.values):
+                decoded[start : start + 4096, index] = np.array(evaluate(routine, recipe, blocks[start : start + 4096])).T
+    values, size = _SIZES[dtype]
+    return decoded.reshape(*data.shape[:-1], data.shape[-1] // size * values)
+
+
+def encode(values: np.ndarray, dtype: str) -> np.ndarray:
+    """float32 `[..., values]` to uint8 `[..., bytes]`."""
+    if dtype not in ENCODABLE:
+        raise UnsupportedError(f"cannot encode {dtype}; the choices are {', '.join(ENCODABLE)}")
+    encoded = gguf.quants.quantize(np.ascontiguousarray(values, np.float32), gguf.GGMLQuantizationType[dtype])
+    return encoded.view(np.uint8)
