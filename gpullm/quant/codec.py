@@ -74,7 +74,9 @@ def decode(data: np.ndarray, dtype: str) -> np.ndarray:
         decoded = np.empty((len(blocks), len(recipe.values), SLICE), np.float32)
         for start in range(0, len(blocks), 4096):  # keeps the temporaries in cache
             for index, routine in enumerate(recipe.values):
-                decoded[start : start + 4096, index] = np.array(evaluate(routine, recipe, blocks[start : start + 4096])).T
+                decoded[start : start + 4096, index] = np.array(
+                    evaluate(routine, recipe, blocks[start : start + 4096])
+                ).T
     values, size = _SIZES[dtype]
     return decoded.reshape(*data.shape[:-1], data.shape[-1] // size * values)
 

@@ -1,0 +1,1 @@
+"""Benchmarks and checks for gpullm's developers. They are not part of the installed package."""

@@ -1,0 +1,65 @@
+"""Mean KL divergence from transformers' float32 logits, for gpullm and for llama.cpp on the same GGUF files.
+
+    python -m bench.accuracy HuggingFaceTB/SmolLM2-135M-Instruct MODEL.gguf ...
+
+The passages are the start of a few topics of Python's own documentation, which every installation has. Each runs once
+as a prefill and once token by token, since the two take different kernels.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import torch
+import transformers
+
+from bench.peer import VERSION, Peer
+from gpullm import LLM
+from gpullm.backends.discovery import usable_cores
+
+TOPICS = ("objects", "naming", "exceptions", "debugger")
+LENGTH = 512
+
+
+def divergence(expected: np.ndarray, actual: np.ndarray) -> float:
+    truth, other = (torch.from_numpy(logits).double().log_softmax(-1) for logits in (expected, actual))
+    return float((truth.exp() * (truth - other)).sum(-1).mean())
+
+
+def logits_of(append: Callable[..., np.ndarray], tokens: Sequence[int], chunk: int) -> np.ndarray:
+    return np.concatenate([append(tokens[at : at + chunk], all_logits=True) for at in range(0, len(tokens), chunk)])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkpoint", help="the model that the files were made from")
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--device", default="cpu")
+    arguments = parser.parse_args()
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.checkpoint)
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.checkpoint, dtype=torch.float32)
+    passages = [tokenizer.encode(topics[name])[:LENGTH] for name in TOPICS]
+    with torch.no_grad():
+        expected = [model(torch.tensor([tokens])).logits[0].numpy() for tokens in passages]
+
+    print(f"Mean KL divergence over {sum(map(len, passages))} tokens, on {arguments.device}, beside {VERSION}\n")
+    print("| Model | Path | gpullm | llama.cpp | Ratio |\n| --- | --- | --- | --- | --- |")
+    for path in arguments.models:
+        peer = Peer(path, context=LENGTH, threads=usable_cores())
+        with LLM(path, device=arguments.device, context_length=LENGTH) as llm:
+            for name, chunk in (("prefill", LENGTH), ("decode", 1)):
+                both = []
+                for tokens, truth in zip(passages, expected, strict=True):
+                    peer.clear()
+                    with llm.sequence() as sequence:
+                        appends = sequence.append, peer.append
+                        both.append([divergence(truth, logits_of(append, tokens, chunk)) for append in appends])
+                ours, theirs = np.mean(both, axis=0)
+                print(f"| {path.stem} | {name} | {ours:.3g} | {theirs:.3g} | {ours / theirs:.2f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""llama.cpp, through the C interface that llama-cpp-python exposes, so that none of its Python is measured."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+try:
+    import llama_cpp
+except ImportError:
+    raise SystemExit("this needs llama.cpp, built for this machine: pip install llama-cpp-python") from None
+
+VERSION = f"llama-cpp-python {llama_cpp.__version__}"
+
+
+class Peer:
+    """One sequence, with the `append` of gpullm's `TokenSequence`."""
+
+    def __init__(self, path: Path, *, context: int, threads: int, flash_attention: bool = True) -> None:
+        self.model = llama_cpp.Llama(
+            str(path),
+            n_ctx=context,
+            n_batch=context,
+            n_ubatch=512,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=flash_attention,
+            verbose=False,
+        )
+        self._batch = llama_cpp.llama_batch_init(context, 0, 1)
+        self._length = 0
+
+    def clear(self) -> None:
+        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.model.ctx), False)
+        self._length = 0
+
+    def append(self, tokens: Sequence[int], *, all_logits: bool = False) -> np.ndarray:
+        batch = self._batch
+        batch.n_tokens = len(tokens)
+        for index, token in enumerate(tokens):
+            batch.token[index], batch.pos[index] = token, self._length + index
+            batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
+            batch.logits[index] = all_logits or index == len(tokens) - 1
+        if status := llama_cpp.llama_decode(self.model.ctx, batch):
+            raise RuntimeError(f"llama_decode gave {status}")
+        self._length += len(tokens)
+        logits = ctypes.cast(llama_cpp.llama_get_logits(self.model.ctx), ctypes.POINTER(ctypes.c_float))
+        return np.ctypeslib.as_array(logits, (len(tokens) if all_logits else 1, self.model.n_vocab())).copy()

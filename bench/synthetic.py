@@ -1,0 +1,126 @@
+"""Seeded weights and models in any format, made in moments and with no download. The tests use them too."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+_DISTINCT_BLOCKS = 4099  # a prime, so that rows which are drawn from them do not repeat
+
+
+def random_matrix(random: np.random.Generator, dtype: str, rows: int, columns: int, spread: float = 1.0) -> np.ndarray:
+    """uint8 `[rows, row bytes]`, whose values have a root mean square of about `spread`.
+
+    Blocks are random bytes, so they hold every code and sub-scale, and formats without an encoder are covered. Only
+    their float scales are chosen. The `gguf` package does all the decoding here, so a test's data owes gpullm nothing.
+    """
+    kind = gguf.GGMLQuantizationType[dtype]
+    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if block_values == 1:
+        values = random.standard_normal((rows, columns), np.float32) * np.float32(spread)
+        return gguf.quants.quantize(values, kind).view(np.uint8)
+    blocks = random.integers(0, 256, (_DISTINCT_BLOCKS, block_bytes), np.uint8)
+    scales = blocks.view(np.float16)[:, -1:] if dtype in ("Q6_K", "TQ1_0") else blocks.view(np.float16)[:, :1]
+    relative = random.uniform(0.5, 1.5, scales.shape) * random.choice([-1, 1], scales.shape)
+    if dtype == "Q4_K":  # the minimums have a scale too, which here puts the mean near zero
+        scales, relative = blocks.view(np.float16)[:, :2], np.abs(relative) * [1, 7.5]
+    scales[:] = relative
+    scales[:] = relative * spread / np.sqrt(np.mean(gguf.quants.dequantize(blocks, kind) ** 2))
+    return blocks[random.integers(0, _DISTINCT_BLOCKS, (rows, columns // block_values))].reshape(rows, -1)
+
+
+@dataclass(frozen=True)
+class Shape:
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    key_heads: int
+    vocabulary: int
+    context: int
+    tied: bool = False
+
+    def tensors(self) -> dict[str, tuple[int, ...]]:
+        key_width = self.width // self.heads * self.key_heads
+        layer = {
+            "attn_norm": (self.width,),
+            "attn_q": (self.width, self.width),
+            "attn_k": (key_width, self.width),
+            "attn_v": (key_width, self.width),
+            "attn_output": (self.width, self.width),
+            "ffn_norm": (self.width,),
+            "ffn_gate": (self.feed_forward, self.width),
+            "ffn_up": (self.feed_forward, self.width),
+            "ffn_down": (self.width, self.feed_forward),
+        }
+        shapes = {"token_embd": (self.vocabulary, self.width), "output_norm": (self.width,)}
+        shapes |= {f"blk.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()}
+        if not self.tied:
+            shapes["output"] = (self.vocabulary, self.width)
+        return {f"{name}.weight": shape for name, shape in shapes.items()}
+
+
+SHAPES = {
+    "llama-3.2-1b": Shape(16, 2048, 8192, heads=32, key_heads=8, vocabulary=128256, context=8192, tied=True),
+    "llama-2-7b": Shape(32, 4096, 11008, heads=32, key_heads=32, vocabulary=32000, context=4096),
+}
+
+
+def write_llama(
+    path: Path,
+    shape: Shape,
+    dtype: str | Callable[[str], str],
+    *,
+    seed: int = 0,
+    metadata: Mapping[str, Any] | None = None,
+    tensors: Mapping[str, np.ndarray | None] | None = None,
+) -> Path:
+    """A Llama with random weights and a SentencePiece vocabulary of bytes, which llama.cpp also loads.
+
+    `dtype` is the matrices' format, or gives it for each name. `metadata` and `tensors` (float32) add entries or
+    replace them, and a value of None leaves one out.
+    """
+    random = np.random.default_rng(seed)
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    entries = {
+        "llama.block_count": shape.layers,
+        "llama.context_length": shape.context,
+        "llama.embedding_length": shape.width,
+        "llama.feed_forward_length": shape.feed_forward,
+        "llama.attention.head_count": shape.heads,
+        "llama.attention.head_count_kv": shape.key_heads,
+        "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": tokens + [f"▁w{index}" for index in range(len(tokens), shape.vocabulary)],
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (shape.vocabulary - len(tokens)),
+        **(metadata or {}),
+    }
+    writer = gguf.GGUFWriter(path, entries.pop("general.architecture", "llama"), use_temp_file=True)
+    for key, value in entries.items():
+        if value is not None:
+            is_count = type(value) is int and value >= 0
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            )
+    for name, dimensions in shape.tensors().items():
+        if name in (tensors or {}):
+            continue
+        if len(dimensions) == 1:
+            writer.add_tensor(name, random.uniform(0.5, 1.5, dimensions).astype(np.float32))
+        else:
+            chosen = dtype if isinstance(dtype, str) else dtype(name)
+            # With this spread every product is as large as its input, so that a fault in any layer shows in the logits.
+            spread = 1.0 if name == "token_embd.weight" and not shape.tied else dimensions[1] ** -0.5
+            matrix = random_matrix(random, chosen, dimensions[0], dimensions[1], spread)
+            writer.add_tensor(name, matrix, raw_dtype=gguf.GGMLQuantizationType[chosen])
+    for name, array in (tensors or {}).items():
+        if array is not None:
+            writer.add_tensor(name, array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path

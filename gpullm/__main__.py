@@ -1,0 +1,3 @@
+from gpullm.cli import main
+
+main()

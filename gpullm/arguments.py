@@ -1,0 +1,31 @@
+"""Checks of what callers pass in. Each names the argument, and gives back a plain Python value."""
+
+import math
+import numbers
+
+
+def whole_number(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> int | None:
+    """None passes, since it always means that gpullm chooses."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    _check_range(name, int(value), minimum, maximum)
+    return int(value)
+
+
+def real_number(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    _check_range(name, float(value), minimum, maximum)
+    return float(value)
+
+
+def _check_range(name: str, value: float, minimum: float, maximum: float) -> None:
+    if not minimum <= value <= maximum:
+        bounds = f"at least {minimum}" if value < minimum else f"at most {maximum}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")

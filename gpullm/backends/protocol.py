@@ -1,0 +1,39 @@
+"""What the runtime asks of a device."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+from gpullm.backends.buffers import Buffer, BufferType
+from gpullm.graph import Tensor
+from gpullm.progress import Progress
+
+
+class Operand(NamedTuple):
+    tensor: Tensor
+    memory: Buffer
+    length: Buffer  # one int32 on the device: how many of the tensor's leading entries are in use
+
+
+class Call(NamedTuple):
+    """One node of a lowered graph, with its memory settled."""
+
+    output: Operand
+    inputs: tuple[Operand, ...]
+
+
+class Backend(Protocol):
+    name: str
+    buffer_type: BufferType  # for activations, state and small constants
+    matrix_buffer_type: BufferType  # for constants that `mul_mat` and `get_rows` take as their matrix
+
+    def supports(self, node: Tensor) -> bool:
+        """Whether this node can run here. The runtime also asks about the fused nodes that it would like to make."""
+
+    def lower(self, node: Tensor) -> Tensor:
+        """An equivalent in which every node is one kernel, so that the allocator sees all memory between kernels."""
+
+    def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
+        """Compile what the calls need, and give a function that runs them in order."""
+
+    def close(self) -> None:
+        """Give back threads and cached device memory."""

@@ -1,0 +1,40 @@
+"""The command line. Generated text alone goes to standard output; everything else goes to standard error."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import gpullm
+from gpullm.cli.run import run
+
+app = typer.Typer(
+    add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+app.command()(run)
+
+
+@app.callback(invoke_without_command=True)
+def _top(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+) -> None:
+    """Run GGUF language models on NVIDIA GPUs and on CPUs."""
+    if version:
+        print(f"gpullm {gpullm.__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main() -> None:
+    """A user's mistake is one line and a non-zero exit, with no traceback."""
+    logging.basicConfig(format="gpullm: warning: %(message)s", level=logging.WARNING)
+    try:
+        sys.exit(app(prog_name="gpullm", standalone_mode=False))
+    except (gpullm.Error, ValueError, OSError) as error:
+        message, status = str(error), 1
+    except typer.TyperException as error:
+        message, status = f"{error.format_message()} (see --help)", 2
+    print(f"gpullm: error: {' '.join(message.splitlines())}", file=sys.stderr)
+    sys.exit(status)

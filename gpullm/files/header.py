@@ -1,0 +1,167 @@
+"""The header of one GGUF file. Nothing in it is trusted: every count and offset is checked against the file's size."""
+
+import math
+import mmap
+import struct
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+
+from gpullm import quant
+from gpullm.errors import ModelError
+from gpullm.files.metadata import Metadata
+
+MAX_ARRAY_NESTING = 4
+MAX_ENTRIES = 1 << 20  # keys, tensors, or arrays in an array
+MAX_STRINGS = 1 << 22  # in one array; the largest vocabularies have about 500,000 merges
+
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_TYPE_NAMES = {dtype.value: dtype.name for dtype in gguf.GGML_QUANT_SIZES}
+_RETIRED_TYPES = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 36: "IQ4_NL_4_4"}
+
+
+class TensorEntry(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # in NumPy's order, the reverse of the file's
+    offset: int  # from the start of the file
+    size: int
+
+
+def parse(data: mmap.mmap) -> tuple[Metadata, list[TensorEntry]]:
+    """Complaints leave out the file's name, which the caller adds."""
+    if data[:4] != b"GGUF":
+        raise ModelError(f"not a GGUF file{_what_else(data[:256])}")
+    cursor = _Cursor(data)
+    version = cursor.scalar("I")
+    if version not in (2, 3):
+        kind = "a big-endian GGUF file" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
+        raise ModelError(f"{kind}; only little-endian versions 2 and 3 are read")
+    tensor_count = cursor.count("tensors", smallest=24, most=MAX_ENTRIES)
+    entries: dict[str, Any] = {}
+    for _ in range(cursor.count("metadata keys", smallest=13, most=MAX_ENTRIES)):
+        key = cursor.string()
+        if key in entries:
+            raise ModelError(f"the metadata key {key[:200]!r} appears twice")
+        cursor.place = f"the metadata key {key[:200]!r}"
+        entries[key] = cursor.value(cursor.scalar("I"))
+        cursor.place = f"the entry after {key[:200]!r}"
+    metadata = Metadata(entries)
+    alignment = metadata.integer("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
+    if alignment & (alignment - 1):
+        raise ModelError(f"the metadata key general.alignment must be a power of two, but is {alignment}")
+
+    cursor.place = "the list of tensors"
+    relative = [_tensor_entry(cursor, alignment) for _ in range(tensor_count)]
+    start = -(-cursor.position // alignment) * alignment
+    tensors = sorted(
+        (entry._replace(offset=start + entry.offset) for entry in relative), key=lambda entry: entry.offset
+    )
+    for entry in tensors:
+        if entry.offset + entry.size > len(data):
+            needed = max(other.offset + other.size for other in tensors)
+            raise ModelError(
+                f"truncated: it has {len(data):,} of {needed:,} bytes, and ends before {entry.name!r} does"
+            )
+    for earlier, later in pairwise(tensors):
+        if earlier.offset + earlier.size > later.offset:
+            raise ModelError(f"the tensors {earlier.name!r} and {later.name!r} overlap")
+    return metadata, tensors
+
+
+def _tensor_entry(cursor: "_Cursor", alignment: int) -> TensorEntry:
+    name = cursor.string()[:200]
+    if (axes := cursor.scalar("I")) > 4:
+        raise ModelError(f"the tensor {name!r} has {axes} axes, and GGUF allows 4")
+    shape = tuple(reversed([cursor.scalar("Q") for _ in range(axes)])) or (1,)
+    code, offset = cursor.scalar("I"), cursor.scalar("Q")
+    if code not in _TYPE_NAMES:
+        kind = f"the retired type {_RETIRED_TYPES[code]}" if code in _RETIRED_TYPES else f"the unknown type {code}"
+        raise ModelError(f"the tensor {name!r} has {kind}")
+    dtype = _TYPE_NAMES[code]
+    if not math.prod(shape) or shape[-1] % quant.block_values(dtype):
+        raise ModelError(
+            f"the tensor {name!r} has the shape {list(shape)}, which is not a whole number of {dtype} blocks"
+        )
+    if offset % alignment:
+        raise ModelError(f"the tensor {name!r} is at offset {offset}, which is not a multiple of {alignment}")
+    return TensorEntry(name, dtype, shape, offset, quant.storage_bytes(dtype, shape))
+
+
+def _what_else(start: bytes) -> str:
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(b"version https://git-lfs"):
+        return " but a Git LFS pointer; fetch the real file with `git lfs pull`"
+    if text.startswith((b"<!doctype html", b"<html")):
+        return " but an HTML page; download the file itself, not the page about it"
+    if start[:4] in (b"lmgg", b"fmgg", b"tjgg", b"algg"):
+        return " but one in the old GGML format; get a GGUF file of this model"
+    if start[8:10] == b'{"':
+        return " but a safetensors file; give the folder that holds it and its config.json"
+    if start.startswith(b"PK\x03\x04"):
+        return " but a zip archive, such as a PyTorch checkpoint"
+    return f": it starts with {start[:4]!r}"
+
+
+class _Cursor:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self.position = 4
+        self.place = "the header"
+
+    def scalar(self, code: str) -> Any:
+        return struct.unpack_from(f"<{code}", self._data, self._advance(struct.calcsize(f"<{code}")))[0]
+
+    def string(self) -> str:
+        return self._strings(1)[0]
+
+    def count(self, things: str, *, smallest: int, most: float = math.inf) -> int:
+        """A number of things of at least `smallest` bytes each, all of which must be in the file."""
+        count: int = self.scalar("Q")
+        if count * smallest > len(self._data) - self.position:
+            raise ModelError(f"truncated or damaged: {self.place} counts {count:,} {things}, more than the file holds")
+        if count > most:
+            raise ModelError(f"{self.place} counts {count:,} {things}, and the limit is {most:,}")
+        return count
+
+    def value(self, kind: int, depth: int = 0) -> Any:
+        if kind in _SCALARS:
+            return self.scalar(_SCALARS[kind])
+        if kind == _STRING:
+            return self.string()
+        if kind == _ARRAY:
+            return self._array(self.scalar("I"), depth + 1)
+        raise ModelError(f"{self.place} has the unknown value type {kind}")
+
+    def _array(self, kind: int, depth: int) -> Any:
+        if depth > MAX_ARRAY_NESTING:
+            raise ModelError(f"{self.place} nests arrays more than {MAX_ARRAY_NESTING} deep")
+        if kind in _SCALARS:
+            dtype = np.dtype(f"<{_SCALARS[kind]}")
+            start = self._advance(self.count("numbers", smallest=dtype.itemsize) * dtype.itemsize)
+            return np.frombuffer(self._data[start : self.position], dtype)
+        if kind == _STRING:
+            return tuple(self._strings(self.count("strings", smallest=8, most=MAX_STRINGS)))
+        return tuple(self.value(kind, depth) for _ in range(self.count("arrays", smallest=12, most=MAX_ENTRIES)))
+
+    def _strings(self, count: int) -> list[str]:
+        # A vocabulary is hundreds of thousands of strings, so this loop calls nothing that is written in Python.
+        data, position, size, read_length = self._data, self.position, len(self._data), struct.Struct("<Q").unpack_from
+        strings = []
+        for _ in range(count):
+            start = position + 8
+            position = start + read_length(data, position)[0] if start <= size else start
+            if position > size:
+                break
+            strings.append(data[start:position].decode("utf-8", "surrogateescape"))
+        self._advance(position - self.position)
+        return strings
+
+    def _advance(self, size: int) -> int:
+        start, self.position = self.position, self.position + size
+        if self.position > len(self._data):
+            raise ModelError(f"truncated or damaged: the file ends inside {self.place}")
+        return start

@@ -1,0 +1,84 @@
+"""A file's key-value pairs, with readers that check each value's type and range."""
+
+import math
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from gpullm.errors import ModelError
+
+
+class Metadata(Mapping[str, Any]):
+    """Numbers and strings are Python's, arrays of numbers are NumPy's, and other arrays are tuples.
+
+    A reader without a default requires its key. Every complaint is a `ModelError` that names the key.
+    """
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self._entries = dict(entries)
+
+    def __getitem__(self, key: str) -> Any:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __repr__(self) -> str:
+        return "{" + ", ".join(f"{key!r}: {reprlib.repr(value)}" for key, value in self.items()) + "}"
+
+    def integer(
+        self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = 2**31 - 1, at: int | None = None
+    ) -> int:
+        """Of any width. With `at`, the value may also be an array with one entry for each layer."""
+        value = self._value(key, default)
+        if at is not None and isinstance(value, np.ndarray) and at < len(value):
+            value = value[at].item()
+        self._require(
+            key, type(value) is int and minimum <= value <= maximum, f"a whole number from {minimum} to {maximum}"
+        )
+        return int(value)
+
+    def real(self, key: str, default: float | None = None) -> float:
+        value = self._value(key, default)
+        self._require(key, type(value) in (int, float) and math.isfinite(value), "a finite number")
+        return float(value)
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.real(key, default)
+        self._require(key, value > 0, "above zero")
+        return value
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._value(key, default)
+        self._require(key, type(value) is bool, "true or false")
+        return bool(value)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self._value(key, default)
+        self._require(key, type(value) is str, "a string")
+        return str(value)
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        value = self._value(key, None)
+        self._require(key, isinstance(value, tuple | list) and set(map(type, value)) <= {str}, "an array of strings")
+        return tuple(value)
+
+    def numbers(self, key: str, count: int, default: float) -> list[Any]:
+        value = self._value(key, np.full(count, default))
+        self._require(key, isinstance(value, np.ndarray) and value.shape == (count,), f"an array of {count} numbers")
+        return list(value.tolist())
+
+    def _value(self, key: str, default: Any) -> Any:
+        if default is None and key not in self:
+            raise ModelError(f"the metadata key {key} is missing")
+        return self.get(key, default)
+
+    def _require(self, key: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            found = reprlib.repr(self[key]) if key in self else "missing, and its default does not fit"
+            raise ModelError(f"the metadata key {key} must be {wanted}, but is {found}")

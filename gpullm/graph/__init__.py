@@ -1,0 +1,6 @@
+"""Graphs of immutable tensors: what a model computes, with no word of where or how."""
+
+from gpullm.graph.tensor import Tensor, constant, placeholder, state
+from gpullm.graph.traversal import ordered, rewrite
+
+__all__ = ["Tensor", "constant", "ordered", "placeholder", "rewrite", "state"]

@@ -1,0 +1,56 @@
+"""The KV cache as a graph sees it: the state that it lives in, and the inputs that a `Batch` fills."""
+
+import numpy as np
+
+from gpullm.graph import Tensor, ops, placeholder, state
+from gpullm.memory.sequences import Batch
+
+
+class KeyValueCache:
+    """Learns its shapes from the first graph that is built on it. All later graphs share those tensors."""
+
+    def __init__(self, dtype: str, slots: int, table_size: int) -> None:
+        self._dtype, self._slots = dtype, slots
+        self._tensors: dict[str, Tensor] = {}
+        self.table = state("I32", (table_size,), name="slot table")
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors.values()) // self._slots
+
+    def tensor(self, name: str, rows: Tensor) -> Tensor:
+        """The state that keeps rows like these."""
+        return self._tensors.setdefault(name, state(self._dtype, (self._slots, *rows.shape[1:]), name=name))
+
+
+class CachedStep:
+    """A model's `Step`, for batches of up to so many tokens and outputs."""
+
+    def __init__(self, cache: KeyValueCache, tokens: int, outputs: int) -> None:
+        self._cache = cache
+        self._token_count = placeholder("I32", (1,), name="token count")
+        self._output_count = placeholder("I32", (1,), name="output count")
+        self.tokens, self.positions, self._slots, self._table_indexes = (
+            placeholder("I32", (tokens,), length=self._token_count, name=name) for name in Batch._fields[:4]
+        )
+        self._spans = placeholder("I32", (tokens, 2), length=self._token_count, name="spans")
+        self.output_rows = placeholder("I32", (outputs,), length=self._output_count, name="output_rows")
+        # The table stays on the device, and each step writes only its own entries.
+        self._table = ops.set_rows(cache.table, self._slots, self._table_indexes)
+
+    def attend(self, cache: int, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
+        keys = ops.set_rows(self._cache.tensor(f"keys {cache}", k), k, self._slots)
+        values = ops.set_rows(self._cache.tensor(f"values {cache}", v), v, self._slots)
+        return ops.flash_attn_ext(q, keys, values, self._table, self._spans, scale=scale)
+
+    def inputs(self, batch: Batch) -> dict[Tensor, np.ndarray]:
+        return {
+            self._token_count: np.array([len(batch.tokens)], np.int32),
+            self._output_count: np.array([len(batch.output_rows)], np.int32),
+            self.tokens: batch.tokens,
+            self.positions: batch.positions,
+            self._slots: batch.slots,
+            self._table_indexes: batch.table_indexes,
+            self._spans: batch.spans,
+            self.output_rows: batch.output_rows,
+        }

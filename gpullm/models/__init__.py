@@ -1,0 +1,27 @@
+"""Architectures, and the layers that they share."""
+
+import importlib
+import pkgutil
+
+from gpullm.errors import ModelError
+from gpullm.files import GgufFile, Metadata
+from gpullm.models import architectures
+from gpullm.models.decoder import Decoder
+from gpullm.models.weights import Weights
+
+__all__ = ["Decoder", "load_model"]
+
+
+def load_model(file: GgufFile, metadata: Metadata) -> Decoder:
+    name = metadata.text("general.architecture")
+    if name == "clip" or metadata.text("general.type", "model") == "mmproj":
+        raise ModelError("this file is a vision projector; give the language model that it belongs to")
+    if metadata.text("general.type", "model") == "adapter":
+        raise ModelError("this file is an adapter; give the language model that it belongs to")
+    known = {module.name.replace("_", "-"): module.name for module in pkgutil.iter_modules(architectures.__path__)}
+    if name not in known:
+        raise ModelError(f"unknown architecture {name!r}; gpullm runs {', '.join(known)}")
+    if not file.tensors:
+        raise ModelError("this file holds no weights; Tokenizer.from_file opens a vocabulary alone")
+    model: type[Decoder] = importlib.import_module(f"{architectures.__name__}.{known[name]}").MODEL
+    return model(metadata, Weights(file))

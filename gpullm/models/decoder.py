@@ -1,0 +1,44 @@
+"""The frame of a decoder-only model. An architecture fills in its block."""
+
+from abc import ABC, abstractmethod
+
+from gpullm.files import Metadata
+from gpullm.graph import Tensor, ops
+from gpullm.models.layers import Layer, Rope, Step, head_size
+from gpullm.models.weights import Weights
+
+
+class Decoder(ABC):
+    """Turns metadata and weights into a graph. It knows no device, mask, cache layout or weight format."""
+
+    def __init__(self, metadata: Metadata, weights: Weights) -> None:
+        self.metadata, self.weights = metadata, weights
+        self.architecture = architecture = metadata.text("general.architecture")
+        self.trained_context = metadata.integer(f"{architecture}.context_length")
+        self.width = metadata.integer(f"{architecture}.embedding_length")
+        self.vocabulary = len(metadata.texts("tokenizer.ggml.tokens"))
+        # The last blocks may be heads for predicting further tokens, which plain decoding does not run.
+        blocks = metadata.integer(f"{architecture}.block_count", maximum=4096)
+        self.layers = blocks - metadata.integer(
+            f"{architecture}.nextn_predict_layers", 0, minimum=0, maximum=blocks - 1
+        )
+        self._skipped = tuple(f"blk.{index}." for index in range(self.layers, blocks))
+        self.rope = Rope.read(metadata, architecture, weights, head_size(metadata, architecture, 0))
+
+    @abstractmethod
+    def block(self, x: Tensor, layer: Layer) -> Tensor:
+        """The residual stream after one layer."""
+
+    def logits(self, step: Step) -> Tensor:
+        """The graph of one step. Building it checks every tensor of the file against the metadata."""
+        embedding = self.weights.get("token_embd.weight", self.vocabulary, self.width)
+        x = ops.get_rows(embedding, step.tokens)
+        for index in range(self.layers):
+            layer = Layer(self.metadata, self.architecture, self.weights, step, index)
+            x = self.block(x, layer)
+        x = ops.rms_norm(ops.get_rows(x, step.output_rows), epsilon=layer.epsilon)
+        x = x * self.weights.get("output_norm.weight", self.width)
+        is_tied = "output.weight" not in self.weights
+        output = embedding if is_tied else self.weights.get("output.weight", self.vocabulary, self.width)
+        self.weights.refuse_unused(self._skipped)
+        return ops.mul_mat(output, x)

@@ -1,0 +1,5 @@
+"""Text to token ids and back, built from a GGUF file's metadata alone."""
+
+from gpullm.tokenizers.tokenizer import Tokenizer, token_array
+
+__all__ = ["Tokenizer", "token_array"]

@@ -1,0 +1,223 @@
+"""Matrices in a block format, multiplied in integers. No kernel here knows any format.
+
+A lane is a row, so nothing is ever summed across lanes. One word holds four codes of each of 16 rows; four int8
+activations are broadcast against it, and the products are summed in 16 bits for as long as the codes' range allows.
+
+For many tokens a tile is first unpacked into a panel in scratch, with this for each slice of 32 columns:
+
+    | 8 words of codes | the first group's scale | its offset, if any | the same for a second group, if any |
+"""
+
+from typing import Any
+
+import numpy as np
+
+from kernels_cpu.arithmetic import Four, four_rows, four_zeros
+from kernels_cpu.decoder import slice_decoder
+from kernels_cpu.matrix import fetch_ahead, tile_count, write, write_four
+from kernels_cpu.memory import load, store
+from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, share, unrolled
+from kernels_cpu.simd import (
+    Floats,
+    Words,
+    largest_magnitude,
+    round_to_words,
+    signed_products,
+    splat,
+    sum_lanes,
+    sum_shorts,
+    to_floats,
+    unsigned_products,
+    zero_shorts,
+)
+from kernels_cpu.sizes import LANES, RECORD_BYTES, SLICE, Recipe
+
+_RECORD_WORDS = RECORD_BYTES // 4
+_SCALE, _HALF_SUMS, _SUM = 8, 9, 11  # where a record keeps them, in words
+
+
+@inline
+def quantize(task: Task, output: Pointer, x: Pointer, length: Pointer, columns: int) -> None:
+    """Float32 activations to records."""
+    for index in share(task, length[0] * (columns // SLICE)):
+        low, high = load(x + index * SLICE, LANES), load(x + index * SLICE + LANES, LANES)
+        scale = largest_magnitude(low, high) / np.float32(127)
+        inverse = np.float32(1) / scale if scale > 1e-37 else np.float32(0)
+        low_codes, high_codes = round_to_words(low * inverse), round_to_words(high * inverse)
+        record = output + index * RECORD_BYTES
+        store(record, low_codes, LANES)
+        store(record + LANES, high_codes, LANES)
+        # These sum the rounded values, so that a format's offset cancels what it added to the codes.
+        low_sum, high_sum = sum_lanes(to_floats(low_codes)), sum_lanes(to_floats(high_codes))
+        fields = as_floats(record)
+        fields[_SCALE] = scale
+        fields[_HALF_SUMS] = low_sum * scale
+        fields[_HALF_SUMS + 1] = high_sum * scale
+        fields[_SUM] = (low_sum + high_sum) * scale
+
+
+class _Plan:
+    """What a recipe means for these kernels."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        lowest, highest = recipe.code_range
+        self.signed = lowest < 0
+        self.products = signed_products if self.signed else unsigned_products
+        self.slices = len(recipe.codes)
+        self.block_bytes = LANES * sum(width for _, width in recipe.cells)
+        self.group_words = 8 // recipe.groups
+        self.group_factors = 1 + recipe.has_offset
+        self.panel_stride = LANES * (8 + recipe.groups * self.group_factors)
+        # Each word adds two products to a 16-bit sum. A run is as many words as cannot overflow it.
+        safe_words = 32767 // (2 * 127 * max(-lowest, highest))
+        self.run_words = min(self.group_words, 1 << safe_words.bit_length() - 1)
+        self.decode = slice_decoder(recipe)
+        self.add_group = _group_adder(recipe)
+        self.unpack = _slice_unpacker(self.decode, recipe.groups * self.group_factors)
+
+
+def _group_adder(recipe: Recipe) -> Any:
+    has_offset, first_sum = recipe.has_offset, _SUM if recipe.groups == 1 else _HALF_SUMS
+
+    @inline
+    def add_group(total: Floats, dot: Words, scale: Floats, offset: Floats, record: Pointer, group: int) -> Floats:
+        fields = as_floats(record)
+        total += to_floats(dot) * (scale * fields[_SCALE])
+        return total + offset * fields[first_sum + group] if has_offset else total
+
+    return add_group
+
+
+def _slice_unpacker(decode: Any, factor_count: int) -> Any:
+    @inline
+    def unpack(block: Pointer, index: int, panel: Pointer) -> None:
+        codes, factors = decode(block, index)
+        for word in range(8):
+            store(panel + word * LANES, codes[word], LANES)
+        for factor in range(factor_count):
+            store(as_floats(panel) + (8 + factor) * LANES, factors[factor], LANES)
+
+    return unpack
+
+
+def mat_vec(recipe: Recipe) -> Any:
+    """Decodes in registers as the weights stream past."""
+    plan = _Plan(recipe)
+    decode, products, add_group = plan.decode, plan.products, plan.add_group
+    slices, block_bytes, groups = plan.slices, plan.block_bytes, recipe.groups
+    group_words, group_factors, run_words = plan.group_words, plan.group_factors, plan.run_words
+
+    @inline
+    def add_slice(total: Floats, operands: tuple[Pointer, Pointer], index: int) -> Floats:
+        block, record = operands[0], operands[1] + index * _RECORD_WORDS
+        fetch_ahead(block + index * (block_bytes // slices), block_bytes // slices)
+        codes, factors = decode(block, index)
+        for group in range(groups):
+            dot = splat(0)
+            for run in range(0, group_words, run_words):
+                pairs = zero_shorts()
+                for member in range(run_words):
+                    word = group * group_words + run + member
+                    pairs += products(codes[word], splat(record[word]))
+                dot += sum_shorts(pairs)
+            scale, offset = factors[group * group_factors], factors[(group + 1) * group_factors - 1]
+            total = add_group(total, dot, scale, offset, record, group)
+        return total
+
+    add_block = unrolled(add_slice, slices)
+
+    @inline
+    def kernel(
+        task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
+        rows: int, columns: int,
+    ) -> None:  # fmt: skip
+        blocks = columns // (slices * SLICE)
+        for tile in share(task, tile_count(rows)):
+            for token in range(length[0]):
+                total = splat(0.0)
+                for block in range(blocks):
+                    records = as_words(x) + (token * blocks + block) * slices * _RECORD_WORDS
+                    total = add_block(total, (matrix + (tile * blocks + block) * block_bytes, records))
+                write((output, residual, period, rows), token, tile, total)
+
+    return kernel
+
+
+def mat_mat(recipe: Recipe) -> Any:
+    """Unpacks each tile once, and multiplies the panel by four tokens at a time."""
+    plan = _Plan(recipe)
+    unpack, products, add_group = plan.unpack, plan.products, plan.add_group
+    slices, block_bytes, groups, panel_stride = plan.slices, plan.block_bytes, recipe.groups, plan.panel_stride
+    group_words, group_factors, run_words = plan.group_words, plan.group_factors, plan.run_words
+
+    @inline
+    def add_slice(totals: Four, panel: Pointer, records: tuple[Pointer, ...]) -> Four:
+        for group in range(groups):
+            dot_0 = dot_1 = dot_2 = dot_3 = splat(0)
+            for run in range(0, group_words, run_words):
+                pairs_0 = pairs_1 = pairs_2 = pairs_3 = zero_shorts()
+                for member in range(run_words):
+                    word = group * group_words + run + member
+                    codes = load(panel + word * LANES, LANES)
+                    pairs_0 += products(codes, splat(records[0][word]))
+                    pairs_1 += products(codes, splat(records[1][word]))
+                    pairs_2 += products(codes, splat(records[2][word]))
+                    pairs_3 += products(codes, splat(records[3][word]))
+                dot_0 += sum_shorts(pairs_0)
+                dot_1 += sum_shorts(pairs_1)
+                dot_2 += sum_shorts(pairs_2)
+                dot_3 += sum_shorts(pairs_3)
+            factors = as_floats(panel) + (8 + group * group_factors) * LANES
+            scale, offset = load(factors, LANES), load(factors + (group_factors - 1) * LANES, LANES)
+            totals = (
+                add_group(totals[0], dot_0, scale, offset, records[0], group),
+                add_group(totals[1], dot_1, scale, offset, records[1], group),
+                add_group(totals[2], dot_2, scale, offset, records[2], group),
+                add_group(totals[3], dot_3, scale, offset, records[3], group),
+            )
+        return totals
+
+    @inline
+    def kernel(
+        task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
+        rows: int, columns: int,
+    ) -> None:  # fmt: skip
+        panel, tokens, row_slices = as_words(task.scratch), length[0], columns // SLICE
+        for tile in share(task, tile_count(rows) if tokens else 0):
+            for index in range(row_slices):
+                block = matrix + (tile * row_slices + index) // slices * block_bytes
+                fetch_ahead(block + index % slices * (block_bytes // slices), block_bytes // slices)
+                unpack(block, index % slices, panel + index * panel_stride)
+            for token in range(0, tokens, 4):
+                stride = row_slices * _RECORD_WORDS
+                first, second, third, fourth = four_rows(as_words(x) + token * stride, stride, tokens - token)
+                totals = four_zeros()
+                for index in range(row_slices):
+                    at = index * _RECORD_WORDS
+                    records = first + at, second + at, third + at, fourth + at
+                    totals = add_slice(totals, panel + index * panel_stride, records)
+                write_four((output, residual, period, rows), token, tokens - token, tile, totals)
+
+    return kernel
+
+
+def get_rows(recipe: Recipe) -> Any:
+    plan = _Plan(recipe)
+    unpack, slices, block_bytes, has_offset = plan.unpack, plan.slices, plan.block_bytes, recipe.has_offset
+    group_words, group_factors, as_code = plan.group_words, plan.group_factors, np.int8 if plan.signed else np.uint8
+
+    @inline
+    def kernel(task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, columns: int) -> None:
+        panel, row_slices = as_words(task.scratch), columns // SLICE
+        for token in share(task, length[0]):
+            tile, lane = indexes[token] // LANES, indexes[token] % LANES
+            for index in range(row_slices):
+                unpack(matrix + (tile * row_slices + index) // slices * block_bytes, index % slices, panel)
+                for column in range(SLICE):
+                    word = column // 4
+                    code = np.float32(as_code(panel[word * LANES + lane] >> column % 4 * 8))
+                    factors = as_floats(panel) + (8 + word // group_words * group_factors) * LANES + lane
+                    value = factors[0] * code + factors[LANES] if has_offset else factors[0] * code
+                    output[token * columns + index * SLICE + column] = value
+
+    return kernel

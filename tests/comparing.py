@@ -1,0 +1,19 @@
+"""What the tests mean by computing a graph, and by the distance between two results."""
+
+import numpy as np
+
+from gpullm.backends import open_backend
+from gpullm.runtime import Placement, Program
+
+
+def compute(output, backend=None, inputs=None):
+    (result,) = Program([output], Placement(backend or open_backend("reference"))).run(inputs or {})
+    return result
+
+
+def relative_error(actual, expected):
+    """The largest, over the leading entries, of the error's norm over the expected norm. NaN gives infinity."""
+    assert actual.shape == expected.shape
+    actual, expected = (np.asarray(x, np.float64).reshape(len(x), -1) for x in (actual, expected))
+    errors = np.linalg.norm(actual - expected, axis=1) / np.maximum(np.linalg.norm(expected, axis=1), 1e-300)
+    return float(np.nan_to_num(errors, nan=np.inf).max())

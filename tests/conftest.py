@@ -1,0 +1,42 @@
+"""Tests marked `cuda` run on the GPU if there is one, and otherwise in the simulator."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from gpullm.backends import open_backend
+
+if os.environ.get("GPULLM_SIMULATE_CUDA") or not torch.cuda.is_available():
+    # Triton reads this when it is first imported, which transformers may do before the simulator does.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+os.environ.setdefault("GPULLM_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
+
+
+@pytest.fixture(autouse=True)
+def cuda_or_simulator(request, monkeypatch):
+    if request.node.get_closest_marker("cuda") is None:
+        monkeypatch.delenv("GPULLM_SIMULATE_CUDA", raising=False)
+    elif os.environ.get("TRITON_INTERPRET") == "1":
+        monkeypatch.setenv("GPULLM_SIMULATE_CUDA", "1")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(device, cuda_or_simulator):
+    opened = open_backend(device, threads=3)
+    yield opened
+    opened.close()
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    if not (folder := os.environ.get("GPULLM_TEST_DATA")):
+        pytest.skip("GPULLM_TEST_DATA is not set")
+    return Path(folder)
