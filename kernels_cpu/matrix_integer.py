@@ -21,6 +21,7 @@ from kernels_cpu.simd import (
     Floats,
     Words,
     largest_magnitude,
+    pinned,
     round_to_words,
     signed_products,
     splat,
@@ -118,7 +119,7 @@ def mat_vec(recipe: Recipe) -> Any:
                 pairs = zero_shorts()
                 for member in range(run_words):
                     word = group * group_words + run + member
-                    pairs += products(codes[word], splat(record[word]))
+                    pairs = pinned(pairs + products(codes[word], splat(record[word])))
                 dot += sum_shorts(pairs)
             scale, offset = factors[group * group_factors], factors[(group + 1) * group_factors - 1]
             total = add_group(total, dot, scale, offset, record, group)
@@ -159,10 +160,10 @@ def mat_mat(recipe: Recipe) -> Any:
                 for member in range(run_words):
                     word = group * group_words + run + member
                     codes = load(panel + word * LANES, LANES)
-                    pairs_0 += products(codes, splat(records[0][word]))
-                    pairs_1 += products(codes, splat(records[1][word]))
-                    pairs_2 += products(codes, splat(records[2][word]))
-                    pairs_3 += products(codes, splat(records[3][word]))
+                    pairs_0 = pinned(pairs_0 + products(codes, splat(records[0][word])))
+                    pairs_1 = pinned(pairs_1 + products(codes, splat(records[1][word])))
+                    pairs_2 = pinned(pairs_2 + products(codes, splat(records[2][word])))
+                    pairs_3 = pinned(pairs_3 + products(codes, splat(records[3][word])))
                 dot_0 += sum_shorts(pairs_0)
                 dot_1 += sum_shorts(pairs_1)
                 dot_2 += sum_shorts(pairs_2)

@@ -14,16 +14,14 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 Pointer: TypeAlias = Any
 """As in C: `pointer + count` and `pointer[index]` work in elements, and nothing is checked."""
 
-_STORAGE = {"float16": types.uint16, "bfloat16": types.uint16}
-
 inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 """Compiles a kernel, or a part of one."""
 
 
 class PointerType(types.CPointer):
     def __init__(self, element: str) -> None:
-        self.element = element  # a NumPy type's name
-        super().__init__(_STORAGE.get(element) or getattr(types, element))
+        self.element = element  # a NumPy type's name, where uint16 stands for bfloat16
+        super().__init__(types.uint16 if element == "float16" else getattr(types, element))
         self.name = f"{element}_pointer"
 
     @property

@@ -62,15 +62,33 @@ def repeated(builder: Any, scalar: Any) -> Any:
     return shuffled(builder, builder.insert_element(empty, scalar, INT32(0)), empty, [0] * LANES)
 
 
-def avx2(builder: Any, name: str, result: Any, *operands: Any) -> Any:
-    """Apply a 256-bit instruction to both halves of its operands."""
-    half = ir.VectorType(result.element, result.count // 2)
+def _by_halves(builder: Any, emit: Callable[..., Any], *operands: Any) -> Any:
+    """Apply something that takes 256 bits to both halves of its operands."""
     halves = []
     for side in range(2):
         lanes = [range(x.type.count * side // 2, x.type.count * (side + 1) // 2) for x in operands]
-        parts = [shuffled(builder, x, x, chosen) for x, chosen in zip(operands, lanes, strict=True)]
-        halves.append(call(builder, f"llvm.x86.avx2.{name}", half, *parts))
-    return shuffled(builder, halves[0], halves[1], range(result.count))
+        halves.append(emit(*(shuffled(builder, x, x, chosen) for x, chosen in zip(operands, lanes, strict=True))))
+    return shuffled(builder, halves[0], halves[1], range(2 * halves[0].type.count))
+
+
+def avx2(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    half = ir.VectorType(result.element, result.count // 2)
+    return _by_halves(builder, lambda *parts: call(builder, f"llvm.x86.avx2.{name}", half, *parts), *operands)
+
+
+@instruction(lambda vector: vector)
+def pinned(builder: Any, vector: Any) -> Any:
+    """The same value, which must be in registers here and now. It costs no instruction.
+
+    Integer sums may be reordered, and LLVM then computes all the products of a block before it adds any, and spills.
+    """
+    if not current_target().has("avx2"):
+        return vector
+
+    def pin(half: Any) -> Any:
+        return builder.asm(ir.FunctionType(half.type, [half.type]), "", "=x,0", [half], side_effect=True)
+
+    return _by_halves(builder, pin, vector)
 
 
 def _define_operator(symbol: Any, in_place: Any, on_floats: str, on_integers: str | None = None) -> None:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-import ml_dtypes
 import numpy as np
 
 from gpullm.backends import lowering
@@ -18,13 +17,14 @@ from kernels_cpu import sizes
 from kernels_cpu.library import Library
 from kernels_cpu.team import SCHEDULER_KERNELS, Launch, Team
 
-_ELEMENTS = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "I32": np.int32}
+# NumPy has no bfloat16, so the kernels take uint16 to mean that.
+_ELEMENTS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "I32": np.int32}
 
 # Chosen on a Zen 2 with 2 threads.
 _ATTENTION_SPLITS = 8
 _MOST_TOKENS_IN_SPLITS = 4
 _VALUES_PER_TASK = 8192  # of a row kernel: about 2 µs, below which a task costs more to hand out than to run
-_PRODUCTS_PER_TASK = 1 << 18
+_PRODUCTS_PER_TASK = 1 << 16
 _TASKS_PER_THREAD = 8  # enough for the others to cover for a thread that falls behind
 
 
