@@ -41,7 +41,7 @@ class CpuBackend:
         return lowering.operands_are_supported(node) and self.lower(node).op in _LAUNCHES
 
     def lower(self, node: Tensor) -> Tensor:
-        if node.op in ("mul_mat", "mul_mat_add") and node.inputs[0].dtype not in FLOAT_TYPES:
+        if node.op in lowering.MATRIX_PRODUCTS and node.inputs[0].dtype not in FLOAT_TYPES:
             width = node.inputs[0].width // sizes.SLICE * sizes.RECORD_BYTES
             return lowering.with_staged_activations(node, "quantize", "I8", width)
         if node.op == "flash_attn_ext" and node.shape[0] <= _MOST_TOKENS_IN_SPLITS:
@@ -120,7 +120,7 @@ def _matrix_launch(kernel: str, matrix: Operand, arguments: tuple[np.ndarray | i
 
 
 def _get_rows(threads: int, output: Operand, matrix: Operand, indexes: Operand) -> Launch:
-    if matrix.tensor.op != "constant":
+    if not matrix.is_tiled:
         return _copy("source", threads, output, matrix, indexes)
     arguments = _array(output), matrix.memory, _array(indexes), _length(indexes)
     return _matrix_launch("get_rows", matrix, arguments, _tasks(threads, _size(output)))

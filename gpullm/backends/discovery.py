@@ -73,8 +73,8 @@ def _open_cuda(index: int) -> Backend:
     if not simulated and (reason := _missing_driver()):
         raise DeviceError(f"CUDA cannot be used: {reason}")
     try:
-        from gpullm.backends.cuda import CudaBackend
+        from gpullm.backends.cuda import CudaBackend, open_device
 
-        return CudaBackend(index, simulated_devices=simulated)
+        return CudaBackend(f"cuda:{index}", open_device(index, simulated))
     except ImportError as error:
         raise DeviceError(f"CUDA cannot be used: {error}; install gpullm with its cuda extra") from error

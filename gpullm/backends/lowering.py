@@ -6,11 +6,12 @@ from gpullm.graph import Tensor
 from gpullm.quant import FLOAT_TYPES
 
 MAX_HEAD_SIZE = 256
+MATRIX_PRODUCTS = ("mul_mat", "mul_mat_add")
 
 
 def operands_are_supported(node: Tensor) -> bool:
     """Block formats are read only from tiles, and only constants are laid out in tiles."""
-    if node.op in ("mul_mat", "mul_mat_add"):
+    if node.op in MATRIX_PRODUCTS:
         return node.inputs[0].op == "constant"
     if node.op == "get_rows":
         return node.inputs[0].op == "constant" or node.inputs[0].dtype in FLOAT_TYPES

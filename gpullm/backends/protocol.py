@@ -12,6 +12,7 @@ class Operand(NamedTuple):
     tensor: Tensor
     memory: Buffer
     length: Buffer  # one int32 on the device: how many of the tensor's leading entries are in use
+    is_tiled: bool = False  # whether it is a repacked matrix
 
 
 class Call(NamedTuple):

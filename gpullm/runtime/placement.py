@@ -18,9 +18,10 @@ class Placement:
         self.backend, self._on_stored = backend, on_stored
         self._buffers: dict[tuple[Tensor, BufferType], Buffer] = {}
 
-    def buffer(self, node: Tensor, position: int) -> Buffer | None:
-        """The memory of a node's input, if that is a constant or a state."""
-        return self._buffers.get(self._resident(node, position))
+    def find(self, node: Tensor, position: int) -> tuple[Buffer | None, BufferType]:
+        """Where a node finds one of its inputs. Only a constant or a state has its buffer here."""
+        resident = self._resident(node, position)
+        return self._buffers.get(resident), resident[1]
 
     def check(self, outputs: Sequence[Tensor]) -> None:
         """Refuse a graph with a node that has nowhere to run."""

@@ -46,17 +46,18 @@ class Program:
         buffers = {node: self._inputs[at : at + node.nbytes] for node, at in self._input_offsets.items()}
         buffers |= {node: arena[at : at + node.nbytes] for node, at in arena_offsets.items()}
 
-        def operand(tensor: Tensor, resident: Buffer | None) -> Operand:
-            length = buffers[tensor.length] if tensor.length else lengths[tensor.shape[0]]
-            return Operand(tensor, buffers[tensor.owner] if resident is None else resident, length)
+        def length_of(tensor: Tensor) -> Buffer:
+            return buffers[tensor.length] if tensor.length else lengths[tensor.shape[0]]
+
+        def operand(node: Tensor, position: int) -> Operand:
+            tensor, (resident, buffer_type) = node.inputs[position], placement.find(node, position)
+            memory = buffers[tensor.owner] if resident is None else resident
+            return Operand(tensor, memory, length_of(tensor), is_tiled=buffer_type.pieces is not None)
 
         def result(node: Tensor) -> Operand:
-            return operand(node, placement.buffer(node, 0) if node.is_alias else None)
+            return Operand(node, operand(node, 0).memory if node.is_alias else buffers[node], length_of(node))
 
-        self.calls = [
-            Call(result(node), tuple(operand(x, placement.buffer(node, at)) for at, x in enumerate(node.inputs)))
-            for node in steps
-        ]
+        self.calls = [Call(result(node), tuple(operand(node, at) for at in range(len(node.inputs)))) for node in steps]
         self._results = [result(output) for output in self._outputs]
         self._replay = backend.bind(self.calls, progress)
 

@@ -1,0 +1,41 @@
+"""What the CUDA back end asks of a device, whether real or simulated."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from kernels_cuda.launches import Launch
+
+
+class UnavailableError(Exception):
+    """The device cannot be used. The message says why, in words for a user."""
+
+
+class Device(Protocol):
+    """Work is queued on one stream, and runs in order."""
+
+    description: str
+    chip: int  # the compute capability, times ten
+
+    def free_bytes(self) -> int: ...
+
+    def allocate(self, size: int) -> torch.Tensor:
+        """Undefined bytes. Raises `MemoryError`."""
+
+    def writing(self, buffer: torch.Tensor) -> AbstractContextManager[np.ndarray]:
+        """Host bytes to fill, whose upload is queued when the block ends."""
+
+    def read(self, buffer: torch.Tensor) -> np.ndarray:
+        """Waits for the queued work."""
+
+    def prepare(self, launch: Launch) -> Callable[[], None]:
+        """Check and compile a launch, and give the function that queues it."""
+
+    def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        """Record launches that have each run before, without running them. Gives the function that replays them all."""
+
+    def close(self) -> None:
+        """Wait for the queued work, and give back memory that is no longer in use."""

@@ -1,0 +1,131 @@
+"""A real GPU: streams, module loading and graph capture. This is all of the back end that the simulator replaces."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import cupy
+import numpy as np
+import torch
+import triton
+
+from kernels_cuda import tuning
+from kernels_cuda.compiler import compile_raw
+from kernels_cuda.device import UnavailableError
+from kernels_cuda.launches import Launch, RawKernel, RawLaunch, TritonLaunch
+
+# torch never gives pinned memory back, so a large weight goes through pageable memory instead.
+_LARGEST_PINNED_UPLOAD = 64 << 20
+
+
+class Gpu:
+    def __init__(self, index: int, folder: Path) -> None:
+        if torch.version.cuda is None:
+            raise UnavailableError(f"torch {torch.__version__} was built without CUDA")
+        if not torch.cuda.is_available():
+            raise UnavailableError(
+                f"torch finds no GPU that works with CUDA {torch.version.cuda}; the driver may be too old"
+            )
+        if index >= torch.cuda.device_count():
+            raise UnavailableError(f"there is no GPU {index}; they are numbered 0 to {torch.cuda.device_count() - 1}")
+        if triton.knobs.runtime.interpret:
+            raise UnavailableError("TRITON_INTERPRET is set, so Triton would not run on the GPU")
+        major, minor = torch.cuda.get_device_capability(index)
+        self.description, self.chip = torch.cuda.get_device_name(index), 10 * major + minor
+        if self.chip < tuning.OLDEST_CHIP:
+            raise UnavailableError(f"the {self.description} has compute capability {major}.{minor}, and 8.0 is needed")
+        self._device, self._folder = torch.device("cuda", index), folder
+        self._functions: dict[RawKernel, Any] = {}
+        try:
+            self._stream = torch.cuda.Stream(self._device)
+            with cupy.cuda.Device(index):
+                self._cupy_stream = cupy.cuda.Stream.from_external(self._stream)
+            self._function(RawKernel("rms_norm"))  # finds a missing NVRTC now, while the CPU can still be chosen
+        except (RuntimeError, OSError) as error:
+            raise UnavailableError(str(error).strip().partition("\n")[0]) from error
+
+    def free_bytes(self) -> int:
+        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+        return torch.cuda.mem_get_info(self._device)[0] + cached
+
+    def allocate(self, size: int) -> torch.Tensor:
+        try:
+            with self._current():
+                return torch.empty(size, dtype=torch.uint8, device=self._device)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError from error
+
+    @contextmanager
+    def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
+        # torch keeps a pinned block from reuse until the copy from it is done.
+        with self._current():
+            host = torch.empty(
+                len(buffer), dtype=torch.uint8, device="cpu", pin_memory=len(buffer) <= _LARGEST_PINNED_UPLOAD
+            )
+            yield host.numpy()
+            buffer.copy_(host, non_blocking=True)
+
+    def read(self, buffer: torch.Tensor) -> np.ndarray:
+        with self._current():
+            return buffer.cpu().numpy()
+
+    def prepare(self, launch: Launch) -> Callable[[], None]:
+        launch.check()
+        return self._prepare_raw(launch) if isinstance(launch, RawLaunch) else self._prepare_triton(launch)
+
+    def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        with self._current():
+            # In this mode the user's other threads may go on using CUDA.
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                for launch in launches:
+                    launch()
+            finally:
+                graph.capture_end()
+
+        def replay(_keep_alive: object = launches) -> None:
+            with self._current():
+                graph.replay()
+
+        return replay
+
+    def close(self) -> None:
+        self._stream.synchronize()
+        with self._current():
+            torch.cuda.empty_cache()
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
+
+    def _function(self, kernel: RawKernel) -> Any:
+        if kernel not in self._functions:
+            with cupy.cuda.Device(self._device.index):
+                module = cupy.RawModule(path=str(compile_raw(kernel, self.chip, self._folder)))
+                self._functions[kernel] = module.get_function(kernel.name)
+        return self._functions[kernel]
+
+    def _prepare_raw(self, launch: RawLaunch) -> Callable[[], None]:
+        function = self._function(launch.kernel)
+
+        def run() -> None:
+            # CuPy has its own current stream. A launch on any other than ours would be missing from the graph.
+            with cupy.cuda.Device(self._device.index), self._cupy_stream:
+                function(launch.grid, (launch.threads,), launch.values())
+
+        return run
+
+    def _prepare_triton(self, launch: TritonLaunch) -> Callable[[], None]:
+        function, constants = launch.kernel.load(self._folder)
+        options = {**constants, "num_warps": launch.kernel.warps, "num_stages": launch.kernel.stages}
+        with self._current():
+            function.warmup(*launch.arguments, grid=launch.grid, **options)
+
+        def run() -> None:
+            with self._current():
+                function[launch.grid](*launch.arguments, **options)
+
+        return run

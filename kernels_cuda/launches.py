@@ -1,0 +1,176 @@
+"""A kernel with its grid and arguments, as plain data. A GPU, the simulator and the offline compiler all take these."""
+
+import functools
+import hashlib
+import importlib
+import importlib.util
+import re
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kernels_cuda import printing
+from kernels_cuda.layout import Recipe
+
+Argument = torch.Tensor | int | float
+
+C_TYPES = {
+    torch.float32: "float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat",
+    torch.int32: "int",
+    torch.uint8: "unsigned char",
+}
+
+_SCALARS: dict[type, type[np.generic]] = {int: np.int32, float: np.float32}
+_SOURCES = Path(__file__).with_name("source")
+
+
+class LaunchError(Exception):
+    """A launch that would fail on a GPU, or that a GPU would run with garbage. It is a fault in gpullm."""
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str  # of the value, or of what is pointed at
+    is_pointer: bool
+    is_written: bool
+
+
+class RawKernel(NamedTuple):
+    """The function of this name in `source/NAME.cu`."""
+
+    name: str
+    defines: tuple[tuple[str, str | int], ...] = ()
+    recipe: Recipe | None = None
+
+    @property
+    def source(self) -> str:
+        """Whole, with nothing left to include."""
+        return _source(self)
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return _parameters(self)
+
+
+class RawLaunch(NamedTuple):
+    kernel: RawKernel
+    grid: tuple[int, ...]
+    threads: int
+    arguments: tuple[Argument, ...]
+
+    def check(self) -> None:
+        """CuPy checks no argument, so this compares each with the kernel's signature."""
+        check_geometry(self.kernel.name, self.grid, self.threads)
+        if len(self.arguments) != len(self.kernel.parameters):
+            raise LaunchError(
+                f"{self.kernel.name} takes {len(self.kernel.parameters)} arguments, not {len(self.arguments)}"
+            )
+        for parameter, argument in zip(self.kernel.parameters, self.arguments, strict=True):
+            if isinstance(argument, torch.Tensor):
+                fits = (
+                    parameter.is_pointer and C_TYPES.get(argument.dtype) == parameter.type and argument.is_contiguous()
+                )
+            else:
+                fits = not parameter.is_pointer and type(argument).__name__ == parameter.type
+                fits &= isinstance(argument, float) or -(2**31) <= argument < 2**31
+            if not fits:
+                given = f"a tensor of {argument.dtype}" if isinstance(argument, torch.Tensor) else repr(argument)
+                wanted = parameter.type + "*" * parameter.is_pointer
+                raise LaunchError(f"{self.kernel.name} takes {wanted} {parameter.name}, not {given}")
+
+    def values(self) -> tuple[np.generic, ...]:
+        """The arguments at the widths that the kernel takes. CuPy would pass a Python number as 64 bits."""
+        return tuple(
+            np.uint64(argument.data_ptr()) if isinstance(argument, torch.Tensor) else _SCALARS[type(argument)](argument)
+            for argument in self.arguments
+        )
+
+
+class TritonKernel(NamedTuple):
+    """The function `kernel` in `tiled/NAME.py`. With a recipe, it also takes that format's `decode`."""
+
+    name: str
+    constants: tuple[tuple[str, int], ...]
+    warps: int
+    stages: int
+    recipe: Recipe | None = None
+
+    def load(self, folder: Path) -> tuple[Any, dict[str, Any]]:
+        """The function and its constant arguments. Triton reads source from files, so a decoder is written to one."""
+        constants: dict[str, Any] = dict(self.constants)
+        if self.recipe:
+            constants["decode"] = _decoder(self.recipe, folder)
+        return importlib.import_module(f"kernels_cuda.tiled.{self.name}").kernel, constants
+
+
+class TritonLaunch(NamedTuple):
+    kernel: TritonKernel
+    grid: tuple[int, ...]
+    arguments: tuple[Argument, ...]
+
+    def check(self) -> None:
+        check_geometry(self.kernel.name, self.grid, 32 * self.kernel.warps)
+
+
+Launch = RawLaunch | TritonLaunch
+
+
+def check_geometry(name: str, grid: tuple[int, ...], threads: int) -> None:
+    limits = (2**31 - 1, 65535, 65535)
+    if not 1 <= threads <= 1024 or not all(1 <= size <= limit for size, limit in zip(grid, limits, strict=False)):
+        raise LaunchError(f"{name}: a grid of {grid} with {threads} threads is beyond a GPU's limits")
+
+
+def cached_file(folder: Path, name: str, key: str, suffix: str, make: Callable[[Path], object]) -> Path:
+    """The file for `key`, made first if need be. It appears whole or not at all, even if processes race."""
+    path = folder / f"{name}_{hashlib.sha256(key.encode()).hexdigest()[:24]}{suffix}"
+    if not path.exists():
+        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+        try:
+            make(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    return path
+
+
+@functools.cache
+def _source(kernel: RawKernel) -> str:
+    def expand(name: str) -> str:
+        if name == "format.cuh" and kernel.recipe:
+            return printing.cuda_header(kernel.recipe)
+        text = (_SOURCES / name).read_text("utf-8")
+        return re.sub(r'^#include "(.+)"$', lambda include: expand(include[1]), text, flags=re.MULTILINE)
+
+    return "".join(f"#define {name} {value}\n" for name, value in kernel.defines) + expand(f"{kernel.name}.cu")
+
+
+@functools.cache
+def _parameters(kernel: RawKernel) -> list[Parameter]:
+    signature = re.search(rf'extern "C" __global__ void .*\b{kernel.name}\(([^)]*)\)', kernel.source)
+    assert signature, f"{kernel.name}.cu has no kernel of that name"
+    parameters = []
+    for declaration in signature[1].split(","):
+        *words, name = (word for word in re.findall(r"\w+", declaration) if word not in ("const", "__restrict__"))
+        kind = str(dict(kernel.defines).get(words[0], " ".join(words)))
+        parameters.append(Parameter(name, kind, "*" in declaration, "const " not in declaration))
+    return parameters
+
+
+@functools.cache
+def _decoder(recipe: Recipe, folder: Path) -> Any:
+    source = printing.triton_module(recipe)
+    path = cached_file(
+        folder, f"decode_{recipe.name}", source, ".py", lambda partial: partial.write_text(source, "utf-8")
+    )
+    specification = importlib.util.spec_from_file_location(path.stem, path)
+    assert specification and specification.loader
+    module = importlib.util.module_from_spec(specification)
+    specification.loader.exec_module(module)
+    return module.decode

@@ -1,0 +1,64 @@
+"""The one layout of a matrix on a GPU, which mat-vec, mmq and get_rows all read.
+
+A block's cells are sorted, widest first, which aligns each of them. The result is cut into pieces of 16 bytes, then of
+4, then of 2. A tile interleaves its 16 rows piece by piece, so each piece is one aligned load for a thread, and
+neighbouring threads read neighbouring addresses. For Q4_0, whose block is a 2-byte scale and 16 bytes of codes:
+
+    | codes of row 0 | ... | codes of row 15 | scale of row 0 | ... | scale of row 15 | the next block ...
+"""
+
+from itertools import accumulate
+from typing import Any, Protocol
+
+TILE_ROWS = 16
+SLICE = 32
+
+
+class Recipe(Protocol):
+    """A traced weight format. A routine is `(steps, results)`, and a step is `(operation, operands, immediate)`."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def cells(self) -> tuple[tuple[int, int], ...]: ...
+    @property
+    def values(self) -> tuple[Any, ...]: ...
+    @property
+    def codes(self) -> tuple[Any, ...]: ...
+    @property
+    def groups(self) -> int: ...
+    @property
+    def has_offset(self) -> bool: ...
+
+
+def block_bytes(recipe: Recipe) -> int:
+    return sum(width for _, width in recipe.cells)
+
+
+def block_count(recipe: Recipe, columns: int) -> int:
+    return -(-columns // (SLICE * len(recipe.values)))
+
+
+def piece_widths(recipe: Recipe) -> list[int]:
+    size = block_bytes(recipe)
+    if size % 2:
+        raise NotImplementedError(f"{recipe.name} has a block of {size} bytes, and the kernels load no single bytes")
+    return [16] * (size // 16) + [4] * (size % 16 // 4) + [2] * (size % 4 // 2)
+
+
+def pieces(recipe: Recipe) -> list[list[int]]:
+    """For each piece, the offsets of its bytes in a block as the file has it."""
+    order = [offset + byte for offset, width in _sorted_cells(recipe) for byte in range(width)]
+    widths = piece_widths(recipe)
+    return [order[start : start + width] for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
+
+
+def cell_places(recipe: Recipe) -> list[tuple[int, int, int]]:
+    """For each cell: the word of the sorted block that holds it, the bit at which it starts, and its mask."""
+    cells = _sorted_cells(recipe)
+    starts = dict(zip(cells, accumulate((width for _, width in cells), initial=0), strict=False))
+    return [(starts[cell] // 4, starts[cell] % 4 * 8, 256 ** cell[1] - 1) for cell in recipe.cells]
+
+
+def _sorted_cells(recipe: Recipe) -> list[tuple[int, int]]:
+    return sorted(recipe.cells, key=lambda cell: -cell[1])

@@ -1,0 +1,81 @@
+"""Launches of the kernels that read repacked matrices, and of those that prepare activations for them."""
+
+from typing import NamedTuple
+
+import torch
+
+from kernels_cuda import layout, tuning
+from kernels_cuda.launches import RawKernel, RawLaunch, TritonKernel, TritonLaunch
+from kernels_cuda.layout import SLICE, TILE_ROWS, Recipe
+from kernels_cuda.rows import across, repeating, whole_warps
+
+_MAT_VEC_THREADS = 256
+_RECORD_BYTES = 48
+_SCALE_HALVES = 64  # room for a token's scale after its halves, which keeps the rows on cache lines
+
+
+class Matrix(NamedTuple):
+    tiles: torch.Tensor
+    recipe: Recipe
+    rows: int
+    columns: int
+
+    @property
+    def blocks(self) -> int:
+        return layout.block_count(self.recipe, self.columns)
+
+
+def quantized_width(columns: int) -> int:
+    """The bytes that `quantize` writes for a token."""
+    return columns // SLICE * _RECORD_BYTES
+
+
+def halves_width(recipe: Recipe, columns: int) -> int:
+    """The halves that `stage_halves` writes for a token."""
+    return -(-layout.block_count(recipe, columns) // 4) * 4 * SLICE * len(recipe.values) + _SCALE_HALVES
+
+
+def quantize(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor) -> RawLaunch:
+    tokens, columns = x.shape
+    return across(RawKernel("quantize"), tokens, columns, output, x, length, columns)
+
+
+def stage_halves(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, slices: int) -> RawLaunch:
+    (tokens, columns), stride = x.shape, output.shape[1]
+    arguments = output, x, length, columns, stride - _SCALE_HALVES, stride, slices
+    return RawLaunch(RawKernel("stage_halves"), (tokens,), whole_warps(-(-columns // 8)), arguments)
+
+
+def get_rows(output: torch.Tensor, length: torch.Tensor, matrix: Matrix, indexes: torch.Tensor) -> RawLaunch:
+    arguments = output, matrix.tiles, indexes, length, matrix.columns, matrix.blocks
+    return across(RawKernel("get_rows", recipe=matrix.recipe), len(output), matrix.blocks, *arguments)
+
+
+def mat_vec(
+    output: torch.Tensor, length: torch.Tensor, matrix: Matrix, x: torch.Tensor, residual: torch.Tensor | None = None
+) -> RawLaunch:
+    """`x` is what `quantize` gave, or for a float format the float32 activations themselves."""
+    defines = ("THREADS", _MAT_VEC_THREADS), ("RAGGED", int(matrix.columns % SLICE != 0))
+    operands = matrix.tiles, x.view(torch.uint8), length, matrix.rows, matrix.columns, matrix.blocks
+    grid = len(output), -(-matrix.rows // TILE_ROWS)
+    kernel = RawKernel("mat_vec", defines, matrix.recipe)
+    return RawLaunch(kernel, grid, _MAT_VEC_THREADS, (output, *repeating(residual, output), *operands))
+
+
+def mmq(
+    chip: int,
+    output: torch.Tensor,
+    length: torch.Tensor,
+    matrix: Matrix,
+    tables: torch.Tensor,
+    x: torch.Tensor,
+    residual: torch.Tensor | None = None,
+) -> TritonLaunch:
+    """`x` is what `stage_halves` gave, and `tables` is the format's gathered tables as int32."""
+    block_bytes, slices = layout.block_bytes(matrix.recipe), len(matrix.recipe.values)
+    tile = tuning.mmq_tile(chip, len(output), block_bytes // slices)
+    constants = ("BLOCK_BYTES", block_bytes), ("SLICES", slices), ("ROWS", tile.other), ("TOKENS", tile.tokens)
+    operands = matrix.tiles, tables, x, length, matrix.rows, matrix.blocks, x.shape[1]
+    grid = -(-len(output) // tile.tokens), -(-matrix.rows // tile.other)
+    kernel = TritonKernel("mmq", constants, tile.warps, tile.stages, matrix.recipe)
+    return TritonLaunch(kernel, grid, (output, *repeating(residual, output), *operands))

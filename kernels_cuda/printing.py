@@ -1,0 +1,139 @@
+"""A weight format as source text: in CUDA C a word is a thread's register, and in Triton it is a tile.
+
+Nothing from a model file is ever printed. The text comes from the format's description alone.
+"""
+
+import functools
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from kernels_cuda.layout import TILE_ROWS, Recipe, block_bytes, cell_places, piece_widths
+
+# In a template, {0} and {1} are the operands, and {immediate} is the step's constant part.
+_SHARED = {
+    "and": "{0} & {1}",
+    "or": "{0} | {1}",
+    "xor": "{0} ^ {1}",
+    "add": "{0} + {1}",
+    "multiply": "{0} * {1}",
+    "shift_left": "{0} << {immediate}",
+    "shift_right": "{0} >> {immediate}",
+    "real_multiply": "{0} * {1}",
+    "real_subtract": "{0} - {1}",
+}
+_C = _SHARED | {
+    "cell": "words[{immediate[0]}] >> {immediate[1]} & {immediate[2]:#x}u",
+    "word": "{immediate:#x}u",
+    "real": "{immediate!r}f",
+    "lookup": "look_up({0}, {immediate})",
+    "gather": "TABLES[{immediate} + {0}]",
+    "signed_byte": "(float)(signed char)({0} >> 8 * {immediate})",
+    "unsigned_byte": "(float)(unsigned char)({0} >> 8 * {immediate})",
+    "half": "half_bits_to_float((unsigned short){0})",
+    "float": "__uint_as_float({0})",
+}
+_TRITON = _SHARED | {
+    "cell": "word_{immediate[0]} >> {immediate[1]} & {immediate[2]:#x}",
+    "word": "tl.full((1, 1), {immediate:#x}, tl.uint32)",
+    "real": "{immediate!r}",
+    "lookup": "look_up({0}, {immediate})",
+    "gather": "tl.load(tables + {immediate} + {0}).to(tl.uint32, bitcast=True)",
+    "signed_byte": "({0} >> 8 * {immediate}).to(tl.uint8).to(tl.int8, bitcast=True).to(tl.float32)",
+    "unsigned_byte": "({0} >> 8 * {immediate} & 0xFF).to(tl.float32)",
+    "half": "{0}.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)",
+    "float": "{0}.to(tl.float32, bitcast=True)",
+}
+
+
+@functools.cache
+def gathered_tables(recipe: Recipe) -> tuple[tuple[int, ...], ...]:
+    """The tables that a format gathers from. Kernels have them end to end in one array."""
+    steps = (step for steps, _ in recipe.values for step in steps)
+    return tuple(dict.fromkeys(table for operation, _, table in steps if operation == "gather"))
+
+
+@functools.cache
+def cuda_header(recipe: Recipe) -> str:
+    """The `format.cuh` that `tiles.cuh` includes. With a constant slice, each switch folds away."""
+    lines = [
+        f"// {recipe.name}",
+        f"#define HAS_CODES {int(bool(recipe.codes))}",
+        f"constexpr int BLOCK_BYTES = {block_bytes(recipe)}, SLICES = {len(recipe.values)};",
+        f"constexpr int GROUPS = {recipe.groups}, HAS_OFFSET = {int(recipe.has_offset)};",
+    ]
+    if entries := [entry for table in gathered_tables(recipe) for entry in table]:
+        lines.append(f"__device__ const unsigned TABLES[] = {{{', '.join(map(hex, entries))}}};")
+    factors = [f"factors[{group}][{part}]" for group in range(recipe.groups) for part in range(1 + recipe.has_offset)]
+    functions = (
+        ("decode_values", "float* values", recipe.values, [f"values[{at}]" for at in range(32)]),
+        (
+            "decode_codes",
+            "unsigned* codes, float (*factors)[1 + HAS_OFFSET]",
+            recipe.codes,
+            [*(f"codes[{at}]" for at in range(8)), *factors],
+        ),
+    )
+    for name, outputs, routines, targets in functions:
+        lines.append(f"__device__ __forceinline__ void {name}(const unsigned* words, int slice, {outputs}) {{")
+        for index, (steps, results) in enumerate(routines):
+            lines.append(f"    if (slice == {index}) {{")
+            lines += [f"        const auto {assignment};" for assignment in _assignments(recipe, steps, _C)]
+            lines += [f"        {target} = step_{result};" for target, result in zip(targets, results, strict=True)]
+            lines.append("    }")
+        lines.append("}")
+    return "\n".join(lines) + "\n"
+
+
+@functools.cache
+def triton_module(recipe: Recipe) -> str:
+    """A module with the `decode` that `tiled/mmq.py` describes."""
+    lines = [
+        f'"""{recipe.name}"""',
+        "import triton",
+        "import triton.language as tl",
+        "from kernels_cuda.tiled.words import load_piece, load_quad, look_up",
+        "@triton.jit",
+        "def decode(blocks, lanes, mask, tables, index):",
+    ]
+    places, last = cell_places(recipe), len(recipe.values) - 1
+    for index, (steps, results) in enumerate(recipe.values):
+        needed = {places[cell][0] for operation, _, cell in steps if operation == "cell"}
+        body = [*_triton_loads(recipe, needed), *_assignments(recipe, steps, _TRITON)]
+        body.append(f"weights = {_joined([f'step_{result}.to(tl.float16)' for result in results])}")
+        if last:
+            lines.append("    else:" if index == last else f"    {'elif' if index else 'if'} index == {index}:")
+            # Triton wants a name to have one type in all branches, so each branch has its own.
+            body = ["    " + line.replace("step_", f"step_{index}_") for line in body]
+        lines += [f"    {line}" for line in body]
+    return "\n".join([*lines, "    return weights\n"])
+
+
+def _triton_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:
+    start = 0
+    for width in piece_widths(recipe):
+        words = range(start // 4, (start + width + 3) // 4)
+        if needed.intersection(words):
+            names, piece = ", ".join(f"word_{word}" for word in words), f"blocks + {start * TILE_ROWS}, lanes, mask"
+            yield (
+                f"{names} = load_quad({piece})" if width == 16 else f"{names} = load_piece({piece}, tl.uint{8 * width})"
+            )
+        start += width
+
+
+def _joined(values: Sequence[str]) -> str:
+    """Each join adds a last axis of two, so the outermost one tells neighbours apart."""
+    return values[0] if len(values) == 1 else f"tl.join({_joined(values[::2])}, {_joined(values[1::2])})"
+
+
+def _assignments(recipe: Recipe, steps: Sequence[Any], templates: Mapping[str, str]) -> Iterator[str]:
+    places, tables = cell_places(recipe), gathered_tables(recipe)
+    for index, (operation, operands, immediate) in enumerate(steps):
+        if operation == "cell":
+            immediate = places[immediate]
+        elif operation == "lookup":
+            immediate = ", ".join(map(hex, struct.unpack("<4I", bytes(immediate))))
+        elif operation == "gather":
+            immediate = sum(map(len, tables[: tables.index(immediate)]))
+        expression = templates[operation].format(*(f"step_{operand}" for operand in operands), immediate=immediate)
+        yield f"step_{index} = {expression}"

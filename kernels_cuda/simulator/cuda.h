@@ -1,0 +1,57 @@
+// As much of CUDA C as the kernels use, in plain C++. It goes before a kernel's own, unchanged source.
+
+#define __device__
+#define __global__ __attribute__((noinline))
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __align__(bytes) alignas(bytes)
+// Blocks run one after another, so a static variable is a block's own. The section lets the runtime poison it.
+#define __shared__ static __attribute__((section("shared_memory")))
+
+#define threadIdx (simulator_place().thread)
+#define blockIdx (simulator_place().block)
+#define blockDim (simulator_place().block_size)
+#define gridDim (simulator_place().grid_size)
+#define __syncthreads simulator_synchronize
+
+#define expf __builtin_expf
+#define __expf __builtin_expf
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
+#define sincosf __builtin_sincosf
+
+struct alignas(16) uint4 { unsigned x, y, z, w; };
+struct alignas(16) float4 { float x, y, z, w; };
+
+inline int min(int first, int second) { return first < second ? first : second; }
+inline int max(int first, int second) { return first > second ? first : second; }
+inline float rsqrtf(float value) { return 1.0f / __builtin_sqrtf(value); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+inline int __float2int_rn(float value) { return value == value ? (int)__builtin_nearbyintf(value) : 0; }
+
+inline int __dp4a(int first, int second, int total) {
+    for (int shift = 0; shift < 32; shift += 8) total += (signed char)(first >> shift) * (signed char)(second >> shift);
+    return total;
+}
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+    const unsigned long long bytes = (unsigned long long)high << 32 | low;
+    unsigned result = 0;
+    for (int at = 0; at < 4; at++) result |= (unsigned char)(bytes >> 8 * (selectors >> 4 * at & 7)) << 8 * at;
+    return result;
+}
+
+template <class Value> inline Value __shfl_xor_sync(unsigned mask, Value value, int distance) {
+    return __builtin_bit_cast(Value, simulator_exchange(mask, __builtin_bit_cast(unsigned, value), distance));
+}
+
+// From the linker: this library's image, and its shared memory, which a kernel may not have.
+extern "C" {
+extern const char __ehdr_start[] __attribute__((visibility("hidden"))), _end[] __attribute__((visibility("hidden")));
+extern const char __start_shared_memory[] __attribute__((weak)), __stop_shared_memory[] __attribute__((weak));
+}
+
+#define SIMULATOR_MODULE(entry) \
+    extern "C" const Module simulator_module = { \
+        entry, {__ehdr_start, _end, false}, {__start_shared_memory, __stop_shared_memory, true}};

@@ -1,0 +1,116 @@
+"""A simulated device, whose memory is torch tensors on the CPU."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from kernels_cuda.device import UnavailableError
+from kernels_cuda.launches import Launch, LaunchError, RawLaunch
+from kernels_cuda.simulator import interpreted, raw
+
+CAPACITY = 2 << 30
+POISON = 0xFF  # NaN as any float, and -1 as an index
+
+# The fibers and Triton's interpreter are both global, so launches take turns across all devices and threads.
+_launching = threading.Lock()
+
+
+class SimulatedGpu:
+    def __init__(self, index: int, count: int, folder: Path, chip: int = 90) -> None:
+        if index >= count:
+            raise UnavailableError(f"there is no simulated GPU {index}; they are numbered 0 to {count - 1}")
+        if not raw.has_compiler():
+            raise UnavailableError("the simulator needs g++")
+        interpreted.enable()
+        self.description, self.chip = f"simulated sm_{chip}", chip
+        self.launched = self.replayed = 0  # kernels launched one by one, and graphs replayed
+        self._folder = folder
+        self._allocations: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._captured: list[Launch] | None = None
+
+    def free_bytes(self) -> int:
+        return CAPACITY - sum(allocation.nbytes for allocation in list(self._allocations.values()))
+
+    def allocate(self, size: int) -> torch.Tensor:
+        self._refuse_during_capture("an allocation")
+        if size > self.free_bytes():
+            raise MemoryError
+        padded = np.full(size + 256, POISON, np.uint8)
+        allocation = padded[-padded.ctypes.data % 256 :][:size]
+        self._allocations[allocation.ctypes.data] = allocation
+        return torch.from_numpy(allocation)
+
+    @contextmanager
+    def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
+        self._refuse_during_capture("an upload")
+        self._require_own(buffer, "an upload")
+        host = np.full(len(buffer), POISON, np.uint8)  # as on a GPU, what the caller does not write is lost
+        yield host
+        buffer.numpy()[:] = host
+
+    def read(self, buffer: torch.Tensor) -> np.ndarray:
+        self._refuse_during_capture("a read by the host")
+        self._require_own(buffer, "a read by the host")
+        return buffer.numpy().copy()
+
+    def prepare(self, launch: Launch) -> Callable[[], None]:
+        launch.check()
+        for argument in launch.arguments:
+            if isinstance(argument, torch.Tensor):
+                self._require_own(argument, launch.kernel.name)
+        if isinstance(launch, RawLaunch):
+            with _launching:
+                raw.load(launch.kernel, self._folder)
+        has_run = False
+
+        def queue() -> None:
+            nonlocal has_run
+            if self._captured is None:
+                self._run(launch)
+                self.launched += 1
+                has_run = True
+            elif has_run:
+                self._captured.append(launch)
+            else:
+                raise LaunchError(f"{launch.kernel.name} first runs during capture, when a GPU could not load it")
+
+        return queue
+
+    def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        captured: list[Launch] = []
+        self._captured = captured
+        try:
+            for queue in launches:
+                queue()
+        finally:
+            self._captured = None
+
+        def replay() -> None:
+            self.replayed += 1
+            for launch in captured:
+                self._run(launch)
+
+        return replay
+
+    def close(self) -> None:
+        """Nothing is queued or cached here."""
+
+    def _run(self, launch: Launch) -> None:
+        with _launching:
+            if isinstance(launch, RawLaunch):
+                raw.run(launch, self._folder)
+            else:
+                interpreted.run(launch, self._folder)
+
+    def _refuse_during_capture(self, what: str) -> None:
+        if self._captured is not None:
+            raise LaunchError(f"{what} during graph capture")
+
+    def _require_own(self, tensor: torch.Tensor, user: str) -> None:
+        if tensor.untyped_storage().data_ptr() not in self._allocations:
+            raise LaunchError(f"{user}: a pointer to memory that is not on this device")

@@ -1,0 +1,22 @@
+// What a simulated kernel and the simulator's runtime know of each other.
+
+struct Index { unsigned x, y, z; };
+
+struct Place { Index thread, block, block_size, grid_size; };
+
+// Memory that a launch may touch.
+struct Extent { const char *start, *stop; long is_writable; };
+
+// A compiled kernel. `entry` takes the address of each argument.
+struct Module {
+    void (*entry)(void* const* arguments);
+    Extent image, shared;
+};
+
+extern "C" {
+Place simulator_place();
+void simulator_synchronize();
+unsigned simulator_exchange(unsigned mask, unsigned value, int distance);
+float half_bits_to_float(unsigned short bits);
+unsigned short float_to_half_bits(float value);
+}

@@ -1,0 +1,21 @@
+// Rows of a repacked matrix, one thread to a block of the format. Grid: tokens, then runs of blocks.
+#include "common.cuh"
+#include "tiles.cuh"
+
+extern "C" __global__ void get_rows(
+    float* __restrict__ output, const unsigned char* __restrict__ matrix, const int* indexes, const int* length,
+    int columns, int blocks) {
+    const int token = blockIdx.x, index = blockIdx.y * blockDim.x + threadIdx.x;
+    if (token >= *length || index >= blocks) return;
+    const Block block = load_block(matrix, indexes[token] / TILE_ROWS, indexes[token] % TILE_ROWS, index, blocks);
+#pragma unroll
+    for (int slice = 0; slice < SLICES; slice++) {
+        float values[32];
+        decode_values(block.words, slice, values);
+#pragma unroll
+        for (int value = 0; value < 32; value++) {
+            const int column = (index * SLICES + slice) * 32 + value;
+            if (column < columns) output[(long long)token * columns + column] = values[value];
+        }
+    }
+}

@@ -1,0 +1,10 @@
+// `table` is [tokens, 2, pairs]: a token's cosines, then its sines. Grid: tokens, then runs of pairs.
+#include "common.cuh"
+
+extern "C" __global__ void rope_table(
+    float* table, const int* positions, const float* frequencies, const int* length, int pairs) {
+    const int token = blockIdx.x, pair = blockIdx.y * blockDim.x + threadIdx.x;
+    if (token >= *length || pair >= pairs) return;
+    float* cosine = table + 2LL * token * pairs + pair;
+    sincosf(positions[token] * frequencies[pair], cosine + pairs, cosine);
+}
