@@ -17,7 +17,10 @@ VERSION = f"llama-cpp-python {llama_cpp.__version__}"
 class Peer:
     """One sequence, with the `append` of gpullm's `TokenSequence`."""
 
-    def __init__(self, path: Path, *, context: int, threads: int, flash_attention: bool = True) -> None:
+    def __init__(
+        self, path: Path, *, context: int, threads: int, flash_attention: bool = True, float32_cache: bool = False
+    ) -> None:
+        cache_type = llama_cpp.GGML_TYPE_F32 if float32_cache else llama_cpp.GGML_TYPE_F16
         self.model = llama_cpp.Llama(
             str(path),
             n_ctx=context,
@@ -26,6 +29,8 @@ class Peer:
             n_threads=threads,
             n_threads_batch=threads,
             flash_attn=flash_attention,
+            type_k=cache_type,
+            type_v=cache_type,
             verbose=False,
         )
         self._batch = llama_cpp.llama_batch_init(context, 0, 1)

@@ -39,8 +39,9 @@ _TRITON = _SHARED | {
     "real": "{immediate!r}",
     "lookup": "look_up({0}, {immediate})",
     "gather": "tl.load(tables + {immediate} + {0}).to(tl.uint32, bitcast=True)",
-    "signed_byte": "({0} >> 8 * {immediate}).to(tl.uint8).to(tl.int8, bitcast=True).to(tl.float32)",
-    "unsigned_byte": "({0} >> 8 * {immediate} & 0xFF).to(tl.float32)",
+    # Placed in the low bits of 2**23, a byte is already a float. Converting it would take a slow instruction.
+    "signed_byte": "(({0} ^ 0x80808080) >> 8 * {immediate} & 0xFF | 0x4B000000).to(tl.float32, bitcast=True) - 8388736",
+    "unsigned_byte": "({0} >> 8 * {immediate} & 0xFF | 0x4B000000).to(tl.float32, bitcast=True) - 8388608",
     "half": "{0}.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)",
     "float": "{0}.to(tl.float32, bitcast=True)",
 }
@@ -92,7 +93,7 @@ def triton_module(recipe: Recipe) -> str:
         f'"""{recipe.name}"""',
         "import triton",
         "import triton.language as tl",
-        "from kernels_cuda.tiled.words import load_piece, load_quad, look_up",
+        "from kernels_cuda.tiled.words import load_quad, load_short, load_word, look_up",
         "@triton.jit",
         "def decode(blocks, lanes, mask, tables, index):",
     ]
@@ -114,10 +115,8 @@ def _triton_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:
     for width in piece_widths(recipe):
         words = range(start // 4, (start + width + 3) // 4)
         if needed.intersection(words):
-            names, piece = ", ".join(f"word_{word}" for word in words), f"blocks + {start * TILE_ROWS}, lanes, mask"
-            yield (
-                f"{names} = load_quad({piece})" if width == 16 else f"{names} = load_piece({piece}, tl.uint{8 * width})"
-            )
+            load = {16: "load_quad", 4: "load_word", 2: "load_short"}[width]
+            yield f"{', '.join(f'word_{word}' for word in words)} = {load}(blocks + {start * TILE_ROWS}, lanes, mask)"
         start += width
 
 

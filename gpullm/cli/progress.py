@@ -1,7 +1,7 @@
 """Progress on standard error: a bar on a terminal, and a line for each stage elsewhere."""
 
 import sys
-import time
+from time import monotonic
 from typing import Self
 
 from rich import progress as rich_progress
@@ -20,10 +20,10 @@ class ProgressDisplay:
     def __call__(self, stage: str, done: int, total: int) -> None:
         if stage != self._stage:
             self._finish()
-            self._stage, self._since = stage, time.monotonic()
+            self._stage, self._since = stage, monotonic()
         if done >= total:
             self._finish()
-        elif not self._is_shown and time.monotonic() - self._since >= _QUIET_SECONDS:
+        elif not self._is_shown and monotonic() - self._since >= _QUIET_SECONDS:
             self._show(total)
         if self._bar:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)

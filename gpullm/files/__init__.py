@@ -1,7 +1,7 @@
 """Model files: finding, downloading, converting and reading them."""
 
-from gpullm.files.locate import locate
 from gpullm.files.metadata import Metadata
 from gpullm.files.reader import GgufFile
+from gpullm.files.sources import locate
 
 __all__ = ["GgufFile", "Metadata", "locate"]

@@ -3,7 +3,7 @@
 #define __device__
 #define __global__ __attribute__((noinline))
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) alignas(bytes)
 // Blocks run one after another, so a static variable is a block's own. The section lets the runtime poison it.
 #define __shared__ static __attribute__((section("shared_memory")))

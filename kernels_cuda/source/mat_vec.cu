@@ -54,7 +54,8 @@ __device__ __forceinline__ float block_product(
 }
 #endif
 
-extern "C" __global__ void __launch_bounds__(THREADS) mat_vec(
+// Asking for just two resident blocks lets the compiler spend registers on early loads, which it otherwise puts off.
+extern "C" __global__ void __launch_bounds__(THREADS, 2) mat_vec(
     float* output, const float* residual, int period, const unsigned char* __restrict__ matrix,
     const unsigned char* __restrict__ x, const int* length, int rows, int columns, int blocks) {
     __shared__ float partial[STRIPES][TILE_ROWS];

@@ -16,8 +16,17 @@ def load_quad(pieces: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tuple[tl.
 
 
 @triton.jit
-def load_piece(pieces: tl.tensor, lanes: tl.tensor, mask: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    return tl.load(pieces.to(tl.pointer_type(TYPE)) + lanes, mask, other=0).to(tl.uint32)
+def load_word(pieces: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(pieces.to(tl.pointer_type(tl.uint32)) + lanes, mask, other=0)
+
+
+@triton.jit
+def load_short(pieces: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """With the neighbouring row's, since Triton pipelines no load under four bytes.
+
+    An unpipelined load also fixes its own layout, and every value then reaches that through shared memory.
+    """
+    return load_word(pieces, lanes // 2, mask) >> (lanes % 2 * 16).to(tl.uint32)
 
 
 @triton.jit

@@ -1,0 +1,83 @@
+"""The real hub client, against a small stand-in for the hub on the loopback interface."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+from huggingface_hub import constants
+
+from gpullm import ModelError
+from gpullm.files import locate
+from gpullm.progress import no_progress
+
+SHARDS = [f"Q8_0/tiny-q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+FILES = ["README.md", "mmproj-F16.gguf", "tiny-BF16.gguf", "tiny-F16.gguf", "tiny.Q4_K_M.gguf", *SHARDS]
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Each file's content is its name."""
+
+    def do_HEAD(self):
+        is_known = "owner/tiny/" in self.path
+        listing = json.dumps([{"type": "file", "path": name, "size": len(name), "oid": "0"} for name in FILES])
+        self.body = (listing if "/tree/" in self.path else self.path.split("/", 5)[-1]).encode()
+        self.send_response(200 if is_known else 404)
+        self.send_header(*(("X-Repo-Commit", "a" * 40) if is_known else ("X-Error-Code", "RepoNotFound")))
+        self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
+        self.send_header("Content-Length", str(len(self.body)))
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.body)
+
+    def log_message(self, *message):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(
+            huggingface_hub, "list_repo_files", huggingface_hub.HfApi(endpoint, token=False).list_repo_files
+        )
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setenv("GPULLM_CACHE", str(tmp_path / "cache"))
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "file"), [("", "tiny.Q4_K_M.gguf"), (":f16", "tiny-F16.gguf"), (":Q8_0", SHARDS[0])]
+)
+def test_the_right_file_is_fetched_with_progress_and_then_remembered(hub, suffix, file, capfd):
+    reports = []
+    path = locate(f"owner/tiny{suffix}", lambda *report: reports.append(report))
+    assert path.read_text() == file
+    assert len(list(path.parent.iterdir())) == (2 if file in SHARDS else 1)
+    assert (f"Downloading {file}", len(file), len(file)) in reports
+    assert capfd.readouterr() == ("", "")
+    hub.RequestHandlerClass = lambda *request: pytest.fail("asked the hub again")
+    assert locate(f"owner/tiny{suffix}", no_progress) == path
+
+
+def test_what_is_not_there_is_one_clear_error():
+    with pytest.raises(ModelError, match=r"owner/tiny has no Q6_K model; it has .*tiny-F16"):
+        locate("owner/tiny:Q6_K", no_progress)
+    with pytest.raises(ModelError, match="owner/other: no such file or folder, and no such public model"):
+        locate("owner/other", no_progress)
+    with pytest.raises(ModelError, match=r"models/tiny\.gguf: no such file or folder$"):
+        locate("models/tiny.gguf", no_progress)
+
+
+def test_the_callers_exception_abandons_a_download():
+    with pytest.raises(ZeroDivisionError):
+        locate("owner/tiny", lambda *report: 1 / 0)

@@ -1,0 +1,166 @@
+import os
+import struct
+
+import gguf
+import numpy as np
+import pytest
+
+from bench.synthetic import Shape, write_llama
+from gpullm import LLM, Error, ModelError, SamplingParams
+from gpullm.files import GgufFile
+
+TENSORS = {f"tensor.{index}": np.arange(96, dtype=np.float32).reshape(3, 32) + index for index in range(4)}
+
+
+def write(path, prepare=lambda writer: None, **options):
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    prepare(writer)
+    for name, values in TENSORS.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def assert_whole(file):
+    assert {name: file.data(name).view(np.float32).tolist() for name in file.tensors} == {
+        name: values.tolist() for name, values in TENSORS.items()
+    }
+
+
+def patch(path, marker, offset, code, value):
+    """Overwrite a number that lies `offset` bytes after the end of `marker`."""
+    data = bytearray(path.read_bytes())
+    struct.pack_into(code, data, data.index(marker) + len(marker) + offset, value)
+    path.write_bytes(data)
+    return path
+
+
+def test_every_value_type_is_read_as_the_gguf_package_wrote_it(tmp_path):
+    values = {
+        **{f"{sign}int{bits}": -bits if not sign else 2**bits - 1 for sign in ("", "u") for bits in (8, 16, 32, 64)},
+        **{"float32": 0.5, "float64": 0.1, "bool": True, "string": "東京\0"},
+    }
+
+    def prepare(writer):
+        for kind, value in values.items():
+            getattr(writer, f"add_{kind}")(kind, value)
+        writer.add_array("numbers", [1, -2])
+        writer.add_array("nested", [["a", ""], ["b"]])
+
+    file = GgufFile(write(tmp_path / "model.gguf", prepare))
+    assert {kind: file.metadata[kind] for kind in values} == values
+    assert file.metadata["numbers"].tolist() == [1, -2]
+    assert file.metadata["nested"] == (("a", ""), ("b",))
+    assert file.metadata.integer("uint8") == 255
+    assert_whole(file)
+
+
+def test_version_2_and_an_alignment_of_64_load(tmp_path):
+    path = write(tmp_path / "model.gguf", lambda writer: writer.add_custom_alignment(64))
+    assert_whole(GgufFile(patch(path, b"GGUF", 0, "<I", 2)))
+
+
+def test_released_pages_come_back(tmp_path):
+    file = GgufFile(write(tmp_path / "model.gguf"))
+    for name in TENSORS:
+        file.release(name)
+    assert_whole(file)
+
+
+def test_shards_are_found_from_any_one_and_a_missing_one_is_named(tmp_path):
+    write(tmp_path / "model.gguf", split_max_tensors=2, small_first_shard=True)
+    shards = sorted(tmp_path.iterdir())
+    assert len(shards) == 3
+    for shard in shards:
+        assert_whole(file := GgufFile(shard))
+        assert file.metadata["general.architecture"] == "llama"
+    shards[2].rename(tmp_path / "renamed.gguf")
+    with pytest.raises(ModelError, match=r"model-00003-of-00003\.gguf: shard 3 of 3 is missing"):
+        GgufFile(shards[1])
+    with pytest.raises(ModelError, match="one of 3 shards, which must be named like"):
+        GgufFile(tmp_path / "renamed.gguf")
+    shards[2].write_bytes(shards[1].read_bytes())
+    with pytest.raises(ModelError, match="do not say that it is shard 3 of 3"):
+        GgufFile(shards[0])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "empty"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
+        (b"\xef\xbb\xbf\r\n<!DOCTYPE html><html>", "HTML page"),
+        (b"tjgg\3\0\0\0", "old GGML format"),
+        (b'\x10\0\0\0\0\0\0\0{"__metadata__"', "safetensors"),
+        (b"PK\3\4", "zip archive"),
+        (b"GGUF\1\0\0\0", "GGUF version 1"),
+        (b"GGUF\0\0\0\3", "big-endian"),
+        (b"\x7fELF", "not a GGUF file: it starts with"),
+    ],
+)
+def test_a_foreign_file_is_named_for_what_it_is(tmp_path, content, message):
+    (path := tmp_path / "model.gguf").write_bytes(content)
+    with pytest.raises(ModelError, match=f"model.gguf: .*{message}"):
+        GgufFile(path)
+
+
+def test_a_pipe_is_refused_without_waiting(tmp_path):
+    os.mkfifo(path := tmp_path / "model.gguf")
+    with pytest.raises(ModelError, match="not a regular file"):
+        GgufFile(path)
+
+
+def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
+    data = write(path := tmp_path / "model.gguf", lambda writer: writer.add_array("words", ["a", "bc"])).read_bytes()
+    for size in [*range(4, 400), len(data) - 1]:
+        path.write_bytes(data[:size])
+        with pytest.raises(ModelError, match="truncated"):
+            GgufFile(path)
+
+
+@pytest.mark.parametrize(
+    ("marker", "offset", "code", "value", "message"),
+    [
+        (b"GGUF", 4, "<Q", 2**60, "counts .* tensors"),
+        (b"GGUF", 12, "<Q", 2**60, "counts .* metadata keys"),
+        (b"words", 0, "<I", 13, "'words' has the unknown value type 13"),
+        (b"words", 8, "<Q", 2**61, "'words' counts .* strings"),
+        (b"words", 16, "<Q", 2**64 - 1, "ends inside the metadata key 'words'"),
+        (b"tensor.1", 0, "<I", 5, "'tensor.1' has 5 axes"),
+        (b"tensor.1", 4, "<Q", 0, "'tensor.1' has the shape"),
+        (b"tensor.1", 12, "<Q", 2**62, "truncated.* 'tensor.1'"),
+        (b"tensor.1", 20, "<I", 12, "'tensor.1' .* not a whole number of Q4_K blocks"),
+        (b"tensor.1", 20, "<I", 31, "'tensor.1' has the retired type Q4_0_4_4"),
+        (b"tensor.1", 20, "<I", 999, "'tensor.1' has the unknown type 999"),
+        (b"tensor.1", 24, "<Q", 385, "'tensor.1' is at offset 385"),
+        (b"tensor.1", 24, "<Q", 32, "'tensor.0' and 'tensor.1' overlap"),
+        (b"tensor.1", -1, "<c", b"0", "'tensor.0' appears twice"),
+    ],
+)
+def test_a_wrong_number_is_refused_by_name(tmp_path, marker, offset, code, value, message):
+    path = write(tmp_path / "model.gguf", lambda writer: writer.add_array("words", ["a", "bc"]))
+    with pytest.raises(ModelError, match=message):
+        GgufFile(patch(path, marker, offset, code, value))
+
+
+def test_a_damaged_model_runs_or_gives_one_of_our_errors(tmp_path):
+    shape = Shape(1, 32, 32, heads=2, key_heads=1, vocabulary=260, context=16)
+    data = write_llama(path := tmp_path / "model.gguf", shape, "Q4_0").read_bytes()
+    vocabulary = range(data.index(b"<0x02>"), data.index(b"<0xFE>"))
+    header = [
+        at for at in range(min(entry.offset for entry in GgufFile(path).tensors.values())) if at not in vocabulary
+    ]
+    random, outcomes = np.random.default_rng(0), set()
+    for _ in range(400):
+        damaged = bytearray(data)
+        damaged[random.choice(header)] = random.choice([0, 1, 2, 127, 255])
+        path.write_bytes(damaged)
+        try:
+            with np.errstate(all="ignore"), LLM(path, device="reference", context_length=16) as llm:
+                outcomes.add(type(llm.generate([1, 5], SamplingParams(max_tokens=1))).__name__)
+        except Error as error:
+            outcomes.add(type(error).__name__)
+    assert {"Completion", "ModelError"} <= outcomes

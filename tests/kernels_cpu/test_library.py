@@ -1,0 +1,60 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+from gpullm.quant import FORMATS
+from kernels_cpu.compiler import compile_kernel
+from kernels_cpu.library import Kernel
+from kernels_cpu.target import current_target
+
+ADD = """
+import numpy as np
+from gpullm.backends import open_backend
+from gpullm.graph import constant
+from tests.comparing import compute
+x = constant(np.ones((1, 3), np.float32))
+print(compute(x + x, open_backend("cpu")))
+"""
+
+
+def add_in_new_process(cache):
+    environment = os.environ | {"GPULLM_CACHE": str(cache)}
+    result = subprocess.run([sys.executable, "-c", ADD], env=environment, capture_output=True, text=True, check=True)
+    assert result.stdout == "[[2. 2. 2.]]\n"
+    return result.stderr
+
+
+def test_a_damaged_cache_is_mended(tmp_path):
+    add_in_new_process(tmp_path)
+    (file,) = tmp_path.rglob("rows.*")
+    file.write_bytes(file.read_bytes()[:-200])
+    size = file.stat().st_size
+    add_in_new_process(tmp_path)
+    assert file.stat().st_size > size
+
+
+def test_a_cache_that_cannot_be_written_is_warned_of(tmp_path):
+    (tmp_path / "file").touch()
+    assert "set GPULLM_CACHE" in add_in_new_process(tmp_path / "file")
+
+
+@pytest.mark.skipif(not current_target().has("avx2"), reason="this processor has no AVX2")
+def test_avx2_multiplies_bytes():
+    types = ("float32", "float32", "int", "uint8", "uint8", "int32", "int", "int")
+    module = compile_kernel(Kernel("matrix_integer.mat_vec", types, (FORMATS["Q4_0"].recipe,)))
+    assembly = current_target().machine().emit_assembly(module)
+    assert assembly.count("vpmaddubsw") >= 8 * assembly.count("vpmaddwd") > 0
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, all the other tests run the portable code")
+def test_the_op_table_passes_with_the_portable_code():
+    """`generic` is x86-64 as it first was: no AVX, no FMA and no conversion of halves."""
+    table = "tests/backends/test_ops.py::test_device_agrees_with_torch"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not cuda", table]
+    result = subprocess.run(
+        command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True, check=False
+    )
+    assert result.returncode == 0, result.stdout[-3000:]

@@ -1,0 +1,193 @@
+import gc
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from bench.synthetic import Shape, write_llama
+from gpullm import LLM, ContextOverflowError, DeviceError, ModelError, SamplingParams
+from gpullm.runtime import Program
+
+GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    shape = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=400, context=40)
+    return write_llama(tmp_path_factory.mktemp("models") / "model.gguf", shape, "Q8_0")
+
+
+@pytest.fixture
+def llm(path):
+    with LLM(path, device="cpu", max_sequences=4, cache_tokens=100) as loaded:
+        yield loaded
+
+
+def test_greedy_generation_follows_the_logits(path, device):
+    with LLM(path, device=device) as llm, llm.sequence() as sequence:
+        completion, pending = llm.generate([1, 300, 301], GREEDY), [1, 300, 301]
+        for token in completion.tokens:
+            assert sequence.append(pending)[0].argmax() == token
+            pending = [token]
+    assert (completion.finish_reason, completion.usage.prompt_tokens, completion.usage.completion_tokens) == (
+        "length",
+        3,
+        12,
+    )
+    assert completion.timings.prompt > 0 < completion.timings.decode
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_stream_joins_to_the_completion(llm, seed):
+    """This model says random bytes, so characters are often split over tokens and cut by max_tokens."""
+    params = SamplingParams(max_tokens=20, seed=seed, temperature=2)
+    completion, chunks = llm.generate("Hi", params), list(llm.stream("Hi", params))
+    assert "".join(chunk.text for chunk in chunks) == completion.text
+    assert [chunk.finish_reason for chunk in chunks] == [None] * (len(chunks) - 1) + [completion.finish_reason]
+    assert completion.text == b"".join(map(llm.tokenizer.token_bytes, completion.tokens)).decode(errors="replace")
+    assert llm.generate(llm.tokenizer.encode("Hi"), params).tokens == completion.tokens
+
+
+def test_generation_ends_at_a_stop_string_or_an_end_token(path, llm):
+    whole = llm.generate("Hi", GREEDY)
+    stopped = llm.generate("Hi", SamplingParams(temperature=0, stop=" w"))
+    assert (stopped.text, stopped.finish_reason) == (whole.text.partition(" w")[0], "stop")
+    with LLM(path, device="cpu", metadata_overrides={"tokenizer.ggml.eot_token_id": whole.tokens[2]}) as ending:
+        ended = ending.generate("Hi", SamplingParams(temperature=0))
+    assert (ended.tokens, ended.finish_reason) == (whole.tokens[:3], "stop")
+
+
+def test_a_prompt_must_leave_room_for_one_token(llm):
+    assert len(llm.generate([5] * 39, GREEDY).tokens) == 1
+    assert llm.generate([5] * 39, SamplingParams(max_tokens=0)).tokens == []
+    for length in (40, 41):
+        with pytest.raises(ContextOverflowError, match=f"the prompt has {length} tokens, .* context of 40"):
+            llm.stream([5] * length)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "error", "message"),
+    [
+        ([1, 400], ValueError, "token id 400 at position 1 is out of range: the ids are 0 to 399"),
+        (np.array([2**32 + 5]), ValueError, "out of range"),
+        ([-1], ValueError, "out of range"),
+        ([1.0], TypeError, "holds a float"),
+        ([[1]], TypeError, "holds a list"),
+        (b"Hi", TypeError, "not bytes"),
+        ([], ValueError, "no tokens"),
+    ],
+)
+def test_bad_tokens_never_reach_a_kernel(llm, tokens, error, message):
+    for use in (llm.stream, llm.sequence().append):
+        with pytest.raises(error, match=message):
+            use(tokens)
+
+
+def test_an_append_that_fails_changes_nothing(llm, monkeypatch):
+    sequence, twin = llm.sequence(), llm.sequence()
+    sequence.append([1, 2, 3]), twin.append([1, 2, 3])
+    with pytest.raises(ContextOverflowError, match="41 tokens do not fit in the context of 40"):
+        sequence.append([5] * 38)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        run = Program.run
+        patch.setattr(Program, "run", lambda *arguments: (run(*arguments), (_ for _ in ()).throw(KeyboardInterrupt)))
+        sequence.append([8, 9])
+    assert len(sequence) == 3
+    assert np.array_equal(sequence.append([4]), twin.append([4]))
+
+
+def test_limits_are_named_and_room_comes_back(llm):
+    held = [llm.sequence() for _ in range(4)]
+    with pytest.raises(ContextOverflowError, match="all 4 sequences are in use"):
+        llm.generate("Hi")
+    held[0].append([5] * 40), held[1].append([5] * 40)
+    with pytest.raises(ContextOverflowError, match="room for 20 more of its 100 tokens, not 21"):
+        held[2].append([5] * 21)
+    held[0].close()
+    held[2].append([5] * 21)
+    with pytest.raises(ValueError, match="the sequence is closed"):
+        held[0].append([5])
+    del held
+    gc.collect()
+    for _ in range(10):  # a stream that is closed or dropped gives back its sequence too
+        next(stream := llm.stream([5] * 30, GREEDY))
+        stream.close()
+        next(llm.stream([5] * 30, GREEDY))
+
+
+def test_threads_may_share_a_model(llm):
+    prompts = [[1, token] for token in range(300, 340)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY).tokens, prompts))
+    assert together == [llm.generate(prompt, GREEDY).tokens for prompt in prompts]
+
+
+def test_closing_ends_the_threads_and_later_use(path):
+    before = threading.active_count()
+    llm = LLM(path, device="cpu", threads=3)
+    sequence = llm.sequence()
+    assert threading.active_count() == before + 2
+    llm.close(), llm.close()
+    assert threading.active_count() == before
+    for use in (llm.generate, sequence.append):
+        with pytest.raises(ValueError, match="the model is closed"):
+            use([1])
+
+
+@pytest.mark.cuda
+def test_closing_gives_back_the_device_s_memory(path):
+    llm = LLM(path, device="cuda", cache_tokens=200_000)
+    device = llm._engine._backend.device
+    llm.generate([1], GREEDY)
+    gc.disable()  # it must not have to wait for the collector
+    try:
+        free = device.free_bytes()
+        llm.close()
+        assert device.free_bytes() - free >= 200_000 * 256
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"device": "gpu"}, ValueError),
+        ({"threads": 0}, ValueError),
+        ({"context_length": "long"}, TypeError),
+        ({"kv_cache_type": "q8_0"}, ValueError),
+        ({"progress": True}, TypeError),
+    ],
+)
+def test_a_bad_option_is_named(path, options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        LLM(path, **options)
+
+
+def test_a_missing_model_is_named(tmp_path):
+    with pytest.raises(ModelError, match=r"absent\.gguf: no such file or folder"):
+        LLM(tmp_path / "absent.gguf", device="cpu")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="CUDA works here")
+def test_cuda_without_cuda_fails_and_auto_warns_only_if_it_sees_a_driver(path, monkeypatch, caplog):
+    with pytest.raises(DeviceError, match="CUDA cannot be used: "):
+        LLM(path, device="cuda")
+    monkeypatch.setattr("gpullm.backends.discovery._missing_driver", lambda: None)
+    with LLM(path) as llm:
+        assert llm.device == "cpu"
+    assert "running on the CPU: CUDA cannot be used: torch" in caplog.text
+
+
+def test_a_cached_cpu_run_imports_neither_torch_nor_numba_and_prints_nothing(path, llm):
+    llm.generate([1, 2], GREEDY)
+    script = f"""
+import sys, gpullm
+gpullm.LLM({str(path)!r}, device="cpu").generate([1, 2], gpullm.SamplingParams(max_tokens=3))
+assert not {{"torch", "numba", "huggingface_hub"}} & set(sys.modules)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")

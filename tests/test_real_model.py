@@ -1,0 +1,42 @@
+"""SmolLM2 from the hub, converted here, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from gpullm import LLM, SamplingParams
+from tests.checkpoints import TEXT, logits_of
+
+pytestmark = pytest.mark.hub
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+
+
+@pytest.fixture(scope="module")
+def original():
+    return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+
+
+def test_f16_keeps_the_distribution_and_the_greedy_text(original):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    with LLM(f"{NAME}:F16", device="cpu") as llm, llm.sequence() as sequence:
+        for text in (*TEXT, CHAT, "naïve 東京 🦙 3.14159\r\n\t  x"):
+            assert llm.tokenizer.encode(text) == tokenizer.encode(text)
+        tokens = tokenizer.encode(TEXT[0])[:200]
+        ours = torch.from_numpy(sequence.append(tokens, all_logits=True)).double().log_softmax(-1)
+        completion = llm.generate(CHAT, SamplingParams(temperature=0, max_tokens=30))
+    truth = torch.from_numpy(logits_of(original, tokens)).double().log_softmax(-1)
+    assert (truth.exp() * (truth - ours)).sum(-1).mean() < 1e-4
+    prompt = tokenizer.encode(CHAT)
+    assert np.array_equal(
+        logits_of(original, prompt + completion.tokens)[len(prompt) - 1 : -1].argmax(-1), completion.tokens
+    )
+
+
+def test_the_default_answers_and_ends_its_turn():
+    with LLM(NAME, device="cpu") as llm:
+        completion = llm.generate(CHAT, SamplingParams(temperature=0, max_tokens=200))
+    assert completion.text.startswith("The capital of France is Paris")
+    assert completion.finish_reason == "stop"
