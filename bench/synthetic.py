@@ -64,6 +64,7 @@ class Shape:
 
 
 SHAPES = {
+    "tiny": Shape(2, 128, 160, heads=2, key_heads=1, vocabulary=333, context=1024),
     "llama-3.2-1b": Shape(16, 2048, 8192, heads=32, key_heads=8, vocabulary=128256, context=8192, tied=True),
     "llama-2-7b": Shape(32, 4096, 11008, heads=32, key_heads=32, vocabulary=32000, context=4096),
 }

@@ -95,7 +95,7 @@ class LLM:
         return self._device
 
     def generate(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Completion:
-        """Continue a prompt: a string (special tokens parsed, BOS added as the model asks) or ids (taken as they are)."""
+        """Continue a prompt: a string (special tokens parsed, BOS added if the model asks), or ids as they are."""
         chunks = list(self.stream(prompt, params))
         last = chunks[-1]
         assert last.finish_reason and last.usage and last.timings
@@ -134,7 +134,7 @@ class LLM:
 
 
 class TokenSequence:
-    """Tokens in, logits out. Get one from `LLM.sequence`; it holds its part of the cache until it is closed or dropped."""
+    """Tokens in, logits out. It comes from `LLM.sequence`, and holds its cache until closed or dropped."""
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
         self._engine, self._vocabulary = engine, vocabulary

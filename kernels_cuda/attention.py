@@ -3,7 +3,7 @@
 import torch
 
 from kernels_cuda import tuning
-from kernels_cuda.launches import C_TYPES, RawKernel, RawLaunch, TritonKernel, TritonLaunch
+from kernels_cuda.launches import C_TYPES, Argument, RawKernel, RawLaunch, TritonKernel, TritonLaunch
 from kernels_cuda.rows import whole_warps
 
 _SPLIT_THREADS = 128
@@ -22,7 +22,7 @@ def splits(
     bundle = max(count for count in range(1, _MOST_HEADS_IN_A_BUNDLE + 1) if heads // key_heads % count == 0)
     defines = ("CACHE", C_TYPES[operands[0].dtype]), ("SIZE", size), ("HEADS", bundle), ("THREADS", _SPLIT_THREADS)
     grid = output.shape[2], heads // bundle, tokens
-    arguments = output, q, *operands, length, heads, key_heads, scale
+    arguments: tuple[Argument, ...] = output, q, *operands, length, heads, key_heads, scale
     return RawLaunch(RawKernel("attention_splits", defines), grid, _SPLIT_THREADS, arguments)
 
 
@@ -37,7 +37,7 @@ def many_tokens(
 ) -> TritonLaunch:
     (tokens, heads, size), keys = q.shape, operands[0]
     padded = max(16, 1 << (size - 1).bit_length())
-    tile = tuning.attention_tile(chip, tokens, padded * keys.element_size())
+    tile = tuning.attention_tile(chip, tokens, padded, keys.element_size())
     shape = ("HEADS", heads), ("KEY_HEADS", keys.shape[1]), ("SIZE", size), ("PADDED", padded)
     kernel = TritonKernel("attention", (*shape, ("TOKENS", tile.tokens), ("KEYS", tile.other)), tile.warps, tile.stages)
     pointers = (operand.view(torch.int16) if operand.dtype == torch.bfloat16 else operand for operand in operands)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import cupy
@@ -11,7 +12,7 @@ import torch
 import triton
 
 from kernels_cuda import tuning
-from kernels_cuda.compiler import compile_raw
+from kernels_cuda.compiler import compile_raw, compile_triton
 from kernels_cuda.device import UnavailableError
 from kernels_cuda.launches import Launch, RawKernel, RawLaunch, TritonLaunch
 
@@ -39,8 +40,9 @@ class Gpu:
         self._functions: dict[RawKernel, Any] = {}
         try:
             self._stream = torch.cuda.Stream(self._device)
+            handle = self._stream.cuda_stream  # not every torch that we allow has the stream protocol itself
             with cupy.cuda.Device(index):
-                self._cupy_stream = cupy.cuda.Stream.from_external(self._stream)
+                self._cupy_stream = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
             self._function(RawKernel("rms_norm"))  # finds a missing NVRTC now, while the CPU can still be chosen
         except (RuntimeError, OSError) as error:
             raise UnavailableError(str(error).strip().partition("\n")[0]) from error
@@ -98,7 +100,8 @@ class Gpu:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        # A buffer that was made in a caller's inference mode can be written only in that mode.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), torch.inference_mode():
             yield
 
     def _function(self, kernel: RawKernel) -> Any:
@@ -119,10 +122,9 @@ class Gpu:
         return run
 
     def _prepare_triton(self, launch: TritonLaunch) -> Callable[[], None]:
-        function, constants = launch.kernel.load(self._folder)
-        options = {**constants, "num_warps": launch.kernel.warps, "num_stages": launch.kernel.stages}
+        function, options = launch.kernel.load(self._folder)
         with self._current():
-            function.warmup(*launch.arguments, grid=launch.grid, **options)
+            compile_triton(launch, self._folder)
 
         def run() -> None:
             with self._current():

@@ -102,11 +102,11 @@ class TritonKernel(NamedTuple):
     recipe: Recipe | None = None
 
     def load(self, folder: Path) -> tuple[Any, dict[str, Any]]:
-        """The function and its constant arguments. Triton reads source from files, so a decoder is written to one."""
-        constants: dict[str, Any] = dict(self.constants)
+        """The function and its keyword arguments. Triton reads source from files, so a decoder is written to one."""
+        options: dict[str, Any] = {**dict(self.constants), "num_warps": self.warps, "num_stages": self.stages}
         if self.recipe:
-            constants["decode"] = _decoder(self.recipe, folder)
-        return importlib.import_module(f"kernels_cuda.tiled.{self.name}").kernel, constants
+            options["decode"] = _decoder(self.recipe, folder)
+        return importlib.import_module(f"kernels_cuda.tiled.{self.name}").kernel, options
 
 
 class TritonLaunch(NamedTuple):

@@ -73,7 +73,7 @@ def mmq(
 ) -> TritonLaunch:
     """`x` is what `stage_halves` gave, and `tables` is the format's gathered tables as int32."""
     block_bytes, slices = layout.block_bytes(matrix.recipe), len(matrix.recipe.values)
-    tile = tuning.mmq_tile(chip, len(output), block_bytes // slices)
+    tile = tuning.mmq_tile(chip, len(output), block_bytes, slices)
     constants = ("BLOCK_BYTES", block_bytes), ("SLICES", slices), ("ROWS", tile.other), ("TOKENS", tile.tokens)
     operands = matrix.tiles, tables, x, length, matrix.rows, matrix.blocks, x.shape[1]
     grid = -(-len(output) // tile.tokens), -(-matrix.rows // tile.other)

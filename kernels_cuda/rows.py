@@ -43,7 +43,8 @@ def reduction(
 ) -> RawLaunch:
     """`rms_norm` with its epsilon, or `soft_max` with its scale."""
     inner, width = math.prod(x.shape[1:-1]), x.shape[-1]
-    arguments = output, x, *repeating(other, x), length, inner, width, *factor.values()
+    (number,) = factor.values()
+    arguments = output, x, *repeating(other, x), length, inner, width, number
     return RawLaunch(RawKernel(name), (len(x) * inner,), whole_warps(-(-width // 4)), arguments)
 
 

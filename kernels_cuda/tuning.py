@@ -23,16 +23,20 @@ def shared_memory_bytes(chip: int) -> int:
     return {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(chip, 99) * 1024
 
 
-def mmq_tile(chip: int, tokens: int, block_bytes_per_slice: int) -> Tile:
-    stages = 3 if shared_memory_bytes(chip) > 100 * 1024 else 2
+def mmq_tile(chip: int, tokens: int, block_bytes: int, slices: int) -> Tile:
     if tokens <= 64:
-        return Tile(max(16, tokens), 64, warps=4, stages=stages)
-    if block_bytes_per_slice >= 64:  # float weights take as much shared memory as the activations
+        return Tile(max(16, tokens), 64, warps=4, stages=_stages(chip))
+    if block_bytes // slices >= 64:  # float weights take as much shared memory as the activations
         return Tile(128, 64, warps=4, stages=2)
-    return Tile(128, 128, warps=8, stages=stages)
+    # Without wgmma the activations pass through registers too, which leaves too few for decoding a large block.
+    return Tile(128, 128 if chip == 90 or slices == 1 else 64, warps=8, stages=_stages(chip))
 
 
-def attention_tile(chip: int, tokens: int, row_bytes: int) -> Tile:
-    """`row_bytes` is the size of one key of one head, padded to a power of two."""
-    keys = max(16, min(64, 16 * 1024 // row_bytes))
-    return Tile(16 if tokens <= 16 else 64, keys, warps=4, stages=3 if shared_memory_bytes(chip) > 100 * 1024 else 2)
+def attention_tile(chip: int, tokens: int, size: int, element_bytes: int) -> Tile:
+    """`size` is the head's, padded to a power of two."""
+    keys = min(64 if chip == 90 else 32, (16 if chip == 90 else 8) * 1024 // (size * element_bytes))
+    return Tile(min(max(16, tokens), 64 if size <= 128 else 16), max(16, keys), warps=4, stages=_stages(chip))
+
+
+def _stages(chip: int) -> int:
+    return 3 if shared_memory_bytes(chip) > 100 * 1024 else 2

@@ -98,7 +98,8 @@ def _elementwise(threads: int, output: Operand, x: Operand, other: Operand) -> L
 def _row_reduction(
     function: str, threads: int, output: Operand, x: Operand, other: Operand | None = None, **factor: float
 ) -> Launch:
-    arguments = _array(output), _array(x), *_repeating(other, x), *_row_layout(x), *factor.values()
+    (number,) = factor.values()
+    arguments = _array(output), _array(x), *_repeating(other, x), *_row_layout(x), number
     return Launch(function, arguments, _tasks(threads, _size(x)))
 
 
@@ -148,9 +149,20 @@ def _rotate(threads: int, output: Operand, x: Operand, table: Operand, *, neox: 
     return Launch("rope.rotate", arguments, _tasks(threads, _size(x)), (neox,))
 
 
-def _attention(threads: int, output: Operand, q: Operand, keys: Operand, *others: Operand, scale: float) -> Launch:
+def _attention(
+    threads: int,
+    output: Operand,
+    q: Operand,
+    keys: Operand,
+    values: Operand,
+    table: Operand,
+    spans: Operand,
+    *,
+    scale: float,
+) -> Launch:
     (tokens, heads, size), key_heads = q.tensor.shape, keys.tensor.shape[1]
-    arguments = *map(_array, (output, q, keys, *others)), _length(q), key_heads, heads // key_heads, scale
+    arrays = _array(output), _array(q), _array(keys), _array(values), _array(table), _array(spans)
+    arguments = *arrays, _length(q), key_heads, heads // key_heads, scale
     scratch_bytes = sizes.attention_scratch_bytes(size, heads // key_heads)
     if output.tensor.op == "attention_splits":
         tasks = min(tokens * key_heads * _ATTENTION_SPLITS, 2 * threads)

@@ -16,7 +16,7 @@ from gpullm.progress import Progress
 from gpullm.runtime import Placement, Program
 
 BUCKETS = (1, 4, 16, 64, 512)
-"""The capacities that Programs are planned for. Unused capacity costs nothing, so these only choose kernels and tiles."""
+"""The capacities that Programs are planned for. Unused capacity is not computed, so they only choose kernels."""
 
 
 class Engine:

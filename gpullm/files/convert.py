@@ -1,6 +1,7 @@
 """From a transformers checkpoint to a GGUF file that llama.cpp also reads, one tensor at a time and without torch."""
 
 import math
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,8 @@ def convert(folder: Path, output: Path, dtype: str, progress: Progress) -> None:
                 _write(writer, checkpoint, dtype, progress)
             finally:
                 writer.close()
+    except (struct.error, OverflowError) as error:
+        raise ModelError(f"{folder}: an entry of its JSON files is missing or wrong ({error})") from None
     except OSError as error:
         raise ModelError(f"cannot write {output}: {error.strerror or error}; GPULLM_CACHE chooses the folder") from None
 

@@ -61,7 +61,9 @@ def _write_special_tokens(
         index = index[0] if isinstance(index, list) else index
         if index is not None and index >= 0:
             getattr(writer, f"add_{role}_token_id")(index)
-    template = next((step["single"] for step in _steps(definition["post_processor"]) if "single" in step), [{}])
+    template: list[dict[str, Any]] = next(
+        (step["single"] for step in _steps(definition["post_processor"]) if "single" in step), [{}]
+    )
     writer.add_add_bos_token("SpecialToken" in template[0] or bool(settings.get("add_bos_token")))
     writer.add_add_eos_token("SpecialToken" in template[-1] or bool(settings.get("add_eos_token")))
     separate = checkpoint.folder / "chat_template.jinja"

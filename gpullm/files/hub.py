@@ -51,14 +51,14 @@ class Repository:
     def download(self, file: str) -> Path:
         progress, failures = self._progress, []
 
-        class Bar(tqdm):  # type: ignore[type-arg]
+        class Bar(tqdm):
             """The client reports only to a tqdm. This one draws nowhere, and passes the counts on."""
 
             def __init__(self, *, total: int | None = None, initial: int = 0, **style: Any) -> None:
                 super().__init__(total=total, initial=initial, file=io.StringIO(), disable=False)
 
             def update(self, n: float | None = 1) -> None:
-                self.n += n
+                self.n += n or 0
                 try:
                     progress(f"Downloading {file}", int(self.n), int(max(self.total or 0, self.n)))
                 except Exception as error:

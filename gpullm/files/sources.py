@@ -17,7 +17,7 @@ _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def locate(model: str | os.PathLike[str], progress: Progress) -> Path:
-    """A GGUF file, a folder of safetensors, or `owner/repo`; the last two take `:QUANT`. What is on disk comes first."""
+    """A GGUF file, a folder of safetensors, or `owner/repo`. The last two take `:QUANT`. The disk comes first."""
     if not (parts := _WITH_QUANTIZATION.fullmatch(os.fspath(model))):
         raise ModelError("the model's name is empty")
     whole, name = Path(os.path.expanduser(model)), Path(os.path.expanduser(parts["name"]))  # noqa: PTH111  (never raises)

@@ -67,7 +67,7 @@ class Memory:
             )
 
     def extend(self, appends: Sequence[Append]) -> Batch:
-        """Give slots to the tokens of one step, in which each sequence appears once. If they do not fit, none gets any."""
+        """Give slots to all the tokens of one step, or to none. A sequence appears at most once."""
         self.check_room(appends)
         tokens: list[int] = []
         positions: list[int] = []

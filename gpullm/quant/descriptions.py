@@ -4,6 +4,7 @@ A description lists the fields of a block in file order. Its function gets one l
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import gguf
 import numpy as np
@@ -137,7 +138,7 @@ def tq1_0(first: Words, second: Words, last: Words, scale: Words) -> Iterator[Gr
         yield Group(codes[8 * group : 8 * group + 8], scale[0].as_half(), zero=1)
 
 
-def _grid_words(quant: type[gguf.quants.IQ2_XS]) -> tuple[int, ...]:
+def _grid_words(quant: Any) -> tuple[int, ...]:
     """The `gguf` package's grid of magnitudes, four to a word."""
     quant.init_grid()
     return tuple(np.asarray(quant.grid).astype(np.uint8).reshape(-1).view("<u4").tolist())

@@ -37,7 +37,7 @@ class Placement:
     def place(self, outputs: Sequence[Tensor], progress: Progress) -> None:
         """Give memory to each constant and state of a graph that has none yet, and upload the constants."""
         missing = self._missing(outputs)
-        buffers = {}
+        buffers: dict[tuple[Tensor, BufferType], Buffer] = {}
         for buffer_type in dict.fromkeys(buffer_type for _, buffer_type in missing):
             residents = [resident for resident in missing if resident[1] is buffer_type]
             sizes = [buffer_type.size(leaf) for leaf, _ in residents]

@@ -83,7 +83,7 @@ def _plan_arena(steps: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[dic
     last_use = {source.owner: time for time, node in enumerate(steps) for source in node.inputs}
     last_use |= {output.owner: len(steps) for output in outputs}
     indexes: dict[Tensor, int] = {}
-    lifetimes = []
+    lifetimes: list[Lifetime] = []
     for time, node in enumerate(steps):
         if not node.is_alias:
             owners = [source.owner for source in node.inputs]

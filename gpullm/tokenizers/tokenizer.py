@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -29,7 +29,7 @@ class Scheme(Protocol):
         """The bytes that a token stands for, given its text in the vocabulary."""
 
 
-_SCHEMES = {"gpt2": ByteLevel, "llama": SentencePiece}
+_SCHEMES: dict[str, Callable[[Metadata, Sequence[str]], Scheme]] = {"gpt2": ByteLevel, "llama": SentencePiece}
 
 # Many files name only one of the tokens that end a turn, so these are known by their text.
 _END_TEXTS = {
@@ -48,7 +48,7 @@ class Tokenizer:
         self._texts = metadata.texts("tokenizer.ggml.tokens")
         if not self._texts:
             raise ModelError("the metadata key tokenizer.ggml.tokens is empty")
-        self._scheme: Scheme = _SCHEMES[kind](metadata, self._texts)
+        self._scheme = _SCHEMES[kind](metadata, self._texts)
         self._kinds = metadata.numbers("tokenizer.ggml.token_type", len(self), TokenType.NORMAL)
 
         def special(role: str, default: int | None = None) -> int | None:
@@ -88,7 +88,7 @@ class Tokenizer:
         return len(self._texts)
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
-        """`add_special` adds BOS and EOS as the model asks. Without `parse_special`, a control token's text stays text."""
+        """`add_special` adds BOS and EOS as the model asks. Without `parse_special`, text is no control token."""
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, not {type(text).__name__}")
         if surrogate := re.search("[\ud800-\udfff]", text):

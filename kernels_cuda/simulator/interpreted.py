@@ -47,7 +47,7 @@ def run(launch: TritonLaunch, folder: Path) -> None:
 
         return check
 
-    function, constants = launch.kernel.load(folder)
+    function, options = launch.kernel.load(folder)
     loads = checked(builder.create_masked_load, 0, extents, "a read")
     stores = checked(builder.create_masked_store, 1, extents[:1], "a write")  # a kernel writes only its first argument
     try:
@@ -55,6 +55,6 @@ def run(launch: TritonLaunch, folder: Path) -> None:
             mock.patch.multiple(builder, create_masked_load=loads, create_masked_store=stores),
             np.errstate(all="ignore"),
         ):
-            function[launch.grid](*launch.arguments, **constants)
+            function[launch.grid](*launch.arguments, **options)
     except InterpreterError as error:
         raise LaunchError(f"{launch.kernel.name}: {error}") from error

@@ -2,7 +2,8 @@
 
 It computes W·xᵀ, since only the first operand of `wgmma` may come from registers. In that operand four neighbouring
 threads share a row and take turns, two columns each. So each step decodes one slice from each of four blocks, which
-lets a thread keep to its own block, and `stage_halves.cu` has put the activations in that order.
+lets a thread keep to its own block, and `stage_halves.cu` has put the activations in that order. (For block formats
+Triton 3.7 still passes the decoded tile through shared memory once.)
 
 `decode(blocks, lanes, mask, tables, index)` is generated for the format. `blocks` points at `[rows, 4]` blocks of
 tiles and `lanes` is each row's place in its tile. It gives slice `index` of each block as float16, with the 32 values

@@ -81,7 +81,7 @@ def test_a_full_context_is_reported(gpullm, path):
         ("{model} -p abcdefgh -c 8", "the prompt has 12 tokens, which leaves no room in the context of 8"),
         ("{model} -p a --device cuda:99", "CUDA cannot be used"),
         ("{model} -p a --top-p 2", "top_p must be at most 1"),
-        ("{model} -p a --temp hot", "'hot' is not a valid float"),
+        ("{model} -p a --temp hot", "Invalid value for '--temp'"),
         ("{model} -p a --colour", "No such option"),
         ("{model} -p a --override-kv a=1", "KEY=TYPE:VALUE"),
         ("{model} -f absent.txt", "absent.txt"),

@@ -24,6 +24,7 @@ class Hub(BaseHTTPRequestHandler):
         is_known = "owner/tiny/" in self.path
         listing = json.dumps([{"type": "file", "path": name, "size": len(name), "oid": "0"} for name in FILES])
         self.body = (listing if "/tree/" in self.path else self.path.split("/", 5)[-1]).encode()
+        self.body = self.body if is_known else b'{"error": "Repository not found"}'
         self.send_response(200 if is_known else 404)
         self.send_header(*(("X-Repo-Commit", "a" * 40) if is_known else ("X-Error-Code", "RepoNotFound")))
         self.send_header("ETag", hashlib.sha256(self.body).hexdigest())

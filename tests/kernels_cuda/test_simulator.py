@@ -84,7 +84,7 @@ def test_capture_runs_nothing_and_forbids_what_a_gpu_forbids(gpu, planted):
     launch = planted("output[i] = 2 * x[i];")
     (output, x, _), queue = launch.arguments, gpu.prepare(launch)
     for forbidden in (queue, lambda: gpu.allocate(4), lambda: gpu.read(x)):
-        with pytest.raises(LaunchError, match="during .*capture"):
+        with pytest.raises(LaunchError, match=r"during .*capture"):
             gpu.capture([forbidden])
     queue()
     x[:] = 5

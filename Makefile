@@ -1,0 +1,52 @@
+# Each target makes what it needs in $(VENV), on a machine that has only Python 3.11 or later (and g++, for the tests).
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PROMPT ?= The sky is blue because
+# The tests run on these. The package itself allows torch 2.11 and Triton 3.6, and later ones.
+TESTED_WITH ?= torch==2.13.0 triton==3.7.1
+OLDEST_TRITON := $(VENV)/oldest-triton
+
+# CUDA 13 needs driver 580.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
+CUDA_EXTRA := $(shell [ "$(or $(DRIVER),580)" -ge 580 ] && echo cuda || echo cuda12)
+
+.PHONY: run test lint compile-all clean
+
+# Through the environment, so that the shell never reads the prompt as code.
+run: export GPULLM_RUN_PROMPT = $(value PROMPT)
+run: $(VENV)/.run
+	@$(BIN)/gpullm run "$(MODEL)" -p "$$GPULLM_RUN_PROMPT" -n 96 --temp 0.3 --seed 1
+
+test: lint $(OLDEST_TRITON)
+	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+compile-all: $(VENV)/.test $(OLDEST_TRITON)
+	$(BIN)/python -m bench.cuda_compile
+	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m bench.cuda_compile
+
+clean:
+	rm -rf $(VENV) .*_cache
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(DRIVER),[$(CUDA_EXTRA)])"
+	@touch $@
+
+$(VENV)/.test: pyproject.toml Makefile | $(BIN)/pip
+	$(BIN)/pip install --quiet $(TESTED_WITH) --editable ".[$(CUDA_EXTRA),test]"
+	@touch $@
+
+$(OLDEST_TRITON): | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-deps --target $@ "triton==3.6.*"
