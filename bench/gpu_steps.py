@@ -69,7 +69,7 @@ def speed(folder: Path, shape: str) -> Findings:
         yield "load, s", time.perf_counter() - start
         params = SamplingParams(max_tokens=decode, temperature=0, ignore_eos=True)
         yield (
-            f"decode of {decode} with sampling, tokens/s",
+            f"decode of {decode}, sampled, tokens/s",
             decode / _seconds(lambda: llm.generate([1], params), rounds),
         )
         yield "decode, ms by op", _profile(llm, 1, rounds)

@@ -1,5 +1,8 @@
 """SmolLM2 from the hub, converted here, against transformers."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -40,3 +43,12 @@ def test_the_default_answers_and_ends_its_turn():
         completion = llm.generate(CHAT, SamplingParams(temperature=0, max_tokens=200))
     assert completion.text.startswith("The capital of France is Paris")
     assert completion.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+def test_the_examples_in_the_docs_run(page, capsys):
+    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
+        assert capsys.readouterr().out.strip()
