@@ -5,7 +5,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT ?= The sky is blue because
+define PROMPT ?=
+<|im_start|>user
+Why is the sky blue?<|im_end|>
+<|im_start|>assistant
+
+endef
 # The tests run on these. The package itself allows torch 2.11 and Triton 3.6, and later ones.
 TESTED_WITH ?= torch==2.13.0 triton==3.7.1
 OLDEST_TRITON := $(VENV)/oldest-triton
@@ -19,7 +24,7 @@ CUDA_EXTRA := $(shell [ "$(or $(DRIVER),580)" -ge 580 ] && echo cuda || echo cud
 # Through the environment, so that the shell never reads the prompt as code.
 run: export GPULLM_RUN_PROMPT = $(value PROMPT)
 run: $(VENV)/.run
-	@$(BIN)/gpullm run "$(MODEL)" -p "$$GPULLM_RUN_PROMPT" -n 96 --temp 0.3 --seed 1
+	@$(BIN)/gpullm run "$(MODEL)" -p "$$GPULLM_RUN_PROMPT" -n 200 --temp 0
 
 test: lint $(OLDEST_TRITON)
 	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
