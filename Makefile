@@ -1,4 +1,4 @@
-# Each target makes what it needs in $(VENV), on a machine that has only Python 3.11 or later (and g++, for the tests).
+# Each target makes what it needs in $(VENV), given Python 3.11 or later. A GPU and the tests also need g++.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -46,6 +46,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.run: pyproject.toml | $(BIN)/pip
+	$(if $(filter cuda12,$(CUDA_EXTRA)),@echo "This driver needs a CUDA 12 build of torch in $(VENV): see docs/cuda.md")
 	$(BIN)/pip install --quiet --editable ".$(if $(DRIVER),[$(CUDA_EXTRA)])"
 	@touch $@
 

@@ -3,17 +3,17 @@
 import importlib.util
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ def device(folder: Path, shape: str) -> Findings:
 
 def agreement(folder: Path, shape: str) -> Findings:
     """Each bucket runs twice, so that its second step is a replay with other inputs than were captured."""
-    chunks = np.split(np.random.default_rng(0).integers(0, 300, 190), np.cumsum([70, 90, 9, 12, 3, 2, 1, 1, 1]))
+    chunks = np.split(np.random.default_rng(0).integers(0, 300, 240), np.cumsum([70, 90, 20, 30, 9, 12, 3, 2, 1, 1, 1]))
     faults = []
     for dtype, tolerance in (("F32", 3e-3), ("Q4_0", 0.05)):
         path, logits = write_llama(folder / f"{dtype}.gguf", SHAPES["tiny"], dtype), {}
@@ -80,14 +80,28 @@ def speed(folder: Path, shape: str) -> Findings:
 
 def tests(folder: Path, shape: str) -> Findings:
     workers = ["-n", str(min(8, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
-    options = ["-m", "cuda", "--tb=short", "--continue-on-collection-errors", f"--junitxml={folder}/report.xml"]
-    status = subprocess.call([sys.executable, "-m", "pytest", "-q", *workers, *options], stdout=sys.stderr)
-    cases = list(ElementTree.parse(folder / "report.xml").iter("testcase"))
-    failed = [case.get("name") for case in cases if any(child.tag in ("failure", "error") for child in case)]
-    skipped = sum(case.find("skipped") is not None for case in cases)
-    yield "counts", f"{len(cases) - len(failed) - skipped} passed, {len(failed)} failed, {skipped} skipped"
-    yield "failed", failed
-    sys.exit(status)
+    command = [
+        sys.executable,
+        "-u",
+        "-m",
+        "pytest",
+        "-v",
+        "-m",
+        "cuda",
+        "--tb=short",
+        "--continue-on-collection-errors",
+    ]
+    outcomes: dict[str, str] = {}
+    with subprocess.Popen([*command, *workers], stdout=subprocess.PIPE, text=True) as pytest:
+        # Counted as they come, so that running out of time loses none.
+        for line in pytest.stdout or ():
+            print(line, end="", file=sys.stderr, flush=True)
+            if (name := re.search(r"tests/\S+", line)) and (outcome := re.search("PASSED|FAILED|ERROR|SKIPPED", line)):
+                outcomes[name[0]] = outcome[0].lower()
+                yield "counts", ", ".join(f"{count} {kind}" for kind, count in Counter(outcomes.values()).items())
+                if outcome[0] in ("FAILED", "ERROR"):
+                    yield "failed", [test for test, kind in outcomes.items() if kind in ("failed", "error")]
+    sys.exit(pytest.returncode)
 
 
 def _seconds(work: Callable[[], object], rounds: int) -> float:

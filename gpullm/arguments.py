@@ -3,6 +3,8 @@
 import math
 import numbers
 
+import numpy as np
+
 
 def whole_number(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> int | None:
     """None passes, since it always means that gpullm chooses."""
@@ -23,6 +25,12 @@ def real_number(name: str, value: object, minimum: float = -math.inf, maximum: f
         raise ValueError(f"{name} must be finite, not {value}")
     _check_range(name, float(value), minimum, maximum)
     return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
+    return bool(value)
 
 
 def _check_range(name: str, value: float, minimum: float, maximum: float) -> None:

@@ -1,13 +1,13 @@
 """The public face: a loaded model, and its sequences."""
 
+import logging
 import os
-import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from gpullm.arguments import whole_number
+from gpullm.arguments import flag, whole_number
 from gpullm.backends import MAX_THREADS, open_backend
 from gpullm.engine import Chunk, Completion, Engine, Generation, Limits
 from gpullm.files import GgufFile, Metadata, locate
@@ -15,6 +15,8 @@ from gpullm.models import load_model
 from gpullm.progress import no_progress
 from gpullm.sampling import Sampler, SamplingParams
 from gpullm.tokenizers import Tokenizer, token_array
+
+logger = logging.getLogger(__name__)
 
 _CACHE_TYPES = ("f16", "bf16", "f32")
 
@@ -61,20 +63,29 @@ class LLM:
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be callable, not {type(progress).__name__}")
         progress = progress or no_progress
+        overrides = {
+            key: value.item() if isinstance(value, np.generic) else value
+            for key, value in (metadata_overrides or {}).items()
+        }
 
         # The device comes first, so that nobody waits for a download to hear that it cannot be used.
         backend = open_backend(device, threads=whole_number("threads", threads, 1, MAX_THREADS))
         try:
             file = GgufFile(locate(model, progress))
-            self._metadata = Metadata({**file.metadata, **(metadata_overrides or {})})
+            self._metadata = Metadata({**file.metadata, **overrides})
             decoder = load_model(file, self._metadata)
             self._tokenizer = Tokenizer(self._metadata)
+            Sampler(
+                SamplingParams(), self._metadata, ()
+            )  # checks the file's defaults now, and not at the first request
             cache_type = kv_cache_type.upper()
             self._engine = Engine(decoder, backend, limits, cache_type, progress, lambda leaf: file.release(leaf.name))
         except BaseException:
             backend.close()
             raise
         self._device = backend.name
+        for key in overrides.keys() - file.metadata.keys() - self._metadata.consulted:
+            logger.warning("the override of %s has no effect: the file has no such key, and gpullm reads none", key)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -138,25 +149,25 @@ class TokenSequence:
 
     def __init__(self, engine: Engine, vocabulary: int) -> None:
         self._engine, self._vocabulary = engine, vocabulary
-        self._state = engine.open()
-        self._release = weakref.finalize(self, engine.release, self._state)
+        self._state = engine.open(self)
 
     def append(self, tokens: Iterable[int], *, all_logits: bool = False) -> np.ndarray:
         """Float32 logits: `[1, vocabulary]` for the last token, or `[len(tokens), vocabulary]` with `all_logits`.
 
         If it raises, the sequence is as it was.
         """
-        if not self._release.alive:
-            raise ValueError("the sequence is closed")
         if not len(checked := token_array(tokens, self._vocabulary)):
             raise ValueError("there are no tokens to append")
-        return self._engine.append(self._state, checked, all_logits=all_logits)
+        return self._engine.append(self._state, checked, all_logits=flag("all_logits", all_logits))
 
     def __len__(self) -> int:
-        return len(self._state.slots) if self._release.alive else 0
+        return 0 if self._state.is_closed else len(self._state.slots)
 
     def close(self) -> None:
-        self._release()
+        self._state.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a sequence lives in its model's cache, and cannot be copied or pickled")
 
     def __enter__(self) -> Self:
         return self

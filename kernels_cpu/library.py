@@ -57,6 +57,7 @@ class Library:
         from kernels_cpu.compiler import compile_kernel
 
         code: bytes = current_target().machine().emit_object(compile_kernel(kernel))
+        path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
             partial.write_bytes(hashlib.sha256(code).digest() + code)

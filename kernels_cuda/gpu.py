@@ -1,5 +1,6 @@
 """A real GPU: streams, module loading and graph capture. This is all of the back end that the simulator replaces."""
 
+import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +15,7 @@ import triton
 from kernels_cuda import tuning
 from kernels_cuda.compiler import compile_raw, compile_triton
 from kernels_cuda.device import UnavailableError
-from kernels_cuda.launches import Launch, RawKernel, RawLaunch, TritonLaunch
+from kernels_cuda.launches import Launch, LaunchError, RawKernel, RawLaunch, TritonLaunch
 
 # torch never gives pinned memory back, so a large weight goes through pageable memory instead.
 _LARGEST_PINNED_UPLOAD = 64 << 20
@@ -43,8 +44,13 @@ class Gpu:
             handle = self._stream.cuda_stream  # not every torch that we allow has the stream protocol itself
             with cupy.cuda.Device(index):
                 self._cupy_stream = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
-            self._function(RawKernel("rms_norm"))  # finds a missing NVRTC now, while the CPU can still be chosen
-        except (RuntimeError, OSError) as error:
+            # What would fail later is found now, while the CPU can still be chosen: NVRTC may be missing or too old
+            # for this chip, and Triton builds its launcher with the system's C compiler and Python's headers.
+            self._function(RawKernel("rms_norm"))
+            triton.runtime.driver.active.get_current_target()
+        except subprocess.CalledProcessError as error:
+            raise UnavailableError("Triton cannot build its launcher; it needs Python's development headers") from error
+        except (RuntimeError, OSError, AssertionError, LaunchError) as error:
             raise UnavailableError(str(error).strip().partition("\n")[0]) from error
 
     def free_bytes(self) -> int:
@@ -79,7 +85,7 @@ class Gpu:
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         with self._current():
-            # In this mode the user's other threads may go on using CUDA.
+            # In any other mode, an allocation or a wait in one of the user's threads would break the capture.
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 for launch in launches:

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import os
 import re
 import uuid
 from collections.abc import Callable
@@ -131,9 +132,12 @@ def cached_file(folder: Path, name: str, key: str, suffix: str, make: Callable[[
     """The file for `key`, made first if need be. It appears whole or not at all, even if processes race."""
     path = folder / f"{name}_{hashlib.sha256(key.encode()).hexdigest()[:24]}{suffix}"
     if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
         partial = path.with_name(f"{uuid.uuid4().hex}.partial")
         try:
             make(partial)
+            with partial.open("rb") as written:
+                os.fsync(written.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -21,7 +21,15 @@ def save_checkpoint(folder, *, dtype=torch.float32, shard_size="1GB", **settings
     torch.manual_seed(0)
     sizes = {"hidden_size": 96, "intermediate_size": 144, "num_attention_heads": 6, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(
-        **{**sizes, "vocab_size": 407, "num_hidden_layers": 2, "max_position_embeddings": 1024, **settings}
+        **{
+            **sizes,
+            "vocab_size": 407,
+            "num_hidden_layers": 2,
+            "max_position_embeddings": 1024,
+            "bos_token_id": 0,
+            "eos_token_id": 1,
+            **settings,
+        }
     )
     model = transformers.LlamaForCausalLM(config)
     with torch.no_grad():

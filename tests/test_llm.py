@@ -1,15 +1,18 @@
 import gc
+import itertools
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
 from bench.synthetic import Shape, write_llama
-from gpullm import LLM, ContextOverflowError, DeviceError, ModelError, SamplingParams
+from gpullm import LLM, ContextOverflowError, DeviceError, ModelError, SamplingParams, UnsupportedError
 from gpullm.runtime import Program
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -78,6 +81,7 @@ def test_a_prompt_must_leave_room_for_one_token(llm):
         ([1.0], TypeError, "holds a float"),
         ([[1]], TypeError, "holds a list"),
         (b"Hi", TypeError, "not bytes"),
+        ({1, 2}, TypeError, "not set"),
         ([], ValueError, "no tokens"),
     ],
 )
@@ -93,8 +97,7 @@ def test_an_append_that_fails_changes_nothing(llm, monkeypatch):
     with pytest.raises(ContextOverflowError, match="41 tokens do not fit in the context of 40"):
         sequence.append([5] * 38)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        run = Program.run
-        patch.setattr(Program, "run", lambda *arguments: (run(*arguments), (_ for _ in ()).throw(KeyboardInterrupt)))
+        patch.setattr(Program, "_read", Mock(side_effect=KeyboardInterrupt))  # after the cache was written
         sequence.append([8, 9])
     assert len(sequence) == 3
     assert np.array_equal(sequence.append([4]), twin.append([4]))
@@ -141,15 +144,84 @@ def test_closing_ends_the_threads_and_later_use(path):
 @pytest.mark.cuda
 def test_closing_gives_back_the_device_s_memory(path):
     llm = LLM(path, device="cuda", cache_tokens=200_000)
-    device = llm._engine._backend.device
     llm.generate([1], GREEDY)
+    device = llm._engine._backend.device
+    # On a real GPU other processes change what is free, so there it counts what this one holds.
+    room = device.free_bytes if "simulated" in device.description else lambda: -torch.cuda.memory_allocated()
     gc.disable()  # it must not have to wait for the collector
     try:
-        free = device.free_bytes()
+        before = room()
         llm.close()
-        assert device.free_bytes() - free >= 200_000 * 256
+        assert room() - before >= 200_000 * 256
     finally:
         gc.enable()
+
+
+def test_a_sequence_that_is_closed_while_it_waits_its_turn_does_not_run(llm):
+    sequence = llm.sequence()
+    with ThreadPoolExecutor(1) as pool:
+        with llm._engine._lock:
+            waiting = pool.submit(sequence.append, [5])
+            sequence.close()
+        with pytest.raises(ValueError, match="the sequence is closed"):
+            waiting.result()
+
+
+def test_closing_in_the_middle_of_a_step_waits_for_its_end(llm, monkeypatch):
+    """As a signal handler would, on the thread that runs the step."""
+    run, sequence = Program.run, llm.sequence()
+
+    def interrupted(*arguments):
+        with pytest.raises(RuntimeError, match="during its own step"):
+            llm.sequence()
+        llm.close()
+        return run(*arguments)
+
+    monkeypatch.setattr(Program, "run", interrupted)
+    assert np.isfinite(sequence.append([5])).all()
+    assert not llm._engine._programs
+    with pytest.raises(ValueError, match="the model is closed"):
+        llm.stream([5])
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may land in a finalizer
+def test_ctrl_c_at_any_call_leaks_nothing(llm):
+    params = SamplingParams(max_tokens=2, temperature=0)
+    expected, memory = llm.generate([1, 5], params).tokens, llm._engine.memory
+    for countdown in itertools.count():
+        calls = itertools.count()
+
+        def interrupt(frame, event, argument, countdown=countdown, calls=calls):
+            is_ours = any(part in frame.f_code.co_filename for part in ("gpullm/engine", "gpullm/memory"))
+            if is_ours and event in ("call", "c_return") and next(calls) == countdown:
+                raise KeyboardInterrupt
+
+        sys.setprofile(interrupt)
+        try:
+            with suppress(KeyboardInterrupt):
+                assert llm.generate([1, 5], params).tokens == expected
+        finally:
+            sys.setprofile(None)
+        if next(calls) <= countdown:
+            break
+    gc.collect()
+    held = [llm.sequence() for _ in range(4)]
+    assert (countdown > 50, len(held), memory.pool.free_count) == (True, 4, 100)
+
+
+def test_an_override_that_nothing_reads_is_warned_of(path, caplog):
+    overrides = {"llama.context_length": np.int64(20), "general.sampling.top_k": 3, "llama.contxt_length": 5}
+    with LLM(path, device="cpu", metadata_overrides=overrides) as llm:
+        assert llm.context_length == 20
+    assert [record.args for record in caplog.records] == [("llama.contxt_length",)]
+
+
+def test_a_windowed_model_runs_only_within_its_window(path):
+    overrides = {"llama.attention.sliding_window": 8}
+    with LLM(path, device="cpu", metadata_overrides=overrides) as llm:
+        assert llm.context_length == 8
+    with pytest.raises(UnsupportedError, match="sliding window"):
+        LLM(path, device="cpu", metadata_overrides=overrides, context_length=9)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """The command line. Generated text alone goes to standard output; everything else goes to standard error."""
 
 import logging
+import re
 import sys
+from itertools import pairwise
 from typing import Annotated
 
 import typer
@@ -27,10 +29,18 @@ def _top(
         print(context.get_help())
 
 
+def _refuse_unknown_words(arguments: list[str]) -> None:
+    """llama.cpp has flags such as `-fa`, which the parser would take for `-f a` and then complain of something else."""
+    for previous, argument in pairwise(arguments):
+        if re.fullmatch("-[a-z]{2,}", argument) and previous not in ("-p", "--prompt", "--stop"):
+            raise typer.TyperException(f"No such option: {argument}")
+
+
 def main() -> None:
     """A user's mistake is one line and a non-zero exit, with no traceback."""
     logging.basicConfig(format="gpullm: warning: %(message)s", level=logging.WARNING)
     try:
+        _refuse_unknown_words(sys.argv[1:])
         sys.exit(app(prog_name="gpullm", standalone_mode=False))
     except (gpullm.Error, ValueError, OSError) as error:
         message, status = str(error), 1

@@ -19,7 +19,7 @@ _MODEL, _SAMPLING = "Model", "Sampling"
 def run(
     model: Annotated[str | None, Argument(help="A GGUF file, a folder of safetensors, or owner/repo[:QUANT].")] = None,
     model_option: Annotated[str | None, Option("-m", "--model", help="The same, as an option.")] = None,
-    prompt: Annotated[str | None, Option("-p", "--prompt", help="The text to continue.")] = None,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="The text to continue, as it is.")] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a file.")] = None,
     predict: Annotated[
         int, Option("-n", "--n-predict", "--predict", min=-1, help="The most tokens; -1 for no limit.")
@@ -89,7 +89,7 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
         raise typer.BadParameter("give the prompt with -p or with -f, not both")
     if prompt is not None:
         return prompt
-    if file is None and sys.stdin.isatty():
+    if file is None and (sys.stdin is None or sys.stdin.isatty()):
         raise typer.BadParameter("give a prompt with -p, with -f or on standard input")
     data = file.read_bytes() if file else sys.stdin.buffer.read()
     try:

@@ -19,6 +19,7 @@ class Generation:
     def __init__(
         self, engine: Engine, tokenizer: Tokenizer, sampler: Sampler, prompt: np.ndarray, params: SamplingParams
     ) -> None:
+        engine.require_open()
         if not len(prompt):
             raise ValueError("the prompt has no tokens")
         if (room := engine.memory.context_length - len(prompt)) < 1:
@@ -31,11 +32,15 @@ class Generation:
         self._seconds = dict.fromkeys(("planning", "prompt", "decode", "sampling"), 0.0)
 
     def chunks(self) -> Generator[Chunk, None, None]:
-        yield (yield from self._generate()) if self._limit else self._last_chunk("", [], 0, "length")
+        if self._limit:
+            last = yield from self._generate()
+        else:
+            last = self._last_chunk("", [], 0, "length")
+        yield last
 
     def _generate(self) -> Generator[Chunk, None, Chunk]:
         """Yields all chunks but the last, which it returns, so that the sequence is free when the caller sees that."""
-        sequence, pending, count = self._engine.open(), self._prompt, 0
+        sequence, pending, count = self._engine.open(self), self._prompt, 0
         try:
             while True:
                 start, planned = time.perf_counter(), self._engine.planning_seconds
@@ -57,7 +62,7 @@ class Generation:
                 yield Chunk(text=text, tokens=[token])
                 pending = np.array([token], np.int32)
         finally:
-            self._engine.release(sequence)
+            sequence.close()
 
     def _last_chunk(self, text: str, tokens: list[int], count: int, reason: FinishReason) -> Chunk:
         usage = Usage(prompt_tokens=len(self._prompt), completion_tokens=count)

@@ -15,12 +15,12 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = self.json("config.json")
-        index = self.json("model.safetensors.index.json", required=False)
+        shards = self.json("model.safetensors.index.json", required=False).get("weight_map", {})
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise ModelError(f"{folder}: the weight_map of model.safetensors.index.json does not name files")
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in (
-            folder / name for name in sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-        ):
+        for path in (folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]):
             try:
                 with safe_open(path, "numpy") as file:
                     for name in file.keys():  # noqa: SIM118  (it is no mapping)

@@ -77,10 +77,10 @@ def _write(writer: gguf.GGUFWriter, checkpoint: Checkpoint, dtype: str, progress
 def _write_settings(writer: gguf.GGUFWriter, config: dict[str, Any]) -> np.ndarray | None:
     """Gives the divisors of the rope frequencies, if the model has any."""
     heads, head_size = config["num_attention_heads"], _head_size(config)
-    # Within its window, a windowed model is a plain Llama.
-    context = min(config["max_position_embeddings"], config.get("sliding_window") or math.inf)
     writer.add_block_count(int(config["num_hidden_layers"]))
-    writer.add_context_length(int(context))
+    writer.add_context_length(int(config["max_position_embeddings"]))
+    if window := config.get("sliding_window"):
+        writer.add_sliding_window(int(window))
     writer.add_embedding_length(int(config["hidden_size"]))
     writer.add_feed_forward_length(int(config["intermediate_size"]))
     writer.add_head_count(int(heads))
@@ -119,6 +119,8 @@ def _head_size(config: dict[str, Any]) -> int:
 
 def _tensor_names(checkpoint: Checkpoint) -> dict[str, str]:
     known = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, min(len(checkpoint.shapes), 4096))
+    if "lm_head.weight" not in checkpoint.shapes and not checkpoint.config.get("tie_word_embeddings"):
+        raise ModelError(f"{checkpoint.folder}: there is no lm_head.weight, and config.json does not tie it")
     names = {}
     for source in checkpoint.shapes:
         is_derived = source.endswith("rotary_emb.inv_freq")

@@ -1,6 +1,7 @@
 """From a checkpoint's tokenizer.json to the `tokenizer.*` keys of GGUF."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,8 @@ from gguf import TokenType
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files.checkpoint import Checkpoint
 from gpullm.files.pre_tokenizers import DIGIT, GPT2_WORDS, PRE_TOKENIZERS
+
+logger = logging.getLogger(__name__)
 
 
 def write_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
@@ -53,14 +56,23 @@ def _write_special_tokens(
     writer: gguf.GGUFWriter, checkpoint: Checkpoint, definition: dict[str, Any], ids: dict[str, int]
 ) -> None:
     settings = checkpoint.json("tokenizer_config.json", required=False)
+    named = {}
     for role in ("bos", "eos", "unk", "pad"):
         text = settings.get(f"{role}_token")
-        index = ids.get(
-            text["content"] if isinstance(text, dict) else text or "", checkpoint.config.get(f"{role}_token_id")
-        )
-        index = index[0] if isinstance(index, list) else index
-        if index is not None and index >= 0:
-            getattr(writer, f"add_{role}_token_id")(index)
+        text = text["content"] if isinstance(text, dict) else text
+        named[role] = [ids[text]] if text in ids else []
+        for config in (checkpoint.config, checkpoint.json("generation_config.json", required=False)):
+            listed = config.get(f"{role}_token_id")
+            named[role] += [
+                id_ for id_ in (listed if isinstance(listed, list) else [listed]) if id_ is not None and id_ >= 0
+            ]
+    # A chat model may end with any of several tokens, and GGUF has keys for three.
+    ends = list(dict.fromkeys(named["eos"]))
+    if len(ends) > 3:
+        logger.warning("GGUF has room for three tokens that end generation, so %s are left out", ends[3:])
+    for role, indexes in (named | {"eot": ends[1:], "eom": ends[2:]}).items():
+        if indexes:
+            getattr(writer, f"add_{role}_token_id")(indexes[0])
     template: list[dict[str, Any]] = next(
         (step["single"] for step in _steps(definition["post_processor"]) if "single" in step), [{}]
     )

@@ -18,6 +18,7 @@ class Metadata(Mapping[str, Any]):
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         self._entries = dict(entries)
+        self.consulted: set[str] = set()  # the keys that a reader was asked for
 
     def __getitem__(self, key: str) -> Any:
         return self._entries[key]
@@ -74,6 +75,7 @@ class Metadata(Mapping[str, Any]):
         return list(value.tolist())
 
     def _value(self, key: str, default: Any) -> Any:
+        self.consulted.add(key)
         if default is None and key not in self:
             raise ModelError(f"the metadata key {key} is missing")
         return self.get(key, default)

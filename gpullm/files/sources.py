@@ -44,13 +44,19 @@ def _from_folder(folder: Path, quantization: str | None, progress: Progress) -> 
         path for path in folder.iterdir() if path.suffix in (".json", ".safetensors", ".jinja") and path.exists()
     )
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    digest = hashlib.sha256(repr((folder.resolve(), stamps)).encode()).hexdigest()[:16]
-    converted = cache_root() / "models" / f"folder-{digest}" / f"{_encodable(quantization)}.gguf"
+    dtype = _encodable(quantization)
+    converted = cache_root() / "models" / f"folder-{_digest(folder.resolve())}" / f"{dtype}-{_digest(stamps)}.gguf"
     if not converted.exists():
         from gpullm.files.convert import convert
 
-        convert(folder, converted, converted.stem, progress)
+        convert(folder, converted, dtype, progress)
+        for outdated in set(converted.parent.glob(f"{dtype}-*.gguf")) - {converted}:
+            outdated.unlink(missing_ok=True)
     return converted
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def _from_hub(name: str, quantization: str | None, progress: Progress) -> Path:

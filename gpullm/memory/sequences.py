@@ -14,8 +14,13 @@ from gpullm.memory.slots import SlotPool
 class SequenceState:
     """An ordered list of slots. The device has a copy of the list, from `table_start` on in its slot table."""
 
-    table_start: int
+    table_start: int = 0
     slots: list[int] = field(default_factory=list)
+    is_closed: bool = False
+
+    def close(self) -> None:
+        """Any thread may call this at any time, as the garbage collector does. `Memory.sweep` frees the slots."""
+        self.is_closed = True
 
 
 class Append(NamedTuple):
@@ -39,18 +44,26 @@ class Memory:
     def __init__(self, *, context_length: int, max_sequences: int, cache_tokens: int) -> None:
         self.context_length, self.max_sequences = context_length, max_sequences
         self.pool = SlotPool(cache_tokens)
-        self._free_starts = [row * context_length for row in reversed(range(max_sequences))]
+        self._open: dict[int, SequenceState] = {}  # by row of the slot table
 
-    def open(self) -> SequenceState:
-        if not self._free_starts:
+    def open(self, sequence: SequenceState) -> None:
+        row = next((row for row in range(self.max_sequences) if row not in self._open), None)
+        if row is None:
             raise ContextOverflowError(
                 f"all {self.max_sequences} sequences are in use; close one, or raise max_sequences"
             )
-        return SequenceState(self._free_starts.pop())
+        sequence.table_start = row * self.context_length
+        self._open[row] = sequence
 
-    def close(self, sequence: SequenceState) -> None:
-        self.truncate(sequence, 0)
-        self._free_starts.append(sequence.table_start)
+    def sweep(self) -> None:
+        """Take back what closed sequences hold."""
+        for row in [row for row, sequence in self._open.items() if sequence.is_closed]:
+            self.truncate(self._open[row], 0)
+            del self._open[row]
+
+    def repair(self) -> None:
+        """Rebuild the pool from the sequences' lists, since Ctrl-C can land between any two changes."""
+        self.pool = SlotPool(self.pool.size, [slot for sequence in self._open.values() for slot in sequence.slots])
 
     def truncate(self, sequence: SequenceState, length: int) -> None:
         self.pool.give_back(sequence.slots[length:])

@@ -1,5 +1,7 @@
 """The pool of token slots that all sequences share."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 RUN = 16
@@ -11,9 +13,10 @@ class SlotPool:
     The lowest slots go first, so that on the host only the pages in use are ever touched.
     """
 
-    def __init__(self, size: int) -> None:
-        self.size = self.free_count = size
+    def __init__(self, size: int, taken: Sequence[int] = ()) -> None:
+        self.size, self.free_count = size, size - len(taken)
         self._free = np.arange(-(-size // RUN) * RUN) < size
+        self._free[list(taken)] = False
 
     def take(self, count: int, after: int | None = None) -> list[int]:
         """Slots for a sequence whose last one is `after`. The caller has checked `free_count`."""

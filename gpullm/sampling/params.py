@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpullm.arguments import real_number, whole_number
+from gpullm.arguments import flag, real_number, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +36,6 @@ class SamplingParams:
             raise TypeError("stop must be a string or a list of strings")
         if "" in stop:
             raise ValueError("stop must not hold an empty string")
-        if not isinstance(self.ignore_eos, bool):
-            raise TypeError(f"ignore_eos must be True or False, not {type(self.ignore_eos).__name__}")
         checked = {
             "max_tokens": whole_number("max_tokens", self.max_tokens, 0),
             "temperature": real_number("temperature", self.temperature),
@@ -46,6 +44,7 @@ class SamplingParams:
             "min_p": real_number("min_p", self.min_p, 0, 1),
             "seed": whole_number("seed", self.seed, 0),
             "stop": tuple(stop),
+            "ignore_eos": flag("ignore_eos", self.ignore_eos),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)

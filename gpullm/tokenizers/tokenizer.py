@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -43,6 +43,8 @@ class Tokenizer:
     """A model's vocabulary. Get one from `LLM.tokenizer` or `Tokenizer.from_file`. Any thread may use it."""
 
     def __init__(self, metadata: Metadata) -> None:
+        if not isinstance(metadata, Metadata):
+            raise TypeError("get a tokenizer from Tokenizer.from_file(path), or from LLM.tokenizer")
         if (kind := metadata.text("tokenizer.ggml.model")) not in _SCHEMES:
             raise UnsupportedError(f"unknown tokenizer {kind!r}; the choices are {', '.join(_SCHEMES)}")
         self._texts = metadata.texts("tokenizer.ggml.tokens")
@@ -82,7 +84,7 @@ class Tokenizer:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """The vocabulary of a GGUF file, which need hold no weights."""
-        return cls(GgufFile(Path(path)).metadata)
+        return cls(GgufFile(Path(path).expanduser()).metadata)
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -141,7 +143,7 @@ def _split(part: str | int, marker: str, token: int) -> Sequence[str | int]:
 
 def token_array(tokens: Iterable[int], vocabulary: int) -> np.ndarray:
     """A user's token ids as int32, checked. Kernels check no bounds, so every id comes through here."""
-    if isinstance(tokens, str | bytes) or not isinstance(tokens, Iterable):
+    if isinstance(tokens, str | bytes | bytearray | Set | Mapping) or not isinstance(tokens, Iterable):
         raise TypeError(f"tokens must be a list of ids, not {type(tokens).__name__}")
     listed = tokens.tolist() if isinstance(tokens, np.ndarray) and tokens.ndim else list(tokens)
     for position, token in enumerate(listed):

@@ -9,12 +9,16 @@ import triton.language as tl
 
 
 @triton.jit
-def _load_halves(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _load_halves(pointers: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """A tile as float16, and the factor by which it had to shrink so as not to overflow."""
     loaded = tl.load(pointers, mask, other=0)
-    if loaded.dtype == tl.int16:  # bfloat16, which Triton's interpreter would convert wrongly
-        return (loaded.to(tl.int32) << 16).to(tl.float32, bitcast=True).to(tl.float16)
+    if loaded.dtype == tl.float16:
+        return loaded, 1.0
     else:
-        return loaded.to(tl.float16)
+        if loaded.dtype == tl.int16:  # bfloat16, which Triton's interpreter would convert wrongly
+            loaded = (loaded.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+        factor = tl.maximum(tl.max(tl.abs(loaded)) / 32768, 1.0)
+        return (loaded * (1 / factor)).to(tl.float16), factor
 
 
 @triton.jit
@@ -43,7 +47,8 @@ def kernel(
         starts = tl.load(spans + 2 * tokens, in_use, other=0)
         stops = tl.load(spans + 2 * tokens + 1, in_use, other=0)
         offsets = ((tokens.to(tl.int64) * HEADS + head) * SIZE)[:, None] + columns[None, :]
-        queries = tl.load(q + offsets, in_use[:, None] & in_head, other=0).to(tl.float16)
+        queries, query_factor = _load_halves(q + offsets, in_use[:, None] & in_head)
+        score_factor = query_factor * scale * 1.4426950408889634  # in powers of two
         key_columns = head // (HEADS // KEY_HEADS) * SIZE + columns[None, :]
 
         peaks = tl.full((TOKENS,), -1e30, tl.float32)  # finite, since the difference of two infinities is NaN
@@ -59,12 +64,15 @@ def kernel(
                 in_run = indexes < run_stop
                 slots = tl.load(table + indexes, in_run, other=0).to(tl.int64)
                 rows, mask = (slots * (KEY_HEADS * SIZE))[:, None] + key_columns, in_run[:, None] & in_head
-                scores = tl.dot(queries, tl.trans(_load_halves(keys + rows, mask))) * (scale * 1.4426950408889634)
+                key_tile, key_factor = _load_halves(keys + rows, mask)
+                scores = tl.dot(queries, tl.trans(key_tile)) * (score_factor * key_factor)
                 sees = (starts[:, None] <= indexes[None, :]) & (indexes[None, :] < tl.minimum(stops, run_stop)[:, None])
                 scores = tl.where(sees, scores, float("-inf"))
 
                 new_peaks = tl.maximum(peaks, tl.max(scores, axis=1))
                 fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
                 peaks, sums = new_peaks, sums * fade + tl.sum(weights, axis=1)
-                totals = tl.dot(weights.to(tl.float16), _load_halves(values + rows, mask), totals * fade[:, None])
+                value_tile, value_factor = _load_halves(values + rows, mask)
+                totals = tl.dot(weights.to(tl.float16), value_tile, totals * (fade / value_factor)[:, None])
+                totals *= value_factor
         tl.store(output + offsets, totals / tl.where(in_use, sums, 1.0)[:, None], in_use[:, None] & in_head)

@@ -192,6 +192,17 @@ def attention_over_equal_keys(make):
     return output, torch.full((make.tokens, 1, 16), 100.5)
 
 
+def attention_with_an_outlier(make, *, dtype, where):
+    """One value that float16 cannot hold, in the queries, the keys or the values."""
+    operands = make.random.standard_normal((3, make.tokens, 1, 16)).astype(np.float32)
+    operands["qkv".index(where), 0, 0, 3] = 2**17
+    queries, keys, values = torch.from_numpy(operands).to(TORCH_TYPES[dtype]).double()
+    caches = (ops.cpy(constant(cache.float().numpy()), dtype) for cache in (keys, values))
+    table, (spans, _) = constant(np.arange(make.tokens, dtype=np.int32)), make.feed([(0, make.tokens)] * make.tokens)
+    expected = torch.nn.functional.scaled_dot_product_attention(queries[:, 0], keys[:, 0], values[:, 0])[:, None]
+    return ops.flash_attn_ext(make.feed(queries)[0], *caches, table, spans, scale=0.25), expected
+
+
 CASES = {}
 
 
@@ -251,3 +262,6 @@ add(
     window=8,
 )
 add(attention_over_equal_keys, [(1, 1), (2, 16)], 1e-4)
+for dtype in ("F32", "BF16"):
+    for where in "qkv":
+        add(attention_with_an_outlier, [(4, 4), (5, 16)], FLOAT32, FLOAT16, dtype=dtype, where=where)

@@ -82,6 +82,7 @@ def test_a_full_context_is_reported(gpullm, path):
         ("{model} -p a --device cuda:99", "CUDA cannot be used"),
         ("{model} -p a --top-p 2", "top_p must be at most 1"),
         ("{model} -p a --temp hot", "Invalid value for '--temp'"),
+        ("{model} -p a -fa", "No such option: -fa"),
         ("{model} -p a --colour", "No such option"),
         ("{model} -p a --override-kv a=1", "KEY=TYPE:VALUE"),
         ("{model} -f absent.txt", "absent.txt"),

@@ -72,7 +72,23 @@ def test_the_default_is_q8_0_with_a_version_and_is_made_once(tmp_path):
     assert set(stages) == {"Converting to Q8_0"}
     assert locate(folder, lambda *report: pytest.fail("converted again")) == path
     save_checkpoint(folder, rms_norm_eps=0.5)
-    assert locate(folder, no_progress) != path
+    assert list(path.parent.iterdir()) == [path]
+    newer = locate(folder, no_progress)
+    assert list(path.parent.iterdir()) == [newer] != [path]
+
+
+def test_every_end_token_of_the_configuration_is_kept(tmp_path):
+    save_checkpoint(folder := tmp_path / "model", eos_token_id=[1, 77, 78])
+    assert Tokenizer.from_file(locate(folder, no_progress)).end_tokens == {1, 77, 78}
+
+
+def test_a_missing_output_matrix_is_not_taken_for_a_tied_one(tmp_path):
+    save_checkpoint(folder := tmp_path / "model", tie_word_embeddings=True)
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": False})
+    )
+    with pytest.raises(ModelError, match="there is no lm_head"):
+        locate(folder, no_progress)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

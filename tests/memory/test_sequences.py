@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpullm import ContextOverflowError
-from gpullm.memory import Append, Memory
+from gpullm.memory import Append, Memory, SequenceState
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -13,10 +13,12 @@ def test_random_work_agrees_with_plain_lists(seed):
     cache, table, histories = np.zeros(131, int), np.zeros(240, int), {}
     for _ in range(200):
         if len(histories) < 4 and random.random() < 0.3:
-            histories[memory.open()] = []
+            memory.open(sequence := SequenceState())
+            histories[sequence] = []
         chosen = [sequence for sequence in histories if random.random() < 0.6]
         if chosen and random.random() < 0.15:
-            memory.close(chosen[0])
+            chosen[0].close()
+            memory.sweep()
             del histories[chosen[0]]
             continue
         appends = [Append(sequence, random.integers(0, 10**6, random.integers(1, 20)), 1) for sequence in chosen]
@@ -37,7 +39,9 @@ def test_random_work_agrees_with_plain_lists(seed):
 
 def test_sequences_that_grow_in_turn_still_get_aligned_runs():
     memory = Memory(context_length=64, max_sequences=2, cache_tokens=128)
-    sequences = memory.open(), memory.open()
+    sequences = SequenceState(), SequenceState()
+    for sequence in sequences:
+        memory.open(sequence)
     for _ in range(32):
         memory.extend([Append(sequence, np.zeros(1, np.int32), 0) for sequence in sequences])
     assert sequences[0].slots == [*range(16), *range(32, 48)]
