@@ -81,6 +81,7 @@ def pinned(builder: Any, vector: Any) -> Any:
     """The same value, which must be in registers here and now. It costs no instruction.
 
     Integer sums may be reordered, and LLVM then computes all the products of a block before it adds any, and spills.
+    A pin also keeps prefetches in their places. Gathered into one burst, they halve a mat-vec's speed on a Zen 2.
     """
     if not current_target().has("avx2"):
         return vector

@@ -63,9 +63,11 @@ class CpuBackend:
 
 
 def _tasks(threads: int, work: int, work_per_task: int = _VALUES_PER_TASK) -> int:
-    """How many tasks to cut a call into: one if it is small, and else the same number for each thread."""
-    wanted = min(work // work_per_task, _TASKS_PER_THREAD * threads)
-    return max(1, wanted if wanted < threads else wanted // threads * threads)
+    """How many tasks to cut a call into. Each restarts its prefetching, so only large calls get several a thread."""
+    small_tasks = work // work_per_task
+    if small_tasks < threads:
+        return max(1, small_tasks)
+    return threads * max(1, min(small_tasks // (8 * threads), _TASKS_PER_THREAD))
 
 
 def _array(operand: Operand) -> np.ndarray:
