@@ -1,6 +1,7 @@
 """`gpullm run`: continue a prompt."""
 
 import codecs
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -97,7 +98,7 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
     except UnicodeDecodeError as error:
         raise ValueError(f"{file or 'standard input'} is neither UTF-8 nor UTF-16 (at byte {error.start})") from None
     # Editors and `echo` end the text with a newline, which is not meant as a part of the prompt.
-    return text.replace("\r\n", "\n").removesuffix("\n")
+    return re.sub("\r\n?", "\n", text).removesuffix("\n")
 
 
 def _override(setting: str) -> tuple[str, Any]:
