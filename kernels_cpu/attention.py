@@ -13,7 +13,7 @@ import numpy as np
 
 from kernels_cpu.arithmetic import exp, four_rows, four_zeros, lane_products
 from kernels_cpu.memory import load, store
-from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, prefetch, share
+from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, pick, prefetch, share
 from kernels_cpu.rows import exponentiate, within_row
 from kernels_cpu.simd import max_lanes, maximum, splat, sum_lanes, where_less
 from kernels_cpu.sizes import KEY_BLOCK, LANES
@@ -69,7 +69,7 @@ def many_tokens(size: int) -> Any:
         for key in range(0, count, 4):
             products = lane_products(four_zeros(), state, size, four_rows(keys + key * padded, padded, count - key), 1)
             for member in range(4):
-                store(scores + (key + member) * LANES, products[member], LANES)
+                store(scores + (key + member) * LANES, pick(products, member), LANES)
         for key in range(count):
             score = where_less(cursor + key, stops, load(scores + key * LANES, LANES), -math.inf)
             score = where_less(cursor + key, starts, -math.inf, score)
@@ -87,7 +87,7 @@ def many_tokens(size: int) -> Any:
             products = lane_products(four_zeros(), scores, count, four_rows(values + column, 1, 4), padded)
             for member in range(4):
                 outputs = state + outputs_at + (column + member) * LANES
-                store(outputs, load(outputs, LANES) * fade + products[member], LANES)
+                store(outputs, load(outputs, LANES) * fade + pick(products, member), LANES)
 
     @inline
     def kernel(

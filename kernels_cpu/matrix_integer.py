@@ -16,9 +16,10 @@ from kernels_cpu.arithmetic import Four, four_rows, four_zeros
 from kernels_cpu.decoder import slice_decoder
 from kernels_cpu.matrix import fetch_ahead, tile_count, write, write_four
 from kernels_cpu.memory import load, store
-from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, share, unrolled
+from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, pick, share, unrolled
 from kernels_cpu.simd import (
     Floats,
+    Shorts,
     Words,
     largest_magnitude,
     pinned,
@@ -94,9 +95,9 @@ def _slice_unpacker(decode: Any, factor_count: int) -> Any:
     def unpack(block: Pointer, index: int, panel: Pointer) -> None:
         codes, factors = decode(block, index)
         for word in range(8):
-            store(panel + word * LANES, codes[word], LANES)
+            store(panel + word * LANES, pick(codes, word), LANES)
         for factor in range(factor_count):
-            store(as_floats(panel) + (8 + factor) * LANES, factors[factor], LANES)
+            store(as_floats(panel) + (8 + factor) * LANES, pick(factors, factor), LANES)
 
     return unpack
 
@@ -105,28 +106,33 @@ def mat_vec(recipe: Recipe) -> Any:
     """Decodes in registers as the weights stream past."""
     plan = _Plan(recipe)
     decode, products, add_group = plan.decode, plan.products, plan.add_group
-    slices, block_bytes, groups = plan.slices, plan.block_bytes, recipe.groups
+    slices, block_bytes = plan.slices, plan.block_bytes
     group_words, group_factors, run_words = plan.group_words, plan.group_factors, plan.run_words
 
     word_bytes = block_bytes // (8 * slices)
 
     @inline
+    def add_word(sums: tuple[Floats, Words, Shorts], operands: Any, word: int) -> tuple[Floats, Words, Shorts]:
+        (total, dot, pairs), (codes, factors, record, weights) = sums, operands
+        if word % 2 == 0:  # little and often: 10% faster on a Zen 2 than once a slice
+            fetch_ahead(weights + word * word_bytes, 2 * word_bytes)
+        pairs = pinned(pairs + products(pick(codes, word), splat(record[word])))
+        if (word + 1) % run_words == 0:
+            dot, pairs = dot + sum_shorts(pairs), zero_shorts()
+        if (word + 1) % group_words == 0:
+            group = word // group_words
+            scale, offset = pick(factors, group * group_factors), pick(factors, (group + 1) * group_factors - 1)
+            total, dot = add_group(total, dot, scale, offset, record, group), splat(0)
+        return total, dot, pairs
+
+    add_words = unrolled(add_word, 8)
+
+    @inline
     def add_slice(total: Floats, operands: tuple[Pointer, Pointer], index: int) -> Floats:
-        block, record = operands[0], operands[1] + index * _RECORD_WORDS
+        block, records = operands
         codes, factors = decode(block, index)
-        for group in range(groups):
-            dot = splat(0)
-            for run in range(0, group_words, run_words):
-                pairs = zero_shorts()
-                for member in range(run_words):
-                    word = group * group_words + run + member
-                    if word % 2 == 0:  # little and often: 10% faster on a Zen 2 than once a slice
-                        fetch_ahead(block + (8 * index + word) * word_bytes, 2 * word_bytes)
-                    pairs = pinned(pairs + products(codes[word], splat(record[word])))
-                dot += sum_shorts(pairs)
-            scale, offset = factors[group * group_factors], factors[(group + 1) * group_factors - 1]
-            total = add_group(total, dot, scale, offset, record, group)
-        return total
+        record, weights = records + index * _RECORD_WORDS, block + 8 * index * word_bytes
+        return add_words((total, splat(0), zero_shorts()), (codes, factors, record, weights))[0]
 
     add_block = unrolled(add_slice, slices)
 

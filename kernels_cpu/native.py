@@ -99,6 +99,20 @@ def prefetch(builder: Any, pointer: Any) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
 
 
+@instruction(lambda values, index: values.dtype)
+def pick(builder: Any, values: Any, index: Any) -> Any:
+    """`values[index]` of a tuple, which folds away once the loop is unrolled.
+
+    numba's own indexing may raise, and whether LLVM can prove that it does not depends on the processor.
+    """
+    picked = builder.extract_value(values, 0)
+    for at in range(1, values.type.count):
+        picked = builder.select(
+            builder.icmp_signed("==", index, index.type(at)), builder.extract_value(values, at), picked
+        )
+    return picked
+
+
 def unrolled(step: Any, count: int) -> Any:
     """`run(state, fixed)`, which is `state = step(state, fixed, index)` for each index, with no loop left."""
 
