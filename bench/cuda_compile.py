@@ -42,7 +42,7 @@ class Recorder:
 
     def __init__(self, chip: int) -> None:
         self.chip = chip
-        self.launches: dict[object, Launch] = {}
+        self.launches: dict[str, Launch] = {}
 
     def free_bytes(self) -> int:
         return 1 << 40
@@ -59,7 +59,7 @@ class Recorder:
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()
-        self.launches[launch.kernel] = launch
+        self.launches[label(launch)] = launch
         return self.close
 
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
@@ -145,6 +145,8 @@ def label(launch: Launch) -> str:
     kernel = launch.kernel
     settings = launch.kernel.defines if isinstance(launch, RawLaunch) else launch.kernel.constants
     shown = [f"{name.lower()}={value}" for name, value in settings if name not in ("BLOCK_BYTES", "SLICES", "THREADS")]
+    if kernel.name == "attention":  # Triton also compiles it anew for each type of cache
+        shown.append(str(getattr(launch.arguments[2], "dtype", None)))
     return " ".join([kernel.name, *([kernel.recipe.name] if kernel.recipe else []), *shown])
 
 

@@ -37,8 +37,9 @@ def many_tokens(
 ) -> TritonLaunch:
     (tokens, heads, size), keys = q.shape, operands[0]
     padded = max(16, 1 << (size - 1).bit_length())
-    tile = tuning.attention_tile(chip, tokens, padded, keys.element_size())
+    tile = tuning.attention_tile(chip, tokens, padded, keys.dtype == torch.float16)
     shape = ("HEADS", heads), ("KEY_HEADS", keys.shape[1]), ("SIZE", size), ("PADDED", padded)
-    kernel = TritonKernel("attention", (*shape, ("TOKENS", tile.tokens), ("KEYS", tile.other)), tile.warps, tile.stages)
+    constants = (*shape, ("TOKENS", tile.tokens), ("KEYS", tile.other))
+    kernel = TritonKernel("attention", constants, tile.warps, tile.stages, registers=255)
     pointers = (operand.view(torch.int16) if operand.dtype == torch.bfloat16 else operand for operand in operands)
     return TritonLaunch(kernel, (heads, -(-tokens // tile.tokens)), (output, q, *pointers, length, scale))

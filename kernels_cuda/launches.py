@@ -101,10 +101,13 @@ class TritonKernel(NamedTuple):
     warps: int
     stages: int
     recipe: Recipe | None = None
+    registers: int | None = None  # a thread may use; without it the assembler chooses, and may spill for occupancy
 
     def load(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         """The function and its keyword arguments. Triton reads source from files, so a decoder is written to one."""
         options: dict[str, Any] = {**dict(self.constants), "num_warps": self.warps, "num_stages": self.stages}
+        if self.registers:
+            options["maxnreg"] = self.registers
         if self.recipe:
             options["decode"] = _decoder(self.recipe, folder)
         return importlib.import_module(f"kernels_cuda.tiled.{self.name}").kernel, options

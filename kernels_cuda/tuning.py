@@ -32,10 +32,11 @@ def mmq_tile(chip: int, tokens: int, block_bytes: int, slices: int) -> Tile:
     return Tile(128, 128 if chip == 90 or slices == 1 else 64, warps=8, stages=_stages(chip))
 
 
-def attention_tile(chip: int, tokens: int, size: int, element_bytes: int) -> Tile:
-    """`size` is the head's, padded to a power of two."""
-    keys = min(64 if chip == 90 else 32, (16 if chip == 90 else 8) * 1024 // (size * element_bytes))
-    return Tile(min(max(16, tokens), 64 if size <= 128 else 16), max(16, keys), warps=4, stages=_stages(chip))
+def attention_tile(chip: int, tokens: int, size: int, is_float16: bool) -> Tile:
+    """`size` is the head's, padded to a power of two. Any other cache passes through registers to become float16."""
+    keys = (64 if chip == 90 else 32) * 128 // max(size, 128) if is_float16 else 16
+    has_room = size <= (128 if is_float16 or chip == 90 else 64)
+    return Tile(64 if has_room and tokens > 16 else 16, keys, warps=4, stages=_stages(chip))
 
 
 def _stages(chip: int) -> int:
