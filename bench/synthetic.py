@@ -120,8 +120,13 @@ def write_llama(
     for name, array in (tensors or {}).items():
         if array is not None:
             writer.add_tensor(name, array)
+    finish(writer)
+    return path
+
+
+def finish(writer: gguf.GGUFWriter) -> None:
+    """Write out all that was added."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path

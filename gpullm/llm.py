@@ -75,9 +75,8 @@ class LLM:
             self._metadata = Metadata({**file.metadata, **overrides})
             decoder = load_model(file, self._metadata)
             self._tokenizer = Tokenizer(self._metadata)
-            Sampler(
-                SamplingParams(), self._metadata, ()
-            )  # checks the file's defaults now, and not at the first request
+            # This checks the file's sampling defaults now, and not at the first request.
+            Sampler(SamplingParams(), self._metadata, ())
             cache_type = kv_cache_type.upper()
             self._engine = Engine(decoder, backend, limits, cache_type, progress, lambda leaf: file.release(leaf.name))
         except BaseException:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from gpullm.backends import ALIGNMENT, Backend, Buffer, BufferType
+from gpullm.backends.lowering import MATRIX_PRODUCTS
 from gpullm.errors import DeviceError, UnsupportedError
 from gpullm.graph import Tensor, ordered
 from gpullm.progress import Progress, track
@@ -41,7 +42,7 @@ class Placement:
         for buffer_type in dict.fromkeys(buffer_type for _, buffer_type in missing):
             residents = [resident for resident in missing if resident[1] is buffer_type]
             sizes = [buffer_type.size(leaf) for leaf, _ in residents]
-            buffers.update(zip(residents, allocate_together(buffer_type, sizes)[1], strict=True))
+            buffers.update(zip(residents, allocate_together(buffer_type, sizes), strict=True))
 
         def store(leaf: Tensor, buffer_type: BufferType) -> None:
             buffer_type.store(leaf, buffers[leaf, buffer_type])
@@ -65,16 +66,16 @@ class Placement:
 
     def _resident(self, node: Tensor, position: int) -> tuple[Tensor, BufferType]:
         source = node.inputs[position]
-        is_matrix = position == 0 and source.op == "constant" and node.op in ("mul_mat", "mul_mat_add", "get_rows")
+        is_matrix = position == 0 and source.op == "constant" and node.op in (*MATRIX_PRODUCTS, "get_rows")
         return source.owner, self.backend.matrix_buffer_type if is_matrix else self.backend.buffer_type
 
 
-def allocate_together(buffer_type: BufferType, sizes: Sequence[int]) -> tuple[Buffer, list[Buffer]]:
-    """One allocation, and its parts. One is quicker than many, and lets the host use huge pages."""
+def allocate_together(buffer_type: BufferType, sizes: Sequence[int]) -> list[Buffer]:
+    """The parts of one allocation. One is quicker than many, and lets the host use huge pages."""
     offsets, total = pack(sizes, ALIGNMENT)
     try:
         whole = buffer_type.memory.allocate(total)
     except MemoryError:
         free = buffer_type.memory.free_bytes()
         raise DeviceError(f"{buffer_type.name} has {free >> 20} MiB free, and {total >> 20} MiB are needed") from None
-    return whole, [whole[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
+    return [whole[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]

@@ -37,7 +37,7 @@ class Program:
         # Kernels always read a length from memory, so tensors that are always full get one too.
         full_lengths = list({node.shape[0] for node in nodes if node.length is None})
         sizes = [input_bytes, self.arena_bytes, *(4 for _ in full_lengths)]
-        _, (self._inputs, arena, *length_buffers) = allocate_together(backend.buffer_type, sizes)
+        self._inputs, arena, *length_buffers = allocate_together(backend.buffer_type, sizes)
         lengths = dict(zip(full_lengths, length_buffers, strict=True))
         for length, buffer in lengths.items():
             with self._memory.writing(buffer) as host:

@@ -5,7 +5,7 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, finish, write_llama
 from gpullm import LLM, Error, ModelError, SamplingParams
 from gpullm.files import GgufFile
 
@@ -17,10 +17,7 @@ def write(path, prepare=lambda writer: None, **options):
     prepare(writer)
     for name, values in TENSORS.items():
         writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 
