@@ -3,33 +3,68 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import numpy as np
 
+from gpullm import quant
+
 _DISTINCT_BLOCKS = 4099  # a prime, so that rows which are drawn from them do not repeat
+
+BEYOND_GGUF = ("Q1_0", "Q2_0", "F8_E4M3")
+"""The formats that the `gguf` package cannot decode. The tests hold gpullm's decoding of them to llama.cpp's."""
+
+# Which half of a block is its scale, where that is not the first. Where the next one scales a minimum, its size
+# relative to the scale, chosen to put the mean near zero.
+_SCALE_PLACES = {"Q2_K": -2, "Q3_K": -1, "Q6_K": -1, "TQ1_0": -1, "TQ2_0": -1}
+_MINIMUM_SCALES = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q4_1": -7.5, "Q5_1": -15.5}
+
+
+def dequantize(data: np.ndarray, dtype: str) -> np.ndarray:
+    """By the `gguf` package wherever it can, so that a test's expectation owes gpullm nothing."""
+    if dtype in BEYOND_GGUF:
+        return quant.decode(data, dtype)
+    return gguf.quants.dequantize(data, gguf.GGMLQuantizationType[dtype])
 
 
 def random_matrix(random: np.random.Generator, dtype: str, rows: int, columns: int, spread: float = 1.0) -> np.ndarray:
     """uint8 `[rows, row bytes]`, whose values have a root mean square of about `spread`.
 
     Blocks are random bytes, so they hold every code and sub-scale, and formats without an encoder are covered. Only
-    their float scales are chosen. The `gguf` package does all the decoding here, so a test's data owes gpullm nothing.
+    their float scales are chosen.
     """
-    kind = gguf.GGMLQuantizationType[dtype]
-    block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    block_values = quant.block_values(dtype)
     if block_values == 1:
         values = random.standard_normal((rows, columns), np.float32) * np.float32(spread)
-        return gguf.quants.quantize(values, kind).view(np.uint8)
-    blocks = random.integers(0, 256, (_DISTINCT_BLOCKS, block_bytes), np.uint8)
-    scales = blocks.view(np.float16)[:, -1:] if dtype in ("Q6_K", "TQ1_0") else blocks.view(np.float16)[:, :1]
-    relative = random.uniform(0.5, 1.5, scales.shape) * random.choice([-1, 1], scales.shape)
-    if dtype == "Q4_K":  # the minimums have a scale too, which here puts the mean near zero
-        scales, relative = blocks.view(np.float16)[:, :2], np.abs(relative) * [1, 7.5]
-    scales[:] = relative
-    scales[:] = relative * spread / np.sqrt(np.mean(gguf.quants.dequantize(blocks, kind) ** 2))
+        if dtype == "F8_E4M3":
+            return _e4m3(values)
+        return gguf.quants.quantize(values, gguf.GGMLQuantizationType[dtype]).view(np.uint8)
+    blocks = random.integers(0, 256, (_DISTINCT_BLOCKS, quant.storage_bytes(dtype, [block_values])), np.uint8)
+    relative = random.uniform(0.5, 1.5, (len(blocks), 1)) * random.choice([-1, 1], (len(blocks), 1))
+    _set_scales(blocks, dtype, relative)
+    _set_scales(blocks, dtype, relative * spread / np.sqrt(np.mean(dequantize(blocks, dtype) ** 2)))
     return blocks[random.integers(0, _DISTINCT_BLOCKS, (rows, columns // block_values))].reshape(rows, -1)
+
+
+def _set_scales(blocks: np.ndarray, dtype: str, scales: np.ndarray) -> None:
+    if dtype == "MXFP4":
+        blocks[:, :1] = 128 + np.round(np.log2(np.abs(scales)))
+    elif dtype == "NVFP4":
+        blocks[:, :4] = _e4m3(np.abs(scales) * [1.7, 2.3, 1.9, 2.1])
+    elif dtype == "IQ1_M":  # a half, in the top nibbles of the last four shorts
+        shorts, bits = blocks.view(np.uint16)[:, -4:], scales.astype(np.float16).view(np.uint16)
+        shorts[:] = shorts & 0x0FFF | bits >> np.arange(0, 16, 4, dtype=np.uint16) << 12
+    else:
+        if dtype in _MINIMUM_SCALES:
+            scales = np.abs(scales) * [1, _MINIMUM_SCALES[dtype]]
+        blocks.view(np.float16)[:, _SCALE_PLACES.get(dtype, 0) :][:, : scales.shape[1]] = scales
+
+
+def _e4m3(values: np.ndarray) -> np.ndarray:
+    import ml_dtypes  # which takes a second
+
+    return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
 @dataclass(frozen=True)
@@ -116,7 +151,8 @@ def write_llama(
             # With this spread every product is as large as its input, so that a fault in any layer shows in the logits.
             spread = 1.0 if name == "token_embd.weight" and not shape.tied else dimensions[1] ** -0.5
             matrix = random_matrix(random, chosen, dimensions[0], dimensions[1], spread)
-            writer.add_tensor(name, matrix, raw_dtype=gguf.GGMLQuantizationType[chosen])
+            # Given uint8, the writer would look up the type's sizes, and it does not know every type.
+            writer.add_tensor(name, matrix.view(np.int8), dimensions, cast(Any, quant.TYPE_CODES[chosen]))
     for name, array in (tensors or {}).items():
         if array is not None:
             writer.add_tensor(name, array)

@@ -1,8 +1,8 @@
 """The one layout of a matrix on a GPU, which mat-vec, mmq and get_rows all read.
 
 A block's cells are sorted, widest first, which aligns each of them. The result is cut into pieces of 16 bytes, then of
-4, then of 2. A tile interleaves its 16 rows piece by piece, so each piece is one aligned load for a thread, and
-neighbouring threads read neighbouring addresses. For Q4_0, whose block is a 2-byte scale and 16 bytes of codes:
+4, then the rest. A tile interleaves its 16 rows piece by piece, so each piece is one aligned load for a thread,
+and neighbouring threads read neighbouring addresses. For Q4_0, whose block is a 2-byte scale and 16 bytes of codes:
 
     | codes of row 0 | ... | codes of row 15 | scale of row 0 | ... | scale of row 15 | the next block ...
 """
@@ -42,9 +42,8 @@ def block_count(recipe: Recipe, columns: int) -> int:
 
 def piece_widths(recipe: Recipe) -> list[int]:
     size = block_bytes(recipe)
-    if size % 2:
-        raise NotImplementedError(f"{recipe.name} has a block of {size} bytes, and the kernels load no single bytes")
-    return [16] * (size // 16) + [4] * (size % 16 // 4) + [2] * (size % 4 // 2)
+    assert size % 4 != 3, "the kernels load what follows the last whole word in one piece"
+    return [16] * (size // 16) + [4] * (size % 16 // 4) + [size % 4] * (size % 4 > 0)
 
 
 def pieces(recipe: Recipe) -> list[list[int]]:

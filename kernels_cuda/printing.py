@@ -93,7 +93,7 @@ def triton_module(recipe: Recipe) -> str:
         f'"""{recipe.name}"""',
         "import triton",
         "import triton.language as tl",
-        "from kernels_cuda.tiled.words import load_quad, load_short, load_word, look_up",
+        "from kernels_cuda.tiled.words import load_byte, load_quad, load_short, load_word, look_up",
         "@triton.jit",
         "def decode(blocks, lanes, mask, tables, index):",
     ]
@@ -115,7 +115,7 @@ def _triton_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:
     for width in piece_widths(recipe):
         words = range(start // 4, (start + width + 3) // 4)
         if needed.intersection(words):
-            load = {16: "load_quad", 4: "load_word", 2: "load_short"}[width]
+            load = {16: "load_quad", 4: "load_word", 2: "load_short", 1: "load_byte"}[width]
             yield f"{', '.join(f'word_{word}' for word in words)} = {load}(blocks + {start * TILE_ROWS}, lanes, mask)"
         start += width
 

@@ -11,7 +11,7 @@ from gpullm.backends.buffers import HOST, BufferType
 from gpullm.backends.protocol import Call, Operand
 from gpullm.graph import Tensor
 from gpullm.progress import Progress, track
-from gpullm.quant import FLOAT_TYPES, FORMATS
+from gpullm.quant import FORMATS
 from gpullm.storage import kernel_cache
 from kernels_cpu import sizes
 from kernels_cpu.library import Library
@@ -41,7 +41,7 @@ class CpuBackend:
         return lowering.operands_are_supported(node) and self.lower(node).op in _LAUNCHES
 
     def lower(self, node: Tensor) -> Tensor:
-        if node.op in lowering.MATRIX_PRODUCTS and node.inputs[0].dtype not in FLOAT_TYPES:
+        if node.op in lowering.MATRIX_PRODUCTS and FORMATS[node.inputs[0].dtype].recipe.codes:
             width = node.inputs[0].width // sizes.SLICE * sizes.RECORD_BYTES
             return lowering.with_staged_activations(node, "quantize", "I8", width)
         if node.op == "flash_attn_ext" and node.shape[0] <= _MOST_TOKENS_IN_SPLITS:
@@ -117,7 +117,7 @@ def _set_rows(threads: int, output: Operand, target: Operand, rows: Operand, ind
 
 def _matrix_launch(kernel: str, matrix: Operand, arguments: tuple[np.ndarray | int, ...], tasks: int) -> Launch:
     dtype, columns = matrix.tensor.dtype, matrix.tensor.width
-    module = "matrix_float" if dtype in FLOAT_TYPES else "matrix_integer"
+    module = "matrix_integer" if FORMATS[dtype].recipe.codes else "matrix_float"
     panel_bytes = columns * sizes.PANEL_BYTES_PER_COLUMN
     return Launch(f"{module}.{kernel}", (*arguments, columns), tasks, (FORMATS[dtype].recipe,), panel_bytes)
 

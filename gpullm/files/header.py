@@ -19,7 +19,7 @@ MAX_STRINGS = 1 << 22  # in one array; the largest vocabularies have about 500,0
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_TYPE_NAMES = {dtype.value: dtype.name for dtype in gguf.GGML_QUANT_SIZES}
+_TYPE_NAMES = {code: name for name, code in quant.TYPE_CODES.items()}
 _RETIRED_TYPES = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 36: "IQ4_NL_4_4"}
 
 

@@ -1,9 +1,24 @@
 """Weight formats: each described once, then decoded by NumPy here and by generated kernels on the devices."""
 
-from gpullm.quant.codec import ENCODABLE, block_values, decode, encode, storage_bytes
+from gpullm.quant.codec import ENCODABLE, TYPE_CODES, block_values, decode, encode, storage_bytes
 from gpullm.quant.descriptions import FORMATS
-from gpullm.quant.format import FloatFormat, Recipe
+from gpullm.quant.format import Recipe
 
-FLOAT_TYPES = tuple(name for name, quant in FORMATS.items() if isinstance(quant, FloatFormat))
+FLOAT_TYPES = ("F32", "F16", "BF16")
+"""The types that kernels load and store as they are. Every other format is read through its recipe."""
 
-__all__ = ["ENCODABLE", "FLOAT_TYPES", "FORMATS", "Recipe", "block_values", "decode", "encode", "storage_bytes"]
+CACHE_TYPES = (*FLOAT_TYPES, "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL")
+"""What every device can both encode and attend to."""
+
+__all__ = [
+    "CACHE_TYPES",
+    "ENCODABLE",
+    "FLOAT_TYPES",
+    "FORMATS",
+    "TYPE_CODES",
+    "Recipe",
+    "block_values",
+    "decode",
+    "encode",
+    "storage_bytes",
+]

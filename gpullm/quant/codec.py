@@ -14,7 +14,9 @@ from gpullm.quant.format import SLICE, FloatFormat, Recipe
 
 ENCODABLE = ("F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0")
 
-_SIZES = {dtype.name: sizes for dtype, sizes in gguf.GGML_QUANT_SIZES.items()}
+# Two types are newer than the `gguf` package.
+TYPE_CODES = {dtype.name: dtype.value for dtype in gguf.GGML_QUANT_SIZES} | {"Q2_0": 42, "F8_E4M3": 43}
+_SIZES = {dtype.name: sizes for dtype, sizes in gguf.GGML_QUANT_SIZES.items()} | {"Q2_0": (64, 18), "F8_E4M3": (1, 1)}
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "word": np.uint32,

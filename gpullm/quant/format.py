@@ -24,7 +24,7 @@ class Group:
     """16 or 32 consecutive values: `scale * sub_scale * (code - zero) - minimum_scale * minimum`.
 
     `codes` has four one-byte codes to a word. `sub_scale` and `minimum` are whole numbers, kept apart from the block's
-    float scales so that a kernel may sum several groups in integers.
+    float scales so that a kernel may sum several groups in integers. No format has both a zero and a minimum.
     """
 
     codes: Sequence[Word]
@@ -50,8 +50,7 @@ class Group:
     def affine(self) -> tuple[Real, ...]:
         """`(scale,)` or `(scale, offset)`, such that a value is `scale * code + offset`."""
         if self.zero:
-            offset = self._step * -self.zero
-            return self._step, offset - self._floor if self._floor else offset
+            return self._step, self._step * -self.zero
         return (self._step, self._floor * -1) if self._floor else (self._step,)
 
 
@@ -65,6 +64,7 @@ class Recipe(NamedTuple):
     code_range: tuple[int, int] = (0, 0)  # inclusive; the codes are signed bytes if it starts below zero
     groups: int = 1  # in one slice
     has_offset: bool = False
+    zero: int = 0  # if it is not 0, the offset is `-zero * scale`, and subtracting first is exact
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ class BlockFormat:
             codes.append(_trace_all([*(group.codes for group in members), *(group.affine() for group in members)]))
         has_offset = len(groups[0].affine()) == 2
         cells = _cells(self.fields)
-        return Recipe(self.name, cells, tuple(values), tuple(codes), self.code_range, in_slice, has_offset)
+        routines = tuple(values), tuple(codes)
+        return Recipe(self.name, cells, *routines, self.code_range, in_slice, has_offset, groups[0].zero)
 
 
 @dataclass(frozen=True)

@@ -37,5 +37,6 @@ __device__ __forceinline__ Block load_block(
         block.words[word] = ((const unsigned*)start)[word * TILE_ROWS + row];
     }
     if constexpr (BLOCK_BYTES % 4 == 2) block.words[WORDS] = ((const unsigned short*)start)[2 * WORDS * TILE_ROWS + row];
+    if constexpr (BLOCK_BYTES % 4 == 1) block.words[WORDS] = start[4 * WORDS * TILE_ROWS + row];
     return block;
 }

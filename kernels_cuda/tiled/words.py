@@ -30,6 +30,11 @@ def load_short(pieces: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def load_byte(pieces: tl.tensor, lanes: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return load_word(pieces, lanes // 4, mask) >> (lanes % 4 * 8).to(tl.uint32)
+
+
+@triton.jit
 def look_up(
     indexes: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, FOURTH: tl.constexpr
 ) -> tl.tensor:

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import gguf
 import numpy as np
 import torch
 
-from bench.synthetic import random_matrix
+from bench.synthetic import dequantize, random_matrix
 from gpullm.graph import constant, ops, placeholder, state
 from gpullm.quant import FLOAT_TYPES, FORMATS, block_values
 
@@ -49,7 +48,7 @@ class Maker:
 
     def matrix(self, dtype, rows, columns):
         data = random_matrix(self.random, dtype, rows, columns)
-        values = gguf.quants.dequantize(data, gguf.GGMLQuantizationType[dtype])
+        values = dequantize(data, dtype)
         return constant(data, dtype), torch.from_numpy(values).double()
 
 
@@ -110,7 +109,7 @@ def rope(make, *, size, pairs, neox):
 
 def odd_columns(dtype):
     """Enough for several steps of every kernel, and a ragged end."""
-    return {1: 203, 32: 32 * 19, 256: 256 * 5}[block_values(dtype)]
+    return {1: 203, 32: 32 * 19, 64: 64 * 9, 128: 128 * 5, 256: 256 * 5}[block_values(dtype)]
 
 
 def get_rows(make, *, dtype):

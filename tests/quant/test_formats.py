@@ -2,20 +2,29 @@ import gguf
 import numpy as np
 import pytest
 
+from bench.synthetic import BEYOND_GGUF
 from gpullm import UnsupportedError, quant
 from gpullm.quant.codec import evaluate
 from gpullm.quant.tiling import TILE_ROWS, tile, tiled_bytes
 from kernels_cpu import sizes
 from kernels_cuda import layout
+from tests.quant import newer_formats
 
-BLOCK_FORMATS = [name for name in quant.FORMATS if name not in quant.FLOAT_TYPES]
+BLOCK_FORMATS = [name for name in quant.FORMATS if quant.block_values(name) > 1]
 
 
 def random_bytes(dtype, rows, columns):
     return np.random.default_rng(0).integers(0, 256, (rows, quant.storage_bytes(dtype, [columns])), np.uint8)
 
 
-@pytest.mark.parametrize("dtype", quant.FORMATS)
+@pytest.mark.parametrize("dtype", BEYOND_GGUF)
+def test_the_newer_formats_decode_exactly_as_in_llama_cpp(dtype):
+    with np.errstate(all="ignore"):
+        decoded = quant.decode(newer_formats.blocks(dtype), dtype)
+    assert np.array_equal(decoded, np.load(newer_formats.STORED)[dtype], equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [name for name in quant.FORMATS if name not in BEYOND_GGUF])
 def test_any_bytes_decode_exactly_as_in_the_gguf_package(dtype):
     data = random_bytes(dtype, 1100, 1024)
     with np.errstate(all="ignore"):
