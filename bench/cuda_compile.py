@@ -2,8 +2,9 @@
 
     python -m bench.cuda_compile [--chips 80 89 90 120] [--formats Q4_0 Q6_K] [--sass FOLDER]
 
-The kernels are those that the back end binds for a layer of Llama-3-8B's shapes, at every bucket. Each must fit its
-chip's shared memory, keep to its registers, and use the instructions that it was written for.
+The kernels are those that the back end binds for a layer of Llama-3-8B's shapes, at every bucket, and for every
+public op. Each must fit its chip's shared memory, keep to its registers, and use the instructions that it was
+written for.
 """
 
 import argparse
@@ -11,20 +12,22 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench.recorder import Recorder
+from bench.support_table import examples, zeros
 from gpullm.backends.cuda import CudaBackend
-from gpullm.engine.engine import BUCKETS
-from gpullm.graph import Tensor, constant, ops, placeholder, state
-from gpullm.quant import FLOAT_TYPES, FORMATS, storage_bytes
+from gpullm.engine.footprint import BUCKETS
+from gpullm.graph import Tensor, ops, placeholder, state
+from gpullm.graph.ops.attention import attend
+from gpullm.graph.ops.indexing import write_rows
+from gpullm.quant import CACHE_TYPES, FORMATS
 from gpullm.runtime import Placement, Program
 from gpullm.storage import kernel_cache
 from kernels_cuda import tuning
@@ -32,41 +35,18 @@ from kernels_cuda.compiler import compile_raw, compile_triton
 from kernels_cuda.launches import Launch, RawLaunch
 
 CHIPS = (80, 89, 90, 120)
+ONE_BLOCK_TO_A_ROW = (
+    "normalize",
+    "soft_max",
+    "reduce_rows",
+    "sort",
+    "select_best",
+    "stage_halves",
+    "route",
+    "attention_merge",
+)
+UNSHOWN = ("BLOCK_BYTES", "SLICES", "THREADS")
 SMALL_SPILL = 32  # bytes. On other chips than sm_90, the assembler sometimes trades a few words for occupancy.
-
-
-class Recorder:
-    """A device that only collects the launches that are bound on it."""
-
-    description = "recorder"
-
-    def __init__(self, chip: int) -> None:
-        self.chip = chip
-        self.launches: dict[str, Launch] = {}
-
-    def free_bytes(self) -> int:
-        return 1 << 40
-
-    def allocate(self, size: int) -> torch.Tensor:
-        return torch.empty(size, dtype=torch.uint8)
-
-    @contextmanager
-    def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
-        yield buffer.numpy()
-
-    def read(self, buffer: torch.Tensor) -> np.ndarray:
-        raise NotImplementedError("nothing runs on a recorder")
-
-    def prepare(self, launch: Launch) -> Callable[[], None]:
-        launch.check()
-        self.launches[label(launch)] = launch
-        return self.close
-
-    def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
-        raise NotImplementedError("nothing runs on a recorder")
-
-    def close(self) -> None:
-        """Nothing is held."""
 
 
 class PretendDriver(NamedTuple):
@@ -84,20 +64,24 @@ class PretendDriver(NamedTuple):
         return GPUTarget("cuda", self.chip, 32)
 
 
-def every_op(tokens: int, formats: Sequence[str], head_sizes: Sequence[int]) -> Iterator[Tensor]:
-    x, indexes = placeholder("F32", (tokens, 4096)), placeholder("I32", (tokens,))
-    weight = constant(np.ones(4096, np.float32))
-    yield from (ops.swiglu(x + x, x * x), ops.soft_max(x), ops.rms_norm(x, epsilon=1e-5) * weight)
-    yield from (ops.get_rows(x, indexes), ops.set_rows(state("I32", (64,)), indexes, indexes))
+def products(tokens: int, formats: Sequence[str], expert_formats: Sequence[str]) -> Iterator[Tensor]:
+    x, indexes, ids = placeholder("F32", (tokens, 4096)), placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
     for dtype in formats:
-        matrix = constant(np.zeros((128, storage_bytes(dtype, [4096])), np.uint8), dtype)
-        yield from (ops.get_rows(matrix, indexes), ops.mul_mat(matrix, x))
-    for size in head_sizes:
-        q = ops.rope(placeholder("F32", (tokens, 32, size)), indexes, constant(np.ones(size // 2, np.float32)))
-        for dtype in {"F16", *(dtype for dtype in formats if dtype in FLOAT_TYPES)}:
-            cache = ops.set_rows(state(dtype, (64, 8, size)), placeholder("F32", (tokens, 8, size)), indexes)
-            spans = placeholder("I32", (tokens, 2))
-            yield from (ops.flash_attn_ext(q, cache, cache, indexes, spans, scale=1), ops.cpy(ops.cpy(x, dtype), "F32"))
+        matrix = zeros(128, 4096, dtype=dtype)
+        yield from (ops.get_rows(matrix, indexes), ops.mul_mat(matrix, x), ops.cpy(matrix, "F32"))
+    yield from (ops.mul_mat_id(zeros(8, 128, 4096, dtype=dtype), x, ids) for dtype in expert_formats)
+
+
+def attention(tokens: int, cache_types: Sequence[str], head_sizes: Sequence[int]) -> Iterator[Tensor]:
+    """For F16, also with every optional part."""
+    indexes, spans = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
+    for size, dtype in product(head_sizes, cache_types):
+        q = placeholder("F32", (tokens, 32, size))
+        cache = write_rows(state(dtype, (64, 8, size)), placeholder("F32", (tokens, 8, size)), indexes)
+        yield attend(q, cache, cache, indexes, spans, scale=1)
+        if dtype == "F16":
+            extras = {"sinks": zeros(32), "bias": placeholder("F32", (tokens, 32, 64))}
+            yield attend(q, cache, cache, indexes, spans, scale=1, softcap=50, **extras)
 
 
 class MachineCode(NamedTuple):
@@ -127,11 +111,12 @@ def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
     name, recipe = launch.kernel.name, launch.kernel.recipe
     if code.shared_bytes > tuning.shared_memory_bytes(chip):
         yield "too much shared memory"
-    threads = 1024 if name in ("rms_norm", "soft_max", "stage_halves") else 256
+    threads = 1024 if name in ONE_BLOCK_TO_A_ROW else 256
     if isinstance(launch, RawLaunch) and code.registers * threads > 65536:
         yield "too many registers for its largest block"
-    # sincosf keeps an array for huge angles, and runs once a step.
-    if code.stack_bytes > (0 if chip == 90 else SMALL_SPILL) and name != "rope_table":
+    # A sine keeps an array for huge angles.
+    has_sines = name == "rope_table" or label(launch).endswith(("function=sin", "function=cos"))
+    if code.stack_bytes > (0 if chip == 90 else SMALL_SPILL) and not has_sines:
         yield f"{code.stack_bytes} bytes of stack"
     wanted = {"mat_vec": ["LDG.E.128", *(["IDP.4A"] if recipe and recipe.codes else [])]}.get(name, [])
     if not isinstance(launch, RawLaunch):
@@ -144,7 +129,7 @@ def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
 def label(launch: Launch) -> str:
     kernel = launch.kernel
     settings = launch.kernel.defines if isinstance(launch, RawLaunch) else launch.kernel.constants
-    shown = [f"{name.lower()}={value}" for name, value in settings if name not in ("BLOCK_BYTES", "SLICES", "THREADS")]
+    shown = [f"{name.lower()}={value}" for name, value in settings if value and name not in UNSHOWN]
     if kernel.name == "attention":  # Triton also compiles it anew for each type of cache
         shown.append(str(getattr(launch.arguments[2], "dtype", None)))
     return " ".join([kernel.name, *([kernel.recipe.name] if kernel.recipe else []), *shown])
@@ -154,19 +139,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--chips", nargs="+", type=int, default=CHIPS)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
+    parser.add_argument("--expert-formats", nargs="*", choices=FORMATS, help="by default, the same")
+    parser.add_argument("--cache-types", nargs="*", choices=CACHE_TYPES, default=CACHE_TYPES)
     parser.add_argument("--buckets", nargs="+", type=int, default=BUCKETS)
-    parser.add_argument("--head-sizes", nargs="*", type=int, default=(64, 128, 256))
+    parser.add_argument("--head-sizes", nargs="*", type=int, default=(64, 128, 256, 512))
+    parser.add_argument("--only-layers", action="store_true", help="leave out the other public ops")
     parser.add_argument("--sass", type=Path, help="a folder to write each kernel's machine code to")
     arguments = parser.parse_args()
 
+    expert_formats = arguments.formats if arguments.expert_formats is None else arguments.expert_formats
     count = failed = 0
     for chip in arguments.chips:
         recorder = Recorder(chip)
         triton.runtime.driver.set_active(PretendDriver(chip))
         placement = Placement(CudaBackend("recorder", recorder))
+        outputs = [] if arguments.only_layers else list(map(ops.cont, examples().values()))
         for tokens in arguments.buckets:
-            Program(list(every_op(tokens, arguments.formats, arguments.head_sizes)), placement)
-        for launch in recorder.launches.values():
+            outputs += products(tokens, arguments.formats, expert_formats)
+            outputs += attention(tokens, arguments.cache_types, arguments.head_sizes)
+        Program(outputs, placement)
+        for launch in {label(launch): launch for launch in recorder.launches}.values():
             code = machine_code(launch, chip)
             found = ", ".join(faults(launch, chip, code))
             count, failed = count + 1, failed + bool(found)

@@ -47,7 +47,7 @@ def agreement(folder: Path, shape: str) -> Findings:
         path, logits = write_llama(folder / f"{dtype}.gguf", SHAPES["tiny"], dtype), {}
         for mode in ("reference", "eager", "replay"):
             with LLM(path, device="reference" if mode == "reference" else "cuda", kv_cache_type="f32") as llm:
-                if isinstance(backend := llm._engine._backend, CudaBackend):
+                if isinstance(backend := llm._engine.devices.chosen[0], CudaBackend):
                     backend.captures = mode == "replay"
                 sequence = llm.sequence()
                 logits[mode] = np.concatenate([sequence.append(chunk) for chunk in chunks])
@@ -119,9 +119,9 @@ def _seconds(work: Callable[[], object], rounds: int) -> float:
 def _profile(llm: LLM, bucket: int, rounds: int) -> dict[str, float]:
     """The calls of the bucket's last step, sorted by op and shape, with each sort replayed as a graph of its own."""
     calls = defaultdict(list)
-    for call in llm._engine._programs[bucket, 1][1].calls:
+    for call in llm._engine._programs[bucket, 1][1].calls[0]:
         calls[f"{call.output.tensor.op} {list(call.inputs[0].tensor.shape)}"].append(call)
-    bind = partial(llm._engine._backend.bind, progress=no_progress)
+    bind = partial(llm._engine.devices.chosen[0].bind, progress=no_progress)
     return {f"{len(group)} x {name}": 1e3 * _seconds(bind(group), rounds) for name, group in calls.items()}
 
 

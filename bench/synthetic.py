@@ -1,5 +1,6 @@
 """Seeded weights and models in any format, made in moments and with no download. The tests use them too."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,10 +78,12 @@ class Shape:
     vocabulary: int
     context: int
     tied: bool = False
+    experts: int = 0
+    used_experts: int = 0
 
     def tensors(self) -> dict[str, tuple[int, ...]]:
         key_width = self.width // self.heads * self.key_heads
-        layer = {
+        layer: dict[str, tuple[int, ...]] = {
             "attn_norm": (self.width,),
             "attn_q": (self.width, self.width),
             "attn_k": (key_width, self.width),
@@ -91,6 +94,9 @@ class Shape:
             "ffn_up": (self.feed_forward, self.width),
             "ffn_down": (self.width, self.feed_forward),
         }
+        if self.experts:
+            layer |= {f"{name}_exps": (self.experts, *layer.pop(name)) for name in ("ffn_gate", "ffn_up", "ffn_down")}
+            layer["ffn_gate_inp"] = self.experts, self.width
         shapes = {"token_embd": (self.vocabulary, self.width), "output_norm": (self.width,)}
         shapes |= {f"blk.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()}
         if not self.tied:
@@ -129,6 +135,8 @@ def write_llama(
         "llama.attention.head_count": shape.heads,
         "llama.attention.head_count_kv": shape.key_heads,
         "llama.attention.layer_norm_rms_epsilon": 1e-5,
+        "llama.expert_count": shape.experts or None,
+        "llama.expert_used_count": shape.used_experts or None,
         "tokenizer.ggml.model": "llama",
         "tokenizer.ggml.tokens": tokens + [f"▁w{index}" for index in range(len(tokens), shape.vocabulary)],
         "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (shape.vocabulary - len(tokens)),
@@ -147,10 +155,10 @@ def write_llama(
         if len(dimensions) == 1:
             writer.add_tensor(name, random.uniform(0.5, 1.5, dimensions).astype(np.float32))
         else:
-            chosen = dtype if isinstance(dtype, str) else dtype(name)
+            chosen = "F32" if "gate_inp" in name else dtype if isinstance(dtype, str) else dtype(name)
             # With this spread every product is as large as its input, so that a fault in any layer shows in the logits.
-            spread = 1.0 if name == "token_embd.weight" and not shape.tied else dimensions[1] ** -0.5
-            matrix = random_matrix(random, chosen, dimensions[0], dimensions[1], spread)
+            spread = 1.0 if name == "token_embd.weight" and not shape.tied else dimensions[-1] ** -0.5
+            matrix = random_matrix(random, chosen, math.prod(dimensions[:-1]), dimensions[-1], spread)
             # Given uint8, the writer would look up the type's sizes, and it does not know every type.
             writer.add_tensor(name, matrix.view(np.int8), dimensions, cast(Any, quant.TYPE_CODES[chosen]))
     for name, array in (tensors or {}).items():

@@ -1,7 +1,9 @@
 """Run GGUF language models from Python, on NVIDIA GPUs and on CPUs."""
 
-from gpullm.engine import Chunk, Completion, Timings, Usage
-from gpullm.errors import ContextOverflowError, DeviceError, Error, ModelError, UnsupportedError
+from gpullm import ops
+from gpullm.backends import DeviceInfo, devices
+from gpullm.engine import Chunk, Completion, DevicePlan, Timings, Usage
+from gpullm.errors import CancelledError, ContextOverflowError, DeviceError, Error, ModelError, UnsupportedError
 from gpullm.llm import LLM, TokenSequence
 from gpullm.sampling import SamplingParams
 from gpullm.tokenizers import Tokenizer
@@ -10,10 +12,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "CancelledError",
     "Chunk",
     "Completion",
     "ContextOverflowError",
     "DeviceError",
+    "DeviceInfo",
+    "DevicePlan",
     "Error",
     "ModelError",
     "SamplingParams",
@@ -22,4 +27,6 @@ __all__ = [
     "Tokenizer",
     "UnsupportedError",
     "Usage",
+    "devices",
+    "ops",
 ]

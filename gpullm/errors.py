@@ -19,3 +19,7 @@ class ContextOverflowError(Error):
 
 class UnsupportedError(Error):
     """The request is valid, but gpullm or this device cannot do it."""
+
+
+class CancelledError(Error):
+    """The `progress` callback returned False."""

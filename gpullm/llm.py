@@ -2,87 +2,99 @@
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from gpullm.arguments import flag, whole_number
-from gpullm.backends import MAX_THREADS, open_backend
-from gpullm.engine import Chunk, Completion, Engine, Generation, Limits
+from gpullm.backends import MAX_THREADS, Devices
+from gpullm.engine import Chunk, Completion, DevicePlan, Engine, Generation, checked_wishes
 from gpullm.files import GgufFile, Metadata, locate
 from gpullm.models import load_model
-from gpullm.progress import no_progress
+from gpullm.progress import cancellable, no_progress
 from gpullm.sampling import Sampler, SamplingParams
 from gpullm.tokenizers import Tokenizer, token_array
 
 logger = logging.getLogger(__name__)
 
-_CACHE_TYPES = ("f16", "bf16", "f32")
-
 
 class LLM:
-    """A language model, loaded on a device. Use it as a context manager, or call `close`.
+    """A language model, loaded on one device or several. Use it as a context manager, or call `close`.
 
     Args:
         model: A GGUF file (any shard of a split one), a folder of safetensors, or a hub name, `owner/repo[:QUANT]`.
             Safetensors are converted once and cached, as Q8_0 unless `:QUANT` says otherwise.
-        device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:1"`, or `"reference"` (NumPy, for checking results).
+        device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:1"`, a list of those, or `"reference"` (NumPy, for checking
+            results). A list shares the layers in its order, and its first is the main one, which has the output.
+        gpu_layers: How many of the last layers go to GPUs, or -1 for all. By default as many as fit.
+        tensor_split: Each device's share of those layers. By default the devices end up equally full.
+        cpu_experts: Keep the experts on the CPU: of all layers, or of so many of the first. By default only to fit.
         context_length: The most tokens in one sequence. By default the trained length, up to 32,768.
         max_sequences: The most sequences that may be open at once.
         cache_tokens: The size of the cache that all sequences share.
-        kv_cache_type: `"f16"`, `"bf16"` or `"f32"`.
+        kv_cache_type: `"f16"`, `"bf16"`, `"f32"`, `"q8_0"`, `"q5_1"`, `"q5_0"`, `"q4_1"`, `"q4_0"` or `"iq4_nl"`.
         threads: For work on the CPU. By default the physical cores that the process may use.
         metadata_overrides: GGUF keys, with values to use in place of the file's.
+        mmap: Map the file while loading. Otherwise it is read.
+        mlock: Keep the weights that are on the CPU from being swapped out.
         progress: Called as `progress(stage, done, total)` while downloading, converting, loading and compiling.
-            An exception from it abandons that work.
+            An exception from it abandons that work, and so does returning False, with a `CancelledError`.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str],
         *,
-        device: str = "auto",
+        device: str | Sequence[str] = "auto",
+        gpu_layers: int | None = None,
+        tensor_split: Sequence[float] | None = None,
+        cpu_experts: bool | int | None = None,
         context_length: int | None = None,
         max_sequences: int | None = None,
         cache_tokens: int | None = None,
         kv_cache_type: str = "f16",
         threads: int | None = None,
         metadata_overrides: Mapping[str, Any] | None = None,
+        mmap: bool = True,
+        mlock: bool = False,
         progress: Callable[[str, int, int], object] | None = None,
     ) -> None:
-        limits = Limits(
-            whole_number("context_length", context_length, 1),
-            whole_number("max_sequences", max_sequences, 1),
-            whole_number("cache_tokens", cache_tokens, 1, 2**31 - 1),
-        )
-        if kv_cache_type not in _CACHE_TYPES:
-            raise ValueError(f"kv_cache_type must be one of {', '.join(_CACHE_TYPES)}, not {kv_cache_type!r}")
         if not isinstance(metadata_overrides, Mapping | None):
             raise TypeError(f"metadata_overrides must be a dict, not {type(metadata_overrides).__name__}")
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be callable, not {type(progress).__name__}")
-        progress = progress or no_progress
+        progress = no_progress if progress is None else cancellable(progress)
+        mmap, mlock = flag("mmap", mmap), flag("mlock", mlock)
         overrides = {
             key: value.item() if isinstance(value, np.generic) else value
             for key, value in (metadata_overrides or {}).items()
         }
 
         # The device comes first, so that nobody waits for a download to hear that it cannot be used.
-        backend = open_backend(device, threads=whole_number("threads", threads, 1, MAX_THREADS))
+        devices = Devices(device, threads=whole_number("threads", threads, 1, MAX_THREADS))
         try:
-            file = GgufFile(locate(model, progress))
-            self._metadata = Metadata({**file.metadata, **overrides})
-            decoder = load_model(file, self._metadata)
-            self._tokenizer = Tokenizer(self._metadata)
-            # This checks the file's sampling defaults now, and not at the first request.
-            Sampler(SamplingParams(), self._metadata, ())
-            cache_type = kv_cache_type.upper()
-            self._engine = Engine(decoder, backend, limits, cache_type, progress, lambda leaf: file.release(leaf.name))
+            wishes = checked_wishes(
+                devices,
+                context_length=context_length,
+                max_sequences=max_sequences,
+                cache_tokens=cache_tokens,
+                kv_cache_type=kv_cache_type,
+                gpu_layers=gpu_layers,
+                tensor_split=tensor_split,
+                cpu_experts=cpu_experts,
+            )
+            with closing(GgufFile(locate(model, progress), is_mapped=mmap)) as file:
+                self._metadata = Metadata({**file.metadata, **overrides})
+                decoder = load_model(file, self._metadata)
+                self._tokenizer = Tokenizer(self._metadata)
+                # This checks the file's sampling defaults now, and not at the first request.
+                Sampler(SamplingParams(), self._metadata, ())
+                self._engine = Engine(decoder, devices, wishes, progress, mlock=mlock)
         except BaseException:
-            backend.close()
+            devices.close()
             raise
-        self._device = backend.name
         for key in overrides.keys() - file.metadata.keys() - self._metadata.consulted:
             logger.warning("the override of %s has no effect: the file has no such key, and gpullm reads none", key)
 
@@ -101,8 +113,13 @@ class LLM:
 
     @property
     def device(self) -> str:
-        """Where the model runs, such as `"cpu"` or `"cuda:0"`."""
-        return self._device
+        """The main device, such as `"cpu"` or `"cuda:0"`: the one that computes the logits."""
+        return next(share.device for share in self.placement if share.has_output)
+
+    @property
+    def placement(self) -> tuple[DevicePlan, ...]:
+        """What each device holds."""
+        return self._engine.shares
 
     def generate(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Completion:
         """Continue a prompt: a string (special tokens parsed, BOS added if the model asks), or ids as they are."""

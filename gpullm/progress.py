@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from gpullm.errors import CancelledError
+
 Item = TypeVar("Item")
 
 Progress = Callable[[str, int, int], object]
@@ -11,6 +13,16 @@ Progress = Callable[[str, int, int], object]
 
 def no_progress(stage: str, done: int, total: int) -> None:
     """The `Progress` of a caller who is not watching."""
+
+
+def cancellable(progress: Progress) -> Progress:
+    """A caller's callback, which as in llama.cpp may also stop the work by returning False."""
+
+    def report(stage: str, done: int, total: int) -> None:
+        if progress(stage, done, total) is False:
+            raise CancelledError(f"cancelled by the progress callback: {stage}, at {done} of {total}")
+
+    return report
 
 
 def track(items: Sequence[Item], stage: str, progress: Progress) -> Iterator[Item]:

@@ -4,7 +4,7 @@ import math
 
 from kernels_cpu.memory import load
 from kernels_cpu.native import Pointer, inline
-from kernels_cpu.simd import Floats, power_of_two, round_to_words, splat, to_floats, where_less
+from kernels_cpu.simd import Floats, magnitude, power_of_two, round_to_words, splat, to_floats, where_less
 from kernels_cpu.sizes import LANES
 
 Four = tuple[Floats, Floats, Floats, Floats]
@@ -23,6 +23,35 @@ def exp(x: Floats) -> Floats:
     rest = bounded - whole * _LN2_HIGH - whole * _LN2_LOW
     series = (((((rest * (1 / 720) + 1 / 120) * rest + 1 / 24) * rest + 1 / 6) * rest + 0.5) * rest + 1.0) * rest + 1.0
     return where_less(x, -80.0, 0.0, series * power_of_two(exponents))
+
+
+@inline
+def expm1(x: Floats) -> Floats:
+    """Near zero, subtracting 1 from `exp` would leave few digits."""
+    series = ((((((x * (1 / 5040) + 1 / 720) * x + 1 / 120) * x + 1 / 24) * x + 1 / 6) * x + 0.5) * x + 1.0) * x
+    return where_less(magnitude(x), 0.35, series, exp(x) - 1.0)
+
+
+@inline
+def tanh(x: Floats) -> Floats:
+    shrunk = expm1(magnitude(x) * -2.0)
+    negative = shrunk / (shrunk + 2.0)
+    return where_less(x, 0.0, negative, negative * -1.0)
+
+
+@inline
+def sigmoid(x: Floats) -> Floats:
+    small = exp(magnitude(x) * -1.0)
+    return where_less(x, 0.0, small, 1.0) / (small + 1.0)
+
+
+@inline
+def normal_integral(x: Floats) -> Floats:
+    """The standard normal distribution up to `x`, within 1e-7: formula 26.2.17 of Abramowitz and Stegun."""
+    t = splat(1.0) / (magnitude(x) * 0.2316419 + 1.0)
+    series = ((((t * 1.330274429 - 1.821255978) * t + 1.781477937) * t - 0.356563782) * t + 0.319381530) * t
+    tail = series * exp(x * x * -0.5) * (1 / math.sqrt(math.tau))
+    return where_less(x, 0.0, tail, splat(1.0) - tail)
 
 
 @inline

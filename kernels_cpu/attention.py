@@ -1,9 +1,12 @@
-"""Flash attention through a slot table, compiled for one head size.
+"""Flash attention through a slot table, compiled for one head size and one type of cache.
 
 Both kernels gather a block of keys and values into float32 scratch, use it for every query head that shares the key
 head, and keep a running maximum, so that no row of scores is ever whole. Scratch holds, in floats:
 
     | keys [block, padded] | values [block, padded] | scores [block, 16] | the state of each query head |
+
+A softcap of zero means none. So does a bias with no heads; any other is `[tokens, its heads, bias_width]`. A head's
+sink is the running maximum that it starts from, with a weight of one.
 """
 
 import math
@@ -11,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from kernels_cpu.arithmetic import exp, four_rows, four_zeros, lane_products
+from kernels_cpu.arithmetic import exp, four_rows, four_zeros, lane_products, tanh
+from kernels_cpu.decoder import row_decoder
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, pick, prefetch, share
 from kernels_cpu.rows import exponentiate, within_row
 from kernels_cpu.simd import max_lanes, maximum, splat, sum_lanes, where_less
-from kernels_cpu.sizes import KEY_BLOCK, LANES
+from kernels_cpu.sizes import KEY_BLOCK, LANES, SLICE, Recipe
 
 # The running maximum before any key. It is finite, since the difference of two infinities is NaN.
 _NO_SCORE = -1e30
@@ -24,18 +28,49 @@ _SHORTEST_SPLIT = 128  # keys; a shorter one costs more to merge than it saves
 _KEYS_AHEAD = 8
 
 
-def _gatherer(size: int, padded: int) -> Any:
-    @inline
-    def gather(block: Pointer, cache: Pointer, slot_stride: int, slots: Pointer, count: int, left: int) -> None:
-        """Widen `count` rows, of the `left` that are still to come."""
-        for key in range(count):
-            row = cache + slots[key] * slot_stride
-            coming = cache + slots[min(key + _KEYS_AHEAD, left - 1)] * slot_stride
+def _gatherer(size: int, padded: int, recipe: Recipe | None) -> Any:
+    """Without a recipe, the cache's pointer has its float type."""
+    if recipe:
+        decode, block_bytes = row_decoder(recipe, is_tiled=False), sum(width for _, width in recipe.cells)
+        head_stride = size // SLICE * block_bytes
+
+        def widen(target: Pointer, row: Pointer, coming: Pointer) -> None:
+            for index in range(size // SLICE):
+                prefetch(coming + index * block_bytes)
+                low, high = decode(row + index * block_bytes, 0, 0)
+                store(target + index * SLICE, low, LANES)
+                store(target + index * SLICE + LANES, high, LANES)
+    else:
+        head_stride = size
+
+        def widen(target: Pointer, row: Pointer, coming: Pointer) -> None:
             for column in range(0, size, LANES):
                 prefetch(coming + column)
-                store(block + key * padded + column, load(row + column, size - column), LANES)
+                store(target + column, load(row + column, size - column), LANES)
+
+    widen_row = inline(widen)
+
+    @inline
+    def gather(block: Pointer, cache: Pointer, head: int, heads: int, slots: Pointer, count: int, left: int) -> None:
+        """Widen `count` rows of one head, of the `left` that are still to come."""
+        first, stride = cache + head * head_stride, heads * head_stride
+        for key in range(count):
+            coming = first + slots[min(key + _KEYS_AHEAD, left - 1)] * stride
+            widen_row(block + key * padded, first + slots[key] * stride, coming)
 
     return gather
+
+
+@inline
+def _cap(scores: Pointer, count: int, softcap: float) -> None:
+    for at in range(0, count if softcap else 0, LANES):
+        store(scores + at, tanh(load(scores + at, count - at) / softcap) * softcap, count - at)
+
+
+@inline
+def _inverse(total: np.float32) -> np.float32:
+    """A token that sees no key gets zeros."""
+    return np.float32(0) if total == 0 else np.float32(1) / total
 
 
 @inline
@@ -50,26 +85,34 @@ def _next_run(spans: Pointer, tokens: int, cursor: int) -> tuple[int, int]:
     return start, stop
 
 
-def many_tokens(size: int) -> Any:
+def many_tokens(size: int, recipe: Recipe | None) -> Any:
     """For prefill. A lane is a token, so the softmax needs no step across lanes and both products are one GEMM.
 
     A head's state is its queries `[padded, 16]`, its outputs `[padded, 16]`, its maxima and its sums of weights.
     """
     padded = -(-size // LANES) * LANES
-    gather = _gatherer(size, padded)
+    gather = _gatherer(size, padded, recipe)
     outputs_at, peaks_at, sums_at, state_size = (
         LANES * at for at in (padded, 2 * padded, 2 * padded + 1, 2 * padded + 2)
     )
 
     @inline
-    def attend(state: Pointer, scratch: Pointer, bounds: Pointer, cursor: int, count: int) -> None:
-        keys, values, scores = scratch, scratch + KEY_BLOCK * padded, scratch + 2 * KEY_BLOCK * padded
-        starts, stops = load(bounds, LANES), load(bounds + LANES, LANES)
-        old_peaks = peaks = load(state + peaks_at, LANES)
+    def score(scores: Pointer, state: Pointer, keys: Pointer, count: int) -> None:
         for key in range(0, count, 4):
             products = lane_products(four_zeros(), state, size, four_rows(keys + key * padded, padded, count - key), 1)
             for member in range(4):
                 store(scores + (key + member) * LANES, pick(products, member), LANES)
+
+    @inline
+    def add_bias(scores: Pointer, bias: Pointer, token_stride: int, bounds: Pointer, cursor: int, count: int) -> None:
+        for lane in range(LANES):
+            for key in range(max(cursor, bounds[lane]), min(cursor + count, bounds[LANES + lane])):
+                scores[(key - cursor) * LANES + lane] += bias[lane * token_stride + key - bounds[lane]]
+
+    @inline
+    def attend(state: Pointer, scores: Pointer, values: Pointer, bounds: Pointer, cursor: int, count: int) -> None:
+        starts, stops = load(bounds, LANES), load(bounds + LANES, LANES)
+        old_peaks = peaks = load(state + peaks_at, LANES)
         for key in range(count):
             score = where_less(cursor + key, stops, load(scores + key * LANES, LANES), -math.inf)
             score = where_less(cursor + key, starts, -math.inf, score)
@@ -92,10 +135,12 @@ def many_tokens(size: int) -> Any:
     @inline
     def kernel(
         task: Task, output: Pointer, q: Pointer, keys: Pointer, values: Pointer, table: Pointer, spans: Pointer,
-        length: Pointer, key_heads: int, group: int, scale: float,
+        length: Pointer, key_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
+        bias: Pointer, bias_heads: int, bias_width: int,
     ) -> None:  # fmt: skip
-        scratch = as_floats(task.scratch)
-        states = scratch + KEY_BLOCK * (2 * padded + LANES)
+        key_block = as_floats(task.scratch)
+        value_block, scores = key_block + KEY_BLOCK * padded, key_block + 2 * KEY_BLOCK * padded
+        states = scores + KEY_BLOCK * LANES
         bounds = as_words(states + group * state_size)
         tiles = (length[0] + LANES - 1) // LANES
         for unit in share(task, tiles * key_heads):
@@ -105,6 +150,11 @@ def many_tokens(size: int) -> Any:
             origin = first * token_stride + key_head * group * size
             for at in range(0, group * state_size, LANES):
                 store(states + at, splat(_NO_SCORE if at % state_size == peaks_at else 0.0), LANES)
+            for head in range(group if has_sinks else 0):
+                store(
+                    states + head * state_size + peaks_at, splat(max(sinks[key_head * group + head], _NO_SCORE)), LANES
+                )
+                store(states + head * state_size + sums_at, splat(1.0), LANES)
             for lane in range(LANES):
                 bounds[lane] = spans[2 * (first + lane)] if lane < tokens else 0
                 bounds[LANES + lane] = spans[2 * (first + lane) + 1] if lane < tokens else 0
@@ -116,40 +166,47 @@ def many_tokens(size: int) -> Any:
 
             cursor, stop = _next_run(spans + 2 * first, tokens, 0)
             while cursor < stop:
-                count, slots, stride = min(KEY_BLOCK, stop - cursor), table + cursor, key_heads * size
-                gather(scratch, keys + key_head * size, stride, slots, count, stop - cursor)
-                gather(scratch + KEY_BLOCK * padded, values + key_head * size, stride, slots, count, stop - cursor)
+                count = min(KEY_BLOCK, stop - cursor)
+                gather(key_block, keys, key_head, key_heads, table + cursor, count, stop - cursor)
+                gather(value_block, values, key_head, key_heads, table + cursor, count, stop - cursor)
                 for head in range(group):
-                    attend(states + head * state_size, scratch, bounds, cursor, count)
+                    score(scores, states + head * state_size, key_block, count)
+                    _cap(scores, count * LANES, softcap)
+                    if bias_heads:
+                        bias_row = bias + (first * bias_heads + (key_head * group + head) % bias_heads) * bias_width
+                        add_bias(scores, bias_row, bias_heads * bias_width, bounds, cursor, count)
+                    attend(states + head * state_size, scores, value_block, bounds, cursor, count)
                 cursor, stop = _next_run(spans + 2 * first, tokens, cursor + count)
 
             for lane in range(tokens):
                 for head in range(group):
                     state, row = states + head * state_size + lane, output + origin + lane * token_stride + head * size
-                    inverse = np.float32(1) / state[sums_at]
+                    inverse = _inverse(state[sums_at])
                     for column in range(size):
                         row[column] = state[outputs_at + column * LANES] * inverse
 
     return kernel
 
 
-def splits(size: int) -> Any:
+def splits(size: int, recipe: Recipe | None) -> Any:
     """For decode. A lane is a column of the head, and a head's state is its row of the output.
 
     `output` is `[tokens, heads, split_count, size + 2]`: the weighted sum of values, the largest score, and the sum of
     weights. Where the splits fall depends only on the span, so the result is the same for any number of threads.
     """
     padded = -(-size // LANES) * LANES
-    gather = _gatherer(size, padded)
+    gather = _gatherer(size, padded, recipe)
 
     @inline
-    def attend(state: Pointer, query: Pointer, scratch: Pointer, count: int, scale: float) -> None:
-        keys, values, scores = scratch, scratch + KEY_BLOCK * padded, scratch + 2 * KEY_BLOCK * padded
+    def score(scores: Pointer, query: Pointer, keys: Pointer, count: int, scale: float) -> None:
         for key in range(count):
             products = splat(0.0)
             for column in range(0, size, LANES):
                 products += load(keys + key * padded + column, LANES) * load(query + column, size - column)
             scores[key] = sum_lanes(products) * scale
+
+    @inline
+    def attend(state: Pointer, scores: Pointer, values: Pointer, count: int) -> None:
         peaks = splat(state[size])
         for key in range(0, count, LANES):
             peaks = maximum(peaks, within_row(load(scores + key, LANES), count - key))
@@ -173,9 +230,11 @@ def splits(size: int) -> Any:
     @inline
     def kernel(
         task: Task, output: Pointer, q: Pointer, keys: Pointer, values: Pointer, table: Pointer, spans: Pointer,
-        length: Pointer, key_heads: int, group: int, scale: float, split_count: int,
+        length: Pointer, key_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
+        bias: Pointer, bias_heads: int, bias_width: int, split_count: int,
     ) -> None:  # fmt: skip
-        scratch, stride, head_stride = as_floats(task.scratch), key_heads * size, split_count * (size + 2)
+        key_block, head_stride = as_floats(task.scratch), split_count * (size + 2)
+        value_block, scores = key_block + KEY_BLOCK * padded, key_block + 2 * KEY_BLOCK * padded
         # Short contexts use only the first splits, so tasks take units in turn and not in runs.
         unit = task.number
         while unit < length[0] * split_count * key_heads:
@@ -190,15 +249,24 @@ def splits(size: int) -> Any:
             first_head = (token * key_heads + key_head) * group
             states = output + first_head * head_stride + split * (size + 2)
             for head in range(group):
-                for column in range(0, size + 2, LANES):
-                    store(states + head * head_stride + column, splat(0.0), size + 2 - column)
-                states[head * head_stride + size] = _NO_SCORE
+                for column in range(0, size, LANES):
+                    store(states + head * head_stride + column, splat(0.0), size - column)
+                has_sink = has_sinks and split == 0
+                sink = sinks[key_head * group + head] if has_sink else _NO_SCORE
+                states[head * head_stride + size] = max(sink, _NO_SCORE)
+                states[head * head_stride + size + 1] = 1 if has_sink else 0
             for cursor in range(start, stop, KEY_BLOCK):
-                count, slots = min(KEY_BLOCK, stop - cursor), table + cursor
-                gather(scratch, keys + key_head * size, stride, slots, count, stop - cursor)
-                gather(scratch + KEY_BLOCK * padded, values + key_head * size, stride, slots, count, stop - cursor)
+                count = min(KEY_BLOCK, stop - cursor)
+                gather(key_block, keys, key_head, key_heads, table + cursor, count, stop - cursor)
+                gather(value_block, values, key_head, key_heads, table + cursor, count, stop - cursor)
                 for head in range(group):
-                    attend(states + head * head_stride, q + (first_head + head) * size, scratch, count, scale)
+                    score(scores, q + (first_head + head) * size, key_block, count, scale)
+                    _cap(scores, count, softcap)
+                    if bias_heads:
+                        bias_row = bias + (token * bias_heads + (key_head * group + head) % bias_heads) * bias_width
+                        for key in range(count):
+                            scores[key] += bias_row[cursor + key - spans[2 * token]]
+                    attend(states + head * head_stride, scores, value_block, count)
             unit += task.parts
 
     return kernel
@@ -222,4 +290,4 @@ def merge(
             merged = splat(0.0)
             for split in range(split_count):
                 merged += load(states + split * (size + 2) + column, size - column) * weights[split]
-            store(output + row * size + column, merged / total, size - column)
+            store(output + row * size + column, merged * _inverse(total), size - column)

@@ -12,7 +12,20 @@ from kernels_cpu.native import PointerType, Task, instruction
 from kernels_cpu.target import current_target
 
 # All that a kernel may call. Anything else, such as numba's runtime, is absent when the kernel is loaded from disk.
-_C_LIBRARY = {"cos", "sin", "sincos", "sqrt", "memcpy", "memset", "sched_yield"}
+_C_LIBRARY = {
+    "memcpy",
+    "memset",
+    "sched_yield",
+    "cos",
+    "sin",
+    "sincos",
+    "sqrt",
+    "cosf",
+    "sinf",
+    "expf",
+    "logf",
+    "log1pf",
+}
 
 
 def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:

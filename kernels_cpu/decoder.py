@@ -1,6 +1,9 @@
-"""The CPU's reading of a weight format: a word is a vector, with one row of the tile in each lane."""
+"""The CPU's reading of a weight format: a word is a vector, with one row of the tile in each lane.
 
-from collections.abc import Callable
+Where one row is wanted by itself, a word is a plain integer instead.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -8,9 +11,9 @@ from numba import types
 from numba.core import cgutils
 
 from kernels_cpu.memory import widen_halves
-from kernels_cpu.native import instruction
-from kernels_cpu.simd import FLOATS, INT32, INT64, WORDS, filled, look_up_bytes
-from kernels_cpu.sizes import LANES, Recipe
+from kernels_cpu.native import call, instruction
+from kernels_cpu.simd import FLOATS, INT8, INT32, INT64, WORDS, filled, look_up_bytes, repeated, shuffled
+from kernels_cpu.sizes import LANES, SLICE, Recipe
 
 
 def slice_decoder(recipe: Recipe) -> Any:
@@ -20,22 +23,34 @@ def slice_decoder(recipe: Recipe) -> Any:
 
     @instruction(result, needs_context=True)
     def decode(context: Any, builder: Any, block: Any, index: Any) -> Any:
-        # Where the index is a constant, the switch folds away and slices share their common steps.
-        done, impossible = builder.append_basic_block(), builder.append_basic_block()
-        switch = builder.switch(index, impossible)
-        with builder.goto_block(impossible):
-            builder.unreachable()
-        builder.position_at_end(done)
-        decoded = builder.phi(context.get_value_type(result))
-        for case, (steps, results) in enumerate(recipe.codes):
-            builder.position_at_end(builder.append_basic_block())
-            switch.add_case(INT64(case), builder.block)
-            values = _emit(builder, recipe, block, steps)
+        def emit_slice(steps: Any, results: Sequence[int]) -> Any:
+            values = _emit(builder, steps, _cells_of_tile(builder, recipe, block), WORDS.llvm)
             parts = [cgutils.pack_array(builder, [values[at] for at in part]) for part in (results[:8], results[8:])]
-            decoded.add_incoming(context.make_tuple(builder, result, parts), builder.block)
-            builder.branch(done)
-        builder.position_at_end(done)
-        return decoded
+            return context.make_tuple(builder, result, parts)
+
+        return _switch(builder, index, recipe.codes, emit_slice)
+
+    return decode
+
+
+def row_decoder(recipe: Recipe, *, is_tiled: bool) -> Any:
+    """`decode(block, lane, index)`: the 32 values of one slice of one row. Outside a tile, the lane is zero."""
+
+    @instruction(types.UniTuple(FLOATS, 2))
+    def decode(builder: Any, block: Any, lane: Any, index: Any) -> Any:
+        def cell(number: int) -> Any:
+            offset, width = recipe.cells[number]
+            at = builder.add(INT64(offset * (LANES if is_tiled else 1)), builder.mul(lane, INT64(width)))
+            return builder.zext(_load(builder, block, at, ir.IntType(8 * width)), INT32)
+
+        def emit_slice(steps: Any, results: Sequence[int]) -> Any:
+            values, words = _emit(builder, steps, cell, INT32), ir.Constant(ir.VectorType(INT32, 8), ir.Undefined)
+            for at, result in enumerate(results[:8]):
+                words = builder.insert_element(words, values[result], INT32(at))
+            codes, factors = builder.bitcast(words, ir.VectorType(INT8, SLICE)), [values[at] for at in results[8:]]
+            return cgutils.pack_array(builder, [_values(builder, recipe, codes, factors, half) for half in range(2)])
+
+        return _switch(builder, index, recipe.codes, emit_slice)
 
     return decode
 
@@ -46,28 +61,77 @@ def column_decoder(recipe: Recipe) -> Any:
 
     @instruction(FLOATS)
     def decode(builder: Any, column: Any) -> Any:
-        return _emit(builder, recipe, column, steps[: results[0] + 1])[-1]
+        return _emit(builder, steps[: results[0] + 1], _cells_of_tile(builder, recipe, column), WORDS.llvm)[-1]
 
     return decode
 
 
-def _emit(builder: Any, recipe: Recipe, block: Any, steps: Any) -> list[Any]:
-    def cell(index: int) -> Any:
-        offset, width = recipe.cells[index]
+def _values(builder: Any, recipe: Recipe, codes: Any, factors: Sequence[Any], half: int) -> Any:
+    """One half of a slice, rounded exactly as the format's description says."""
+    chosen = shuffled(builder, codes, codes, range(half * LANES, (half + 1) * LANES))
+    words = (builder.sext if recipe.code_range[0] < 0 else builder.zext)(chosen, WORDS.llvm)
+    group = half * (recipe.groups - 1) * (1 + recipe.has_offset)
+    centered = builder.sitofp(builder.sub(words, filled(WORDS.llvm, recipe.zero)), FLOATS.llvm)
+    scaled = builder.fmul(centered, repeated(builder, factors[group]))
+    has_minimum = recipe.has_offset and not recipe.zero
+    return builder.fadd(scaled, repeated(builder, factors[group + 1])) if has_minimum else scaled
+
+
+def _switch(builder: Any, index: Any, routines: Sequence[Any], emit: Callable[..., Any]) -> Any:
+    """What `emit` gives for routine `index`. With a constant index this folds away, and slices share their steps."""
+    done, impossible = builder.append_basic_block(), builder.append_basic_block()
+    switch, arrivals = builder.switch(index, impossible), []
+    with builder.goto_block(impossible):
+        builder.unreachable()
+    for case, routine in enumerate(routines):
+        builder.position_at_end(builder.append_basic_block())
+        switch.add_case(INT64(case), builder.block)
+        arrivals.append((emit(*routine), builder.block))
+        builder.branch(done)
+    builder.position_at_end(done)
+    joined = builder.phi(arrivals[0][0].type)
+    for arrival in arrivals:
+        joined.add_incoming(*arrival)
+    return joined
+
+
+def _cells_of_tile(builder: Any, recipe: Recipe, block: Any) -> Callable[[int], Any]:
+    def cell(number: int) -> Any:
+        offset, width = recipe.cells[number]
         vector = ir.VectorType(ir.IntType(8 * width), LANES)
-        address = builder.bitcast(builder.gep(block, [INT64(LANES * offset)]), vector.as_pointer())
-        return builder.zext(builder.load(address, align=1), WORDS.llvm)
+        return builder.zext(_load(builder, block, INT64(LANES * offset), vector), WORDS.llvm)
+
+    return cell
+
+
+def _load(builder: Any, block: Any, offset: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(builder.gep(block, [offset]), kind.as_pointer()), align=1)
+
+
+def _emit(builder: Any, steps: Any, cell: Callable[[int], Any], word_type: Any) -> list[Any]:
+    is_vector = word_type == WORDS.llvm
+    real_type = FLOATS.llvm if is_vector else FLOATS.llvm.element
+
+    def constant(kind: Any, value: float) -> Any:
+        return filled(kind, value) if is_vector else kind(value)
 
     def word(value: int) -> Any:
-        return filled(WORDS.llvm, value)
+        return constant(word_type, value)
 
     def byte(value: Any, index: int, shift_down: Any) -> Any:
-        return builder.sitofp(shift_down(builder.shl(value, word(24 - 8 * index)), word(24)), FLOATS.llvm)
+        return builder.sitofp(shift_down(builder.shl(value, word(24 - 8 * index)), word(24)), real_type)
+
+    def on_vector(emit: Callable[..., Any]) -> Callable[..., Any]:
+        def apply(value: Any, *immediate: Any) -> Any:
+            result = emit(builder, repeated(builder, value), *immediate)
+            return result if is_vector else builder.extract_element(result, INT32(0))
+
+        return apply
 
     operations: dict[str, Callable[..., Any]] = {
         "cell": cell,
         "word": word,
-        "real": lambda value: filled(FLOATS.llvm, value),
+        "real": lambda value: constant(real_type, value),
         "and": builder.and_,
         "or": builder.or_,
         "xor": builder.xor,
@@ -75,12 +139,12 @@ def _emit(builder: Any, recipe: Recipe, block: Any, steps: Any) -> list[Any]:
         "multiply": builder.mul,
         "shift_left": lambda value, bits: builder.shl(value, word(bits)),
         "shift_right": lambda value, bits: builder.lshr(value, word(bits)),
-        "lookup": lambda value, table: look_up_bytes(builder, value, table),
+        "lookup": on_vector(look_up_bytes),
         "gather": lambda value, table: _gather(builder, value, table),
         "signed_byte": lambda value, index: byte(value, index, builder.ashr),
         "unsigned_byte": lambda value, index: byte(value, index, builder.lshr),
-        "half": lambda value: widen_halves(builder, value),
-        "float": lambda value: builder.bitcast(value, FLOATS.llvm),
+        "half": on_vector(widen_halves),
+        "float": lambda value: builder.bitcast(value, real_type),
         "real_multiply": builder.fmul,
         "real_subtract": builder.fsub,
     }
@@ -92,12 +156,16 @@ def _emit(builder: Any, recipe: Recipe, block: Any, steps: Any) -> list[Any]:
 
 
 def _gather(builder: Any, indexes: Any, table: tuple[int, ...]) -> Any:
-    """Lane by lane: on most processors that have a gather instruction, it is no faster."""
+    """LLVM makes this one instruction where the processor's gather is fast, and a load for each lane elsewhere."""
     name = f"table_{hash(table) & 0xFFFFFFFFFFFF:x}"
     contents = ir.Constant(ir.ArrayType(INT32, len(table)), list(table))
     array = builder.module.globals.get(name) or cgutils.global_constant(builder, name, contents)
-    gathered = ir.Constant(WORDS.llvm, ir.Undefined)
-    for lane in map(INT32, range(LANES)):
-        index = builder.zext(builder.extract_element(indexes, lane), INT64)
-        gathered = builder.insert_element(gathered, builder.load(builder.gep(array, [INT64(0), index])), lane)
-    return gathered
+    start = builder.bitcast(array, INT32.as_pointer())
+    if indexes.type == INT32:
+        return builder.load(builder.gep(start, [indexes]))
+    longs = ir.VectorType(INT64, LANES)
+    offsets = builder.shl(builder.zext(indexes, longs), filled(longs, 2))
+    numbers = builder.add(repeated(builder, builder.ptrtoint(start, INT64)), offsets)
+    addresses = builder.inttoptr(numbers, ir.VectorType(start.type, LANES))  # llvmlite has no vector of indexes
+    operands = addresses, INT32(4), filled(ir.VectorType(ir.IntType(1), LANES), 1), filled(WORDS.llvm, 0)
+    return call(builder, f"llvm.masked.gather.v{LANES}i32.v{LANES}p0", WORDS.llvm, *operands)

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from kernels_cpu.arithmetic import Four, four_rows, four_zeros
-from kernels_cpu.decoder import slice_decoder
-from kernels_cpu.matrix import fetch_ahead, tile_count, write, write_four
+from kernels_cpu.arithmetic import Four, four_zeros
+from kernels_cpu.decoder import row_decoder, slice_decoder
+from kernels_cpu.matrix import fetch_ahead, four_inputs, members_of, tile_count, write, write_four
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, pick, share, unrolled
 from kernels_cpu.simd import (
@@ -39,9 +39,9 @@ _SCALE, _HALF_SUMS, _SUM = 8, 9, 11  # where a record keeps them, in words
 
 
 @inline
-def quantize(task: Task, output: Pointer, x: Pointer, length: Pointer, columns: int) -> None:
-    """Float32 activations to records."""
-    for index in share(task, length[0] * (columns // SLICE)):
+def quantize(task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int) -> None:
+    """Float32 activations to records. A leading entry has `inner` values."""
+    for index in share(task, length[0] * (inner // SLICE)):
         low, high = load(x + index * SLICE, LANES), load(x + index * SLICE + LANES, LANES)
         scale = largest_magnitude(low, high) / np.float32(127)
         inverse = np.float32(1) / scale if scale > 1e-37 else np.float32(0)
@@ -63,8 +63,7 @@ class _Plan:
 
     def __init__(self, recipe: Recipe) -> None:
         lowest, highest = recipe.code_range
-        self.signed = lowest < 0
-        self.products = signed_products if self.signed else unsigned_products
+        self.products = signed_products if lowest < 0 else unsigned_products
         self.slices = len(recipe.codes)
         self.block_bytes = LANES * sum(width for _, width in recipe.cells)
         self.group_words = 8 // recipe.groups
@@ -139,16 +138,17 @@ def mat_vec(recipe: Recipe) -> Any:
     @inline
     def kernel(
         task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
-        rows: int, columns: int,
+        rows: int, columns: int, ids: Pointer, used: int, sharing: int,
     ) -> None:  # fmt: skip
-        blocks = columns // (slices * SLICE)
-        for tile in share(task, tile_count(rows)):
-            for token in range(length[0]):
-                total = splat(0.0)
+        blocks, block_words = columns // (slices * SLICE), slices * _RECORD_WORDS
+        for pair in range(length[0] * max(used, 1)):
+            first_tile = ids[pair] * tile_count(rows) if used else 0
+            records = as_words(x) + pair // sharing * blocks * block_words
+            for tile in share(task, tile_count(rows)):
+                total, weights = splat(0.0), matrix + (first_tile + tile) * blocks * block_bytes
                 for block in range(blocks):
-                    records = as_words(x) + (token * blocks + block) * slices * _RECORD_WORDS
-                    total = add_block(total, (matrix + (tile * blocks + block) * block_bytes, records))
-                write((output, residual, period, rows), token, tile, total)
+                    total = add_block(total, (weights + block * block_bytes, records + block * block_words))
+                write((output, residual, period, rows), pair, tile, total)
 
     return kernel
 
@@ -190,44 +190,40 @@ def mat_mat(recipe: Recipe) -> Any:
     @inline
     def kernel(
         task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
-        rows: int, columns: int,
+        rows: int, columns: int, route: Pointer, experts: int,
     ) -> None:  # fmt: skip
-        panel, tokens, row_slices = as_words(task.scratch), length[0], columns // SLICE
-        for tile in share(task, tile_count(rows) if tokens else 0):
-            for index in range(row_slices):
-                block = matrix + (tile * row_slices + index) // slices * block_bytes
-                fetch_ahead(block + index % slices * (block_bytes // slices), block_bytes // slices)
-                unpack(block, index % slices, panel + index * panel_stride)
-            for token in range(0, tokens, 4):
-                stride = row_slices * _RECORD_WORDS
-                first, second, third, fourth = four_rows(as_words(x) + token * stride, stride, tokens - token)
-                totals = four_zeros()
+        panel, tiles, row_slices = as_words(task.scratch), tile_count(rows), columns // SLICE
+        for expert in range(max(experts, 1)):
+            members = members_of(route, experts, expert, length[0])
+            for tile in share(task, tiles if members.total else 0):
                 for index in range(row_slices):
-                    at = index * _RECORD_WORDS
-                    records = first + at, second + at, third + at, fourth + at
-                    totals = add_slice(totals, panel + index * panel_stride, records)
-                write_four((output, residual, period, rows), token, tokens - token, tile, totals)
+                    block = matrix + ((expert * tiles + tile) * row_slices + index) // slices * block_bytes
+                    fetch_ahead(block + index % slices * (block_bytes // slices), block_bytes // slices)
+                    unpack(block, index % slices, panel + index * panel_stride)
+                for member in range(0, members.total, 4):
+                    first, second, third, fourth = four_inputs(as_words(x), row_slices * _RECORD_WORDS, members, member)
+                    totals = four_zeros()
+                    for index in range(row_slices):
+                        at = index * _RECORD_WORDS
+                        records = first + at, second + at, third + at, fourth + at
+                        totals = add_slice(totals, panel + index * panel_stride, records)
+                    write_four((output, residual, period, rows), members, member, tile, totals)
 
     return kernel
 
 
 def get_rows(recipe: Recipe) -> Any:
-    plan = _Plan(recipe)
-    unpack, slices, block_bytes, has_offset = plan.unpack, plan.slices, plan.block_bytes, recipe.has_offset
-    group_words, group_factors, as_code = plan.group_words, plan.group_factors, np.int8 if plan.signed else np.uint8
+    plan, decode = _Plan(recipe), row_decoder(recipe, is_tiled=True)
+    slices, block_bytes = plan.slices, plan.block_bytes
 
     @inline
     def kernel(task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, columns: int) -> None:
-        panel, row_slices = as_words(task.scratch), columns // SLICE
+        row_slices = columns // SLICE
         for token in share(task, length[0]):
             tile, lane = indexes[token] // LANES, indexes[token] % LANES
             for index in range(row_slices):
-                unpack(matrix + (tile * row_slices + index) // slices * block_bytes, index % slices, panel)
-                for column in range(SLICE):
-                    word = column // 4
-                    code = np.float32(as_code(panel[word * LANES + lane] >> column % 4 * 8))
-                    factors = as_floats(panel) + (8 + word // group_words * group_factors) * LANES + lane
-                    value = factors[0] * code + factors[LANES] if has_offset else factors[0] * code
-                    output[token * columns + index * SLICE + column] = value
+                low, high = decode(matrix + (tile * row_slices + index) // slices * block_bytes, lane, index % slices)
+                store(output + token * columns + index * SLICE, low, LANES)
+                store(output + token * columns + index * SLICE + LANES, high, LANES)
 
     return kernel

@@ -4,10 +4,12 @@ Each takes the number of values left in the row. From 16 up it moves a whole vec
 that many (and loads zeros for the rest), so that kernels need no separate loop for a row's end.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from kernels_cpu.native import call, instruction
 from kernels_cpu.simd import FLOATS, INT16, INT32, INT64, WORDS, filled, repeated
@@ -18,42 +20,106 @@ _SIXTEEN_BITS = ir.VectorType(INT16, LANES)
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 
 
-@instruction(lambda pointer, left: WORDS if pointer.element == "int32" else FLOATS, needs_types=True)
+def _loaded_type(pointer: Any, *counts: Any) -> Any:
+    return WORDS if pointer.element == "int32" else FLOATS
+
+
+@instruction(_loaded_type, needs_types=True)
 def load(operand_types: Any, builder: Any, pointer: Any, left: Any) -> Any:
+    return _widened(builder, operand_types[0].element, _load_run(builder, pointer, left))
+
+
+@instruction(_loaded_type, needs_types=True)
+def load_every(operand_types: Any, builder: Any, pointer: Any, step: Any, left: Any) -> Any:
+    """Values that lie `step` apart."""
     vector = ir.VectorType(pointer.type.pointee, LANES)
-    address = builder.bitcast(pointer, vector.as_pointer())
-    with builder.if_else(builder.icmp_signed(">=", left, INT64(LANES)), likely=True) as (whole, ragged):
-        with whole:
-            all_lanes = builder.load(address, align=1), builder.block
-        with ragged:
-            operands = address, INT32(1), _first_lanes(builder, left), filled(vector, 0)
-            some_lanes = call(builder, f"llvm.masked.load.{_suffix(vector)}", vector, *operands), builder.block
-    loaded = builder.phi(vector)
-    loaded.add_incoming(*all_lanes)
-    loaded.add_incoming(*some_lanes)
-    if vector != _SIXTEEN_BITS:
-        return loaded
-    words = builder.zext(loaded, WORDS.llvm)
-    if operand_types[0].element == "float16":
-        return widen_halves(builder, words)
-    return _floats(builder, builder.shl(words, _word(16)))
+
+    def one_by_one() -> Any:
+        spare = cgutils.alloca_once_value(builder, filled(vector, 0))
+        _copy_lanes(builder, builder.bitcast(spare, pointer.type), INT64(1), pointer, step, left)
+        return builder.load(spare)
+
+    def apart() -> Any:
+        is_still = builder.icmp_signed("==", step, INT64(0))
+        return _either(builder, is_still, lambda: repeated(builder, builder.load(pointer)), one_by_one)
+
+    loaded = _either(
+        builder, builder.icmp_signed("==", step, INT64(1)), lambda: _load_run(builder, pointer, left), apart
+    )
+    return _widened(builder, operand_types[0].element, loaded)
 
 
 @instruction(types.void, needs_types=True)
 def store(operand_types: Any, builder: Any, pointer: Any, values: Any, left: Any) -> None:
     """Floats are rounded to nearest. Words that are stored through a byte pointer keep their low byte."""
+    _store_run(builder, pointer, _narrowed(builder, operand_types[0].element, pointer, values), left)
+
+
+@instruction(types.void, needs_types=True)
+def store_every(operand_types: Any, builder: Any, pointer: Any, step: Any, values: Any, left: Any) -> None:
+    values = _narrowed(builder, operand_types[0].element, pointer, values)
+    with builder.if_else(builder.icmp_signed("==", step, INT64(1)), likely=True) as (together, apart):
+        with together:
+            _store_run(builder, pointer, values, left)
+        with apart:
+            spare = builder.bitcast(cgutils.alloca_once_value(builder, values), pointer.type)
+            _copy_lanes(builder, pointer, step, spare, INT64(1), left)
+
+
+def _load_run(builder: Any, pointer: Any, left: Any) -> Any:
     vector = ir.VectorType(pointer.type.pointee, LANES)
-    if vector == _SIXTEEN_BITS:
-        values = (_to_halves if operand_types[0].element == "float16" else _to_bfloats)(builder, values)
-    if values.type != vector:
-        values = builder.trunc(values, vector)
     address = builder.bitcast(pointer, vector.as_pointer())
+
+    def some_lanes() -> Any:
+        operands = address, INT32(1), _first_lanes(builder, left), filled(vector, 0)
+        return call(builder, f"llvm.masked.load.{_suffix(vector)}", vector, *operands)
+
+    is_whole = builder.icmp_signed(">=", left, INT64(LANES))
+    return _either(builder, is_whole, lambda: builder.load(address, align=1), some_lanes)
+
+
+def _store_run(builder: Any, pointer: Any, values: Any, left: Any) -> None:
+    address = builder.bitcast(pointer, values.type.as_pointer())
     with builder.if_else(builder.icmp_signed(">=", left, INT64(LANES)), likely=True) as (whole, ragged):
         with whole:
             builder.store(values, address, align=1)
         with ragged:
             operands = values, address, INT32(1), _first_lanes(builder, left)
-            call(builder, f"llvm.masked.store.{_suffix(vector)}", ir.VoidType(), *operands)
+            call(builder, f"llvm.masked.store.{_suffix(values.type)}", ir.VoidType(), *operands)
+
+
+def _copy_lanes(builder: Any, target: Any, target_step: Any, source: Any, source_step: Any, left: Any) -> None:
+    count = builder.select(builder.icmp_signed("<", left, INT64(LANES)), left, INT64(LANES))
+    with cgutils.for_range(builder, count) as loop:
+        value = builder.load(builder.gep(source, [builder.mul(loop.index, source_step)]))
+        builder.store(value, builder.gep(target, [builder.mul(loop.index, target_step)]))
+
+
+def _either(builder: Any, condition: Any, likely: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """The value that one of two branches emits."""
+    arrivals = []
+    with builder.if_else(condition, likely=True) as branches:
+        for branch, emit in zip(branches, (likely, otherwise), strict=True):
+            with branch:
+                arrivals.append((emit(), builder.block))
+    joined = builder.phi(arrivals[0][0].type)
+    for arrival in arrivals:
+        joined.add_incoming(*arrival)
+    return joined
+
+
+def _widened(builder: Any, element: str, loaded: Any) -> Any:
+    if loaded.type != _SIXTEEN_BITS:
+        return loaded
+    words = builder.zext(loaded, WORDS.llvm)
+    return widen_halves(builder, words) if element == "float16" else _floats(builder, builder.shl(words, _word(16)))
+
+
+def _narrowed(builder: Any, element: str, pointer: Any, values: Any) -> Any:
+    vector = ir.VectorType(pointer.type.pointee, LANES)
+    if vector == _SIXTEEN_BITS:
+        values = (_to_halves if element == "float16" else _to_bfloats)(builder, values)
+    return values if values.type == vector else builder.trunc(values, vector)
 
 
 def widen_halves(builder: Any, words: Any) -> Any:

@@ -88,7 +88,12 @@ def _cast_to(element: str) -> Any:
     return cast
 
 
-as_bytes, as_floats, as_words = _cast_to("uint8"), _cast_to("float32"), _cast_to("int32")
+as_bytes, as_floats, as_words, as_longs = map(_cast_to, ("uint8", "float32", "int32", "int64"))
+
+
+@instruction(types.void)
+def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
+    cgutils.raw_memcpy(builder, target, source, count, 1)
 
 
 @instruction(types.void)

@@ -12,13 +12,15 @@ from kernels_cpu.sizes import LANES
 
 
 @inline
-def table(task: Task, output: Pointer, positions: Pointer, frequencies: Pointer, length: Pointer, pairs: int) -> None:
+def table(
+    task: Task, output: Pointer, positions: Pointer, frequencies: Pointer, length: Pointer, pairs: int, magnitude: float
+) -> None:
     """`output` is `[tokens, 2, pairs]`: a token's cosines, then its sines."""
     for token in share(task, length[0]):
         for pair in range(pairs):
             angle = np.float64(np.float32(positions[token]) * frequencies[pair])
-            output[2 * token * pairs + pair] = math.cos(angle)
-            output[(2 * token + 1) * pairs + pair] = math.sin(angle)
+            output[2 * token * pairs + pair] = math.cos(angle) * magnitude
+            output[(2 * token + 1) * pairs + pair] = math.sin(angle) * magnitude
 
 
 def rotate(neox: bool) -> Any:

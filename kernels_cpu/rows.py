@@ -6,67 +6,71 @@ Their tensors are `[length[0] * inner, width]`. A second operand has `period` ro
 import math
 from typing import Any
 
+import numpy as np
+
 from kernels_cpu.arithmetic import exp
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, inline, share
 from kernels_cpu.simd import Floats, lane_numbers, max_lanes, maximum, splat, sum_lanes, where_less
 from kernels_cpu.sizes import LANES
 
-_ELEMENTWISE = {
-    "add": lambda x, y: x + y,
-    "mul": lambda x, y: x * y,
-    "swiglu": lambda gate, up: gate / (exp(gate * -1.0) + 1.0) * up,
-}
+_RUN = 256 * LANES  # values that are summed in float32 before a float64 takes over, since a row may have millions
 
 
-def elementwise(op: str) -> Any:
-    combine = inline(_ELEMENTWISE[op])
+def _summer(squares: bool) -> Any:
+    @inline
+    def sum_row(row: Pointer, width: int, center: float) -> float:
+        total = 0.0
+        for start in range(0, width, _RUN):
+            totals = splat(0.0)
+            for column in range(start, min(width, start + _RUN), LANES):
+                values = where_less(lane_numbers(), width - column, load(row + column, width - column) - center, 0.0)
+                totals += values * values if squares else values
+            total += sum_lanes(totals)
+        return total
+
+    return sum_row
+
+
+_sum, _sum_of_squares = _summer(squares=False), _summer(squares=True)
+
+
+def normalize(op: str) -> Any:
+    is_centered, is_unit = op == "norm", op == "l2_norm"
 
     @inline
     def kernel(
-        task: Task, output: Pointer, x: Pointer, other: Pointer, period: int, length: Pointer, inner: int, width: int
-    ) -> None:
+        task: Task, output: Pointer, x: Pointer, weight: Pointer, period: int, length: Pointer, inner: int, width: int,
+        epsilon: float,
+    ) -> None:  # fmt: skip
+        """A period of zero means that there is no weight."""
         for row in share(task, length[0] * inner):
-            other_row = other + row % period * width
+            center = np.float32(_sum(x + row * width, width, 0.0) / width if is_centered else 0.0)
+            squares = _sum_of_squares(x + row * width, width, center)
+            scale = 1 / (max(math.sqrt(squares), epsilon) if is_unit else math.sqrt(squares / width + epsilon))
+            weight_row = weight + row % max(period, 1) * width
             for column in range(0, width, LANES):
                 at, left = row * width + column, width - column
-                store(output + at, combine(load(x + at, left), load(other_row + column, left)), left)
-
-    return kernel
-
-
-def copy(indexed: str) -> Any:
-    """Copies rows, and converts them as the pointers' types ask. `indexed` is "source", "output" or "neither"."""
-    gathers, scatters = indexed == "source", indexed == "output"
-
-    @inline
-    def kernel(task: Task, output: Pointer, source: Pointer, indexes: Pointer, length: Pointer, width: int) -> None:
-        for row in share(task, length[0]):
-            source_row = source + (indexes[row] if gathers else row) * width
-            output_row = output + (indexes[row] if scatters else row) * width
-            for column in range(0, width, LANES):
-                store(output_row + column, load(source_row + column, width - column), width - column)
+                values = (load(x + at, left) - center) * scale
+                store(output + at, values * load(weight_row + column, left) if period else values, left)
 
     return kernel
 
 
 @inline
-def rms_norm(
-    task: Task, output: Pointer, x: Pointer, weight: Pointer, period: int, length: Pointer, inner: int, width: int,
-    epsilon: float,
-) -> None:  # fmt: skip
-    """A period of zero means that there is no weight."""
+def sum_rows(task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int, width: int, factor: float) -> None:
     for row in share(task, length[0] * inner):
-        squares = splat(0.0)
-        for column in range(0, width, LANES):
-            values = load(x + row * width + column, width - column)
-            squares += values * values
-        scale = 1 / math.sqrt(sum_lanes(squares) / width + epsilon)
-        weight_row = weight + row % max(period, 1) * width
-        for column in range(0, width, LANES):
-            at, left = row * width + column, width - column
-            values = load(x + at, left) * scale
-            store(output + at, values * load(weight_row + column, left) if period else values, left)
+        output[row] = _sum(x + row * width, width, 0.0) * factor
+
+
+@inline
+def max_rows(task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int, width: int) -> None:
+    for row in share(task, length[0] * inner):
+        peak = x[row * width]
+        for column in range(1, width):
+            value = x[row * width + column]
+            peak = value if value > peak or value != value else peak
+        output[row] = peak
 
 
 @inline

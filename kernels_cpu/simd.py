@@ -170,6 +170,30 @@ def where_less(builder: Any, left: Any, right: Any, chosen: Any, otherwise: Any)
     return builder.select(compare("<", left, right), repeated(builder, chosen), repeated(builder, otherwise))
 
 
+@instruction(FLOATS)
+def magnitude(builder: Any, x: Any) -> Any:
+    return call(builder, f"llvm.fabs.v{LANES}f32", FLOATS.llvm, x)
+
+
+@instruction(FLOATS)
+def square_root(builder: Any, x: Any) -> Any:
+    return call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS.llvm, x)
+
+
+def each_lane(function: str) -> Any:
+    """A function of the C library, for ops that no model spends its time in."""
+
+    @instruction(FLOATS)
+    def apply(builder: Any, x: Any) -> Any:
+        for lane in map(INT32, range(LANES)):
+            x = builder.insert_element(
+                x, call(builder, function, x.type.element, builder.extract_element(x, lane)), lane
+            )
+        return x
+
+    return apply
+
+
 @instruction(WORDS)
 def lane_numbers(builder: Any) -> Any:
     return ir.Constant(WORDS.llvm, list(range(LANES)))

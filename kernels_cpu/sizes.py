@@ -20,6 +20,9 @@ PANEL_BYTES_PER_COLUMN = 4 * LANES
 KEY_BLOCK = 32
 """Attention widens this many keys and values at a time. At a head size of 64 they fill half of a 32 KiB L1 cache."""
 
+GEOMETRY_ROW = 9
+"""The cells in a row of an element-wise kernel's geometry: eight axes, and an offset."""
+
 
 class Recipe(Protocol):
     """A traced weight format. A routine is `(steps, results)`, and a step is `(operation, operands, immediate)`."""
@@ -38,6 +41,8 @@ class Recipe(Protocol):
     def groups(self) -> int: ...
     @property
     def has_offset(self) -> bool: ...
+    @property
+    def zero(self) -> int: ...
 
 
 def pieces(recipe: Recipe) -> list[range]:

@@ -15,4 +15,4 @@ FIRST_CALL = 16
 CLAIMED = 0  # tasks handed out so far
 KERNEL, TASKS, AFTER = range(8, 11)  # AFTER is the value of FINISHED from which the call may start
 ARGUMENTS = 11
-CALL_CELLS = 24
+CALL_CELLS = 32

@@ -17,12 +17,14 @@ _FOLLOW = Kernel("scheduler.follow", ("int64",))
 
 SCHEDULER_KERNELS = (_LEAD, _FOLLOW)
 
+Arguments = tuple[np.ndarray | int | float, ...]
+
 
 class Launch(NamedTuple):
     """A call of a kernel. Arrays are passed as pointers of their element type; the first is the one that is written."""
 
     function: str
-    arguments: tuple[np.ndarray | int | float, ...]
+    arguments: Arguments
     tasks: int
     constants: tuple[Any, ...] = ()
     scratch_bytes: int = 0

@@ -20,6 +20,8 @@ class Device(Protocol):
     description: str
     chip: int  # the compute capability, times ten
 
+    def total_bytes(self) -> int: ...
+
     def free_bytes(self) -> int: ...
 
     def allocate(self, size: int) -> torch.Tensor:
@@ -28,8 +30,8 @@ class Device(Protocol):
     def writing(self, buffer: torch.Tensor) -> AbstractContextManager[np.ndarray]:
         """Host bytes to fill, whose upload is queued when the block ends."""
 
-    def read(self, buffer: torch.Tensor) -> np.ndarray:
-        """Waits for the queued work."""
+    def reading(self, buffer: torch.Tensor) -> AbstractContextManager[np.ndarray]:
+        """Waits for the queued work, and lends the buffer's contents."""
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         """Check and compile a launch, and give the function that queues it."""

@@ -17,20 +17,24 @@ from kernels_cuda.compiler import compile_raw, compile_triton
 from kernels_cuda.device import UnavailableError
 from kernels_cuda.launches import Launch, LaunchError, RawKernel, RawLaunch, TritonLaunch
 
-# torch never gives pinned memory back, so a large weight goes through pageable memory instead.
-_LARGEST_PINNED_UPLOAD = 64 << 20
+# torch never gives pinned memory back, so what is larger than this passes through it in parts.
+_LARGEST_PINNED = 64 << 20
+
+
+def count() -> int:
+    if torch.version.cuda is None:
+        raise UnavailableError(f"torch {torch.__version__} was built without CUDA")
+    if not torch.cuda.is_available():
+        raise UnavailableError(
+            f"torch finds no GPU that works with CUDA {torch.version.cuda}; the driver may be too old"
+        )
+    return torch.cuda.device_count()
 
 
 class Gpu:
     def __init__(self, index: int, folder: Path) -> None:
-        if torch.version.cuda is None:
-            raise UnavailableError(f"torch {torch.__version__} was built without CUDA")
-        if not torch.cuda.is_available():
-            raise UnavailableError(
-                f"torch finds no GPU that works with CUDA {torch.version.cuda}; the driver may be too old"
-            )
-        if index >= torch.cuda.device_count():
-            raise UnavailableError(f"there is no GPU {index}; they are numbered 0 to {torch.cuda.device_count() - 1}")
+        if index >= count():
+            raise UnavailableError(f"there is no GPU {index}; they are numbered 0 to {count() - 1}")
         if triton.knobs.runtime.interpret:
             raise UnavailableError("TRITON_INTERPRET is set, so Triton would not run on the GPU")
         major, minor = torch.cuda.get_device_capability(index)
@@ -46,12 +50,15 @@ class Gpu:
                 self._cupy_stream = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
             # What would fail later is found now, while the CPU can still be chosen: NVRTC may be missing or too old
             # for this chip, and Triton builds its launcher with the system's C compiler and Python's headers.
-            self._function(RawKernel("rms_norm"))
+            self._function(RawKernel("soft_max"))
             triton.runtime.driver.active.get_current_target()
         except subprocess.CalledProcessError as error:
             raise UnavailableError("Triton cannot build its launcher; it needs Python's development headers") from error
         except (RuntimeError, OSError, AssertionError, LaunchError) as error:
             raise UnavailableError(str(error).strip().partition("\n")[0]) from error
+
+    def total_bytes(self) -> int:
+        return torch.cuda.mem_get_info(self._device)[1]
 
     def free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
@@ -66,17 +73,23 @@ class Gpu:
 
     @contextmanager
     def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
-        # torch keeps a pinned block from reuse until the copy from it is done.
+        # torch keeps a pinned block from reuse until the copy from it is done, so this need not wait.
         with self._current():
-            host = torch.empty(
-                len(buffer), dtype=torch.uint8, device="cpu", pin_memory=len(buffer) <= _LARGEST_PINNED_UPLOAD
-            )
+            host = _host_bytes(len(buffer))
             yield host.numpy()
-            buffer.copy_(host, non_blocking=True)
+            for target, part in zip(buffer.split(_LARGEST_PINNED), host.split(_LARGEST_PINNED), strict=True):
+                target.copy_(part if len(host) <= _LARGEST_PINNED else part.pin_memory(), non_blocking=True)
 
-    def read(self, buffer: torch.Tensor) -> np.ndarray:
+    @contextmanager
+    def reading(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
         with self._current():
-            return buffer.cpu().numpy()
+            host = _host_bytes(len(buffer))
+            if len(host) <= _LARGEST_PINNED:
+                host.copy_(buffer)
+            else:
+                for target, part in zip(host.split(_LARGEST_PINNED), buffer.split(_LARGEST_PINNED), strict=True):
+                    target.copy_(_host_bytes(len(part)).copy_(part))
+        yield host.numpy()
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()
@@ -137,3 +150,7 @@ class Gpu:
                 function[launch.grid](*launch.arguments, **options)
 
         return run
+
+
+def _host_bytes(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=size <= _LARGEST_PINNED)

@@ -17,7 +17,10 @@ import torch
 from kernels_cuda import printing
 from kernels_cuda.layout import Recipe
 
-Argument = torch.Tensor | int | float
+Argument = torch.Tensor | int | float | tuple[int, ...]
+"""A tuple is passed by value, as an `Axes`."""
+
+Defines = tuple[tuple[str, str | int], ...]
 
 C_TYPES = {
     torch.float32: "float",
@@ -27,7 +30,7 @@ C_TYPES = {
     torch.uint8: "unsigned char",
 }
 
-_SCALARS: dict[type, type[np.generic]] = {int: np.int32, float: np.float32}
+_AXES = np.dtype([("cells", np.int64, 9)])
 _SOURCES = Path(__file__).with_name("source")
 
 
@@ -46,7 +49,7 @@ class RawKernel(NamedTuple):
     """The function of this name in `source/NAME.cu`."""
 
     name: str
-    defines: tuple[tuple[str, str | int], ...] = ()
+    defines: Defines = ()
     recipe: Recipe | None = None
 
     @property
@@ -77,6 +80,8 @@ class RawLaunch(NamedTuple):
                 fits = (
                     parameter.is_pointer and C_TYPES.get(argument.dtype) == parameter.type and argument.is_contiguous()
                 )
+            elif isinstance(argument, tuple):
+                fits = not parameter.is_pointer and parameter.type == "Axes" and 8 * len(argument) == _AXES.itemsize
             else:
                 fits = not parameter.is_pointer and type(argument).__name__ == parameter.type
                 fits &= isinstance(argument, float) or -(2**31) <= argument < 2**31
@@ -85,16 +90,13 @@ class RawLaunch(NamedTuple):
                 wanted = parameter.type + "*" * parameter.is_pointer
                 raise LaunchError(f"{self.kernel.name} takes {wanted} {parameter.name}, not {given}")
 
-    def values(self) -> tuple[np.generic, ...]:
+    def values(self) -> tuple[np.generic | np.ndarray, ...]:
         """The arguments at the widths that the kernel takes. CuPy would pass a Python number as 64 bits."""
-        return tuple(
-            np.uint64(argument.data_ptr()) if isinstance(argument, torch.Tensor) else _SCALARS[type(argument)](argument)
-            for argument in self.arguments
-        )
+        return tuple(map(_value, self.arguments))
 
 
 class TritonKernel(NamedTuple):
-    """The function `kernel` in `tiled/NAME.py`. With a recipe, it also takes that format's `decode`."""
+    """The function `kernel` in `tiled/NAME.py`. It takes its recipe's `decode`, or None."""
 
     name: str
     constants: tuple[tuple[str, int], ...]
@@ -102,14 +104,14 @@ class TritonKernel(NamedTuple):
     stages: int
     recipe: Recipe | None = None
     registers: int | None = None  # a thread may use; without it the assembler chooses, and may spill for occupancy
+    reads_tiles: bool = True  # or blocks that lie as in a file
 
     def load(self, folder: Path) -> tuple[Any, dict[str, Any]]:
         """The function and its keyword arguments. Triton reads source from files, so a decoder is written to one."""
         options: dict[str, Any] = {**dict(self.constants), "num_warps": self.warps, "num_stages": self.stages}
         if self.registers:
             options["maxnreg"] = self.registers
-        if self.recipe:
-            options["decode"] = _decoder(self.recipe, folder)
+        options["decode"] = self.recipe and _decoder(self.recipe, self.reads_tiles, folder)
         return importlib.import_module(f"kernels_cuda.tiled.{self.name}").kernel, options
 
 
@@ -147,11 +149,20 @@ def cached_file(folder: Path, name: str, key: str, suffix: str, make: Callable[[
     return path
 
 
+def _value(argument: Argument) -> np.generic | np.ndarray:
+    if isinstance(argument, torch.Tensor):
+        return np.uint64(argument.data_ptr())
+    if isinstance(argument, tuple):  # CuPy passes an array of one record by value
+        return np.array(argument, np.int64).view(_AXES)
+    with np.errstate(over="ignore"):  # a bound beyond float32 is infinite
+        return np.int32(argument) if isinstance(argument, int) else np.float32(argument)
+
+
 @functools.cache
 def _source(kernel: RawKernel) -> str:
     def expand(name: str) -> str:
-        if name == "format.cuh" and kernel.recipe:
-            return printing.cuda_header(kernel.recipe)
+        if name == "format.cuh":
+            return printing.cuda_header(kernel.recipe) if kernel.recipe else ""
         text = (_SOURCES / name).read_text("utf-8")
         return re.sub(r'^#include "(.+)"$', lambda include: expand(include[1]), text, flags=re.MULTILINE)
 
@@ -171,8 +182,8 @@ def _parameters(kernel: RawKernel) -> list[Parameter]:
 
 
 @functools.cache
-def _decoder(recipe: Recipe, folder: Path) -> Any:
-    source = printing.triton_module(recipe)
+def _decoder(recipe: Recipe, reads_tiles: bool, folder: Path) -> Any:
+    source = (printing.triton_tile_decoder if reads_tiles else printing.triton_plain_decoder)(recipe)
     path = cached_file(
         folder, f"decode_{recipe.name}", source, ".py", lambda partial: partial.write_text(source, "utf-8")
     )

@@ -60,5 +60,12 @@ def cell_places(recipe: Recipe) -> list[tuple[int, int, int]]:
     return [(starts[cell] // 4, starts[cell] % 4 * 8, 256 ** cell[1] - 1) for cell in recipe.cells]
 
 
+def plain_loads(recipe: Recipe) -> tuple[int, list[list[int]]]:
+    """For blocks that lie as in a file: the bytes in an aligned load, and which loads make up each sorted word."""
+    unit = min(2, *(width for _, width in recipe.cells))
+    order = [offset // unit for piece in pieces(recipe) for offset in piece[::unit]]
+    return unit, [order[start : start + 4 // unit] for start in range(0, len(order), 4 // unit)]
+
+
 def _sorted_cells(recipe: Recipe) -> list[tuple[int, int]]:
     return sorted(recipe.cells, key=lambda cell: -cell[1])

@@ -1,5 +1,6 @@
 """Launches of the kernels that read repacked matrices, and of those that prepare activations for them."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ _SCALE_HALVES = 64  # room for a token's scale after its halves, which keeps the
 class Matrix(NamedTuple):
     tiles: torch.Tensor
     recipe: Recipe
-    rows: int
+    rows: int  # of one expert, in a stack of them
     columns: int
 
     @property
@@ -36,14 +37,25 @@ def halves_width(recipe: Recipe, columns: int) -> int:
 
 
 def quantize(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor) -> RawLaunch:
-    tokens, columns = x.shape
-    return across(RawKernel("quantize"), tokens, columns, output, x, length, columns)
+    inner, columns = math.prod(x.shape[1:-1]), x.shape[-1]
+    return across(RawKernel("quantize"), len(x) * inner, columns, output, x, length, inner, columns)
 
 
 def stage_halves(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, slices: int) -> RawLaunch:
-    (tokens, columns), stride = x.shape, output.shape[1]
-    arguments = output, x, length, columns, stride - _SCALE_HALVES, stride, slices
-    return RawLaunch(RawKernel("stage_halves"), (tokens,), whole_warps(-(-columns // 8)), arguments)
+    inner, columns, stride = math.prod(x.shape[1:-1]), x.shape[-1], output.shape[-1]
+    arguments = output, x, length, inner, columns, stride - _SCALE_HALVES, stride, slices
+    return RawLaunch(RawKernel("stage_halves"), (len(x) * inner,), whole_warps(-(-columns // 8)), arguments)
+
+
+def route_shape(pairs: int, experts: int) -> tuple[int, int]:
+    """Of what `route` writes. A tile has room for an expert's fair share, and each expert may leave one part full."""
+    capacity = min(128, max(16, 1 << (pairs // experts).bit_length()))
+    return pairs // capacity + min(experts, pairs), 1 + capacity
+
+
+def route(output: torch.Tensor, length: torch.Tensor, ids: torch.Tensor, *, experts: int) -> RawLaunch:
+    arguments = output, ids, length, ids.shape[1], experts, len(output), output.shape[1] - 1
+    return RawLaunch(RawKernel("route", (("MAX_EXPERTS", tuning.MAX_EXPERTS),)), (1,), 1024, arguments)
 
 
 def get_rows(output: torch.Tensor, length: torch.Tensor, matrix: Matrix, indexes: torch.Tensor) -> RawLaunch:
@@ -52,30 +64,40 @@ def get_rows(output: torch.Tensor, length: torch.Tensor, matrix: Matrix, indexes
 
 
 def mat_vec(
-    output: torch.Tensor, length: torch.Tensor, matrix: Matrix, x: torch.Tensor, residual: torch.Tensor | None = None
+    output: torch.Tensor,
+    length: torch.Tensor,
+    matrix: Matrix,
+    x: torch.Tensor,
+    *,
+    residual: torch.Tensor | None = None,
+    ids: torch.Tensor | None = None,
 ) -> RawLaunch:
     """`x` is what `quantize` gave, or for a float format the float32 activations themselves."""
     defines = ("THREADS", _MAT_VEC_THREADS), ("RAGGED", int(matrix.columns % SLICE != 0))
     operands = matrix.tiles, x.view(torch.uint8), length, matrix.rows, matrix.columns, matrix.blocks
-    grid = len(output), -(-matrix.rows // TILE_ROWS)
+    routing = (length, 0, 1) if ids is None else (ids, ids.shape[1], ids.shape[1] // x.shape[1])
+    grid = math.prod(output.shape[:-1]), -(-matrix.rows // TILE_ROWS)
     kernel = RawKernel("mat_vec", defines, matrix.recipe)
-    return RawLaunch(kernel, grid, _MAT_VEC_THREADS, (output, *repeating(residual, output), *operands))
+    return RawLaunch(kernel, grid, _MAT_VEC_THREADS, (output, *repeating(residual, output), *operands, *routing))
 
 
 def mmq(
     chip: int,
+    tables: torch.Tensor,
     output: torch.Tensor,
     length: torch.Tensor,
     matrix: Matrix,
-    tables: torch.Tensor,
     x: torch.Tensor,
+    *,
     residual: torch.Tensor | None = None,
+    route: torch.Tensor | None = None,
 ) -> TritonLaunch:
     """`x` is what `stage_halves` gave, and `tables` is the format's gathered tables as int32."""
     block_bytes, slices = layout.block_bytes(matrix.recipe), len(matrix.recipe.values)
-    tile = tuning.mmq_tile(chip, len(output), block_bytes, slices)
-    constants = ("BLOCK_BYTES", block_bytes), ("SLICES", slices), ("ROWS", tile.other), ("TOKENS", tile.tokens)
-    operands = matrix.tiles, tables, x, length, matrix.rows, matrix.blocks, x.shape[1]
-    grid = -(-len(output) // tile.tokens), -(-matrix.rows // tile.other)
-    kernel = TritonKernel("mmq", constants, tile.warps, tile.stages, matrix.recipe)
+    tile = tuning.mmq_tile(chip, len(output) if route is None else route.shape[1] - 1, block_bytes, slices)
+    sizes = ("BLOCK_BYTES", block_bytes), ("SLICES", slices), ("ROWS", tile.other), ("TOKENS", tile.tokens)
+    schedule = (length, 1) if route is None else (route, output.shape[1] // x.shape[1])
+    operands = matrix.tiles, tables, x, *schedule, matrix.rows, matrix.blocks, x.shape[-1]
+    grid = -(-len(output) // tile.tokens) if route is None else len(route), -(-matrix.rows // tile.other)
+    kernel = TritonKernel("mmq", (*sizes, ("ROUTED", int(route is not None))), tile.warps, tile.stages, matrix.recipe)
     return TritonLaunch(kernel, grid, (output, *repeating(residual, output), *operands))

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from kernels_cuda.layout import TILE_ROWS, Recipe, block_bytes, cell_places, piece_widths
+from kernels_cuda.layout import TILE_ROWS, Recipe, block_bytes, cell_places, piece_widths, plain_loads
 
 # In a template, {0} and {1} are the operands, and {immediate} is the step's constant part.
 _SHARED = {
@@ -45,6 +45,12 @@ _TRITON = _SHARED | {
     "half": "{0}.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)",
     "float": "{0}.to(tl.float32, bitcast=True)",
 }
+_TRITON_START = (
+    "import triton",
+    "import triton.language as tl",
+    "from kernels_cuda.tiled.words import load_byte, load_quad, load_short, load_word, look_up",
+    "@triton.jit",
+)
 
 
 @functools.cache
@@ -56,7 +62,7 @@ def gathered_tables(recipe: Recipe) -> tuple[tuple[int, ...], ...]:
 
 @functools.cache
 def cuda_header(recipe: Recipe) -> str:
-    """The `format.cuh` that `tiles.cuh` includes. With a constant slice, each switch folds away."""
+    """The `format.cuh` that `blocks.cuh` includes. With a constant slice, each switch folds away."""
     lines = [
         f"// {recipe.name}",
         f"#define HAS_CODES {int(bool(recipe.codes))}",
@@ -83,20 +89,19 @@ def cuda_header(recipe: Recipe) -> str:
             lines += [f"        {target} = step_{result};" for target, result in zip(targets, results, strict=True)]
             lines.append("    }")
         lines.append("}")
-    return "\n".join(lines) + "\n"
+    unit, words = plain_loads(recipe)
+    lines.append("__device__ __forceinline__ void sort_cells(const unsigned char* bytes, unsigned* words) {")
+    lines.append(f"    const auto* units = (const unsigned {'short' if unit == 2 else 'char'}*)bytes;")
+    for word, loads in enumerate(words):
+        parts = (f"(unsigned)units[{load}] << {8 * unit * at}" for at, load in enumerate(loads))
+        lines.append(f"    words[{word}] = {' | '.join(parts)};")
+    return "\n".join([*lines, "}\n"])
 
 
 @functools.cache
-def triton_module(recipe: Recipe) -> str:
+def triton_tile_decoder(recipe: Recipe) -> str:
     """A module with the `decode` that `tiled/mmq.py` describes."""
-    lines = [
-        f'"""{recipe.name}"""',
-        "import triton",
-        "import triton.language as tl",
-        "from kernels_cuda.tiled.words import load_byte, load_quad, load_short, load_word, look_up",
-        "@triton.jit",
-        "def decode(blocks, lanes, mask, tables, index):",
-    ]
+    lines = [f'"""{recipe.name}"""', *_TRITON_START, "def decode(blocks, lanes, mask, tables, index):"]
     places, last = cell_places(recipe), len(recipe.values) - 1
     for index, (steps, results) in enumerate(recipe.values):
         needed = {places[cell][0] for operation, _, cell in steps if operation == "cell"}
@@ -108,6 +113,19 @@ def triton_module(recipe: Recipe) -> str:
             body = ["    " + line.replace("step_", f"step_{index}_") for line in body]
         lines += [f"    {line}" for line in body]
     return "\n".join([*lines, "    return weights\n"])
+
+
+@functools.cache
+def triton_plain_decoder(recipe: Recipe) -> str:
+    """A module with the `decode` that `tiled/attention.py` describes, for a format of one slice that has no grid."""
+    ((steps, results),), (unit, words) = recipe.values, plain_loads(recipe)
+    body = [f"units = blocks.to(tl.pointer_type(tl.uint{8 * unit}))"]
+    for word, loads in enumerate(words):
+        parts = (f"tl.load(units + {load}, mask, 0).to(tl.uint32) << {8 * unit * at}" for at, load in enumerate(loads))
+        body.append(f"word_{word} = {' | '.join(parts)}")
+    body += [*_assignments(recipe, steps, _TRITON), f"return {_joined([f'step_{result}' for result in results])}\n"]
+    lines = [f'"""{recipe.name}"""', *_TRITON_START, "def decode(blocks, mask):", *(f"    {line}" for line in body)]
+    return "\n".join(lines)
 
 
 def _triton_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:

@@ -4,15 +4,16 @@ Here and in the other launchers, `length` is one int32 on the device: how many l
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 
-from kernels_cuda.launches import C_TYPES, RawKernel, RawLaunch
+from kernels_cuda.launches import C_TYPES, Argument, RawKernel, RawLaunch
 
 _THREADS = 256
 
 
-def across(kernel: RawKernel, rows: int, width: int, *arguments: torch.Tensor | int) -> RawLaunch:
+def across(kernel: RawKernel, rows: int, width: int, *arguments: Argument) -> RawLaunch:
     """One thread for each of `width` things in each row."""
     threads = min(_THREADS, whole_warps(width))
     return RawLaunch(kernel, (rows, -(-width // threads)), threads, arguments)
@@ -27,49 +28,52 @@ def repeating(other: torch.Tensor | None, stand_in: torch.Tensor) -> tuple[torch
     return (stand_in, 0) if other is None else (other, math.prod(other.shape[:-1]))
 
 
-def elementwise(op: str, output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, other: torch.Tensor) -> RawLaunch:
+def by_row(
+    kernel: RawKernel, length: torch.Tensor, tensors: Sequence[Argument], x: torch.Tensor, *more: float
+) -> RawLaunch:
+    """One block for each row of `x`."""
     inner, width = math.prod(x.shape[1:-1]), x.shape[-1]
-    kernel = RawKernel("elementwise", (("COMBINE", op),))
-    return across(kernel, len(x) * inner, width, output, x, *repeating(other, x), length, inner, width)
+    return RawLaunch(kernel, (len(x) * inner,), whole_warps(-(-width // 4)), (*tensors, length, inner, width, *more))
 
 
-def reduction(
-    name: str,
+def normalize(
+    op: str,
     output: torch.Tensor,
     length: torch.Tensor,
     x: torch.Tensor,
-    other: torch.Tensor | None = None,
-    **factor: float,
-) -> RawLaunch:
-    """`rms_norm` with its epsilon, or `soft_max` with its scale."""
-    inner, width = math.prod(x.shape[1:-1]), x.shape[-1]
-    (number,) = factor.values()
-    arguments = output, x, *repeating(other, x), length, inner, width, number
-    return RawLaunch(RawKernel(name), (len(x) * inner,), whole_warps(-(-width // 4)), arguments)
-
-
-def copy(
-    target: torch.Tensor,
-    length: torch.Tensor,
-    source: torch.Tensor,
-    indexes: torch.Tensor | None = None,
+    weight: torch.Tensor | None = None,
     *,
-    scatters: bool = False,
+    epsilon: float,
 ) -> RawLaunch:
-    """The indexes pick the source's rows, or with `scatters` the target's."""
-    types = ("TARGET", C_TYPES[target.dtype]), ("SOURCE", C_TYPES[source.dtype])
-    kernel = RawKernel(
-        "copy_rows", (*types, ("GATHERS", int(indexes is not None and not scatters)), ("SCATTERS", int(scatters)))
-    )
-    rows, width = len(source if scatters else target), math.prod(source.shape[1:])
-    return across(kernel, rows, width, target, source, length if indexes is None else indexes, length, width)
+    kernel = RawKernel("normalize", (("CENTERED", int(op == "norm")), ("UNIT", int(op == "l2_norm"))))
+    return by_row(kernel, length, (output, x, *repeating(weight, x)), x, epsilon)
+
+
+def soft_max(
+    output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, mask: torch.Tensor | None = None, *, scale: float
+) -> RawLaunch:
+    return by_row(RawKernel("soft_max"), length, (output, x, *repeating(mask, x)), x, scale)
+
+
+def reduce(
+    largest: bool, output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, factor: float = 1.0
+) -> RawLaunch:
+    kernel = RawKernel("reduce_rows", (("TARGET", C_TYPES[output.dtype]), ("LARGEST", int(largest))))
+    return by_row(kernel, length, (output, x), x, factor)
+
+
+def sort(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, descending: bool) -> RawLaunch:
+    """An output that is narrower than `x` takes the largest values."""
+    if output.shape == x.shape:
+        return by_row(RawKernel("sort"), length, (output, x), x, -1 if descending else 1)
+    return by_row(RawKernel("select_best"), length, (output, x), x, output.shape[-1])
 
 
 def rope_table(
-    table: torch.Tensor, length: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor
+    table: torch.Tensor, length: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, *, magnitude: float
 ) -> RawLaunch:
     tokens, _, pairs = table.shape
-    return across(RawKernel("rope_table"), tokens, pairs, table, positions, frequencies, length, pairs)
+    return across(RawKernel("rope_table"), tokens, pairs, table, positions, frequencies, length, pairs, magnitude)
 
 
 def rotate(

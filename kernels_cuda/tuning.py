@@ -9,6 +9,9 @@ from typing import NamedTuple
 OLDEST_CHIP = 80  # compute capability, times ten. Triton does not use the tensor cores of older ones.
 
 MOST_TOKENS_IN_MAT_VEC = 4
+MAX_HEAD_SIZE = 512  # beyond it, a head does not fit in a warp's registers
+MAX_EXPERTS = 4096  # routing counts them in shared memory
+MAX_ROWS = 16 * 65535  # of a matrix, whose tiles are a grid's second axis
 
 
 class Tile(NamedTuple):
@@ -25,7 +28,7 @@ def shared_memory_bytes(chip: int) -> int:
 
 def mmq_tile(chip: int, tokens: int, block_bytes: int, slices: int) -> Tile:
     if tokens <= 64:
-        return Tile(max(16, tokens), 64, warps=4, stages=_stages(chip))
+        return Tile(max(16, 1 << (tokens - 1).bit_length()), 64, warps=4, stages=_stages(chip))
     if block_bytes // slices >= 64:  # float weights take as much shared memory as the activations
         return Tile(128, 64, warps=4, stages=2)
     # Without wgmma the activations pass through registers too, which leaves too few for decoding a large block.
@@ -35,6 +38,8 @@ def mmq_tile(chip: int, tokens: int, block_bytes: int, slices: int) -> Tile:
 def attention_tile(chip: int, tokens: int, size: int, is_float16: bool) -> Tile:
     """`size` is the head's, padded to a power of two. Any other cache passes through registers to become float16."""
     keys = (64 if chip == 90 else 32) * 128 // max(size, 128) if is_float16 else 16
+    if size > 256:
+        return Tile(16, 16, warps=8, stages=1)
     has_room = size <= (128 if is_float16 or chip == 90 else 64)
     return Tile(64 if has_room and tokens > 16 else 16, keys, warps=4, stages=_stages(chip))
 

@@ -97,7 +97,9 @@ def test_an_append_that_fails_changes_nothing(llm, monkeypatch):
     with pytest.raises(ContextOverflowError, match="41 tokens do not fit in the context of 40"):
         sequence.append([5] * 38)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Program, "_read", Mock(side_effect=KeyboardInterrupt))  # after the cache was written
+        patch.setattr(
+            "gpullm.runtime.program._as_array", Mock(side_effect=KeyboardInterrupt)
+        )  # after the cache was written
         sequence.append([8, 9])
     assert len(sequence) == 3
     assert np.array_equal(sequence.append([4]), twin.append([4]))
@@ -145,7 +147,7 @@ def test_closing_ends_the_threads_and_later_use(path):
 def test_closing_gives_back_the_device_s_memory(path):
     llm = LLM(path, device="cuda", cache_tokens=200_000)
     llm.generate([1], GREEDY)
-    device = llm._engine._backend.device
+    device = llm._engine.devices.chosen[0].device
     # On a real GPU other processes change what is free, so there it counts what this one holds.
     room = device.free_bytes if "simulated" in device.description else lambda: -torch.cuda.memory_allocated()
     gc.disable()  # it must not have to wait for the collector
@@ -230,7 +232,7 @@ def test_a_windowed_model_runs_only_within_its_window(path):
         ({"device": "gpu"}, ValueError),
         ({"threads": 0}, ValueError),
         ({"context_length": "long"}, TypeError),
-        ({"kv_cache_type": "q8_0"}, ValueError),
+        ({"kv_cache_type": "q4_k"}, ValueError),
         ({"progress": True}, TypeError),
     ],
 )

@@ -1,7 +1,11 @@
 """Buffer types: a kind of memory, and the layout that constants have in it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import ctypes
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,7 +15,7 @@ import psutil
 
 from gpullm.graph import Tensor
 from gpullm.quant import FORMATS, Recipe
-from gpullm.quant.tiling import Pieces, tile, tiled_bytes
+from gpullm.quant.tiling import TILE_ROWS, Pieces, tile, tiled_bytes
 
 ALIGNMENT = 128
 """Where tensors start: a GPU's cache line, and two of a CPU's."""
@@ -19,8 +23,12 @@ ALIGNMENT = 128
 Buffer = Any
 """A run of bytes that can be sliced: a flat uint8 NumPy array or torch tensor."""
 
+_UPLOAD_BYTES = 16 << 20  # at a time, which bounds both the pinned memory and the file's pages in flight
+
 
 class DeviceMemory(Protocol):
+    def total_bytes(self) -> int: ...
+
     def free_bytes(self) -> int: ...
 
     def allocate(self, size: int) -> Buffer:
@@ -29,8 +37,8 @@ class DeviceMemory(Protocol):
     def writing(self, buffer: Buffer) -> AbstractContextManager[np.ndarray]:
         """Host bytes to fill. They are the buffer's contents for all work that is queued afterwards."""
 
-    def read(self, buffer: Buffer) -> np.ndarray:
-        """A copy on the host, once the queued work is done."""
+    def reading(self, buffer: Buffer) -> AbstractContextManager[np.ndarray]:
+        """The buffer's contents once the queued work is done, as host bytes that are only lent."""
 
 
 @dataclass(frozen=True)
@@ -42,39 +50,66 @@ class BufferType:
     def size(self, tensor: Tensor) -> int:
         if self.pieces is None:
             return tensor.nbytes
-        return tiled_bytes(tensor.rows, tensor.nbytes // tensor.rows, self.pieces(FORMATS[tensor.dtype].recipe))
+        rows, pieces = tensor.shape[-2], self.pieces(FORMATS[tensor.dtype].recipe)
+        return tensor.rows // rows * tiled_bytes(rows, tensor.nbytes // tensor.rows, pieces)
 
     def store(self, tensor: Tensor, buffer: Buffer) -> None:
-        assert tensor.data is not None
-        with self.memory.writing(buffer) as host:
-            if self.pieces is None:
-                host[:] = tensor.data.reshape(-1)
-            else:
-                tile(tensor.data, self.pieces(FORMATS[tensor.dtype].recipe), host)
+        assert tensor.reader
+        if self.pieces is None:
+            for start in range(0, tensor.nbytes, _UPLOAD_BYTES):
+                stop = min(tensor.nbytes, start + _UPLOAD_BYTES)
+                with tensor.reader(start, stop) as data, self.memory.writing(buffer[start:stop]) as host:
+                    host[:] = data
+            return
+        pieces, row_bytes = self.pieces(FORMATS[tensor.dtype].recipe), tensor.nbytes // tensor.rows
+        rows, at_once = tensor.shape[-2], max(1, _UPLOAD_BYTES // row_bytes // TILE_ROWS) * TILE_ROWS
+        place = 0
+        for matrix in range(0, tensor.rows, rows):  # each expert starts a tile of its own
+            for first in range(matrix, matrix + rows, at_once):
+                count = min(at_once, matrix + rows - first)
+                target = buffer[place : place + tiled_bytes(count, row_bytes, pieces)]
+                with (
+                    tensor.reader(first * row_bytes, (first + count) * row_bytes) as data,
+                    self.memory.writing(target) as host,
+                ):
+                    tile(data.reshape(count, row_bytes), pieces, host)
+                place += len(target)
 
 
 class HostMemory:
     """The process's own memory. A page costs nothing until it is written."""
 
+    def total_bytes(self) -> int:
+        return min(psutil.virtual_memory().total, _container_limit())
+
     def free_bytes(self) -> int:
-        available = psutil.virtual_memory().available
-        try:
-            # A container sees the host's free memory, but may use only what its own limit leaves.
-            limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-        except (OSError, ValueError):  # no control group, or "max"
-            return available
-        return min(available, limit - psutil.Process().memory_info().rss)
+        # A container sees the host's free memory, but may use only what its own limit leaves.
+        return min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss)
 
     def allocate(self, size: int) -> np.ndarray:
         padded = np.empty(size + ALIGNMENT, np.uint8)
         return padded[-padded.ctypes.data % ALIGNMENT :][:size]
 
-    @contextmanager
-    def writing(self, buffer: np.ndarray) -> Iterator[np.ndarray]:
-        yield buffer
+    def writing(self, buffer: np.ndarray) -> AbstractContextManager[np.ndarray]:
+        return nullcontext(buffer)
 
-    def read(self, buffer: np.ndarray) -> np.ndarray:
-        return buffer.copy()
+    reading = writing
+
+
+def lock_in_memory(buffer: np.ndarray) -> None:
+    """Keep the system from swapping out a host allocation, for as long as that lives. Raises `OSError`."""
+    library = ctypes.CDLL(None, use_errno=True)
+    extent = ctypes.c_void_p(buffer.ctypes.data), ctypes.c_size_t(buffer.nbytes)
+    if library.mlock(*extent):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    weakref.finalize(buffer, library.munlock, *extent)
+
+
+def _container_limit() -> int:
+    try:
+        return int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):  # no control group, or "max"
+        return sys.maxsize
 
 
 HOST = BufferType("host", HostMemory())

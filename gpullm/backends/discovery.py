@@ -5,10 +5,13 @@ import logging
 import math
 import os
 import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 
+from gpullm.backends.buffers import HOST
 from gpullm.backends.protocol import Backend
 from gpullm.backends.reference import ReferenceBackend
 from gpullm.errors import DeviceError
@@ -18,9 +21,44 @@ logger = logging.getLogger(__name__)
 MAX_THREADS = 1024
 
 
+class Devices:
+    """The back ends that a `device` argument names, of which the first is the main one, and the CPU beside them."""
+
+    def __init__(self, device: str | Sequence[str], *, threads: int | None = None) -> None:
+        names = [device] if isinstance(device, str) else device
+        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+            raise TypeError(f"device must be a string or a list of them, not {device!r}")
+        if not names or (len(names) > 1 and {"auto", "reference"} & set(names)):
+            raise ValueError(f"a list for device names the CPU and GPUs, such as ['cuda:0', 'cuda:1'], not {names}")
+        self.is_automatic = list(names) == ["auto"]
+        self.chosen = [open_backend(name, threads=threads) for name in names]
+        if len({backend.name for backend in self.chosen}) < len(names):
+            raise ValueError(f"device names the same one twice: {names}")
+        hosts = (backend for backend in self.chosen if not is_gpu(backend))
+        self.cpu = next(hosts, None) or open_backend("cpu", threads=threads)
+        self._next_gpu = 1
+
+    def add_gpu(self) -> bool:
+        """For "auto", take one more GPU if there is one. Each costs memory just by being opened."""
+        while self.is_automatic and is_gpu(self.chosen[0]) and self._next_gpu < gpu_count():
+            self._next_gpu += 1
+            try:
+                self.chosen.append(open_backend(f"cuda:{self._next_gpu - 1}"))
+                return True
+            except DeviceError as error:
+                logger.warning("leaving out cuda:%d: %s", self._next_gpu - 1, error)
+        return False
+
+    def close(self) -> None:
+        for backend in {*self.chosen, self.cpu}:
+            backend.close()
+
+
+def is_gpu(backend: Backend) -> bool:
+    return backend.buffer_type is not HOST
+
+
 def open_backend(device: str = "auto", *, threads: int | None = None) -> Backend:
-    if not isinstance(device, str):
-        raise TypeError(f"device must be a string, not {type(device).__name__}")
     if device == "reference":
         return ReferenceBackend()
     if cuda := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device):
@@ -36,6 +74,14 @@ def open_backend(device: str = "auto", *, threads: int | None = None) -> Backend
     from gpullm.backends.cpu import CpuBackend
 
     return CpuBackend(threads or usable_cores())
+
+
+def gpu_count() -> int:
+    """At least one. Otherwise it raises a `DeviceError` that says why."""
+    with _needing_cuda():
+        from gpullm.backends.cuda import count_gpus
+
+        return simulated_gpus() or count_gpus()
 
 
 def usable_cores() -> int:
@@ -69,12 +115,17 @@ def _missing_driver() -> str | None:
 
 
 def _open_cuda(index: int) -> Backend:
-    simulated = simulated_gpus()
-    if not simulated and (reason := _missing_driver()):
-        raise DeviceError(f"CUDA cannot be used: {reason}")
-    try:
+    with _needing_cuda():
         from gpullm.backends.cuda import CudaBackend, open_device
 
-        return CudaBackend(f"cuda:{index}", open_device(index, simulated))
+        return CudaBackend(f"cuda:{index}", open_device(index, simulated_gpus()))
+
+
+@contextmanager
+def _needing_cuda() -> Iterator[None]:
+    if not simulated_gpus() and (reason := _missing_driver()):
+        raise DeviceError(f"CUDA cannot be used: {reason}")
+    try:
+        yield
     except ImportError as error:
         raise DeviceError(f"CUDA cannot be used: {error}; install gpullm with its cuda extra") from error

@@ -1,36 +1,48 @@
-"""The ways in which both compiled back ends cut one op into several kernels."""
+"""What both compiled back ends do alike: cut one op into several kernels, and walk strided operands."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from gpullm.graph import Tensor
-from gpullm.quant import FLOAT_TYPES
+from gpullm.graph import MAX_AXES, Tensor
+from gpullm.graph.ops.views import broadcast_layout
 
-MAX_HEAD_SIZE = 256
-MATRIX_PRODUCTS = ("mul_mat", "mul_mat_add")
+MATRIX_PRODUCTS = ("mul_mat", "mul_mat_add", "mul_mat_id")
+NORMS = ("norm", "rms_norm", "l2_norm", "rms_norm_mul")
 
 
-def operands_are_supported(node: Tensor) -> bool:
-    """Block formats are read only from tiles, and only constants are laid out in tiles."""
-    if node.op in MATRIX_PRODUCTS:
-        return node.inputs[0].op == "constant"
-    if node.op == "get_rows":
-        return node.inputs[0].op == "constant" or node.inputs[0].dtype in FLOAT_TYPES
-    return node.op != "flash_attn_ext" or node.width <= MAX_HEAD_SIZE
+def reads_tiles(node: Tensor, position: int) -> bool:
+    """Whether this input is a constant matrix, which a back end may keep in a layout of its own."""
+    return position == 0 and node.op in (*MATRIX_PRODUCTS, "get_rows")
+
+
+def streams_weights(node: Tensor, most_tokens: int) -> bool:
+    """Whether so few tokens meet each matrix of a product that decoding it for each of them is the quicker way."""
+    is_sparse = node.op == "mul_mat_id" and node.rows <= node.inputs[0].shape[0]
+    return node.shape[0] <= most_tokens or is_sparse
 
 
 def with_staged_activations(node: Tensor, op: str, dtype: str, width: int, **options: int) -> Tensor:
     """A matrix product that reads its activations as `op` prepares them. Products of one input share the result."""
-    matrix, x, *residual = node.inputs
-    staged = Tensor(op, dtype, (x.shape[0], width), (x,), options, x.length)
-    return replace(node, inputs=(matrix, staged, *residual))
+    matrix, x, *others = node.inputs
+    staged = Tensor(op, dtype, (*x.shape[:-1], width), (x,), options, x.length)
+    return replace(node, inputs=(matrix, staged, *others))
+
+
+def with_route(node: Tensor, shape: tuple[int, ...], **options: int) -> Tensor:
+    """`mul_mat_id` with its ids sorted by expert, so that each expert is decoded once for all of its tokens."""
+    experts, x, ids = node.inputs
+    route = Tensor("route", "I32", shape, (ids,), {"experts": experts.shape[0], **options})
+    return replace(node, inputs=(experts, x, route))
 
 
 def rope_by_table(node: Tensor) -> Tensor:
     """A table of `[tokens, 2, pairs]` cosines and sines, which every layer shares, and a rotation by it."""
     x, positions, frequencies = node.inputs
-    shape = (x.shape[0], 2, frequencies.width)
-    table = Tensor("rope_table", "F32", shape, (positions, frequencies), length=x.length)
-    return replace(node, op="rotate", inputs=(x, table))
+    shape, magnitude = (x.shape[0], 2, frequencies.width), {"magnitude": node.options["magnitude"]}
+    table = Tensor("rope_table", "F32", shape, (positions, frequencies), magnitude, x.length)
+    return replace(node, op="rotate", inputs=(x, table), options={"neox": node.options["neox"]})
 
 
 def attention_in_splits(node: Tensor, splits: int) -> Tensor:
@@ -41,3 +53,28 @@ def attention_in_splits(node: Tensor, splits: int) -> Tensor:
     tokens, heads, size = node.shape
     partial = replace(node, op="attention_splits", shape=(tokens, heads, splits, size + 2))
     return Tensor("attention_merge", "F32", node.shape, (partial,), length=node.length)
+
+
+class Geometry(NamedTuple):
+    """How an element-wise kernel walks its operands. A row has `MAX_AXES + 1` cells, last axis first."""
+
+    axes: int
+    sizes: tuple[int, ...]  # ends with the values in one leading entry
+    strides: tuple[tuple[int, ...], ...]  # for each operand; ends with its offset
+
+
+def geometry(shape: tuple[int, ...], operands: Sequence[Tensor]) -> Geometry:
+    """Axes that are one run in every operand become one axis, so dense operands of any shape have just one."""
+    layouts = [broadcast_layout(operand, len(shape)) for operand in operands]
+    sizes: list[int] = []
+    steps: list[list[int]] = []
+    for axis in reversed(range(len(shape))):
+        strides = [layout.strides[axis] for layout in layouts]
+        if sizes and strides == [step * sizes[-1] for step in steps[-1]]:
+            sizes[-1] *= shape[axis]
+        elif shape[axis] > 1 or not (axis or sizes):
+            sizes.append(shape[axis])
+            steps.append(strides)
+    unused = (0,) * (MAX_AXES - len(sizes))
+    rows = ((*(step[at] for step in steps), *unused, layout.offset) for at, layout in enumerate(layouts))
+    return Geometry(len(sizes), (*sizes, *unused, math.prod(shape[1:])), tuple(rows))

@@ -10,7 +10,7 @@ from gpullm.progress import Progress
 
 class Operand(NamedTuple):
     tensor: Tensor
-    memory: Buffer
+    memory: Buffer  # for a view, all of its owner's
     length: Buffer  # one int32 on the device: how many of the tensor's leading entries are in use
     is_tiled: bool = False  # whether it is a repacked matrix
 
@@ -25,7 +25,7 @@ class Call(NamedTuple):
 class Backend(Protocol):
     name: str
     buffer_type: BufferType  # for activations, state and small constants
-    matrix_buffer_type: BufferType  # for constants that `mul_mat` and `get_rows` take as their matrix
+    matrix_buffer_type: BufferType  # for the inputs that `lowering.reads_tiles` names
 
     def supports(self, node: Tensor) -> bool:
         """Whether this node can run here. The runtime also asks about the fused nodes that it would like to make."""

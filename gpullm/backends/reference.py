@@ -1,6 +1,8 @@
 """The NumPy back end: slow, plain, and the definition of what each op means. It computes in float64."""
 
+import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -24,8 +26,10 @@ class ReferenceBackend:
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
         def run() -> None:
-            for output, inputs in calls:
-                _OPS[output.tensor.op](output, *inputs, **output.tensor.options)
+            with np.errstate(all="ignore"):
+                for output, inputs in calls:
+                    if _in_use(inputs[-1] if output.tensor.op == "set_rows" else output):
+                        _OPS[output.tensor.op](output, *inputs, **output.tensor.options)
 
         return run
 
@@ -33,79 +37,183 @@ class ReferenceBackend:
         """There is nothing to give back."""
 
 
-def _entries(operand: Operand) -> np.ndarray:
-    """The bytes of the entries in use, one entry to a row."""
-    return operand.memory.reshape(operand.tensor.shape[0], -1)[: operand.length.view(np.int32)[0]]
+def _in_use(operand: Operand) -> int:
+    return int(operand.length.view(np.int32)[0])
 
 
-def _read(operand: Operand, indexes: np.ndarray | slice = slice(None)) -> np.ndarray:
-    tensor, data = operand.tensor, _entries(operand)[indexes]
-    values = data.view(np.int32) if tensor.dtype == "I32" else quant.decode(data, tensor.dtype).astype(np.float64)
-    return values.reshape(len(data), *tensor.shape[1:])
+def _stored(operand: Operand) -> np.ndarray:
+    """The entries in use as they lie in memory, with one opaque element for each block, or each value."""
+    tensor, block = operand.tensor, quant.block_values(operand.tensor.dtype)
+    elements = operand.memory.view(f"V{quant.storage_bytes(tensor.dtype, [block])}")
+    if block > 1:
+        return elements.reshape(*tensor.shape[:-1], -1)[: _in_use(operand)]
+    return tensor.layout.select(elements, tensor.shape)[: _in_use(operand)]
 
 
-def _write(operand: Operand, values: np.ndarray, indexes: np.ndarray | slice = slice(None)) -> None:
-    if len(values):
-        dtype, rows = operand.tensor.dtype, values.reshape(len(values), -1)
-        _entries(operand)[indexes] = rows.view(np.uint8) if dtype == "I32" else quant.encode(rows, dtype)
+def _read(operand: Operand, index: Any = ...) -> np.ndarray:
+    dtype, data = operand.tensor.dtype, np.ascontiguousarray(_stored(operand)[index])
+    return data.view(np.int32) if dtype == "I32" else quant.decode(data.view(np.uint8), dtype).astype(np.float64)
+
+
+def _write(operand: Operand, values: np.ndarray, index: Any = ...) -> None:
+    dtype, target = operand.tensor.dtype, _stored(operand)
+    data = np.ascontiguousarray(values, np.int32) if dtype == "I32" else quant.encode(values, dtype)
+    target[index] = np.ascontiguousarray(data).view(target.dtype)
 
 
 def _on_values(function: Callable[..., np.ndarray]) -> Callable[..., None]:
     return lambda output, *inputs, **options: _write(output, function(*map(_read, inputs), **options))
 
 
-def _mul_mat(output: Operand, matrix: Operand, x: Operand) -> None:
-    if len(rows := _read(x)):
-        # A few rows at a time, so that the matrix is never expanded whole.
-        parts = [rows @ _read(matrix, slice(start, start + 1024)).T for start in range(0, matrix.tensor.rows, 1024)]
-        _write(output, np.hstack(parts))
+def _on_each_value(function: Callable[..., np.ndarray]) -> Callable[..., None]:
+    def run(output: Operand, *inputs: Operand, **options: float) -> None:
+        # An operand that is always full may have more entries than are in use.
+        axes, entries = len(output.tensor.shape), slice(_in_use(output))
+        values = (_read(x, entries if len(x.tensor.shape) == axes else ...) for x in inputs)
+        _write(output, function(*values, **options))
+
+    return run
+
+
+def _copy(output: Operand, source: Operand, chosen: Any = ..., place: Any = ...) -> None:
+    if output.tensor.dtype == source.tensor.dtype:  # encoding a format again would change it
+        _stored(output)[place] = _stored(source)[chosen]
+    else:
+        _write(output, _read(source, chosen), place)
+
+
+def _rows_at(indexes: Operand, batch_axes: int) -> tuple[np.ndarray, ...]:
+    chosen = _read(indexes)
+    return (*np.indices(chosen.shape, sparse=True)[:batch_axes], chosen)
+
+
+def _times(matrices: Operand, x: np.ndarray, *expert: int) -> np.ndarray:
+    """A few rows at a time, so that a matrix is never expanded whole."""
+    starts = range(0, matrices.tensor.shape[-2], 1024)
+    return np.concatenate([x @ _read(matrices, (*expert, slice(at, at + 1024))).T for at in starts], axis=-1)
+
+
+def _mul_mat_id(output: Operand, experts: Operand, x: Operand, ids: Operand) -> None:
+    chosen = _read(ids)
+    pairs = np.broadcast_to(_read(x), (*chosen.shape, x.tensor.width))
+    for expert in np.unique(chosen):
+        _write(output, _times(experts, pairs[chosen == expert], expert), chosen == expert)
+
+
+def _solve_tri(triangles: np.ndarray, right: np.ndarray) -> np.ndarray:
+    for row in range(right.shape[1]):
+        known = triangles[:, row, None, :row] @ right[:, :row]
+        right[:, row] = (right[:, row] - known[:, 0]) / triangles[:, row, row, None]
+    return right
 
 
 def _rms_norm(x: np.ndarray, *, epsilon: float) -> np.ndarray:
     return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon)
 
 
-def _soft_max(x: np.ndarray, mask: np.ndarray | float = 0.0, *, scale: float) -> np.ndarray:
+def _soft_max(x: np.ndarray, mask: np.ndarray | float = 0.0, *, scale: float = 1.0) -> np.ndarray:
     scores = x * scale + mask
     weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
-def _swiglu(gate: np.ndarray, up: np.ndarray) -> np.ndarray:
-    return gate * np.exp(-np.logaddexp(0, -gate)) * up
+def _sort(output: Operand, x: Operand, *, descending: bool) -> None:
+    values = _read(x)
+    keys = np.where(np.isnan(values), 0, values), np.isnan(values).astype(float)
+    _write(output, np.lexsort([-key if descending else key for key in keys])[..., : output.tensor.width])
 
 
-def _rope(x: np.ndarray, positions: np.ndarray, frequencies: np.ndarray, *, neox: bool) -> np.ndarray:
+def _rope(x: np.ndarray, positions: np.ndarray, frequencies: np.ndarray, *, neox: bool, magnitude: float) -> np.ndarray:
     pairs = np.arange(len(frequencies))
     first, second = (pairs, pairs + len(pairs)) if neox else (2 * pairs, 2 * pairs + 1)
     angles = (positions[:, None, None] * frequencies).astype(np.float32).astype(np.float64)
-    rotated = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)
+    rotated = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles) * magnitude
     x[..., first], x[..., second] = rotated.real, rotated.imag
     return x
 
 
-def _flash_attn_ext(
-    output: Operand, q: Operand, keys: Operand, values: Operand, table: Operand, spans: Operand, *, scale: float
+def _attention(
+    output: Operand, q: Operand, *operands: Operand, scale: float, softcap: float, extras: tuple[str, ...]
 ) -> None:
-    queries = _read(q)
-    for query, (start, stop) in zip(queries, _read(spans), strict=True):
+    keys, values, table, spans, *others = operands
+    given = dict(zip(extras, map(_read, others), strict=True))
+    queries, (key_heads, size) = _read(q), keys.tensor.shape[1:]
+    # Without sinks, one that is far below every score gives zeros to a token that sees no key.
+    sinks = np.maximum(given.get("sinks", np.full(q.tensor.shape[1], -math.inf)), -1e30)
+    for token, (start, stop) in enumerate(_read(spans)):
         slots = _read(table, slice(start, stop))
-        grouped = query.reshape(keys.tensor.shape[1], -1, q.tensor.width)
-        weights = _soft_max(grouped @ _read(keys, slots).transpose(1, 2, 0), scale=scale)
-        grouped[:] = weights @ _read(values, slots).transpose(1, 0, 2)
+        products = queries[token].reshape(key_heads, -1, size) @ _read(keys, slots).transpose(1, 2, 0)
+        scores = products.reshape(-1, len(slots)) * scale
+        scores = softcap * np.tanh(scores / softcap) if softcap else scores
+        scores += given["bias"][token, :, : len(slots)] if "bias" in given else 0
+        weights = _soft_max(np.column_stack([scores, sinks]))[:, :-1].reshape(products.shape)
+        queries[token] = (weights @ _read(values, slots).transpose(1, 0, 2)).reshape(-1, size)
     _write(output, queries)
 
 
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _swiglu_oai(gate: np.ndarray, up: np.ndarray, *, alpha: float, limit: float) -> np.ndarray:
+    gate = np.minimum(gate, limit)
+    return gate * _sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1)
+
+
+def _gated(activation: str) -> Callable[..., np.ndarray]:
+    return lambda gate, up: _ELEMENTWISE[activation](gate) * up
+
+
+_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
+    **{name: getattr(np, name) for name in ("add", "equal", "abs", "sqrt", "exp", "log", "sin", "cos", "tanh")},
+    "cpy": np.asarray,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "neg": np.negative,
+    "sqr": np.square,
+    "hide": lambda x, flags: np.where(np.greater(flags, 0), -math.inf, x),
+    "scale": lambda x, factor, bias: x * factor + bias,
+    "clamp": lambda x, low, high: np.clip(x, low, high),
+    "sgn": lambda x: 1.0 * (x > 0) - (x < 0),
+    "step": lambda x: x > 0,
+    "relu": lambda x: np.maximum(x, 0),
+    "leaky_relu": lambda x, slope: np.maximum(x, 0) + np.minimum(x, 0) * slope,
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "gelu_erf": lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2,
+    "gelu_quick": lambda x: x * _sigmoid(1.702 * x),
+    "hardsigmoid": lambda x: np.clip((x + 3) / 6, 0, 1),
+    "hardswish": lambda x: x * np.clip((x + 3) / 6, 0, 1),
+    "softplus": lambda x: np.logaddexp(0, x),
+    "reglu": _gated("relu"),
+    "swiglu": _gated("silu"),
+    "geglu": _gated("gelu"),
+    "geglu_erf": _gated("gelu_erf"),
+    "geglu_quick": _gated("gelu_quick"),
+    "swiglu_oai": _swiglu_oai,
+}
+
 _OPS: dict[str, Callable[..., None]] = {
-    "add": _on_values(np.add),
-    "mul": _on_values(np.multiply),
-    "swiglu": _on_values(_swiglu),
-    "cpy": _on_values(np.asarray),
+    **{op: _on_each_value(function) for op, function in _ELEMENTWISE.items()},
+    "decode": _copy,
+    "encode": _copy,
+    "get_rows": lambda output, matrix, indexes: _copy(output, matrix, _read(indexes)),
+    "gather": lambda output, source, indexes, batch_axes: _copy(output, source, _rows_at(indexes, batch_axes)),
+    "set_rows": lambda output, _, rows, indexes, batch_axes: _copy(output, rows, place=_rows_at(indexes, batch_axes)),
+    "norm": _on_values(lambda x, epsilon: _rms_norm(x - x.mean(axis=-1, keepdims=True), epsilon=epsilon)),
     "rms_norm": _on_values(_rms_norm),
+    "l2_norm": _on_values(lambda x, epsilon: x / np.maximum(np.linalg.norm(x, axis=-1, keepdims=True), epsilon)),
     "soft_max": _on_values(_soft_max),
+    "sum_rows": _on_values(lambda x, factor: x.sum(axis=-1, keepdims=True) * factor),
+    "max_rows": _on_values(lambda x: x.max(axis=-1, keepdims=True)),
+    "sort": _sort,
     "rope": _on_values(_rope),
-    "get_rows": lambda output, matrix, indexes: _write(output, _read(matrix, _read(indexes))),
-    "set_rows": lambda output, target, rows, indexes: _write(target, _read(rows), _read(indexes)),
-    "mul_mat": _mul_mat,
-    "flash_attn_ext": _flash_attn_ext,
+    "mul_mat": lambda output, matrix, x: _write(output, _times(matrix, _read(x))),
+    "mul_mat_id": _mul_mat_id,
+    "batched_product": _on_values(lambda matrices, x, choices: x @ matrices[choices].transpose(0, 2, 1)),
+    "solve_tri": _on_values(_solve_tri),
+    "flash_attn_ext": _attention,
 }

@@ -9,12 +9,15 @@ from typing import Annotated
 import typer
 
 import gpullm
+from gpullm.cli.info import devices, info
 from gpullm.cli.run import run
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
 app.command()(run)
+app.command()(info)
+app.command()(devices)
 
 
 @app.callback(invoke_without_command=True)
@@ -31,8 +34,15 @@ def _top(
 
 def _refuse_unknown_words(arguments: list[str]) -> None:
     """llama.cpp has flags such as `-fa`, which the parser would take for `-f a` and then complain of something else."""
+    commands = getattr(typer.main.get_command(app), "commands", {})
+    command = commands.get(arguments[0]) if arguments else None
+    known = {flag for parameter in command.params for flag in parameter.opts} if command else set()
     for previous, argument in pairwise(arguments):
-        if re.fullmatch("-[a-z]{2,}", argument) and previous not in ("-p", "--prompt", "--stop"):
+        if (
+            re.fullmatch("-[a-z]{2,}", argument)
+            and argument not in known
+            and previous not in ("-p", "--prompt", "--stop")
+        ):
             raise typer.TyperException(f"No such option: {argument}")
 
 

@@ -4,39 +4,39 @@ import codecs
 import re
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
+from gpullm.cli import options
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.engine import Chunk
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
 
-_MODEL, _SAMPLING = "Model", "Sampling"
+_SAMPLING = "Sampling"
 
 
 def run(
-    model: Annotated[str | None, Argument(help="A GGUF file, a folder of safetensors, or owner/repo[:QUANT].")] = None,
-    model_option: Annotated[str | None, Option("-m", "--model", help="The same, as an option.")] = None,
+    model: options.Model = None,
+    model_option: options.ModelOption = None,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The text to continue, as it is.")] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a file.")] = None,
     predict: Annotated[
         int, Option("-n", "--n-predict", "--predict", min=-1, help="The most tokens; -1 for no limit.")
     ] = -1,
-    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:N or reference.", rich_help_panel=_MODEL)] = "auto",
-    context: Annotated[
-        int, Option("-c", "--ctx-size", min=0, help="In tokens; 0 for the model's.", rich_help_panel=_MODEL)
-    ] = 0,
-    threads: Annotated[
-        int | None, Option("-t", "--threads", help="By default, the usable cores.", rich_help_panel=_MODEL)
-    ] = None,
-    cache_type: Annotated[str, Option(help="Of keys and values: f16, bf16 or f32.", rich_help_panel=_MODEL)] = "f16",
-    override_kv: Annotated[
-        list[str] | None,
-        Option(help="KEY=TYPE:VALUE, with int, float, bool or str. Repeatable.", rich_help_panel=_MODEL),
-    ] = None,
+    device: options.Device = "auto",
+    gpu_layers: options.GpuLayers = "auto",
+    tensor_split: options.TensorSplit = None,
+    cpu_moe: options.CpuMoe = False,
+    cpu_moe_layers: options.CpuMoeLayers = None,
+    context: options.Context = 0,
+    cache_type: options.CacheType = "f16",
+    threads: options.Threads = None,
+    mmap: options.Mmap = True,
+    mlock: options.Mlock = False,
+    override_kv: options.Overrides = None,
     temp: Annotated[float | None, Option(help="0 is greedy. By default 0.8.", rich_help_panel=_SAMPLING)] = None,
     top_k: Annotated[int | None, Option(help="0 is off. By default 40.", rich_help_panel=_SAMPLING)] = None,
     top_p: Annotated[float | None, Option(help="1 is off. By default 0.95.", rich_help_panel=_SAMPLING)] = None,
@@ -51,8 +51,8 @@ def run(
 
     A sampler that is not set takes the model file's value, if it has one.
     """
-    if (model is None) == (model_option is None):
-        raise typer.BadParameter("give one model, as the first argument or with -m")
+    name = options.one_model(model, model_option)
+    placement = options.placement_options(gpu_layers, tensor_split, cpu_moe, cpu_moe_layers, context, cache_type)
     params = SamplingParams(
         max_tokens=None if predict == -1 else predict,
         temperature=temp,
@@ -63,17 +63,17 @@ def run(
         stop=stop or (),
         ignore_eos=ignore_eos,
     )
-    overrides, text = dict(map(_override, override_kv or ())), _read_prompt(prompt, file)
+    overrides, text = options.overrides(override_kv), _read_prompt(prompt, file)
     with (
         ProgressDisplay() as progress,
         LLM(
-            model or model_option or "",
-            device=device,
-            context_length=context or None,
-            max_sequences=1,
-            kv_cache_type=cache_type,
+            name,
+            device=options.device_names(device),
             threads=threads,
             metadata_overrides=overrides,
+            mmap=mmap,
+            mlock=mlock,
+            **placement,
             progress=progress,
         ) as llm,
     ):
@@ -101,23 +101,6 @@ def _read_prompt(prompt: str | None, file: Path | None) -> str:
     return re.sub("\r\n?", "\n", text).removesuffix("\n")
 
 
-def _override(setting: str) -> tuple[str, Any]:
-    key, _, typed = setting.partition("=")
-    kind, _, value = typed.partition(":")
-    parsers: dict[str, Any] = {
-        "int": int,
-        "float": float,
-        "str": str,
-        "bool": {"true": True, "false": False}.__getitem__,
-    }
-    try:
-        return key, parsers[kind](value)
-    except (KeyError, ValueError):
-        raise typer.BadParameter(
-            f"--override-kv takes KEY=TYPE:VALUE, such as llama.context_length=int:4096, not {setting!r}"
-        ) from None
-
-
 def _report(last: Chunk, llm: LLM) -> None:
     assert last.usage and last.timings
     prompt, generated, timings = last.usage.prompt_tokens, last.usage.completion_tokens, last.timings
@@ -125,4 +108,5 @@ def _report(last: Chunk, llm: LLM) -> None:
         print(f"gpullm: warning: the context of {llm.context_length} tokens is full", file=sys.stderr)
     prompt_rate = f" ({prompt / timings.prompt:.0f}/s)" if timings.prompt else ""
     decode_rate = f" ({(generated - 1) / (timings.decode + timings.sampling):.1f}/s)" if timings.decode else ""
-    print(f"{llm.device}: {prompt} prompt tokens{prompt_rate}, {generated} generated{decode_rate}", file=sys.stderr)
+    used = ", ".join(share.device for share in llm.placement)
+    print(f"{used}: {prompt} prompt tokens{prompt_rate}, {generated} generated{decode_rate}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The engine: owns the model, its device and its sequences, and runs steps one at a time."""
+"""The engine: owns the model, its devices and its sequences, and runs steps one at a time."""
 
 import threading
 import time
@@ -8,10 +8,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpullm.backends import Backend
-from gpullm.engine.sizing import Limits, fit
+from gpullm.backends import Devices
+from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS, Footprint
+from gpullm.engine.planning import Plan, plan
+from gpullm.engine.wishes import Wishes
 from gpullm.errors import UnsupportedError
-from gpullm.graph import Tensor
+from gpullm.graph import ordered
 from gpullm.memory import Append, CachedStep, KeyValueCache, Memory, SequenceState
 from gpullm.models import Decoder
 from gpullm.progress import Progress
@@ -19,47 +21,46 @@ from gpullm.runtime import Placement, Program
 
 Result = TypeVar("Result")
 
-BUCKETS = (1, 4, 16, 64, 512)
-"""The capacities that Programs are planned for. Unused capacity is not computed, so they only choose kernels."""
+
+def plan_model(
+    model: Decoder, devices: Devices, wishes: Wishes, *, locks_weights: bool = False
+) -> tuple[Plan, Placement]:
+    """Check the model, and decide where it goes. Nothing is allocated yet."""
+    if (wishes.context_length or 0) > model.window:
+        raise UnsupportedError(f"this model has a sliding window, so its context is at most {model.window} tokens")
+    footprint = Footprint(model, wishes.cache_type, devices.chosen[0])
+    chosen = plan(wishes, footprint, devices)
+    layers, cpu_experts = chosen.arrangement
+    placement = Placement(
+        layers[0], cpu=devices.cpu, layers=layers, cpu_experts=cpu_experts, locks_weights=locks_weights
+    )
+    placement.sites(ordered([footprint.largest_step]))
+    return chosen, placement
 
 
 class Engine:
     """Any thread may call it. A lock keeps steps apart, so sequences of different threads take turns."""
 
-    def __init__(
-        self,
-        model: Decoder,
-        backend: Backend,
-        limits: Limits,
-        cache_type: str,
-        progress: Progress,
-        on_stored: Callable[[Tensor], None],
-    ) -> None:
-        self._model, self._backend, self._progress = model, backend, progress
-        self._placement = Placement(backend, on_stored)
+    def __init__(self, model: Decoder, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool) -> None:
+        self._model, self.devices, self._progress = model, devices, progress
         self._programs: dict[tuple[int, int], tuple[CachedStep, Program]] = {}
         self._lock = threading.RLock()
         self._is_busy = self._is_closed = False
         self.planning_seconds = 0.0
 
-        # One trace, on a cache of one token, checks the file and measures the model before anything is allocated.
-        probe = KeyValueCache(cache_type, slots=1, table_size=1)
-        traced = [model.logits(CachedStep(probe, 1, 1))]
-        self._placement.check(traced)
-        sizes = fit(
-            limits,
-            trained_context=min(model.trained_context, model.window),
-            weight_bytes=self._placement.constant_bytes(traced),
-            bytes_per_token=probe.bytes_per_token,
-            free_bytes=backend.buffer_type.memory.free_bytes(),
-            device=backend.name,
-        )
-        if sizes.context_length > model.window:
-            raise UnsupportedError(f"this model has a sliding window, so its context is at most {model.window} tokens")
-        self.memory = Memory(**sizes._asdict())
-        self._cache = KeyValueCache(cache_type, sizes.cache_tokens, sizes.max_sequences * sizes.context_length)
-        # Every request decodes, and planning that now keeps a stream from stalling after its first token.
-        self._program(1, 1)
+        chosen, self._placement = plan_model(model, devices, wishes, locks_weights=mlock)
+        _, context, sequences, tokens, shares = chosen
+        self.shares = tuple(shares.values())
+        self.memory = Memory(context_length=context, max_sequences=sequences, cache_tokens=tokens)
+        self._cache = KeyValueCache(wishes.cache_type, tokens, sequences * context)
+        try:
+            for backend, share in shares.items():
+                self._placement.residents.arena(backend.buffer_type, share.working_bytes)
+            # Every request decodes, and planning that now keeps a stream from stalling after its first token.
+            self._program(1, 1)
+        except BaseException:
+            self._free()  # the caller may keep the traceback, and with it this object, while it tries again
+            raise
 
     def open(self, owner: object) -> SequenceState:
         """A new sequence, which is closed at the latest when its owner is dropped."""
@@ -102,8 +103,8 @@ class Engine:
 
     def _free(self) -> None:
         self._programs.clear()
-        self._placement.close()
-        self._backend.close()
+        self._placement.residents.close()
+        self.devices.close()
 
     def _append(self, sequence: SequenceState, tokens: np.ndarray, all_logits: bool) -> np.ndarray:
         if sequence.is_closed:
@@ -111,10 +112,10 @@ class Engine:
         self.memory.check_room([Append(sequence, tokens, 0)])
         length = len(sequence.slots)
         try:
-            logits = []
-            for start in range(0, len(tokens), BUCKETS[-1]):
+            logits, at_once = [], MOST_OUTPUTS if all_logits else BUCKETS[-1]
+            for start in range(0, len(tokens), at_once):
                 self.require_open()
-                chunk = tokens[start : start + BUCKETS[-1]]
+                chunk = tokens[start : start + at_once]
                 outputs = len(chunk) if all_logits else int(start + len(chunk) == len(tokens))
                 logits.append(self._step([Append(sequence, chunk, outputs)]))
             return logits[0] if len(logits) == 1 else np.concatenate(logits)
@@ -125,7 +126,7 @@ class Engine:
     def _step(self, appends: Sequence[Append]) -> np.ndarray:
         batch = self.memory.extend(appends)
         tokens = next(bucket for bucket in BUCKETS if bucket >= len(batch.tokens))
-        step, program = self._program(tokens, tokens if len(batch.output_rows) > 1 else 1)
+        step, program = self._program(tokens, min(tokens, MOST_OUTPUTS) if len(batch.output_rows) > 1 else 1)
         return program.run(step.inputs(batch))[0]
 
     def _program(self, tokens: int, outputs: int) -> tuple[CachedStep, Program]:

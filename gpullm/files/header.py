@@ -31,11 +31,15 @@ class TensorEntry(NamedTuple):
     size: int
 
 
-def parse(data: mmap.mmap) -> tuple[Metadata, list[TensorEntry]]:
-    """Complaints leave out the file's name, which the caller adds."""
+class IncompleteError(Exception):
+    """The header goes on beyond the bytes that were given, though not beyond the file."""
+
+
+def parse(data: mmap.mmap | bytes, file_size: int) -> tuple[Metadata, list[TensorEntry]]:
+    """`data` is the start of the file. Complaints leave out the file's name, which the caller adds."""
     if data[:4] != b"GGUF":
         raise ModelError(f"not a GGUF file{_what_else(data[:256])}")
-    cursor = _Cursor(data)
+    cursor = _Cursor(data, file_size)
     version = cursor.scalar("I")
     if version not in (2, 3):
         kind = "a big-endian GGUF file" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
@@ -61,10 +65,10 @@ def parse(data: mmap.mmap) -> tuple[Metadata, list[TensorEntry]]:
         (entry._replace(offset=start + entry.offset) for entry in relative), key=lambda entry: entry.offset
     )
     for entry in tensors:
-        if entry.offset + entry.size > len(data):
+        if entry.offset + entry.size > file_size:
             needed = max(other.offset + other.size for other in tensors)
             raise ModelError(
-                f"truncated: it has {len(data):,} of {needed:,} bytes, and ends before {entry.name!r} does"
+                f"truncated: it has {file_size:,} of {needed:,} bytes, and ends before {entry.name!r} does"
             )
     for earlier, later in pairwise(tensors):
         if earlier.offset + earlier.size > later.offset:
@@ -107,8 +111,8 @@ def _what_else(start: bytes) -> str:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
-        self._data = data
+    def __init__(self, data: mmap.mmap | bytes, file_size: int) -> None:
+        self._data, self._file_size = data, file_size
         self.position = 4
         self.place = "the header"
 
@@ -121,7 +125,7 @@ class _Cursor:
     def count(self, things: str, *, smallest: int, most: float = math.inf) -> int:
         """A number of things of at least `smallest` bytes each, all of which must be in the file."""
         count: int = self.scalar("Q")
-        if count * smallest > len(self._data) - self.position:
+        if count * smallest > self._file_size - self.position:
             raise ModelError(f"truncated or damaged: {self.place} counts {count:,} {things}, more than the file holds")
         if count > most:
             raise ModelError(f"{self.place} counts {count:,} {things}, and the limit is {most:,}")
@@ -162,6 +166,8 @@ class _Cursor:
 
     def _advance(self, size: int) -> int:
         start, self.position = self.position, self.position + size
-        if self.position > len(self._data):
+        if self.position > self._file_size:
             raise ModelError(f"truncated or damaged: the file ends inside {self.place}")
+        if self.position > len(self._data):
+            raise IncompleteError
         return start

@@ -1,6 +1,6 @@
 """Graphs of immutable tensors: what a model computes, with no word of where or how."""
 
-from gpullm.graph.tensor import Tensor, constant, placeholder, state
+from gpullm.graph.tensor import MAX_AXES, Layout, Tensor, constant, placeholder, state
 from gpullm.graph.traversal import ordered, rewrite
 
-__all__ = ["Tensor", "constant", "ordered", "placeholder", "rewrite", "state"]
+__all__ = ["MAX_AXES", "Layout", "Tensor", "constant", "ordered", "placeholder", "rewrite", "state"]

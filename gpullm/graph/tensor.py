@@ -3,20 +3,52 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpullm import quant
 
-_NUMPY_NAMES = {np.dtype(np.float32): "F32", np.dtype(np.float16): "F16", np.dtype(np.int32): "I32"}
+MAX_AXES = 8
+
+NUMPY_TYPES: dict[str, type] = {"F32": np.float32, "F16": np.float16, "I32": np.int32}
+
+Reader = Callable[[int, int], AbstractContextManager[np.ndarray]]
+"""Lends a constant's bytes from a start to a stop, so that a weight need never be in memory whole before its upload."""
+
+
+class Layout(NamedTuple):
+    """Where a tensor's values lie in the memory that holds them, counted in values."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+    @classmethod
+    def dense(cls, shape: tuple[int, ...]) -> Layout:
+        return cls(0, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+    def select(self, memory: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """Those values of a flat array, without a copy."""
+        strides = [stride * memory.itemsize for stride in self.strides]
+        return np.ndarray(shape, memory.dtype, memory, self.offset * memory.itemsize, strides)
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
+    def apply(tensor: Tensor, other: Any) -> Tensor:
+        from gpullm.graph import ops  # which are built on this module
+
+        result: Tensor = getattr(ops, name)(*((other, tensor) if reflected else (tensor, other)))
+        return result
+
+    return apply
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
-    """An immutable node: the result of `op` on `inputs`. Axes are in NumPy's order, and storage is dense.
+    """An immutable node: the result of `op` on `inputs`. Its `shape`, its `dtype` and its operators are public.
 
     A graph is built once for a bucket of sizes, so `shape[0]` may be only a capacity. `length` is then the input that
     says how many of those leading entries are in use at this step. The others are neither computed nor read.
@@ -24,12 +56,18 @@ class Tensor:
 
     op: str
     dtype: str  # a GGUF type name
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # in NumPy's order
     inputs: tuple[Tensor, ...] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     length: Tensor | None = None
+    view: Layout | None = None  # in its owner's memory; without it, the values are dense
     name: str = ""
-    data: np.ndarray | None = None  # a constant's bytes, as uint8 [..., bytes per row]
+    reader: Reader | None = None  # of a constant
+    layer: int | None = None  # of a weight or a cache, by which it is placed
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -45,54 +83,67 @@ class Tensor:
         return math.prod(self.shape[:-1])
 
     @property
+    def layout(self) -> Layout:
+        return self.view or Layout.dense(self.shape)
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether a kernel runs for this node."""
+        return bool(self.inputs) and self.op not in ("reshape", "view")
+
+    @property
     def is_alias(self) -> bool:
         """Whether this node lives in its first input's memory."""
-        return self.op in ("reshape", "set_rows")
+        return self.op in ("reshape", "view", "set_rows")
 
     @property
     def owner(self) -> Tensor:
         """The node whose memory holds this one."""
         return self.inputs[0].owner if self.is_alias else self
 
-    def __add__(self, other: Tensor) -> Tensor:
-        return broadcast("add", self, other)
+    def read(self) -> np.ndarray:
+        """A constant's bytes, as uint8 `[..., bytes per row]`."""
+        assert self.reader
+        with self.reader(0, self.nbytes) as data:
+            return data.reshape(*self.shape[:-1], -1)
 
-    def __mul__(self, other: Tensor) -> Tensor:
-        return broadcast("mul", self, other)
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", reflected=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", reflected=True)
+    __getitem__ = _operator("view")
+    __array_ufunc__ = None  # so that NumPy leaves `array * tensor` to these
+
+    def __neg__(self) -> Tensor:
+        return self * -1
 
     def __repr__(self) -> str:
         return f"{self.name or self.op} {self.dtype}{list(self.shape)}"
 
 
-def constant(array: np.ndarray, dtype: str | None = None, *, name: str = "") -> Tensor:
+def constant(array: np.ndarray, dtype: str | None = None, *, name: str = "", layer: int | None = None) -> Tensor:
     """A leaf that is uploaded once. With a `dtype`, `array` is uint8 `[..., bytes per row]` in that format."""
-    dtype = dtype or _NUMPY_NAMES[array.dtype]
+    dtype = dtype or next(name for name, kind in NUMPY_TYPES.items() if kind == array.dtype)
     data = np.ascontiguousarray(array).view(np.uint8)
     block = quant.block_values(dtype)
     blocks, ragged = divmod(data.shape[-1], quant.storage_bytes(dtype, [block]))
     if ragged:
         raise ValueError(f"a row of {data.shape[-1]} bytes is not a whole number of {dtype} blocks")
-    return Tensor("constant", dtype, (*data.shape[:-1], blocks * block), name=name, data=data)
+
+    def reader(start: int, stop: int) -> AbstractContextManager[np.ndarray]:
+        return nullcontext(data.reshape(-1)[start:stop])
+
+    return Tensor("constant", dtype, (*data.shape[:-1], blocks * block), name=name, reader=reader, layer=layer)
 
 
-def state(dtype: str, shape: tuple[int, ...], *, name: str = "") -> Tensor:
-    """A leaf that keeps what `set_rows` wrote from step to step, for every Program. It starts out undefined."""
-    return Tensor("state", dtype, shape, name=name)
+def state(dtype: str, shape: tuple[int, ...], *, name: str = "", layer: int | None = None) -> Tensor:
+    """A leaf that keeps what was written to it from step to step, for every Program. It starts out undefined.
+
+    Without a layer, each device that reads it has its own copy, and makes the same writes.
+    """
+    return Tensor("state", dtype, shape, name=name, layer=layer)
 
 
 def placeholder(dtype: str, shape: tuple[int, ...], *, length: Tensor | None = None, name: str = "") -> Tensor:
     """A leaf that each step writes anew."""
     return Tensor("input", dtype, shape, length=length, name=name)
-
-
-def broadcast(op: str, x: Tensor, other: Tensor) -> Tensor:
-    """An element-wise op. `other` has the shape of `x` or of its last axes, and repeats along the rest."""
-    require_rows(op, x)
-    if other.dtype != "F32" or other.shape != x.shape[-len(other.shape) :]:
-        raise ValueError(f"{op}: {other} does not broadcast to {x}")
-    return Tensor(op, "F32", x.shape, (x, other), length=x.length)
-
-
-def require_rows(op: str, x: Tensor) -> None:
-    if x.dtype != "F32" or len(x.shape) < 2:
-        raise ValueError(f"{op} takes F32 rows, with at least two axes, not {x}")

@@ -2,7 +2,11 @@
 
 import numpy as np
 
-from gpullm.graph import Tensor, ops, placeholder, state
+from gpullm import quant
+from gpullm.errors import UnsupportedError
+from gpullm.graph import Tensor, placeholder, state
+from gpullm.graph.ops.attention import attend
+from gpullm.graph.ops.indexing import write_rows
 from gpullm.memory.sequences import Batch
 
 
@@ -14,13 +18,16 @@ class KeyValueCache:
         self._tensors: dict[str, Tensor] = {}
         self.table = state("I32", (table_size,), name="slot table")
 
-    @property
-    def bytes_per_token(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors.values()) // self._slots
-
-    def tensor(self, name: str, rows: Tensor) -> Tensor:
-        """The state that keeps rows like these."""
-        return self._tensors.setdefault(name, state(self._dtype, (self._slots, *rows.shape[1:]), name=name))
+    def tensor(self, kind: str, layer: int, rows: Tensor) -> Tensor:
+        """The state that keeps a layer's keys or values, which are rows like these."""
+        if rows.width % (block := quant.block_values(self._dtype)):
+            raise UnsupportedError(
+                f"a {self._dtype} cache needs heads that are a multiple of {block}, not {rows.width}"
+            )
+        name = f"{kind} {layer}"
+        return self._tensors.setdefault(
+            name, state(self._dtype, (self._slots, *rows.shape[1:]), name=name, layer=layer)
+        )
 
 
 class CachedStep:
@@ -35,13 +42,13 @@ class CachedStep:
         )
         self._spans = placeholder("I32", (tokens, 2), length=self._token_count, name="spans")
         self.output_rows = placeholder("I32", (outputs,), length=self._output_count, name="output_rows")
-        # The table stays on the device, and each step writes only its own entries.
-        self._table = ops.set_rows(cache.table, self._slots, self._table_indexes)
+        # The table stays on each device, and each step writes only its own entries.
+        self._table = write_rows(cache.table, self._slots, self._table_indexes)
 
     def attend(self, cache: int, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
-        keys = ops.set_rows(self._cache.tensor(f"keys {cache}", k), k, self._slots)
-        values = ops.set_rows(self._cache.tensor(f"values {cache}", v), v, self._slots)
-        return ops.flash_attn_ext(q, keys, values, self._table, self._spans, scale=scale)
+        keys = write_rows(self._cache.tensor("keys", cache, k), k, self._slots)
+        values = write_rows(self._cache.tensor("values", cache, v), v, self._slots)
+        return attend(q, keys, values, self._table, self._spans, scale=scale)
 
     def inputs(self, batch: Batch) -> dict[Tensor, np.ndarray]:
         return {

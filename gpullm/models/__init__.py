@@ -7,9 +7,9 @@ from gpullm.errors import ModelError
 from gpullm.files import GgufFile, Metadata
 from gpullm.models import architectures
 from gpullm.models.decoder import Decoder
-from gpullm.models.weights import Weights
+from gpullm.models.weights import EMBEDDING, Weights
 
-__all__ = ["Decoder", "load_model"]
+__all__ = ["EMBEDDING", "Decoder", "load_model"]
 
 
 def load_model(file: GgufFile, metadata: Metadata) -> Decoder:

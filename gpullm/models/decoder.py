@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 
 from gpullm.files import Metadata
 from gpullm.graph import Tensor, ops
-from gpullm.models.layers import Layer, Rope, Step, head_size
-from gpullm.models.weights import Weights
+from gpullm.models.layers import Layer, Step, head_size
+from gpullm.models.rope import Rope
+from gpullm.models.weights import EMBEDDING, Weights
 
 
 class Decoder(ABC):
@@ -33,14 +34,16 @@ class Decoder(ABC):
 
     def logits(self, step: Step) -> Tensor:
         """The graph of one step. Building it checks every tensor of the file against the metadata."""
-        embedding = self.weights.get("token_embd.weight", self.vocabulary, self.width)
+        is_tied, last = "output.weight" not in self.weights, self.layers
+        embedding = self.weights.get(
+            "token_embd.weight", self.vocabulary, self.width, layer=last if is_tied else EMBEDDING
+        )
         x = ops.get_rows(embedding, step.tokens)
         for index in range(self.layers):
             layer = Layer(self.metadata, self.architecture, self.weights, step, index)
             x = self.block(x, layer)
         x = ops.rms_norm(ops.get_rows(x, step.output_rows), epsilon=layer.epsilon)
-        x = x * self.weights.get("output_norm.weight", self.width)
-        is_tied = "output.weight" not in self.weights
-        output = embedding if is_tied else self.weights.get("output.weight", self.vocabulary, self.width)
+        x *= self.weights.get("output_norm.weight", self.width, layer=last)
+        logits = ops.mul_mat(embedding, x) if is_tied else self.weights.linear(x, "output", self.vocabulary, layer=last)
         self.weights.refuse_unused(self._skipped)
-        return ops.mul_mat(output, x)
+        return logits

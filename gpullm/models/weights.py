@@ -1,9 +1,15 @@
 """A file's tensors, as a model asks for them: by GGUF name and expected shape."""
 
+import re
+from functools import partial
+
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile
-from gpullm.graph import Tensor, constant
+from gpullm.graph import Tensor, constant, ops
 from gpullm.quant import FORMATS, decode
+
+EMBEDDING = -1
+"""The layer of the token embedding. Blocks count from zero, and the output's layer comes after the last."""
 
 
 class Weights:
@@ -16,8 +22,8 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._file.tensors
 
-    def get(self, name: str, *shape: int) -> Tensor:
-        """A matrix stays in its format. A vector is small, and is widened to F32."""
+    def get(self, name: str, *shape: int, layer: int | None = None) -> Tensor:
+        """A matrix stays in its format, and in the file until its upload. A vector is small, and is widened to F32."""
         if name not in self._leaves:
             if name not in self:
                 raise ModelError(f"the tensor {name} is missing")
@@ -26,16 +32,32 @@ class Weights:
                 raise ModelError(f"the tensor {name} is {list(entry.shape)}, but the metadata implies {list(shape)}")
             if entry.dtype not in FORMATS:
                 raise UnsupportedError(f"the tensor {name} is {entry.dtype}; the formats are {', '.join(FORMATS)}")
-            data = self._file.data(name).reshape(*shape[:-1], -1)
-            is_vector = len(shape) == 1
-            leaf = (
-                constant(decode(data, entry.dtype), name=name) if is_vector else constant(data, entry.dtype, name=name)
+            leaf = Tensor(
+                "constant", entry.dtype, shape, name=name, reader=partial(self._file.reading, name), layer=layer
             )
+            if len(shape) == 1:
+                leaf = constant(decode(leaf.read(), entry.dtype), name=name, layer=layer)
             self._leaves[name] = leaf
         return self._leaves[name]
+
+    def linear(self, x: Tensor, stem: str, outputs: int, *, layer: int) -> Tensor:
+        """With a scale and a bias if the file has them. NVFP4 and F8_E4M3 matrices come with a scale."""
+        y = ops.mul_mat(self.get(f"{stem}.weight", outputs, x.width, layer=layer), x)
+        if f"{stem}.scale" in self:
+            y *= self.get(f"{stem}.scale", 1, layer=layer)
+        return y + self.get(f"{stem}.bias", outputs, layer=layer) if f"{stem}.bias" in self else y
+
+    def experts(self, x: Tensor, ids: Tensor, stem: str, count: int, outputs: int, *, layer: int) -> Tensor:
+        """Each token through its chosen ones of `count` matrices."""
+        y = ops.mul_mat_id(self.get(f"{stem}.weight", count, outputs, x.width, layer=layer), x, ids)
+        if f"{stem}.scale" in self:
+            y *= ops.get_rows(ops.reshape(self.get(f"{stem}.scale", count, layer=layer), count, 1), ids)
+        return y
 
     def refuse_unused(self, skipped_prefixes: tuple[str, ...]) -> None:
         """A tensor that nothing asked for means that the file computes something that this model does not."""
         for name in self._file.tensors:
-            if name not in self._leaves and not name.startswith(skipped_prefixes):
+            # An input scale is for hardware that rounds activations to the weights' format, which nothing here does.
+            is_hint = re.sub(r"\.input_scale$", ".weight", name) in self._leaves
+            if name not in self._leaves and not is_hint and not name.startswith(skipped_prefixes):
                 raise UnsupportedError(f"the tensor {name!r} is not a part of this architecture as gpullm knows it")

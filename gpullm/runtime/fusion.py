@@ -1,34 +1,42 @@
-"""From a model's graph to one in which each node is a kernel of the back end."""
+"""From a model's graph to one in which each node is a kernel of a back end."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from gpullm.backends import Backend
 from gpullm.graph import Tensor, ordered, rewrite
+from gpullm.graph.ops.rows import repeats_along
 
 # A consumer, and the producer that absorbs it. The fused op takes the consumer's other operand as a last input.
 _FUSIONS = {("mul", "rms_norm"): "rms_norm_mul", ("add", "mul_mat"): "mul_mat_add"}
 
 
-def to_kernels(outputs: Sequence[Tensor], backend: Backend) -> list[Tensor]:
-    """Fuse, lower, and compute only once what lowering made twice. Gives the new outputs."""
+def fuse(outputs: Sequence[Tensor], is_supported: Callable[[Tensor], bool]) -> list[Tensor]:
+    """Gives the new outputs."""
     uses = Counter([*outputs, *(source for node in ordered(outputs) for source in node.inputs)])
 
-    def fuse(node: Tensor, original: Tensor) -> Tensor:
+    def fused(node: Tensor, original: Tensor) -> Tensor:
         sole_use = [uses[source] == 1 for source in original.inputs]
-        return next(filter(backend.supports, _fusions(node, sole_use)), node)
+        return next(filter(is_supported, _fusions(node, sole_use)), node)
 
+    return rewrite(outputs, fused)
+
+
+def lower(outputs: Sequence[Tensor], backend: Backend) -> list[Tensor]:
+    """Cut ops into the back end's kernels, and compute only once what that made twice. Gives the new outputs."""
     distinct: dict[Hashable, Tensor] = {}
 
     def share(node: Tensor, original: Tensor) -> Tensor:
-        return distinct.setdefault((node.op, node.dtype, node.shape, node.inputs, *node.options.items()), node)
+        key = node.op, node.dtype, node.shape, node.view, node.inputs, *map(repr, node.options.items())
+        return distinct.setdefault(key, node)
 
-    return rewrite(rewrite(rewrite(outputs, fuse), lambda node, original: backend.lower(node)), share)
+    return rewrite(rewrite(outputs, lambda node, original: backend.lower(node)), share)
 
 
 def _fusions(node: Tensor, sole_use: Sequence[bool]) -> Iterator[Tensor]:
     for side, producer in enumerate(node.inputs):
         fused = _FUSIONS.get((node.op, producer.op))
-        if fused and sole_use[side] and producer.shape == node.shape:
-            yield replace(producer, op=fused, inputs=(*producer.inputs, node.inputs[1 - side]))
+        is_alike = (producer.shape, producer.length) == (node.shape, node.length)
+        if fused and sole_use[side] and is_alike and repeats_along(other := node.inputs[1 - side], node):
+            yield replace(producer, op=fused, inputs=(*producer.inputs, other))

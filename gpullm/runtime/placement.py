@@ -1,81 +1,73 @@
-"""Where weights and caches live. They outlast Programs, and all the Programs of a model share them."""
+"""Which back end runs each node. There are three rules:
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+1. Each layer has a back end, for its weights and its cache. Its experts may be on the CPU instead.
+2. A node runs where its weight or cache lives. Any other is in the layer of its latest input.
+3. What that back end lacks runs on the CPU, with a warning.
+"""
 
-from gpullm.backends import ALIGNMENT, Backend, Buffer, BufferType
-from gpullm.backends.lowering import MATRIX_PRODUCTS
-from gpullm.errors import DeviceError, UnsupportedError
-from gpullm.graph import Tensor, ordered
-from gpullm.progress import Progress, track
-from gpullm.runtime.allocator import pack
+import logging
+from collections.abc import Collection, Mapping, Sequence
 
-_LOADING_THREADS = 4  # enough to keep up with a fast disk, with few tensors in flight
+from gpullm.backends import Backend
+from gpullm.errors import UnsupportedError
+from gpullm.graph import Tensor
+from gpullm.graph.ops.assembly import pieces
+from gpullm.runtime.residents import Residents
+
+logger = logging.getLogger(__name__)
 
 
 class Placement:
-    def __init__(self, backend: Backend, on_stored: Callable[[Tensor], None] = lambda leaf: None) -> None:
-        """`on_stored` hears of each constant whose own data is no longer needed."""
-        self.backend, self._on_stored = backend, on_stored
-        self._buffers: dict[tuple[Tensor, BufferType], Buffer] = {}
+    """It outlasts Programs: all those of a model share its `residents`."""
 
-    def find(self, node: Tensor, position: int) -> tuple[Buffer | None, BufferType]:
-        """Where a node finds one of its inputs. Only a constant or a state has its buffer here."""
-        resident = self._resident(node, position)
-        return self._buffers.get(resident), resident[1]
+    def __init__(
+        self,
+        main: Backend,
+        *,
+        cpu: Backend | None = None,
+        layers: Mapping[int, Backend] | None = None,
+        cpu_experts: Collection[int] = (),
+        locks_weights: bool = False,
+    ) -> None:
+        """`main` takes whatever has no layer, or one that `layers` does not name."""
+        self._main, self._cpu, self._layers, self._cpu_experts = main, cpu or main, layers or {}, cpu_experts
+        self.residents = Residents(locks_weights)
+        self._warned: set[str] = set()
 
-    def check(self, outputs: Sequence[Tensor]) -> None:
-        """Refuse a graph with a node that has nowhere to run."""
-        for node in ordered(outputs):
-            if node.inputs and node.op != "reshape" and not self.backend.supports(node):
-                operands = ", ".join(map(repr, node.inputs))
-                raise UnsupportedError(f"{self.backend.name} cannot run {node.op} on {operands}")
+    def may_fuse(self, node: Tensor) -> bool:
+        return all(backend.supports(node) for backend in {self._main, *self._layers.values()})
 
-    def constant_bytes(self, outputs: Sequence[Tensor]) -> int:
-        """What `place` would allocate for a graph's constants."""
-        return sum(buffer_type.size(leaf) for leaf, buffer_type in self._missing(outputs) if leaf.op == "constant")
+    def sites(self, nodes: Sequence[Tensor]) -> dict[Tensor, Backend]:
+        """For nodes in the order of `ordered`. Refuses a graph with a node that has nowhere to run."""
+        rank = {node: index for index, node in enumerate(nodes)}
+        layers: dict[Tensor, int | None] = {}
+        among_cpu_experts: set[Tensor] = set()
+        sites: dict[Tensor, Backend] = {}
+        for node in nodes:
+            own = [leaf.layer for leaf in (node, *(x.owner for x in node.inputs)) if leaf.layer is not None]
+            latest = max((x for x in node.inputs if layers[x] is not None), key=rank.__getitem__, default=None)
+            layer = layers[node] = own[0] if own else layers[latest] if latest else None
+            # What lies between two products with experts stays with them, and saves two transfers.
+            is_between = node.inputs and among_cpu_experts.issuperset(node.inputs)
+            if is_between or (node.op == "mul_mat_id" and layer in self._cpu_experts):
+                among_cpu_experts.add(node)
+                sites[node] = self._cpu
+            else:
+                sites[node] = self._able(node, self._main if layer is None else self._layers.get(layer, self._main))
+        return sites
 
-    def place(self, outputs: Sequence[Tensor], progress: Progress) -> None:
-        """Give memory to each constant and state of a graph that has none yet, and upload the constants."""
-        missing = self._missing(outputs)
-        buffers: dict[tuple[Tensor, BufferType], Buffer] = {}
-        for buffer_type in dict.fromkeys(buffer_type for _, buffer_type in missing):
-            residents = [resident for resident in missing if resident[1] is buffer_type]
-            sizes = [buffer_type.size(leaf) for leaf, _ in residents]
-            buffers.update(zip(residents, allocate_together(buffer_type, sizes), strict=True))
-
-        def store(leaf: Tensor, buffer_type: BufferType) -> None:
-            buffer_type.store(leaf, buffers[leaf, buffer_type])
-            self._on_stored(leaf)
-
-        pool = ThreadPoolExecutor(_LOADING_THREADS)
-        try:
-            uploads = [pool.submit(store, *resident) for resident in missing if resident[0].op == "constant"]
-            for upload in track(uploads, "Loading weights", progress):
-                upload.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
-        self._buffers.update(buffers)
-
-    def close(self) -> None:
-        self._buffers.clear()
-
-    def _missing(self, outputs: Sequence[Tensor]) -> list[tuple[Tensor, BufferType]]:
-        used = (self._resident(node, position) for node in ordered(outputs) for position in range(len(node.inputs)))
-        return [key for key in dict.fromkeys(used) if key[0].op in ("constant", "state") and key not in self._buffers]
-
-    def _resident(self, node: Tensor, position: int) -> tuple[Tensor, BufferType]:
-        source = node.inputs[position]
-        is_matrix = position == 0 and source.op == "constant" and node.op in (*MATRIX_PRODUCTS, "get_rows")
-        return source.owner, self.backend.matrix_buffer_type if is_matrix else self.backend.buffer_type
+    def _able(self, node: Tensor, wanted: Backend) -> Backend:
+        if not node.is_computed or _supports(wanted, node):
+            return wanted
+        lack = f"{wanted.name} cannot run {node.op} to {node.dtype} on {', '.join(map(repr, node.inputs))}"
+        has_cache = any(x.owner.op == "state" and x.owner.layer is not None for x in node.inputs)
+        if has_cache or not _supports(self._cpu, node):  # a cache is too large to cross at each step
+            raise UnsupportedError(lack)
+        if (kind := f"{wanted.name} {node.op} {node.dtype}") not in self._warned:
+            self._warned.add(kind)
+            logger.warning("%s, so the CPU does", lack)
+        return self._cpu
 
 
-def allocate_together(buffer_type: BufferType, sizes: Sequence[int]) -> list[Buffer]:
-    """The parts of one allocation. One is quicker than many, and lets the host use huge pages."""
-    offsets, total = pack(sizes, ALIGNMENT)
-    try:
-        whole = buffer_type.memory.allocate(total)
-    except MemoryError:
-        free = buffer_type.memory.free_bytes()
-        raise DeviceError(f"{buffer_type.name} has {free >> 20} MiB free, and {total >> 20} MiB are needed") from None
-    return [whole[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
+def _supports(backend: Backend, node: Tensor) -> bool:
+    return all(map(backend.supports, pieces(node) if node.op == "paste" else [node]))

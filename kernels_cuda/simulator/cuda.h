@@ -14,11 +14,20 @@
 #define gridDim (simulator_place().grid_size)
 #define __syncthreads simulator_synchronize
 
-#define expf __builtin_expf
 #define __expf __builtin_expf
+#define cosf __builtin_cosf
+#define erfcf __builtin_erfcf
+#define expf __builtin_expf
+#define expm1f __builtin_expm1f
+#define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
+#define log1pf __builtin_log1pf
+#define logf __builtin_logf
 #define sincosf __builtin_sincosf
+#define sinf __builtin_sinf
+#define sqrtf __builtin_sqrtf
+#define tanhf __builtin_tanhf
 
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
@@ -29,6 +38,9 @@ inline float rsqrtf(float value) { return 1.0f / __builtin_sqrtf(value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline int __float2int_rn(float value) { return value == value ? (int)__builtin_nearbyintf(value) : 0; }
+
+// Only one fiber runs at a time.
+inline int atomicAdd(int* address, int amount) { return (*address += amount) - amount; }
 
 inline int __dp4a(int first, int second, int total) {
     for (int shift = 0; shift < 32; shift += 8) total += (signed char)(first >> shift) * (signed char)(second >> shift);

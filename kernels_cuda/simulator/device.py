@@ -33,6 +33,9 @@ class SimulatedGpu:
         self._allocations: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
         self._captured: list[Launch] | None = None
 
+    def total_bytes(self) -> int:
+        return CAPACITY
+
     def free_bytes(self) -> int:
         return CAPACITY - sum(allocation.nbytes for allocation in list(self._allocations.values()))
 
@@ -53,10 +56,13 @@ class SimulatedGpu:
         yield host
         buffer.numpy()[:] = host
 
-    def read(self, buffer: torch.Tensor) -> np.ndarray:
+    @contextmanager
+    def reading(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
         self._refuse_during_capture("a read by the host")
         self._require_own(buffer, "a read by the host")
-        return buffer.numpy().copy()
+        host = buffer.numpy().copy()
+        yield host
+        host[:] = POISON  # on a GPU, the next transfer may use it
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()

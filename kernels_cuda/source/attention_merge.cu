@@ -13,7 +13,8 @@ extern "C" __global__ void attention_merge(
         const float peak = lane < splits ? parts[lane * (size + 2) + size] : minus_infinity();
         const float sum = lane < splits ? parts[lane * (size + 2) + size + 1] : 0.0f;
         const float weight = __expf(peak - reduce_lanes<WARP>(peak, Largest()));
-        weights[lane] = weight / reduce_lanes<WARP>(weight * sum, Sum());
+        const float total = reduce_lanes<WARP>(weight * sum, Sum());
+        weights[lane] = total == 0.0f ? 0.0f : weight / total;  // a token that sees no key gets zeros
         // The splits without keys are the last ones, and their values were never written.
         const int last = reduce_lanes<WARP>(sum != 0.0f ? lane : 0, Largest());
         if (lane == 0) used = last + 1;

@@ -27,6 +27,7 @@ __device__ __forceinline__ float widen(float value) { return value; }
 __device__ __forceinline__ float widen(Half value) { return half_bits_to_float(value.bits); }
 __device__ __forceinline__ float widen(BFloat value) { return __uint_as_float((unsigned)value.bits << 16); }
 
+__device__ __forceinline__ void narrow(unsigned char& target, int value) { target = value; }
 __device__ __forceinline__ void narrow(int& target, int value) { target = value; }
 __device__ __forceinline__ void narrow(float& target, float value) { target = value; }
 __device__ __forceinline__ void narrow(Half& target, float value) { target.bits = float_to_half_bits(value); }
@@ -39,7 +40,7 @@ __device__ __forceinline__ void narrow(BFloat& target, float value) {
 __device__ __forceinline__ int magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
 
 struct Sum {
-    __device__ float operator()(float first, float second) const { return first + second; }
+    template <class Value> __device__ Value operator()(Value first, Value second) const { return first + second; }
 };
 
 struct Largest {

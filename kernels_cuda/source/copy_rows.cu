@@ -1,11 +1,14 @@
-// cpy, set_rows, and get_rows of a plain tensor. Grid: rows, then runs of columns.
-// Defined by the launcher: the types SOURCE and TARGET, and whether the kernel GATHERS or SCATTERS.
+// Gathers or scatters rows. Grid: rows, then runs of columns.
+//
+// Each leading entry has `inner` indexes. After each `run` of them, they count from `batch_rows` further on.
+// Defined by the launcher: the types SOURCE and TARGET, and whether the kernel SCATTERS.
 #include "common.cuh"
 
 extern "C" __global__ void copy_rows(
-    TARGET* target, const SOURCE* source, const int* indexes, const int* length, int width) {
+    TARGET* target, const SOURCE* source, const int* indexes, const int* length, int inner, int run, int batch_rows,
+    int width) {
     const int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
-    if (row >= *length || column >= width) return;
-    const long long source_row = GATHERS ? indexes[row] : row, target_row = SCATTERS ? indexes[row] : row;
-    narrow(target[target_row * width + column], widen(source[source_row * width + column]));
+    if (row >= *length * inner || column >= width) return;
+    const long long chosen = indexes[row] + (long long)(row / run) * batch_rows;
+    narrow(target[(SCATTERS ? chosen : row) * width + column], widen(source[(SCATTERS ? row : chosen) * width + column]));
 }

@@ -1,15 +1,80 @@
-// `x` is [*length * inner, width], and `other` has `period` rows that repeat. Grid: rows, then runs of columns.
-// Defined by the launcher: COMBINE, which names one of the functions below.
+// Each value by itself, over operands with any strides. One thread to a value of the result.
+//
+// An Axes starts with the last axis. After the eighth come an operand's offset, or the values in one leading entry.
+// Defined by the launcher: the types SOURCE and TARGET, and FUNCTION, which names one of those below.
 #include "common.cuh"
 
-__device__ __forceinline__ float add(float x, float other) { return x + other; }
-__device__ __forceinline__ float mul(float x, float other) { return x * other; }
-__device__ __forceinline__ float swiglu(float gate, float up) { return gate / (1.0f + expf(-gate)) * up; }
+constexpr int MAX_AXES = 8;
+
+struct Axes {
+    long long of[MAX_AXES], last;
+};
+
+namespace op {
+
+__device__ __forceinline__ float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
+__device__ __forceinline__ float between(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+
+#define DEFINE(name, expression) \
+    template <class Value> __device__ __forceinline__ float name(Value x, Value y, float first, float second) { \
+        return expression; \
+    }
+
+DEFINE(cpy, x)
+DEFINE(add, x + y)
+DEFINE(sub, x - y)
+DEFINE(mul, x * y)
+DEFINE(div, x / y)
+DEFINE(equal, x == y)
+DEFINE(hide, y > 0.0f ? minus_infinity() : x)
+DEFINE(scale, x * first + second)
+DEFINE(clamp, between(x, first, second))
+DEFINE(abs, fabsf(x))
+DEFINE(neg, -x)
+DEFINE(sgn, (x > 0.0f) - (x < 0.0f))
+DEFINE(step, x > 0.0f)
+DEFINE(sqr, x * x)
+DEFINE(sqrt, sqrtf(x))
+DEFINE(exp, expf(x))
+DEFINE(log, logf(x))
+DEFINE(sin, sinf(x))
+DEFINE(cos, cosf(x))
+DEFINE(tanh, tanhf(x))
+DEFINE(relu, x < 0.0f ? 0.0f : x)
+DEFINE(leaky_relu, x < 0.0f ? x * first : x)
+DEFINE(elu, x < 0.0f ? expm1f(x) : x)
+DEFINE(sigmoid, logistic(x))
+DEFINE(silu, x * logistic(x))
+DEFINE(gelu, x * logistic(1.5957691216f * x * (1.0f + 0.044715f * x * x)))  // the factor is the root of 8 / pi
+DEFINE(gelu_erf, 0.5f * x * erfcf(-0.7071067812f * x))
+DEFINE(gelu_quick, x * logistic(1.702f * x))
+DEFINE(hardsigmoid, between((x + 3.0f) / 6.0f, 0.0f, 1.0f))
+DEFINE(hardswish, x * hardsigmoid(x, y, first, second))
+DEFINE(softplus, relu(x, y, first, second) + log1pf(expf(-fabsf(x))))
+DEFINE(reglu, relu(x, y, first, second) * y)
+DEFINE(swiglu, silu(x, y, first, second) * y)
+DEFINE(geglu, gelu(x, y, first, second) * y)
+DEFINE(geglu_erf, gelu_erf(x, y, first, second) * y)
+DEFINE(geglu_quick, gelu_quick(x, y, first, second) * y)
+DEFINE(swiglu_oai, (x = x > second ? second : x, x * logistic(first * x) * (between(y, -second, second) + 1.0f)))
+
+}  // namespace op
 
 extern "C" __global__ void elementwise(
-    float* output, const float* x, const float* other, int period, const int* length, int inner, int width) {
-    const int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
-    if (row >= *length * inner || column >= width) return;
-    const long long at = (long long)row * width + column;
-    output[at] = COMBINE(x[at], other[(long long)(row % period) * width + column]);
+    TARGET* output, const SOURCE* x, const SOURCE* y, const int* length, int axes, Axes sizes, Axes output_strides,
+    Axes x_strides, Axes y_strides, float first, float second) {
+    unsigned long long rest = (unsigned long long)blockIdx.x * blockDim.x + threadIdx.x;
+    if (rest >= *length * sizes.last) return;
+    long long output_at = output_strides.last, x_at = x_strides.last, y_at = y_strides.last;
+#pragma unroll
+    for (int axis = 0; axis < MAX_AXES; axis++) {
+        const bool is_first = axis == axes - 1;  // dense operands have only this one, and so divide nothing
+        const long long outer = is_first ? 0 : rest / sizes.of[axis], index = rest - outer * sizes.of[axis];
+        output_at += index * output_strides.of[axis];
+        x_at += index * x_strides.of[axis];
+        y_at += index * y_strides.of[axis];
+        if (is_first) break;
+        rest = outer;
+    }
+    narrow(output[output_at], op::FUNCTION(widen(x[x_at]), widen(y[y_at]), first, second));
 }

@@ -1,4 +1,6 @@
-// A repacked matrix times a few tokens. Grid: tokens, then tiles, so that tokens meet a tile while it is in L2.
+// A repacked matrix times a few tokens. Grid: pairs, then tiles, so that tokens meet a tile while it is in L2.
+// A pair is a token with one of the `used` experts that `ids` names, or with the one matrix if `used` is zero. It has
+// a row of the output, and `sharing` pairs have the same row of `x`.
 // A block's threads are the tile's 16 rows, times STRIPES interleaved shares of the row's blocks.
 //
 // `x` is records for a format with codes, and float32 rows for a float format. `residual` has `period` rows (none,
@@ -57,10 +59,12 @@ __device__ __forceinline__ float block_product(
 // Asking for just two resident blocks lets the compiler spend registers on early loads, which it otherwise puts off.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) mat_vec(
     float* output, const float* residual, int period, const unsigned char* __restrict__ matrix,
-    const unsigned char* __restrict__ x, const int* length, int rows, int columns, int blocks) {
+    const unsigned char* __restrict__ x, const int* length, int rows, int columns, int blocks, const int* ids,
+    int used, int sharing) {
     __shared__ float partial[STRIPES][TILE_ROWS];
-    const int token = blockIdx.x, tile = blockIdx.y, row = threadIdx.x % TILE_ROWS, stripe = threadIdx.x / TILE_ROWS;
-    if (token >= *length) return;
+    const int pair = blockIdx.x, row = threadIdx.x % TILE_ROWS, stripe = threadIdx.x / TILE_ROWS;
+    if (pair >= *length * max(used, 1)) return;
+    const int tile = (used ? ids[pair] * gridDim.y : 0) + blockIdx.y, token = used ? pair / sharing : pair;
 
     float total = 0.0f;
     for (int first = stripe; first < blocks; first += IN_FLIGHT * STRIPES) {
@@ -80,10 +84,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mat_vec(
     partial[stripe][row] = total;
     __syncthreads();
 
-    const int output_row = tile * TILE_ROWS + row;
+    const int output_row = blockIdx.y * TILE_ROWS + row;
     if (stripe > 0 || output_row >= rows) return;
 #pragma unroll
     for (int other = 1; other < STRIPES; other++) total += partial[other][row];
-    if (period) total += residual[(long long)min(token, period - 1) * rows + output_row];
-    output[(long long)token * rows + output_row] = total;
+    if (period) total += residual[(long long)min(pair, period - 1) * rows + output_row];
+    output[(long long)pair * rows + output_row] = total;
 }

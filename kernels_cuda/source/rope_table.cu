@@ -2,9 +2,11 @@
 #include "common.cuh"
 
 extern "C" __global__ void rope_table(
-    float* table, const int* positions, const float* frequencies, const int* length, int pairs) {
+    float* table, const int* positions, const float* frequencies, const int* length, int pairs, float magnitude) {
     const int token = blockIdx.x, pair = blockIdx.y * blockDim.x + threadIdx.x;
     if (token >= *length || pair >= pairs) return;
-    float* cosine = table + 2LL * token * pairs + pair;
-    sincosf(positions[token] * frequencies[pair], cosine + pairs, cosine);
+    float sine, cosine;
+    sincosf(positions[token] * frequencies[pair], &sine, &cosine);
+    table[2LL * token * pairs + pair] = cosine * magnitude;
+    table[(2LL * token + 1) * pairs + pair] = sine * magnitude;
 }

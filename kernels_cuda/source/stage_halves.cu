@@ -1,4 +1,4 @@
-// Float32 activations to what mmq reads. One block to a token, whose row of `stride` halves becomes:
+// Float32 activations to what mmq reads. One block to a row, `inner` to a token, whose `stride` halves become:
 //
 //     | `padded` halves, in the order in which mmq decodes weights | one float32 scale | unused |
 //
@@ -7,10 +7,10 @@
 #include "common.cuh"
 
 extern "C" __global__ void stage_halves(
-    Half* output, const float* x, const int* length, int columns, int padded, int stride, int slices) {
+    Half* output, const float* x, const int* length, int inner, int columns, int padded, int stride, int slices) {
     __shared__ int partial[WARP];
     const int token = blockIdx.x;
-    if (token >= *length) return;
+    if (token >= *length * inner) return;
     x += (long long)token * columns;
     output += (long long)token * stride;
 

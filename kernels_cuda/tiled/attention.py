@@ -2,16 +2,20 @@
 
 The tile may hold the ends of several sequences, whose spans lie far apart in the table. So it walks the runs that any
 of its tokens sees, and within a run masks each token to its own span.
+
+For a quantized cache, `decode(blocks, mask)` is generated for the format. `blocks` points at `[keys, blocks]`, and it
+gives their 32 values as float32, spread over five last axes of two.
 """
 
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in powers of two
+
 
 @triton.jit
-def _load_halves(pointers: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _halves(loaded: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """A tile as float16, and the factor by which it had to shrink so as not to overflow."""
-    loaded = tl.load(pointers, mask, other=0)
     if loaded.dtype == tl.float16:
         return loaded, 1.0
     else:
@@ -19,6 +23,26 @@ def _load_halves(pointers: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.te
             loaded = (loaded.to(tl.int32) << 16).to(tl.float32, bitcast=True)
         factor = tl.maximum(tl.max(tl.abs(loaded)) / 32768, 1.0)
         return (loaded * (1 / factor)).to(tl.float16), factor
+
+
+@triton.jit
+def _load_heads(
+    cache: tl.tensor,
+    heads: tl.tensor,
+    in_use: tl.tensor,
+    decode: tl.constexpr,
+    BLOCK_BYTES: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    if decode is None:
+        columns = tl.arange(0, PADDED)[None, :]
+        loaded = tl.load(cache + heads[:, None] * SIZE + columns, in_use[:, None] & (columns < SIZE), other=0)
+    else:
+        blocks = tl.arange(0, PADDED // 32)[None, :]
+        pointers = cache + (heads[:, None] * (SIZE // 32) + blocks) * BLOCK_BYTES
+        loaded = tl.reshape(decode(pointers, in_use[:, None] & (blocks < SIZE // 32)), (heads.shape[0], PADDED))
+    return _halves(loaded)
 
 
 @triton.jit
@@ -31,6 +55,16 @@ def kernel(
     spans: tl.tensor,
     length: tl.tensor,
     scale: tl.float32,
+    softcap: tl.float32,
+    sinks: tl.tensor,
+    bias: tl.tensor,
+    bias_heads: tl.int32,
+    bias_width: tl.int32,
+    decode: tl.constexpr,
+    BLOCK_BYTES: tl.constexpr,
+    CAPPED: tl.constexpr,
+    SINKS: tl.constexpr,
+    BIASED: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -47,12 +81,13 @@ def kernel(
         starts = tl.load(spans + 2 * tokens, in_use, other=0)
         stops = tl.load(spans + 2 * tokens + 1, in_use, other=0)
         offsets = ((tokens.to(tl.int64) * HEADS + head) * SIZE)[:, None] + columns[None, :]
-        queries, query_factor = _load_halves(q + offsets, in_use[:, None] & in_head)
-        score_factor = query_factor * scale * 1.4426950408889634  # in powers of two
-        key_columns = head // (HEADS // KEY_HEADS) * SIZE + columns[None, :]
+        queries, query_factor = _halves(tl.load(q + offsets, in_use[:, None] & in_head, other=0))
+        score_factor = query_factor * scale * LOG2_E
 
         peaks = tl.full((TOKENS,), -1e30, tl.float32)  # finite, since the difference of two infinities is NaN
         sums = tl.zeros((TOKENS,), tl.float32)
+        if SINKS:
+            peaks, sums = tl.maximum(peaks, tl.load(sinks + head) * LOG2_E), sums + 1
         totals = tl.zeros((TOKENS, PADDED), tl.float32)
         end = tl.max(stops)
         run_stop = end * 0
@@ -62,17 +97,22 @@ def kernel(
             for first_key in range(run_start, run_stop, KEYS):
                 indexes = first_key + tl.arange(0, KEYS)
                 in_run = indexes < run_stop
-                slots = tl.load(table + indexes, in_run, other=0).to(tl.int64)
-                rows, mask = (slots * (KEY_HEADS * SIZE))[:, None] + key_columns, in_run[:, None] & in_head
-                key_tile, key_factor = _load_halves(keys + rows, mask)
+                rows = tl.load(table + indexes, in_run, other=0).to(tl.int64) * KEY_HEADS + head // (HEADS // KEY_HEADS)
+                key_tile, key_factor = _load_heads(keys, rows, in_run, decode, BLOCK_BYTES, SIZE, PADDED)
                 scores = tl.dot(queries, tl.trans(key_tile)) * (score_factor * key_factor)
                 sees = (starts[:, None] <= indexes[None, :]) & (indexes[None, :] < tl.minimum(stops, run_stop)[:, None])
+                if CAPPED:  # tanh(x) is 2 * sigmoid(2 * x) - 1
+                    scores = softcap * LOG2_E * (2 / (1 + tl.exp2(scores * (-2 / softcap))) - 1)
+                if BIASED:
+                    bias_rows = (tokens.to(tl.int64) * bias_heads + head % bias_heads) * bias_width - starts
+                    scores += tl.load(bias + bias_rows[:, None] + indexes[None, :], sees, other=0) * LOG2_E
                 scores = tl.where(sees, scores, float("-inf"))
 
                 new_peaks = tl.maximum(peaks, tl.max(scores, axis=1))
                 fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
                 peaks, sums = new_peaks, sums * fade + tl.sum(weights, axis=1)
-                value_tile, value_factor = _load_halves(values + rows, mask)
+                value_tile, value_factor = _load_heads(values, rows, in_run, decode, BLOCK_BYTES, SIZE, PADDED)
                 totals = tl.dot(weights.to(tl.float16), value_tile, totals * (fade / value_factor)[:, None])
                 totals *= value_factor
-        tl.store(output + offsets, totals / tl.where(in_use, sums, 1.0)[:, None], in_use[:, None] & in_head)
+        # A token that sees no key gets zeros.
+        tl.store(output + offsets, totals / tl.where(sums == 0, 1.0, sums)[:, None], in_use[:, None] & in_head)

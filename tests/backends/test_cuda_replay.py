@@ -21,7 +21,7 @@ def test_replay_equals_launching_one_by_one(path):
     results = []
     for captures in (True, False):
         with LLM(path, device="cuda") as llm, llm.sequence() as sequence:
-            llm._engine._backend.captures = captures
+            llm._engine.devices.chosen[0].captures = captures
             chunks = np.split(np.arange(21), np.cumsum([1, 5, 1, 2, 9]))
             results.append(np.concatenate([sequence.append(chunk) for chunk in chunks]))
     assert np.isfinite(results[0]).all()
@@ -31,7 +31,7 @@ def test_replay_equals_launching_one_by_one(path):
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="only the simulator counts launches")
 def test_a_decode_step_is_one_replay_and_allocates_nothing(path):
     with LLM(path, device="cuda") as llm, llm.sequence() as sequence:
-        device = llm._engine._backend.device
+        device = llm._engine.devices.chosen[0].device
         sequence.append([5])
         launched, free = device.launched, device.free_bytes()
         for token in range(3):

@@ -1,44 +1,66 @@
 import numpy as np
 import pytest
 
+from bench.synthetic import dequantize
+from gpullm import ops, quant
 from gpullm.backends import open_backend
-from gpullm.errors import UnsupportedError
-from gpullm.graph import constant, ops, placeholder
-from gpullm.runtime import Placement, Program
+from gpullm.graph import constant
+from tests.backends.guards import compute_guarded
 from tests.backends.op_cases import CASES, Maker
 from tests.comparing import compute, relative_error
 
+REPEATED = [name for name, case in CASES.items() if case.is_repeated]
 
-def build(name):
+
+def build(name, is_strided=False):
     case = CASES[name]
-    make = Maker(case.tokens, case.capacity)
+    make = Maker(case.tokens, case.capacity, is_strided)
     output, expected = case.build(make)
-    return case, output, make.inputs, expected.double().numpy()
+    return output, make.inputs, expected.double().numpy()
+
+
+def tolerance(name, device):
+    case = CASES[name]
+    return case.cuda_tolerance if device == "cuda" and case.cuda_tolerance else case.tolerance
+
+
+@pytest.mark.parametrize("is_strided", [False, True], ids=["dense", "strided"])
+@pytest.mark.parametrize("name", CASES)
+def test_the_reference_agrees_with_torch(name, is_strided):
+    output, inputs, expected = build(name, is_strided)
+    assert relative_error(compute(output, inputs=inputs), expected) <= min(CASES[name].tolerance, 1e-6)
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_reference_agrees_with_torch(name):
-    case, output, inputs, expected = build(name)
-    assert relative_error(compute(output, inputs=inputs), expected) <= min(case.tolerance, 1e-6)
+def test_a_device_agrees_with_the_reference_between_guard_bytes(name, backend, device):
+    output, inputs, _ = build(name)
+    actual, expected = compute_guarded(output, backend, inputs), compute(output, inputs=inputs)
+    assert actual.dtype == expected.dtype
+    assert relative_error(actual, expected) <= tolerance(name, device)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_device_agrees_with_torch(name, backend, device):
-    case, output, inputs, expected = build(name)
-    tolerance = case.cuda_tolerance if device == "cuda" and case.cuda_tolerance else case.tolerance
-    assert relative_error(compute(output, backend, inputs), expected) <= tolerance
+@pytest.mark.parametrize("name", REPEATED)
+def test_a_device_agrees_with_torch_on_strided_inputs(name, backend, device):
+    output, inputs, expected = build(name, is_strided=True)
+    assert relative_error(compute(output, backend, inputs), expected) <= tolerance(name, device)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.tokens < case.capacity])
-def test_entries_that_are_not_in_use_are_not_written(name, backend):
-    """With no entry in use, a kernel must write nothing at all. That also guards against stores past a tensor's end."""
-    _, output, inputs, _ = build(name)
-    program = Program([output], Placement(backend))
-    memory, result = backend.buffer_type.memory, program.calls[-1].output.memory
-    with memory.writing(result) as host:
-        host[:] = 0xA5
-    program.run({tensor: values[:0] if tensor.length else values * 0 for tensor, values in inputs.items()})
-    assert (memory.read(result) == 0xA5).all()
+@pytest.mark.parametrize("name", [name for name in REPEATED if CASES[name].tokens < CASES[name].capacity])
+def test_nothing_is_written_when_no_entry_is_in_use(name, backend):
+    output, inputs, _ = build(name)
+    nothing = {tensor: values[:0] if tensor.length else values * 0 for tensor, values in inputs.items()}
+    assert len(compute_guarded(output, backend, nothing)) == (0 if output.length else output.shape[0])
+
+
+@pytest.mark.parametrize("dtype", quant.FORMATS)
+def test_any_bytes_decode_exactly(dtype, backend):
+    """These scales are huge, subnormal, infinite and NaN too."""
+    data = np.random.default_rng(0).integers(0, 256, (37, quant.storage_bytes(dtype, [2048])), np.uint8)
+    matrix = constant(data, dtype)
+    with np.errstate(all="ignore"):
+        expected = dequantize(data, dtype)
+    for decoded in (ops.cpy(matrix, "F32"), ops.get_rows(matrix, ops.constant(np.arange(37)))):
+        assert np.array_equal(compute(decoded, backend), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("capacity", [1, 16])
@@ -48,28 +70,10 @@ def test_a_nan_is_not_lost_in_quantizing(backend, capacity):
     assert np.isnan(compute(ops.mul_mat(make.matrix("Q8_0", 5, 64)[0], x), backend, make.inputs)).all()
 
 
-def test_an_op_that_the_device_lacks_is_refused_before_anything_runs(backend):
-    x = placeholder("F32", (2, 32))
-    with pytest.raises(UnsupportedError, match=r"cannot run mul_mat on input F32\[2, 32\]"):
-        Program([ops.mul_mat(x, x)], Placement(backend))
-
-
-@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("attention-F16", "mul_mat-Q4_0"))])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name.startswith(("attention-F16", "mul_mat-Q4_0", "mul_mat_id-Q4_0"))]
+)
 def test_the_number_of_threads_does_not_change_one_bit(name):
-    _, output, inputs, _ = build(name)
+    output, inputs, _ = build(name)
     one, many = (compute(output, open_backend("cpu", threads=threads), inputs) for threads in (1, 7))
     assert np.array_equal(one, many)
-
-
-def test_shape_rules_name_the_op():
-    x, wide = constant(np.zeros((2, 32), np.float32)), constant(np.zeros((2, 64), np.float32))
-    for op, mistake in {
-        "add": lambda: x + wide,
-        "mul_mat": lambda: ops.mul_mat(wide, x),
-        "get_rows": lambda: ops.get_rows(x, x),
-        "set_rows": lambda: ops.set_rows(x, x, constant(np.zeros(2, np.int32))),
-        "reshape": lambda: ops.reshape(x, 5, 7),
-        "cpy": lambda: ops.cpy(x, "Q4_0"),
-    }.items():
-        with pytest.raises(ValueError, match=f"^{op}"):
-            mistake()

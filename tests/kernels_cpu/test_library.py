@@ -24,7 +24,7 @@ def add_in_new_process(cache):
 
 def test_a_damaged_cache_is_mended(tmp_path):
     add_in_new_process(tmp_path)
-    (file,) = tmp_path.rglob("rows.*")
+    (file,) = tmp_path.rglob("elementwise.*")
     file.write_bytes(file.read_bytes()[:-200])
     size = file.stat().st_size
     add_in_new_process(tmp_path)
@@ -40,7 +40,7 @@ AVX2 = "+avx,+avx2,+fma,+f16c"
 MAT_VEC = """
 from gpullm.quant import FORMATS
 from kernels_cpu.compiler import Kernel, compile_kernel, current_target
-types = ("float32", "float32", "int", "uint8", "uint8", "int32", "int", "int")
+types = ("float32", "float32", "int", "uint8", "uint8", "int32", "int", "int", "int32", "int", "int")
 module = compile_kernel(Kernel("matrix_integer.mat_vec", types, (FORMATS["Q4_0"].recipe,)))
 print(current_target().machine().emit_assembly(module))
 """
@@ -61,7 +61,7 @@ def test_a_block_is_unrolled_and_summed_in_16_bits(cpu, features):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, all the other tests run the portable code")
 def test_the_op_table_passes_with_the_portable_code():
     """`generic` is x86-64 as it first was: no AVX, no FMA and no conversion of halves."""
-    table = "tests/backends/test_ops.py::test_device_agrees_with_torch"
+    table = "tests/backends/test_ops.py::test_a_device_agrees_with_torch_on_strided_inputs"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not cuda", table]
     result = subprocess.run(
         command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True, check=False

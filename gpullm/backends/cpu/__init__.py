@@ -1,0 +1,74 @@
+"""The CPU back end: binds each node to a kernel of `kernels_cpu`, and runs them all on a thread team."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from gpullm.backends import lowering
+from gpullm.backends.buffers import HOST, BufferType
+from gpullm.backends.cpu import attention, products, rows
+from gpullm.backends.protocol import Call
+from gpullm.graph import Tensor
+from gpullm.graph.ops.elementwise import ELEMENTWISE
+from gpullm.progress import Progress, track
+from gpullm.storage import kernel_cache
+from kernels_cpu import sizes
+from kernels_cpu.library import Library
+from kernels_cpu.team import SCHEDULER_KERNELS, Launch, Team
+
+_LAUNCHERS: dict[str, Callable[..., Launch]] = {
+    **dict.fromkeys(ELEMENTWISE, rows.elementwise),
+    **dict.fromkeys(lowering.NORMS, rows.normalize),
+    **dict.fromkeys(lowering.MATRIX_PRODUCTS, products.mul_mat),
+    "decode": rows.decode,
+    "gather": partial(rows.indexed, False),
+    "set_rows": lambda threads, output, target, *others, **options: rows.indexed(
+        True, threads, target, *others, **options
+    ),
+    "soft_max": rows.soft_max,
+    "sum_rows": rows.reduce,
+    "max_rows": rows.reduce,
+    "sort": rows.sort,
+    "get_rows": products.get_rows,
+    "quantize": products.quantize,
+    "route": products.route,
+    "batched_product": products.batched,
+    "solve_tri": products.solve_tri,
+    "rope_table": attention.rope_table,
+    "rotate": attention.rotate,
+    "flash_attn_ext": attention.attend,
+    "attention_splits": attention.attend,
+    "attention_merge": attention.merge,
+}
+
+
+class CpuBackend:
+    name = "cpu"
+    buffer_type = HOST
+    matrix_buffer_type = BufferType("cpu-repacked", HOST.memory, sizes.pieces)
+
+    def __init__(self, threads: int) -> None:
+        self._library = Library(kernel_cache("cpu"))
+        self._team = Team(threads, self._library)
+
+    def supports(self, node: Tensor) -> bool:
+        return node.op == "rope" or node.op in _LAUNCHERS
+
+    def lower(self, node: Tensor) -> Tensor:
+        if node.op in lowering.MATRIX_PRODUCTS:
+            return products.lower(node)
+        if node.op == "flash_attn_ext":
+            return attention.lower(node)
+        return lowering.rope_by_table(node) if node.op == "rope" else node
+
+    def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
+        launches = [
+            _LAUNCHERS[output.tensor.op](self._team.threads, output, *inputs, **output.tensor.options)
+            for output, inputs in calls
+        ]
+        kernels = dict.fromkeys([*SCHEDULER_KERNELS, *(launch.kernel for launch in launches)])
+        for kernel in track(list(filter(self._library.needs_compiling, kernels)), "Compiling kernels", progress):
+            self._library.address(kernel)
+        return self._team.schedule(launches)
+
+    def close(self) -> None:
+        self._team.close()

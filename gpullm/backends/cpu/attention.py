@@ -1,0 +1,49 @@
+"""Launches of rope and attention."""
+
+from gpullm.backends import lowering
+from gpullm.backends.cpu.operands import array, length, repeating, row_layout, tasks
+from gpullm.backends.protocol import Operand
+from gpullm.graph import Tensor
+from gpullm.quant import FLOAT_TYPES, FORMATS
+from kernels_cpu import sizes
+from kernels_cpu.team import Arguments, Launch
+
+# Chosen on a Zen 2 with 2 threads.
+_SPLITS = 8
+_MOST_TOKENS_IN_SPLITS = 4
+
+
+def lower(node: Tensor) -> Tensor:
+    return lowering.attention_in_splits(node, _SPLITS) if node.shape[0] <= _MOST_TOKENS_IN_SPLITS else node
+
+
+def rope_table(threads: int, output: Operand, positions: Operand, frequencies: Operand, *, magnitude: float) -> Launch:
+    arguments = array(output), array(positions), array(frequencies), length(output), frequencies.tensor.width, magnitude
+    return Launch("rope.table", arguments, tasks(threads, output.tensor.size))
+
+
+def rotate(threads: int, output: Operand, x: Operand, table: Operand, *, neox: bool) -> Launch:
+    arguments = array(output), array(x), array(table), table.tensor.width, *row_layout(x)
+    return Launch("rope.rotate", arguments, tasks(threads, x.tensor.size), (neox,))
+
+
+def attend(
+    threads: int, output: Operand, q: Operand, *operands: Operand, scale: float, softcap: float, extras: tuple[str, ...]
+) -> Launch:
+    """The operands are the keys, the values, the slot table, the spans, and then the extras."""
+    (tokens, heads, size), keys = q.tensor.shape, operands[0].tensor
+    key_heads, given = keys.shape[1], dict(zip(extras, operands[4:], strict=True))
+    bias: Arguments = (array(given["bias"]), *given["bias"].tensor.shape[1:]) if "bias" in given else (array(q), 0, 0)
+    scoring: Arguments = scale, softcap, *repeating(given.get("sinks"), q), *bias
+    arguments: Arguments = *map(array, (output, q, *operands[:4])), length(q), key_heads, heads // key_heads, *scoring
+    constants = size, None if keys.dtype in FLOAT_TYPES else FORMATS[keys.dtype].recipe
+    scratch_bytes = sizes.attention_scratch_bytes(size, heads // key_heads)
+    if output.tensor.op == "attention_splits":
+        count = min(tokens * key_heads * _SPLITS, 2 * threads)
+        return Launch("attention.splits", (*arguments, _SPLITS), count, constants, scratch_bytes)
+    return Launch("attention.many_tokens", arguments, -(-tokens // sizes.LANES) * key_heads, constants, scratch_bytes)
+
+
+def merge(threads: int, output: Operand, parts: Operand) -> Launch:
+    arguments = array(output), array(parts), _SPLITS, *row_layout(output)
+    return Launch("attention.merge", arguments, tasks(threads, parts.tensor.size), scratch_bytes=4 * sizes.LANES)

@@ -1,0 +1,72 @@
+"""Launches of the kernels that multiply by matrices, or read repacked ones."""
+
+from gpullm.backends import lowering
+from gpullm.backends.cpu.operands import array, entry_size, length, repeating, tasks
+from gpullm.backends.protocol import Operand
+from gpullm.graph import Tensor
+from gpullm.quant import FORMATS
+from kernels_cpu import sizes
+from kernels_cpu.team import Arguments, Launch
+
+_PRODUCTS_PER_TASK = 1 << 16  # chosen on a Zen 2 with 2 threads
+
+
+def lower(node: Tensor) -> Tensor:
+    matrix, x, *_ = node.inputs
+    if FORMATS[matrix.dtype].recipe.codes:
+        node = lowering.with_staged_activations(node, "quantize", "I8", x.width // sizes.SLICE * sizes.RECORD_BYTES)
+    if node.op == "mul_mat_id" and not lowering.streams_weights(node, most_tokens=1):
+        return lowering.with_route(node, (matrix.shape[0] + 1 + 2 * node.rows,), sharing=node.rows // x.rows)
+    return node
+
+
+def quantize(threads: int, output: Operand, x: Operand) -> Launch:
+    arguments = array(output), array(x), length(x), entry_size(x)
+    return Launch("matrix_integer.quantize", arguments, tasks(threads, x.tensor.size))
+
+
+def route(threads: int, output: Operand, ids: Operand, *, experts: int, sharing: int) -> Launch:
+    return Launch("matrix.route", (array(output), array(ids), length(ids), ids.tensor.width, sharing, experts), 1)
+
+
+def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, last: Operand | None = None) -> Launch:
+    """The last operand is a residual to add, or for experts their ids or their route."""
+    node = output.tensor
+    residual, routing = (None, last) if node.op == "mul_mat_id" else (last, None)
+    arguments: Arguments = (
+        array(output),
+        *repeating(residual, output),
+        matrix.memory,
+        array(x),
+        length(x),
+        *matrix.tensor.shape[-2:],
+    )
+    count = tasks(threads, node.size * matrix.tensor.width, _PRODUCTS_PER_TASK)
+    if lowering.streams_weights(node, most_tokens=1):
+        choice = (array(routing), node.shape[1], node.rows // x.tensor.rows) if routing else (length(x), 0, 1)
+        return _on_tiles("mat_vec", matrix, (*arguments, *choice), count)
+    groups = (array(routing), matrix.tensor.shape[0]) if routing else (length(x), 0)
+    return _on_tiles("mat_mat", matrix, (*arguments, *groups), count)
+
+
+def get_rows(threads: int, output: Operand, matrix: Operand, indexes: Operand) -> Launch:
+    arguments = array(output), matrix.memory, array(indexes), length(indexes), matrix.tensor.width
+    return _on_tiles("get_rows", matrix, arguments, tasks(threads, output.tensor.size))
+
+
+def batched(threads: int, output: Operand, matrices: Operand, x: Operand, choices: Operand) -> Launch:
+    node, columns = output.tensor, x.tensor.width
+    arguments: Arguments = *map(array, (output, matrices, x, choices)), length(x), *node.shape[1:], columns
+    count = tasks(threads, node.size * columns, _PRODUCTS_PER_TASK)
+    return Launch("linear.batched_product", arguments, count, scratch_bytes=columns * sizes.PANEL_BYTES_PER_COLUMN)
+
+
+def solve_tri(threads: int, output: Operand, triangles: Operand, right: Operand) -> Launch:
+    arguments: Arguments = array(output), array(triangles), array(right), length(right), *right.tensor.shape[1:]
+    return Launch("linear.solve_tri", arguments, tasks(threads, triangles.tensor.size * right.tensor.width))
+
+
+def _on_tiles(kernel: str, matrix: Operand, arguments: Arguments, count: int) -> Launch:
+    recipe, panel_bytes = FORMATS[matrix.tensor.dtype].recipe, matrix.tensor.width * sizes.PANEL_BYTES_PER_COLUMN
+    module = "matrix_integer" if recipe.codes else "matrix_float"
+    return Launch(f"{module}.{kernel}", arguments, count, (recipe,), panel_bytes)

@@ -1,0 +1,101 @@
+"""The CUDA back end: binds each node to a launch of `kernels_cuda`, and replays them as one captured graph."""
+
+from collections.abc import Callable, Sequence
+
+from gpullm.backends import lowering
+from gpullm.backends.buffers import BufferType
+from gpullm.backends.cuda.launchers import Launchers
+from gpullm.backends.protocol import Call
+from gpullm.errors import DeviceError
+from gpullm.graph import Tensor
+from gpullm.progress import Progress, track
+from gpullm.quant import CACHE_TYPES, FORMATS
+from gpullm.storage import kernel_cache
+from kernels_cuda import attention, layout, matrix, tuning
+from kernels_cuda.device import Device, UnavailableError
+
+
+def count_gpus() -> int:
+    from kernels_cuda import gpu
+
+    try:
+        return gpu.count()
+    except UnavailableError as error:
+        raise DeviceError(f"CUDA cannot be used: {error}") from error
+
+
+def open_device(index: int, simulated_devices: int) -> Device:
+    try:
+        if simulated_devices:
+            from kernels_cuda.simulator import SimulatedGpu
+
+            return SimulatedGpu(index, simulated_devices, kernel_cache("simulator"))
+        from kernels_cuda.gpu import Gpu
+
+        return Gpu(index, kernel_cache("cuda"))
+    except UnavailableError as error:
+        raise DeviceError(f"CUDA cannot be used: {error}") from error
+
+
+class CudaBackend:
+    def __init__(self, name: str, device: Device) -> None:
+        self.name, self.device = name, device
+        self.buffer_type = BufferType(name, device)
+        self.matrix_buffer_type = BufferType(f"{name}-repacked", device, layout.pieces)
+        self.captures = True  # without it, every step launches its kernels one by one
+        self._launchers = Launchers(device)
+
+    def supports(self, node: Tensor) -> bool:
+        if node.op in lowering.MATRIX_PRODUCTS:
+            *experts, rows, _ = node.inputs[0].shape
+            return rows <= tuning.MAX_ROWS and all(count <= tuning.MAX_EXPERTS for count in experts)
+        if node.op == "flash_attn_ext":
+            return node.width <= tuning.MAX_HEAD_SIZE
+        if node.op == "encode":
+            return node.dtype in CACHE_TYPES
+        return node.op == "rope" or node.op in self._launchers
+
+    def lower(self, node: Tensor) -> Tensor:
+        if node.op in lowering.MATRIX_PRODUCTS:
+            return _lower_product(node)
+        if node.op == "flash_attn_ext" and node.shape[0] <= tuning.MOST_TOKENS_IN_MAT_VEC:
+            return lowering.attention_in_splits(node, attention.split_count(key_heads=node.inputs[1].shape[1]))
+        return lowering.rope_by_table(node) if node.op == "rope" else node
+
+    def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
+        launches = [self._launchers.launch(call) for call in calls]
+        distinct = list({launch.kernel: launch for launch in launches}.values())
+        for launch in track(distinct, "Compiling kernels", progress):
+            self.device.prepare(launch)
+        queues = [self.device.prepare(launch) for launch in launches]
+        replay: Callable[[], None] | None = None
+        has_run = False
+
+        def run() -> None:
+            nonlocal replay, has_run
+            if has_run and self.captures:
+                replay = replay or self.device.capture(queues)
+                return replay()
+            # The first step launches one by one. That loads each kernel, which cannot be done during capture.
+            for queue in queues:
+                queue()
+            has_run = True
+
+        return run
+
+    def close(self) -> None:
+        self._launchers.close()
+        self.device.close()
+
+
+def _lower_product(node: Tensor) -> Tensor:
+    weights = node.inputs[0]
+    recipe = FORMATS[weights.dtype].recipe
+    if lowering.streams_weights(node, tuning.MOST_TOKENS_IN_MAT_VEC):
+        width = matrix.quantized_width(weights.width)
+        return lowering.with_staged_activations(node, "quantize", "I8", width) if recipe.codes else node
+    width = matrix.halves_width(recipe, weights.width)
+    node = lowering.with_staged_activations(node, "stage_halves", "F16", width, slices=len(recipe.values))
+    return (
+        lowering.with_route(node, matrix.route_shape(node.rows, weights.shape[0])) if node.op == "mul_mat_id" else node
+    )

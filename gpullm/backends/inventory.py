@@ -1,0 +1,67 @@
+"""What this machine has to run on."""
+
+import platform
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpullm.backends.buffers import HOST
+from gpullm.backends.discovery import gpu_count, open_backend, usable_cores
+from gpullm.errors import DeviceError
+
+_FEATURES = (
+    *("avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512bw", "avx512dq", "avx512vnni", "avx512bf16"),
+    *("amx-int8", "neon", "dotprod", "i8mm", "sve"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    name: str  # as `LLM` takes it
+    description: str = ""
+    total_bytes: int = 0
+    free_bytes: int = 0
+    features: tuple[str, ...] = ()
+    problem: str | None = None  # why it cannot be used
+
+
+def devices() -> list[DeviceInfo]:
+    """The CPU, then each GPU. If CUDA cannot be used at all, one entry named `"cuda"` says why."""
+    try:
+        return [_cpu(), *map(_gpu, range(gpu_count()))]
+    except DeviceError as error:
+        return [_cpu(), DeviceInfo(name="cuda", problem=str(error))]
+
+
+def _cpu() -> DeviceInfo:
+    from kernels_cpu.target import current_target
+
+    model = platform.machine()
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model)
+    return DeviceInfo(
+        name="cpu",
+        description=f"{model}, {usable_cores()} usable cores",
+        total_bytes=HOST.memory.total_bytes(),
+        free_bytes=HOST.memory.free_bytes(),
+        features=tuple(filter(current_target().has, _FEATURES)),
+    )
+
+
+def _gpu(index: int) -> DeviceInfo:
+    from gpullm.backends.cuda import CudaBackend
+
+    try:
+        backend = open_backend(f"cuda:{index}")
+    except DeviceError as error:
+        return DeviceInfo(name=f"cuda:{index}", problem=str(error))
+    assert isinstance(backend, CudaBackend)
+    with closing(backend.device) as device:
+        return DeviceInfo(
+            name=backend.name,
+            description=device.description,
+            total_bytes=device.total_bytes(),
+            free_bytes=device.free_bytes(),
+            features=(f"sm_{device.chip}",),
+        )

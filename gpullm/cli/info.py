@@ -1,0 +1,124 @@
+"""`gpullm info` and `gpullm devices`: what is in a model, what this machine has, and how the one fits the other."""
+
+import reprlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from itertools import groupby
+from math import prod
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from gpullm import backends
+from gpullm.cli import options
+from gpullm.cli.progress import ProgressDisplay
+from gpullm.engine import DevicePlan, checked_wishes, plan_model
+from gpullm.files import GgufFile, Metadata, locate
+from gpullm.models import load_model
+
+_SHOWN_ENTRIES = 6
+_SHOWN_CHARACTERS = 100
+
+
+def info(
+    model: options.Model = None,
+    model_option: options.ModelOption = None,
+    tensors: Annotated[bool, Option("--tensors", help="List every tensor too.")] = False,
+    device: options.Device = "auto",
+    gpu_layers: options.GpuLayers = "auto",
+    tensor_split: options.TensorSplit = None,
+    cpu_moe: options.CpuMoe = False,
+    cpu_moe_layers: options.CpuMoeLayers = None,
+    context: options.Context = 0,
+    cache_type: options.CacheType = "f16",
+    override_kv: options.Overrides = None,
+) -> None:
+    """Show a model's metadata, and the memory that `run` with the same options would use on each device.
+
+    No weight is read. If the model cannot run or does not fit, the error follows the metadata.
+    """
+    name, overrides = options.one_model(model, model_option), options.overrides(override_kv)
+    placement = options.placement_options(gpu_layers, tensor_split, cpu_moe, cpu_moe_layers, context, cache_type)
+    with closing(backends.Devices(options.device_names(device))) as chosen:
+        wishes = checked_wishes(chosen, **placement)
+        with ProgressDisplay() as progress:
+            file = GgufFile(locate(name, progress))
+        metadata = Metadata({**file.metadata, **overrides})
+        _table(("Key", "Value"), ((_printable(key), _shown(value)) for key, value in metadata.items()))
+        if tensors:
+            rows = ((_printable(x.name), x.dtype, list(x.shape), _size(x.size)) for x in file.tensors.values())
+            _table(("Tensor", "Format", "Shape", "Size"), rows)
+        _formats(file)
+        plan, _ = plan_model(load_model(file, metadata), chosen, wishes)
+    print(f"A context of {plan.context_length:,} tokens, with a cache in {wishes.cache_type}:")
+    _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_share, plan.shares.values()))
+
+
+def devices() -> None:
+    """Show the CPU and each GPU with its free memory, or why CUDA cannot be used."""
+    for found in backends.devices():
+        if found.problem:
+            print(f"{found.name}: {found.problem}")
+        else:
+            print(f"{found.name}: {found.description}")
+            print(f"  memory: {_size(found.free_bytes)} free of {_size(found.total_bytes)}")
+            print(f"  features: {' '.join(found.features) or 'none that the kernels use'}")
+
+
+def _formats(file: GgufFile) -> None:
+    totals: dict[str, Counter[str]] = {}
+    for entry in sorted(file.tensors.values(), key=lambda entry: entry.dtype):
+        totals.setdefault(entry.dtype, Counter()).update(tensors=1, values=prod(entry.shape), size=entry.size)
+    if totals:
+        totals["All"] = sum(totals.values(), Counter())
+        rows = [
+            (dtype, x["tensors"], f"{x['values']:,}", _size(x["size"]), f"{8 * x['size'] / x['values']:.2f}")
+            for dtype, x in totals.items()
+        ]
+        _table(("Format", "Tensors", "Values", "Size", "Bits a value"), rows)
+
+
+def _share(share: DevicePlan) -> tuple[str, ...]:
+    parts = {
+        "embedding": share.has_embedding,
+        f"layers {_ranges(share.layers)}": share.layers,
+        f"experts {_ranges(share.expert_layers)}": share.expert_layers,
+        "output": share.has_output,
+    }
+    sizes = share.weight_bytes, share.cache_bytes, share.working_bytes
+    held = ", ".join(part for part, is_here in parts.items() if is_here)
+    return share.device, held, *map(_size, (*sizes, sum(sizes), share.free_bytes))
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return " and ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, np.ndarray | tuple):
+        first = value[:_SHOWN_ENTRIES].tolist() if isinstance(value, np.ndarray) else value[:_SHOWN_ENTRIES]
+        rest = f", ... {len(value):,} in all" if len(value) > _SHOWN_ENTRIES else ""
+        return f"[{', '.join(map(reprlib.repr, first))}{rest}]"
+    return f"{value:.7g}" if isinstance(value, float) else _printable(str(value))
+
+
+def _printable(text: str) -> str:
+    """A file's text must not move the cursor or break a line."""
+    shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:_SHOWN_CHARACTERS])
+    return shown + (f"... {len(text):,} characters in all" if len(text) > _SHOWN_CHARACTERS else "")
+
+
+def _size(size: int) -> str:
+    unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
+    return f"{size / unit:.1f} {name}"
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [heads, *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    print(flush=True)

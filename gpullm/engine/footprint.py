@@ -1,0 +1,41 @@
+"""What a model needs of memory, layer by layer, read from one trace of it. Nothing is allocated."""
+
+from collections import Counter
+
+from gpullm.backends import Backend
+from gpullm.graph import Tensor, ordered
+from gpullm.memory import CachedStep, KeyValueCache
+from gpullm.models import Decoder
+from gpullm.runtime import working_bytes
+from gpullm.runtime.residents import residents_of
+
+BUCKETS = (1, 4, 16, 64, 512)
+"""The capacities that Programs are planned for. Unused capacity is not computed, so they only choose kernels."""
+
+MOST_OUTPUTS = 128
+"""The tokens that get logits in one step. With a large vocabulary, those are most of a device's working memory."""
+
+
+class Footprint:
+    """Tracing also checks every tensor of the file. Layers are numbered as in `Weights`, and None is for all."""
+
+    def __init__(self, model: Decoder, cache_type: str, backend: Backend) -> None:
+        self.blocks = model.layers
+        self.trained_context = min(model.trained_context, model.window)
+        self.weights: Counter[int | None] = Counter()  # without the experts
+        self.experts: Counter[int | None] = Counter()
+        self.cache_per_token: Counter[int | None] = Counter()
+        self.largest_step: Tensor = model.logits(CachedStep(KeyValueCache(cache_type, 1, 1), BUCKETS[-1], MOST_OUTPUTS))
+        nodes = ordered([self.largest_step])
+        stacks = {node.inputs[0] for node in nodes if node.op == "mul_mat_id"}
+        for leaf, buffer_type in residents_of(nodes, backend):
+            tally = self.cache_per_token if leaf.op == "state" else self.experts if leaf in stacks else self.weights
+            tally[leaf.layer] += buffer_type.size(leaf)
+        self._residual_bytes = 4 * BUCKETS[-1] * model.width
+        self._working: dict[type, tuple[int, int]] = {}
+
+    def working(self, backend: Backend, *, has_output: bool) -> int:
+        """The arena for the largest step, with room for the residual stream to arrive from another device and leave."""
+        if type(backend) not in self._working:
+            self._working[type(backend)] = working_bytes(self.largest_step, backend)
+        return self._working[type(backend)][has_output] + 2 * self._residual_bytes

@@ -1,0 +1,229 @@
+"""Which device gets each layer, and how large a cache, given the memory that is free.
+
+What was asked for is given or refused. Otherwise as much as fits goes to the GPUs, beside a cache for a short context,
+and the cache then grows into half of the memory that is left.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from gpullm.backends import Backend, Devices, is_gpu
+from gpullm.engine.footprint import Footprint
+from gpullm.engine.wishes import Wishes
+from gpullm.errors import DeviceError
+from gpullm.models import EMBEDDING
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_DEFAULT_CONTEXT = 32768
+_SHORT_CONTEXT = 4096  # the default context shrinks to this before any weight leaves a GPU
+_DEFAULT_SEQUENCES = 64
+_DEFAULT_CONTEXTS_IN_CACHE = 8
+_TABLE_LIMIT = 2**31 - 1  # slots and table indexes are int32
+_GPU_HEADROOM = 512 << 20  # for kernels and captured graphs, or an eighth of what is free if that is less
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevicePlan:
+    """What one device holds."""
+
+    device: str
+    layers: tuple[int, ...]
+    expert_layers: tuple[int, ...]  # whose experts are here
+    has_embedding: bool
+    has_output: bool
+    weight_bytes: int
+    cache_bytes: int
+    working_bytes: int
+    free_bytes: int  # before the model was loaded
+
+
+class Arrangement(NamedTuple):
+    layers: dict[int, Backend]  # the blocks, the embedding and the output
+    cpu_experts: range
+
+
+class Plan(NamedTuple):
+    arrangement: Arrangement
+    context_length: int
+    max_sequences: int
+    cache_tokens: int
+    shares: dict[Backend, DevicePlan]  # of the devices that hold anything
+
+
+def plan(wishes: Wishes, footprint: Footprint, devices: Devices) -> Plan:
+    context = wishes.context_length or min(footprint.trained_context, _LONGEST_DEFAULT_CONTEXT)
+    sequences = wishes.max_sequences or _DEFAULT_SEQUENCES
+    if context * sequences > _TABLE_LIMIT:
+        raise ValueError(f"context_length times max_sequences must be under 2**31, not {context} times {sequences}")
+    planner = _Planner(wishes, footprint, devices, context, sequences)
+    least = wishes.cache_tokens or wishes.context_length or min(context, _SHORT_CONTEXT)
+    arrangement = planner.arrange(least)
+    tokens = wishes.cache_tokens or planner.default_cache(arrangement, least)
+    shares = planner.shares(arrangement, tokens)
+    for backend, share in shares.items():
+        if planner.spare_bytes(backend, share) < 0:
+            raise DeviceError(_shortage(share, tokens, share.free_bytes - planner.spare_bytes(backend, share)))
+
+    if context > footprint.trained_context:
+        logger.warning("the context of %d is longer than the trained %d", context, footprint.trained_context)
+    if tokens < context and not wishes.cache_tokens:
+        logger.warning("the context is %d tokens and not %d, to fit in the free memory", tokens, context)
+    planner.explain(arrangement)
+    return Plan(arrangement, min(context, tokens), sequences, tokens, shares)
+
+
+class _Planner:
+    def __init__(self, wishes: Wishes, footprint: Footprint, devices: Devices, context: int, sequences: int) -> None:
+        self._wishes, self._footprint, self._devices = wishes, footprint, devices
+        self._context, self._sequences, self._blocks = context, sequences, footprint.blocks
+        self._free: dict[Backend, int] = {}
+
+    def arrange(self, tokens: int) -> Arrangement:
+        """The first candidate that fits on the GPUs, or else the one that asks least of them."""
+        while not self._fits(next(self._candidates(tokens)), tokens) and not self._wishes.tensor_split:
+            if not self._devices.add_gpu():
+                break
+        for arrangement in self._candidates(tokens):
+            if self._fits(arrangement, tokens):
+                break
+        return arrangement
+
+    def default_cache(self, arrangement: Arrangement, least: int) -> int:
+        affordable = []
+        for backend, share in self.shares(arrangement, 0).items():
+            if per_token := sum(self._footprint.cache_per_token[layer] for layer in share.layers):
+                affordable.append(self.spare_bytes(backend, share) // 2 // per_token)
+        tokens = min(self._context * min(self._sequences, _DEFAULT_CONTEXTS_IN_CACHE), *affordable)
+        shares = self.shares(arrangement, least).items()
+        has_room = all(self.spare_bytes(backend, share) >= 0 for backend, share in shares)
+        return max(tokens, least) if has_room or self._wishes.context_length or tokens < 1 else tokens
+
+    def shares(self, arrangement: Arrangement, tokens: int) -> dict[Backend, DevicePlan]:
+        footprint, (layers, cpu_experts), cpu = self._footprint, arrangement, self._devices.cpu
+        shares = {}
+        for backend in dict.fromkeys([*self._devices.chosen, cpu]):
+            here = [layer for layer, home in layers.items() if home is backend]
+            blocks = tuple(layer for layer in here if 0 <= layer < self._blocks)
+            with_experts = (layer for layer in range(self._blocks) if footprint.experts[layer])
+            experts = tuple(at for at in with_experts if (cpu if at in cpu_experts else layers[at]) is backend)
+            if here or experts:
+                table_bytes = 4 * self._sequences * min(self._context, tokens) if blocks else 0
+                weight_bytes = sum(footprint.weights[layer] for layer in (*here, None))
+                shares[backend] = DevicePlan(
+                    device=backend.name,
+                    layers=blocks,
+                    expert_layers=experts,
+                    has_embedding=EMBEDDING in here,
+                    has_output=self._blocks in here,
+                    weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts),
+                    cache_bytes=tokens * sum(footprint.cache_per_token[layer] for layer in blocks) + table_bytes,
+                    working_bytes=footprint.working(backend, has_output=self._blocks in here),
+                    free_bytes=self._free_bytes(backend),
+                )
+        return shares
+
+    def spare_bytes(self, backend: Backend, share: DevicePlan) -> int:
+        return self._room(backend) - share.weight_bytes - share.cache_bytes - share.working_bytes
+
+    def explain(self, arrangement: Arrangement) -> None:
+        """Say what the caller would not expect."""
+        wishes, gpus = self._wishes, ", ".join(backend.name for backend in self._devices.chosen if is_gpu(backend))
+        if wishes.cpu_experts and not self._footprint.experts:
+            logger.warning("cpu_experts has no effect: this model has no experts")
+        if not gpus:
+            if wishes.gpu_layers:
+                logger.warning("gpu_layers has no effect: there is no GPU to use")
+            return
+        wanted = next(self._candidates(0))
+        blocks = range(self._blocks)
+        on_cpu = [sum(not is_gpu(option.layers[layer]) for layer in blocks) for option in (arrangement, wanted)]
+        if on_cpu[0] > on_cpu[1]:
+            logger.warning("%d of %d layers run on the CPU, since %s lacks the memory", on_cpu[0], self._blocks, gpus)
+        elif arrangement.cpu_experts != wanted.cpu_experts:
+            count = len(arrangement.cpu_experts)
+            logger.warning("the experts of %d layers run on the CPU, since %s lacks the memory", count, gpus)
+
+    def _candidates(self, tokens: int) -> Iterator[Arrangement]:
+        """Best first. The embedding leaves the GPU first, since little of it is read, then experts, then blocks."""
+        wishes, blocks = self._wishes, self._blocks
+        has_gpu = any(map(is_gpu, self._devices.chosen))
+        most = min(blocks, blocks if wishes.gpu_layers is None else wishes.gpu_layers) if has_gpu else 0
+        may_move_experts = wishes.cpu_experts is None and self._footprint.experts and most
+        expert_counts = range(blocks + 1) if may_move_experts else [min(blocks, wishes.cpu_experts or 0)]
+        yield self._arranged(most, expert_counts[0], tokens, keeps_embedding=True)
+        for count in expert_counts:
+            yield self._arranged(most, count, tokens)
+        for count in reversed(range(most if wishes.gpu_layers is None else 0)):
+            yield self._arranged(count, expert_counts[-1], tokens)
+
+    def _arranged(self, count: int, cpu_experts: int, tokens: int, *, keeps_embedding: bool = False) -> Arrangement:
+        """The last `count` blocks go to the chosen devices in their order, and the output to the main one."""
+        footprint, devices, first = self._footprint, self._devices, self._blocks - count
+        layers = dict.fromkeys(range(EMBEDDING, self._blocks + 1), devices.cpu)
+        if not count:
+            return Arrangement(layers, range(cpu_experts))
+        output = layers[self._blocks] = devices.chosen[0]
+        if split := self._wishes.tensor_split:
+            sharers, ends = devices.chosen, [round(count * end / sum(split)) for end in accumulate(split)]
+        else:
+            sharers = [backend for backend in devices.chosen if is_gpu(backend)]
+            costs = [
+                footprint.weights[at]
+                + footprint.experts[at] * (at >= cpu_experts)
+                + footprint.cache_per_token[at] * tokens
+                for at in range(first, self._blocks)
+            ]
+            rooms = {gpu: self._room(gpu) - footprint.working(gpu, has_output=gpu is output) for gpu in sharers}
+            taken = {output: footprint.weights[self._blocks]}
+            taken[sharers[0]] = taken.get(sharers[0], 0) + footprint.weights[EMBEDDING] * (
+                keeps_embedding and not first
+            )
+            ends = _balanced(costs, [rooms[gpu] - taken.get(gpu, 0) for gpu in sharers])
+        for backend, start, end in zip(sharers, [0, *ends], ends, strict=False):
+            layers |= dict.fromkeys(range(first + start, first + end), backend)
+        is_tied = not footprint.weights[EMBEDDING]  # it is then kept once, as the output
+        layers[EMBEDDING] = output if is_tied else layers[0] if keeps_embedding else devices.cpu
+        return Arrangement(layers, range(cpu_experts))
+
+    def _fits(self, arrangement: Arrangement, tokens: int) -> bool:
+        shares = self.shares(arrangement, tokens).items()
+        return all(self.spare_bytes(backend, share) >= 0 for backend, share in shares if is_gpu(backend))
+
+    def _room(self, backend: Backend) -> int:
+        free = self._free_bytes(backend)
+        return free - min(_GPU_HEADROOM, free // 8) if is_gpu(backend) else free
+
+    def _free_bytes(self, backend: Backend) -> int:
+        if backend not in self._free:
+            self._free[backend] = backend.buffer_type.memory.free_bytes()
+        return self._free[backend]
+
+
+def _balanced(costs: Sequence[int], rooms: Sequence[int]) -> list[int]:
+    """Where each device's run of blocks ends, such that the fullest device is as empty as it can be."""
+    totals = np.cumsum([0, *costs])
+
+    def ends(fullness: float) -> list[int]:
+        def fill(start: int, room: int) -> int:
+            return int(np.searchsorted(totals, totals[start] + fullness * max(room, 1), "right")) - 1
+
+        return list(accumulate(rooms, fill, initial=0))[1:]
+
+    low, high = 0.0, float(totals[-1])
+    for _ in range(64 if len(rooms) > 1 else 0):
+        middle = (low + high) / 2
+        low, high = (low, middle) if ends(middle)[-1] == len(costs) else (middle, high)
+    return ends(high)
+
+
+def _shortage(share: DevicePlan, tokens: int, needed: int) -> str:
+    parts = {"weights": share.weight_bytes, f"a cache of {tokens:,} tokens": share.cache_bytes}
+    parts["working memory"] = needed - sum(parts.values())
+    uses = ", ".join(f"{size / 2**20:,.1f} for {part}" for part, size in parts.items())
+    return f"{share.device} has {share.free_bytes / 2**20:,.1f} MiB free, and needs {needed / 2**20:,.1f} MiB: {uses}"

@@ -1,0 +1,98 @@
+"""One device's share of a Program: where each of its tensors lies."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from gpullm import quant
+from gpullm.backends import ALIGNMENT, Backend, Buffer, Call, Operand
+from gpullm.graph import Tensor, ordered
+from gpullm.graph.ops.assembly import pieces
+from gpullm.graph.ops.elementwise import ELEMENTWISE
+from gpullm.runtime.allocator import Lifetime, allocate, pack
+from gpullm.runtime.fusion import fuse, lower
+from gpullm.runtime.residents import Residents, allocate_together, resident_of
+
+# The input that each op may overwrite: no kernel reads a value of it after writing the result in the same place.
+_IN_PLACE = dict.fromkeys((*ELEMENTWISE, "norm", "rms_norm", "rms_norm_mul", "l2_norm", "soft_max", "rotate"), 0)
+_IN_PLACE["mul_mat_add"] = 2
+
+
+class Frame:
+    def __init__(self, backend: Backend, timeline: Sequence[Tensor], residents: Residents) -> None:
+        """`timeline` is all that happens on the device, in order: leaves, kernels, sends and receives."""
+        self._backend, self._residents, self.memory = backend, residents, backend.buffer_type.memory
+        # The inputs lie side by side, so that a step uploads them in one piece.
+        inputs = [node for node in timeline if node.op == "input"]
+        input_offsets, input_bytes = pack([node.nbytes for node in inputs], ALIGNMENT)
+        self._input_offsets = dict(zip(inputs, input_offsets, strict=True))
+        # Kernels always read a length from memory, so tensors that are always full get one too.
+        full_lengths = list({node.shape[0] for node in timeline if node.length is None})
+        self._inputs, lengths = allocate_together(backend.buffer_type, [input_bytes, ALIGNMENT * len(full_lengths)])
+        with self.memory.writing(lengths) as host:
+            host.view(np.int32)[:: ALIGNMENT // 4] = full_lengths
+        self._lengths = {length: lengths[ALIGNMENT * at :][:4] for at, length in enumerate(full_lengths)}
+
+        arena_offsets, self.arena_bytes = plan_arena(timeline)
+        arena = residents.arena(backend.buffer_type, self.arena_bytes)
+        self._buffers = {node: self._inputs[at : at + node.nbytes] for node, at in self._input_offsets.items()}
+        self._buffers |= {node: arena[at : at + node.nbytes] for node, at in arena_offsets.items()}
+
+    def calls(self, node: Tensor) -> list[Call]:
+        inputs = tuple(self._operand(node, position) for position in range(len(node.inputs)))
+        memory = inputs[0].memory if node.is_alias else self._buffers[node]
+        if node.op == "paste":
+            parts = zip(pieces(node), inputs, strict=True)
+            return [Call(Operand(piece, memory, self._length(piece)), (part,)) for piece, part in parts]
+        return [Call(Operand(node, memory, self._length(node)), inputs)]
+
+    def upload(self, inputs: Mapping[Tensor, np.ndarray]) -> None:
+        if self._input_offsets:
+            with self.memory.writing(self._inputs) as host:
+                for tensor, offset in self._input_offsets.items():
+                    data = inputs[tensor].reshape(-1).view(np.uint8)
+                    host[offset : offset + tensor.nbytes][: data.size] = data
+
+    def bytes_in_use(self, node: Tensor, inputs: Mapping[Tensor, np.ndarray]) -> Buffer:
+        """Of what is sent or received."""
+        memory = self._operand(node, 0).memory if node.op == "send" else self._buffers[node]
+        return memory[: quant.storage_bytes(node.dtype, shape_in_use(node, inputs))]
+
+    def _operand(self, node: Tensor, position: int) -> Operand:
+        tensor, resident = node.inputs[position], resident_of(node, position, self._backend)
+        if resident is None:
+            return Operand(tensor, self._buffers[tensor.owner], self._length(tensor))
+        return Operand(tensor, self._residents[resident], self._length(tensor), resident[1].pieces is not None)
+
+    def _length(self, tensor: Tensor) -> Buffer:
+        return self._buffers[tensor.length] if tensor.length else self._lengths[tensor.shape[0]]
+
+
+def shape_in_use(tensor: Tensor, inputs: Mapping[Tensor, np.ndarray]) -> tuple[int, ...]:
+    return (int(inputs[tensor.length][0]), *tensor.shape[1:]) if tensor.length else tensor.shape
+
+
+def plan_arena(timeline: Sequence[Tensor]) -> tuple[dict[Tensor, int], int]:
+    """The offset of each tensor that a kernel or another device writes, and the arena's size."""
+    last_use = {source.owner: time for time, node in enumerate(timeline) if node.is_computed for source in node.inputs}
+    indexes: dict[Tensor, int] = {}
+    lifetimes: list[Lifetime] = []
+    for time, node in enumerate(timeline):
+        if node.op == "receive" or (node.is_computed and not node.is_alias and node.op != "send"):
+            others = list(node.inputs)
+            spare = others.pop(_IN_PLACE[node.op]) if node.op in _IN_PLACE else None
+            is_alike = spare and not spare.view and (spare.dtype, spare.size) == (node.dtype, node.size)
+            is_free = spare and is_alike and all(other.owner is not spare.owner for other in others)
+            indexes[node] = len(lifetimes)
+            overwrites = indexes.get(spare.owner) if spare and is_free else None
+            lifetimes.append(Lifetime(node.nbytes, time, last_use[node], overwrites))
+    offsets, size = allocate(lifetimes, ALIGNMENT)
+    return dict(zip(indexes, offsets, strict=True)), size
+
+
+def working_bytes(output: Tensor, backend: Backend) -> tuple[int, int]:
+    """The arena that a graph would need on this back end alone: without the output, and with it."""
+    (end,) = lower(fuse([Tensor("send", output.dtype, output.shape, (output,))], backend.supports), backend)
+    offsets, size = plan_arena(ordered([end]))
+    result = offsets.get(end.inputs[0].owner), output.nbytes
+    return max((at + node.nbytes for node, at in offsets.items() if (at, node.nbytes) != result), default=0), size

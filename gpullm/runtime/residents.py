@@ -1,0 +1,94 @@
+"""The memory that outlasts Programs: weights, caches, and on each device the one arena that they take turns in."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from gpullm.backends import ALIGNMENT, HOST, Backend, Buffer, BufferType
+from gpullm.backends.buffers import lock_in_memory
+from gpullm.backends.lowering import reads_tiles
+from gpullm.errors import DeviceError
+from gpullm.graph import Tensor
+from gpullm.progress import Progress, track
+from gpullm.runtime.allocator import pack
+
+logger = logging.getLogger(__name__)
+
+_LOADING_THREADS = 4  # enough to keep up with a fast disk
+
+Resident = tuple[Tensor, BufferType]
+"""A constant or a state, in one kind of memory."""
+
+
+class Residents:
+    def __init__(self, locks_weights: bool) -> None:
+        self._locks_weights = locks_weights
+        self._buffers: dict[Resident, Buffer] = {}
+        self._arenas: dict[BufferType, Buffer] = {}
+
+    def __getitem__(self, resident: Resident) -> Buffer:
+        return self._buffers[resident]
+
+    def arena(self, buffer_type: BufferType, size: int) -> Buffer:
+        """A Program keeps nothing here from step to step. If a larger one is asked for, older Programs keep theirs."""
+        if buffer_type not in self._arenas or len(self._arenas[buffer_type]) < size:
+            (self._arenas[buffer_type],) = allocate_together(buffer_type, [size])
+        return self._arenas[buffer_type]
+
+    def admit(self, wanted: Iterable[Resident], progress: Progress) -> None:
+        """Give memory to all that have none yet, and only then upload the constants."""
+        groups: dict[tuple[BufferType, str], list[Resident]] = {}
+        for leaf, buffer_type in dict.fromkeys(wanted):
+            if (leaf, buffer_type) not in self._buffers:
+                groups.setdefault((buffer_type, leaf.op), []).append((leaf, buffer_type))
+        buffers: dict[Resident, Buffer] = {}
+        for (buffer_type, op), group in groups.items():
+            is_locked = self._locks_weights and op == "constant" and buffer_type.memory is HOST.memory
+            sizes = [buffer_type.size(leaf) for leaf, _ in group]
+            buffers.update(zip(group, allocate_together(buffer_type, sizes), strict=True))
+            if is_locked:
+                self._lock(buffers[group[0]].base)
+
+        pool = ThreadPoolExecutor(_LOADING_THREADS)
+        try:
+            constants = [(leaf, buffer_type) for leaf, buffer_type in buffers if leaf.op == "constant"]
+            uploads = [pool.submit(kind.store, leaf, buffers[leaf, kind]) for leaf, kind in constants]
+            for upload in track(uploads, "Loading weights", progress):
+                upload.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        self._buffers.update(buffers)
+
+    def close(self) -> None:
+        self._buffers.clear()
+        self._arenas.clear()
+
+    def _lock(self, allocation: Buffer) -> None:
+        try:
+            lock_in_memory(allocation)
+        except OSError as error:
+            self._locks_weights = False
+            logger.warning("mlock failed (%s), so the weights may be swapped out; raise ulimit -l", error.strerror)
+
+
+def resident_of(node: Tensor, position: int, backend: Backend) -> Resident | None:
+    """What one input of a node reads, unless the Program itself holds that."""
+    if (leaf := node.inputs[position].owner).op not in ("constant", "state"):
+        return None
+    return leaf, backend.matrix_buffer_type if reads_tiles(node, position) else backend.buffer_type
+
+
+def residents_of(nodes: Iterable[Tensor], backend: Backend) -> list[Resident]:
+    found = (resident_of(node, position, backend) for node in nodes for position in range(len(node.inputs)))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def allocate_together(buffer_type: BufferType, sizes: Sequence[int]) -> list[Buffer]:
+    """The parts of one allocation. One is quicker than many, and lets the host use huge pages."""
+    offsets, total = pack(sizes, ALIGNMENT)
+    try:
+        whole = buffer_type.memory.allocate(total)
+    except MemoryError:
+        free = buffer_type.memory.free_bytes()
+        raise DeviceError(f"{buffer_type.name} has {free >> 20} MiB free, and {total >> 20} MiB are needed") from None
+    return [whole[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]

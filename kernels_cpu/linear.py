@@ -1,0 +1,41 @@
+"""Linear algebra on plain float32 tensors, which nothing has repacked."""
+
+from kernels_cpu.arithmetic import four_rows, four_zeros, lane_products
+from kernels_cpu.matrix import Members, tile_count, write_four
+from kernels_cpu.memory import load, load_every, store
+from kernels_cpu.native import Pointer, Task, as_floats, inline, share
+from kernels_cpu.sizes import LANES
+
+
+@inline
+def batched_product(
+    task: Task, output: Pointer, matrices: Pointer, x: Pointer, choices: Pointer, length: Pointer, tokens: int,
+    rows: int, columns: int,
+) -> None:  # fmt: skip
+    """`output[b] = x[b] @ matrices[choices[b]].T`. Each tile of 16 rows is transposed into scratch once."""
+    panel, tiles, everyone = as_floats(task.scratch), tile_count(rows), Members(choices, tokens, False)
+    for unit in share(task, length[0] * tiles):
+        batch, tile = unit // tiles, unit % tiles
+        first_row, results = matrices + (choices[batch] * rows + tile * LANES) * columns, output + batch * tokens * rows
+        for column in range(columns):
+            store(panel + column * LANES, load_every(first_row + column, columns, rows - tile * LANES), LANES)
+        for token in range(0, tokens, 4):
+            four_tokens = four_rows(x + (batch * tokens + token) * columns, columns, tokens - token)
+            totals = lane_products(four_zeros(), panel, columns, four_tokens, 1)
+            write_four((results, results, 0, rows), everyone, token, tile, totals)
+
+
+@inline
+def solve_tri(
+    task: Task, output: Pointer, triangles: Pointer, right: Pointer, length: Pointer, size: int, columns: int
+) -> None:
+    """Forward substitution, with a right-hand side in each lane."""
+    tiles = tile_count(columns)
+    for unit in share(task, length[0] * tiles):
+        batch, left = unit // tiles, columns - unit % tiles * LANES
+        start = batch * size * columns + unit % tiles * LANES
+        for row in range(size):
+            factors, rest = triangles + (batch * size + row) * size, load(right + start + row * columns, left)
+            for known in range(row):
+                rest -= load(output + start + known * columns, left) * factors[known]
+            store(output + start + row * columns, rest / factors[row], left)

@@ -1,0 +1,46 @@
+"""argsort, top_k and argmax: the first `count` indexes of each row's sorted order.
+
+A key holds a value's rank above its index, so no two are equal, and equal values keep their order. A heap in scratch
+keeps the smallest keys so far, with the largest of them on top.
+"""
+
+from kernels_cpu.native import Pointer, Task, as_longs, inline, share
+
+
+@inline
+def _key(bits: int, index: int, direction: int) -> int:
+    size = bits & 0x7FFFFFFF
+    rank = 0x7FFFFFFF if size > 0x7F800000 else -size if bits < 0 else size  # NaN is the largest, and the zeros are one
+    return (rank * direction << 32) + index
+
+
+@inline
+def _sink(heap: Pointer, size: int, at: int, key: int) -> None:
+    """Put a key at `at`, or as far below as it belongs."""
+    child = 2 * at + 1
+    while child < size:
+        child += child + 1 < size and heap[child + 1] > heap[child]
+        if heap[child] < key:
+            break
+        heap[at] = heap[child]
+        at, child = child, 2 * child + 1
+    heap[at] = key
+
+
+@inline
+def first_in_order(
+    task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int, width: int, count: int, direction: int
+) -> None:
+    """`x` points at the floats' bits, and `direction` is 1 for ascending or -1."""
+    heap = as_longs(task.scratch)
+    for row in share(task, length[0] * inner):
+        values = x + row * width
+        for index in range(count - 1, -1, -1):
+            _sink(heap, count, index, _key(values[index], index, direction))
+        for index in range(count, width):
+            key = _key(values[index], index, direction)
+            if key < heap[0]:
+                _sink(heap, count, 0, key)
+        for last in range(count - 1, -1, -1):
+            output[row * count + last] = heap[0] & 0x7FFFFFFF
+            _sink(heap, last, 0, heap[last])

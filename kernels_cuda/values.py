@@ -1,0 +1,55 @@
+"""Launches of the kernels that move or map values, with no sum across them."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from kernels_cuda import layout
+from kernels_cuda.launches import C_TYPES, Argument, RawKernel, RawLaunch
+from kernels_cuda.rows import across
+
+_THREADS = 256
+
+
+def elementwise(
+    op: str,
+    output: torch.Tensor,
+    length: torch.Tensor,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    axes: int,
+    geometry: Sequence[tuple[int, ...]],
+    numbers: tuple[float, float],
+) -> RawLaunch:
+    """The tensors are flat, and `geometry` is the four `Axes` that `elementwise.cu` describes."""
+    kernel = RawKernel("elementwise", (*_types(output, x), ("FUNCTION", op)))
+    return _flat(kernel, math.prod(geometry[0][:axes]), output, x, y, length, axes, *geometry, *numbers)
+
+
+def copy_rows(
+    target: torch.Tensor,
+    length: torch.Tensor,
+    source: torch.Tensor,
+    indexes: torch.Tensor,
+    addressing: tuple[int, int, int],
+    *,
+    scatters: bool,
+) -> RawLaunch:
+    """The indexes pick the source's rows, or with `scatters` the target's."""
+    kernel = RawKernel("copy_rows", (*_types(target, source), ("SCATTERS", int(scatters))))
+    width = (source if scatters else target).numel() // indexes.numel()
+    return across(kernel, indexes.numel(), width, target, source, indexes, length, *addressing, width)
+
+
+def decode(recipe: layout.Recipe, output: torch.Tensor, length: torch.Tensor, source: torch.Tensor) -> RawLaunch:
+    count = source.numel() // layout.block_bytes(recipe) if recipe.codes else source.numel()
+    return _flat(RawKernel("decode", recipe=recipe), count, output, source, length, count // len(output))
+
+
+def _flat(kernel: RawKernel, count: int, *arguments: Argument) -> RawLaunch:
+    return RawLaunch(kernel, (-(-count // _THREADS),), _THREADS, arguments)
+
+
+def _types(target: torch.Tensor, source: torch.Tensor) -> tuple[tuple[str, str], ...]:
+    return ("TARGET", C_TYPES[target.dtype]), ("SOURCE", C_TYPES[source.dtype])

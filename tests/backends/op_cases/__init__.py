@@ -1,0 +1,9 @@
+"""One table of op cases, for every back end.
+
+A case builds a graph from a `Maker`, and gives it with what torch or the `gguf` package computes for it.
+"""
+
+from tests.backends.op_cases import attention, elementwise, moving, products, rows, windows  # noqa: F401
+from tests.backends.op_cases.table import CASES, Maker
+
+__all__ = ["CASES", "Maker"]

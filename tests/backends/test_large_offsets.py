@@ -1,0 +1,58 @@
+"""Kernels reach what lies more than 2**31 values, and bytes, into a tensor. Only the pages in use are ever touched."""
+
+import numpy as np
+import pytest
+import torch
+
+from bench.synthetic import dequantize, random_matrix
+from gpullm.backends import BufferType
+from gpullm.graph import Tensor, constant, ops, state
+from gpullm.graph.ops.attention import attend
+from gpullm.graph.ops.indexing import write_rows
+from tests.comparing import compute, relative_error
+
+RANDOM = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def sparse_simulator(monkeypatch):
+    def allocate(self, size):
+        padded = np.empty(size + 256, np.uint8)
+        allocation = padded[-padded.ctypes.data % 256 :][:size]
+        self._allocations[allocation.ctypes.data] = allocation
+        return torch.from_numpy(allocation)
+
+    monkeypatch.setattr("kernels_cuda.simulator.device.SimulatedGpu.allocate", allocate)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("dtype", ["F16", "Q8_0"])
+def test_the_last_slot_of_a_cache(backend, dtype, tokens):
+    slot_count = 2**31 // 64 + 10
+    q, k, v = (constant(values) for values in RANDOM.standard_normal((3, tokens, 1, 64), np.float32))
+    spans = constant(np.array([(0, tokens)] * tokens, np.int32))
+
+    def attended(count):
+        slots = constant(np.arange(count - tokens, count, dtype=np.int32))
+        caches = (write_rows(state(dtype, (count, 1, 64)), rows, slots) for rows in (k, v))
+        return attend(q, *caches, slots, spans, scale=0.125)
+
+    assert relative_error(compute(attended(slot_count), backend), compute(attended(tokens))) < 3e-3
+
+
+@pytest.mark.parametrize("capacity", [1, 3])
+@pytest.mark.parametrize("dtype", ["F16", "Q8_0"])
+def test_the_last_expert(backend, dtype, capacity, monkeypatch):
+    """A stack that is all holes but for its last matrix, as a mat-vec and sorted by expert."""
+    experts, rows, columns = 2049, 1024, 1024
+    last, store = constant(random_matrix(RANDOM, dtype, rows, columns), dtype), BufferType.store
+    stack = Tensor("constant", dtype, (experts, rows, columns))
+
+    def store_the_last(buffer_type, tensor, buffer):
+        store(buffer_type, *((last, buffer[-last.nbytes :]) if tensor is stack else (tensor, buffer)))
+
+    monkeypatch.setattr(BufferType, "store", store_the_last)
+    monkeypatch.setattr("gpullm.backends.lowering.streams_weights", lambda node, most_tokens: capacity == 1)
+    x = RANDOM.standard_normal((capacity, columns), np.float32)
+    product = ops.mul_mat_id(stack, constant(x), constant(np.full((capacity, 1), experts - 1, np.int32)))
+    assert relative_error(compute(product, backend)[:, 0], x @ dequantize(last.read(), dtype).T) < 1.5e-2

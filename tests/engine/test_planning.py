@@ -1,0 +1,137 @@
+"""Plans for a 7B-like model on made-up devices. Nothing is loaded."""
+
+from collections import Counter
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+from gpullm import DeviceError
+from gpullm.backends import HOST
+from gpullm.engine.planning import plan
+from gpullm.engine.wishes import Wishes
+
+MIB, GIB = 1 << 20, 1 << 30
+BLOCKS = range(32)
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    def run(*gpus, host=64, is_automatic=False, experts=0, is_tied=False, **wishes):
+        """Memory is in GiB. The model has 4 GiB of blocks, 256 MiB at each end, and 128 KiB of cache for a token."""
+        monkeypatch.setattr(HOST.memory, "free_bytes", lambda: int(host * GIB))
+        cpu, cards = Mock(buffer_type=HOST), [Mock() for _ in gpus]
+        cpu.name = "cpu"
+        for index, (card, free) in enumerate(zip(cards, gpus, strict=True)):
+            card.name, card.buffer_type.memory.free_bytes.return_value = f"cuda:{index}", int(free * GIB)
+        chosen = cards[: 1 if is_automatic else None] or [cpu]
+
+        def add_gpu():
+            spare = cards[len(chosen) :][:1]
+            chosen.extend(spare)
+            return bool(spare)
+
+        footprint = SimpleNamespace(
+            blocks=32,
+            trained_context=131072,
+            weights=Counter({-1: 0 if is_tied else 256 * MIB, 32: 256 * MIB} | dict.fromkeys(BLOCKS, 128 * MIB)),
+            experts=Counter(dict.fromkeys(BLOCKS, experts * MIB) if experts else {}),
+            cache_per_token=Counter(dict.fromkeys(BLOCKS, 4096)),
+            working=lambda backend, has_output: (128 if has_output else 64) * MIB,
+        )
+        made = plan(
+            Wishes(max_sequences=1, **wishes), footprint, SimpleNamespace(chosen=chosen, cpu=cpu, add_gpu=add_gpu)
+        )
+        return SimpleNamespace(**made._asdict(), on={share.device: share for share in made.shares.values()})
+
+    return run
+
+
+def used(share):
+    return share.weight_bytes + share.cache_bytes + share.working_bytes
+
+
+def test_with_room_everything_is_on_the_gpu(planned, caplog):
+    made = planned(24)
+    assert (list(made.on), made.context_length, made.cache_tokens) == (["cuda:0"], 32768, 32768)
+    assert made.on["cuda:0"].weight_bytes == 4.5 * GIB
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("gpus", [(), (9.125,)], ids=["cpu", "gpu"])
+def test_the_default_cache_leaves_half_of_what_is_free(planned, gpus, caplog):
+    assert planned(*gpus, host=8.625).cache_tokens == 16384
+    assert "the context is 16384 tokens and not 32768" in caplog.text
+
+
+def test_the_context_shrinks_first_then_the_embedding_leaves_then_layers(planned, caplog):
+    assert (list(planned(5.7).on), planned(5.7).context_length) == (["cuda:0"], 4096)
+    assert (planned(5.5).on["cpu"].layers, planned(5.5).on["cpu"].has_embedding) == ((), True)
+    assert "layers run on the CPU" not in caplog.text
+    made = planned(4)
+    assert (made.on["cpu"].layers, made.on["cuda:0"].layers) == (tuple(range(10)), tuple(range(10, 32)))
+    assert made.on["cuda:0"].has_output
+    assert "10 of 32 layers run on the CPU, since cuda:0 lacks the memory" in caplog.text
+    assert list(planned(0.1).on) == ["cpu"]
+
+
+def test_a_context_that_was_asked_for_pushes_layers_out(planned):
+    made = planned(6, context_length=32768)
+    assert (made.context_length, len(made.on["cuda:0"].layers)) == (32768, 20)
+
+
+def test_experts_leave_before_layers_do(planned, caplog):
+    made = planned(12, experts=512)
+    assert (made.on["cuda:0"].layers, made.on["cpu"].expert_layers) == (tuple(BLOCKS), tuple(range(19)))
+    assert "the experts of 19 layers run on the CPU" in caplog.text
+    assert planned(12, experts=512, cpu_experts=0).on["cpu"].layers
+    assert planned(80, experts=512, cpu_experts=3).on["cpu"].expert_layers == (0, 1, 2)
+
+
+def test_a_tied_embedding_is_kept_once_with_the_output(planned):
+    made = planned(24, is_tied=True, gpu_layers=8)
+    assert made.on["cuda:0"].has_embedding
+    assert sum(share.weight_bytes for share in made.on.values()) == 4.25 * GIB
+
+
+def test_auto_takes_only_as_many_gpus_as_it_needs(planned):
+    assert list(planned(24, 24, is_automatic=True).on) == ["cuda:0"]
+    assert list(planned(4, 4, 4, is_automatic=True).on) == ["cuda:0", "cuda:1"]
+
+
+def test_gpus_are_filled_evenly_or_as_asked(planned):
+    assert [len(share.layers) for share in planned(24, 8).on.values()] == [24, 8]
+    assert [len(share.layers) for share in planned(24, 8, tensor_split=(1, 3)).on.values()] == [8, 24]
+    assert [len(share.layers) for share in planned(24, 8, tensor_split=(0, 1), gpu_layers=5).on.values()] == [0, 5, 27]
+
+
+def test_what_cannot_fit_says_what_it_needs_and_what_there_is(planned):
+    uses = "4,352.0 for weights, 4,096.1 for a cache of 32,768 tokens, 640.0 for working memory"
+    with pytest.raises(DeviceError, match=f"cuda:0 has 6,144.0 MiB free, and needs 9,088.1 MiB: {uses}"):
+        planned(6, gpu_layers=99, context_length=32768)
+    with pytest.raises(DeviceError, match=r"cpu has 3,072\.0 MiB free, and needs"):
+        planned(host=3)
+    with pytest.raises(DeviceError, match=r"cpu has 1,024\.0 MiB free, and needs"):
+        planned(2, host=1)
+
+
+def test_options_that_change_nothing_are_warned_of(planned, caplog):
+    planned(gpu_layers=5, cpu_experts=2)
+    assert "gpu_layers has no effect" in caplog.text
+    assert "cpu_experts has no effect" in caplog.text
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_any_plan_fits_and_holds_everything_once(planned, seed):
+    random = np.random.default_rng(seed)
+    experts, gpus = int(random.choice([0, 300])), random.uniform(0.1, 8, random.integers(1, 4))
+    made = planned(*gpus, experts=experts)
+    shares = made.on.values()
+    assert all(used(share) <= share.free_bytes for share in shares)
+    assert sorted(layer for share in shares for layer in share.layers) == list(BLOCKS)
+    assert sum(share.weight_bytes for share in shares) == 4.5 * GIB + 32 * experts * MIB
+    assert sum(share.has_output for share in shares) == sum(share.has_embedding for share in shares) == 1
+    if "cpu" in made.on and made.on["cpu"].layers:  # one more would not have fitted
+        with pytest.raises(DeviceError):
+            planned(*gpus, experts=experts, gpu_layers=33 - len(made.on["cpu"].layers), context_length=4096)
