@@ -1,7 +1,8 @@
-"""Weight formats: each described once, then decoded by NumPy here and by generated kernels on the devices."""
+"""Weight formats: each described once, then decoded and encoded by NumPy here and by kernels on the devices."""
 
-from gpullm.quant.codec import ENCODABLE, TYPE_CODES, block_values, decode, encode, storage_bytes
+from gpullm.quant.codec import TYPE_CODES, block_values, decode, storage_bytes
 from gpullm.quant.descriptions import FORMATS
+from gpullm.quant.encoder import ENCODABLE, check_encodable, encode
 from gpullm.quant.format import Recipe
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -18,6 +19,7 @@ __all__ = [
     "TYPE_CODES",
     "Recipe",
     "block_values",
+    "check_encodable",
     "decode",
     "encode",
     "storage_bytes",

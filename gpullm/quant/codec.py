@@ -1,4 +1,4 @@
-"""Formats on the host: their sizes, and decoding and encoding with NumPy."""
+"""Formats on the host: their sizes, and decoding with NumPy."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,12 +7,9 @@ from typing import Any
 import gguf
 import numpy as np
 
-from gpullm.errors import UnsupportedError
 from gpullm.quant.algebra import Routine
 from gpullm.quant.descriptions import FORMATS
 from gpullm.quant.format import SLICE, FloatFormat, Recipe
-
-ENCODABLE = ("F32", "F16", "BF16", "Q8_0", "Q5_0", "Q4_0")
 
 # Two types are newer than the `gguf` package.
 TYPE_CODES = {dtype.name: dtype.value for dtype in gguf.GGML_QUANT_SIZES} | {"Q2_0": 42, "F8_E4M3": 43}
@@ -81,11 +78,3 @@ def decode(data: np.ndarray, dtype: str) -> np.ndarray:
                 ).T
     values, size = _SIZES[dtype]
     return decoded.reshape(*data.shape[:-1], data.shape[-1] // size * values)
-
-
-def encode(values: np.ndarray, dtype: str) -> np.ndarray:
-    """float32 `[..., values]` to uint8 `[..., bytes]`."""
-    if dtype not in ENCODABLE:
-        raise UnsupportedError(f"cannot encode {dtype}; the choices are {', '.join(ENCODABLE)}")
-    encoded = gguf.quants.quantize(np.ascontiguousarray(values, np.float32), gguf.GGMLQuantizationType[dtype])
-    return encoded.view(np.uint8)

@@ -1,0 +1,83 @@
+"""Encoding on the CPU: the `encode` op's launch, and the same kernels for arrays on their way to a file."""
+
+import functools
+import math
+
+import numpy as np
+
+from gpullm import quant
+from gpullm.backends.protocol import Operand
+from gpullm.quant.encoder import encoded_shape
+from gpullm.quant.encodings import ENCODINGS
+from gpullm.storage import kernel_cache
+from kernels_cpu import encoding_tables
+from kernels_cpu.library import Library
+from kernels_cpu.team import Launch, Team
+
+# NumPy has no bfloat16, so the kernels take uint16 to mean that.
+_FLOAT_ELEMENTS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+
+_VALUES_PER_TASK = 4096  # sixteen of the largest blocks, which the kernels take at once
+_TASKS_PER_THREAD = 8
+
+
+def encode(threads: int, output: Operand, x: Operand) -> Launch:
+    values = x.memory.view(np.float32)[: math.prod(x.tensor.shape)].reshape(x.tensor.shape[0], -1)
+    return _launch(threads, output.tensor.dtype, output.memory, values, x.length.view(np.int32))
+
+
+class HostEncoder:
+    """`quant.encode` and `quant.decode`, with a thread team. For one caller at a time, who closes it."""
+
+    def __init__(self, threads: int) -> None:
+        self._team = Team(threads, Library(kernel_cache("cpu")))
+
+    def encode(self, values: np.ndarray, dtype: str) -> np.ndarray:
+        quant.check_encodable(dtype)
+        output = np.empty(encoded_shape(values.shape, dtype), np.uint8)
+        rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
+        self._team.schedule([_launch(self._team.threads, dtype, output, rows, _count(rows))])()
+        return output
+
+    def decode(self, data: np.ndarray, dtype: str) -> np.ndarray:
+        if dtype not in _FLOAT_ELEMENTS:
+            return quant.decode(data, dtype)
+        floats = np.ascontiguousarray(data).view(_FLOAT_ELEMENTS[dtype])
+        if dtype == "F32":
+            return floats
+        output, rows = np.empty(floats.shape, np.float32), floats.reshape(-1, floats.shape[-1])
+        self._team.schedule([_converting(self._team.threads, output, rows, _count(rows))])()
+        return output
+
+    def close(self) -> None:
+        self._team.close()
+
+
+def _launch(threads: int, dtype: str, output: np.ndarray, entries: np.ndarray, length: np.ndarray) -> Launch:
+    if dtype in _FLOAT_ELEMENTS:
+        return _converting(threads, output.view(_FLOAT_ELEMENTS[dtype]), entries, length)
+    arguments = output, entries, length, entries.shape[1] // quant.block_values(dtype)
+    if dtype == "F8_E4M3":
+        return Launch("encoding.e4m3", arguments, _tasks(threads, entries))
+    encoding = ENCODINGS[dtype]
+    scratch_bytes = encoding_tables.scratch_bytes(encoding)
+    tasks = _tasks(threads, entries)
+    return Launch("encoding.blocks", (*arguments, *_tables(dtype)), tasks, (encoding.searches,), scratch_bytes)
+
+
+def _converting(threads: int, output: np.ndarray, entries: np.ndarray, length: np.ndarray) -> Launch:
+    arguments = output, entries, length, length, entries.shape[1]  # the first length stands in for unused indexes
+    return Launch("rows.copy", arguments, _tasks(threads, entries), ("neither",))
+
+
+@functools.cache
+def _tables(dtype: str) -> tuple[np.ndarray, np.ndarray]:
+    return encoding_tables.settings(ENCODINGS[dtype]), encoding_tables.packing(ENCODINGS[dtype])
+
+
+def _tasks(threads: int, entries: np.ndarray) -> int:
+    return max(1, min(entries.size // _VALUES_PER_TASK, threads * _TASKS_PER_THREAD))
+
+
+def _count(rows: np.ndarray) -> np.ndarray:
+    return np.array([len(rows)], np.int32)

@@ -1,0 +1,59 @@
+"""The two tables in which a format reaches the kernels of `encoding.py`, so that one kernel serves many formats.
+
+They are made from an entry of `gpullm.quant.encodings`, which says what each setting means.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from kernels_cpu.sizes import LANES
+
+# The settings, which are float32 even where they count.
+VALUES, GROUP, BYTES, ANCHOR, SCALE_TYPE, LEAST_WEIGHT = range(6)
+LOWEST_LEVEL, HIGHEST_LEVEL, ROUND_BELOW, ROUND_ABOVE, LIFT = range(6, 11)
+LOWEST_SUB_SCALE, HIGHEST_SUB_SCALE, LARGEST_SUB_SCALE, SUB_SCALE_ZERO = range(11, 15)  # all zero without sub-scales
+THRESHOLD_COUNT, TARGET_COUNT = range(15, 17)
+THRESHOLDS, LEVELS, CODES, TARGETS = range(17, 17 + 4 * 16, 16)  # each starts a list; a target is two entries
+
+_ANCHORS = ("magnitude", "mean", "peak", "range")
+MAGNITUDE, MEAN, PEAK, RANGE = range(4)
+_SCALE_TYPES = ("F16", "E8M0", "E4M3")
+F16, E8M0, E4M3 = range(3)
+
+# The packing, which is int32. For each byte it has the number of terms, and then these for each term.
+NUMBER, SHIFT, MASK, WEIGHT, TERM_CELLS = range(5)  # the weight's cell holds a float32
+
+
+def settings(encoding: Any) -> np.ndarray:
+    table = np.zeros(TARGETS + 2 * len(encoding.targets), np.float32)
+    runs = {
+        VALUES: (encoding.values, encoding.group, len(encoding.packing)),
+        ANCHOR: (_ANCHORS.index(encoding.anchor), _SCALE_TYPES.index(encoding.scale_type), encoding.least_weight),
+        LOWEST_LEVEL: (encoding.levels[0], encoding.levels[-1], *encoding.rounding),
+        THRESHOLD_COUNT: (len(encoding.thresholds), len(encoding.targets)),
+        THRESHOLDS: encoding.thresholds,
+        LEVELS: encoding.levels[:16],  # without thresholds, only the first is read
+        CODES: encoding.codes[:16],
+        TARGETS: np.ravel(encoding.targets),
+    }
+    if sub_scales := encoding.sub_scales:
+        runs[LOWEST_SUB_SCALE] = sub_scales[0], sub_scales[-1], encoding.largest_sub_scale, encoding.sub_scale_zero
+    for start, entries in runs.items():
+        table[start : start + len(entries)] = entries
+    return table
+
+
+def packing(encoding: Any) -> np.ndarray:
+    cells = []
+    for terms in encoding.packing:
+        cells.append(len(terms))
+        for *whole_numbers, weight in terms:
+            cells += [*whole_numbers, np.float32(weight).view(np.int32)]
+    return np.array(cells, np.int32)
+
+
+def scratch_bytes(encoding: Any) -> int:
+    """A vector for each value and its weight, each group's step and offset, each number, and one byte."""
+    groups = encoding.values // encoding.group
+    return 4 * LANES * (3 * encoding.values + 4 * groups + 3)

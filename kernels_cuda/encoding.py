@@ -1,0 +1,32 @@
+"""The launch that encodes float32 as blocks of 32 values."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from kernels_cuda.launches import RawKernel, RawLaunch
+
+_WARP = 32  # and the values in a block
+
+
+def encode(encoding: Any, output: torch.Tensor, length: torch.Tensor, x: torch.Tensor) -> RawLaunch:
+    """`encoding` is an entry of `gpullm.quant.encodings`, for a format that is laid out as `encode.cu` draws it."""
+    levels = encoding.levels
+    defines = {
+        "ANCHOR": encoding.anchor.upper(),
+        "BLOCK_BYTES": len(encoding.packing),
+        "CODE_BITS": (len(levels) - 1).bit_length(),
+        "TARGETS": _listed(second for _, second in encoding.targets),
+    }
+    if encoding.searches:
+        defines |= {"LEVELS": _listed(levels), "LEAST_WEIGHT": _listed([encoding.least_weight])}
+    else:
+        defines |= {"LOWEST_LEVEL": levels[0], "HIGHEST_LEVEL": levels[-1], "FIRST_CODE": encoding.codes[0]}
+        defines |= {"ROUNDING": _listed(encoding.rounding)}
+    blocks = x.numel() // _WARP
+    return RawLaunch(RawKernel("encode", tuple(defines.items())), (blocks,), _WARP, (output, x, length, blocks // len(x)))
+
+
+def _listed(numbers: Iterable[float]) -> str:
+    return ",".join(f"{number:.9g}" for number in numbers)  # nine digits give back any float32
