@@ -9,8 +9,9 @@ import numpy as np
 
 from gpullm.arguments import flag, whole_number
 from gpullm.backends import MAX_THREADS, open_backend
+from gpullm.conversion import locate
 from gpullm.engine import Chunk, Completion, Engine, Generation, Limits
-from gpullm.files import GgufFile, Metadata, locate
+from gpullm.files import GgufFile, Metadata
 from gpullm.models import load_model
 from gpullm.progress import no_progress
 from gpullm.sampling import Sampler, SamplingParams

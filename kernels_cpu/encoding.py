@@ -137,7 +137,7 @@ def _weigh(blocks: _Blocks, group: int, peak: Floats) -> None:
 @inline
 def _search(blocks: _Blocks, group: int, origin: Floats, span: Floats) -> Pair:
     settings, zero = blocks.settings, splat(0.0)
-    least_error, best = splat(math.inf), (zero, zero)
+    least_error, best = splat(math.inf), (span, origin)  # stands only if every error overflows, as this scale will
     for target in range(int(settings[at.TARGET_COUNT])):
         first, second = settings[at.TARGETS + 2 * target], settings[at.TARGETS + 2 * target + 1]
         step, offset = span / (second - first), zero
@@ -236,7 +236,9 @@ def _pack(output: Pointer, count: int, block_bytes: int, packing: Pointer, numbe
         total = splat(0.499)  # rounds up all that is further above a whole number than inexact thirds can be
         term = packing + 1
         for _ in range(packing[0]):
-            total += bit_field(_get(numbers, term[at.NUMBER]), term[at.SHIFT], term[at.MASK]) * as_floats(term)[at.WEIGHT]
+            total += (
+                bit_field(_get(numbers, term[at.NUMBER]), term[at.SHIFT], term[at.MASK]) * as_floats(term)[at.WEIGHT]
+            )
             term = term + at.TERM_CELLS
         packing = term
         _put(byte, 0, round_to_words(total))

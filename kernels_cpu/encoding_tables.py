@@ -49,7 +49,7 @@ def packing(encoding: Any) -> np.ndarray:
     for terms in encoding.packing:
         cells.append(len(terms))
         for *whole_numbers, weight in terms:
-            cells += [*whole_numbers, np.float32(weight).view(np.int32)]
+            cells += [*whole_numbers, int(np.float32(weight).view(np.int32))]
     return np.array(cells, np.int32)
 
 

@@ -51,7 +51,9 @@ def to_e8m0(x: Floats) -> tuple[Floats, Floats]:
 
 
 @inline
-def _rounded(x: Floats, mantissa_bits: int, least_exponent: int, largest: float, sign_bit: int) -> tuple[Floats, Floats]:
+def _rounded(
+    x: Floats, mantissa_bits: int, least_exponent: int, largest: float, sign_bit: int
+) -> tuple[Floats, Floats]:
     """To nearest, ties to even. Counting in units of the last place carries into the exponent by itself."""
     size, is_negative = magnitude(x), bit_field(x, 31, 1)
     size = where_less(size, largest, size, largest)

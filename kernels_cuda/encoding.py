@@ -25,7 +25,9 @@ def encode(encoding: Any, output: torch.Tensor, length: torch.Tensor, x: torch.T
         defines |= {"LOWEST_LEVEL": levels[0], "HIGHEST_LEVEL": levels[-1], "FIRST_CODE": encoding.codes[0]}
         defines |= {"ROUNDING": _listed(encoding.rounding)}
     blocks = x.numel() // _WARP
-    return RawLaunch(RawKernel("encode", tuple(defines.items())), (blocks,), _WARP, (output, x, length, blocks // len(x)))
+    return RawLaunch(
+        RawKernel("encode", tuple(defines.items())), (blocks,), _WARP, (output, x, length, blocks // len(x))
+    )
 
 
 def _listed(numbers: Iterable[float]) -> str:

@@ -9,12 +9,16 @@ from typing import Annotated
 import typer
 
 import gpullm
+from gpullm.cli.convert import convert
+from gpullm.cli.quantize import quantize
 from gpullm.cli.run import run
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
 app.command()(run)
+app.command()(convert)
+app.command()(quantize)
 
 
 @app.callback(invoke_without_command=True)

@@ -20,6 +20,7 @@ class Checkpoint:
             raise ModelError(f"{folder}: the weight_map of model.safetensors.index.json does not name files")
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
         for path in (folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]):
             try:
                 with safe_open(path, "numpy") as file:
@@ -28,6 +29,7 @@ class Checkpoint:
                         if tensor.get_dtype() not in ("F32", "F16", "BF16"):
                             raise UnsupportedError(f"{path}: {name} is {tensor.get_dtype()}; only floats are converted")
                         self._files[name], self.shapes[name] = path, tuple(tensor.get_shape())
+                        self.dtypes[name] = tensor.get_dtype()
             except (OSError, SafetensorError) as error:
                 raise ModelError(f"{path}: missing, truncated or not safetensors ({error})") from None
 
@@ -35,9 +37,10 @@ class Checkpoint:
         path = self.folder / name
         return read_json(path) if required or path.exists() else {}
 
-    def tensor(self, name: str) -> np.ndarray:
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        """A run along a tensor's first axis, in its own type. No file stays mapped, so pages do not add up."""
         with safe_open(self._files[name], "numpy") as file:
-            return np.asarray(file.get_tensor(name), np.float32)
+            return np.asarray(file.get_slice(name)[start:stop])
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -72,6 +72,17 @@ def parse(data: mmap.mmap) -> tuple[Metadata, list[TensorEntry]]:
     return metadata, tensors
 
 
+def stored_values(data: mmap.mmap) -> dict[str, bytes]:
+    """Of a header that `parse` accepts: each key's type and value, as the bytes that they are."""
+    cursor, values = _Cursor(data), {}
+    _version, _tensor_count, key_count = map(cursor.scalar, "IQQ")
+    for _ in range(key_count):
+        key, start = cursor.string(), cursor.position
+        cursor.value(cursor.scalar("I"))
+        values[key] = data[start : cursor.position]
+    return values
+
+
 def _tensor_entry(cursor: "_Cursor", alignment: int) -> TensorEntry:
     name = cursor.string()[:200]
     if (axes := cursor.scalar("I")) > 4:

@@ -21,6 +21,7 @@ class GgufFile:
         shards = [_Shard(path)]
         if (count := shards[0].metadata.integer("split.count", 1, minimum=0)) > 1:
             shards = [_sibling(path, index, count) for index in range(count)]
+        self.paths = [shard.path for shard in shards]
         self.metadata: Metadata = shards[0].metadata
         self.tensors: dict[str, TensorEntry] = {}
         self._mappings: dict[str, mmap.mmap] = {}
@@ -50,6 +51,7 @@ class GgufFile:
 
 class _Shard:
     def __init__(self, path: Path) -> None:
+        self.path = path
         try:
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever

@@ -54,7 +54,9 @@ def encode(values: np.ndarray, dtype: str) -> np.ndarray:
 
 def encoded_shape(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
     if shape[-1] % block_values(dtype):
-        raise ValueError(f"a row of {shape[-1]} values is not a whole number of {dtype} blocks of {block_values(dtype)}")
+        raise ValueError(
+            f"a row of {shape[-1]} values is not a whole number of {dtype} blocks of {block_values(dtype)}"
+        )
     return *shape[:-1], storage_bytes(dtype, shape[-1:])
 
 
@@ -122,7 +124,9 @@ class _Groups:
 
         sub_scales = neighbours(step * _reciprocal(scale), (0, -1, 1))
         moves = (0, -1, 1) if self._encoding.anchor == "range" else (0,)
-        return _best(tried(*pair) for pair in product(sub_scales, neighbours(-offset * _reciprocal(minimum_scale), moves)))
+        return _best(
+            tried(*pair) for pair in product(sub_scales, neighbours(-offset * _reciprocal(minimum_scale), moves))
+        )
 
     def _refitted(self, step: np.ndarray, offset: np.ndarray) -> Arrays:
         sums = levels, squares, products = self._sums(step, offset)
@@ -184,7 +188,9 @@ def _stored_scale(step: np.ndarray, encoding: Encoding) -> Arrays:
 
 
 def _pack(numbers: np.ndarray, encoding: Encoding) -> np.ndarray:
-    number, shift, mask, weight = map(np.array, zip(*(term for terms in encoding.packing for term in terms), strict=True))
+    number, shift, mask, weight = map(
+        np.array, zip(*(term for terms in encoding.packing for term in terms), strict=True)
+    )
     starts = list(accumulate(map(len, encoding.packing[:-1]), initial=0))
     totals = np.add.reduceat((numbers[number].T >> shift & mask) * weight, starts, axis=1)
     return np.ceil(totals - 1e-3)  # thirds are not exact

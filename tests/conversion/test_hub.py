@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from gpullm import ModelError
-from gpullm.files import locate
+from gpullm.conversion import locate
 from gpullm.progress import no_progress
 
 SHARDS = [f"Q8_0/tiny-q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from gpullm import LLM, ModelError, Tokenizer, UnsupportedError
-from gpullm.files import locate
+from gpullm.conversion import locate
 from gpullm.progress import no_progress
 from tests.checkpoints import TEXT, logits_of, save_checkpoint
 from tests.comparing import relative_error
@@ -20,7 +20,7 @@ LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "
 
 @pytest.fixture(autouse=True)
 def own_models(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpullm.files.sources.cache_root", lambda: tmp_path / "cache")
+    monkeypatch.setattr("gpullm.conversion.sources.cache_root", lambda: tmp_path / "cache")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_json_files_may_be_saved_by_any_editor(tmp_path, encoding):
 
 def test_an_abandoned_conversion_leaves_nothing(tmp_path):
     def interrupt(stage, done, total):
-        if done == 5:
+        if done > total / 2:
             raise KeyboardInterrupt
 
     save_checkpoint(folder := tmp_path / "model")
@@ -115,7 +115,7 @@ def test_an_abandoned_conversion_leaves_nothing(tmp_path):
     ("change", "error", "message"),
     [
         ({"model_type": "bert"}, UnsupportedError, "model type 'bert'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, UnsupportedError, "rope scaling 'yarn'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, UnsupportedError, "rope scaling 'longrope'"),
         ({"hidden_size": None}, ModelError, "missing or wrong"),
         ({"num_hidden_layers": -1}, ModelError, "missing or wrong"),
         ({"vocab_size": 10}, ModelError, "vocab_size is 10"),
@@ -130,8 +130,8 @@ def test_a_checkpoint_that_cannot_be_converted_says_why(tmp_path, change, error,
 
 def test_truncated_safetensors_and_unknown_types_are_named(tmp_path):
     save_checkpoint(folder := tmp_path / "model")
-    with pytest.raises(UnsupportedError, match="cannot convert to Q4_K_M; the choices are"):
-        locate(f"{folder}:Q4_K_M", no_progress)
+    with pytest.raises(UnsupportedError, match="cannot write the type IQ2_XS; the choices are"):
+        locate(f"{folder}:IQ2_XS", no_progress)
     (weights := folder / "model.safetensors").write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ModelError, match=r"model\.safetensors: missing, truncated"):
         locate(folder, no_progress)

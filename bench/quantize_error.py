@@ -1,0 +1,106 @@
+"""Quantize a model with gpullm and with llama.cpp, run both results in llama.cpp, and compare their errors.
+
+    python -m bench.quantize_error [MODEL-F16.gguf] [--types Q4_K_M Q6_K] [--tokens 512] [--threads 2]
+
+Without a file it makes a random model whose rows are multiples of 256. Errors are against the input: the root mean
+square over all weights, and the mean KL divergence on the start of a few topics of Python's own documentation.
+"""
+
+import argparse
+import ctypes
+import tempfile
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import llama_cpp
+import numpy as np
+
+from bench import synthetic
+from bench.accuracy import TOPICS, divergence
+from bench.peer import VERSION, Peer
+from gpullm.backends.discovery import usable_cores
+from gpullm.conversion.mixes import file_type, mix_named
+from gpullm.conversion.quantize import quantize
+from gpullm.conversion.recoding import Options
+from gpullm.files import GgufFile
+from gpullm.progress import no_progress
+
+USUAL = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q4_0")
+SHAPE = synthetic.Shape(8, 512, 1536, heads=8, key_heads=2, vocabulary=2048, context=2048)
+
+
+def quantize_with_llama_cpp(model: Path, output: Path, mix: str, options: Options) -> None:
+    parameters = llama_cpp.llama_model_quantize_default_params()
+    parameters.ftype, parameters.nthread, parameters.pure = file_type(mix), options.threads or 0, options.pure
+    if llama_cpp.llama_model_quantize(bytes(model), bytes(output), ctypes.byref(parameters)):
+        raise RuntimeError(f"llama.cpp cannot quantize {model} to {mix}")
+
+
+def logits_of(path: Path, length: int, threads: int) -> list[np.ndarray]:
+    peer, logits = Peer(path, context=length, threads=threads), []
+    for name in TOPICS:
+        peer.clear()
+        logits.append(peer.append(peer.model.tokenize(topics[name].encode())[:length], all_logits=True))
+    return logits
+
+
+def weight_error(original: GgufFile, quantized: GgufFile) -> float:
+    squares = count = 0.0
+    for name in original.tensors:
+        before, after = (
+            synthetic.dequantize(file.data(name), file.tensors[name].dtype) for file in (original, quantized)
+        )
+        squares, count = squares + np.square(after - before).sum(dtype=np.float64), count + before.size
+    return float(np.sqrt(squares / count))
+
+
+def compare(model: Path, mix: str, truth: list[np.ndarray], options: Options, folder: Path) -> list[str]:
+    paths, threads = (folder / "ours.gguf", folder / "theirs.gguf"), options.threads or 1
+    start = time.perf_counter()
+    quantize(model, paths[0], mix, options, no_progress)
+    middle = time.perf_counter()
+    quantize_with_llama_cpp(model, paths[1], mix, options)
+    seconds = f"{middle - start:.1f} / {time.perf_counter() - middle:.1f}"
+
+    ours, theirs = files = [GgufFile(path) for path in paths]
+    same_types = all(entry.dtype == theirs.tensors[name].dtype for name, entry in ours.tensors.items())
+    same_bytes = all(np.array_equal(ours.data(name), theirs.data(name)) for name in ours.tensors)
+    errors = [weight_error(GgufFile(model), file) for file in files]
+    divergences = [
+        np.mean(list(map(divergence, truth, logits_of(path, max(map(len, truth)), threads)))) for path in paths
+    ]
+    return [
+        mix,
+        "yes" if np.isfinite(divergences[0]) else "NO",
+        "same, and same bytes" if same_bytes else "same" if same_types else "DIFFERENT",
+        f"{errors[0] / errors[1]:.3f}" if errors[1] else "none",
+        f"{divergences[0]:.3g}",
+        f"{divergences[0] / divergences[1]:.3f}" if divergences[1] else "none",
+        seconds,
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", nargs="?", type=Path)
+    parser.add_argument("--types", nargs="+", type=mix_named, default=USUAL)
+    parser.add_argument("--tokens", type=int, default=512, help="of each passage")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model = arguments.model or synthetic.write_llama(folder / "random.gguf", SHAPE, "F16")
+        truth = logits_of(model, arguments.tokens, arguments.threads)
+        print(f"{model.name}, {sum(map(len, truth))} tokens, beside {VERSION}. A ratio is ours over llama.cpp's.\n")
+        print(
+            "| Type | Runs in llama.cpp | Tensor types | Weight error ratio | KL | KL ratio | Seconds, ours / theirs |"
+        )
+        print("| --- " * 7 + "|")
+        for mix in arguments.types:
+            print("|", " | ".join(compare(model, mix, truth, Options(arguments.threads), folder)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,34 @@
+"""From one GGUF model to another, with the same metadata and another mix of types."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from gpullm import quant
+from gpullm.conversion.recoding import Options, Source, write_mix
+from gpullm.files import GgufFile
+from gpullm.files.writer import read_entries
+from gpullm.progress import Progress
+
+_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+
+
+def quantize(model: Path, output: Path, mix: str, options: Options, progress: Progress) -> None:
+    """`model` may be any shard of a split one. The output is always one file."""
+    file = GgufFile(model)
+    if output.exists() and any(map(output.samefile, file.paths)):
+        raise ValueError(f"{output} is the input, which would be lost; choose another name for the output")
+    entries = {key: value for key, value in read_entries(file.paths[0]).items() if key not in _SPLIT_KEYS}
+    sources = {
+        name: Source(entry.dtype, entry.shape, partial(_read_rows, file, name)) for name, entry in file.tensors.items()
+    }
+    write_mix(output, mix, file.metadata, entries, sources, options, partial(progress, f"Quantizing to {mix}"))
+
+
+def _read_rows(file: GgufFile, name: str, start: int, stop: int) -> np.ndarray:
+    entry = file.tensors[name]
+    row_bytes = quant.storage_bytes(entry.dtype, entry.shape[-1:])
+    rows = file.data(name).reshape(-1)[start * row_bytes : stop * row_bytes].reshape(-1, row_bytes).copy()
+    file.release(name)
+    return rows

@@ -1,0 +1,125 @@
+"""Tensors on their way into a new file: read, checked and encoded a few rows at a time."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+
+from gpullm import quant
+from gpullm.backends.cpu_encoding import HostEncoder
+from gpullm.backends.discovery import usable_cores
+from gpullm.conversion.mixes import Choice, choose_types, file_type
+from gpullm.errors import ModelError, UnsupportedError
+from gpullm.files import Metadata, writer
+from gpullm.quant.encoder import has_finite_scales
+from gpullm.quant.encodings import ENCODINGS
+
+logger = logging.getLogger(__name__)
+
+_VALUES_AT_A_TIME = 1 << 20
+_INTEGER_TYPES = ("I8", "I16", "I32", "I64")  # tables of indexes, whatever their names
+
+
+class Source(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    read_rows: Callable[[int, int], np.ndarray]  # from a start to a stop, as uint8 [rows, bytes]
+
+
+class Options(NamedTuple):
+    threads: int | None = None
+    pure: bool = False
+    allow_requantize: bool = False
+
+
+def write_mix(
+    path: Path,
+    mix: str,
+    metadata: Metadata,
+    entries: writer.Entries,
+    sources: Mapping[str, Source],
+    options: Options,
+    report: Callable[[int, int], object],
+) -> None:
+    """`entries` are `metadata` as it is to be stored. `report` takes the values done and the values in all."""
+    shapes = {name: source.shape for name, source in sources.items() if source.dtype not in _INTEGER_TYPES}
+    choices = choose_types(mix, shapes, metadata, pure=options.pure)
+    for name, choice in choices.items():
+        _check_change(name, sources[name].dtype, choice.dtype, options)
+    entries = {
+        **entries,
+        "general.file_type": writer.uint32(file_type(mix)),
+        "general.quantization_version": writer.uint32(gguf.GGML_QUANT_VERSION),
+    }
+    done, total = 0, sum(math.prod(source.shape) for source in sources.values())
+
+    def chunks(name: str, source: Source, dtype: str) -> Iterator[np.ndarray]:
+        nonlocal done
+        rows, columns = math.prod(source.shape[:-1]), source.shape[-1]
+        for start in range(0, rows, count := max(1, _VALUES_AT_A_TIME // columns)):
+            report(done, total)
+            data = source.read_rows(start, min(start + count, rows))
+            yield _recoded(name, data, source.dtype, dtype, encoder)
+            done += len(data) * columns
+
+    types = {name: choices[name].dtype if name in choices else source.dtype for name, source in sources.items()}
+    streams = [
+        writer.TensorStream(name, types[name], source.shape, chunks(name, source, types[name]))
+        for name, source in sources.items()
+    ]
+    with closing(HostEncoder(options.threads or usable_cores())) as encoder:
+        writer.write(path, entries, streams, metadata.integer("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT))
+    report(total, total)
+    _warn_of_fallbacks(list(choices.values()))
+
+
+def _check_change(name: str, old: str, new: str, options: Options) -> None:
+    if old == new or old in quant.FLOAT_TYPES:
+        return
+    if old not in quant.FORMATS:
+        raise UnsupportedError(f"the tensor {name!r} is {old}, which gpullm cannot read")
+    if not options.allow_requantize:
+        raise ModelError(
+            f"the tensor {name!r} is already {old}, and to quantize it again adds the errors; "
+            "start from an F16 or BF16 file, or pass --allow-requantize"
+        )
+
+
+def _recoded(name: str, data: np.ndarray, old: str, new: str, encoder: HostEncoder) -> np.ndarray:
+    if old == new:
+        if not _is_finite(data, old):
+            raise ModelError(f"the tensor {name!r} has a weight that is NaN or infinite")
+        return data
+    with np.errstate(invalid="ignore"):
+        values = encoder.decode(data, old)
+    encoded = encoder.encode(values, new)
+    if not _is_finite(encoded, new):  # which every weight that is not finite leads to
+        if not np.isfinite(values).all():
+            raise ModelError(f"the tensor {name!r} has a weight that is NaN or infinite")
+        raise ModelError(f"the tensor {name!r} has a weight of {np.abs(values).max():.3g}, too large for {new}")
+    return encoded
+
+
+def _is_finite(data: np.ndarray, dtype: str) -> bool:
+    if dtype in ENCODINGS:
+        return has_finite_scales(data, dtype)
+    if dtype in ("F16", "BF16"):  # as integers, which NumPy is much quicker with
+        return bool((data.view(np.uint16) & 0x7FFF).max() < (0x7C00 if dtype == "F16" else 0x7F80))
+    with np.errstate(invalid="ignore"):
+        return dtype not in quant.FORMATS or bool(np.isfinite(quant.decode(data, dtype)).all())
+
+
+def _warn_of_fallbacks(choices: Sequence[Choice]) -> None:
+    if fallbacks := Counter(choice for choice in choices if choice.dtype != choice.wanted):
+        logger.warning(
+            "%d of %d matrices have rows that are no whole number of their type's blocks, and take another: %s",
+            fallbacks.total(),
+            len(choices),
+            ", ".join(f"{count} {dtype} for {wanted}" for (dtype, wanted), count in fallbacks.most_common()),
+        )

@@ -1,0 +1,131 @@
+"""From what a user calls a model to a GGUF file, or a checkpoint, on this machine.
+
+What only a download or a conversion needs is imported when it is, so that a plain load starts quickly.
+"""
+
+import hashlib
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpullm.conversion.mixes import mix_named
+from gpullm.errors import ModelError
+from gpullm.progress import Progress
+from gpullm.storage import cache_root, written_atomically
+
+if TYPE_CHECKING:
+    from gpullm.files.hub import Repository
+
+CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja")
+
+_DEFAULT_TYPE = "Q8_0"
+_WITH_QUANTIZATION = re.compile(r"(?P<name>.+?)(:(?P<quantization>[A-Za-z0-9_-]+))?", re.DOTALL)
+_HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
+
+
+def locate(model: str | os.PathLike[str], progress: Progress) -> Path:
+    """A GGUF file, a folder of safetensors, or `owner/repo`. The last two take `:QUANT`. The disk comes first."""
+    place, quantization = parse_name(model)
+    if isinstance(place, str):
+        return _from_hub(place, quantization, progress)
+    return _from_folder(place, quantization, progress) if place.is_dir() else place
+
+
+def parse_name(model: str | os.PathLike[str]) -> tuple[Path | str, str | None]:
+    """A path that exists or a name on the hub, and the `:QUANT` after it, in capitals."""
+    if not (parts := _WITH_QUANTIZATION.fullmatch(os.fspath(model))):
+        raise ModelError("the model's name is empty")
+    whole, name = Path(os.path.expanduser(model)), Path(os.path.expanduser(parts["name"]))  # noqa: PTH111  (never raises)
+    quantization = parts["quantization"] and parts["quantization"].upper()
+    # Unlike Path's methods, these take a name that is too long, or forbidden, for one that does not exist.
+    if os.path.exists(whole):  # noqa: PTH110
+        return whole, None
+    if os.path.isdir(name):  # noqa: PTH112
+        return name, quantization
+    if isinstance(model, str) and _HUB_NAME.fullmatch(parts["name"]) and name.suffix != ".gguf":
+        return parts["name"], quantization
+    raise ModelError(f"{whole}: no such file or folder")
+
+
+def checkpoint_folder(place: Path | str, progress: Progress) -> Path:
+    """Of a result of `parse_name`. One on the hub is downloaded."""
+    if isinstance(place, str):
+        from gpullm.files.hub import Repository
+
+        return _download_checkpoint(Repository(place, progress))
+    if not place.is_dir():
+        raise ModelError(f"{place} is no folder of safetensors; `gpullm quantize` takes a GGUF file")
+    _require_config(place)
+    return place
+
+
+def _require_config(folder: Path) -> None:
+    if not (folder / "config.json").exists():
+        hint = (
+            f"; give one of its files, such as {found}" if (found := min(folder.glob("*.gguf"), default=None)) else ""
+        )
+        raise ModelError(f"{folder}: a folder without config.json is not a model{hint}")
+
+
+def _from_folder(folder: Path, quantization: str | None, progress: Progress) -> Path:
+    _require_config(folder)
+    files = sorted(path for path in folder.iterdir() if path.suffix in CHECKPOINT_SUFFIXES and path.exists())
+    stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    mix = mix_named(quantization or _DEFAULT_TYPE)
+    converted = cache_root() / "models" / f"folder-{_digest(folder.resolve())}" / f"{mix}-{_digest(stamps)}.gguf"
+    if not converted.exists():
+        _convert(folder, converted, mix, progress)
+        for outdated in set(converted.parent.glob(f"{mix}-*.gguf")) - {converted}:
+            outdated.unlink(missing_ok=True)
+    return converted
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def _from_hub(name: str, quantization: str | None, progress: Progress) -> Path:
+    """After the first time this needs no network, and does not even import the hub's client."""
+    folder = cache_root() / "models" / name.replace("/", "--")
+    converted, pointer = folder / f"{quantization or _DEFAULT_TYPE}.gguf", folder / f"{quantization or 'default'}.path"
+    if pointer.exists() and (downloaded := Path(os.fsdecode(pointer.read_bytes()))).exists():
+        return downloaded
+    if converted.exists():
+        return converted
+
+    from gpullm.files.hub import Repository
+
+    repository = Repository(name, progress)
+    if shards := [repository.download(file) for file in repository.gguf_files(quantization)]:
+        with suppress(OSError), written_atomically(pointer) as partial:  # without it, the next load asks the hub again
+            partial.write_bytes(os.fsencode(shards[0]))
+        return shards[0]
+    mix = mix_named(quantization or _DEFAULT_TYPE)
+    _convert(_download_checkpoint(repository), converted, mix, progress)
+    return converted
+
+
+def _download_checkpoint(repository: "Repository") -> Path:
+    from gpullm.conversion.convert import check_convertible
+    from gpullm.files.checkpoint import read_json
+
+    if not (files := repository.checkpoint_files()):
+        raise ModelError(f"{repository.name} has no safetensors to convert")
+    config = repository.download("config.json")
+    check_convertible(read_json(config))  # before the gigabytes
+    for file in files:
+        repository.download(file)
+    return config.parent
+
+
+def _convert(folder: Path, output: Path, mix: str, progress: Progress) -> None:
+    from gpullm.conversion.convert import convert
+    from gpullm.conversion.recoding import Options
+    from gpullm.files.checkpoint import Checkpoint
+
+    try:
+        convert(Checkpoint(folder), output, mix, Options(), progress)
+    except OSError as error:
+        raise ModelError(f"cannot write {output}: {error.strerror or error}; GPULLM_CACHE chooses the folder") from None

@@ -1,0 +1,57 @@
+"""Writing a GGUF file as a stream, so that no tensor need be whole in memory."""
+
+import mmap
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+
+from gpullm import quant
+from gpullm.files.header import stored_values
+from gpullm.storage import written_atomically
+
+Entries = Mapping[str, bytes]
+"""Metadata as a file has it: for each key, the value's type and then the value."""
+
+
+class TensorStream(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    chunks: Iterable[np.ndarray]  # its bytes, in order
+
+
+def read_entries(path: Path) -> dict[str, bytes]:
+    """Of a file whose header is known to be sound."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return stored_values(data)
+
+
+def uint32(value: int) -> bytes:
+    return struct.pack("<II", gguf.GGUFValueType.UINT32, value)
+
+
+def write(path: Path, entries: Entries, tensors: Sequence[TensorStream], alignment: int) -> None:
+    """Atomically. `alignment` is what the entries say, or GGUF's default."""
+    with written_atomically(path) as partial, partial.open("wb") as file:
+        file.write(struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(entries)))
+        for key, value in entries.items():
+            file.write(_string(key) + value)
+        offset = 0
+        for name, dtype, shape, _ in tensors:
+            details = len(shape), *reversed(shape), quant.TYPE_CODES[dtype], offset
+            file.write(_string(name) + struct.pack(f"<I{len(shape)}QIQ", *details))
+            offset += -(-quant.storage_bytes(dtype, shape) // alignment) * alignment
+        file.write(bytes(-file.tell() % alignment))
+        for tensor in tensors:
+            for chunk in tensor.chunks:
+                file.write(chunk.data)
+            file.write(bytes(-file.tell() % alignment))
+
+
+def _string(text: str) -> bytes:
+    encoded = text.encode("utf-8", "surrogateescape")
+    return struct.pack("<Q", len(encoded)) + encoded

@@ -1,0 +1,98 @@
+"""The types that llama.cpp gives to the tensors of a few models. To store them again, with llama-cpp-python installed:
+
+python -m tests.conversion.llama_cpp_mixes
+"""
+
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from bench.synthetic import Shape, finish
+from gpullm.conversion.mixes import MIXES
+from gpullm.files import GgufFile, Metadata
+
+STORED = Path(__file__).with_name("llama_cpp_mixes.npz")
+
+_ODD_ONES = [
+    *("position_embd", "token_types", "per_layer_token_embd", "enc.blk.0.attn_rel_b", "enc.blk.0.attn_v"),
+    *(f"blk.0.{name}" for name in ("attn_q_norm", "ssm_conv1d", "shortconv.conv", "altup_router", "attn_kv_b")),
+    *(f"blk.1.time_mix_{name}" for name in ("first", "w1", "a2", "g1", "decay_w2", "lerp_fused", "key")),
+]
+_EXPERTS = {
+    "ffn_down_exps": (2, 2, 256),
+    "ffn_up_exps": (2, 2, 256),
+    "ffn_down_shexp": (2, 256),
+    "ffn_gate_inp": (2, 256),
+}
+
+
+def _model(
+    architecture, layers, key_heads, *, width=256, feed_forward=256, tied=False, experts=0, layer=None, extra=()
+):
+    """Its metadata, and its tensors' shapes. Only the length of a row matters, so there are few rows."""
+    shape = Shape(layers, width, feed_forward, 8, key_heads, vocabulary=2, context=64, tied=tied)
+    shapes = {name: (2, size[1]) if len(size) == 2 else size for name, size in shape.tensors().items()}
+    if layer:
+        shapes = {
+            name: size for name, size in shapes.items() if not name.endswith(("ffn_down.weight", "attn_v.weight"))
+        }
+        shapes |= {f"blk.{index}.{name}.weight": size for index in range(layers) for name, size in layer.items()}
+    settings = {
+        "block_count": layers,
+        "context_length": 64,
+        "embedding_length": width,
+        "attention.head_count": 8,
+        "attention.head_count_kv": key_heads,
+        "attention.layer_norm_epsilon": 1e-5,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        **({"expert_count": experts, "expert_used_count": 2} if experts else {}),
+    }
+    entries = {f"{architecture}.{key}": value for key, value in settings.items()}
+    return Metadata({"general.architecture": architecture, **entries}), shapes | dict(extra)
+
+
+MODELS = {
+    "grouped": _model("llama", 34, key_heads=2),
+    "tied-and-ragged": _model("llama", 13, key_heads=4, width=576, feed_forward=100, tied=True),
+    "65b": _model("llama", 80, key_heads=8),
+    "70b": _model("llama", 80, key_heads=1),
+    "eight-experts": _model("llama", 9, key_heads=2, experts=8, layer={**_EXPERTS, "attn_v": (2, 256)}),
+    "many-experts": _model("llama", 17, key_heads=8, experts=64, layer={**_EXPERTS, "attn_qkv": (2, 256)}),
+    "falcon": _model("falcon", 32, key_heads=1, layer={"ffn_down": (2, 256), "attn_qkv": (2, 256)}),
+    "odd-ones": _model(
+        "llama",
+        8,
+        key_heads=8,
+        extra={**{f"{name}.weight": (2, 256) for name in _ODD_ONES}, "cls.weight": (1, 256), "cls.bias": (2, 256)},
+    ),
+}
+
+
+def _write(path, metadata, shapes):
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    for key, value in metadata.items():
+        if not isinstance(value, str):
+            (writer.add_uint32 if isinstance(value, int) else writer.add_float32)(key, value)
+    for name, shape in shapes.items():
+        writer.add_tensor(name, np.ones(shape, np.float32))
+    finish(writer)
+
+
+if __name__ == "__main__":
+    from bench.quantize_error import quantize_with_llama_cpp
+    from gpullm.conversion.recoding import Options
+
+    stored = {}
+    with tempfile.TemporaryDirectory() as folder:
+        source, output = Path(folder, "source.gguf"), Path(folder, "output.gguf")
+        for model, (metadata, shapes) in MODELS.items():
+            _write(source, metadata, shapes)
+            rows = []
+            for mix in sorted(MIXES):
+                quantize_with_llama_cpp(source, output, mix, Options(threads=1))
+                tensors = GgufFile(output).tensors
+                rows.append([tensors[name].dtype for name in shapes])
+            stored[model] = np.array(rows, "S")
+    np.savez_compressed(STORED, **stored)
