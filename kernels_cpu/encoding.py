@@ -56,6 +56,15 @@ def blocks(searches: bool) -> Any:
 
 
 @inline
+def floats(task: Task, output: Pointer, x: Pointer, length: Pointer, values_in_entry: int) -> None:
+    """From one float type to another, as the pointers' types ask."""
+    total = length[0] * values_in_entry
+    for vector in share(task, (total + LANES - 1) // LANES):
+        start = vector * LANES
+        store(output + start, load(x + start, total - start), total - start)
+
+
+@inline
 def e4m3(task: Task, output: Pointer, x: Pointer, length: Pointer, values_in_entry: int) -> None:
     total = length[0] * values_in_entry
     for vector in share(task, (total + LANES - 1) // LANES):
@@ -131,7 +140,7 @@ def _weigh(blocks: _Blocks, group: int, peak: Floats) -> None:
     factor = _reciprocal(peak)
     for place in _places(blocks, group):
         relative = _get(blocks.values, place) * factor
-        _put(blocks.weights, place, relative * relative + blocks.settings[at.LEAST_WEIGHT])
+        _put(blocks.weights, place, relative * relative + 1.0)
 
 
 @inline

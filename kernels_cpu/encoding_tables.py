@@ -10,11 +10,11 @@ import numpy as np
 from kernels_cpu.sizes import LANES
 
 # The settings, which are float32 even where they count.
-VALUES, GROUP, BYTES, ANCHOR, SCALE_TYPE, LEAST_WEIGHT = range(6)
-LOWEST_LEVEL, HIGHEST_LEVEL, ROUND_BELOW, ROUND_ABOVE, LIFT = range(6, 11)
-LOWEST_SUB_SCALE, HIGHEST_SUB_SCALE, LARGEST_SUB_SCALE, SUB_SCALE_ZERO = range(11, 15)  # all zero without sub-scales
-THRESHOLD_COUNT, TARGET_COUNT = range(15, 17)
-THRESHOLDS, LEVELS, CODES, TARGETS = range(17, 17 + 4 * 16, 16)  # each starts a list; a target is two entries
+VALUES, GROUP, BYTES, ANCHOR, SCALE_TYPE = range(5)
+LOWEST_LEVEL, HIGHEST_LEVEL, ROUND_BELOW, ROUND_ABOVE, LIFT = range(5, 10)
+LOWEST_SUB_SCALE, HIGHEST_SUB_SCALE, LARGEST_SUB_SCALE, SUB_SCALE_ZERO = range(10, 14)  # all zero without sub-scales
+THRESHOLD_COUNT, TARGET_COUNT = range(14, 16)
+THRESHOLDS, LEVELS, CODES, TARGETS = range(16, 80, 16)  # each starts a list; a target is two entries
 
 _ANCHORS = ("magnitude", "mean", "peak", "range")
 MAGNITUDE, MEAN, PEAK, RANGE = range(4)
@@ -29,7 +29,7 @@ def settings(encoding: Any) -> np.ndarray:
     table = np.zeros(TARGETS + 2 * len(encoding.targets), np.float32)
     runs = {
         VALUES: (encoding.values, encoding.group, len(encoding.packing)),
-        ANCHOR: (_ANCHORS.index(encoding.anchor), _SCALE_TYPES.index(encoding.scale_type), encoding.least_weight),
+        ANCHOR: (_ANCHORS.index(encoding.anchor), _SCALE_TYPES.index(encoding.scale_type)),
         LOWEST_LEVEL: (encoding.levels[0], encoding.levels[-1], *encoding.rounding),
         THRESHOLD_COUNT: (len(encoding.thresholds), len(encoding.targets)),
         THRESHOLDS: encoding.thresholds,

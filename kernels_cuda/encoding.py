@@ -20,7 +20,7 @@ def encode(encoding: Any, output: torch.Tensor, length: torch.Tensor, x: torch.T
         "TARGETS": _listed(second for _, second in encoding.targets),
     }
     if encoding.searches:
-        defines |= {"LEVELS": _listed(levels), "LEAST_WEIGHT": _listed([encoding.least_weight])}
+        defines |= {"LEVELS": _listed(levels)}
     else:
         defines |= {"LOWEST_LEVEL": levels[0], "HIGHEST_LEVEL": levels[-1], "FIRST_CODE": encoding.codes[0]}
         defines |= {"ROUNDING": _listed(encoding.rounding)}

@@ -66,8 +66,7 @@ def _launch(threads: int, dtype: str, output: np.ndarray, entries: np.ndarray, l
 
 
 def _converting(threads: int, output: np.ndarray, entries: np.ndarray, length: np.ndarray) -> Launch:
-    arguments = output, entries, length, length, entries.shape[1]  # the first length stands in for unused indexes
-    return Launch("rows.copy", arguments, _tasks(threads, entries), ("neither",))
+    return Launch("encoding.floats", (output, entries, length, entries.shape[1]), _tasks(threads, entries))
 
 
 @functools.cache

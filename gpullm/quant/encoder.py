@@ -6,6 +6,9 @@
    are tried too, since the values may fall better among their levels.
 3. Each value takes its nearest level, and the block's numbers are packed.
 
+A value's squared error is weighted by `1 + (value / peak)**2`, where the peak is its group's largest. Steeper weights
+cost weight error, and flatter ones raised SmolLM2's KL divergence with Q4_K and IQ4_NL.
+
 Values are `[place in the group, group, block]`, so that a sum over a group adds whole arrays.
 """
 
@@ -104,7 +107,7 @@ class _Groups:
 
     def __init__(self, x: np.ndarray, encoding: Encoding) -> None:
         self._x, self._encoding = x, encoding
-        self._weights = np.square(x * _reciprocal(_peak(x))) + encoding.least_weight
+        self._weights = np.square(x * _reciprocal(_peak(x))) + 1
         self._total_weight, self._total = self._weights.sum(0), (self._weights * x).sum(0)
 
     def search(self, origin: np.ndarray, span: np.ndarray) -> Arrays:

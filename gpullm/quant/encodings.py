@@ -36,8 +36,6 @@ class Encoding:
     scale_type: Literal["F16", "E8M0", "E4M3"] = "F16"
     sub_scales: range = range(0)  # minimums have the same range
     sub_scale_zero: int = 0  # what is stored for a sub-scale of zero
-    # In a search, a value's squared error counts `(value / largest magnitude)**2 + least_weight` times.
-    least_weight: float = 0.25
 
     @property
     def values(self) -> int:
@@ -166,7 +164,7 @@ def nvfp4(block: Numbers) -> Bytes:
     return planes(block.steps, 8) + planes(block.codes, 4, run=8)
 
 
-# Searched. The targets were chosen by the error on normal, heavy-tailed and real weights.
+# Searched. The targets lie around the outermost levels, and reach further beyond them the fewer levels there are.
 
 _SIX_BITS: dict[str, Any] = {"sub_scales": range(-32, 32), "sub_scale_zero": 32}
 _IQ4_TARGETS = _to(*_evenly(-142, -92, 11), *_evenly(92, 124, 5))

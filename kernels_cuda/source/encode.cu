@@ -1,7 +1,7 @@
 // Float32 to blocks of 32 values, by the method of `gpullm.quant.encoder`. Grid: the blocks, with one warp for each.
 // Defined by the launcher: the format's ANCHOR, BLOCK_BYTES, CODE_BITS, and the TARGETS for its anchor's second end.
-// Then either its uneven LEVELS and the search's LEAST_WEIGHT, or its LOWEST_LEVEL, HIGHEST_LEVEL, FIRST_CODE and
-// ROUNDING. A block is
+// Then either its uneven LEVELS, which are searched, or its LOWEST_LEVEL, HIGHEST_LEVEL, FIRST_CODE and ROUNDING.
+// A block is
 //
 //     | scale | lowest value, for RANGE | fifth bits, if any | nibbles, of value i and i + 16, or else bytes |
 #include "common.cuh"
@@ -48,7 +48,7 @@ __device__ __forceinline__ float find_step(const float* values, float peak) {
 #pragma unroll 8
     for (int place = 0; place < WARP; place++) {
         const float value = values[place], relative = value * relative_factor, level = nearest(value * factor).level;
-        const float weighted = (relative * relative + (float)LEAST_WEIGHT) * level;
+        const float weighted = (relative * relative + 1.0f) * level;
         squares += weighted * level;
         products += weighted * value;
     }

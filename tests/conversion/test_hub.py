@@ -11,6 +11,7 @@ from huggingface_hub import constants
 
 from gpullm import ModelError
 from gpullm.conversion import locate
+from gpullm.conversion.sources import checkpoint_folder
 from gpullm.progress import no_progress
 
 SHARDS = [f"Q8_0/tiny-q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
@@ -77,6 +78,8 @@ def test_what_is_not_there_is_one_clear_error():
         locate("owner/other", no_progress)
     with pytest.raises(ModelError, match=r"models/tiny\.gguf: no such file or folder$"):
         locate("models/tiny.gguf", no_progress)
+    with pytest.raises(ModelError, match="owner/tiny has no safetensors to convert"):
+        checkpoint_folder("owner/tiny", no_progress)
 
 
 def test_the_callers_exception_abandons_a_download():
