@@ -16,7 +16,7 @@ _DEFAULT_TYPE = "Q4_K_M"
 def quantize(
     model: Annotated[Path, Argument(help="A GGUF file, or any shard of a split one.")],
     output: Annotated[str | None, Argument(help="By default NAME-TYPE.gguf, beside the model.")] = None,
-    mix: Annotated[str | None, Argument(metavar="[TYPE]", help=f"{TYPES}. By default {_DEFAULT_TYPE}.")] = None,
+    mix: Annotated[str | None, Argument(metavar="type", help=f"{TYPES}. By default {_DEFAULT_TYPE}.")] = None,
     threads: Threads = None,
     allow_requantize: Annotated[
         bool, Option("--allow-requantize", help="Accept weights that are quantized already, at a cost in quality.")
