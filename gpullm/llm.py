@@ -10,8 +10,9 @@ import numpy as np
 
 from gpullm.arguments import flag, whole_number
 from gpullm.backends import MAX_THREADS, Devices
+from gpullm.conversion import locate
 from gpullm.engine import Chunk, Completion, DevicePlan, Engine, Generation, checked_wishes
-from gpullm.files import GgufFile, Metadata, locate
+from gpullm.files import GgufFile, Metadata
 from gpullm.models import load_model
 from gpullm.progress import cancellable, no_progress
 from gpullm.sampling import Sampler, SamplingParams

@@ -14,8 +14,9 @@ from typer import Option
 from gpullm import backends
 from gpullm.cli import options
 from gpullm.cli.progress import ProgressDisplay
+from gpullm.conversion import locate
 from gpullm.engine import DevicePlan, checked_wishes, plan_model
-from gpullm.files import GgufFile, Metadata, locate
+from gpullm.files import GgufFile, Metadata
 from gpullm.models import load_model
 
 _SHOWN_ENTRIES = 6

@@ -27,6 +27,7 @@ class GgufFile:
         shards = [_Shard(path, is_mapped)]
         if (count := shards[0].metadata.integer("split.count", 1, minimum=0)) > 1:
             shards = [_sibling(path, index, count, is_mapped) for index in range(count)]
+        self.paths = [shard.path for shard in shards]
         self.metadata: Metadata = shards[0].metadata
         self.tensors: dict[str, TensorEntry] = {}
         self._shards: dict[str, _Shard] = {}
@@ -61,7 +62,7 @@ class GgufFile:
 
 class _Shard:
     def __init__(self, path: Path, is_mapped: bool) -> None:
-        self._path, self._mapping = path, None
+        self.path, self._mapping = path, None
         with self._naming_the_file():
             status = path.stat()
             if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
@@ -105,9 +106,9 @@ class _Shard:
         try:
             yield
         except OSError as error:
-            raise ModelError(f"{self._path}: {error.strerror}") from None
+            raise ModelError(f"{self.path}: {error.strerror}") from None
         except ModelError as error:
-            raise ModelError(f"{self._path}: {error}") from None
+            raise ModelError(f"{self.path}: {error}") from None
 
 
 def _sibling(path: Path, index: int, count: int, is_mapped: bool) -> _Shard:

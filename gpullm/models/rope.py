@@ -49,4 +49,5 @@ def _yarn(metadata: Metadata, architecture: str, rotated: int, base: float, fact
     turns = metadata.positive(f"{stem}.yarn_beta_fast", 32), metadata.positive(f"{stem}.yarn_beta_slow", 1)
     # Of the two mscale values, GGUF keeps only the divisor's. A magnitude that is given outright replaces both.
     implied = yarn_magnitude(factor) / yarn_magnitude(factor, max(0, metadata.real(f"{stem}.yarn_log_multiplier", 0)))
-    return yarn_ramp(rotated, base, context, *turns), metadata.positive(f"{stem}.yarn_attn_factor", implied)
+    ramp = yarn_ramp(rotated, base, context, *turns, rounds=metadata.flag(f"{stem}.yarn_truncate", True))
+    return ramp * metadata.real(f"{stem}.yarn_ext_factor", 1), metadata.positive(f"{stem}.yarn_attn_factor", implied)

@@ -94,6 +94,7 @@ def test_a_quantized_cache_is_near_a_float_one(tmp_path, device):
     ("theirs", "ours"),
     [
         ({}, {}),
+        ({"truncate": False}, {"yarn_truncate": False}),
         ({"mscale": 1.0, "mscale_all_dim": 1.0}, {"yarn_log_multiplier": 1.0}),
         ({"mscale": 1.0, "mscale_all_dim": 0.6}, {"yarn_log_multiplier": 0.6}),
         ({"attention_factor": 1.3, "beta_fast": 4.0}, {"yarn_attn_factor": 1.3, "yarn_beta_fast": 4.0}),

@@ -5,7 +5,7 @@ from functools import partial
 
 from gpullm.backends import lowering
 from gpullm.backends.buffers import HOST, BufferType
-from gpullm.backends.cpu import attention, products, rows
+from gpullm.backends.cpu import attention, encoding, products, rows
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
 from gpullm.graph.ops.elementwise import ELEMENTWISE
@@ -20,6 +20,7 @@ _LAUNCHERS: dict[str, Callable[..., Launch]] = {
     **dict.fromkeys(lowering.NORMS, rows.normalize),
     **dict.fromkeys(lowering.MATRIX_PRODUCTS, products.mul_mat),
     "decode": rows.decode,
+    "encode": encoding.encode,
     "gather": partial(rows.indexed, False),
     "set_rows": lambda threads, output, target, *others, **options: rows.indexed(
         True, threads, target, *others, **options

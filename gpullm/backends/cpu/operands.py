@@ -7,7 +7,7 @@ import numpy as np
 from gpullm.backends.protocol import Operand
 
 # NumPy has no bfloat16, so the kernels take uint16 to mean that.
-_ELEMENTS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "I32": np.int32}
+ELEMENTS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "I32": np.int32}
 
 # Chosen on a Zen 2 with 2 threads.
 _VALUES_PER_TASK = 8192  # of a row kernel: about 2 µs, below which a task costs more to hand out than to run
@@ -23,7 +23,7 @@ def tasks(threads: int, work: int, work_per_task: int = _VALUES_PER_TASK) -> int
 
 
 def array(operand: Operand) -> np.ndarray:
-    return operand.memory.view(_ELEMENTS.get(operand.tensor.dtype, np.uint8))
+    return operand.memory.view(ELEMENTS.get(operand.tensor.dtype, np.uint8))
 
 
 def length(operand: Operand) -> np.ndarray:

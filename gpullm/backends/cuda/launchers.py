@@ -12,7 +12,8 @@ from gpullm.backends.protocol import Call, Operand
 from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.indexing import row_addressing
 from gpullm.quant import FLOAT_TYPES, FORMATS
-from kernels_cuda import attention, layout, linear, matrix, printing, rows, values
+from gpullm.quant.encodings import ENCODINGS
+from kernels_cuda import attention, encoding, layout, linear, matrix, printing, rows, values
 from kernels_cuda.device import Device
 from kernels_cuda.launches import Launch
 
@@ -48,6 +49,7 @@ class Launchers:
             **dict.fromkeys(("flash_attn_ext", "attention_splits"), self._attention),
             **dict.fromkeys(("gather", "set_rows"), _indexed),
             "decode": _decode,
+            "encode": lambda call: encoding.encode(ENCODINGS[call.output.tensor.dtype], *_operands(call)),
         }
 
     def __contains__(self, op: str) -> bool:

@@ -66,12 +66,15 @@ def rope_frequencies(dimensions: int, base: float, scale: float, spared: np.ndar
     return base ** -(np.arange(dimensions // 2) * 2 / dimensions) * (scale + (1 - scale) * spared)
 
 
-def yarn_ramp(dimensions: int, base: float, context: int, fast: float, slow: float) -> np.ndarray:
+def yarn_ramp(
+    dimensions: int, base: float, context: int, fast: float, slow: float, *, rounds: bool = True
+) -> np.ndarray:
     """1 for the pairs that turn more than `fast` times in the original context, down to 0 for fewer than `slow`."""
     if base <= 1:
         raise ValueError(f"rope: YaRN needs a base above 1, not {base}")
     first, last = (dimensions / 2 * math.log(context / math.tau / turns, base) for turns in (fast, slow))
-    first, last = max(math.floor(first), 0), min(math.ceil(last), dimensions - 1)
+    first, last = (math.floor(first), math.ceil(last)) if rounds else (first, last)
+    first, last = max(first, 0), min(last, dimensions - 1)
     return np.interp(np.arange(dimensions // 2), [first, max(last, first + 0.001)], [1, 0])
 
 

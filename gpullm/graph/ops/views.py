@@ -31,8 +31,8 @@ def cpy(x: Tensor, dtype: str) -> Tensor:
     """Convert from any type to a float type, or to any format that has an encoder."""
     checks.tensor("cpy", x)
     dtype = type_name("cpy", dtype)
-    if dtype != "I32" and dtype not in quant.ENCODABLE:
-        raise UnsupportedError(f"cpy cannot encode {dtype}; the choices are {', '.join(quant.ENCODABLE)}")
+    if dtype != "I32":
+        quant.check_encodable(dtype)
     if dtype == x.dtype:
         return cont(x)
     if dtype == "I32":

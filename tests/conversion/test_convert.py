@@ -9,18 +9,19 @@ import torch
 import transformers
 
 from gpullm import LLM, ModelError, Tokenizer, UnsupportedError
-from gpullm.files import locate
+from gpullm.conversion import locate
 from gpullm.progress import no_progress
 from tests.checkpoints import TEXT, logits_of, save_checkpoint
 from tests.comparing import relative_error
 
 SAMPLE = "Objects are 12345 things,  naïve 東京 🦙\n\tand so on."
+YARN = {"factor": 4.0, "original_max_position_embeddings": 32, "mscale": 2.0, "mscale_all_dim": 0.5}
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 
 
 @pytest.fixture(autouse=True)
 def own_models(tmp_path, monkeypatch):
-    monkeypatch.setattr("gpullm.files.sources.cache_root", lambda: tmp_path / "cache")
+    monkeypatch.setattr("gpullm.conversion.sources.cache_root", lambda: tmp_path / "cache")
 
 
 @pytest.mark.parametrize(
@@ -31,8 +32,9 @@ def own_models(tmp_path, monkeypatch):
         {"dtype": torch.float16, "attention_bias": True, "mlp_bias": True, "head_dim": 24},
         {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}},
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **YARN}},
     ],
-    ids=["plain", "bfloat16-sharded-tied", "biases-head-size", "linear-rope", "llama3-rope"],
+    ids=["plain", "bfloat16-sharded-tied", "biases-head-size", "linear-rope", "llama3-rope", "yarn"],
 )
 def test_a_converted_checkpoint_gives_transformers_logits(tmp_path, settings):
     model, tokens = save_checkpoint(tmp_path / "model", **settings), np.random.default_rng(0).integers(0, 400, 70)
@@ -102,7 +104,7 @@ def test_json_files_may_be_saved_by_any_editor(tmp_path, encoding):
 
 def test_an_abandoned_conversion_leaves_nothing(tmp_path):
     def interrupt(stage, done, total):
-        if done == 5:
+        if done > total / 2:
             raise KeyboardInterrupt
 
     save_checkpoint(folder := tmp_path / "model")
@@ -115,7 +117,7 @@ def test_an_abandoned_conversion_leaves_nothing(tmp_path):
     ("change", "error", "message"),
     [
         ({"model_type": "bert"}, UnsupportedError, "model type 'bert'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, UnsupportedError, "rope scaling 'yarn'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, UnsupportedError, "rope scaling 'longrope'"),
         ({"hidden_size": None}, ModelError, "missing or wrong"),
         ({"num_hidden_layers": -1}, ModelError, "missing or wrong"),
         ({"vocab_size": 10}, ModelError, "vocab_size is 10"),
@@ -130,8 +132,8 @@ def test_a_checkpoint_that_cannot_be_converted_says_why(tmp_path, change, error,
 
 def test_truncated_safetensors_and_unknown_types_are_named(tmp_path):
     save_checkpoint(folder := tmp_path / "model")
-    with pytest.raises(UnsupportedError, match="cannot convert to Q4_K_M; the choices are"):
-        locate(f"{folder}:Q4_K_M", no_progress)
+    with pytest.raises(UnsupportedError, match="cannot write the type IQ2_XS; the choices are"):
+        locate(f"{folder}:IQ2_XS", no_progress)
     (weights := folder / "model.safetensors").write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ModelError, match=r"model\.safetensors: missing, truncated"):
         locate(folder, no_progress)
