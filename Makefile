@@ -27,7 +27,7 @@ run: $(VENV)/.run
 	@$(BIN)/gpullm run "$(MODEL)" -p "$$GPULLM_RUN_PROMPT" -n 200 --temp 0
 
 test: lint $(OLDEST_TRITON)
-	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile $(PYTEST_ARGS)
+	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -91,7 +91,7 @@ class MachineCode(NamedTuple):
     sass: str
 
 
-def machine_code(launch: Launch, chip: int) -> MachineCode:
+def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCode:
     folder = kernel_cache("cuda")
     if isinstance(launch, RawLaunch):
         cubin, dynamic_bytes = compile_raw(launch.kernel, chip, folder).read_bytes(), 0
@@ -102,13 +102,14 @@ def machine_code(launch: Launch, chip: int) -> MachineCode:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
-        sass = subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL)
+        command = [tools.nvdisasm.path, "-c", file.name]
+        sass = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL) if disassembles else ""
     registers, stack, shared = (int(re.findall(rf"{name}:(\d+)", usage)[-1]) for name in ("REG", "STACK", "SHARED"))
     return MachineCode(registers, stack, dynamic_bytes or shared, sass)
 
 
 def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
-    name, recipe = launch.kernel.name, launch.kernel.recipe
+    name = launch.kernel.name
     if code.shared_bytes > tuning.shared_memory_bytes(chip):
         yield "too much shared memory"
     threads = 1024 if name in ONE_BLOCK_TO_A_ROW else 256
@@ -118,12 +119,18 @@ def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
     has_sines = name == "rope_table" or label(launch).endswith(("function=sin", "function=cos"))
     if code.stack_bytes > (0 if chip == 90 else SMALL_SPILL) and not has_sines:
         yield f"{code.stack_bytes} bytes of stack"
-    wanted = {"mat_vec": ["LDG.E.128", *(["IDP.4A"] if recipe and recipe.codes else [])]}.get(name, [])
-    if not isinstance(launch, RawLaunch):
-        # wgmma needs 64 rows, which the smallest attention tile does not have.
-        has_64_rows = name == "mmq" or dict(launch.kernel.constants)["TOKENS"] >= 64
-        wanted = ["HGMMA" if chip == 90 and has_64_rows else "HMMA"]
-    yield from (f"no {instruction}" for instruction in wanted if instruction not in code.sass)
+    yield from (
+        f"no {instruction}" for instruction in wanted_instructions(launch, chip) if instruction not in code.sass
+    )
+
+
+def wanted_instructions(launch: Launch, chip: int) -> list[str]:
+    name, recipe = launch.kernel.name, launch.kernel.recipe
+    if isinstance(launch, RawLaunch):
+        return ["LDG.E.128", *(["IDP.4A"] if recipe and recipe.codes else [])] if name == "mat_vec" else []
+    # wgmma needs 64 rows, which the smallest attention tile does not have.
+    has_64_rows = name == "mmq" or dict(launch.kernel.constants)["TOKENS"] >= 64
+    return ["HGMMA" if chip == 90 and has_64_rows else "HMMA"]
 
 
 def label(launch: Launch) -> str:
@@ -159,7 +166,7 @@ def main() -> None:
             outputs += attention(tokens, arguments.cache_types, arguments.head_sizes)
         Program(outputs, placement)
         for launch in {label(launch): launch for launch in recorder.launches}.values():
-            code = machine_code(launch, chip)
+            code = machine_code(launch, chip, disassembles=bool(arguments.sass or wanted_instructions(launch, chip)))
             found = ", ".join(faults(launch, chip, code))
             count, failed = count + 1, failed + bool(found)
             usage = f"{code.registers:3} registers {code.stack_bytes:3} stack {code.shared_bytes:6} shared"

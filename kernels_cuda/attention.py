@@ -78,7 +78,7 @@ def many_tokens(
 ) -> TritonLaunch:
     (tokens, heads, size), keys = q.shape, operands[0]
     padded = max(16, 1 << (size - 1).bit_length())
-    tile = tuning.attention_tile(chip, tokens, padded, keys.dtype == torch.float16)
+    tile = tuning.attention_tile(chip, tokens, padded, keys.dtype == torch.float16, scoring.bias is not None)
     shape = ("HEADS", heads), ("KEY_HEADS", keys.shape[1]), ("SIZE", size), ("PADDED", padded)
     block_bytes = ("BLOCK_BYTES", layout.block_bytes(recipe) if recipe else 0)
     constants = (*shape, ("TOKENS", tile.tokens), ("KEYS", tile.other), block_bytes, *scoring.switches)

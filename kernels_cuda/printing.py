@@ -3,9 +3,9 @@
 Nothing from a model file is ever printed. The text comes from the format's description alone.
 """
 
-import functools
 import struct
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 from kernels_cuda.layout import TILE_ROWS, Recipe, block_bytes, cell_places, piece_widths, plain_loads
@@ -39,9 +39,8 @@ _TRITON = _SHARED | {
     "real": "{immediate!r}",
     "lookup": "look_up({0}, {immediate})",
     "gather": "tl.load(tables + {immediate} + {0}).to(tl.uint32, bitcast=True)",
-    # Placed in the low bits of 2**23, a byte is already a float. Converting it would take a slow instruction.
-    "signed_byte": "(({0} ^ 0x80808080) >> 8 * {immediate} & 0xFF | 0x4B000000).to(tl.float32, bitcast=True) - 8388736",
-    "unsigned_byte": "({0} >> 8 * {immediate} & 0xFF | 0x4B000000).to(tl.float32, bitcast=True) - 8388608",
+    "signed_byte": "({0} >> 8 * {immediate}).to(tl.int8).to(tl.float32)",
+    "unsigned_byte": "({0} >> 8 * {immediate} & 0xFF).to(tl.float32)",
     "half": "{0}.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)",
     "float": "{0}.to(tl.float32, bitcast=True)",
 }
@@ -53,14 +52,14 @@ _TRITON_START = (
 )
 
 
-@functools.cache
+@cache
 def gathered_tables(recipe: Recipe) -> tuple[tuple[int, ...], ...]:
     """The tables that a format gathers from. Kernels have them end to end in one array."""
     steps = (step for steps, _ in recipe.values for step in steps)
     return tuple(dict.fromkeys(table for operation, _, table in steps if operation == "gather"))
 
 
-@functools.cache
+@cache
 def cuda_header(recipe: Recipe) -> str:
     """The `format.cuh` that `blocks.cuh` includes. With a constant slice, each switch folds away."""
     lines = [
@@ -98,37 +97,87 @@ def cuda_header(recipe: Recipe) -> str:
     return "\n".join([*lines, "}\n"])
 
 
-@functools.cache
+@cache
 def triton_tile_decoder(recipe: Recipe) -> str:
     """A module with the `decode` that `tiled/mmq.py` describes."""
-    lines = [f'"""{recipe.name}"""', *_TRITON_START, "def decode(blocks, lanes, mask, tables, index):"]
-    places, last = cell_places(recipe), len(recipe.values) - 1
-    for index, (steps, results) in enumerate(recipe.values):
-        needed = {places[cell][0] for operation, _, cell in steps if operation == "cell"}
-        body = [*_triton_loads(recipe, needed), *_assignments(recipe, steps, _TRITON)]
-        body.append(f"weights = {_joined([f'step_{result}.to(tl.float16)' for result in results])}")
-        if last:
-            lines.append("    else:" if index == last else f"    {'elif' if index else 'if'} index == {index}:")
-            # Triton wants a name to have one type in all branches, so each branch has its own.
-            body = ["    " + line.replace("step_", f"step_{index}_") for line in body]
-        lines += [f"    {line}" for line in body]
-    return "\n".join([*lines, "    return weights\n"])
+    return _triton_module(recipe, "blocks, lanes, mask, tables, index", partial(_tile_loads, recipe), "tl.float16")
 
 
-@functools.cache
+@cache
 def triton_plain_decoder(recipe: Recipe) -> str:
     """A module with the `decode` that `tiled/attention.py` describes, for a format of one slice that has no grid."""
-    ((steps, results),), (unit, words) = recipe.values, plain_loads(recipe)
-    body = [f"units = blocks.to(tl.pointer_type(tl.uint{8 * unit}))"]
-    for word, loads in enumerate(words):
-        parts = (f"tl.load(units + {load}, mask, 0).to(tl.uint32) << {8 * unit * at}" for at, load in enumerate(loads))
-        body.append(f"word_{word} = {' | '.join(parts)}")
-    body += [*_assignments(recipe, steps, _TRITON), f"return {_joined([f'step_{result}' for result in results])}\n"]
-    lines = [f'"""{recipe.name}"""', *_TRITON_START, "def decode(blocks, mask):", *(f"    {line}" for line in body)]
-    return "\n".join(lines)
+    return _triton_module(recipe, "blocks, mask", partial(_plain_loads, recipe), "tl.float32")
 
 
-def _triton_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:
+def _triton_module(
+    recipe: Recipe, parameters: str, loads: Callable[[set[int]], Iterator[str]], result_type: str
+) -> str:
+    """Only finding the codes differs from slice to slice. The rest is printed once, which keeps compiling quick."""
+    routines, places = recipe.codes or recipe.values, cell_places(recipe)
+    # A lookup takes Triton many instructions, so where it is every word's last step, it too is printed once.
+    last_steps = {steps[result][::2] for steps, results in recipe.codes for result in results[:8]}
+    table = next((table for operation, table in last_steps if operation == "lookup" and len(last_steps) == 1), None)
+    body = []
+    for index, (steps, results) in enumerate(routines):
+        needed = {places[cell][0] for operation, _, cell in steps if operation == "cell"}
+        lines = [*loads(needed), *_assignments(recipe, steps, (_TRITON | {"lookup": "{0}"}) if table else _TRITON)]
+        if len(routines) == 1:
+            lines += [f"part_{at} = step_{result}" for at, result in enumerate(results)]
+        else:
+            # Each tile that leaves a branch passes through shared memory, with its barriers, so they leave as one.
+            parts = [f"step_{result}.to(tl.uint32, bitcast=True)" for result in results]
+            lines.append(f"parts_1_0 = {_joined(parts + parts[-1:] * (16 - len(parts)))}")
+            body.append("else:" if index == len(routines) - 1 else f"{'elif' if index else 'if'} index == {index}:")
+            # Triton wants a name to have one type in all branches, so each branch has its own.
+            lines = ["    " + line.replace("step_", f"step_{index}_") for line in lines]
+        body += lines
+    if len(routines) > 1:
+        body += _split_parts(len(results))
+    if recipe.codes:
+        body += _values_from_codes(recipe, table)
+    values = [f"byte_{at}" for at in range(4)] if recipe.codes else [f"part_{at}" for at in range(32)]
+    body.append(f"return {_joined([f'{value}.to({result_type})' for value in values])}\n")
+    return "\n".join(
+        [f'"""{recipe.name}"""', *_TRITON_START, f"def decode({parameters}):", *(f"    {x}" for x in body)]
+    )
+
+
+def _split_parts(count: int) -> Iterator[str]:
+    """Undoes the join of 16. `parts_4_1` holds every fourth of them, from the second on."""
+    for step in (1, 2, 4, 8):
+        for first in range(step):
+            yield f"parts_{2 * step}_{first}, parts_{2 * step}_{first + step} = tl.split(parts_{step}_{first})"
+    for at in range(count):
+        yield f"part_{at} = parts_16_{at}{'' if at < 8 else '.to(tl.float32, bitcast=True)'}"
+
+
+def _values_from_codes(recipe: Recipe, table: tuple[int, ...] | None) -> Iterator[str]:
+    """`byte_0` to `byte_3`, each with that byte's value for all eight words."""
+    codes = _joined([f"part_{word}" for word in range(8)])
+    yield f"codes = {_TRITON['lookup'].format(codes, immediate=_packed(table)) if table else codes}"
+    for name, part in ("scales", 0), ("offsets", recipe.has_offset):
+        factors = (8 + word * recipe.groups // 8 * (1 + recipe.has_offset) + part for word in range(8))
+        yield f"{name} = {_joined([f'part_{at}' for at in factors])}"
+    is_signed = recipe.code_range[0] < 0
+    if is_signed:
+        yield "codes ^= 0x80808080"
+    for at in range(4):
+        # Placed in the low bits of 2**23, a byte is already a float. Converting it would take a slow instruction.
+        code = f"(codes >> {8 * at} & 0xFF | 0x4B000000).to(tl.float32, bitcast=True)"
+        value = f"({code} - {2**23 + 128 * is_signed + recipe.zero}) * scales"
+        yield f"byte_{at} = {value}{' + offsets' if recipe.has_offset and not recipe.zero else ''}"
+
+
+def _plain_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:
+    unit, words = plain_loads(recipe)
+    yield f"units = blocks.to(tl.pointer_type(tl.uint{8 * unit}))"
+    for word in sorted(needed):
+        loads = enumerate(words[word])
+        parts = (f"tl.load(units + {load}, mask, 0).to(tl.uint32) << {8 * unit * at}" for at, load in loads)
+        yield f"word_{word} = {' | '.join(parts)}"
+
+
+def _tile_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:
     start = 0
     for width in piece_widths(recipe):
         words = range(start // 4, (start + width + 3) // 4)
@@ -136,6 +185,10 @@ def _triton_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:
             load = {16: "load_quad", 4: "load_word", 2: "load_short", 1: "load_byte"}[width]
             yield f"{', '.join(f'word_{word}' for word in words)} = {load}(blocks + {start * TILE_ROWS}, lanes, mask)"
         start += width
+
+
+def _packed(table: tuple[int, ...]) -> str:
+    return ", ".join(map(hex, struct.unpack("<4I", bytes(table))))
 
 
 def _joined(values: Sequence[str]) -> str:
@@ -149,7 +202,7 @@ def _assignments(recipe: Recipe, steps: Sequence[Any], templates: Mapping[str, s
         if operation == "cell":
             immediate = places[immediate]
         elif operation == "lookup":
-            immediate = ", ".join(map(hex, struct.unpack("<4I", bytes(immediate))))
+            immediate = _packed(immediate)
         elif operation == "gather":
             immediate = sum(map(len, tables[: tables.index(immediate)]))
         expression = templates[operation].format(*(f"step_{operand}" for operand in operands), immediate=immediate)

@@ -35,9 +35,12 @@ def mmq_tile(chip: int, tokens: int, block_bytes: int, slices: int) -> Tile:
     return Tile(128, 128 if chip == 90 or slices == 1 else 64, warps=8, stages=_stages(chip))
 
 
-def attention_tile(chip: int, tokens: int, size: int, is_float16: bool) -> Tile:
-    """`size` is the head's, padded to a power of two. Any other cache passes through registers to become float16."""
-    keys = (64 if chip == 90 else 32) * 128 // max(size, 128) if is_float16 else 16
+def attention_tile(chip: int, tokens: int, size: int, is_float16: bool, is_biased: bool) -> Tile:
+    """`size` is the head's, padded to a power of two. Any other cache passes through registers to become float16.
+
+    So does a bias, with an address for each score.
+    """
+    keys = (64 if chip == 90 else 32) * 128 // max(size, 128) if is_float16 and not is_biased else 16
     if size > 256:
         return Tile(16, 16, warps=8, stages=1)
     has_room = size <= (128 if is_float16 or chip == 90 else 64)

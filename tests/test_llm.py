@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from bench.synthetic import Shape, write_llama
-from gpullm import LLM, ContextOverflowError, DeviceError, ModelError, SamplingParams, UnsupportedError
+from gpullm import LLM, ContextOverflowError, DeviceError, ModelError, SamplingParams
 from gpullm.runtime import Program
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -216,14 +216,6 @@ def test_an_override_that_nothing_reads_is_warned_of(path, caplog):
     with LLM(path, device="cpu", metadata_overrides=overrides) as llm:
         assert llm.context_length == 20
     assert [record.args for record in caplog.records] == [("llama.contxt_length",)]
-
-
-def test_a_windowed_model_runs_only_within_its_window(path):
-    overrides = {"llama.attention.sliding_window": 8}
-    with LLM(path, device="cpu", metadata_overrides=overrides) as llm:
-        assert llm.context_length == 8
-    with pytest.raises(UnsupportedError, match="sliding window"):
-        LLM(path, device="cpu", metadata_overrides=overrides, context_length=9)
 
 
 @pytest.mark.parametrize(

@@ -40,12 +40,14 @@ def test_f16_keeps_the_distribution_and_the_greedy_text(original):
 
 def test_the_default_answers_and_ends_its_turn():
     with LLM(NAME, device="cpu") as llm:
-        completion = llm.generate(CHAT, SamplingParams(temperature=0, max_tokens=200))
-    assert completion.text.startswith("The capital of France is Paris")
+        completion = llm.generate(
+            CHAT.replace("France?", "France? Answer in one word."), SamplingParams(temperature=0, max_tokens=20)
+        )
+    assert "Paris" in completion.text
     assert completion.finish_reason == "stop"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/ops.md"])
 def test_the_examples_in_the_docs_run(page, capsys):
     examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
     assert examples

@@ -12,7 +12,6 @@ from gpullm.backends import Devices
 from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS, Footprint
 from gpullm.engine.planning import Plan, plan
 from gpullm.engine.wishes import Wishes
-from gpullm.errors import UnsupportedError
 from gpullm.graph import ordered
 from gpullm.memory import Append, CachedStep, KeyValueCache, Memory, SequenceState
 from gpullm.models import Decoder
@@ -26,8 +25,6 @@ def plan_model(
     model: Decoder, devices: Devices, wishes: Wishes, *, locks_weights: bool = False
 ) -> tuple[Plan, Placement]:
     """Check the model, and decide where it goes. Nothing is allocated yet."""
-    if (wishes.context_length or 0) > model.window:
-        raise UnsupportedError(f"this model has a sliding window, so its context is at most {model.window} tokens")
     footprint = Footprint(model, wishes.cache_type, devices.chosen[0])
     chosen = plan(wishes, footprint, devices)
     layers, cpu_experts = chosen.arrangement
@@ -51,7 +48,7 @@ class Engine:
         chosen, self._placement = plan_model(model, devices, wishes, locks_weights=mlock)
         _, context, sequences, tokens, shares = chosen
         self.shares = tuple(shares.values())
-        self.memory = Memory(context_length=context, max_sequences=sequences, cache_tokens=tokens)
+        self.memory = Memory(context_length=context, max_sequences=sequences, cache_tokens=tokens, window=model.window)
         self._cache = KeyValueCache(wishes.cache_type, tokens, sequences * context)
         try:
             for backend, share in shares.items():

@@ -21,7 +21,7 @@ class Footprint:
 
     def __init__(self, model: Decoder, cache_type: str, backend: Backend) -> None:
         self.blocks = model.layers
-        self.trained_context = min(model.trained_context, model.window)
+        self.trained_context = model.trained_context
         self.weights: Counter[int | None] = Counter()  # without the experts
         self.experts: Counter[int | None] = Counter()
         self.cache_per_token: Counter[int | None] = Counter()

@@ -41,8 +41,9 @@ class Batch(NamedTuple):
 
 
 class Memory:
-    def __init__(self, *, context_length: int, max_sequences: int, cache_tokens: int) -> None:
-        self.context_length, self.max_sequences = context_length, max_sequences
+    def __init__(self, *, context_length: int, max_sequences: int, cache_tokens: int, window: int = 2**31) -> None:
+        """A token attends to the last `window` of its sequence, itself among them."""
+        self.context_length, self.max_sequences, self._window = context_length, max_sequences, window
         self.pool = SlotPool(cache_tokens)
         self._open: dict[int, SequenceState] = {}  # by row of the slot table
 
@@ -96,7 +97,9 @@ class Memory:
             output_rows += range(len(tokens) - outputs, len(tokens))
             sequence.slots += taken
         indexes = [start + position for start, position in zip(starts, positions, strict=True)]
-        spans = [(start, index + 1) for start, index in zip(starts, indexes, strict=True)]
+        spans = [
+            (max(start, index + 1 - self._window), index + 1) for start, index in zip(starts, indexes, strict=True)
+        ]
         return Batch(
             *(np.array(values, np.int32) for values in (tokens, positions, slots, indexes, spans, output_rows))
         )

@@ -16,7 +16,6 @@ class Decoder(ABC):
         self.metadata, self.weights = metadata, weights
         self.architecture = architecture = metadata.text("general.architecture")
         self.trained_context = metadata.integer(f"{architecture}.context_length")
-        # Within its window, a windowed model attends as any other does.
         self.window = metadata.integer(f"{architecture}.attention.sliding_window", 0, minimum=0) or 2**31
         self.width = metadata.integer(f"{architecture}.embedding_length")
         self.vocabulary = len(metadata.texts("tokenizer.ggml.tokens"))

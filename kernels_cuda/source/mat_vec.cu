@@ -14,9 +14,8 @@ constexpr int STRIPES = THREADS / TILE_ROWS;
 constexpr int IN_FLIGHT = BLOCK_BYTES < 32 ? 4 : BLOCK_BYTES < 80 ? 2 : 1;
 
 #if HAS_CODES
-__device__ __forceinline__ float block_product(
-    const Block& block, const unsigned char* __restrict__ x, int token, int index, int columns) {
-    const Record* records = (const Record*)x + (long long)token * (columns / SLICE) + index * SLICES;
+__device__ __forceinline__ float block_product(const Block& block, const void* __restrict__ x, int index, int columns) {
+    const Record* records = (const Record*)x + index * SLICES;
     float total = 0.0f;
 #pragma unroll
     for (int slice = 0; slice < SLICES; slice++) {
@@ -38,9 +37,8 @@ __device__ __forceinline__ float block_product(
     return total;
 }
 #else
-__device__ __forceinline__ float block_product(
-    const Block& block, const unsigned char* __restrict__ x, int token, int index, int columns) {
-    const float* activations = (const float*)x + (long long)token * columns + index * SLICE;
+__device__ __forceinline__ float block_product(const Block& block, const void* __restrict__ x, int index, int columns) {
+    const float* activations = (const float*)x + index * SLICE;
     float values[SLICE], total = 0.0f;
     decode_values(block.words, 0, values);
 #pragma unroll
@@ -61,10 +59,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mat_vec(
     float* output, const float* residual, int period, const unsigned char* __restrict__ matrix,
     const unsigned char* __restrict__ x, const int* length, int rows, int columns, int blocks, const int* ids,
     int used, int sharing) {
-    __shared__ float partial[STRIPES][TILE_ROWS];
+    __shared__ float partial[THREADS];
     const int pair = blockIdx.x, row = threadIdx.x % TILE_ROWS, stripe = threadIdx.x / TILE_ROWS;
     if (pair >= *length * max(used, 1)) return;
-    const int tile = (used ? ids[pair] * gridDim.y : 0) + blockIdx.y, token = used ? pair / sharing : pair;
+    matrix += ((used ? ids[pair] * gridDim.y : 0) + blockIdx.y) * (long long)blocks * (TILE_ROWS * BLOCK_BYTES);
+    x += (long long)(used ? pair / sharing : pair) * (HAS_CODES ? columns / SLICE * sizeof(Record) : 4 * columns);
 
     float total = 0.0f;
     for (int first = stripe; first < blocks; first += IN_FLIGHT * STRIPES) {
@@ -72,22 +71,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mat_vec(
         Block loaded[IN_FLIGHT];
 #pragma unroll
         for (int ahead = 0; ahead < IN_FLIGHT; ahead++) {
-            loaded[ahead] = load_block(matrix, tile, row, min(first + ahead * STRIPES, blocks - 1), blocks);
+            loaded[ahead] = load_block(matrix, 0, row, min(first + ahead * STRIPES, blocks - 1), blocks);
         }
 #pragma unroll
         for (int ahead = 0; ahead < IN_FLIGHT; ahead++) {
             const int index = first + ahead * STRIPES;
-            const float product = block_product(loaded[ahead], x, token, min(index, blocks - 1), columns);
+            const float product = block_product(loaded[ahead], x, min(index, blocks - 1), columns);
             total = fmaf(product, index < blocks ? 1.0f : 0.0f, total);
         }
     }
-    partial[stripe][row] = total;
+    partial[threadIdx.x] = total;
     __syncthreads();
 
-    const int output_row = blockIdx.y * TILE_ROWS + row;
-    if (stripe > 0 || output_row >= rows) return;
+    const int output_row = blockIdx.y * TILE_ROWS + threadIdx.x;
+    if (threadIdx.x >= TILE_ROWS || output_row >= rows) return;
 #pragma unroll
-    for (int other = 1; other < STRIPES; other++) total += partial[other][row];
+    for (int other = 1; other < STRIPES; other++) total += partial[other * TILE_ROWS + threadIdx.x];
     if (period) total += residual[(long long)min(pair, period - 1) * rows + output_row];
     output[(long long)pair * rows + output_row] = total;
 }

@@ -65,6 +65,19 @@ def test_a_prompt_file_or_pipe_may_come_from_any_editor(gpullm, path, tmp_path, 
     assert gpullm(path, "-n", 12, "--temp", 0, stdin=file.read_bytes())[1] == expected(path, temperature=0)
 
 
+@pytest.mark.cuda
+def test_the_placement_flags_reach_the_model(gpullm, path, monkeypatch):
+    loads = []
+    monkeypatch.setattr(
+        sys.modules["gpullm.cli.run"], "LLM", lambda *name, **options: loads.append(options) or LLM(*name, **options)
+    )
+    flags = "--device cuda -ngl 1 -ts 1 -ncmoe 2 --no-mmap --mlock --cache-type f32"
+    status, _, errors = gpullm(path, "-p", "a", "-n", 1, *flags.split())
+    names = "gpu_layers", "tensor_split", "cpu_experts", "mmap", "mlock", "kv_cache_type"
+    assert [loads[0][name] for name in names] == [1, [1], 2, False, True, "f32"]
+    assert (status, "cuda:0, cpu: 5 prompt tokens" in errors) == (0, True)
+
+
 def test_a_full_context_is_reported(gpullm, path):
     status, _, errors = gpullm(path, "-p", PROMPT, "-c", 20, "--ignore-eos")
     assert status == 0
@@ -88,6 +101,11 @@ def test_a_full_context_is_reported(gpullm, path):
         ("{model} -f absent.txt", "absent.txt"),
         ("{model} -f {model}", "neither UTF-8 nor UTF-16"),
         ("-p a", "give one model"),
+        ("{model} -p a -ngl some", "--gpu-layers takes a number, all or auto"),
+        ("{model} -p a -ngl 2", "gpu_layers is 2, but the device is cpu"),
+        ("{model} -p a -ts 3,x", "--tensor-split takes numbers"),
+        ("{model} -p a -ts 3,1", "one share for each device (cpu), not 2"),
+        ("{model} -p a -cmoe -ncmoe 1", "not both"),
     ],
 )
 def test_a_mistake_is_one_clear_line(gpullm, path, tmp_path, arguments, message):

@@ -45,6 +45,18 @@ def test_a_converted_checkpoint_gives_transformers_logits(tmp_path, settings):
         )
 
 
+@pytest.mark.parametrize("length", [7, 8, 9, 25])
+def test_a_window_of_8_gives_the_same_logits_however_the_tokens_come(tmp_path, device, length):
+    model = save_checkpoint(tmp_path / "model", family="Mistral", sliding_window=8, num_hidden_layers=1)
+    tokens = np.random.default_rng(0).integers(0, 400, length)
+    with LLM(f"{tmp_path}/model:f32", device=device, kv_cache_type="f32") as llm, llm.sequence() as other:
+        for cuts in ([], [3, 4, 6, *range(10, length, 11)]):
+            with llm.sequence() as sequence:
+                steps = [(sequence.append(part, all_logits=True), other.append([7])) for part in np.split(tokens, cuts)]
+            error = relative_error(np.concatenate([logits for logits, _ in steps]), logits_of(model, tokens))
+            assert error < (3e-3 if device == "cuda" else 1e-4)
+
+
 def test_a_sentence_piece_vocabulary_keeps_its_ids(tmp_path):
     save_checkpoint(folder := tmp_path / "model", vocab_size=600)
     trained = io.BytesIO()

@@ -63,7 +63,8 @@ def test_version_2_and_an_alignment_of_64_load(tmp_path):
 def test_released_pages_come_back(tmp_path):
     file = GgufFile(write(tmp_path / "model.gguf"))
     for name in TENSORS:
-        file.release(name)
+        with file.reading(name, 1, 9) as data:
+            assert np.array_equal(data, file.data(name).reshape(-1)[1:9])
     assert_whole(file)
 
 

@@ -12,10 +12,11 @@ def test_launches_run_as_if_in_order(threads):
     random = np.random.default_rng(threads)
     arrays, length = np.zeros((6, 24, 40), np.float32), np.array([24], np.int32)
     choices = random.integers(0, len(arrays), (40, 3))
+    geometry = np.array([1, 40, *([960] + [0] * 8), *([1] + [0] * 8) * 3])
     launches = [
         Launch(
-            "rows.elementwise",
-            (*(arrays[at] for at in chosen), 24, length, 1, 40),
+            "elementwise.apply",
+            (*(arrays[at] for at in chosen), length, geometry, 0.0, 0.0),
             int(random.integers(1, 30)),
             ("add",),
         )

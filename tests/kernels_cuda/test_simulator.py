@@ -83,7 +83,7 @@ def test_arguments_and_geometry_are_checked(gpu, planted):
 def test_capture_runs_nothing_and_forbids_what_a_gpu_forbids(gpu, planted):
     launch = planted("output[i] = 2 * x[i];")
     (output, x, _), queue = launch.arguments, gpu.prepare(launch)
-    for forbidden in (queue, lambda: gpu.allocate(4), lambda: gpu.read(x)):
+    for forbidden in (queue, lambda: gpu.allocate(4), lambda: gpu.reading(x).__enter__()):
         with pytest.raises(LaunchError, match=r"during .*capture"):
             gpu.capture([forbidden])
     queue()
@@ -106,5 +106,7 @@ def test_a_triton_kernel_is_bounded_too(gpu):
     length[0], spans[0, 1], table[0] = 1, 1, 4
     with pytest.raises(LaunchError, match="a read out of bounds"):
         gpu.prepare(
-            attention.many_tokens(90, zeros(torch.float32, 8, 1, 16), length, q, cache, cache, table, spans, scale=1.0)
+            attention.many_tokens(
+                90, None, attention.Scoring(1.0), zeros(torch.float32, 8, 1, 16), length, q, cache, cache, table, spans
+            )
         )()

@@ -90,17 +90,17 @@ def test_experts_on_the_cpu_cost_one_round_trip_a_layer(paths, cpu_experts, laye
 
 @pytest.mark.skipif(not IS_SIMULATED, reason="only a simulated GPU's memory can be chosen")
 def test_a_model_is_fitted_before_anything_is_uploaded(paths, two_gpus, monkeypatch, caplog):
-    """A layer has 13 MiB, and a device needs 85 MiB to work in."""
-    monkeypatch.setattr("kernels_cuda.simulator.device.CAPACITY", 120 << 20)
+    """A layer has 13 MiB, and a device needs 66 MiB to work in."""
+    monkeypatch.setattr("kernels_cuda.simulator.device.CAPACITY", 100 << 20)
     with LLM(paths["large"], device="cuda") as llm:
         gpu, cpu = llm.placement
         assert (gpu.layers, cpu.layers) == ((2,), (0, 1))
-        taken = (120 << 20) - llm._engine.devices.chosen[0].device.free_bytes()
+        taken = (100 << 20) - llm._engine.devices.chosen[0].device.free_bytes()
         assert 0 <= taken - gpu.weight_bytes - gpu.cache_bytes - gpu.working_bytes < 8192
     assert "2 of 3 layers run on the CPU, since cuda:0 lacks the memory" in caplog.text
     with LLM(paths["large"]) as llm:
         assert [share.layers for share in llm.placement] == [(1,), (2,), (0,)]
-    with pytest.raises(DeviceError, match=r"cuda:0 has 120\.0 MiB free, and needs 1\d\d\.\d MiB"):
+    with pytest.raises(DeviceError, match=r"cuda:0 has 100\.0 MiB free, and needs 1\d\d\.\d MiB"):
         LLM(paths["large"], device="cuda", gpu_layers=-1, progress=lambda *report: pytest.fail("began to load"))
 
 
