@@ -19,7 +19,7 @@ class ReferenceBackend:
 
     def supports(self, node: Tensor) -> bool:
         # Without fused ops here, comparing a device with the reference tests fusion too.
-        return node.op in _OPS
+        return node.op in _OPS and (node.op != "encode" or node.dtype in quant.ENCODABLE)
 
     def lower(self, node: Tensor) -> Tensor:
         return node

@@ -4,7 +4,7 @@ import pytest
 from bench.synthetic import dequantize
 from gpullm import ops, quant
 from gpullm.backends import open_backend
-from gpullm.graph import constant
+from gpullm.graph import Tensor, constant
 from tests.backends.guards import compute_guarded
 from tests.backends.op_cases import CASES, Maker
 from tests.comparing import compute, relative_error
@@ -77,3 +77,10 @@ def test_the_number_of_threads_does_not_change_one_bit(name):
     output, inputs, _ = build(name)
     one, many = (compute(output, open_backend("cpu", threads=threads), inputs) for threads in (1, 7))
     assert np.array_equal(one, many)
+
+
+@pytest.mark.parametrize("dtype", [dtype for dtype in quant.FORMATS if dtype not in quant.ENCODABLE])
+def test_no_back_end_claims_an_encoder_that_does_not_exist(dtype, backend):
+    node = Tensor("encode", dtype, (1, 256), (constant(np.zeros((1, 256), np.float32)),))
+    assert not backend.supports(node)
+    assert not open_backend("reference").supports(node)

@@ -10,6 +10,7 @@ from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
 from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.progress import Progress, track
+from gpullm.quant import ENCODABLE
 from gpullm.storage import kernel_cache
 from kernels_cpu import sizes
 from kernels_cpu.library import Library
@@ -52,6 +53,8 @@ class CpuBackend:
         self._team = Team(threads, self._library)
 
     def supports(self, node: Tensor) -> bool:
+        if node.op == "encode":
+            return node.dtype in ENCODABLE
         return node.op == "rope" or node.op in _LAUNCHERS
 
     def lower(self, node: Tensor) -> Tensor:

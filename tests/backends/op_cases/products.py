@@ -28,7 +28,7 @@ def mul_mat(make, *, dtype, rows=77, columns=None, added=None):
     return ops.mul_mat(matrix, x) + other, values @ weights.T + other_values
 
 
-def mul_mat_of_extremes(make, *, dtype, kind):
+def mul_mat_of_extremes(make, *, dtype, kind, is_routed):
     """Activations that int8 and float16 hold exactly, so that only an overflow can cause an error."""
     matrix, weights = make.matrix(dtype, 32, 256)
     values = np.zeros((make.tokens, 256))
@@ -37,7 +37,10 @@ def mul_mat_of_extremes(make, *, dtype, kind):
     else:
         values[:, 32:64] = 3000
     x, values = make.feed(values)
-    return ops.mul_mat(matrix, x), values @ weights.T
+    if not is_routed:
+        return ops.mul_mat(matrix, x), values @ weights.T
+    ids, _ = make.feed([[1, 0]] * make.tokens)
+    return ops.mul_mat_id(ops.reshape(matrix, 2, 16, -1), x, ids), (values @ weights.T).unflatten(1, (2, 16)).flip(1)
 
 
 def mul_mat_id(make, *, dtype, experts=3, used=2, rows=21, columns=None, is_shared=True):
@@ -101,7 +104,9 @@ for added in ("residual", "bias", "input"):
     add(mul_mat, [(1, 1), (7, 16)], INT8, dtype="Q8_0", rows=96, columns=96, added=added)
 for dtype in ("F16", "Q8_0", "Q4_K"):
     for kind in ("outlier", "block"):
-        add(mul_mat_of_extremes, [(1, 1), (4, 4), (5, 16)], FLOAT32, FLOAT16, repeats=False, dtype=dtype, kind=kind)
+        for is_routed in (False, True) if dtype != "F16" else (False,):
+            options = {"dtype": dtype, "kind": kind, "is_routed": is_routed}
+            add(mul_mat_of_extremes, [(1, 1), (4, 4), (5, 16)], FLOAT32, FLOAT16, repeats=False, **options)
 for is_shared in (False, True):
     add(mul_mat_id, [(3, 4), (37, 40)], INT8, dtype="Q4_0", experts=5, used=3, is_shared=is_shared)
 add(mul_mat_id, [(5, 6)], FLOAT32, dtype="F16", experts=20, used=3, is_shared=False)
