@@ -126,11 +126,13 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
             sums += weights
         store(state + peaks_at, peaks, LANES)
         store(state + sums_at, sums, LANES)
+        # Zero times another sequence's NaN is NaN, so a token that sees none of this block takes nothing from it.
+        sees = where_less(cursor, stops, where_less(starts, cursor + count, 1.0, 0.0), 0.0)
         for column in range(0, size, 4):
             products = lane_products(four_zeros(), scores, count, four_rows(values + column, 1, 4), padded)
             for member in range(4):
                 outputs = state + outputs_at + (column + member) * LANES
-                store(outputs, load(outputs, LANES) * fade + pick(products, member), LANES)
+                store(outputs, load(outputs, LANES) * fade + where_less(0.0, sees, pick(products, member), 0.0), LANES)
 
     @inline
     def kernel(

@@ -94,7 +94,8 @@ def mmq(
 ) -> TritonLaunch:
     """`x` is what `stage_halves` gave, and `tables` is the format's gathered tables as int32."""
     block_bytes, slices = layout.block_bytes(matrix.recipe), len(matrix.recipe.values)
-    tile = tuning.mmq_tile(chip, len(output) if route is None else route.shape[1] - 1, block_bytes, slices)
+    tokens = len(output) if route is None else route.shape[1] - 1
+    tile = tuning.mmq_tile(chip, tokens, block_bytes, slices, is_routed=route is not None)
     sizes = ("BLOCK_BYTES", block_bytes), ("SLICES", slices), ("ROWS", tile.other), ("TOKENS", tile.tokens)
     schedule = (length, 1) if route is None else (route, output.shape[1] // x.shape[1])
     operands = matrix.tiles, tables, x, *schedule, matrix.rows, matrix.blocks, x.shape[-1]

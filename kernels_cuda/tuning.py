@@ -26,13 +26,14 @@ def shared_memory_bytes(chip: int) -> int:
     return {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(chip, 99) * 1024
 
 
-def mmq_tile(chip: int, tokens: int, block_bytes: int, slices: int) -> Tile:
+def mmq_tile(chip: int, tokens: int, block_bytes: int, slices: int, is_routed: bool) -> Tile:
     if tokens <= 64:
         return Tile(max(16, 1 << (tokens - 1).bit_length()), 64, warps=4, stages=_stages(chip))
     if block_bytes // slices >= 64:  # float weights take as much shared memory as the activations
         return Tile(128, 64, warps=4, stages=2)
     # Without wgmma the activations pass through registers too, which leaves too few for decoding a large block.
-    return Tile(128, 128 if chip == 90 or slices == 1 else 64, warps=8, stages=_stages(chip))
+    # So does keeping each token's place, for experts.
+    return Tile(128, 128 if (chip == 90 and not is_routed) or slices == 1 else 64, warps=8, stages=_stages(chip))
 
 
 def attention_tile(chip: int, tokens: int, size: int, is_float16: bool, is_biased: bool) -> Tile:

@@ -10,6 +10,7 @@ from kernels_cuda.launches import C_TYPES, Argument, RawKernel, RawLaunch
 from kernels_cuda.rows import across
 
 _THREADS = 256
+_MOST_THREADS_IN_A_ROW = 1 << 20
 
 
 def elementwise(
@@ -39,7 +40,9 @@ def copy_rows(
     """The indexes pick the source's rows, or with `scatters` the target's."""
     kernel = RawKernel("copy_rows", (*_types(target, source), ("SCATTERS", int(scatters))))
     width = (source if scatters else target).numel() // indexes.numel()
-    return across(kernel, indexes.numel(), width, target, source, indexes, length, *addressing, width)
+    return across(
+        kernel, indexes.numel(), min(width, _MOST_THREADS_IN_A_ROW), target, source, indexes, length, *addressing, width
+    )
 
 
 def decode(recipe: layout.Recipe, output: torch.Tensor, length: torch.Tensor, source: torch.Tensor) -> RawLaunch:

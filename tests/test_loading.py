@@ -82,7 +82,7 @@ def test_a_refused_mlock_is_warned_of(path, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("stop", [lambda: False, lambda: 1 / 0], ids=["by-False", "by-raising"])
-def test_progress_cancels_the_load_and_nothing_is_kept(path, stop):
+def test_progress_cancels_the_load_and_lets_go_of_the_file(path, stop):
     seen = []
 
     def progress(stage, done, total):

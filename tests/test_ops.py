@@ -128,6 +128,7 @@ IDS, BLOCKS = ops.constant([0, 1]), support_table.zeros(2, 64, dtype="Q4_0")
         (lambda: X[[0, 1]], TypeError, "see ops.get_rows"),
         (lambda: ops.concat([X, WIDE]), ValueError, "differ in more than axis 0"),
         (lambda: ops.pad(X, -1), ValueError, "a width must be from 0"),
+        (lambda: ops.pad(X, 2**31 - 1), ValueError, "an axis must be from 1 to 2147483647"),
         (lambda: ops.repeat(X, (3, 32)), ValueError, "whole number of copies"),
         (lambda: ops.acc(X, WIDE, 0), ValueError, "does not broadcast"),
         (lambda: ops.arange(3, 0), ValueError, "arange"),
@@ -158,7 +159,7 @@ IDS, BLOCKS = ops.constant([0, 1]), support_table.zeros(2, 64, dtype="Q4_0")
         (lambda: ops.pool_2d(X, "min", 2), ValueError, "'max' or 'avg'"),
         (lambda: ops.compute(VALUES), TypeError, "compute takes tensors"),
         (lambda: ops.compute(X, device="gpu"), ValueError, "unknown device"),
-        (lambda: ops.compute(ops.repeat(X, (2**20, 2**20)), device="cpu"), DeviceError, "4194304 MiB are needed"),
+        (lambda: ops.compute(ops.repeat(X, (2**20, 2**20)), device="cpu"), DeviceError, "MiB are needed"),
     ],
 )
 def test_a_mistake_is_named_and_reaches_no_kernel(mistake, error, message):

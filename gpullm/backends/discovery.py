@@ -31,23 +31,20 @@ class Devices:
         if not names or (len(names) > 1 and {"auto", "reference"} & set(names)):
             raise ValueError(f"a list for device names the CPU and GPUs, such as ['cuda:0', 'cuda:1'], not {names}")
         self.is_automatic = list(names) == ["auto"]
-        self.chosen = [open_backend(name, threads=threads) for name in names]
-        if len({backend.name for backend in self.chosen}) < len(names):
+        self.chosen = [] if self.is_automatic else [open_backend(name, threads=threads) for name in names]
+        if len({backend.name for backend in self.chosen}) < len(self.chosen):
             raise ValueError(f"device names the same one twice: {names}")
         hosts = (backend for backend in self.chosen if not is_gpu(backend))
         self.cpu = next(hosts, None) or open_backend("cpu", threads=threads)
-        self._next_gpu = 1
+        self._spare_gpus = _usable_gpus() if self.is_automatic else iter(())
+        if self.is_automatic and not self.add_gpu():
+            self.chosen.append(self.cpu)
 
     def add_gpu(self) -> bool:
         """For "auto", take one more GPU if there is one. Each costs memory just by being opened."""
-        while self.is_automatic and is_gpu(self.chosen[0]) and self._next_gpu < gpu_count():
-            self._next_gpu += 1
-            try:
-                self.chosen.append(open_backend(f"cuda:{self._next_gpu - 1}"))
-                return True
-            except DeviceError as error:
-                logger.warning("leaving out cuda:%d: %s", self._next_gpu - 1, error)
-        return False
+        if gpu := next(self._spare_gpus, None):
+            self.chosen.append(gpu)
+        return gpu is not None
 
     def close(self) -> None:
         for backend in {*self.chosen, self.cpu}:
@@ -58,17 +55,12 @@ def is_gpu(backend: Backend) -> bool:
     return backend.buffer_type is not HOST
 
 
-def open_backend(device: str = "auto", *, threads: int | None = None) -> Backend:
+def open_backend(device: str, *, threads: int | None = None) -> Backend:
     if device == "reference":
         return ReferenceBackend()
     if cuda := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device):
         return _open_cuda(int(cuda[1] or 0))
-    if device == "auto" and (simulated_gpus() or _missing_driver() is None):
-        try:
-            return _open_cuda(0)
-        except DeviceError as error:
-            logger.warning("running on the CPU: %s", error)
-    elif device not in ("auto", "cpu"):
+    if device != "cpu":
         raise ValueError(f"unknown device {device!r}; the choices are auto, cpu, cuda, cuda:N and reference")
 
     from gpullm.backends.cpu import CpuBackend
@@ -112,6 +104,20 @@ def _missing_driver() -> str | None:
     except OSError:
         return "no NVIDIA driver is installed"
     return None
+
+
+def _usable_gpus() -> Iterator[Backend]:
+    """Without a driver there is nothing to warn of."""
+    try:
+        count = gpu_count() if simulated_gpus() or _missing_driver() is None else 0
+    except DeviceError as error:
+        logger.warning("running on the CPU: %s", error)
+        return
+    for index in range(count):
+        try:
+            yield _open_cuda(index)
+        except DeviceError as error:
+            logger.warning("leaving out cuda:%d: %s", index, error)
 
 
 def _open_cuda(index: int) -> Backend:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import signal
 import sys
 from itertools import pairwise
 from typing import Annotated
@@ -53,6 +54,8 @@ def _refuse_unknown_words(arguments: list[str]) -> None:
 def main() -> None:
     """A user's mistake is one line and a non-zero exit, with no traceback."""
     logging.basicConfig(format="gpullm: warning: %(message)s", level=logging.WARNING)
+    # As an exception, so that a half-written file is removed.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         _refuse_unknown_words(sys.argv[1:])
         sys.exit(app(prog_name="gpullm", standalone_mode=False))

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from gpullm.cli import options
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.writing import TYPES, Pure, Threads, check_output, writing
 from gpullm.conversion.mixes import mix_named
@@ -14,7 +15,7 @@ from gpullm.conversion.sources import CHECKPOINT_SUFFIXES, checkpoint_folder, pa
 
 def convert(
     model: Annotated[str | None, Argument(help="A folder of safetensors, or owner/repo.")] = None,
-    model_option: Annotated[str | None, Option("-m", "--model", help="The same, as an option.")] = None,
+    model_option: options.ModelOption = None,
     outfile: Annotated[Path | None, Option("-o", "--outfile", help="By default NAME-TYPE.gguf, here.")] = None,
     outtype: Annotated[str, Option(help=f"{TYPES}, or auto for the checkpoint's own floats.")] = "auto",
     threads: Threads = None,
@@ -24,9 +25,7 @@ def convert(
     from gpullm.conversion import convert, recoding
     from gpullm.files.checkpoint import Checkpoint
 
-    if (model is None) == (model_option is None):
-        raise typer.BadParameter("give one model, as the first argument or with -m")
-    place, suffix = parse_name(model or model_option or "")
+    place, suffix = parse_name(options.one_model(model, model_option))
     mixes = {mix_named(text) for text in (suffix, outtype) if text is not None and text.lower() != "auto"}
     if len(mixes) > 1:
         raise typer.BadParameter(f"the model's name asks for {suffix}, and --outtype for {outtype}")

@@ -18,6 +18,7 @@ from gpullm.conversion import locate
 from gpullm.engine import DevicePlan, checked_wishes, plan_model
 from gpullm.files import GgufFile, Metadata
 from gpullm.models import load_model
+from gpullm.tokenizers import Tokenizer
 
 _SHOWN_ENTRIES = 6
 _SHOWN_CHARACTERS = 100
@@ -52,7 +53,9 @@ def info(
             rows = ((_printable(x.name), x.dtype, list(x.shape), _size(x.size)) for x in file.tensors.values())
             _table(("Tensor", "Format", "Shape", "Size"), rows)
         _formats(file)
-        plan, _ = plan_model(load_model(file, metadata), chosen, wishes)
+        decoder = load_model(file, metadata)
+        Tokenizer(metadata)  # which `run` could refuse too
+        plan, _ = plan_model(decoder, chosen, wishes)
     print(f"A context of {plan.context_length:,} tokens, with a cache in {wishes.cache_type}:")
     _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_share, plan.shares.values()))
 

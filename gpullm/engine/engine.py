@@ -2,6 +2,7 @@
 
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -55,8 +56,10 @@ class Engine:
                 self._placement.residents.arena(backend.buffer_type, share.working_bytes)
             # Every request decodes, and planning that now keeps a stream from stalling after its first token.
             self._program(1, 1)
-        except BaseException:
-            self._free()  # the caller may keep the traceback, and with it this object, while it tries again
+        except BaseException as error:
+            # The caller may try again while it holds the traceback, and with it this object and all that was uploaded.
+            traceback.clear_frames(error.__traceback__)
+            self._free()
             raise
 
     def open(self, owner: object) -> SequenceState:

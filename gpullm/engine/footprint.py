@@ -3,7 +3,7 @@
 from collections import Counter
 
 from gpullm.backends import Backend
-from gpullm.graph import Tensor, ordered
+from gpullm.graph import Tensor, ordered, rewrite
 from gpullm.memory import CachedStep, KeyValueCache
 from gpullm.models import Decoder
 from gpullm.runtime import working_bytes
@@ -32,10 +32,20 @@ class Footprint:
             tally = self.cache_per_token if leaf.op == "state" else self.experts if leaf in stacks else self.weights
             tally[leaf.layer] += buffer_type.size(leaf)
         self._residual_bytes = 4 * BUCKETS[-1] * model.width
-        self._working: dict[type, tuple[int, int]] = {}
+        self._working: dict[tuple[type, bool], tuple[int, int]] = {}
 
-    def working(self, backend: Backend, *, has_output: bool) -> int:
+    def working(self, backend: Backend, *, has_output: bool, has_experts: bool) -> int:
         """The arena for the largest step, with room for the residual stream to arrive from another device and leave."""
-        if type(backend) not in self._working:
-            self._working[type(backend)] = working_bytes(self.largest_step, backend)
-        return self._working[type(backend)][has_output] + 2 * self._residual_bytes
+        lacks_experts = bool(self.experts) and not has_experts
+        if (key := (type(backend), lacks_experts)) not in self._working:
+            (graph,) = rewrite([self.largest_step], _without_experts) if lacks_experts else [self.largest_step]
+            self._working[key] = working_bytes(graph, backend)
+        return self._working[key][has_output] + 2 * self._residual_bytes
+
+
+def _without_experts(node: Tensor, original: Tensor) -> Tensor:
+    """Of what the CPU does for a GPU, only what goes there and what comes back takes room on the GPU."""
+    if node.op != "mul_mat_id" and (node.is_alias or any(x.op != "elsewhere" for x in node.inputs)):
+        return node
+    sent = (source for x in node.inputs for source in (x.inputs if x.op == "elsewhere" else [x]))
+    return Tensor("elsewhere", node.dtype, node.shape, tuple(sent), {"instead_of": id(original)}, node.length)

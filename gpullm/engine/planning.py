@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _LONGEST_DEFAULT_CONTEXT = 32768
 _SHORT_CONTEXT = 4096  # the default context shrinks to this before any weight leaves a GPU
+_SHORTEST_CONTEXT = 512  # and to this when no more weights can leave
 _DEFAULT_SEQUENCES = 64
 _DEFAULT_CONTEXTS_IN_CACHE = 8
 _TABLE_LIMIT = 2**31 - 1  # slots and table indexes are int32
@@ -82,13 +83,16 @@ class _Planner:
     def __init__(self, wishes: Wishes, footprint: Footprint, devices: Devices, context: int, sequences: int) -> None:
         self._wishes, self._footprint, self._devices = wishes, footprint, devices
         self._context, self._sequences, self._blocks = context, sequences, footprint.blocks
+        self._chosen = devices.chosen
         self._free: dict[Backend, int] = {}
 
     def arrange(self, tokens: int) -> Arrangement:
         """The first candidate that fits on the GPUs, or else the one that asks least of them."""
-        while not self._fits(next(self._candidates(tokens)), tokens) and not self._wishes.tensor_split:
-            if not self._devices.add_gpu():
-                break
+        if self._devices.is_automatic and not self._wishes.tensor_split:
+            for chosen in self._ever_more_gpus():
+                self._chosen = chosen
+                if self._fits(next(self._candidates(tokens)), tokens):
+                    break
         for arrangement in self._candidates(tokens):
             if self._fits(arrangement, tokens):
                 break
@@ -98,16 +102,16 @@ class _Planner:
         affordable = []
         for backend, share in self.shares(arrangement, 0).items():
             if per_token := sum(self._footprint.cache_per_token[layer] for layer in share.layers):
-                affordable.append(self.spare_bytes(backend, share) // 2 // per_token)
-        tokens = min(self._context * min(self._sequences, _DEFAULT_CONTEXTS_IN_CACHE), *affordable)
-        shares = self.shares(arrangement, least).items()
-        has_room = all(self.spare_bytes(backend, share) >= 0 for backend, share in shares)
-        return max(tokens, least) if has_room or self._wishes.context_length or tokens < 1 else tokens
+                table_bytes = 4 * self._sequences * least
+                affordable.append((self.spare_bytes(backend, share) - table_bytes) // per_token)
+        most = min(affordable)
+        floor = least if self._wishes.context_length else min(least, max(most, _SHORTEST_CONTEXT))
+        return max(floor, min(most // 2, self._context * min(self._sequences, _DEFAULT_CONTEXTS_IN_CACHE)))
 
     def shares(self, arrangement: Arrangement, tokens: int) -> dict[Backend, DevicePlan]:
         footprint, (layers, cpu_experts), cpu = self._footprint, arrangement, self._devices.cpu
         shares = {}
-        for backend in dict.fromkeys([*self._devices.chosen, cpu]):
+        for backend in dict.fromkeys([*self._chosen, cpu]):
             here = [layer for layer, home in layers.items() if home is backend]
             blocks = tuple(layer for layer in here if 0 <= layer < self._blocks)
             with_experts = (layer for layer in range(self._blocks) if footprint.experts[layer])
@@ -123,7 +127,9 @@ class _Planner:
                     has_output=self._blocks in here,
                     weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts),
                     cache_bytes=tokens * sum(footprint.cache_per_token[layer] for layer in blocks) + table_bytes,
-                    working_bytes=footprint.working(backend, has_output=self._blocks in here),
+                    working_bytes=footprint.working(
+                        backend, has_output=self._blocks in here, has_experts=bool(experts)
+                    ),
                     free_bytes=self._free_bytes(backend),
                 )
         return shares
@@ -133,7 +139,7 @@ class _Planner:
 
     def explain(self, arrangement: Arrangement) -> None:
         """Say what the caller would not expect."""
-        wishes, gpus = self._wishes, ", ".join(backend.name for backend in self._devices.chosen if is_gpu(backend))
+        wishes, gpus = self._wishes, ", ".join(backend.name for backend in self._chosen if is_gpu(backend))
         if wishes.cpu_experts and not self._footprint.experts:
             logger.warning("cpu_experts has no effect: this model has no experts")
         if not gpus:
@@ -149,10 +155,17 @@ class _Planner:
             count = len(arrangement.cpu_experts)
             logger.warning("the experts of %d layers run on the CPU, since %s lacks the memory", count, gpus)
 
+    def _ever_more_gpus(self) -> Iterator[list[Backend]]:
+        """Of those opened so far, the roomiest come first. It ends with them all."""
+        yield list(self._devices.chosen)
+        while self._devices.add_gpu():
+            ranked = sorted(self._devices.chosen, key=self._free_bytes, reverse=True)
+            yield from (ranked[:count] for count in range(1, len(ranked) + 1))
+
     def _candidates(self, tokens: int) -> Iterator[Arrangement]:
         """Best first. The embedding leaves the GPU first, since little of it is read, then experts, then blocks."""
         wishes, blocks = self._wishes, self._blocks
-        has_gpu = any(map(is_gpu, self._devices.chosen))
+        has_gpu = any(map(is_gpu, self._chosen))
         most = min(blocks, blocks if wishes.gpu_layers is None else wishes.gpu_layers) if has_gpu else 0
         may_move_experts = wishes.cpu_experts is None and self._footprint.experts and most
         expert_counts = range(blocks + 1) if may_move_experts else [min(blocks, wishes.cpu_experts or 0)]
@@ -168,18 +181,22 @@ class _Planner:
         layers = dict.fromkeys(range(EMBEDDING, self._blocks + 1), devices.cpu)
         if not count:
             return Arrangement(layers, range(cpu_experts))
-        output = layers[self._blocks] = devices.chosen[0]
+        output = layers[self._blocks] = self._chosen[0]
         if split := self._wishes.tensor_split:
-            sharers, ends = devices.chosen, [round(count * end / sum(split)) for end in accumulate(split)]
+            sharers, ends = self._chosen, [round(count * end / sum(split)) for end in accumulate(split)]
         else:
-            sharers = [backend for backend in devices.chosen if is_gpu(backend)]
+            sharers = [backend for backend in self._chosen if is_gpu(backend)]
             costs = [
                 footprint.weights[at]
                 + footprint.experts[at] * (at >= cpu_experts)
                 + footprint.cache_per_token[at] * tokens
                 for at in range(first, self._blocks)
             ]
-            rooms = {gpu: self._room(gpu) - footprint.working(gpu, has_output=gpu is output) for gpu in sharers}
+            rooms = {
+                gpu: self._room(gpu)
+                - footprint.working(gpu, has_output=gpu is output, has_experts=cpu_experts < self._blocks)
+                for gpu in sharers
+            }
             taken = {output: footprint.weights[self._blocks]}
             taken[sharers[0]] = taken.get(sharers[0], 0) + footprint.weights[EMBEDDING] * (
                 keeps_embedding and not first

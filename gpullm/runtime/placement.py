@@ -60,8 +60,10 @@ class Placement:
         if not node.is_computed or _supports(wanted, node):
             return wanted
         lack = f"{wanted.name} cannot run {node.op} to {node.dtype} on {', '.join(map(repr, node.inputs))}"
-        has_cache = any(x.owner.op == "state" and x.owner.layer is not None for x in node.inputs)
-        if has_cache or not _supports(self._cpu, node):  # a cache is too large to cross at each step
+        if caches := [x.owner for x in node.inputs if x.owner.op == "state" and x.owner.layer is not None]:
+            # A cache is too large to cross at each step.
+            raise UnsupportedError(f"{wanted.name} cannot run {node.op} on heads of {caches[0].width}; use the CPU")
+        if not _supports(self._cpu, node):
             raise UnsupportedError(lack)
         if (kind := f"{wanted.name} {node.op} {node.dtype}") not in self._warned:
             self._warned.add(kind)

@@ -7,8 +7,13 @@
 extern "C" __global__ void copy_rows(
     TARGET* target, const SOURCE* source, const int* indexes, const int* length, int inner, int run, int batch_rows,
     int width) {
-    const int row = blockIdx.x, column = blockIdx.y * blockDim.x + threadIdx.x;
-    if (row >= *length * inner || column >= width) return;
+    const int row = blockIdx.x;
+    if (row >= *length * inner) return;
     const long long chosen = indexes[row] + (long long)(row / run) * batch_rows;
-    narrow(target[(SCATTERS ? chosen : row) * width + column], widen(source[(SCATTERS ? row : chosen) * width + column]));
+    target += (SCATTERS ? chosen : row) * width;
+    source += (SCATTERS ? row : chosen) * width;
+    // A row may be a whole expert, which has more runs than a grid's second axis may.
+    for (unsigned column = blockIdx.y * blockDim.x + threadIdx.x; column < width; column += gridDim.y * blockDim.x) {
+        narrow(target[column], widen(source[column]));
+    }
 }

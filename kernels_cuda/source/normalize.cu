@@ -22,7 +22,7 @@ extern "C" __global__ void normalize(
         squares += (x[column] - center) * (x[column] - center);
     }
     squares = reduce_block(squares, Sum(), 0.0f, partial_squares);
-    const float scale = UNIT ? 1.0f / fmaxf(sqrtf(squares), epsilon) : rsqrtf(squares / width + epsilon);
+    const float scale = UNIT ? 1.0f / Largest()(epsilon, sqrtf(squares)) : rsqrtf(squares / width + epsilon);
     for (int column = threadIdx.x; column < width; column += blockDim.x) {
         output[column] = (x[column] - center) * scale * (period ? weight[column] : 1.0f);
     }

@@ -1,7 +1,8 @@
 """Flash attention for many tokens, through a slot table. A program takes one head of a tile of tokens.
 
-The tile may hold the ends of several sequences, whose spans lie far apart in the table. So it walks the runs that any
-of its tokens sees, and within a run masks each token to its own span.
+The tile may hold the ends of several sequences, whose spans lie far apart in the table. So it joins the spans that
+overlap into runs, and takes each run afresh, which also keeps one sequence's NaN from another. Within a run it masks
+each token to its own span.
 
 For a quantized cache, `decode(blocks, mask)` is generated for the format. `blocks` points at `[keys, blocks]`, and it
 gives their 32 values as float32, spread over five last axes of two.
@@ -14,14 +15,18 @@ LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in powers of two
 
 
 @triton.jit
-def _halves(loaded: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A tile as float16, and the factor by which it had to shrink so as not to overflow."""
+def _halves(loaded: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile as float16, and the power of two that was taken out of it so that it neither overflows nor vanishes.
+
+    With an axis of 1 each row has its own, and with None the whole tile has one.
+    """
     if loaded.dtype == tl.float16:
         return loaded, 1.0
     else:
         if loaded.dtype == tl.int16:  # bfloat16, which Triton's interpreter would convert wrongly
             loaded = (loaded.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        factor = tl.maximum(tl.max(tl.abs(loaded)) / 32768, 1.0)
+        largest = tl.maximum(tl.max(tl.abs(loaded), AXIS, keep_dims=True), 2.0**-36)
+        factor = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
         return (loaded * (1 / factor)).to(tl.float16), factor
 
 
@@ -34,7 +39,7 @@ def _load_heads(
     BLOCK_BYTES: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tl.tensor:
     if decode is None:
         columns = tl.arange(0, PADDED)[None, :]
         loaded = tl.load(cache + heads[:, None] * SIZE + columns, in_use[:, None] & (columns < SIZE), other=0)
@@ -42,7 +47,15 @@ def _load_heads(
         blocks = tl.arange(0, PADDED // 32)[None, :]
         pointers = cache + (heads[:, None] * (SIZE // 32) + blocks) * BLOCK_BYTES
         loaded = tl.reshape(decode(pointers, in_use[:, None] & (blocks < SIZE // 32)), (heads.shape[0], PADDED))
-    return _halves(loaded)
+    return loaded
+
+
+@triton.jit
+def _capped(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    """`cap * tanh(scores / cap)`. Near zero the series takes over, since the difference has lost its digits."""
+    x = scores * (1 / cap)
+    series = scores * (1 - x * x * (1 / 3 - x * x * (2 / 15)))
+    return tl.where(tl.abs(x) < 0.125, series, cap * (2 / (1 + tl.exp2(x * (-2 * LOG2_E))) - 1))
 
 
 @triton.jit
@@ -81,28 +94,32 @@ def kernel(
         starts = tl.load(spans + 2 * tokens, in_use, other=0)
         stops = tl.load(spans + 2 * tokens + 1, in_use, other=0)
         offsets = ((tokens.to(tl.int64) * HEADS + head) * SIZE)[:, None] + columns[None, :]
-        queries, query_factor = _halves(tl.load(q + offsets, in_use[:, None] & in_head, other=0))
+        queries, query_factor = _halves(tl.load(q + offsets, in_use[:, None] & in_head, other=0), 1)
         score_factor = query_factor * scale * LOG2_E
 
-        peaks = tl.full((TOKENS,), -1e30, tl.float32)  # finite, since the difference of two infinities is NaN
-        sums = tl.zeros((TOKENS,), tl.float32)
-        if SINKS:
-            peaks, sums = tl.maximum(peaks, tl.load(sinks + head) * LOG2_E), sums + 1
-        totals = tl.zeros((TOKENS, PADDED), tl.float32)
         end = tl.max(stops)
         run_stop = end * 0
         while run_stop < end:
-            run_start = tl.min(tl.where(stops > run_stop, tl.maximum(starts, run_stop), end))
-            run_stop = tl.max(tl.where(starts <= run_start, stops, 0))
+            run_start = tl.min(tl.where(stops > run_stop, starts, end))
+            reach = run_start + 1
+            while reach > run_stop:
+                run_stop = reach
+                reach = tl.max(tl.where(starts < run_stop, stops, 0))
+
+            peaks = tl.full((TOKENS,), -1e30, tl.float32)  # finite, since the difference of two infinities is NaN
+            sums = tl.zeros((TOKENS,), tl.float32)
+            if SINKS:
+                peaks, sums = tl.maximum(peaks, tl.load(sinks + head) * LOG2_E), sums + 1
+            totals = tl.zeros((TOKENS, PADDED), tl.float32)
             for first_key in range(run_start, run_stop, KEYS):
                 indexes = first_key + tl.arange(0, KEYS)
                 in_run = indexes < run_stop
                 rows = tl.load(table + indexes, in_run, other=0).to(tl.int64) * KEY_HEADS + head // (HEADS // KEY_HEADS)
-                key_tile, key_factor = _load_heads(keys, rows, in_run, decode, BLOCK_BYTES, SIZE, PADDED)
+                key_tile, key_factor = _halves(_load_heads(keys, rows, in_run, decode, BLOCK_BYTES, SIZE, PADDED), None)
                 scores = tl.dot(queries, tl.trans(key_tile)) * (score_factor * key_factor)
-                sees = (starts[:, None] <= indexes[None, :]) & (indexes[None, :] < tl.minimum(stops, run_stop)[:, None])
-                if CAPPED:  # tanh(x) is 2 * sigmoid(2 * x) - 1
-                    scores = softcap * LOG2_E * (2 / (1 + tl.exp2(scores * (-2 / softcap))) - 1)
+                sees = (starts[:, None] <= indexes[None, :]) & (indexes[None, :] < stops[:, None])
+                if CAPPED:
+                    scores = _capped(scores, softcap * LOG2_E)
                 if BIASED:
                     bias_rows = (tokens.to(tl.int64) * bias_heads + head % bias_heads) * bias_width - starts
                     scores += tl.load(bias + bias_rows[:, None] + indexes[None, :], sees, other=0) * LOG2_E
@@ -111,8 +128,13 @@ def kernel(
                 new_peaks = tl.maximum(peaks, tl.max(scores, axis=1))
                 fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
                 peaks, sums = new_peaks, sums * fade + tl.sum(weights, axis=1)
-                value_tile, value_factor = _load_heads(values, rows, in_run, decode, BLOCK_BYTES, SIZE, PADDED)
-                totals = tl.dot(weights.to(tl.float16), value_tile, totals * (fade / value_factor)[:, None])
+                value_tile, value_factor = _halves(
+                    _load_heads(values, rows, in_run, decode, BLOCK_BYTES, SIZE, PADDED), None
+                )
+                totals = tl.dot(weights.to(tl.float16), value_tile, totals * (fade[:, None] / value_factor))
                 totals *= value_factor
-        # A token that sees no key gets zeros.
-        tl.store(output + offsets, totals / tl.where(sums == 0, 1.0, sums)[:, None], in_use[:, None] & in_head)
+            is_done = (run_start < stops) & (stops <= run_stop)
+            divisors = tl.where(sums == 0, 1.0, sums)  # a token that sees no key gets zeros
+            # Addresses that depend on the run are not computed early, and so hold no registers during it.
+            results = output + (tl.where(is_done, tokens, 0).to(tl.int64) * HEADS + head) * SIZE
+            tl.store(results[:, None] + columns[None, :], totals / divisors[:, None], is_done[:, None] & in_head)

@@ -84,3 +84,38 @@ def test_no_back_end_claims_an_encoder_that_does_not_exist(dtype, backend):
     node = Tensor("encode", dtype, (1, 256), (constant(np.zeros((1, 256), np.float32)),))
     assert not backend.supports(node)
     assert not open_backend("reference").supports(node)
+
+
+@pytest.mark.parametrize("dtype", ["F32", "F16"])
+@pytest.mark.parametrize(("operand", "value"), [(0, np.inf), (0, 1e13), (1, np.inf), (2, np.nan), (2, 1e30)])
+def test_a_bad_value_in_one_sequence_does_not_reach_another(backend, dtype, operand, value):
+    clean = np.random.default_rng(0).standard_normal((3, 3, 5, 1, 64), np.float32)
+    spoilt = clean.copy()
+    spoilt[operand, 1, 0, 0, 0] = value
+    expected, actual = (
+        compute(ops.flash_attn_ext(constant(q), ops.cpy(constant(k), dtype), ops.cpy(constant(v), dtype)), backend)
+        for q, k, v in (clean, spoilt)
+    )
+    assert np.array_equal(actual[::2], expected[::2])
+
+
+def test_tiny_values_do_not_vanish_in_attention(backend):
+    q, k, v = map(constant, np.random.default_rng(0).standard_normal((3, 9, 1, 64), np.float32))
+    attended = ops.flash_attn_ext(q * 1e9, k * 1e-9, v * 1e-8)
+    assert relative_error(compute(attended, backend), compute(attended)) < 3e-3
+
+
+def test_a_nan_spoils_its_whole_row_in_a_norm(backend):
+    for norm in (ops.norm, ops.rms_norm, ops.l2_norm):
+        assert np.isnan(compute(norm(ops.constant([[1, np.nan, 2]])), backend)).all()
+
+
+def test_a_masked_logit_without_a_label_adds_no_loss(backend):
+    loss = ops.cross_entropy_loss(ops.constant([[1, -np.inf, 2]]), ops.constant([[1.0, 0, 0]]))
+    assert compute(loss, backend) == pytest.approx(np.log(1 + np.e))
+
+
+def test_a_row_may_be_longer_than_a_grid(backend, monkeypatch):
+    monkeypatch.setattr("kernels_cuda.values._MOST_THREADS_IN_A_ROW", 300)
+    stack = np.arange(2 * 40 * 50, dtype=np.float32).reshape(2, 40, 50)
+    assert np.array_equal(compute(ops.get_rows(constant(stack), ops.constant([1])), backend), stack[1:])

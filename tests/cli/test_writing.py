@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -110,6 +111,19 @@ def test_any_shard_gives_the_same_file_as_the_whole(gpullm):
     assert gpullm("quantize whole.gguf")[0] == gpullm("quantize split-00003-of-00004.gguf")[0] == 0
     assert Path("split-Q4_K_M.gguf").read_bytes() == Path("whole-Q4_K_M.gguf").read_bytes()
     assert "is the input" in gpullm("quantize split-00001-of-00004.gguf split-00002-of-00004.gguf Q8_0")[1]
+
+
+def test_the_model_may_be_an_option(gpullm):
+    write_model()
+    assert gpullm("quantize -m model-F32.gguf Q8_0")[0] == gpullm("quantize -m model-F32.gguf other.gguf Q8_0")[0] == 0
+    assert Path("model-Q8_0.gguf").read_bytes() == Path("other.gguf").read_bytes()
+
+
+def test_being_terminated_leaves_no_half_written_file(gpullm, monkeypatch):
+    write_model()
+    monkeypatch.setattr("gpullm.conversion.quantize._read_rows", lambda *rows: signal.raise_signal(signal.SIGTERM))
+    assert gpullm("quantize model-F32.gguf")[0] == 143
+    assert [path.name for path in Path().iterdir()] == ["model-F32.gguf"]
 
 
 def test_pure_and_requantizing(gpullm):

@@ -38,10 +38,12 @@ def planned(monkeypatch):
             weights=Counter({-1: 0 if is_tied else 256 * MIB, 32: 256 * MIB} | dict.fromkeys(BLOCKS, 128 * MIB)),
             experts=Counter(dict.fromkeys(BLOCKS, experts * MIB) if experts else {}),
             cache_per_token=Counter(dict.fromkeys(BLOCKS, 4096)),
-            working=lambda backend, has_output: (128 if has_output else 64) * MIB,
+            working=lambda backend, has_output, has_experts: (128 if has_output else 64) * MIB,
         )
         made = plan(
-            Wishes(max_sequences=1, **wishes), footprint, SimpleNamespace(chosen=chosen, cpu=cpu, add_gpu=add_gpu)
+            Wishes(max_sequences=1, **wishes),
+            footprint,
+            SimpleNamespace(chosen=chosen, cpu=cpu, add_gpu=add_gpu, is_automatic=is_automatic),
         )
         return SimpleNamespace(**made._asdict(), on={share.device: share for share in made.shares.values()})
 
@@ -61,8 +63,8 @@ def test_with_room_everything_is_on_the_gpu(planned, caplog):
 
 @pytest.mark.parametrize("gpus", [(), (9.125,)], ids=["cpu", "gpu"])
 def test_the_default_cache_leaves_half_of_what_is_free(planned, gpus, caplog):
-    assert planned(*gpus, host=8.625).cache_tokens == 16384
-    assert "the context is 16384 tokens and not 32768" in caplog.text
+    assert planned(*gpus, host=8.625).cache_tokens == 16383
+    assert "the context is 16383 tokens and not 32768" in caplog.text
 
 
 def test_the_context_shrinks_first_then_the_embedding_leaves_then_layers(planned, caplog):
@@ -74,6 +76,12 @@ def test_the_context_shrinks_first_then_the_embedding_leaves_then_layers(planned
     assert made.on["cuda:0"].has_output
     assert "10 of 32 layers run on the CPU, since cuda:0 lacks the memory" in caplog.text
     assert list(planned(0.1).on) == ["cpu"]
+
+
+def test_when_nothing_can_leave_the_context_shrinks_further_but_stays_of_use(planned):
+    assert planned(5.1, gpu_layers=99).context_length == 1843
+    with pytest.raises(DeviceError, match="for a cache of 512 tokens"):
+        planned(4.88, gpu_layers=99)
 
 
 def test_a_context_that_was_asked_for_pushes_layers_out(planned):
@@ -98,6 +106,8 @@ def test_a_tied_embedding_is_kept_once_with_the_output(planned):
 def test_auto_takes_only_as_many_gpus_as_it_needs(planned):
     assert list(planned(24, 24, is_automatic=True).on) == ["cuda:0"]
     assert list(planned(4, 4, 4, is_automatic=True).on) == ["cuda:0", "cuda:1"]
+    assert list(planned(0.4, 24, 24, is_automatic=True).on) == ["cuda:1"]
+    assert planned(0.1, 4, is_automatic=True).on["cuda:1"].has_output
 
 
 def test_gpus_are_filled_evenly_or_as_asked(planned):

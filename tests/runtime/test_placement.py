@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from bench.synthetic import Shape, write_llama
-from gpullm import LLM, DeviceError, UnsupportedError, devices
+from gpullm import LLM, CancelledError, DeviceError, UnsupportedError, devices
+from gpullm.backends import cuda
 from tests.comparing import relative_error
 
 pytestmark = pytest.mark.cuda
@@ -106,7 +107,7 @@ def test_a_model_is_fitted_before_anything_is_uploaded(paths, two_gpus, monkeypa
 
 def test_a_cache_never_crosses_devices(tmp_path):
     path = write_llama(tmp_path / "wide.gguf", replace(SHAPE, layers=1, width=544), "Q8_0")
-    with pytest.raises(UnsupportedError, match="cuda:0 cannot run flash_attn_ext"):
+    with pytest.raises(UnsupportedError, match="cuda:0 cannot run flash_attn_ext on heads of 544; use the CPU"):
         LLM(path, device="cuda", progress=lambda *report: pytest.fail("began to load"))
 
 
@@ -137,3 +138,36 @@ def test_each_gpu_is_listed_with_its_free_memory(two_gpus):
 def test_a_bad_placement_is_refused_before_the_model_is_looked_for(options, error, message):
     with pytest.raises(error, match=message):
         LLM("absent.gguf", **options)
+
+
+@pytest.mark.skipif(not IS_SIMULATED, reason="other processes change what is free on a real GPU")
+def test_a_cancelled_load_frees_the_gpu_while_its_error_is_still_held(paths, monkeypatch):
+    opened, open_device = [], cuda.open_device
+    monkeypatch.setattr(cuda, "open_device", lambda *where: opened.append(open_device(*where)) or opened[-1])
+    with pytest.raises(CancelledError) as raised:
+        LLM(paths["dense"], device="cuda", progress=lambda stage, done, total: done < total)
+    assert raised.traceback
+    assert opened[0].free_bytes() == opened[0].total_bytes()
+
+
+def test_a_gpu_reserves_no_room_for_experts_that_are_on_the_cpu(tmp_path):
+    path = write_llama(tmp_path / "wide.gguf", replace(MODELS["experts"], feed_forward=1024), "F32")
+    reserved = []
+    for cpu_experts in (False, True):
+        with LLM(path, device="cuda", cpu_experts=cpu_experts) as llm:
+            program = llm._engine._program(512, 128)[1]
+            reserved.append(llm.placement[0].working_bytes)
+            assert program.frames[llm._engine.devices.chosen[0]].arena_bytes <= reserved[-1]
+    assert reserved[1] < reserved[0] / 4
+
+
+def test_auto_passes_over_a_gpu_that_cannot_be_used(paths, two_gpus, monkeypatch, caplog):
+    def open_device(index, count, original=cuda.open_device):
+        if not index:
+            raise DeviceError("it is too old")
+        return original(index, count)
+
+    monkeypatch.setattr(cuda, "open_device", open_device)
+    with LLM(paths["dense"]) as llm:
+        assert llm.device == "cuda:1"
+    assert "leaving out cuda:0: it is too old" in caplog.text

@@ -1,5 +1,6 @@
 """Ops that build a tensor from parts. Most are one `paste`, which runs as one strided copy for each part."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import numpy as np
 
 from gpullm import quant
 from gpullm.graph.ops import checks
-from gpullm.graph.ops.views import addressable, broadcast_to, cont, floats, region, reshape, strided
+from gpullm.graph.ops.views import addressable, broadcast_to, floats, region, reshape
 from gpullm.graph.tensor import Layout, Tensor, constant, placeholder
 
 
 def paste(shape: Sequence[int], parts: Sequence[tuple[Tensor, Layout]]) -> Tensor:
     """Each part goes to its place, over those before it. Together they must cover the result."""
     tensors, places = zip(*parts, strict=True)
+    checks.integer("the result", "an axis", max(shape))
     checks.whole("paste", *(x for x in tensors if x.shape[0] != shape[0]))
     length = next((x.length for x in tensors if x.length), None)
     return Tensor("paste", tensors[0].dtype, tuple(shape), tensors, {"places": places}, length)
@@ -70,14 +72,14 @@ def repeat(x: Tensor, shape: Sequence[int]) -> Tensor:
     if not isinstance(shape, tuple | list):
         raise TypeError(f"repeat takes a shape, not {type(shape).__name__}")
     shape, new = checks.integers("repeat", "a size", shape, len(shape)), len(shape) - len(x.shape)
-    sizes, strides = (1,) * new + x.shape, (0,) * new + x.layout.strides
+    sizes = (1,) * new + x.shape
     if new < 0 or any(wanted % size for wanted, size in zip(shape, sizes, strict=True)):
         raise ValueError(f"repeat: {list(shape)} is not a whole number of copies of {x}")
-    # Each axis becomes two, of which the first stands still.
-    doubled = zip(shape, sizes, strides, strict=True)
-    axes = [axis for wanted, size, stride in doubled for axis in ((wanted // size, 0), (size, stride)) if axis[0] > 1]
-    counts, steps = zip(*(axes or [(1, 1)]), strict=True)
-    return reshape(cont(strided(x, counts, Layout(x.layout.offset, steps))), shape)
+    for axis in reversed(range(len(shape))):
+        if shape[axis] > sizes[axis]:
+            runs = reshape(x, math.prod(sizes[:axis]), 1, -1)
+            x = broadcast_to("repeat", runs, (runs.shape[0], shape[axis] // sizes[axis], runs.width))
+    return reshape(x, shape)
 
 
 def acc(x: Tensor, patch: Tensor, index: Any) -> Tensor:

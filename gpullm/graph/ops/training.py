@@ -1,7 +1,8 @@
 """A loss and an optimiser, made of other ops."""
 
 from gpullm.graph.ops import checks
-from gpullm.graph.ops.elementwise import exp, log, scale, sqr, sqrt
+from gpullm.graph.ops.elementwise import apply, exp, log, relu, scale, sqr, sqrt
+from gpullm.graph.ops.elementwise import step as is_positive
 from gpullm.graph.ops.rows import max_rows, sum, sum_rows
 from gpullm.graph.ops.views import floats
 from gpullm.graph.tensor import Tensor
@@ -13,7 +14,9 @@ def cross_entropy_loss(logits: Tensor, labels: Tensor) -> Tensor:
     if logits.shape != labels.shape:
         raise ValueError(f"cross_entropy_loss: the shapes of {logits} and {labels} differ")
     shifted = logits - max_rows(logits)
-    return scale(sum(labels * (log(sum_rows(exp(shifted))) - shifted)), 1 / logits.rows)
+    terms = labels * (log(sum_rows(exp(shifted))) - shifted)
+    # A label of zero counts for nothing, even against a logit of minus infinity.
+    return scale(sum(relu(apply("hide", terms, 1 - is_positive(labels)))), 1 / logits.rows)
 
 
 def opt_step_adamw(

@@ -203,6 +203,7 @@ FEATURES = {
     "both-ways": {"window": 5},
     "mask": {"mask_shape": (1,), "keys": 150},
     "everything": {"causal": True, "window": 20, "softcap": 2.5, "sinks": True, "mask_shape": (2, 4), "batch": (2,)},
+    "wide-cap": {"softcap": 1e7, "sinks": True, "mask_shape": (1,)},
     "alibi": {"mask_shape": (1,), "max_bias": 8},
     "sinks": {"sinks": True, "keys": 150},
     "narrow-values": {"value_size": 20},
