@@ -4,6 +4,7 @@ Where one row is wanted by itself, a word is a plain integer instead.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 from llvmlite import ir
@@ -11,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from kernels_cpu.memory import widen_halves
-from kernels_cpu.native import call, instruction
+from kernels_cpu.native import instruction
 from kernels_cpu.simd import FLOATS, INT8, INT32, INT64, WORDS, filled, look_up_bytes, repeated, shuffled
 from kernels_cpu.sizes import LANES, SLICE, Recipe
 
@@ -128,6 +129,7 @@ def _emit(builder: Any, steps: Any, cell: Callable[[int], Any], word_type: Any) 
 
         return apply
 
+    gather = cache(partial(_gather, builder))  # the words of an entry share their loads
     operations: dict[str, Callable[..., Any]] = {
         "cell": cell,
         "word": word,
@@ -140,7 +142,7 @@ def _emit(builder: Any, steps: Any, cell: Callable[[int], Any], word_type: Any) 
         "shift_left": lambda value, bits: builder.shl(value, word(bits)),
         "shift_right": lambda value, bits: builder.lshr(value, word(bits)),
         "lookup": on_vector(look_up_bytes),
-        "gather": lambda value, table: _gather(builder, value, table),
+        "gather": lambda value, table_and_part: gather(value, table_and_part[0])[table_and_part[1]],
         "signed_byte": lambda value, index: byte(value, index, builder.ashr),
         "unsigned_byte": lambda value, index: byte(value, index, builder.lshr),
         "half": on_vector(widen_halves),
@@ -155,17 +157,24 @@ def _emit(builder: Any, steps: Any, cell: Callable[[int], Any], word_type: Any) 
     return values
 
 
-def _gather(builder: Any, indexes: Any, table: tuple[int, ...]) -> Any:
-    """LLVM makes this one instruction where the processor's gather is fast, and a load for each lane elsewhere."""
-    name = f"table_{hash(table) & 0xFFFFFFFFFFFF:x}"
-    contents = ir.Constant(ir.ArrayType(INT32, len(table)), list(table))
-    array = builder.module.globals.get(name) or cgutils.global_constant(builder, name, contents)
-    start = builder.bitcast(array, INT32.as_pointer())
+def _gather(builder: Any, indexes: Any, table: tuple[tuple[int, ...], ...]) -> list[Any]:
+    """Every word of the entries, with one load for each lane. On a Zen 2 the gather instruction is no faster."""
+    parts, name = len(table[0]), f"table_{hash(table) & 0xFFFFFFFFFFFF:x}"
+    entry = ir.IntType(32 * parts)
+    if (array := builder.module.globals.get(name)) is None:
+        numbers = [sum(word << 32 * part for part, word in enumerate(words)) for words in table]
+        array = cgutils.global_constant(builder, name, ir.Constant(ir.ArrayType(entry, len(table)), numbers))
+
+    def load(index: Any) -> Any:
+        return builder.load(builder.gep(array, [INT64(0), builder.zext(index, INT64)]))
+
     if indexes.type == INT32:
-        return builder.load(builder.gep(start, [indexes]))
-    longs = ir.VectorType(INT64, LANES)
-    offsets = builder.shl(builder.zext(indexes, longs), filled(longs, 2))
-    numbers = builder.add(repeated(builder, builder.ptrtoint(start, INT64)), offsets)
-    addresses = builder.inttoptr(numbers, ir.VectorType(start.type, LANES))  # llvmlite has no vector of indexes
-    operands = addresses, INT32(4), filled(ir.VectorType(ir.IntType(1), LANES), 1), filled(WORDS.llvm, 0)
-    return call(builder, f"llvm.masked.gather.v{LANES}i32.v{LANES}p0", WORDS.llvm, *operands)
+        return [builder.trunc(builder.lshr(load(indexes), entry(32 * part)), INT32) for part in range(parts)]
+    # Through memory, an index costs one load. Out of a register it costs two shuffles, and LLVM then spills it anyway.
+    spare = builder.bitcast(cgutils.alloca_once_value(builder, indexes), INT32.as_pointer())
+    builder.asm(ir.FunctionType(ir.VoidType(), [spare.type]), "", "r,~{memory}", [spare], side_effect=True)
+    entries = ir.Constant(ir.VectorType(entry, LANES), ir.Undefined)
+    for lane in map(INT32, range(LANES)):
+        entries = builder.insert_element(entries, load(builder.load(builder.gep(spare, [lane]))), lane)
+    words = builder.bitcast(entries, ir.VectorType(INT32, parts * LANES))
+    return [shuffled(builder, words, words, range(part, parts * LANES, parts)) for part in range(parts)]

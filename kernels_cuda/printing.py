@@ -27,7 +27,7 @@ _C = _SHARED | {
     "word": "{immediate:#x}u",
     "real": "{immediate!r}f",
     "lookup": "look_up({0}, {immediate})",
-    "gather": "TABLES[{immediate} + {0}]",
+    "gather": "TABLE[{immediate[0]} + {immediate[1]} * {0}]",
     "signed_byte": "(float)(signed char)({0} >> 8 * {immediate})",
     "unsigned_byte": "(float)(unsigned char)({0} >> 8 * {immediate})",
     "half": "half_bits_to_float((unsigned short){0})",
@@ -38,7 +38,7 @@ _TRITON = _SHARED | {
     "word": "tl.full((1, 1), {immediate:#x}, tl.uint32)",
     "real": "{immediate!r}",
     "lookup": "look_up({0}, {immediate})",
-    "gather": "tl.load(tables + {immediate} + {0}).to(tl.uint32, bitcast=True)",
+    "gather": "tl.load(table + {immediate[0]} + {immediate[1]} * {0}).to(tl.uint32, bitcast=True)",
     "signed_byte": "({0} >> 8 * {immediate}).to(tl.int8).to(tl.float32)",
     "unsigned_byte": "({0} >> 8 * {immediate} & 0xFF).to(tl.float32)",
     "half": "{0}.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)",
@@ -53,10 +53,11 @@ _TRITON_START = (
 
 
 @cache
-def gathered_tables(recipe: Recipe) -> tuple[tuple[int, ...], ...]:
-    """The tables that a format gathers from. Kernels have them end to end in one array."""
-    steps = (step for steps, _ in recipe.values for step in steps)
-    return tuple(dict.fromkeys(table for operation, _, table in steps if operation == "gather"))
+def gathered_table(recipe: Recipe) -> tuple[int, ...]:
+    """The words of the one table that a format gathers from, if any."""
+    tables = {immediate[0] for steps, _ in recipe.values for operation, _, immediate in steps if operation == "gather"}
+    assert len(tables) <= 1
+    return tuple(word for table in tables for entry in table for word in entry)
 
 
 @cache
@@ -68,8 +69,8 @@ def cuda_header(recipe: Recipe) -> str:
         f"constexpr int BLOCK_BYTES = {block_bytes(recipe)}, SLICES = {len(recipe.values)};",
         f"constexpr int GROUPS = {recipe.groups}, HAS_OFFSET = {int(recipe.has_offset)};",
     ]
-    if entries := [entry for table in gathered_tables(recipe) for entry in table]:
-        lines.append(f"__device__ const unsigned TABLES[] = {{{', '.join(map(hex, entries))}}};")
+    if entries := gathered_table(recipe):
+        lines.append(f"__device__ const unsigned TABLE[] = {{{', '.join(map(hex, entries))}}};")
     factors = [f"factors[{group}][{part}]" for group in range(recipe.groups) for part in range(1 + recipe.has_offset)]
     functions = (
         ("decode_values", "float* values", recipe.values, [f"values[{at}]" for at in range(32)]),
@@ -100,7 +101,7 @@ def cuda_header(recipe: Recipe) -> str:
 @cache
 def triton_tile_decoder(recipe: Recipe) -> str:
     """A module with the `decode` that `tiled/mmq.py` describes."""
-    return _triton_module(recipe, "blocks, lanes, mask, tables, index", partial(_tile_loads, recipe), "tl.float16")
+    return _triton_module(recipe, "blocks, lanes, mask, table, index", partial(_tile_loads, recipe), "tl.float16")
 
 
 @cache
@@ -197,13 +198,13 @@ def _joined(values: Sequence[str]) -> str:
 
 
 def _assignments(recipe: Recipe, steps: Sequence[Any], templates: Mapping[str, str]) -> Iterator[str]:
-    places, tables = cell_places(recipe), gathered_tables(recipe)
+    places = cell_places(recipe)
     for index, (operation, operands, immediate) in enumerate(steps):
         if operation == "cell":
             immediate = places[immediate]
         elif operation == "lookup":
             immediate = _packed(immediate)
         elif operation == "gather":
-            immediate = sum(map(len, tables[: tables.index(immediate)]))
+            immediate = immediate[1], len(immediate[0][0])  # the part, and the words in an entry
         expression = templates[operation].format(*(f"step_{operand}" for operand in operands), immediate=immediate)
         yield f"step_{index} = {expression}"

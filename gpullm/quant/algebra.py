@@ -10,7 +10,8 @@ one row to a lane, a CUDA register, a Triton tile) and gives these operations th
     add, multiply   modulo 2**32
     shift_left, shift_right     by `immediate` bits, filling with zeros
     lookup          each byte, 0 to 15, picks one of the 16 bytes in `immediate`
-    gather          the word picks one of the words in `immediate`
+    gather          `immediate` is a table of entries of one or two words, and a part: the word picks an entry, and
+                    gets that word of it
     signed_byte, unsigned_byte  byte number `immediate`, as a real
     half            the low 16 bits, read as an IEEE half
     float           all 32 bits, read as an IEEE float
@@ -19,8 +20,10 @@ one row to a lane, a CUDA register, a Triton tile) and gives these operations th
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 
@@ -33,6 +36,20 @@ class Step(NamedTuple):
 class Routine(NamedTuple):
     steps: tuple[Step, ...]
     results: tuple[int, ...]  # indexes of steps
+
+
+class Table(tuple[tuple[int, ...], ...]):
+    """What `gather` picks from. Hundreds of steps name one, and they are hashed and printed for each kernel's key."""
+
+    @cached_property
+    def _digest(self) -> str:
+        return hashlib.sha256(tuple.__repr__(self).encode()).hexdigest()
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __repr__(self) -> str:
+        return f"Table({self._digest})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +92,8 @@ class Word(Expression):
     def lookup(self, table: Sequence[int]) -> Word:
         return Word("lookup", (self,), tuple(entry & 0xFF for entry in table))
 
-    def gather(self, table: tuple[int, ...]) -> Word:
-        return Word("gather", (self,), table)
+    def gather(self, table: Table, part: int = 0) -> Word:
+        return Word("gather", (self,), (table, part))
 
     def byte(self, index: int, *, signed: bool = False) -> Real:
         return Real("signed_byte" if signed else "unsigned_byte", (self,), index)

@@ -2,18 +2,25 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import gguf
 import numpy as np
 
-from gpullm.quant.algebra import Routine
+from gpullm.quant.algebra import Routine, Table
 from gpullm.quant.descriptions import FORMATS
 from gpullm.quant.format import SLICE, FloatFormat, Recipe
 
 # Two types are newer than the `gguf` package.
 TYPE_CODES = {dtype.name: dtype.value for dtype in gguf.GGML_QUANT_SIZES} | {"Q2_0": 42, "F8_E4M3": 43}
 _SIZES = {dtype.name: sizes for dtype, sizes in gguf.GGML_QUANT_SIZES.items()} | {"Q2_0": (64, 18), "F8_E4M3": (1, 1)}
+
+
+@cache
+def _words_of(table: Table, part: int) -> np.ndarray:
+    return np.array(table, np.uint32)[:, part]
+
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "word": np.uint32,
@@ -26,7 +33,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
     "lookup": lambda word, table: np.array(table, np.uint8)[word.view(np.uint8)].view(np.uint32),
-    "gather": lambda word, table: np.array(table, np.uint32)[word],
+    "gather": lambda word, table_and_part: _words_of(*table_and_part)[word],
     "signed_byte": lambda word, index: word.view(np.int8)[index::4].astype(np.float32),
     "unsigned_byte": lambda word, index: word.view(np.uint8)[index::4].astype(np.float32),
     "half": lambda word: word.astype(np.uint16).view(np.float16).astype(np.float32),

@@ -11,7 +11,7 @@ from typing import Any
 import gguf
 import numpy as np
 
-from gpullm.quant.algebra import Real, Word
+from gpullm.quant.algebra import Real, Table, Word
 from gpullm.quant.bit_fields import EACH_BYTE, Words, bits, byte_at, field, joined, planes, runs, spread
 from gpullm.quant.format import BlockFormat, Field, FloatFormat, Group, QuantFormat
 
@@ -266,15 +266,16 @@ def iq1_s(scale: Words, low: Words, details: Words) -> Iterator[Group]:
 
 
 @cache
-def _grid(quant: Any, factor: int = 1, lift: int = 0) -> tuple[int, ...]:
-    """The `gguf` package's grid, four values to a word."""
+def _grid(quant: Any, factor: int = 1, lift: int = 0) -> Table:
+    """The `gguf` package's grid: the words of each point, with four values to a word."""
     quant.init_grid()
-    return tuple((np.asarray(quant.grid) * factor + lift).astype(np.uint8).reshape(-1).view("<u4").tolist())
+    points = (np.asarray(quant.grid) * factor + lift).astype(np.uint8).reshape(quant.grid_shape)
+    return Table(map(tuple, points.view("<u4").tolist()))
 
 
-def _points(indexes: Words, grid: tuple[int, ...]) -> list[Word]:
+def _points(indexes: Words, grid: Table) -> list[Word]:
     """Two words for each index, from a grid whose points have 8 values."""
-    return [(index << 1 | half).gather(grid) for index in indexes for half in range(2)]
+    return [index.gather(grid, part) for index in indexes for part in range(2)]
 
 
 def _nudged(index: Word, is_down: Word) -> list[Word]:

@@ -66,6 +66,9 @@ class Recipe(NamedTuple):
     has_offset: bool = False
     zero: int = 0  # if it is not 0, the offset is `-zero * scale`, and subtracting first is exact
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # a Program looks up a kernel for each launch, and the steps are thousands
+
 
 @dataclass(frozen=True)
 class BlockFormat:

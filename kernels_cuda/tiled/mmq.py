@@ -5,7 +5,7 @@ threads share a row and take turns, two columns each. So each step decodes one s
 lets a thread keep to its own block, and `stage_halves.cu` has put the activations in that order. (For block formats
 Triton 3.7 still passes the decoded tile through shared memory once.)
 
-`decode(blocks, lanes, mask, tables, index)` is generated for the format. `blocks` points at `[rows, 4]` blocks of
+`decode(blocks, lanes, mask, table, index)` is generated for the format. `blocks` points at `[rows, 4]` blocks of
 tiles and `lanes` is each row's place in its tile. It gives slice `index` of each block as float16, with the 32 values
 spread over five last axes of two.
 
@@ -23,7 +23,7 @@ def kernel(
     residual: tl.tensor,
     period: tl.int32,
     matrix: tl.tensor,
-    tables: tl.tensor,
+    table: tl.tensor,
     x: tl.tensor,
     schedule: tl.tensor,
     sharing: tl.int32,
@@ -59,7 +59,7 @@ def kernel(
         for step in range(steps):
             first_block = step // SLICES * 4
             mask = (first_block + tl.arange(0, 4) < blocks)[None, :]
-            weights = decode(starts + first_block * (16 * BLOCK_BYTES), lanes, mask, tables, step % SLICES)
+            weights = decode(starts + first_block * (16 * BLOCK_BYTES), lanes, mask, table, step % SLICES)
             weights = tl.reshape(tl.permute(tl.reshape(weights, (ROWS, 4, 16, 2)), (0, 2, 1, 3)), (ROWS, 128))
             activations = tl.load(token_rows[None, :] + (step * 128 + tl.arange(0, 128))[:, None])
             totals = tl.dot(weights, activations, totals)

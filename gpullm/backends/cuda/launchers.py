@@ -69,7 +69,7 @@ class Launchers:
             named = dict(zip(["ids" if is_routed else "residual"], last, strict=False))
             return matrix.mat_vec(output, length, weights, x, **named)
         named = dict(zip(["route" if is_routed else "residual"], last, strict=False))
-        return matrix.mmq(self._device.chip, self._tables_of(weights.recipe), output, length, weights, x, **named)
+        return matrix.mmq(self._device.chip, self._table_of(weights.recipe), output, length, weights, x, **named)
 
     def _attention(self, call: Call) -> Launch:
         node, operands, dtype = call.output.tensor, _operands(call), call.inputs[1].tensor.dtype
@@ -80,10 +80,10 @@ class Launchers:
             return attention.splits(recipe, scoring, *operands[:7])
         return attention.many_tokens(self._device.chip, recipe, scoring, *operands[:7])
 
-    def _tables_of(self, recipe: layout.Recipe) -> torch.Tensor:
-        """Triton has no constant arrays, so the tables that a format gathers from are uploaded, once."""
+    def _table_of(self, recipe: layout.Recipe) -> torch.Tensor:
+        """Triton has no constant arrays, so the table that a format gathers from is uploaded, once."""
         if recipe.name not in self._tables:
-            entries = np.concatenate([*printing.gathered_tables(recipe), [0]]).astype(np.uint32)  # never empty
+            entries = np.array([*printing.gathered_table(recipe), 0], np.uint32)  # never empty
             self._tables[recipe.name] = self._device.allocate(entries.nbytes)
             with self._device.writing(self._tables[recipe.name]) as host:
                 host[:] = entries.view(np.uint8)
