@@ -31,7 +31,9 @@ __device__ __forceinline__ void load_columns(const CACHE* __restrict__ row, int 
     for (int word = 0; word < COLUMNS / 4; word++) {
         unsigned four = codes[word];  // chosen by selects, since a run-time index would put the array in memory
 #pragma unroll
-        for (int start = COLUMNS; start < 32; start += COLUMNS) four = first % 32 == start ? codes[start / 4 + word] : four;
+        for (int start = COLUMNS; start < 32; start += COLUMNS) {
+            four = first % 32 == start ? codes[start / 4 + word] : four;
+        }
 #pragma unroll
         for (int at = 0; at < 4; at++) {
             const float scaled = factors[0][0] * (signed char)(four >> 8 * at);

@@ -1,4 +1,4 @@
-// output[b] = x[b] @ matrices[choices[b]].T, all in plain float32. A block of 16 by 16 threads takes a tile of 64 by 64.
+// output[b] = x[b] @ matrices[choices[b]].T, in plain float32. 16 by 16 threads take a tile of 64 by 64.
 // Grid: batches times tiles of tokens times tiles of rows.
 #include "common.cuh"
 

@@ -1,10 +1,11 @@
-// top_k and argmax, one block to a row. Each pass over the row finds the best value that comes after the last one found.
+// top_k and argmax, one block to a row. Each pass finds the best value that comes after the last one found.
 #include "common.cuh"
 #include "rank.cuh"
 
 constexpr int LOWEST = -0x7FFFFFFF;
 
-extern "C" __global__ void select_best(int* output, const float* x, const int* length, int inner, int width, int count) {
+extern "C" __global__ void select_best(
+    int* output, const float* x, const int* length, int inner, int width, int count) {
     __shared__ int partial_ranks[WARP];
     __shared__ int partial_indexes[WARP];
     const int row = blockIdx.x;
