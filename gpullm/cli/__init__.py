@@ -39,16 +39,15 @@ def _top(
 
 def _refuse_unknown_words(arguments: list[str]) -> None:
     """llama.cpp has flags such as `-fa`, which the parser would take for `-f a` and then complain of something else."""
-    commands = getattr(typer.main.get_command(app), "commands", {})
-    command = commands.get(arguments[0]) if arguments else None
-    known = {flag for parameter in command.params for flag in parameter.opts} if command else set()
     for previous, argument in pairwise(arguments):
-        if (
-            re.fullmatch("-[a-z]{2,}", argument)
-            and argument not in known
-            and previous not in ("-p", "--prompt", "--stop")
-        ):
+        is_word = re.fullmatch("-[a-z]{2,}", argument) and previous not in ("-p", "--prompt", "--stop")
+        if is_word and argument not in _flags_of(arguments[0]):
             raise typer.TyperException(f"No such option: {argument}")
+
+
+def _flags_of(name: str) -> set[str]:
+    command = getattr(typer.main.get_command(app), "commands", {}).get(name)
+    return {flag for parameter in command.params for flag in parameter.opts} if command else set()
 
 
 def main() -> None:

@@ -43,10 +43,9 @@ class Residents:
                 groups.setdefault((buffer_type, leaf.op), []).append((leaf, buffer_type))
         buffers: dict[Resident, Buffer] = {}
         for (buffer_type, op), group in groups.items():
-            is_locked = self._locks_weights and op == "constant" and buffer_type.memory is HOST.memory
             sizes = [buffer_type.size(leaf) for leaf, _ in group]
             buffers.update(zip(group, allocate_together(buffer_type, sizes), strict=True))
-            if is_locked:
+            if self._locks_weights and op == "constant" and buffer_type.memory is HOST.memory:
                 self._lock(buffers[group[0]].base)
 
         pool = ThreadPoolExecutor(_LOADING_THREADS)

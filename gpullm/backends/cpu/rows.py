@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpullm.backends import lowering
-from gpullm.backends.cpu.operands import array, length, repeating, row_layout, tasks
+from gpullm.backends.cpu.operands import array, entry_size, length, repeating, row_layout, tasks
 from gpullm.backends.protocol import Operand
 from gpullm.graph.ops.indexing import row_addressing
 from gpullm.quant import FORMATS
@@ -25,7 +25,7 @@ def elementwise(threads: int, output: Operand, x: Operand, y: Operand | None = N
 def decode(threads: int, output: Operand, source: Operand) -> Launch:
     node, recipe = output.tensor, FORMATS[source.tensor.dtype].recipe
     kernel = "copying.decode_blocks" if recipe.codes else "copying.decode_floats"
-    arguments = array(output), source.memory, length(output), node.size // node.shape[0]
+    arguments = array(output), source.memory, length(output), entry_size(output)
     return Launch(kernel, arguments, tasks(threads, node.size), (recipe,), 4 * sizes.LANES)
 
 
