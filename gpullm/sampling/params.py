@@ -1,9 +1,108 @@
 """What a request may say about how to generate."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import copy
+import math
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
 
 from gpullm.arguments import flag, real_number, whole_number
+from gpullm.sampling.candidates import HUGE
+from gpullm.sampling.order import sampler_names, switched_on
+
+_STRONGEST = 1e6  # keeps a penalty, times any count or logit, finite in float32
+_MOST_BREAKERS, _LONGEST_BREAKER = 64, 256
+
+
+class _Biases(Mapping[int, float]):
+    """Read-only like `MappingProxyType`, which can be neither hashed nor pickled."""
+
+    def __init__(self, entries: dict[int, float]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, token: int) -> float:
+        return self._entries[token]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
+
+
+def _biases(name: str, value: object) -> _Biases | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a mapping of token ids to numbers, not {type(value).__name__}")
+    entries = {}
+    for token, bias in value.items():
+        if token is None or bias is None:
+            raise TypeError(f"{name} must not hold None")
+        whole_number(f"a token id in {name}", token, 0)
+        if isinstance(bias, numbers.Real) and float(bias) < -HUGE:
+            entries[int(token)] = -math.inf
+        else:
+            real_number(f"{name}[{token}]", bias, maximum=HUGE)
+            entries[int(token)] = float(bias)
+    return _Biases(entries)
+
+
+def _texts(name: str, value: object) -> tuple[str, ...]:
+    texts = (value,) if isinstance(value, str) else () if value is None else value
+    if not isinstance(texts, Sequence) or not all(isinstance(text, str) for text in texts):
+        raise TypeError(f"{name} must be a string or a list of strings")
+    if "" in texts:
+        raise ValueError(f"{name} must not hold an empty string")
+    return tuple(texts)
+
+
+def _breakers(name: str, value: object) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    texts = tuple(dict.fromkeys(_texts(name, value)))
+    if len(texts) > _MOST_BREAKERS or any(len(text) > _LONGEST_BREAKER for text in texts):
+        raise ValueError(f"{name} may hold at most {_MOST_BREAKERS} strings of {_LONGEST_BREAKER} characters")
+    if any("\ud800" <= character <= "\udfff" for text in texts for character in text):
+        raise ValueError(f"{name} must hold valid Unicode")
+    return texts
+
+
+def _text(name: str, value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    return value
+
+
+def _function(name: str, value: object) -> object:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be callable, not {type(value).__name__}")
+    return value
+
+
+def _schema(name: str, value: object) -> object:
+    if value is None or (isinstance(value, type) and hasattr(value, "model_json_schema")):
+        return value
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict or a Pydantic class, not {type(value).__name__}")
+    try:
+        return copy.deepcopy(dict(value))
+    except RecursionError:
+        raise ValueError(f"{name} is nested too deeply") from None
+
+
+def _check(function: Callable[..., object], *bounds: float) -> dict[str, Any]:
+    """A field's metadata. The field keeps what `function(name, value, *bounds)` returns."""
+    return {"check": lambda name, value: function(name, value, *bounds)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,32 +118,60 @@ class SamplingParams:
         seed: Makes the random draws repeatable.
         stop: End before the first of these strings, which is left out of the text.
         ignore_eos: Never pick a token that ends generation.
+        logit_bias: Numbers to add to the logits of these token ids. Minus infinity bans a token.
+        samplers: The samplers to run, in order, by llama.cpp's names.
+        logits_processor: Called with the int32 ids so far and the float32 logits. Returns the logits to use.
+        json_schema: A dict or a Pydantic class that the text must follow. Or give a GBNF `grammar`, or a `regex`.
+
+    The other samplers have llama-server's names and meanings, which docs/sampling.md lists.
     """
 
-    max_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    stop: str | Sequence[str] = ()
-    ignore_eos: bool = False
+    max_tokens: int | None = field(default=None, metadata=_check(whole_number, 0))
+    temperature: float | None = field(default=None, metadata=_check(real_number))
+    top_k: int | None = field(default=None, metadata=_check(whole_number))
+    top_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
+    min_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
+    seed: int | None = field(default=None, metadata=_check(whole_number, 0))
+    stop: str | Sequence[str] = field(default=(), metadata=_check(_texts))
+    ignore_eos: bool = field(default=False, metadata=_check(flag))
+    logit_bias: Mapping[int, float] | None = field(default=None, metadata=_check(_biases))
+
+    repeat_penalty: float | None = field(default=None, metadata=_check(real_number, 1 / _STRONGEST, _STRONGEST))
+    repeat_last_n: int | None = field(default=None, metadata=_check(whole_number, -1))
+    frequency_penalty: float | None = field(default=None, metadata=_check(real_number, -_STRONGEST, _STRONGEST))
+    presence_penalty: float | None = field(default=None, metadata=_check(real_number, -_STRONGEST, _STRONGEST))
+    dry_multiplier: float | None = field(default=None, metadata=_check(real_number, 0))
+    dry_base: float | None = field(default=None, metadata=_check(real_number, 1))
+    dry_allowed_length: int | None = field(default=None, metadata=_check(whole_number, 0, 2**31 - 1))
+    dry_penalty_last_n: int | None = field(default=None, metadata=_check(whole_number, -1))
+    dry_sequence_breakers: Sequence[str] | None = field(default=None, metadata=_check(_breakers))
+
+    top_n_sigma: float | None = field(default=None, metadata=_check(real_number))
+    typical_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
+    xtc_probability: float | None = field(default=None, metadata=_check(real_number, 0, 1))
+    xtc_threshold: float | None = field(default=None, metadata=_check(real_number, 0, 1))
+    dynatemp_range: float | None = field(default=None, metadata=_check(real_number, 0, _STRONGEST))
+    dynatemp_exponent: float | None = field(default=None, metadata=_check(real_number, 0))
+    mirostat: int | None = field(default=None, metadata=_check(whole_number, 0, 2))
+    mirostat_tau: float | None = field(default=None, metadata=_check(real_number, 0, _STRONGEST))
+    mirostat_eta: float | None = field(default=None, metadata=_check(real_number, 0, _STRONGEST))
+    min_keep: int | None = field(default=None, metadata=_check(whole_number, 0))
+    samplers: str | Sequence[str] | None = field(default=None, metadata=_check(sampler_names))
+    logits_processor: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = field(
+        default=None, metadata=_check(_function)
+    )
+
+    json_schema: Mapping[str, Any] | type | None = field(default=None, hash=False, metadata=_check(_schema))
+    grammar: str | None = field(default=None, metadata=_check(_text))
+    regex: str | None = field(default=None, metadata=_check(_text))
 
     def __post_init__(self) -> None:
-        stop = (self.stop,) if isinstance(self.stop, str) else () if self.stop is None else self.stop
-        if not isinstance(stop, Sequence) or not all(isinstance(text, str) for text in stop):
-            raise TypeError("stop must be a string or a list of strings")
-        if "" in stop:
-            raise ValueError("stop must not hold an empty string")
-        checked = {
-            "max_tokens": whole_number("max_tokens", self.max_tokens, 0),
-            "temperature": real_number("temperature", self.temperature),
-            "top_k": whole_number("top_k", self.top_k),
-            "top_p": real_number("top_p", self.top_p, 0, 1),
-            "min_p": real_number("min_p", self.min_p, 0, 1),
-            "seed": whole_number("seed", self.seed, 0),
-            "stop": tuple(stop),
-            "ignore_eos": flag("ignore_eos", self.ignore_eos),
-        }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        for entry in fields(self):
+            object.__setattr__(self, entry.name, entry.metadata["check"](entry.name, getattr(self, entry.name)))
+        given = [name for name in ("json_schema", "grammar", "regex") if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} cannot be used together")
+        if self.samplers is not None:
+            for name, key in switched_on(vars(self)).items():
+                if name not in self.samplers:
+                    raise ValueError(f"{key}={getattr(self, key)} would have no effect, as samplers leaves out {name}")
