@@ -115,6 +115,10 @@ class Tokenizer:
         """What one token adds to a text. It may be only a part of a character."""
         return self._piece(int(token_array([token], len(self))[0]), special)
 
+    def _all_token_bytes(self) -> list[bytes]:
+        """`token_bytes` of every token, for `gpullm.constraints`."""
+        return [self._piece(token, False) for token in range(len(self))]
+
     def _piece(self, token: int, special: bool) -> bytes:
         text, kind = self._texts[token], self._kinds[token]
         if kind == TokenType.USER_DEFINED or (kind in _HIDDEN and special):

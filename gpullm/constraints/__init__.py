@@ -1,0 +1,6 @@
+"""Structured output: which tokens may come next, under a JSON Schema, a GBNF grammar or a regex."""
+
+from gpullm.constraints.compiling import Constraints
+from gpullm.constraints.matching import Constraint
+
+__all__ = ["Constraint", "Constraints"]

@@ -1,0 +1,66 @@
+"""From what a request asks for to a constraint, compiling each one once."""
+
+import functools
+import re
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from gpullm.constraints.gbnf import read_gbnf
+from gpullm.constraints.json_schema import schema_lark, schema_text
+from gpullm.constraints.lark import grammar_lark
+from gpullm.constraints.matching import Compiled, Constraint
+from gpullm.constraints.patterns import translate_pattern
+from gpullm.constraints.vocabulary import Vocabulary
+from gpullm.errors import UnsupportedError
+from gpullm.tokenizers import Tokenizer
+
+MAX_CHARACTERS = 1_000_000
+_KEPT = 32
+
+
+class Constraints:
+    """The constraints of one model. Any thread may use it, and it costs nothing until the first constraint."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        vocabulary = functools.cache(lambda: Vocabulary(tokenizer))
+        self._compile = functools.lru_cache(_KEPT)(lambda *source: _compile(vocabulary(), *source))
+        self._class_text = functools.lru_cache(_KEPT)(lambda model: schema_text(model.model_json_schema()))
+        self._lock = threading.Lock()
+
+    def start(
+        self, *, json_schema: Mapping[str, Any] | type | None, grammar: str | None, regex: str | None
+    ) -> Constraint | None:
+        """A constraint for one request, or None if it asks for none.
+
+        A mistake raises `ValueError`, and a sound schema, grammar or regex that cannot be enforced `UnsupportedError`.
+        """
+        sources = {"json_schema": json_schema, "grammar": grammar, "regex": regex}
+        given = [kind for kind, source in sources.items() if source is not None]
+        if not given:
+            return None
+        if len(given) > 1:
+            raise ValueError(f"give only one of {' and '.join(given)}")
+        kind, text = given[0], sources[given[0]]
+        is_class = isinstance(json_schema, type) and hasattr(json_schema, "model_json_schema")
+        if json_schema is not None:
+            text = self._class_text(json_schema) if is_class else schema_text(json_schema)
+        if not isinstance(text, str):
+            raise TypeError(f"{kind} must be a string, not {type(text).__name__}")
+        if len(text) > MAX_CHARACTERS:
+            raise UnsupportedError(f"{kind} has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+        with self._lock:
+            return Constraint(self._compile(kind, text, is_class))
+
+
+def _compile(vocabulary: Vocabulary, kind: str, text: str, is_class: bool) -> Compiled:
+    if surrogate := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"{kind} is not valid Unicode: it has {surrogate[0]!a}")
+    if kind == "json_schema":
+        compiled = Compiled(vocabulary, kind, schema_lark(text, is_class=is_class))
+    elif kind == "grammar":
+        compiled = Compiled(vocabulary, kind, *grammar_lark(read_gbnf(text, vocabulary.tokenizer), vocabulary))
+    else:
+        compiled = Compiled(vocabulary, kind, f"start: /{translate_pattern(text)}/")
+    Constraint(compiled).allowed()  # which raises if no text can even begin
+    return compiled

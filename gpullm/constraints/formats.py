@@ -1,0 +1,33 @@
+"""JSON Schema's string formats, as patterns where llguidance's own admit text that parsers reject."""
+
+BUILT_IN = ("hostname", "ipv4", "ipv6", "uri", "uuid")
+
+_YEAR = r"(\d{3}[1-9]|\d\d[1-9]0|\d[1-9]00|[1-9]000)"
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
+_MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
+_TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_MINUTE})"
+_COUNT = r"\d{1,5}"
+_HOURS = f"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
+_DAYS = f"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
+_DOMAIN = r"([a-z0-9]{1,30}(-[a-z0-9]{1,15}){0,2}\.){1,4}[a-z]{2,20}"
+_HEX = "[0-9a-fA-F]"
+
+PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P({_DAYS}({_HOURS})?|{_HOURS}|{_COUNT}W)",
+    "email": rf"[\w+-]{{1,20}}(\.[\w+-]{{1,20}}){{0,2}}@{_DOMAIN}",
+    **{
+        f"uuid{version}": f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
+        for version in range(1, 9)
+    },
+}
+
+# Pydantic calls all its URL types "uri", and most users mean one of the web.
+CLASS_PATTERNS = PATTERNS | {"uri": rf"https?://{_DOMAIN}(:[1-9]\d{{0,3}})?(/([\w.~/?=&+-]|%{_HEX}{{2}})*)?"}
+
+# The formats for which Pydantic takes any string.
+FREE_TEXT = ("binary", "password", "path")

@@ -1,0 +1,270 @@
+"""Rewrites a JSON Schema into one that llguidance enforces faithfully.
+
+The result may admit fewer values than the user's schema, and never more. Each of its schemas is a boolean, or a `$ref`,
+`allOf`, `anyOf` or `enum` alone, or else has none of those.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from gpullm.constraints import formats
+from gpullm.constraints.keywords import check_keywords
+from gpullm.constraints.patterns import MAX_REPEATS, translate_pattern
+from gpullm.constraints.references import resolve
+from gpullm.constraints.unions import Prover
+from gpullm.errors import UnsupportedError
+
+# llguidance follows schemas, properties and items by recursion, and a stack overflow would end the process.
+MAX_NESTING = 100
+MAX_PROPERTIES = 1000
+MAX_ITEMS = 2000
+
+# llguidance holds numbers as doubles.
+_LARGEST = 2**53 - 1
+_COUNTS = {"Length": MAX_REPEATS, "Items": MAX_ITEMS, "Properties": MAX_PROPERTIES}
+_WHITE_SPACE = r" |\n( {0,32}|\t{0,8})"
+
+
+def schema_text(schema: object) -> str:
+    """A snapshot of the schema, and its key in the cache."""
+    if not isinstance(schema, Mapping | bool):
+        raise TypeError(f"json_schema must be a dict or a Pydantic class, not {type(schema).__name__}")
+
+    def as_dict(value: object) -> dict[Any, Any]:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"it holds a {type(value).__name__}")
+        return dict(value)
+
+    try:
+        return json.dumps(schema, ensure_ascii=False, default=as_dict)
+    except RecursionError:
+        raise _too_deep() from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"json_schema is not JSON: {error}") from None
+
+
+def schema_lark(text: str, *, is_class: bool) -> str:
+    depth = 0
+    for bracket in re.findall(r'"(?:[^"\\]|\\.)*+"|([\[\]{}])', text):
+        depth += (bracket in ("[", "{")) - (bracket in ("]", "}"))
+        if depth > MAX_NESTING:
+            raise _too_deep()
+    rewritten = _Rewriter(json.loads(text), is_class).rewrite()
+    # With \u, an unlisted property could respell a listed name and replace its value. Few constants need it.
+    needs_codes = re.search(r"(?<!\\)\\u|\x7f", json.dumps(rewritten, ensure_ascii=False))
+    options = {"whitespace_pattern": _WHITE_SPACE, "json_allowed_escapes": 'nrbtf\\"' + "u" * bool(needs_codes)}
+    return "start: %json " + json.dumps(rewritten | {"x-guidance": options})
+
+
+def _too_deep() -> UnsupportedError:
+    return UnsupportedError(f"json_schema nests more than {MAX_NESTING} levels")
+
+
+class _Place(NamedTuple):
+    pointer: str = "#"
+    depth: int = 0
+    is_alone: bool = True
+    """No other schema describes this value, so none can ask for a property that this one does not list."""
+    tags: tuple[str, ...] = ()
+    """The discriminators of the unions that this value is a branch of."""
+    is_rebased: bool = False
+
+    def branch(self, *steps: object) -> "_Place":
+        pointer = "/".join([self.pointer, *map(str, steps)])
+        return self._replace(pointer=pointer if len(pointer) < 120 else "..." + pointer[-117:], depth=self.depth + 1)
+
+    def child(self, *steps: object) -> "_Place":
+        return self.branch(*steps)._replace(tags=())
+
+    def refuse(self, reason: str) -> UnsupportedError:
+        return UnsupportedError(f"json_schema, at {self.pointer}: {reason}")
+
+
+class _Rewriter:
+    def __init__(self, root: Any, is_class: bool) -> None:
+        self._root, self._is_class = root, is_class
+        self._names: dict[tuple[object, ...], str] = {}
+        self._definitions: dict[str, Any] = {}
+        self._exclusive: list[tuple[_Place, Any, list[Any], list[Any]]] = []
+
+    def rewrite(self) -> dict[str, Any]:
+        rewritten = {"allOf": [self._schema(self._root, _Place())], "$defs": self._definitions}
+        prover = Prover(rewritten, self._root if isinstance(self._root, dict) else {})
+        for place, shared, branches, originals in self._exclusive:
+            for index, branch in enumerate(branches):
+                rivals = originals[:index] + originals[index + 1 :]
+                if not all(prover.excludes([shared, branch], rival) for rival in rivals):
+                    raise place.refuse("the branches of oneOf may overlap; use anyOf, or give each a required const")
+        return rewritten
+
+    def _schema(self, schema: Any, place: _Place) -> Any:
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            raise ValueError(f"json_schema, at {place.pointer}: a schema must be an object or a boolean")
+        if place.depth > MAX_NESTING:
+            raise _too_deep()
+        schema = self._without_property_names(schema)
+        check_keywords(schema, place.pointer)
+        if schema is not self._root and "$id" in schema and not str(schema["$id"]).startswith("#"):
+            place = place._replace(is_rebased=True)
+        if _descriptions(schema) > 1:
+            place = place._replace(is_alone=False)
+        if isinstance(tag := schema.get("discriminator"), dict) and isinstance(tag.get("propertyName"), str):
+            place = place._replace(tags=tuple(sorted({*place.tags, tag["propertyName"]})))
+
+        own = self._bounds(schema, place) | self._array(schema, place) | self._object(schema, place)
+        own |= {keyword: schema[keyword] for keyword in ("type", "multipleOf") if keyword in schema}
+        if "pattern" in schema:
+            own["pattern"] = translate_pattern(schema["pattern"])
+        # The order of the parts decides the order of the properties.
+        parts = [own] if own and "properties" not in schema else []
+        for keyword, value in schema.items():
+            if keyword == "properties":
+                parts.append(own)
+            elif keyword == "format":
+                parts += self._format(value, place)
+            elif keyword == "$ref":
+                parts.append(self._reference(value, place))
+            elif keyword in ("const", "enum"):
+                _check_constants(value, place)
+                parts.append({"enum": [value] if keyword == "const" else value})
+            elif keyword in ("allOf", "anyOf", "oneOf"):
+                branches = [self._schema(branch, place.branch(keyword, index)) for index, branch in enumerate(value)]
+                parts += branches if keyword == "allOf" else [{"anyOf": branches}]
+                if keyword == "oneOf":
+                    self._exclusive.append((place, own, branches, value))
+        return {"allOf": parts} if len(parts) > 1 else parts[0] if parts else True
+
+    def _reference(self, reference: str, place: _Place) -> dict[str, str]:
+        if place.is_rebased:
+            raise place.refuse("a $ref under a nested $id cannot be followed")
+        target = resolve(self._root, reference)
+        key = id(target), place.is_alone, place.tags
+        if key not in self._names:
+            name = self._names[key] = str(len(self._names))
+            inside = place._replace(pointer=reference[-120:], depth=place.depth + 1)
+            self._definitions[name] = self._schema(target, inside)
+        return {"$ref": f"#/$defs/{self._names[key]}"}
+
+    def _format(self, name: str, place: _Place) -> list[dict[str, str]]:
+        patterns = formats.CLASS_PATTERNS if self._is_class else formats.PATTERNS
+        if name in patterns:
+            return [{"pattern": translate_pattern(f"^({patterns[name]})$")}]
+        if name in formats.BUILT_IN:
+            return [{"format": name}]
+        # To a validator an unknown format is an annotation, but Pydantic checks its own.
+        if self._is_class and name not in formats.FREE_TEXT:
+            raise place.refuse(f"the format {name!r:.60} cannot be enforced")
+        return []
+
+    def _bounds(self, schema: dict[str, Any], place: _Place) -> dict[str, Any]:
+        bounds: dict[str, Any] = {}
+        for noun, limit in _COUNTS.items():
+            if schema.get(f"min{noun}", 0) > limit:
+                raise place.refuse(f"min{noun} is above {limit:,}")
+            bounds |= {key: min(int(schema[key]), limit) for key in (f"min{noun}", f"max{noun}") if key in schema}
+        for keyword, sign in (("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1)):
+            if keyword in schema:
+                if sign * schema[keyword] > _LARGEST:
+                    raise place.refuse(f"{keyword} is beyond 2**53")
+                bounds[keyword] = max(-_LARGEST, min(schema[keyword], _LARGEST))
+        return bounds
+
+    def _array(self, schema: dict[str, Any], place: _Place) -> dict[str, Any]:
+        first, rest = (
+            ("items", "additionalItems") if isinstance(schema.get("items"), list) else ("prefixItems", "items")
+        )
+        array: dict[str, Any] = {}
+        if first in schema:
+            if len(schema[first]) > MAX_ITEMS:
+                raise place.refuse(f"there are more than {MAX_ITEMS:,} {first}")
+            array["prefixItems"] = [self._schema(item, place.child(first, at)) for at, item in enumerate(schema[first])]
+        if rest in schema:
+            array["items"] = self._schema(schema[rest], place.child(rest))
+        return array
+
+    def _object(self, schema: dict[str, Any], place: _Place) -> dict[str, Any]:
+        listed, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
+        # Pydantic leaves a discriminator with a default out of `required`, yet cannot read the union without it.
+        required = list(dict.fromkeys([*schema.get("required", ()), *(tag for tag in place.tags if tag in listed)]))
+        names = {*listed, *required}
+        if len(names) > MAX_PROPERTIES or len(patterns) > MAX_NESTING:
+            raise place.refuse(f"there are more than {MAX_PROPERTIES:,} properties or {MAX_NESTING} patterns")
+        if schema.get("minProperties", 0) > len(required) + 1:
+            raise place.refuse("minProperties cannot be enforced, since a model may repeat a name")
+        result: dict[str, Any] = {"required": required} if required else {}
+        inside = place._replace(is_alone=place.is_alone and not (listed and patterns))
+        if "properties" in schema:
+            result["properties"] = {
+                name: self._schema(value, inside.child("properties", name)) for name, value in listed.items()
+            }
+        if patterns:
+            result["patternProperties"] = {
+                translate_pattern(pattern): self._schema(value, inside.child("patternProperties", pattern))
+                for pattern, value in patterns.items()
+            }
+            if len(result["patternProperties"]) < len(patterns):
+                raise place.refuse("two patternProperties are the same regex")
+        if "additionalProperties" in schema:
+            rest = self._schema(schema["additionalProperties"], place.child("additionalProperties"))
+            result["additionalProperties"] = rest
+        elif place.is_alone and (patterns or "properties" in schema):
+            # Whoever lists properties wants those, and a model that may invent more seldom stops.
+            if not patterns and len(names) < schema.get("minProperties", 0):
+                return result
+            if patterns and len(names) > len(listed):
+                return result
+            result["properties"] = result.get("properties", {}) | {
+                name: True for name in required if name not in listed
+            }
+            result |= {"type": "object", "additionalProperties": False}
+        return result
+
+    def _without_property_names(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """A map whose keys are an enum or a pattern, as Pydantic writes one, can be said with other keywords."""
+        names = schema.get("propertyNames")
+        if not isinstance(names, dict) or schema.keys() & {"properties", "patternProperties"}:
+            return schema
+        if names.keys() == {"$ref"} and isinstance(names["$ref"], str):
+            names = resolve(self._root, names["$ref"])
+        if not isinstance(names, dict) or names.get("type", "string") != "string":
+            return schema
+        keywords, values = names.keys() - {"type", "title", "description"}, schema.get("additionalProperties", True)
+        check_keywords(names, "propertyNames")
+        if keywords == {"enum"}:
+            said = {"properties": {name: values for name in names["enum"] if isinstance(name, str)}}
+        elif keywords == {"pattern"}:
+            said = {"patternProperties": {names["pattern"]: values}}
+        else:
+            return schema
+        if len(json.dumps(values)) > 100:  # which many properties would each copy, as might maps inside them
+            return schema
+        return schema | said | {"propertyNames": True, "additionalProperties": False}
+
+
+def _descriptions(schema: dict[str, Any]) -> int:
+    """How many schemas meet here that may each say what an object or array holds."""
+    own = (
+        "properties",
+        "patternProperties",
+        "additionalProperties",
+        "required",
+        "minProperties",
+        "items",
+        "prefixItems",
+    )
+    joined = ("$ref", "anyOf", "oneOf", "const", "enum")
+    return any(key in schema for key in own) + sum(key in schema for key in joined) + len(schema.get("allOf", ()))
+
+
+def _check_constants(value: Any, place: _Place) -> None:
+    if isinstance(value, list | dict):
+        if len(value) > MAX_PROPERTIES and isinstance(value, dict):
+            raise place.refuse(f"a constant has more than {MAX_PROPERTIES:,} properties")
+        for child in value.values() if isinstance(value, dict) else value:
+            _check_constants(child, place)
+    elif isinstance(value, int | float) and not abs(value) <= _LARGEST:
+        raise place.refuse(f"the constant {value!r:.60} is beyond 2**53")

@@ -1,0 +1,162 @@
+"""A grammar that llguidance has compiled, and one request's way through it."""
+
+import re
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gpullm.constraints.vocabulary import Vocabulary
+from gpullm.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# Where a grammar leaves one text, llguidance would allow only the tokens that `encode` gives for it. Those may spell
+# another text, with a space in front or a byte left out. So every spelling is allowed, as in llama.cpp.
+_OPTIONS = '%llguidance {"no_forcing": true}\n'
+
+# After `!<token>`, a token may count both as that and as text, and llguidance follows one reading only.
+_MAX_READINGS = 16
+
+_MISTAKES = re.compile("regex parse error|unsatisfiable", re.IGNORECASE)
+
+
+class Compiled:
+    """A Lark grammar. In it, stand-in `i` means the tokens whose entry in `token_sets` is `i`.
+
+    Where `named` is set, a token counts only as a member of its set, and not as text.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        kind: str,
+        lark: str,
+        token_sets: np.ndarray | None = None,
+        named: np.ndarray | None = None,
+    ) -> None:
+        self.vocabulary, self.kind, self.token_sets, self.named = vocabulary, kind, token_sets, named
+        self._lark = _OPTIONS + lark
+        self.renew()
+
+    def renew(self) -> None:
+        """Compile again. All copies of a matcher share one lexer, whose states only grow, until it refuses to work."""
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(
+            max_items_in_row=50_000,
+            step_max_items=5_000_000,
+            initial_lexer_fuel=10_000_000,
+            step_lexer_fuel=5_000_000,
+            verbose_errors=False,
+        )
+        matcher = LLMatcher(self.vocabulary.native, self._lark, log_level=0, limits=limits)
+        if matcher.is_error():
+            error = matcher.get_error()
+            if _MISTAKES.search(error):
+                raise ValueError(f"{self.kind} is not valid: {_cause(error)}")
+            raise UnsupportedError(f"{self.kind} cannot be enforced: {_cause(error)}")
+        self._matcher = matcher
+
+    def matcher(self) -> "LLMatcher":
+        return self._matcher.deep_copy()
+
+
+class Constraint:
+    """What one request may generate. It sees the generated tokens, and not the prompt."""
+
+    def __init__(self, compiled: Compiled) -> None:
+        self._compiled, self._vocabulary = compiled, compiled.vocabulary
+        self._tokens: list[int] = []
+        self._readings = [compiled.matcher()]
+        self._allowed: np.ndarray | None = None
+        self._has_ended = False
+
+    def allowed(self) -> np.ndarray:
+        """bool `[len(tokenizer)]`. The end tokens are allowed exactly when the text may end here."""
+        return self._mask()[:-1].copy()
+
+    def accept(self, token: int) -> None:
+        """Take a token that is allowed. Any other raises `ValueError`, and changes nothing."""
+        if not (0 <= token < self._vocabulary.size and self._mask()[token]):
+            raise ValueError(f"{self._compiled.kind} does not allow the token {token} here")
+        if token in self._vocabulary.tokenizer.end_tokens:
+            self._has_ended = True
+        else:
+            self._tokens.append(int(token))
+            self._advance(int(token))
+        self._allowed = None
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the text is complete and nothing may follow. It raises as `allowed` does, whose work it shares."""
+        mask = self._mask()
+        return bool(mask[-1] and np.count_nonzero(mask) == 1 + len(self._vocabulary.end_tokens))
+
+    def _mask(self) -> np.ndarray:
+        """The allowed tokens, and after them whether the text may end."""
+        if self._allowed is None:
+            mask = self._compute_mask()
+            if self._error():
+                self._start_over()
+                mask = self._compute_mask()
+            if (error := self._error()) or not mask.any():
+                cause = _cause(error) if error else "no token of this vocabulary can continue the text"
+                raise UnsupportedError(f"{self._compiled.kind} fails after {len(self._tokens)} tokens: {cause}")
+            self._allowed = mask
+        return self._allowed
+
+    def _compute_mask(self) -> np.ndarray:
+        vocabulary, token_sets = self._vocabulary, self._compiled.token_sets
+        bits = np.zeros(vocabulary.native.vocab_size, bool)
+        for matcher in [] if self._has_ended else self._readings:
+            words = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            if not matcher.is_error():
+                bits |= np.unpackbits(words, count=len(bits), bitorder="little").view(bool)
+        mask = bits[: vocabulary.end + 1]
+        if token_sets is not None:
+            mask[:-1][self._compiled.named] = False
+            mask[:-1] |= (token_sets >= 0) & bits[vocabulary.first_stand_in + token_sets]
+        mask[-1] |= self._has_ended
+        mask[vocabulary.end_tokens] = mask[-1]
+        return mask
+
+    def _advance(self, token: int) -> None:
+        token_sets, named = self._compiled.token_sets, self._compiled.named
+        if token_sets is None or named is None:
+            self._readings[0].consume_token(token)
+            return
+        meanings = [self._vocabulary.first_stand_in + int(token_sets[token])] if token_sets[token] >= 0 else []
+        meanings += [] if named[token] else [token]
+        readings = [
+            _after(matcher, meaning)
+            for matcher in self._readings
+            for meaning in meanings
+            if matcher.is_error() or matcher.validate_tokens([meaning])
+        ]
+        self._readings = readings[:_MAX_READINGS]
+
+    def _start_over(self) -> None:
+        """Other requests, or earlier steps of this one, may have used up the lexer's states."""
+        self._compiled.renew()
+        self._readings = [self._compiled.matcher()]
+        for token in self._tokens:
+            self._advance(token)
+
+    def _error(self) -> str:
+        """Why llguidance gave up, unless it only found no token to allow."""
+        errors = (matcher.get_error() for matcher in self._readings)
+        return next((error for error in errors if error and "NoExtensionBias" not in error), "")
+
+
+def _after(matcher: "LLMatcher", token: int) -> "LLMatcher":
+    copy = matcher.deep_copy()
+    copy.consume_token(token)
+    return copy
+
+
+def _cause(error: str) -> str:
+    """The one line of llguidance's message that says what is wrong. The rest quotes the Lark grammar."""
+    if parse_error := re.search("^error: (.*)", error, re.MULTILINE):
+        return parse_error[1]
+    return re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", error.partition("\n")[0])[:200]

@@ -1,0 +1,46 @@
+"""A tokenizer as llguidance sees it.
+
+    | the model's tokens | the end | STAND_INS stand-ins |
+
+Of the model's tokens it knows only those that are text. One added token stands for all the end tokens, of which a model
+may have none. Each stand-in is for a set of tokens that a grammar names.
+"""
+
+from types import SimpleNamespace
+from typing import Any, cast
+
+import numpy as np
+
+from gpullm.errors import UnsupportedError
+from gpullm.tokenizers import Tokenizer
+
+STAND_INS = 256
+
+# llguidance marks its special tokens with this byte, which UTF-8 never uses.
+_MARKER = b"\xff"
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        try:
+            import llguidance
+        except ImportError as error:
+            raise UnsupportedError("json_schema, grammar and regex need the llguidance package") from error
+        self.tokenizer, self.size = tokenizer, len(tokenizer)
+        self.end, self.first_stand_in = self.size, self.size + 1
+        self.end_tokens = sorted(tokenizer.end_tokens)
+        pieces = tokenizer._all_token_bytes()
+        self.is_text = np.array([bool(piece) for piece in pieces])
+        self.is_text[self.end_tokens] = False
+        pieces = [
+            piece if text and _MARKER not in piece else b"" for piece, text in zip(pieces, self.is_text, strict=True)
+        ]
+        pieces += [b"%b<%d>" % (_MARKER, index) for index in range(1 + STAND_INS)]
+        described = _Described(tokens=pieces, eos_token_id=self.end, bos_token_id=None)
+        self.native = llguidance.LLTokenizer(cast(Any, llguidance.TokenizerWrapper(described)))
+
+
+class _Described(SimpleNamespace):
+    def __call__(self, text: bytes) -> list[int]:
+        """llguidance encodes only the text that it forces, and every grammar turns forcing off."""
+        return []
