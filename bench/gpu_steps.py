@@ -72,10 +72,10 @@ def speed(folder: Path, shape: str) -> Findings:
             f"decode of {decode}, sampled, tokens/s",
             decode / _seconds(lambda: llm.generate([1], params), rounds),
         )
-        yield "decode, ms by op", _profile(llm, 1, rounds)
+        yield "decode, ms by op", _profile(llm, rounds)
         tokens = np.random.default_rng(0).integers(0, len(llm.tokenizer), prefill)
         yield f"prefill of {prefill}, tokens/s", prefill / _seconds(lambda: llm.sequence().append(tokens), rounds)
-        yield "prefill, ms by op", _profile(llm, max(llm._engine._programs)[0], rounds)
+        yield "prefill, ms by op", _profile(llm, rounds)
 
 
 def tests(folder: Path, shape: str) -> Findings:
@@ -116,10 +116,10 @@ def _seconds(work: Callable[[], object], rounds: int) -> float:
     return statistics.median(times[1:])
 
 
-def _profile(llm: LLM, bucket: int, rounds: int) -> dict[str, float]:
-    """The calls of the bucket's last step, sorted by op and shape, with each sort replayed as a graph of its own."""
+def _profile(llm: LLM, rounds: int) -> dict[str, float]:
+    """The calls of the last step, sorted by op and shape, with each sort replayed as a graph of its own."""
     calls = defaultdict(list)
-    for call in llm._engine._programs[bucket, 1][1].calls[0]:
+    for call in next(reversed(llm._engine.runner.programs.values())).program.calls[0]:
         calls[f"{call.output.tensor.op} {list(call.inputs[0].tensor.shape)}"].append(call)
     bind = partial(llm._engine.devices.chosen[0].bind, progress=no_progress)
     return {f"{len(group)} x {name}": 1e3 * _seconds(bind(group), rounds) for name, group in calls.items()}

@@ -1,7 +1,7 @@
 """llama.cpp, through the C interface that llama-cpp-python exposes, so that none of its Python is measured."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ VERSION = f"llama-cpp-python {llama_cpp.__version__}"
 
 
 class Peer:
-    """One sequence, with the `append` of gpullm's `TokenSequence`."""
+    """One sequence, with the `append` and the edits of gpullm's `TokenSequence`."""
 
     def __init__(
         self, path: Path, *, context: int, threads: int, flash_attention: bool = True, float32_cache: bool = False
@@ -34,11 +34,23 @@ class Peer:
             verbose=False,
         )
         self._batch = llama_cpp.llama_batch_init(context, 0, 1)
+        self._memory = llama_cpp.llama_get_memory(self.model.ctx)
         self._length = 0
 
     def clear(self) -> None:
-        llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(self.model.ctx), False)
+        llama_cpp.llama_memory_clear(self._memory, False)
         self._length = 0
+
+    def remove(self, start: int, stop: int | None = None) -> None:
+        self._edit(llama_cpp.llama_memory_seq_rm, start, stop)
+
+    def shift(self, start: int, stop: int | None, delta: int) -> None:
+        self._edit(llama_cpp.llama_memory_seq_add, start, stop, delta)
+
+    def divide(self, start: int, stop: int, factor: int) -> None:
+        """By shifts, since `llama_memory_seq_div` turns the keys the wrong way."""
+        for position in range(start, stop):
+            self.shift(position, position + 1, position // factor - position)
 
     def append(self, tokens: Sequence[int], *, all_logits: bool = False) -> np.ndarray:
         batch = self._batch
@@ -52,3 +64,7 @@ class Peer:
         self._length += len(tokens)
         logits = ctypes.cast(llama_cpp.llama_get_logits(self.model.ctx), ctypes.POINTER(ctypes.c_float))
         return np.ctypeslib.as_array(logits, (len(tokens) if all_logits else 1, self.model.n_vocab())).copy()
+
+    def _edit(self, function: Callable[..., object], start: int, stop: int | None, *amount: int) -> None:
+        function(self._memory, 0, start, -1 if stop is None else stop, *amount)
+        self._length = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1

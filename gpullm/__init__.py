@@ -2,16 +2,19 @@
 
 from gpullm import ops
 from gpullm.backends import DeviceInfo, devices
-from gpullm.engine import Chunk, Completion, DevicePlan, Timings, Usage
+from gpullm.engine import Chunk, Completion, DevicePlan, Timings, TokenLogprob, Usage
 from gpullm.errors import CancelledError, ContextOverflowError, DeviceError, Error, ModelError, UnsupportedError
-from gpullm.llm import LLM, TokenSequence
+from gpullm.llm import LLM
+from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
+from gpullm.sequence import TokenSequence
 from gpullm.tokenizers import Tokenizer
 
 __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "Adapter",
     "CancelledError",
     "Chunk",
     "Completion",
@@ -23,6 +26,7 @@ __all__ = [
     "ModelError",
     "SamplingParams",
     "Timings",
+    "TokenLogprob",
     "TokenSequence",
     "Tokenizer",
     "UnsupportedError",

@@ -1,28 +1,40 @@
-"""The public face: a loaded model, and its sequences."""
+"""The public face: a loaded model."""
 
 import logging
 import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from typing import Any, NoReturn, Self
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack, aclosing, closing
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
-from gpullm.arguments import flag, whole_number
+from gpullm.arguments import flag, real_number, whole_number
 from gpullm.backends import MAX_THREADS, Devices
 from gpullm.conversion import locate
-from gpullm.engine import Chunk, Completion, DevicePlan, Engine, Generation, checked_wishes
+from gpullm.engine import Chunk, Completion, DevicePlan, checked_wishes
+from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_vocabularies
+from gpullm.engine.engine import Engine, await_dropped_engines
+from gpullm.engine.jobs import Scoring
+from gpullm.engine.requests import Requests, checked_params, completion
+from gpullm.engine.runner import Runner
 from gpullm.files import GgufFile, Metadata
-from gpullm.models import load_model
+from gpullm.models import Adapter, load_model
 from gpullm.progress import cancellable, no_progress
-from gpullm.sampling import Sampler, SamplingParams
-from gpullm.tokenizers import Tokenizer, token_array
+from gpullm.sampling import Samplers, SamplingParams
+from gpullm.sampling.params import checked_adapters
+from gpullm.sequence import TokenSequence
+from gpullm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
 
 class LLM:
     """A language model, loaded on one device or several. Use it as a context manager, or call `close`.
+
+    Any number of threads and tasks may use it at once. Their requests share its steps.
 
     Args:
         model: A GGUF file (any shard of a split one), a folder of safetensors, or a hub name, `owner/repo[:QUANT]`.
@@ -33,10 +45,12 @@ class LLM:
         tensor_split: Each device's share of those layers. By default the devices end up equally full.
         cpu_experts: Keep the experts on the CPU: of all layers, or of so many of the first. By default only to fit.
         context_length: The most tokens in one sequence. By default the trained length, up to 32,768.
-        max_sequences: The most sequences that may be open at once.
+        max_sequences: The most sequences and requests that hold a cache at once. Further requests wait.
         cache_tokens: The size of the cache that all sequences share.
         kv_cache_type: `"f16"`, `"bf16"`, `"f32"`, `"q8_0"`, `"q5_1"`, `"q5_0"`, `"q4_1"`, `"q4_0"` or `"iq4_nl"`.
         threads: For work on the CPU. By default the physical cores that the process may use.
+        draft: For speculative decoding: `"lookup"` to guess from the text so far, or a smaller model with the same
+            vocabulary.
         metadata_overrides: GGUF keys, with values to use in place of the file's.
         mmap: Map the file while loading. Otherwise it is read.
         mlock: Keep the weights that are on the CPU from being swapped out.
@@ -57,11 +71,15 @@ class LLM:
         cache_tokens: int | None = None,
         kv_cache_type: str = "f16",
         threads: int | None = None,
+        draft: str | os.PathLike[str] | None = None,
         metadata_overrides: Mapping[str, Any] | None = None,
         mmap: bool = True,
         mlock: bool = False,
         progress: Callable[[str, int, int], object] | None = None,
     ) -> None:
+        started = time.perf_counter()
+        if not isinstance(draft, str | os.PathLike | None):
+            raise TypeError(f'draft must be "lookup" or a model\'s name, not {type(draft).__name__}')
         if not isinstance(metadata_overrides, Mapping | None):
             raise TypeError(f"metadata_overrides must be a dict, not {type(metadata_overrides).__name__}")
         if progress is not None and not callable(progress):
@@ -73,9 +91,11 @@ class LLM:
             for key, value in (metadata_overrides or {}).items()
         }
 
+        await_dropped_engines()
         # The device comes first, so that nobody waits for a download to hear that it cannot be used.
         devices = Devices(device, threads=whole_number("threads", threads, 1, MAX_THREADS))
-        try:
+        with ExitStack() as on_failure:
+            on_failure.callback(devices.close)
             wishes = checked_wishes(
                 devices,
                 context_length=context_length,
@@ -90,12 +110,22 @@ class LLM:
                 self._metadata = Metadata({**file.metadata, **overrides})
                 decoder = load_model(file, self._metadata)
                 self._tokenizer = Tokenizer(self._metadata)
-                # This checks the file's sampling defaults now, and not at the first request.
-                Sampler(SamplingParams(), self._metadata, ())
-                self._engine = Engine(decoder, devices, wishes, progress, mlock=mlock)
-        except BaseException:
-            devices.close()
-            raise
+                samplers = Samplers(self._metadata, self._tokenizer)
+                runners = [Runner(decoder, devices, wishes, progress, mlock=mlock)]
+            on_failure.callback(runners[0].close)
+            drafter: Drafter | None = PromptLookup() if draft == "lookup" else None
+            if draft is not None and not drafter:
+                with closing(GgufFile(locate(draft, progress), is_mapped=mmap)) as draft_file:
+                    smaller = load_model(draft_file, draft_file.metadata)
+                    check_vocabularies(*(one.metadata.texts("tokenizer.ggml.tokens") for one in (decoder, smaller)))
+                    runners.append(Runner(smaller, devices, wishes.for_draft(), progress, mlock=mlock))
+                drafter = DraftModel(runners[1], decoder.vocabulary)
+            self._engine = Engine(runners, drafter, devices)
+            on_failure.pop_all()
+        memory: Counter[str] = Counter()
+        for share in (share for runner in runners for share in runner.shares):
+            memory[share.device] += share.weight_bytes + share.cache_bytes + share.working_bytes
+        self._requests = Requests(self._engine, self._tokenizer, samplers, time.perf_counter() - started, memory)
         for key in overrides.keys() - file.metadata.keys() - self._metadata.consulted:
             logger.warning("the override of %s has no effect: the file has no such key, and gpullm reads none", key)
 
@@ -110,7 +140,7 @@ class LLM:
 
     @property
     def context_length(self) -> int:
-        return self._engine.memory.context_length
+        return self._engine.runner.memory.context_length
 
     @property
     def device(self) -> str:
@@ -120,71 +150,77 @@ class LLM:
     @property
     def placement(self) -> tuple[DevicePlan, ...]:
         """What each device holds."""
-        return self._engine.shares
+        return self._engine.runner.shares
 
     def generate(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Completion:
         """Continue a prompt: a string (special tokens parsed, BOS added if the model asks), or ids as they are."""
-        chunks = list(self.stream(prompt, params))
-        last = chunks[-1]
-        assert last.finish_reason and last.usage and last.timings
-        return Completion(
-            text="".join(chunk.text for chunk in chunks),
-            tokens=[token for chunk in chunks for token in chunk.tokens],
-            finish_reason=last.finish_reason,
-            usage=last.usage,
-            timings=last.timings,
-        )
+        return completion(*self._engine.run([self._requests.generation(prompt, checked_params(params))]))
+
+    async def agenerate(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Completion:
+        """As `generate`. Cancelling the task cancels the request."""
+        async with aclosing(self._engine.astream(self._requests.generation(prompt, checked_params(params)))) as chunks:
+            return completion(await anext(chunks))
+
+    def generate_batch(
+        self,
+        prompts: Iterable[str | Iterable[int]],
+        params: SamplingParams | Iterable[SamplingParams | None] | None = None,
+    ) -> list[Completion]:
+        """Continue many prompts together, with one `params` for all or one each. All are checked before any runs."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
+        prompts = list(prompts)
+        if isinstance(params, Iterable) and not isinstance(params, str | Mapping):
+            each = list(params)
+        else:
+            each = [checked_params(params)] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(f"there are {len(prompts)} prompts, and {len(each)} params")
+        jobs = []
+        for number, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
+            try:
+                jobs.append(self._requests.generation(prompt, checked_params(own)))
+            except Exception as error:
+                error.add_note(f"This was request {number} of the batch.")
+                raise
+        return list(map(completion, self._engine.run(jobs)))
 
     def stream(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
         """As `generate`, piece by piece. A bad request raises here and now. Closing the stream cancels it."""
-        if not isinstance(params, SamplingParams | None):
-            raise TypeError(f"params must be SamplingParams, not {type(params).__name__}")
-        params = params or SamplingParams()
-        tokens = token_array(
-            self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt, len(self._tokenizer)
-        )
-        sampler = Sampler(params, self._metadata, self._tokenizer.end_tokens)
-        return Generation(self._engine, self._tokenizer, sampler, tokens, params).chunks()
+        return self._engine.stream(self._requests.generation(prompt, checked_params(params), is_streamed=True))
 
-    def sequence(self) -> "TokenSequence":
-        """An empty sequence under manual control."""
-        return TokenSequence(self._engine, len(self._tokenizer))
+    def astream(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> AsyncGenerator[Chunk, None]:
+        """As `stream`, for `async for`."""
+        return self._engine.astream(self._requests.generation(prompt, checked_params(params), is_streamed=True))
+
+    def score(self, prompt: str | Iterable[int], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
+        """Float32 `[tokens - 1]`: the log-probability of each token after the first."""
+        self._engine.require_usable()
+        tokens, variant = self._requests.tokens(prompt), self._requests.variant(checked_adapters("adapters", adapters))
+        if not tokens:
+            raise ValueError("the prompt has no tokens")
+        self._engine.runner.memory.require_context(len(tokens))
+        if len(tokens) == 1:
+            return np.empty(0, np.float32)
+        scores: np.ndarray = self._engine.run([Scoring(self._engine.runner, tokens, variant)])[0]
+        return scores
+
+    def load_adapter(self, path: str | os.PathLike[str], *, scale: float = 1.0) -> Adapter:
+        """A GGUF LoRA adapter or control vector. It changes only the requests that name it in their `adapters`."""
+        if (checked := real_number("scale", scale)) is None:
+            raise TypeError("scale must be a number, not None")
+        return self._requests.load_adapter(Path(path).expanduser(), checked)
+
+    def sequence(
+        self, *, state: str | os.PathLike[str] | None = None, adapters: Sequence[Adapter] = ()
+    ) -> TokenSequence:
+        """A sequence under manual control: an empty one, or the one that was saved in a state file."""
+        origin = None if state is None else Path(state).expanduser()
+        return TokenSequence(self._requests, checked_adapters("adapters", adapters), origin)
 
     def close(self) -> None:
-        """Free the weights, the cache and the threads. A step that is running finishes first."""
+        """Free the weights, the cache and the threads. A step that is running finishes, and then its requests fail."""
         self._engine.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-class TokenSequence:
-    """Tokens in, logits out. It comes from `LLM.sequence`, and holds its cache until closed or dropped."""
-
-    def __init__(self, engine: Engine, vocabulary: int) -> None:
-        self._engine, self._vocabulary = engine, vocabulary
-        self._state = engine.open(self)
-
-    def append(self, tokens: Iterable[int], *, all_logits: bool = False) -> np.ndarray:
-        """Float32 logits: `[1, vocabulary]` for the last token, or `[len(tokens), vocabulary]` with `all_logits`.
-
-        If it raises, the sequence is as it was.
-        """
-        if not len(checked := token_array(tokens, self._vocabulary)):
-            raise ValueError("there are no tokens to append")
-        return self._engine.append(self._state, checked, all_logits=flag("all_logits", all_logits))
-
-    def __len__(self) -> int:
-        return 0 if self._state.is_closed else len(self._state.slots)
-
-    def close(self) -> None:
-        self._state.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a sequence lives in its model's cache, and cannot be copied or pickled")
 
     def __enter__(self) -> Self:
         return self

@@ -84,7 +84,9 @@ class Gpu:
     def reading(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
         with self._current():
             host = _host_bytes(len(buffer))
-            if len(host) <= _LARGEST_PINNED:
+            if not len(host):  # an empty copy would not wait
+                self._stream.synchronize()
+            elif len(host) <= _LARGEST_PINNED:
                 host.copy_(buffer)
             else:
                 for target, part in zip(host.split(_LARGEST_PINNED), buffer.split(_LARGEST_PINNED), strict=True):

@@ -69,6 +69,20 @@ def sort(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, descend
     return by_row(RawKernel("select_best"), length, (output, x), x, output.shape[-1])
 
 
+def pick(
+    output: torch.Tensor,
+    length: torch.Tensor,
+    logits: torch.Tensor,
+    settings: torch.Tensor,
+    adjustments: torch.Tensor,
+    *,
+    most_adjustments: int,
+) -> RawLaunch:
+    """The output is as wide as the logits, since the kernel keeps its candidates there."""
+    kernel = RawKernel("pick", (("MOST_ADJUSTMENTS", most_adjustments),))
+    return by_row(kernel, length, (output, logits, settings, adjustments), logits)
+
+
 def rope_table(
     table: torch.Tensor, length: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, *, magnitude: float
 ) -> RawLaunch:

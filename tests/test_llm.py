@@ -1,10 +1,6 @@
 import gc
-import itertools
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from unittest.mock import Mock
 
 import numpy as np
@@ -13,7 +9,6 @@ import torch
 
 from bench.synthetic import Shape, write_llama
 from gpullm import LLM, ContextOverflowError, DeviceError, ModelError, SamplingParams
-from gpullm.runtime import Program
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 
@@ -124,25 +119,6 @@ def test_limits_are_named_and_room_comes_back(llm):
         next(llm.stream([5] * 30, GREEDY))
 
 
-def test_threads_may_share_a_model(llm):
-    prompts = [[1, token] for token in range(300, 340)]
-    with ThreadPoolExecutor(4) as pool:
-        together = list(pool.map(lambda prompt: llm.generate(prompt, GREEDY).tokens, prompts))
-    assert together == [llm.generate(prompt, GREEDY).tokens for prompt in prompts]
-
-
-def test_closing_ends_the_threads_and_later_use(path):
-    before = threading.active_count()
-    llm = LLM(path, device="cpu", threads=3)
-    sequence = llm.sequence()
-    assert threading.active_count() == before + 2
-    llm.close(), llm.close()
-    assert threading.active_count() == before
-    for use in (llm.generate, sequence.append):
-        with pytest.raises(ValueError, match="the model is closed"):
-            use([1])
-
-
 @pytest.mark.cuda
 def test_closing_gives_back_the_device_s_memory(path):
     llm = LLM(path, device="cuda", cache_tokens=200_000)
@@ -157,58 +133,6 @@ def test_closing_gives_back_the_device_s_memory(path):
         assert room() - before >= 200_000 * 256
     finally:
         gc.enable()
-
-
-def test_a_sequence_that_is_closed_while_it_waits_its_turn_does_not_run(llm):
-    sequence = llm.sequence()
-    with ThreadPoolExecutor(1) as pool:
-        with llm._engine._lock:
-            waiting = pool.submit(sequence.append, [5])
-            sequence.close()
-        with pytest.raises(ValueError, match="the sequence is closed"):
-            waiting.result()
-
-
-def test_closing_in_the_middle_of_a_step_waits_for_its_end(llm, monkeypatch):
-    """As a signal handler would, on the thread that runs the step."""
-    run, sequence = Program.run, llm.sequence()
-
-    def interrupted(*arguments):
-        with pytest.raises(RuntimeError, match="during its own step"):
-            llm.sequence()
-        llm.close()
-        return run(*arguments)
-
-    monkeypatch.setattr(Program, "run", interrupted)
-    assert np.isfinite(sequence.append([5])).all()
-    assert not llm._engine._programs
-    with pytest.raises(ValueError, match="the model is closed"):
-        llm.stream([5])
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # it may land in a finalizer
-def test_ctrl_c_at_any_call_leaks_nothing(llm):
-    params = SamplingParams(max_tokens=2, temperature=0)
-    expected, memory = llm.generate([1, 5], params).tokens, llm._engine.memory
-    for countdown in itertools.count():
-        calls = itertools.count()
-
-        def interrupt(frame, event, argument, countdown=countdown, calls=calls):
-            is_ours = any(part in frame.f_code.co_filename for part in ("gpullm/engine", "gpullm/memory"))
-            if is_ours and event in ("call", "c_return") and next(calls) == countdown:
-                raise KeyboardInterrupt
-
-        sys.setprofile(interrupt)
-        try:
-            with suppress(KeyboardInterrupt):
-                assert llm.generate([1, 5], params).tokens == expected
-        finally:
-            sys.setprofile(None)
-        if next(calls) <= countdown:
-            break
-    gc.collect()
-    held = [llm.sequence() for _ in range(4)]
-    assert (countdown > 50, len(held), memory.pool.free_count) == (True, 4, 100)
 
 
 def test_an_override_that_nothing_reads_is_warned_of(path, caplog):

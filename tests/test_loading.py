@@ -49,7 +49,7 @@ def test_the_file_is_not_needed_once_it_is_loaded(path, mmap):
 
 
 def test_without_mmap_a_file_that_shrinks_during_the_load_is_an_error(path, monkeypatch):
-    monkeypatch.setattr("gpullm.llm.Sampler", lambda *arguments: os.truncate(path, 20000))
+    monkeypatch.setattr("gpullm.llm.Samplers", lambda *arguments: os.truncate(path, 20000))
     with pytest.raises(ModelError, match=r"model\.gguf: the file was truncated while it was being read"):
         LLM(path, device="cpu", mmap=False)
 

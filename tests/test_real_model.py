@@ -10,6 +10,8 @@ import transformers
 
 from gpullm import LLM, SamplingParams
 from tests.checkpoints import TEXT, logits_of
+from tests.comparing import relative_error
+from tests.engine import llama_cpp_logits as stored
 
 pytestmark = pytest.mark.hub
 
@@ -36,6 +38,14 @@ def test_f16_keeps_the_distribution_and_the_greedy_text(original):
     assert np.array_equal(
         logits_of(original, prompt + completion.tokens)[len(prompt) - 1 : -1].argmax(-1), completion.tokens
     )
+
+
+def test_a_remove_and_a_shift_give_llama_cpp_s_logits():
+    """llama.cpp multiplies F16 weights in float16."""
+    expected = np.load(stored.STORED)
+    with LLM(stored.REAL_MODEL, device="cpu", kv_cache_type="f32") as llm:
+        actual = stored.remove_and_shift(llm.sequence(), expected["real tokens"].tolist())
+    assert relative_error(actual[:, stored.COLUMNS], expected["real"]) < 3e-3
 
 
 def test_the_default_answers_and_ends_its_turn():

@@ -123,6 +123,25 @@ def _sort(output: Operand, x: Operand, *, descending: bool) -> None:
     _write(output, np.lexsort([-key if descending else key for key in keys])[..., : output.tensor.width])
 
 
+def _pick(rows: np.ndarray, settings: np.ndarray, adjustments: np.ndarray) -> np.ndarray:
+    picks = np.zeros((len(rows), 2))
+    for at, (logits, (top_k, top_p, min_p, temperature, draw, first, count)) in enumerate(
+        zip(rows, settings, strict=True)
+    ):
+        for token, bias, repeat, subtracted in adjustments[int(first) : int(first + count)]:
+            biased = logits[int(token)] + bias
+            logits[int(token)] = (biased / repeat if biased > 0 else biased * repeat) - subtracted
+        if not np.isfinite(logits.max()):
+            continue
+        left = np.argsort(-logits, kind="stable")[: int(top_k) or None]
+        sums = np.cumsum(_soft_max(logits[left]))
+        left = left[: np.searchsorted(sums, top_p) + 1 if top_p < 1 else None]
+        left = np.sort(left[logits[left] >= logits.max() + np.log(min_p)]) if temperature > 0 else left[:1]
+        sums = np.cumsum(_soft_max((logits[left] - logits.max()) / (temperature if temperature > 0 else 1)))
+        picks[at] = left[np.searchsorted(sums, draw * sums[-1], "right")], 1
+    return picks
+
+
 def _rope(x: np.ndarray, positions: np.ndarray, frequencies: np.ndarray, *, neox: bool, magnitude: float) -> np.ndarray:
     pairs = np.arange(len(frequencies))
     first, second = (pairs, pairs + len(pairs)) if neox else (2 * pairs, 2 * pairs + 1)
@@ -210,6 +229,7 @@ _OPS: dict[str, Callable[..., None]] = {
     "sum_rows": _on_values(lambda x, factor: x.sum(axis=-1, keepdims=True) * factor),
     "max_rows": _on_values(lambda x: x.max(axis=-1, keepdims=True)),
     "sort": _sort,
+    "pick": _on_values(_pick),
     "rope": _on_values(_rope),
     "mul_mat": lambda output, matrix, x: _write(output, _times(matrix, _read(x))),
     "mul_mat_id": _mul_mat_id,

@@ -1,138 +1,198 @@
-"""The engine: owns the model, its devices and its sequences, and runs steps one at a time."""
+"""The engine: one thread that owns a model. All other threads queue their work into it, and wait for its reports.
 
+Signals never reach that thread, so Ctrl-C cannot leave a step half done.
+"""
+
+import atexit
 import threading
-import time
-import traceback
 import weakref
-from collections.abc import Callable, Sequence
-from typing import TypeVar
-
-import numpy as np
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from gpullm.backends import Devices
-from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS, Footprint
-from gpullm.engine.planning import Plan, plan
-from gpullm.engine.wishes import Wishes
-from gpullm.graph import ordered
-from gpullm.memory import Append, CachedStep, KeyValueCache, Memory, SequenceState
-from gpullm.models import Decoder
-from gpullm.progress import Progress
-from gpullm.runtime import Placement, Program
+from gpullm.engine.drafting import Drafter
+from gpullm.engine.jobs import Job, Report
+from gpullm.engine.runner import Runner
+from gpullm.engine.scheduler import Scheduler
 
 Result = TypeVar("Result")
 
 
-def plan_model(
-    model: Decoder, devices: Devices, wishes: Wishes, *, locks_weights: bool = False
-) -> tuple[Plan, Placement]:
-    """Check the model, and decide where it goes. Nothing is allocated yet."""
-    footprint = Footprint(model, wishes.cache_type, devices.chosen[0])
-    chosen = plan(wishes, footprint, devices)
-    layers, cpu_experts = chosen.arrangement
-    placement = Placement(
-        layers[0], cpu=devices.cpu, layers=layers, cpu_experts=cpu_experts, locks_weights=locks_weights
-    )
-    placement.sites(ordered([footprint.largest_step]))
-    return chosen, placement
+class StepLoop(threading.Thread):
+    """Runs what was posted, then a step, and so on. `post` and `stop` are safe even in a finalizer."""
+
+    def __init__(self, scheduler: Scheduler, runners: Sequence[Runner], devices: Devices) -> None:
+        super().__init__(name="gpullm-engine", daemon=True)
+        self.is_closed = False
+        self._scheduler, self._runners, self._devices = scheduler, runners, devices
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._is_stepping = False
+        for runner in runners:
+            runner.is_abandoned = self._is_abandoned
+
+    def post(self, action: Callable[[], object]) -> None:
+        if not self.is_closed:
+            self._inbox.put(action)
+
+    def stop(self) -> None:
+        self.is_closed = True
+        self._inbox.put(None)
+
+    def run(self) -> None:
+        try:
+            while self._turn():
+                pass
+        finally:
+            self.is_closed = True
+            self._scheduler.end_all(ValueError("the model is closed"))
+            for runner in self._runners:
+                runner.close()
+            self._devices.close()
+
+    def _turn(self) -> bool:
+        try:
+            # Only what is there now, so that callers cannot keep the steps from running.
+            for _ in range(max(self._inbox.qsize(), self._scheduler.is_idle)):
+                if (action := self._inbox.get()) is None:
+                    return False
+                action()
+            self._is_stepping = True
+            if not (self._scheduler.is_idle or self.is_closed):
+                self._scheduler.step()
+        except Exception as error:  # a fault in gpullm, which must not leave callers waiting for ever
+            self._scheduler.end_all(error)
+        finally:
+            self._is_stepping = False
+        return True
+
+    def _is_abandoned(self) -> bool:
+        return self.is_closed or (self._is_stepping and all(job.is_cancelled for job in self._scheduler.running))
 
 
 class Engine:
-    """Any thread may call it. A lock keeps steps apart, so sequences of different threads take turns."""
+    """The callers' side of a `StepLoop`, which ends when this is closed or dropped."""
 
-    def __init__(self, model: Decoder, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool) -> None:
-        self._model, self.devices, self._progress = model, devices, progress
-        self._programs: dict[tuple[int, int], tuple[CachedStep, Program]] = {}
-        self._lock = threading.RLock()
-        self._is_busy = self._is_closed = False
-        self.planning_seconds = 0.0
+    def __init__(self, runners: Sequence[Runner], drafter: Drafter | None, devices: Devices) -> None:
+        """The first runner has the main model."""
+        self.runner, self.devices, self.has_drafter = runners[0], devices, drafter is not None
+        self.scheduler = Scheduler(self.runner, drafter)
+        self.loop = StepLoop(self.scheduler, runners, devices)
+        weakref.finalize(self, self.loop.stop)
+        self.loop.start()
 
-        chosen, self._placement = plan_model(model, devices, wishes, locks_weights=mlock)
-        _, context, sequences, tokens, shares = chosen
-        self.shares = tuple(shares.values())
-        self.memory = Memory(context_length=context, max_sequences=sequences, cache_tokens=tokens, window=model.window)
-        self._cache = KeyValueCache(wishes.cache_type, tokens, sequences * context)
+    def require_usable(self) -> None:
+        if self.loop.is_closed:
+            raise ValueError("the model is closed")
+        if threading.current_thread() is self.loop:
+            raise RuntimeError("a model cannot be used from its own callbacks or logits processors")
+        if not self.loop.is_alive() and not self.loop.is_closed:
+            raise RuntimeError("a model cannot be used in a forked process; load it there")
+
+    def call(self, action: Callable[[], Result]) -> Result:
+        """Run an action between two steps, with jobs preempted if it needs their room."""
+        future: Future[Result] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(self.scheduler.with_room(action))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._submit(run)
+        return future.result()
+
+    def run(self, jobs: Sequence[Job]) -> list[Any]:
+        """Their results, in order. The first failure cancels the others."""
+        reports: SimpleQueue[Report] = SimpleQueue()
+        results: dict[Job, Any] = {}
         try:
-            for backend, share in shares.items():
-                self._placement.residents.arena(backend.buffer_type, share.working_bytes)
-            # Every request decodes, and planning that now keeps a stream from stalling after its first token.
-            self._program(1, 1)
-        except BaseException as error:
-            # The caller may try again while it holds the traceback, and with it this object and all that was uploaded.
-            traceback.clear_frames(error.__traceback__)
-            self._free()
+            self._start(jobs, reports.put)
+            while len(results) < len(jobs):
+                report = reports.get()
+                if len(jobs) > 1 and isinstance(report.content, BaseException):
+                    report.content.add_note(f"This was request {jobs.index(report.job)} of the batch.")
+                results[report.job] = _content(report)
+            return [results[job] for job in jobs]
+        except BaseException:
+            self._cancel(jobs)
+            if any(job.is_borrowed for job in jobs):
+                # The caller may look at its sequence next, so wait until that is as it was.
+                with suppress(ValueError, RuntimeError):
+                    self.call(lambda: None)
             raise
 
-    def open(self, owner: object) -> SequenceState:
-        """A new sequence, which is closed at the latest when its owner is dropped."""
-        sequence = SequenceState()
-        weakref.finalize(owner, sequence.close)
-        self._turn(lambda: self.memory.open(sequence))
-        return sequence
+    def stream(self, job: Job) -> Generator[Any, None, None]:
+        reports: SimpleQueue[Report] = SimpleQueue()
+        try:
+            self._start([job], reports.put)
+            while not (report := reports.get()).is_last:
+                yield report.content
+        except BaseException:
+            self._cancel([job])
+            raise
+        yield _content(report)
 
-    def append(self, sequence: SequenceState, tokens: np.ndarray, *, all_logits: bool = False) -> np.ndarray:
-        """Run any number of tokens, in chunks. If that fails or is interrupted, the sequence stays as it was."""
-        return self._turn(lambda: self._append(sequence, tokens, all_logits))
+    async def astream(self, job: Job) -> AsyncGenerator[Any, None]:
+        import asyncio  # which a program without an event loop need not wait for
+
+        reports: asyncio.Queue[Report] = asyncio.Queue()
+        event_loop = asyncio.get_running_loop()
+        try:
+            self._start([job], lambda report: event_loop.call_soon_threadsafe(reports.put_nowait, report))
+            while not (report := await reports.get()).is_last:
+                yield report.content
+        except BaseException:
+            self._cancel([job])
+            raise
+        yield _content(report)
 
     def close(self) -> None:
-        """From a signal handler or a callback in the middle of a step, this takes effect when the step ends."""
-        self._is_closed = True
-        with self._lock:
-            if not self._is_busy:
-                self._free()
+        """From a callback, this takes effect when the step ends."""
+        self.loop.stop()
+        if threading.current_thread() is not self.loop:
+            self.loop.join()
 
-    def require_open(self) -> None:
-        if self._is_closed:
-            raise ValueError("the model is closed")
+    def _start(self, jobs: Sequence[Job], listener: Callable[[Report], object]) -> None:
+        for job in jobs:
+            job.submit(listener)
+        self._submit(partial(self.scheduler.add, jobs))
 
-    def _turn(self, work: Callable[[], Result]) -> Result:
-        with self._lock:
-            if self._is_busy:
-                raise RuntimeError("a model cannot be used from a callback or a signal handler during its own step")
-            self.require_open()
-            try:
-                self._is_busy = True
-                self.memory.sweep()
-                return work()
-            except BaseException:
-                self.memory.repair()
-                raise
-            finally:
-                self._is_busy = False
-                if self._is_closed:
-                    self._free()
+    def _cancel(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:
+            job.is_cancelled = True
+        self.loop.post(partial(self.scheduler.cancel, jobs))
 
-    def _free(self) -> None:
-        self._programs.clear()
-        self._placement.residents.close()
-        self.devices.close()
+    def _submit(self, action: Callable[[], object]) -> None:
+        self.require_usable()
+        self.loop.post(action)
+        # If it is still open now, the action is in the queue before the signal to stop.
+        self.require_usable()
 
-    def _append(self, sequence: SequenceState, tokens: np.ndarray, all_logits: bool) -> np.ndarray:
-        if sequence.is_closed:
-            raise ValueError("the sequence is closed")
-        self.memory.check_room([Append(sequence, tokens, 0)])
-        length = len(sequence.slots)
-        try:
-            logits, at_once = [], MOST_OUTPUTS if all_logits else BUCKETS[-1]
-            for start in range(0, len(tokens), at_once):
-                self.require_open()
-                chunk = tokens[start : start + at_once]
-                outputs = len(chunk) if all_logits else int(start + len(chunk) == len(tokens))
-                logits.append(self._step([Append(sequence, chunk, outputs)]))
-            return logits[0] if len(logits) == 1 else np.concatenate(logits)
-        except BaseException:
-            self.memory.truncate(sequence, length)
-            raise
 
-    def _step(self, appends: Sequence[Append]) -> np.ndarray:
-        batch = self.memory.extend(appends)
-        tokens = next(bucket for bucket in BUCKETS if bucket >= len(batch.tokens))
-        step, program = self._program(tokens, min(tokens, MOST_OUTPUTS) if len(batch.output_rows) > 1 else 1)
-        return program.run(step.inputs(batch))[0]
+def _content(report: Report) -> Any:
+    if isinstance(report.content, BaseException):
+        raise report.content
+    return report.content
 
-    def _program(self, tokens: int, outputs: int) -> tuple[CachedStep, Program]:
-        if (tokens, outputs) not in self._programs:
-            start = time.perf_counter()
-            step = CachedStep(self._cache, tokens, outputs)
-            self._programs[tokens, outputs] = step, Program([self._model.logits(step)], self._placement, self._progress)
-            self.planning_seconds += time.perf_counter() - start
-        return self._programs[tokens, outputs]
+
+def _loops() -> list[StepLoop]:
+    return [thread for thread in threading.enumerate() if isinstance(thread, StepLoop)]
+
+
+def await_dropped_engines() -> None:
+    """A model that was dropped frees its memory on its own thread. The plan for the next one must see that done."""
+    for loop in _loops():
+        if loop.is_closed and loop is not threading.current_thread():
+            loop.join()
+
+
+@atexit.register
+def _close_all() -> None:
+    # A step must not be running while the interpreter frees what it reads.
+    for loop in _loops():
+        loop.stop()
+    await_dropped_engines()

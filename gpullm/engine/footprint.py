@@ -25,7 +25,8 @@ class Footprint:
         self.weights: Counter[int | None] = Counter()  # without the experts
         self.experts: Counter[int | None] = Counter()
         self.cache_per_token: Counter[int | None] = Counter()
-        self.largest_step: Tensor = model.logits(CachedStep(KeyValueCache(cache_type, 1, 1), BUCKETS[-1], MOST_OUTPUTS))
+        step = CachedStep(KeyValueCache(cache_type, 1, 1), BUCKETS[-1], MOST_OUTPUTS)
+        self.largest_step: Tensor = model.forward(step).logits
         nodes = ordered([self.largest_step])
         stacks = {node.inputs[0] for node in nodes if node.op == "mul_mat_id"}
         for leaf, buffer_type in residents_of(nodes, backend):
@@ -35,12 +36,15 @@ class Footprint:
         self._working: dict[tuple[type, bool], tuple[int, int]] = {}
 
     def working(self, backend: Backend, *, has_output: bool, has_experts: bool) -> int:
-        """The arena for the largest step, with room for the residual stream to arrive from another device and leave."""
+        """The arena for the largest step, with room for the residual stream to arrive from another device and leave.
+
+        Picking tokens and finding log-probabilities take as much room again as the logits.
+        """
         lacks_experts = bool(self.experts) and not has_experts
         if (key := (type(backend), lacks_experts)) not in self._working:
             (graph,) = rewrite([self.largest_step], _without_experts) if lacks_experts else [self.largest_step]
             self._working[key] = working_bytes(graph, backend)
-        return self._working[key][has_output] + 2 * self._residual_bytes
+        return self._working[key][has_output] + 2 * self._residual_bytes + has_output * self.largest_step.nbytes
 
 
 def _without_experts(node: Tensor, original: Tensor) -> Tensor:

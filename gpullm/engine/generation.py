@@ -1,69 +1,163 @@
-"""One request, from its prompt to its last chunk: run, sample, emit."""
+"""The job that continues a prompt: each token that it picks becomes the next one to run."""
 
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from gpullm.engine.engine import Engine
-from gpullm.engine.results import Chunk, FinishReason, Timings, Usage
-from gpullm.engine.text import TextStream
-from gpullm.errors import ContextOverflowError
-from gpullm.sampling import Sampler, SamplingParams
-from gpullm.tokenizers import Tokenizer
+from gpullm.engine.extension import FixedContext
+from gpullm.engine.jobs import Job, Report
+from gpullm.engine.results import Chunk, Usage
+from gpullm.engine.runner import Runner
+from gpullm.engine.stopwatch import Stopwatch
+from gpullm.engine.transcript import Transcript
+from gpullm.engine.work import Cost, Outcome, Variant, Work
+from gpullm.errors import ModelError
+from gpullm.graph.ops.sampling import MOST_ADJUSTMENTS
+from gpullm.memory import VECTOR, SequenceState, Tail
+from gpullm.sampling import CommonChain, Sampler, SamplingParams
+
+_USUAL_DRAFT = 8
 
 
-class Generation:
-    """Making one checks the request. Nothing runs, and nothing is held, until `chunks` is iterated."""
+class Generation(Job):
+    """Its result is its last `Chunk`, which has all that was not streamed.
+
+    A draft is checked by picking a token as usual at each of its places, for as long as that is the token it guessed.
+    So drafts never change what is picked, only how many picks a step allows.
+    """
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, sampler: Sampler, prompt: np.ndarray, params: SamplingParams
+        self,
+        runner: Runner,
+        prompt: list[int],
+        params: SamplingParams,
+        variant: Variant,
+        borrowed: SequenceState | None,
+        *,
+        sampler: Sampler,
+        transcript: Transcript,
+        extension: FixedContext,
+        stopwatch: Stopwatch,
+        is_streamed: bool,
     ) -> None:
-        engine.require_open()
-        if not len(prompt):
-            raise ValueError("the prompt has no tokens")
-        if (room := engine.memory.context_length - len(prompt)) < 1:
-            raise ContextOverflowError(
-                f"the prompt has {len(prompt)} tokens, which leaves no room in the context of {len(prompt) + room}"
-            )
-        self._engine, self._tokenizer, self._sampler, self._prompt = engine, tokenizer, sampler, prompt
-        self._limit = room if params.max_tokens is None else min(room, params.max_tokens)
-        self._text = TextStream(params.stop)
-        self._seconds = dict.fromkeys(("planning", "prompt", "decode", "sampling"), 0.0)
+        earlier = [] if borrowed is None else borrowed.tokens
+        super().__init__(runner, earlier + prompt, variant, borrowed)
+        self._params, self._sampler, self._transcript, self._extension = params, sampler, transcript, extension
+        self._stopwatch, self._is_streamed = stopwatch, is_streamed
+        # Without a prompt, the sequence's last token runs again for its logits, in the slot that it has.
+        self._repeated = None if prompt else len(earlier) - 1
+        self.done = len(earlier) - (not prompt)
+        self._prompt_tokens = len(prompt)
+        self._cached_tokens: int | None = None
+        self._drafted = self._accepted = 0
+        longest_draft = _USUAL_DRAFT if params.draft_tokens is None else params.draft_tokens
+        self._longest_draft = 0 if VECTOR in earlier else longest_draft
+        self._draft_length = min(3, self._longest_draft)
 
-    def chunks(self) -> Generator[Chunk, None, None]:
-        if self._limit:
-            last = yield from self._generate()
+    def submit(self, listener: Callable[[Report], object]) -> None:
+        super().submit(listener)
+        self._stopwatch.start()
+
+    def prepare(self) -> None:
+        if places := self._extension.places(self.sequence):
+            self.runner.rearrange(self.sequence, places)
+            if self._inherited is not None:
+                self._inherited -= places[: self._inherited].count(None)
+        if self.done == self._repeated:
+            self.runner.rearrange(self.sequence, self.sequence.positions, owns_last=True)
+
+    def take(self, most_tokens: int, most_outputs: int) -> Tail:
+        if self.done == self._repeated:
+            self.done += 1
+            tail = Tail(self.sequence, 1, 1)
         else:
-            last = self._last_chunk("", [], 0, "length")
-        yield last
+            tail = super().take(min(most_tokens, self._extension.room(len(self.sequence))), most_outputs)
+        return tail._replace(outputs=0) if self._transcript.finish_reason else tail
 
-    def _generate(self) -> Generator[Chunk, None, Chunk]:
-        """Yields all chunks but the last, which it returns, so that the sequence is free when the caller sees that."""
-        sequence, pending, count = self._engine.open(self), self._prompt, 0
-        try:
-            while True:
-                start, planned = time.perf_counter(), self._engine.planning_seconds
-                logits = self._engine.append(sequence, pending)
-                computed, planning = time.perf_counter(), self._engine.planning_seconds - planned
-                token = self._sampler.sample(logits[0])
-                self._seconds["planning"] += planning
-                self._seconds["decode" if count else "prompt"] += max(0.0, computed - start - planning)
-                self._seconds["sampling"] += time.perf_counter() - computed
+    def draft_room(self) -> int:
+        if self.backlog or self._transcript.finish_reason or self._extension.places(self.sequence):
+            return 0
+        return min(self._draft_length, self._transcript.tokens_left - 1, self._extension.room(len(self.sequence)))
 
-                count += 1
-                has_ended = token in self._tokenizer.end_tokens
-                data = b"" if has_ended else self._tokenizer.token_bytes(token)
-                text = self._text.add(data, is_last=has_ended or count == self._limit)
-                if has_ended or self._text.has_stopped:
-                    return self._last_chunk(text, [token], count, "stop")
-                if count == self._limit:
-                    return self._last_chunk(text, [token], count, "length")
-                yield Chunk(text=text, tokens=[token])
-                pending = np.array([token], np.int32)
-        finally:
-            sequence.close()
+    def work(self, tail: Tail, drafts: Sequence[int]) -> Work:
+        if not tail.outputs:
+            return Work(tail)
+        self.runner.memory.extend(self.sequence, drafts)
+        tail, chains = Tail(self.sequence, tail.length + len(drafts), 1 + len(drafts)), self._chains(drafts)
+        return Work(tail, wants_logits=not chains, chains=chains, alternatives=self._params.logprobs)
 
-    def _last_chunk(self, text: str, tokens: list[int], count: int, reason: FinishReason) -> Chunk:
-        usage = Usage(prompt_tokens=len(self._prompt), completion_tokens=count)
-        return Chunk(text=text, tokens=tokens, finish_reason=reason, usage=usage, timings=Timings(**self._seconds))
+    def record(self, work: Work, outcome: Outcome, cost: Cost) -> Chunk | None:
+        transcript, (_, length, outputs) = self._transcript, work.tail
+        if self._cached_tokens is None:
+            self._cached_tokens = 0 if self.is_borrowed else self.done - length + max(0, outputs - 1)
+        self._stopwatch.add(cost, "decode" if transcript.count else "prompt")
+        if outputs:
+            self._pick_tokens(work, outcome)
+        # A caller's sequence must end up with the last token too.
+        if transcript.finish_reason and not (self.backlog and (self.is_borrowed or not transcript.count)):
+            usage = Usage(
+                prompt_tokens=self._prompt_tokens,
+                cached_tokens=self._cached_tokens,
+                completion_tokens=transcript.count,
+                drafted_tokens=self._drafted,
+                accepted_tokens=self._accepted,
+            )
+            chunk = transcript.flush()
+            return replace(chunk, finish_reason=transcript.finish_reason, usage=usage, timings=self._stopwatch.read())
+        if outputs and self._is_streamed:
+            self.listener(Report(self, transcript.flush(), is_last=False))
+        return None
+
+    def _reusable(self) -> int:
+        # Short of the first edit, so that the first step has something to run without one.
+        is_resumed = self._cached_tokens is not None
+        return min(len(self.tokens), self._extension.room(0)) - 1 if self._params.cache_prompt or is_resumed else 0
+
+    def _chains(self, drafts: Sequence[int]) -> list[CommonChain]:
+        """For the device to pick with. Empty, if the host must."""
+        chains = []
+        for assumed in range(len(drafts) + 1 if self.runner.picks else 0):
+            chain = self._sampler.common_chain(drafts[:assumed])
+            if chain is None or len(chain.tokens) > MOST_ADJUSTMENTS:
+                return []
+            chains.append(chain)
+        return chains
+
+    def _pick_tokens(self, work: Work, outcome: Outcome) -> None:
+        first_draft = len(self.sequence) - (work.tail.outputs - 1)
+        drafts, accepted = self.sequence.tokens[first_draft:], 0
+        start = time.perf_counter()
+        for row in range(work.tail.outputs):
+            token = self._pick(work, outcome, row)
+            self.tokens.append(token)
+            self._transcript.add(token)
+            accepted += drafts[row : row + 1] == [token]
+            if accepted == row or self._transcript.finish_reason:
+                break
+        self._stopwatch.seconds["sampling"] += time.perf_counter() - start
+        if drafts:
+            self.runner.memory.truncate(self.sequence, first_draft + accepted)
+            self.done += accepted
+            self._drafted, self._accepted = self._drafted + len(drafts), self._accepted + accepted
+            # A wrong guess costs a little, so drafts grow while they are right and shrink when they are not.
+            wanted = self._draft_length + 2 if accepted == len(drafts) else max(accepted + 1, self._draft_length // 2)
+            self._draft_length = min(wanted, self._longest_draft)
+
+    def _pick(self, work: Work, outcome: Outcome, row: int) -> int:
+        is_scored = work.alternatives is not None
+        if not work.chains:
+            token = self._sampler.sample(outcome.logits[row].copy() if is_scored else outcome.logits[row])
+        elif outcome.picks[row, 1]:
+            token = int(outcome.picks[row, 0])
+        else:
+            raise ModelError("no token can be picked: every token is banned, or the logits are not finite")
+        self._sampler.accept(token)
+        if is_scored:
+            logprob = (
+                outcome.pick_logprobs[row] if work.chains else outcome.logits[row, token] - outcome.normalizers[row]
+            )
+            best = (outcome.best_tokens[row], outcome.best_logprobs[row]) if work.alternatives else np.empty((2, 0))
+            self._transcript.add_logprob(token, logprob.item(), best[0].tolist(), best[1].tolist())
+        return token

@@ -1,5 +1,6 @@
 """What generation gives back."""
 
+import builtins
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,17 +10,38 @@ FinishReason = Literal["stop", "length"]
 @dataclass(frozen=True, kw_only=True)
 class Usage:
     prompt_tokens: int
+    cached_tokens: int  # of the prompt's, those that were not computed again
     completion_tokens: int
+    drafted_tokens: int  # guessed by speculative decoding
+    accepted_tokens: int  # of those, the right ones
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    """In seconds. Time that the caller spends between two chunks is in none of them."""
+    """In seconds. A step ends when its devices are done, and counts in full for each request in it."""
 
+    load: float  # of the model, which is no part of the total
+    total: float  # from the request's arrival to its last token; the sum of the next seven
+    waiting: float  # for its turn
     planning: float  # building Programs and compiling kernels, which only a model's first requests do
     prompt: float
-    decode: float  # one step for each token after the first
-    sampling: float
+    drafting: float
+    decode: float  # the steps after the first token, with any sampling that the device did in them
+    sampling: float  # on the host
+    unaccounted: float
+    steps: int
+    graphs_reused: int  # the steps that needed no planning
+    memory: dict[str, int]  # the bytes that the model has set aside on each device
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprob:
+    """By the model's own distribution, before any sampler or constraint."""
+
+    token: int
+    bytes: builtins.bytes
+    logprob: float
+    alternatives: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this place, best first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +50,7 @@ class Completion:
 
     text: str
     tokens: list[int]
+    logprobs: list[TokenLogprob] | None
     finish_reason: FinishReason
     usage: Usage
     timings: Timings
@@ -39,6 +62,7 @@ class Chunk:
 
     text: str
     tokens: list[int]
+    logprobs: list[TokenLogprob] | None = None
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
     timings: Timings | None = None

@@ -22,6 +22,10 @@ class Wishes(NamedTuple):
     tensor_split: tuple[float, ...] | None = None
     cpu_experts: int | None = None  # of so many of the first layers
 
+    def for_draft(self) -> "Wishes":
+        """Counts of layers are about the main model, but a GPU that was to get none gets none of this one either."""
+        return self._replace(gpu_layers=0 if self.gpu_layers == 0 else None, tensor_split=None, cpu_experts=None)
+
 
 def checked_wishes(
     devices: Devices,

@@ -34,6 +34,10 @@ def uint32(value: int) -> bytes:
     return struct.pack("<II", gguf.GGUFValueType.UINT32, value)
 
 
+def text(value: str) -> bytes:
+    return struct.pack("<I", gguf.GGUFValueType.STRING) + _string(value)
+
+
 def write(path: Path, entries: Entries, tensors: Sequence[TensorStream], alignment: int) -> None:
     """Atomically. `alignment` is what the entries say, or GGUF's default."""
     with written_atomically(path) as partial, partial.open("wb") as file:

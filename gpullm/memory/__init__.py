@@ -1,6 +1,19 @@
 """Sequence state: a pool of token slots, each sequence's list of them, and the cache that they index."""
 
-from gpullm.memory.cache import CachedStep, KeyValueCache
-from gpullm.memory.sequences import Append, Batch, Memory, SequenceState
+from gpullm.memory.batch import Batch, Tail, make_batch
+from gpullm.memory.cache import CachedStep, CacheMoves, KeyValueCache
+from gpullm.memory.sequences import MOST_POSITION, VECTOR, Memory, Move, SequenceState
 
-__all__ = ["Append", "Batch", "CachedStep", "KeyValueCache", "Memory", "SequenceState"]
+__all__ = [
+    "MOST_POSITION",
+    "VECTOR",
+    "Batch",
+    "CacheMoves",
+    "CachedStep",
+    "KeyValueCache",
+    "Memory",
+    "Move",
+    "SequenceState",
+    "Tail",
+    "make_batch",
+]

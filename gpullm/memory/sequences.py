@@ -1,105 +1,201 @@
-"""Which sequence holds which slots, and what one step must therefore tell the device."""
+"""Which sequence holds which slots. This is only bookkeeping: it says what a device must do, and does none of it."""
 
-from collections.abc import Sequence
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from gpullm.errors import ContextOverflowError
+from gpullm.memory.prefixes import Prefix, PrefixIndex
 from gpullm.memory.slots import SlotPool
+
+VECTOR = -1
+"""The token of an entry that came in as an embedding."""
+
+MOST_POSITION = 2**30  # positions are int32, with room left for a whole context after any shift
 
 
 @dataclass(eq=False)
 class SequenceState:
-    """An ordered list of slots. The device has a copy of the list, from `table_start` on in its slot table."""
+    """Entries in order of position. A device has a copy of the slots, in one row of its slot table."""
 
-    table_start: int = 0
+    row: int | None = None  # while it is open
     slots: list[int] = field(default_factory=list)
-    is_closed: bool = False
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    uploaded: int = 0  # how many of the first slots the table has
+    published: int = 0  # how many of the first tokens `prefix` names
+    prefix: Prefix | None = None  # None keeps the sequence out of the prefix index
 
-    def close(self) -> None:
-        """Any thread may call this at any time, as the garbage collector does. `Memory.sweep` frees the slots."""
-        self.is_closed = True
-
-
-class Append(NamedTuple):
-    sequence: SequenceState
-    tokens: np.ndarray
-    outputs: int  # how many of the last tokens need logits
+    def __len__(self) -> int:
+        return len(self.slots)
 
 
-class Batch(NamedTuple):
-    """One step, as int32 arrays. All but the last have one entry for each token."""
+class Move(NamedTuple):
+    """Keys and values to copy from one slot to another, or to itself, with the keys turned by so many positions."""
 
-    tokens: np.ndarray
-    positions: np.ndarray
-    slots: np.ndarray  # where the token's keys and values go
-    table_indexes: np.ndarray  # where the slot table must learn of that slot
-    spans: np.ndarray  # the start and stop of what the token attends to, in the slot table
-    output_rows: np.ndarray
+    source: int
+    target: int
+    distance: int
 
 
 class Memory:
-    def __init__(self, *, context_length: int, max_sequences: int, cache_tokens: int, window: int = 2**31) -> None:
-        """A token attends to the last `window` of its sequence, itself among them."""
-        self.context_length, self.max_sequences, self._window = context_length, max_sequences, window
+    """A slot is free, held by one sequence or several, or idle: kept only in case its prefix comes again.
+
+    A method that raises has changed nothing.
+    """
+
+    def __init__(
+        self, *, context_length: int, max_sequences: int, cache_tokens: int, most_idle: int | None = None
+    ) -> None:
+        self.context_length, self.max_sequences = context_length, max_sequences
         self.pool = SlotPool(cache_tokens)
-        self._open: dict[int, SequenceState] = {}  # by row of the slot table
+        self._holders = array("i", [0]) * cache_tokens
+        self._index = PrefixIndex()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to go is first
+        self._most_idle = cache_tokens if most_idle is None else most_idle
+        self._free_rows = list(reversed(range(max_sequences)))
 
-    def open(self, sequence: SequenceState) -> None:
-        row = next((row for row in range(self.max_sequences) if row not in self._open), None)
-        if row is None:
+    @property
+    def room(self) -> int:
+        """The slots that no sequence holds."""
+        return self.pool.free_count + len(self._idle)
+
+    def require_room(self, count: int) -> None:
+        if count > self.room:
             raise ContextOverflowError(
-                f"all {self.max_sequences} sequences are in use; close one, or raise max_sequences"
-            )
-        sequence.table_start = row * self.context_length
-        self._open[row] = sequence
-
-    def sweep(self) -> None:
-        """Take back what closed sequences hold."""
-        for row in [row for row, sequence in self._open.items() if sequence.is_closed]:
-            self.truncate(self._open[row], 0)
-            del self._open[row]
-
-    def repair(self) -> None:
-        """Rebuild the pool from the sequences' lists, since Ctrl-C can land between any two changes."""
-        self.pool = SlotPool(self.pool.size, [slot for sequence in self._open.values() for slot in sequence.slots])
-
-    def truncate(self, sequence: SequenceState, length: int) -> None:
-        self.pool.give_back(sequence.slots[length:])
-        del sequence.slots[length:]
-
-    def check_room(self, appends: Sequence[Append]) -> None:
-        for sequence, tokens, _ in appends:
-            if (length := len(sequence.slots) + len(tokens)) > self.context_length:
-                raise ContextOverflowError(f"{length} tokens do not fit in the context of {self.context_length}")
-        if (count := sum(len(append.tokens) for append in appends)) > self.pool.free_count:
-            raise ContextOverflowError(
-                f"the cache has room for {self.pool.free_count} more of its {self.pool.size} tokens, not {count}; "
+                f"the cache has room for {self.room} more of its {self.pool.size} tokens, not {count}; "
                 "close a sequence, or raise cache_tokens"
             )
 
-    def extend(self, appends: Sequence[Append]) -> Batch:
-        """Give slots to all the tokens of one step, or to none. A sequence appears at most once."""
-        self.check_room(appends)
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        starts: list[int] = []
-        output_rows: list[int] = []
-        for sequence, new, outputs in appends:
-            taken = self.pool.take(len(new), sequence.slots[-1] if sequence.slots else None)
-            tokens += new.tolist()
-            positions += range(len(sequence.slots), len(sequence.slots) + len(new))
-            slots += taken
-            starts += [sequence.table_start] * len(new)
-            output_rows += range(len(tokens) - outputs, len(tokens))
-            sequence.slots += taken
-        indexes = [start + position for start, position in zip(starts, positions, strict=True)]
-        spans = [
-            (max(start, index + 1 - self._window), index + 1) for start, index in zip(starts, indexes, strict=True)
-        ]
-        return Batch(
-            *(np.array(values, np.int32) for values in (tokens, positions, slots, indexes, spans, output_rows))
-        )
+    def require_context(self, length: int) -> None:
+        if length > self.context_length:
+            raise ContextOverflowError(f"{length} tokens do not fit in the context of {self.context_length}")
+
+    def open(self, sequence: SequenceState, scope: Prefix | None = None) -> None:
+        """With a scope, it shares its prefixes with the sequences of an equal one, until it is edited."""
+        if not self._free_rows:
+            raise ContextOverflowError(
+                f"all {self.max_sequences} sequences are in use; close one, or raise max_sequences"
+            )
+        sequence.row, sequence.prefix, sequence.published = self._free_rows.pop(), scope, 0
+
+    def close(self, sequence: SequenceState) -> None:
+        if sequence.row is not None:
+            self.publish(sequence)
+            self.truncate(sequence, 0)
+            self._free_rows.append(sequence.row)
+            sequence.row = None
+
+    def fork(self, source: SequenceState, copy: SequenceState) -> None:
+        self.open(copy)
+        self._hold(source.slots)
+        copy.slots, copy.tokens, copy.positions = list(source.slots), list(source.tokens), list(source.positions)
+
+    def reuse(self, sequence: SequenceState, tokens: Iterable[int]) -> None:
+        """Give an empty sequence as many of its first tokens as the index has."""
+        for token in tokens:
+            if not (found := self._index.find(sequence.prefix, token)):
+                break
+            sequence.prefix = found[0]
+            sequence.slots.append(found[1])
+            sequence.tokens.append(token)
+        self._hold(sequence.slots)
+        sequence.positions, sequence.published = list(range(len(sequence))), len(sequence)
+
+    def extend(self, sequence: SequenceState, tokens: Sequence[int], positions: Iterable[int] | None = None) -> None:
+        """Give slots to tokens, whose positions follow the last one by default. The caller must fill those slots."""
+        self.require_context(len(sequence) + len(tokens))
+        self.require_room(len(tokens))
+        first, last_slot = (sequence.positions[-1] + 1, sequence.slots[-1]) if sequence.slots else (0, None)
+        sequence.slots += self._take(len(tokens), last_slot)
+        sequence.tokens += tokens
+        sequence.positions += range(first, first + len(tokens)) if positions is None else positions
+
+    def publish(self, sequence: SequenceState) -> None:
+        """Let other sequences find this one's tokens.
+
+        That may be done before the step that fills their slots, since each layer writes before it attends.
+        """
+        if sequence.prefix is None:
+            return
+        for at in range(sequence.published, len(sequence)):
+            sequence.prefix, displaced = self._index.add(sequence.prefix, sequence.tokens[at], sequence.slots[at])
+            if displaced is not None and displaced in self._idle:
+                self._evict(displaced)
+        sequence.published = len(sequence)
+
+    def truncate(self, sequence: SequenceState, length: int) -> None:
+        self._release(sequence.slots[length:])
+        del sequence.slots[length:], sequence.tokens[length:], sequence.positions[length:]
+        sequence.uploaded = min(sequence.uploaded, length)
+        if length < sequence.published:
+            sequence.prefix = None
+
+    def retract(self, sequence: SequenceState, length: int) -> None:
+        """Truncate after a step that failed, which may have filled neither the later slots nor the table."""
+        for slot in sequence.slots[length:]:
+            self._index.forget(slot)
+        self.truncate(sequence, length)
+        sequence.prefix, sequence.uploaded = None, 0
+
+    def rearrange(
+        self, sequence: SequenceState, places: Sequence[int | None], *, owns_last: bool = False
+    ) -> list[Move]:
+        """Give each entry a new position, or with None remove it. The caller must make the moves.
+
+        An entry that moves gets a slot of its own first. With `owns_last`, so does the last one.
+        """
+        kept = [(place, at) for at, place in enumerate(places) if place is not None]
+        kept.sort()
+        for place, _ in kept[:1] + kept[-1:]:
+            if not 0 <= place <= MOST_POSITION:
+                raise ValueError(f"a position would become {place}, and they must be from 0 to {MOST_POSITION}")
+        slots, last = list(sequence.slots), len(sequence) - 1 if owns_last else None
+        changed = [(place, at) for place, at in kept if place != sequence.positions[at] or at == last]
+        shared = [at for _, at in changed if self._holders[slots[at]] > 1]
+        removed = [slot for slot, place in zip(slots, places, strict=True) if place is None]
+        self.require_room(len(shared) - sum(self._holders[slot] == 1 for slot in removed))
+
+        self._release(removed)
+        for at, copy in zip(shared, self._take(len(shared), None), strict=True):
+            self._holders[slots[at]] -= 1
+            slots[at] = copy
+        moves = [Move(sequence.slots[at], slots[at], place - sequence.positions[at]) for place, at in changed]
+        for move in moves:
+            self._index.forget(move.target)
+        sequence.slots, sequence.tokens = [slots[at] for _, at in kept], [sequence.tokens[at] for _, at in kept]
+        sequence.positions = [place for place, _ in kept]
+        sequence.prefix, sequence.uploaded = None, 0
+        return [move for move in moves if move.distance or move.source != move.target]
+
+    def _take(self, count: int, after: int | None) -> list[int]:
+        while self.pool.free_count < count:
+            self._evict(next(iter(self._idle)))
+        taken = self.pool.take(count, after)
+        self._hold(taken)
+        return taken
+
+    def _hold(self, slots: Iterable[int]) -> None:
+        for slot in slots:
+            self._holders[slot] += 1
+            self._idle.pop(slot, None)
+
+    def _release(self, slots: Sequence[int]) -> None:
+        # From the end, so that a prefix is evicted after all that follows it.
+        for slot in reversed(slots):
+            self._holders[slot] -= 1
+            if self._holders[slot]:
+                continue
+            if slot in self._index:
+                self._idle[slot] = None
+            else:
+                self.pool.give_back(slot)
+        while len(self._idle) > self._most_idle:
+            self._evict(next(iter(self._idle)))
+
+    def _evict(self, slot: int) -> None:
+        del self._idle[slot]
+        self._index.forget(slot)
+        self.pool.give_back(slot)

@@ -1,9 +1,5 @@
 """The pool of token slots that all sequences share."""
 
-from collections.abc import Sequence
-
-import numpy as np
-
 RUN = 16
 
 
@@ -13,29 +9,28 @@ class SlotPool:
     The lowest slots go first, so that on the host only the pages in use are ever touched.
     """
 
-    def __init__(self, size: int, taken: Sequence[int] = ()) -> None:
-        self.size, self.free_count = size, size - len(taken)
-        self._free = np.arange(-(-size // RUN) * RUN) < size
-        self._free[list(taken)] = False
+    def __init__(self, size: int) -> None:
+        self.size = self.free_count = size
+        # Bytes, because `find` crosses a whole pool in microseconds.
+        self._is_free = bytearray([1]) * size + bytes(1)
+        self._free_in_run = bytearray([RUN]) * (size // RUN) + bytes([size % RUN])
 
     def take(self, count: int, after: int | None = None) -> list[int]:
         """Slots for a sequence whose last one is `after`. The caller has checked `free_count`."""
         taken: list[int] = []
         slot = 0 if after is None else after + 1
-        while len(taken) < count and slot % RUN and self._free[slot]:
+        for _ in range(count):
+            if not (slot % RUN and self._is_free[slot]):
+                run = self._free_in_run.find(RUN)
+                slot = run * RUN if run >= 0 else self._is_free.index(1)
+            self._is_free[slot] = 0
+            self._free_in_run[slot // RUN] -= 1
             taken.append(slot)
             slot += 1
-        self._free[taken] = False
-        if missing := count - len(taken):
-            runs = np.flatnonzero(self._free.reshape(-1, RUN).all(axis=1))[: -(-missing // RUN)]
-            taken += (runs[:, None] * RUN + np.arange(RUN)).reshape(-1)[:missing].tolist()
-            self._free[taken] = False
-        if missing := count - len(taken):
-            taken += np.flatnonzero(self._free)[:missing].tolist()
-            self._free[taken] = False
         self.free_count -= count
         return taken
 
-    def give_back(self, slots: list[int]) -> None:
-        self._free[slots] = True
-        self.free_count += len(slots)
+    def give_back(self, slot: int) -> None:
+        self._is_free[slot] = 1
+        self._free_in_run[slot // RUN] += 1
+        self.free_count += 1

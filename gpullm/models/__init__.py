@@ -6,17 +6,20 @@ import pkgutil
 from gpullm.errors import ModelError
 from gpullm.files import GgufFile, Metadata
 from gpullm.models import architectures
+from gpullm.models.adapters import Adaptation, Adapter
 from gpullm.models.decoder import Decoder
-from gpullm.models.weights import EMBEDDING, Weights
+from gpullm.models.weights import EMBEDDING
 
-__all__ = ["EMBEDDING", "Decoder", "load_model"]
+__all__ = ["EMBEDDING", "Adaptation", "Adapter", "Decoder", "load_model"]
 
 
 def load_model(file: GgufFile, metadata: Metadata) -> Decoder:
+    if (kind := metadata.text("general.type", "model")) == "state":
+        raise ModelError("this file is a saved sequence; give the language model that it belongs to")
     name = metadata.text("general.architecture")
-    if name == "clip" or metadata.text("general.type", "model") == "mmproj":
+    if name == "clip" or kind == "mmproj":
         raise ModelError("this file is a vision projector; give the language model that it belongs to")
-    if metadata.text("general.type", "model") == "adapter":
+    if name == "controlvector" or kind == "adapter":
         raise ModelError("this file is an adapter; give the language model that it belongs to")
     known = {module.name.replace("_", "-"): module.name for module in pkgutil.iter_modules(architectures.__path__)}
     if name not in known:
@@ -24,4 +27,4 @@ def load_model(file: GgufFile, metadata: Metadata) -> Decoder:
     if not file.tensors:
         raise ModelError("this file holds no weights; Tokenizer.from_file opens a vocabulary alone")
     model: type[Decoder] = importlib.import_module(f"{architectures.__name__}.{known[name]}").MODEL
-    return model(metadata, Weights(file))
+    return model(file, metadata)

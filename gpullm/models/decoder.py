@@ -1,22 +1,30 @@
 """The frame of a decoder-only model. An architecture fills in its block."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from gpullm.files import Metadata
+from gpullm.files import GgufFile, Metadata, fingerprint
 from gpullm.graph import Tensor, ops
+from gpullm.models.adapters import Adaptation
 from gpullm.models.layers import Layer, Step, head_size
 from gpullm.models.rope import Rope
 from gpullm.models.weights import EMBEDDING, Weights
 
 
+class Forward(NamedTuple):
+    hidden_states: list[Tensor]  # the residual stream after each block
+    logits: Tensor
+
+
 class Decoder(ABC):
     """Turns metadata and weights into a graph. It knows no device, mask, cache layout or weight format."""
 
-    def __init__(self, metadata: Metadata, weights: Weights) -> None:
-        self.metadata, self.weights = metadata, weights
+    def __init__(self, file: GgufFile, metadata: Metadata) -> None:
+        self.metadata, self.weights, self.fingerprint = metadata, Weights(file), fingerprint(file, metadata)
         self.architecture = architecture = metadata.text("general.architecture")
         self.trained_context = metadata.integer(f"{architecture}.context_length")
-        self.window = metadata.integer(f"{architecture}.attention.sliding_window", 0, minimum=0) or 2**31
+        self.window = metadata.integer(f"{architecture}.attention.sliding_window", 0, minimum=0) or None
         self.width = metadata.integer(f"{architecture}.embedding_length")
         self.vocabulary = len(metadata.texts("tokenizer.ggml.tokens"))
         # The last blocks may be heads for predicting further tokens, which plain decoding does not run.
@@ -25,24 +33,30 @@ class Decoder(ABC):
             f"{architecture}.nextn_predict_layers", 0, minimum=0, maximum=blocks - 1
         )
         self._skipped = tuple(f"blk.{index}." for index in range(self.layers, blocks))
-        self.rope = Rope.read(metadata, architecture, weights, head_size(metadata, architecture, 0))
+        self.rope = Rope.read(metadata, architecture, self.weights, head_size(metadata, architecture, 0))
 
     @abstractmethod
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         """The residual stream after one layer."""
 
-    def logits(self, step: Step) -> Tensor:
+    def forward(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
         """The graph of one step. Building it checks every tensor of the file against the metadata."""
-        is_tied, last = "output.weight" not in self.weights, self.layers
-        embedding = self.weights.get(
-            "token_embd.weight", self.vocabulary, self.width, layer=last if is_tied else EMBEDDING
-        )
-        x = ops.get_rows(embedding, step.tokens)
+        weights, last = self.weights.adapted(adaptations), self.layers
+        is_tied = "output.weight" not in weights
+        embedding = weights.get("token_embd.weight", self.vocabulary, self.width, layer=last if is_tied else EMBEDDING)
+        if (x := step.vectors) is None:
+            x = ops.get_rows(embedding, step.tokens)
+            for adaptation in adaptations:
+                x = adaptation.embedding(x, step.tokens, self.vocabulary)
+        hidden_states = []
         for index in range(self.layers):
-            layer = Layer(self.metadata, self.architecture, self.weights, step, index)
+            layer = Layer(self.metadata, self.architecture, weights, step, index)
             x = self.block(x, layer)
+            for adaptation in adaptations:
+                x = adaptation.residual(x, index)
+            hidden_states.append(x)
         x = ops.rms_norm(ops.get_rows(x, step.output_rows), epsilon=layer.epsilon)
-        x *= self.weights.get("output_norm.weight", self.width, layer=last)
-        logits = ops.mul_mat(embedding, x) if is_tied else self.weights.linear(x, "output", self.vocabulary, layer=last)
-        self.weights.refuse_unused(self._skipped)
-        return logits
+        x *= weights.get("output_norm.weight", self.width, layer=last)
+        logits = ops.mul_mat(embedding, x) if is_tied else weights.linear(x, "output", self.vocabulary, layer=last)
+        weights.refuse_unused(self._skipped)
+        return Forward(hidden_states, logits)

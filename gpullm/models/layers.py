@@ -15,11 +15,17 @@ class Step(Protocol):
     """A batch of tokens, as a model sees it. The cache, and who may attend to whom, are hidden behind `attend`."""
 
     tokens: Tensor
+    vectors: Tensor | None  # if given, these stand in for the tokens' embeddings
     positions: Tensor
     output_rows: Tensor  # which tokens need logits
 
-    def attend(self, cache: int, q: Tensor, k: Tensor, v: Tensor, *, scale: float) -> Tensor:
-        """Add `k` and `v` to a cache, then attend to all that each token may see there."""
+    def attend(
+        self, cache: int, q: Tensor, k: Tensor, v: Tensor, *, scale: float, turn: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """Add `k` and `v` to a cache, then attend to all that each token may see there.
+
+        `turn` is how these keys change when their positions are edited.
+        """
 
 
 class Layer:
@@ -60,7 +66,7 @@ class Layer:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope) -> Tensor:
         q, k = (rope(x, self._step.positions) for x in (q, k))
-        attended = self._step.attend(self._index, q, k, v, scale=self.head_size**-0.5)
+        attended = self._step.attend(self._index, q, k, v, scale=self.head_size**-0.5, turn=rope.turn)
         return ops.reshape(attended, -1, self.heads * self.head_size)
 
     def gated_ffn(self, x: Tensor, gate: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -21,6 +21,10 @@ class Rope:
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         return rope_by(x, positions, self.frequencies, neox=self.neox, magnitude=self.magnitude)
 
+    def turn(self, rotated: Tensor, distances: Tensor) -> Tensor:
+        """Rotate further. The magnitude is in there already."""
+        return rope_by(rotated, distances, self.frequencies, neox=self.neox)
+
     @classmethod
     def read(cls, metadata: Metadata, architecture: str, weights: Weights, head_size: int) -> "Rope":
         stem = f"{architecture}.rope"

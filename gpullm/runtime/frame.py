@@ -53,10 +53,10 @@ class Frame:
                     data = inputs[tensor].reshape(-1).view(np.uint8)
                     host[offset : offset + tensor.nbytes][: data.size] = data
 
-    def bytes_in_use(self, node: Tensor, inputs: Mapping[Tensor, np.ndarray]) -> Buffer:
-        """Of what is sent or received."""
+    def leading_bytes(self, node: Tensor, shape: tuple[int, ...]) -> Buffer:
+        """Of what is sent or received, as many entries as `shape` has."""
         memory = self._operand(node, 0).memory if node.op == "send" else self._buffers[node]
-        return memory[: quant.storage_bytes(node.dtype, shape_in_use(node, inputs))]
+        return memory[: quant.storage_bytes(node.dtype, shape)]
 
     def _operand(self, node: Tensor, position: int) -> Operand:
         tensor, resident = node.inputs[position], resident_of(node, position, self._backend)

@@ -41,23 +41,29 @@ class Program:
             for segment, calls in zip(self.segments, self.calls, strict=True)
         ]
 
-    def run(self, inputs: Mapping[Tensor, np.ndarray]) -> list[np.ndarray]:
-        """Each input has its tensor's type, and only the entries in use. So have the outputs, as `_as_array` says."""
+    def run(self, inputs: Mapping[Tensor, np.ndarray], fetched: Sequence[int] | None = None) -> list[np.ndarray]:
+        """Each input has its tensor's type, and only the entries in use. So have the outputs, as `_as_array` says.
+
+        With `fetched`, only so many of each output's first entries come back. The devices are done when this returns.
+        """
         for frame in self.frames.values():
             frame.upload(inputs)
-        outputs = []
+        outputs: list[np.ndarray] = []
         for (backend, _, sends), replay in zip(self.segments, self._replays, strict=True):
             if replay:
                 replay()
             frame = self.frames[backend]
             for node, destination in sends:
-                with frame.memory.reading(frame.bytes_in_use(node, inputs)) as data:
+                shape = shape_in_use(node, inputs)
+                if fetched and not destination:
+                    shape = (fetched[len(outputs)], *shape[1:])
+                with frame.memory.reading(frame.leading_bytes(node, shape)) as data:
                     if destination:
                         there, arrival = self.frames[destination[0]], destination[1]
-                        with there.memory.writing(there.bytes_in_use(arrival, inputs)) as host:
+                        with there.memory.writing(there.leading_bytes(arrival, shape)) as host:
                             host[:] = data
                     else:
-                        outputs.append(_as_array(data, node.dtype, shape_in_use(node, inputs)))
+                        outputs.append(_as_array(data, node.dtype, shape))
         return outputs
 
 

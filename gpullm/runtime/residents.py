@@ -3,6 +3,9 @@
 import logging
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from gpullm.backends import ALIGNMENT, HOST, Backend, Buffer, BufferType
 from gpullm.backends.buffers import lock_in_memory
@@ -21,13 +24,21 @@ Resident = tuple[Tensor, BufferType]
 
 
 class Residents:
+    """A leaf keeps its memory for as long as it lives itself."""
+
     def __init__(self, locks_weights: bool) -> None:
         self._locks_weights = locks_weights
-        self._buffers: dict[Resident, Buffer] = {}
+        self._buffers: WeakKeyDictionary[Tensor, dict[BufferType, Buffer]] = WeakKeyDictionary()
         self._arenas: dict[BufferType, Buffer] = {}
 
     def __getitem__(self, resident: Resident) -> Buffer:
-        return self._buffers[resident]
+        return self._buffers[resident[0]][resident[1]]
+
+    def write(self, leaf: Tensor, start: int, values: np.ndarray) -> None:
+        """Into a state of one axis, on each device that has it."""
+        for buffer_type, buffer in self._buffers[leaf].items():
+            with buffer_type.memory.writing(buffer[start * values.itemsize :][: values.nbytes]) as host:
+                host[:] = values.view(np.uint8)
 
     def arena(self, buffer_type: BufferType, size: int) -> Buffer:
         """A Program keeps nothing here from step to step. If a larger one is asked for, older Programs keep theirs."""
@@ -39,7 +50,7 @@ class Residents:
         """Give memory to all that have none yet, and only then upload the constants."""
         groups: dict[tuple[BufferType, str], list[Resident]] = {}
         for leaf, buffer_type in dict.fromkeys(wanted):
-            if (leaf, buffer_type) not in self._buffers:
+            if buffer_type not in self._buffers.get(leaf, ()):
                 groups.setdefault((buffer_type, leaf.op), []).append((leaf, buffer_type))
         buffers: dict[Resident, Buffer] = {}
         for (buffer_type, op), group in groups.items():
@@ -56,7 +67,8 @@ class Residents:
                 upload.result()
         finally:
             pool.shutdown(cancel_futures=True)
-        self._buffers.update(buffers)
+        for (leaf, buffer_type), buffer in buffers.items():
+            self._buffers.setdefault(leaf, {})[buffer_type] = buffer
 
     def close(self) -> None:
         self._buffers.clear()

@@ -10,10 +10,16 @@ from typing import Any
 import numpy as np
 
 from gpullm.arguments import flag, real_number, whole_number
+from gpullm.models import Adapter
 from gpullm.sampling.candidates import HUGE
 from gpullm.sampling.order import sampler_names, switched_on
 
+MOST_ALTERNATIVES = 64
+MOST_DRAFT_TOKENS = 64
+USUAL_SELF_EXTEND_WIDTH = 512
+
 _STRONGEST = 1e6  # keeps a penalty, times any count or logit, finite in float32
+_MOST_STOPS = 1024
 _MOST_BREAKERS, _LONGEST_BREAKER = 64, 256
 
 
@@ -66,6 +72,12 @@ def _texts(name: str, value: object) -> tuple[str, ...]:
     return tuple(texts)
 
 
+def _stops(name: str, value: object) -> tuple[str, ...]:
+    if len(texts := _texts(name, value)) > _MOST_STOPS:
+        raise ValueError(f"{name} may hold at most {_MOST_STOPS} strings, not {len(texts)}")
+    return texts
+
+
 def _breakers(name: str, value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
@@ -100,6 +112,15 @@ def _schema(name: str, value: object) -> object:
         raise ValueError(f"{name} is nested too deeply") from None
 
 
+def checked_adapters(name: str, value: object) -> tuple[Adapter, ...]:
+    adapters = (value,) if isinstance(value, Adapter) else () if value is None else value
+    if not isinstance(adapters, Sequence) or not all(isinstance(adapter, Adapter) for adapter in adapters):
+        raise TypeError(f"{name} must be a list of what LLM.load_adapter gives")
+    if len(set(adapters)) < len(adapters):
+        raise ValueError(f"{name} holds the same adapter twice")
+    return tuple(adapters)
+
+
 def _check(function: Callable[..., object], *bounds: float) -> dict[str, Any]:
     """A field's metadata. The field keeps what `function(name, value, *bounds)` returns."""
     return {"check": lambda name, value: function(name, value, *bounds)}
@@ -122,6 +143,14 @@ class SamplingParams:
         samplers: The samplers to run, in order, by llama.cpp's names.
         logits_processor: Called with the int32 ids so far and the float32 logits. Returns the logits to use.
         json_schema: A dict or a Pydantic class that the text must follow. Or give a GBNF `grammar`, or a `regex`.
+        logprobs: Give each token's log-probability, with so many of the best alternatives.
+        adapters: From `LLM.load_adapter`, for this request alone.
+        cache_prompt: Reuse what earlier requests computed of the prompt.
+        draft_tokens: The longest draft, if the model has a `draft`. 0 is off. Default 8.
+        context_shift: When the context is full, drop the older half of what follows the first `keep` tokens, and go
+            on. A `keep` of -1 is the whole prompt.
+        self_extend: Let so many neighbours share a position, in each finished run of `self_extend_width` tokens.
+            That is 512 by default.
 
     The other samplers have llama-server's names and meanings, which docs/sampling.md lists.
     """
@@ -132,7 +161,7 @@ class SamplingParams:
     top_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
     min_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
     seed: int | None = field(default=None, metadata=_check(whole_number, 0))
-    stop: str | Sequence[str] = field(default=(), metadata=_check(_texts))
+    stop: str | Sequence[str] = field(default=(), metadata=_check(_stops))
     ignore_eos: bool = field(default=False, metadata=_check(flag))
     logit_bias: Mapping[int, float] | None = field(default=None, metadata=_check(_biases))
 
@@ -165,6 +194,15 @@ class SamplingParams:
     grammar: str | None = field(default=None, metadata=_check(_text))
     regex: str | None = field(default=None, metadata=_check(_text))
 
+    logprobs: int | None = field(default=None, metadata=_check(whole_number, 0, MOST_ALTERNATIVES))
+    adapters: Sequence[Adapter] = field(default=(), metadata=_check(checked_adapters))
+    cache_prompt: bool = field(default=True, metadata=_check(flag))
+    draft_tokens: int | None = field(default=None, metadata=_check(whole_number, 0, MOST_DRAFT_TOKENS))
+    context_shift: bool = field(default=False, metadata=_check(flag))
+    keep: int | None = field(default=None, metadata=_check(whole_number, -1))
+    self_extend: int | None = field(default=None, metadata=_check(whole_number, 1))
+    self_extend_width: int | None = field(default=None, metadata=_check(whole_number, 1))
+
     def __post_init__(self) -> None:
         for entry in fields(self):
             object.__setattr__(self, entry.name, entry.metadata["check"](entry.name, getattr(self, entry.name)))
@@ -175,3 +213,12 @@ class SamplingParams:
             for name, key in switched_on(vars(self)).items():
                 if name not in self.samplers:
                     raise ValueError(f"{key}={getattr(self, key)} would have no effect, as samplers leaves out {name}")
+        if self.keep and not self.context_shift:
+            raise ValueError("keep would have no effect without context_shift")
+        if self.self_extend_width and not self.self_extend:
+            raise ValueError("self_extend_width would have no effect without self_extend")
+        factor, width = self.self_extend or 1, self.self_extend_width or USUAL_SELF_EXTEND_WIDTH
+        if factor > 1 and self.context_shift:
+            raise ValueError("context_shift and self_extend cannot be used together")
+        if width % factor:
+            raise ValueError(f"self_extend_width must be a multiple of self_extend ({factor}), not {width}")

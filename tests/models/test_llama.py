@@ -34,9 +34,10 @@ def logits(path, **options):
 
 def scatter_slots(llm, count):
     """Leave the pool with free slots only here and there."""
-    memory = llm._engine.memory
+    memory = llm._engine.runner.memory
     everything = memory.pool.take(memory.pool.size)
-    memory.pool.give_back(np.random.default_rng(0).choice(everything, count, replace=False).tolist())
+    for slot in np.random.default_rng(0).choice(everything, count, replace=False).tolist():
+        memory.pool.give_back(slot)
 
 
 @pytest.mark.parametrize("name", tiny.MODELS)

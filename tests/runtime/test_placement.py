@@ -11,6 +11,7 @@ import torch
 from bench.synthetic import Shape, write_llama
 from gpullm import LLM, CancelledError, DeviceError, UnsupportedError, devices
 from gpullm.backends import cuda
+from gpullm.engine.runner import Bucket
 from tests.comparing import relative_error
 
 pytestmark = pytest.mark.cuda
@@ -49,9 +50,9 @@ def run(path, chunks=(3, 1, 2, 1), **options):
             logits.append(sequence.append(tokens, all_logits=True))
             other.append([9])
         shares = {share.device: share for share in llm.placement}
-        for _, program in llm._engine._programs.values():
+        for *_, program in llm._engine.runner.programs.values():
             assert all(frame.arena_bytes <= shares[at.name].working_bytes for at, frame in program.frames.items())
-        route = [segment.backend.name for segment in llm._engine._programs[1, 1][1].segments]
+        route = [segment.backend.name for segment in llm._engine.runner.planned(Bucket()).program.segments]
         return np.concatenate(logits), shares, route
 
 
@@ -155,7 +156,7 @@ def test_a_gpu_reserves_no_room_for_experts_that_are_on_the_cpu(tmp_path):
     reserved = []
     for cpu_experts in (False, True):
         with LLM(path, device="cuda", cpu_experts=cpu_experts) as llm:
-            program = llm._engine._program(512, 128)[1]
+            program = llm._engine.runner.planned(Bucket(512, 128, alternatives=5)).program
             reserved.append(llm.placement[0].working_bytes)
             assert program.frames[llm._engine.devices.chosen[0]].arena_bytes <= reserved[-1]
     assert reserved[1] < reserved[0] / 4

@@ -20,7 +20,7 @@ SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=300, context=64, tied=
 
 def model_program(path, backend, layers):
     file = GgufFile(write_llama(path, replace(SHAPE, layers=layers), "Q8_0"))
-    logits = load_model(file, file.metadata).logits(CachedStep(KeyValueCache("F16", 64, 64), 16, 1))
+    logits = load_model(file, file.metadata).forward(CachedStep(KeyValueCache("F16", 64, 64), 16, 1)).logits
     return Program([logits], Placement(backend))
 
 

@@ -1,13 +1,14 @@
 """The CUDA back end: binds each node to a launch of `kernels_cuda`, and replays them as one captured graph."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from gpullm.backends import lowering
 from gpullm.backends.buffers import BufferType
 from gpullm.backends.cuda.launchers import Launchers
 from gpullm.backends.protocol import Call
 from gpullm.errors import DeviceError
-from gpullm.graph import Tensor
+from gpullm.graph import Tensor, ops
 from gpullm.progress import Progress, track
 from gpullm.quant import CACHE_TYPES, FORMATS
 from gpullm.storage import kernel_cache
@@ -60,6 +61,8 @@ class CudaBackend:
             return _lower_product(node)
         if node.op == "flash_attn_ext" and node.shape[0] <= tuning.MOST_TOKENS_IN_MAT_VEC:
             return lowering.attention_in_splits(node, attention.split_count(key_heads=node.inputs[1].shape[1]))
+        if node.op == "pick":
+            return ops.cont(replace(node, shape=node.inputs[0].shape)[:, : node.width])
         return lowering.rope_by_table(node) if node.op == "rope" else node
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:

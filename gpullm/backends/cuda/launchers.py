@@ -11,6 +11,7 @@ from gpullm.backends import lowering
 from gpullm.backends.protocol import Call, Operand
 from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.indexing import row_addressing
+from gpullm.graph.ops.sampling import MOST_ADJUSTMENTS
 from gpullm.quant import FLOAT_TYPES, FORMATS
 from gpullm.quant.encodings import ENCODINGS
 from kernels_cuda import attention, encoding, layout, linear, matrix, printing, rows, values
@@ -26,6 +27,7 @@ _PLAIN: dict[str, Callable[..., Launch]] = {
     "sum_rows": partial(rows.reduce, False),
     "max_rows": partial(rows.reduce, True),
     "sort": rows.sort,
+    "pick": partial(rows.pick, most_adjustments=MOST_ADJUSTMENTS),
     "get_rows": matrix.get_rows,
     "quantize": matrix.quantize,
     "stage_halves": matrix.stage_halves,

@@ -27,6 +27,12 @@ def get_rows(matrix: Tensor, indexes: Tensor) -> Tensor:
     return rows if dtype == "I32" else cpy(rows, "F32")
 
 
+def stored_rows(source: Tensor, indexes: Tensor) -> Tensor:
+    """`source[indexes]` for one axis of indexes, bit for bit and in its own type."""
+    shape = (*indexes.shape, *source.shape[1:])
+    return node("gather", source.dtype, shape, source, indexes, like=indexes, batch_axes=0)
+
+
 def set_rows(target: Tensor, rows: Tensor, indexes: Tensor) -> Tensor:
     """A copy of `target` with `target[indexes] = rows`, converted to its type. The indexes must be distinct.
 

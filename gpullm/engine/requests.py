@@ -1,0 +1,122 @@
+"""From what a caller passes to a job, with every check made before the engine hears of it."""
+
+import sys
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from gpullm.constraints import Constraints
+from gpullm.engine.engine import Engine
+from gpullm.engine.extension import ContextShift, FixedContext, SelfExtend
+from gpullm.engine.generation import Generation
+from gpullm.engine.results import Chunk, Completion
+from gpullm.engine.stopwatch import Stopwatch
+from gpullm.engine.transcript import Transcript
+from gpullm.engine.work import Variant
+from gpullm.errors import ContextOverflowError, ModelError, UnsupportedError
+from gpullm.files import GgufFile
+from gpullm.memory import VECTOR, SequenceState
+from gpullm.models import Adaptation, Adapter
+from gpullm.sampling import Samplers, SamplingParams
+from gpullm.sampling.params import USUAL_SELF_EXTEND_WIDTH
+from gpullm.tokenizers import Tokenizer, token_array
+
+Prompt = str | Iterable[int]
+
+
+class Requests:
+    """Any thread may use it."""
+
+    def __init__(
+        self, engine: Engine, tokenizer: Tokenizer, samplers: Samplers, load_seconds: float, memory: Mapping[str, int]
+    ) -> None:
+        self.engine, self.tokenizer, self._samplers = engine, tokenizer, samplers
+        self._constraints = Constraints(tokenizer)
+        self._stopwatch = partial(Stopwatch, load_seconds, memory)
+        self._adaptations: weakref.WeakKeyDictionary[Adapter, Adaptation] = weakref.WeakKeyDictionary()
+
+    def load_adapter(self, path: Path, scale: float) -> Adapter:
+        runner = self.engine.runner
+        with closing(GgufFile(path)) as file:
+            try:
+                adaptation = Adaptation(file, scale, runner.model.architecture)
+                self.engine.call(partial(runner.admit, adaptation))
+            except (ModelError, UnsupportedError) as error:
+                raise type(error)(f"{path}: {error}") from None
+        adapter = Adapter(path, scale)
+        self._adaptations[adapter] = adaptation
+        weakref.finalize(adapter, self.engine.loop.post, partial(runner.dismiss, adaptation))
+        return adapter
+
+    def variant(self, adapters: Sequence[Adapter]) -> Variant:
+        if stranger := next((one for one in adapters if one not in self._adaptations), None):
+            raise ValueError(f"the adapter {stranger.path} was not loaded by this model")
+        # Their changes are summed, so any order gives the same graph.
+        return Variant(tuple(sorted((self._adaptations[one] for one in adapters), key=lambda one: one.number)))
+
+    def tokens(self, prompt: Prompt, *, add_special: bool = True) -> list[int]:
+        if isinstance(prompt, str):
+            return self.tokenizer.encode(prompt, add_special=add_special)
+        return list(token_array(prompt, len(self.tokenizer)).tolist())
+
+    def generation(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        borrowed: SequenceState | None = None,
+        *,
+        is_streamed: bool = False,
+    ) -> Generation:
+        self.engine.require_usable()
+        earlier = [] if borrowed is None else borrowed.tokens
+        tokens = self.tokens(prompt, add_special=not earlier)
+        history = earlier + tokens
+        if not history or history[-1] == VECTOR:
+            raise ValueError("the prompt has no tokens" + ", and the sequence ends in an embedding" * bool(history))
+        if params.draft_tokens and not self.engine.has_drafter:
+            raise ValueError("draft_tokens needs a model that was loaded with a draft")
+        extension = self._extension(params, history)
+        room = sys.maxsize if params.context_shift else extension.context_length - len(history)
+        if room < 1:
+            raise ContextOverflowError(
+                f"the prompt has {len(history)} tokens, which leaves no room in the context of {len(history) + room}"
+            )
+        limit = room if params.max_tokens is None else min(room, params.max_tokens)
+        constraint = self._constraints.start(json_schema=params.json_schema, grammar=params.grammar, regex=params.regex)
+        return Generation(
+            self.engine.runner,
+            tokens,
+            params,
+            self.variant(params.adapters),
+            borrowed,
+            sampler=self._samplers.start(params, [token for token in history if token != VECTOR], constraint),
+            transcript=Transcript(self.tokenizer, params, limit, constraint),
+            extension=extension,
+            stopwatch=self._stopwatch(),
+            is_streamed=is_streamed,
+        )
+
+    def _extension(self, params: SamplingParams, history: list[int]) -> FixedContext:
+        context = self.engine.runner.memory.context_length
+        if params.self_extend and params.self_extend > 1:
+            return SelfExtend(context, params.self_extend, params.self_extend_width or USUAL_SELF_EXTEND_WIDTH)
+        if not params.context_shift:
+            return FixedContext(context)
+        # Models lean on their first token, so a BOS always stays.
+        keep = len(history) if params.keep == -1 else max(params.keep or 0, int(history[0] == self.tokenizer.bos_token))
+        if keep > context - 2:
+            raise ContextOverflowError(f"keeping {keep} tokens leaves nothing to shift in the context of {context}")
+        return ContextShift(context, keep)
+
+
+def checked_params(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise TypeError(f"params must be SamplingParams, not {type(params).__name__}")
+    return params or SamplingParams()
+
+
+def completion(whole: Chunk) -> Completion:
+    """From the only chunk of a generation that was not streamed."""
+    return Completion(**vars(whole))

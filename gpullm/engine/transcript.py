@@ -1,0 +1,51 @@
+"""What a request has said so far, and whether it is over."""
+
+from gpullm.constraints import Constraint
+from gpullm.engine.results import Chunk, FinishReason, TokenLogprob
+from gpullm.engine.text import TextStream
+from gpullm.sampling import SamplingParams
+from gpullm.tokenizers import Tokenizer
+
+
+class Transcript:
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, limit: int, constraint: Constraint | None) -> None:
+        self._tokenizer, self._limit, self._constraint = tokenizer, limit, constraint
+        self._stream, self._alternatives = TextStream(params.stop), params.logprobs
+        self.count = 0
+        self.finish_reason: FinishReason | None = None if limit else "length"
+        self._texts: list[str] = []
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+
+    @property
+    def tokens_left(self) -> int:
+        return self._limit - self.count
+
+    def add(self, token: int) -> None:
+        """The constraint has accepted it already."""
+        self.count += 1
+        is_end_token = token in self._tokenizer.end_tokens
+        has_ended = is_end_token or bool(self._constraint and self._constraint.is_finished)
+        data = b"" if is_end_token else self._tokenizer.token_bytes(token)
+        self._texts.append(self._stream.add(data, is_last=has_ended or not self.tokens_left))
+        self._tokens.append(token)
+        if has_ended or self._stream.has_stopped:
+            self.finish_reason = "stop"
+        elif not self.tokens_left:
+            self.finish_reason = "length"
+
+    def add_logprob(self, token: int, logprob: float, best_tokens: list[int], best_logprobs: list[float]) -> None:
+        def entry(token: int, logprob: float, alternatives: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
+            data = self._tokenizer.token_bytes(token)
+            return TokenLogprob(token=token, bytes=data, logprob=logprob, alternatives=alternatives)
+
+        self._logprobs.append(
+            entry(token, logprob, tuple(map(entry, best_tokens[: self._alternatives], best_logprobs)))
+        )
+
+    def flush(self) -> Chunk:
+        """What is new since the last call."""
+        logprobs = None if self._alternatives is None else self._logprobs
+        chunk = Chunk(text="".join(self._texts), tokens=self._tokens, logprobs=logprobs)
+        self._texts, self._tokens, self._logprobs = [], [], []
+        return chunk

@@ -1,0 +1,50 @@
+"""What a step is asked for each sequence in it, and what it gives back."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpullm.memory import Tail
+from gpullm.models import Adaptation
+from gpullm.sampling import CommonChain
+
+
+class Variant(NamedTuple):
+    """What changes the graph, and so must be the same for all sequences of a step."""
+
+    adaptations: tuple[Adaptation, ...] = ()
+    takes_vectors: bool = False
+    hidden_layers: tuple[int, ...] = ()
+
+
+class Work(NamedTuple):
+    tail: Tail
+    vectors: np.ndarray | None = None
+    wants_logits: bool = False
+    chains: Sequence[CommonChain] = ()  # for each output, how the device is to pick a token
+    alternatives: int | None = None  # a number asks for log-probabilities, with at least so many of the best tokens
+    targets: Sequence[int] = ()  # for each output, a token to give the log-probability of
+
+
+class Outcome(NamedTuple):
+    """Each array has an entry for each output. What nothing in the step asked for is empty."""
+
+    logits: np.ndarray = np.empty(0)
+    picks: np.ndarray = np.empty(0)  # a token, and whether there was one to pick
+    normalizers: np.ndarray = np.empty(0)  # a logit less this is a log-probability
+    target_logprobs: np.ndarray = np.empty(0)
+    pick_logprobs: np.ndarray = np.empty(0)
+    best_tokens: np.ndarray = np.empty(0)
+    best_logprobs: np.ndarray = np.empty(0)
+    hidden_states: Sequence[np.ndarray] = ()  # for each layer of the variant, an entry for each token
+
+
+class Cost(NamedTuple):
+    """Of one step, in seconds."""
+
+    number: int
+    started: float
+    drafting: float
+    planning: float
+    running: float

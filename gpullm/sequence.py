@@ -1,0 +1,191 @@
+"""One sequence under manual control."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NoReturn, Self
+
+import numpy as np
+import numpy.typing as npt
+
+from gpullm.arguments import flag, whole_number
+from gpullm.engine import Completion, states
+from gpullm.engine.jobs import Evaluation
+from gpullm.engine.requests import Requests, checked_params, completion
+from gpullm.engine.work import Variant
+from gpullm.memory import SequenceState
+from gpullm.models import Adapter
+from gpullm.sampling import SamplingParams
+from gpullm.tokenizers import token_array
+
+
+class TokenSequence:
+    """Tokens in, logits out. It comes from `LLM.sequence`, and holds its cache until closed or dropped.
+
+    Ranges are half-open, and count positions. A call that raises leaves the sequence as it was.
+    """
+
+    def __init__(self, requests: Requests, adapters: Sequence[Adapter], origin: "TokenSequence | Path | None") -> None:
+        self._requests, self._engine, self._runner = requests, requests.engine, requests.engine.runner
+        self._variant, self._adapters = requests.variant(adapters), tuple(adapters)
+        self._state, self._lock = SequenceState(), threading.Lock()
+        release = partial(self._engine.scheduler.close_sequence, self._state)
+        self._release = weakref.finalize(self, self._engine.loop.post, release)
+        memory = self._runner.memory
+        try:
+            if isinstance(origin, TokenSequence):
+                origin._on_engine(partial(memory.fork, origin._state, self._state))
+                return
+            self._engine.require_usable()
+            file = states.StateFile(origin, self._runner, **self._fingerprints()) if origin else None
+            self._engine.call(partial(memory.open, self._state))
+            if file:
+                self._engine.call(partial(file.restore, self._state))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def tokens(self) -> list[int]:
+        """In order of position, with -1 for each embedding."""
+        return list(self._state.tokens) if self._is_open else []
+
+    @property
+    def positions(self) -> list[int]:
+        return list(self._state.positions) if self._is_open else []
+
+    def __len__(self) -> int:
+        return len(self._state) if self._is_open else 0
+
+    def append(self, tokens: Iterable[int], *, all_logits: bool = False) -> np.ndarray:
+        """Float32 logits: `[1, vocabulary]` for the last token, or `[len(tokens), vocabulary]` with `all_logits`."""
+        return self._evaluate(self._checked(tokens), self._variant, all_logits)
+
+    def append_embeddings(self, vectors: npt.ArrayLike, *, all_logits: bool = False) -> np.ndarray:
+        """As `append`, from `[count, width]` vectors that stand in for the embeddings of tokens."""
+        if (given := np.asarray(vectors)).dtype.kind not in "fiu":
+            raise TypeError(f"vectors must be numbers, not {given.dtype}")
+        if given.ndim != 2 or given.shape[1] != self._runner.model.width or not len(given):
+            raise ValueError(f"vectors must be [count, {self._runner.model.width}], not {list(given.shape)}")
+        with np.errstate(over="ignore"):
+            given = np.array(given, np.float32, order="C")
+        if not np.isfinite(given).all():
+            raise ValueError("vectors must be finite in float32")
+        return self._evaluate(given, self._variant._replace(takes_vectors=True), all_logits)
+
+    def hidden_states(self, tokens: Iterable[int], *, layers: Iterable[int]) -> np.ndarray:
+        """Append, and give float32 `[len(layers), len(tokens), width]`: the residual stream after those blocks.
+
+        Blocks count from 0, or from the end if negative. The model's final norm is not applied.
+        """
+        if not isinstance(layers, Iterable):
+            raise TypeError(f"layers must be a list of numbers, not {type(layers).__name__}")
+        count = self._runner.model.layers
+        if not (chosen := tuple(_integer("a layer", layer, -count, count - 1) % count for layer in layers)):
+            raise ValueError("layers is empty")
+        return self._evaluate(self._checked(tokens), self._variant._replace(hidden_layers=chosen), False)
+
+    def generate(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Completion:
+        """Append a prompt, which may be empty, and continue. Afterwards the sequence ends in the completion's tokens.
+
+        A string gets a BOS only at the start of the sequence. If this raises, a shift that was made stays.
+        """
+        params = checked_params(params)
+        if params.adapters and self._requests.variant(params.adapters) != self._variant:
+            raise ValueError("a sequence keeps the adapters that it was opened with; give them to LLM.sequence")
+        with self._turn():
+            job = self._requests.generation(prompt, replace(params, adapters=self._adapters), self._state)
+            return completion(*self._engine.run([job]))
+
+    def fork(self) -> "TokenSequence":
+        """A copy. The two share the cache of what they have in common, and an edit of one never changes the other."""
+        return TokenSequence(self._requests, self._adapters, self)
+
+    def remove(self, start: int, stop: int | None = None) -> None:
+        """Forget the tokens in a range. The others keep their positions."""
+        self._edit(start, stop, lambda position: None)
+
+    def shift(self, start: int, stop: int | None, delta: int) -> None:
+        """Add to the positions in a range."""
+        delta = _integer("delta", delta)
+        self._edit(start, stop, lambda position: position + delta)
+
+    def divide(self, start: int, stop: int | None, factor: int) -> None:
+        """Divide the positions in a range, rounding down."""
+        factor = _integer("factor", factor, 1)
+        self._edit(start, stop, lambda position: position // factor)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a state file for `LLM.sequence(state=path)`. An older file stays whole until the new one is."""
+        self._on_engine(
+            partial(states.save, self._runner, self._state, Path(path).expanduser(), **self._fingerprints())
+        )
+
+    def close(self) -> None:
+        self._release()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a sequence lives in its model's cache, and cannot be copied or pickled; use fork or save")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _is_open(self) -> bool:
+        return self._release.alive
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        self._engine.require_usable()
+        with self._lock:
+            if not self._is_open:
+                raise ValueError("the sequence is closed")
+            yield
+
+    def _on_engine(self, action: Callable[[], None]) -> None:
+        def if_open() -> None:
+            # Another thread may have closed it since, and then it is empty.
+            if self._state.row is None:
+                raise ValueError("the sequence is closed")
+            action()
+
+        with self._turn():
+            self._engine.call(if_open)
+
+    def _checked(self, tokens: Iterable[int]) -> np.ndarray:
+        if not len(checked := token_array(tokens, self._runner.model.vocabulary)):
+            raise ValueError("there are no tokens to append")
+        return checked
+
+    def _evaluate(self, given: np.ndarray, variant: Variant, all_logits: bool) -> np.ndarray:
+        with self._turn():
+            job = Evaluation(self._runner, self._state, given, variant, all_logits=flag("all_logits", all_logits))
+            result: np.ndarray = self._engine.run([job])[0]
+            return result
+
+    def _edit(self, start: int, stop: int | None, move: Callable[[int], int | None]) -> None:
+        first = _integer("start", start, 0)
+        end = np.inf if stop is None else _integer("stop", stop, first)
+
+        def edit() -> None:
+            self._runner.rearrange(self._state, [move(at) if first <= at < end else at for at in self._state.positions])
+
+        self._on_engine(edit)
+
+    def _fingerprints(self) -> dict[str, str]:
+        adapters = ", ".join(sorted(adaptation.fingerprint for adaptation in self._variant.adaptations))
+        return {"model": self._runner.model.fingerprint, "adapters": adapters}
+
+
+def _integer(name: str, value: object, minimum: float = -np.inf, maximum: float = np.inf) -> int:
+    if (number := whole_number(name, value, minimum, maximum)) is None:
+        raise TypeError(f"{name} must be an integer, not None")
+    return number

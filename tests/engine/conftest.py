@@ -1,0 +1,30 @@
+import pytest
+
+from bench.synthetic import write_llama
+from gpullm import LLM
+from tests.engine.small import SHAPE
+
+
+@pytest.fixture(scope="session")
+def path(tmp_path_factory):
+    return write_llama(tmp_path_factory.mktemp("engine") / "small.gguf", SHAPE, "F32")
+
+
+@pytest.fixture
+def load(path, cuda_or_simulator):
+    """Loads the small model, by default on the CPU with an exact cache, and closes it after the test."""
+    loaded = []
+
+    def load(model=path, **options):
+        loaded.append(LLM(model, **{"device": "cpu", "kv_cache_type": "f32", "threads": 1, **options}))
+        return loaded[-1]
+
+    yield load
+    for llm in loaded:
+        llm.close()
+
+
+@pytest.fixture
+def tolerance(device):
+    """On CUDA, a step of more than four tokens computes in float16."""
+    return 1e-4 if device == "cpu" else 3e-3

@@ -1,0 +1,97 @@
+"""A small model, adapters for it, and ways to watch the engine."""
+
+import threading
+from dataclasses import replace
+
+import gguf
+import numpy as np
+
+from bench.synthetic import Shape, finish
+from gpullm import SamplingParams
+
+SHAPE = Shape(2, 64, 96, heads=2, key_heads=1, vocabulary=300, context=64)
+TOKENS = np.random.default_rng(0).integers(3, SHAPE.vocabulary, 2000).tolist()
+
+
+def greedy(max_tokens, **options):
+    return SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True, **options)
+
+
+def watched(llm, prompts, params):
+    """The completions, and for each the logits that its tokens were picked from."""
+    seen = [[] for _ in prompts]
+    each = [replace(params, logits_processor=lambda _, x, rows=rows: rows.append(x.copy()) or x) for rows in seen]
+    return llm.generate_batch(prompts, each), list(map(np.array, seen))
+
+
+def assert_nothing_is_held(llm):
+    scheduler, memory = llm._engine.scheduler, llm._engine.runner.memory
+    state = llm._engine.call(lambda: (scheduler.is_idle, memory.room, len(memory._free_rows)))
+    assert state == (True, memory.pool.size, memory.max_sequences)
+
+
+class Gate:
+    """Holds the engine before each step, until a test lets it go on. `steps` has each one's tokens, by sequence."""
+
+    def __init__(self, llm, monkeypatch):
+        self.steps, self._permits, self._arrivals = [], threading.Semaphore(0), threading.Semaphore(0)
+        run = llm._engine.runner.run
+
+        def gated(variant, works):
+            self.steps.append([work.tail.length for work in works])
+            self._arrivals.release()
+            assert self._permits.acquire(timeout=60)
+            return run(variant, works)
+
+        monkeypatch.setattr(llm._engine.runner, "run", gated)
+
+    def wait(self):
+        """Until a step is held."""
+        assert self._arrivals.acquire(timeout=60)
+
+    def advance(self):
+        """Let the step that is held run, and hold the next."""
+        self._permits.release()
+        self.wait()
+
+    def open(self):
+        self._permits.release(100_000)
+
+
+def write_gguf(path, architecture, texts, tensors, alpha=None):
+    writer = gguf.GGUFWriter(path, architecture)
+    for key, value in texts.items():
+        writer.add_string(key, value)
+    if alpha is not None:
+        writer.add_float32("adapter.lora.alpha", alpha)
+    for name, array in tensors.items():
+        writer.add_tensor(name, array)
+    finish(writer)
+    return path
+
+
+def lora_tensors(shape, seed=0, rank=4, dtype=np.float32):
+    """For every matrix, laid out as llama.cpp's converter does it: the embedding's `a` has a row for each token."""
+    random, tensors = np.random.default_rng(seed), {}
+    for name, (*leading, columns) in shape.tensors().items():
+        if leading:
+            *experts, rows = leading
+            is_embedding = name == "token_embd.weight"
+            down, up = ((rows, rank), (columns, rank)) if is_embedding else ((rank, columns), (rows, rank))
+            tensors[f"{name}.lora_a"] = random.normal(0, columns**-0.5, (*experts, *down)).astype(dtype)
+            tensors[f"{name}.lora_b"] = random.normal(0, 0.1, (*experts, *up)).astype(dtype)
+    return tensors
+
+
+def write_lora(path, tensors, alpha=8.0, architecture="llama", kind="lora"):
+    return write_gguf(path, architecture, {"general.type": "adapter", "adapter.type": kind}, tensors, alpha)
+
+
+def directions(shape):
+    """For each block but the first."""
+    return np.random.default_rng(5).normal(0, 0.5, (shape.layers - 1, shape.width)).astype(np.float32)
+
+
+def write_control_vector(path, shape):
+    tensors = {f"direction.{layer}": row for layer, row in enumerate(directions(shape), start=1)}
+    return write_gguf(path, "controlvector", {"controlvector.model_hint": "llama"}, tensors)

@@ -1,0 +1,136 @@
+"""Scores, log-probabilities, hidden states and embeddings, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+
+from gpullm import ContextOverflowError, SamplingParams
+from tests.checkpoints import logits_of, save_checkpoint
+from tests.comparing import relative_error
+from tests.engine.small import TOKENS, assert_nothing_is_held, greedy
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    return f"{folder}:F32", save_checkpoint(folder)
+
+
+def logprobs_of(model, tokens):
+    return torch.from_numpy(logits_of(model, tokens)).double().log_softmax(-1).numpy()
+
+
+def test_scores_are_the_same_cold_and_warm(load, checkpoint, device, tolerance):
+    """On the CPU, the prompt takes several steps."""
+    llm, tokens = load(checkpoint[0], device=device), TOKENS[: 300 if device == "cpu" else 12]
+    scores = llm.score(tokens)
+    expected = logprobs_of(checkpoint[1], tokens)[np.arange(len(tokens) - 1), tokens[1:]]
+    assert scores.dtype == np.float32
+    assert relative_error(scores[None], expected[None]) < tolerance
+    assert llm.generate(tokens, greedy(1)).usage.cached_tokens == len(tokens) - 1
+    assert np.array_equal(llm.score(tokens), scores)
+
+
+def test_a_score_survives_preemption(load, checkpoint, monkeypatch):
+    llm = load(checkpoint[0], context_length=300)
+    expected, scheduler = llm.score(TOKENS[:300]), llm._engine.scheduler
+    make_room = scheduler._make_room
+    monkeypatch.setattr(scheduler, "_make_room", lambda: (scheduler._preempt_youngest(), make_room()))
+    assert np.allclose(llm.score(TOKENS[:300]), expected, atol=1e-4)
+    assert scheduler.preemptions == 2
+
+
+def test_what_cannot_be_scored_is_named(load):
+    llm = load()
+    assert llm.score([5]).shape == (0,)
+    assert llm.score("ab").shape == (len(llm.tokenizer.encode("ab")) - 1,)
+    with pytest.raises(ValueError, match="the prompt has no tokens"):
+        llm.score([])
+    with pytest.raises(ContextOverflowError, match="65 tokens do not fit in the context of 64"):
+        llm.score([5] * 65)
+
+
+def test_logprobs_are_the_model_s_own_whatever_the_sampler(load, checkpoint, device, tolerance):
+    """The requests share their steps. On CUDA, the second is sampled on the host and the others are not."""
+    llm, prompt = load(checkpoint[0], device=device), TOKENS[:3]
+    shared = {"max_tokens": 3, "seed": 1, "temperature": 3, "logit_bias": {7: 2.0}, "ignore_eos": True}
+    each = [{"logprobs": 3}, {"logprobs": 7, "typical_p": 0.5}, {"logprobs": 0}, {}]
+    *completions, plain = llm.generate_batch([prompt] * 4, [SamplingParams(**shared, **own) for own in each])
+    assert plain.logprobs is None
+    for completion, own in zip(completions, each, strict=False):
+        rows = logprobs_of(checkpoint[1], prompt + completion.tokens)[len(prompt) - 1 : -1]
+        for record, token, row in zip(completion.logprobs, completion.tokens, rows, strict=True):
+            assert [entry.token for entry in (record, *record.alternatives)] == [
+                token,
+                *np.argsort(-row)[: own["logprobs"]],
+            ]
+            for entry in (record, *record.alternatives):
+                assert entry.logprob == pytest.approx(row[entry.token], rel=tolerance)
+                assert entry.bytes == llm.tokenizer.token_bytes(entry.token)
+
+
+def test_a_stream_carries_the_same_logprobs(load):
+    llm, params = load(), greedy(5, logprobs=2, cache_prompt=False)
+    streamed = [record for chunk in llm.stream([5, 6], params) for record in chunk.logprobs]
+    assert streamed == llm.generate([5, 6], params).logprobs
+
+
+def test_hidden_states_are_the_outputs_of_the_blocks(load, checkpoint, device, tolerance):
+    (name, model), outputs = checkpoint, []
+    tokens = TOKENS[: 600 if device == "cpu" else 4]
+    hooks = [layer.register_forward_hook(lambda *call: outputs.append(call[2][0])) for layer in model.model.layers]
+    logits = logits_of(model, [*tokens, 9])
+    for hook in hooks:
+        hook.remove()
+    sequence = load(name, device=device).sequence()
+    actual = sequence.hidden_states(tokens, layers=[-1, 0, 1])
+    assert (actual.shape, actual.dtype) == ((3, len(tokens), 96), np.float32)
+    for states, layer in zip(actual, (1, 0, 1), strict=True):
+        assert relative_error(states, outputs[layer][:-1].numpy()) < tolerance
+    assert relative_error(sequence.append([9]), logits[-1:]) < tolerance
+
+
+def test_vectors_stand_in_for_embeddings(load, checkpoint, device, tolerance):
+    (name, model), count = checkpoint, 200 if device == "cpu" else 4
+    vectors = np.random.default_rng(0).normal(0, 0.2, (count, 96)).astype(np.float32)
+    with torch.no_grad():
+        embedded = torch.cat([torch.from_numpy(vectors), model.get_input_embeddings()(torch.tensor([9]))])
+        expected = model(inputs_embeds=embedded[None]).logits[0].numpy()
+    sequence = load(name, device=device).sequence()
+    actual = sequence.append_embeddings(np.asfortranarray(vectors, np.float64), all_logits=True)
+    with pytest.raises(ValueError, match="the sequence ends in an embedding"):
+        sequence.generate([])
+    assert relative_error(np.concatenate([actual, sequence.append([9])]), expected) < tolerance
+    assert sequence.tokens == [-1] * count + [9]
+    assert len(sequence.generate([], greedy(2, repeat_penalty=1.5)).tokens) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda sequence: sequence.append_embeddings(np.zeros(64)), ValueError, r"\[count, 64\], not \[64\]"),
+        (lambda sequence: sequence.append_embeddings(np.zeros((0, 64))), ValueError, r"not \[0, 64\]"),
+        (lambda sequence: sequence.append_embeddings(np.full((1, 64), 1e300)), ValueError, "must be finite"),
+        (lambda sequence: sequence.append_embeddings("text"), TypeError, "must be numbers"),
+        (lambda sequence: sequence.append_embeddings(np.zeros((65, 64))), ContextOverflowError, "65 tokens"),
+        (lambda sequence: sequence.hidden_states([5], layers=[2]), ValueError, "a layer must be at most 1"),
+        (lambda sequence: sequence.hidden_states([5], layers=[]), ValueError, "layers is empty"),
+        (lambda sequence: sequence.hidden_states([5], layers=1), TypeError, "layers must be a list"),
+    ],
+)
+def test_bad_vectors_and_layers_are_named(load, call, error, message):
+    with (llm := load()).sequence() as sequence, pytest.raises(error, match=message):
+        call(sequence)
+    assert_nothing_is_held(llm)
+
+
+def test_timings_account_for_the_whole_request(load):
+    llm = load()
+    first, again = (llm.generate(TOKENS[:9], greedy(4, cache_prompt=False)).timings for _ in range(2))
+    assert (first.steps, first.graphs_reused, first.planning > 0) == (4, 3, True)
+    assert (again.steps, again.graphs_reused, again.planning, again.drafting) == (4, 4, 0, 0)
+    parts = again.waiting, again.prompt, again.decode, again.sampling, again.unaccounted
+    assert min(*parts, again.load) > 0
+    assert sum(parts) == pytest.approx(again.total)
+    (share,) = llm.placement
+    assert again.memory == {"cpu": share.weight_bytes + share.cache_bytes + share.working_bytes}
