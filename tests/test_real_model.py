@@ -17,6 +17,8 @@ pytestmark = pytest.mark.hub
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", *(f"docs/{name}.md" for name in ("usage", "batching", "sampling", "sequences", "ops"))]
 
 
 @pytest.fixture(scope="module")
@@ -57,9 +59,9 @@ def test_the_default_answers_and_ends_its_turn():
     assert completion.finish_reason == "stop"
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md", "docs/ops.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_in_the_docs_run(page, capsys):
-    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / page).read_text(), re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:
         exec(example, {})

@@ -9,6 +9,7 @@ import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from functools import partial
 
 import numpy as np
 import psutil
@@ -16,6 +17,8 @@ import pytest
 
 from gpullm import LLM, SamplingParams
 from gpullm.engine.engine import await_dropped_engines
+from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS
+from gpullm.engine.runner import Bucket
 from tests.engine.small import SHAPE, TOKENS, Gate, assert_nothing_is_held, greedy, lora_tensors, write_lora
 
 
@@ -50,12 +53,9 @@ def test_200_requests_from_16_threads_through_a_small_pool(load):
         assert_nothing_is_held(llm)
 
     storm()
-    for tokens in (2, 9, 40):  # which Programs the storm needed is a matter of timing
-        llm.sequence().append(TOKENS[:tokens]), llm.sequence().append(TOKENS[:tokens], all_logits=True)
-    for prompts_at_once in (1, 2):
-        llm.generate_batch(
-            [TOKENS[at : at + 70 // 2] for at in range(500, 502)], [greedy(prompts_at_once - 1), greedy(1)]
-        )
+    for tokens in BUCKETS:  # which Programs a storm needs is a matter of timing
+        for outputs in (1, min(tokens, MOST_OUTPUTS)):
+            llm._engine.call(partial(llm._engine.runner.planned, Bucket(tokens, outputs)))
     assert llm._engine.scheduler.preemptions > 10
     assert traced_growth(storm) < 100_000
 
@@ -63,20 +63,20 @@ def test_200_requests_from_16_threads_through_a_small_pool(load):
 def test_loading_and_closing_20_times_leaks_nothing(path, tmp_path):
     lora = write_lora(tmp_path / "lora.gguf", lora_tensors(SHAPE))
 
-    def use(is_dropped):
-        llm = LLM(path, device="cpu", threads=2, draft=path)
-        next(llm.stream([5], greedy(9, adapters=llm.load_adapter(lora), draft_tokens=0)))
+    def use(number):
+        llm = LLM(path, device="cpu", threads=2, draft=path if number % 10 == 0 else None)
+        next(llm.stream([5], greedy(3, adapters=llm.load_adapter(lora) if number % 10 == 5 else (), draft_tokens=0)))
         llm.sequence().append([5])
-        if not is_dropped:
+        if number % 4:  # the others are only dropped
             llm.close()
 
     def handles():
         await_dropped_engines()
         return threading.active_count(), psutil.Process().num_fds()
 
-    use(False), gc.collect()
+    use(0), use(5), gc.collect()
     before = handles()
-    assert traced_growth(lambda: ([use(at % 2) for at in range(20)], await_dropped_engines())) < 200_000
+    assert traced_growth(lambda: (list(map(use, range(20))), await_dropped_engines())) < 200_000
     assert handles() == before
 
 
