@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from gpullm.constraints.classes import class_schema
 from gpullm.constraints.gbnf import read_gbnf
 from gpullm.constraints.json_schema import schema_lark, schema_text
 from gpullm.constraints.lark import grammar_lark
@@ -25,7 +26,7 @@ class Constraints:
     def __init__(self, tokenizer: Tokenizer) -> None:
         vocabulary = functools.cache(lambda: Vocabulary(tokenizer))
         self._compile = functools.lru_cache(_KEPT)(lambda *source: _compile(vocabulary(), *source))
-        self._class_text = functools.lru_cache(_KEPT)(lambda model: schema_text(model.model_json_schema()))
+        self._class_text = functools.lru_cache(_KEPT)(lambda model: schema_text(class_schema(model)))
         self._lock = threading.Lock()
 
     def start(
@@ -62,5 +63,6 @@ def _compile(vocabulary: Vocabulary, kind: str, text: str, is_class: bool) -> Co
         compiled = Compiled(vocabulary, kind, *grammar_lark(read_gbnf(text, vocabulary.tokenizer), vocabulary))
     else:
         compiled = Compiled(vocabulary, kind, f"start: /{translate_pattern(text)}/")
-    Constraint(compiled).allowed()  # which raises if no text can even begin
+    if Constraint(compiled).is_stuck:
+        raise ValueError(f"{kind} matches no text that this model's tokens can spell")
     return compiled

@@ -7,12 +7,15 @@ _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _DATE = rf"({_YEAR}-{_DAY}|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)"
 _MINUTE = r"([01]\d|2[0-3]):[0-5]\d"
-_TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?(Z|[+-]{_MINUTE})"
+_LOCAL_TIME = rf"{_MINUTE}:[0-5]\d(\.\d{{1,9}})?"
+_TIME = f"{_LOCAL_TIME}(Z|[+-]{_MINUTE})"
 _COUNT = r"\d{1,5}"
 _HOURS = f"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
 _DAYS = f"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
 _DOMAIN = r"([a-z0-9]{1,30}(-[a-z0-9]{1,15}){0,2}\.){1,4}[a-z]{2,20}"
 _HEX = "[0-9a-fA-F]"
+
+LOCAL_DATE_TIME = f"{_DATE}T{_LOCAL_TIME}"
 
 PATTERNS = {
     "date": _DATE,

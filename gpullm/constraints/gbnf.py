@@ -5,11 +5,14 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
-from gpullm.constraints.patterns import MAX_REPEATS
+from gpullm.constraints.patterns import MAX_COUNT
 from gpullm.errors import UnsupportedError
 from gpullm.tokenizers import Tokenizer
 
 MAX_DEPTH = 256
+# llguidance takes quadratic time over a row of optional items.
+MAX_SEQUENCE = 2000
+MAX_ITEMS = 50_000
 
 Ranges = tuple[tuple[int, int], ...]
 """Inclusive at both ends."""
@@ -60,7 +63,7 @@ def read_gbnf(text: str, tokenizer: Tokenizer) -> Rules:
 class _Reader:
     def __init__(self, text: str, tokenizer: Tokenizer) -> None:
         self._text, self._tokenizer = text, tokenizer
-        self._position = self._depth = 0
+        self._position = self._depth = self._items = 0
         self._rules: Rules = {}
         self._first_uses: dict[str, int] = {}
 
@@ -75,8 +78,9 @@ class _Reader:
             if self._next() not in ("", "\r", "\n"):
                 self._fail("expected the end of the line")
             self._match(_SPACE_OR_LINES)
-        for name, self._position in self._first_uses.items():
+        for name, position in self._first_uses.items():
             if name not in self._rules:
+                self._position = position
                 self._fail(f"the rule {name[:60]} is not defined")
         if "root" not in self._rules:
             raise ValueError("grammar has no rule named root")
@@ -96,6 +100,11 @@ class _Reader:
                 items[-1] = Item(atom, *self._repeat())
             elif (found := self._atom()) is not None:
                 items.append(Item(found))
+                self._items += 1
+                if len(items) > MAX_SEQUENCE or self._items > MAX_ITEMS:
+                    raise UnsupportedError(
+                        f"grammar has more than {MAX_SEQUENCE:,} items in a row, or {MAX_ITEMS:,} in all"
+                    )
             else:
                 return alternatives
             self._skip()
@@ -178,8 +187,8 @@ class _Reader:
         self._skip()
         digits = self._match(_COUNT)
         self._skip()
-        if digits and (len(digits[0]) > 9 or int(digits[0]) > MAX_REPEATS):
-            raise UnsupportedError(f"grammar has a count above {MAX_REPEATS:,}")
+        if digits and (len(digits[0]) > 9 or int(digits[0]) > MAX_COUNT):
+            raise UnsupportedError(f"grammar has a count above {MAX_COUNT:,}")
         return int(digits[0]) if digits else None
 
     def _skip(self) -> None:

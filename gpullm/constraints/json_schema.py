@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpullm.constraints import formats
 from gpullm.constraints.keywords import check_keywords
-from gpullm.constraints.patterns import MAX_REPEATS, translate_pattern
+from gpullm.constraints.patterns import MAX_COUNT, translate_pattern
 from gpullm.constraints.references import resolve
 from gpullm.constraints.unions import Prover
 from gpullm.errors import UnsupportedError
@@ -21,9 +21,14 @@ MAX_NESTING = 100
 MAX_PROPERTIES = 1000
 MAX_ITEMS = 2000
 
+# These bound the time to compile.
+MAX_SCHEMAS = 20_000
+MAX_ONE_OF = 400
+_MAX_DIVISOR_DIGITS = 5
+
 # llguidance holds numbers as doubles.
 _LARGEST = 2**53 - 1
-_COUNTS = {"Length": MAX_REPEATS, "Items": MAX_ITEMS, "Properties": MAX_PROPERTIES}
+_COUNTS = {"Length": MAX_COUNT, "Items": MAX_ITEMS, "Properties": MAX_PROPERTIES}
 _WHITE_SPACE = r" |\n( {0,32}|\t{0,8})"
 
 
@@ -86,6 +91,7 @@ class _Rewriter:
     def __init__(self, root: Any, is_class: bool) -> None:
         self._root, self._is_class = root, is_class
         self._names: dict[tuple[object, ...], str] = {}
+        self._schemas = 0
         self._definitions: dict[str, Any] = {}
         self._exclusive: list[tuple[_Place, Any, list[Any], list[Any]]] = []
 
@@ -93,6 +99,8 @@ class _Rewriter:
         rewritten = {"allOf": [self._schema(self._root, _Place())], "$defs": self._definitions}
         prover = Prover(rewritten, self._root if isinstance(self._root, dict) else {})
         for place, shared, branches, originals in self._exclusive:
+            if len(branches) > MAX_ONE_OF:
+                raise place.refuse(f"oneOf has more than {MAX_ONE_OF} branches; use anyOf or enum")
             for index, branch in enumerate(branches):
                 rivals = originals[:index] + originals[index + 1 :]
                 if not all(prover.excludes([shared, branch], rival) for rival in rivals):
@@ -106,6 +114,9 @@ class _Rewriter:
             raise ValueError(f"json_schema, at {place.pointer}: a schema must be an object or a boolean")
         if place.depth > MAX_NESTING:
             raise _too_deep()
+        self._schemas += 1
+        if self._schemas > MAX_SCHEMAS:
+            raise UnsupportedError(f"json_schema has more than {MAX_SCHEMAS:,} parts")
         schema = self._without_property_names(schema)
         check_keywords(schema, place.pointer)
         if schema is not self._root and "$id" in schema and not str(schema["$id"]).startswith("#"):
@@ -116,7 +127,11 @@ class _Rewriter:
             place = place._replace(tags=tuple(sorted({*place.tags, tag["propertyName"]})))
 
         own = self._bounds(schema, place) | self._array(schema, place) | self._object(schema, place)
-        own |= {keyword: schema[keyword] for keyword in ("type", "multipleOf") if keyword in schema}
+        if "type" in schema and not self._repeats_type(schema):
+            own["type"] = schema["type"]
+        is_closed = own.get("additionalProperties") is False and "patternProperties" not in own
+        if is_closed and own.get("maxProperties", -1) >= len(own.get("properties", ())):
+            del own["maxProperties"]  # which llguidance refuses beside optional properties
         if "pattern" in schema:
             own["pattern"] = translate_pattern(schema["pattern"])
         # The order of the parts decides the order of the properties.
@@ -137,6 +152,11 @@ class _Rewriter:
                 if keyword == "oneOf":
                     self._exclusive.append((place, own, branches, value))
         return {"allOf": parts} if len(parts) > 1 else parts[0] if parts else True
+
+    def _repeats_type(self, schema: dict[str, Any]) -> bool:
+        """llguidance cannot recurse through a `$ref` that has keywords beside it."""
+        target = resolve(self._root, schema["$ref"]) if "$ref" in schema else None
+        return isinstance(target, dict) and "$ref" not in target and target.get("type") == schema["type"]
 
     def _reference(self, reference: str, place: _Place) -> dict[str, str]:
         if place.is_rebased:
@@ -166,11 +186,15 @@ class _Rewriter:
             if schema.get(f"min{noun}", 0) > limit:
                 raise place.refuse(f"min{noun} is above {limit:,}")
             bounds |= {key: min(int(schema[key]), limit) for key in (f"min{noun}", f"max{noun}") if key in schema}
-        for keyword, sign in (("minimum", 1), ("exclusiveMinimum", 1), ("maximum", -1), ("exclusiveMaximum", -1)):
-            if keyword in schema:
-                if sign * schema[keyword] > _LARGEST:
-                    raise place.refuse(f"{keyword} is beyond 2**53")
-                bounds[keyword] = max(-_LARGEST, min(schema[keyword], _LARGEST))
+        for keyword, sign in (("minimum", 1), ("maximum", -1)):
+            for key, bound in _range_end(schema, keyword, sign).items():
+                if sign * bound > _LARGEST:
+                    raise place.refuse(f"the {keyword} is beyond 2**53")
+                bounds[key] = max(-_LARGEST, min(bound, _LARGEST))
+        if "multipleOf" in schema:
+            bounds["multipleOf"] = divisor = schema["multipleOf"]
+            if len(str(divisor).partition("e")[0].strip("0.").replace(".", "")) > _MAX_DIVISOR_DIGITS:
+                raise place.refuse(f"multipleOf has more than {_MAX_DIVISOR_DIGITS} significant digits")
         return bounds
 
     def _array(self, schema: dict[str, Any], place: _Place) -> dict[str, Any]:
@@ -213,9 +237,8 @@ class _Rewriter:
             result["additionalProperties"] = rest
         elif place.is_alone and (patterns or "properties" in schema):
             # Whoever lists properties wants those, and a model that may invent more seldom stops.
-            if not patterns and len(names) < schema.get("minProperties", 0):
-                return result
-            if patterns and len(names) > len(listed):
+            needs_others = len(names) > len(listed) if patterns else len(names) < schema.get("minProperties", 0)
+            if needs_others:
                 return result
             result["properties"] = result.get("properties", {}) | {
                 name: True for name in required if name not in listed
@@ -240,9 +263,23 @@ class _Rewriter:
             said = {"patternProperties": {names["pattern"]: values}}
         else:
             return schema
-        if len(json.dumps(values)) > 100:  # which many properties would each copy, as might maps inside them
-            return schema
         return schema | said | {"propertyNames": True, "additionalProperties": False}
+
+
+def _range_end(schema: dict[str, Any], keyword: str, sign: int) -> dict[str, float]:
+    """The `minimum` (sign 1) or `maximum` (sign -1), and its exclusive form as a number."""
+    exclusive_keyword = f"exclusive{keyword.title()}"
+    end = {keyword: schema[keyword]} if keyword in schema else {}
+    exclusive = schema.get(exclusive_keyword, False)
+    if isinstance(exclusive, bool):  # as in draft 4
+        exclusive = end.get(keyword) if exclusive else None
+    if exclusive is None:
+        return end
+    # llguidance admits 1 between an exclusive 1 and 1.5, but not between 1.000001 and 1.5.
+    if 0 <= sign * exclusive <= _LARGEST and exclusive % 1 == 0:
+        step = max(1e-6, abs(exclusive) * 1e-14) if exclusive else 1e-30
+        end[keyword] = sign * max(sign * exclusive + min(step, 1), sign * end.get(keyword, exclusive))
+    return end | {exclusive_keyword: exclusive}
 
 
 def _descriptions(schema: dict[str, Any]) -> int:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpullm.constraints.gbnf import Characters, Item, Rules, Text, Tokens
-from gpullm.constraints.patterns import literal
+from gpullm.constraints.patterns import MAX_REPEATS, literal
 from gpullm.constraints.recursion import without_right_recursion
 from gpullm.constraints.vocabulary import STAND_INS, Vocabulary
 from gpullm.errors import UnsupportedError
@@ -26,31 +26,39 @@ _SURROGATES = 0xD800, 0xDFFF
 
 def grammar_lark(rules: Rules, vocabulary: Vocabulary) -> tuple[str, np.ndarray | None, np.ndarray | None]:
     """The Lark grammar, and its `token_sets` and `named` as `Compiled` describes them."""
-    atoms = (item.atom for rule in rules.values() for items in rule for item in items)
+    atoms = (item.atom for rule in rules.values() for items in rule for item in items if item.most != 0)
     references = list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Tokens)))
     token_sets, named, stand_ins = _token_sets(references, vocabulary) if references else (None, None, {})
     rules = _reachable(without_right_recursion(rules))
-    is_one_lexeme = not references and _is_regular(rules)
+    is_one_lexeme = not references and _fits_one_lexeme(rules)
     names = {name: f"{'R' if is_one_lexeme else 'r'}{index}" for index, name in enumerate(rules)}
+    lexemes: dict[str, str] = {}
+
+    def lexeme(regex: str) -> str:
+        """As a rule, or else each use would count against llguidance's 65,000 symbols."""
+        return f"/{regex}/" if is_one_lexeme else lexemes.setdefault(regex, f"c{len(lexemes)}")
 
     def spell(item: Item) -> str:
+        if item.most == 0:
+            return '""'
         match item.atom:
             case str(name):
                 atom = names[name]
+            case Text(""):
+                atom = '""'
             case Text(text):
                 pieces = [_literal(character) for character in text]
-                atom = "/" + ("" if is_one_lexeme else "/ /").join(pieces) + "/" if text else '""'
+                atom = " ".join(map(lexeme, ["".join(pieces)] if is_one_lexeme else pieces))
             case Characters() as characters:
-                atom = _class(characters)
+                atom = lexeme(_class(characters))
             case Tokens() as tokens:
                 atom = stand_ins[tokens]
-        if item.most == 0:
-            return '""'
         return atom if item[1:] == (1, 1) else f"({atom}){{{item.least},{item.most or ''}}}"
 
     lines = [f"start: {names['root']}"]
     for name, rule in rules.items():
         lines.append(f"{names[name]}: " + " | ".join(" ".join(map(spell, items)) or '""' for items in rule))
+    lines += [f"{name}: /{regex}/" for regex, name in lexemes.items()]
     return "\n".join(lines), token_sets, named
 
 
@@ -72,15 +80,19 @@ def _reachable(rules: Rules) -> Rules:
     return reached
 
 
-def _is_regular(rules: Rules) -> bool:
-    calls = {name: set(_calls(rule)) for name, rule in rules.items()}
+def _fits_one_lexeme(rules: Rules) -> bool:
+    """Without recursion, and small enough with every rule written out in place."""
+    calls = {name: list(_calls(rule)) for name, rule in rules.items()}
     chains: dict[str, int] = {}
+    sizes: dict[str, int] = {}
     try:
         for name in graphlib.TopologicalSorter(calls).static_order():
             chains[name] = 1 + max((chains[called] for called in calls[name]), default=0)
+            own = sum(item[1:] != (1, 1) for items in rules[name] for item in items)
+            sizes[name] = 1 + own + sum(sizes[called] for called in calls[name])
     except graphlib.CycleError:
         return False
-    return chains["root"] <= _MAX_LEXEME_CHAIN
+    return chains["root"] <= _MAX_LEXEME_CHAIN and sizes["root"] <= MAX_REPEATS
 
 
 def _literal(character: str) -> str:
@@ -97,11 +109,11 @@ def _class(characters: Characters) -> str:
         if max(first, low) <= min(last, high)
     ]
     if ranges:
-        return f"/[{'^' * characters.is_negated}{''.join(ranges)}]/"
+        return f"[{'^' * characters.is_negated}{''.join(ranges)}]"
     if not characters.is_negated:
         first, last = characters.ranges[0]
         raise ValueError(f"grammar has the range {chr(first)!a} to {chr(last)!a}, which holds no character")
-    return "/(?s:.)/"
+    return "(?s:.)"
 
 
 def _token_sets(references: list[Tokens], vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray, dict[Tokens, str]]:
@@ -113,7 +125,7 @@ def _token_sets(references: list[Tokens], vocabulary: Vocabulary) -> tuple[np.nd
     for row, reference in zip(matches, references, strict=True):
         for first, last in reference.ranges:
             row[first : last + 1] = True
-    named = matches.any(axis=0)
+    named = np.asarray(matches.any(axis=0))
     is_usable = named | vocabulary.is_text
     is_usable[vocabulary.end_tokens] = False
     token_sets = np.zeros(vocabulary.size, np.int64)

@@ -18,7 +18,7 @@ _OPTIONS = '%llguidance {"no_forcing": true}\n'
 # After `!<token>`, a token may count both as that and as text, and llguidance follows one reading only.
 _MAX_READINGS = 16
 
-_MISTAKES = re.compile("regex parse error|unsatisfiable", re.IGNORECASE)
+_MISTAKES = re.compile("^error: (?!exceed)|[Uu]nsatisfiable", re.MULTILINE)
 
 
 class Compiled:
@@ -45,9 +45,10 @@ class Compiled:
 
         limits = LLParserLimits(
             max_items_in_row=50_000,
-            step_max_items=5_000_000,
+            step_max_items=1_000_000,
             initial_lexer_fuel=10_000_000,
             step_lexer_fuel=5_000_000,
+            max_grammar_size=60_000,  # it numbers symbols in 16 bits, and panics beyond
             verbose_errors=False,
         )
         matcher = LLMatcher(self.vocabulary.native, self._lark, log_level=0, limits=limits)
@@ -74,6 +75,8 @@ class Constraint:
 
     def allowed(self) -> np.ndarray:
         """bool `[len(tokenizer)]`. The end tokens are allowed exactly when the text may end here."""
+        if self.is_stuck:
+            raise self._failure("no token of this model can continue the text")
         return self._mask()[:-1].copy()
 
     def accept(self, token: int) -> None:
@@ -89,9 +92,17 @@ class Constraint:
 
     @property
     def is_finished(self) -> bool:
-        """Whether the text is complete and nothing may follow. It raises as `allowed` does, whose work it shares."""
-        mask = self._mask()
+        """Whether the text is complete and nothing may follow. It shares its work with `allowed`."""
+        try:
+            mask = self._mask()
+        except UnsupportedError:  # which `allowed` will raise
+            return False
         return bool(mask[-1] and np.count_nonzero(mask) == 1 + len(self._vocabulary.end_tokens))
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the text can neither end nor go on, as when it needs a byte that the vocabulary lacks."""
+        return not self._mask().any()
 
     def _mask(self) -> np.ndarray:
         """The allowed tokens, and after them whether the text may end."""
@@ -100,11 +111,13 @@ class Constraint:
             if self._error():
                 self._start_over()
                 mask = self._compute_mask()
-            if (error := self._error()) or not mask.any():
-                cause = _cause(error) if error else "no token of this vocabulary can continue the text"
-                raise UnsupportedError(f"{self._compiled.kind} fails after {len(self._tokens)} tokens: {cause}")
+            if error := self._error():
+                raise self._failure(_cause(error))
             self._allowed = mask
         return self._allowed
+
+    def _failure(self, cause: str) -> UnsupportedError:
+        return UnsupportedError(f"{self._compiled.kind} cannot be enforced after {len(self._tokens)} tokens: {cause}")
 
     def _compute_mask(self) -> np.ndarray:
         vocabulary, token_sets = self._vocabulary, self._compiled.token_sets
@@ -159,4 +172,6 @@ def _cause(error: str) -> str:
     """The one line of llguidance's message that says what is wrong. The rest quotes the Lark grammar."""
     if parse_error := re.search("^error: (.*)", error, re.MULTILINE):
         return parse_error[1]
+    if re.search("fuel|too big|too many (items|states|expr)|items; max", error.partition("\n")[0], re.IGNORECASE):
+        error = "it is too large or too ambiguous"
     return re.sub(r"^(at \d+\(\d+\): |failed to compile JSON schema: )+", "", error.partition("\n")[0])[:200]

@@ -9,7 +9,9 @@ import re
 from gpullm.errors import UnsupportedError
 
 MAX_DEPTH = 50
-MAX_REPEATS = 1_000_000
+MAX_COUNT = 1_000_000
+# llguidance takes quadratic time over a row of optional parts.
+MAX_REPEATS = 2000
 
 _NARROW = {"d": "0-9", "w": "0-9A-Za-z_", "s": r"\x20\t\n\r\f\v"}
 _WIDE = {"d": r"\p{Nd}", "w": r"\p{Alphabetic}\p{M}\p{N}\p{Pc}\u200C\u200D", "s": r"\s\x1C-\x1F\uFEFF"}
@@ -33,7 +35,7 @@ _MEMBERS = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 
 def translate_pattern(pattern: str) -> str:
     """The result has no slash or line break, so it fits between Lark's slashes."""
-    pieces, depth, previous = [], 0, ""
+    pieces, depth, repeats, previous = [], 0, 0, ""
     for part in _PARTS.finditer(pattern):
         text = part[0]
         if part["unsupported"] or part["manner"] == "+":
@@ -55,14 +57,17 @@ def translate_pattern(pattern: str) -> str:
             if previous == "manner":
                 raise ValueError(f"the regex {pattern[:60]!r} repeats a repeat at position {part.start()}")
             text = part["repeat"].replace("{,", "{0,")
-            if any(len(count) > 9 or int(count) > MAX_REPEATS for count in re.findall("[0-9]+", text)):
-                raise UnsupportedError(f"the regex {pattern[:60]!r} has a count above {MAX_REPEATS:,}")
+            if any(len(count) > 9 or int(count) > MAX_COUNT for count in re.findall("[0-9]+", text)):
+                raise UnsupportedError(f"the regex {pattern[:60]!r} has a count above {MAX_COUNT:,}")
         elif text in ("[", "\\"):
             raise ValueError(f"the regex {pattern[:60]!r} has an unfinished {text} at position {part.start()}")
         elif text == ")":
             depth -= 1
         elif not part["flags"] and text not in ".|^$":
             text = literal(text)
+        repeats += bool(part["repeat"] or part["opening"])
+        if repeats > MAX_REPEATS:
+            raise UnsupportedError(f"the regex {pattern[:60]!r} has more than {MAX_REPEATS:,} groups and repeats")
         pieces.append(text)
         previous = part.lastgroup or ""
     return "".join(pieces) or "(?:)"

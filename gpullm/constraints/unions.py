@@ -28,7 +28,7 @@ class Prover:
         self._steps = 0
 
     def excludes(self, parts: list[Any], rival: Any, depth: int = 0) -> bool:
-        """True only if nothing that satisfies all `parts`, of the rewritten schema, satisfies `rival`, of the original."""
+        """True only if no value satisfies both all `parts`, of the rewritten schema, and `rival`, of the original."""
         self._steps += 1
         if rival is False or False in parts:
             return True
