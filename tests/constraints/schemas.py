@@ -96,7 +96,7 @@ SCHEMAS: dict[str, dict] = {
         "$defs": {"point": array(DIGIT, 2, 2)},
     },
     "keywords beside a reference": {"$ref": "#/$defs/score", "maximum": 20, "$defs": {"score": whole(10, 100)}},
-    "linked list": record(last=FLAG, next={"anyOf": [NULL, {"$ref": "#"}]}),
+    "recursion": array({"anyOf": [DIGIT, FLAG, {"$ref": "#"}]}, 0, 1),
     "tool call": record(
         name={"const": "get_weather"},
         arguments={
