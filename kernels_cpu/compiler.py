@@ -1,11 +1,13 @@
 """From a numba function to a self-contained LLVM module with the one C signature that all kernels share."""
 
 import importlib
+from types import SimpleNamespace
 from typing import Any
 
 import numba
 from llvmlite import binding as llvm
 from numba import types
+from numba.core import codegen, compiler, event
 
 from kernels_cpu.library import ENTRY, Kernel
 from kernels_cpu.native import PointerType, Task, instruction
@@ -28,6 +30,44 @@ _C_LIBRARY = {
 }
 
 
+class _UnloadedLibrary(codegen.JITCodeLibrary):
+    """Optimized, but never made into machine code.
+
+    numba would generate and load code for each part of a kernel, and again for each caller that inlines it. None of
+    that is ever called.
+    """
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    def get_pointer_to_function(self, name: str) -> int:
+        self._ensure_finalized()
+        return 0
+
+    @property
+    def codegen(self) -> Any:
+        """numba asks for it only to store a function's environment in the loaded code."""
+        return SimpleNamespace(set_env=lambda name, environment: None)
+
+
+class _Pipeline(compiler.Compiler):
+    def define_pipelines(self) -> Any:
+        self.state.library = _UnloadedLibrary(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
+        return super().define_pipelines()
+
+
+class _PipelineChooser(event.Listener):
+    """Leaves numba's own functions alone, since the rest of the process shares them."""
+
+    def on_start(self, compiling: Any) -> None:
+        dispatcher = compiling.data["dispatcher"]
+        if dispatcher.py_func.__module__.startswith("kernels_cpu."):
+            dispatcher._compiler.pipeline_class = _Pipeline
+
+    def on_end(self, compiling: Any) -> None:
+        """Nothing is to be undone."""
+
+
 def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:
     module_name, name = kernel.function.split(".")
     function = getattr(importlib.import_module(f"kernels_cpu.{module_name}"), name)
@@ -39,7 +79,8 @@ def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:
         function(Task(index, count, scratch), *unpack(arguments))
 
     signature = types.void(PointerType("int64"), types.int64, types.int64, PointerType("uint8"))
-    compiled = numba.cfunc(signature, error_model="numpy")(entry)
+    with event.install_listener("numba:compile", _PipelineChooser()):
+        compiled = numba.cfunc(signature, error_model="numpy", pipeline_class=_Pipeline)(entry)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = ENTRY
     _keep_only_entry(module)
