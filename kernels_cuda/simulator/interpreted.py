@@ -1,5 +1,6 @@
 """Runs a Triton kernel under Triton's own interpreter, with each load and store checked."""
 
+import dataclasses
 import os
 import sys
 from collections.abc import Callable
@@ -26,9 +27,10 @@ def enable() -> None:
 
 
 def run(launch: TritonLaunch, folder: Path) -> None:
+    from triton.runtime import interpreter
     from triton.runtime.errors import InterpreterError
-    from triton.runtime.interpreter import interpreter_builder as builder
 
+    builder = interpreter.interpreter_builder
     tensors = [argument for argument in launch.arguments if isinstance(argument, torch.Tensor)]
     extents = np.array([(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes) for tensor in tensors], np.uint64)
 
@@ -50,11 +52,26 @@ def run(launch: TritonLaunch, folder: Path) -> None:
     function, options = launch.kernel.load(folder)
     loads = checked(builder.create_masked_load, 0, extents, "a read")
     stores = checked(builder.create_masked_store, 1, extents[:1], "a write")  # a kernel writes only its first argument
+    # Triton would repeat each integer operation in 64 bits, for an assertion that the interpreter then drops.
+    unchecked = dataclasses.replace(builder.options, sanitize_overflow=False)
     try:
         with (
-            mock.patch.multiple(builder, create_masked_load=loads, create_masked_store=stores),
+            mock.patch.multiple(builder, create_masked_load=loads, create_masked_store=stores, options=unchecked),
+            mock.patch.object(interpreter, "_patch_lang", _once_for_each_module(interpreter._patch_lang)),
             np.errstate(all="ignore"),
         ):
             function[launch.grid](*launch.arguments, **options)
     except InterpreterError as error:
         raise LaunchError(f"{launch.kernel.name}: {error}") from error
+
+
+def _once_for_each_module(patch_language: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Triton searches its whole language for things to patch at each call of a function, though they stay patched."""
+    scopes: dict[str, Any] = {}
+
+    def patch(function: Any) -> Any:
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch_language(function)
+        return scopes[function.__module__]
+
+    return patch
