@@ -89,23 +89,25 @@ class MachineCode(NamedTuple):
     stack_bytes: int
     shared_bytes: int
     sass: str
+    ptx: str
 
 
 def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCode:
+    """The disassembler takes half a second to start, so it runs only on request."""
     folder = kernel_cache("cuda")
     if isinstance(launch, RawLaunch):
-        cubin, dynamic_bytes = compile_raw(launch.kernel, chip, folder).read_bytes(), 0
+        cubin, ptx, dynamic_bytes = compile_raw(launch.kernel, chip, folder).read_bytes(), "", 0
     else:
         compiled = compile_triton(launch, folder)
-        cubin, dynamic_bytes = compiled.asm["cubin"], compiled.metadata.shared
+        cubin, ptx, dynamic_bytes = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
-        command = [tools.nvdisasm.path, "-c", file.name]
+        command = [tools.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
         sass = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL) if disassembles else ""
     registers, stack, shared = (int(re.findall(rf"{name}:(\d+)", usage)[-1]) for name in ("REG", "STACK", "SHARED"))
-    return MachineCode(registers, stack, dynamic_bytes or shared, sass)
+    return MachineCode(registers, stack, dynamic_bytes or shared, sass, ptx)
 
 
 def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
@@ -119,18 +121,18 @@ def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
     has_sines = name == "rope_table" or label(launch).endswith(("function=sin", "function=cos"))
     if code.stack_bytes > (0 if chip == 90 else SMALL_SPILL) and not has_sines:
         yield f"{code.stack_bytes} bytes of stack"
-    yield from (
-        f"no {instruction}" for instruction in wanted_instructions(launch, chip) if instruction not in code.sass
-    )
+    listing = code.sass if isinstance(launch, RawLaunch) else code.ptx
+    yield from (f"no {instruction}" for instruction in wanted_instructions(launch, chip) if instruction not in listing)
 
 
 def wanted_instructions(launch: Launch, chip: int) -> list[str]:
+    """In SASS for a raw kernel. In PTX for Triton's, since the assembler has no choice about the tensor cores."""
     name, recipe = launch.kernel.name, launch.kernel.recipe
     if isinstance(launch, RawLaunch):
         return ["LDG.E.128", *(["IDP.4A"] if recipe and recipe.codes else [])] if name == "mat_vec" else []
     # wgmma needs 64 rows, which the smallest attention tile does not have.
     has_64_rows = name == "mmq" or dict(launch.kernel.constants)["TOKENS"] >= 64
-    return ["HGMMA" if chip == 90 and has_64_rows else "HMMA"]
+    return ["wgmma.mma_async" if chip == 90 and has_64_rows else "mma.sync"]
 
 
 def label(launch: Launch) -> str:
@@ -142,6 +144,19 @@ def label(launch: Launch) -> str:
     return " ".join([kernel.name, *([kernel.recipe.name] if kernel.recipe else []), *shown])
 
 
+def public_ops(chip: int, *, every_variant: bool) -> list[Launch]:
+    launches = bound_launches(chip, list(map(ops.cont, examples().values())))
+    if every_variant:
+        return launches
+    return list({launch.kernel.name: launch for launch in launches if isinstance(launch, RawLaunch)}.values())
+
+
+def bound_launches(chip: int, outputs: Sequence[Tensor]) -> list[Launch]:
+    recorder = Recorder(chip)
+    Program(outputs, Placement(CudaBackend("recorder", recorder)))
+    return recorder.launches
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--chips", nargs="+", type=int, default=CHIPS)
@@ -150,23 +165,29 @@ def main() -> None:
     parser.add_argument("--cache-types", nargs="*", choices=CACHE_TYPES, default=CACHE_TYPES)
     parser.add_argument("--buckets", nargs="+", type=int, default=BUCKETS)
     parser.add_argument("--head-sizes", nargs="*", type=int, default=(64, 128, 256, 512))
-    parser.add_argument("--only-layers", action="store_true", help="leave out the other public ops")
+    parser.add_argument(
+        "--public-ops",
+        choices=("all", "families", "none"),
+        default="all",
+        help="families: one variant of each raw kernel",
+    )
     parser.add_argument("--sass", type=Path, help="a folder to write each kernel's machine code to")
     arguments = parser.parse_args()
 
     expert_formats = arguments.formats if arguments.expert_formats is None else arguments.expert_formats
     count = failed = 0
     for chip in arguments.chips:
-        recorder = Recorder(chip)
         triton.runtime.driver.set_active(PretendDriver(chip))
-        placement = Placement(CudaBackend("recorder", recorder))
-        outputs = [] if arguments.only_layers else list(map(ops.cont, examples().values()))
+        outputs: list[Tensor] = []
         for tokens in arguments.buckets:
             outputs += products(tokens, arguments.formats, expert_formats)
             outputs += attention(tokens, arguments.cache_types, arguments.head_sizes)
-        Program(outputs, placement)
-        for launch in {label(launch): launch for launch in recorder.launches}.values():
-            code = machine_code(launch, chip, disassembles=bool(arguments.sass or wanted_instructions(launch, chip)))
+        launches = bound_launches(chip, outputs)
+        if arguments.public_ops != "none":
+            launches = public_ops(chip, every_variant=arguments.public_ops == "all") + launches
+        for launch in {label(launch): launch for launch in launches}.values():
+            needs_sass = isinstance(launch, RawLaunch) and wanted_instructions(launch, chip)
+            code = machine_code(launch, chip, disassembles=bool(arguments.sass or needs_sass))
             found = ", ".join(faults(launch, chip, code))
             count, failed = count + 1, failed + bool(found)
             usage = f"{code.registers:3} registers {code.stack_bytes:3} stack {code.shared_bytes:6} shared"
