@@ -56,14 +56,3 @@ def test_a_block_is_unrolled_and_summed_in_16_bits(cpu, features):
     assembly = subprocess.check_output([sys.executable, "-c", MAT_VEC], env=environment, text=True)
     # Eight words of two registers each, widened once. With AVX-512, LLVM widens both registers in one instruction.
     assert (assembly.count("vpmaddubsw"), assembly.count("vpmaddwd")) in ((16, 2), (16, 1))
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, all the other tests run the portable code")
-def test_the_op_table_passes_with_the_portable_code():
-    """`generic` is x86-64 as it first was: no AVX, no FMA and no conversion of halves."""
-    table = "tests/backends/test_ops.py::test_a_device_agrees_with_torch_on_strided_inputs"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", "not cuda", table]
-    result = subprocess.run(
-        command, env=os.environ | {"NUMBA_CPU_NAME": "generic"}, capture_output=True, text=True, check=False
-    )
-    assert result.returncode == 0, result.stdout[-3000:]

@@ -75,13 +75,13 @@ def attention_over_equal_keys(make):
 
 def attention_with_an_outlier(make, *, dtype, where):
     """One value that float16 cannot hold, in the queries, the keys or the values."""
-    operands = make.random.standard_normal((3, make.tokens, 1, 16)).astype(np.float32)
+    operands = make.random.standard_normal((3, make.tokens, 1, 64)).astype(np.float32)
     operands["qkv".index(where), 0, 0, 3] = 2**17
     queries, keys, values = torch.from_numpy(operands).to(TORCH_TYPES[dtype]).double()
     caches = (ops.cpy(constant(cache.float().numpy()), dtype) for cache in (keys, values))
     table, (spans, _) = constant(np.arange(make.tokens, dtype=np.int32)), make.feed([(0, make.tokens)] * make.tokens)
     expected = functional.scaled_dot_product_attention(queries[:, 0], keys[:, 0], values[:, 0])[:, None]
-    return attend(make.feed(queries)[0], *caches, table, spans, scale=0.25), expected
+    return attend(make.feed(queries)[0], *caches, table, spans, scale=0.125), expected
 
 
 ROPE_SCALINGS = {

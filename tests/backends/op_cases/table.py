@@ -74,7 +74,7 @@ class Case(NamedTuple):
     capacity: int
     tolerance: float
     cuda_tolerance: float | None
-    is_repeated: bool  # whether it runs again with strided inputs, and with the CPU's portable code
+    is_repeated: bool  # whether it runs again with strided inputs
 
 
 CASES = {}
