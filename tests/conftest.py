@@ -1,5 +1,6 @@
 """Tests marked `cuda` run on the GPU if there is one, and otherwise in the simulator."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -13,6 +14,9 @@ if os.environ.get("GPULLM_SIMULATE_CUDA") or not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 os.environ.setdefault("GPULLM_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
+
+# numba and Triton make millions of small objects, and each full collection also walks all of torch and transformers.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
