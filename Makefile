@@ -19,21 +19,33 @@ OLDEST_TRITON := $(VENV)/oldest-triton
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
 CUDA_EXTRA := $(shell [ "$(or $(DRIVER),580)" -ge 580 ] && echo cuda || echo cuda12)
 
-.PHONY: run test lint compile-all clean
+# Most of torch and transformers is never imported, so Python compiles their modules as it needs them, and not pip.
+INSTALL_FOR_TESTS := $(BIN)/pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+# There is a worker for each core, so the idle threads of torch and BLAS would only spin in another worker's time.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: run test pytest lint test-portable compile-all clean
 
 # Through the environment, so that the shell never reads the prompt as code.
 run: export GPULLM_RUN_PROMPT = $(value PROMPT)
 run: $(VENV)/.run
 	@$(BIN)/gpullm run "$(MODEL)" -p "$$GPULLM_RUN_PROMPT" -n 200 --temp 0
 
-test: lint $(OLDEST_TRITON)
-	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
+test: lint pytest
+
+pytest: $(VENV)/.test $(OLDEST_TRITON)
+	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(PYTEST) $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-portable: $(VENV)/.test
+	NUMBA_CPU_NAME=generic $(PYTEST) -m "not cuda" tests/backends tests/quant $(PYTEST_ARGS)
 
 compile-all: $(VENV)/.test $(OLDEST_TRITON)
 	$(BIN)/python -m bench.cuda_compile
@@ -51,8 +63,8 @@ $(VENV)/.run: pyproject.toml | $(BIN)/pip
 	@touch $@
 
 $(VENV)/.test: pyproject.toml Makefile | $(BIN)/pip
-	$(BIN)/pip install --quiet $(TESTED_WITH) --editable ".[$(CUDA_EXTRA),test]"
+	$(INSTALL_FOR_TESTS) $(TESTED_WITH) --editable ".[$(CUDA_EXTRA),test]"
 	@touch $@
 
 $(OLDEST_TRITON): | $(BIN)/pip
-	$(BIN)/pip install --quiet --no-deps --target $@ "triton==3.6.*"
+	$(INSTALL_FOR_TESTS) --no-deps --target $@ "triton==3.6.*"
