@@ -2,8 +2,8 @@
 
     python -m bench.cuda_compile [--chips 80 89 90 120] [--formats Q4_0 Q6_K] [--sass FOLDER]
 
-The kernels are those that the back end binds for a layer of Llama-3-8B's shapes, at every bucket, and for every
-public op. Each must fit its chip's shared memory, keep to its registers, and use the instructions that it was
+The kernels are those that the back end binds for a layer of Llama-3-8B's shapes, at every bucket, for sampling,
+and for every public op. Each must fit its chip's shared memory, keep to its registers, and use the instructions that it was
 written for.
 """
 
@@ -27,6 +27,7 @@ from gpullm.engine.footprint import BUCKETS
 from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import write_rows
+from gpullm.graph.ops.sampling import pick
 from gpullm.quant import CACHE_TYPES, FORMATS
 from gpullm.runtime import Placement, Program
 from gpullm.storage import kernel_cache
@@ -41,6 +42,7 @@ ONE_BLOCK_TO_A_ROW = (
     "reduce_rows",
     "sort",
     "select_best",
+    "pick",
     "stage_halves",
     "route",
     "attention_merge",
@@ -178,7 +180,7 @@ def main() -> None:
     count = failed = 0
     for chip in arguments.chips:
         triton.runtime.driver.set_active(PretendDriver(chip))
-        outputs: list[Tensor] = []
+        outputs = [pick(*(placeholder("F32", shape) for shape in ((1, 128256), (1, 7), (1, 4))))]
         for tokens in arguments.buckets:
             outputs += products(tokens, arguments.formats, expert_formats)
             outputs += attention(tokens, arguments.cache_types, arguments.head_sizes)

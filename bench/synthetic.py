@@ -44,7 +44,7 @@ def random_matrix(random: np.random.Generator, dtype: str, rows: int, columns: i
     blocks = random.integers(0, 256, (_DISTINCT_BLOCKS, quant.storage_bytes(dtype, [block_values])), np.uint8)
     relative = random.uniform(0.5, 1.5, (len(blocks), 1)) * random.choice([-1, 1], (len(blocks), 1))
     _set_scales(blocks, dtype, relative)
-    _set_scales(blocks, dtype, relative * spread / np.sqrt(np.mean(dequantize(blocks, dtype) ** 2)))
+    _set_scales(blocks, dtype, relative * spread / np.sqrt(np.mean(dequantize(blocks.reshape(1, -1), dtype) ** 2)))
     return blocks[random.integers(0, _DISTINCT_BLOCKS, (rows, columns // block_values))].reshape(rows, -1)
 
 

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, aclosing, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -120,7 +121,7 @@ class LLM:
                     check_vocabularies(*(one.metadata.texts("tokenizer.ggml.tokens") for one in (decoder, smaller)))
                     runners.append(Runner(smaller, devices, wishes.for_draft(), progress, mlock=mlock))
                 drafter = DraftModel(runners[1], decoder.vocabulary)
-            self._engine = Engine(runners, drafter, devices)
+            self._engine = Engine(runners, drafter, devices, progress)
             on_failure.pop_all()
         memory: Counter[str] = Counter()
         for share in (share for runner in runners for share in runner.shares):
@@ -158,7 +159,14 @@ class LLM:
 
     async def agenerate(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Completion:
         """As `generate`. Cancelling the task cancels the request."""
-        async with aclosing(self._engine.astream(self._requests.generation(prompt, checked_params(params)))) as chunks:
+        import asyncio  # which a program without an event loop need not wait for
+
+        prepare = partial(self._requests.generation, prompt, params := checked_params(params))
+        # Compiling a constraint, or tokenizing a long text, would hold up the event loop.
+        is_slow = (
+            params.json_schema or params.grammar or params.regex or (isinstance(prompt, str) and len(prompt) > 4096)
+        )
+        async with aclosing(self._engine.astream(await asyncio.to_thread(prepare) if is_slow else prepare())) as chunks:
             return completion(await anext(chunks))
 
     def generate_batch(

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -93,7 +94,8 @@ class TokenSequence:
     def generate(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Completion:
         """Append a prompt, which may be empty, and continue. Afterwards the sequence ends in the completion's tokens.
 
-        A string gets a BOS only at the start of the sequence. If this raises, a shift that was made stays.
+        A string gets a BOS only at the start of the sequence. If this raises, its tokens are removed, but what it
+        did to the earlier ones stays.
         """
         params = checked_params(params)
         if params.adapters and self._requests.variant(params.adapters) != self._variant:
@@ -176,7 +178,11 @@ class TokenSequence:
         end = np.inf if stop is None else _integer("stop", stop, first)
 
         def edit() -> None:
-            self._runner.rearrange(self._state, [move(at) if first <= at < end else at for at in self._state.positions])
+            positions = self._state.positions
+            if move(first) is None and (not positions or positions[-1] < end):  # going back, which must be quick
+                self._runner.memory.truncate(self._state, bisect_left(positions, first))
+            else:
+                self._runner.rearrange(self._state, [move(at) if first <= at < end else at for at in positions])
 
         self._on_engine(edit)
 

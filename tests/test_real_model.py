@@ -1,5 +1,6 @@
 """SmolLM2 from the hub, converted here, against transformers."""
 
+import json
 import re
 from pathlib import Path
 
@@ -7,10 +8,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from jsonschema import Draft202012Validator as Validator
 
 from gpullm import LLM, SamplingParams
 from tests.checkpoints import TEXT, logits_of
 from tests.comparing import relative_error
+from tests.constraints.schemas import SCHEMAS
 from tests.engine import llama_cpp_logits as stored
 
 pytestmark = pytest.mark.hub
@@ -18,7 +21,10 @@ pytestmark = pytest.mark.hub
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
 ROOT = Path(__file__).parents[1]
-PAGES = ["README.md", *(f"docs/{name}.md" for name in ("usage", "batching", "sampling", "sequences", "ops"))]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("usage", "batching", "sampling", "constraints", "sequences", "ops")),
+]
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +54,17 @@ def test_a_remove_and_a_shift_give_llama_cpp_s_logits():
     with LLM(stored.REAL_MODEL, device="cpu", kv_cache_type="f32") as llm:
         actual = stored.remove_and_shift(llm.sequence(), expected["real tokens"].tolist())
     assert relative_error(actual[:, stored.COLUMNS], expected["real"]) < 3e-3
+
+
+def test_fifty_schemas_get_valid_output_at_temperature_1():
+    prompts = [CHAT.replace("What is the capital of France?", f"Give a {name} in JSON.") for name in SCHEMAS]
+    unfiltered = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 300}
+    each = [SamplingParams(json_schema=schema, seed=seed, **unfiltered) for seed, schema in enumerate(SCHEMAS.values())]
+    with LLM(NAME, device="cpu") as llm:
+        completions = llm.generate_batch(prompts, each)
+    assert [completion.finish_reason for completion in completions] == ["stop"] * 50
+    for schema, completion in zip(SCHEMAS.values(), completions, strict=True):
+        Validator(schema, format_checker=Validator.FORMAT_CHECKER).validate(json.loads(completion.text))
 
 
 def test_the_default_answers_and_ends_its_turn():

@@ -59,7 +59,7 @@ def run(
         top_k=top_k,
         top_p=top_p,
         min_p=min_p,
-        seed=None if seed == -1 else seed,
+        seed=seed,
         stop=stop or (),
         ignore_eos=ignore_eos,
     )

@@ -17,7 +17,9 @@ from gpullm.backends import Devices
 from gpullm.engine.drafting import Drafter
 from gpullm.engine.jobs import Job, Report
 from gpullm.engine.runner import Runner
-from gpullm.engine.scheduler import Scheduler
+from gpullm.engine.scheduler import Claim, Scheduler
+from gpullm.errors import ContextOverflowError
+from gpullm.progress import Progress
 
 Result = TypeVar("Result")
 
@@ -76,8 +78,11 @@ class StepLoop(threading.Thread):
 class Engine:
     """The callers' side of a `StepLoop`, which ends when this is closed or dropped."""
 
-    def __init__(self, runners: Sequence[Runner], drafter: Drafter | None, devices: Devices) -> None:
-        """The first runner has the main model."""
+    def __init__(
+        self, runners: Sequence[Runner], drafter: Drafter | None, devices: Devices, progress: Progress
+    ) -> None:
+        """The first runner has the main model. They all report to `progress`, which this keeps alive for them."""
+        self._progress = progress
         self.runner, self.devices, self.has_drafter = runners[0], devices, drafter is not None
         self.scheduler = Scheduler(self.runner, drafter)
         self.loop = StepLoop(self.scheduler, runners, devices)
@@ -93,17 +98,26 @@ class Engine:
             raise RuntimeError("a model cannot be used in a forked process; load it there")
 
     def call(self, action: Callable[[], Result]) -> Result:
-        """Run an action between two steps, with jobs preempted if it needs their room."""
+        """Run an action between two steps, once there is room for it. After Ctrl-C it is done, or never will be."""
         future: Future[Result] = Future()
+        acting, is_wanted = threading.Lock(), True
 
-        def run() -> None:
+        def attempt() -> None:
             try:
-                future.set_result(self.scheduler.with_room(action))
+                with acting:
+                    if is_wanted:
+                        future.set_result(action())
+            except ContextOverflowError:
+                raise
             except BaseException as error:
                 future.set_exception(error)
 
-        self._submit(run)
-        return future.result()
+        try:
+            self._submit(partial(self.scheduler.claim, Claim(attempt, future.set_exception)))
+            return future.result()
+        finally:
+            with acting:
+                is_wanted = False
 
     def run(self, jobs: Sequence[Job]) -> list[Any]:
         """Their results, in order. The first failure cancels the others."""

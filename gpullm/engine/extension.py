@@ -50,5 +50,14 @@ class SelfExtend(FixedContext):
         grouped = len(sequence) // self.width * self.width
         if not grouped or sequence.positions[grouped - 1] == (grouped - 1) // self.factor:
             return None
+        return [*self._layout(len(sequence), grouped)]
+
+    def could_have_left(self, positions: list[int]) -> bool:
+        """If not, they are a caller's own, which an edit would overwrite."""
+        saved = len(positions) - 1 - positions[-1] if positions else 0
+        grouped = saved * self.factor // (self.factor - 1)
+        return grouped >= 0 and grouped % self.width == 0 and positions == self._layout(len(positions), grouped)
+
+    def _layout(self, length: int, grouped: int) -> list[int]:
         saved = grouped - grouped // self.factor
-        return [at // self.factor if at < grouped else at - saved for at in range(len(sequence))]
+        return [at // self.factor if at < grouped else at - saved for at in range(length)]

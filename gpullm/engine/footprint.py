@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gpullm.backends import Backend
+from gpullm.backends import Backend, is_gpu
 from gpullm.graph import Tensor, ordered, rewrite
 from gpullm.memory import CachedStep, KeyValueCache
 from gpullm.models import Decoder
@@ -38,13 +38,14 @@ class Footprint:
     def working(self, backend: Backend, *, has_output: bool, has_experts: bool) -> int:
         """The arena for the largest step, with room for the residual stream to arrive from another device and leave.
 
-        Picking tokens and finding log-probabilities take as much room again as the logits.
+        Log-probabilities take as much room again as the logits, and on a GPU so does picking tokens.
         """
         lacks_experts = bool(self.experts) and not has_experts
         if (key := (type(backend), lacks_experts)) not in self._working:
             (graph,) = rewrite([self.largest_step], _without_experts) if lacks_experts else [self.largest_step]
             self._working[key] = working_bytes(graph, backend)
-        return self._working[key][has_output] + 2 * self._residual_bytes + has_output * self.largest_step.nbytes
+        readout_bytes = has_output * (1 + is_gpu(backend)) * self.largest_step.nbytes
+        return self._working[key][has_output] + 2 * self._residual_bytes + readout_bytes
 
 
 def _without_experts(node: Tensor, original: Tensor) -> Tensor:

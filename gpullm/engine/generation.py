@@ -28,6 +28,8 @@ class Generation(Job):
     So drafts never change what is picked, only how many picks a step allows.
     """
 
+    grows = True
+
     def __init__(
         self,
         runner: Runner,
@@ -56,6 +58,13 @@ class Generation(Job):
         self._longest_draft = 0 if VECTOR in earlier else longest_draft
         self._draft_length = min(3, self._longest_draft)
 
+    @property
+    def demand(self) -> int:
+        """After a shift, starting over is dear, so it asks for all that it will come to need."""
+        context = self._extension.context_length
+        coming = self._transcript.tokens_left if len(self.tokens) > context else 0
+        return min(self.backlog + coming, context - len(self.sequence))
+
     def submit(self, listener: Callable[[Report], object]) -> None:
         super().submit(listener)
         self._stopwatch.start()
@@ -65,7 +74,7 @@ class Generation(Job):
             self.runner.rearrange(self.sequence, places)
             if self._inherited is not None:
                 self._inherited -= places[: self._inherited].count(None)
-        if self.done == self._repeated:
+        if self.done == self._repeated and self.runner.memory.is_shared(self.sequence.slots[-1]):
             self.runner.rearrange(self.sequence, self.sequence.positions, owns_last=True)
 
     def take(self, most_tokens: int, most_outputs: int) -> Tail:

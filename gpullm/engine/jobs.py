@@ -27,6 +27,7 @@ class Job(ABC):
     """
 
     listener: Callable[[Report], object]
+    grows = False  # whether it adds to its own tokens
 
     def __init__(self, runner: Runner, tokens: list[int], variant: Variant, borrowed: SequenceState | None) -> None:
         self.runner, self.tokens, self.variant = runner, tokens, variant
@@ -35,7 +36,7 @@ class Job(ABC):
         self.done = 0  # how many of the tokens have slots
         self.is_cancelled = False
         self.company: Hashable = variant  # it shares steps with the jobs that have an equal one
-        self.last_turn = -1
+        self.last_step = 0  # the latest that it was in
         self._inherited: int | None = None  # how many entries of a borrowed sequence are older than the job
 
     @property

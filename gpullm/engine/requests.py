@@ -56,9 +56,10 @@ class Requests:
         # Their changes are summed, so any order gives the same graph.
         return Variant(tuple(sorted((self._adaptations[one] for one in adapters), key=lambda one: one.number)))
 
-    def tokens(self, prompt: Prompt, *, add_special: bool = True) -> list[int]:
+    def tokens(self, prompt: Prompt, earlier: Sequence[int] = ()) -> list[int]:
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, add_special=add_special)
+            continues = bool(earlier) and (earlier[-1] == VECTOR or self.tokenizer.token_bytes(earlier[-1]) != b"")
+            return self.tokenizer.encode(prompt, add_special=not earlier, continues=continues)
         return list(token_array(prompt, len(self.tokenizer)).tolist())
 
     def generation(
@@ -71,13 +72,13 @@ class Requests:
     ) -> Generation:
         self.engine.require_usable()
         earlier = [] if borrowed is None else borrowed.tokens
-        tokens = self.tokens(prompt, add_special=not earlier)
+        tokens = self.tokens(prompt, earlier)
         history = earlier + tokens
         if not history or history[-1] == VECTOR:
             raise ValueError("the prompt has no tokens" + ", and the sequence ends in an embedding" * bool(history))
         if params.draft_tokens and not self.engine.has_drafter:
             raise ValueError("draft_tokens needs a model that was loaded with a draft")
-        extension = self._extension(params, history)
+        extension = self._extension(params, history, [] if borrowed is None else borrowed.positions)
         room = sys.maxsize if params.context_shift else extension.context_length - len(history)
         if room < 1:
             raise ContextOverflowError(
@@ -98,14 +99,23 @@ class Requests:
             is_streamed=is_streamed,
         )
 
-    def _extension(self, params: SamplingParams, history: list[int]) -> FixedContext:
+    def _extension(self, params: SamplingParams, history: list[int], positions: list[int]) -> FixedContext:
         context = self.engine.runner.memory.context_length
         if params.self_extend and params.self_extend > 1:
-            return SelfExtend(context, params.self_extend, params.self_extend_width or USUAL_SELF_EXTEND_WIDTH)
+            rule = SelfExtend(context, params.self_extend, params.self_extend_width or USUAL_SELF_EXTEND_WIDTH)
+            if rule.width >= context:
+                raise ValueError(f"self_extend_width must be under the context of {context}, not {rule.width}")
+            if not rule.could_have_left(positions):
+                raise ValueError("self_extend would overwrite the positions that this sequence was edited to")
+            return rule
         if not params.context_shift:
             return FixedContext(context)
         # Models lean on their first token, so a BOS always stays.
-        keep = len(history) if params.keep == -1 else max(params.keep or 0, int(history[0] == self.tokenizer.bos_token))
+        keep = (
+            len(history)
+            if params.n_keep == -1
+            else max(params.n_keep or 0, int(history[0] == self.tokenizer.bos_token))
+        )
         if keep > context - 2:
             raise ContextOverflowError(f"keeping {keep} tokens leaves nothing to shift in the context of {context}")
         return ContextShift(context, keep)

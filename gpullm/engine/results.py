@@ -23,7 +23,7 @@ class Timings:
     load: float  # of the model, which is no part of the total
     total: float  # from the request's arrival to its last token; the sum of the next seven
     waiting: float  # for its turn
-    planning: float  # building Programs and compiling kernels, which only a model's first requests do
+    planning: float  # building Programs and compiling kernels, on first use of a kind of step
     prompt: float
     drafting: float
     decode: float  # the steps after the first token, with any sampling that the device did in them

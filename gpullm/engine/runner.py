@@ -2,6 +2,7 @@
 
 import time
 import traceback
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -24,6 +25,7 @@ from gpullm.sampling.params import MOST_ALTERNATIVES
 
 _ALTERNATIVES = (0, 5, 20, MOST_ALTERNATIVES)  # that Programs are planned for
 _MOST_PROGRAMS = 64
+_MORE_FOR_EACH_ADAPTER = 8
 _MOVES_AT_ONCE = 64
 _IDLE_CONTEXTS_ON_HOST = 2
 
@@ -61,9 +63,11 @@ class Runner:
     """For one thread at a time."""
 
     def __init__(self, model: Decoder, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool) -> None:
-        self.model, self._progress = model, progress
+        self.model = model
+        # A callback may refer to the model's owner, whom the engine's thread must not keep alive.
+        self._progress = weakref.ref(progress)
         self.programs: OrderedDict[Bucket, Planned] = OrderedDict()  # the longest unused is first
-        self.planning_seconds = 0.0
+        self.planning_seconds, self._most_programs = 0.0, _MOST_PROGRAMS
         self.is_abandoned: Callable[[], bool] = lambda: False  # asked while compiling, which may take many seconds
         self._mover: tuple[CacheMoves, Program] | None = None
 
@@ -109,8 +113,7 @@ class Runner:
         """`Memory.rearrange`, with its moves made."""
         if owns_last or any(place not in (None, old) for place, old in zip(places, sequence.positions, strict=True)):
             # What can fail comes first, while nothing has changed.
-            graph = self._mover[0] if self._mover else CacheMoves(self.cache, _MOVES_AT_ONCE)
-            self._mover = self._mover or (graph, self.program(graph.writes))
+            self._mover = self._mover or self._plan_moves()
         moves = self.memory.rearrange(sequence, places, owns_last=owns_last)
         for start in range(0, len(moves), _MOVES_AT_ONCE):
             assert self._mover
@@ -122,8 +125,10 @@ class Runner:
         self.model.forward(CachedStep(self.cache, 1, 1), [adaptation])
         adaptation.refuse_unused()
         self.planned(Bucket(variant=Variant((adaptation,))))
+        self._most_programs += _MORE_FOR_EACH_ADAPTER
 
     def dismiss(self, adaptation: Adaptation) -> None:
+        self._most_programs -= _MORE_FOR_EACH_ADAPTER
         for bucket in [bucket for bucket in self.programs if adaptation in bucket.variant.adaptations]:
             del self.programs[bucket]
 
@@ -136,23 +141,33 @@ class Runner:
             readout = Readout(logits, chosen, picks=self.picks, alternatives=bucket.alternatives)
             self.programs[bucket] = Planned(step, readout, self.program(readout.outputs))
             self.planning_seconds += time.perf_counter() - start
-            if len(self.programs) > _MOST_PROGRAMS:
+            while len(self.programs) > self._most_programs:
                 self.programs.popitem(last=False)
         self.programs.move_to_end(bucket)
         return self.programs[bucket]
 
     def program(self, outputs: Sequence[Tensor]) -> Program:
-        return Program(outputs, self._placement, self._report)
+        arena_bytes = self._placement.residents.arena_bytes
+        program = Program(outputs, self._placement, self._report)
+        if self._placement.residents.arena_bytes > arena_bytes:  # the others would keep the smaller arena alive
+            self.programs.clear()
+            self._mover = None
+        return program
 
     def close(self) -> None:
         self.programs.clear()
         self._mover, self.is_abandoned = None, lambda: True
         self._placement.residents.close()
 
+    def _plan_moves(self) -> tuple[CacheMoves, Program]:
+        graph = CacheMoves(self.cache, _MOVES_AT_ONCE)
+        return graph, self.program(graph.writes)
+
     def _report(self, stage: str, done: int, total: int) -> None:
         if self.is_abandoned():
             raise CancelledError(f"{stage} was abandoned")
-        self._progress(stage, done, total)
+        if progress := self._progress():
+            progress(stage, done, total)
 
 
 def _round_up(buckets: Sequence[int], count: int) -> int:

@@ -1,13 +1,15 @@
 """Continuous batching: which jobs share the next step, and which give way when the cache is full."""
 
 import copy
+import math
 import time
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any, NamedTuple
 
 from gpullm.engine.drafting import Drafter
 from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS
@@ -17,14 +19,21 @@ from gpullm.engine.work import Cost
 from gpullm.errors import ContextOverflowError
 from gpullm.memory import SequenceState, Tail
 
-Result = TypeVar("Result")
+_LOOK_AHEAD = 256  # how far down the queue a step looks for jobs of its company
+
+
+class Claim(NamedTuple):
+    """Something that a caller's own sequence is to do, and that may find no room."""
+
+    attempt: Callable[[], None]  # raises a `ContextOverflowError` if so, having changed nothing
+    refuse: Callable[[Exception], None]
 
 
 class _Step:
     """The jobs of one step, and how much more it can take."""
 
-    def __init__(self, company: Hashable) -> None:
-        self.company, self.tokens, self.outputs = company, BUCKETS[-1], MOST_OUTPUTS
+    def __init__(self) -> None:
+        self.tokens, self.outputs = BUCKETS[-1], MOST_OUTPUTS
         self.tails: dict[Job, Tail] = {}
         self.before: dict[Job, tuple[int, int]] = {}  # the `done` and the length to go back to if the step fails
 
@@ -32,45 +41,56 @@ class _Step:
     def is_full(self) -> bool:
         return not (self.tokens and self.outputs)
 
-    def add(self, job: Job) -> None:
-        self.before.setdefault(job, (job.done, len(job.sequence)))
+    def add(self, job: Job, *, is_new: bool = False) -> None:
+        # A new job may have found slots that this very step is to fill.
+        self.before[job] = (0, 0) if is_new else (job.done, len(job.sequence))
         tail = self.tails[job] = job.take(self.tokens, self.outputs)
         self.tokens, self.outputs = self.tokens - tail.length, self.outputs - tail.outputs
 
 
 class Scheduler:
-    """First come, first served. The youngest job is the first to lose its sequence, so the oldest always ends."""
+    """First come, first served. The youngest request is the first to lose its sequence, so the oldest always ends.
+
+    A request is a job with a sequence of its own. A caller's sequence cannot be taken away, so where it lacks room it
+    does not take a request's either, which might never get that back. It waits for requests to end.
+    """
 
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
         self._runner, self._memory, self._drafter = runner, runner.memory, drafter
         self.running: dict[Job, None] = {}  # oldest first
-        self.waiting: OrderedDict[Job, None] = OrderedDict()
+        self.waiting: OrderedDict[Job, None] = OrderedDict()  # those that were preempted are first
+        self.claims: list[Claim] = []
         self.steps = self.preemptions = 0
-        self._refused: tuple[Job, int] | None = None  # the first in the queue, and the spare room that was too little
+        self._companies: list[Hashable] = []  # in the order of their next turns
+        self._blocked: Job | None = None  # found no room, and no other may overtake it
+        self._has_more_room = False  # since a claim was last tried
+        self._too_little = -math.inf  # the spare room that the blocked job has been offered
 
     @property
     def is_idle(self) -> bool:
-        return not (self.running or self.waiting)
+        return not (self.running or self.waiting or self.claims)
 
     def add(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
-            if not job.is_borrowed:
-                self.waiting[job] = None
-            elif job.sequence.row is None:
-                self.end(job, ValueError("the sequence is closed"))
+            if job.is_borrowed:
+                self.claim(Claim(partial(self._start_borrowed, job), partial(self.end, job)))
             else:
-                job.start()
-                self.running[job] = None
+                self.waiting[job] = None
+
+    def claim(self, claim: Claim) -> None:
+        try:
+            claim.attempt()
+        except ContextOverflowError as error:
+            if any(job.last_step for job in islice(self.waiting, 1)) or self._youngest_request():
+                self.claims.append(claim)
+            else:
+                claim.refuse(error)
 
     def cancel(self, jobs: Iterable[Job]) -> None:
         """Also those that have just ended, since their caller never saw the result."""
         for job in jobs:
             job.undo()
             self._remove(job)
-
-    def end_all(self, error: Exception) -> None:
-        for job in [*self.running, *self.waiting]:
-            self.end(job, copy.copy(error).with_traceback(error.__traceback__))
 
     def end(self, job: Job, result: Any) -> None:
         if isinstance(result, BaseException):
@@ -79,27 +99,26 @@ class Scheduler:
         with suppress(RuntimeError):  # the caller's event loop is closed
             job.listener(Report(job, result, is_last=True))
 
+    def end_all(self, error: Exception) -> None:
+        for job in [*self.running, *self.waiting]:
+            self.end(job, copy.copy(error).with_traceback(error.__traceback__))
+        claims, self.claims = self.claims, []
+        for claim in claims:
+            claim.refuse(copy.copy(error))
+
     def close_sequence(self, sequence: SequenceState) -> None:
         for job in [job for job in self.running if job.sequence is sequence]:
             self.end(job, ValueError("the sequence is closed"))
         self._memory.close(sequence)
-
-    def with_room(self, action: Callable[[], Result]) -> Result:
-        """Preempt jobs until an action finds the slots or the sequence that it needs."""
-        while True:
-            try:
-                return action()
-            except ContextOverflowError:
-                if not self._preempt_youngest():
-                    raise
+        self._has_more_room = True
 
     def step(self) -> None:
         started = time.perf_counter()
-        self.steps += 1
         self._make_room()
         step = self._schedule()
         if not step.tails:
             return
+        self.steps += 1
         try:
             scheduled, planned = time.perf_counter(), self._runner.planning_seconds
             drafts = self._drafts(step)
@@ -115,68 +134,99 @@ class Scheduler:
             with self._failing_alone(job):
                 if (result := job.record(work, outcomes[job.sequence], cost)) is not None:
                     self.end(job, result)
+                job.last_step = self.steps
+
+    @property
+    def _demand(self) -> int:
+        return sum(job.demand for job in self.running)
+
+    def _start_borrowed(self, job: Job) -> None:
+        if job.is_cancelled or job.sequence.row is None:
+            return self.end(job, ValueError("the sequence is closed"))
+        held_by_requests = sum(len(other.sequence) for other in self.running if not other.is_borrowed)
+        if job.demand > self._memory.room + held_by_requests:  # waiting would not help
+            with self._failing_alone(job):
+                self._memory.require_room(job.demand)
+            return
+        self._memory.require_room(job.demand + self._demand)
+        job.start()
+        self.running[job] = None
 
     def _make_room(self) -> None:
         """Afterwards the cache has room for all that the running jobs have left to run."""
+        if self._has_more_room:
+            claims, self.claims, self._has_more_room = self.claims, [], False
+            for claim in claims:
+                self.claim(claim)
         for job in list(self.running):
             with self._failing_alone(job):
-                self.with_room(partial(self._prepare, job))
-        while (demand := sum(job.demand for job in self.running)) > self._memory.room:
+                self._prepare(job)
+        while (demand := self._demand) > self._memory.room:
             if not self._preempt_youngest():
-                with self._failing_alone(next(reversed(self.running))):
+                # The others had room for all their tokens when they began.
+                with self._failing_alone(max(reversed(self.running), key=lambda job: job.grows)):
                     self._memory.require_room(demand)
 
     def _prepare(self, job: Job) -> None:
-        if job in self.running:  # it may have been preempted, for another's edit or for its own
-            job.prepare()
+        while job in self.running:  # it may be preempted, for another's edit or for its own
+            try:
+                return job.prepare()
+            except ContextOverflowError:
+                if not self._preempt_youngest():
+                    raise
 
     def _schedule(self) -> _Step:
-        """Companies take turns. Those who decode go first, so that a long prompt never holds up a stream."""
-        leader = min(self.running, key=lambda job: job.last_turn, default=None) or next(iter(self.waiting), None)
-        step = _Step(leader and leader.company)
-        members = [job for job in self.running if job.company == step.company]
-        for job in sorted(members, key=lambda job: job.backlog > 1):
-            job.last_turn = self.steps
+        step, company = _Step(), self._next_company()
+        members = [job for job in self.running if job.company == company]
+        # Those who decode go first, so that a long prompt never holds up a stream. A crowd takes turns.
+        is_crowd = len(members) > MOST_OUTPUTS
+        for job in sorted(members, key=lambda job: job.last_step if is_crowd else job.backlog > 1):
             if not step.is_full:
                 with self._failing_alone(job):
                     step.add(job)
-        while not step.is_full and (newcomer := self._admit()):
-            step.before[newcomer] = 0, 0  # it may have found slots that this very step is to fill
-            if newcomer.company != step.company:
+        for job in [job for job in islice(self.waiting, _LOOK_AHEAD) if job.company == company]:
+            if step.is_full or not self._admit(job):
                 break
-            newcomer.last_turn = self.steps
-            with self._failing_alone(newcomer):
-                step.add(newcomer)
+            with self._failing_alone(job):
+                step.add(job, is_new=True)
         return step
 
-    def _admit(self) -> Job | None:
-        """The first in the queue, if there is room for all its tokens and for one more of each running job's."""
-        if not (job := next(iter(self.waiting), None)):
-            return None
-        reserved = sum(other.demand + 1 for other in self.running)
+    def _next_company(self) -> Hashable:
+        present = dict.fromkeys(job.company for job in (*self.running, *islice(self.waiting, 1)))
+        line = list(dict.fromkeys(company for company in (*self._companies, *present) if company in present))
+        self._companies = line[1:] + line[:1]
+        return line[0] if line else None
+
+    def _admit(self, job: Job) -> bool:
+        """If there is room for all its tokens, and for one more of each running job's."""
+        first = next(iter(self.waiting))
+        if (job is not first and first is self._blocked) or (self.claims and not job.last_step):
+            return False
+        reserved = self._demand + len(self.running)
         spare = self._memory.room - reserved
         # Looking up a long prompt takes a while, so that is not done again until there is more room.
-        if self.running and self._refused and self._refused[0] is job and spare <= self._refused[1]:
-            return None
+        if self.running and job is self._blocked and spare <= self._too_little:
+            return False
         try:
             job.start()
             self._memory.require_room(job.demand + reserved)
         except ContextOverflowError as error:
-            self._refused = (job, spare) if job.sequence.row is not None else None
+            if job is first:
+                self._blocked, self._too_little = job, spare if job.sequence.row is not None else -math.inf
             job.stop()
-            if not self.running:  # only the caller's own sequences are in the way
+            if not self.running:  # only callers' sequences are in the way
                 self.end(job, error)
-            return None
+            return False
         del self.waiting[job]
         self.running[job] = None
-        return job
+        return True
 
     def _drafts(self, step: _Step) -> dict[Job, list[int]]:
         """Drafts only use what is left over, and are shared evenly."""
         if not self._drafter:
             return {}
         wanted = {job: room for job in step.tails if (room := job.draft_room())}
-        spare = min(step.tokens, step.outputs, self._memory.room - sum(job.demand for job in self.running))
+        spare = min(step.tokens, step.outputs, self._memory.room - self._demand)
         if not wanted or (each := spare // len(wanted)) < 1:
             return {}
         return self._drafter.propose({job: min(room, each) for job, room in wanted.items()})
@@ -184,19 +234,21 @@ class Scheduler:
     def _recover(self, step: _Step, error: BaseException) -> None:
         """Nothing says whose fault a failed step was, so each of its jobs tries again in a step of its own."""
         traceback.clear_frames(error.__traceback__)
-        affected = [job for job in self.running if job in step.before]
-        for job in affected:
+        for job in step.tails:
             job.done, length = step.before[job]
             self._memory.retract(job.sequence, length)
-        for job in reversed(affected):
+        for job in reversed(step.tails):
             job.company = object()
-            if list(step.tails) == [job]:
+            if len(step.tails) == 1:
                 self.end(job, error)
             elif not job.is_borrowed:
                 self._preempt(job)
 
+    def _youngest_request(self) -> Job | None:
+        return next((job for job in reversed(self.running) if not job.is_borrowed), None)
+
     def _preempt_youngest(self) -> bool:
-        if victim := next((job for job in reversed(self.running) if not job.is_borrowed), None):
+        if victim := self._youngest_request():
             self._preempt(victim)
             self.preemptions += 1
         return victim is not None
@@ -210,7 +262,11 @@ class Scheduler:
         job.stop()
         self.running.pop(job, None)
         self.waiting.pop(job, None)
-        self._refused = None
+        self._has_more_room, self._too_little = True, -math.inf
+        if job is self._blocked:
+            self._blocked = None
+        if not (self.running or self.waiting):
+            self._companies.clear()  # which would keep adapters alive
         if self._drafter:
             self._drafter.forget(job)
 

@@ -13,8 +13,7 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, writer
 from gpullm.graph import Tensor, placeholder
 from gpullm.graph.ops.indexing import stored_rows, write_rows
-from gpullm.memory import MOST_POSITION, VECTOR, SequenceState
-from gpullm.runtime import Program
+from gpullm.memory import VECTOR, SequenceState
 
 VERSION = 1
 
@@ -63,7 +62,7 @@ class StateFile:
             self._check_tensors(length)
             self._tokens, self._positions = map(self._integers, ("tokens", "positions")) if length else ([], [])
             is_sound = all(VECTOR <= token < runner.model.vocabulary for token in self._tokens)
-            bounded = [0, *self._positions, MOST_POSITION + runner.memory.context_length]
+            bounded = [0, *self._positions, 2**31 - 1 - runner.memory.context_length]
             if not is_sound or bounded != sorted(bounded):
                 raise ModelError("damaged: its tokens or positions are out of range")
         except (ModelError, UnsupportedError) as error:
@@ -126,7 +125,7 @@ def _in_parts(slots: list[int]) -> list[np.ndarray]:
 
 def _read_rows(runner: Runner, tensor: Tensor, all_slots: list[int]) -> Iterator[np.ndarray]:
     _, slots, count = _row_inputs(tensor.dtype, tensor)
-    program: Program = runner.program([stored_rows(tensor, slots)])
+    program = runner.program([stored_rows(tensor, slots)])
     for chosen in _in_parts(all_slots):
         (rows,) = program.run({slots: chosen, count: np.array([len(chosen)], np.int32)})
         # A Program widens BF16, which narrowing undoes exactly.

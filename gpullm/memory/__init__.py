@@ -2,10 +2,9 @@
 
 from gpullm.memory.batch import Batch, Tail, make_batch
 from gpullm.memory.cache import CachedStep, CacheMoves, KeyValueCache
-from gpullm.memory.sequences import MOST_POSITION, VECTOR, Memory, Move, SequenceState
+from gpullm.memory.sequences import VECTOR, Memory, Move, SequenceState
 
 __all__ = [
-    "MOST_POSITION",
     "VECTOR",
     "Batch",
     "CacheMoves",

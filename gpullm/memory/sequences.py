@@ -13,7 +13,7 @@ from gpullm.memory.slots import SlotPool
 VECTOR = -1
 """The token of an entry that came in as an embedding."""
 
-MOST_POSITION = 2**30  # positions are int32, with room left for a whole context after any shift
+MOST_POSITION = 2**24  # that an edit may give; rotary angles are float32, which has no more whole numbers
 
 
 @dataclass(eq=False)
@@ -61,6 +61,9 @@ class Memory:
     def room(self) -> int:
         """The slots that no sequence holds."""
         return self.pool.free_count + len(self._idle)
+
+    def is_shared(self, slot: int) -> bool:
+        return self._holders[slot] > 1
 
     def require_room(self, count: int) -> None:
         if count > self.room:
@@ -149,14 +152,14 @@ class Memory:
         """
         kept = [(place, at) for at, place in enumerate(places) if place is not None]
         kept.sort()
-        for place, _ in kept[:1] + kept[-1:]:
-            if not 0 <= place <= MOST_POSITION:
-                raise ValueError(f"a position would become {place}, and they must be from 0 to {MOST_POSITION}")
         slots, last = list(sequence.slots), len(sequence) - 1 if owns_last else None
         changed = [(place, at) for place, at in kept if place != sequence.positions[at] or at == last]
-        shared = [at for _, at in changed if self._holders[slots[at]] > 1]
+        for place, at in changed:
+            if not 0 <= place <= max(MOST_POSITION, sequence.positions[at]):
+                raise ValueError(f"a position would become {place}, and they must be from 0 to {MOST_POSITION}")
+        shared = [at for _, at in changed if self.is_shared(slots[at])]
         removed = [slot for slot, place in zip(slots, places, strict=True) if place is None]
-        self.require_room(len(shared) - sum(self._holders[slot] == 1 for slot in removed))
+        self.require_room(len(shared) - sum(not self.is_shared(slot) for slot in removed))
 
         self._release(removed)
         for at, copy in zip(shared, self._take(len(shared), None), strict=True):

@@ -34,6 +34,10 @@ class Residents:
     def __getitem__(self, resident: Resident) -> Buffer:
         return self._buffers[resident[0]][resident[1]]
 
+    @property
+    def arena_bytes(self) -> int:
+        return sum(map(len, self._arenas.values()))
+
     def write(self, leaf: Tensor, start: int, values: np.ndarray) -> None:
         """Into a state of one axis, on each device that has it."""
         for buffer_type, buffer in self._buffers[leaf].items():

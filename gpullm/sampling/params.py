@@ -136,7 +136,7 @@ class SamplingParams:
         top_k: Keep this many tokens. At 0 or less, keep all. Default 40.
         top_p: Keep the fewest likeliest tokens whose probabilities reach this sum. Default 0.95.
         min_p: Keep the tokens that are at least this likely, relative to the likeliest. Default 0.05.
-        seed: Makes the random draws repeatable.
+        seed: Makes the random draws repeatable. As in llama.cpp, -1 is a random one.
         stop: End before the first of these strings, which is left out of the text.
         ignore_eos: Never pick a token that ends generation.
         logit_bias: Numbers to add to the logits of these token ids. Minus infinity bans a token.
@@ -147,8 +147,8 @@ class SamplingParams:
         adapters: From `LLM.load_adapter`, for this request alone.
         cache_prompt: Reuse what earlier requests computed of the prompt.
         draft_tokens: The longest draft, if the model has a `draft`. 0 is off. Default 8.
-        context_shift: When the context is full, drop the older half of what follows the first `keep` tokens, and go
-            on. A `keep` of -1 is the whole prompt.
+        context_shift: When the context is full, drop the older half of what follows the first `n_keep` tokens, and go
+            on. An `n_keep` of -1 is the whole prompt.
         self_extend: Let so many neighbours share a position, in each finished run of `self_extend_width` tokens.
             That is 512 by default.
 
@@ -160,7 +160,7 @@ class SamplingParams:
     top_k: int | None = field(default=None, metadata=_check(whole_number))
     top_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
     min_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
-    seed: int | None = field(default=None, metadata=_check(whole_number, 0))
+    seed: int | None = field(default=None, metadata=_check(whole_number, -1))
     stop: str | Sequence[str] = field(default=(), metadata=_check(_stops))
     ignore_eos: bool = field(default=False, metadata=_check(flag))
     logit_bias: Mapping[int, float] | None = field(default=None, metadata=_check(_biases))
@@ -199,7 +199,7 @@ class SamplingParams:
     cache_prompt: bool = field(default=True, metadata=_check(flag))
     draft_tokens: int | None = field(default=None, metadata=_check(whole_number, 0, MOST_DRAFT_TOKENS))
     context_shift: bool = field(default=False, metadata=_check(flag))
-    keep: int | None = field(default=None, metadata=_check(whole_number, -1))
+    n_keep: int | None = field(default=None, metadata=_check(whole_number, -1))
     self_extend: int | None = field(default=None, metadata=_check(whole_number, 1))
     self_extend_width: int | None = field(default=None, metadata=_check(whole_number, 1))
 
@@ -213,9 +213,9 @@ class SamplingParams:
             for name, key in switched_on(vars(self)).items():
                 if name not in self.samplers:
                     raise ValueError(f"{key}={getattr(self, key)} would have no effect, as samplers leaves out {name}")
-        if self.keep and not self.context_shift:
-            raise ValueError("keep would have no effect without context_shift")
-        if self.self_extend_width and not self.self_extend:
+        if self.n_keep and not self.context_shift:
+            raise ValueError("n_keep would have no effect without context_shift")
+        if self.self_extend_width and (self.self_extend or 1) == 1:
             raise ValueError("self_extend_width would have no effect without self_extend")
         factor, width = self.self_extend or 1, self.self_extend_width or USUAL_SELF_EXTEND_WIDTH
         if factor > 1 and self.context_shift:

@@ -162,7 +162,7 @@ class Samplers:
         settings, biases = request_settings(params, self._defaults), self._biases(params)
         if settings.mirostat and not self._has_warned:
             self._warn_of_replaced(params, settings)
-        seed = secrets.randbits(64) if params.seed is None else params.seed
+        seed = secrets.randbits(64) if params.seed is None or params.seed < 0 else params.seed
         return Sampler(
             biases=biases,
             constraint=constraint,

@@ -48,7 +48,7 @@ class ByteLevel:
         self._merger.pre_tokenizer = tokenizers.pre_tokenizers.Sequence([*splits, spelling])
         self._known_bytes = b"".join(byte for character, byte in _BYTES.items() if character in ids)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, continues: bool) -> list[int]:
         if lost := text.encode().translate(None, self._known_bytes):
             logger.warning("the vocabulary has no token for the byte %#04x, which is left out", lost[0])
         return list(self._merger.encode(text, add_special_tokens=False).ids)

@@ -29,8 +29,8 @@ class SentencePiece:
         self._words_are_apart = not any(map(_INNER_SPACE.search, texts))
         self._encode_short = functools.lru_cache(maxsize=1 << 16)(self._encode_run)
 
-    def encode(self, text: str) -> list[int]:
-        spelled = (" " * self.adds_space + text).replace(" ", _SPACE)
+    def encode(self, text: str, continues: bool) -> list[int]:
+        spelled = (" " * (self.adds_space and not continues) + text).replace(" ", _SPACE)
         runs = _WORDS.findall(spelled) if self._words_are_apart else [spelled]
         return [token for run in runs for token in (self._encode_short if len(run) < 64 else self._encode_run)(run)]
 

@@ -23,7 +23,7 @@ class Scheme(Protocol):
     adds_bos: bool
     adds_space: bool
 
-    def encode(self, text: str) -> list[int]: ...
+    def encode(self, text: str, continues: bool) -> list[int]: ...
 
     def spell(self, text: str) -> bytes:
         """The bytes that a token stands for, given its text in the vocabulary."""
@@ -89,15 +89,20 @@ class Tokenizer:
     def __len__(self) -> int:
         return len(self._texts)
 
-    def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
-        """`add_special` adds BOS and EOS as the model asks. Without `parse_special`, text is no control token."""
+    def encode(
+        self, text: str, *, add_special: bool = True, parse_special: bool = True, continues: bool = False
+    ) -> list[int]:
+        """`add_special` adds BOS and EOS as the model asks. Without `parse_special`, text is no control token.
+
+        A text that `continues` another does not get the space that SentencePiece puts in front.
+        """
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, not {type(text).__name__}")
         if surrogate := re.search("[\ud800-\udfff]", text):
             raise ValueError(f"the text is not valid Unicode: it has {surrogate[0]!a} at position {surrogate.start()}")
         tokens: list[int] = []
         for part in self._split_at_specials(text, parse_special):
-            tokens += self._scheme.encode(part) if isinstance(part, str) else [part]
+            tokens += self._scheme.encode(part, continues and not tokens) if isinstance(part, str) else [part]
         if not add_special:
             return tokens
         # A prompt from a chat template may bring its own BOS, and two of them harm the model's answers.

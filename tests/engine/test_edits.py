@@ -117,7 +117,7 @@ def grouped(tokens, factor, width):
 @pytest.mark.parametrize(
     ("options", "context", "layout"),
     [
-        ({"context_shift": True, "keep": 5}, 24, lambda tokens: shifted(tokens, 24, 5)),
+        ({"context_shift": True, "n_keep": 5}, 24, lambda tokens: shifted(tokens, 24, 5)),
         ({"context_shift": True}, 24, lambda tokens: shifted(tokens, 24, 1)),
         ({"self_extend": 4, "self_extend_width": 8}, 72, lambda tokens: grouped(tokens, 4, 8)),
     ],
@@ -144,10 +144,10 @@ def test_a_context_is_extended_as_asked_even_when_preempted(load, one_layer, opt
 
 def test_a_shifted_request_says_the_same_after_preemption(load):
     """With two layers the keys remember what was dropped, so running only what is left would not do."""
-    params, prompts = greedy(50, context_shift=True, keep=-1), [TOKENS[:6], TOKENS[10:16]]
+    params, prompts = greedy(50, context_shift=True, n_keep=-1), [TOKENS[:6], TOKENS[10:16]]
     roomy, tight = (load(context_length=20, cache_tokens=tokens) for tokens in (40, 35))
     assert relative_error(*(watched(llm, prompts, params)[1][1][:, 3:] for llm in (tight, roomy))) < 1e-4
-    assert (roomy._engine.scheduler.preemptions, tight._engine.scheduler.preemptions > 0) == (0, True)
+    assert (roomy._engine.scheduler.preemptions, tight._engine.scheduler.preemptions) == (0, 1)
 
 
 def test_a_context_is_not_extended_unless_asked(load):
@@ -155,13 +155,13 @@ def test_a_context_is_not_extended_unless_asked(load):
     completion = llm.generate(TOKENS[:15], greedy(30))
     assert (len(completion.tokens), completion.finish_reason) == (5, "length")
     with pytest.raises(ContextOverflowError, match="keeping 19 tokens leaves nothing to shift in the context of 20"):
-        llm.stream(TOKENS[:19], greedy(30, context_shift=True, keep=-1))
+        llm.stream(TOKENS[:19], greedy(30, context_shift=True, n_keep=-1))
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"keep": 4},
+        {"n_keep": 4},
         {"self_extend_width": 64},
         {"self_extend": 3},
         {"self_extend": 2, "context_shift": True},
@@ -189,6 +189,25 @@ def test_continuing_an_edited_fork_leaves_its_source_alone(load):
     fork.remove(2, 8)
     fork.generate("", greedy(2))
     assert np.array_equal(source.append([5]), twin.append([5]))
+
+
+def test_self_extend_goes_on_from_its_own_positions_and_from_no_others(load):
+    llm, params = load(), greedy(9, self_extend=2, self_extend_width=8)
+    sequence = llm.sequence()
+    assert [*sequence.generate([5, 6], params).tokens, *sequence.generate([], params).tokens] == llm.generate(
+        [5, 6], replace(params, max_tokens=18)
+    ).tokens
+    sequence.shift(3, None, 100)
+    with pytest.raises(ValueError, match="would overwrite the positions"):
+        sequence.generate([5], params)
+    with pytest.raises(ValueError, match="must be under the context of 64, not 512"):
+        llm.generate([5], greedy(1, self_extend=2))
+
+
+def test_text_continues_a_sequence_without_a_space(load):
+    sequence = (llm := load()).sequence()
+    sequence.generate("foo", greedy(0)), sequence.generate("bar", greedy(0))
+    assert sequence.tokens == llm.tokenizer.encode("foobar")
 
 
 def test_a_sequence_gets_one_bos_and_can_shift(load):

@@ -10,6 +10,7 @@ import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -106,6 +107,29 @@ def test_a_stream_keeps_its_model_alive(path):
     stream = LLM(path, device="cpu", threads=1).stream([5], greedy(5))
     gc.collect()
     assert len(list(stream)) == 5
+
+
+def test_a_callback_that_refers_to_the_model_does_not_keep_it_alive(path):
+    owner = {}
+    owner["model"] = LLM(path, device="cpu", threads=1, progress=lambda *report, owner=owner: None)
+    loop = owner["model"]._engine.loop
+    del owner
+    gc.collect()
+    assert loop.is_closed
+
+
+def test_an_edit_that_is_interrupted_while_it_waits_never_happens(load, monkeypatch):
+    sequence = (llm := load()).sequence()
+    sequence.append(TOKENS[:10])
+    gate = Gate(llm, monkeypatch)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(llm.generate, [5], greedy(2))
+        gate.wait()
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("gpullm.engine.engine.Future.result", Mock(side_effect=KeyboardInterrupt))
+            sequence.remove(0, 5)
+        gate.open()
+    assert len(sequence.fork()) == 10
 
 
 def test_a_sequence_that_is_closed_between_its_steps_stops(load, monkeypatch):

@@ -1,16 +1,20 @@
 """Who shares a step, who waits, and who gives way."""
 
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
 
 from bench.synthetic import write_llama
 from gpullm import CancelledError, ContextOverflowError, ModelError, SamplingParams
-from tests.engine.small import SHAPE, TOKENS, Gate, assert_nothing_is_held, greedy
+from gpullm.engine.jobs import Evaluation
+from gpullm.engine.work import Variant
+from tests.engine.small import SHAPE, TOKENS, Gate, assert_nothing_is_held, greedy, lora_tensors, write_lora
 
 
 def tokens_of(completions):
@@ -128,26 +132,65 @@ def test_a_stream_whose_event_loop_has_closed_ends(load):
     assert_nothing_is_held(llm)
 
 
-def test_a_caller_s_sequence_takes_room_from_requests_and_they_resume(load, monkeypatch):
+@pytest.mark.parametrize("lacking", ["slots", "a sequence"])
+def test_a_caller_s_sequence_waits_for_room_and_harms_no_request(load, monkeypatch, lacking):
     llm = load(cache_tokens=64, max_sequences=2)
-    expected, sequence = llm.generate(TOKENS[:30], greedy(20, cache_prompt=False)).tokens, llm.sequence()
-    gate = Gate(llm, monkeypatch)
+    sequence, gate = llm.sequence(), Gate(llm, monkeypatch)
 
     async def compete():
         request = asyncio.create_task(llm.agenerate(TOKENS[:30], greedy(20)))
         await asyncio.sleep(0)
         gate.wait()
-        appending = asyncio.create_task(asyncio.to_thread(sequence.append, TOKENS[100:140]))
+        claim = (
+            asyncio.to_thread(sequence.append, TOKENS[:50]) if lacking == "slots" else asyncio.to_thread(sequence.fork)
+        )
+        claiming = asyncio.create_task(claim)
         while llm._engine.loop._inbox.empty():
             await asyncio.sleep(0.001)
         gate.advance()
-        sequence.close()
+        assert len(llm._engine.scheduler.claims) == 1
         gate.open()
-        await appending
-        return await request
+        return await asyncio.gather(request, claiming)
 
-    assert asyncio.run(compete()).tokens == expected
-    assert llm._engine.scheduler.preemptions == 1
+    assert len(asyncio.run(compete())[0].tokens) == 20
+    assert llm._engine.scheduler.preemptions == 0
+
+
+def test_an_append_that_can_never_fit_fails_alone(load):
+    llm = load(cache_tokens=64)
+    held, large, small = llm.sequence(), llm.sequence(), llm.sequence()
+    held.append(TOKENS[:40])
+    jobs = [
+        Evaluation(llm._engine.runner, one._state, np.full(count, 5), Variant())
+        for one, count in ((large, 50), (small, 1))
+    ]
+    reports = SimpleQueue()
+    llm._engine._start(jobs, reports.put)
+    assert "room for 24 more of its 64 tokens, not 50" in str(reports.get().content)
+    assert reports.get().content.shape == (1, SHAPE.vocabulary)
+
+
+def test_adapters_take_turns_and_each_batches_its_own(load, tmp_path, monkeypatch):
+    llm, lora = load(context_length=700), write_lora(tmp_path / "lora.gguf", lora_tensors(SHAPE))
+    adapted, gate = [greedy(1, adapters=llm.load_adapter(lora)) for _ in range(2)], Gate(llm, monkeypatch)
+    gate.open()
+    completions = llm.generate_batch([[5], *[TOKENS[:600]] * 6], [greedy(4), *adapted * 3])
+    assert [completion.usage.cached_tokens for completion in completions[1:]] == [0, 0, 599, 599, 599, 599]
+    assert sorted(gate.steps) == [*[[1]] * 4, *[[88, 1, 1]] * 2, *[[512]] * 2]
+    assert gate.steps[:5].count([1]) >= 2
+
+
+def test_a_crowd_takes_turns(load, monkeypatch):
+    llm = load(max_sequences=130, cache_tokens=2000)
+    sequence, gate = llm.sequence(), Gate(llm, monkeypatch)
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(llm.generate_batch, [[token] for token in range(128)], greedy(6))
+        gate.wait()
+        appending = pool.submit(sequence.append, [5, 6])
+        while llm._engine.loop._inbox.empty():
+            time.sleep(0.001)
+        gate.advance(), gate.open(), appending.result()
+    assert 2 in gate.steps[1]
 
 
 def test_a_request_that_held_sequences_leave_no_room_for_fails_and_does_not_hang(load):

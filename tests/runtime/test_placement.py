@@ -162,6 +162,13 @@ def test_a_gpu_reserves_no_room_for_experts_that_are_on_the_cpu(tmp_path):
     assert reserved[1] < reserved[0] / 4
 
 
+def test_the_plan_has_room_to_sample_and_score_a_large_vocabulary(tmp_path):
+    path = write_llama(tmp_path / "wide.gguf", replace(MODELS["dense"], vocabulary=20000), "F32")
+    with LLM(path, device="cuda") as llm:
+        (frame,) = llm._engine.runner.planned(Bucket(512, 128, alternatives=64)).program.frames.values()
+        assert frame.arena_bytes <= llm.placement[0].working_bytes
+
+
 def test_auto_passes_over_a_gpu_that_cannot_be_used(paths, two_gpus, monkeypatch, caplog):
     def open_device(index, count, original=cuda.open_device):
         if not index:
