@@ -118,7 +118,8 @@ class Tokenizer:
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         """What one token adds to a text. It may be only a part of a character."""
-        return self._piece(int(token_array([token], len(self))[0]), special)
+        is_plain = type(token) is int and 0 <= token < len(self)  # as for each generated token, which must be quick
+        return self._piece(token if is_plain else int(token_array([token], len(self))[0]), special)
 
     def _all_token_bytes(self) -> list[bytes]:
         """`token_bytes` of every token, for `gpullm.constraints`."""

@@ -100,7 +100,7 @@ struct Candidates {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(1024) pick(
+extern "C" __global__ void __launch_bounds__(1024, 1) pick(
     int* output, const float* x, const float* all_settings, const float* adjustments, const int* length, int inner,
     int width) {
     __shared__ Adjusted adjusted;
