@@ -3,8 +3,8 @@
     python -m bench.cuda_compile [--chips 80 89 90 120] [--formats Q4_0 Q6_K] [--sass FOLDER]
 
 The kernels are those that the back end binds for a layer of Llama-3-8B's shapes, at every bucket, for sampling,
-and for every public op. Each must fit its chip's shared memory, keep to its registers, and use the instructions that it was
-written for.
+and for every public op. Each must fit its chip's shared memory, keep to its registers, and use the
+instructions that it was written for.
 """
 
 import argparse

@@ -30,9 +30,12 @@ class Scoring(NamedTuple):
         return self.scale, self.softcap, sinks, bias, *bias.shape[1:]
 
 
-def split_count(key_heads: int) -> int:
-    """About two blocks for each multiprocessor of a large chip. The merge has one lane for each split."""
-    return min(32, -(-256 // key_heads))
+def split_count(tokens: int, key_heads: int) -> int:
+    """About two blocks for each multiprocessor of a large chip, even for one token. Many tokens need fewer splits.
+
+    The merge has one lane for each split.
+    """
+    return min(32, -(-256 // key_heads), -(-256 // tokens))
 
 
 def splits(

@@ -46,7 +46,7 @@ def rope_by_table(node: Tensor) -> Tensor:
 
 
 def attention_in_splits(node: Tensor, splits: int) -> Tensor:
-    """Attention for a few tokens, which is parallel only if the context is cut into splits, and then their merge.
+    """Attention token by token, with the context cut into splits so that even one is parallel, and then their merge.
 
     Each split gives a row: its weighted sum of values, then its largest score, then its sum of weights.
     """

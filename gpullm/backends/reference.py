@@ -152,7 +152,13 @@ def _rope(x: np.ndarray, positions: np.ndarray, frequencies: np.ndarray, *, neox
 
 
 def _attention(
-    output: Operand, q: Operand, *operands: Operand, scale: float, softcap: float, extras: tuple[str, ...]
+    output: Operand,
+    q: Operand,
+    *operands: Operand,
+    scale: float,
+    softcap: float,
+    extras: tuple[str, ...],
+    **hints: bool,
 ) -> None:
     keys, values, table, spans, *others = operands
     given = dict(zip(extras, map(_read, others), strict=True))

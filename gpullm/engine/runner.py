@@ -27,6 +27,7 @@ _ALTERNATIVES = (0, 5, 20, MOST_ALTERNATIVES)  # that Programs are planned for
 _MOST_PROGRAMS = 64
 _MORE_FOR_EACH_ADAPTER = 8
 _MOVES_AT_ONCE = 64
+_FEW_TOKENS = 4
 _IDLE_CONTEXTS_ON_HOST = 2
 
 
@@ -51,6 +52,7 @@ class Bucket(NamedTuple):
     outputs: int = 1
     variant: Variant = Variant()
     alternatives: int | None = None
+    is_scattered: bool = False  # many sequences with few tokens each, as in decoding
 
 
 class Planned(NamedTuple):
@@ -99,7 +101,8 @@ class Runner:
         outputs = min(tokens, MOST_OUTPUTS) if len(batch.output_rows) > 1 else 1
         asked = [work.alternatives for work in works if work.alternatives is not None]
         alternatives = _round_up(_ALTERNATIVES, max(asked)) if asked else None
-        step, readout, program = self.planned(Bucket(tokens, outputs, variant, alternatives))
+        is_scattered = _FEW_TOKENS < len(batch.tokens) <= _FEW_TOKENS * len(works)
+        step, readout, program = self.planned(Bucket(tokens, outputs, variant, alternatives, is_scattered))
 
         for start, slots in batch.table_patches:
             self._placement.residents.write(self.cache.table, start, slots)
@@ -135,7 +138,8 @@ class Runner:
     def planned(self, bucket: Bucket) -> Planned:
         if bucket not in self.programs:
             start, (adaptations, takes_vectors, hidden_layers) = time.perf_counter(), bucket.variant
-            step = CachedStep(self.cache, bucket.tokens, bucket.outputs, self.model.width if takes_vectors else None)
+            width = self.model.width if takes_vectors else None
+            step = CachedStep(self.cache, bucket.tokens, bucket.outputs, width, is_scattered=bucket.is_scattered)
             hidden_states, logits = self.model.forward(step, adaptations)
             chosen = [hidden_states[layer] for layer in hidden_layers]
             readout = Readout(logits, chosen, picks=self.picks, alternatives=bucket.alternatives)

@@ -38,9 +38,17 @@ class KeyValueCache:
 class CachedStep:
     """A model's `Step`, for batches of up to so many tokens and outputs."""
 
-    def __init__(self, cache: KeyValueCache, tokens: int, outputs: int, vector_width: int | None = None) -> None:
-        """With a `vector_width`, the step takes embeddings in place of tokens."""
-        self._cache = cache
+    def __init__(
+        self,
+        cache: KeyValueCache,
+        tokens: int,
+        outputs: int,
+        vector_width: int | None = None,
+        *,
+        is_scattered: bool = False,
+    ) -> None:
+        """With a `vector_width`, the step takes embeddings in place of tokens. `is_scattered` is as for `attend`."""
+        self._cache, self._is_scattered = cache, is_scattered
         self._token_count = placeholder("I32", (1,), name="token count")
         self._output_count = placeholder("I32", (1,), name="output count")
         self.tokens, self.positions, self._slots, self._table_indexes = (
@@ -56,7 +64,7 @@ class CachedStep:
         keys, values = self._cache.tensor("keys", cache, k), self._cache.tensor("values", cache, v)
         self._cache.turns[keys] = turn
         keys, values = write_rows(keys, k, self._slots), write_rows(values, v, self._slots)
-        return attend(q, keys, values, self._table, self._spans, scale=scale)
+        return attend(q, keys, values, self._table, self._spans, scale=scale, is_scattered=self._is_scattered)
 
     def inputs(self, batch: Batch) -> dict[Tensor, np.ndarray]:
         """All but `vectors`."""

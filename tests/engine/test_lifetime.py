@@ -55,8 +55,8 @@ def test_200_requests_from_16_threads_through_a_small_pool(load):
 
     storm()
     for tokens in BUCKETS:  # which Programs a storm needs is a matter of timing
-        for outputs in (1, min(tokens, MOST_OUTPUTS)):
-            llm._engine.call(partial(llm._engine.runner.planned, Bucket(tokens, outputs)))
+        for outputs, is_scattered in itertools.product((1, min(tokens, MOST_OUTPUTS)), (False, True)):
+            llm._engine.call(partial(llm._engine.runner.planned, Bucket(tokens, outputs, is_scattered=is_scattered)))
     assert llm._engine.scheduler.preemptions > 10
     assert traced_growth(storm) < 100_000
 

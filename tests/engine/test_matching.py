@@ -47,6 +47,12 @@ def test_beside_others_and_from_a_reused_prefix(llm, expected, tolerance):
     assert assert_generation_matches(llm, [PROMPT, OTHER], 1, expected, tolerance) == [18, 12]
 
 
+def test_many_that_decode_attend_token_by_token(llm, expected, tolerance):
+    assert_generation_matches(llm, [[*PROMPT[:20], token] for token in range(5, 11)], 2, expected, tolerance)
+    last_step = next(reversed(llm._engine.runner.programs.values())).program
+    assert "attention_splits" in {call.output.tensor.op for call in last_step.calls[0]}
+
+
 def test_after_preemption(llm, expected, tolerance):
     assert_generation_matches(llm, [PROMPT[:22], TOKENS[50:72]], 6, expected, tolerance)
     assert llm._engine.scheduler.preemptions

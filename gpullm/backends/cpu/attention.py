@@ -14,7 +14,9 @@ _MOST_TOKENS_IN_SPLITS = 4
 
 
 def lower(node: Tensor) -> Tensor:
-    return lowering.attention_in_splits(node, _SPLITS) if node.shape[0] <= _MOST_TOKENS_IN_SPLITS else node
+    if node.shape[0] > _MOST_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
+        return node
+    return lowering.attention_in_splits(node, max(1, min(_SPLITS, _SPLITS * _MOST_TOKENS_IN_SPLITS // node.shape[0])))
 
 
 def rope_table(threads: int, output: Operand, positions: Operand, frequencies: Operand, *, magnitude: float) -> Launch:
@@ -28,7 +30,14 @@ def rotate(threads: int, output: Operand, x: Operand, table: Operand, *, neox: b
 
 
 def attend(
-    threads: int, output: Operand, q: Operand, *operands: Operand, scale: float, softcap: float, extras: tuple[str, ...]
+    threads: int,
+    output: Operand,
+    q: Operand,
+    *operands: Operand,
+    scale: float,
+    softcap: float,
+    extras: tuple[str, ...],
+    **hints: bool,
 ) -> Launch:
     """The operands are the keys, the values, the slot table, the spans, and then the extras."""
     (tokens, heads, size), keys = q.tensor.shape, operands[0].tensor
@@ -39,11 +48,12 @@ def attend(
     constants = size, None if keys.dtype in FLOAT_TYPES else FORMATS[keys.dtype].recipe
     scratch_bytes = sizes.attention_scratch_bytes(size, heads // key_heads)
     if output.tensor.op == "attention_splits":
-        count = min(tokens * key_heads * _SPLITS, 2 * threads)
-        return Launch("attention.splits", (*arguments, _SPLITS), count, constants, scratch_bytes)
+        splits = output.tensor.shape[2]
+        count = min(tokens * key_heads * splits, 2 * threads)
+        return Launch("attention.splits", (*arguments, splits), count, constants, scratch_bytes)
     return Launch("attention.many_tokens", arguments, -(-tokens // sizes.LANES) * key_heads, constants, scratch_bytes)
 
 
 def merge(threads: int, output: Operand, parts: Operand) -> Launch:
-    arguments = array(output), array(parts), _SPLITS, *row_layout(output)
+    arguments = array(output), array(parts), parts.tensor.shape[2], *row_layout(output)
     return Launch("attention.merge", arguments, tasks(threads, parts.tensor.size), scratch_bytes=4 * sizes.LANES)

@@ -59,8 +59,9 @@ class CudaBackend:
     def lower(self, node: Tensor) -> Tensor:
         if node.op in lowering.MATRIX_PRODUCTS:
             return _lower_product(node)
-        if node.op == "flash_attn_ext" and node.shape[0] <= tuning.MOST_TOKENS_IN_MAT_VEC:
-            return lowering.attention_in_splits(node, attention.split_count(key_heads=node.inputs[1].shape[1]))
+        is_few = node.shape[0] <= tuning.MOST_TOKENS_IN_MAT_VEC
+        if node.op == "flash_attn_ext" and (is_few or node.options["is_scattered"]):
+            return lowering.attention_in_splits(node, attention.split_count(node.shape[0], node.inputs[1].shape[1]))
         if node.op == "pick":
             return ops.cont(replace(node, shape=node.inputs[0].shape)[:, : node.width])
         return lowering.rope_by_table(node) if node.op == "rope" else node

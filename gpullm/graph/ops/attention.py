@@ -88,13 +88,15 @@ def attend(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
+    is_scattered: bool = False,
 ) -> Tensor:
     """Attention of `[tokens, heads, size]` over caches of `[slots, key heads, size]`, through a slot table.
 
     Token `t` attends to the slots `table[spans[t, 0] : spans[t, 1]]`, of which there must be at least one. That one
     rule gives causality, windows and separate sequences, with no mask. `bias` is `[tokens, heads or 1, keys]`, counted
-    from the start of each span.
+    from the start of each span. `is_scattered` says that few tokens share their keys, which only chooses the kernel.
     """
     extras = {name: x for name, x in (("sinks", sinks), ("bias", bias)) if x}
     inputs = q, keys, values, table, spans, *extras.values()
-    return node(_OP, "F32", q.shape, *inputs, like=q, scale=float(scale), softcap=float(softcap), extras=tuple(extras))
+    options = {"scale": float(scale), "softcap": float(softcap), "extras": tuple(extras), "is_scattered": is_scattered}
+    return node(_OP, "F32", q.shape, *inputs, like=q, **options)
