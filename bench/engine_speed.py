@@ -36,7 +36,7 @@ def comparisons(llm: LLM) -> dict[str, tuple[Way, Way]]:
     first_token = replace(plain, max_tokens=1)
     changes = {
         "First token after a cached prompt of 512": (text[:512], first_token, replace(first_token, cache_prompt=True)),
-        "Drafts, copying a text": (text[:96] + text[:16], plain, replace(plain, draft_tokens=None)),
+        "Drafts, repeating a text": (text[:96] * 3 + text[:16], plain, replace(plain, draft_tokens=None)),
         "Drafts, writing freely": (text[:16], plain, replace(plain, draft_tokens=None)),
     }
     for name, (prompt, without, having) in changes.items():

@@ -4,11 +4,11 @@ import json
 import re
 from pathlib import Path
 
+import jsonschema
 import numpy as np
 import pytest
 import torch
 import transformers
-from jsonschema import Draft202012Validator as Validator
 
 from gpullm import LLM, SamplingParams
 from tests.checkpoints import TEXT, logits_of
@@ -63,8 +63,9 @@ def test_fifty_schemas_get_valid_output_at_temperature_1():
     with LLM(NAME, device="cpu") as llm:
         completions = llm.generate_batch(prompts, each)
     assert [completion.finish_reason for completion in completions] == ["stop"] * 50
+    formats = jsonschema.Draft202012Validator.FORMAT_CHECKER
     for schema, completion in zip(SCHEMAS.values(), completions, strict=True):
-        Validator(schema, format_checker=Validator.FORMAT_CHECKER).validate(json.loads(completion.text))
+        jsonschema.validate(json.loads(completion.text), schema, format_checker=formats)
 
 
 def test_the_default_answers_and_ends_its_turn():
