@@ -49,11 +49,10 @@ def test_f16_keeps_the_distribution_and_the_greedy_text(original):
 
 
 def test_a_remove_and_a_shift_give_llama_cpp_s_logits():
-    """llama.cpp multiplies F16 weights in float16."""
     expected = np.load(stored.STORED)
     with LLM(stored.REAL_MODEL, device="cpu", kv_cache_type="f32") as llm:
         actual = stored.remove_and_shift(llm.sequence(), expected["real tokens"].tolist())
-    assert relative_error(actual[:, stored.COLUMNS], expected["real"]) < 3e-3
+    assert relative_error(actual[:, stored.COLUMNS], expected["real"]) < 1e-4
 
 
 def test_fifty_schemas_get_valid_output_at_temperature_1():
