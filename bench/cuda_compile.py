@@ -82,8 +82,8 @@ def attention(tokens: int, cache_types: Sequence[str], head_sizes: Sequence[int]
         cache = write_rows(state(dtype, (64, 8, size)), placeholder("F32", (tokens, 8, size)), indexes)
         yield attend(q, cache, cache, indexes, spans, scale=1)
         if dtype == "F16":
-            extras = {"sinks": zeros(32), "bias": placeholder("F32", (tokens, 32, 64))}
-            yield attend(q, cache, cache, indexes, spans, scale=1, softcap=50, **extras)
+            bias = placeholder("F32", (tokens, 32, 64))
+            yield attend(q, cache, cache, indexes, spans, scale=1, softcap=50, sinks=zeros(32), bias=bias)
 
 
 class MachineCode(NamedTuple):

@@ -26,7 +26,8 @@ struct Adjusted {
             const Adjustment adjustment = adjustments[entry];
             tokens[entry] = (int)adjustment.token;
             const float biased = row[tokens[entry]] + adjustment.bias;
-            logits[entry] = (biased > 0 ? biased / adjustment.repeat : biased * adjustment.repeat) - adjustment.subtracted;
+            const float scaled = biased > 0 ? biased / adjustment.repeat : biased * adjustment.repeat;
+            logits[entry] = scaled - adjustment.subtracted;
         }
         __syncthreads();
         for (int entry = 0; entry < count; entry++) {
