@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 
 import numpy as np
 
@@ -31,6 +32,12 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
     return bool(value)
+
+
+def require_unicode(name: str, text: str) -> None:
+    """A Python string may hold half of a UTF-16 pair, which no UTF-8 can."""
+    if surrogate := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"{name} is not valid Unicode: it has {surrogate[0]!a} at position {surrogate.start()}")
 
 
 def _check_range(name: str, value: float, minimum: float, maximum: float) -> None:

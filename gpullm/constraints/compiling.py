@@ -1,11 +1,11 @@
 """From what a request asks for to a constraint, compiling each one once."""
 
 import functools
-import re
 import threading
 from collections.abc import Mapping
 from typing import Any
 
+from gpullm.arguments import require_unicode
 from gpullm.constraints.classes import class_schema
 from gpullm.constraints.gbnf import read_gbnf
 from gpullm.constraints.json_schema import schema_lark, schema_text
@@ -55,8 +55,7 @@ class Constraints:
 
 
 def _compile(vocabulary: Vocabulary, kind: str, text: str, is_class: bool) -> Compiled:
-    if surrogate := re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"{kind} is not valid Unicode: it has {surrogate[0]!a}")
+    require_unicode(kind, text)
     if kind == "json_schema":
         compiled = Compiled(vocabulary, kind, schema_lark(text, is_class=is_class))
     elif kind == "grammar":

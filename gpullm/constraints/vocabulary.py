@@ -29,7 +29,7 @@ class Vocabulary:
         self.tokenizer, self.size = tokenizer, len(tokenizer)
         self.end, self.first_stand_in = self.size, self.size + 1
         self.end_tokens = sorted(tokenizer.end_tokens)
-        pieces = tokenizer._all_token_bytes()
+        pieces = list(map(tokenizer.token_bytes, range(self.size)))
         self.is_text = np.array([bool(piece) for piece in pieces])
         self.is_text[self.end_tokens] = False
         pieces = [

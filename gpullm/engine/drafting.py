@@ -4,19 +4,15 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-import numpy as np
-
 from gpullm.engine.footprint import BUCKETS
 from gpullm.engine.jobs import Job
 from gpullm.engine.runner import Runner
-from gpullm.engine.work import Variant, Work
+from gpullm.engine.work import GREEDY, Variant, Work
 from gpullm.errors import ModelError
 from gpullm.memory import SequenceState, Tail
-from gpullm.sampling import CommonChain
 
 _MATCH_LENGTHS = (6, 4, 3, 2)
 _MOST_EXTRA_TOKENS = 512  # the models of one family pad their vocabulary to different sizes
-_GREEDY = CommonChain(0, 1, 0, 0, 0, np.empty(0, np.int32), np.empty((0, 3), np.float32))
 
 
 class Drafter(Protocol):
@@ -112,7 +108,7 @@ class DraftModel:
     def _guess(self, tails: Mapping[Job, Tail]) -> dict[Job, int]:
         picks = self._runner.picks
         works = [
-            Work(tail, wants_logits=not picks, chains=[_GREEDY] * (picks * tail.outputs)) for tail in tails.values()
+            Work(tail, wants_logits=not picks, chains=[GREEDY] * (picks * tail.outputs)) for tail in tails.values()
         ]
         outcomes = self._runner.run(Variant(), works)
         ready = {job: outcomes[tail.sequence] for job, tail in tails.items() if tail.outputs}

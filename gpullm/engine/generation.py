@@ -93,7 +93,8 @@ class Generation(Job):
     def work(self, tail: Tail, drafts: Sequence[int]) -> Work:
         if not tail.outputs:
             return Work(tail)
-        self.runner.memory.extend(self.sequence, drafts)
+        if drafts:
+            self.runner.memory.extend(self.sequence, drafts)
         tail, chains = Tail(self.sequence, tail.length + len(drafts), 1 + len(drafts)), self._chains(drafts)
         return Work(tail, wants_logits=not chains, chains=chains, alternatives=self._params.logprobs)
 

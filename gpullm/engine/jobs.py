@@ -28,6 +28,7 @@ class Job(ABC):
 
     listener: Callable[[Report], object]
     grows = False  # whether it adds to its own tokens
+    _wants_every_output = False
 
     def __init__(self, runner: Runner, tokens: list[int], variant: Variant, borrowed: SequenceState | None) -> None:
         self.runner, self.tokens, self.variant = runner, tokens, variant
@@ -77,12 +78,12 @@ class Job(ABC):
     def take(self, most_tokens: int, most_outputs: int) -> Tail:
         """Give slots to the tokens that the next step will run."""
         length = min(self.backlog, most_tokens)
-        if self._wants_every_output():
+        if self._wants_every_output:
             length = min(length, most_outputs)
         self.runner.memory.extend(self.sequence, self.tokens[self.done : self.done + length])
         self.runner.memory.publish(self.sequence)
         self.done += length
-        return Tail(self.sequence, length, length if self._wants_every_output() else int(not self.backlog))
+        return Tail(self.sequence, length, length if self._wants_every_output else int(not self.backlog))
 
     def draft_room(self) -> int:
         """After `take`: how many guesses at the next tokens the step may check for this job."""
@@ -99,9 +100,6 @@ class Job(ABC):
         """How many of the first tokens need no outputs."""
         return 0
 
-    def _wants_every_output(self) -> bool:
-        return False
-
 
 class Evaluation(Job):
     """Tokens or vectors onto a caller's sequence. Gives logits, or hidden states if the variant names layers."""
@@ -111,7 +109,7 @@ class Evaluation(Job):
     ) -> None:
         super().__init__(runner, [VECTOR] * len(given) if variant.takes_vectors else given.tolist(), variant, sequence)
         runner.memory.require_context(len(sequence) + len(given))
-        self._vectors, self._all_logits = given if variant.takes_vectors else None, all_logits
+        self._vectors, self._wants_every_output = given if variant.takes_vectors else None, all_logits
         if variant.hidden_layers:
             self._result = np.empty((len(variant.hidden_layers), len(given), runner.model.width), np.float32)
         else:
@@ -128,15 +126,14 @@ class Evaluation(Job):
         if self.variant.hidden_layers:
             self._result[:, latest] = outcome.hidden_states
         elif work.tail.outputs:
-            self._result[latest if self._all_logits else ...] = outcome.logits
+            self._result[latest if self._wants_every_output else ...] = outcome.logits
         return None if self.backlog else self._result
-
-    def _wants_every_output(self) -> bool:
-        return self._all_logits
 
 
 class Scoring(Job):
     """Gives the log-probability of each token after the first."""
+
+    _wants_every_output = True
 
     def __init__(self, runner: Runner, tokens: list[int], variant: Variant) -> None:
         super().__init__(runner, tokens[:-1], variant, None)
@@ -152,6 +149,3 @@ class Scoring(Job):
 
     def _reusable(self) -> int:
         return self._scored
-
-    def _wants_every_output(self) -> bool:
-        return True

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpullm.engine.work import Outcome, Work
+from gpullm.engine.work import GREEDY, Outcome, Work
 from gpullm.graph import Tensor, ops, placeholder
 from gpullm.graph.ops.rows import max_rows
 from gpullm.graph.ops.sampling import MOST_ADJUSTMENTS, pick
 
-_GREEDY = (0, 1, 0, 0, 0, 0, 0)
+_SETTINGS = 7  # in a row, as `pick` lists them
 
 
 class Readout:
@@ -19,7 +19,7 @@ class Readout:
         self, logits: Tensor, hidden_states: Sequence[Tensor], *, picks: bool, alternatives: int | None
     ) -> None:
         rows, length = logits.shape[0], logits.length
-        self._settings = placeholder("F32", (rows, len(_GREEDY)), length=length, name="sampler settings")
+        self._settings = placeholder("F32", (rows, _SETTINGS), length=length, name="sampler settings")
         self._adjustments = placeholder("F32", (rows * MOST_ADJUSTMENTS, 4), name="logit adjustments")
         self._targets = placeholder("I32", (rows, 1), length=length, name="targets")
         named = {"logits": logits}
@@ -66,8 +66,7 @@ class Readout:
         settings: list[tuple[float, ...]] = []
         adjustments, first = [np.empty((0, 4), np.float32)], 0
         for work in works:
-            settings += [] if work.chains else [_GREEDY] * work.tail.outputs
-            for top_k, top_p, min_p, temperature, draw, tokens, changes in work.chains:
+            for top_k, top_p, min_p, temperature, draw, tokens, changes in work.chains or [GREEDY] * work.tail.outputs:
                 # An infinite temperature would make NaN of a banned token's weight.
                 settings.append((top_k, top_p, min_p, min(max(temperature, 0), 1e38), draw, first, len(tokens)))
                 if len(tokens):

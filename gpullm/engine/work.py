@@ -9,6 +9,8 @@ from gpullm.memory import Tail
 from gpullm.models import Adaptation
 from gpullm.sampling import CommonChain
 
+GREEDY = CommonChain(0, 1, 0, 0, 0, np.empty(0, np.int32), np.empty((0, 3), np.float32))
+
 
 class Variant(NamedTuple):
     """What changes the graph, and so must be the same for all sequences of a step."""

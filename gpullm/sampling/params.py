@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpullm.arguments import flag, real_number, whole_number
+from gpullm.arguments import flag, real_number, require_unicode, whole_number
 from gpullm.models import Adapter
 from gpullm.sampling.candidates import HUGE
 from gpullm.sampling.order import sampler_names, switched_on
@@ -84,8 +84,8 @@ def _breakers(name: str, value: object) -> tuple[str, ...] | None:
     texts = tuple(dict.fromkeys(_texts(name, value)))
     if len(texts) > _MOST_BREAKERS or any(len(text) > _LONGEST_BREAKER for text in texts):
         raise ValueError(f"{name} may hold at most {_MOST_BREAKERS} strings of {_LONGEST_BREAKER} characters")
-    if any("\ud800" <= character <= "\udfff" for text in texts for character in text):
-        raise ValueError(f"{name} must hold valid Unicode")
+    for text in texts:
+        require_unicode(name, text)
     return texts
 
 

@@ -5,10 +5,11 @@ import logging
 import math
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
+from gpullm.constraints import Constraint
 from gpullm.errors import ModelError
 from gpullm.files import Metadata
 from gpullm.sampling.candidates import Candidates, Stage
@@ -25,15 +26,6 @@ from gpullm.sampling.stream import RandomStream
 from gpullm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
-
-
-class Constraint(Protocol):
-    """What the generated text must follow. It never sees the prompt."""
-
-    def allowed(self) -> np.ndarray:
-        """bool `[vocabulary]`."""
-
-    def accept(self, token: int) -> None: ...
 
 
 class CommonChain(NamedTuple):

@@ -9,6 +9,7 @@ from typing import Protocol, Self
 import numpy as np
 from gguf import TokenType
 
+from gpullm.arguments import require_unicode
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, Metadata
 from gpullm.tokenizers.byte_level import ByteLevel
@@ -98,8 +99,7 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, not {type(text).__name__}")
-        if surrogate := re.search("[\ud800-\udfff]", text):
-            raise ValueError(f"the text is not valid Unicode: it has {surrogate[0]!a} at position {surrogate.start()}")
+        require_unicode("the text", text)
         tokens: list[int] = []
         for part in self._split_at_specials(text, parse_special):
             tokens += self._scheme.encode(part, continues and not tokens) if isinstance(part, str) else [part]
@@ -120,10 +120,6 @@ class Tokenizer:
         """What one token adds to a text. It may be only a part of a character."""
         is_plain = type(token) is int and 0 <= token < len(self)  # as for each generated token, which must be quick
         return self._piece(token if is_plain else int(token_array([token], len(self))[0]), special)
-
-    def _all_token_bytes(self) -> list[bytes]:
-        """`token_bytes` of every token, for `gpullm.constraints`."""
-        return [self._piece(token, False) for token in range(len(self))]
 
     def _piece(self, token: int, special: bool) -> bytes:
         text, kind = self._texts[token], self._kinds[token]

@@ -76,7 +76,9 @@ def test_real_vocabularies(name, test_data):
     tokenizer = Tokenizer.from_file(test_data / "vocabs" / f"{name}.gguf")
     constraints, text = Constraints(tokenizer), ' the "Köln" 🙂'
     constraint = start(constraints, regex=text)
-    beginnings = [bool(piece) and text.encode().startswith(piece) for piece in tokenizer._all_token_bytes()]
+    beginnings = [
+        bool(piece) and text.encode().startswith(piece) for piece in map(tokenizer.token_bytes, range(len(tokenizer)))
+    ]
     assert constraint.allowed().tolist() == beginnings
     for token in tokenizer.encode(text.lstrip() if name == "llama-spm" else text, add_special=False):
         constraint.accept(token)
