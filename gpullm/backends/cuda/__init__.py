@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from gpullm.backends import lowering
 from gpullm.backends.buffers import BufferType
+from gpullm.backends.cuda import tensor_cores
 from gpullm.backends.cuda.launchers import Launchers
 from gpullm.backends.protocol import Call
 from gpullm.errors import DeviceError
@@ -98,8 +99,4 @@ def _lower_product(node: Tensor) -> Tensor:
     if lowering.streams_weights(node, tuning.MOST_TOKENS_IN_MAT_VEC):
         width = matrix.quantized_width(weights.width)
         return lowering.with_staged_activations(node, "quantize", "I8", width) if recipe.codes else node
-    width = matrix.halves_width(recipe, weights.width)
-    node = lowering.with_staged_activations(node, "stage_halves", "F16", width, slices=len(recipe.values))
-    return (
-        lowering.with_route(node, matrix.route_shape(node.rows, weights.shape[0])) if node.op == "mul_mat_id" else node
-    )
+    return tensor_cores.lower(node)

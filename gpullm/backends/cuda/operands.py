@@ -1,0 +1,28 @@
+"""Operands as the CUDA launches take them."""
+
+from typing import Any
+
+import torch
+
+from gpullm.backends.protocol import Call, Operand
+from gpullm.quant import FORMATS
+from kernels_cuda import matrix
+
+ELEMENTS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
+
+
+def arguments_of(call: Call) -> list[Any]:
+    counted = call.inputs[0] if call.output.tensor.op == "route" else call.output
+    return [view_of(call.output), length_of(counted), *map(view_of, call.inputs)]
+
+
+def length_of(operand: Operand) -> torch.Tensor:
+    return operand.length.view(torch.int32)
+
+
+def view_of(operand: Operand) -> Any:
+    """A format that torch has no type for is its bytes."""
+    tensor = operand.tensor
+    if operand.is_tiled:
+        return matrix.Matrix(operand.memory, FORMATS[tensor.dtype].recipe, *tensor.shape[-2:])
+    return operand.memory.view(ELEMENTS.get(tensor.dtype, torch.uint8)).view(*tensor.shape[:-1], -1)
