@@ -13,7 +13,7 @@ from numba.core import cgutils
 
 from kernels_cpu.memory import widen_halves
 from kernels_cpu.native import instruction
-from kernels_cpu.simd import FLOATS, INT8, INT32, INT64, WORDS, filled, look_up_bytes, repeated, shuffled
+from kernels_cpu.simd import FLOATS, INT8, INT32, INT64, WORDS, filled, look_up_bytes, negate_bytes, repeated, shuffled
 from kernels_cpu.sizes import LANES, SLICE, Recipe
 
 
@@ -142,6 +142,7 @@ def _emit(builder: Any, steps: Any, cell: Callable[[int], Any], word_type: Any) 
         "shift_left": lambda value, bits: builder.shl(value, word(bits)),
         "shift_right": lambda value, bits: builder.lshr(value, word(bits)),
         "lookup": on_vector(look_up_bytes),
+        "negate": lambda value, signs, start: on_vector(negate_bytes)(value, repeated(builder, signs), start),
         "gather": lambda value, table_and_part: gather(value, table_and_part[0])[table_and_part[1]],
         "signed_byte": lambda value, index: byte(value, index, builder.ashr),
         "unsigned_byte": lambda value, index: byte(value, index, builder.lshr),

@@ -278,3 +278,12 @@ def look_up_bytes(builder: Any, indexes: Any, table: tuple[int, ...]) -> Any:
             matches = builder.icmp_unsigned("==", indexes, filled(BYTES, index))
             found = builder.select(matches, filled(BYTES, entry), found)
     return builder.bitcast(found, WORDS.llvm)
+
+
+def negate_bytes(builder: Any, words: Any, signs: Any, start: int) -> Any:
+    """Each lane's four bytes are negated where its four bits of `signs`, from `start`, are set."""
+    codes, signs = builder.bitcast(words, BYTES), builder.bitcast(signs, BYTES)
+    copies = shuffled(builder, signs, signs, [at // 4 * 4 + start // 8 for at in range(BYTES.count)])
+    bits = ir.Constant(BYTES, [1 << start % 8 + at % 4 for at in range(BYTES.count)])
+    is_negative = builder.icmp_unsigned("==", builder.and_(copies, bits), bits)
+    return builder.bitcast(builder.select(is_negative, builder.neg(codes), codes), WORDS.llvm)

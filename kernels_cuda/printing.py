@@ -10,6 +10,9 @@ from typing import Any
 
 from kernels_cuda.layout import TILE_ROWS, Recipe, block_bytes, cell_places, piece_widths, plain_loads
 
+# Four bits, one to a byte: the product holds four copies of them, 7 bits apart.
+_SIGNS = "(({1} >> {immediate} & 0xF) * 0x00204081 & 0x01010101)"
+
 # In a template, {0} and {1} are the operands, and {immediate} is the step's constant part.
 _SHARED = {
     "and": "{0} & {1}",
@@ -19,6 +22,7 @@ _SHARED = {
     "multiply": "{0} * {1}",
     "shift_left": "{0} << {immediate}",
     "shift_right": "{0} >> {immediate}",
+    "negate": f"({{0}} ^ {_SIGNS} * 0xFF) + {_SIGNS}",  # no byte is zero, so none carries into the next
     "real_multiply": "{0} * {1}",
     "real_subtract": "{0} - {1}",
 }

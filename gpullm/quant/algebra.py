@@ -10,6 +10,8 @@ one row to a lane, a CUDA register, a Triton tile) and gives these operations th
     add, multiply   modulo 2**32
     shift_left, shift_right     by `immediate` bits, filling with zeros
     lookup          each byte, 0 to 15, picks one of the 16 bytes in `immediate`
+    negate          each byte of the first operand, none of them zero, where its bit of the second is set. The four bits
+                    start at `immediate`.
     gather          `immediate` is a table of entries of one or two words, and a part: the word picks an entry, and
                     gets that word of it
     signed_byte, unsigned_byte  byte number `immediate`, as a real
@@ -91,6 +93,9 @@ class Word(Expression):
 
     def lookup(self, table: Sequence[int]) -> Word:
         return Word("lookup", (self,), tuple(entry & 0xFF for entry in table))
+
+    def negated(self, signs: Word, start: int) -> Word:
+        return Word("negate", (self, signs), start)
 
     def gather(self, table: Table, part: int = 0) -> Word:
         return Word("gather", (self,), (table, part))

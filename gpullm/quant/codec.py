@@ -22,6 +22,11 @@ def _words_of(table: Table, part: int) -> np.ndarray:
     return np.array(table, np.uint32)[:, part]
 
 
+def _negate(word: np.ndarray, signs: np.ndarray, start: int) -> np.ndarray:
+    is_negative = (signs[:, None] >> np.arange(start, start + 4, dtype=np.uint32) & 1).reshape(-1)
+    return np.where(is_negative, -word.view(np.int8), word.view(np.int8)).view(np.uint32)
+
+
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "word": np.uint32,
     "real": np.float32,
@@ -33,6 +38,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
     "lookup": lambda word, table: np.array(table, np.uint8)[word.view(np.uint8)].view(np.uint32),
+    "negate": _negate,
     "gather": lambda word, table_and_part: _words_of(*table_and_part)[word],
     "signed_byte": lambda word, index: word.view(np.int8)[index::4].astype(np.float32),
     "unsigned_byte": lambda word, index: word.view(np.uint8)[index::4].astype(np.float32),

@@ -288,9 +288,8 @@ def _odd(number: Word) -> Real:
 
 
 def _signed(magnitudes: Words, signs: Word) -> list[Word]:
-    """One bit for each value. No magnitude is zero, so the two's complement never carries into the next byte."""
-    negatives = (spread(signs, 4 * index) for index in range(len(magnitudes)))
-    return [(word ^ negative * 0xFF) + negative for word, negative in zip(magnitudes, negatives, strict=True)]
+    """One bit for each value."""
+    return [word.negated(signs, 4 * index) for index, word in enumerate(magnitudes)]
 
 
 def _signed_by_sevens(magnitudes: Words, signs: Word) -> list[Word]:
