@@ -49,10 +49,13 @@ def mmq(
     """`x` is what `stage_halves` gave, and `table` is what the format gathers from, as int32."""
     block_bytes, slices = layout.block_bytes(matrix.recipe), len(matrix.recipe.values)
     tokens = len(output) if route is None else route.shape[1] - 1
-    tile = tuning.mmq_tile(chip, tokens, block_bytes, slices, is_routed=route is not None)
-    sizes = ("BLOCK_BYTES", block_bytes), ("SLICES", slices), ("ROWS", tile.other), ("TOKENS", tile.tokens)
+    facts = {"tokens": tokens, "slices": slices, "slice_bytes": block_bytes // slices, "routed": route is not None}
+    tile = tuning.choose(chip, "mmq", **facts)
+    sizes = ("BLOCK_BYTES", block_bytes), ("SLICES", slices), ("ROWS", tile["rows"]), ("TOKENS", tile["tokens"])
     schedule = (length, 1) if route is None else (route, output.shape[1] // x.shape[1])
     operands = matrix.tiles, table, x, *schedule, matrix.rows, matrix.blocks, x.shape[-1]
-    grid = -(-len(output) // tile.tokens) if route is None else len(route), -(-matrix.rows // tile.other)
-    kernel = TritonKernel("mmq", (*sizes, ("ROUTED", int(route is not None))), tile.warps, tile.stages, matrix.recipe)
+    grid = -(-len(output) // tile["tokens"]) if route is None else len(route), -(-matrix.rows // tile["rows"])
+    kernel = TritonKernel(
+        "mmq", (*sizes, ("ROUTED", int(route is not None))), tile["warps"], tile["stages"], matrix.recipe
+    )
     return TritonLaunch(kernel, grid, (output, *repeating(residual, output), *operands))

@@ -1,10 +1,22 @@
-"""Tile sizes for each chip.
+"""The limits of the kernels, and each chip's table of tile choices, which `python -m bench.tune` times and rewrites.
 
-None has been timed on a GPU. They were chosen from the compiled code: each fits its chip's shared memory, and keeps
-its accumulators in registers.
+A table is `tables/sm_CHIP.toml`. It lists rows for each kernel, and a launch takes the first row whose bounds hold:
+
+    mat_vec = [
+        { up_to = { block_bytes = 31 }, use = { threads = 256, in_flight = 4 }, microseconds = 12.5 },
+        { up_to = {}, use = { threads = 256, in_flight = 1 } },
+    ]
+
+A row without `microseconds` was never timed: it was chosen from the compiled code, to fit and not to spill.
 """
 
-from typing import NamedTuple
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, Self
 
 OLDEST_CHIP = 80  # compute capability, times ten. Triton does not use the tensor cores of older ones.
 
@@ -13,12 +25,74 @@ MAX_HEAD_SIZE = 512  # beyond it, a head does not fit in a warp's registers
 MAX_EXPERTS = 4096  # routing counts them in shared memory
 MAX_ROWS = 16 * 65535  # of a matrix, whose tiles are a grid's second axis
 
+TABLES = Path(__file__).with_name("tables")
+UNTIMED = "no card: untimed"
 
-class Tile(NamedTuple):
-    tokens: int
-    other: int  # rows of the matrix for mmq, and keys for attention
-    warps: int
-    stages: int
+Settings = Mapping[str, int]
+
+
+class Row(NamedTuple):
+    up_to: Mapping[str, int]  # inclusive bounds on facts about a launch; a fact that is true or false is 1 or 0
+    use: Settings
+    microseconds: float | None = None  # what the sweep's work for this row took with these settings
+
+
+@dataclass
+class Table:
+    timed_on: str
+    rows: dict[str, list[Row]]  # for each kernel
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        kernels = tomllib.loads(path.read_text("utf-8"))
+        return cls(kernels.pop("timed_on"), {kernel: [Row(**row) for row in rows] for kernel, rows in kernels.items()})
+
+    def text(self) -> str:
+        lines = ["# Read by kernels_cuda/tuning.py, and rewritten by `python -m bench.tune`."]
+        lines.append(f"timed_on = {json.dumps(self.timed_on)}")
+        for kernel, rows in self.rows.items():
+            lines += ["", f"{kernel} = [", *(f"    {_inline(row._asdict())}," for row in rows), "]"]
+        return "\n".join(lines) + "\n"
+
+    def place(self, kernel: str, facts: Mapping[str, int]) -> int:
+        """Of the first row that holds. A kernel's last row has no bounds."""
+        holds = [all(facts[name] <= bound for name, bound in row.up_to.items()) for row in self.rows[kernel]]
+        return holds.index(True)
+
+
+_tables: dict[int, Table] = {}
+
+
+def choose(chip: int, kernel: str, **facts: int) -> Settings:
+    """The settings for a launch. `facts` has every name that the kernel's rows may bound."""
+    table = table_of(chip)
+    return table.rows[kernel][table.place(kernel, facts)].use
+
+
+def table_of(chip: int) -> Table:
+    if chip not in _tables:
+        _tables[chip] = Table.read(table_path(chip))
+    return _tables[chip]
+
+
+def table_path(chip: int) -> Path:
+    """A chip without a table takes sm_80's if it has as much shared memory, else sm_89's, or sm_120's if it is newer.
+
+    None takes sm_90's, whose tiles count on `wgmma`.
+    """
+    own = TABLES / f"sm_{chip}.toml"
+    stand_in = 80 if shared_memory_bytes(chip) >= shared_memory_bytes(80) else 120 if chip > 120 else 89
+    return own if own.exists() else TABLES / f"sm_{stand_in}.toml"
+
+
+@contextmanager
+def trying(chip: int, table: Table) -> Iterator[None]:
+    """Graphs that are lowered and bound within take their settings from this table."""
+    usual, _tables[chip] = table_of(chip), table
+    try:
+        yield
+    finally:
+        _tables[chip] = usual
 
 
 def shared_memory_bytes(chip: int) -> int:
@@ -26,14 +100,11 @@ def shared_memory_bytes(chip: int) -> int:
     return {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(chip, 99) * 1024
 
 
-def mmq_tile(chip: int, tokens: int, block_bytes: int, slices: int, is_routed: bool) -> Tile:
-    if tokens <= 64:
-        return Tile(max(16, 1 << (tokens - 1).bit_length()), 64, warps=4, stages=_stages(chip))
-    if block_bytes // slices >= 64:  # float weights take as much shared memory as the activations
-        return Tile(128, 64, warps=4, stages=2)
-    # Without wgmma the activations pass through registers too, which leaves too few for decoding a large block.
-    # So does keeping each token's place, for experts.
-    return Tile(128, 128 if (chip == 90 and not is_routed) or slices == 1 else 64, warps=8, stages=_stages(chip))
+class Tile(NamedTuple):
+    tokens: int
+    other: int  # keys
+    warps: int
+    stages: int
 
 
 def attention_tile(chip: int, tokens: int, size: int, is_float16: bool, is_biased: bool) -> Tile:
@@ -41,12 +112,12 @@ def attention_tile(chip: int, tokens: int, size: int, is_float16: bool, is_biase
 
     So does a bias, with an address for each score.
     """
-    keys = (64 if chip == 90 else 32) * 128 // max(size, 128) if is_float16 and not is_biased else 16
-    if size > 256:
-        return Tile(16, 16, warps=8, stages=1)
-    has_room = size <= (128 if is_float16 or chip == 90 else 64)
-    return Tile(64 if has_room and tokens > 16 else 16, keys, warps=4, stages=_stages(chip))
+    use = choose(chip, "attention", tokens=tokens, size=size, converted=not is_float16, biased=is_biased)
+    return Tile(use["tokens"], use["keys"], use["warps"], use["stages"])
 
 
-def _stages(chip: int) -> int:
-    return 3 if shared_memory_bytes(chip) > 100 * 1024 else 2
+def _inline(value: object) -> str:
+    if not isinstance(value, Mapping):
+        return repr(value)
+    pairs = ", ".join(f"{name} = {_inline(item)}" for name, item in value.items() if item is not None)
+    return f"{{ {pairs} }}" if pairs else "{}"
