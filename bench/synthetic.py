@@ -1,8 +1,16 @@
-"""Seeded weights and models in any format, made in moments and with no download. The tests use them too."""
+"""Seeded weights and models in any format, made in moments and with no download. The tests use them too.
 
+    python -m bench.synthetic llama-3.2-1b Q4_K_M model.gguf
+
+A type that `gpullm quantize` writes is the same mix here as there, so Q4_0 has an output matrix in Q6_K. Any other
+format, or any format with --pure, is that of every matrix.
+"""
+
+import argparse
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +18,10 @@ import gguf
 import numpy as np
 
 from gpullm import quant
+from gpullm.conversion import mixes
+from gpullm.files import Metadata, writer
 
+_POOL_VALUES = 1 << 21
 _DISTINCT_BLOCKS = 4099  # a prime, so that rows which are drawn from them do not repeat
 
 BEYOND_GGUF = ("Q1_0", "Q2_0", "F8_E4M3")
@@ -103,11 +114,38 @@ class Shape:
             shapes["output"] = (self.vocabulary, self.width)
         return {f"{name}.weight": shape for name, shape in shapes.items()}
 
+    def metadata(self) -> dict[str, Any]:
+        """With a SentencePiece vocabulary of bytes."""
+        tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+        entries = {
+            "general.architecture": "llama",
+            "llama.block_count": self.layers,
+            "llama.context_length": self.context,
+            "llama.embedding_length": self.width,
+            "llama.feed_forward_length": self.feed_forward,
+            "llama.attention.head_count": self.heads,
+            "llama.attention.head_count_kv": self.key_heads,
+            "llama.attention.layer_norm_rms_epsilon": 1e-5,
+            "llama.expert_count": self.experts,
+            "llama.expert_used_count": self.used_experts,
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.tokens": tokens + [f"▁w{index}" for index in range(len(tokens), self.vocabulary)],
+            "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (self.vocabulary - len(tokens)),
+        }
+        return {key: value for key, value in entries.items() if value}
+
+    def spread(self, name: str) -> float:
+        """Of a matrix. With it every product is as large as its input, so that a fault in any layer shows in logits."""
+        if name == "token_embd.weight" and not self.tied:
+            return 1.0
+        return (self.feed_forward if "ffn_down" in name else self.width) ** -0.5
+
 
 SHAPES = {
     "tiny": Shape(2, 128, 160, heads=2, key_heads=1, vocabulary=333, context=1024),
     "llama-3.2-1b": Shape(16, 2048, 8192, heads=32, key_heads=8, vocabulary=128256, context=8192, tied=True),
     "llama-2-7b": Shape(32, 4096, 11008, heads=32, key_heads=32, vocabulary=32000, context=4096),
+    "llama-3-8b": Shape(32, 4096, 14336, heads=32, key_heads=8, vocabulary=128256, context=8192),
 }
 
 
@@ -120,57 +158,107 @@ def write_llama(
     metadata: Mapping[str, Any] | None = None,
     tensors: Mapping[str, np.ndarray | None] | None = None,
 ) -> Path:
-    """A Llama with random weights and a SentencePiece vocabulary of bytes, which llama.cpp also loads.
+    """A small Llama with random weights, which llama.cpp also loads.
 
     `dtype` is the matrices' format, or gives it for each name. `metadata` and `tensors` (float32) add entries or
     replace them, and a value of None leaves one out.
     """
     random = np.random.default_rng(seed)
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-    entries = {
-        "llama.block_count": shape.layers,
-        "llama.context_length": shape.context,
-        "llama.embedding_length": shape.width,
-        "llama.feed_forward_length": shape.feed_forward,
-        "llama.attention.head_count": shape.heads,
-        "llama.attention.head_count_kv": shape.key_heads,
-        "llama.attention.layer_norm_rms_epsilon": 1e-5,
-        "llama.expert_count": shape.experts or None,
-        "llama.expert_used_count": shape.used_experts or None,
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": tokens + [f"▁w{index}" for index in range(len(tokens), shape.vocabulary)],
-        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (shape.vocabulary - len(tokens)),
-        **(metadata or {}),
-    }
-    writer = gguf.GGUFWriter(path, entries.pop("general.architecture", "llama"), use_temp_file=True)
-    for key, value in entries.items():
-        if value is not None:
-            is_count = type(value) is int and value >= 0
-            writer.add_key_value(
-                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-            )
+    file = _begin(path, {**shape.metadata(), **(metadata or {})})
     for name, dimensions in shape.tensors().items():
         if name in (tensors or {}):
             continue
         if len(dimensions) == 1:
-            writer.add_tensor(name, random.uniform(0.5, 1.5, dimensions).astype(np.float32))
+            file.add_tensor(name, random.uniform(0.5, 1.5, dimensions).astype(np.float32))
         else:
             chosen = "F32" if "gate_inp" in name else dtype if isinstance(dtype, str) else dtype(name)
-            # With this spread every product is as large as its input, so that a fault in any layer shows in the logits.
-            spread = 1.0 if name == "token_embd.weight" and not shape.tied else dimensions[-1] ** -0.5
-            matrix = random_matrix(random, chosen, math.prod(dimensions[:-1]), dimensions[-1], spread)
+            matrix = random_matrix(random, chosen, math.prod(dimensions[:-1]), dimensions[-1], shape.spread(name))
             # Given uint8, the writer would look up the type's sizes, and it does not know every type.
-            writer.add_tensor(name, matrix.view(np.int8), dimensions, cast(Any, quant.TYPE_CODES[chosen]))
+            file.add_tensor(name, matrix.view(np.int8), dimensions, cast(Any, quant.TYPE_CODES[chosen]))
     for name, array in (tensors or {}).items():
         if array is not None:
-            writer.add_tensor(name, array)
-    finish(writer)
+            file.add_tensor(name, array)
+    finish(file)
     return path
 
 
-def finish(writer: gguf.GGUFWriter) -> None:
+def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False) -> Path:
+    """A Llama of any size in a mix or a format, at the speed of the disk and with no tensor whole in memory."""
+    metadata, shapes = shape.metadata(), shape.tensors()
+    if name in mixes.MIXES and not pure:
+        choices = mixes.choose_types(name, shapes, Metadata(metadata))
+        types = {tensor: choice.dtype for tensor, choice in choices.items()}
+        metadata["general.file_type"] = mixes.file_type(name)
+    elif name in quant.FORMATS or name in quant.FLOAT_TYPES:
+        types = {tensor: name for tensor in shapes if len(shapes[tensor]) > 1 and "gate_inp" not in tensor}
+    else:
+        choices_text = ", ".join(sorted({*quant.FORMATS, *quant.FLOAT_TYPES, *(() if pure else mixes.MIXES)}))
+        raise ValueError(f"there is no type {name}; the choices are {choices_text}")
+    random, streams = np.random.default_rng(0), []
+    for tensor, dimensions in shapes.items():
+        dtype = types.get(tensor, "F32")
+        if dimensions[-1] % quant.block_values(dtype):
+            raise ValueError(f"rows of {dimensions[-1]} values are no whole number of {dtype} blocks")
+        chunks = random_chunks(random, dtype, math.prod(dimensions), shape.spread(tensor))
+        norm = [np.ones(dimensions[-1], np.float32)]
+        streams.append(writer.TensorStream(tensor, dtype, dimensions, chunks if len(dimensions) > 1 else norm))
+    # The `gguf` package encodes metadata but cannot stream a tensor, and gpullm's writer is the other way round.
+    finish(_begin(path, metadata))
+    writer.write(path, writer.read_entries(path), streams, gguf.GGUF_DEFAULT_ALIGNMENT)
+    return path
+
+
+def random_chunks(random: np.random.Generator, dtype: str, values: int, spread: float) -> Iterator[np.ndarray]:
+    """The bytes of so many values, as runs of blocks from one pool, which is much quicker than to draw them all."""
+    pool, blocks = _pool(dtype, spread), values // quant.block_values(dtype)
+    for done in range(0, blocks, run := len(pool) // 2):
+        start = random.integers(run)
+        yield pool[start : start + min(run, blocks - done)]
+
+
+@lru_cache(maxsize=8)
+def _pool(dtype: str, spread: float) -> np.ndarray:
+    block_values = quant.block_values(dtype)
+    return random_matrix(np.random.default_rng(0), dtype, _POOL_VALUES // block_values, block_values, spread)
+
+
+def _begin(path: Path, metadata: dict[str, Any]) -> gguf.GGUFWriter:
+    file = gguf.GGUFWriter(path, metadata["general.architecture"], use_temp_file=True)
+    for key, value in metadata.items():
+        if value is not None and key != "general.architecture":
+            is_count = type(value) is int and value >= 0
+            file.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            )
+    return file
+
+
+def finish(file: gguf.GGUFWriter) -> None:
     """Write out all that was added."""
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    file.write_header_to_file()
+    file.write_kv_data_to_file()
+    file.write_tensors_to_file()
+    file.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("type", type=str.upper, help="a mix such as Q4_K_M, or a format such as IQ2_XS")
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--layers", type=int, help="in place of the shape's own number")
+    parser.add_argument("--pure", action="store_true", help="give every matrix the format, with no exceptions")
+    arguments = parser.parse_args()
+    shape = SHAPES[arguments.shape]
+    if arguments.layers is not None:
+        if arguments.layers < 1:
+            parser.error("--layers must be at least 1")
+        shape = replace(shape, layers=arguments.layers)
+    try:
+        write_for_timing(arguments.output, shape, arguments.type, pure=arguments.pure)
+    except (ValueError, OSError) as error:
+        raise SystemExit(f"error: {error}") from None
+
+
+if __name__ == "__main__":
+    main()
