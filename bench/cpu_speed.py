@@ -1,58 +1,111 @@
 """Prefill and decode on the CPU, beside llama.cpp on the same files and threads.
 
-    python -m bench.cpu_speed MODEL.gguf ...
+    python -m bench.cpu_speed MODEL.gguf ... [--work prefill decode batch depth] [--json FILE]
 
-The engines take turns, round by round, so that both meet the same noise. llama.cpp runs with flash attention on and
-off, and the better of its two medians counts. Neither engine samples.
+Each engine has a process of its own, and they take turns, round by round, so that both meet the same noise. llama.cpp
+runs with flash attention on and off, and the better of its two medians counts. It only computes logits, as in
+llama-bench, while gpullm is timed through `generate_batch`, with its default samplers.
 """
 
 import argparse
+import json
+import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from bench.peer import VERSION, Peer
-from gpullm import LLM
 from gpullm.backends.discovery import usable_cores
 
-Append = Callable[[Sequence[int]], object]
+_VOCABULARY = 256  # the ids that every model has. Which of them are used makes no difference to the speed.
 
 
-def rate(append: Append, steps: Sequence[Sequence[int]]) -> float:
-    time.sleep(0.2)  # lets the other engine's threads stop spinning
-    start = time.perf_counter()
-    for tokens in steps:
-        append(tokens)
-    return sum(map(len, steps)) / (time.perf_counter() - start)
+class Work(NamedTuple):
+    """Each sequence has `depth` tokens in its cache, gets `prompt` more at once, and then `steps - 1` one by one."""
+
+    prompt: int = 1
+    steps: int = 1
+    sequences: int = 1
+    depth: int = 0
+
+    @property
+    def length(self) -> int:
+        return self.prompt + self.steps - 1
+
+    def __str__(self) -> str:
+        name = f"prefill of {self.prompt}" if self.steps == 1 else "decode"
+        return name + f", {self.sequences} sequences" * (self.sequences > 1) + f" at {self.depth:,}" * (self.depth > 0)
 
 
-def compare(path: Path, arguments: argparse.Namespace) -> None:
-    context = arguments.depth + max(arguments.prefill, arguments.decode)
-    peers = [Peer(path, context=context, threads=arguments.threads, flash_attention=flash) for flash in (True, False)]
-    with LLM(path, device="cpu", context_length=context, threads=arguments.threads) as llm:
-        tokens = np.random.default_rng(0).integers(0, len(llm.tokenizer), context).tolist()
-        earlier, new = tokens[: arguments.depth], tokens[arguments.depth :]
-        work = {
-            f"prefill of {arguments.prefill}": [new[: arguments.prefill]],
-            f"decode of {arguments.decode}": [[token] for token in new[: arguments.decode]],
-        }
-        for name, steps in work.items():
-            rounds = []
-            for _ in range(1 + arguments.rounds):  # the first one warms up
-                for peer in peers:
-                    peer.clear()
-                with llm.sequence() as sequence:
-                    engines: list[Append] = [sequence.append, *(peer.append for peer in peers)]
-                    for append in engines if earlier else ():
-                        append(earlier)
-                    rounds.append([rate(append, steps) for append in engines])
-            ours, *theirs = zip(*rounds[1:], strict=True)
-            best = max(theirs, key=statistics.median)
-            ratio = statistics.median(ours) / statistics.median(best)
-            print(f"| {path.stem} | {name} | {_summary(ours)} | {_summary(best)} | {ratio:.2f} |", flush=True)
+Round = Callable[[list[list[int]]], object]
+"""Runs the work, from each sequence's prompt."""
+
+Engine = Callable[[Path, Work, int, list[list[int]]], Round]
+
+
+def ours(path: Path, work: Work, threads: int, earlier: list[list[int]]) -> Round:
+    """The first round leaves the earlier tokens in the prefix cache."""
+    from gpullm import LLM, SamplingParams
+
+    llm = LLM(path, device="cpu", context_length=work.depth + work.length + 1, threads=threads)
+    params = SamplingParams(max_tokens=work.steps, ignore_eos=True, seed=0, cache_prompt=work.depth > 0)
+    return lambda prompts: llm.generate_batch([old + new for old, new in zip(earlier, prompts, strict=True)], params)
+
+
+def theirs(path: Path, work: Work, threads: int, earlier: list[list[int]], *, flash_attention: bool) -> Round:
+    from bench.peer import Peer
+
+    context = work.depth + work.length
+    peer = Peer(path, context=context, threads=threads, sequences=work.sequences, flash_attention=flash_attention)
+    for sequence, tokens in enumerate(earlier if work.depth else ()):
+        peer.step({sequence: tokens})
+
+    def run(prompts: list[list[int]]) -> None:
+        peer.truncate(work.depth)
+        peer.step(dict(enumerate(prompts)))
+        for step in range(1, work.steps):
+            peer.step({sequence: [step % _VOCABULARY] for sequence in range(work.sequences)})
+
+    return run
+
+
+def serve(pipe: Connection, engine: Engine, path: Path, work: Work, threads: int) -> None:
+    """Answers each request with the tokens a second of one more round."""
+    random = np.random.default_rng(0)
+    run = engine(path, work, threads, random.integers(0, _VOCABULARY, (work.sequences, work.depth)).tolist())
+    for first_token in iter(pipe.recv, None):
+        prompts = random.integers(0, _VOCABULARY, (work.sequences, work.prompt))
+        prompts[:, 0] = first_token  # another in each round, so that no more than `depth` tokens are ever cached
+        start = time.perf_counter()
+        run(prompts.tolist())
+        pipe.send(work.sequences * work.length / (time.perf_counter() - start))
+
+
+def alternate(engines: Sequence[Engine], path: Path, work: Work, threads: int, rounds: int) -> Iterator[list[float]]:
+    """Each engine's rates, after a round to warm up."""
+    processes = multiprocessing.get_context("spawn")
+    rates: list[list[float]] = [[] for _ in engines]
+    with ExitStack() as stack:
+        pipes: list[Connection] = []
+        for round_number in range(1 + rounds):
+            for index, engine in enumerate(engines):
+                if not round_number:
+                    near, far = processes.Pipe()
+                    process = processes.Process(target=serve, args=(far, engine, path, work, threads))
+                    process.start()
+                    stack.callback(process.kill)
+                    far.close()
+                    pipes.append(near)
+                time.sleep(0.1)  # lets the last engine's threads stop spinning
+                pipes[index].send(round_number)
+                rates[index].append(pipes[index].recv())
+    return (series[1:] for series in rates)
 
 
 def _summary(rates: Sequence[float]) -> str:
@@ -60,18 +113,38 @@ def _summary(rates: Sequence[float]) -> str:
 
 
 def main() -> None:
+    from bench.peer import VERSION
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--work", nargs="+", choices=("prefill", "decode", "batch", "depth"))
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--prefill", type=int, default=512)
-    parser.add_argument("--decode", type=int, default=128)
-    parser.add_argument("--depth", type=int, default=0, help="tokens in the cache beforehand")
+    parser.add_argument("--prefill", type=int, default=512, help="the prompt's length")
+    parser.add_argument("--decode", type=int, default=64, help="the tokens that each sequence decodes")
+    parser.add_argument("--sequences", type=int, default=8, help="in a batch")
+    parser.add_argument("--depth", type=int, default=4096, help="tokens in the cache beforehand")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="a file to append each row to, with every round's rate")
     arguments = parser.parse_args()
+    works = {
+        "prefill": Work(prompt=arguments.prefill),
+        "decode": Work(steps=arguments.decode),
+        "batch": Work(steps=arguments.decode, sequences=arguments.sequences),
+        "depth": Work(steps=arguments.decode, depth=arguments.depth),
+    }
+    engines = [ours, partial(theirs, flash_attention=True), partial(theirs, flash_attention=False)]
     print(f"Tokens a second: median (range) of {arguments.rounds}, on {arguments.threads} threads, beside {VERSION}\n")
     print("| Model | Work | gpullm | llama.cpp | Ratio |\n| --- | --- | --- | --- | --- |")
     for path in arguments.models:
-        compare(path, arguments)
+        for work in map(works.__getitem__, arguments.work or works):
+            own, *others = alternate(engines, path, work, arguments.threads, arguments.rounds)
+            best = max(others, key=statistics.median)
+            ratio = statistics.median(own) / statistics.median(best)
+            print(f"| {path.stem} | {work} | {_summary(own)} | {_summary(best)} | {ratio:.2f} |", flush=True)
+            if arguments.json:
+                with arguments.json.open("a") as file:
+                    row = {"model": path.stem, "work": str(work), "gpullm": own, "llama.cpp": best}
+                    print(json.dumps(row), file=file)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """llama.cpp, through the C interface that llama-cpp-python exposes, so that none of its Python is measured."""
 
-import ctypes
-from collections.abc import Callable, Sequence
+import logging
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,34 +14,55 @@ except ImportError:
     raise SystemExit("this needs llama.cpp, built for this machine: pip install llama-cpp-python") from None
 
 VERSION = f"llama-cpp-python {llama_cpp.__version__}"
+HAS_GPU = bool(llama_cpp.llama_supports_gpu_offload())
+
+_MICRO_BATCH = 512
+_PADDING = 256  # llama.cpp wants each sequence's cache to be a multiple of this
 
 
 class Peer:
-    """One sequence, with the `append` and the edits of gpullm's `TokenSequence`."""
+    """Its first sequence has the `append` and the edits of gpullm's `TokenSequence`. `context` is for each sequence."""
 
     def __init__(
-        self, path: Path, *, context: int, threads: int, flash_attention: bool = True, float32_cache: bool = False
+        self,
+        path: Path,
+        *,
+        context: int,
+        threads: int,
+        sequences: int = 1,
+        gpu_layers: int = 0,
+        flash_attention: bool = True,
+        float32_cache: bool = False,
     ) -> None:
-        cache_type = llama_cpp.GGML_TYPE_F32 if float32_cache else llama_cpp.GGML_TYPE_F16
-        self.model = llama_cpp.Llama(
-            str(path),
-            n_ctx=context,
-            n_batch=context,
-            n_ubatch=512,
-            n_threads=threads,
-            n_threads_batch=threads,
-            flash_attn=flash_attention,
-            type_k=cache_type,
-            type_v=cache_type,
-            verbose=False,
-        )
-        self._batch = llama_cpp.llama_batch_init(context, 0, 1)
-        self._memory = llama_cpp.llama_get_memory(self.model.ctx)
-        self._length = 0
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
+        llama_cpp.llama_backend_init()
+        loading = llama_cpp.llama_model_default_params()
+        loading.n_gpu_layers = gpu_layers
+        self.model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
+        if not self.model:
+            raise RuntimeError(f"llama.cpp cannot load {path}")
+        settings = llama_cpp.llama_context_default_params()
+        settings.n_ctx, settings.n_seq_max = -(-context // _PADDING) * _PADDING * sequences, sequences
+        settings.n_batch, settings.n_ubatch = max(context, sequences), _MICRO_BATCH
+        settings.n_threads = settings.n_threads_batch = threads
+        settings.flash_attn_type = int(flash_attention)
+        settings.type_k = settings.type_v = llama_cpp.GGML_TYPE_F32 if float32_cache else llama_cpp.GGML_TYPE_F16
+        self.context = llama_cpp.llama_init_from_model(self.model, settings)
+        if not self.context:
+            raise RuntimeError(f"llama.cpp cannot make a context for {path}")
+        self._batch = llama_cpp.llama_batch_init(settings.n_batch, 0, 1)
+        self._memory = llama_cpp.llama_get_memory(self.context)
+        self._vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self.model))
+        self._lengths = [0] * sequences
+        self.close = weakref.finalize(self, _free, self._batch, self.context, self.model)
 
     def clear(self) -> None:
-        llama_cpp.llama_memory_clear(self._memory, False)
-        self._length = 0
+        self.truncate(0)
+
+    def truncate(self, length: int) -> None:
+        """Every sequence."""
+        llama_cpp.llama_memory_seq_rm(self._memory, -1, length, -1)
+        self._lengths = [min(length, old) for old in self._lengths]
 
     def remove(self, start: int, stop: int | None = None) -> None:
         self._edit(llama_cpp.llama_memory_seq_rm, start, stop)
@@ -53,18 +76,30 @@ class Peer:
             self.shift(position, position + 1, position // factor - position)
 
     def append(self, tokens: Sequence[int], *, all_logits: bool = False) -> np.ndarray:
-        batch = self._batch
-        batch.n_tokens = len(tokens)
-        for index, token in enumerate(tokens):
-            batch.token[index], batch.pos[index] = token, self._length + index
-            batch.n_seq_id[index], batch.seq_id[index][0] = 1, 0
-            batch.logits[index] = all_logits or index == len(tokens) - 1
-        if status := llama_cpp.llama_decode(self.model.ctx, batch):
+        return self.step({0: tokens}, all_logits=all_logits).copy()
+
+    def step(self, tokens: Mapping[int, Sequence[int]], *, all_logits: bool = False) -> np.ndarray:
+        """New tokens for some of the sequences, in one batch. The logits are lent until the next step."""
+        batch, index = self._batch, 0
+        for sequence, new in tokens.items():
+            for left, token in zip(range(len(new), 0, -1), new, strict=True):
+                batch.token[index], batch.pos[index] = token, self._lengths[sequence]
+                batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
+                batch.logits[index] = all_logits or left == 1
+                self._lengths[sequence] += 1
+                index += 1
+        batch.n_tokens = index
+        if status := llama_cpp.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode gave {status}")
-        self._length += len(tokens)
-        logits = ctypes.cast(llama_cpp.llama_get_logits(self.model.ctx), ctypes.POINTER(ctypes.c_float))
-        return np.ctypeslib.as_array(logits, (len(tokens) if all_logits else 1, self.model.n_vocab())).copy()
+        logits = llama_cpp.llama_get_logits(self.context)
+        return np.ctypeslib.as_array(logits, (index if all_logits else len(tokens), self._vocabulary))
 
     def _edit(self, function: Callable[..., object], start: int, stop: int | None, *amount: int) -> None:
         function(self._memory, 0, start, -1 if stop is None else stop, *amount)
-        self._length = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1
+        self._lengths[0] = llama_cpp.llama_memory_seq_pos_max(self._memory, 0) + 1
+
+
+def _free(batch: Any, context: Any, model: Any) -> None:
+    llama_cpp.llama_batch_free(batch)
+    llama_cpp.llama_free(context)
+    llama_cpp.llama_model_free(model)

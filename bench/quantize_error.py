@@ -19,6 +19,7 @@ import numpy as np
 from bench import synthetic
 from bench.accuracy import TOPICS, divergence
 from bench.peer import VERSION, Peer
+from gpullm import Tokenizer
 from gpullm.backends.discovery import usable_cores
 from gpullm.conversion.mixes import file_type, mix_named
 from gpullm.conversion.quantize import quantize
@@ -38,10 +39,10 @@ def quantize_with_llama_cpp(model: Path, output: Path, mix: str, options: Option
 
 
 def logits_of(path: Path, length: int, threads: int) -> list[np.ndarray]:
-    peer, logits = Peer(path, context=length, threads=threads), []
+    peer, tokenizer, logits = Peer(path, context=length, threads=threads), Tokenizer.from_file(path), []
     for name in TOPICS:
         peer.clear()
-        logits.append(peer.append(peer.model.tokenize(topics[name].encode())[:length], all_logits=True))
+        logits.append(peer.append(tokenizer.encode(topics[name])[:length], all_logits=True))
     return logits
 
 

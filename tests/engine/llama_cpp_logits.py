@@ -59,13 +59,13 @@ if __name__ == "__main__":
         stored |= {edit.__name__: edit(peer(path), small.TOKENS) for edit in (remove_and_shift, divide_and_shift)}
         path = tiny.write(Path(folder), "experts")[0]
         adapted, lora = peer(path), small.write_lora(Path(folder, "lora.gguf"), small.lora_tensors(SHAPE))
-        handle = llama_cpp.llama_adapter_lora_init(adapted.model.model, bytes(lora))
+        handle = llama_cpp.llama_adapter_lora_init(adapted.model, bytes(lora))
         handles, scales = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(handle), (ctypes.c_float * 1)(LORA_SCALE)
-        llama_cpp.llama_set_adapters_lora(adapted.model.ctx, handles, 1, scales)
+        llama_cpp.llama_set_adapters_lora(adapted.context, handles, 1, scales)
         stored["lora"] = plain(adapted, tiny.TOKENS)
         adapted.clear()
         rows = small.directions(SHAPE) * np.float32(CONTROL_SCALE)
         data = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        llama_cpp.llama_set_adapter_cvec(adapted.model.ctx, data, rows.size, SHAPE.width, 1, SHAPE.layers)
+        llama_cpp.llama_set_adapter_cvec(adapted.context, data, rows.size, SHAPE.width, 1, SHAPE.layers)
         stored["lora and control vector"] = plain(adapted, tiny.TOKENS)
     np.savez_compressed(STORED, **stored)
