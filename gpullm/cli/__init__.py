@@ -1,4 +1,4 @@
-"""The command line. Generated text alone goes to standard output; everything else goes to standard error."""
+"""The command line. Generated text or results alone go to standard output; everything else goes to standard error."""
 
 import logging
 import re
@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import gpullm
+from gpullm.cli.bench import bench
 from gpullm.cli.convert import convert
 from gpullm.cli.info import devices, info
 from gpullm.cli.quantize import quantize
@@ -19,6 +20,7 @@ app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
 app.command()(run)
+app.command()(bench)
 app.command()(convert)
 app.command()(quantize)
 app.command()(info)

@@ -24,26 +24,16 @@ _SHOWN_ENTRIES = 6
 _SHOWN_CHARACTERS = 100
 
 
+@options.with_shared
 def info(
-    model: options.Model = None,
-    model_option: options.ModelOption = None,
-    tensors: Annotated[bool, Option("--tensors", help="List every tensor too.")] = False,
-    device: options.Device = "auto",
-    gpu_layers: options.GpuLayers = "auto",
-    tensor_split: options.TensorSplit = None,
-    cpu_moe: options.CpuMoe = False,
-    cpu_moe_layers: options.CpuMoeLayers = None,
-    context: options.Context = 0,
-    cache_type: options.CacheType = "f16",
-    override_kv: options.Overrides = None,
+    placing: options.Placing, tensors: Annotated[bool, Option("--tensors", help="List every tensor too.")] = False
 ) -> None:
     """Show a model's metadata, and the memory that `run` with the same options would use on each device.
 
     No weight is read. If the model cannot run or does not fit, the error follows the metadata.
     """
-    name, overrides = options.one_model(model, model_option), options.overrides(override_kv)
-    placement = options.placement_options(gpu_layers, tensor_split, cpu_moe, cpu_moe_layers, context, cache_type)
-    with closing(backends.Devices(options.device_names(device))) as chosen:
+    name, overrides, placement = placing.name(), placing.overrides(), placing.wishes()
+    with closing(backends.Devices(placing.devices())) as chosen:
         wishes = checked_wishes(chosen, **placement)
         with ProgressDisplay() as progress:
             file = GgufFile(locate(name, progress))

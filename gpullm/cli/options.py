@@ -1,88 +1,118 @@
 """The options that say which model to load, and where. Several commands share them."""
 
+import inspect
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
-_PANEL = "Model"
+PANEL = "Model"
 
-Model = Annotated[str | None, Argument(help="A GGUF file, a folder of safetensors, or owner/repo[:QUANT].")]
-ModelOption = Annotated[str | None, Option("-m", "--model", help="The same, as an option.")]
-Device = Annotated[
-    str,
-    Option("-dev", "--device", help="auto, cpu, cuda, cuda:N or reference; or cuda:1,cuda:0.", rich_help_panel=_PANEL),
-]
-GpuLayers = Annotated[
-    str,
-    Option(
-        "-ngl",
-        "--gpu-layers",
-        "--n-gpu-layers",
-        help="How many go to GPUs: a number, all or auto.",
-        rich_help_panel=_PANEL,
-    ),
-]
-TensorSplit = Annotated[
-    str | None, Option("-ts", "--tensor-split", help="Each device's share of them, as in 3,1.", rich_help_panel=_PANEL)
-]
-CpuMoe = Annotated[bool, Option("-cmoe", "--cpu-moe", help="Keep all experts on the CPU.", rich_help_panel=_PANEL)]
-CpuMoeLayers = Annotated[
-    int | None, Option("-ncmoe", "--n-cpu-moe", min=0, help="Or those of the first N layers.", rich_help_panel=_PANEL)
-]
-Context = Annotated[
-    int, Option("-c", "--ctx-size", min=0, help="In tokens; 0 for the model's.", rich_help_panel=_PANEL)
-]
-CacheType = Annotated[
-    str,
-    Option(help="Of keys and values: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.", rich_help_panel=_PANEL),
-]
-Overrides = Annotated[
-    list[str] | None, Option(help="KEY=TYPE:VALUE, with int, float, bool or str. Repeatable.", rich_help_panel=_PANEL)
-]
-Threads = Annotated[int | None, Option("-t", "--threads", help="By default, the usable cores.", rich_help_panel=_PANEL)]
-Mmap = Annotated[
-    bool, Option("--mmap/--no-mmap", help="Map the file while loading, or read it.", rich_help_panel=_PANEL)
-]
-Mlock = Annotated[bool, Option("--mlock", help="Keep the weights from being swapped out.", rich_help_panel=_PANEL)]
+_option = partial(Option, rich_help_panel=PANEL)
+
+# A list, so that a second model is refused and does not quietly replace the first.
+ModelOption = Annotated[list[str] | None, Option("-m", "--model", help="The same, as an option.")]
 
 
-def one_model(argument: str | None, option: str | None) -> str:
-    if (argument is None) == (option is None):
+@dataclass(frozen=True)
+class Placing:
+    """What decides the memory that a model takes on each device."""
+
+    model: Annotated[str | None, Argument(help="A GGUF file, a folder of safetensors, or owner/repo[:QUANT].")] = None
+    model_option: ModelOption = None
+    device: Annotated[
+        str, _option("-dev", "--device", help="auto, cpu, cuda, cuda:N or reference; or cuda:1,cuda:0.")
+    ] = "auto"
+    gpu_layers: Annotated[
+        str, _option("-ngl", "--gpu-layers", "--n-gpu-layers", help="How many go to GPUs: a number, all or auto.")
+    ] = "auto"
+    tensor_split: Annotated[
+        str | None, _option("-ts", "--tensor-split", help="Each device's share of them, as in 3,1.")
+    ] = None
+    cpu_moe: Annotated[bool, _option("-cmoe", "--cpu-moe", help="Keep all experts on the CPU.")] = False
+    cpu_moe_layers: Annotated[
+        int | None, _option("-ncmoe", "--n-cpu-moe", min=0, help="Or those of the first N layers.")
+    ] = None
+    context: Annotated[
+        int, _option("-c", "--ctx-size", min=0, help="In tokens; 0 for the model's, or for what a benchmark needs.")
+    ] = 0
+    cache_type: Annotated[
+        str, _option(help="Of keys and values: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.")
+    ] = "f16"
+    override_kv: Annotated[
+        list[str] | None, _option(help="KEY=TYPE:VALUE, with int, float, bool or str. Repeatable.")
+    ] = None
+
+    def name(self) -> str:
+        return one_model(self.model, self.model_option)
+
+    def devices(self) -> list[str]:
+        return [name.strip() for name in self.device.split(",")]
+
+    def overrides(self) -> dict[str, Any]:
+        return dict(map(_override, self.override_kv or ()))
+
+    def wishes(self) -> dict[str, Any]:
+        """As `LLM` names them, for a command that runs one sequence."""
+        layers, split = self.gpu_layers, self.tensor_split
+        if self.cpu_moe and self.cpu_moe_layers is not None:
+            raise typer.BadParameter("give --cpu-moe or --n-cpu-moe, not both")
+        if not re.fullmatch("auto|all|-1|[0-9]{1,9}", layers):
+            raise typer.BadParameter(f"--gpu-layers takes a number, all or auto, not {layers!r}")
+        try:
+            shares = None if split is None else [float(share) for share in re.split("[,/]", split)]
+        except ValueError:
+            raise typer.BadParameter(f"--tensor-split takes numbers, as in 3,1, not {split!r}") from None
+        return {
+            "gpu_layers": None if layers == "auto" else -1 if layers == "all" else int(layers),
+            "tensor_split": shares,
+            "cpu_experts": self.cpu_moe or self.cpu_moe_layers,
+            "context_length": self.context or None,
+            "max_sequences": 1,
+            "cache_tokens": None,
+            "kv_cache_type": self.cache_type,
+        }
+
+
+@dataclass(frozen=True)
+class Loading(Placing):
+    """For a command that also reads the weights."""
+
+    mmap: Annotated[bool, _option("--mmap/--no-mmap", help="Map the file while loading, or read it.")] = True
+    mlock: Annotated[bool, _option("--mlock", help="Keep the weights from being swapped out.")] = False
+
+    def keywords(self) -> dict[str, Any]:
+        """Of `LLM`."""
+        return {
+            "device": self.devices(),
+            "metadata_overrides": self.overrides(),
+            "mmap": self.mmap,
+            "mlock": self.mlock,
+            **self.wishes(),
+        }
+
+
+def with_shared(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer knows only flat signatures, so this spells out a command's first parameter as the fields of its class."""
+    first, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(first.annotation).parameters
+
+    def flat(**values: Any) -> None:
+        command(first.annotation(**{name: values.pop(name) for name in shared}), **values)
+
+    flat.__name__, flat.__doc__ = command.__name__, command.__doc__
+    flat.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    return flat
+
+
+def one_model(argument: str | None, option: list[str] | None) -> str:
+    if len(names := [name for name in (argument, *(option or ())) if name is not None]) != 1:
         raise typer.BadParameter("give one model, as the first argument or with -m")
-    return argument or option or ""
-
-
-def device_names(device: str) -> list[str]:
-    return [name.strip() for name in device.split(",")]
-
-
-def placement_options(
-    gpu_layers: str, tensor_split: str | None, cpu_moe: bool, cpu_moe_layers: int | None, context: int, cache_type: str
-) -> dict[str, Any]:
-    """As `LLM` names them, for a command that runs one sequence."""
-    if cpu_moe and cpu_moe_layers is not None:
-        raise typer.BadParameter("give --cpu-moe or --n-cpu-moe, not both")
-    if not re.fullmatch("auto|all|-1|[0-9]{1,9}", gpu_layers):
-        raise typer.BadParameter(f"--gpu-layers takes a number, all or auto, not {gpu_layers!r}")
-    try:
-        shares = None if tensor_split is None else [float(share) for share in re.split("[,/]", tensor_split)]
-    except ValueError:
-        raise typer.BadParameter(f"--tensor-split takes numbers, as in 3,1, not {tensor_split!r}") from None
-    return {
-        "gpu_layers": None if gpu_layers == "auto" else -1 if gpu_layers == "all" else int(gpu_layers),
-        "tensor_split": shares,
-        "cpu_experts": cpu_moe or cpu_moe_layers,
-        "context_length": context or None,
-        "max_sequences": 1,
-        "cache_tokens": None,
-        "kv_cache_type": cache_type,
-    }
-
-
-def overrides(settings: list[str] | None) -> dict[str, Any]:
-    return dict(map(_override, settings or ()))
+    return names[0]
 
 
 def _override(setting: str) -> tuple[str, Any]:

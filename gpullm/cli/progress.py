@@ -13,7 +13,9 @@ _QUIET_SECONDS = 0.3  # a stage that is over sooner is never shown
 class ProgressDisplay:
     """A `Progress` callback. Leaving its context takes down a bar that an error or Ctrl-C left standing."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_animated: bool = True) -> None:
+        """Without animation, a bar is drawn only when there is progress, and no thread runs beside the work."""
+        self._is_animated = is_animated
         self._stage, self._since, self._is_shown = "", 0.0, False
         self._bar: rich_progress.Progress | None = None
 
@@ -26,7 +28,7 @@ class ProgressDisplay:
         elif not self._is_shown and monotonic() - self._since >= _QUIET_SECONDS:
             self._show(total)
         if self._bar:
-            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total, refresh=not self._is_animated)
 
     def __enter__(self) -> Self:
         return self
@@ -45,6 +47,7 @@ class ProgressDisplay:
             rich_progress.TaskProgressColumn(),
             rich_progress.TimeElapsedColumn(),
             console=Console(stderr=True),
+            auto_refresh=self._is_animated,
             transient=True,
             redirect_stdout=False,
         )

@@ -18,25 +18,17 @@ from gpullm.sampling import SamplingParams
 _SAMPLING = "Sampling"
 
 
+@options.with_shared
 def run(
-    model: options.Model = None,
-    model_option: options.ModelOption = None,
+    loading: options.Loading,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="The text to continue, as it is.")] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a file.")] = None,
     predict: Annotated[
         int, Option("-n", "--n-predict", "--predict", min=-1, help="The most tokens; -1 for no limit.")
     ] = -1,
-    device: options.Device = "auto",
-    gpu_layers: options.GpuLayers = "auto",
-    tensor_split: options.TensorSplit = None,
-    cpu_moe: options.CpuMoe = False,
-    cpu_moe_layers: options.CpuMoeLayers = None,
-    context: options.Context = 0,
-    cache_type: options.CacheType = "f16",
-    threads: options.Threads = None,
-    mmap: options.Mmap = True,
-    mlock: options.Mlock = False,
-    override_kv: options.Overrides = None,
+    threads: Annotated[
+        int | None, Option("-t", "--threads", help="By default, the usable cores.", rich_help_panel=options.PANEL)
+    ] = None,
     temp: Annotated[float | None, Option(help="0 is greedy. By default 0.8.", rich_help_panel=_SAMPLING)] = None,
     top_k: Annotated[int | None, Option(help="0 is off. By default 40.", rich_help_panel=_SAMPLING)] = None,
     top_p: Annotated[float | None, Option(help="1 is off. By default 0.95.", rich_help_panel=_SAMPLING)] = None,
@@ -51,8 +43,7 @@ def run(
 
     A sampler that is not set takes the model file's value, if it has one.
     """
-    name = options.one_model(model, model_option)
-    placement = options.placement_options(gpu_layers, tensor_split, cpu_moe, cpu_moe_layers, context, cache_type)
+    name, keywords = loading.name(), loading.keywords()
     params = SamplingParams(
         max_tokens=None if predict == -1 else predict,
         temperature=temp,
@@ -63,20 +54,8 @@ def run(
         stop=stop or (),
         ignore_eos=ignore_eos,
     )
-    overrides, text = options.overrides(override_kv), _read_prompt(prompt, file)
-    with (
-        ProgressDisplay() as progress,
-        LLM(
-            name,
-            device=options.device_names(device),
-            threads=threads,
-            metadata_overrides=overrides,
-            mmap=mmap,
-            mlock=mlock,
-            **placement,
-            progress=progress,
-        ) as llm,
-    ):
+    text = _read_prompt(prompt, file)
+    with ProgressDisplay() as progress, LLM(name, threads=threads, progress=progress, **keywords) as llm:
         for chunk in llm.stream(text, params):
             # As bytes, since a model may say what the locale's encoding cannot.
             sys.stdout.buffer.write(chunk.text.encode())

@@ -6,19 +6,15 @@ import torch
 
 from bench.synthetic import Shape, write_llama
 from gpullm import LLM
-from gpullm.cli import main
 
 SHAPE = Shape(5, 64, 96, heads=2, key_heads=1, vocabulary=900, context=64, experts=4, used_experts=2)
 
 
 @pytest.fixture
-def gpullm(monkeypatch, capfd):
+def gpullm(command_line):
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["gpullm", *map(str, arguments)])
-        with pytest.raises(SystemExit) as end:
-            main()
-        output, errors = capfd.readouterr()
-        return end.value.code or 0, re.sub(" {2,}", " | ", output), errors
+        status, output, errors = command_line(*arguments)
+        return status, re.sub(" {2,}", " | ", output), errors
 
     return run
 

@@ -1,12 +1,11 @@
-import io
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 from bench.synthetic import Shape, write_llama
 from gpullm import LLM, SamplingParams
-from gpullm.cli import main
 from gpullm.cli.progress import ProgressDisplay
 
 PROMPT = "naïve\n東京"
@@ -19,15 +18,8 @@ def path(tmp_path_factory):
 
 
 @pytest.fixture
-def gpullm(monkeypatch, capfd):
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["gpullm", "run", "--device", "cpu", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as end:
-            main()
-        return (end.value.code or 0, *capfd.readouterr())
-
-    return run
+def gpullm(command_line):
+    return partial(command_line, "run", "--device", "cpu")
 
 
 def expected(path, **options):

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 from pathlib import Path
 
 import gguf
@@ -12,7 +11,6 @@ import pytest
 import torch
 
 from bench.synthetic import finish
-from gpullm.cli import main
 from gpullm.conversion import locate
 from gpullm.progress import no_progress
 from tests.checkpoints import save_checkpoint
@@ -38,15 +36,11 @@ def own_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def gpullm(monkeypatch, capfd):
+def gpullm(command_line):
     def run(command):
-        monkeypatch.setattr(sys, "argv", ["gpullm", *command.split()])
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as end:
-            main()
-        output, errors = capfd.readouterr()
+        status, output, errors = command_line(*command.split())
         assert not output
-        return end.value.code or 0, errors
+        return status, errors
 
     return run
 

@@ -1,0 +1,53 @@
+"""Work that shows the most that a GPU can read and multiply. It is torch's own, so it owes our kernels nothing."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from gpullm.backends.discovery import simulated_gpus
+
+_UNCACHED_BYTES = 1 << 30  # ten times the largest L2
+_SIDE = 4096
+_REPEATS = 16  # which make a run long beside the cost of starting it and of waiting for it
+
+
+def torch_device(name: str) -> torch.device:
+    return torch.device("cpu" if simulated_gpus() else name)
+
+
+def uncached_bytes(name: str) -> int:
+    """Far more than the GPU's cache holds, if memory allows. The simulator has no cache, and is slow."""
+    return 1 << 16 if simulated_gpus() else min(_UNCACHED_BYTES, torch.cuda.mem_get_info(name)[0] * 3 // 4)
+
+
+def probes(name: str) -> Iterator[tuple[str, int, Callable[[], None]]]:
+    """Each is a resource, the amount of it that one run uses, and the run."""
+    yield from _reads(name)
+    yield from _products(name)
+
+
+def _reads(name: str) -> Iterator[tuple[str, int, Callable[[], None]]]:
+    # Random, since a GPU draws less power on zeros, and then runs at a higher clock.
+    halves = _random(name, torch.float32, 2, uncached_bytes(name) >> 13 << 10)
+    for work in (halves.sum, partial(halves[0].copy_, halves[1])):
+        yield "bytes", _REPEATS * halves.nbytes, partial(_run, work, halves.device)
+
+
+def _products(name: str) -> Iterator[tuple[str, int, Callable[[], None]]]:
+    side = 16 if simulated_gpus() else _SIDE
+    x, matrix = (_random(name, torch.float16, rows, side) for rows in (2 * side, side))
+    run = partial(_run, partial(torch.mm, x, matrix.T, out=torch.empty_like(x)), x.device)
+    for kind in ("float", "integer"):  # the tensor cores get every format as float16
+        yield f"{kind}_operations", _REPEATS * 2 * x.numel() * side, run
+
+
+def _random(name: str, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype, device=torch_device(name))
+
+
+def _run(work: Callable[[], object], device: torch.device) -> None:
+    for _ in range(_REPEATS):
+        work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

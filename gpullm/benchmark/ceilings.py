@@ -1,0 +1,40 @@
+"""The most that a device can do, measured here and now. A data sheet knows nothing of this machine's share of it."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gpullm.backends.discovery import usable_cores
+
+_ROUNDS = 7
+
+
+class Ceilings(NamedTuple):
+    """Each is for one second. A multiply-add is two operations."""
+
+    bytes: float  # from memory, not from a cache
+    float_operations: float  # on float32 for a CPU, and on float16 for a GPU
+    integer_operations: float  # of the kind that multiplies quantized weights
+
+
+def measure_ceilings(device: str, threads: int | None = None) -> Ceilings:
+    """The best round of the best probe, since whatever else the machine does can only slow one down."""
+    if device.startswith("cuda"):
+        from gpullm.backends.cuda import probes as cuda
+
+        probes = cuda.probes(device)
+    else:
+        from gpullm.backends.cpu import probes as cpu
+
+        probes = cpu.probes(threads or usable_cores())
+    best = dict.fromkeys(Ceilings._fields, 0.0)
+    for resource, amount, run in probes:
+        best[resource] = max(best[resource], *(amount / seconds(run) for _ in range(_ROUNDS)))
+        del run  # which would hold its memory while the next probe takes more
+    return Ceilings(**best)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

@@ -1,0 +1,84 @@
+"""The bytes that a step cannot avoid reading and the operations that it cannot avoid, counted on the model's graph.
+
+That is the graph before any back end has seen it, so padding, repacking and reading a thing twice all count against a
+kernel. Activations are left out, as is all arithmetic but matrix products and attention.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gpullm.benchmark.workloads import Step
+from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS
+from gpullm.engine.runner import Runner
+from gpullm.graph import Tensor, ops, ordered
+from gpullm.memory import CachedStep, SequenceState, Tail, make_batch
+from gpullm.models import EMBEDDING
+from gpullm.quant import FORMATS
+from gpullm.runtime import Program
+
+Demand = Counter[tuple[str, str]]
+"""By device and resource. The resources are the fields of `Ceilings`."""
+
+
+class Meter:
+    """For the engine's thread."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._graph = CachedStep(runner.cache, BUCKETS[-1], MOST_OUTPUTS)
+        self._nodes = [node for node in ordered([runner.model.forward(self._graph).logits]) if node.is_computed]
+        self._stacks = {node.inputs[0] for node in self._nodes if node.op == "mul_mat_id"}
+        self._routes = list(dict.fromkeys(node.inputs[2] for node in self._nodes if node.op == "mul_mat_id"))
+        self._router: Program | None = None
+
+    def demand(self, step: Step, sequences: Sequence[SequenceState]) -> Demand:
+        """The sequences end with the step's tokens, and their cache is filled."""
+        tokens, outputs = len(step.positions) * len(sequences), step.outputs * len(sequences)
+        used_experts = self._used_experts(step, sequences)
+        demand = Demand()
+        read: Counter[Tensor] = Counter()  # of each weight, since a tied embedding has two readers
+        for node in self._nodes:
+            if node.op == "flash_attn_ext":
+                demand.update(dict(self._attention(node, step, len(sequences))))
+            rows = outputs if node.length is self._graph.output_rows.length else tokens
+            for leaf in (x.owner for x in node.inputs if x.owner.op == "constant" and x.owner.layer is not None):
+                size = leaf.nbytes if rows else 0
+                if node.op == "get_rows":
+                    size = min(rows, leaf.rows) * leaf.nbytes // leaf.rows
+                elif node.op == "mul_mat_id":
+                    size = used_experts[node.inputs[2]] * leaf.nbytes // leaf.shape[0]
+                read[leaf] = max(read[leaf], size)
+                if node.op in ("mul_mat", "mul_mat_id"):
+                    kind = "integer_operations" if FORMATS[leaf.dtype].recipe.codes else "float_operations"
+                    demand[self._device(leaf), kind] += 2 * rows * node.size // node.shape[0] * leaf.width
+        for leaf, size in read.items():
+            demand[self._device(leaf), "bytes"] += size
+        return demand
+
+    def _attention(self, node: Tensor, step: Step, sequences: int) -> Iterator[tuple[tuple[str, str], int]]:
+        keys, values = (x.owner for x in node.inputs[1:3])
+        (_, heads, size), positions = node.shape, step.positions
+        window = self._runner.model.window or positions.stop
+        slots = min(positions.stop, window + len(positions) - 1)
+        pairs = sum(min(position + 1, window) for position in positions)
+        yield (self._device(keys), "bytes"), sequences * slots * (keys.nbytes + values.nbytes) // keys.shape[0]
+        yield (self._device(keys), "float_operations"), sequences * pairs * heads * 4 * size
+
+    def _used_experts(self, step: Step, sequences: Sequence[SequenceState]) -> dict[Tensor, int]:
+        """How many differ among the tokens' choices. Routers are far from uniform, so the step runs again to tell."""
+        if not self._routes or len(step.positions) * len(sequences) == 1:
+            return {ids: ids.width for ids in self._routes}
+        self._router = self._router or self._runner.program([ops.cont(ids) for ids in self._routes])
+        tails = (Tail(sequence, len(step.positions), 0) for sequence in sequences)
+        batch = make_batch(tails, self._runner.memory.context_length, self._runner.model.window)
+        choices = self._router.run(self._graph.inputs(batch))
+        return {ids: len(np.unique(chosen)) for ids, chosen in zip(self._routes, choices, strict=True)}
+
+    def _device(self, leaf: Tensor) -> str:
+        for share in self._runner.shares:
+            ends = [EMBEDDING] * share.has_embedding + [self._runner.model.layers] * share.has_output
+            if leaf.layer in (share.expert_layers if leaf in self._stacks else (*share.layers, *ends)):
+                return share.device
+        raise AssertionError(f"no device holds {leaf}")

@@ -1,0 +1,70 @@
+"""Measurements as plain data. Each record stands alone, so that those of many runs can be put in one file."""
+
+import platform
+import statistics
+import sys
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from importlib import metadata
+from typing import Any, cast
+
+import gpullm
+from gpullm.backends import inventory, is_gpu
+from gpullm.backends.discovery import simulated_gpus
+from gpullm.benchmark.ceilings import Ceilings
+from gpullm.benchmark.measuring import Measurement
+from gpullm.llm import LLM
+
+Record = dict[str, Any]
+
+_CUDA_MODULES = ("torch", "triton", "cupy")  # whose packages go by several names
+_OPERATIONS = ("float_operations", "integer_operations")
+
+
+def describe(name: str, llm: LLM, threads: int, ceilings: Mapping[str, Ceilings]) -> Record:
+    """All that the records of one loaded model share."""
+    gpus = {one.name: cast(Any, one).device.description for one in llm._engine.devices.chosen if is_gpu(one)}
+    versions = {"gpullm": gpullm.__version__, "python": platform.python_version()}
+    versions |= {package: metadata.version(package) for package in ("numpy", "numba")}
+    versions |= {
+        module: str(sys.modules[module].__version__) for module in _CUDA_MODULES if gpus and module in sys.modules
+    }
+    return {
+        "model": name,
+        "weight_bytes": sum(share.weight_bytes for share in llm.placement),
+        "cache_type": next(iter(llm._engine.runner.cache.tensors.values())).dtype.lower(),
+        "threads": threads,
+        "simulated": bool(gpus and simulated_gpus()),
+        "devices": [
+            {
+                "name": share.device,
+                "description": gpus.get(share.device) or inventory._cpu().description,
+                "layers": len(share.layers),
+                "expert_layers": len(share.expert_layers),
+                **{f"{resource}_per_second": rate for resource, rate in ceilings[share.device]._asdict().items()},
+            }
+            for share in llm.placement
+        ],
+        "versions": versions,
+    }
+
+
+def record(setting: Record, measured: Measurement, ceilings: Mapping[str, Ceilings]) -> Record:
+    kind, tokens, depth, sequences = measured.workload
+    return {
+        "work": kind,
+        "tokens": tokens,
+        "depth": depth,
+        "sequences": sequences,
+        "tokens_per_second": statistics.median(measured.rates),
+        "slowest": min(measured.rates),
+        "fastest": max(measured.rates),
+        "seconds": measured.seconds,
+        "bytes": measured.amount("bytes"),
+        "operations": measured.amount(*_OPERATIONS),
+        "bandwidth_share": measured.share(ceilings, "bytes"),
+        "matrix_share": measured.share(ceilings, *_OPERATIONS),
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        **setting,
+        **({"profile": [one._asdict() for one in measured.profile]} if measured.profile else {}),
+    }

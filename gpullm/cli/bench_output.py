@@ -1,0 +1,103 @@
+"""The forms in which `gpullm bench` prints its records. A table and CSV get each row as soon as it is measured."""
+
+import csv
+import json
+import statistics
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain, groupby, tee
+from typing import Any
+
+from gpullm.benchmark.records import Record
+
+# Rows are printed before the widest is known, so the heads are padded to what their columns may need.
+_HEADS = ("Work   ", "Tokens", " Depth", "Sequences", "Tokens/s", " Slowest", " Fastest", "Bandwidth", "Matrix rate")
+
+
+def _markdown(records: Iterable[Record]) -> None:
+    """A table for each count of threads, under the limits that were measured with it."""
+    for number, (_, group) in enumerate(groupby(records, lambda record: record["devices"])):
+        first, rows, profiled = tee(group, 3)
+        print("\n" * bool(number) + "\n".join(_setting(next(first))) + "\n")
+        _table(_HEADS, map(_cells, rows), texts=1)
+        for row in profiled:
+            if "profile" in row:
+                _profile(row)
+
+
+def _setting(record: Record) -> Iterator[str]:
+    yield f"{record['model']}: {record['weight_bytes'] / 1e6:,.1f} MB of weights, and a cache in {record['cache_type']}"
+    for device in record["devices"]:
+        bandwidth, floats, integers = (
+            device[f"{name}_per_second"] / 1e9 for name in ("bytes", "float_operations", "integer_operations")
+        )
+        if device["name"].startswith("cuda"):
+            use, rates = "", f"{floats:,.0f} GOP/s in float16"
+        else:
+            use, rates = f", threads: {record['threads']}", f"{floats:,.0f} GOP/s in float32, {integers:,.0f} in int8"
+        yield f"- {device['name']} ({device['description']}{use}), measured at {bandwidth:,.1f} GB/s, {rates}"
+    if record["simulated"]:
+        yield "- The GPU is SIMULATED, so these figures mean nothing."
+
+
+def _cells(record: Record) -> list[str]:
+    return [
+        *(str(record[key]) for key in ("work", "tokens", "depth", "sequences")),
+        *(f"{record[key]:.1f}" for key in ("tokens_per_second", "slowest", "fastest")),
+        *(f"{record[key]:.0%}" for key in ("bandwidth_share", "matrix_share")),
+    ]
+
+
+def _profile(record: Record) -> None:
+    in_ops, whole = sum(op["seconds"] for op in record["profile"]), statistics.median(record["seconds"])
+    if record["work"] == "prefill":
+        title = f"A prefill of {record['tokens']}"
+    else:
+        title, whole = f"A step of the decode of {record['sequences']} x {record['tokens']}", whole / record["tokens"]
+    print(f"\n{title} at a depth of {record['depth']} takes {1e3 * whole:.2f} ms; its ops, {1e3 * in_ops:.2f} ms.\n")
+    rows = [
+        [
+            *(str(op[key]) for key in ("device", "op", "operands", "calls")),
+            f"{1e6 * op['seconds'] / op['calls']:.1f}",
+            f"{1e3 * op['seconds']:.3f}",
+            f"{op['seconds'] / (in_ops or 1):.1%}",
+        ]
+        for op in record["profile"]
+    ]
+    heads = "Device", "Op", "Operands", "Calls", "Each, us", "All, ms", "Share"
+    _table([head.ljust(max(map(len, cells))) for head, *cells in zip(heads, *rows, strict=True)], rows, texts=3)
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], *, texts: int) -> None:
+    """As wide as the heads. The first so many columns are text, and the others numbers."""
+    rule = ["-" * len(head) if column < texts else "-" * (len(head) - 1) + ":" for column, head in enumerate(heads)]
+    for cells in chain([[head.strip() for head in heads], rule], rows):
+        padded = (
+            cell.ljust(len(head)) if column < texts else cell.rjust(len(head))
+            for column, (cell, head) in enumerate(zip(cells, heads, strict=True))
+        )
+        print(f"| {' | '.join(padded)} |", flush=True)
+
+
+def _json(records: Iterable[Record]) -> None:
+    print(json.dumps(list(records), indent=2))
+
+
+def _csv(records: Iterable[Record]) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    for number, record in enumerate(records):
+        cells = _flat(record)
+        writer.writerows([cells.values()] if number else [cells.keys(), cells.values()])
+        sys.stdout.flush()
+
+
+def _flat(record: Record) -> dict[str, Any]:
+    """The same columns for any model and devices. A cell with several values has semicolons between them."""
+    cells = dict(record)
+    devices, versions = cells.pop("devices"), cells.pop("versions")
+    cells |= {f"device_{key}": [device[key] for device in devices] for key in devices[0]}
+    cells["versions"] = [f"{name} {version}" for name, version in versions.items()]
+    return {key: ";".join(map(str, value)) if isinstance(value, list) else value for key, value in cells.items()}
+
+
+WRITERS: dict[str, Callable[[Iterable[Record]], None]] = {"md": _markdown, "json": _json, "csv": _csv}
