@@ -218,8 +218,8 @@ def random_chunks(random: np.random.Generator, dtype: str, values: int, spread: 
 
 @lru_cache(maxsize=8)
 def _pool(dtype: str, spread: float) -> np.ndarray:
-    block_values = quant.block_values(dtype)
-    return random_matrix(np.random.default_rng(0), dtype, _POOL_VALUES // block_values, block_values, spread)
+    values = random_matrix(np.random.default_rng(0), dtype, 1, _POOL_VALUES, spread)
+    return values.reshape(_POOL_VALUES // quant.block_values(dtype), -1)
 
 
 def _begin(path: Path, metadata: dict[str, Any]) -> gguf.GGUFWriter:

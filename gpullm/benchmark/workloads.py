@@ -1,7 +1,7 @@
 """What is timed, and the steps that the engine makes of it."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS
 
@@ -40,7 +40,7 @@ class Workload(NamedTuple):
         return f"{self.kind} of {self.tokens}{company}" + f" at a depth of {self.depth}" * (self.depth > 0)
 
 
-def room_for(workloads: Sequence[Workload]) -> dict[str, int]:
+def room_for(workloads: Sequence[Workload]) -> dict[str, Any]:
     """The least that a model must be loaded with, as `LLM` names it. The last token picked needs a place too."""
     return {
         "context_length": max(one.depth + one.tokens + 1 for one in workloads),

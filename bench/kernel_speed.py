@@ -1,0 +1,207 @@
+"""Matrix products in each format, and attention in each type of cache, on the CPU or a GPU.
+
+    python -m bench.kernel_speed [--device cuda] [--formats Q4_0 Q4_K] [--tokens 1 8 512] [--caches F16 Q8_0]
+
+A time is that of a whole op, so a product includes preparing its activations. Weights and caches come from memory: so
+many copies take turns that no cache can hold them. A percentage is of the device's limit, as measured in this run.
+"""
+
+import argparse
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import NamedTuple
+
+import numpy as np
+
+from bench.synthetic import random_chunks
+from bench.turns import Timer
+from gpullm import Error, quant
+from gpullm.backends import Backend, is_gpu, open_backend
+from gpullm.backends.discovery import simulated_gpus
+from gpullm.benchmark import Ceilings, measure_ceilings
+from gpullm.benchmark.ceilings import seconds
+from gpullm.benchmark.profiling import awaited
+from gpullm.engine.footprint import BUCKETS
+from gpullm.graph import Tensor, constant, ops, placeholder
+from gpullm.graph.ops.attention import attend
+from gpullm.runtime import Placement, Program
+
+_SHORTEST_ROUND = 0.01  # seconds: long beside starting a GPU and waiting for it
+_MOST_TOKENS_BOUND_BY_MEMORY = 16  # beyond this, fewer copies do, and keep a round short
+
+
+class Products:
+    """Of one matrix, with any number of tokens."""
+
+    def __init__(self, backend: Backend, dtype: str, rows: int, columns: int) -> None:
+        if columns % quant.block_values(dtype):
+            raise ValueError(f"{columns} columns are no whole number of {dtype} blocks")
+        data = _random_rows(dtype, rows, columns)
+        self.bytes, self._placement = data.nbytes, Placement(backend)
+        self._copies = [constant(data, dtype) for _ in range(copies_to_outgrow_caches(backend.name, data.nbytes))]
+
+    def timer(self, tokens: int) -> Timer:
+        matrices = self._copies[: math.ceil(len(self._copies) * min(1, _MOST_TOKENS_BOUND_BY_MEMORY / tokens))]
+        # Each has an input of its own, so that no back end can make one product of them, or share a part of the work.
+        xs, inputs = _activations(len(matrices), tokens, matrices[0].width)
+        return _timer(list(map(ops.mul_mat, matrices, xs)), inputs, self._placement)
+
+
+class Attention(NamedTuple):
+    """Causal. Each sequence has `depth` tokens before its new ones. The heads are Llama-3-8B's by default."""
+
+    tokens: int
+    depth: int = 0
+    sequences: int = 1
+    heads: int = 32
+    key_heads: int = 8
+    size: int = 128
+
+    @property
+    def operations(self) -> int:
+        pairs = self.tokens * self.depth + self.tokens * (self.tokens + 1) // 2
+        return 4 * self.sequences * pairs * self.heads * self.size
+
+    def cache_bytes(self, dtype: str) -> int:
+        return 2 * quant.storage_bytes(dtype, (self.sequences * (self.depth + self.tokens), self.key_heads, self.size))
+
+    def timer(self, backend: Backend, dtype: str) -> Timer:
+        length, is_decoding = self.depth + self.tokens, self.tokens == 1
+        slots, tokens = self.sequences * length, self.sequences * self.tokens
+        cache = _random_rows(dtype, slots * self.key_heads, self.size).reshape(slots, self.key_heads, -1)
+        count = copies_to_outgrow_caches(backend.name, self.cache_bytes(dtype)) if is_decoding else 1
+        queries, inputs = _activations(count, tokens, self.heads, self.size)
+        spans = placeholder("I32", (queries[0].shape[0], 2), length=queries[0].length)
+        places = [(start, start + at) for start in range(0, slots, length) for at in range(self.depth + 1, length + 1)]
+        table = constant(np.arange(slots, dtype=np.int32))
+        is_scattered = is_decoding and tokens > BUCKETS[1]
+        outputs = [
+            attend(
+                q,
+                constant(cache, dtype),
+                constant(cache, dtype),
+                table,
+                spans,
+                scale=self.size**-0.5,
+                is_scattered=is_scattered,
+            )
+            for q in queries
+        ]
+        return _timer(outputs, inputs | {spans: np.array(places, np.int32)}, Placement(backend))
+
+
+ATTENTIONS = {
+    "Decode at 4,096": Attention(1, 4096),
+    "32 sequences at 1,024": Attention(1, 1024, sequences=32),
+    "Prefill of 512": Attention(512),
+    "Prefill of 512 at 3,584": Attention(512, 3584),
+}
+
+
+def copies_to_outgrow_caches(device: str, size: int) -> int:
+    if device == "cpu":
+        from gpullm.backends.cpu import probes as cpu
+
+        return math.ceil(cpu.uncached_bytes() / size)
+    from gpullm.backends.cuda import probes as cuda
+
+    return math.ceil(cuda.uncached_bytes(device) / size)
+
+
+def repeats_to_fill_a_round(once: float) -> int:
+    return math.ceil(_SHORTEST_ROUND / once)
+
+
+def _random_rows(dtype: str, rows: int, columns: int) -> np.ndarray:
+    return np.concatenate([*random_chunks(np.random.default_rng(0), dtype, rows * columns, 1.0)]).reshape(rows, -1)
+
+
+def _activations(count: int, tokens: int, *row: int) -> tuple[list[Tensor], dict[Tensor, np.ndarray]]:
+    """In the bucket that the engine would use, since that chooses the kernels."""
+    length, capacity = placeholder("I32", (1,)), next((bucket for bucket in BUCKETS if bucket >= tokens), tokens)
+    tensors = [placeholder("F32", (capacity, *row), length=length) for _ in range(count)]
+    values = np.random.default_rng(0).standard_normal((tokens, *row), np.float32)
+    return tensors, {length: np.array([tokens], np.int32), **dict.fromkeys(tensors, values)}
+
+
+def _timer(outputs: Sequence[Tensor], inputs: Mapping[Tensor, np.ndarray], placement: Placement) -> Timer:
+    program = Program(outputs, placement)
+    program.run(inputs, fetched=[0] * len(outputs))
+    ((backend, _, _),), (calls,) = program.segments, program.calls
+    run = awaited(backend, calls)
+    if (repeats := repeats_to_fill_a_round(seconds(run))) > 1:
+        run = awaited(backend, calls * repeats)
+    return lambda: seconds(run) / repeats / len(outputs)
+
+
+def product_rows(backend: Backend, ceilings: Ceilings, arguments: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Format", *("Mat-vec, GB/s" if count == 1 else f"{count} tokens, GOP/s" for count in arguments.tokens)]
+    for dtype in arguments.formats:
+        products, cells = Products(backend, dtype, arguments.rows, arguments.columns), [dtype]
+        limit = ceilings.integer_operations if quant.FORMATS[dtype].recipe.codes else ceilings.float_operations
+        for count in arguments.tokens:
+            operations = 2 * count * arguments.rows * arguments.columns
+            amount, ceiling = (products.bytes, ceilings.bytes) if count == 1 else (operations, limit)
+            cells.append(_cell(products.timer(count), amount, ceiling, arguments.rounds))
+        yield cells
+
+
+def attention_rows(backend: Backend, ceilings: Ceilings, arguments: argparse.Namespace) -> Iterator[list[str]]:
+    yield ["Cache", *(f"{name}, {'GB/s' if work.tokens == 1 else 'GOP/s'}" for name, work in ATTENTIONS.items())]
+    for dtype in arguments.caches:
+        cells = [dtype]
+        for work in ATTENTIONS.values():
+            reading, computing = (work.cache_bytes(dtype), ceilings.bytes), (work.operations, ceilings.float_operations)
+            amount, ceiling = reading if work.tokens == 1 else computing
+            cells.append(_cell(work.timer(backend, dtype), amount, ceiling, arguments.rounds))
+        yield cells
+
+
+def _cell(timer: Timer, amount: int, ceiling: float, rounds: int) -> str:
+    rate = amount / statistics.median(timer() for _ in range(rounds))
+    return f"{rate / 1e9:,.1f} ({rate / ceiling:.0%})"
+
+
+def _report(backend: Backend, arguments: argparse.Namespace) -> None:
+    ceilings = measure_ceilings(backend.name, arguments.threads)
+    limits = ", ".join(f"{rate / 1e9:,.1f} G {name.replace('_', ' ')}" for name, rate in ceilings._asdict().items())
+    print(f"{backend.name}, measured in a second: {limits}")
+    print(f"Medians of {arguments.rounds}. Matrices are {arguments.rows} x {arguments.columns}.")
+    if is_gpu(backend) and simulated_gpus():
+        print("The GPU is SIMULATED, so these figures mean nothing.")
+    for table in [product_rows] * bool(arguments.formats) + [attention_rows] * bool(arguments.caches):
+        print()
+        for number, cells in enumerate(table(backend, ceilings, arguments)):
+            print(f"| {' | '.join(cells)} |" + ("" if number else "\n|" + " --- |" * len(cells)), flush=True)
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError
+    return number
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--threads", type=positive)
+    parser.add_argument("--formats", nargs="*", choices=quant.FORMATS, default=list(quant.FORMATS), help="or none")
+    parser.add_argument("--caches", nargs="*", choices=quant.CACHE_TYPES, default=["F16", "Q8_0"], help="or none")
+    parser.add_argument("--tokens", nargs="+", type=positive, default=[1, 4, 8, 32, 512])
+    parser.add_argument("--rows", type=positive, default=14336)
+    parser.add_argument("--columns", type=positive, default=4096)
+    parser.add_argument("--rounds", type=positive, default=5)
+    arguments = parser.parse_args()
+    if arguments.device == "reference":
+        parser.error("the reference has no kernels")
+    try:
+        with closing(open_backend(arguments.device, threads=arguments.threads)) as backend:
+            _report(backend, arguments)
+    except (Error, ValueError) as error:
+        raise SystemExit(f"error: {error}") from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""What plain torch does on a GPU, always replayed as a CUDA graph. Beside the simulator, the same runs on the CPU."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from bench.kernel_speed import Attention, copies_to_outgrow_caches, repeats_to_fill_a_round
+from bench.synthetic import Shape
+from bench.turns import Timer
+from gpullm.backends.cuda.probes import torch_device
+from gpullm.benchmark import Workload
+from gpullm.benchmark.ceilings import seconds
+
+DEVICE = "cuda:0"
+
+_INT4_GROUP = 32  # the weights that share a scale, as in Q4_0
+_INT4_INNER_TILES = 8
+
+
+class Llama:
+    """Random weights in bfloat16, with Q, K and V in one matrix, and gate and up in another."""
+
+    def __init__(self, shape: Shape, sequences: int, context: int) -> None:
+        self._shape, self._head_size = shape, shape.width // shape.heads
+        width, key_width = shape.width, self._head_size * shape.key_heads
+        self.embedding, self.output = _random(shape.vocabulary, width), _matrix(shape.vocabulary, width)
+        sizes = (
+            (width + 2 * key_width, width),
+            (width, width),
+            (2 * shape.feed_forward, width),
+            (width, shape.feed_forward),
+        )
+        self.layers = [[_matrix(*size) for size in sizes] for _ in range(shape.layers)]
+        self._norm = torch.ones_like(self.output[0])
+        self._caches = _random(shape.layers, 2, sequences, shape.key_heads, context, self._head_size)
+        frequencies = 10000.0 ** -(torch.arange(0, self._head_size, 2) / self._head_size)
+        angles = torch.outer(torch.arange(context).float(), frequencies)
+        self._turns = torch.polar(torch.ones_like(angles), angles).to(self.output.device)
+
+    def logits(self, tokens: torch.Tensor, start: int) -> torch.Tensor:
+        """After each row of `[sequences, count]` tokens, which are either the first ones or a single one."""
+        shape, count = self._shape, tokens.shape[1]
+        x, new = functional.embedding(tokens, self.embedding), slice(start, start + count)
+        for (qkv, attention_output, gate_up, down), (keys, values) in zip(self.layers, self._caches, strict=True):
+            heads = functional.linear(self._normalized(x), qkv).unflatten(-1, (-1, self._head_size)).transpose(1, 2)
+            turning, v = heads.split([shape.heads + shape.key_heads, shape.key_heads], dim=1)
+            pairs = torch.view_as_complex(turning.float().unflatten(-1, (-1, 2))) * self._turns[new]
+            q, k = torch.view_as_real(pairs).flatten(-2).to(x.dtype).split([shape.heads, shape.key_heads], dim=1)
+            keys[:, :, new], values[:, :, new] = k, v
+            attended = _attend(q, keys[:, :, : new.stop], values[:, :, : new.stop])
+            x = x + functional.linear(attended.transpose(1, 2).flatten(2), attention_output)
+            gate, up = functional.linear(self._normalized(x), gate_up).chunk(2, dim=-1)
+            x = x + functional.linear(functional.silu(gate) * up, down)
+        return functional.linear(self._normalized(x[:, -1]), self.output)
+
+    def _normalized(self, x: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(x, self._norm.shape, self._norm, eps=1e-5)
+
+
+def llama(shape: Shape, workload: Workload) -> Timer:
+    """A graph's shapes are fixed, so every step of a decode is its middle one, which needs no mask."""
+    steps = workload.tokens // workload.prompt
+    start = workload.depth + steps // 2
+    model = Llama(shape, workload.sequences, start + workload.prompt)
+    tokens = torch.randint(shape.vocabulary, (workload.sequences, workload.prompt), device=model.output.device)
+    run = _replaying(lambda: tokens[:, -1].copy_(model.logits(tokens, start).argmax(dim=-1)))
+    return partial(seconds, partial(run, steps))
+
+
+def cublas(rows: int, columns: int, tokens: int) -> Timer:
+    x, copies = _random(tokens, columns), copies_to_outgrow_caches(DEVICE, 2 * rows * columns)
+    return _timer([partial(functional.linear, x, _matrix(rows, columns)) for _ in range(copies)])
+
+
+def int4_bytes(rows: int, columns: int) -> int:
+    """A group has a scale and a zero, in bfloat16."""
+    return rows * columns // 2 + rows * columns // _INT4_GROUP * 4
+
+
+def int4(rows: int, columns: int, tokens: int) -> Timer:
+    x, copies = _random(tokens, columns), copies_to_outgrow_caches(DEVICE, int4_bytes(rows, columns))
+    return _timer([int4_product(x, rows) for _ in range(copies)])
+
+
+def int4_product(x: torch.Tensor, rows: int) -> Callable[[], torch.Tensor]:
+    """With random weights. The CPU has ops of its own, which start from one code in an int32, and not two in a byte."""
+    columns, aten = x.shape[1], torch.ops.aten
+    scales_and_zeros = torch.randn(columns // _INT4_GROUP, rows, 2, dtype=x.dtype, device=x.device)
+    if x.is_cpu:
+        packed = aten._convert_weight_to_int4pack_for_cpu(torch.randint(16, (rows, columns), dtype=torch.int32), 1)
+        return partial(aten._weight_int4pack_mm_for_cpu, x, packed, _INT4_GROUP, scales_and_zeros)
+    codes = torch.randint(256, (rows, columns // 2), dtype=torch.uint8, device=x.device)
+    packed = aten._convert_weight_to_int4pack(codes, _INT4_INNER_TILES)
+    return partial(aten._weight_int4pack_mm, x, packed, _INT4_GROUP, scales_and_zeros)
+
+
+def sdpa(work: Attention) -> Timer:
+    """Of a prefill from an empty cache, with whichever of its kernels torch chooses."""
+    assert not work.depth
+    counts = work.heads, work.key_heads, work.key_heads
+    q, k, v = (_random(work.sequences, heads, work.tokens, work.size).half() for heads in counts)
+    return _timer([partial(_attend, q, k, v)])
+
+
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    # torch aligns a causal mask with the first key, so a single token would see only that one.
+    is_causal, is_grouped = q.shape[2] > 1, q.shape[1] != k.shape[1]
+    return functional.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=is_grouped)
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=torch_device(DEVICE))
+
+
+def _matrix(rows: int, columns: int) -> torch.Tensor:
+    return _random(rows, columns).mul_(columns**-0.5)
+
+
+def _timer(pieces: Sequence[Callable[[], object]]) -> Timer:
+    def round_of(repeats: int) -> Callable[[], None]:
+        def work() -> None:
+            for piece in [*pieces] * repeats:
+                piece()
+
+        return partial(_replaying(work), 1)
+
+    repeats = repeats_to_fill_a_round(seconds(round_of(1)))
+    run = round_of(repeats)
+    return lambda: seconds(run) / repeats / len(pieces)
+
+
+def _replaying(work: Callable[[], object]) -> Callable[[int], None]:
+    """Does the work so many times, and waits for it."""
+    replay, is_on_gpu = work, torch_device(DEVICE).type == "cuda"
+    if is_on_gpu:
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):  # cuBLAS and cuDNN set themselves up for a stream, which capture forbids
+            work()
+        with torch.cuda.graph(graph, stream=stream):
+            work()
+        replay = graph.replay
+
+    def run(times: int, _keep_alive: object = work) -> None:
+        for _ in range(times):
+            replay()
+        if is_on_gpu:
+            torch.cuda.synchronize()
+
+    run(1)
+    return run
