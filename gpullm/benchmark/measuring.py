@@ -115,6 +115,7 @@ class Bench:
             demand += self._engine.call(partial(self._meter.demand, step, self._sequences))
             if is_profiled and step in profiled:
                 times += self._engine.call(partial(self._profile, step, len(seconds)))
+        self._engine.call(partial(self._keep, workload.sequences, workload.depth))  # a profile spoils what follows
         return Measurement(workload, seconds, demand, _totals(times))
 
     def _profile(self, step: Step, rounds: int) -> list[OpTime]:

@@ -86,7 +86,7 @@ def test_the_engine_runs_the_steps_that_are_counted_and_fills_a_depth_once(tmp_p
 
         monkeypatch.setattr(llm._engine.runner, "run", observed)
         bench = Bench(llm)
-        for workload, fills in zip(workloads, ([[(0, 7, 1)]], [[(0, 7, 1)]] * 2, [[(8, 9, 1)]]), strict=True):
+        for workload, fills in zip(workloads, ([[(0, 7, 1)]], [[(0, 7, 1)]] * 2, [[(7, 9, 1)]]), strict=True):
             steps.clear()
             bench.measure(workload, 2)
             end = workload.depth + workload.tokens
