@@ -2,12 +2,8 @@
 
 import math
 
-from kernels_cpu.memory import load
-from kernels_cpu.native import Pointer, inline
+from kernels_cpu.native import inline
 from kernels_cpu.simd import Floats, magnitude, power_of_two, round_to_words, splat, to_floats, where_less
-from kernels_cpu.sizes import LANES
-
-Four = tuple[Floats, Floats, Floats, Floats]
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -52,29 +48,3 @@ def normal_integral(x: Floats) -> Floats:
     series = ((((t * 1.330274429 - 1.821255978) * t + 1.781477937) * t - 0.356563782) * t + 0.319381530) * t
     tail = series * exp(x * x * -0.5) * (1 / math.sqrt(math.tau))
     return where_less(x, 0.0, tail, splat(1.0) - tail)
-
-
-@inline
-def four_zeros() -> Four:
-    zero = splat(0.0)
-    return zero, zero, zero, zero
-
-
-@inline
-def four_rows(first: Pointer, stride: int, left: int) -> tuple[Pointer, Pointer, Pointer, Pointer]:
-    """Four consecutive rows. Where fewer are left, the last stands in for the others."""
-    last = left - 1
-    return first, first + min(1, last) * stride, first + min(2, last) * stride, first + min(3, last) * stride
-
-
-@inline
-def lane_products(totals: Four, vectors: Pointer, count: int, rows: tuple[Pointer, ...], step: int) -> Four:
-    """The float GEMM's core: add `sum(vectors[i] * row[i * step])` to the total of each of four rows of scalars."""
-    first, second, third, fourth = totals
-    for index in range(count):
-        vector = load(vectors + index * LANES, LANES)
-        first += vector * rows[0][index * step]
-        second += vector * rows[1][index * step]
-        third += vector * rows[2][index * step]
-        fourth += vector * rows[3][index * step]
-    return first, second, third, fourth

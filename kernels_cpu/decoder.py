@@ -3,7 +3,7 @@
 Where one row is wanted by itself, a word is a plain integer instead.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -11,27 +11,44 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from kernels_cpu.integers import Codes, look_up_bytes, signs_from_bits
 from kernels_cpu.memory import widen_halves
 from kernels_cpu.native import instruction
-from kernels_cpu.simd import FLOATS, INT8, INT32, INT64, WORDS, filled, look_up_bytes, negate_bytes, repeated, shuffled
-from kernels_cpu.sizes import LANES, SLICE, Recipe
+from kernels_cpu.simd import FLOATS, INT8, INT32, INT64, WORDS, filled, pinned, repeated, shuffled
+from kernels_cpu.sizes import LANES, SLICE, Recipe, tile_offsets
 
 
-def slice_decoder(recipe: Recipe) -> Any:
-    """`decode(block, index)`: that slice's 8 words of codes, and each of its groups' scale and offset, if any."""
-    factors = types.UniTuple(FLOATS, recipe.groups * (1 + recipe.has_offset))
-    result = types.Tuple([types.UniTuple(WORDS, 8), factors])
+class TileBlock:
+    """One block of a tile. Each part is decoded when it is asked for, since a whole slice would fill the registers."""
 
-    @instruction(result, needs_context=True)
-    def decode(context: Any, builder: Any, block: Any, index: Any) -> Any:
-        def emit_slice(steps: Any, results: Sequence[int]) -> Any:
-            values = _emit(builder, steps, _cells_of_tile(builder, recipe, block), WORDS.llvm)
-            parts = [cgutils.pack_array(builder, [values[at] for at in part]) for part in (results[:8], results[8:])]
-            return context.make_tuple(builder, result, parts)
+    def __init__(self, builder: Any, recipe: Recipe, address: Any) -> None:
+        self._builder, self._recipe, cells = builder, recipe, _cells_of_tile(builder, recipe, address)
+        self._factors = _Evaluator(builder, cells, WORDS.llvm)  # slices have their scales in common
+        self._codes = [_Evaluator(builder, cells, WORDS.llvm) for _ in recipe.codes]
+        for evaluator, (steps, _) in zip(self._codes, recipe.codes, strict=True):
+            evaluator.store_indexes(steps)
 
-        return _switch(builder, index, recipe.codes, emit_slice)
+    def codes(self, index: int) -> Iterator[Codes]:
+        """A slice's 8 words."""
+        (steps, results), evaluator = self._recipe.codes[index], self._codes[index]
+        for result in results[:8]:
+            operation, operands, start = steps[result]
+            if operation == "negate":
+                magnitudes, bits = (evaluator.value(steps, operand) for operand in operands)
+                yield Codes(magnitudes, signs_from_bits(self._builder, bits, start))
+            else:
+                yield Codes(evaluator.value(steps, result))
+            evaluator.forget_cells()
 
-    return decode
+    def factors(self, index: int, group: int) -> list[Any]:
+        """A group's scale, and its offset if that is a minimum."""
+        (steps, results), recipe = self._recipe.codes[index], self._recipe
+        own = results[8 + group * (1 + recipe.has_offset) :][: 1 + has_minimum(recipe)]
+        return [self._factors.value(steps, result) for result in own]
+
+
+def has_minimum(recipe: Recipe) -> bool:
+    return recipe.has_offset and not recipe.zero
 
 
 def row_decoder(recipe: Recipe, *, is_tiled: bool) -> Any:
@@ -41,14 +58,16 @@ def row_decoder(recipe: Recipe, *, is_tiled: bool) -> Any:
     def decode(builder: Any, block: Any, lane: Any, index: Any) -> Any:
         def cell(number: int) -> Any:
             offset, width = recipe.cells[number]
-            at = builder.add(INT64(offset * (LANES if is_tiled else 1)), builder.mul(lane, INT64(width)))
+            offset = tile_offsets(recipe)[number] if is_tiled else offset
+            at = builder.add(INT64(offset), builder.mul(lane, INT64(width)))
             return builder.zext(_load(builder, block, at, ir.IntType(8 * width)), INT32)
 
         def emit_slice(steps: Any, results: Sequence[int]) -> Any:
-            values, words = _emit(builder, steps, cell, INT32), ir.Constant(ir.VectorType(INT32, 8), ir.Undefined)
-            for at, result in enumerate(results[:8]):
-                words = builder.insert_element(words, values[result], INT32(at))
-            codes, factors = builder.bitcast(words, ir.VectorType(INT8, SLICE)), [values[at] for at in results[8:]]
+            values = list(map(partial(_Evaluator(builder, cell, INT32).value, steps), results))
+            words = ir.Constant(ir.VectorType(INT32, 8), ir.Undefined)
+            for at, value in enumerate(values[:8]):
+                words = builder.insert_element(words, value, INT32(at))
+            codes, factors = builder.bitcast(words, ir.VectorType(INT8, SLICE)), values[8:]
             return cgutils.pack_array(builder, [_values(builder, recipe, codes, factors, half) for half in range(2)])
 
         return _switch(builder, index, recipe.codes, emit_slice)
@@ -62,7 +81,7 @@ def column_decoder(recipe: Recipe) -> Any:
 
     @instruction(FLOATS)
     def decode(builder: Any, column: Any) -> Any:
-        return _emit(builder, steps[: results[0] + 1], _cells_of_tile(builder, recipe, column), WORDS.llvm)[-1]
+        return _Evaluator(builder, _cells_of_tile(builder, recipe, column), WORDS.llvm).value(steps, results[0])
 
     return decode
 
@@ -74,12 +93,11 @@ def _values(builder: Any, recipe: Recipe, codes: Any, factors: Sequence[Any], ha
     group = half * (recipe.groups - 1) * (1 + recipe.has_offset)
     centered = builder.sitofp(builder.sub(words, filled(WORDS.llvm, recipe.zero)), FLOATS.llvm)
     scaled = builder.fmul(centered, repeated(builder, factors[group]))
-    has_minimum = recipe.has_offset and not recipe.zero
-    return builder.fadd(scaled, repeated(builder, factors[group + 1])) if has_minimum else scaled
+    return builder.fadd(scaled, repeated(builder, factors[group + 1])) if has_minimum(recipe) else scaled
 
 
 def _switch(builder: Any, index: Any, routines: Sequence[Any], emit: Callable[..., Any]) -> Any:
-    """What `emit` gives for routine `index`. With a constant index this folds away, and slices share their steps."""
+    """What `emit` gives for routine `index`. With a constant index this folds away."""
     done, impossible = builder.append_basic_block(), builder.append_basic_block()
     switch, arrivals = builder.switch(index, impossible), []
     with builder.goto_block(impossible):
@@ -98,9 +116,8 @@ def _switch(builder: Any, index: Any, routines: Sequence[Any], emit: Callable[..
 
 def _cells_of_tile(builder: Any, recipe: Recipe, block: Any) -> Callable[[int], Any]:
     def cell(number: int) -> Any:
-        offset, width = recipe.cells[number]
-        vector = ir.VectorType(ir.IntType(8 * width), LANES)
-        return builder.zext(_load(builder, block, INT64(LANES * offset), vector), WORDS.llvm)
+        vector = ir.VectorType(ir.IntType(8 * recipe.cells[number][1]), LANES)
+        return builder.zext(_load(builder, block, INT64(tile_offsets(recipe)[number]), vector), WORDS.llvm)
 
     return cell
 
@@ -109,7 +126,37 @@ def _load(builder: Any, block: Any, offset: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(builder.gep(block, [offset]), kind.as_pointer()), align=1)
 
 
-def _emit(builder: Any, steps: Any, cell: Callable[[int], Any], word_type: Any) -> list[Any]:
+class _Evaluator:
+    """Emits the steps that a value needs. Equal ones are emitted once, even if they are in different routines."""
+
+    def __init__(self, builder: Any, cell: Callable[[int], Any], word_type: Any) -> None:
+        self._stored = cache(partial(_stored, builder))
+        self._operations = _operations(builder, cell, word_type, self._stored)
+        self._known: dict[tuple[Any, ...], Any] = {}
+        self._by_index: dict[tuple[int, int], Any] = {}
+
+    def value(self, steps: Any, index: int) -> Any:
+        if (place := (id(steps), index)) not in self._by_index:
+            operation, operands, immediate = steps[index]
+            arguments = [self.value(steps, operand) for operand in operands]
+            if (key := (operation, immediate, *map(id, arguments))) not in self._known:
+                self._known[key] = self._operations[operation](*arguments, *([] if immediate is None else [immediate]))
+            self._by_index[place] = self._known[key]
+        return self._by_index[place]
+
+    def store_indexes(self, steps: Any) -> None:
+        """Put every gather's indexes in memory now. Its loads would otherwise spend half their time waiting."""
+        for operation, operands, _ in steps:
+            if operation == "gather":
+                self._stored(self.value(steps, operands[0]))
+
+    def forget_cells(self) -> None:
+        """Loading a cell again is cheaper than keeping it in a register."""
+        cells = {id(self._known.pop(key)) for key in list(self._known) if key[0] == "cell"}
+        self._by_index = {place: value for place, value in self._by_index.items() if id(value) not in cells}
+
+
+def _operations(builder: Any, cell: Callable[[int], Any], word_type: Any, stored: Any) -> dict[str, Callable[..., Any]]:
     is_vector = word_type == WORDS.llvm
     real_type = FLOATS.llvm if is_vector else FLOATS.llvm.element
 
@@ -129,8 +176,8 @@ def _emit(builder: Any, steps: Any, cell: Callable[[int], Any], word_type: Any) 
 
         return apply
 
-    gather = cache(partial(_gather, builder))  # the words of an entry share their loads
-    operations: dict[str, Callable[..., Any]] = {
+    gather = cache(partial(_gather, builder, stored))  # the words of an entry share their loads
+    return {
         "cell": cell,
         "word": word,
         "real": lambda value: constant(real_type, value),
@@ -142,7 +189,7 @@ def _emit(builder: Any, steps: Any, cell: Callable[[int], Any], word_type: Any) 
         "shift_left": lambda value, bits: builder.shl(value, word(bits)),
         "shift_right": lambda value, bits: builder.lshr(value, word(bits)),
         "lookup": on_vector(look_up_bytes),
-        "negate": lambda value, signs, start: on_vector(negate_bytes)(value, repeated(builder, signs), start),
+        "negate": on_vector(_negated),
         "gather": lambda value, table_and_part: gather(value, table_and_part[0])[table_and_part[1]],
         "signed_byte": lambda value, index: byte(value, index, builder.ashr),
         "unsigned_byte": lambda value, index: byte(value, index, builder.lshr),
@@ -151,14 +198,21 @@ def _emit(builder: Any, steps: Any, cell: Callable[[int], Any], word_type: Any) 
         "real_multiply": builder.fmul,
         "real_subtract": builder.fsub,
     }
-    values: list[Any] = []
-    for operation, operands, immediate in steps:
-        arguments = [values[index] for index in operands] + ([] if immediate is None else [immediate])
-        values.append(operations[operation](*arguments))
-    return values
 
 
-def _gather(builder: Any, indexes: Any, table: tuple[tuple[int, ...], ...]) -> list[Any]:
+def _negated(builder: Any, magnitudes: Any, bits: Any, start: int) -> Any:
+    return Codes(magnitudes, signs_from_bits(builder, repeated(builder, bits), start)).whole(builder)
+
+
+def _stored(builder: Any, indexes: Any) -> Any:
+    """Through memory, an index costs one load. Out of a register it costs two shuffles."""
+    spare = builder.bitcast(cgutils.alloca_once(builder, indexes.type), INT32.as_pointer())
+    builder.store(indexes, builder.bitcast(spare, indexes.type.as_pointer()))
+    builder.asm(ir.FunctionType(ir.VoidType(), [spare.type]), "", "r,~{memory}", [spare], side_effect=True)
+    return spare
+
+
+def _gather(builder: Any, stored: Any, indexes: Any, table: tuple[tuple[int, ...], ...]) -> list[Any]:
     """Every word of the entries, with one load for each lane. On a Zen 2 the gather instruction is no faster."""
     parts, name = len(table[0]), f"table_{hash(table) & 0xFFFFFFFFFFFF:x}"
     entry = ir.IntType(32 * parts)
@@ -171,11 +225,20 @@ def _gather(builder: Any, indexes: Any, table: tuple[tuple[int, ...], ...]) -> l
 
     if indexes.type == INT32:
         return [builder.trunc(builder.lshr(load(indexes), entry(32 * part)), INT32) for part in range(parts)]
-    # Through memory, an index costs one load. Out of a register it costs two shuffles, and LLVM then spills it anyway.
-    spare = builder.bitcast(cgutils.alloca_once_value(builder, indexes), INT32.as_pointer())
-    builder.asm(ir.FunctionType(ir.VoidType(), [spare.type]), "", "r,~{memory}", [spare], side_effect=True)
-    entries = ir.Constant(ir.VectorType(entry, LANES), ir.Undefined)
-    for lane in map(INT32, range(LANES)):
-        entries = builder.insert_element(entries, load(builder.load(builder.gep(spare, [lane]))), lane)
-    words = builder.bitcast(entries, ir.VectorType(INT32, parts * LANES))
-    return [shuffled(builder, words, words, range(part, parts * LANES, parts)) for part in range(parts)]
+    spare = stored(indexes)
+
+    def gathered(lanes: Sequence[int]) -> Any:
+        # x86 can load a float straight into its place in a register.
+        kind = ir.DoubleType() if parts == 2 else entry
+        entries = ir.Constant(ir.VectorType(kind, len(lanes)), ir.Undefined)
+        for place, lane in enumerate(lanes):
+            found = load(builder.load(builder.gep(spare, [INT32(lane)])))
+            entries = builder.insert_element(entries, builder.bitcast(found, kind), INT32(place))
+        return builder.bitcast(pinned(builder, entries), WORDS.llvm)
+
+    if parts == 1:
+        return [gathered(range(LANES))]
+    # In this order, no word has to cross from one 128 bits of a register to another.
+    low, high = (gathered([lane for lane in range(LANES) if lane // 2 % 2 == side]) for side in range(2))
+    places = [lane // 4 * 4 + lane % 2 * 2 + lane // 2 % 2 * LANES for lane in range(LANES)]
+    return [shuffled(builder, low, high, [place + part for place in places]) for part in range(2)]

@@ -1,10 +1,13 @@
 """Linear algebra on plain float32 tensors, which nothing has repacked."""
 
-from kernels_cpu.arithmetic import four_rows, four_zeros, lane_products
-from kernels_cpu.matrix import Members, tile_count, write_four
+from kernels_cpu.matrix import Members, panel_multiplier, tile_count
+from kernels_cpu.matrix_float import panel_product
 from kernels_cpu.memory import load, load_every, store
 from kernels_cpu.native import Pointer, Task, as_floats, inline, share
 from kernels_cpu.sizes import LANES
+from kernels_cpu.target import current_target
+
+_multiply = panel_multiplier(panel_product, current_target().spare_vectors)
 
 
 @inline
@@ -19,10 +22,8 @@ def batched_product(
         first_row, results = matrices + (choices[batch] * rows + tile * LANES) * columns, output + batch * tokens * rows
         for column in range(columns):
             store(panel + column * LANES, load_every(first_row + column, columns, rows - tile * LANES), LANES)
-        for token in range(0, tokens, 4):
-            four_tokens = four_rows(x + (batch * tokens + token) * columns, columns, tokens - token)
-            totals = lane_products(four_zeros(), panel, columns, four_tokens, 1)
-            write_four((results, results, 0, rows), everyone, token, tile, totals)
+        operands = task.scratch, columns, x + batch * tokens * columns, columns
+        _multiply((results, results, 0, rows), tile, everyone, operands, task.scratch, 0)
 
 
 @inline

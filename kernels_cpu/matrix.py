@@ -1,4 +1,4 @@
-"""What the matrix kernels share: which tokens meet which expert, where results go, and how weights are fetched.
+"""What the matrix kernels share: their loops, which tokens meet which expert, and where results go.
 
 A plain matrix and a stack of experts run the same kernels. A pair is one token with one of its experts, and has one
 row of the output. A mat-vec reads each pair's expert from `ids`. A mat-mat reads a route, in int32:
@@ -6,16 +6,21 @@ row of the output. A mat-vec reads each pair's expert from `ids`. A mat-mat read
     | where each expert's pairs start, and where the last one's end | the row of x and of the output for each pair |
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from kernels_cpu.arithmetic import Four
 from kernels_cpu.memory import load, store
-from kernels_cpu.native import Pointer, Task, inline, prefetch
-from kernels_cpu.simd import Floats
-from kernels_cpu.sizes import LANES
+from kernels_cpu.native import Pointer, Task, inline, local_array, prefetch, share
+from kernels_cpu.simd import Floats, splat
+from kernels_cpu.sizes import LANES, SLICE
 
 Destination = tuple[Pointer, Pointer, int, int]
 """The output `[pairs, rows]`, a residual to add, the rows of that residual (0, 1 or `pairs`), and `rows`."""
+
+
+# On a Zen 2, a core reads four streams a third faster than one, and prefetching further ahead slows them.
+STREAMS = 4
+AHEAD = 512  # bytes
 
 
 class Members(NamedTuple):
@@ -26,7 +31,9 @@ class Members(NamedTuple):
     is_routed: bool
 
 
-_PREFETCH_DISTANCE = 4096  # bytes: more than a tile's largest block, and better than 2048 on a Zen 2
+@inline
+def slice_count(columns: int) -> int:
+    return (columns + SLICE - 1) // SLICE
 
 
 @inline
@@ -43,28 +50,100 @@ def write(destination: Destination, token: int, tile: int, totals: Floats) -> No
     store(output + token * rows + tile * LANES, totals, left)
 
 
-@inline
-def write_four(destination: Destination, members: Members, first: int, tile: int, totals: Four) -> None:
-    """For four members, or as many as are left."""
-    write(destination, _place(members, first, 1), tile, totals[0])
-    if first + 1 < members.total:
-        write(destination, _place(members, first + 1, 1), tile, totals[1])
-    if first + 2 < members.total:
-        write(destination, _place(members, first + 2, 1), tile, totals[2])
-    if first + 3 < members.total:
-        write(destination, _place(members, first + 3, 1), tile, totals[3])
+def streaming_kernel(tile_products: Any, slice_bytes: int, x_width: Any) -> Any:
+    """A mat-vec. `tile_products(totals, starts, x, columns)` multiplies one tile from each stream.
+
+    A tile has `slice_bytes` for each 32 columns, and a row of `x` has `x_width(columns)` elements.
+    """
+    new_array = local_array(STREAMS)
+
+    @inline
+    def kernel(
+        task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
+        rows: int, columns: int, ids: Pointer, used: int, sharing: int,
+    ) -> None:  # fmt: skip
+        tiles, tile_bytes = tile_count(rows), slice_count(columns) * slice_bytes
+        run = (tiles + STREAMS - 1) // STREAMS
+        for pair in range(length[0] * max(used, 1)):
+            first_tile, values = ids[pair] * tiles if used else 0, x + pair // sharing * x_width(columns)
+            for tile in share(task, run):
+                totals, starts = new_array(splat(0.0)), new_array(matrix)
+                for stream in range(STREAMS):  # past the last tile, that one stands in
+                    starts[stream] = matrix + (first_tile + min(tile + stream * run, tiles - 1)) * tile_bytes
+                tile_products(totals, starts, values, columns)
+                for stream in range(STREAMS):
+                    if tile + stream * run < tiles:
+                        write((output, residual, period, rows), pair, tile + stream * run, totals[stream])
+
+    return kernel
 
 
-@inline
-def four_inputs(x: Pointer, stride: int, members: Members, first: int) -> tuple[Pointer, Pointer, Pointer, Pointer]:
-    """Where fewer than four members are left, the last stands in for the others."""
-    last = members.total - 1
-    return (
-        x + _place(members, first, 0) * stride,
-        x + _place(members, min(first + 1, last), 0) * stride,
-        x + _place(members, min(first + 2, last), 0) * stride,
-        x + _place(members, min(first + 3, last), 0) * stride,
-    )
+def panel_kernel(unpack: Any, product: Callable[[int], Any], widest: int, slice_bytes: int, x_width: Any) -> Any:
+    """A mat-mat. `unpack(panel, weights, columns)` decodes a tile into scratch, once for all the tokens."""
+    multiply = panel_multiplier(product, widest)
+
+    @inline
+    def kernel(
+        task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
+        rows: int, columns: int, route: Pointer, experts: int,
+    ) -> None:  # fmt: skip
+        tiles, tile_bytes = tile_count(rows), slice_count(columns) * slice_bytes
+        for expert in range(max(experts, 1)):
+            members = members_of(route, experts, expert, length[0])
+            for tile in share(task, tiles if members.total else 0):
+                weights = matrix + (expert * tiles + tile) * tile_bytes
+                unpack(task.scratch, weights, columns)
+                operands = task.scratch, columns, x, x_width(columns)
+                multiply((output, residual, period, rows), tile, members, operands, weights + tile_bytes, slice_bytes)
+
+    return kernel
+
+
+def panel_multiplier(product: Callable[[int], Any], widest: int) -> Any:
+    """Multiplies a panel by all the members, up to `widest` in one pass.
+
+    `product(tokens)` gives `add(totals, panel, rows, index, columns)`, which adds one slice for so many rows of `x`.
+    The first two passes also fetch the weights that are `coming`, so that reading overlaps with computing.
+    """
+
+    def one_pass(tokens: int) -> Any:
+        add, new_array = product(tokens), local_array(tokens)
+
+        @inline
+        def run(
+            destination: Destination, tile: int, members: Members, first: int, operands: Any, coming: Pointer, pace: int
+        ) -> None:
+            panel, columns, x, x_width = operands
+            totals, rows = new_array(splat(0.0)), new_array(x)
+            for token in range(tokens):  # past the last member, that one stands in
+                rows[token] = x + _place(members, min(first + token, members.total - 1), 0) * x_width
+            for index in range(slice_count(columns)):
+                offset = 0
+                while offset < pace:
+                    prefetch(coming + index * pace + offset)
+                    offset += 64
+                add(totals, panel, rows, index, columns)
+            for token in range(min(tokens, members.total - first)):
+                write(destination, _place(members, first + token, 1), tile, totals[token])
+
+        return run
+
+    wide, narrow = one_pass(widest), one_pass(2)
+
+    @inline
+    def multiply(
+        destination: Destination, tile: int, members: Members, operands: Any, coming: Pointer, slice_bytes: int
+    ) -> None:
+        passes = 1 if members.total <= widest else 2
+        for first in range(0, members.total, widest):
+            pace = slice_bytes // passes if first < passes * widest else 0
+            if members.total - first > 2:
+                wide(destination, tile, members, first, operands, coming, pace)
+            else:
+                narrow(destination, tile, members, first, operands, coming, pace)
+            coming = coming + slice_count(operands[1]) * pace
+
+    return multiply
 
 
 @inline
@@ -93,10 +172,3 @@ def route(task: Task, output: Pointer, ids: Pointer, length: Pointer, used: int,
         output[ids[pair]] -= 1
         places[2 * output[ids[pair]]] = pair // sharing
         places[2 * output[ids[pair]] + 1] = pair
-
-
-@inline
-def fetch_ahead(weights: Pointer, size: int) -> None:
-    """Ask for the `size` bytes that a stream at `weights` will reach soon. Hardware stops at each page's end."""
-    for offset in range(0, size, 64):
-        prefetch(weights + _PREFETCH_DISTANCE + offset)

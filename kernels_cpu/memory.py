@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 
 from kernels_cpu.native import call, instruction
-from kernels_cpu.simd import FLOATS, INT16, INT32, INT64, WORDS, filled, repeated
+from kernels_cpu.simd import FLOATS, INT16, INT32, INT64, WORDS, filled, repeated, shuffled
 from kernels_cpu.sizes import LANES
 from kernels_cpu.target import current_target
 
@@ -64,6 +64,27 @@ def store_every(operand_types: Any, builder: Any, pointer: Any, step: Any, value
         with apart:
             spare = builder.bitcast(cgutils.alloca_once_value(builder, values), pointer.type)
             _copy_lanes(builder, pointer, step, spare, INT64(1), left)
+
+
+@instruction(types.void)
+def store_sums(builder: Any, pointer: Any, vectors: Any, factor: Any) -> None:
+    """Four floats: the sums of the lanes of four vectors, times a factor. Together that takes half the shuffles."""
+
+    def folded(vector: Any, count: int) -> Any:
+        while (half := vector.type.count // 2) >= count:
+            vector = builder.fadd(*(shuffled(builder, vector, vector, range(at, at + half)) for at in (0, half)))
+        return vector
+
+    def joined(first: Any, second: Any) -> Any:
+        # In each four lanes, two sums of neighbours from each vector. So nothing crosses 128 bits.
+        evens = [lane // 4 * 4 + lane % 2 * 2 + lane // 2 % 2 * 8 for lane in range(8)]
+        return builder.fadd(*(shuffled(builder, first, second, [at + odd for at in evens]) for odd in range(2)))
+
+    parts = [folded(builder.load(builder.gep(vectors, [INT64(index)])), 8) for index in range(4)]
+    sums = folded(joined(joined(*parts[:2]), joined(*parts[2:])), 4)
+    factors = repeated(builder, factor)
+    scaled = builder.fmul(sums, shuffled(builder, factors, factors, range(4)))
+    builder.store(scaled, builder.bitcast(pointer, sums.type.as_pointer()), align=1)
 
 
 def _load_run(builder: Any, pointer: Any, left: Any) -> Any:
@@ -162,7 +183,7 @@ def _round_off(builder: Any, words: Any, bits: int) -> Any:
 def _converts_halves() -> bool:
     """Elsewhere LLVM would call a helper for each value, which the process may not even have."""
     target = current_target()
-    return target.has("f16c") or target.triple.startswith(("aarch64", "arm64"))
+    return target.has("f16c") or target.is_arm
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:

@@ -96,41 +96,25 @@ def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
     cgutils.raw_memcpy(builder, target, source, count, 1)
 
 
-@instruction(types.void)
-def prefetch(builder: Any, pointer: Any) -> None:
+def emit_prefetch(builder: Any, pointer: Any) -> None:
     """A hint to bring a cache line close. The address need not be valid."""
     read, keep, data = (ir.Constant(ir.IntType(32), flag) for flag in (0, 3, 1))
     address = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
 
 
-@instruction(lambda values, index: values.dtype)
-def pick(builder: Any, values: Any, index: Any) -> Any:
-    """`values[index]` of a tuple, which folds away once the loop is unrolled.
-
-    numba's own indexing may raise, and whether LLVM can prove that it does not depends on the processor.
-    """
-    picked = builder.extract_value(values, 0)
-    for at in range(1, values.type.count):
-        picked = builder.select(
-            builder.icmp_signed("==", index, index.type(at)), builder.extract_value(values, at), picked
-        )
-    return picked
+prefetch = instruction(types.void)(emit_prefetch)
 
 
-def unrolled(step: Any, count: int) -> Any:
-    """`run(state, fixed)`, which is `state = step(state, fixed, index)` for each index, with no loop left."""
+def local_array(count: int) -> Any:
+    """`make(value)` gives a pointer to so many copies. Once the loops over it are unrolled, it lives in registers."""
 
-    @instruction(lambda state, fixed: state, needs_context=True, needs_types=True)
-    def run(context: Any, operand_types: Any, builder: Any, state: Any, fixed: Any) -> Any:
-        step_type = numba.typeof(step)
-        signature = context.typing_context.resolve_function_type(step_type, (*operand_types, types.int64), {})
-        emit_step = context.get_function(step_type, signature)
-        for index in range(count):
-            state = emit_step(builder, (state, fixed, context.get_constant(types.int64, index)))
-        return state
+    @instruction(types.CPointer)
+    def make(builder: Any, value: Any) -> Any:
+        array = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, [value] * count))
+        return builder.bitcast(array, value.type.as_pointer())
 
-    return run
+    return make
 
 
 class Task(NamedTuple):

@@ -1,7 +1,6 @@
 """The SIMD vocabulary: vectors of 16 lanes, and one function for each instruction.
 
-Nearly all of it is plain LLVM vector code, which becomes two AVX2 registers, four NEON ones, and so on. The few
-functions that ask `current_target` name an x86 instruction that LLVM would not find, and have a portable twin.
+It is plain LLVM vector code, in which a vector becomes one AVX-512 register, two of AVX2, or four of NEON.
 """
 
 import operator
@@ -21,8 +20,6 @@ Floats: TypeAlias = Any
 """16 float32. They have `+ - * /`, with one another or with a scalar on the right."""
 Words: TypeAlias = Any
 """16 int32, or four one-byte codes in each lane. They have `+`."""
-Shorts: TypeAlias = Any
-"""Two int16 in each lane. They have `+`."""
 
 INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
@@ -41,8 +38,6 @@ class _VectorModel(models.PrimitiveModel):
 
 FLOATS = VectorType("Floats", ir.FloatType(), LANES)
 WORDS = VectorType("Words", INT32, LANES)
-SHORTS = VectorType("Shorts", INT16, 2 * LANES)
-BYTES = ir.VectorType(INT8, 4 * LANES)
 
 
 def filled(vector: Any, value: float) -> Any:
@@ -62,34 +57,35 @@ def repeated(builder: Any, scalar: Any) -> Any:
     return shuffled(builder, builder.insert_element(empty, scalar, INT32(0)), empty, [0] * LANES)
 
 
-def _by_halves(builder: Any, emit: Callable[..., Any], *operands: Any) -> Any:
-    """Apply something that takes 256 bits to both halves of its operands."""
-    halves = []
-    for side in range(2):
-        lanes = [range(x.type.count * side // 2, x.type.count * (side + 1) // 2) for x in operands]
-        halves.append(emit(*(shuffled(builder, x, x, chosen) for x, chosen in zip(operands, lanes, strict=True))))
-    return shuffled(builder, halves[0], halves[1], range(2 * halves[0].type.count))
+def by_registers(builder: Any, emit: Callable[..., Any], *operands: Any) -> Any:
+    """Apply something that takes one register to each register's worth of its operands, and join the results."""
+    count, parts = 32 * LANES // current_target().register_bits, []
+    for part in range(count):
+        lanes = [range(x.type.count * part // count, x.type.count * (part + 1) // count) for x in operands]
+        parts.append(emit(*(shuffled(builder, x, x, chosen) for x, chosen in zip(operands, lanes, strict=True))))
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffled(builder, low, high, range(2 * low.type.count)) for low, high in pairs]
+    return parts[0]
 
 
-def avx2(builder: Any, name: str, result: Any, *operands: Any) -> Any:
-    half = ir.VectorType(result.element, result.count // 2)
-    return _by_halves(builder, lambda *parts: call(builder, f"llvm.x86.avx2.{name}", half, *parts), *operands)
-
-
-@instruction(lambda vector: vector)
 def pinned(builder: Any, vector: Any) -> Any:
     """The same value, which must be in registers here and now. It costs no instruction.
 
     Integer sums may be reordered, and LLVM then computes all the products of a block before it adds any, and spills.
-    A pin also keeps prefetches in their places. Gathered into one burst, they halve a mat-vec's speed on a Zen 2.
+    A pin also keeps loads and prefetches in their places.
     """
-    if not current_target().has("avx2"):
+    target = current_target()
+    if target.instructions == "portable":
         return vector
+    constraints = "=w,0" if target.is_arm else "=v,0" if target.register_bits == 512 else "=x,0"
 
-    def pin(half: Any) -> Any:
-        return builder.asm(ir.FunctionType(half.type, [half.type]), "", "=x,0", [half], side_effect=True)
+    def pin(part: Any) -> Any:
+        result = builder.asm(ir.FunctionType(part.type, [part.type]), "", constraints, [part], side_effect=True)
+        result.attributes.add("convergent")  # or LLVM compiles the whole loop twice to save one branch outside it
+        return result
 
-    return _by_halves(builder, pin, vector)
+    return by_registers(builder, pin, vector)
 
 
 def _define_operator(symbol: Any, in_place: Any, on_floats: str, on_integers: str | None = None) -> None:
@@ -120,11 +116,6 @@ _define_operator(operator.truediv, operator.itruediv, "fdiv")
 @instruction(lambda scalar: FLOATS if scalar == types.float32 else WORDS)
 def splat(builder: Any, scalar: Any) -> Any:
     return repeated(builder, builder.trunc(scalar, INT32) if scalar.type == INT64 else scalar)
-
-
-@instruction(SHORTS)
-def zero_shorts(builder: Any) -> Any:
-    return filled(SHORTS.llvm, 0)
 
 
 def _larger(builder: Any, first: Any, second: Any) -> Any:
@@ -231,59 +222,16 @@ def interleave(builder: Any, even: Any, odd: Any) -> Any:
     return cgutils.pack_array(builder, [shuffled(builder, even, odd, half) for half in (order[:LANES], order[LANES:])])
 
 
-def _pair_sums(builder: Any, first: Any, second: Any, result: Any, extend_first: Any) -> Any:
-    """The portable form of x86's multiply-and-add instructions: products, widened, summed in neighbouring pairs."""
-    wide = ir.VectorType(result.element, 2 * result.count)
-    products = builder.mul(extend_first(first, wide), builder.sext(second, wide))
-    return builder.add(*(shuffled(builder, products, products, range(side, wide.count, 2)) for side in range(2)))
+@instruction(FLOATS)
+def quad_sums(builder: Any, low: Any, high: Any) -> Any:
+    """Of 32 values, those of each quad (see `sizes.LARGEST_QUAD`) added up. Each sum is there twice."""
+    pairs = builder.fadd(*(shuffled(builder, low, high, range(side, 2 * LANES, 2)) for side in range(2)))
+    return builder.fadd(pairs, shuffled(builder, pairs, pairs, [lane ^ 2 for lane in range(LANES)]))
 
 
-@instruction(SHORTS)
-def unsigned_products(builder: Any, codes: Any, activations: Any) -> Any:
-    """Unsigned bytes times signed bytes, summed in pairs. The sums must fit in 16 bits."""
-    codes, activations = builder.bitcast(codes, BYTES), builder.bitcast(activations, BYTES)
-    if current_target().has("avx2"):
-        return avx2(builder, "pmadd.ub.sw", SHORTS.llvm, codes, activations)
-    return _pair_sums(builder, codes, activations, SHORTS.llvm, builder.zext)
-
-
-@instruction(SHORTS)
-def signed_products(builder: Any, codes: Any, activations: Any) -> Any:
-    """The same for signed codes. AVX2 has no such instruction, so the signs move to the activations (never -128)."""
-    codes, activations = builder.bitcast(codes, BYTES), builder.bitcast(activations, BYTES)
-    if current_target().has("avx2"):
-        magnitudes = call(builder, f"llvm.abs.v{BYTES.count}i8", BYTES, codes, ir.IntType(1)(0))
-        return avx2(
-            builder, "pmadd.ub.sw", SHORTS.llvm, magnitudes, avx2(builder, "psign.b", BYTES, activations, codes)
-        )
-    return _pair_sums(builder, codes, activations, SHORTS.llvm, builder.sext)
-
-
-@instruction(WORDS)
-def sum_shorts(builder: Any, shorts: Any) -> Any:
-    """The two halves of each lane, added."""
-    if current_target().has("avx2"):
-        return avx2(builder, "pmadd.wd", WORDS.llvm, shorts, filled(SHORTS.llvm, 1))
-    return _pair_sums(builder, shorts, filled(SHORTS.llvm, 1), WORDS.llvm, builder.sext)
-
-
-def look_up_bytes(builder: Any, indexes: Any, table: tuple[int, ...]) -> Any:
-    """Each byte of `indexes`, 0 to 15, picks a byte of the table."""
-    indexes = builder.bitcast(indexes, BYTES)
-    if current_target().has("avx2"):
-        found = avx2(builder, "pshuf.b", BYTES, ir.Constant(BYTES, list(table) * (BYTES.count // 16)), indexes)
-    else:
-        found = filled(BYTES, table[0])
-        for index, entry in enumerate(table[1:], start=1):
-            matches = builder.icmp_unsigned("==", indexes, filled(BYTES, index))
-            found = builder.select(matches, filled(BYTES, entry), found)
-    return builder.bitcast(found, WORDS.llvm)
-
-
-def negate_bytes(builder: Any, words: Any, signs: Any, start: int) -> Any:
-    """Each lane's four bytes are negated where its four bits of `signs`, from `start`, are set."""
-    codes, signs = builder.bitcast(words, BYTES), builder.bitcast(signs, BYTES)
-    copies = shuffled(builder, signs, signs, [at // 4 * 4 + start // 8 for at in range(BYTES.count)])
-    bits = ir.Constant(BYTES, [1 << start % 8 + at % 4 for at in range(BYTES.count)])
-    is_negative = builder.icmp_unsigned("==", builder.and_(copies, bits), bits)
-    return builder.bitcast(builder.select(is_negative, builder.neg(codes), codes), WORDS.llvm)
+@instruction(FLOATS)
+def max_of_quarters(builder: Any, x: Any) -> Any:
+    """In each lane, the largest of the four lanes that are a multiple of four away."""
+    for distance in (8, 4):
+        x = _larger(builder, x, shuffled(builder, x, x, [lane ^ distance for lane in range(LANES)]))
+    return x

@@ -1,5 +1,7 @@
 """The layouts that kernels and their callers must agree on."""
 
+from functools import cache
+from itertools import accumulate
 from typing import Any, Protocol
 
 LANES = 16
@@ -14,11 +16,23 @@ RECORD_BYTES = 48
     | 32 int8 codes | float32 scale | sum of the first 16 values | sum of the last 16 | sum of all 32 |
 """
 
+RECORD_WORDS = RECORD_BYTES // 4
+SCALE, HALF_SUMS, SUM = 8, 9, 11  # where a record keeps them, in words
+
+LARGEST_QUAD = 255
+"""Without VNNI, x86 sums in 16 bits the products of codes 0, 1, 4 and 5 of each eight, and those of the other four.
+Activations are scaled so that the magnitudes of such a quad add up to no more than this, and then even 8-bit weights
+cannot overflow it. That seldom asks for a coarser scale than the largest activation does."""
+
 PANEL_BYTES_PER_COLUMN = 4 * LANES
 """The most that one column of a tile takes once it is unpacked."""
 
-KEY_BLOCK = 32
-"""Attention widens this many keys and values at a time. At a head size of 64 they fill half of a 32 KiB L1 cache."""
+PREFILL_KEYS = 48
+"""The keys in a block of prefill attention. Every `Target.spare_vectors` divides it."""
+
+DECODE_KEYS = 32
+BUNDLE = 4
+"""The most query heads that decode attention multiplies by a key at once."""
 
 GEOMETRY_ROW = 9
 """The cells in a row of an element-wise kernel's geometry: eight axes, and an offset."""
@@ -43,13 +57,32 @@ class Recipe(Protocol):
     def has_offset(self) -> bool: ...
     @property
     def zero(self) -> int: ...
+    def __hash__(self) -> int: ...
+
+
+def block_bytes(recipe: Recipe) -> int:
+    return sum(width for _, width in recipe.cells)
 
 
 def pieces(recipe: Recipe) -> list[range]:
     """Tiles interleave their rows cell by cell, so that one load gives a cell of all 16 rows."""
-    return [range(offset, offset + width) for offset, width in recipe.cells]
+    return [range(offset, offset + width) for offset, width in map(recipe.cells.__getitem__, tile_offsets(recipe))]
 
 
-def attention_scratch_bytes(head_size: int, group: int) -> int:
+@cache
+def tile_offsets(recipe: Recipe) -> dict[int, int]:
+    """Where each cell lies in a tile's block. They are in order of first use, so that a mat-vec reads straight on."""
+    routines = recipe.codes or recipe.values
+    used = (cell for steps, _ in routines for operation, _, cell in steps if operation == "cell")
+    order = list(dict.fromkeys([*used, *range(len(recipe.cells))]))
+    return dict(zip(order, accumulate((LANES * recipe.cells[cell][1] for cell in order), initial=0), strict=False))
+
+
+def prefill_scratch_bytes(head_size: int, group: int) -> int:
     padded = -(-head_size // LANES) * LANES
-    return 4 * (KEY_BLOCK * (2 * padded + LANES) + group * LANES * (2 * padded + 2) + 2 * LANES)
+    return 4 * (PREFILL_KEYS * (2 * padded + LANES) + group * LANES * (2 * padded + 2) + 2 * LANES)
+
+
+def decode_scratch_bytes(head_size: int, heads: int) -> int:
+    padded = -(-head_size // LANES) * LANES
+    return 4 * (DECODE_KEYS * (4 + BUNDLE + 2 * padded) + LANES + heads * 2 * LANES)

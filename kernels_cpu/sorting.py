@@ -8,14 +8,14 @@ from kernels_cpu.native import Pointer, Task, as_longs, inline, share
 
 
 @inline
-def _key(bits: int, index: int, direction: int) -> int:
+def key_of(bits: int, index: int, direction: int) -> int:
     size = bits & 0x7FFFFFFF
     rank = 0x7FFFFFFF if size > 0x7F800000 else -size if bits < 0 else size  # NaN is the largest, and the zeros are one
     return (rank * direction << 32) + index
 
 
 @inline
-def _sink(heap: Pointer, size: int, at: int, key: int) -> None:
+def sink(heap: Pointer, size: int, at: int, key: int) -> None:
     """Put a key at `at`, or as far below as it belongs."""
     child = 2 * at + 1
     while child < size:
@@ -36,11 +36,11 @@ def first_in_order(
     for row in share(task, length[0] * inner):
         values = x + row * width
         for index in range(count - 1, -1, -1):
-            _sink(heap, count, index, _key(values[index], index, direction))
+            sink(heap, count, index, key_of(values[index], index, direction))
         for index in range(count, width):
-            key = _key(values[index], index, direction)
+            key = key_of(values[index], index, direction)
             if key < heap[0]:
-                _sink(heap, count, 0, key)
+                sink(heap, count, 0, key)
         for last in range(count - 1, -1, -1):
             output[row * count + last] = heap[0] & 0x7FFFFFFF
-            _sink(heap, last, 0, heap[last])
+            sink(heap, last, 0, heap[last])

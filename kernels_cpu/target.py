@@ -21,11 +21,36 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def instructions(self) -> str:
+        """The best of the instruction sets that kernels know."""
+        if self.has("avx512bw") and self.has("avx512dq"):
+            return "AVX-512 VNNI" if self.has("avx512vnni") else "AVX-512"
+        if self.has("avx2"):
+            return "AVX-VNNI" if self.has("avxvnni") else "AVX2"
+        return "NEON dot product" if self.is_arm and self.has("dotprod") else "portable"
+
+    @property
+    def register_bits(self) -> int:
+        return 512 if self.instructions.startswith("AVX-512") else 256 if self.has("avx2") else 128
+
+    @property
+    def spare_vectors(self) -> int:
+        """How many vectors of running sums fit in registers beside their operands."""
+        return 8 if self.register_bits == 512 else 6 if self.register_bits == 256 or self.is_arm else 4
+
     def machine(self) -> llvm.TargetMachine:
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
         llvm.initialize_native_asmparser()
-        return llvm.Target.from_triple(self.triple).create_target_machine(self.cpu, self.features, opt=3, jit=True)
+        # Without its byte instructions, AVX-512 would only make LLVM split and join registers.
+        is_partial = self.has("avx512f") and self.register_bits < 512
+        features = self.features + ",-avx512f" * is_partial
+        return llvm.Target.from_triple(self.triple).create_target_machine(self.cpu, features, opt=3, jit=True)
 
 
 @functools.cache

@@ -226,17 +226,21 @@ def iq3_xxs(scale: Words, indexes: Words, details: Words) -> Iterator[Group]:
 @block_format("IQ2_S", HALF, words(8), words(8), words(2), words(2), codes=(-43, 43))
 def iq2_s(scale: Words, low: Words, signs: Words, high: Words, sub_scales: Words) -> Iterator[Group]:
     indexes = [field(low, at, 8) | field(high, at, 2) << 8 for at in range(32)]
-    for group, run in enumerate(runs(_points(indexes, _grid(gguf.quants.IQ2_S)), 4)):
-        codes = _signed(run, field(signs, group, 16))
+    signed = map(_signed, runs(_points(indexes, _grid(gguf.quants.IQ2_S)), 8), signs)
+    for group, codes in enumerate(runs([word for run in signed for word in run], 4)):
         yield Group(codes, scale[0].as_half() * 0.125, _odd(field(sub_scales, group, 4)))
 
 
-@block_format("IQ2_XS", HALF, shorts(32), words(2), codes=(-43, 43))
+@block_format("IQ2_XS", HALF, words(16), words(2), codes=(-43, 43))
 def iq2_xs(scale: Words, points: Words, sub_scales: Words) -> Iterator[Group]:
+    # A point is 9 bits of index and 7 of signs. The signs of two groups are completed at once, in alternate bytes.
     grid = _grid(gguf.quants.IQ2_XS)
-    for group, (first, second) in enumerate(runs(points, 2)):
-        codes = _signed_by_sevens(_points([first & 511, second & 511], grid), first >> 9 | second >> 9 << 7)
-        yield Group(codes, scale[0].as_half() * 0.125, _odd(field(sub_scales, group, 4)))
+    for pair, (first, second) in enumerate(runs(points, 2)):
+        signs = _with_parity(first >> 9 & 0x007F007F | second >> 1 & 0x7F007F00)
+        for side, word in enumerate((first, second)):
+            parts = zip(_points([word & 511, word >> 16 & 511], grid), (0, 4, 16, 20), strict=True)
+            codes = [magnitudes.negated(signs, 8 * side + start) for magnitudes, start in parts]
+            yield Group(codes, scale[0].as_half() * 0.125, _odd(field(sub_scales, 2 * pair + side, 4)))
 
 
 @block_format("IQ2_XXS", HALF, words(16), codes=(-43, 43))
@@ -293,11 +297,13 @@ def _signed(magnitudes: Words, signs: Word) -> list[Word]:
 
 
 def _signed_by_sevens(magnitudes: Words, signs: Word) -> list[Word]:
-    """Seven bits for each 8 values. The eighth sign makes the number of minuses even."""
-    codes = []
-    for index, pair in enumerate(runs(magnitudes, 2)):
-        seven = signs >> 7 * index & 0x7F
-        parity = seven ^ seven >> 4
-        parity ^= parity >> 2
-        codes += _signed(pair, seven | (parity ^ parity >> 1) << 7)
-    return codes
+    """Four runs of seven bits, each for 8 values."""
+    halves = signs & 0x3FFF | signs << 2 & 0x3FFF0000
+    return _signed(magnitudes, _with_parity(halves & 0x007F007F | halves << 1 & 0x7F007F00))
+
+
+def _with_parity(sevens: Word) -> Word:
+    """Each byte has seven signs. The eighth makes the number of minuses even."""
+    parity = sevens ^ sevens << 4
+    parity ^= parity << 2
+    return sevens | (parity ^ parity << 1) & 0x80808080

@@ -61,10 +61,11 @@ def test_random_settings_pick_what_the_host_picks(width, count):
     ]
     expected = [[sampler.sample(row.copy()), 1] for sampler, row in zip(started, logits, strict=True)]
     assert picks("reference", logits, started) == expected
+    assert picks("cpu", logits, started) == expected
     assert picks("cuda", logits, started) == expected
 
 
-@pytest.mark.parametrize("device", ["reference", "cuda"])
+@pytest.mark.parametrize("device", ["reference", "cpu", "cuda"])
 def test_a_row_without_a_finite_best_fails_alone(device):
     logits = np.zeros((5, 200), np.float32)
     logits[0, 150], logits[1, 7], logits[2], logits[3, :199], logits[4, 9] = np.nan, np.inf, -np.inf, -np.inf, 50

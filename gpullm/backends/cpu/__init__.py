@@ -30,6 +30,7 @@ _LAUNCHERS: dict[str, Callable[..., Launch]] = {
     "sum_rows": rows.reduce,
     "max_rows": rows.reduce,
     "sort": rows.sort,
+    "pick": rows.pick,
     "get_rows": products.get_rows,
     "quantize": products.quantize,
     "route": products.route,

@@ -46,14 +46,16 @@ def attend(
     scoring: Arguments = scale, softcap, *repeating(given.get("sinks"), q), *bias
     arguments: Arguments = *map(array, (output, q, *operands[:4])), length(q), key_heads, heads // key_heads, *scoring
     constants = size, None if keys.dtype in FLOAT_TYPES else FORMATS[keys.dtype].recipe
-    scratch_bytes = sizes.attention_scratch_bytes(size, heads // key_heads)
-    if output.tensor.op == "attention_splits":
-        splits = output.tensor.shape[2]
-        count = min(tokens * key_heads * splits, 2 * threads)
-        return Launch("attention.splits", (*arguments, splits), count, constants, scratch_bytes)
-    return Launch("attention.many_tokens", arguments, -(-tokens // sizes.LANES) * key_heads, constants, scratch_bytes)
+    group = heads // key_heads
+    if output.tensor.op == "flash_attn_ext":
+        count, scratch_bytes = -(-tokens // sizes.LANES) * key_heads, sizes.prefill_scratch_bytes(size, group)
+        return Launch("attention_prefill.many_tokens", arguments, count, constants, scratch_bytes)
+    splits, bundles = output.tensor.shape[2], -(-group // sizes.BUNDLE)
+    count, scratch_bytes = min(tokens * key_heads * splits, 2 * threads), sizes.decode_scratch_bytes(size, heads)
+    bundle = -(-group // bundles)
+    return Launch("attention_decode.splits", (*arguments, splits), count, (*constants, bundle), scratch_bytes)
 
 
 def merge(threads: int, output: Operand, parts: Operand) -> Launch:
     arguments = array(output), array(parts), parts.tensor.shape[2], *row_layout(output)
-    return Launch("attention.merge", arguments, tasks(threads, parts.tensor.size), scratch_bytes=4 * sizes.LANES)
+    return Launch("attention_decode.merge", arguments, tasks(threads, parts.tensor.size), scratch_bytes=4 * sizes.LANES)

@@ -43,7 +43,7 @@ def probes(threads: int) -> Iterator[tuple[str, int, Callable[[], None]]]:
             yield "bytes", words.nbytes, team.schedule([launch])
 
         # Enough to hide an instruction's latency, and few enough for the registers. AVX-512 has one for each chain.
-        chains = 12 if current_target().has("avx512f") else 6
+        chains = 12 if current_target().register_bits == 512 else 6
         operands = np.random.default_rng(0).uniform(0.25, 0.5, chains * LANES).astype(np.float32)
         for kind, per_lane in (("float", 1), ("integer", 4)):
             launch = Launch(f"probes.{kind}_products", (output, operands.view(np.int32), _ROUNDS), tasks, (chains,))

@@ -62,3 +62,9 @@ def sort(threads: int, output: Operand, x: Operand, *, descending: bool) -> Laun
     count = output.tensor.width
     arguments = array(output), x.memory.view(np.int32), *row_layout(x), count, -1 if descending else 1
     return Launch("sorting.first_in_order", arguments, tasks(threads, 8 * x.tensor.size), scratch_bytes=8 * count)
+
+
+def pick(threads: int, output: Operand, logits: Operand, settings: Operand, adjustments: Operand) -> Launch:
+    rows, width = logits.tensor.shape
+    arguments: Arguments = *map(array, (output, logits, settings, adjustments)), length(logits), width
+    return Launch("sampling.pick", arguments, min(rows, 2 * threads), scratch_bytes=12 * width)

@@ -1,0 +1,149 @@
+"""Arithmetic on vectors of bytes. It names the instructions that LLVM would not find, so it emits IR.
+
+A lane holds four codes, which meet four activations:
+
+    VNNI, NEON, portable    one instruction adds all four products to the lane's 32-bit sum
+    AVX2, AVX-512           `pmaddubsw` gives two 16-bit sums, which are widened only when they could overflow
+
+x86 multiplies unsigned bytes by signed ones. So for VNNI, signed codes are lifted by 128, and without it their signs
+move to the activations.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from kernels_cpu.native import call
+from kernels_cpu.simd import INT8, INT16, INT32, WORDS, by_registers, filled, pinned, repeated, shuffled
+from kernels_cpu.sizes import LANES, LARGEST_QUAD
+from kernels_cpu.target import current_target
+
+BYTES = ir.VectorType(INT8, 4 * LANES)
+_SHORTS = ir.VectorType(INT16, 2 * LANES)
+
+
+class Codes(NamedTuple):
+    """Four bytes in each lane. With `signs`, they are magnitudes, of a negative code wherever that byte is negative."""
+
+    values: Any
+    signs: Any = None
+
+    def whole(self, builder: Any) -> Any:
+        values = self.values if self.signs is None else _with_signs(builder, self.values, self.signs)
+        return builder.bitcast(values, WORDS.llvm)
+
+
+def sums_in_pairs() -> bool:
+    return current_target().instructions in ("AVX2", "AVX-512")
+
+
+class Multiplier:
+    """Dot products of activations with codes of one range."""
+
+    def __init__(self, code_range: tuple[int, int]) -> None:
+        lowest, highest = code_range
+        self._is_signed = lowest < 0
+        self.lift = 128 * (self._is_signed and not sums_in_pairs() and not current_target().is_arm)
+        """What `prepared` adds to each code."""
+        # Two words add a quad of products to each 16-bit sum.
+        self._run = 2 << (32767 // (LARGEST_QUAD * max(-lowest, highest))).bit_length() - 1
+
+    def prepared(self, builder: Any, codes: Codes) -> Codes:
+        """The codes as `dots` takes them."""
+        if sums_in_pairs():
+            return codes
+        return Codes(builder.xor(codes.whole(builder), filled(WORDS.llvm, self.lift * 0x01010101)))
+
+    def dots(self, builder: Any, words: Iterable[Codes], count: int, tokens: Sequence[Any]) -> list[Any]:
+        """Each token's sum over `count` words. A token is the address of its activations, as int32."""
+        totals, pairs = [filled(WORDS.llvm, 0)] * len(tokens), [filled(_SHORTS, 0)] * len(tokens)
+        for word, codes in zip(range(count), words, strict=True):
+            values, signs = builder.bitcast(codes.values, BYTES), codes.signs
+            if sums_in_pairs() and self._is_signed and signs is None:
+                values, signs = call(builder, f"llvm.abs.v{BYTES.count}i8", BYTES, values, ir.IntType(1)(0)), values
+            for token, address in enumerate(tokens):
+                four = builder.load(builder.gep(address, [INT32(word)]))
+                activations = builder.bitcast(repeated(builder, four), BYTES)
+                if not sums_in_pairs():
+                    totals[token] = pinned(builder, _add_fours(builder, totals[token], values, activations))
+                    continue
+                if signs is not None:
+                    activations = _with_signs(builder, activations, signs)
+                pairs[token] = pinned(builder, _add_pairs(builder, pairs[token], values, activations))
+                if (word + 1) % min(self._run, count) == 0:
+                    widened = _x86(builder, "pmadd.wd", "pmaddw.d", INT32, pairs[token], filled(_SHORTS, 1))
+                    totals[token] = pinned(builder, builder.add(totals[token], widened))
+                    pairs[token] = filled(_SHORTS, 0)
+        return totals
+
+
+def multiply_add(builder: Any, totals: Any, codes: Any, activations: Any) -> Any:
+    """The step that `dots` repeats, by itself and on words."""
+    add, kind = (_add_pairs, _SHORTS) if sums_in_pairs() else (_add_fours, WORDS.llvm)
+    operands = builder.bitcast(totals, kind), builder.bitcast(codes, BYTES), builder.bitcast(activations, BYTES)
+    return builder.bitcast(add(builder, *operands), WORDS.llvm)
+
+
+def _add_pairs(builder: Any, pairs: Any, codes: Any, activations: Any) -> Any:
+    return builder.add(pairs, _x86(builder, "pmadd.ub.sw", "pmaddubs.w", INT16, codes, activations))
+
+
+def _add_fours(builder: Any, totals: Any, codes: Any, activations: Any) -> Any:
+    target = current_target()
+
+    def on_register(total: Any, *operands: Any) -> Any:
+        if target.is_arm:
+            return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *operands)
+        words = (builder.bitcast(operand, total.type) for operand in operands)
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{target.register_bits}", total.type, total, *words)
+
+    if target.instructions != "portable":
+        return by_registers(builder, on_register, totals, codes, activations)
+    # Each product fits in 16 bits, where every processor multiplies quickly.
+    wide = ir.VectorType(INT16, BYTES.count)
+    codes = (builder.sext if target.is_arm else builder.zext)(codes, wide)
+    products = builder.mul(codes, builder.sext(activations, wide))
+    for byte in range(4):
+        chosen = shuffled(builder, products, products, range(byte, BYTES.count, 4))
+        totals = builder.add(totals, builder.sext(chosen, WORDS.llvm))
+    return totals
+
+
+def signs_from_bits(builder: Any, bits: Any, start: int) -> Any:
+    """For `Codes`: each lane's four bytes are negative where its four bits from `start` are set."""
+    bits = builder.bitcast(bits, BYTES)
+    copies = shuffled(builder, bits, bits, [at // 4 * 4 + start // 8 for at in range(BYTES.count)])
+    own = builder.and_(copies, ir.Constant(BYTES, [1 << start % 8 + at % 4 for at in range(BYTES.count)]))
+    return builder.add(own, filled(BYTES, 127))
+
+
+def _with_signs(builder: Any, values: Any, signs: Any) -> Any:
+    """Where a sign is zero, the result may be too."""
+    values = builder.bitcast(values, BYTES)
+    if current_target().register_bits == 256:
+        return _x86(builder, "psign.b", "", INT8, values, signs)
+    return builder.select(builder.icmp_signed("<", signs, filled(BYTES, 0)), builder.neg(values), values)
+
+
+def look_up_bytes(builder: Any, indexes: Any, table: tuple[int, ...]) -> Any:
+    """Each byte of `indexes`, 0 to 15, picks a byte of the table."""
+    indexes, tables = builder.bitcast(indexes, BYTES), ir.Constant(BYTES, list(table) * (BYTES.count // 16))
+    if current_target().has("avx2"):
+        found = _x86(builder, "pshuf.b", "pshuf.b", INT8, tables, indexes)
+    elif current_target().is_arm:
+        name = "llvm.aarch64.neon.tbl1.v16i8"
+        found = by_registers(builder, lambda *parts: call(builder, name, parts[0].type, *parts), tables, indexes)
+    else:
+        found = filled(BYTES, table[0])
+        for index, entry in enumerate(table[1:], start=1):
+            matches = builder.icmp_unsigned("==", indexes, filled(BYTES, index))
+            found = builder.select(matches, filled(BYTES, entry), found)
+    return builder.bitcast(found, WORDS.llvm)
+
+
+def _x86(builder: Any, in_avx2: str, in_avx512: str, element: Any, *operands: Any) -> Any:
+    bits = current_target().register_bits
+    name = f"llvm.x86.avx512.{in_avx512}.512" if bits == 512 else f"llvm.x86.avx2.{in_avx2}"
+    result = ir.VectorType(element, bits // element.width)
+    return by_registers(builder, lambda *parts: call(builder, name, result, *parts), *operands)
