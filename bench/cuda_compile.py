@@ -47,7 +47,7 @@ ONE_BLOCK_TO_A_ROW = (
     "route",
     "attention_merge",
 )
-UNSHOWN = ("BLOCK_BYTES", "SLICES", "THREADS")
+UNSHOWN = ("BLOCK_BYTES", "SLICES", "THREADS", "WGMMA")
 SMALL_SPILL = 32  # bytes. On other chips than sm_90, the assembler sometimes trades a few words for occupancy.
 
 
@@ -69,7 +69,7 @@ class PretendDriver(NamedTuple):
 def products(tokens: int, formats: Sequence[str], expert_formats: Sequence[str]) -> Iterator[Tensor]:
     x, indexes, ids = placeholder("F32", (tokens, 4096)), placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
     for dtype in formats:
-        matrix = zeros(128, 4096, dtype=dtype)
+        matrix = zeros(2048, 4096, dtype=dtype)
         yield from (ops.get_rows(matrix, indexes), ops.mul_mat(matrix, x), ops.cpy(matrix, "F32"))
     yield from (ops.mul_mat_id(zeros(8, 128, 4096, dtype=dtype), x, ids) for dtype in expert_formats)
 

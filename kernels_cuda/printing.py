@@ -4,11 +4,16 @@ Nothing from a model file is ever printed. The text comes from the format's desc
 """
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
 from kernels_cuda.layout import TILE_ROWS, Recipe, block_bytes, cell_places, piece_widths, plain_loads
+from kernels_cuda.rolling import Step, roll
+
+Words = tuple[int, ...]
+"""For each slice of a block, one of the sorted block's words."""
 
 # Four bits, one to a byte: the product holds four copies of them, 7 bits apart.
 _SIGNS = "(({1} >> {immediate} & 0xF) * 0x00204081 & 0x01010101)"
@@ -38,8 +43,8 @@ _C = _SHARED | {
     "float": "__uint_as_float({0})",
 }
 _TRITON = _SHARED | {
-    "cell": "word_{immediate[0]} >> {immediate[1]} & {immediate[2]:#x}",
-    "word": "tl.full((1, 1), {immediate:#x}, tl.uint32)",
+    "select": "tl.where({immediate} != 0, {0}, {1})",
+    "word": "tl.zeros((1, 1), tl.uint32) + {immediate}",
     "real": "{immediate!r}",
     "lookup": "look_up({0}, {immediate})",
     "gather": "tl.load(table + {immediate[0]} + {immediate[1]} * {0}).to(tl.uint32, bitcast=True)",
@@ -51,7 +56,7 @@ _TRITON = _SHARED | {
 _TRITON_START = (
     "import triton",
     "import triton.language as tl",
-    "from kernels_cuda.tiled.words import load_byte, load_quad, load_short, load_word, look_up",
+    "from kernels_cuda.tiled.words import *",
     "@triton.jit",
 )
 
@@ -89,7 +94,7 @@ def cuda_header(recipe: Recipe) -> str:
         lines.append(f"__device__ __forceinline__ void {name}(const unsigned* words, int slice, {outputs}) {{")
         for index, (steps, results) in enumerate(routines):
             lines.append(f"    if (slice == {index}) {{")
-            lines += [f"        const auto {assignment};" for assignment in _assignments(recipe, steps, _C)]
+            lines += [f"        const auto {assignment};" for assignment in _assignments(recipe, steps)]
             lines += [f"        {target} = step_{result};" for target, result in zip(targets, results, strict=True)]
             lines.append("    }")
         lines.append("}")
@@ -105,91 +110,149 @@ def cuda_header(recipe: Recipe) -> str:
 @cache
 def triton_tile_decoder(recipe: Recipe) -> str:
     """A module with the `decode` that `tiled/mmq.py` describes."""
-    return _triton_module(recipe, "blocks, lanes, mask, table, index", partial(_tile_loads, recipe), "tl.float16")
+    steps, results = _rolled(recipe)
+    scales = [steps[result].operation for result in results[8:]]
+    if recipe.codes and set(scales[:: 1 + recipe.has_offset]) == {"half"} and (recipe.zero or not recipe.has_offset):
+        values = _values_in_pairs(recipe, results)
+    else:
+        values = f"{_values(recipe, results)}.to(tl.float16)"
+    body = [*_tile_loads(recipe, steps), *_rolled_assignments(recipe, steps)]
+    return _triton_module(recipe, "step, table, lanes, turns, is_late, ROWS: tl.constexpr", body, values)
 
 
 @cache
 def triton_plain_decoder(recipe: Recipe) -> str:
     """A module with the `decode` that `tiled/attention.py` describes, for a format of one slice that has no grid."""
-    return _triton_module(recipe, "blocks, mask", partial(_plain_loads, recipe), "tl.float32")
+    steps, results = _rolled(recipe)
+    body = [*_plain_loads(recipe, steps), *_rolled_assignments(recipe, steps)]
+    return _triton_module(recipe, "blocks, mask", body, _values(recipe, results))
 
 
-def _triton_module(
-    recipe: Recipe, parameters: str, loads: Callable[[set[int]], Iterator[str]], result_type: str
-) -> str:
-    """Only finding the codes differs from slice to slice. The rest is printed once, which keeps compiling quick."""
-    routines, places = recipe.codes or recipe.values, cell_places(recipe)
-    # A lookup takes Triton many instructions, so where it is every word's last step, it too is printed once.
-    last_steps = {steps[result][::2] for steps, results in recipe.codes for result in results[:8]}
-    table = next((table for operation, table in last_steps if operation == "lookup" and len(last_steps) == 1), None)
-    body = []
-    for index, (steps, results) in enumerate(routines):
-        needed = {places[cell][0] for operation, _, cell in steps if operation == "cell"}
-        lines = [*loads(needed), *_assignments(recipe, steps, (_TRITON | {"lookup": "{0}"}) if table else _TRITON)]
-        if len(routines) == 1:
-            lines += [f"part_{at} = step_{result}" for at, result in enumerate(results)]
+@cache
+def fetched_bytes(recipe: Recipe) -> int:
+    """What the tile decoder loads for one slice, which passes through shared memory."""
+    steps, _ = _rolled(recipe)
+    return 4 * (sum(map(len, _pieces_of(recipe, steps))) + sum(step.operation == "gather" for step in steps))
+
+
+def _triton_module(recipe: Recipe, parameters: str, body: Sequence[str], values: str) -> str:
+    lines = [f"    {line}" for line in (*body, f"return {values}\n")]
+    return "\n".join([f'"""{recipe.name}"""', *_TRITON_START, f"def decode({parameters}):", *lines])
+
+
+def _rolled(recipe: Recipe) -> tuple[list[Step], list[int]]:
+    places, whole_words = cell_places(recipe), block_bytes(recipe) // 4
+    return roll(recipe.codes or recipe.values, lambda cell: (places[cell][2], places[cell][0] == whole_words))
+
+
+def _values(recipe: Recipe, results: Sequence[int]) -> str:
+    names = [f"step_{result}" for result in results]
+    if not recipe.codes:
+        return _joined(names)
+    codes, scales = _joined(names[:8]), _for_each_word(recipe, names[8 :: 1 + recipe.has_offset])
+    if recipe.code_range[0] < 0:
+        return f"scaled_signed({codes}, {scales})"
+    return f"scaled({codes}, {scales}, {_for_each_word(recipe, names[9::2])})"
+
+
+def _values_in_pairs(recipe: Recipe, results: Sequence[int]) -> str:
+    """For a format whose scales are plain halves. Any other scale would lose digits or range in float16."""
+    codes = _joined([f"step_{result}" for result in results[:8]])
+    scales = _for_each_word(recipe, [f"step_{at}.to(tl.float16)" for at in results[8 :: 1 + recipe.has_offset]])
+    if recipe.code_range[0] < 0:
+        return f"scaled_in_pairs({codes} ^ 0x80808080, {scales}, 128)"
+    return f"scaled_in_pairs({codes}, {scales}, {recipe.zero})"
+
+
+def _for_each_word(recipe: Recipe, factors: Sequence[str]) -> str:
+    return _joined([factors[word * recipe.groups // 8] for word in range(8)])
+
+
+def _rolled_assignments(recipe: Recipe, steps: Sequence[Step]) -> list[str]:
+    places, lines = cell_places(recipe), {}
+
+    def number(numbers: Sequence[int]) -> str:
+        if len(set(numbers)) == 1:
+            return str(numbers[0])
+        lines[name := f"by_slice_{'_'.join(map(str, numbers))}"] = _by_slice(numbers, "turns")
+        return name
+
+    def shifted(word: str, direction: str, distances: Sequence[int]) -> str:
+        return f"{word} {direction} {number(distances)}" if any(distances) else word
+
+    for index, (operation, operands, immediates) in enumerate(steps):
+        names = [f"step_{operand}" for operand in operands]
+        if operation == "cell":
+            words, bits, (mask, *_) = zip(*(places[cell] for cell in immediates), strict=True)
+            expression = shifted(_word_name(words), ">>", bits) + f" & {mask:#x}" * (mask < 2**32 - 1)
+        elif operation == "shift":
+            left, right = ([max(0, sign * distance) for distance in immediates] for sign in (-1, 1))
+            expression = shifted(shifted(names[0], "<<", left), ">>", right)
+        elif operation == "select" and immediates == (1, 1, 1, 1, 0, 0, 0, 0):
+            expression = f"{names[1]} if is_late else {names[0]}"
         else:
-            # Each tile that leaves a branch passes through shared memory, with its barriers, so they leave as one.
-            parts = [f"step_{result}.to(tl.uint32, bitcast=True)" for result in results]
-            lines.append(f"parts_1_0 = {_joined(parts + parts[-1:] * (16 - len(parts)))}")
-            body.append("else:" if index == len(routines) - 1 else f"{'elif' if index else 'if'} index == {index}:")
-            # Triton wants a name to have one type in all branches, so each branch has its own.
-            lines = ["    " + line.replace("step_", f"step_{index}_") for line in lines]
-        body += lines
-    if len(routines) > 1:
-        body += _split_parts(len(results))
-    if recipe.codes:
-        body += _values_from_codes(recipe, table)
-    values = [f"byte_{at}" for at in range(4)] if recipe.codes else [f"part_{at}" for at in range(32)]
-    body.append(f"return {_joined([f'{value}.to({result_type})' for value in values])}\n")
-    return "\n".join(
-        [f'"""{recipe.name}"""', *_TRITON_START, f"def decode({parameters}):", *(f"    {x}" for x in body)]
-    )
+            immediate = number(immediates) if len(set(immediates)) > 1 else _printable(operation, immediates[0])
+            expression = _TRITON[operation].format(*names, immediate=immediate)
+        lines[f"step_{index}"] = expression
+    return [f"{name} = {expression}" for name, expression in lines.items()]
 
 
-def _split_parts(count: int) -> Iterator[str]:
-    """Undoes the join of 16. `parts_4_1` holds every fourth of them, from the second on."""
-    for step in (1, 2, 4, 8):
-        for first in range(step):
-            yield f"parts_{2 * step}_{first}, parts_{2 * step}_{first + step} = tl.split(parts_{step}_{first})"
-    for at in range(count):
-        yield f"part_{at} = parts_16_{at}{'' if at < 8 else '.to(tl.float32, bitcast=True)'}"
+def _by_slice(numbers: Sequence[int], turns: str) -> str:
+    is_one = len(set(numbers)) == 1
+    return str(numbers[0]) if is_one else f"by_slice({turns}, is_late, {tuple(numbers) * (8 // len(numbers))})"
 
 
-def _values_from_codes(recipe: Recipe, table: tuple[int, ...] | None) -> Iterator[str]:
-    """`byte_0` to `byte_3`, each with that byte's value for all eight words."""
-    codes = _joined([f"part_{word}" for word in range(8)])
-    yield f"codes = {_TRITON['lookup'].format(codes, immediate=_packed(table)) if table else codes}"
-    for name, part in ("scales", 0), ("offsets", recipe.has_offset):
-        factors = (8 + word * recipe.groups // 8 * (1 + recipe.has_offset) + part for word in range(8))
-        yield f"{name} = {_joined([f'part_{at}' for at in factors])}"
-    is_signed = recipe.code_range[0] < 0
-    if is_signed:
-        yield "codes ^= 0x80808080"
-    for at in range(4):
-        # Placed in the low bits of 2**23, a byte is already a float. Converting it would take a slow instruction.
-        code = f"(codes >> {8 * at} & 0xFF | 0x4B000000).to(tl.float32, bitcast=True)"
-        value = f"({code} - {2**23 + 128 * is_signed + recipe.zero}) * scales"
-        yield f"byte_{at} = {value}{' + offsets' if recipe.has_offset and not recipe.zero else ''}"
+def _word_name(words: Sequence[int]) -> str:
+    return f"word_{'_'.join(map(str, words))}"
 
 
-def _plain_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:
-    unit, words = plain_loads(recipe)
+def _words_of(recipe: Recipe, steps: Sequence[Step]) -> list[Words]:
+    """What the cells are read from."""
+    places = cell_places(recipe)
+    return sorted({tuple(places[cell][0] for cell in step.immediates) for step in steps if step.operation == "cell"})
+
+
+def _plain_loads(recipe: Recipe, steps: Sequence[Step]) -> Iterator[str]:
+    unit, loads = plain_loads(recipe)
     yield f"units = blocks.to(tl.pointer_type(tl.uint{8 * unit}))"
-    for word in sorted(needed):
-        loads = enumerate(words[word])
-        parts = (f"tl.load(units + {load}, mask, 0).to(tl.uint32) << {8 * unit * at}" for at, load in loads)
-        yield f"word_{word} = {' | '.join(parts)}"
+    for words in _words_of(recipe, steps):
+        numbered = enumerate(loads[words[0]])
+        parts = (f"tl.load(units + {load}, mask, 0).to(tl.uint32) << {8 * unit * at}" for at, load in numbered)
+        yield f"{_word_name(words)} = {' | '.join(parts)}"
 
 
-def _tile_loads(recipe: Recipe, needed: set[int]) -> Iterator[str]:
-    start = 0
-    for width in piece_widths(recipe):
-        words = range(start // 4, (start + width + 3) // 4)
-        if needed.intersection(words):
-            load = {16: "load_quad", 4: "load_word", 2: "load_short", 1: "load_byte"}[width]
-            yield f"{', '.join(f'word_{word}' for word in words)} = {load}(blocks + {start * TILE_ROWS}, lanes, mask)"
-        start += width
+def _pieces_of(recipe: Recipe, steps: Sequence[Step]) -> list[tuple[Words, ...]]:
+    """Words that share a 16-byte piece in every slice are loaded together, and any other alone."""
+    needed, in_quads = _words_of(recipe, steps), block_bytes(recipe) // 16 * 4
+
+    def piece(words: Words) -> tuple[Words, ...]:
+        quad = tuple(tuple(word // 4 * 4 + at for word in words) for at in range(4))
+        return quad if max(words) < in_quads and words in quad and len(set(quad) & set(needed)) > 1 else (words,)
+
+    return list(dict.fromkeys(map(piece, needed)))
+
+
+def _tile_loads(recipe: Recipe, steps: Sequence[Step]) -> Iterator[str]:
+    pieces, widths = _pieces_of(recipe, steps), piece_widths(recipe)
+    # For each word of a block: which word of the tile that is for the first row, and the width of its piece.
+    places = [
+        ((start * TILE_ROWS + byte) // 4, width)
+        for start, width in zip(accumulate(widths, initial=0), widths, strict=False)
+        for byte in range(0, width, 4)
+    ]
+    kinds, sizes = {4: "quad", 1: "word"}, f"{len(recipe.values)}, {block_bytes(recipe)}"
+    for count in sorted(set(map(len, pieces))):
+        yield (
+            "{0}_blocks, {0}_lanes, {0}_turns, {0}_mask".format(kinds[count])
+            + f" = locate(step, ROWS, {count}, {sizes})"
+        )
+    for piece in pieces:
+        kind = kinds[len(piece)]
+        start, width = (_by_slice([places[word][at] for word in piece[0]], f"{kind}_turns") for at in range(2))
+        load = f"load_{kind}({kind}_blocks + ({start} + {kind}_lanes * {width} // 4), {kind}_mask)"
+        if places[piece[0][0]][1] < 4:  # Triton pipelines no narrower load, so other rows' pieces come along
+            load += f" >> (lanes * {width} * 8 & 31)"
+        yield f"{', '.join(map(_word_name, piece))} = {load}"
 
 
 def _packed(table: tuple[int, ...]) -> str:
@@ -201,14 +264,14 @@ def _joined(values: Sequence[str]) -> str:
     return values[0] if len(values) == 1 else f"tl.join({_joined(values[::2])}, {_joined(values[1::2])})"
 
 
-def _assignments(recipe: Recipe, steps: Sequence[Any], templates: Mapping[str, str]) -> Iterator[str]:
+def _printable(operation: str, immediate: Any) -> Any:
+    if operation == "gather":
+        return immediate[1], len(immediate[0][0])  # the part, and the words in an entry
+    return _packed(immediate) if operation == "lookup" else immediate
+
+
+def _assignments(recipe: Recipe, steps: Sequence[Any]) -> Iterator[str]:
     places = cell_places(recipe)
     for index, (operation, operands, immediate) in enumerate(steps):
-        if operation == "cell":
-            immediate = places[immediate]
-        elif operation == "lookup":
-            immediate = _packed(immediate)
-        elif operation == "gather":
-            immediate = immediate[1], len(immediate[0][0])  # the part, and the words in an entry
-        expression = templates[operation].format(*(f"step_{operand}" for operand in operands), immediate=immediate)
-        yield f"step_{index} = {expression}"
+        immediate = places[immediate] if operation == "cell" else _printable(operation, immediate)
+        yield f"step_{index} = {_C[operation].format(*(f'step_{at}' for at in operands), immediate=immediate)}"

@@ -3,11 +3,18 @@
 //     | `padded` halves, in the order in which mmq decodes weights | one float32 scale | unused |
 //
 // The scale is the power of two that brings the largest magnitude just under 2**15, so nothing can overflow.
-// mmq takes one slice from each of four blocks at a time, and alternates between them two values at a time.
+// mmq takes four slices at a time, which alternate. Defined by the launcher: the values in one TURN.
 #include "common.cuh"
 
+constexpr int SLICE = 32, STEP = 4 * SLICE;
+
+struct __align__(16) Halves {
+    Half values[8];
+};
+
 extern "C" __global__ void stage_halves(
-    Half* output, const float* x, const int* length, int inner, int columns, int padded, int stride, int slices) {
+    Half* __restrict__ output, const float* __restrict__ x, const int* length, int inner, int columns, int padded,
+    int stride) {
     __shared__ int partial[WARP];
     const int token = blockIdx.x;
     if (token >= *length * inner) return;
@@ -15,6 +22,7 @@ extern "C" __global__ void stage_halves(
     output += (long long)token * stride;
 
     int largest = 0;
+#pragma unroll 8
     for (int column = threadIdx.x; column < columns; column += blockDim.x) {
         largest = max(largest, magnitude_bits(x[column]));
     }
@@ -22,9 +30,14 @@ extern "C" __global__ void stage_halves(
     const float inverse = __uint_as_float((127 - exponent) << 23);
     if (threadIdx.x == 0) *(float*)(output + padded) = __uint_as_float((127 + exponent) << 23);
 
-    for (int at = threadIdx.x; at < padded; at += blockDim.x) {
-        const int step = at / 128, block = step / slices * 4 + at % 8 / 2, value = at % 128 / 8 * 2 + at % 2;
-        const int column = (block * slices + step % slices) * 32 + value;
-        narrow(output[at], column < columns ? x[column] * inverse : 0.0f);
+    for (int first = 8 * threadIdx.x; first < padded; first += 8 * blockDim.x) {
+        Halves halves;
+#pragma unroll
+        for (int at = 0; at < 8; at++) {
+            const int turn = (first % STEP + at) / TURN;
+            const int column = first / STEP * STEP + turn % 4 * SLICE + turn / 4 * TURN + at % TURN;
+            narrow(halves.values[at], column < columns ? x[column] * inverse : 0.0f);
+        }
+        *(Halves*)(output + first) = halves;
     }
 }

@@ -2,7 +2,7 @@
 
 The tile may hold the ends of several sequences, whose spans lie far apart in the table. So it joins the spans that
 overlap into runs, and takes each run afresh, which also keeps one sequence's NaN from another. Within a run it masks
-each token to its own span.
+each token to its own span, but only in those tiles of keys that some token sees in part.
 
 For a quantized cache, `decode(blocks, mask)` is generated for the format. `blocks` points at `[keys, blocks]`, and it
 gives their 32 values as float32, spread over five last axes of two.
@@ -33,21 +33,28 @@ def _halves(loaded: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 @triton.jit
 def _load_heads(
     cache: tl.tensor,
-    heads: tl.tensor,
-    in_use: tl.tensor,
+    slots: tl.tensor,
+    key_head: tl.tensor,
     decode: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> tl.tensor:
+    """The slot comes last in each address, which is then a single multiply-add."""
     if decode is None:
         columns = tl.arange(0, PADDED)[None, :]
-        loaded = tl.load(cache + heads[:, None] * SIZE + columns, in_use[:, None] & (columns < SIZE), other=0)
+        pointers = (cache + key_head * SIZE + columns) + slots[:, None] * (KEY_HEADS * SIZE)
+        return tl.load(pointers) if SIZE == PADDED else tl.load(pointers, columns < SIZE, other=0)
     else:
-        blocks = tl.arange(0, PADDED // 32)[None, :]
-        pointers = cache + (heads[:, None] * (SIZE // 32) + blocks) * BLOCK_BYTES
-        loaded = tl.reshape(decode(pointers, in_use[:, None] & (blocks < SIZE // 32)), (heads.shape[0], PADDED))
-    return loaded
+        blocks, head_bytes = tl.arange(0, PADDED // 32)[None, :], SIZE // 32 * BLOCK_BYTES
+        pointers = (cache + key_head * head_bytes + blocks * BLOCK_BYTES) + slots[:, None] * (KEY_HEADS * head_bytes)
+        return tl.reshape(decode(pointers, blocks < SIZE // 32), (slots.shape[0], PADDED))
+
+
+@triton.jit
+def _sees(starts: tl.tensor, stops: tl.tensor, indexes: tl.tensor) -> tl.tensor:
+    return (starts[:, None] <= indexes[None, :]) & (indexes[None, :] < stops[:, None])
 
 
 @triton.jit
@@ -95,7 +102,9 @@ def kernel(
         stops = tl.load(spans + 2 * tokens + 1, in_use, other=0)
         offsets = ((tokens.to(tl.int64) * HEADS + head) * SIZE)[:, None] + columns[None, :]
         queries, query_factor = _halves(tl.load(q + offsets, in_use[:, None] & in_head, other=0), 1)
-        score_factor = query_factor * scale * LOG2_E
+        # A factor above zero can wait until the largest score is known, and then shares its instruction with that.
+        queries, score_factor = tl.where(scale < 0, -queries, queries), query_factor * tl.abs(scale) * LOG2_E
+        key_head = head // (HEADS // KEY_HEADS)
 
         end = tl.max(stops)
         run_stop = end * 0
@@ -106,35 +115,39 @@ def kernel(
                 run_stop = reach
                 reach = tl.max(tl.where(starts < run_stop, stops, 0))
 
-            peaks = tl.full((TOKENS,), -1e30, tl.float32)  # finite, since the difference of two infinities is NaN
-            sums = tl.zeros((TOKENS,), tl.float32)
+            is_done = (run_start < stops) & (stops <= run_stop)
+            common_start, common_stop = tl.max(tl.where(is_done, starts, 0)), tl.min(tl.where(is_done, stops, end))
+
+            peaks = tl.full((TOKENS, 1), -1e30, tl.float32)  # finite, since the difference of two infinities is NaN
+            sums = tl.zeros((TOKENS, 1), tl.float32)
             if SINKS:
                 peaks, sums = tl.maximum(peaks, tl.load(sinks + head) * LOG2_E), sums + 1
             totals = tl.zeros((TOKENS, PADDED), tl.float32)
             for first_key in range(run_start, run_stop, KEYS):
                 indexes = first_key + tl.arange(0, KEYS)
-                in_run = indexes < run_stop
-                rows = tl.load(table + indexes, in_run, other=0).to(tl.int64) * KEY_HEADS + head // (HEADS // KEY_HEADS)
-                key_tile, key_factor = _halves(_load_heads(keys, rows, in_run, decode, BLOCK_BYTES, SIZE, PADDED), None)
-                scores = tl.dot(queries, tl.trans(key_tile)) * (score_factor * key_factor)
-                sees = (starts[:, None] <= indexes[None, :]) & (indexes[None, :] < stops[:, None])
+                # Past the run's end its last key stands in, so that the loads need no masks.
+                slots = tl.load(table + tl.minimum(indexes, run_stop - 1)).to(tl.int64)
+                key_tile = _load_heads(keys, slots, key_head, decode, BLOCK_BYTES, KEY_HEADS, SIZE, PADDED)
+                key_tile, key_factor = _halves(key_tile, None)
+                scores, factor = tl.dot(queries, tl.trans(key_tile)), tl.maximum(score_factor * key_factor, 2.0**-126)
                 if CAPPED:
-                    scores = _capped(scores, softcap * LOG2_E)
+                    scores, factor = _capped(scores * factor, softcap * LOG2_E), 1.0
                 if BIASED:
                     bias_rows = (tokens.to(tl.int64) * bias_heads + head % bias_heads) * bias_width - starts
-                    scores += tl.load(bias + bias_rows[:, None] + indexes[None, :], sees, other=0) * LOG2_E
-                scores = tl.where(sees, scores, float("-inf"))
+                    biases = tl.load(bias + bias_rows[:, None] + indexes[None, :], _sees(starts, stops, indexes), 0)
+                    scores, factor = scores * factor + biases * LOG2_E, 1.0
+                # If KEYS is PADDED, this branch has the assembler wait after each `wgmma`, so the tables avoid that.
+                if (first_key < common_start) | (first_key + KEYS > common_stop):
+                    scores = tl.where(_sees(starts, stops, indexes), scores, float("-inf"))
 
-                new_peaks = tl.maximum(peaks, tl.max(scores, axis=1))
-                fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
-                peaks, sums = new_peaks, sums * fade + tl.sum(weights, axis=1)
-                value_tile, value_factor = _halves(
-                    _load_heads(values, rows, in_run, decode, BLOCK_BYTES, SIZE, PADDED), None
-                )
-                totals = tl.dot(weights.to(tl.float16), value_tile, totals * (fade[:, None] / value_factor))
+                new_peaks = tl.maximum(peaks, tl.max(scores, 1, keep_dims=True) * factor)
+                fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores * factor - new_peaks)
+                peaks, sums = new_peaks, sums * fade + tl.sum(weights, 1, keep_dims=True)
+                value_tile = _load_heads(values, slots, key_head, decode, BLOCK_BYTES, KEY_HEADS, SIZE, PADDED)
+                value_tile, value_factor = _halves(value_tile, None)
+                totals = tl.dot(weights.to(tl.float16), value_tile, totals * (fade / value_factor))
                 totals *= value_factor
-            is_done = (run_start < stops) & (stops <= run_stop)
             divisors = tl.where(sums == 0, 1.0, sums)  # a token that sees no key gets zeros
             # Addresses that depend on the run are not computed early, and so hold no registers during it.
             results = output + (tl.where(is_done, tokens, 0).to(tl.int64) * HEADS + head) * SIZE
-            tl.store(results[:, None] + columns[None, :], totals / divisors[:, None], is_done[:, None] & in_head)
+            tl.store(results[:, None] + columns[None, :], totals / divisors, is_done[:, None] & in_head)

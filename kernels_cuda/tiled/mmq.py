@@ -1,13 +1,12 @@
 """A repacked matrix times many tokens, on the tensor cores, for any weight format.
 
 It computes W·xᵀ, since only the first operand of `wgmma` may come from registers. In that operand four neighbouring
-threads share a row and take turns, two columns each. So each step decodes one slice from each of four blocks, which
-lets a thread keep to its own block, and `stage_halves.cu` has put the activations in that order. (For block formats
-Triton 3.7 still passes the decoded tile through shared memory once.)
+threads share a row and take turns, a few columns each. So a step decodes four slices of each row, one to a thread, and
+`stage_halves.cu` has put the activations in that order. Weights go from memory to shared memory as they are packed,
+ahead of their use, and are decoded in the registers that the tensor cores read.
 
-`decode(blocks, lanes, mask, table, index)` is generated for the format. `blocks` points at `[rows, 4]` blocks of
-tiles and `lanes` is each row's place in its tile. It gives slice `index` of each block as float16, with the 32 values
-spread over five last axes of two.
+`decode` is generated for the format, and gives a step's `[rows, 4]` slices as float16, with the 32 values spread over
+five last axes of two. `table` is the numbers 0 to 3, and then what the format gathers from.
 
 If ROUTED, the matrix is a stack of experts, and `schedule` is what `route.cu` made: a program's tokens are pairs of one
 expert, of which `sharing` have the same row of `x`. Otherwise `schedule` is the number of tokens.
@@ -18,6 +17,74 @@ import triton.language as tl
 
 
 @triton.jit
+def multiply(
+    matrix: tl.tensor,
+    table: tl.tensor,
+    token_rows: tl.tensor,
+    mask: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    first_step: tl.tensor,
+    stop_step: tl.tensor,
+    decode: tl.constexpr,
+    BLOCK_BYTES: tl.constexpr,
+    SLICES: tl.constexpr,
+    ROWS: tl.constexpr,
+    WGMMA: tl.constexpr,
+) -> tl.tensor:
+    """The rows that the grid's second axis gives this program, times its tokens, over some of the steps.
+
+    `token_rows` points at each token's activations, and `mask` is None or says which of those to read.
+    """
+    # Past the last tile that one stands in, so that the loop needs no mask for rows.
+    first_tile, tile_words = tl.program_id(1) * (ROWS // 16), blocks * (4 * BLOCK_BYTES)
+    words = matrix.to(tl.pointer_type(tl.uint32)) + first_tile.to(tl.int64) * tile_words
+    last_tile = (rows - 1) // 16 - first_tile
+    # Triton decodes in the dot's own layout only what it can trace back to loads, and so not to an `arange`.
+    turns = tl.load(table + tl.arange(0, 4)[None, :]).to(tl.uint32)
+    lanes = tl.load(table + tl.arange(0, ROWS)[:, None] % 4).to(tl.uint32)
+
+    totals = tl.zeros((ROWS, token_rows.shape[0]), tl.float32)
+    for step in range(first_step, stop_step):
+        slices_left = blocks * SLICES - 4 * step if SLICES < 4 else 4
+        place = words + step * 4 // SLICES * (4 * BLOCK_BYTES), tile_words, last_tile, slices_left
+        weights = decode(place, table + 4, lanes, turns, step % 2 == 1, ROWS)
+        if WGMMA:  # a thread's turn is two columns
+            weights = tl.reshape(tl.permute(tl.reshape(weights, (ROWS, 4, 16, 2)), (0, 2, 1, 3)), (ROWS, 128))
+            pointers = token_rows[None, :] + (step * 128 + tl.arange(0, 128))[:, None]
+            totals = tl.dot(weights, tl.load(pointers, mask), totals)
+        else:  # It is four. For a single dot Triton would give several warps the same rows, and each would decode them.
+            weights = tl.permute(tl.reshape(weights, (ROWS, 4, 2, 4, 4)), (0, 3, 1, 4, 2))
+            first, second = tl.split(tl.reshape(weights, (ROWS, 64, 2)))
+            pointers = token_rows[None, :] + (step * 128 + tl.arange(0, 64))[:, None]
+            totals = tl.dot(first, tl.load(pointers, mask), totals)
+            totals = tl.dot(second, tl.load(pointers + 64, mask), totals)
+    return totals
+
+
+@triton.jit
+def finish(
+    output: tl.tensor,
+    residual: tl.tensor,
+    period: tl.tensor,
+    totals: tl.tensor,
+    scales: tl.tensor,
+    tokens: tl.tensor,
+    in_use: tl.tensor,
+    rows: tl.tensor,
+) -> None:
+    """`residual` has `period` rows (none, one, or one for each token), and may be `output`."""
+    row_numbers = (tl.program_id(1) * totals.shape[0] + tl.arange(0, totals.shape[0]))[:, None]
+    totals *= tl.load(scales.to(tl.pointer_type(tl.float32)), in_use)[None, :]
+    inside = (row_numbers < rows) & in_use[None, :]
+    if period > 0:
+        totals += tl.load(
+            residual + (tl.minimum(tokens, period - 1).to(tl.int64) * rows)[None, :] + row_numbers, inside
+        )
+    tl.store(output + (tokens.to(tl.int64) * rows)[None, :] + row_numbers, totals, inside)
+
+
+@triton.jit(do_not_specialize=["period", "sharing", "blocks"])
 def kernel(
     output: tl.tensor,
     residual: tl.tensor,
@@ -35,38 +102,22 @@ def kernel(
     SLICES: tl.constexpr,
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
+    WGMMA: tl.constexpr,
     ROUTED: tl.constexpr,
 ) -> None:
     if ROUTED:
         expert = tl.load(schedule + tl.program_id(0) * (TOKENS + 1))
         tokens = tl.load(schedule + tl.program_id(0) * (TOKENS + 1) + 1 + tl.arange(0, TOKENS))
         is_needed, in_use, x_rows = expert >= 0, tokens >= 0, tl.maximum(tokens, 0) // sharing
+        matrix += (expert * tl.cdiv(rows, 16)).to(tl.int64) * blocks * (16 * BLOCK_BYTES)
     else:
-        expert, token_count = 0, tl.load(schedule)
-        tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+        token_count, tokens = tl.load(schedule), tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
         is_needed, in_use = tl.program_id(0) * TOKENS < token_count, tokens < token_count
         x_rows = tl.minimum(tokens, token_count - 1)
     if is_needed:
-        # Past the last tile or token another one stands in, so that the loop needs no mask for either.
-        row_numbers, tile_count = tl.program_id(1) * ROWS + tl.arange(0, ROWS), (rows + 15) // 16
-        tiles = (expert * tile_count + tl.minimum(row_numbers // 16, tile_count - 1)).to(tl.int64)
-        starts = matrix + (tiles[:, None] * blocks + tl.arange(0, 4)[None, :]) * (16 * BLOCK_BYTES)
-        lanes = (row_numbers % 16)[:, None]
-        token_rows = x + x_rows.to(tl.int64) * stride
-
-        steps = (blocks + 3) // 4 * SLICES
-        totals = tl.zeros((ROWS, TOKENS), tl.float32)
-        for step in range(steps):
-            first_block = step // SLICES * 4
-            mask = (first_block + tl.arange(0, 4) < blocks)[None, :]
-            weights = decode(starts + first_block * (16 * BLOCK_BYTES), lanes, mask, table, step % SLICES)
-            weights = tl.reshape(tl.permute(tl.reshape(weights, (ROWS, 4, 16, 2)), (0, 2, 1, 3)), (ROWS, 128))
-            activations = tl.load(token_rows[None, :] + (step * 128 + tl.arange(0, 128))[:, None])
-            totals = tl.dot(weights, activations, totals)
-
-        totals *= tl.load((token_rows + steps * 128).to(tl.pointer_type(tl.float32)))[None, :]
-        inside = (row_numbers < rows)[:, None] & in_use[None, :]
-        if period > 0:
-            residual_rows = tl.minimum(tokens, period - 1).to(tl.int64) * rows
-            totals += tl.load(residual + residual_rows[None, :] + row_numbers[:, None], inside)
-        tl.store(output + (tokens.to(tl.int64) * rows)[None, :] + row_numbers[:, None], totals, inside)
+        # Another token stands in for one that is not in use, since masks would make the loop a tenth longer.
+        token_rows, steps = x + x_rows.to(tl.int64) * stride, tl.cdiv(blocks * SLICES, 4)
+        totals = multiply(
+            matrix, table, token_rows, None, rows, blocks, 0, steps, decode, BLOCK_BYTES, SLICES, ROWS, WGMMA
+        )
+        finish(output, residual, 0 if ROUTED else period, totals, token_rows + steps * 128, tokens, in_use, rows)

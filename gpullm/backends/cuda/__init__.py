@@ -59,7 +59,7 @@ class CudaBackend:
 
     def lower(self, node: Tensor) -> Tensor:
         if node.op in lowering.MATRIX_PRODUCTS:
-            return _lower_product(node)
+            return _lower_product(self.device.chip, node)
         is_few = node.shape[0] <= tuning.MOST_TOKENS_IN_MAT_VEC
         if node.op == "flash_attn_ext" and (is_few or node.options["is_scattered"]):
             return lowering.attention_in_splits(node, attention.split_count(node.shape[0], node.inputs[1].shape[1]))
@@ -93,10 +93,10 @@ class CudaBackend:
         self.device.close()
 
 
-def _lower_product(node: Tensor) -> Tensor:
+def _lower_product(chip: int, node: Tensor) -> Tensor:
     weights = node.inputs[0]
     recipe = FORMATS[weights.dtype].recipe
     if lowering.streams_weights(node, tuning.MOST_TOKENS_IN_MAT_VEC):
         width = matrix.quantized_width(weights.width)
         return lowering.with_staged_activations(node, "quantize", "I8", width) if recipe.codes else node
-    return tensor_cores.lower(node)
+    return tensor_cores.lower(chip, node)

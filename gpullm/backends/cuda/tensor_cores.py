@@ -7,17 +7,15 @@ from gpullm.backends import lowering
 from gpullm.backends.cuda.operands import arguments_of
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
-from gpullm.quant import FORMATS
-from kernels_cuda import layout, printing, tensor_cores
+from kernels_cuda import layout, tensor_cores
 from kernels_cuda.device import Device
 from kernels_cuda.launches import Launch
 
 
-def lower(node: Tensor) -> Tensor:
+def lower(chip: int, node: Tensor) -> Tensor:
     weights = node.inputs[0]
-    recipe = FORMATS[weights.dtype].recipe
-    width = tensor_cores.halves_width(recipe, weights.width)
-    node = lowering.with_staged_activations(node, "stage_halves", "F16", width, slices=len(recipe.values))
+    width = tensor_cores.halves_width(weights.width)
+    node = lowering.with_staged_activations(node, "stage_halves", "F16", width, wgmma=tensor_cores.has_wgmma(chip))
     if node.op != "mul_mat_id":
         return node
     return lowering.with_route(node, tensor_cores.route_shape(node.rows, weights.shape[0]))
@@ -37,9 +35,9 @@ class TensorCoreProducts:
         self._tables.clear()
 
     def _table_of(self, recipe: layout.Recipe) -> torch.Tensor:
-        """Triton has no constant arrays, so the table that a format gathers from is uploaded, once."""
+        """Triton has no constant arrays, so a format's table is uploaded, once."""
         if recipe.name not in self._tables:
-            entries = np.array([*printing.gathered_table(recipe), 0], np.uint32)  # never empty
+            entries = np.array(tensor_cores.lookup_table(recipe), np.uint32)
             self._tables[recipe.name] = self._device.allocate(entries.nbytes)
             with self._device.writing(self._tables[recipe.name]) as host:
                 host[:] = entries.view(np.uint8)
