@@ -132,7 +132,8 @@ def main() -> None:
         "batch": Work(steps=arguments.decode, sequences=arguments.sequences),
         "depth": Work(steps=arguments.decode, depth=arguments.depth),
     }
-    engines = [ours, partial(theirs, flash_attention=True), partial(theirs, flash_attention=False)]
+    engines: list[Engine] = [ours]
+    engines += [partial(theirs, flash_attention=flash) for flash in (True, False)]
     print(f"Tokens a second: median (range) of {arguments.rounds}, on {arguments.threads} threads, beside {VERSION}\n")
     print("| Model | Work | gpullm | llama.cpp | Ratio |\n| --- | --- | --- | --- | --- |")
     for path in arguments.models:

@@ -50,6 +50,7 @@ class LLM:
         cache_tokens: The size of the cache that all sequences share.
         kv_cache_type: `"f16"`, `"bf16"`, `"f32"`, `"q8_0"`, `"q5_1"`, `"q5_0"`, `"q4_1"`, `"q4_0"` or `"iq4_nl"`.
         threads: For work on the CPU. By default the physical cores that the process may use.
+        prefill_threads: For steps of more than one token, which gain more from them. By default `threads`.
         draft: For speculative decoding: `"lookup"` to guess from the text so far, or a smaller model with the same
             vocabulary.
         metadata_overrides: GGUF keys, with values to use in place of the file's.
@@ -72,6 +73,7 @@ class LLM:
         cache_tokens: int | None = None,
         kv_cache_type: str = "f16",
         threads: int | None = None,
+        prefill_threads: int | None = None,
         draft: str | os.PathLike[str] | None = None,
         metadata_overrides: Mapping[str, Any] | None = None,
         mmap: bool = True,
@@ -94,7 +96,11 @@ class LLM:
 
         await_dropped_engines()
         # The device comes first, so that nobody waits for a download to hear that it cannot be used.
-        devices = Devices(device, threads=whole_number("threads", threads, 1, MAX_THREADS))
+        devices = Devices(
+            device,
+            threads=whole_number("threads", threads, 1, MAX_THREADS),
+            prefill_threads=whole_number("prefill_threads", prefill_threads, 1, MAX_THREADS),
+        )
         with ExitStack() as on_failure:
             on_failure.callback(devices.close)
             wishes = checked_wishes(

@@ -4,20 +4,20 @@ This reads far more than it computes. So a task keeps to whole rows of the cache
 values as it loads them, and asks for the next block meanwhile. Query heads go in bundles of up to four, whose scores
 lie side by side: a vector has four keys of four heads. Scratch holds:
 
-    | the offsets of two blocks' rows | scores [block, 4] | fades | quantized keys and values, widened |
-    | each bundle's maxima, and its sums of weights |
+    | the offsets of a block's rows, and of the next block's | products [block, 4, 16] | scores [block, 4] | fades |
+    | quantized keys and values, widened | each bundle's maxima, and its sums of weights |
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels_cpu.arithmetic import exp
+from kernels_cpu.arithmetic import exp_below_zero
 from kernels_cpu.attention import NO_SCORE, cap, gatherer, inverse
 from kernels_cpu.memory import load, store, store_sums
 from kernels_cpu.native import Pointer, Task, as_floats, as_longs, inline, local_array, prefetch, share
 from kernels_cpu.rows import exponentiate, within_row
-from kernels_cpu.simd import max_lanes, max_of_quarters, maximum, splat
+from kernels_cpu.simd import max_lanes, max_of_quarters, maximum, pin, splat
 from kernels_cpu.sizes import BUNDLE, DECODE_KEYS, LANES, Recipe
 from kernels_cpu.target import current_target
 
@@ -33,11 +33,13 @@ class _Block(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """One head's keys or values in a block. The offsets go on into the next block."""
+    """One head's keys or values in a block, and as many to ask for meanwhile."""
 
     start: Pointer
     offsets: Pointer
     total: int
+    cache: Pointer
+    coming: Pointer
 
 
 @inline
@@ -51,16 +53,31 @@ def _used_splits(keys: int, split_count: int) -> int:
 
 
 @inline
+def _locate(block: _Block, left: int, low: int, high: int, size: int) -> None:
+    """Write the offsets of the block's rows, and then those of the next block's heads in the order of memory.
+
+    Each head asks for an equal part of those, so the processor sees a stream and joins in.
+    """
+    for key in range(min(DECODE_KEYS, left)):
+        block.offsets[key] = block.slots[key] * block.heads * size
+    coming = block.offsets + DECODE_KEYS
+    for key in range(DECODE_KEYS):
+        offset = (block.slots[min(DECODE_KEYS + key, left - 1)] * block.heads + low) * size
+        for head in range(high - low):
+            coming[key * (high - low) + head] = offset + head * size
+
+
+@inline
 def _weigh(scores: Pointer, count: int, running: Pointer, fades: Pointer) -> None:
     """Turn a bundle's scores into weights, and give the factors by which its earlier outputs shrink."""
     old_peaks = peaks = load(running, LANES)
     for at in range(0, BUNDLE * count, LANES):
         peaks = maximum(peaks, within_row(load(scores + at, LANES), BUNDLE * count - at))
     peaks = max_of_quarters(peaks)
-    fade = exp(old_peaks - peaks)
+    fade = exp_below_zero(old_peaks - peaks)
     sums = load(running + LANES, LANES) * fade
     for at in range(0, BUNDLE * count, LANES):
-        weights = exp(within_row(load(scores + at, LANES), BUNDLE * count - at) - peaks)
+        weights = exp_below_zero(within_row(load(scores + at, LANES), BUNDLE * count - at) - peaks)
         store(scores + at, weights, LANES)
         sums += weights
     store(running, peaks, LANES)
@@ -74,36 +91,41 @@ def _products(size: int, bundle: int) -> tuple[Any, Any]:
     new_totals, is_ragged = local_array(bundle * vectors), size % (vectors * LANES) != 0
 
     @inline
-    def score(scores: Pointer, queries: Pointer, last: int, keys: _Rows, scale: float) -> None:
+    def score(scores: Pointer, lanes: Pointer, queries: Pointer, last: int, keys: _Rows, scale: float) -> None:
         for key in range(keys.total):
             row, products = keys.start + keys.offsets[key], _new_products(splat(0.0))
             for column in range(0, size, LANES):
                 if column % (2 * LANES) == 0:
-                    prefetch(keys.start + keys.offsets[key + DECODE_KEYS] + column)
+                    prefetch(keys.cache + keys.coming[key] + column)
                 part = load(row + column, size - column)
                 for head in range(bundle):
                     products[head] += part * load(queries + min(head, last) * size + column, size - column)
+            for head in range(bundle):
+                store(lanes + (key * bundle + head) * LANES, products[head], LANES)
+        for key in range(keys.total):  # by itself, since one long chain for each key would stall the processor
+            products = _new_products(splat(0.0))
+            for head in range(bundle):
+                products[head] = load(lanes + (key * bundle + head) * LANES, LANES)
             store_sums(scores + key * BUNDLE, products, scale)
 
     @inline
     def add_values(outputs: Pointer, stride: int, last: int, fades: Pointer, weights: Pointer, values: _Rows) -> None:
         for column in range(0, size, vectors * LANES):
             totals, left = new_totals(splat(0.0)), size - column if is_ragged else vectors * LANES
-            for head in range(bundle):
-                output = outputs + min(head, last) * stride + column
-                for at in range(vectors):
-                    totals[head * vectors + at] = load(output + at * LANES, left - at * LANES) * fades[head]
             for key in range(values.total):
                 row = values.start + values.offsets[key] + column
                 for at in range(vectors):
                     if at % 2 == 0:
-                        prefetch(values.start + values.offsets[key + DECODE_KEYS] + column + at * LANES)
+                        prefetch(values.cache + values.coming[key] + column + at * LANES)
                     part = load(row + at * LANES, left - at * LANES)
                     for head in range(bundle):
-                        totals[head * vectors + at] += part * weights[key * BUNDLE + head]
+                        place = head * vectors + at
+                        totals[place] = pin(totals[place] + part * weights[key * BUNDLE + head])
             for head in range(bundle):
                 for at in range(vectors if head <= last else 0):
-                    store(outputs + head * stride + column + at * LANES, totals[head * vectors + at], left - at * LANES)
+                    output = outputs + head * stride + column + at * LANES
+                    earlier = load(output, left - at * LANES) * fades[head]
+                    store(output, earlier + totals[head * vectors + at], left - at * LANES)
 
     return score, add_values
 
@@ -113,14 +135,14 @@ def _row_finder(size: int, recipe: Recipe | None) -> Any:
     padded = -(-size // LANES) * LANES
     gather = gatherer(size, padded, recipe)
 
-    def in_place(cache: Pointer, head: int, block: _Block, spare: Pointer) -> _Rows:
-        return _Rows(cache + head * size, block.offsets, min(DECODE_KEYS, block.left))
+    def in_place(cache: Pointer, head: int, block: _Block, coming: Pointer, spare: Pointer) -> _Rows:
+        return _Rows(cache + head * size, block.offsets, min(DECODE_KEYS, block.left), cache, coming)
 
-    def widened(cache: Pointer, head: int, block: _Block, spare: Pointer) -> _Rows:
+    def widened(cache: Pointer, head: int, block: _Block, coming: Pointer, spare: Pointer) -> _Rows:
         gather(spare, cache, head, block.heads, block.slots, min(DECODE_KEYS, block.left), block.left)
-        for key in range(2 * DECODE_KEYS):
-            block.offsets[key] = key % DECODE_KEYS * padded
-        return _Rows(spare, block.offsets, min(DECODE_KEYS, block.left))
+        for key in range(DECODE_KEYS):
+            block.offsets[key] = key * padded
+        return _Rows(spare, block.offsets, min(DECODE_KEYS, block.left), spare, block.offsets)
 
     return inline(widened if recipe else in_place)
 
@@ -161,7 +183,8 @@ def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
         bias: Pointer, bias_heads: int, bias_width: int, split_count: int,
     ) -> None:  # fmt: skip
         offsets = as_longs(task.scratch)
-        scores = as_floats(offsets + 2 * DECODE_KEYS)
+        lanes = as_floats(offsets + (1 + key_heads) * DECODE_KEYS)
+        scores = lanes + BUNDLE * DECODE_KEYS * LANES
         fades, spare = scores + BUNDLE * DECODE_KEYS, scores + BUNDLE * DECODE_KEYS + LANES
         runnings, heads, stride = spare + 2 * widened_floats, key_heads * group, split_count * (size + 2)
         units = 0  # a unit is one key head in one split that has keys
@@ -184,14 +207,14 @@ def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
                 stop = min(final, first + (split + 1) * split_keys)
                 for cursor in range(first + split * split_keys, stop, DECODE_KEYS):
                     block = _Block(table + cursor, stop - cursor, offsets, key_heads)
-                    for key in range(2 * DECODE_KEYS):
-                        offsets[key] = block.slots[min(key, final - cursor - 1)] * key_heads * size
+                    _locate(block, final - cursor, low, high, size)
                     for key_head in range(low, high):
-                        key_rows = rows_of(keys, key_head, block, spare)
-                        value_rows = rows_of(values, key_head, block, spare + widened_floats)
+                        coming = offsets + (1 + key_head - low) * DECODE_KEYS
+                        key_rows = rows_of(keys, key_head, block, coming, spare)
+                        value_rows = rows_of(values, key_head, block, coming, spare + widened_floats)
                         for head in range(key_head * group, (key_head + 1) * group, bundle):
                             last = min(bundle, (key_head + 1) * group - head) - 1
-                            score(scores, q + (token * heads + head) * size, last, key_rows, scale)
+                            score(scores, lanes, q + (token * heads + head) * size, last, key_rows, scale)
                             cap(scores, BUNDLE * key_rows.total, softcap)
                             for member in range(last + 1 if bias_heads else 0):
                                 row = bias + (token * bias_heads + (head + member) % bias_heads) * bias_width

@@ -8,7 +8,7 @@ Both products are then one small GEMM on float32 scratch, which holds:
 import math
 from typing import Any
 
-from kernels_cpu.arithmetic import exp
+from kernels_cpu.arithmetic import exp_below_zero
 from kernels_cpu.attention import NO_SCORE, cap, gatherer, inverse
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, local_array, share
@@ -72,10 +72,10 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
             score = where_less(cursor + key, starts, -math.inf, score)
             store(scores + key * LANES, score, LANES)
             peaks = maximum(peaks, score)
-        fade = exp(old_peaks - peaks)
+        fade = exp_below_zero(old_peaks - peaks)
         sums = load(state + sums_at, LANES) * fade
         for key in range(count):
-            weights = exp(load(scores + key * LANES, LANES) - peaks)
+            weights = exp_below_zero(load(scores + key * LANES, LANES) - peaks)
             store(scores + key * LANES, weights, LANES)
             sums += weights
         store(state + peaks_at, peaks, LANES)

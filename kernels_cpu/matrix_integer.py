@@ -8,37 +8,53 @@ import numpy as np
 from kernels_cpu.decoder import row_decoder
 from kernels_cpu.integers import sums_in_pairs
 from kernels_cpu.matrix import STREAMS, panel_kernel, streaming_kernel
-from kernels_cpu.memory import load, store
-from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, share
-from kernels_cpu.simd import largest_magnitude, magnitude, max_lanes, quad_sums, round_to_words, sum_lanes, to_floats
-from kernels_cpu.sizes import HALF_SUMS, LANES, LARGEST_QUAD, RECORD_BYTES, SCALE, SLICE, SUM, Recipe, block_bytes
+from kernels_cpu.memory import load, store, store_sums
+from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, local_array, share
+from kernels_cpu.simd import Floats, largest_magnitude, magnitude, maximum, quad_sums, round_to_words, splat, to_floats
+from kernels_cpu.sizes import LANES, LARGEST_QUAD, RECORD_BYTES, SCALE, SLICE, Recipe, block_bytes
 from kernels_cpu.slices import block_product, block_unpacker, panel_product, panel_stride
 from kernels_cpu.target import current_target
 
 _SUMS_IN_PAIRS = sums_in_pairs()
+_new_sums = local_array(4)
+
+
+@inline
+def _scale_of(low: Floats, high: Floats) -> np.float32:
+    if not _SUMS_IN_PAIRS:
+        return largest_magnitude(low, high) / np.float32(127)
+    low, high = magnitude(low), magnitude(high)
+    quads = quad_sums(low, high) * (127 / (LARGEST_QUAD - 3))  # rounding may add 2 to a quad
+    return largest_magnitude(maximum(low, high), quads) / np.float32(127)
 
 
 @inline
 def quantize(task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int) -> None:
-    """Float32 activations to records. A leading entry has `inner` values."""
-    for index in share(task, length[0] * (inner // SLICE)):
-        low, high = load(x + index * SLICE, LANES), load(x + index * SLICE + LANES, LANES)
-        scale = largest_magnitude(low, high) / np.float32(127)
-        if _SUMS_IN_PAIRS:  # rounding may add 2 to a quad
-            coarse = max_lanes(quad_sums(magnitude(low), magnitude(high))) / np.float32(LARGEST_QUAD - 3)
-            scale = coarse if coarse > scale else scale
-        inverse = np.float32(1) / scale if scale > 1e-37 else np.float32(0)
-        low_codes, high_codes = round_to_words(low * inverse), round_to_words(high * inverse)
-        record = output + index * RECORD_BYTES
-        store(record, low_codes, LANES)
-        store(record + LANES, high_codes, LANES)
-        # These sum the rounded values, so that a format's offset cancels what it added to the codes.
-        low_sum, high_sum = sum_lanes(to_floats(low_codes)), sum_lanes(to_floats(high_codes))
-        fields = as_floats(record)
-        fields[SCALE] = scale
-        fields[HALF_SUMS] = low_sum * scale
-        fields[HALF_SUMS + 1] = high_sum * scale
-        fields[SUM] = (low_sum + high_sum) * scale
+    """Float32 activations to records. A leading entry has `inner` values.
+
+    Scales are found for a few slices before any is used, since one long chain for each would stall the processor.
+    """
+    own = share(task, length[0] * (inner // SLICE))
+    for first in range(own.start, own.stop, LANES):
+        for index in range(first, min(first + LANES, own.stop)):
+            low, high = load(x + index * SLICE, LANES), load(x + index * SLICE + LANES, LANES)
+            as_floats(output + index * RECORD_BYTES)[SCALE] = _scale_of(low, high)
+        for index in range(first, min(first + LANES, own.stop)):
+            _fill_record(output + index * RECORD_BYTES, x + index * SLICE)
+
+
+@inline
+def _fill_record(record: Pointer, values: Pointer) -> None:
+    fields, codes = as_floats(record), _new_sums(splat(0.0))
+    scale = fields[SCALE]
+    inverse = np.float32(1) / scale if scale > 1e-37 else np.float32(0)
+    for half in range(2):
+        words = round_to_words(load(values + half * LANES, LANES) * inverse)
+        store(record + half * LANES, words, LANES)
+        codes[1 + half] = to_floats(words)
+    # The record's four floats at once. It sums the rounded values, so that a format's offset cancels exactly.
+    codes[0], codes[3] = splat(1 / LANES), codes[1] + codes[2]
+    store_sums(fields + SCALE, codes, scale)
 
 
 @inline

@@ -52,7 +52,7 @@ def _keep_best(heap: Pointer, count: int, logits: Pointer, width: int) -> None:
     for token in range(count - 1, -1, -1):
         sink(heap, count, token, _key(logits, token))
     for start in range(count, width, LANES):
-        if max_lanes(load(logits + start, width - start)) > logits[heap[0] & _TOKEN] or width - start < LANES:
+        if max_lanes(load(logits + start, width - start)) > logits[heap[0] & _TOKEN]:
             for token in range(start, min(width, start + LANES)):
                 if _key(logits, token) < heap[0]:
                     sink(heap, count, 0, _key(logits, token))

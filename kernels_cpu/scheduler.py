@@ -92,6 +92,7 @@ def lead(task: Task, board: Pointer, address: int) -> None:
     schedule[tables.FINISHED] = 0
     for index in range(schedule[tables.CALL_COUNT]):
         schedule[tables.FIRST_CALL + index * tables.CALL_CELLS + tables.CLAIMED] = 0
+    _publish(board + tables.THREADS, task.parts)
     _fetch_add(board + tables.STEP, 1)
     _publish(board + tables.POSTED, address)
     _work(schedule, 0)
@@ -108,11 +109,12 @@ def follow(task: Task, board: Pointer) -> None:
     last_step, spins = -1, 0
     while spins < _SPINS_BEFORE_SLEEPING:
         spins = _relax(spins)
-        if _read(board + tables.POSTED) and _read(board + tables.STEP) != last_step:
+        is_new = _read(board + tables.POSTED) and _read(board + tables.STEP) != last_step
+        if is_new and task.number < _read(board + tables.THREADS):
             # Sign in, then look again: the leader takes the schedule down, then waits for those who signed in.
             _fetch_add(board + tables.HELPERS, 1)
             address = _read(board + tables.POSTED)
-            if address:
+            if address and task.number < _read(board + tables.THREADS):
                 last_step, spins = _read(board + tables.STEP), 0
                 _work(_cells_at(address), task.number)
             _fetch_add(board + tables.HELPERS, -1)

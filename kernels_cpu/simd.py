@@ -88,6 +88,9 @@ def pinned(builder: Any, vector: Any) -> Any:
     return by_registers(builder, pin, vector)
 
 
+pin = instruction(FLOATS)(pinned)
+
+
 def _define_operator(symbol: Any, in_place: Any, on_floats: str, on_integers: str | None = None) -> None:
     def result_type(left: Any, right: Any) -> Any:
         fits = left == right or (left == FLOATS and isinstance(right, types.Number))

@@ -85,4 +85,4 @@ def prefill_scratch_bytes(head_size: int, group: int) -> int:
 
 def decode_scratch_bytes(head_size: int, heads: int) -> int:
     padded = -(-head_size // LANES) * LANES
-    return 4 * (DECODE_KEYS * (4 + BUNDLE + 2 * padded) + LANES + heads * 2 * LANES)
+    return 4 * (DECODE_KEYS * (2 + 2 * heads + BUNDLE * (LANES + 1) + 2 * padded) + LANES + heads * 2 * LANES)

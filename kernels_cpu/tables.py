@@ -3,6 +3,7 @@
 # The board: one for each team.
 POSTED = 0  # the address of the schedule that is running, or zero
 STEP = 1  # counts the schedules posted
+THREADS = 2  # how many may work on that schedule
 HELPERS = 8  # the threads, besides the leader, that are looking at the schedule
 BOARD_CELLS = 16
 

@@ -48,11 +48,13 @@ class Team:
         # Also at exit, since a helper must not be spinning while the interpreter frees what it reads.
         self.close = weakref.finalize(self, _dismiss, self._helpers, self._alarms, self._closed)
 
-    def schedule(self, launches: Sequence[Launch]) -> Callable[[], None]:
-        """A function that runs the launches as if in order. Only one such function may be running at a time."""
+    def schedule(self, launches: Sequence[Launch], threads: int | None = None) -> Callable[[], None]:
+        """A function that runs the launches as if in order, by default on all threads. Only one may run at a time."""
+        threads = threads or self.threads
+        alarms = self._alarms[: threads - 1]
         self._start_helpers()
         stride = -(-max(launch.scratch_bytes for launch in launches) // 64) * 64
-        scratch = _cache_lines(self.threads * stride // 8)
+        scratch = _cache_lines(threads * stride // 8)
         table = _cache_lines(tables.FIRST_CALL + len(launches) * tables.CALL_CELLS)
         table[[tables.CALL_COUNT, tables.TASK_COUNT]] = len(launches), sum(launch.tasks for launch in launches)
         table[[tables.SCRATCH, tables.SCRATCH_STRIDE]] = scratch.ctypes.data, stride
@@ -65,10 +67,10 @@ class Team:
         arguments = (ctypes.c_int64 * 2)(self._board.ctypes.data, table.ctypes.data)
 
         def run(_keep_alive: object = (launches, table, scratch)) -> None:
-            for alarm in self._alarms:
+            for alarm in alarms:
                 if not alarm.is_set():
                     alarm.set()
-            lead(arguments, 0, self.threads, None)
+            lead(arguments, 0, threads, None)
 
         return run
 

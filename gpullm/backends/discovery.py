@@ -2,16 +2,14 @@
 
 import ctypes
 import logging
-import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
-
-import psutil
+from functools import partial
 
 from gpullm.backends.buffers import HOST
+from gpullm.backends.cores import usable_cores
 from gpullm.backends.protocol import Backend
 from gpullm.backends.reference import ReferenceBackend
 from gpullm.errors import DeviceError
@@ -24,18 +22,21 @@ MAX_THREADS = 1024
 class Devices:
     """The back ends that a `device` argument names, of which the first is the main one, and the CPU beside them."""
 
-    def __init__(self, device: str | Sequence[str], *, threads: int | None = None) -> None:
+    def __init__(
+        self, device: str | Sequence[str], *, threads: int | None = None, prefill_threads: int | None = None
+    ) -> None:
         names = [device] if isinstance(device, str) else device
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise TypeError(f"device must be a string or a list of them, not {device!r}")
         if not names or (len(names) > 1 and {"auto", "reference"} & set(names)):
             raise ValueError(f"a list for device names the CPU and GPUs, such as ['cuda:0', 'cuda:1'], not {names}")
+        opened = partial(open_backend, threads=threads, prefill_threads=prefill_threads)
         self.is_automatic = list(names) == ["auto"]
-        self.chosen = [] if self.is_automatic else [open_backend(name, threads=threads) for name in names]
+        self.chosen = [] if self.is_automatic else list(map(opened, names))
         if len({backend.name for backend in self.chosen}) < len(self.chosen):
             raise ValueError(f"device names the same one twice: {names}")
         hosts = (backend for backend in self.chosen if not is_gpu(backend))
-        self.cpu = next(hosts, None) or open_backend("cpu", threads=threads)
+        self.cpu = next(hosts, None) or opened("cpu")
         self._spare_gpus = _usable_gpus() if self.is_automatic else iter(())
         if self.is_automatic and not self.add_gpu():
             self.chosen.append(self.cpu)
@@ -55,7 +56,7 @@ def is_gpu(backend: Backend) -> bool:
     return backend.buffer_type is not HOST
 
 
-def open_backend(device: str, *, threads: int | None = None) -> Backend:
+def open_backend(device: str, *, threads: int | None = None, prefill_threads: int | None = None) -> Backend:
     if device == "reference":
         return ReferenceBackend()
     if cuda := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device):
@@ -65,7 +66,8 @@ def open_backend(device: str, *, threads: int | None = None) -> Backend:
 
     from gpullm.backends.cpu import CpuBackend
 
-    return CpuBackend(threads or usable_cores())
+    threads = threads or usable_cores()
+    return CpuBackend(threads, prefill_threads or threads)
 
 
 def gpu_count() -> int:
@@ -74,18 +76,6 @@ def gpu_count() -> int:
         from gpullm.backends.cuda import count_gpus
 
         return simulated_gpus() or count_gpus()
-
-
-def usable_cores() -> int:
-    """The physical cores that this process may use. Two threads on one core only share its vector units."""
-    logical = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
-    cores = min(allowed, psutil.cpu_count(logical=False) or logical)
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):  # no control group, or "max"
-        return cores
-    return min(cores, math.ceil(quota / period))
 
 
 def simulated_gpus() -> int:

@@ -106,13 +106,8 @@ class DraftModel:
         return Tail(sequence, len(tokens), outputs)
 
     def _guess(self, tails: Mapping[Job, Tail]) -> dict[Job, int]:
-        picks = self._runner.picks
-        works = [
-            Work(tail, wants_logits=not picks, chains=[GREEDY] * (picks * tail.outputs)) for tail in tails.values()
-        ]
-        outcomes = self._runner.run(Variant(), works)
-        ready = {job: outcomes[tail.sequence] for job, tail in tails.items() if tail.outputs}
-        return {job: int(outcome.picks[0, 0] if picks else outcome.logits.argmax()) for job, outcome in ready.items()}
+        outcomes = self._runner.run(Variant(), [Work(tail, chains=[GREEDY] * tail.outputs) for tail in tails.values()])
+        return {job: int(outcomes[tail.sequence].picks[0, 0]) for job, tail in tails.items() if tail.outputs}
 
 
 def check_vocabularies(main: Sequence[str], draft: Sequence[str]) -> None:

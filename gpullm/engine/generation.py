@@ -128,7 +128,7 @@ class Generation(Job):
     def _chains(self, drafts: Sequence[int]) -> list[CommonChain]:
         """For the device to pick with. Empty, if the host must."""
         chains = []
-        for assumed in range(len(drafts) + 1 if self.runner.picks else 0):
+        for assumed in range(len(drafts) + 1):
             chain = self._sampler.common_chain(drafts[:assumed])
             if chain is None or len(chain.tokens) > MOST_ADJUSTMENTS:
                 return []

@@ -15,16 +15,12 @@ _SETTINGS = 7  # in a row, as `pick` lists them
 class Readout:
     """Its methods take the works of a step in the order of their rows, which starts with those that want logits."""
 
-    def __init__(
-        self, logits: Tensor, hidden_states: Sequence[Tensor], *, picks: bool, alternatives: int | None
-    ) -> None:
+    def __init__(self, logits: Tensor, hidden_states: Sequence[Tensor], *, alternatives: int | None) -> None:
         rows, length = logits.shape[0], logits.length
         self._settings = placeholder("F32", (rows, _SETTINGS), length=length, name="sampler settings")
         self._adjustments = placeholder("F32", (rows * MOST_ADJUSTMENTS, 4), name="logit adjustments")
         self._targets = placeholder("I32", (rows, 1), length=length, name="targets")
-        named = {"logits": logits}
-        if picks:
-            named["picks"] = pick(logits, self._settings, self._adjustments)
+        named = {"logits": logits, "picks": pick(logits, self._settings, self._adjustments)}
         if alternatives is not None:
             peaks = max_rows(logits)
             normalizers = named["normalizers"] = peaks + ops.log(ops.sum_rows(ops.exp(logits - peaks)))
@@ -33,8 +29,7 @@ class Readout:
                 return ops.reshape(ops.get_rows(logits[..., None], tokens), tokens.shape) - normalizers
 
             named["target_logprobs"] = logprobs(self._targets)
-            if picks:
-                named["pick_logprobs"] = logprobs(named["picks"][:, :1])
+            named["pick_logprobs"] = logprobs(named["picks"][:, :1])
             if alternatives:
                 named["best_tokens"] = ops.top_k(logits, min(alternatives, logits.width))
                 named["best_logprobs"] = logprobs(named["best_tokens"])
@@ -42,7 +37,7 @@ class Readout:
         self.outputs = [*named.values(), *hidden_states]
 
     def inputs(self, works: Sequence[Work]) -> dict[Tensor, np.ndarray]:
-        inputs = self._sampling(works) if "picks" in self._names else {}
+        inputs = self._sampling(works)
         if "normalizers" in self._names:
             targets = [token for work in works for token in work.targets or [0] * work.tail.outputs]
             inputs[self._targets] = np.array(targets, np.int32)

@@ -74,9 +74,8 @@ class Runner:
         self._mover: tuple[CacheMoves, Program] | None = None
 
         chosen, self._placement = plan_model(model, devices, wishes, locks_weights=mlock)
-        arrangement, context, sequences, tokens, shares = chosen
+        _, context, sequences, tokens, shares = chosen
         self.shares = tuple(shares.values())
-        self.picks = is_gpu(arrangement.layers[model.layers])  # whether tokens can be picked where the logits are
         # The host pays for a page only once it is used, so old prefixes must not creep through a pool nobody asked for.
         is_lazy = not wishes.cache_tokens and any(share.layers and not is_gpu(at) for at, share in shares.items())
         most_idle = _IDLE_CONTEXTS_ON_HOST * context if is_lazy else None
@@ -142,7 +141,7 @@ class Runner:
             step = CachedStep(self.cache, bucket.tokens, bucket.outputs, width, is_scattered=bucket.is_scattered)
             hidden_states, logits = self.model.forward(step, adaptations)
             chosen = [hidden_states[layer] for layer in hidden_layers]
-            readout = Readout(logits, chosen, picks=self.picks, alternatives=bucket.alternatives)
+            readout = Readout(logits, chosen, alternatives=bucket.alternatives)
             self.programs[bucket] = Planned(step, readout, self.program(readout.outputs))
             self.planning_seconds += time.perf_counter() - start
             while len(self.programs) > self._most_programs:

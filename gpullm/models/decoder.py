@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gpullm.files import GgufFile, Metadata, fingerprint
 from gpullm.graph import Tensor, ops
+from gpullm.graph.selection import select_rows
 from gpullm.models.adapters import Adaptation
 from gpullm.models.layers import Layer, Step, head_size
 from gpullm.models.rope import Rope
@@ -55,7 +56,7 @@ class Decoder(ABC):
             for adaptation in adaptations:
                 x = adaptation.residual(x, index)
             hidden_states.append(x)
-        x = ops.rms_norm(ops.get_rows(x, step.output_rows), epsilon=layer.epsilon)
+        x = ops.rms_norm(select_rows(x, step.output_rows), epsilon=layer.epsilon)
         x *= weights.get("output_norm.weight", self.width, layer=last)
         logits = ops.mul_mat(embedding, x) if is_tied else weights.linear(x, "output", self.vocabulary, layer=last)
         weights.refuse_unused(self._skipped)

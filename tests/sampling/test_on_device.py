@@ -24,7 +24,7 @@ def samplers_for(width):
 
 def picks(device, logits, samplers):
     rows = placeholder("F32", logits.shape)
-    readout = Readout(rows, [], picks=True, alternatives=None)
+    readout = Readout(rows, [], alternatives=None)
     works = [Work(Tail(None, 1, 1), chains=[sampler.common_chain()]) for sampler in samplers]
     program = Program(readout.outputs, Placement(open_backend(device)))
     after, picked = program.run({rows: logits} | readout.inputs(works))

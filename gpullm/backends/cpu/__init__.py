@@ -49,9 +49,11 @@ class CpuBackend:
     buffer_type = HOST
     matrix_buffer_type = BufferType("cpu-repacked", HOST.memory, sizes.pieces)
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, prefill_threads: int) -> None:
+        """The second count is for steps of more than one token."""
+        self.threads, self.prefill_threads = threads, prefill_threads
         self._library = Library(kernel_cache("cpu"))
-        self._team = Team(threads, self._library)
+        self._team = Team(max(threads, prefill_threads), self._library)
 
     def supports(self, node: Tensor) -> bool:
         if node.op == "encode":
@@ -66,14 +68,15 @@ class CpuBackend:
         return lowering.rope_by_table(node) if node.op == "rope" else node
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
+        is_prefill = any(output.tensor.length and output.tensor.shape[0] > 1 for output, _ in calls)
+        threads = self.prefill_threads if is_prefill else self.threads
         launches = [
-            _LAUNCHERS[output.tensor.op](self._team.threads, output, *inputs, **output.tensor.options)
-            for output, inputs in calls
+            _LAUNCHERS[output.tensor.op](threads, output, *inputs, **output.tensor.options) for output, inputs in calls
         ]
         kernels = dict.fromkeys([*SCHEDULER_KERNELS, *(launch.kernel for launch in launches)])
         for kernel in track(list(filter(self._library.needs_compiling, kernels)), "Compiling kernels", progress):
             self._library.address(kernel)
-        return self._team.schedule(launches)
+        return self._team.schedule(launches, threads)
 
     def close(self) -> None:
         self._team.close()
