@@ -24,8 +24,9 @@ from bench.torch_peers import DEVICE
 from bench.turns import AbsentError, Contender, Timer, Turns
 from gpullm import LLM, Error, quant
 from gpullm.backends import open_backend
+from gpullm.backends.cores import usable_cores
 from gpullm.backends.cuda import CudaBackend
-from gpullm.backends.discovery import simulated_gpus, usable_cores
+from gpullm.backends.discovery import simulated_gpus
 from gpullm.benchmark import Bench, Workload, measure_ceilings, room_for
 from gpullm.benchmark.ceilings import seconds
 

@@ -18,8 +18,9 @@ from bench import gpu_speed
 from bench.synthetic import SHAPES, write_for_timing, write_llama
 from gpullm import LLM
 from gpullm.backends import open_backend
+from gpullm.backends.cores import usable_cores
 from gpullm.backends.cuda import CudaBackend
-from gpullm.backends.discovery import simulated_gpus, usable_cores
+from gpullm.backends.discovery import simulated_gpus
 from gpullm.benchmark import Bench, measure_ceilings, room_for
 from gpullm.benchmark.records import describe, record
 
@@ -65,7 +66,7 @@ def profile(folder: Path) -> Findings:
         with LLM(path, device="cuda", gpu_layers=-1, **room_for(list(workloads))) as llm:
             bench = Bench(llm)
             ceilings = {share.device: measure_ceilings(share.device) for share in llm.placement}
-            setting = describe(f"{shape} {mix}", llm, usable_cores(), ceilings)
+            setting = describe(f"{shape} {mix}", llm, ceilings, usable_cores(), usable_cores())
             for workload in workloads:
                 measured = bench.measure(workload, _rounds(), is_profiled=True)
                 lines = [f"{1e3 * x.seconds:8.3f} ms  {x.calls} x {x.op} {x.operands}" for x in measured.profile]

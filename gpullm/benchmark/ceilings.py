@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gpullm.backends.discovery import usable_cores
+from gpullm.backends.cores import usable_cores
 
 _ROUNDS = 7
 

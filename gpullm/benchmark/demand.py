@@ -71,7 +71,7 @@ class Meter:
         if not self._routes or len(step.positions) * len(sequences) == 1:
             return {ids: ids.width for ids in self._routes}
         self._router = self._router or self._runner.program([ops.cont(ids) for ids in self._routes])
-        tails = (Tail(sequence, len(step.positions), 0) for sequence in sequences)
+        tails = (Tail(sequence, len(step.positions), step.outputs) for sequence in sequences)
         batch = make_batch(tails, self._runner.memory.context_length, self._runner.model.window)
         choices = self._router.run(self._graph.inputs(batch))
         return {ids: len(np.unique(chosen)) for ids, chosen in zip(self._routes, choices, strict=True)}

@@ -21,7 +21,7 @@ _CUDA_MODULES = ("torch", "triton", "cupy")  # whose packages go by several name
 _OPERATIONS = ("float_operations", "integer_operations")
 
 
-def describe(name: str, llm: LLM, threads: int, ceilings: Mapping[str, Ceilings]) -> Record:
+def describe(name: str, llm: LLM, ceilings: Mapping[str, Ceilings], threads: int, prefill_threads: int) -> Record:
     """All that the records of one loaded model share."""
     gpus = {one.name: cast(Any, one).device.description for one in llm._engine.devices.chosen if is_gpu(one)}
     versions = {"gpullm": gpullm.__version__, "python": platform.python_version()}
@@ -34,6 +34,7 @@ def describe(name: str, llm: LLM, threads: int, ceilings: Mapping[str, Ceilings]
         "weight_bytes": sum(share.weight_bytes for share in llm.placement),
         "cache_type": next(iter(llm._engine.runner.cache.tensors.values())).dtype.lower(),
         "threads": threads,
+        "prefill_threads": prefill_threads,
         "simulated": bool(gpus and simulated_gpus()),
         "devices": [
             {

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from gpullm.backends import MAX_THREADS
-from gpullm.backends.discovery import usable_cores
+from gpullm.backends.cores import usable_cores
 from gpullm.benchmark import MOST_SEQUENCES, Bench, Workload, measure_ceilings, room_for
 from gpullm.benchmark.records import Record, describe, record
 from gpullm.cli import bench_output, options
@@ -60,8 +60,9 @@ def bench(
         for count in thread_counts:
             with LLM(name, threads=count, progress=progress, **keywords) as llm:
                 devices = track([share.device for share in llm.placement], "Measuring the limits", progress)
-                ceilings = {device: measure_ceilings(device, count) for device in devices}
-                setting, timer = describe(name, llm, count, ceilings), Bench(llm, progress)
+                prefill_count = loading.prefill_threads or count
+                ceilings = {device: measure_ceilings(device, max(count, prefill_count)) for device in devices}
+                setting, timer = describe(name, llm, ceilings, count, prefill_count), Bench(llm, progress)
                 for workload in workloads:
                     yield record(setting, timer.measure(workload, repetitions, is_profiled=profile), ceilings)
 

@@ -27,6 +27,7 @@ def _markdown(records: Iterable[Record]) -> None:
 
 def _setting(record: Record) -> Iterator[str]:
     yield f"{record['model']}: {record['weight_bytes'] / 1e6:,.1f} MB of weights, and a cache in {record['cache_type']}"
+    threads = " and in batches ".join(map(str, dict.fromkeys((record["threads"], record["prefill_threads"]))))
     for device in record["devices"]:
         bandwidth, floats, integers = (
             device[f"{name}_per_second"] / 1e9 for name in ("bytes", "float_operations", "integer_operations")
@@ -34,7 +35,7 @@ def _setting(record: Record) -> Iterator[str]:
         if device["name"].startswith("cuda"):
             use, rates = "", f"{floats:,.0f} GOP/s in float16"
         else:
-            use, rates = f", threads: {record['threads']}", f"{floats:,.0f} GOP/s in float32, {integers:,.0f} in int8"
+            use, rates = f", threads: {threads}", f"{floats:,.0f} GOP/s in float32, {integers:,.0f} in int8"
         yield f"- {device['name']} ({device['description']}{use}), measured at {bandwidth:,.1f} GB/s, {rates}"
     if record["simulated"]:
         yield "- The GPU is SIMULATED, so these figures mean nothing."

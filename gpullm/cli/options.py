@@ -10,6 +10,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from gpullm.backends import MAX_THREADS
+
 PANEL = "Model"
 
 _option = partial(Option, rich_help_panel=PANEL)
@@ -82,6 +84,12 @@ class Placing:
 class Loading(Placing):
     """For a command that also reads the weights."""
 
+    prefill_threads: Annotated[
+        int | None,
+        _option(
+            "-tb", "--threads-batch", min=1, max=MAX_THREADS, help="For steps of several tokens. By default as -t."
+        ),
+    ] = None
     mmap: Annotated[bool, _option("--mmap/--no-mmap", help="Map the file while loading, or read it.")] = True
     mlock: Annotated[bool, _option("--mlock", help="Keep the weights from being swapped out.")] = False
 
@@ -90,6 +98,7 @@ class Loading(Placing):
         return {
             "device": self.devices(),
             "metadata_overrides": self.overrides(),
+            "prefill_threads": self.prefill_threads,
             "mmap": self.mmap,
             "mlock": self.mlock,
             **self.wishes(),

@@ -14,6 +14,7 @@ SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=900, context=1024)
 
 # Values. Q8_0 has 34 bytes for 32 of them.
 ATTENTION, FEED_FORWARD, OUTPUT = 2 * 64 * 64 + 2 * 32 * 64, 3 * 96 * 64, 900 * 64
+AFTER_ATTENTION = 64 * 64 + FEED_FORWARD  # which in the last layer only the tokens with logits need
 # Bytes.
 NORM, EMBEDDING_ROW, SLOT = 64 * 4, 64 * 34 // 32, 2 * 32 * 2
 LAYER, HEAD = (ATTENTION + FEED_FORWARD) * 34 // 32 + 2 * NORM, OUTPUT * 34 // 32 + NORM
@@ -40,9 +41,10 @@ def test_a_decode_reads_the_weights_once_a_step_and_each_sequence_its_own_cache(
 
 
 def test_a_long_prefill_reads_the_layers_once_a_chunk_and_the_output_once(measure):
+    skipped = AFTER_ATTENTION * 34 // 32 + NORM  # by the first chunk
     assert measure(Workload("prefill", 520, depth=4)).demand == {
-        ("cpu", "bytes"): 2 * 2 * LAYER + HEAD + 520 * EMBEDDING_ROW + 2 * (516 + 524) * SLOT,
-        ("cpu", "integer_operations"): 2 * (520 * 2 * (ATTENTION + FEED_FORWARD) + OUTPUT),
+        ("cpu", "bytes"): 2 * 2 * LAYER - skipped + HEAD + 520 * EMBEDDING_ROW + 2 * (516 + 524) * SLOT,
+        ("cpu", "integer_operations"): 2 * (520 * 2 * (ATTENTION + FEED_FORWARD) - 519 * AFTER_ATTENTION + OUTPUT),
         ("cpu", "float_operations"): 2 * sum(range(5, 525)) * PAIR,
     }
 
@@ -52,18 +54,21 @@ def test_a_tied_embedding_counts_once_a_window_bounds_attention_and_floats_count
     values = 2 * (ATTENTION + FEED_FORWARD)
     assert measure(Workload("prefill", 3, depth=20), shape, "F32", metadata=metadata, device="reference").demand == {
         ("reference", "bytes"): 4 * (values + OUTPUT) + 5 * NORM + 2 * (8 + 2) * SLOT,
-        ("reference", "float_operations"): 2 * (3 * values + OUTPUT) + 2 * 3 * 8 * PAIR,
+        ("reference", "float_operations"): 2 * (3 * values - 2 * AFTER_ATTENTION + OUTPUT) + 2 * 3 * 8 * PAIR,
     }
 
 
 @pytest.mark.parametrize(("tokens", "is_router_blind", "used"), [(1, False, 2), (40, True, 2), (40, False, 4)])
 def test_only_the_experts_that_were_chosen_count(measure, tokens, is_router_blind, used):
-    shape = dataclasses.replace(SHAPE, layers=1, experts=4, used_experts=2)
+    """In the last layer one token chooses, so two are used there."""
+    shape, router = dataclasses.replace(SHAPE, experts=4, used_experts=2), 4 * 64
     tensors = {"blk.0.ffn_gate_inp.weight": np.zeros((4, 64), np.float32)} if is_router_blind else None
     demand = measure(Workload("prefill", tokens), shape, tensors=tensors, device="reference").demand
-    others = 4 * 64 * 4 + HEAD + tokens * (EMBEDDING_ROW + SLOT)
-    assert demand["reference", "bytes"] == LAYER + (used - 1) * FEED_FORWARD * 34 // 32 + others
-    assert demand["reference", "integer_operations"] == 2 * (tokens * (ATTENTION + 2 * FEED_FORWARD) + OUTPUT)
+    matrices = (2 * ATTENTION + (used + 2) * FEED_FORWARD) * 34 // 32 + 2 * router * 4
+    assert demand["reference", "bytes"] == matrices + 4 * NORM + HEAD + tokens * (EMBEDDING_ROW + 2 * SLOT)
+    for_each_token = 2 * ATTENTION - 64 * 64 + 2 * FEED_FORWARD
+    for_the_last = 64 * 64 + 2 * FEED_FORWARD + OUTPUT
+    assert demand["reference", "integer_operations"] == 2 * (tokens * for_each_token + for_the_last)
 
 
 def test_each_device_is_held_to_its_own_limits():
@@ -95,7 +100,7 @@ def test_the_engine_runs_the_steps_that_are_counted_and_fills_a_depth_once(tmp_p
 
 
 def test_a_failure_in_the_engine_reaches_the_caller(measure):
-    with pytest.raises(ModelError, match="best logit is nan"):
+    with pytest.raises(ModelError, match="no token can be picked"):
         measure(Workload("decode", 1), tensors={"output_norm.weight": np.full(64, np.nan, np.float32)})
 
 

@@ -54,10 +54,10 @@ def test_csv_has_one_head_and_a_line_for_each_row(bench):
 
 
 def test_the_table_has_its_limits_above_it_and_the_profiles_below(bench):
-    status, output, _ = bench("-p", 4, "-n", 2, "-d", 3, "-t", 1, "-c", 8, "--profile")
+    status, output, _ = bench("-p", 4, "-n", 2, "-d", 3, "-t", 1, "-tb", 3, "-c", 8, "--profile")
     setting, table, *profiles = output.split("\n\n")
     assert status == 0
-    assert "threads: 1), measured at 1.0 GB/s, 2 GOP/s in float32, 4 in int8" in setting
+    assert "threads: 1 and in batches 3), measured at 3.0 GB/s, 2 GOP/s in float32, 4 in int8" in setting
     assert [line.replace(" ", "").split("|")[1:5] for line in table.splitlines()[2:]] == [
         ["prefill", "4", "3", "1"],
         ["decode", "2", "3", "1"],
@@ -82,6 +82,7 @@ def test_a_simulated_gpu_says_that_its_figures_mean_nothing(command_line, path, 
         ("-d -1", "--n-depth takes numbers"),
         ("-npl 129", "--sequences takes numbers from 1 to 128"),
         ("-t 0", "--threads takes numbers from 1 to"),
+        ("-tb 0", "Invalid value for '-tb'"),
         ("-p 0 -n 0", "nothing to time"),
         ("-n 0 -npl 4", "--sequences is for decoding"),
         ("-r 0", "Invalid value for '-r'"),

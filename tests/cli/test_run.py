@@ -63,10 +63,10 @@ def test_the_placement_flags_reach_the_model(gpullm, path, monkeypatch):
     monkeypatch.setattr(
         sys.modules["gpullm.cli.run"], "LLM", lambda *name, **options: loads.append(options) or LLM(*name, **options)
     )
-    flags = "--device cuda -ngl 1 -ts 1 -ncmoe 2 --no-mmap --mlock --cache-type f32"
+    flags = "--device cuda -ngl 1 -ts 1 -ncmoe 2 --no-mmap --mlock --cache-type f32 -tb 3"
     status, _, errors = gpullm(path, "-p", "a", "-n", 1, *flags.split())
-    names = "gpu_layers", "tensor_split", "cpu_experts", "mmap", "mlock", "kv_cache_type"
-    assert [loads[0][name] for name in names] == [1, [1], 2, False, True, "f32"]
+    names = "gpu_layers", "tensor_split", "cpu_experts", "mmap", "mlock", "kv_cache_type", "prefill_threads"
+    assert [loads[0][name] for name in names] == [1, [1], 2, False, True, "f32", 3]
     assert (status, "cuda:0, cpu: 5 prompt tokens" in errors) == (0, True)
 
 
