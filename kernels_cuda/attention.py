@@ -1,14 +1,16 @@
 """Launches of the attention kernels. `operands` are the keys, the values, the slot table and the spans."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
 from kernels_cuda import layout, tuning
+from kernels_cuda.encoding import encoder_defines
 from kernels_cuda.launches import C_TYPES, Argument, Defines, RawKernel, RawLaunch, TritonKernel, TritonLaunch
 from kernels_cuda.rows import whole_warps
 
-_SPLIT_THREADS = 128
+_MOST_SHARED_FLOATS = 10 << 10  # of the 48 KiB that a kernel may declare
 _MOST_COLUMNS_IN_A_BUNDLE = 64  # for one lane, over all its heads; each takes two registers
 
 
@@ -30,44 +32,59 @@ class Scoring(NamedTuple):
         return self.scale, self.softcap, sinks, bias, *bias.shape[1:]
 
 
-def split_count(tokens: int, key_heads: int) -> int:
-    """About two blocks for each multiprocessor of a large chip, even for one token. Many tokens need fewer splits.
+def rotate_and_store(
+    encoding: Any,
+    output: torch.Tensor,
+    length: torch.Tensor,
+    q: torch.Tensor,
+    table: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    slots: torch.Tensor,
+    *,
+    neox: bool,
+) -> RawLaunch:
+    """`table` is what `rope_table` gave. With an encoding, the keys and values are the bytes of that format."""
+    (tokens, heads, size), key_heads = q.shape, k.shape[1]
+    defines = ("CACHE", C_TYPES[keys.dtype]), ("QUANTIZED", int(encoding is not None))
+    kernel = RawKernel("rotate_and_store", (*defines, *(encoder_defines(encoding) if encoding else ())))
+    arguments = output, keys, values, q, k, v, slots, table, table.shape[-1], length, heads, key_heads, size, int(neox)
+    return RawLaunch(kernel, (tokens, heads + 2 * key_heads), whole_warps(size), arguments)
 
-    The merge has one lane for each split.
-    """
-    return min(32, -(-256 // key_heads), -(-256 // tokens))
+
+def partials_shape(chip: int, tokens: int, heads: int, size: int, *, key_heads: int) -> tuple[int, ...]:
+    """Of the scratch that `splits` needs. Its third axis is the splits, of which many tokens need fewer."""
+    use = tuning.choose(chip, "attention_splits", tokens=tokens)
+    count = min(use["most_splits"], -(-use["blocks"] // (tokens * key_heads)))
+    return tokens, heads, count, -(-size // 4) * 4 + 4
 
 
 def splits(
+    chip: int,
     recipe: layout.Recipe | None,
     scoring: Scoring,
+    zeroed_counters: Callable[[int], torch.Tensor],
     output: torch.Tensor,
+    partials: torch.Tensor,
     length: torch.Tensor,
     q: torch.Tensor,
     *operands: torch.Tensor,
 ) -> RawLaunch:
     """With a recipe, the keys and values are the bytes of that format."""
     (tokens, heads, size), key_heads = q.shape, operands[0].shape[1]
-    most_heads = _MOST_COLUMNS_IN_A_BUNDLE // (8 if size <= 256 else 16)
-    bundle = max(count for count in range(1, most_heads + 1) if heads // key_heads % count == 0)
-    cache_type, is_quantized = ("CACHE", C_TYPES[operands[0].dtype]), ("QUANTIZED", int(recipe is not None))
-    defines: Defines = (
-        cache_type,
-        is_quantized,
-        ("SIZE", size),
-        ("HEADS", bundle),
-        ("THREADS", _SPLIT_THREADS),
-        *scoring.switches,
-    )
-    grid = output.shape[2], heads // bundle, tokens
-    arguments: tuple[Argument, ...] = output, q, *operands, length, heads, key_heads, *scoring.arguments(q)
-    return RawLaunch(RawKernel("attention_splits", defines, recipe), grid, _SPLIT_THREADS, arguments)
-
-
-def merge(output: torch.Tensor, length: torch.Tensor, parts: torch.Tensor) -> RawLaunch:
-    tokens, heads, size = output.shape
-    arguments = output, parts, parts.shape[2], length, heads, size
-    return RawLaunch(RawKernel("attention_merge"), (tokens * heads,), whole_warps(size), arguments)
+    columns = 8 if size <= 256 else 16
+    bundle = max(n for n in range(1, _MOST_COLUMNS_IN_A_BUNDLE // columns + 1) if heads // key_heads % n == 0)
+    # At the end each thread puts its columns in shared memory, and each team of four or more its weights.
+    most_threads = _MOST_SHARED_FLOATS // (bundle * (columns + 1)) // 32 * 32
+    threads = min(most_threads, tuning.choose(chip, "attention_splits", tokens=tokens)["threads"])
+    cache = ("CACHE", C_TYPES[operands[0].dtype]), ("QUANTIZED", int(recipe is not None))
+    defines: Defines = (*cache, ("SIZE", size), ("HEADS", bundle), ("THREADS", threads), *scoring.switches)
+    grid = partials.shape[2], heads // bundle, tokens
+    written = output, partials, zeroed_counters(tokens * heads // bundle)
+    arguments: tuple[Argument, ...] = *written, q, *operands, length, heads, key_heads, *scoring.arguments(q)
+    return RawLaunch(RawKernel("attention_splits", defines, recipe), grid, threads, arguments)
 
 
 def many_tokens(

@@ -5,13 +5,18 @@ from typing import Any
 
 import torch
 
-from kernels_cuda.launches import RawKernel, RawLaunch
+from kernels_cuda.launches import Defines, RawKernel, RawLaunch
 
 _WARP = 32  # and the values in a block
 
 
 def encode(encoding: Any, output: torch.Tensor, length: torch.Tensor, x: torch.Tensor) -> RawLaunch:
-    """`encoding` is an entry of `gpullm.quant.encodings`, for a format that is laid out as `encode.cu` draws it."""
+    blocks, kernel = x.numel() // _WARP, RawKernel("encode", encoder_defines(encoding))
+    return RawLaunch(kernel, (blocks,), _WARP, (output, x, length, blocks // len(x)))
+
+
+def encoder_defines(encoding: Any) -> Defines:
+    """`encoding` is an entry of `gpullm.quant.encodings`, for a format that is laid out as `encode.cuh` draws it."""
     levels = encoding.levels
     defines = {
         "ANCHOR": encoding.anchor.upper(),
@@ -24,10 +29,7 @@ def encode(encoding: Any, output: torch.Tensor, length: torch.Tensor, x: torch.T
     else:
         defines |= {"LOWEST_LEVEL": levels[0], "HIGHEST_LEVEL": levels[-1], "FIRST_CODE": encoding.codes[0]}
         defines |= {"ROUNDING": _listed(encoding.rounding)}
-    blocks = x.numel() // _WARP
-    return RawLaunch(
-        RawKernel("encode", tuple(defines.items())), (blocks,), _WARP, (output, x, length, blocks // len(x))
-    )
+    return tuple(defines.items())
 
 
 def _listed(numbers: Iterable[float]) -> str:

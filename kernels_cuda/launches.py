@@ -50,7 +50,8 @@ class RawKernel(NamedTuple):
 
     name: str
     defines: Defines = ()
-    recipe: Recipe | None = None
+    recipe: Recipe | None = None  # what "format.cuh" decodes
+    other_recipes: tuple[Recipe, ...] = ()  # "formats.cuh" has a type for each of these, and for that one
 
     @property
     def source(self) -> str:
@@ -160,11 +161,14 @@ def _value(argument: Argument) -> np.generic | np.ndarray:
 
 @functools.cache
 def _source(kernel: RawKernel) -> str:
-    def expand(name: str) -> str:
+    def expand(name: str, recipe: Recipe | None = kernel.recipe) -> str:
         if name == "format.cuh":
-            return printing.cuda_header(kernel.recipe) if kernel.recipe else ""
+            return printing.cuda_header(recipe) if recipe else ""
+        if name == "formats.cuh":
+            recipes = dict.fromkeys(filter(None, (recipe, *kernel.other_recipes)))
+            return "".join(f"#define NAME {each.name}\n{expand('format_type.cuh', each)}" for each in recipes)
         text = (_SOURCES / name).read_text("utf-8")
-        return re.sub(r'^#include "(.+)"$', lambda include: expand(include[1]), text, flags=re.MULTILINE)
+        return re.sub(r'^#include "(.+)"$', lambda include: expand(include[1], recipe), text, flags=re.MULTILINE)
 
     return "".join(f"#define {name} {value}\n" for name, value in kernel.defines) + expand(f"{kernel.name}.cu")
 

@@ -1,17 +1,21 @@
-"""Launches of the kernels that read a repacked matrix for one token, and of the one that prepares its activations."""
+"""Launches of the kernels that read a repacked matrix for one token at a time."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from kernels_cuda import layout
-from kernels_cuda.launches import RawKernel, RawLaunch
+from kernels_cuda import layout, tuning
+from kernels_cuda.launches import Argument, RawKernel, RawLaunch
 from kernels_cuda.layout import SLICE, TILE_ROWS, Recipe
 from kernels_cuda.rows import across, repeating
 
-_MAT_VEC_THREADS = 256
+_PLACES = ("FIRST", "SECOND", "THIRD")
 _RECORD_BYTES = 48
+_MOST_PANEL_BYTES = 43 << 10  # of the 48 KiB that a kernel may declare
+_PANEL_STEP = 8192  # columns. Panels come in few sizes, so that most shapes share a kernel.
+_WIDEST_BLOCK = 256  # columns
 
 
 class Matrix(NamedTuple):
@@ -25,14 +29,25 @@ class Matrix(NamedTuple):
         return layout.block_count(self.recipe, self.columns)
 
 
-def quantized_width(columns: int) -> int:
-    """The bytes that `quantize` writes for a token."""
-    return columns // SLICE * _RECORD_BYTES
+class Product(NamedTuple):
+    output: torch.Tensor
+    matrix: Matrix
+    addend: torch.Tensor | None = None
 
 
-def quantize(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor) -> RawLaunch:
-    inner, columns = math.prod(x.shape[1:-1]), x.shape[-1]
-    return across(RawKernel("quantize"), len(x) * inner, columns, output, x, length, inner, columns)
+class Norm(NamedTuple):
+    """An RMS norm of the activations."""
+
+    weight: torch.Tensor
+    epsilon: float
+
+
+class Gate(NamedTuple):
+    """An element-wise op that joins two products, which then have the same output."""
+
+    op: str
+    first_option: float = 0.0
+    second_option: float = 0.0
 
 
 def get_rows(output: torch.Tensor, length: torch.Tensor, matrix: Matrix, indexes: torch.Tensor) -> RawLaunch:
@@ -41,18 +56,48 @@ def get_rows(output: torch.Tensor, length: torch.Tensor, matrix: Matrix, indexes
 
 
 def mat_vec(
-    output: torch.Tensor,
+    chip: int,
+    products: Sequence[Product],
     length: torch.Tensor,
-    matrix: Matrix,
     x: torch.Tensor,
     *,
-    residual: torch.Tensor | None = None,
+    norm: Norm | None = None,
+    gate: Gate | None = None,
     ids: torch.Tensor | None = None,
 ) -> RawLaunch:
-    """`x` is what `quantize` gave, or for a float format the float32 activations themselves."""
-    defines = ("THREADS", _MAT_VEC_THREADS), ("RAGGED", int(matrix.columns % SLICE != 0))
-    operands = matrix.tiles, x.view(torch.uint8), length, matrix.rows, matrix.columns, matrix.blocks
-    routing = (length, 0, 1) if ids is None else (ids, ids.shape[1], ids.shape[1] // x.shape[1])
-    grid = math.prod(output.shape[:-1]), -(-matrix.rows // TILE_ROWS)
-    kernel = RawKernel("mat_vec", defines, matrix.recipe)
-    return RawLaunch(kernel, grid, _MAT_VEC_THREADS, (output, *repeating(residual, output), *operands, *routing))
+    """Up to three products of the float32 activations `x`."""
+    output, first, _ = products[0]
+    absent = Product(output, first._replace(rows=0))
+    places = [*products, *[absent] * (len(_PLACES) - len(products))]
+    use = _settings(chip, first.recipe)
+
+    recipes = [place.matrix.recipe for place in places]
+    defines: dict[str, str | int] = {"GATE": gate.op} if gate else {}
+    for name, recipe in zip(_PLACES, recipes, strict=True):
+        defines[name] = f"{recipe.name},{_settings(chip, recipe)['in_flight']}"
+    defines |= {"THREADS": use["threads"], "PANEL_COLUMNS": _panel_columns(recipes, first.columns)}
+    defines |= {"RAGGED": int(first.columns % SLICE != 0), "PREFETCHED": use["prefetched"]}
+    kernel = RawKernel("mat_vec", tuple(defines.items()), recipes[0], tuple(recipes[1:]))
+
+    pairs, used = math.prod(output.shape[:-1]), 0 if ids is None else ids.shape[1]
+    arguments: list[Argument] = []
+    for place in places:
+        arguments += place.output, place.matrix.tiles, place.matrix.rows, *repeating(place.addend, x)
+    arguments += x, length, first.columns, *((norm.weight, 1, norm.epsilon) if norm else (x, 0, 0.0))
+    arguments += length if ids is None else ids, used, pairs // math.prod(x.shape[:-1]), *(gate or Gate(""))[1:]
+
+    # One token fills the chip. Its blocks take equal numbers of turns, so that none is left to finish alone.
+    turns = sum(-(-place.matrix.rows // TILE_ROWS) for place in (places[:1] if gate else places))
+    turns_each = -(-turns * max(used, 1) // use["blocks"])
+    return RawLaunch(kernel, (pairs, -(-turns // turns_each)), use["threads"], tuple(arguments))
+
+
+def _settings(chip: int, recipe: Recipe) -> tuning.Settings:
+    return tuning.choose(chip, "mat_vec", block_bytes=layout.block_bytes(recipe), slices=len(recipe.values))
+
+
+def _panel_columns(recipes: Sequence[Recipe], columns: int) -> int:
+    """How many activations shared memory holds at once. No more than are needed, since the rest of it is L1."""
+    slice_bytes = sum({_RECORD_BYTES if recipe.codes else 4 * SLICE for recipe in recipes})
+    most = _MOST_PANEL_BYTES // slice_bytes * SLICE // _WIDEST_BLOCK * _WIDEST_BLOCK
+    return min(most, -(-columns // _PANEL_STEP) * _PANEL_STEP)

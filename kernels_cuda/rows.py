@@ -70,17 +70,17 @@ def sort(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, descend
 
 
 def pick(
+    most_adjustments: int,
     output: torch.Tensor,
+    lists: torch.Tensor,
     length: torch.Tensor,
     logits: torch.Tensor,
     settings: torch.Tensor,
     adjustments: torch.Tensor,
-    *,
-    most_adjustments: int,
 ) -> RawLaunch:
-    """The output is as wide as the logits, since the kernel keeps its candidates there."""
+    """`lists` is scratch as large as the logits, for the candidates."""
     kernel = RawKernel("pick", (("MOST_ADJUSTMENTS", most_adjustments),))
-    return by_row(kernel, length, (output, logits, settings, adjustments), logits)
+    return by_row(kernel, length, (output, lists, logits, settings, adjustments), logits)
 
 
 def rope_table(

@@ -6,6 +6,7 @@ import numpy as np
 
 from gpullm import quant
 from gpullm.backends import ALIGNMENT, Backend, Buffer, Call, Operand
+from gpullm.backends.bundles import memory_of
 from gpullm.graph import Tensor, ordered
 from gpullm.graph.ops.assembly import pieces
 from gpullm.graph.ops.elementwise import ELEMENTWISE
@@ -61,7 +62,7 @@ class Frame:
     def _operand(self, node: Tensor, position: int) -> Operand:
         tensor, resident = node.inputs[position], resident_of(node, position, self._backend)
         if resident is None:
-            return Operand(tensor, self._buffers[tensor.owner], self._length(tensor))
+            return Operand(tensor, memory_of(tensor, self._buffers[tensor.owner]), self._length(tensor))
         return Operand(tensor, self._residents[resident], self._length(tensor), resident[1].pieces is not None)
 
     def _length(self, tensor: Tensor) -> Buffer:
@@ -81,7 +82,7 @@ def plan_arena(timeline: Sequence[Tensor]) -> tuple[dict[Tensor, int], int]:
         if node.op == "receive" or (node.is_computed and not node.is_alias and node.op != "send"):
             others = list(node.inputs)
             spare = others.pop(_IN_PLACE[node.op]) if node.op in _IN_PLACE else None
-            is_alike = spare and not spare.view and (spare.dtype, spare.size) == (node.dtype, node.size)
+            is_alike = spare and not spare.view and (spare.owner.dtype, spare.size) == (node.dtype, node.size)
             is_free = spare and is_alike and all(other.owner is not spare.owner for other in others)
             indexes[node] = len(lifetimes)
             overwrites = indexes.get(spare.owner) if spare and is_free else None

@@ -1,12 +1,12 @@
 """From a model's graph to one in which each node is a kernel of a back end."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 from gpullm.backends import Backend
-from gpullm.graph import Tensor, ordered, rewrite
+from gpullm.graph import Tensor, rewrite
 from gpullm.graph.ops.rows import repeats_along
+from gpullm.runtime.wide_fusion import count_uses, fuse_branches
 
 # A consumer, and the producer that absorbs it. The fused op takes the consumer's other operand as a last input.
 _FUSIONS = {("mul", "rms_norm"): "rms_norm_mul", ("add", "mul_mat"): "mul_mat_add"}
@@ -14,7 +14,7 @@ _FUSIONS = {("mul", "rms_norm"): "rms_norm_mul", ("add", "mul_mat"): "mul_mat_ad
 
 def fuse(outputs: Sequence[Tensor], is_supported: Callable[[Tensor], bool]) -> list[Tensor]:
     """Gives the new outputs."""
-    uses = Counter([*outputs, *(source for node in ordered(outputs) for source in node.inputs)])
+    uses = count_uses(outputs)
 
     def fused(node: Tensor, original: Tensor) -> Tensor:
         sole_use = [uses[source] == 1 for source in original.inputs]
@@ -24,14 +24,19 @@ def fuse(outputs: Sequence[Tensor], is_supported: Callable[[Tensor], bool]) -> l
 
 
 def lower(outputs: Sequence[Tensor], backend: Backend) -> list[Tensor]:
-    """Cut ops into the back end's kernels, and compute only once what that made twice. Gives the new outputs."""
+    """Join and cut ops into the back end's kernels, and compute nothing twice. Gives the new outputs."""
+    outputs = fuse_branches(_merge_equals(outputs), backend.supports)
+    return _merge_equals(rewrite(outputs, lambda node, original: backend.lower(node)))
+
+
+def _merge_equals(outputs: Sequence[Tensor]) -> list[Tensor]:
     distinct: dict[Hashable, Tensor] = {}
 
     def share(node: Tensor, original: Tensor) -> Tensor:
         key = node.op, node.dtype, node.shape, node.view, node.inputs, *map(repr, node.options.items())
         return distinct.setdefault(key, node)
 
-    return rewrite(rewrite(outputs, lambda node, original: backend.lower(node)), share)
+    return rewrite(outputs, share)
 
 
 def _fusions(node: Tensor, sole_use: Sequence[bool]) -> Iterator[Tensor]:

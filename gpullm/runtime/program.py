@@ -57,6 +57,10 @@ class Program:
                 shape = shape_in_use(node, inputs)
                 if fetched and not destination:
                     shape = (fetched[len(outputs)], *shape[1:])
+                # Each read waits for the device, so of those that bring nothing, only a segment's last is made.
+                if not (shape[0] or destination or node is sends[-1].node):
+                    outputs.append(_as_array(np.empty(0, np.uint8), node.dtype, shape))
+                    continue
                 with frame.memory.reading(frame.leading_bytes(node, shape)) as data:
                     if destination:
                         there, arrival = self.frames[destination[0]], destination[1]

@@ -14,6 +14,8 @@
 #define gridDim (simulator_place().grid_size)
 #define __syncthreads simulator_synchronize
 
+#define __threadfence() // blocks run one after another
+
 #define __expf __builtin_expf
 #define cosf __builtin_cosf
 #define erfcf __builtin_erfcf
@@ -29,18 +31,31 @@
 #define sqrtf __builtin_sqrtf
 #define tanhf __builtin_tanhf
 
+struct alignas(8) int2 { int x, y; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
 
 inline int min(int first, int second) { return first < second ? first : second; }
 inline int max(int first, int second) { return first > second ? first : second; }
 inline float rsqrtf(float value) { return 1.0f / __builtin_sqrtf(value); }
+inline float __fdividef(float dividend, float divisor) { return dividend / divisor; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline int __float2int_rn(float value) { return value == value ? (int)__builtin_nearbyintf(value) : 0; }
 
 // Only one fiber runs at a time.
 inline int atomicAdd(int* address, int amount) { return (*address += amount) - amount; }
+
+template <class Value> inline Value __ldg(const Value* address) { return *address; }
+template <class Value> inline Value __ldcg(const Value* address) { return *address; }
+
+__attribute__((noinline)) inline void prefetch_to_l2(const void* address) { (void)*(const volatile char*)address; }
+
+// Only the byte itself must be in bounds.
+__attribute__((no_sanitize_address)) inline uint4 load_quad_around(const unsigned char* byte) {
+    prefetch_to_l2(byte);
+    return *(const uint4*)((unsigned long long)byte & ~15ull);
+}
 
 inline int __dp4a(int first, int second, int total) {
     for (int shift = 0; shift < 32; shift += 8) total += (signed char)(first >> shift) * (signed char)(second >> shift);

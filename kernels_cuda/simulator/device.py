@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from kernels_cuda.simulator import interpreted, raw
 
 CAPACITY = 2 << 30
 POISON = 0xFF  # NaN as any float, and -1 as an index
+_LOGGED = 4096
 
 # The fibers and Triton's interpreter are both global, so launches take turns across all devices and threads.
 _launching = threading.Lock()
@@ -28,7 +30,8 @@ class SimulatedGpu:
             raise UnavailableError("the simulator needs g++")
         interpreted.enable()
         self.description, self.chip = f"simulated sm_{chip}", chip
-        self.launched = self.replayed = 0  # kernels launched one by one, and graphs replayed
+        # The latest of what the host asked for, each with its size: in bytes, or in kernels.
+        self.log: deque[tuple[str, int]] = deque(maxlen=_LOGGED)
         self._folder = folder
         self._allocations: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
         self._captured: list[Launch] | None = None
@@ -43,6 +46,7 @@ class SimulatedGpu:
         self._refuse_during_capture("an allocation")
         if size > self.free_bytes():
             raise MemoryError
+        self.log.append(("allocate", size))
         padded = np.full(size + 256, POISON, np.uint8)
         allocation = padded[-padded.ctypes.data % 256 :][:size]
         self._allocations[allocation.ctypes.data] = allocation
@@ -52,6 +56,7 @@ class SimulatedGpu:
     def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
         self._refuse_during_capture("an upload")
         self._require_own(buffer, "an upload")
+        self.log.append(("upload", len(buffer)))
         host = np.full(len(buffer), POISON, np.uint8)  # as on a GPU, what the caller does not write is lost
         yield host
         buffer.numpy()[:] = host
@@ -60,6 +65,7 @@ class SimulatedGpu:
     def reading(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
         self._refuse_during_capture("a read by the host")
         self._require_own(buffer, "a read by the host")
+        self.log.append(("read", len(buffer)))
         host = buffer.numpy().copy()
         yield host
         host[:] = POISON  # on a GPU, the next transfer may use it
@@ -72,13 +78,14 @@ class SimulatedGpu:
         if isinstance(launch, RawLaunch):
             with _launching:
                 raw.load(launch.kernel, self._folder)
+        self.log.append(("prepare", 1))
         has_run = False
 
         def queue() -> None:
             nonlocal has_run
             if self._captured is None:
                 self._run(launch)
-                self.launched += 1
+                self.log.append(("launch", 1))
                 has_run = True
             elif has_run:
                 self._captured.append(launch)
@@ -97,7 +104,7 @@ class SimulatedGpu:
             self._captured = None
 
         def replay() -> None:
-            self.replayed += 1
+            self.log.append(("replay", len(captured)))
             for launch in captured:
                 self._run(launch)
 

@@ -1,162 +1,213 @@
 // Attention for a few tokens, with the context cut into splits. Grid: splits, bundles of heads, tokens.
 //
-// A block reads its keys once for a bundle of HEADS query heads that share them. A team of neighbouring lanes takes one
-// key at a time, 8 or 16 columns to a lane, and keeps its own running softmax. The teams are joined at the end.
+// A block reads its keys once for a bundle of HEADS query heads that share them. A team of lanes takes a few keys at a
+// time, as cache_rows.cuh describes, and keeps its own running softmax. A head's sink is the score that the first team
+// starts from. The block joins its teams, and the last block of a bundle to finish joins the splits. It takes them in
+// their own order, so the result does not depend on which block that is.
 //
-// `output` is [tokens, heads, splits, SIZE + 2]: the weighted sum of values, the largest score, the sum of weights.
-// A split with no keys writes only the last two. A head's sink is the score that the first team starts from.
-//
-// Defined by the launcher: CACHE, SIZE, HEADS and THREADS, and whether the cache is QUANTIZED, the scores CAPPED or
-// BIASED, and the heads have SINKS.
+// `partials` is scratch: a Partial for each token, head and split. `arrivals` counts the finished splits of each
+// bundle, and is all zeros between launches. Defined by the launcher: CACHE, SIZE, HEADS and THREADS, and whether the
+// cache is QUANTIZED, the scores CAPPED or BIASED, and the heads have SINKS.
 #include "common.cuh"
+#include "cache_rows.cuh"
 
-constexpr int COLUMNS = SIZE <= 256 ? 8 : 16;
-constexpr int TEAM = SIZE <= 32 ? 4 : SIZE <= 64 ? 8 : SIZE <= 128 ? 16 : 32;
-constexpr int TEAMS = THREADS / TEAM;
-constexpr int IN_FLIGHT = 2;        // keys for each team
+constexpr int TEAMS = THREADS / TEAM, PASS_KEYS = TEAMS * KEYS, QUADS = (SIZE + 3) / 4;
 constexpr int SHORTEST_SPLIT = 64;  // keys; a shorter one costs more to merge than it saves
 constexpr float NO_SCORE = -1e30f;  // finite, since the difference of two infinities is NaN
 
-#if QUANTIZED
-#include "blocks.cuh"
-
-constexpr int HEAD_STRIDE = SIZE / 32 * BLOCK_BYTES;
-
-__device__ __forceinline__ void load_columns(const CACHE* __restrict__ row, int first, float* widened) {
-    first = min(first, SIZE - COLUMNS);
-    unsigned codes[8];
-    float factors[1][1 + HAS_OFFSET];
-    decode_codes(load_plain_block(row + first / 32 * BLOCK_BYTES).words, 0, codes, factors);
-#pragma unroll
-    for (int word = 0; word < COLUMNS / 4; word++) {
-        unsigned four = codes[word];  // chosen by selects, since a run-time index would put the array in memory
-#pragma unroll
-        for (int start = COLUMNS; start < 32; start += COLUMNS) {
-            four = first % 32 == start ? codes[start / 4 + word] : four;
-        }
-#pragma unroll
-        for (int at = 0; at < 4; at++) {
-            const float scaled = factors[0][0] * (signed char)(four >> 8 * at);
-            widened[4 * word + at] = HAS_OFFSET ? scaled + factors[0][HAS_OFFSET] : scaled;
-        }
-    }
-}
-#else
-constexpr int HEAD_STRIDE = SIZE;
-
-struct __align__(16) Columns {
-    CACHE values[COLUMNS];
+// A softmax over some of the keys, for one head.
+struct Partial {
+    float4 values[QUADS];  // the weighted sum
+    float4 weights;        // x is the largest score, and y the sum of weights relative to it
 };
 
-__device__ __forceinline__ void load_columns(const CACHE* __restrict__ row, int first, float* widened) {
-    if constexpr (SIZE % COLUMNS == 0) {
-        // A lane past the end reads the last columns again. Its queries are zero, and its outputs are dropped.
-        const Columns loaded = *(const Columns*)(row + min(first, SIZE - COLUMNS));
+// Four columns of one.
+struct Quad {
+    float4 values, weights;
+};
+
+template <class Load> __device__ __forceinline__ Quad join(int count, Load load) {
+    constexpr int AHEAD = 8;
+    float4 values = {};
+    float peak = NO_SCORE, sum = 0.0f;
+    for (int first = 0; first < count; first += AHEAD) {
+        Quad parts[AHEAD];
+        const float old_peak = peak;
 #pragma unroll
-        for (int at = 0; at < COLUMNS; at++) widened[at] = widen(loaded.values[at]);
-    } else {
+        for (int ahead = 0; ahead < AHEAD; ahead++) {
+            parts[ahead] = load(min(first + ahead, count - 1));
+            peak = fmaxf(peak, parts[ahead].weights.x);
+        }
+        const float fade = __expf(old_peak - peak);
+        sum *= fade, values.x *= fade, values.y *= fade, values.z *= fade, values.w *= fade;
 #pragma unroll
-        for (int at = 0; at < COLUMNS; at++) widened[at] = widen(row[min(first + at, SIZE - 1)]);
+        for (int ahead = 0; ahead < AHEAD; ahead++) {
+            const Quad& part = parts[ahead];
+            const float weight = first + ahead < count ? __expf(part.weights.x - peak) : 0.0f;
+            sum += weight * part.weights.y;
+            values.x += weight * part.values.x, values.y += weight * part.values.y;
+            values.z += weight * part.values.z, values.w += weight * part.values.w;
+        }
+    }
+    return {values, {peak, sum}};
+}
+
+__device__ __forceinline__ void write_result(float* head, int quad, const Quad& joined) {
+    const float sum = joined.weights.y;
+    const float inverse = sum == 0.0f ? 0.0f : 1.0f / sum;  // a token that sees no key gets zeros
+    const float values[] = {joined.values.x, joined.values.y, joined.values.z, joined.values.w};
+#pragma unroll
+    for (int at = 0; at < 4; at++) {
+        if (4 * quad + at < SIZE) head[4 * quad + at] = values[at] * inverse;
     }
 }
-#endif
+
+// From each lane's products with the team's keys, the whole score of its squad's key. Each step halves what is left.
+__device__ __forceinline__ float own_score(float* products) {
+#pragma unroll
+    for (int other = KEYS / 2; other > 0; other /= 2) {
+#pragma unroll
+        for (int at = 0; at < other; at++) products[at] += from_squad(other, products[at + other]);
+    }
+    return reduce_lanes<SQUAD>(products[0], Sum());
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
-    float* __restrict__ output, const float* __restrict__ q, const CACHE* __restrict__ keys,
-    const CACHE* __restrict__ values, const int* __restrict__ table, const int* __restrict__ spans, const int* length,
-    int heads, int key_heads, float scale, float softcap, const float* __restrict__ sinks,
-    const float* __restrict__ bias, int bias_heads, int bias_width) {
-    __shared__ float team_outputs[TEAMS][TEAM * COLUMNS];
-    __shared__ float team_peaks[TEAMS];
-    __shared__ float team_sums[TEAMS];
-    const int split = blockIdx.x, splits = gridDim.x, first_head = blockIdx.y * HEADS, token = blockIdx.z;
-    const int team = threadIdx.x / TEAM, first_column = threadIdx.x % TEAM * COLUMNS;
+    float* __restrict__ output, float* partials, int* arrivals, const float* __restrict__ q,
+    const CACHE* __restrict__ keys, const CACHE* __restrict__ values, const int* __restrict__ table,
+    const int* __restrict__ spans, const int* length, int heads, int key_heads, float scale, float softcap,
+    const float* __restrict__ sinks, const float* __restrict__ bias, int bias_heads, int bias_width) {
+    __shared__ Partial team_partials[HEADS][TEAMS];
+    __shared__ bool is_last;
+    const int split = blockIdx.x, first_head = blockIdx.y * HEADS, token = blockIdx.z, team = threadIdx.x / TEAM;
+    const int span_start = spans[2 * token], span = spans[2 * token + 1] - span_start;
     if (token >= *length) return;
 
-    const int span = spans[2 * token + 1] - spans[2 * token], split_keys = max(SHORTEST_SPLIT, (span - 1) / splits + 1);
-    const int count = min(split_keys, span - split * split_keys), head_stride = splits * (SIZE + 2);
-    output += ((long long)token * heads + first_head) * head_stride + split * (SIZE + 2);
-    if (count <= 0) {
-        if (threadIdx.x < HEADS) {
-            output[threadIdx.x * head_stride + SIZE] = NO_SCORE;
-            output[threadIdx.x * head_stride + SIZE + 1] = 0.0f;
-        }
-        return;
-    }
-    table += spans[2 * token] + split * split_keys;
-    q += ((long long)token * heads + first_head) * SIZE;
-    const int key_head = first_head / (heads / key_heads);
+    const int split_keys = max(SHORTEST_SPLIT, ((span - 1) / ((int)gridDim.x * PASS_KEYS) + 1) * PASS_KEYS);
+    const int splits = (span - 1) / split_keys + 1, count = min(split_keys, span - split * split_keys);
+    if (split >= splits) return;
+    const long long first_row = (long long)token * heads + first_head;
+    const int key_head = first_head / (heads / key_heads), own_key = team * KEYS + own_squad();
+    table += span_start + split * split_keys;
+    const CacheHead own_keys = {keys + key_head * ROW_ELEMENTS, (unsigned)key_heads * ROW_ELEMENTS};
+    const CacheHead own_values = {values + key_head * ROW_ELEMENTS, own_keys.stride};
 
-    float queries[HEADS][COLUMNS], outputs[HEADS][COLUMNS], peaks[HEADS], sums[HEADS];
+    // Rows are asked for as soon as their registers are free, a pass before their use, and slots a pass before that.
+    CacheRows key_rows, value_rows;
+    const auto slot_of = [&](int index) { return table[min(index, count - 1)]; };
+    int slot = slot_of(own_key), next_slot = slot_of(own_key + PASS_KEYS);
+    key_rows.load(own_keys, slot);
+    value_rows.load(own_values, slot);
+
+    float queries[HEADS][COLUMNS], outputs[HEADS][COLUMNS] = {}, peaks[HEADS], sums[HEADS];
 #pragma unroll
     for (int head = 0; head < HEADS; head++) {
         const bool has_sink = SINKS && split == 0 && team == 0;
         peaks[head] = has_sink ? fmaxf(sinks[first_head + head], NO_SCORE) : NO_SCORE, sums[head] = has_sink;
 #pragma unroll
         for (int at = 0; at < COLUMNS; at++) {
-            queries[head][at] = first_column + at < SIZE ? q[head * SIZE + first_column + at] * scale : 0.0f;
-            outputs[head][at] = 0.0f;
+            const int column = first_column() + at;
+            queries[head][at] = column < SIZE ? q[(first_row + head) * SIZE + column] * scale : 0.0f;
         }
     }
 
     // Every team makes every pass, since the shuffles need whole warps.
-    for (int first_key = 0; first_key < count; first_key += IN_FLIGHT * TEAMS) {
-        float key[IN_FLIGHT][COLUMNS], value[IN_FLIGHT][COLUMNS];
+    for (int first_key = 0; first_key < count; first_key += PASS_KEYS) {
+        const int index = first_key + own_key;
+        const bool has_next = first_key + PASS_KEYS < count;
+        slot = next_slot, next_slot = slot_of(index + 2 * PASS_KEYS);
+
+        float columns[COLUMNS], products[HEADS][KEYS] = {}, weights[HEADS];
+        key_rows.unpack();
 #pragma unroll
-        for (int ahead = 0; ahead < IN_FLIGHT; ahead++) {
-            const long long slot = table[min(first_key + ahead * TEAMS + team, count - 1)];
-            load_columns(keys + (slot * key_heads + key_head) * HEAD_STRIDE, first_column, key[ahead]);
-            load_columns(values + (slot * key_heads + key_head) * HEAD_STRIDE, first_column, value[ahead]);
+        for (int other = 0; other < KEYS; other++) {
+            key_rows.widened(other, columns);
+#pragma unroll
+            for (int head = 0; head < HEADS; head++) {
+#pragma unroll
+                for (int at = 0; at < COLUMNS; at++) products[head][other] += queries[head][at] * columns[at];
+            }
         }
+        if (has_next) key_rows.load(own_keys, slot);
+
 #pragma unroll
         for (int head = 0; head < HEADS; head++) {
-            float scores[IN_FLIGHT], peak = peaks[head];
-#pragma unroll
-            for (int ahead = 0; ahead < IN_FLIGHT; ahead++) {
-                float score = 0.0f;
-#pragma unroll
-                for (int at = 0; at < COLUMNS; at++) score += queries[head][at] * key[ahead][at];
-                score = reduce_lanes<TEAM>(score, Sum());
-                const int index = first_key + ahead * TEAMS + team;
-                if (CAPPED) score = softcap * tanhf(score / softcap);
-                if (BIASED) {
-                    const long long bias_row = (long long)token * bias_heads + (bias_heads > 1 ? first_head + head : 0);
-                    score += bias[bias_row * bias_width + split * split_keys + min(index, count - 1)];
-                }
-                scores[ahead] = index < count ? score : minus_infinity();
-                peak = fmaxf(peak, scores[ahead]);
+            float score = own_score(products[head]);
+            if (CAPPED) score = softcap * tanhf(score / softcap);
+            if (BIASED) {
+                const long long bias_row = (long long)token * bias_heads + (bias_heads > 1 ? first_head + head : 0);
+                score += bias[bias_row * bias_width + split * split_keys + min(index, count - 1)];
             }
+            score = index < count ? score : minus_infinity();
+            float peak = fmaxf(peaks[head], score);
+#pragma unroll
+            for (int other = 1; other < KEYS; other *= 2) peak = fmaxf(peak, from_squad(other, peak));
             const float fade = __expf(peaks[head] - peak);
-            peaks[head] = peak, sums[head] *= fade;
+            weights[head] = __expf(score - peak), peaks[head] = peak, sums[head] *= fade;
 #pragma unroll
             for (int at = 0; at < COLUMNS; at++) outputs[head][at] *= fade;
+        }
+
+        value_rows.unpack();
 #pragma unroll
-            for (int ahead = 0; ahead < IN_FLIGHT; ahead++) {
-                const float weight = __expf(scores[ahead] - peak);
+        for (int other = 0; other < KEYS; other++) {
+            value_rows.widened(other, columns);
+#pragma unroll
+            for (int head = 0; head < HEADS; head++) {
+                const float weight = from_squad(other, weights[head]);
                 sums[head] += weight;
 #pragma unroll
-                for (int at = 0; at < COLUMNS; at++) outputs[head][at] += weight * value[ahead][at];
+                for (int at = 0; at < COLUMNS; at++) outputs[head][at] += weight * columns[at];
             }
         }
+        if (has_next) value_rows.load(own_values, slot);
     }
 
 #pragma unroll
     for (int head = 0; head < HEADS; head++) {
-        if (first_column == 0) team_peaks[team] = peaks[head], team_sums[team] = sums[head];
+        Partial& own = team_partials[head][team];
+        if (threadIdx.x % TEAM == 0) own.weights = {peaks[head], sums[head]};
 #pragma unroll
-        for (int at = 0; at < COLUMNS; at++) team_outputs[team][first_column + at] = outputs[head][at];
-        __syncthreads();
-        for (int column = threadIdx.x; column < SIZE; column += THREADS) {
-            float peak = NO_SCORE, sum = 0.0f, joined = 0.0f;
-            for (int other = 0; other < TEAMS; other++) peak = fmaxf(peak, team_peaks[other]);
-            for (int other = 0; other < TEAMS; other++) {
-                const float weight = __expf(team_peaks[other] - peak);
-                sum += weight * team_sums[other];
-                joined += weight * team_outputs[other][column];
-            }
-            output[head * head_stride + column] = joined;
-            if (column == 0) output[head * head_stride + SIZE] = peak, output[head * head_stride + SIZE + 1] = sum;
+        for (int at = 0; at < COLUMNS; at += 4) {
+            const float* four = outputs[head] + at;
+            const int quad = (first_column() + at) / 4;
+            if (quad < QUADS) own.values[quad] = {four[0], four[1], four[2], four[3]};
         }
-        __syncthreads();
+    }
+    __syncthreads();
+    Partial* split_partials = (Partial*)partials + first_row * gridDim.x;
+    for (int at = threadIdx.x; at < HEADS * QUADS; at += THREADS) {
+        const int head = at / QUADS, quad = at % QUADS;
+        const Quad joined = join(TEAMS, [&](int other) {
+            return Quad{team_partials[head][other].values[quad], team_partials[head][other].weights};
+        });
+        if (splits == 1) {
+            write_result(output + (first_row + head) * SIZE, quad, joined);
+        } else {
+            Partial& own = split_partials[head * gridDim.x + split];
+            own.values[quad] = joined.values;
+            if (quad == 0) own.weights = joined.weights;
+        }
+    }
+    if (splits == 1) return;
+
+    // The first fence publishes this block's writes before it is counted. The second orders the reads after the count.
+    __threadfence();
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        int* arrived = arrivals + token * gridDim.y + blockIdx.y;
+        is_last = atomicAdd(arrived, 1) == splits - 1;
+        if (is_last) *arrived = 0;
+        __threadfence();
+    }
+    __syncthreads();
+    if (!is_last) return;
+    for (int at = threadIdx.x; at < HEADS * QUADS; at += THREADS) {
+        const int head = at / QUADS, quad = at % QUADS;
+        const Partial* parts = split_partials + head * gridDim.x;
+        const Quad joined = join(splits, [&](int other) {
+            return Quad{__ldcg(&parts[other].values[quad]), __ldcg(&parts[other].weights)};
+        });
+        write_result(output + (first_row + head) * SIZE, quad, joined);
     }
 }

@@ -18,6 +18,15 @@ __device__ __forceinline__ unsigned short float_to_half_bits(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(address)));
+}
+
+// The aligned 16 bytes around a byte. They may reach past its tensor, but never into another page.
+__device__ __forceinline__ uint4 load_quad_around(const unsigned char* byte) {
+    return __ldg((const uint4*)((unsigned long long)byte & ~15ull));
+}
 #endif
 
 __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xFF800000u); }

@@ -1,64 +1,15 @@
 // Each value by itself, over operands with any strides. One thread to a value of the result.
 //
 // An Axes starts with the last axis. After the eighth come an operand's offset, or the values in one leading entry.
-// Defined by the launcher: the types SOURCE and TARGET, and FUNCTION, which names one of those below.
+// Defined by the launcher: the types SOURCE and TARGET, and FUNCTION, which names one in functions.cuh.
 #include "common.cuh"
+#include "functions.cuh"
 
 constexpr int MAX_AXES = 8;
 
 struct Axes {
     long long of[MAX_AXES], last;
 };
-
-namespace op {
-
-__device__ __forceinline__ float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
-__device__ __forceinline__ float between(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
-
-#define DEFINE(name, expression) \
-    template <class Value> __device__ __forceinline__ float name(Value x, Value y, float first, float second) { \
-        return expression; \
-    }
-
-DEFINE(cpy, x)
-DEFINE(add, x + y)
-DEFINE(sub, x - y)
-DEFINE(mul, x * y)
-DEFINE(div, x / y)
-DEFINE(equal, x == y)
-DEFINE(hide, y > 0.0f ? minus_infinity() : x)
-DEFINE(scale, x * first + second)
-DEFINE(clamp, between(x, first, second))
-DEFINE(abs, fabsf(x))
-DEFINE(neg, -x)
-DEFINE(sgn, (x > 0.0f) - (x < 0.0f))
-DEFINE(step, x > 0.0f)
-DEFINE(sqr, x * x)
-DEFINE(sqrt, sqrtf(x))
-DEFINE(exp, expf(x))
-DEFINE(log, logf(x))
-DEFINE(sin, sinf(x))
-DEFINE(cos, cosf(x))
-DEFINE(tanh, tanhf(x))
-DEFINE(relu, x < 0.0f ? 0.0f : x)
-DEFINE(leaky_relu, x < 0.0f ? x * first : x)
-DEFINE(elu, x < 0.0f ? expm1f(x) : x)
-DEFINE(sigmoid, logistic(x))
-DEFINE(silu, x * logistic(x))
-DEFINE(gelu, x * logistic(1.5957691216f * x * (1.0f + 0.044715f * x * x)))  // the factor is the root of 8 / pi
-DEFINE(gelu_erf, 0.5f * x * erfcf(-0.7071067812f * x))
-DEFINE(gelu_quick, x * logistic(1.702f * x))
-DEFINE(hardsigmoid, between((x + 3.0f) / 6.0f, 0.0f, 1.0f))
-DEFINE(hardswish, x * hardsigmoid(x, y, first, second))
-DEFINE(softplus, relu(x, y, first, second) + log1pf(expf(-fabsf(x))))
-DEFINE(reglu, relu(x, y, first, second) * y)
-DEFINE(swiglu, silu(x, y, first, second) * y)
-DEFINE(geglu, gelu(x, y, first, second) * y)
-DEFINE(geglu_erf, gelu_erf(x, y, first, second) * y)
-DEFINE(geglu_quick, gelu_quick(x, y, first, second) * y)
-DEFINE(swiglu_oai, (x = x > second ? second : x, x * logistic(first * x) * (between(y, -second, second) + 1.0f)))
-
-}  // namespace op
 
 extern "C" __global__ void elementwise(
     TARGET* output, const SOURCE* x, const SOURCE* y, const int* length, int axes, Axes sizes, Axes output_strides,

@@ -1,5 +1,6 @@
 // Rows of a repacked matrix, one thread to a block of the format. Grid: tokens, then runs of blocks.
 #include "common.cuh"
+#include "blocks.cuh"
 #include "tiles.cuh"
 
 extern "C" __global__ void get_rows(
@@ -7,7 +8,10 @@ extern "C" __global__ void get_rows(
     int columns, int blocks) {
     const int token = blockIdx.x, index = blockIdx.y * blockDim.x + threadIdx.x;
     if (token >= *length || index >= blocks) return;
-    const Block block = load_block(matrix, indexes[token] / TILE_ROWS, indexes[token] % TILE_ROWS, index, blocks);
+    const long long tile = indexes[token] / TILE_ROWS;
+    Block block;
+    load_block<BLOCK_BYTES>(
+        matrix + (tile * blocks + index) * (TILE_ROWS * BLOCK_BYTES), indexes[token] % TILE_ROWS, block.words);
 #pragma unroll
     for (int slice = 0; slice < SLICES; slice++) {
         float values[32];

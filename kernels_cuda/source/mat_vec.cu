@@ -1,92 +1,152 @@
-// A repacked matrix times a few tokens. Grid: pairs, then tiles, so that tokens meet a tile while it is in L2.
-// A pair is a token with one of the `used` experts that `ids` names, or with the one matrix if `used` is zero. It has
-// a row of the output, and `sharing` pairs have the same row of `x`.
-// A block's threads are the tile's 16 rows, times STRIPES interleaved shares of the row's blocks.
+// Up to three repacked matrices, each in its own format, times one token, with what comes before and after:
 //
-// `x` is records for a format with codes, and float32 rows for a float format. `residual` has `period` rows (none,
-// one, or one for each token), and may be `output`. Defined by the launcher: THREADS, and whether rows are RAGGED.
+//     RMS norm -> int8 -> products -> + addends -> stored side by side, or gated into one
+//
+// Grid: pairs, then shares of the tiles, so that tokens meet a tile while it is in L2. A pair is a token with one of
+// the `used` experts that `ids` names, or with the matrices themselves if `used` is zero. It has a row of each output,
+// and `sharing` pairs have the same row of `x`.
+//
+// There are only as many shares as the chip holds blocks at once, and a block takes its tiles in turns. So it can
+// afford to prepare the activations for itself, in shared memory, while its first weights are on their way to L2.
+// A norm's factor is the same for the whole row, so it is applied to the sums, and the activations are read only once.
+//
+// An absent matrix has no rows. An addend has `period` rows: none, one, or one for each pair. Defined by the launcher:
+// the FIRST, SECOND and THIRD format, as arguments of Reader; THREADS; PANEL_COLUMNS; whether rows are RAGGED;
+// how many bytes of its first tile a block has PREFETCHED; and optionally a GATE from functions.cuh, which joins
+// the first two products.
 #include "common.cuh"
-#include "record.cuh"
-#include "tiles.cuh"
+#include "functions.cuh"
+#include "look_up.cuh"
+#include "formats.cuh"
+#include "panel.cuh"
+#include "stripes.cuh"
 
-constexpr int STRIPES = THREADS / TILE_ROWS;
-// Memory is kept busy by what is in flight, so small blocks are loaded several at a time before any is used.
-constexpr int IN_FLIGHT = BLOCK_BYTES < 32 ? 4 : BLOCK_BYTES < 80 ? 2 : 1;
-
-#if HAS_CODES
-__device__ __forceinline__ float block_product(const Block& block, const void* __restrict__ x, int index, int columns) {
-    const Record* records = (const Record*)x + index * SLICES;
-    float total = 0.0f;
-#pragma unroll
-    for (int slice = 0; slice < SLICES; slice++) {
-        const Record record = records[slice];
-        unsigned codes[8];
-        float factors[GROUPS][1 + HAS_OFFSET];
-        decode_codes(block.words, slice, codes, factors);
-#pragma unroll
-        for (int group = 0; group < GROUPS; group++) {
-            int dot = 0;
-#pragma unroll
-            for (int word = group * 8 / GROUPS; word < (group + 1) * 8 / GROUPS; word++) {
-                dot = __dp4a((int)codes[word], record.codes[word], dot);
-            }
-            total += dot * (factors[group][0] * record.scale);
-            if (HAS_OFFSET) total += factors[group][HAS_OFFSET] * (GROUPS == 1 ? record.sum : record.half_sums[group]);
-        }
-    }
-    return total;
-}
+constexpr int WARPS = THREADS / WARP;
+#ifdef GATE
+constexpr int SIDES = 2;  // the tiles in a turn
 #else
-__device__ __forceinline__ float block_product(const Block& block, const void* __restrict__ x, int index, int columns) {
-    const float* activations = (const float*)x + index * SLICE;
-    float values[SLICE], total = 0.0f;
-    decode_values(block.words, 0, values);
+constexpr int SIDES = 1;
+#endif
+
+using First = Reader<FIRST>;
+using Second = Reader<SECOND>;
+using Third = Reader<THIRD>;
+constexpr int CODED = First::IS_CODED + Second::IS_CODED + Third::IS_CODED;
+using Activations = Panel<(CODED > 0), (CODED < 3)>;
+
+template <class Other> constexpr bool IS_FIRST = false;
+template <> constexpr bool IS_FIRST<First> = true;
+
+__device__ __forceinline__ float over_warps(const float* shares) {
+    float total = shares[0];
 #pragma unroll
-    for (int at = 0; at < SLICE; at += RAGGED ? 1 : 4) {
-        if constexpr (RAGGED) {
-            if (index * SLICE + at < columns) total += values[at] * activations[at];
-        } else {
-            const float4 four = *(const float4*)(activations + at);
-            total += values[at] * four.x + values[at + 1] * four.y + values[at + 2] * four.z + values[at + 3] * four.w;
-        }
-    }
+    for (int warp = 1; warp < WARPS; warp++) total += shares[warp];
     return total;
 }
-#endif
+
+struct Product {
+    float* output;
+    const unsigned char* matrix;
+    int rows;
+    const float* addend;
+    int period;
+    long long tile_bytes;
+
+    __device__ int tiles() const { return (rows - 1u + TILE_ROWS) / TILE_ROWS; }
+};
+
+// One tile of one of the products.
+struct Task : Product {
+    int which, tile;
+
+    __device__ int row() const { return tile * TILE_ROWS + threadIdx.x % TILE_ROWS; }
+
+    __device__ const unsigned char* weights(long long expert) const {
+        return matrix + (expert * tiles() + tile) * tile_bytes;
+    }
+
+    __device__ Upcoming beginning(int expert, int most_bytes) const {
+        return {weights(expert), tile_bytes < most_bytes ? (int)tile_bytes : most_bytes};
+    }
+
+    // Matrices in the first one's format share its machine code.
+    __device__ __forceinline__ float product(int expert, const Activations& panel, Span span, Upcoming upcoming) const {
+        if (!IS_FIRST<Second> && which == 1) return stripe_product<Second>(weights(expert), panel, span, upcoming);
+        if (!IS_FIRST<Third> && which == 2) return stripe_product<Third>(weights(expert), panel, span, upcoming);
+        return stripe_product<First>(weights(expert), panel, span, upcoming);
+    }
+};
 
 // Asking for just two resident blocks lets the compiler spend registers on early loads, which it otherwise puts off.
 extern "C" __global__ void __launch_bounds__(THREADS, 2) mat_vec(
-    float* output, const float* residual, int period, const unsigned char* __restrict__ matrix,
-    const unsigned char* __restrict__ x, const int* length, int rows, int columns, int blocks, const int* ids,
-    int used, int sharing) {
-    __shared__ float partial[THREADS];
-    const int pair = blockIdx.x, row = threadIdx.x % TILE_ROWS, stripe = threadIdx.x / TILE_ROWS;
+    float* output_0, const unsigned char* matrix_0, int rows_0, const float* addend_0, int period_0,
+    float* output_1, const unsigned char* matrix_1, int rows_1, const float* addend_1, int period_1,
+    float* output_2, const unsigned char* matrix_2, int rows_2, const float* addend_2, int period_2,
+    const float* __restrict__ x, const int* length, int columns, const float* __restrict__ norm_weight, int is_normed,
+    float epsilon, const int* ids, int used, int sharing, float first_option, float second_option) {
+    __shared__ Activations panel;
+    __shared__ float warp_squares[WARPS];
+    __shared__ float warp_totals[2][SIDES][TILE_ROWS][WARPS];  // turns alternate, which saves a barrier
+    const int pair = blockIdx.x, warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     if (pair >= *length * max(used, 1)) return;
-    matrix += ((used ? ids[pair] * gridDim.y : 0) + blockIdx.y) * (long long)blocks * (TILE_ROWS * BLOCK_BYTES);
-    x += (long long)(used ? pair / sharing : pair) * (HAS_CODES ? columns / SLICE * sizeof(Record) : 4 * columns);
+    const int expert = used ? ids[pair] : 0;
+    x += (long long)(pair / sharing) * columns;
 
-    float total = 0.0f;
-    for (int first = stripe; first < blocks; first += IN_FLIGHT * STRIPES) {
-        // Past the row's end the last block stands in and counts for nothing, which keeps branches from parting the loads.
-        Block loaded[IN_FLIGHT];
-#pragma unroll
-        for (int ahead = 0; ahead < IN_FLIGHT; ahead++) {
-            loaded[ahead] = load_block(matrix, 0, row, min(first + ahead * STRIPES, blocks - 1), blocks);
+    const Product first = {output_0, matrix_0, rows_0, addend_0, period_0, First::tile_bytes(columns)};
+    const Product second = {output_1, matrix_1, rows_1, addend_1, period_1, Second::tile_bytes(columns)};
+    const Product third = {output_2, matrix_2, rows_2, addend_2, period_2, Third::tile_bytes(columns)};
+    const int turns = SIDES == 2 ? first.tiles() : first.tiles() + second.tiles() + third.tiles();
+    const auto task_of = [&](int turn, int side) -> Task {
+        if (SIDES == 2) return side ? Task{second, 1, turn} : Task{first, 0, turn};
+        if (turn < first.tiles()) return {first, 0, turn};
+        turn -= first.tiles();
+        return turn < second.tiles() ? Task{second, 1, turn} : Task{third, 2, turn - second.tiles()};
+    };
+
+    // The norm's weight comes from memory too, and would otherwise wait behind the matrices.
+    if (is_normed) Upcoming{norm_weight, min(4 * columns, PREFETCHED)}.prefetch();
+    task_of(blockIdx.y, 0).beginning(expert, PREFETCHED).prefetch();
+
+    for (int turn = blockIdx.y, parity = 0; turn < turns; turn += gridDim.y, parity ^= 1) {
+        const bool is_opening = turn == blockIdx.y;
+        // The first warp finishes a turn, with a lane for each row of each side. It asks for its addends early.
+        const int own_side = lane / TILE_ROWS % SIDES;
+        const Task own = task_of(turn, own_side);
+        const bool adds = warp == 0 && own.period && own.row() < own.rows;
+        const float addend = adds ? own.addend[(long long)min(pair, own.period - 1) * own.rows + own.row()] : 0.0f;
+
+        // Nearly every row fits in one panel, which is then filled only once.
+        for (int start = 0; start < columns; start += PANEL_COLUMNS) {
+            const Span span = {start, min(columns - start, PANEL_COLUMNS)};
+            if (is_opening || columns > PANEL_COLUMNS) {
+                if (start) __syncthreads();
+                float squares = panel.fill(x + start, is_normed ? norm_weight + start : nullptr, span.count);
+                if (is_opening && is_normed) {
+                    squares = reduce_lanes<WARP>(squares, Sum());
+                    if (lane == 0) warp_squares[warp] = start ? warp_squares[warp] + squares : squares;
+                }
+                __syncthreads();
+            }
+#pragma unroll 1
+            for (int side = 0; side < SIDES; side++) {
+                const int next_turn = side + 1 < SIDES ? turn : turn + gridDim.y;
+                const int ahead = next_turn < turns && start + span.count == columns ? PREFETCHED / 4 : 0;
+                const Upcoming upcoming = task_of(next_turn, (side + 1) % SIDES).beginning(expert, ahead);
+                float total = task_of(turn, side).product(expert, panel, span, upcoming);
+                total += __shfl_xor_sync(ALL_LANES, total, TILE_ROWS);
+                float& shared_total = warp_totals[parity][side][lane % TILE_ROWS][warp];
+                if (lane < TILE_ROWS) shared_total = start ? shared_total + total : total;
+            }
         }
-#pragma unroll
-        for (int ahead = 0; ahead < IN_FLIGHT; ahead++) {
-            const int index = first + ahead * STRIPES;
-            const float product = block_product(loaded[ahead], x, min(index, blocks - 1), columns);
-            total = fmaf(product, index < blocks ? 1.0f : 0.0f, total);
-        }
+        __syncthreads();
+
+        if (warp > 0) continue;
+        const float norm_factor = is_normed ? rsqrtf(over_warps(warp_squares) / columns + epsilon) : 1.0f;
+        float result = over_warps(warp_totals[parity][own_side][lane % TILE_ROWS]) * norm_factor + addend;
+#ifdef GATE
+        result = op::GATE(result, __shfl_xor_sync(ALL_LANES, result, TILE_ROWS), first_option, second_option);
+#endif
+        const Task task = task_of(turn, 0);
+        if (lane < TILE_ROWS && task.row() < task.rows) task.output[(long long)pair * task.rows + task.row()] = result;
     }
-    partial[threadIdx.x] = total;
-    __syncthreads();
-
-    const int output_row = blockIdx.y * TILE_ROWS + threadIdx.x;
-    if (threadIdx.x >= TILE_ROWS || output_row >= rows) return;
-#pragma unroll
-    for (int other = 1; other < STRIPES; other++) total += partial[other * TILE_ROWS + threadIdx.x];
-    if (period) total += residual[(long long)min(pair, period - 1) * rows + output_row];
-    output[(long long)pair * rows + output_row] = total;
 }

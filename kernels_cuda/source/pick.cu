@@ -1,10 +1,10 @@
 // The next token, one block to a row: adjustments, top-k, top-p, min-p, temperature and the draw. Nothing is sorted.
 //
 // A thread owns the tokens t, t + threads, ..., and keeps a list of those that are still candidates in its own columns
-// of the output row. Each filter and the draw ask for the shortest prefix of some order that has a given weight, which
-// a quickselect finds in linear time. There are no atomics, so the result never depends on timing.
+// of a row of `lists`. Each filter and the draw ask for the shortest prefix of some order that has a given weight,
+// which a quickselect finds in linear time. There are no atomics, so the result never depends on timing.
 //
-// The output row is as wide as the logits. In the end its first two cells are the token and whether there is one.
+// `lists` is scratch as wide as the logits. A row of the output is the token, and whether there is one.
 #include "common.cuh"
 #include "rank.cuh"
 
@@ -102,12 +102,12 @@ struct Candidates {
 };
 
 extern "C" __global__ void __launch_bounds__(1024, 1) pick(
-    int* output, const float* x, const float* all_settings, const float* adjustments, const int* length, int inner,
-    int width) {
+    int* output, int* lists, const float* x, const float* all_settings, const float* adjustments, const int* length,
+    int inner, int width) {
     __shared__ Adjusted adjusted;
     __shared__ int partial[WARP];
     if (blockIdx.x >= *length * inner) return;
-    x += (long long)blockIdx.x * width, output += (long long)blockIdx.x * width;
+    x += (long long)blockIdx.x * width, lists += (long long)blockIdx.x * width, output += 2 * blockIdx.x;
     const Settings settings = ((const Settings*)all_settings)[blockIdx.x];
     adjusted.fill(x, (const Adjustment*)adjustments + (int)settings.first_adjustment, (int)settings.adjustment_count);
     const auto logit = [&](int token) { return adjusted.logit(x, token); };
@@ -127,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(1024, 1) pick(
     const bool is_sound = fabsf(peak) < -minus_infinity();
 
     if (is_sound && settings.temperature > 0) {
-        Candidates own = {output + threadIdx.x, partial, 0};
+        Candidates own = {lists + threadIdx.x, partial, 0};
         const auto one_each = [](int) { return 1.0f; };
         // The k-th best of the threads' own best is a bound that little more than k tokens of the whole row reach.
         float bound = minus_infinity();
@@ -154,6 +154,5 @@ extern "C" __global__ void __launch_bounds__(1024, 1) pick(
         const float just_above = __uint_as_float(__float_as_uint(drawn) + 1);
         picked = own.cut([](int one, int other) { return one < other; }, weight, just_above);
     }
-    __syncthreads();
     if (threadIdx.x == 0) output[0] = is_sound ? picked : 0, output[1] = is_sound;
 }

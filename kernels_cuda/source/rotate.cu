@@ -1,5 +1,7 @@
 // Rope, by the table that rope_table made. Grid: tokens, then runs of a token's values, two to a thread.
+// A thread has both values of a pair, so `output` may be `x`.
 #include "common.cuh"
+#include "rotation.cuh"
 
 extern "C" __global__ void rotate(
     float* output, const float* x, const float* table, int pairs, const int* length, int heads, int size, int neox) {
@@ -8,13 +10,9 @@ extern "C" __global__ void rotate(
     if (token >= *length || head >= heads) return;
     x += ((long long)token * heads + head) * size;
     output += ((long long)token * heads + head) * size;
-    if (pair >= pairs) {
-        for (int column = 2 * pair; column < min(2 * pair + 2, size); column++) output[column] = x[column];
-        return;
-    }
-    const int first_at = neox ? pair : 2 * pair, second_at = neox ? pair + pairs : 2 * pair + 1;
-    const float cosine = table[2LL * token * pairs + pair], sine = table[(2LL * token + 1) * pairs + pair];
-    const float first = x[first_at], second = x[second_at];
-    output[first_at] = first * cosine - second * sine;
-    output[second_at] = first * sine + second * cosine;
+    const Rotation rotation = {table + 2LL * token * pairs, pairs, neox != 0};
+    const int first_at = pair < pairs ? rotation.first_of(pair) : 2 * pair;
+    const int second_at = pair < pairs ? rotation.second_of(pair) : min(2 * pair + 1, size - 1);
+    const float first = rotation.turned(x, first_at), second = rotation.turned(x, second_at);
+    output[first_at] = first, output[second_at] = second;
 }

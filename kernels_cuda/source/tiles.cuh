@@ -1,25 +1,20 @@
 // Reading a repacked matrix. layout.py draws it: a thread loads one block of one row, 16 bytes at a time, and the
 // 16 threads of a tile's rows read neighbouring addresses.
-#include "blocks.cuh"
-
 constexpr int TILE_ROWS = 16;
 
-__device__ __forceinline__ Block load_block(
-    const unsigned char* __restrict__ matrix, int tile, int row, int index, int blocks) {
-    const unsigned char* start = matrix + ((long long)tile * blocks + index) * (TILE_ROWS * BLOCK_BYTES);
-    constexpr int QUADS = BLOCK_BYTES / 16, WORDS = BLOCK_BYTES / 4;
-    Block block;
+// `start` is where the 16 rows' blocks of these columns begin.
+template <int BYTES> __device__ __forceinline__ void load_block(const unsigned char* start, int row, unsigned* words) {
+    constexpr int QUADS = BYTES / 16, WORDS = BYTES / 4;
 #pragma unroll
     for (int quad = 0; quad < QUADS; quad++) {
-        const uint4 loaded = ((const uint4*)start)[quad * TILE_ROWS + row];
-        unsigned* words = block.words + 4 * quad;
-        words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
+        const uint4 loaded = __ldg((const uint4*)start + row + quad * TILE_ROWS);
+        unsigned* four = words + 4 * quad;
+        four[0] = loaded.x, four[1] = loaded.y, four[2] = loaded.z, four[3] = loaded.w;
     }
 #pragma unroll
     for (int word = 4 * QUADS; word < WORDS; word++) {
-        block.words[word] = ((const unsigned*)start)[word * TILE_ROWS + row];
+        words[word] = __ldg((const unsigned*)start + row + word * TILE_ROWS);
     }
-    if constexpr (BLOCK_BYTES % 4 == 2) block.words[WORDS] = ((const unsigned short*)start)[2 * WORDS * TILE_ROWS + row];
-    if constexpr (BLOCK_BYTES % 4 == 1) block.words[WORDS] = start[4 * WORDS * TILE_ROWS + row];
-    return block;
+    if constexpr (BYTES % 4 == 2) words[WORDS] = __ldg((const unsigned short*)start + row + 2 * WORDS * TILE_ROWS);
+    if constexpr (BYTES % 4 == 1) words[WORDS] = __ldg(start + row + 4 * WORDS * TILE_ROWS);
 }

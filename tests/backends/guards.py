@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpullm.backends.bundles import results_of
 from gpullm.graph import ops
 from gpullm.quant import storage_bytes
 from gpullm.runtime import Placement, Program, working_bytes
@@ -27,7 +28,9 @@ class Guarded:
             for call in calls:
                 before = self._copy(self._whole)
                 self._backend.bind([call], progress)()
-                strays = (self._copy(self._whole) != before) & ~self._allowed(call.output)
+                strays = (self._copy(self._whole) != before) & ~np.any(
+                    list(map(self._allowed, results_of(call.output))), 0
+                )
                 assert not strays.any(), f"{call.output.tensor} wrote at {np.flatnonzero(strays)[:9] - MARGIN}"
 
         return run

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 from bench.synthetic import Shape, write_llama
-from gpullm import LLM
+from gpullm import LLM, SamplingParams
 
 pytestmark = pytest.mark.cuda
+
+simulated = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="only the simulator keeps a log")
 
 
 @pytest.fixture
@@ -28,12 +30,33 @@ def test_replay_equals_launching_one_by_one(path):
     assert np.array_equal(*results)
 
 
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="only the simulator counts launches")
-def test_a_decode_step_is_one_replay_and_allocates_nothing(path):
-    with LLM(path, device="cuda") as llm, llm.sequence() as sequence:
-        device = llm._engine.devices.chosen[0].device
-        sequence.append([5])
-        launched, free = device.launched, device.free_bytes()
-        for token in range(3):
-            sequence.append([token])
-        assert (device.launched, device.replayed, device.free_bytes()) == (launched, 3, free)
+@simulated
+def test_a_decode_step_is_one_upload_one_replay_and_one_small_read(path):
+    """The simulator refuses any transfer during capture, so there is none inside the replay."""
+    params = SamplingParams(max_tokens=5, temperature=0.8, top_k=40, top_p=0.9, repeat_penalty=1.1, ignore_eos=True)
+    with LLM(path, device="cuda") as llm:
+        llm.generate([5], params)
+        log = llm._engine.devices.chosen[0].device.log
+        log.clear()
+        llm.generate([6], params)
+        kinds, sizes = zip(*log, strict=True)
+    assert kinds == ("upload", "replay", "read") * 5
+    assert max(sizes[::3]) < 8192
+    assert set(sizes[1::3]) == {3 + 2 * 6 + 3}  # kernels: before the layers, in them, then a row, its logits, the pick
+    assert set(sizes[2::3]) == {8}  # the token, and that there is one
+
+
+@simulated
+def test_once_each_bucket_has_run_no_length_or_depth_prepares_a_kernel(tmp_path):
+    shape = Shape(1, 64, 64, heads=1, key_heads=1, vocabulary=270, context=512)
+    params = SamplingParams(max_tokens=2, ignore_eos=True)
+    with LLM(write_llama(tmp_path / "model.gguf", shape, "Q4_0"), device="cuda") as llm:
+        log = llm._engine.devices.chosen[0].device.log
+        for length in (1, 4, 16, 17, 65):
+            llm.generate([3 + length] * length, params)
+        assert "prepare" in {kind for kind, _ in log}
+        log.clear()
+        for length in (2, 3, 7, 48, 130):
+            llm.generate([100 + length] * length, params)
+        assert llm.generate([230] * 131 + [5], params).tokens  # deep in the cache, after a prefix that is reused
+        assert {kind for kind, _ in log} == {"upload", "replay", "read"}

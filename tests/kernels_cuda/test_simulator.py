@@ -40,6 +40,8 @@ def planted(gpu, tmp_path, monkeypatch, request):
     [
         ("output[i] = x[i + 1];", "a read out of bounds, in thread 63"),
         ("output[i - 1] = x[i];", "a write out of bounds, in thread 0"),
+        ("output[i] = load_quad_around((const unsigned char*)(x + i + 1)).x;", "a read out of bounds, in thread 63"),
+        ("prefetch_to_l2(x + i + 1);", "a read out of bounds, in thread 63"),
         ("((float*)x)[i] = 0;", "a write out of bounds"),
         ("const float4 four = *(const float4*)(x + i % 2); output[i] = four.x;", "a misaligned access"),
         ("__shared__ float few[32]; few[i] = x[i]; output[i] = few[0];", "an index outside its array"),

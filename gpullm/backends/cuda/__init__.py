@@ -1,19 +1,19 @@
 """The CUDA back end: binds each node to a launch of `kernels_cuda`, and replays them as one captured graph."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from gpullm.backends import lowering
+from gpullm.backends import fused, lowering
 from gpullm.backends.buffers import BufferType
-from gpullm.backends.cuda import tensor_cores
+from gpullm.backends.bundles import with_scratch
+from gpullm.backends.cuda import attention, mat_vec, tensor_cores
 from gpullm.backends.cuda.launchers import Launchers
 from gpullm.backends.protocol import Call
 from gpullm.errors import DeviceError
-from gpullm.graph import Tensor, ops
+from gpullm.graph import Tensor
 from gpullm.progress import Progress, track
-from gpullm.quant import CACHE_TYPES, FORMATS
+from gpullm.quant import CACHE_TYPES
 from gpullm.storage import kernel_cache
-from kernels_cuda import attention, layout, matrix, tuning
+from kernels_cuda import layout, tuning
 from kernels_cuda.device import Device, UnavailableError
 
 
@@ -55,16 +55,23 @@ class CudaBackend:
             return node.width <= tuning.MAX_HEAD_SIZE
         if node.op == "encode":
             return node.dtype in CACHE_TYPES
-        return node.op == "rope" or node.op in self._launchers
+        if node.op == "products":
+            return mat_vec.suits(node)
+        return node.op in ("rope", "rope_and_store") or node.op in self._launchers
 
     def lower(self, node: Tensor) -> Tensor:
         if node.op in lowering.MATRIX_PRODUCTS:
-            return _lower_product(self.device.chip, node)
-        is_few = node.shape[0] <= tuning.MOST_TOKENS_IN_MAT_VEC
-        if node.op == "flash_attn_ext" and (is_few or node.options["is_scattered"]):
-            return lowering.attention_in_splits(node, attention.split_count(node.shape[0], node.inputs[1].shape[1]))
+            if mat_vec.suits(node):
+                return mat_vec.lower(fused.products([node]))
+            return tensor_cores.lower(self.device.chip, node)
+        if node.op == "products":
+            return mat_vec.lower(node)
+        if node.op == "flash_attn_ext":
+            return attention.lower(self.device.chip, node)
+        if node.op == "rope_and_store":
+            return attention.lower_rope_and_store(node)
         if node.op == "pick":
-            return ops.cont(replace(node, shape=node.inputs[0].shape)[:, : node.width])
+            return with_scratch(node, "I32", node.inputs[0].shape)
         return lowering.rope_by_table(node) if node.op == "rope" else node
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
@@ -91,12 +98,3 @@ class CudaBackend:
     def close(self) -> None:
         self._launchers.close()
         self.device.close()
-
-
-def _lower_product(chip: int, node: Tensor) -> Tensor:
-    weights = node.inputs[0]
-    recipe = FORMATS[weights.dtype].recipe
-    if lowering.streams_weights(node, tuning.MOST_TOKENS_IN_MAT_VEC):
-        width = matrix.quantized_width(weights.width)
-        return lowering.with_staged_activations(node, "quantize", "I8", width) if recipe.codes else node
-    return tensor_cores.lower(chip, node)

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from functools import partial
 
 from gpullm.backends import lowering
+from gpullm.backends.cuda import attention, mat_vec
 from gpullm.backends.cuda.operands import ELEMENTS, arguments_of, length_of, view_of
 from gpullm.backends.cuda.tensor_cores import TensorCoreProducts
 from gpullm.backends.protocol import Call
 from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.indexing import row_addressing
 from gpullm.graph.ops.sampling import MOST_ADJUSTMENTS
-from gpullm.quant import FLOAT_TYPES, FORMATS
+from gpullm.quant import FORMATS
 from gpullm.quant.encodings import ENCODINGS
-from kernels_cuda import attention, encoding, linear, matrix, rows, tensor_cores, values
+from kernels_cuda import encoding, linear, matrix, rows, tensor_cores, values
 from kernels_cuda.device import Device
 from kernels_cuda.launches import Launch
 
@@ -23,29 +24,29 @@ _PLAIN: dict[str, Callable[..., Launch]] = {
     "sum_rows": partial(rows.reduce, False),
     "max_rows": partial(rows.reduce, True),
     "sort": rows.sort,
-    "pick": partial(rows.pick, most_adjustments=MOST_ADJUSTMENTS),
     "get_rows": matrix.get_rows,
-    "quantize": matrix.quantize,
     "stage_halves": tensor_cores.stage_halves,
     "route": tensor_cores.route,
     "batched_product": linear.batched_product,
     "solve_tri": linear.solve_tri,
     "rope_table": rows.rope_table,
     "rotate": rows.rotate,
-    "attention_merge": attention.merge,
 }
 
 
 class Launchers:
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self._attention = attention.Attention(device)
         self._tensor_cores = TensorCoreProducts(device)
         self._by_op: dict[str, Callable[[Call], Launch]] = {
             **dict.fromkeys(_PLAIN, _plain),
             **dict.fromkeys(ELEMENTWISE, _elementwise),
-            **dict.fromkeys(lowering.MATRIX_PRODUCTS, self._product),
-            **dict.fromkeys(("flash_attn_ext", "attention_splits"), self._attention),
+            **dict.fromkeys(lowering.MATRIX_PRODUCTS, self._tensor_cores.launch),
+            "products": partial(mat_vec.launch, device.chip),
+            **dict.fromkeys(("flash_attn_ext", "attention_splits"), self._attention.launch),
+            "rotate_and_store": attention.rotate_and_store,
             **dict.fromkeys(("gather", "set_rows"), _indexed),
+            "pick": _pick,
             "decode": _decode,
             "encode": lambda call: encoding.encode(ENCODINGS[call.output.tensor.dtype], *arguments_of(call)),
         }
@@ -57,28 +58,17 @@ class Launchers:
         return self._by_op[call.output.tensor.op](call)
 
     def close(self) -> None:
+        self._attention.close()
         self._tensor_cores.close()
         self._by_op.clear()
-
-    def _product(self, call: Call) -> Launch:
-        if call.inputs[1].tensor.dtype == "F16":
-            return self._tensor_cores.launch(call)
-        output, length, weights, x, *last = arguments_of(call)
-        named = dict(zip(["ids" if call.output.tensor.op == "mul_mat_id" else "residual"], last, strict=False))
-        return matrix.mat_vec(output, length, weights, x, **named)
-
-    def _attention(self, call: Call) -> Launch:
-        node, operands, dtype = call.output.tensor, arguments_of(call), call.inputs[1].tensor.dtype
-        extras = dict(zip(node.options["extras"], operands[7:], strict=True))
-        scoring = attention.Scoring(node.options["scale"], node.options["softcap"], **extras)
-        recipe = None if dtype in FLOAT_TYPES else FORMATS[dtype].recipe
-        if node.op == "attention_splits":
-            return attention.splits(recipe, scoring, *operands[:7])
-        return attention.many_tokens(self._device.chip, recipe, scoring, *operands[:7])
 
 
 def _plain(call: Call) -> Launch:
     return _PLAIN[call.output.tensor.op](*arguments_of(call), **call.output.tensor.options)
+
+
+def _pick(call: Call) -> Launch:
+    return rows.pick(MOST_ADJUSTMENTS, *arguments_of(call))
 
 
 def _decode(call: Call) -> Launch:

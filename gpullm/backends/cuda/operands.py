@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from gpullm.backends.bundles import results_of
 from gpullm.backends.protocol import Call, Operand
 from gpullm.quant import FORMATS
 from kernels_cuda import matrix
@@ -13,7 +14,11 @@ ELEMENTS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, 
 
 def arguments_of(call: Call) -> list[Any]:
     counted = call.inputs[0] if call.output.tensor.op == "route" else call.output
-    return [view_of(call.output), length_of(counted), *map(view_of, call.inputs)]
+    return [*outputs_of(call), length_of(counted), *map(view_of, call.inputs)]
+
+
+def outputs_of(call: Call) -> list[Any]:
+    return list(map(view_of, results_of(call.output)))
 
 
 def length_of(operand: Operand) -> torch.Tensor:

@@ -1,0 +1,101 @@
+"""Compile the kernels of a decode step for a real chip, with no GPU, and count the instructions in their inner loops.
+
+    python -m bench.decode_kernels [--chip 90] [--sass FOLDER]
+
+The graphs are the fused parts of a layer with Llama-3-8B's width. The counts are read from the machine code, and say
+nothing of time.
+"""
+
+import argparse
+import re
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.cuda_compile import bound_launches, faults, label, machine_code
+from bench.support_table import zeros
+from gpullm.graph import Tensor, ops, placeholder, state
+from gpullm.graph.ops.attention import attend
+from gpullm.graph.ops.indexing import write_rows
+from gpullm.graph.ops.rotary import rope_by
+from kernels_cuda.launches import RawLaunch
+
+WIDTH, HEAD_SIZE = 4096, 128
+
+_INTEGER = re.compile(r"IDP|IADD|IMAD|IMNMX|ISETP|I2F|LEA|LOP3|PRMT|SEL|SHF$|SGXT|VIADD|VIMNMX|BMSK")
+
+
+def projections(*formats: str, rows: int = 32) -> list[Tensor]:
+    """Of one normalised token."""
+    x = ops.rms_norm(placeholder("F32", (1, WIDTH))) * zeros(WIDTH)
+    return [ops.mul_mat(zeros(rows, WIDTH, dtype=dtype), x) for dtype in formats]
+
+
+def cached_attention(cache_type: str, heads: int = 32, key_heads: int = 8, tokens: int = 1) -> Tensor:
+    """From Q, K and V, with their rope and the writes to the cache."""
+    q, k, v = (placeholder("F32", (tokens, count, HEAD_SIZE)) for count in (heads, key_heads, key_heads))
+    slots, spans, frequencies = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2)), zeros(HEAD_SIZE // 2)
+    q, k = (rope_by(x, slots, frequencies) for x in (q, k))
+    keys, values = (write_rows(state(cache_type, (64, key_heads, HEAD_SIZE)), x, slots) for x in (k, v))
+    return attend(q, keys, values, slots, spans, scale=1, is_scattered=True)
+
+
+def launches_of(chip: int, outputs: Sequence[Tensor]) -> dict[str, RawLaunch]:
+    """By the names of their kernels."""
+    return {launch.kernel.name: launch for launch in bound_launches(chip, outputs) if isinstance(launch, RawLaunch)}
+
+
+def inner_loop(sass: str) -> list[str]:
+    """The opcodes of the shortest loop that loads read-only memory 16 bytes at a time, and sums products."""
+    opcodes: list[str] = []
+    labels, loops = {}, []
+    for line in sass.splitlines():
+        if name := re.match(r"(\.L\w+):", line):
+            labels[name[1]] = len(opcodes)
+        elif instruction := re.match(r"\s*/\*\w+\*/\s+(?:@\S+\s+)?([\w.]+)[^.;]*(\.L\w+)?", line):
+            opcodes.append(instruction[1])
+            if instruction[1].startswith("BRA") and instruction[2] in labels:
+                loops.append(opcodes[labels[instruction[2]] :])
+    return min((loop for loop in loops if "LDG.E.128.CONSTANT" in loop and "FFMA" in loop), key=len)
+
+
+def integer_instructions_per_weight(loop: Sequence[str]) -> float:
+    """With the dp4a, of which each takes four weights, and the conversions from integers."""
+    kinds = [opcode.split(".")[0] for opcode in loop]
+    return sum(bool(_INTEGER.match(kind)) for kind in kinds) / (4 * kinds.count("IDP"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--chip", type=int, default=90)
+    parser.add_argument("--sass", type=Path, help="a folder to write each kernel's machine code to")
+    arguments = parser.parse_args()
+
+    graphs = [projections(dtype) for dtype in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "F16")]
+    graphs += projections("Q4_K", "Q4_K", "Q6_K"), projections("Q5_0", "Q5_0", "Q8_0")
+    graphs += ([ops.swiglu(*projections(*pair))] for pair in (("Q4_0", "Q4_0"), ("Q4_K", "Q4_K"), ("IQ3_S", "Q4_K")))
+    graphs += ([cached_attention(dtype, heads)] for dtype in ("F16", "Q8_0", "Q4_0") for heads in (8, 32, 64))
+    launches = {label(launch): launch for graph in graphs for launch in launches_of(arguments.chip, graph).values()}
+    failed = False
+    for index, (name, launch) in enumerate(launches.items()):
+        code = machine_code(launch, arguments.chip, disassembles=True)
+        found = ", ".join(faults(launch, arguments.chip, code))
+        failed |= bool(found)
+        print(
+            f"{name}\n    {code.registers} registers, {code.shared_bytes} bytes shared{found and ', FAILED: '}{found}"
+        )
+        if launch.kernel.name in ("mat_vec", "attention_splits"):
+            loop = inner_loop(code.sass)
+            loads = ", ".join(f"{count} {opcode}" for opcode, count in Counter(loop).items() if "LDG" in opcode)
+            print(f"    inner loop: {len(loop)} instructions, {loads}")
+            if any(opcode.startswith("IDP") for opcode in loop):
+                print(f"    {integer_instructions_per_weight(loop):.2f} integer instructions for each weight")
+        if arguments.sass:
+            arguments.sass.mkdir(parents=True, exist_ok=True)
+            (arguments.sass / f"{index:02} {launch.kernel.name}.sass").write_text(f"// {name}\n{code.sass}")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

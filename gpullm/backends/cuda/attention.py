@@ -1,0 +1,63 @@
+"""Attention, and the kernel that readies its queries and its cache."""
+
+from dataclasses import replace
+
+import torch
+
+from gpullm.backends import lowering
+from gpullm.backends.bundles import with_scratch
+from gpullm.backends.cuda.operands import arguments_of
+from gpullm.backends.protocol import Call
+from gpullm.graph import Tensor
+from gpullm.quant import FLOAT_TYPES, FORMATS
+from gpullm.quant.encodings import ENCODINGS
+from kernels_cuda import attention
+from kernels_cuda.device import Device
+from kernels_cuda.launches import Launch
+
+_MOST_TOKENS_IN_SPLITS = 4  # of one sequence. More share their keys well enough to fill the tensor cores' tiles.
+
+
+def lower(chip: int, node: Tensor) -> Tensor:
+    if node.shape[0] > _MOST_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
+        return node
+    partials = attention.partials_shape(chip, *node.shape, key_heads=node.inputs[1].shape[1])
+    return with_scratch(replace(node, op="attention_splits"), "F32", partials)
+
+
+def lower_rope_and_store(node: Tensor) -> Tensor:
+    rotation = lowering.rope_by_table(replace(node, inputs=node.inputs[:3]))
+    return replace(rotation, op="rotate_and_store", inputs=(*rotation.inputs, *node.inputs[3:]))
+
+
+def rotate_and_store(call: Call) -> Launch:
+    dtype = call.inputs[4].tensor.dtype
+    encoding = None if dtype in FLOAT_TYPES else ENCODINGS[dtype]
+    return attention.rotate_and_store(encoding, *arguments_of(call), **call.output.tensor.options)
+
+
+class Attention:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._counters: dict[int, torch.Tensor] = {}
+
+    def launch(self, call: Call) -> Launch:
+        node, arguments, dtype = call.output.tensor, arguments_of(call), call.inputs[1].tensor.dtype
+        required = len(arguments) - len(node.options["extras"])
+        extras = dict(zip(node.options["extras"], arguments[required:], strict=True))
+        scoring = attention.Scoring(node.options["scale"], node.options["softcap"], **extras)
+        recipe = None if dtype in FLOAT_TYPES else FORMATS[dtype].recipe
+        if node.op == "attention_splits":
+            return attention.splits(self._device.chip, recipe, scoring, self._zeros, *arguments[:required])
+        return attention.many_tokens(self._device.chip, recipe, scoring, *arguments[:required])
+
+    def close(self) -> None:
+        self._counters.clear()
+
+    def _zeros(self, count: int) -> torch.Tensor:
+        """Counters that every kernel leaves at zero again. Kernels run one after another, so they can share them."""
+        if count not in self._counters:
+            self._counters[count] = self._device.allocate(4 * count)
+            with self._device.writing(self._counters[count]) as host:
+                host[:] = 0
+        return self._counters[count].view(torch.int32)

@@ -1,0 +1,47 @@
+"""Matrix products of one token at a time, which stream the weights."""
+
+from dataclasses import replace
+
+from gpullm.backends import lowering
+from gpullm.backends.cuda.operands import length_of, outputs_of, view_of
+from gpullm.backends.protocol import Call
+from gpullm.graph import Tensor
+from kernels_cuda import matrix, tuning
+from kernels_cuda.launches import Launch
+
+
+def suits(node: Tensor) -> bool:
+    """Whether a matrix product, or several that were fused, meet few enough tokens."""
+    if "ids" in node.options.get("extras", ()):
+        node = replace(node, op="mul_mat_id")
+    return lowering.streams_weights(node, tuning.MOST_TOKENS_IN_MAT_VEC)
+
+
+def lower(node: Tensor) -> Tensor:
+    """`products` take over the norm before them. If something else reads that norm too, it stays for that."""
+    count = node.options["matrices"]
+    x, *extras = node.inputs[count:]
+    norm = x.inputs[0] if x.op == "reshape" else x
+    if norm.op != "rms_norm_mul" or not norm.width == norm.inputs[1].size == x.width:
+        return node
+    options = {**node.options, **norm.options, "extras": (*node.options["extras"], "norm_weight")}
+    return replace(node, inputs=(*node.inputs[:count], norm.inputs[0], *extras, norm.inputs[1]), options=options)
+
+
+def launch(chip: int, call: Call) -> Launch:
+    options, inputs, outputs = call.output.tensor.options, list(map(view_of, call.inputs)), outputs_of(call)
+    count = options["matrices"]
+    extras = dict(zip(options["extras"], inputs[count + 1 :], strict=True))
+    products = [
+        matrix.Product(outputs[0 if options["gate"] else at], inputs[at], extras.get(f"addend_{at}"))
+        for at in range(count)
+    ]
+    return matrix.mat_vec(
+        chip,
+        products,
+        length_of(call.output),
+        inputs[count],
+        norm=matrix.Norm(extras["norm_weight"], options["epsilon"]) if "norm_weight" in extras else None,
+        gate=matrix.Gate(*options["gate"]) if options["gate"] else None,
+        ids=extras.get("ids"),
+    )

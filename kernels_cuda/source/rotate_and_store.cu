@@ -1,0 +1,39 @@
+// All that lies between Q, K and V and attention: rope on the queries and the keys, and both writes to the cache.
+// Grid: tokens, then the heads of Q, of K and of V. A thread has one column, so a warp has one block of a format.
+//
+// Defined by the launcher: the type CACHE, whether it is QUANTIZED, and if so what encode.cuh asks for.
+#include "common.cuh"
+#include "rotation.cuh"
+#if QUANTIZED
+#include "encode.cuh"
+#endif
+
+constexpr int MAX_SIZE = 512;
+
+extern "C" __global__ void __launch_bounds__(MAX_SIZE) rotate_and_store(
+    float* __restrict__ output, CACHE* keys, CACHE* values, const float* __restrict__ q, const float* __restrict__ k,
+    const float* __restrict__ v, const int* slots, const float* __restrict__ table, int pairs, const int* length,
+    int heads, int key_heads, int size, int neox) {
+    const int token = blockIdx.x, column = threadIdx.x;
+    if (token >= *length || column >= size) return;
+    const bool is_query = blockIdx.y < heads, is_value = blockIdx.y >= heads + key_heads;
+    const int head = blockIdx.y - (is_query ? 0 : is_value ? heads + key_heads : heads);
+    const long long start = ((long long)token * (is_query ? heads : key_heads) + head) * size;
+    const long long row = (long long)slots[token] * key_heads + head;
+
+    const Rotation rotation = {table + 2LL * token * pairs, is_value ? 0 : pairs, neox != 0};
+    const float value = rotation.turned((is_query ? q : is_value ? v : k) + start, column);
+    if (is_query) {
+        output[start + column] = value;
+        return;
+    }
+    CACHE* cache = is_value ? values : keys;
+#if QUANTIZED
+    __shared__ float whole_head[MAX_SIZE];
+    whole_head[column] = value;
+    __syncthreads();
+    encode_block(cache + (row * (size / WARP) + column / WARP) * BLOCK_BYTES, whole_head + column / WARP * WARP);
+#else
+    narrow(cache[row * size + column], value);
+#endif
+}
