@@ -57,6 +57,7 @@ def inner_loop(sass: str) -> list[str]:
             opcodes.append(instruction[1])
             if instruction[1].startswith("BRA") and instruction[2] in labels:
                 loops.append(opcodes[labels[instruction[2]] :])
+    loops = [loop for loop in loops if not any(opcode.startswith("STS") for opcode in loop)]  # not mat-vec's staging
     return min((loop for loop in loops if "LDG.E.128.CONSTANT" in loop and "FFMA" in loop), key=len)
 
 

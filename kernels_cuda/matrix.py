@@ -75,7 +75,8 @@ def mat_vec(
     defines: dict[str, str | int] = {"GATE": gate.op} if gate else {}
     for name, recipe in zip(_PLACES, recipes, strict=True):
         defines[name] = f"{recipe.name},{_settings(chip, recipe)['in_flight']}"
-    defines |= {"THREADS": use["threads"], "PANEL_COLUMNS": _panel_columns(recipes, first.columns)}
+    panel_columns = _panel_columns(recipes, first.columns)
+    defines |= {"THREADS": use["threads"], "PANEL_COLUMNS": panel_columns, "WIDE": int(first.columns > panel_columns)}
     defines |= {"RAGGED": int(first.columns % SLICE != 0), "PREFETCHED": use["prefetched"]}
     kernel = RawKernel("mat_vec", tuple(defines.items()), recipes[0], tuple(recipes[1:]))
 

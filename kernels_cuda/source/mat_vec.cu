@@ -11,9 +11,9 @@
 // A norm's factor is the same for the whole row, so it is applied to the sums, and the activations are read only once.
 //
 // An absent matrix has no rows. An addend has `period` rows: none, one, or one for each pair. Defined by the launcher:
-// the FIRST, SECOND and THIRD format, as arguments of Reader; THREADS; PANEL_COLUMNS; whether rows are RAGGED;
-// how many bytes of its first tile a block has PREFETCHED; and optionally a GATE from functions.cuh, which joins
-// the first two products.
+// the FIRST, SECOND and THIRD format, as arguments of Reader; THREADS; PANEL_COLUMNS; whether rows are RAGGED, and
+// whether they are too WIDE for one panel, which is then filled again in each turn; how many bytes of its first tile a
+// block has PREFETCHED; and optionally a GATE from functions.cuh, which joins the first two products.
 #include "common.cuh"
 #include "functions.cuh"
 #include "look_up.cuh"
@@ -107,25 +107,29 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mat_vec(
     if (is_normed) Upcoming{norm_weight, min(4 * columns, PREFETCHED)}.prefetch();
     task_of(blockIdx.y, 0).beginning(expert, PREFETCHED).prefetch();
 
+    const auto span_from = [&](int start) { return Span{start, WIDE ? min(columns - start, PANEL_COLUMNS) : columns}; };
+    const auto fill = [&](Span span, bool is_first_turn) {
+        float squares = panel.fill(x + span.start, is_normed ? norm_weight + span.start : nullptr, span.count);
+        if (is_first_turn && is_normed) {
+            squares = reduce_lanes<WARP>(squares, Sum());
+            if (lane == 0) warp_squares[warp] = span.start ? warp_squares[warp] + squares : squares;
+        }
+        __syncthreads();
+    };
+    if (!WIDE) fill(span_from(0), true);
+
     for (int turn = blockIdx.y, parity = 0; turn < turns; turn += gridDim.y, parity ^= 1) {
-        const bool is_opening = turn == blockIdx.y;
         // The first warp finishes a turn, with a lane for each row of each side. It asks for its addends early.
         const int own_side = lane / TILE_ROWS % SIDES;
         const Task own = task_of(turn, own_side);
         const bool adds = warp == 0 && own.period && own.row() < own.rows;
         const float addend = adds ? own.addend[(long long)min(pair, own.period - 1) * own.rows + own.row()] : 0.0f;
 
-        // Nearly every row fits in one panel, which is then filled only once.
-        for (int start = 0; start < columns; start += PANEL_COLUMNS) {
-            const Span span = {start, min(columns - start, PANEL_COLUMNS)};
-            if (is_opening || columns > PANEL_COLUMNS) {
+        for (int start = 0; start < (WIDE ? columns : 1); start += PANEL_COLUMNS) {
+            const Span span = span_from(start);
+            if (WIDE) {
                 if (start) __syncthreads();
-                float squares = panel.fill(x + start, is_normed ? norm_weight + start : nullptr, span.count);
-                if (is_opening && is_normed) {
-                    squares = reduce_lanes<WARP>(squares, Sum());
-                    if (lane == 0) warp_squares[warp] = start ? warp_squares[warp] + squares : squares;
-                }
-                __syncthreads();
+                fill(span, turn == blockIdx.y);
             }
 #pragma unroll 1
             for (int side = 0; side < SIDES; side++) {
