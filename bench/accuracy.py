@@ -17,7 +17,7 @@ import transformers
 
 from bench.peer import VERSION, Peer
 from gpullm import LLM
-from gpullm.backends.discovery import usable_cores
+from gpullm.backends.cores import usable_cores
 
 TOPICS = ("objects", "naming", "exceptions", "debugger")
 LENGTH = 512

@@ -9,20 +9,23 @@ llama-bench, while gpullm is timed through `generate_batch`, with its default sa
 
 import argparse
 import json
-import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from functools import partial
-from multiprocessing.connection import Connection
+from contextlib import closing
+from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from gpullm.backends.discovery import usable_cores
+from bench.turns import Timer, Turns
+from gpullm import LLM, SamplingParams
+from gpullm.backends.cores import usable_cores
+from gpullm.benchmark.ceilings import seconds
 
+_PATIENCE = 3600  # seconds for one turn, of which the first fills the cache
 _VOCABULARY = 256  # the ids that every model has. Which of them are used makes no difference to the speed.
 
 
@@ -51,8 +54,6 @@ Engine = Callable[[Path, Work, int, list[list[int]]], Round]
 
 def ours(path: Path, work: Work, threads: int, earlier: list[list[int]]) -> Round:
     """The first round leaves the earlier tokens in the prefix cache."""
-    from gpullm import LLM, SamplingParams
-
     llm = LLM(path, device="cpu", context_length=work.depth + work.length + 1, threads=threads)
     params = SamplingParams(max_tokens=work.steps, ignore_eos=True, seed=0, cache_prompt=work.depth > 0)
     return lambda prompts: llm.generate_batch([old + new for old, new in zip(earlier, prompts, strict=True)], params)
@@ -75,41 +76,35 @@ def theirs(path: Path, work: Work, threads: int, earlier: list[list[int]], *, fl
     return run
 
 
-def serve(pipe: Connection, engine: Engine, path: Path, work: Work, threads: int) -> None:
-    """Answers each request with the tokens a second of one more round."""
-    random = np.random.default_rng(0)
-    run = engine(path, work, threads, random.integers(0, _VOCABULARY, (work.sequences, work.depth)).tolist())
-    for first_token in iter(pipe.recv, None):
+def contender(engine: Engine, path: Path, work: Work, threads: int) -> Timer:
+    """It loads in its first turn, since llama.cpp crawls while another process uses its cores."""
+    random, first_tokens = np.random.default_rng(0), count()
+    earlier = random.integers(0, _VOCABULARY, (work.sequences, work.depth)).tolist()
+    load = cache(partial(engine, path, work, threads, earlier))
+
+    def timer() -> float:
         prompts = random.integers(0, _VOCABULARY, (work.sequences, work.prompt))
-        prompts[:, 0] = first_token  # another in each round, so that no more than `depth` tokens are ever cached
-        start = time.perf_counter()
-        run(prompts.tolist())
-        pipe.send(work.sequences * work.length / (time.perf_counter() - start))
+        prompts[:, 0] = next(first_tokens) % _VOCABULARY  # so that no more than `depth` tokens are ever cached
+        time.sleep(0.1)  # lets the last engine's threads stop spinning
+        return seconds(partial(load(), prompts.tolist()))
+
+    return timer
 
 
-def alternate(engines: Sequence[Engine], path: Path, work: Work, threads: int, rounds: int) -> Iterator[list[float]]:
-    """Each engine's rates, after a round to warm up."""
-    processes = multiprocessing.get_context("spawn")
-    rates: list[list[float]] = [[] for _ in engines]
-    with ExitStack() as stack:
-        pipes: list[Connection] = []
-        for round_number in range(1 + rounds):
-            for index, engine in enumerate(engines):
-                if not round_number:
-                    near, far = processes.Pipe()
-                    process = processes.Process(target=serve, args=(far, engine, path, work, threads))
-                    process.start()
-                    stack.callback(process.kill)
-                    far.close()
-                    pipes.append(near)
-                time.sleep(0.1)  # lets the last engine's threads stop spinning
-                pipes[index].send(round_number)
-                rates[index].append(pipes[index].recv())
-    return (series[1:] for series in rates)
+def rates(path: Path, work: Work, threads: int, rounds: int) -> Iterator[list[float]]:
+    """Tokens a second after a round to warm up: gpullm's, then llama.cpp's with each of its settings."""
+    engines: dict[str, Engine] = {"gpullm": ours}
+    engines |= {f"llama.cpp, flash attention {on}": partial(theirs, flash_attention=on) for on in (True, False)}
+    contenders = {name: partial(contender, engine, path, work, threads) for name, engine in engines.items()}
+    with closing(Turns(_PATIENCE)) as turns:
+        for name, times in turns.contest(contenders, 1 + rounds).items():
+            if isinstance(times, str):
+                raise SystemExit(f"error: {name} {times}")
+            yield [work.sequences * work.length / one for one in times[1:]]
 
 
-def _summary(rates: Sequence[float]) -> str:
-    return f"{statistics.median(rates):.1f} ({min(rates):.1f} to {max(rates):.1f})"
+def _summary(series: Sequence[float]) -> str:
+    return f"{statistics.median(series):.1f} ({min(series):.1f} to {max(series):.1f})"
 
 
 def main() -> None:
@@ -132,13 +127,11 @@ def main() -> None:
         "batch": Work(steps=arguments.decode, sequences=arguments.sequences),
         "depth": Work(steps=arguments.decode, depth=arguments.depth),
     }
-    engines: list[Engine] = [ours]
-    engines += [partial(theirs, flash_attention=flash) for flash in (True, False)]
     print(f"Tokens a second: median (range) of {arguments.rounds}, on {arguments.threads} threads, beside {VERSION}\n")
     print("| Model | Work | gpullm | llama.cpp | Ratio |\n| --- | --- | --- | --- | --- |")
     for path in arguments.models:
         for work in map(works.__getitem__, arguments.work or works):
-            own, *others = alternate(engines, path, work, arguments.threads, arguments.rounds)
+            own, *others = rates(path, work, arguments.threads, arguments.rounds)
             best = max(others, key=statistics.median)
             ratio = statistics.median(own) / statistics.median(best)
             print(f"| {path.stem} | {work} | {_summary(own)} | {_summary(best)} | {ratio:.2f} |", flush=True)

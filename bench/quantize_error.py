@@ -20,7 +20,7 @@ from bench import synthetic
 from bench.accuracy import TOPICS, divergence
 from bench.peer import VERSION, Peer
 from gpullm import Tokenizer
-from gpullm.backends.discovery import usable_cores
+from gpullm.backends.cores import usable_cores
 from gpullm.conversion.mixes import file_type, mix_named
 from gpullm.conversion.quantize import quantize
 from gpullm.conversion.recoding import Options

@@ -16,7 +16,7 @@ from llvmlite import ir
 
 from kernels_cpu.native import call
 from kernels_cpu.simd import INT8, INT16, INT32, WORDS, by_registers, filled, pinned, repeated, shuffled
-from kernels_cpu.sizes import LANES, LARGEST_QUAD
+from kernels_cpu.sizes import LANES, bounds_quads
 from kernels_cpu.target import current_target
 
 BYTES = ir.VectorType(INT8, 4 * LANES)
@@ -34,24 +34,22 @@ class Codes(NamedTuple):
         return builder.bitcast(values, WORDS.llvm)
 
 
-def sums_in_pairs() -> bool:
-    return current_target().instructions in ("AVX2", "AVX-512")
-
-
 class Multiplier:
     """Dot products of activations with codes of one range."""
 
     def __init__(self, code_range: tuple[int, int]) -> None:
         lowest, highest = code_range
         self._is_signed = lowest < 0
-        self.lift = 128 * (self._is_signed and not sums_in_pairs() and not current_target().is_arm)
+        self._in_pairs = current_target().sums_in_pairs
+        self.lift = 128 * (self._is_signed and not self._in_pairs and not current_target().is_arm)
         """What `prepared` adds to each code."""
-        # Two words add a quad of products to each 16-bit sum.
-        self._run = 2 << (32767 // (LARGEST_QUAD * max(-lowest, highest))).bit_length() - 1
+        # Each word adds two products to a 16-bit sum. A run is as many words as cannot overflow it.
+        safe_words = 32767 // (2 * 127 * max(-lowest, highest))
+        self._run = 2 if bounds_quads(code_range) else 1 << safe_words.bit_length() - 1
 
     def prepared(self, builder: Any, codes: Codes) -> Codes:
         """The codes as `dots` takes them."""
-        if sums_in_pairs():
+        if self._in_pairs:
             return codes
         return Codes(builder.xor(codes.whole(builder), filled(WORDS.llvm, self.lift * 0x01010101)))
 
@@ -60,12 +58,12 @@ class Multiplier:
         totals, pairs = [filled(WORDS.llvm, 0)] * len(tokens), [filled(_SHORTS, 0)] * len(tokens)
         for word, codes in zip(range(count), words, strict=True):
             values, signs = builder.bitcast(codes.values, BYTES), codes.signs
-            if sums_in_pairs() and self._is_signed and signs is None:
+            if self._in_pairs and self._is_signed and signs is None:
                 values, signs = call(builder, f"llvm.abs.v{BYTES.count}i8", BYTES, values, ir.IntType(1)(0)), values
             for token, address in enumerate(tokens):
                 four = builder.load(builder.gep(address, [INT32(word)]))
                 activations = builder.bitcast(repeated(builder, four), BYTES)
-                if not sums_in_pairs():
+                if not self._in_pairs:
                     totals[token] = pinned(builder, _add_fours(builder, totals[token], values, activations))
                     continue
                 if signs is not None:
@@ -80,7 +78,7 @@ class Multiplier:
 
 def multiply_add(builder: Any, totals: Any, codes: Any, activations: Any) -> Any:
     """The step that `dots` repeats, by itself and on words."""
-    add, kind = (_add_pairs, _SHORTS) if sums_in_pairs() else (_add_fours, WORDS.llvm)
+    add, kind = (_add_pairs, _SHORTS) if current_target().sums_in_pairs else (_add_fours, WORDS.llvm)
     operands = builder.bitcast(totals, kind), builder.bitcast(codes, BYTES), builder.bitcast(activations, BYTES)
     return builder.bitcast(add(builder, *operands), WORDS.llvm)
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from kernels_cpu.decoder import row_decoder
-from kernels_cpu.integers import sums_in_pairs
 from kernels_cpu.matrix import STREAMS, panel_kernel, streaming_kernel
 from kernels_cpu.memory import load, store, store_sums
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, local_array, share
@@ -15,32 +14,32 @@ from kernels_cpu.sizes import LANES, LARGEST_QUAD, RECORD_BYTES, SCALE, SLICE, R
 from kernels_cpu.slices import block_product, block_unpacker, panel_product, panel_stride
 from kernels_cpu.target import current_target
 
-_SUMS_IN_PAIRS = sums_in_pairs()
 _new_sums = local_array(4)
 
 
 @inline
-def _scale_of(low: Floats, high: Floats) -> np.float32:
-    if not _SUMS_IN_PAIRS:
-        return largest_magnitude(low, high) / np.float32(127)
+def _largest_or_quad(low: Floats, high: Floats) -> np.float32:
     low, high = magnitude(low), magnitude(high)
     quads = quad_sums(low, high) * (127 / (LARGEST_QUAD - 3))  # rounding may add 2 to a quad
-    return largest_magnitude(maximum(low, high), quads) / np.float32(127)
+    return largest_magnitude(maximum(low, high), quads)
 
 
-@inline
-def quantize(task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int) -> None:
-    """Float32 activations to records. A leading entry has `inner` values.
+def quantize(bounds_quads: bool) -> Any:
+    """Float32 activations to records. A leading entry has `inner` values."""
+    largest = _largest_or_quad if bounds_quads else largest_magnitude
 
-    Scales are found for a few slices before any is used, since one long chain for each would stall the processor.
-    """
-    own = share(task, length[0] * (inner // SLICE))
-    for first in range(own.start, own.stop, LANES):
-        for index in range(first, min(first + LANES, own.stop)):
-            low, high = load(x + index * SLICE, LANES), load(x + index * SLICE + LANES, LANES)
-            as_floats(output + index * RECORD_BYTES)[SCALE] = _scale_of(low, high)
-        for index in range(first, min(first + LANES, own.stop)):
-            _fill_record(output + index * RECORD_BYTES, x + index * SLICE)
+    @inline
+    def kernel(task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int) -> None:
+        own = share(task, length[0] * (inner // SLICE))
+        # Several scales are found before any is used, since one long chain for each would stall the processor.
+        for first in range(own.start, own.stop, LANES):
+            for index in range(first, min(first + LANES, own.stop)):
+                low, high = load(x + index * SLICE, LANES), load(x + index * SLICE + LANES, LANES)
+                as_floats(output + index * RECORD_BYTES)[SCALE] = largest(low, high) / np.float32(127)
+            for index in range(first, min(first + LANES, own.stop)):
+                _fill_record(output + index * RECORD_BYTES, x + index * SLICE)
+
+    return kernel
 
 
 @inline
@@ -84,8 +83,8 @@ def mat_mat(recipe: Recipe) -> Any:
         for block in range(columns // (slices * SLICE)):
             unpack_block(as_words(panel) + block * stride, weights + block * size)
 
-    # Sums in pairs take registers of their own.
-    widest = current_target().spare_vectors - 2 * (_SUMS_IN_PAIRS and current_target().register_bits == 256)
+    # AVX2's 16-bit sums take registers of their own.
+    widest = 4 if current_target().instructions == "AVX2" else current_target().spare_vectors
     return panel_kernel(unpack, partial(panel_product, recipe), widest, size // slices, _record_bytes)
 
 

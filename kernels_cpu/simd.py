@@ -81,9 +81,7 @@ def pinned(builder: Any, vector: Any) -> Any:
     constraints = "=w,0" if target.is_arm else "=v,0" if target.register_bits == 512 else "=x,0"
 
     def pin(part: Any) -> Any:
-        result = builder.asm(ir.FunctionType(part.type, [part.type]), "", constraints, [part], side_effect=True)
-        result.attributes.add("convergent")  # or LLVM compiles the whole loop twice to save one branch outside it
-        return result
+        return builder.asm(ir.FunctionType(part.type, [part.type]), "", constraints, [part], side_effect=True)
 
     return by_registers(builder, pin, vector)
 

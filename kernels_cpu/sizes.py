@@ -4,6 +4,8 @@ from functools import cache
 from itertools import accumulate
 from typing import Any, Protocol
 
+from kernels_cpu.target import current_target
+
 LANES = 16
 """The values in a vector, and the rows in a tile of a repacked matrix: one row to a lane."""
 
@@ -20,9 +22,7 @@ RECORD_WORDS = RECORD_BYTES // 4
 SCALE, HALF_SUMS, SUM = 8, 9, 11  # where a record keeps them, in words
 
 LARGEST_QUAD = 255
-"""Without VNNI, x86 sums in 16 bits the products of codes 0, 1, 4 and 5 of each eight, and those of the other four.
-Activations are scaled so that the magnitudes of such a quad add up to no more than this, and then even 8-bit weights
-cannot overflow it. That seldom asks for a coarser scale than the largest activation does."""
+"""A quad is the codes 0, 1, 4 and 5 of each eight, or the other four. See `bounds_quads`."""
 
 PANEL_BYTES_PER_COLUMN = 4 * LANES
 """The most that one column of a tile takes once it is unpacked."""
@@ -62,6 +62,15 @@ class Recipe(Protocol):
 
 def block_bytes(recipe: Recipe) -> int:
     return sum(width for _, width in recipe.cells)
+
+
+def bounds_quads(code_range: tuple[int, int]) -> bool:
+    """Whether activations must be scaled so that the magnitudes in each quad add up to `LARGEST_QUAD` at most.
+
+    Where sums come in 16 bits, that lets one hold four products of 8-bit codes and not two, which saves a quarter of
+    the multiplier's work. It adds 12% to the rounding error of normal activations, and 1 to 3% with heavy tails.
+    """
+    return current_target().sums_in_pairs and max(-code_range[0], code_range[1]) > 64
 
 
 def pieces(recipe: Recipe) -> list[range]:

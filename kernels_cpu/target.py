@@ -35,6 +35,11 @@ class Target(NamedTuple):
         return "NEON dot product" if self.is_arm and self.has("dotprod") else "portable"
 
     @property
+    def sums_in_pairs(self) -> bool:
+        """Whether products of bytes come as two 16-bit sums in each lane, and not as one of 32 bits."""
+        return self.instructions in ("AVX2", "AVX-512")
+
+    @property
     def register_bits(self) -> int:
         return 512 if self.instructions.startswith("AVX-512") else 256 if self.has("avx2") else 128
 

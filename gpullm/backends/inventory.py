@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpullm.backends.buffers import HOST
-from gpullm.backends.discovery import gpu_count, open_backend, usable_cores
+from gpullm.backends.cores import usable_cores
+from gpullm.backends.discovery import gpu_count, open_backend
 from gpullm.errors import DeviceError
 
 _FEATURES = (
@@ -28,12 +29,12 @@ class DeviceInfo:
 def devices() -> list[DeviceInfo]:
     """The CPU, then each GPU. If CUDA cannot be used at all, one entry named `"cuda"` says why."""
     try:
-        return [_cpu(), *map(_gpu, range(gpu_count()))]
+        return [cpu_info(), *map(_gpu, range(gpu_count()))]
     except DeviceError as error:
-        return [_cpu(), DeviceInfo(name="cuda", problem=str(error))]
+        return [cpu_info(), DeviceInfo(name="cuda", problem=str(error))]
 
 
-def _cpu() -> DeviceInfo:
+def cpu_info() -> DeviceInfo:
     from kernels_cpu.target import current_target
 
     model = platform.machine()
@@ -42,7 +43,7 @@ def _cpu() -> DeviceInfo:
         model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model)
     return DeviceInfo(
         name="cpu",
-        description=f"{model}, {usable_cores()} usable cores",
+        description=f"{model}, {current_target().instructions} kernels, {usable_cores()} usable cores",
         total_bytes=HOST.memory.total_bytes(),
         free_bytes=HOST.memory.free_bytes(),
         features=tuple(filter(current_target().has, _FEATURES)),

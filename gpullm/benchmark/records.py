@@ -39,7 +39,7 @@ def describe(name: str, llm: LLM, ceilings: Mapping[str, Ceilings], threads: int
         "devices": [
             {
                 "name": share.device,
-                "description": gpus.get(share.device) or inventory._cpu().description,
+                "description": gpus.get(share.device) or inventory.cpu_info().description,
                 "layers": len(share.layers),
                 "expert_layers": len(share.expert_layers),
                 **{f"{resource}_per_second": rate for resource, rate in ceilings[share.device]._asdict().items()},

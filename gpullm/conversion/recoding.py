@@ -12,8 +12,8 @@ import gguf
 import numpy as np
 
 from gpullm import quant
+from gpullm.backends.cores import usable_cores
 from gpullm.backends.cpu.encoding import HostEncoder
-from gpullm.backends.discovery import usable_cores
 from gpullm.conversion.mixes import Choice, choose_types, file_type
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata, writer

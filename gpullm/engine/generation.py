@@ -162,7 +162,7 @@ class Generation(Job):
         elif outcome.picks[row, 1]:
             token = int(outcome.picks[row, 0])
         else:
-            raise ModelError("no token can be picked: every token is banned, or the logits are not finite")
+            raise ModelError("no token can be picked, since the best logit is not finite; the weights may be damaged")
         self._sampler.accept(token)
         if is_scored:
             logprob = (

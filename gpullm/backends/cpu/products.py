@@ -13,16 +13,17 @@ _PRODUCTS_PER_TASK = 1 << 16  # chosen on a Zen 2 with 2 threads
 
 def lower(node: Tensor) -> Tensor:
     matrix, x, *_ = node.inputs
-    if FORMATS[matrix.dtype].recipe.codes:
-        node = lowering.with_staged_activations(node, "quantize", "I8", x.width // sizes.SLICE * sizes.RECORD_BYTES)
+    if (recipe := FORMATS[matrix.dtype].recipe).codes:
+        width, bounds_quads = x.width // sizes.SLICE * sizes.RECORD_BYTES, sizes.bounds_quads(recipe.code_range)
+        node = lowering.with_staged_activations(node, "quantize", "I8", width, bounds_quads=bounds_quads)
     if node.op == "mul_mat_id" and not lowering.streams_weights(node, most_tokens=1):
         return lowering.with_route(node, (matrix.shape[0] + 1 + 2 * node.rows,), sharing=node.rows // x.rows)
     return node
 
 
-def quantize(threads: int, output: Operand, x: Operand) -> Launch:
+def quantize(threads: int, output: Operand, x: Operand, *, bounds_quads: bool) -> Launch:
     arguments = array(output), array(x), length(x), entry_size(x)
-    return Launch("matrix_integer.quantize", arguments, tasks(threads, x.tensor.size))
+    return Launch("matrix_integer.quantize", arguments, tasks(threads, x.tensor.size), (bounds_quads,))
 
 
 def route(threads: int, output: Operand, ids: Operand, *, experts: int, sharing: int) -> Launch:
