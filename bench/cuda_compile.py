@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -20,20 +21,19 @@ from typing import NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
-from bench.recorder import Recorder
+from bench.recorder import bound_launches
 from bench.support_table import examples, zeros
-from gpullm.backends.cuda import CudaBackend
 from gpullm.engine.footprint import BUCKETS
 from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import write_rows
 from gpullm.graph.ops.sampling import pick
 from gpullm.quant import CACHE_TYPES, FORMATS
-from gpullm.runtime import Placement, Program
 from gpullm.storage import kernel_cache
 from kernels_cuda import tuning
 from kernels_cuda.compiler import compile_raw, compile_triton
-from kernels_cuda.launches import Launch, RawLaunch
+from kernels_cuda.launches import Launch, RawLaunch, TritonLaunch
+from kernels_cuda.tensor_cores import has_wgmma
 
 CHIPS = (80, 89, 90, 120)
 ONE_BLOCK_TO_A_ROW = (
@@ -45,9 +45,9 @@ ONE_BLOCK_TO_A_ROW = (
     "pick",
     "stage_halves",
     "route",
-    "attention_merge",
 )
 UNSHOWN = ("BLOCK_BYTES", "SLICES", "THREADS", "WGMMA")
+HOT_FORMATS = ("Q4_0", "Q4_K", "Q6_K")
 SMALL_SPILL = 32  # bytes. On other chips than sm_90, the assembler sometimes trades a few words for occupancy.
 
 
@@ -67,11 +67,21 @@ class PretendDriver(NamedTuple):
 
 
 def products(tokens: int, formats: Sequence[str], expert_formats: Sequence[str]) -> Iterator[Tensor]:
-    x, indexes, ids = placeholder("F32", (tokens, 4096)), placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
+    """Each has activations of its own, or they would be fused."""
+    indexes, ids = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
     for dtype in formats:
-        matrix = zeros(2048, 4096, dtype=dtype)
+        matrix, x = zeros(2048, 4096, dtype=dtype), placeholder("F32", (tokens, 4096))
         yield from (ops.get_rows(matrix, indexes), ops.mul_mat(matrix, x), ops.cpy(matrix, "F32"))
-    yield from (ops.mul_mat_id(zeros(8, 128, 4096, dtype=dtype), x, ids) for dtype in expert_formats)
+    for dtype in expert_formats:
+        yield ops.mul_mat_id(zeros(8, 128, 4096, dtype=dtype), placeholder("F32", (tokens, 4096)), ids)
+
+
+def expanded_product(chip: int, dtype: str) -> list[Launch]:
+    """No table need choose it, but a sweep may."""
+    table = tuning.table_of(chip)
+    rows = [row._replace(use={**row.use, "expands": 1}) for row in table.rows["mmq"]]
+    with tuning.trying(chip, replace(table, rows=table.rows | {"mmq": rows})):
+        return bound_launches(chip, [ops.mul_mat(zeros(2048, 4096, dtype=dtype), placeholder("F32", (512, 4096)))])
 
 
 def attention(tokens: int, cache_types: Sequence[str], head_sizes: Sequence[int]) -> Iterator[Tensor]:
@@ -100,6 +110,7 @@ def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCod
     if isinstance(launch, RawLaunch):
         cubin, ptx, dynamic_bytes = compile_raw(launch.kernel, chip, folder).read_bytes(), "", 0
     else:
+        triton.runtime.driver.set_active(PretendDriver(chip))
         compiled = compile_triton(launch, folder)
         cubin, ptx, dynamic_bytes = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared
     tools = triton.knobs.nvidia
@@ -110,6 +121,32 @@ def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCod
         sass = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL) if disassembles else ""
     registers, stack, shared = (int(re.findall(rf"{name}:(\d+)", usage)[-1]) for name in ("REG", "STACK", "SHARED"))
     return MachineCode(registers, stack, dynamic_bytes or shared, sass, ptx)
+
+
+def hot_loop(sass: str) -> list[str]:
+    """The instructions of the shortest loop that uses the tensor cores, if there is one."""
+    instructions: list[str] = []
+    labels, loops = {}, []
+    for name, instruction in re.findall(r"^(\.L\w+):|/\*[0-9a-f]+\*/ +(.*?) *;", sass, re.MULTILINE):
+        if name:
+            labels[name] = len(instructions)
+        elif (target := re.search(r"BRA.*(\.L\w+)", instruction)) and target[1] in labels:
+            loops.append(instructions[labels[target[1]] :])
+        else:
+            instructions.append(instruction)
+    return min((loop for loop in loops if any("MMA." in instruction for instruction in loop)), key=len, default=[])
+
+
+def examine(launch: Launch, chip: int, *, disassembles: bool = False) -> tuple[MachineCode, list[str]]:
+    """The code and its faults. Of Triton's kernels, only those that most time is spent in have their SASS read."""
+    if isinstance(launch, RawLaunch):
+        is_read = bool(wanted_instructions(launch, chip))
+    elif launch.kernel.recipe:
+        is_read = launch.kernel.reads_tiles and launch.kernel.recipe.name in HOT_FORMATS
+    else:
+        is_read = uses_wgmma(launch, chip)
+    code = machine_code(launch, chip, disassembles=disassembles or is_read)
+    return code, list(faults(launch, chip, code))
 
 
 def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
@@ -125,6 +162,14 @@ def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
         yield f"{code.stack_bytes} bytes of stack"
     listing = code.sass if isinstance(launch, RawLaunch) else code.ptx
     yield from (f"no {instruction}" for instruction in wanted_instructions(launch, chip) if instruction not in listing)
+    loop = "\n".join(hot_loop(code.sass))
+    if loop.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") > 2:  # a loop has at most two dots
+        yield "a wait after each wgmma"
+    if name != "attention" and launch.kernel.recipe and launch.kernel.recipe.name in HOT_FORMATS:
+        if re.search(r"\b(STS|STSM|SHFL)\b", loop):
+            yield "decoded weights leave their registers"
+        if re.search(r"\bLDG\b", loop):
+            yield "weights are not fetched ahead"
 
 
 def wanted_instructions(launch: Launch, chip: int) -> list[str]:
@@ -132,9 +177,18 @@ def wanted_instructions(launch: Launch, chip: int) -> list[str]:
     name, recipe = launch.kernel.name, launch.kernel.recipe
     if isinstance(launch, RawLaunch):
         return ["LDG.E.128", *(["IDP.4A"] if recipe and recipe.codes else [])] if name == "mat_vec" else []
-    # wgmma needs 64 rows, which the smallest attention tile does not have.
-    has_64_rows = name == "mmq" or dict(launch.kernel.constants)["TOKENS"] >= 64
-    return ["wgmma.mma_async" if chip == 90 and has_64_rows else "mma.sync"]
+    if name == "expand":
+        return ["st.global.v4"]
+    return ["wgmma.mma_async" if uses_wgmma(launch, chip) else "mma.sync"]
+
+
+def uses_wgmma(launch: TritonLaunch, chip: int) -> bool:
+    """It needs 64 rows, which the smallest attention tile does not have."""
+    return has_wgmma(chip) and (launch.kernel.name != "attention" or dict(launch.kernel.constants)["TOKENS"] >= 64)
+
+
+def distinct(launches: Sequence[Launch]) -> list[Launch]:
+    return list({label(launch): launch for launch in launches}.values())
 
 
 def label(launch: Launch) -> str:
@@ -153,17 +207,12 @@ def public_ops(chip: int, *, every_variant: bool) -> list[Launch]:
     return list({launch.kernel.name: launch for launch in launches if isinstance(launch, RawLaunch)}.values())
 
 
-def bound_launches(chip: int, outputs: Sequence[Tensor]) -> list[Launch]:
-    recorder = Recorder(chip)
-    Program(outputs, Placement(CudaBackend("recorder", recorder)))
-    return recorder.launches
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--chips", nargs="+", type=int, default=CHIPS)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--expert-formats", nargs="*", choices=FORMATS, help="by default, the same")
+    parser.add_argument("--expanded-formats", nargs="*", choices=FORMATS, default=["Q4_0"])
     parser.add_argument("--cache-types", nargs="*", choices=CACHE_TYPES, default=CACHE_TYPES)
     parser.add_argument("--buckets", nargs="+", type=int, default=BUCKETS)
     parser.add_argument("--head-sizes", nargs="*", type=int, default=(64, 128, 256, 512))
@@ -179,21 +228,21 @@ def main() -> None:
     expert_formats = arguments.formats if arguments.expert_formats is None else arguments.expert_formats
     count = failed = 0
     for chip in arguments.chips:
-        triton.runtime.driver.set_active(PretendDriver(chip))
         outputs = [pick(*(placeholder("F32", shape) for shape in ((1, 128256), (1, 7), (1, 4))))]
         for tokens in arguments.buckets:
             outputs += products(tokens, arguments.formats, expert_formats)
             outputs += attention(tokens, arguments.cache_types, arguments.head_sizes)
         launches = bound_launches(chip, outputs)
+        launches += (launch for dtype in arguments.expanded_formats for launch in expanded_product(chip, dtype))
         if arguments.public_ops != "none":
             launches = public_ops(chip, every_variant=arguments.public_ops == "all") + launches
-        for launch in {label(launch): launch for launch in launches}.values():
-            needs_sass = isinstance(launch, RawLaunch) and wanted_instructions(launch, chip)
-            code = machine_code(launch, chip, disassembles=bool(arguments.sass or needs_sass))
-            found = ", ".join(faults(launch, chip, code))
+        for launch in distinct(launches):
+            code, found = examine(launch, chip, disassembles=bool(arguments.sass))
             count, failed = count + 1, failed + bool(found)
             usage = f"{code.registers:3} registers {code.stack_bytes:3} stack {code.shared_bytes:6} shared"
-            print(f"sm_{chip:<3} {usage}  {label(launch)}{f'  FAILED: {found}' if found else ''}", flush=True)
+            remarks = [f"loop of {len(loop)}"] if (loop := hot_loop(code.sass)) else []
+            remarks += [f"FAILED: {fault}" for fault in found]
+            print(f"sm_{chip:<3} {usage}", label(launch), *remarks, sep="  ", flush=True)
             if arguments.sass:
                 arguments.sass.mkdir(parents=True, exist_ok=True)
                 (arguments.sass / f"sm_{chip} {label(launch)}.sass").write_text(code.sass)

@@ -6,6 +6,9 @@ from contextlib import AbstractContextManager, contextmanager
 import numpy as np
 import torch
 
+from gpullm.backends.cuda import CudaBackend
+from gpullm.graph import Tensor
+from gpullm.runtime import Placement, Program
 from kernels_cuda.launches import Launch
 
 
@@ -41,3 +44,9 @@ class Recorder:
 
     def close(self) -> None:
         """Nothing is held."""
+
+
+def bound_launches(chip: int, outputs: Sequence[Tensor]) -> list[Launch]:
+    recorder = Recorder(chip)
+    Program(outputs, Placement(CudaBackend("recorder", recorder)))
+    return recorder.launches

@@ -1,6 +1,7 @@
 """Launches of matrix products on the tensor cores, and of the kernels that prepare their activations."""
 
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -11,6 +12,9 @@ from kernels_cuda.matrix import Matrix
 from kernels_cuda.rows import repeating, whole_warps
 
 _STEP = 4 * SLICE  # the columns that mmq multiplies at a time
+_LEAST_STEPS_IN_A_SPLIT = 4  # with fewer, its pipeline would never fill
+_EXPANDED_ROWS = 32  # for one block
+_MOST_EXPANDED = 1 << 27  # weights: a layer's matrices, but not a vocabulary's
 _SCALE_HALVES = 64  # room for a token's scale after its halves, which keeps the rows on cache lines
 
 
@@ -53,23 +57,96 @@ def mmq(
     length: torch.Tensor,
     matrix: Matrix,
     x: torch.Tensor,
-    *,
     residual: torch.Tensor | None = None,
+    *,
     route: torch.Tensor | None = None,
 ) -> TritonLaunch:
     """`x` is what `stage_halves` gave, and `table` is the format's `lookup_table`, as int32."""
-    recipe = matrix.recipe
     if route is None:
-        use = tuning.choose(chip, "mmq", tokens=len(output), rows=matrix.rows, fetched=printing.fetched_bytes(recipe))
-        schedule, token_tiles = (length, 1), -(-len(output) // use["tokens"])
+        use = _mmq_settings(chip, matrix.recipe, matrix.rows)
+        schedule, tokens = (length, 1), len(output)
     else:
-        tokens = route.shape[1] - 1
-        use = {**tuning.choose(chip, "routed_mmq", tokens=tokens), "tokens": tokens}
-        schedule, token_tiles = (route, output.shape[1] // x.shape[1]), len(route)
-    kernel = _kernel("mmq", chip, recipe, use, ("ROUTED", int(route is not None)))
-    operands = matrix.tiles, table, x, *schedule, matrix.rows, matrix.blocks, x.shape[-1]
-    grid = token_tiles, -(-matrix.rows // use["rows"])
-    return TritonLaunch(kernel, grid, (output, *repeating(residual, output), *operands))
+        capacity = route.shape[1] - 1
+        use = {**tuning.choose(chip, "routed_mmq", tokens=capacity), "tokens": capacity}
+        schedule, tokens = (route, output.shape[1] // x.shape[1]), len(route) * capacity
+    kernel = _kernel("mmq", chip, matrix.recipe, use, ("ROUTED", int(route is not None)))
+    operands = output, *repeating(residual, output), matrix.tiles, table, x, *schedule
+    return TritonLaunch(
+        kernel, _tile_counts(use, tokens, matrix.rows), (*operands, matrix.rows, matrix.blocks, x.shape[-1])
+    )
+
+
+def expanded_shape(chip: int, recipe: Recipe, rows: int, columns: int) -> tuple[int, int] | None:
+    """Of what `expand` writes, if the table prefers that and `gemm` to `mmq`, and the matrix is not too large."""
+    shape = rows, halves_width(columns) - _SCALE_HALVES
+    return shape if _mmq_settings(chip, recipe, rows)["expands"] and math.prod(shape) <= _MOST_EXPANDED else None
+
+
+def expand(chip: int, table: torch.Tensor, output: torch.Tensor, matrix: Matrix) -> TritonLaunch:
+    kernel = TritonKernel("expand", (*_decoding(chip, matrix.recipe), ("ROWS", _EXPANDED_ROWS)), 4, 1, matrix.recipe)
+    grid = output.shape[1] // _STEP, -(-matrix.rows // _EXPANDED_ROWS)
+    return TritonLaunch(kernel, grid, (output, matrix.tiles, table, matrix.rows, matrix.blocks))
+
+
+def gemm(
+    chip: int,
+    recipe: Recipe,
+    output: torch.Tensor,
+    length: torch.Tensor,
+    halves: torch.Tensor,
+    x: torch.Tensor,
+    residual: torch.Tensor | None = None,
+) -> TritonLaunch:
+    """As `mmq`, with what `expand` made of a matrix in this format."""
+    use = _mmq_settings(chip, recipe, len(halves))
+    kernel = TritonKernel("gemm", (("ROWS", use["rows"]), ("TOKENS", use["tokens"])), use["warps"], use["stages"])
+    arguments = output, *repeating(residual, output), halves, x, length, len(halves), halves.shape[1], x.shape[-1]
+    return TritonLaunch(kernel, _tile_counts(use, len(output), len(halves)), arguments)
+
+
+def split_count(chip: int, recipe: Recipe, tokens: int, rows: int, columns: int) -> int:
+    """How many ways `small_batch` cuts the columns, to come close to the number of blocks that fills the chip."""
+    use = _small_batch_settings(chip, recipe, tokens)
+    return max(
+        1, min(use["blocks"] // math.prod(_tile_counts(use, tokens, rows)), columns // _STEP // _LEAST_STEPS_IN_A_SPLIT)
+    )
+
+
+def small_batch(
+    chip: int,
+    table: torch.Tensor,
+    zeros: Callable[[int], torch.Tensor],
+    output: torch.Tensor,
+    partials: torch.Tensor | None,
+    length: torch.Tensor,
+    matrix: Matrix,
+    x: torch.Tensor,
+    residual: torch.Tensor | None = None,
+) -> TritonLaunch:
+    """As `mmq`. With several splits, `partials` is `[tokens, splits, rows]`, and follows `output` in its memory.
+
+    `zeros` gives so many int32 on the device, which the kernel leaves at zero.
+    """
+    use = _small_batch_settings(chip, matrix.recipe, len(output))
+    tiles, written, partials_start, splits = _tile_counts(use, len(output), matrix.rows), output, 0, 1
+    if partials is not None:
+        partials_start, splits = (partials.data_ptr() - output.data_ptr()) // output.itemsize, partials.shape[1]
+        written = output.as_strided((partials_start + partials.numel(),), (1,))
+    operands = written, *repeating(residual, output), matrix.tiles, table, x, length, zeros(use["blocks"])
+    sizes = partials_start, matrix.rows, matrix.blocks, x.shape[-1]
+    return TritonLaunch(_kernel("small_batch", chip, matrix.recipe, use), (*tiles, splits), (*operands, *sizes))
+
+
+def _mmq_settings(chip: int, recipe: Recipe, rows: int) -> tuning.Settings:
+    return tuning.choose(chip, "mmq", rows=rows, fetched=printing.fetched_bytes(recipe))
+
+
+def _small_batch_settings(chip: int, recipe: Recipe, tokens: int) -> tuning.Settings:
+    return tuning.choose(chip, "small_batch", tokens=tokens, fetched=printing.fetched_bytes(recipe))
+
+
+def _tile_counts(use: tuning.Settings, tokens: int, rows: int) -> tuple[int, int]:
+    return -(-tokens // use["tokens"]), -(-rows // use["rows"])
 
 
 def _kernel(name: str, chip: int, recipe: Recipe, use: tuning.Settings, *more: tuple[str, int]) -> TritonKernel:
@@ -77,6 +154,9 @@ def _kernel(name: str, chip: int, recipe: Recipe, use: tuning.Settings, *more: t
     weights, activations = use["rows"] * 4 * printing.fetched_bytes(recipe), use["tokens"] * _STEP * 2
     # Each stage but one has a buffer. `wgmma` still reads its activations during the next step, so they have one more.
     buffers = (tuning.shared_memory_bytes(chip) - activations * has_wgmma(chip)) // (weights + activations)
-    sizes = ("BLOCK_BYTES", layout.block_bytes(recipe)), ("SLICES", len(recipe.values))
-    constants = (*sizes, ("ROWS", use["rows"]), ("TOKENS", use["tokens"]), ("WGMMA", int(has_wgmma(chip))), *more)
+    constants = (*_decoding(chip, recipe), ("ROWS", use["rows"]), ("TOKENS", use["tokens"]), *more)
     return TritonKernel(name, constants, use["warps"], min(use["stages"], buffers + 1), recipe)
+
+
+def _decoding(chip: int, recipe: Recipe) -> tuple[tuple[str, int], ...]:
+    return ("BLOCK_BYTES", layout.block_bytes(recipe)), ("SLICES", len(recipe.values)), ("WGMMA", int(has_wgmma(chip)))

@@ -20,7 +20,7 @@ from typing import NamedTuple, Self
 
 OLDEST_CHIP = 80  # compute capability, times ten. Triton does not use the tensor cores of older ones.
 
-MOST_TOKENS_IN_MAT_VEC = 4
+MOST_TOKENS_IN_A_SMALL_BATCH = 64
 MAX_HEAD_SIZE = 512  # beyond it, a head does not fit in a warp's registers
 MAX_EXPERTS = 4096  # routing counts them in shared memory
 MAX_ROWS = 16 * 65535  # of a matrix, whose tiles are a grid's second axis
@@ -93,6 +93,11 @@ def trying(chip: int, table: Table) -> Iterator[None]:
         yield
     finally:
         _tables[chip] = usual
+
+
+def most_tokens_in_mat_vec(has_codes: bool) -> int:
+    """It reads the matrix again for each token. For float weights that buys sums with nothing rounded to float16."""
+    return 1 if has_codes else 4
 
 
 def shared_memory_bytes(chip: int) -> int:

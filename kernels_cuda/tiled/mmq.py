@@ -17,6 +17,42 @@ import triton.language as tl
 
 
 @triton.jit
+def count(table: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The turns, and each row's number modulo 4.
+
+    Triton decodes in the dot's own layout only what it can trace back to loads, and so not to an `arange`.
+    """
+    turns, lanes = tl.load(table + tl.arange(0, 4)[None, :]), tl.load(table + tl.arange(0, ROWS)[:, None] % 4)
+    return turns.to(tl.uint32), lanes.to(tl.uint32)
+
+
+@triton.jit
+def decode_step(
+    matrix: tl.tensor,
+    table: tl.tensor,
+    turns: tl.tensor,
+    lanes: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    step: tl.tensor,
+    decode: tl.constexpr,
+    BLOCK_BYTES: tl.constexpr,
+    SLICES: tl.constexpr,
+    ROWS: tl.constexpr,
+    WGMMA: tl.constexpr,
+) -> tl.tensor:
+    """`[ROWS, 128]` halves in the activations' order, of the rows that the grid's second axis gives this program."""
+    first_tile, tile_words = tl.program_id(1) * (ROWS // 16), blocks * (4 * BLOCK_BYTES)
+    words = matrix.to(tl.pointer_type(tl.uint32)) + first_tile.to(tl.int64) * tile_words
+    last_tile = (rows - 1) // 16 - first_tile  # it stands in for those past it, so that rows need no mask
+    slices_left = blocks * SLICES - 4 * step if SLICES < 4 else 4
+    place = words + step * 4 // SLICES * (4 * BLOCK_BYTES), tile_words, last_tile, slices_left
+    weights = decode(place, table + 4, lanes, turns, step % 2 == 1, ROWS)
+    TURN: tl.constexpr = 2 if WGMMA else 4  # columns, as Triton lays out the operand
+    return tl.reshape(tl.permute(tl.reshape(weights, (ROWS, 4, 32 // TURN, TURN)), (0, 2, 1, 3)), (ROWS, 128))
+
+
+@triton.jit
 def multiply(
     matrix: tl.tensor,
     table: tl.tensor,
@@ -32,30 +68,19 @@ def multiply(
     ROWS: tl.constexpr,
     WGMMA: tl.constexpr,
 ) -> tl.tensor:
-    """The rows that the grid's second axis gives this program, times its tokens, over some of the steps.
+    """This program's rows times its tokens, over some of the steps.
 
     `token_rows` points at each token's activations, and `mask` is None or says which of those to read.
     """
-    # Past the last tile that one stands in, so that the loop needs no mask for rows.
-    first_tile, tile_words = tl.program_id(1) * (ROWS // 16), blocks * (4 * BLOCK_BYTES)
-    words = matrix.to(tl.pointer_type(tl.uint32)) + first_tile.to(tl.int64) * tile_words
-    last_tile = (rows - 1) // 16 - first_tile
-    # Triton decodes in the dot's own layout only what it can trace back to loads, and so not to an `arange`.
-    turns = tl.load(table + tl.arange(0, 4)[None, :]).to(tl.uint32)
-    lanes = tl.load(table + tl.arange(0, ROWS)[:, None] % 4).to(tl.uint32)
-
     totals = tl.zeros((ROWS, token_rows.shape[0]), tl.float32)
+    turns, lanes = count(table, ROWS)
     for step in range(first_step, stop_step):
-        slices_left = blocks * SLICES - 4 * step if SLICES < 4 else 4
-        place = words + step * 4 // SLICES * (4 * BLOCK_BYTES), tile_words, last_tile, slices_left
-        weights = decode(place, table + 4, lanes, turns, step % 2 == 1, ROWS)
-        if WGMMA:  # a thread's turn is two columns
-            weights = tl.reshape(tl.permute(tl.reshape(weights, (ROWS, 4, 16, 2)), (0, 2, 1, 3)), (ROWS, 128))
+        weights = decode_step(matrix, table, turns, lanes, rows, blocks, step, decode, BLOCK_BYTES, SLICES, ROWS, WGMMA)
+        if WGMMA:
             pointers = token_rows[None, :] + (step * 128 + tl.arange(0, 128))[:, None]
             totals = tl.dot(weights, tl.load(pointers, mask), totals)
-        else:  # It is four. For a single dot Triton would give several warps the same rows, and each would decode them.
-            weights = tl.permute(tl.reshape(weights, (ROWS, 4, 2, 4, 4)), (0, 3, 1, 4, 2))
-            first, second = tl.split(tl.reshape(weights, (ROWS, 64, 2)))
+        else:  # for a single dot, Triton would give several warps the same rows, and each would decode them
+            first, second = tl.split(tl.permute(tl.reshape(weights, (ROWS, 2, 64)), (0, 2, 1)))
             pointers = token_rows[None, :] + (step * 128 + tl.arange(0, 64))[:, None]
             totals = tl.dot(first, tl.load(pointers, mask), totals)
             totals = tl.dot(second, tl.load(pointers + 64, mask), totals)

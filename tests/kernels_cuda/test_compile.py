@@ -1,41 +1,65 @@
-"""The kernels compile for real chips. `make compile-all` covers every format and head size on every chip."""
+"""The kernels compile for real chips. `make compile-all` covers every format and head size on every chip.
+
+Any fault fails a run: a spill, too much shared memory, tensor-core code without `wgmma` on sm_90 or `mma` elsewhere,
+and in the hottest loops, weights that pass through shared memory decoded or a wait after each `wgmma`.
+"""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from gpullm.quant import CACHE_TYPES, FORMATS
+
+NOTHING_ELSE = "--expert-formats --expanded-formats --cache-types --public-ops none"
+
 
 def compile_kernels(arguments, **environment):
     # In a process of its own, since this one's Triton interprets.
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "bench.cuda_compile", *arguments.split()]
+    command = [sys.executable, "-m", "bench.cuda_compile", *f"{NOTHING_ELSE} {arguments}".split()]
     result = subprocess.run(command, env=inherited | environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
     return result.stdout
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        "--buckets 1 16 --expert-formats MXFP4 --head-sizes 128",
-        "--buckets 512 --formats Q4_0 Q4_K --expert-formats Q4_K --cache-types F16 --head-sizes 128 512"
-        " --public-ops none",
-    ],
-)
-def test_every_kernel_compiles_for_hopper(arguments):
-    assert "mmq Q4_K" in compile_kernels(f"--chips 90 {arguments}")
+def instructions_for_a_weight(output, kernel, dtype):
+    """Everything in the loop counts. With a warp for each 16 rows, a thread decodes 64 weights in it."""
+    return int(re.search(rf"{kernel} {dtype} .*loop of (\d+)", output)[1]) / 64
+
+
+def test_every_kernel_compiles_for_hopper():
+    everything = f"--expert-formats MXFP4 --cache-types {' '.join(CACHE_TYPES)} --head-sizes 128 --public-ops all"
+    output = compile_kernels(f"--chips 90 --buckets 1 16 {everything}")
+    assert all(f"mat_vec {dtype} " in output and f"small_batch {dtype} " in output for dtype in FORMATS)
+
+
+def test_hoppers_largest_tiles_decode_in_few_instructions():
+    others = "--expert-formats Q4_K --expanded-formats Q4_0 --cache-types F16 --head-sizes 64 128 512"
+    output = compile_kernels(f"--chips 90 --buckets 512 --formats Q4_0 Q4_K Q6_K {others}")
+    for dtype, most in ("Q4_0", 4), ("Q4_K", 6.5), ("Q6_K", 7):
+        assert instructions_for_a_weight(output, "mmq", dtype) <= most
+    assert re.search(r"attention .* size=128 .*loop of", output)
+    assert "gemm" in output
 
 
 def test_each_family_compiles_for_the_other_chips():
     families = "--formats Q6_K --expert-formats Q8_0 --cache-types F16 Q8_0 --head-sizes 128 --public-ops families"
-    assert "0 with faults" in compile_kernels(f"--chips 80 89 120 --buckets 1 512 {families}")
+    output = compile_kernels(f"--chips 80 89 120 --buckets 1 512 {families}")
+    assert (output.count(" mmq Q6_K "), output.count(" attention Q8_0 ")) == (3, 3)
+
+
+def test_the_largest_small_batch_compiles_for_every_chip():
+    assert compile_kernels("--buckets 64 --formats Q4_K").count(" small_batch Q4_K ") == 4
 
 
 def test_the_oldest_triton_compiles_them_too():
     if not (folder := os.environ.get("GPULLM_TEST_OLDEST_TRITON")):
         pytest.skip("GPULLM_TEST_OLDEST_TRITON is not set")
-    families = "--formats IQ2_XS BF16 --expert-formats MXFP4 --cache-types F16 Q4_0 --head-sizes 128 --public-ops none"
+    families = "--formats Q4_0 IQ2_XS BF16 --expert-formats MXFP4 --cache-types F16 Q4_0 --head-sizes 128"
     output = compile_kernels(f"--chips 90 --buckets 512 {families}", PYTHONPATH=folder)
-    assert "with Triton 3.6" in output
+    output += compile_kernels("--chips 80 90 --buckets 64 --formats Q4_K", PYTHONPATH=folder)
+    assert output.count("with Triton 3.6") == output.count(" small_batch Q4_K ") == 2
+    assert instructions_for_a_weight(output, "mmq", "Q4_0") <= 4.5

@@ -1,13 +1,24 @@
+import math
 import os
 
 import numpy as np
 import pytest
 
+from bench.recorder import bound_launches
+from bench.support_table import zeros
 from bench.synthetic import dequantize, random_matrix
-from gpullm.graph import constant, ops
-from tests.comparing import compute
+from gpullm.backends.bundles import results_of
+from gpullm.graph import constant, ops, placeholder
+from gpullm.progress import no_progress
+from gpullm.runtime import Placement, Program, working_bytes
+from kernels_cuda import tuning
+from tests.backends.guards import compute_guarded
+from tests.backends.op_cases.table import Maker
+from tests.comparing import compute, relative_error
 
 pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("device", ["cuda"])]
+
+IS_SIMULATED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def assert_rounded_once(data, dtype, backend):
@@ -27,8 +38,74 @@ def test_each_weight_is_the_nearest_float16_whether_its_scale_is_tiny_or_huge(ba
     assert_rounded_once(np.concatenate(parts), dtype, backend)
 
 
-@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="a GPU has the one order of its chip")
+@pytest.mark.skipif(not IS_SIMULATED, reason="a GPU has the one order of its chip")
 @pytest.mark.parametrize("dtype", ["F16", "Q4_0", "Q6_K"])
 def test_chips_without_wgmma_take_their_columns_in_another_order(backend, dtype):
     backend.device.chip = 80
     assert_rounded_once(random_matrix(np.random.default_rng(0), dtype, 19, 256), dtype, backend)
+
+
+def product_launch(chip, dtype, tokens, rows=4096):
+    *_, launch = bound_launches(chip, [ops.mul_mat(zeros(rows, 4096, dtype=dtype), placeholder("F32", (tokens, 4096)))])
+    return launch
+
+
+@pytest.mark.parametrize("tokens", [2, 16, 64])
+@pytest.mark.parametrize(("chip", "multiprocessors"), [(80, 108), (90, 132)])
+def test_a_small_batch_has_its_own_kernel_whose_splits_fill_the_chip(device, chip, multiprocessors, tokens):
+    for dtype, rows in ("Q4_0", 4096), ("Q4_K", 4096), ("Q6_K", 1024):
+        launch = product_launch(chip, dtype, tokens, rows)
+        assert launch.kernel.name == "small_batch"
+        assert math.prod(launch.grid) >= (multiprocessors if rows == 4096 else 128)
+
+
+def test_other_sizes_take_other_kernels(device):
+    cases = ("Q4_0", 1), ("Q4_0", 65), ("F16", 4), ("F16", 5)
+    names = [product_launch(90, dtype, tokens, rows=64).kernel.name for dtype, tokens in cases]
+    assert names == ["mat_vec", "mmq", "mat_vec", "small_batch"]
+
+
+@pytest.mark.parametrize("tile_tokens", [16, 32])
+def test_splits_give_the_same_bits_in_any_order_and_may_overwrite_the_residual(backend, monkeypatch, tile_tokens):
+    use = {"tokens": tile_tokens, "rows": 64, "warps": 4, "stages": 3, "blocks": 12}
+    monkeypatch.setitem(tuning.table_of(backend.device.chip).rows, "small_batch", [tuning.Row({}, use)])
+    make = Maker(19, 20)
+    output = ops.mul_mat(make.matrix("Q4_0", 70, 1600)[0], make.rows(1600)[0]) + make.rows(70)[0]
+    program = Program([output], Placement(backend))
+    (first,) = program.run(make.inputs)
+    assert relative_error(first, compute(output, inputs=make.inputs)) < 3e-3
+
+    call = program.calls[0][-1]
+    (result, partials), (*operands, residual) = results_of(call.output), call.inputs
+    assert partials.tensor.shape == (20, 3, 70)
+    with backend.device.writing(result.memory) as host:
+        host.view(np.float32).reshape(20, 70)[:19] = make.inputs[residual.tensor]
+    if IS_SIMULATED:  # its programs run in the order of the grid, so turn the splits round
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        go_to = builder.set_grid_idx
+        monkeypatch.setattr(builder, "set_grid_idx", lambda x, y, z: go_to(x, y, 2 - z))
+    backend.bind([call._replace(inputs=(*operands, residual._replace(memory=result.memory)))], no_progress)()
+    with backend.device.reading(result.memory) as host:
+        assert np.array_equal(host.view(np.float32).reshape(20, 70)[:19], first)
+
+
+@pytest.fixture
+def expanding(backend, monkeypatch):
+    use = {"tokens": 64, "rows": 64, "warps": 4, "stages": 3, "expands": 1}
+    monkeypatch.setitem(tuning.table_of(backend.device.chip).rows, "mmq", [tuning.Row({}, use)])
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [("Q4_0", 160), ("Q6_K", 256), ("BF16", 203)])
+def test_a_table_may_have_a_matrix_expanded_first(backend, expanding, dtype, columns):
+    make = Maker(67, 200)
+    output = ops.mul_mat(make.matrix(dtype, 77, columns)[0], make.rows(columns)[0]) + make.rows(77)[0] * 2
+    assert [launch.kernel.name for launch in bound_launches(backend.device.chip, [output])[-2:]] == ["expand", "gemm"]
+    assert relative_error(compute_guarded(output, backend, make.inputs), compute(output, inputs=make.inputs)) < 3e-3
+
+
+def test_expanded_matrices_take_turns_in_memory(backend, expanding):
+    x = placeholder("F32", (65, 1024))
+    for _ in range(4):
+        x = ops.mul_mat(zeros(1024, 1024, dtype="Q4_0"), x)
+    assert 1 < working_bytes(x, backend)[1] / (2 * 1024 * 1024) < 2

@@ -6,6 +6,7 @@ from gpullm.backends import lowering
 from gpullm.backends.cuda.operands import length_of, outputs_of, view_of
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
+from gpullm.quant import block_values
 from kernels_cuda import matrix, tuning
 from kernels_cuda.launches import Launch
 
@@ -14,7 +15,7 @@ def suits(node: Tensor) -> bool:
     """Whether a matrix product, or several that were fused, meet few enough tokens."""
     if "ids" in node.options.get("extras", ()):
         node = replace(node, op="mul_mat_id")
-    return lowering.streams_weights(node, tuning.MOST_TOKENS_IN_MAT_VEC)
+    return lowering.streams_weights(node, tuning.most_tokens_in_mat_vec(block_values(node.inputs[0].dtype) > 1))
 
 
 def lower(node: Tensor) -> Tensor:

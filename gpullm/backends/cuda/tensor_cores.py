@@ -1,13 +1,18 @@
 """Matrix products of several tokens, which run on the tensor cores."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 import torch
 
 from gpullm.backends import lowering
-from gpullm.backends.cuda.operands import arguments_of
+from gpullm.backends.bundles import with_scratch
+from gpullm.backends.cuda.operands import length_of, outputs_of, view_of
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
-from kernels_cuda import layout, tensor_cores
+from gpullm.quant import FORMATS
+from kernels_cuda import layout, tensor_cores, tuning
 from kernels_cuda.device import Device
 from kernels_cuda.launches import Launch
 
@@ -16,29 +21,53 @@ def lower(chip: int, node: Tensor) -> Tensor:
     weights = node.inputs[0]
     width = tensor_cores.halves_width(weights.width)
     node = lowering.with_staged_activations(node, "stage_halves", "F16", width, wgmma=tensor_cores.has_wgmma(chip))
-    if node.op != "mul_mat_id":
-        return node
-    return lowering.with_route(node, tensor_cores.route_shape(node.rows, weights.shape[0]))
+    if node.op == "mul_mat_id":
+        return lowering.with_route(node, tensor_cores.route_shape(node.rows, weights.shape[0]))
+    (tokens, rows), recipe = node.shape, FORMATS[weights.dtype].recipe
+    if tokens <= tuning.MOST_TOKENS_IN_A_SMALL_BATCH:
+        splits = tensor_cores.split_count(chip, recipe, tokens, *weights.shape)
+        return with_scratch(node, "F32", (tokens, splits, rows)) if splits > 1 else node
+    if shape := tensor_cores.expanded_shape(chip, recipe, *weights.shape):
+        # As half of a product, it gets the matrix in tiles, and takes no memory until the activations are ready.
+        expanded = Tensor("mul_mat", "F16", shape, node.inputs[:2])
+        return replace(node, inputs=(expanded, *node.inputs[1:]), options={"expanded": weights.dtype})
+    return node
 
 
 class TensorCoreProducts:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._tables: dict[str, torch.Tensor] = {}
+        self._uploads: dict[str | int, torch.Tensor] = {}
 
     def launch(self, call: Call) -> Launch:
-        output, length, weights, x, *last = arguments_of(call)
-        named = dict(zip(["route" if call.output.tensor.op == "mul_mat_id" else "residual"], last, strict=False))
-        return tensor_cores.mmq(self._device.chip, self._table_of(weights.recipe), output, length, weights, x, **named)
+        (output, *scratch), length = outputs_of(call), length_of(call.output)
+        weights, x, *last = map(view_of, call.inputs)
+        chip, node = self._device.chip, call.output.tensor
+        if dtype := node.options.get("expanded"):
+            return tensor_cores.gemm(chip, FORMATS[dtype].recipe, output, length, weights, x, *last)
+        table = self._table_of(weights.recipe)
+        if node.dtype == "F16":
+            return tensor_cores.expand(chip, table, output, weights)
+        if node.op == "mul_mat_id":
+            return tensor_cores.mmq(chip, table, output, length, weights, x, route=last[0])
+        if len(output) > tuning.MOST_TOKENS_IN_A_SMALL_BATCH:
+            return tensor_cores.mmq(chip, table, output, length, weights, x, *last)
+        partials = scratch[0] if scratch else None
+        return tensor_cores.small_batch(chip, table, self._zeros, output, partials, length, weights, x, *last)
 
     def close(self) -> None:
-        self._tables.clear()
+        self._uploads.clear()
 
     def _table_of(self, recipe: layout.Recipe) -> torch.Tensor:
-        """Triton has no constant arrays, so a format's table is uploaded, once."""
-        if recipe.name not in self._tables:
-            entries = np.array(tensor_cores.lookup_table(recipe), np.uint32)
-            self._tables[recipe.name] = self._device.allocate(entries.nbytes)
-            with self._device.writing(self._tables[recipe.name]) as host:
-                host[:] = entries.view(np.uint8)
-        return self._tables[recipe.name].view(torch.int32)
+        """Triton has no constant arrays."""
+        return self._uploaded(recipe.name, tensor_cores.lookup_table(recipe))
+
+    def _zeros(self, count: int) -> torch.Tensor:
+        return self._uploaded(count, [0] * count)
+
+    def _uploaded(self, key: str | int, words: Sequence[int]) -> torch.Tensor:
+        if key not in self._uploads:
+            self._uploads[key] = self._device.allocate(4 * len(words))
+            with self._device.writing(self._uploads[key]) as host:
+                host.view(np.uint32)[:] = words
+        return self._uploads[key].view(torch.int32)

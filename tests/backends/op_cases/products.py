@@ -101,6 +101,10 @@ for dtype in FORMATS:
     add(mul_mat_id, [(1, 1)], rounding, repeats=False, dtype=dtype)
     add(mul_mat_id, [(5, 6)], rounding, FLOAT16, repeats=False, dtype=dtype, experts=2)
 add(mul_mat, [(50, 50), (133, 512)], INT8, FLOAT16, repeats=False, dtype="Q4_0", rows=150, columns=160)
+add(mul_mat, [(2, 2), (33, 64)], INT8, FLOAT16, repeats=False, dtype="Q4_0", rows=70, columns=32 * 83)  # five splits
+for added in ("residual", "bias"):
+    add(mul_mat, [(7, 16)], INT8, FLOAT16, repeats=False, dtype="Q4_K", rows=70, added=added)
+    add(mul_mat, [(66, 70)], INT8, FLOAT16, repeats=False, dtype="Q8_0", rows=21, columns=96, added=added)
 for added in ("residual", "bias", "input"):
     add(mul_mat, [(1, 1), (7, 16)], FLOAT32, FLOAT16, dtype="F32", rows=96, columns=96, added=added)
     add(mul_mat, [(1, 1), (7, 16)], INT8, dtype="Q8_0", rows=96, columns=96, added=added)

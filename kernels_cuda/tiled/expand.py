@@ -1,0 +1,30 @@
+"""A repacked matrix as float16 `[rows, whole steps]`, with its columns in the order of `stage_halves.cu`.
+
+With `gemm.py` it does mmq's job. It decodes each weight once however many tokens there are, but writes and reads two
+bytes for it. The tables say which way is quicker. Grid: steps, rows.
+"""
+
+import triton
+import triton.language as tl
+
+from kernels_cuda.tiled.mmq import count, decode_step
+
+
+@triton.jit(do_not_specialize=["rows", "blocks"])
+def kernel(
+    output: tl.tensor,
+    matrix: tl.tensor,
+    table: tl.tensor,
+    rows: tl.int32,
+    blocks: tl.int32,
+    decode: tl.constexpr,
+    BLOCK_BYTES: tl.constexpr,
+    SLICES: tl.constexpr,
+    ROWS: tl.constexpr,
+    WGMMA: tl.constexpr,
+) -> None:
+    step, row_numbers = tl.program_id(0), (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
+    turns, lanes = count(table, ROWS)
+    weights = decode_step(matrix, table, turns, lanes, rows, blocks, step, decode, BLOCK_BYTES, SLICES, ROWS, WGMMA)
+    starts = output + (row_numbers * tl.num_programs(0) + step) * 128
+    tl.store(starts + tl.arange(0, 128)[None, :], weights, row_numbers < rows)
