@@ -17,20 +17,20 @@ from kernels_cpu.native import instruction
 from kernels_cpu.simd import FLOATS, INT8, INT32, INT64, WORDS, filled, pinned, repeated, shuffled
 from kernels_cpu.sizes import LANES, SLICE, Recipe, tile_offsets
 
+Table = tuple[tuple[int, ...], ...]
+
 
 class TileBlock:
     """One block of a tile. Each part is decoded when it is asked for, since a whole slice would fill the registers."""
 
     def __init__(self, builder: Any, recipe: Recipe, address: Any) -> None:
-        self._builder, self._recipe, cells = builder, recipe, _cells_of_tile(builder, recipe, address)
-        self._factors = _Evaluator(builder, cells, WORDS.llvm)  # slices have their scales in common
-        self._codes = [_Evaluator(builder, cells, WORDS.llvm) for _ in recipe.codes]
-        for evaluator, (steps, _) in zip(self._codes, recipe.codes, strict=True):
-            evaluator.store_indexes(steps)
+        self._builder, self._recipe = builder, recipe
+        self._evaluator = _Evaluator(builder, _cells_of_tile(builder, recipe, address), WORDS.llvm)
+        self._evaluator.gather_ahead(recipe.codes)
 
     def codes(self, index: int) -> Iterator[Codes]:
         """A slice's 8 words."""
-        (steps, results), evaluator = self._recipe.codes[index], self._codes[index]
+        (steps, results), evaluator = self._recipe.codes[index], self._evaluator
         for result in results[:8]:
             operation, operands, start = steps[result]
             if operation == "negate":
@@ -44,7 +44,7 @@ class TileBlock:
         """A group's scale, and its offset if that is a minimum."""
         (steps, results), recipe = self._recipe.codes[index], self._recipe
         own = results[8 + group * (1 + recipe.has_offset) :][: 1 + has_minimum(recipe)]
-        return [self._factors.value(steps, result) for result in own]
+        return [self._evaluator.value(steps, result) for result in own]
 
 
 def has_minimum(recipe: Recipe) -> bool:
@@ -130,33 +130,58 @@ class _Evaluator:
     """Emits the steps that a value needs. Equal ones are emitted once, even if they are in different routines."""
 
     def __init__(self, builder: Any, cell: Callable[[int], Any], word_type: Any) -> None:
-        self._stored = cache(partial(_stored, builder))
-        self._operations = _operations(builder, cell, word_type, self._stored)
-        self._known: dict[tuple[Any, ...], Any] = {}
-        self._by_index: dict[tuple[int, int], Any] = {}
+        self._builder, self._operations = builder, _operations(builder, cell, word_type)
+        self._numbers: dict[tuple[Any, ...], int] = {}  # of each distinct step
+        self._routines: dict[int, list[int]] = {}  # those numbers, for each routine that was seen
+        self._values: dict[int, Any] = {}
+        self._cells: list[int] = []
+        self._places: dict[int, Any] = {}  # of the words that were gathered ahead
 
     def value(self, steps: Any, index: int) -> Any:
-        if (place := (id(steps), index)) not in self._by_index:
+        if (number := self._numbered(steps)[index]) in self._places:
+            return self._builder.load(self._places[number])
+        if number not in self._values:
             operation, operands, immediate = steps[index]
             arguments = [self.value(steps, operand) for operand in operands]
-            if (key := (operation, immediate, *map(id, arguments))) not in self._known:
-                self._known[key] = self._operations[operation](*arguments, *([] if immediate is None else [immediate]))
-            self._by_index[place] = self._known[key]
-        return self._by_index[place]
+            self._values[number] = self._operations[operation](*arguments, *[immediate] * (immediate is not None))
+            self._cells += [number] * (operation == "cell")
+        return self._values[number]
 
-    def store_indexes(self, steps: Any) -> None:
-        """Put every gather's indexes in memory now. Its loads would otherwise spend half their time waiting."""
-        for operation, operands, _ in steps:
-            if operation == "gather":
-                self._stored(self.value(steps, operands[0]))
+    def gather_ahead(self, routines: Sequence[Any]) -> None:
+        """Do all the gathers of vectors in one loop. Unrolled, they would outgrow a core's cache of decoded code."""
+        gathers = [(steps, at) for steps, _ in routines for at, step in enumerate(steps) if step[0] == "gather"]
+        if not gathers:
+            return
+        builder, rows = self._builder, {}
+        (table,) = {steps[at][2][0] for steps, at in gathers}
+        indexes, entries = (cgutils.alloca_once(builder, WORDS.llvm, len(gathers)) for _ in range(2))
+        for steps, at in gathers:
+            _, (operand,), (_, part) = steps[at]
+            if (index := self._numbered(steps)[operand]) not in rows:
+                rows[index] = len(rows)
+                builder.store(self.value(steps, operand), builder.gep(indexes, [INT64(rows[index])]))
+            self._places[self._numbered(steps)[at]] = builder.gep(entries, [INT64(rows[index] * len(table[0]) + part)])
+        self.forget_cells()
+        with cgutils.for_range(builder, INT64(len(rows))) as loop:
+            first = builder.gep(entries, [builder.mul(loop.index, INT64(len(table[0])))])
+            for part, words in enumerate(_gathered(builder, builder.gep(indexes, [loop.index]), table)):
+                builder.store(words, builder.gep(first, [INT64(part)]))
 
     def forget_cells(self) -> None:
         """Loading a cell again is cheaper than keeping it in a register."""
-        cells = {id(self._known.pop(key)) for key in list(self._known) if key[0] == "cell"}
-        self._by_index = {place: value for place, value in self._by_index.items() if id(value) not in cells}
+        while self._cells:
+            del self._values[self._cells.pop()]
+
+    def _numbered(self, steps: Any) -> list[int]:
+        if id(steps) not in self._routines:
+            numbers = self._routines[id(steps)] = []
+            for operation, operands, immediate in steps:
+                key = operation, immediate, *(numbers[operand] for operand in operands)
+                numbers.append(self._numbers.setdefault(key, len(self._numbers)))
+        return self._routines[id(steps)]
 
 
-def _operations(builder: Any, cell: Callable[[int], Any], word_type: Any, stored: Any) -> dict[str, Callable[..., Any]]:
+def _operations(builder: Any, cell: Callable[[int], Any], word_type: Any) -> dict[str, Callable[..., Any]]:
     is_vector = word_type == WORDS.llvm
     real_type = FLOATS.llvm if is_vector else FLOATS.llvm.element
 
@@ -176,7 +201,6 @@ def _operations(builder: Any, cell: Callable[[int], Any], word_type: Any, stored
 
         return apply
 
-    gather = cache(partial(_gather, builder, stored))  # the words of an entry share their loads
     return {
         "cell": cell,
         "word": word,
@@ -190,7 +214,7 @@ def _operations(builder: Any, cell: Callable[[int], Any], word_type: Any, stored
         "shift_right": lambda value, bits: builder.lshr(value, word(bits)),
         "lookup": on_vector(look_up_bytes),
         "negate": on_vector(_negated),
-        "gather": lambda value, table_and_part: gather(value, table_and_part[0])[table_and_part[1]],
+        "gather": lambda value, table_and_part: _part_of_entry(builder, value, *table_and_part),
         "signed_byte": lambda value, index: byte(value, index, builder.ashr),
         "unsigned_byte": lambda value, index: byte(value, index, builder.lshr),
         "half": on_vector(widen_halves),
@@ -204,41 +228,41 @@ def _negated(builder: Any, magnitudes: Any, bits: Any, start: int) -> Any:
     return Codes(magnitudes, signs_from_bits(builder, repeated(builder, bits), start)).whole(builder)
 
 
-def _stored(builder: Any, indexes: Any) -> Any:
-    """Through memory, an index costs one load. Out of a register it costs two shuffles."""
-    spare = builder.bitcast(cgutils.alloca_once(builder, indexes.type), INT32.as_pointer())
-    builder.store(indexes, builder.bitcast(spare, indexes.type.as_pointer()))
-    builder.asm(ir.FunctionType(ir.VoidType(), [spare.type]), "", "r,~{memory}", [spare], side_effect=True)
-    return spare
-
-
-def _gather(builder: Any, stored: Any, indexes: Any, table: tuple[tuple[int, ...], ...]) -> list[Any]:
-    """Every word of the entries, with one load for each lane. On a Zen 2 the gather instruction is no faster."""
-    parts, name = len(table[0]), f"table_{hash(table) & 0xFFFFFFFFFFFF:x}"
-    entry = ir.IntType(32 * parts)
+def _entry(builder: Any, index: Any, table: Table) -> Any:
+    """All its words, as one integer."""
+    name = f"table_{hash(table) & 0xFFFFFFFFFFFF:x}"
     if (array := builder.module.globals.get(name)) is None:
         numbers = [sum(word << 32 * part for part, word in enumerate(words)) for words in table]
-        array = cgutils.global_constant(builder, name, ir.Constant(ir.ArrayType(entry, len(table)), numbers))
+        kind = ir.ArrayType(ir.IntType(32 * len(table[0])), len(table))
+        array = cgutils.global_constant(builder, name, ir.Constant(kind, numbers))
+    return builder.load(builder.gep(array, [INT64(0), builder.zext(index, INT64)]))
 
-    def load(index: Any) -> Any:
-        return builder.load(builder.gep(array, [INT64(0), builder.zext(index, INT64)]))
 
-    if indexes.type == INT32:
-        return [builder.trunc(builder.lshr(load(indexes), entry(32 * part)), INT32) for part in range(parts)]
-    spare = stored(indexes)
+def _part_of_entry(builder: Any, index: Any, table: Table, part: int) -> Any:
+    entry = _entry(builder, index, table)
+    return builder.trunc(builder.lshr(entry, entry.type(32 * part)), INT32)
 
-    def gathered(lanes: Sequence[int]) -> Any:
-        # x86 can load a float straight into its place in a register.
-        kind = ir.DoubleType() if parts == 2 else entry
-        entries = ir.Constant(ir.VectorType(kind, len(lanes)), ir.Undefined)
+
+def _gathered(builder: Any, indexes: Any, table: Table) -> list[Any]:
+    """Every word of the entries, with one load for each lane. On a Zen 2 the gather instruction is no faster."""
+    # x86 can load a double straight into either half of a register.
+    kind = ir.DoubleType() if len(table[0]) == 2 else INT32
+
+    @cache
+    def pair(number: int) -> Any:
+        """Loads are what limits this, so one fetches two indexes."""
+        return builder.load(builder.gep(builder.bitcast(indexes, INT64.as_pointer()), [INT64(number)]))
+
+    def entries(lanes: Sequence[int]) -> Any:
+        vector = ir.Constant(ir.VectorType(kind, len(lanes)), ir.Undefined)
         for place, lane in enumerate(lanes):
-            found = load(builder.load(builder.gep(spare, [INT32(lane)])))
-            entries = builder.insert_element(entries, builder.bitcast(found, kind), INT32(place))
-        return builder.bitcast(pinned(builder, entries), WORDS.llvm)
+            index = builder.trunc(builder.lshr(pair(lane // 2), INT64(lane % 2 * 32)), INT32)
+            vector = builder.insert_element(vector, builder.bitcast(_entry(builder, index, table), kind), INT32(place))
+        return builder.bitcast(pinned(builder, vector), WORDS.llvm)
 
-    if parts == 1:
-        return [gathered(range(LANES))]
+    if len(table[0]) == 1:
+        return [entries(range(LANES))]
     # In this order, no word has to cross from one 128 bits of a register to another.
-    low, high = (gathered([lane for lane in range(LANES) if lane // 2 % 2 == side]) for side in range(2))
+    low, high = (entries([lane for lane in range(LANES) if lane // 2 % 2 == side]) for side in range(2))
     places = [lane // 4 * 4 + lane % 2 * 2 + lane // 2 % 2 * LANES for lane in range(LANES)]
     return [shuffled(builder, low, high, [place + part for place in places]) for part in range(2)]

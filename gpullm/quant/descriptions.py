@@ -111,14 +111,16 @@ def tq2_0(packed: Words, scale: Words) -> Iterator[Group]:
 
 @block_format("TQ1_0", words(8), words(4), words(1), HALF, codes=(0, 2))
 def tq1_0(first: Words, second: Words, last: Words, scale: Words) -> Iterator[Group]:
-    def digit(word: Word, place: int) -> Word:
-        # A byte is a base-3 fraction of 256: multiplying drops the digits before `place`, then lifts that one out.
+    def digits(word: Word, place: int) -> Word:
+        # A byte is a base-3 fraction of 256: tripling lifts out its first digit, and leaves the others.
         # Alternate bytes take turns, so that each has 16 bits of room.
-        even, odd = (((part & 0x00FF00FF) * 3**place & 0x00FF00FF) * 3 for part in (word, word >> 8))
+        even, odd = word, word >> 8
+        for _ in range(place + 1):
+            even, odd = (even & 0x00FF00FF) * 3, (odd & 0x00FF00FF) * 3
         return (even >> 8 & 0x00030003) | (odd & 0x03000300)
 
     parts = (first, 5), (second, 5), (last, 4)
-    for codes in runs([digit(word, place) for part, places in parts for place in range(places) for word in part], 8):
+    for codes in runs([digits(word, place) for part, places in parts for place in range(places) for word in part], 8):
         yield Group(codes, scale[0].as_half(), zero=1)
 
 

@@ -1,13 +1,16 @@
 import numpy as np
 import pytest
 
+from bench.synthetic import SHAPES, write_llama
+from gpullm import LLM
 from gpullm.storage import kernel_cache
 from kernels_cpu.library import Library
 from kernels_cpu.team import Launch, Team
+from tests.comparing import relative_error
 
 
-@pytest.mark.parametrize("threads", [1, 2, 9])
-def test_launches_run_as_if_in_order(threads):
+@pytest.mark.parametrize(("threads", "fewer"), [(1, 1), (2, 1), (9, 3)])
+def test_launches_run_as_if_in_order(threads, fewer):
     """Random sums over a few shared arrays meet every kind of hazard. Nine threads are more than CI has cores."""
     random = np.random.default_rng(threads)
     arrays, length = np.zeros((6, 24, 40), np.float32), np.array([24], np.int32)
@@ -23,11 +26,24 @@ def test_launches_run_as_if_in_order(threads):
         for chosen in choices
     ]
     team = Team(threads, Library(kernel_cache("cpu")))
-    run = team.schedule(launches)
-    for _ in range(300):
+    runs = team.schedule(launches), team.schedule(launches, fewer)
+    for choice in random.integers(0, 2, 300):
         arrays[:] = expected = random.standard_normal(arrays.shape, np.float32)
         for output, first, second in choices:
             expected[output] = expected[first] + expected[second]
-        run()
+        runs[choice]()
         assert np.array_equal(arrays, expected)
     team.close()
+
+
+@pytest.mark.parametrize(
+    ("options", "counts"), [({"threads": 2}, [2, 2]), ({"threads": 1, "prefill_threads": 3}, [1, 3])]
+)
+def test_prefill_may_have_its_own_number_of_threads(tmp_path, monkeypatch, options, counts):
+    asked, schedule = [], Team.schedule
+    monkeypatch.setattr(Team, "schedule", lambda team, *given: asked.append(given[1]) or schedule(team, *given))
+    path = write_llama(tmp_path / "model.gguf", SHAPES["tiny"], "F32")
+    with LLM(path, device="cpu", **options) as llm, LLM(path, device="reference") as reference:
+        ours, theirs = (model.sequence().append(range(9)) for model in (llm, reference))
+    assert asked == counts  # the step of one token is planned at load
+    assert relative_error(ours, theirs) < 3e-3
