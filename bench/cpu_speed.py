@@ -3,12 +3,13 @@
     python -m bench.cpu_speed MODEL.gguf ... [--work prefill decode batch depth] [--json FILE]
 
 Each engine has a process of its own, and they take turns, round by round, so that both meet the same noise. llama.cpp
-runs with flash attention on and off, and the better of its two medians counts. It only computes logits, as in
-llama-bench, while gpullm is timed through `generate_batch`, with its default samplers.
+has its weights in huge pages and runs with flash attention on and off, and the better of its two medians counts. It
+only computes logits, as in llama-bench, while gpullm is timed through `generate_batch`, with its default samplers.
 """
 
 import argparse
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -63,7 +64,9 @@ def theirs(path: Path, work: Work, threads: int, earlier: list[list[int]], *, fl
     from bench.peer import Peer
 
     context = work.depth + work.length
-    peer = Peer(path, context=context, threads=threads, sequences=work.sequences, flash_attention=flash_attention)
+    peer = Peer(
+        path, context=context, threads=threads, sequences=work.sequences, flash_attention=flash_attention, mmap=False
+    )
     for sequence, tokens in enumerate(earlier if work.depth else ()):
         peer.step({sequence: tokens})
 
@@ -121,6 +124,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="a file to append each row to, with every round's rate")
     arguments = parser.parse_args()
+    # NumPy asks for huge pages by itself. This gives them to llama.cpp too, in the processes that start from here on.
+    os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     works = {
         "prefill": Work(prompt=arguments.prefill),
         "decode": Work(steps=arguments.decode),
