@@ -160,4 +160,5 @@ def real_work() -> Iterator[Work]:
     yield from (Product(dtype, 100, 11008, 4096) for dtype in ("Q4_0", "Q4_K"))  # short prompts have the same bucket
     # These ask the most of registers and shared memory.
     yield from (Product("F32", tokens, 4096, 256, times=0) for tokens in (1, 8, 32, 512))
-    yield from (Attention("F32", tokens, 0, is_biased=True, times=0) for tokens in (16, 512))
+    for tokens in (16, 512):
+        yield from (Attention("F32", tokens, 0, times=0), Attention("F16", tokens, 0, is_biased=True, times=0))

@@ -25,8 +25,6 @@ _SHARED = {
     "xor": "{0} ^ {1}",
     "add": "{0} + {1}",
     "multiply": "{0} * {1}",
-    "shift_left": "{0} << {immediate}",
-    "shift_right": "{0} >> {immediate}",
     "negate": f"({{0}} ^ {_SIGNS} * 0xFF) + {_SIGNS}",  # no byte is zero, so none carries into the next
     "real_multiply": "{0} * {1}",
     "real_subtract": "{0} - {1}",
@@ -34,6 +32,8 @@ _SHARED = {
 _C = _SHARED | {
     "cell": "words[{immediate[0]}] >> {immediate[1]} & {immediate[2]:#x}u",
     "word": "{immediate:#x}u",
+    "shift_left": "{0} << {immediate}",
+    "shift_right": "{0} >> {immediate}",
     "real": "{immediate!r}f",
     "lookup": "look_up({0}, {immediate})",
     "gather": "TABLE[{immediate[0]} + {immediate[1]} * {0}]",
@@ -111,8 +111,9 @@ def cuda_header(recipe: Recipe) -> str:
 def triton_tile_decoder(recipe: Recipe) -> str:
     """A module with the `decode` that `tiled/mmq.py` describes."""
     steps, results = _rolled(recipe)
-    scales = [steps[result].operation for result in results[8:]]
-    if recipe.codes and set(scales[:: 1 + recipe.has_offset]) == {"half"} and (recipe.zero or not recipe.has_offset):
+    scales = {steps[result].operation for result in results[8 :: 1 + recipe.has_offset]}
+    has_minimum = recipe.has_offset and not recipe.zero
+    if recipe.codes and scales == {"half"} and not has_minimum:
         values = _values_in_pairs(recipe, results)
     else:
         values = f"{_values(recipe, results)}.to(tl.float16)"
@@ -152,6 +153,7 @@ def _values(recipe: Recipe, results: Sequence[int]) -> str:
     codes, scales = _joined(names[:8]), _for_each_word(recipe, names[8 :: 1 + recipe.has_offset])
     if recipe.code_range[0] < 0:
         return f"scaled_signed({codes}, {scales})"
+    assert recipe.has_offset and recipe.code_range[1] < 128
     return f"scaled({codes}, {scales}, {_for_each_word(recipe, names[9::2])})"
 
 
@@ -242,10 +244,8 @@ def _tile_loads(recipe: Recipe, steps: Sequence[Step]) -> Iterator[str]:
     ]
     kinds, sizes = {4: "quad", 1: "word"}, f"{len(recipe.values)}, {block_bytes(recipe)}"
     for count in sorted(set(map(len, pieces))):
-        yield (
-            "{0}_blocks, {0}_lanes, {0}_turns, {0}_mask".format(kinds[count])
-            + f" = locate(step, ROWS, {count}, {sizes})"
-        )
+        names = ", ".join(f"{kinds[count]}_{name}" for name in ("blocks", "lanes", "turns", "mask"))
+        yield f"{names} = locate(step, ROWS, {count}, {sizes})"
     for piece in pieces:
         kind = kinds[len(piece)]
         start, width = (_by_slice([places[word][at] for word in piece[0]], f"{kind}_turns") for at in range(2))

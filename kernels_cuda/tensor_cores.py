@@ -155,7 +155,9 @@ def _kernel(name: str, chip: int, recipe: Recipe, use: tuning.Settings, *more: t
     # Each stage but one has a buffer. `wgmma` still reads its activations during the next step, so they have one more.
     buffers = (tuning.shared_memory_bytes(chip) - activations * has_wgmma(chip)) // (weights + activations)
     constants = (*_decoding(chip, recipe), ("ROWS", use["rows"]), ("TOKENS", use["tokens"]), *more)
-    return TritonKernel(name, constants, use["warps"], min(use["stages"], buffers + 1), recipe)
+    # Where one load gives the addresses of another, Triton shares the stages between the two.
+    ahead = min(use["stages"] - 1, buffers) * (2 if printing.gathered_table(recipe) else 1)
+    return TritonKernel(name, constants, use["warps"], 1 + ahead, recipe)
 
 
 def _decoding(chip: int, recipe: Recipe) -> tuple[tuple[str, int], ...]:

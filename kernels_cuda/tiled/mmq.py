@@ -74,6 +74,7 @@ def multiply(
     """
     totals = tl.zeros((ROWS, token_rows.shape[0]), tl.float32)
     turns, lanes = count(table, ROWS)
+    tl.assume(first_step < stop_step)  # a way round the loop can make the assembler wait after each `wgmma`
     for step in range(first_step, stop_step):
         weights = decode_step(matrix, table, turns, lanes, rows, blocks, step, decode, BLOCK_BYTES, SLICES, ROWS, WGMMA)
         if WGMMA:
