@@ -27,7 +27,7 @@ from gpullm.backends.cores import usable_cores
 from gpullm.benchmark.ceilings import seconds
 
 _PATIENCE = 3600  # seconds for one turn, of which the first fills the cache
-_VOCABULARY = 256  # the ids that every model has. Which of them are used makes no difference to the speed.
+_VOCABULARY = 256  # the ids that every model has. Sequences get different ones, as they may choose experts.
 
 
 class Work(NamedTuple):
@@ -56,7 +56,8 @@ Engine = Callable[[Path, Work, int, list[list[int]]], Round]
 def ours(path: Path, work: Work, threads: int, earlier: list[list[int]]) -> Round:
     """The first round leaves the earlier tokens in the prefix cache."""
     llm = LLM(path, device="cpu", context_length=work.depth + work.length + 1, threads=threads)
-    params = SamplingParams(max_tokens=work.steps, ignore_eos=True, seed=0, cache_prompt=work.depth > 0)
+    settings = partial(SamplingParams, max_tokens=work.steps, ignore_eos=True, cache_prompt=work.depth > 0)
+    params = [settings(seed=sequence) for sequence in range(work.sequences)]
     return lambda prompts: llm.generate_batch([old + new for old, new in zip(earlier, prompts, strict=True)], params)
 
 
@@ -74,7 +75,7 @@ def theirs(path: Path, work: Work, threads: int, earlier: list[list[int]], *, fl
         peer.truncate(work.depth)
         peer.step(dict(enumerate(prompts)))
         for step in range(1, work.steps):
-            peer.step({sequence: [step % _VOCABULARY] for sequence in range(work.sequences)})
+            peer.step({sequence: [(step + 31 * sequence) % _VOCABULARY] for sequence in range(work.sequences)})
 
     return run
 

@@ -152,7 +152,8 @@ class _Evaluator:
         gathers = [(steps, at) for steps, _ in routines for at, step in enumerate(steps) if step[0] == "gather"]
         if not gathers:
             return
-        builder, rows = self._builder, {}
+        builder = self._builder
+        rows: dict[int, int] = {}  # of `indexes`, by the number of their step
         (table,) = {steps[at][2][0] for steps, at in gathers}
         indexes, entries = (cgutils.alloca_once(builder, WORDS.llvm, len(gathers)) for _ in range(2))
         for steps, at in gathers:

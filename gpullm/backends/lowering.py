@@ -14,7 +14,8 @@ NORMS = ("norm", "rms_norm", "l2_norm", "rms_norm_mul")
 
 def reads_tiles(node: Tensor, position: int) -> bool:
     """Whether this input is a constant matrix, which a back end may keep in a layout of its own."""
-    return position == 0 and node.op in (*MATRIX_PRODUCTS, "get_rows")
+    matrices: int = node.options.get("matrices", node.op in (*MATRIX_PRODUCTS, "get_rows"))  # a fused op has several
+    return position < matrices
 
 
 def streams_weights(node: Tensor, most_tokens: int) -> bool:

@@ -81,7 +81,13 @@ def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], *, texts: int) -
 
 
 def _json(records: Iterable[Record]) -> None:
-    print(json.dumps(list(records), indent=2))
+    finished: list[Record] = []
+    try:
+        for record in records:
+            finished += [record]
+    finally:  # after Ctrl-C or an error, the rows that were timed are not lost
+        if finished:
+            print(json.dumps(finished, indent=2))
 
 
 def _csv(records: Iterable[Record]) -> None:

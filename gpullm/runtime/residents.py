@@ -90,8 +90,7 @@ def resident_of(node: Tensor, position: int, backend: Backend) -> Resident | Non
     """What one input of a node reads, unless the Program itself holds that."""
     if (leaf := node.inputs[position].owner).op not in ("constant", "state"):
         return None
-    is_matrix = reads_tiles(node, position) or position < node.options.get("matrices", 0)
-    return leaf, backend.matrix_buffer_type if is_matrix else backend.buffer_type
+    return leaf, backend.matrix_buffer_type if reads_tiles(node, position) else backend.buffer_type
 
 
 def residents_of(nodes: Iterable[Tensor], backend: Backend) -> list[Resident]:

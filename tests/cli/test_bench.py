@@ -43,6 +43,20 @@ def test_every_combination_gets_a_record_that_stands_alone(bench, path):
         assert one["operations"] / 4e9 < one["matrix_share"] * median < one["operations"] / 2e9
 
 
+def test_an_interrupt_keeps_the_rows_that_were_finished(bench, monkeypatch):
+    module = sys.modules["gpullm.cli.bench"]
+    measure = module.Bench.measure
+
+    def interrupted(timer, workload, *arguments, **options):
+        if workload.kind == "decode":
+            raise KeyboardInterrupt
+        return measure(timer, workload, *arguments, **options)
+
+    monkeypatch.setattr(module.Bench, "measure", interrupted)
+    status, output, _ = bench("-p", 9, "-n", 2, "-o", "json")
+    assert (status, [record["work"] for record in json.loads(output)]) == (130, ["prefill"])
+
+
 def test_csv_has_one_head_and_a_line_for_each_row(bench):
     rows = list(
         csv.DictReader(bench("-p", 4, "-n", 2, "-t", "1,2", "--cache-type", "f32", "-o", "csv")[1].splitlines())
