@@ -26,8 +26,9 @@ from bench.recorder import bound_launches
 from bench.sweep_work import Work, real_work
 from gpullm import Error
 from gpullm.backends import Call, open_backend
+from gpullm.backends.cores import usable_cores
 from gpullm.backends.cuda import CudaBackend, probes
-from gpullm.backends.discovery import simulated_gpus, usable_cores
+from gpullm.backends.discovery import simulated_gpus
 from gpullm.benchmark.ceilings import seconds
 from gpullm.progress import no_progress
 from gpullm.runtime import Placement, Program

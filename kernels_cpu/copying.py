@@ -5,7 +5,7 @@ from typing import Any
 from kernels_cpu.decoder import column_decoder, row_decoder
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, copy_bytes, inline, share
-from kernels_cpu.sizes import LANES, SLICE, Recipe
+from kernels_cpu.sizes import LANES, SLICE, Recipe, block_bytes
 
 
 def indexed(scatters: bool, converts: bool) -> Any:
@@ -36,12 +36,12 @@ def indexed(scatters: bool, converts: bool) -> Any:
 def decode_blocks(recipe: Recipe) -> Any:
     """From blocks as a file has them. A leading entry has `inner` values."""
     decode, slices = row_decoder(recipe, is_tiled=False), len(recipe.codes)
-    block_bytes = sum(width for _, width in recipe.cells)
+    size = block_bytes(recipe)
 
     @inline
     def kernel(task: Task, output: Pointer, blocks: Pointer, length: Pointer, inner: int) -> None:
         for index in share(task, length[0] * inner // SLICE):
-            low, high = decode(blocks + index // slices * block_bytes, 0, index % slices)
+            low, high = decode(blocks + index // slices * size, 0, index % slices)
             store(output + index * SLICE, low, LANES)
             store(output + index * SLICE + LANES, high, LANES)
 
