@@ -176,6 +176,49 @@ def _attention(
     _write(output, queries)
 
 
+def _recurrent(advance: Callable[..., tuple[np.ndarray, np.ndarray]]) -> Callable[..., None]:
+    """`advance` takes a state, the token's number and the whole inputs. It gives the result and the next state."""
+
+    def run(output: Operand, *operands: Operand) -> None:
+        *others, states, runs, saves = operands
+        inputs, slots = [_read(x) for x in others], _read(saves)
+        for first, stop, start in _read(runs):
+            state = np.zeros(states.tensor.shape[1:]) if start < 0 else _read(states, start)
+            for token in range(first, stop):
+                result, state = advance(state, token, *inputs)
+                _write(output, result, token)
+                if slots[token] >= 0:
+                    _write(states, state, slots[token])
+
+    return run
+
+
+def _ssm_conv(state: np.ndarray, token: int, x: np.ndarray, taps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    window = np.vstack([state, x[token]])
+    return (window * taps).sum(axis=0), window[1:]
+
+
+def _ssm_scan(state: np.ndarray, token: int, *inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    x, steps, a, b, c = inputs
+    state = state * np.exp(steps[token] * a) + np.outer(b[token], steps[token] * x[token])
+    return c[token] @ state, state
+
+
+def _gated_delta_net(state: np.ndarray, token: int, *inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    q, k, v, decay, rate = (x[token] for x in inputs)
+    q, k = (np.tile(x, (len(v) // len(x), 1))[..., None] for x in (q, k))
+    state = state * np.exp(decay)[:, None, None]
+    state += k * (rate[:, None] * (v - (k * state).sum(axis=1)))[:, None]
+    return (q * state).sum(axis=1) / math.sqrt(v.shape[1]), state
+
+
+def _rwkv_wkv6(state: np.ndarray, token: int, *inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    r, k, v, bonus, decay = inputs
+    gain = k[token, ..., None] * v[token, :, None]
+    result = (r[token, ..., None] * (state + bonus[..., None] * gain)).sum(axis=1)
+    return result, decay[token, ..., None] * state + gain
+
+
 def _sigmoid(x: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -x))
 
@@ -242,4 +285,8 @@ _OPS: dict[str, Callable[..., None]] = {
     "batched_product": _on_values(lambda matrices, x, choices: x @ matrices[choices].transpose(0, 2, 1)),
     "solve_tri": _on_values(_solve_tri),
     "flash_attn_ext": _attention,
+    "ssm_conv": _recurrent(_ssm_conv),
+    "ssm_scan": _recurrent(_ssm_scan),
+    "gated_delta_net": _recurrent(_gated_delta_net),
+    "rwkv_wkv6": _recurrent(_rwkv_wkv6),
 }
