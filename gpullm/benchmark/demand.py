@@ -28,7 +28,8 @@ class Meter:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._graph = CachedStep(runner.cache, BUCKETS[-1], MOST_OUTPUTS)
-        self._nodes = [node for node in ordered([runner.model.forward(self._graph).logits]) if node.is_computed]
+        forward = runner.model.forward(self._graph)  # type: ignore[arg-type]
+        self._nodes = [node for node in ordered([forward.logits or forward.final]) if node.is_computed]
         self._stacks = {node.inputs[0] for node in self._nodes if node.op == "mul_mat_id"}
         self._routes = list(dict.fromkeys(node.inputs[2] for node in self._nodes if node.op == "mul_mat_id"))
         self._router: Program | None = None
@@ -60,7 +61,7 @@ class Meter:
     def _attention(self, node: Tensor, step: Step, sequences: int) -> Iterator[tuple[tuple[str, str], int]]:
         keys, values = (x.owner for x in node.inputs[1:3])
         (_, heads, size), positions = node.shape, step.positions
-        window = self._runner.model.window or positions.stop
+        window = self._runner.cache.window or positions.stop
         slots = min(positions.stop, window + len(positions) - 1)
         pairs = sum(min(position + 1, window) for position in positions)
         yield (self._device(keys), "bytes"), sequences * slots * (keys.nbytes + values.nbytes) // keys.shape[0]
@@ -72,7 +73,7 @@ class Meter:
             return {ids: ids.width for ids in self._routes}
         self._router = self._router or self._runner.program([ops.cont(ids) for ids in self._routes])
         tails = (Tail(sequence, len(step.positions), step.outputs) for sequence in sequences)
-        batch = make_batch(tails, self._runner.memory.context_length, self._runner.model.window)
+        batch = make_batch(tails, self._runner.memory.context_length, self._runner.cache.window)
         choices = self._router.run(self._graph.inputs(batch))
         return {ids: len(np.unique(chosen)) for ids, chosen in zip(self._routes, choices, strict=True)}
 

@@ -5,7 +5,7 @@ from collections import Counter
 from gpullm.backends import Backend, is_gpu
 from gpullm.graph import Tensor, ordered, rewrite
 from gpullm.memory import CachedStep, KeyValueCache
-from gpullm.models import Decoder
+from gpullm.models import Model
 from gpullm.runtime import working_bytes
 from gpullm.runtime.residents import residents_of
 
@@ -19,14 +19,16 @@ MOST_OUTPUTS = 128
 class Footprint:
     """Tracing also checks every tensor of the file. Layers are numbered as in `Weights`, and None is for all."""
 
-    def __init__(self, model: Decoder, cache_type: str, backend: Backend) -> None:
+    def __init__(self, model: Model, cache_type: str, backend: Backend) -> None:
         self.blocks = model.layers
         self.trained_context = model.trained_context
         self.weights: Counter[int | None] = Counter()  # without the experts
         self.experts: Counter[int | None] = Counter()
         self.cache_per_token: Counter[int | None] = Counter()
         step = CachedStep(KeyValueCache(cache_type, 1, 1), BUCKETS[-1], MOST_OUTPUTS)
-        self.largest_step: Tensor = model.forward(step).logits
+        forward = model.forward(step)  # type: ignore[arg-type]
+        model.refuse_unused()
+        self.largest_step: Tensor = forward.logits or forward.final
         nodes = ordered([self.largest_step])
         stacks = {node.inputs[0] for node in nodes if node.op == "mul_mat_id"}
         for leaf, buffer_type in residents_of(nodes, backend):

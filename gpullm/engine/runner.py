@@ -18,7 +18,7 @@ from gpullm.engine.work import Outcome, Variant, Work
 from gpullm.errors import CancelledError
 from gpullm.graph import Tensor, ordered
 from gpullm.memory import CachedStep, CacheMoves, KeyValueCache, Memory, SequenceState, make_batch
-from gpullm.models import Adaptation, Decoder
+from gpullm.models import Adaptation, Model
 from gpullm.progress import Progress
 from gpullm.runtime import Placement, Program
 from gpullm.sampling.params import MOST_ALTERNATIVES
@@ -32,7 +32,7 @@ _IDLE_CONTEXTS_ON_HOST = 2
 
 
 def plan_model(
-    model: Decoder, devices: Devices, wishes: Wishes, *, locks_weights: bool = False
+    model: Model, devices: Devices, wishes: Wishes, *, locks_weights: bool = False
 ) -> tuple[Plan, Placement]:
     """Check the model, and decide where it goes. Nothing is allocated yet."""
     footprint = Footprint(model, wishes.cache_type, devices.chosen[0])
@@ -64,7 +64,7 @@ class Planned(NamedTuple):
 class Runner:
     """For one thread at a time."""
 
-    def __init__(self, model: Decoder, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool) -> None:
+    def __init__(self, model: Model, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool) -> None:
         self.model = model
         # A callback may refer to the model's owner, whom the engine's thread must not keep alive.
         self._progress = weakref.ref(progress)
@@ -75,6 +75,7 @@ class Runner:
 
         chosen, self._placement = plan_model(model, devices, wishes, locks_weights=mlock)
         _, context, sequences, tokens, shares = chosen
+        model.fit_context(context)
         self.shares = tuple(shares.values())
         # The host pays for a page only once it is used, so old prefixes must not creep through a pool nobody asked for.
         is_lazy = not wishes.cache_tokens and any(share.layers and not is_gpu(at) for at, share in shares.items())
@@ -95,7 +96,7 @@ class Runner:
     def run(self, variant: Variant, works: Sequence[Work]) -> dict[SequenceState, Outcome]:
         """One step, of up to `BUCKETS[-1]` tokens and `MOST_OUTPUTS` outputs."""
         works = sorted(works, key=lambda work: not work.wants_logits)
-        batch = make_batch((work.tail for work in works), self.memory.context_length, self.model.window)
+        batch = make_batch((work.tail for work in works), self.memory.context_length, self.cache.window)
         tokens = _round_up(BUCKETS, len(batch.tokens))
         outputs = min(tokens, MOST_OUTPUTS) if len(batch.output_rows) > 1 else 1
         asked = [work.alternatives for work in works if work.alternatives is not None]
@@ -124,7 +125,7 @@ class Runner:
 
     def admit(self, adaptation: Adaptation) -> None:
         """Check an adapter against the model, and upload it."""
-        self.model.forward(CachedStep(self.cache, 1, 1), [adaptation])
+        self.model.forward(CachedStep(self.cache, 1, 1), [adaptation])  # type: ignore[arg-type]
         adaptation.refuse_unused()
         self.planned(Bucket(variant=Variant((adaptation,))))
         self._most_programs += _MORE_FOR_EACH_ADAPTER
@@ -139,7 +140,8 @@ class Runner:
             start, (adaptations, takes_vectors, hidden_layers) = time.perf_counter(), bucket.variant
             width = self.model.width if takes_vectors else None
             step = CachedStep(self.cache, bucket.tokens, bucket.outputs, width, is_scattered=bucket.is_scattered)
-            hidden_states, logits = self.model.forward(step, adaptations)
+            hidden_states, _, logits, _ = self.model.forward(step, adaptations)  # type: ignore[arg-type]
+            assert logits
             chosen = [hidden_states[layer] for layer in hidden_layers]
             readout = Readout(logits, chosen, alternatives=bucket.alternatives)
             self.programs[bucket] = Planned(step, readout, self.program(readout.outputs))

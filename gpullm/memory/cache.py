@@ -1,6 +1,7 @@
 """The KV cache as a graph sees it: the state that it lives in, and the inputs that a step or a move fills."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class KeyValueCache:
         self._dtype, self._slots = dtype, slots
         self.tensors: dict[str, Tensor] = {}  # by the names that state files use
         self.turns: dict[Tensor, Turn] = {}  # of the tensors that depend on positions
+        self.window: int | None = None
         self.table = state("I32", (table_size,), name="slot table")
 
     def tensor(self, kind: str, layer: int, rows: Tensor) -> Tensor:
@@ -60,11 +62,14 @@ class CachedStep:
         # The table stays on each device, and each step writes only its own entries.
         self._table = write_rows(cache.table, self._slots, self._table_indexes)
 
-    def attend(self, cache: int, q: Tensor, k: Tensor, v: Tensor, *, scale: float, turn: Turn) -> Tensor:
+    def attend(
+        self, cache: int, q: Tensor, k: Tensor, v: Tensor, *, turn: Turn, window: int | None, **options: Any
+    ) -> Tensor:
+        self._cache.window = window
         keys, values = self._cache.tensor("keys", cache, k), self._cache.tensor("values", cache, v)
         self._cache.turns[keys] = turn
         keys, values = write_rows(keys, k, self._slots), write_rows(values, v, self._slots)
-        return attend(q, keys, values, self._table, self._spans, scale=scale, is_scattered=self._is_scattered)
+        return attend(q, keys, values, self._table, self._spans, is_scattered=self._is_scattered, **options)
 
     def inputs(self, batch: Batch) -> dict[Tensor, np.ndarray]:
         """All but `vectors`."""

@@ -7,13 +7,13 @@ from gpullm.errors import ModelError
 from gpullm.files import GgufFile, Metadata
 from gpullm.models import architectures
 from gpullm.models.adapters import Adaptation, Adapter
-from gpullm.models.decoder import Decoder
+from gpullm.models.model import Forward, Model
 from gpullm.models.weights import EMBEDDING
 
-__all__ = ["EMBEDDING", "Adaptation", "Adapter", "Decoder", "load_model"]
+__all__ = ["EMBEDDING", "Adaptation", "Adapter", "Forward", "Model", "load_model"]
 
 
-def load_model(file: GgufFile, metadata: Metadata) -> Decoder:
+def load_model(file: GgufFile, metadata: Metadata) -> Model:
     if (kind := metadata.text("general.type", "model")) == "state":
         raise ModelError("this file is a saved sequence; give the language model that it belongs to")
     name = metadata.text("general.architecture")
@@ -26,5 +26,5 @@ def load_model(file: GgufFile, metadata: Metadata) -> Decoder:
         raise ModelError(f"unknown architecture {name!r}; gpullm runs {', '.join(known)}")
     if not file.tensors:
         raise ModelError("this file holds no weights; Tokenizer.from_file opens a vocabulary alone")
-    model: type[Decoder] = importlib.import_module(f"{architectures.__name__}.{known[name]}").MODEL
+    model: type[Model] = importlib.import_module(f"{architectures.__name__}.{known[name]}").MODEL
     return model(file, metadata)

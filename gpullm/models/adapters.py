@@ -25,7 +25,7 @@ class Adapter:
 
 
 class Adaptation:
-    """What an adapter adds to a graph. Where the file has no change, a method gives back its first argument."""
+    """What an adapter adds to a graph."""
 
     def __init__(self, file: GgufFile, scale: float, architecture: str) -> None:
         metadata, self._scale, self._entries = file.metadata, scale, file.tensors
@@ -48,26 +48,25 @@ class Adaptation:
     def embedding(self, x: Tensor, tokens: Tensor, vocabulary: int) -> Tensor:
         if not (rank := self._rank("token_embd")):
             return x
-        down = self._weights.get("token_embd.weight.lora_a", vocabulary, rank, layer=EMBEDDING)
-        up = self._weights.get("token_embd.weight.lora_b", x.width, rank, layer=EMBEDDING)
+        down = self._weights.matrix("token_embd.weight.lora_a", vocabulary, rank, layer=EMBEDDING)
+        up = self._weights.matrix("token_embd.weight.lora_b", x.width, rank, layer=EMBEDDING)
         return x + ops.mul_mat(up, self._scaled(ops.get_rows(down, tokens)))
 
     def product(
-        self, y: Tensor, x: Tensor, stem: str, matrix: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """`y` is `multiply(matrix, x)`. The matrix may be a stack of experts."""
+        self, x: Tensor, stem: str, outputs: tuple[int, ...], layer: int, multiply: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor | None:
+        """What to add to `multiply(matrix, x)`, if anything. The matrix, or stack of them, is `[*outputs, width]`."""
         if not (rank := self._rank(stem)):
-            return y
-        *experts, rows, columns = matrix.shape
-        down = self._weights.get(f"{stem}.weight.lora_a", *experts, rank, columns, layer=matrix.layer)
-        up = self._weights.get(f"{stem}.weight.lora_b", *experts, rows, rank, layer=matrix.layer)
-        return y + multiply(up, self._scaled(multiply(down, x)))
+            return None
+        down = self._weights.matrix(f"{stem}.weight.lora_a", *outputs[:-1], rank, x.width, layer=layer)
+        up = self._weights.matrix(f"{stem}.weight.lora_b", *outputs, rank, layer=layer)
+        return multiply(up, self._scaled(multiply(down, x)))
 
     def residual(self, x: Tensor, layer: int) -> Tensor:
         """After a block."""
         if (name := f"direction.{layer}") not in self._weights:
             return x
-        return x + ops.scale(self._weights.get(name, x.width, layer=layer), self._scale)
+        return x + ops.scale(self._weights.table(name, x.width, layer=layer), self._scale)
 
     def refuse_unused(self) -> None:
         """After a graph was built with this."""

@@ -1,63 +1,28 @@
-"""The frame of a decoder-only model. An architecture fills in its block."""
+"""The ends of a model that predicts the next token."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from gpullm.files import GgufFile, Metadata, fingerprint
 from gpullm.graph import Tensor, ops
-from gpullm.graph.selection import select_rows
-from gpullm.models.adapters import Adaptation
-from gpullm.models.layers import Layer, Step, head_size
-from gpullm.models.rope import Rope
-from gpullm.models.weights import EMBEDDING, Weights
+from gpullm.models.model import Model
+from gpullm.models.scope import Scope
+from gpullm.models.weights import EMBEDDING
 
 
-class Forward(NamedTuple):
-    hidden_states: list[Tensor]  # the residual stream after each block
-    logits: Tensor
+class Decoder(Model):
+    """An RMS norm after the last block, then the output matrix. A file without one uses its embedding again."""
 
+    @property
+    def is_tied(self) -> bool:
+        return "output.weight" not in self.weights
 
-class Decoder(ABC):
-    """Turns metadata and weights into a graph. It knows no device, mask, cache layout or weight format."""
+    def embedding_layer(self) -> int:
+        return self.layers if self.is_tied else EMBEDDING
 
-    def __init__(self, file: GgufFile, metadata: Metadata) -> None:
-        self.metadata, self.weights, self.fingerprint = metadata, Weights(file), fingerprint(file, metadata)
-        self.architecture = architecture = metadata.text("general.architecture")
-        self.trained_context = metadata.integer(f"{architecture}.context_length")
-        self.window = metadata.integer(f"{architecture}.attention.sliding_window", 0, minimum=0) or None
-        self.width = metadata.integer(f"{architecture}.embedding_length")
-        self.vocabulary = len(metadata.texts("tokenizer.ggml.tokens"))
-        # The last blocks may be heads for predicting further tokens, which plain decoding does not run.
-        blocks = metadata.integer(f"{architecture}.block_count", maximum=4096)
-        self.layers = blocks - metadata.integer(
-            f"{architecture}.nextn_predict_layers", 0, minimum=0, maximum=blocks - 1
-        )
-        self._skipped = tuple(f"blk.{index}." for index in range(self.layers, blocks))
-        self.rope = Rope.read(metadata, architecture, self.weights, head_size(metadata, architecture, 0))
+    def finish(self, x: Tensor, top: Scope) -> Tensor:
+        return top.rms_norm(x, "output_norm")
 
-    @abstractmethod
-    def block(self, x: Tensor, layer: Layer) -> Tensor:
-        """The residual stream after one layer."""
-
-    def forward(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
-        """The graph of one step. Building it checks every tensor of the file against the metadata."""
-        weights, last = self.weights.adapted(adaptations), self.layers
-        is_tied = "output.weight" not in weights
-        embedding = weights.get("token_embd.weight", self.vocabulary, self.width, layer=last if is_tied else EMBEDDING)
-        if (x := step.vectors) is None:
-            x = ops.get_rows(embedding, step.tokens)
-            for adaptation in adaptations:
-                x = adaptation.embedding(x, step.tokens, self.vocabulary)
-        hidden_states = []
-        for index in range(self.layers):
-            layer = Layer(self.metadata, self.architecture, weights, step, index)
-            x = self.block(x, layer)
-            for adaptation in adaptations:
-                x = adaptation.residual(x, index)
-            hidden_states.append(x)
-        x = ops.rms_norm(select_rows(x, step.output_rows), epsilon=layer.epsilon)
-        x *= weights.get("output_norm.weight", self.width, layer=last)
-        logits = ops.mul_mat(embedding, x) if is_tied else weights.linear(x, "output", self.vocabulary, layer=last)
-        weights.refuse_unused(self._skipped)
-        return Forward(hidden_states, logits)
+    def logits(self, x: Tensor, top: Scope) -> Tensor:
+        if self.is_tied:
+            logits = top.biased(ops.mul_mat(self.embedding(), x), "output")
+        else:
+            logits = top.linear(x, "output", self.vocabulary)
+        cap = self.settings.real("final_logit_softcapping", 0)
+        return ops.scale(ops.tanh(ops.scale(logits, 1 / cap)), cap) if cap else logits

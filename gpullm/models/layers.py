@@ -1,97 +1,139 @@
-"""The parts that architectures are built from."""
+"""The parts that blocks are built from."""
 
 from collections.abc import Callable
-from functools import reduce
-from typing import Protocol
+from functools import cached_property, reduce
+from typing import Self
 
 from gpullm.errors import ModelError, UnsupportedError
-from gpullm.files import Metadata
 from gpullm.graph import Tensor, ops
+from gpullm.graph.ops.recurrence import Recurrence, ssm_conv
 from gpullm.models.rope import Rope
-from gpullm.models.weights import Weights
+from gpullm.models.scope import Route, Scope
+
+Gate = Callable[[Tensor, Tensor], Tensor]
 
 
-class Step(Protocol):
-    """A batch of tokens, as a model sees it. The cache, and who may attend to whom, are hidden behind `attend`."""
-
-    tokens: Tensor
-    vectors: Tensor | None  # if given, these stand in for the tokens' embeddings
-    positions: Tensor
-    output_rows: Tensor  # which tokens need logits
-
-    def attend(
-        self, cache: int, q: Tensor, k: Tensor, v: Tensor, *, scale: float, turn: Callable[[Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """Add `k` and `v` to a cache, then attend to all that each token may see there.
-
-        `turn` is how these keys change when their positions are edited.
-        """
+def split_heads(x: Tensor, size: int) -> Tensor:
+    return ops.reshape(x, x.shape[0], -1, size)
 
 
-class Layer:
-    """One block's view of the model: its sizes, its weights by their short names, and its cache."""
+def join_heads(x: Tensor) -> Tensor:
+    return ops.reshape(x, x.shape[0], -1)
 
-    def __init__(self, metadata: Metadata, architecture: str, weights: Weights, step: Step, index: int) -> None:
-        self._weights, self._step, self._index = weights, step, index
-        self.width = metadata.integer(f"{architecture}.embedding_length")
-        self.feed_forward = metadata.integer(f"{architecture}.feed_forward_length", at=index)
-        self.heads = metadata.integer(f"{architecture}.attention.head_count", at=index)
-        self.key_heads = metadata.integer(f"{architecture}.attention.head_count_kv", self.heads, at=index)
-        self.head_size = head_size(metadata, architecture, index)
-        self.epsilon = metadata.positive(f"{architecture}.attention.layer_norm_rms_epsilon")
-        self.experts = metadata.integer(f"{architecture}.expert_count", 0, minimum=0)
-        if self.experts:
-            self.used_experts = metadata.integer(f"{architecture}.expert_used_count", maximum=self.experts)
-            self._expert_scale = metadata.real(f"{architecture}.expert_weights_scale", 0) or 1
-        if self.heads % self.key_heads:
-            raise ModelError(
-                f"{architecture}.attention.head_count_kv is {self.key_heads}, which does not divide {self.heads}"
-            )
 
-    def rms_norm(self, x: Tensor, name: str) -> Tensor:
-        weight = self._weights.get(f"blk.{self._index}.{name}.weight", x.width, layer=self._index)
-        return ops.rms_norm(x, epsilon=self.epsilon) * weight
+class Layer(Scope):
+    """One block's view of the model: its sizes, its weights and its cache. A size is read only if it is asked for."""
 
-    def linear(self, x: Tensor, name: str, outputs: int | None = None) -> Tensor:
-        """To the model's width, unless `outputs` says otherwise."""
-        return self._weights.linear(x, f"blk.{self._index}.{name}", outputs or self.width, layer=self._index)
+    @classmethod
+    def of(cls, top: Scope, index: int, stem: str = "blk") -> Self:
+        return cls(top.settings, top.weights, top.step, top.adaptations, index, f"{stem}.{index}.")
 
-    def qkv(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each is `[tokens, its heads, head size]`."""
+    @cached_property
+    def heads(self) -> int:
+        return self.settings.integer("attention.head_count", at=self.index)
 
-        def project(name: str, heads: int) -> Tensor:
-            return ops.reshape(self.linear(x, name, heads * self.head_size), -1, heads, self.head_size)
+    @cached_property
+    def key_heads(self) -> int:
+        key = "attention.head_count_kv"
+        if self.heads % (count := self.settings.integer(key, self.heads, at=self.index)):
+            raise ModelError(f"{self.settings.name(key)} is {count}, which does not divide {self.heads}")
+        return count
 
-        return project("attn_q", self.heads), project("attn_k", self.key_heads), project("attn_v", self.key_heads)
+    @cached_property
+    def head_size(self) -> int:
+        size = self.width // self.heads
+        for kind in ("", "_swa") if self.window else ("",):
+            size = self.settings.integer(f"attention.key_length{kind}", size, maximum=1 << 16)
+            if self.settings.integer(key := f"attention.value_length{kind}", size) != size:
+                raise UnsupportedError(f"{self.settings.name(key)} differs from the keys' length of {size}")
+        return size
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope) -> Tensor:
-        q, k = (rope(x, self._step.positions) for x in (q, k))
-        attended = self._step.attend(self._index, q, k, v, scale=self.head_size**-0.5, turn=rope.turn)
-        return ops.reshape(attended, -1, self.heads * self.head_size)
+    @cached_property
+    def window(self) -> int | None:
+        """A pattern is a flag for each layer, or a period whose last layer sees everything."""
+        window, key = (
+            self.settings.integer("attention.sliding_window", 0, minimum=0),
+            "attention.sliding_window_pattern",
+        )
+        if flags := self.settings.flags(key):
+            return window if window and flags[self.index] else None
+        period = self.settings.integer(key, 0, minimum=0)
+        return window if window and (not period or (self.index + 1) % period) else None
 
-    def gated_ffn(self, x: Tensor, gate: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-        hidden = gate(self.linear(x, "ffn_gate", self.feed_forward), self.linear(x, "ffn_up", self.feed_forward))
-        return self.linear(hidden, "ffn_down")
+    @cached_property
+    def feed_forward(self) -> int:
+        return self.settings.integer("feed_forward_length", at=self.index)
 
-    def mixture(self, x: Tensor, gate: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    @cached_property
+    def experts(self) -> int:
+        return self.settings.integer("expert_count", 0, minimum=0)
+
+    def qkv(self, x: Tensor, *, queries: int = 1) -> tuple[Tensor, Tensor, Tensor]:
+        """Each is `[tokens, its heads, head size]`. A head of `q` is `queries` times as long."""
+        size, keys = self.head_size, self.key_heads * self.head_size
+        q, k, v = self.linears(x, "attn_qkv", {"attn_q": self.heads * queries * size, "attn_k": keys, "attn_v": keys})
+        return split_heads(q, queries * size), split_heads(k, size), split_heads(v, size)
+
+    def project(self, x: Tensor, name: str, heads: int) -> Tensor:
+        """To `[tokens, heads, head size]`."""
+        return split_heads(self.linear(x, name, heads * self.head_size), self.head_size)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | None, **extras: Tensor) -> Tensor:
+        """Within the layer's window. The extras are `sinks` and `bias`, as in `Step`."""
+        if self.window and not self.settings.flag("attention.causal", True):
+            raise UnsupportedError(f"{self.settings.name('attention.sliding_window')} needs causal attention")
+        if rope:
+            q, k = rope(q, self.step.positions), rope(k, self.step.positions)
+        turn, scale, softcap = rope.turn if rope else None, self._scale, self._softcap
+        return join_heads(
+            self.step.attend(self.index, q, k, v, scale=scale, turn=turn, window=self.window, softcap=softcap, **extras)
+        )
+
+    def attend_again(self, earlier: int, q: Tensor, *, rope: Rope) -> Tensor:
+        """To an earlier layer's keys and values."""
+        q = rope(q, self.step.positions)
+        return join_heads(self.step.attend_again(earlier, q, scale=self._scale, softcap=self._softcap))
+
+    def attend_source(self, q: Tensor) -> Tensor:
+        """To the encoder's output."""
+        return join_heads(self.step.attend_source(self.index, q, scale=self._scale))
+
+    def state(self, name: str, *shape: int) -> Recurrence:
+        return self.step.recurrence(self.index, name, *shape)
+
+    def convolve(self, x: Tensor, name: str) -> Tensor:
+        """Each channel with its own last few values."""
+        reach = self.settings.integer("ssm.conv_kernel", minimum=2)
+        taps = self.table(f"{name}.weight", x.width, reach, transposed=True)
+        return self.biased(ssm_conv(x, taps, self.state("convolution", reach - 1, x.width)), name)
+
+    def ffn(self, x: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+        return self.linear(activation(self.linear(x, "ffn_up", self.feed_forward)), "ffn_down")
+
+    def gated_ffn(self, x: Tensor, gate: Gate) -> Tensor:
+        return self.gated(x, gate, "", self.feed_forward)
+
+    def gated(self, x: Tensor, gate: Gate, kind: str, size: int, route: Route | None = None) -> Tensor:
+        """The gated feed-forward whose tensors' names end in `kind`."""
+        halves = self.linears(x, f"ffn_gate_up{kind}", {f"ffn_gate{kind}": size, f"ffn_up{kind}": size}, route)
+        return self.linear(gate(*halves), f"ffn_down{kind}", route=route)
+
+    def mixture(self, x: Tensor, gate: Gate, scores: Tensor | None = None) -> Tensor:
         """Each token's best experts, weighted by the softmax of their scores. Each is a gated feed-forward."""
-        scores = self.linear(x, "ffn_gate_inp", self.experts)
-        ids = ops.top_k(scores, self.used_experts)
+        experts = self.settings.integer("expert_count")
+        used = self.settings.integer("expert_used_count", maximum=experts, at=self.index)
+        size = self.settings.integer("expert_feed_forward_length", 0, minimum=0, at=self.index) or self.feed_forward
+        scores = scores or self.linear(x, "ffn_gate_inp", experts)
+        ids = ops.top_k(scores, used)
         shares = ops.soft_max(ops.reshape(ops.get_rows(scores[..., None], ids), ids.shape))
+        weighted = self.gated(x, gate, "_exps", size, Route(experts, ids)) * shares[..., None]
+        total = reduce(ops.add, (weighted[:, place] for place in range(used)))
+        return total if (scale := self.settings.real("expert_weights_scale", 0)) in (0, 1) else ops.scale(total, scale)
 
-        def project(x: Tensor, name: str, outputs: int) -> Tensor:
-            return self._weights.experts(x, ids, f"blk.{self._index}.{name}", self.experts, outputs, layer=self._index)
+    @property
+    def _scale(self) -> float:
+        return self.settings.real("attention.scale", 0) or float(self.head_size**-0.5)
 
-        hidden = gate(project(x, "ffn_gate_exps", self.feed_forward), project(x, "ffn_up_exps", self.feed_forward))
-        weighted = project(hidden, "ffn_down_exps", self.width) * shares[..., None]
-        total = reduce(ops.add, (weighted[:, place] for place in range(self.used_experts)))
-        return total if self._expert_scale == 1 else total * self._expert_scale
-
-
-def head_size(metadata: Metadata, architecture: str, layer: int) -> int:
-    heads = metadata.integer(f"{architecture}.attention.head_count", at=layer)
-    usual = metadata.integer(f"{architecture}.embedding_length") // heads
-    size = metadata.integer(f"{architecture}.attention.key_length", usual, maximum=1 << 16)
-    if metadata.integer(f"{architecture}.attention.value_length", size) != size:
-        raise UnsupportedError(f"{architecture}.attention.value_length differs from the keys' length of {size}")
-    return size
+    @property
+    def _softcap(self) -> float:
+        return abs(self.settings.real("attn_logit_softcapping", 0))

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpullm.errors import ModelError, UnsupportedError
-from gpullm.files import Metadata
 from gpullm.graph import Tensor, constant
 from gpullm.graph.ops.rotary import rope_by, rope_frequencies, yarn_magnitude, yarn_ramp
+from gpullm.models.settings import Settings
 from gpullm.models.weights import Weights
-from gpullm.quant import decode
+
+LONG_FACTORS = "rope_factors_long.weight"
 
 
 @dataclass(frozen=True)
@@ -26,32 +27,63 @@ class Rope:
         return rope_by(rotated, distances, self.frequencies, neox=self.neox)
 
     @classmethod
-    def read(cls, metadata: Metadata, architecture: str, weights: Weights, head_size: int) -> "Rope":
-        stem = f"{architecture}.rope"
-        rotated = metadata.integer(f"{stem}.dimension_count", head_size, minimum=2, maximum=head_size)
-        base = metadata.positive(f"{stem}.freq_base", 10000)
-        scaling = metadata.text(f"{stem}.scaling.type", "linear")
-        if scaling not in ("none", "linear", "yarn"):
-            raise UnsupportedError(f"the rope scaling {scaling!r} is not supported; none, linear and yarn are")
-        factor = 1.0
-        if scaling != "none":  # zero means unscaled
-            factor = metadata.real(f"{stem}.scaling.factor", metadata.real(f"{stem}.scale_linear", 0)) or 1
-        spared, magnitude = _yarn(metadata, architecture, rotated, base, factor) if scaling == "yarn" else (0.0, 1.0)
-        frequencies = rope_frequencies(rotated, base, 1 / factor, spared)
-        if "rope_freqs.weight" in weights:
-            frequencies /= decode(weights.get("rope_freqs.weight", rotated // 2).read(), "F32")
-        magnitude *= metadata.positive(f"{stem}.scaling.attn_factor", 1)
-        return cls(constant(frequencies.astype(np.float32), name="rope frequencies"), magnitude)
+    def read(
+        cls,
+        settings: Settings,
+        weights: Weights,
+        head_size: int,
+        *,
+        neox: bool = False,
+        is_local: bool = False,
+        is_scaled: bool = True,
+        is_long: bool = False,
+    ) -> "Rope":
+        """A layer with a window `is_local`, and may have keys of its own. `is_long` chooses LongRoPE's factors."""
+        base, rotated = settings.positive("rope.freq_base", 10000), "rope.dimension_count"
+        if is_local:
+            base = settings.positive("rope.freq_base_swa", base)
+            rotated += "_swa" if settings.integer(f"{rotated}_swa", 0, minimum=0) else ""
+        size = settings.integer(rotated, head_size, minimum=2, maximum=head_size)
+        frequencies, magnitude = rope_frequencies(size, base, 1, 0), 1.0
+        if is_scaled:
+            frequencies, magnitude = _scaled(settings, size, base)
+            frequencies /= _factors(settings, weights, size // 2, is_long)
+        return cls(constant(frequencies.astype(np.float32), name="rope frequencies"), magnitude, neox)
 
 
-def _yarn(metadata: Metadata, architecture: str, rotated: int, base: float, factor: float) -> tuple[np.ndarray, float]:
+def _scaled(settings: Settings, size: int, base: float) -> tuple[np.ndarray, float]:
+    scaling = settings.text("rope.scaling.type", "linear")
+    if scaling not in ("none", "linear", "yarn", "longrope"):
+        raise UnsupportedError(f"the rope scaling {scaling!r} is not supported; none, linear, yarn and longrope are")
+    factor = 1.0
+    if scaling in ("linear", "yarn"):  # zero means unscaled
+        factor = settings.real("rope.scaling.factor", settings.real("rope.scale_linear", 0)) or 1
+    spared, magnitude = _yarn(settings, size, base, factor) if scaling == "yarn" else (0.0, 1.0)
+    return rope_frequencies(size, base, 1 / factor, spared), magnitude * settings.positive(
+        "rope.scaling.attn_factor", 1
+    )
+
+
+def _yarn(settings: Settings, size: int, base: float, factor: float) -> tuple[np.ndarray, float]:
     """How far each pair is spared the scaling, and the whole of the magnitude."""
-    stem = f"{architecture}.rope.scaling"
     if base <= 1 or factor < 1:
-        raise ModelError(f"YaRN needs {architecture}.rope.freq_base above 1, and {stem}.factor of at least 1")
-    context = metadata.integer(f"{stem}.original_context_length", metadata.integer(f"{architecture}.context_length"))
-    turns = metadata.positive(f"{stem}.yarn_beta_fast", 32), metadata.positive(f"{stem}.yarn_beta_slow", 1)
+        raise ModelError(f"YaRN needs {settings.name('rope.freq_base')} above 1, and a factor of at least 1")
+    stem = "rope.scaling.yarn"
+    turns = settings.positive(f"{stem}_beta_fast", 32), settings.positive(f"{stem}_beta_slow", 1)
     # Of the two mscale values, GGUF keeps only the divisor's. A magnitude that is given outright replaces both.
-    implied = yarn_magnitude(factor) / yarn_magnitude(factor, max(0, metadata.real(f"{stem}.yarn_log_multiplier", 0)))
-    ramp = yarn_ramp(rotated, base, context, *turns, rounds=metadata.flag(f"{stem}.yarn_truncate", True))
-    return ramp * metadata.real(f"{stem}.yarn_ext_factor", 1), metadata.positive(f"{stem}.yarn_attn_factor", implied)
+    implied = yarn_magnitude(factor) / yarn_magnitude(factor, max(0, settings.real(f"{stem}_log_multiplier", 0)))
+    ramp = yarn_ramp(size, base, original_context(settings), *turns, rounds=settings.flag(f"{stem}_truncate", True))
+    return ramp * settings.real(f"{stem}_ext_factor", 1), settings.positive(f"{stem}_attn_factor", implied)
+
+
+def _factors(settings: Settings, weights: Weights, pairs: int, is_long: bool) -> np.ndarray | float:
+    """What divides each pair's frequency: Llama 3 has one set, and LongRoPE one for short contexts and one for long."""
+    if LONG_FACTORS in weights or settings.text("rope.scaling.type", "") == "longrope":
+        long, short = (weights.values(name, pairs) for name in (LONG_FACTORS, "rope_factors_short.weight"))
+        return long if is_long else short
+    return weights.values("rope_freqs.weight", pairs) if "rope_freqs.weight" in weights else 1.0
+
+
+def original_context(settings: Settings) -> int:
+    """The one that the model was trained on before its rope was scaled."""
+    return settings.integer("rope.scaling.original_context_length", settings.integer("context_length"))

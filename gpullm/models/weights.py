@@ -1,26 +1,20 @@
 """A file's tensors, as a model asks for them: by GGUF name and expected shape."""
 
-import copy
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Protocol, Self
+from typing import Any
+
+import numpy as np
 
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile
-from gpullm.graph import Tensor, constant, ops
-from gpullm.quant import FORMATS, decode
+from gpullm.graph import Tensor, constant
+from gpullm.quant import FORMATS, block_values, decode, storage_bytes
 
 EMBEDDING = -1
 """The layer of the token embedding. Blocks count from zero, and the output's layer comes after the last."""
-
-
-class ProductChange(Protocol):
-    """What a LoRA adapter does to a product with one of the model's matrices."""
-
-    def product(
-        self, y: Tensor, x: Tensor, stem: str, matrix: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]
-    ) -> Tensor: ...
 
 
 class Weights:
@@ -28,65 +22,94 @@ class Weights:
 
     def __init__(self, file: GgufFile, implied_by: str = "the metadata") -> None:
         self._file, self._implied_by = file, implied_by
-        self._leaves: dict[str, Tensor] = {}
-        self._changes: Sequence[ProductChange] = ()
-
-    def adapted(self, changes: Sequence[ProductChange]) -> Self:
-        """The same leaves, with adapters on their products."""
-        view = copy.copy(self)
-        view._changes = changes
-        return view
+        self._leaves: dict[tuple[str, str], Tensor] = {}
+        self._used: set[str] = set()
+        self._skipped: set[str] = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._file.tensors
 
-    def get(self, name: str, *shape: int, layer: int | None = None) -> Tensor:
-        """A matrix stays in its format, and in the file until its upload. A vector is small, and is widened to F32."""
-        if name not in self._leaves:
-            if name not in self:
-                raise ModelError(f"the tensor {name} is missing")
-            entry = self._file.tensors[name]
-            if entry.shape != (1,) * (len(entry.shape) - len(shape)) + shape:
-                raise ModelError(
-                    f"the tensor {name} is {list(entry.shape)}, but {self._implied_by} implies {list(shape)}"
-                )
-            if entry.dtype not in FORMATS:
-                raise UnsupportedError(f"the tensor {name} is {entry.dtype}; the formats are {', '.join(FORMATS)}")
-            leaf = Tensor(
-                "constant", entry.dtype, shape, name=name, reader=partial(self._file.reading, name), layer=layer
-            )
-            if len(shape) == 1:
-                leaf = constant(decode(leaf.read(), entry.dtype), name=name, layer=layer)
-            self._leaves[name] = leaf
-        return self._leaves[name]
+    def rows(self, name: str) -> int:
+        """For a table whose length the metadata need not give."""
+        return int(np.prod(self._file.tensors[name].shape[:-1]))
 
-    def linear(self, x: Tensor, stem: str, outputs: int, *, layer: int) -> Tensor:
-        """With a scale and a bias if the file has them. NVFP4 and F8_E4M3 matrices come with a scale."""
-        matrix = self.get(f"{stem}.weight", outputs, x.width, layer=layer)
-        y = ops.mul_mat(matrix, x)
-        if f"{stem}.scale" in self:
-            y *= self.get(f"{stem}.scale", 1, layer=layer)
-        for change in self._changes:
-            y = change.product(y, x, stem, matrix, ops.mul_mat)
-        return y + self.get(f"{stem}.bias", outputs, layer=layer) if f"{stem}.bias" in self else y
+    def matrix(self, name: str, *shape: int, layer: int, rows: range | None = None) -> Tensor:
+        """A matrix or a stack of them. It stays in its format, and in the file until its upload.
 
-    def experts(self, x: Tensor, ids: Tensor, stem: str, count: int, outputs: int, *, layer: int) -> Tensor:
-        """Each token through its chosen ones of `count` matrices."""
-        stack = self.get(f"{stem}.weight", count, outputs, x.width, layer=layer)
-        y = ops.mul_mat_id(stack, x, ids)
-        if f"{stem}.scale" in self:
-            y *= ops.get_rows(ops.reshape(self.get(f"{stem}.scale", count, layer=layer), count, 1), ids)
-        for change in self._changes:
-            y = change.product(y, x, stem, stack, partial(ops.mul_mat_id, ids=ids))
-        return y
+        With `rows`, those of each matrix become a leaf of their own, so that a fused tensor runs as its parts would.
+        """
+        *stack, height, width = shape
+        rows = rows or range(height)
+        if (key := (name, str(rows))) not in self._leaves:
+            count = stack[0] if stack else 1
+            if stack and name not in self and _expert_name(name, 0) in self:
+                dtypes = {self._check(_expert_name(name, at), height, width) for at in range(count)}
+                places = [(_expert_name(name, at), rows.start) for at in range(count)]
+            else:
+                dtypes = {self._check(name, *shape)}
+                places = [(name, at * height + rows.start) for at in range(count)]
+            if len(dtypes) > 1:
+                raise UnsupportedError(f"the experts of {name} differ in format")
+            row_bytes = storage_bytes(dtype := dtypes.pop(), [width])
+            runs, size = [(source, row * row_bytes) for source, row in places], len(rows) * row_bytes
+            is_whole = name in self and len(rows) == height
+            reader = partial(self._file.reading, name) if is_whole else partial(self._reading_runs, runs, size)
+            sizes = (*stack, len(rows), width)
+            self._leaves[key] = Tensor("constant", dtype, sizes, name=name, reader=reader, layer=layer)
+        return self._leaves[key]
+
+    def table(self, name: str, *shape: int, layer: int, index: Any = ..., transposed: bool = False) -> Tensor:
+        """A small tensor, widened to F32. It is indexed and transposed once, on the host."""
+        if (key := (name, str(index))) not in self._leaves:
+            values = self.values(name, *shape)[index]
+            self._leaves[key] = constant(values.T if transposed else values, name=name, layer=layer)
+        return self._leaves[key]
+
+    def values(self, name: str, *shape: int) -> np.ndarray:
+        dtype = self._check(name, *shape)
+        return decode(self._file.data(name), dtype).reshape(shape)
+
+    def skip(self, prefix: str) -> None:
+        """Tensors that are named so are known to have no effect."""
+        self._skipped.add(prefix)
 
     def unused(self) -> list[str]:
-        return [name for name in self._file.tensors if name not in self._leaves]
+        skipped = tuple(self._skipped)
+        return [name for name in self._file.tensors if name not in self._used and not name.startswith(skipped)]
 
-    def refuse_unused(self, skipped_prefixes: tuple[str, ...]) -> None:
+    def refuse_unused(self) -> None:
         """A tensor that nothing asked for means that the file computes something that this model does not."""
         for name in self.unused():
             # An input scale is for hardware that rounds activations to the weights' format, which nothing here does.
-            is_hint = re.sub(r"\.input_scale$", ".weight", name) in self._leaves
-            if not is_hint and not name.startswith(skipped_prefixes):
+            if re.sub(r"\.input_scale$", ".weight", name) not in self._used:
                 raise UnsupportedError(f"the tensor {name!r} is not a part of this architecture as gpullm knows it")
+
+    def _check(self, name: str, *shape: int) -> str:
+        """Gives the format. Converters differ in which axes of one they keep."""
+        if name not in self:
+            raise ModelError(f"the tensor {name} is missing")
+        entry = self._file.tensors[name]
+        if [size for size in entry.shape if size != 1] != [size for size in shape if size != 1]:
+            raise ModelError(f"the tensor {name} is {list(entry.shape)}, but {self._implied_by} implies {list(shape)}")
+        if entry.dtype not in FORMATS:
+            raise UnsupportedError(f"the tensor {name} is {entry.dtype}; the formats are {', '.join(FORMATS)}")
+        if entry.shape[-1] != shape[-1] and block_values(entry.dtype) > 1:
+            raise ModelError(f"the tensor {name} has rows of {entry.shape[-1]}, not {shape[-1]}")
+        self._used.add(name)
+        return entry.dtype
+
+    @contextmanager
+    def _reading_runs(self, runs: Sequence[tuple[str, int]], size: int, start: int, stop: int) -> Iterator[np.ndarray]:
+        """From runs of `size` bytes that are laid end to end. Each is a tensor and an offset in it."""
+        with ExitStack() as lent:
+            parts = []
+            for at in range(start // size, -(-stop // size)):
+                name, offset = runs[at]
+                first, last = max(start - at * size, 0), min(stop - at * size, size)
+                parts.append(lent.enter_context(self._file.reading(name, offset + first, offset + last)))
+            yield parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _expert_name(stack: str, expert: int) -> str:
+    """The first Mixtral files have a tensor for each expert."""
+    return stack.replace("_exps.", f".{expert}.")

@@ -10,6 +10,7 @@ from bench.synthetic import Shape, write_llama
 from gpullm import LLM, ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.models.rope import Rope
+from gpullm.models.settings import Settings
 from tests.comparing import relative_error
 from tests.models import tiny
 
@@ -106,8 +107,8 @@ def test_yarn_s_magnitude_is_applied_once(theirs, ours):
     config = transformers.LlamaConfig(head_dim=64, max_position_embeddings=4096, rope_parameters=scaling)
     expected = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding(config)
     keys = {"type": "yarn", "factor": 8.0, "original_context_length": 512, **ours}
-    metadata = Metadata({"llama.context_length": 4096} | {f"llama.rope.scaling.{key}": keys[key] for key in keys})
-    rope = Rope.read(metadata, "llama", weights=(), head_size=64)
+    metadata = {"general.architecture": "llama"} | {f"llama.rope.scaling.{key}": keys[key] for key in keys}
+    rope = Rope.read(Settings(Metadata(metadata), {"context_length": 4096}), weights=(), head_size=64)
     assert rope.magnitude == pytest.approx(expected.attention_scaling)
     assert np.allclose(rope.frequencies.read().view(np.float32), expected.inv_freq, rtol=1e-5, atol=0)
 
@@ -143,14 +144,14 @@ def test_blocks_that_predict_further_tokens_are_not_run(tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "error", "message"),
     [
-        ({"general.architecture": "other"}, {}, ModelError, "unknown architecture 'other'; gpullm runs llama"),
+        ({"general.architecture": "other"}, {}, ModelError, "unknown architecture 'other'; gpullm runs .*llama"),
         ({"general.architecture": "clip"}, {}, ModelError, "vision projector"),
         ({"llama.attention.head_count": 0}, {}, ModelError, "head_count must be a whole number from 1"),
         ({"llama.attention.head_count_kv": 3}, {}, ModelError, "head_count_kv is 3, which does not divide 4"),
         ({"llama.feed_forward_length": 128}, {}, ModelError, r"ffn_gate.weight is \[96, 64\], but .* \[128, 64\]"),
         ({"llama.embedding_length": None}, {}, ModelError, "llama.embedding_length is missing"),
         ({"llama.rope.dimension_count": 18}, {}, ModelError, "dimension_count must be a whole number from 2 to 16"),
-        ({"llama.rope.scaling.type": "longrope"}, {}, UnsupportedError, "rope scaling 'longrope'"),
+        ({"llama.rope.scaling.type": "dynamic"}, {}, UnsupportedError, "rope scaling 'dynamic'"),
         ({"llama.expert_count": 2, "llama.expert_used_count": 3}, {}, ModelError, "used_count must be .* from 1 to 2"),
         ({}, {"blk.1.ffn_up.weight": None}, ModelError, "blk.1.ffn_up.weight is missing"),
         ({}, {"blk.0.attn_norm.scale": np.ones(1, np.float32)}, UnsupportedError, "'blk.0.attn_norm.scale' is not a"),

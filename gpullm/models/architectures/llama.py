@@ -8,11 +8,15 @@ from gpullm.models.layers import Layer
 class Llama(Decoder):
     """Attention with rotary positions, then a SwiGLU feed-forward or a mixture of them, each behind an RMS norm."""
 
+    neox = False  # the converter has made neighbours of each pair of rows in Q and K
+
     def block(self, x: Tensor, layer: Layer) -> Tensor:
-        q, k, v = layer.qkv(layer.rms_norm(x, "attn_norm"))
-        x = x + layer.linear(layer.attend(q, k, v, rope=self.rope), "attn_output")
+        x = x + layer.linear(self.attention(layer.rms_norm(x, "attn_norm"), layer), "attn_output")
         feed_forward = layer.mixture if layer.experts else layer.gated_ffn
         return x + feed_forward(layer.rms_norm(x, "ffn_norm"), ops.swiglu)
+
+    def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        return layer.attend(*layer.qkv(x), rope=self.rope(layer))
 
 
 MODEL = Llama

@@ -1,0 +1,104 @@
+"""The weights under one prefix, and the norms and products that are made of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from gpullm.graph import Tensor, ops
+from gpullm.graph.ops.indexing import stored_rows
+from gpullm.models.adapters import Adaptation
+from gpullm.models.settings import Settings
+from gpullm.models.step import Step
+from gpullm.models.weights import Weights
+
+
+class Route(NamedTuple):
+    experts: int
+    ids: Tensor  # `[tokens, used]`
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A block of a model, or one of its ends, while a graph is built. Names are GGUF's, less the prefix."""
+
+    settings: Settings
+    weights: Weights
+    step: Step
+    adaptations: Sequence[Adaptation]
+    index: int  # the layer, by which weights are placed
+    prefix: str = ""
+
+    @property
+    def width(self) -> int:
+        return self.settings.integer("embedding_length")
+
+    @property
+    def epsilon(self) -> float:
+        """Of the RMS norms."""
+        return self.settings.positive("attention.layer_norm_rms_epsilon")
+
+    def has(self, name: str, suffix: str = "weight") -> bool:
+        return f"{self.prefix}{name}.{suffix}" in self.weights
+
+    def matrix(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+        return self.weights.matrix(f"{self.prefix}{name}.weight", *shape, layer=self.index, rows=rows)
+
+    def table(self, name: str, *shape: int, index: Any = ..., transposed: bool = False) -> Tensor:
+        """As in `Weights`. The name has its suffix, since some have none."""
+        return self.weights.table(self.prefix + name, *shape, layer=self.index, index=index, transposed=transposed)
+
+    def rms_norm(self, x: Tensor, name: str) -> Tensor:
+        return self.affine(ops.rms_norm(x, epsilon=self.epsilon), name)
+
+    def layer_norm(self, x: Tensor, name: str) -> Tensor:
+        return self.affine(ops.norm(x, epsilon=self.settings.positive("attention.layer_norm_epsilon")), name)
+
+    def affine(self, x: Tensor, name: str) -> Tensor:
+        return self.biased(x * self.table(f"{name}.weight", x.width), name)
+
+    def biased(self, x: Tensor, name: str) -> Tensor:
+        """If the file has a bias."""
+        return x + self.table(f"{name}.bias", x.width) if self.has(name, "bias") else x
+
+    def linear(
+        self,
+        x: Tensor,
+        name: str,
+        outputs: int | None = None,
+        *,
+        rows: range | None = None,
+        route: Route | None = None,
+        is_scaled: bool = True,
+    ) -> Tensor:
+        """To the model's width, unless `outputs` says otherwise. With a scale and a bias if the file has them.
+
+        NVFP4 and F8_E4M3 matrices come with a scale. Only the outputs in `rows` are computed. With a `route`, the
+        tensor is a stack of experts, and the result is `[tokens, used, outputs]`.
+        """
+        outputs = outputs or self.width
+        stack, kept = (route.experts,) if route else (), slice(rows.start, rows.stop) if rows else slice(None)
+        multiply = partial(ops.mul_mat_id, ids=route.ids) if route else ops.mul_mat
+
+        def chosen(suffix: str, width: int, columns: slice) -> Tensor:
+            table = self.table(f"{name}.{suffix}", *stack, width, index=(..., columns))
+            return stored_rows(table, route.ids) if route else table
+
+        y = multiply(self.matrix(name, *stack, outputs, x.width, rows=rows), x)
+        if is_scaled and self.has(name, "scale"):
+            y *= chosen("scale", 1, slice(None))
+        for adaptation in self.adaptations:
+            if change := adaptation.product(x, self.prefix + name, (*stack, outputs), self.index, multiply):
+                y += change[..., kept]
+        return y + chosen("bias", outputs, kept) if self.has(name, "bias") else y
+
+    def linears(self, x: Tensor, fused: str, outputs: Mapping[str, int], route: Route | None = None) -> list[Tensor]:
+        """Several products of one input, whose matrices a file may hold apart or as the rows of one."""
+        if not self.has(fused):
+            return [self.linear(x, name, size, route=route) for name, size in outputs.items()]
+        return self.split_linear(x, fused, *outputs.values(), route=route)
+
+    def split_linear(self, x: Tensor, name: str, *outputs: int, route: Route | None = None) -> list[Tensor]:
+        """One product, as dense parts of these sizes."""
+        parts = [range(sum(outputs[:at]), sum(outputs[: at + 1])) for at in range(len(outputs))]
+        return [self.linear(x, name, sum(outputs), rows=rows, route=route) for rows in parts]
