@@ -53,7 +53,14 @@ def examples() -> dict[str, Tensor]:
         "top_k": (x, 2),
         "view": (x, 1),
     }
-    found = {"opt_step_adamw": ops.opt_step_adamw(x, x, x, x, step=1)[0]}
+    heads, halves, gates = zeros(1, 2, 128), zeros(1, 2, 64), zeros(1, 2)
+    found = {
+        "gated_delta_net": ops.gated_delta_net(heads, heads, heads, gates, gates)[0],
+        "opt_step_adamw": ops.opt_step_adamw(x, x, x, x, step=1)[0],
+        "rwkv_wkv6": ops.rwkv_wkv6(halves, halves, halves, halves[0], halves)[0],
+        "ssm_conv": ops.ssm_conv(x, zeros(4, 32))[0],
+        "ssm_scan": ops.ssm_scan(x, x, zeros(16, 32), zeros(8, 16), zeros(8, 16))[0],
+    }
     for name in set(ops.__all__) - {"Tensor", "compute", "compute_all", "constant", *found}:
         parameters = inspect.signature(op := getattr(ops, name)).parameters.values()
         found[name] = op(*special.get(name, [x for parameter in parameters if parameter.default is parameter.empty]))
@@ -96,6 +103,7 @@ def page() -> str:
     wide, many = zeros(1, 1, 576), zeros(5000, 1, 32)
     beyond = {
         "`flash_attn_ext`, heads of 576": ops.flash_attn_ext(wide, wide, wide),
+        "`gated_delta_net`, heads of 576": ops.gated_delta_net(wide, wide, wide, zeros(1, 1), zeros(1, 1))[0],
         "`mul_mat_id`, 5,000 experts": ops.mul_mat_id(many, zeros(1, 32), zeros(1, 1, dtype="I32")),
     }
     op_rows = [

@@ -87,6 +87,11 @@ def tile_offsets(recipe: Recipe) -> dict[int, int]:
     return dict(zip(order, accumulate((LANES * recipe.cells[cell][1] for cell in order), initial=0), strict=False))
 
 
+def strip_columns() -> int:
+    """How many columns of a recurrent state advance together. Each of their vectors has two running sums."""
+    return LANES * (4 if current_target().spare_vectors >= 8 else 2)
+
+
 def prefill_scratch_bytes(head_size: int, group: int) -> int:
     padded = -(-head_size // LANES) * LANES
     return 4 * (PREFILL_KEYS * (2 * padded + LANES) + group * LANES * (2 * padded + 2) + 2 * LANES)

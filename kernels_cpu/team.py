@@ -21,13 +21,14 @@ Arguments = tuple[np.ndarray | int | float, ...]
 
 
 class Launch(NamedTuple):
-    """A call of a kernel. Arrays are passed as pointers of their element type; the first is the one that is written."""
+    """A call of a kernel. Arrays are passed as pointers of their element type."""
 
     function: str
     arguments: Arguments
     tasks: int
     constants: tuple[Any, ...] = ()
     scratch_bytes: int = 0
+    written: int = 1  # how many arrays the kernel writes, which come first
 
     @property
     def kernel(self) -> Kernel:
@@ -109,9 +110,9 @@ def _barriers(launches: Sequence[Launch]) -> list[int]:
     for launch in launches:
         arrays = [value for value in launch.arguments if isinstance(value, np.ndarray)]
         extents = [range(start := _cell(array), start + array.nbytes) for array in arrays]
-        if _overlap(extents[:1], touched) or _overlap(extents, written):
+        if _overlap(extents[: launch.written], touched) or _overlap(extents, written):
             barrier, written, touched = tasks, [], []
-        written.append(extents[0])
+        written += extents[: launch.written]
         touched += extents
         barriers.append(barrier)
         tasks += launch.tasks

@@ -92,6 +92,15 @@ def test_a_head_too_large_for_cuda_is_attended_to_on_the_cpu(caplog):
     assert "cannot run flash_attn_ext" in caplog.text
 
 
+@pytest.mark.cuda
+def test_a_state_that_cuda_has_no_kernel_for_is_carried_on_the_cpu(caplog):
+    x = ops.reshape(ops.constant(VALUES[:, :10]), 3, 2, 5)
+    outputs = [output + 1 for output in ops.rwkv_wkv6(x, x, x, x[0], x, ops.repeat(x[0, :, None], (2, 5, 5)))]
+    for pair in zip(*(ops.compute_all(outputs, device=device) for device in ("cuda", "reference")), strict=True):
+        assert np.allclose(*pair, atol=1e-5)
+    assert "cannot run rwkv_wkv6" in caplog.text
+
+
 def test_a_long_chain_of_writes_is_planned():
     x = ops.constant(np.zeros((300, 1), np.float32))
     for row in range(300):
@@ -155,6 +164,14 @@ IDS, BLOCKS = ops.constant([0, 1]), support_table.zeros(2, 64, dtype="Q4_0")
         (lambda: ops.flash_attn_ext(CUBE, CUBE[:2], CUBE[:2], causal=True), ValueError, "3 tokens cannot be the last"),
         (lambda: ops.flash_attn_ext(CUBE[:, :1], CUBE, CUBE), ValueError, "cannot attend"),
         (lambda: ops.flash_attn_ext(CUBE, CUBE, CUBE, X), ValueError, "does not broadcast"),
+        (lambda: ops.ssm_conv(X, WIDE), ValueError, r"ssm_conv: taps must be \[2, 32\]"),
+        (lambda: ops.ssm_conv(X, X[:1]), ValueError, "does not reach beyond"),
+        (lambda: ops.ssm_conv(CUBE, X, X), ValueError, r"the state must be \[3, 1, 32\]"),
+        (lambda: ops.ssm_scan(X, X, X, X, X), ValueError, r"ssm_scan: b must be \[2, 2\]"),
+        (lambda: ops.gated_delta_net(CUBE, CUBE, CUBE, X, X), ValueError, "have different tokens"),
+        (lambda: ops.gated_delta_net(CUBE, CUBE, CUBE[:, :1], CUBE, CUBE), ValueError, "not a multiple"),
+        (lambda: ops.rwkv_wkv6(CUBE, CUBE, CUBE, WIDE, CUBE), ValueError, r"bonus must be \[2, 32\]"),
+        (lambda: ops.rwkv_wkv6(CUBE, CUBE, CUBE, IDS, CUBE), TypeError, "rwkv_wkv6 takes floats"),
         (lambda: ops.im2col(CUBE, 33), ValueError, "does not fit"),
         (lambda: ops.pool_2d(X, "min", 2), ValueError, "'max' or 'avg'"),
         (lambda: ops.compute(VALUES), TypeError, "compute takes tensors"),

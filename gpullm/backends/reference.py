@@ -270,6 +270,7 @@ _OPS: dict[str, Callable[..., None]] = {
     "encode": _copy,
     "get_rows": lambda output, matrix, indexes: _copy(output, matrix, _read(indexes)),
     "gather": lambda output, source, indexes, batch_axes: _copy(output, source, _rows_at(indexes, batch_axes)),
+    "saved_states": lambda output, _, states, slots: _copy(output, states, _read(slots)),
     "set_rows": lambda output, _, rows, indexes, batch_axes: _copy(output, rows, place=_rows_at(indexes, batch_axes)),
     "norm": _on_values(lambda x, epsilon: _rms_norm(x - x.mean(axis=-1, keepdims=True), epsilon=epsilon)),
     "rms_norm": _on_values(_rms_norm),

@@ -9,6 +9,7 @@ from gpullm.backends import BufferType
 from gpullm.graph import Tensor, constant, ops, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import write_rows
+from gpullm.graph.ops.recurrence import Recurrence, saved_states, ssm_conv, ssm_scan
 from tests.comparing import compute, relative_error
 
 RANDOM = np.random.default_rng(0)
@@ -38,6 +39,25 @@ def test_the_last_slot_of_a_cache(backend, dtype, tokens):
         return attend(q, *caches, slots, spans, scale=0.125)
 
     assert relative_error(compute(attended(slot_count), backend), compute(attended(tokens))) < 3e-3
+
+
+@pytest.mark.parametrize(("op", "rows"), [(ssm_conv, 3), (ssm_scan, 16)])
+def test_the_last_slots_of_a_recurrent_state(backend, op, rows):
+    """The other recurrent ops find their states as the scan does."""
+    x, start, a, b = (
+        constant(RANDOM.random(shape, np.float32)) for shape in ((2, 128), (1, rows, 128), (16, 128), (2, 16))
+    )
+
+    def saved(count):
+        first, last, runs, saves = (
+            constant(np.array(indexes, np.int32))
+            for indexes in ([count - 2], [count - 1], [[0, 2, count - 2]], [-1, count - 1])
+        )
+        states = write_rows(state("F32", (count, rows, 128)), start, first)
+        inputs = (x, a[:4]) if op is ssm_conv else (x, x, a, b, b)
+        return saved_states(op(*inputs, Recurrence(states, runs, saves)), last)
+
+    assert relative_error(compute(saved(2**31 // (rows * 128) + 10), backend), compute(saved(2))) < 1e-5
 
 
 @pytest.mark.parametrize("capacity", [1, 3])

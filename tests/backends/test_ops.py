@@ -71,7 +71,12 @@ def test_a_nan_is_not_lost_in_quantizing(backend, capacity):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in CASES if name.startswith(("attention-F16", "mul_mat-Q4_0", "mul_mat_id-Q4_0"))]
+    "name",
+    [
+        name
+        for name in CASES
+        if name.startswith(("attention-F16", "mul_mat-Q4_0", "mul_mat_id-Q4_0", "recurrent-gated"))
+    ],
 )
 def test_the_number_of_threads_does_not_change_one_bit(name):
     output, inputs, _ = build(name)

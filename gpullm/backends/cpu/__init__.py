@@ -5,10 +5,11 @@ from functools import partial
 
 from gpullm.backends import lowering
 from gpullm.backends.buffers import HOST, BufferType
-from gpullm.backends.cpu import attention, encoding, products, rows
+from gpullm.backends.cpu import attention, encoding, products, recurrence, rows
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
 from gpullm.graph.ops.elementwise import ELEMENTWISE
+from gpullm.graph.ops.recurrence import RECURRENT
 from gpullm.progress import Progress, track
 from gpullm.quant import ENCODABLE
 from gpullm.storage import kernel_cache
@@ -20,12 +21,14 @@ _LAUNCHERS: dict[str, Callable[..., Launch]] = {
     **dict.fromkeys(ELEMENTWISE, rows.elementwise),
     **dict.fromkeys(lowering.NORMS, rows.normalize),
     **dict.fromkeys(lowering.MATRIX_PRODUCTS, products.mul_mat),
+    **dict.fromkeys(RECURRENT, recurrence.carry),
     "decode": rows.decode,
     "encode": encoding.encode,
     "gather": partial(rows.indexed, False),
     "set_rows": lambda threads, output, target, *others, **options: rows.indexed(
         True, threads, target, *others, **options
     ),
+    "saved_states": lambda threads, output, _, states, slots: rows.indexed(False, threads, output, states, slots, 0),
     "soft_max": rows.soft_max,
     "sum_rows": rows.reduce,
     "max_rows": rows.reduce,

@@ -10,10 +10,11 @@ from gpullm.backends.cuda.launchers import Launchers
 from gpullm.backends.protocol import Call
 from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
+from gpullm.graph.ops.recurrence import RECURRENT
 from gpullm.progress import Progress, track
 from gpullm.quant import CACHE_TYPES
 from gpullm.storage import kernel_cache
-from kernels_cuda import layout, tuning
+from kernels_cuda import layout, recurrence, tuning
 from kernels_cuda.device import Device, UnavailableError
 
 
@@ -53,6 +54,10 @@ class CudaBackend:
             return rows <= tuning.MAX_ROWS and all(count <= tuning.MAX_EXPERTS for count in experts)
         if node.op == "flash_attn_ext":
             return node.width <= tuning.MAX_HEAD_SIZE
+        if node.op in RECURRENT:
+            return recurrence.fits(node.op, *node.inputs[-3].shape[-2:])
+        if node.op == "saved_states":  # only the device that ran the op has them
+            return self.supports(node.inputs[0])
         if node.op == "encode":
             return node.dtype in CACHE_TYPES
         if node.op == "products":

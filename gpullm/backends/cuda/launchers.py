@@ -10,10 +10,11 @@ from gpullm.backends.cuda.tensor_cores import TensorCoreProducts
 from gpullm.backends.protocol import Call
 from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.indexing import row_addressing
+from gpullm.graph.ops.recurrence import RECURRENT
 from gpullm.graph.ops.sampling import MOST_ADJUSTMENTS
 from gpullm.quant import FORMATS
 from gpullm.quant.encodings import ENCODINGS
-from kernels_cuda import encoding, linear, matrix, rows, tensor_cores, values
+from kernels_cuda import encoding, linear, matrix, recurrence, rows, tensor_cores, values
 from kernels_cuda.device import Device
 from kernels_cuda.launches import Launch
 
@@ -45,7 +46,8 @@ class Launchers:
             "products": partial(mat_vec.launch, device.chip),
             **dict.fromkeys(("flash_attn_ext", "attention_splits"), self._attention.launch),
             "rotate_and_store": attention.rotate_and_store,
-            **dict.fromkeys(("gather", "set_rows"), _indexed),
+            **dict.fromkeys(("gather", "set_rows", "saved_states"), _indexed),
+            **dict.fromkeys(RECURRENT, _recurrent),
             "pick": _pick,
             "decode": _decode,
             "encode": lambda call: encoding.encode(ENCODINGS[call.output.tensor.dtype], *arguments_of(call)),
@@ -71,6 +73,12 @@ def _pick(call: Call) -> Launch:
     return rows.pick(MOST_ADJUSTMENTS, *arguments_of(call))
 
 
+def _recurrent(call: Call) -> Launch:
+    *inputs, states, runs, saves = map(view_of, call.inputs)
+    walk = states, runs, saves, length_of(call.inputs[-2])
+    return recurrence.carry(call.output.tensor.op, view_of(call.output), walk, inputs)
+
+
 def _decode(call: Call) -> Launch:
     return values.decode(FORMATS[call.inputs[0].tensor.dtype].recipe, *arguments_of(call))
 
@@ -88,6 +96,6 @@ def _elementwise(call: Call) -> Launch:
 
 def _indexed(call: Call) -> Launch:
     node, (source, indexes) = call.output.tensor, call.inputs[-2:]
-    addressing = row_addressing(call.inputs[0].tensor, indexes.tensor, node.options["batch_axes"])
+    addressing = row_addressing(call.inputs[0].tensor, indexes.tensor, node.options.get("batch_axes", 0))
     tensors = view_of(call.output), length_of(indexes), view_of(source), view_of(indexes)
     return values.copy_rows(*tensors, addressing, scatters=node.op == "set_rows")

@@ -60,6 +60,7 @@ from gpullm.graph.ops.rows import (
     sum_rows,
     top_k,
 )
+from gpullm.graph.ops.scans import gated_delta_net, rwkv_wkv6, ssm_conv, ssm_scan
 from gpullm.graph.ops.training import cross_entropy_loss, opt_step_adamw
 from gpullm.graph.ops.views import cont, cpy, permute, reshape, transpose, view
 
@@ -83,6 +84,7 @@ __all__ = [
     "elu",
     "exp",
     "flash_attn_ext",
+    "gated_delta_net",
     "geglu",
     "geglu_erf",
     "geglu_quick",
@@ -114,6 +116,7 @@ __all__ = [
     "reshape",
     "rms_norm",
     "rope",
+    "rwkv_wkv6",
     "scale",
     "set_rows",
     "sgn",
@@ -125,6 +128,8 @@ __all__ = [
     "solve_tri",
     "sqr",
     "sqrt",
+    "ssm_conv",
+    "ssm_scan",
     "step",
     "sub",
     "sum",

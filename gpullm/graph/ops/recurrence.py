@@ -1,9 +1,13 @@
 """Ops that carry a state from each token to the next. A step may hold several sequences, each as one run of tokens."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from gpullm.graph.ops.views import node
+from gpullm.graph.ops import checks
+from gpullm.graph.ops.views import floats, node
 from gpullm.graph.tensor import Tensor
+
+RECURRENT = ("ssm_conv", "ssm_scan", "gated_delta_net", "rwkv_wkv6")
 
 
 class Recurrence(NamedTuple):
@@ -22,7 +26,9 @@ def ssm_conv(x: Tensor, taps: Tensor, recurrence: Recurrence) -> Tensor:
 
     The last tap is for the token itself. The state is the `[reach - 1, channels]` latest inputs, oldest first.
     """
-    return node("ssm_conv", "F32", x.shape, x, taps, *recurrence, like=x)
+    (tokens, channels), reach = checks.tensor("ssm_conv", x, axes=[2]).shape, taps.shape[0]
+    operands = {"x": (x, (tokens, channels)), "taps": (taps, (reach, channels))}
+    return _carried("ssm_conv", x, operands, recurrence, reach - 1, channels)
 
 
 def ssm_scan(x: Tensor, steps: Tensor, a: Tensor, b: Tensor, c: Tensor, recurrence: Recurrence) -> Tensor:
@@ -31,7 +37,10 @@ def ssm_scan(x: Tensor, steps: Tensor, a: Tensor, b: Tensor, c: Tensor, recurren
     The state, like `a`, is `[size, channels]`. It becomes `state * exp(step * a) + outer(b, step * x)`, and the result
     is `c @ state`.
     """
-    return node("ssm_scan", "F32", x.shape, x, steps, a, b, c, *recurrence, like=x)
+    (tokens, channels), size = checks.tensor("ssm_scan", x, axes=[2]).shape, a.shape[0]
+    operands = {"x": (x, x.shape), "steps": (steps, x.shape), "a": (a, (size, channels))}
+    operands |= {"b": (b, (tokens, size)), "c": (c, (tokens, size))}
+    return _carried("ssm_scan", x, operands, recurrence, size, channels)
 
 
 def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, recurrence: Recurrence) -> Tensor:
@@ -41,7 +50,12 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor
     `[size, size]`, by key and then by value. It is multiplied by `exp(decay)`, and then gains
     `outer(k, rate * (v - k @ state))`. The result is `q @ state / sqrt(size)`.
     """
-    return node("gated_delta_net", "F32", v.shape, q, k, v, decay, rate, *recurrence, like=v)
+    (tokens, heads, size), (_, key_heads, _) = (checks.tensor("gated_delta_net", x, axes=[3]).shape for x in (v, k))
+    if heads % key_heads:
+        raise ValueError(f"gated_delta_net: the heads of {v} are not a multiple of those of {k}")
+    operands = {"q": (q, (tokens, key_heads, size)), "k": (k, (tokens, key_heads, size)), "v": (v, v.shape)}
+    operands |= {"decay": (decay, (tokens, heads)), "rate": (rate, (tokens, heads))}
+    return _carried("gated_delta_net", v, operands, recurrence, heads, size, size)
 
 
 def rwkv_wkv6(r: Tensor, k: Tensor, v: Tensor, bonus: Tensor, decay: Tensor, recurrence: Recurrence) -> Tensor:
@@ -50,4 +64,32 @@ def rwkv_wkv6(r: Tensor, k: Tensor, v: Tensor, bonus: Tensor, decay: Tensor, rec
     Each head's state is `[size, size]`, by key and then by value. The result is `r @ (state + outer(bonus * k, v))`,
     and the state then becomes `decay[:, None] * state + outer(k, v)`.
     """
-    return node("rwkv_wkv6", "F32", v.shape, r, k, v, bonus, decay, *recurrence, like=v)
+    _, heads, size = checks.tensor("rwkv_wkv6", v, axes=[3]).shape
+    operands = {"r": (r, v.shape), "k": (k, v.shape), "v": (v, v.shape)}
+    operands |= {"bonus": (bonus, (heads, size)), "decay": (decay, v.shape)}
+    return _carried("rwkv_wkv6", v, operands, recurrence, heads, size, size)
+
+
+def saved_states(result: Tensor, slots: Tensor) -> Tensor:
+    """Those slots, as the op that gave `result` has left them."""
+    states = result.inputs[-3]
+    return node("saved_states", "F32", (*slots.shape, *states.shape[1:]), result, states, slots, like=slots)
+
+
+def _carried(
+    op: str, like: Tensor, operands: Mapping[str, tuple[Tensor, tuple[int, ...]]], recurrence: Recurrence, *shape: int
+) -> Tensor:
+    """Each operand comes with the shape that it must have, and `shape` is that of one state."""
+    states, runs, saves = recurrence
+    inputs = [floats(op, x) for x, _ in operands.values()]
+    assert states.owner.op == "state" and states.dtype == "F32" and not states.view
+    wanted = {
+        **operands,
+        "the states": (states, (states.shape[0], *shape)),
+        "the runs": (checks.indexes(op, runs), (runs.shape[0], 3)),
+        "the saves": (checks.indexes(op, saves), like.shape[:1]),
+    }
+    for name, (x, sizes) in wanted.items():
+        if x.shape != sizes:
+            raise ValueError(f"{op}: {name} must be {list(sizes)}, not {x}")
+    return node(op, "F32", like.shape, *inputs, *recurrence, like=like)

@@ -1,0 +1,203 @@
+"""Kernels that carry a state through runs of tokens. A row of `runs` is a first token, a stop, and a slot or -1.
+
+A state's columns never meet, so a task takes its own columns through every run, however unequal the runs are.
+
+In the ops whose state is a matrix for each head, a strip of columns goes through a whole run at a time. A token reads
+the strip wherever the last one left it, and leaves it in the slot that it saves to, or else in scratch, which stays in
+L1. So a run of one token reads its slot once and writes it once, and saving costs no copy.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kernels_cpu.arithmetic import exp
+from kernels_cpu.memory import load, store
+from kernels_cpu.native import Pointer, Task, as_floats, inline, local_array, prefetch, share
+from kernels_cpu.simd import splat, sum_lanes
+from kernels_cpu.sizes import LANES, strip_columns
+
+_STRIP = strip_columns()
+_VECTORS = _STRIP // LANES
+_new_vectors = local_array(_VECTORS)
+
+
+@inline
+def _clear(floats: Pointer, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(floats + at, splat(0.0), LANES)
+
+
+def ssm_conv(reach: int) -> Any:
+    """Scratch holds a row of zeros."""
+    new_window = local_array(reach)
+
+    @inline
+    def kernel(
+        task: Task, output: Pointer, states: Pointer, runs: Pointer, saves: Pointer, run_count: Pointer, channels: int,
+        x: Pointer, taps: Pointer,
+    ) -> None:  # fmt: skip
+        own, zeros = share(task, (channels + LANES - 1) // LANES), as_floats(task.scratch)
+        low, high, window = own.start * LANES, min(channels, own.stop * LANES), new_window(x)
+        _clear(zeros + low, high - low)
+        for run in range(run_count[0]):
+            slot = runs[3 * run + 2]
+            for tap in range(1, reach):
+                window[tap] = states + (slot * (reach - 1) + tap - 1) * channels if slot >= 0 else zeros
+            for token in range(runs[3 * run], runs[3 * run + 1]):
+                for tap in range(1, reach):
+                    window[tap - 1] = window[tap]
+                window[reach - 1], saved = x + token * channels, saves[token] * (reach - 1)
+                for column in range(low, high, LANES):
+                    total, left = splat(0.0), high - column
+                    for tap in range(reach):
+                        values = load(window[tap] + column, left)
+                        total += values * load(taps + tap * channels + column, left)
+                        if tap and saved >= 0:
+                            store(states + (saved + tap - 1) * channels + column, values, left)
+                    store(output + token * channels + column, total, left)
+
+    return kernel
+
+
+class _Strip(NamedTuple):
+    """Some columns of one head's state, on their way through one token."""
+
+    source: Pointer
+    source_stride: int
+    target: Pointer
+    target_stride: int
+    coming: Pointer  # as many floats in one piece, to ask for meanwhile
+    rows: int
+    left: int  # of the head's columns, from the strip's first
+    head: int
+    heads: int
+    column: int
+    columns: int
+
+
+@inline
+def _old(strip: _Strip, row: int, at: int) -> Any:
+    return load(strip.source + row * strip.source_stride + at * LANES, strip.left - at * LANES)
+
+
+@inline
+def _first_look(strip: _Strip, row: int, at: int) -> Any:
+    prefetch(strip.coming + row * _STRIP + at * LANES)
+    return _old(strip, row, at)
+
+
+@inline
+def _renew(strip: _Strip, row: int, at: int, values: Any) -> None:
+    store(strip.target + row * strip.target_stride + at * LANES, values, strip.left - at * LANES)
+
+
+@inline
+def _own(strip: _Strip, x: Pointer, entry: int, at: int) -> Any:
+    """One vector of the strip's columns in `[entries, heads, columns]`."""
+    start = (entry * strip.heads + strip.head) * strip.columns + strip.column
+    return load(x + start + at * LANES, strip.left - at * LANES)
+
+
+def _by_strips(advance: Any, is_ragged: bool) -> Any:
+    """States are `[slots, heads, rows, columns]`. `advance(results, strip, token, *inputs)` adds to zeroed results."""
+
+    @inline
+    def kernel(
+        task: Task, output: Pointer, states: Pointer, runs: Pointer, saves: Pointer, run_count: Pointer, heads: int,
+        rows: int, columns: int, *inputs: Any,
+    ) -> None:  # fmt: skip
+        spare, strips, size = as_floats(task.scratch), (columns + _STRIP - 1) // _STRIP, rows * columns
+        for run in range(run_count[0]):
+            slot = runs[3 * run + 2]
+            for unit in share(task, heads * strips):
+                head, column = unit // strips, unit % strips * _STRIP
+                origin, left = states + head * size + column, columns - column if is_ragged else _STRIP
+                source, stride, coming = spare, _STRIP, spare
+                if slot >= 0:
+                    source, stride = origin + slot * heads * size, columns
+                    coming = states + (slot * heads + head + 1) * size + column * rows
+                else:
+                    _clear(spare, rows * _STRIP)
+                for token in range(runs[3 * run], runs[3 * run + 1]):
+                    saved, results = saves[token], _new_vectors(splat(0.0))
+                    target, step = (origin + saved * heads * size, columns) if saved >= 0 else (spare, _STRIP)
+                    strip = _Strip(source, stride, target, step, coming, rows, left, head, heads, column, columns)
+                    advance(results, strip, token, *inputs)
+                    for at in range(_VECTORS):
+                        place = (token * heads + head) * columns + column + at * LANES
+                        store(output + place, results[at], left - at * LANES)
+                    source, stride, coming = target, step, spare
+
+    return kernel
+
+
+@inline
+def _scan(
+    results: Pointer, strip: _Strip, token: int, x: Pointer, steps: Pointer, a: Pointer, b: Pointer, c: Pointer
+) -> None:
+    for at in range(_VECTORS):
+        step = _own(strip, steps, token, at)
+        gain = step * _own(strip, x, token, at)
+        for row in range(strip.rows):
+            values = _old(strip, row, at) * exp(step * _own(strip, a, row, at)) + gain * b[token * strip.rows + row]
+            _renew(strip, row, at, values)
+            results[at] += values * c[token * strip.rows + row]
+
+
+@inline
+def _delta_rule(
+    results: Pointer, strip: _Strip, token: int, q: Pointer, k: Pointer, v: Pointer, decay: Pointer, rate: Pointer,
+    key_heads: int,
+) -> None:  # fmt: skip
+    """The query meets the old state while the key does, which keeps twice as many sums in flight."""
+    start, gate = (token * key_heads + strip.head % key_heads) * strip.rows, token * strip.heads + strip.head
+    query, key, changes, overlaps = q + start, k + start, _new_vectors(splat(0.0)), splat(0.0)
+    for row in range(0, strip.rows, LANES):
+        overlaps += load(query + row, strip.rows - row) * load(key + row, strip.rows - row)
+    for row in range(strip.rows):
+        for at in range(_VECTORS):
+            values = _first_look(strip, row, at)
+            changes[at] += values * key[row]
+            results[at] += values * query[row]
+    fade, overlap, scale = exp(splat(decay[gate])), sum_lanes(overlaps), np.float32(1 / math.sqrt(strip.rows))
+    for at in range(_VECTORS):
+        changes[at] = (_own(strip, v, token, at) - changes[at] * fade) * rate[gate]
+        results[at] = (results[at] * fade + changes[at] * overlap) * scale
+    for row in range(strip.rows):
+        weight = key[row]
+        for at in range(_VECTORS):
+            _renew(strip, row, at, _old(strip, row, at) * fade + changes[at] * weight)
+
+
+@inline
+def _wkv6(
+    results: Pointer, strip: _Strip, token: int, r: Pointer, k: Pointer, v: Pointer, bonus: Pointer, decay: Pointer
+) -> None:
+    start, own = (token * strip.heads + strip.head) * strip.rows, _new_vectors(splat(0.0))
+    for at in range(_VECTORS):
+        own[at] = _own(strip, v, token, at)
+    for row in range(strip.rows):
+        weight, key, fade, boost = (
+            r[start + row],
+            k[start + row],
+            decay[start + row],
+            bonus[strip.head * strip.rows + row],
+        )
+        for at in range(_VECTORS):
+            values, gain = _first_look(strip, row, at), own[at] * key
+            results[at] += (values + gain * boost) * weight
+            _renew(strip, row, at, values * fade + gain)
+
+
+def ssm_scan(is_ragged: bool) -> Any:
+    return _by_strips(_scan, is_ragged)
+
+
+def gated_delta_net(is_ragged: bool) -> Any:
+    return _by_strips(_delta_rule, is_ragged)
+
+
+def rwkv_wkv6(is_ragged: bool) -> Any:
+    return _by_strips(_wkv6, is_ragged)

@@ -1,0 +1,141 @@
+import numpy as np
+import torch
+from torch.nn import functional
+
+from gpullm.graph import constant, ops, placeholder, state
+from gpullm.graph.ops import recurrence
+from gpullm.graph.ops.indexing import write_rows
+from gpullm.graph.ops.views import strided
+from tests.backends.op_cases.table import add
+
+SLOTS = 11
+
+
+def convolution(make, channels, reach):
+    (x, values), (taps, weights) = make.rows(channels), make.fixed(reach, channels)
+
+    def run(old, tokens):
+        window = torch.cat([old, values[tokens]])
+        return functional.conv1d(window.T, weights.T[:, None], groups=channels).T, window[1 - reach :]
+
+    return (x, taps), (reach - 1, channels), run
+
+
+def scan(make, channels, size):
+    """In closed form: each input has decayed by the steps since."""
+    steps = make.feed(make.random.uniform(0.001, 1, (make.tokens, channels)))
+    a = make.hold(-make.random.uniform(0.01, 8, (size, channels)))
+    tensors, (x, steps, a, b, c) = zip(make.rows(channels), steps, a, make.rows(size), make.rows(size), strict=True)
+
+    def run(old, tokens):
+        elapsed = steps[tokens].cumsum(0)[:, None] * a
+        fades = (elapsed[:, None] - elapsed).exp().permute(2, 3, 0, 1).tril()
+        states = old * elapsed.exp() + torch.einsum("ncts,sn,sc->tnc", fades, b[tokens], (steps * x)[tokens])
+        return torch.einsum("tn,tnc->tc", c[tokens], states), states[-1]
+
+    return tensors, (size, channels), run
+
+
+def delta_rule(make, heads, key_heads, size):
+    """As the paper writes it, with a Householder matrix for each token."""
+    q, k = (make.rows(key_heads, size, spread=size**-0.5) for _ in range(2))
+    decay, rate = (make.feed(sign * make.random.uniform(0, 1, (make.tokens, heads))) for sign in (-1, 1))
+    tensors, (q, k, v, decay, rate) = zip(q, k, make.rows(heads, size), decay, rate, strict=True)
+    q, k = (x.repeat(1, heads // key_heads, 1)[..., None] for x in (q, k))
+
+    def run(old, tokens):
+        results = []
+        for token in range(tokens.start, tokens.stop):
+            written = rate[token, :, None, None] * k[token]
+            kept = decay[token, :, None, None].exp() * (torch.eye(size) - written @ k[token].mT)
+            old = kept @ old + written @ v[token, :, None]
+            results.append((q[token].mT @ old)[:, 0] / size**0.5)
+        return torch.stack(results), old
+
+    return tensors, (heads, size, size), run
+
+
+def wkv(make, heads, size):
+    decay = make.feed(make.random.uniform(0.3, 1, (make.tokens, heads, size)))
+    operands = *(make.rows(heads, size) for _ in range(3)), make.fixed(heads, size), decay
+    tensors, (r, k, v, bonus, decay) = zip(*operands, strict=True)
+
+    def run(old, tokens):
+        results = []
+        for token in range(tokens.start, tokens.stop):
+            own = (r[token] * bonus * k[token]).sum(-1, keepdim=True) * v[token]
+            results.append(own + torch.einsum("hk,hkv->hv", r[token], old))
+            old = decay[token].diag_embed() @ old + torch.einsum("hk,hv->hkv", k[token], v[token])
+        return torch.stack(results), old
+
+    return tensors, (heads, size, size), run
+
+
+RULES = {"ssm_conv": convolution, "ssm_scan": scan, "gated_delta_net": delta_rule, "rwkv_wkv6": wkv}
+
+
+def plan(tokens):
+    """The runs, and the slot that each token saves to. Slots 0 to 3 hold states, and the others are undefined."""
+    if tokens == 1:
+        return [(0, 1, 2)], {0: 2}
+    runs = [(0, 1, 0), (1, 3, -1), (3, 4, 1), (4, 6, 1), (6, 7, -1), (7, tokens, 2)]
+    return runs, {0: 0, 1: 4, 2: 5, 3: 6, 6: 7, 7: 8, tokens - 2: 9, tokens - 1: 2}
+
+
+def recurrent(make, *, op, axes, gives):
+    """Runs from zeros, from a slot that they share and from their own, which save on the way, at the end or never."""
+    inputs, shape, run = RULES[op](make, *axes)
+    (rows, values), (runs, saves) = make.fixed(4, *shape), plan(make.tokens)
+    results, after = [], dict(enumerate(values))
+    for first, stop, slot in runs:
+        old = values[slot] if slot >= 0 else torch.zeros_like(values[0])
+        results.append(run(old, slice(first, stop))[0])
+        after |= {saves[token]: run(old, slice(first, token + 1))[1] for token in range(first, stop) if token in saves}
+
+    poison = constant(np.full((SLOTS - 4, *shape), np.nan, np.float32))
+    states = write_rows(
+        state("F32", (SLOTS, *shape)), ops.concat([rows, poison]), constant(np.arange(SLOTS, dtype="i4"))
+    )
+    run_count = placeholder("I32", (1,))
+    table = placeholder("I32", (min(8, make.capacity), 3), length=run_count)
+    make.inputs |= {run_count: np.array([len(runs)], np.int32), table: np.array(runs, np.int32)}
+    slots, _ = make.feed([saves.get(token, -1) for token in range(make.tokens)])
+    output = getattr(recurrence, op)(*inputs, recurrence.Recurrence(states, table, slots))
+    if gives == "results":
+        return output, torch.cat(results)
+    return recurrence.saved_states(output, constant(np.array(list(after), np.int32))), torch.stack(list(after.values()))
+
+
+def in_two_calls(make, *, op, axes, batch):
+    """The public op, with the second call going on from the state that the first gave."""
+    inputs, shape, run = RULES[op](make, *axes)
+    count = int(np.prod(batch))
+    length, held = make.tokens // count, {x: constant(make.inputs[x.owner]) for x in inputs if x.length}
+    whole = {
+        x: ops.reshape(strided(stored, x.shape, x.layout), count, length, *x.shape[1:]) for x, stored in held.items()
+    }
+
+    def call(tokens, start):
+        parts = (whole[x][slice(None) if batch else 0, tokens] if x.length else x for x in inputs)
+        return getattr(ops, op)(*parts, start)
+
+    first, middle = call(slice(3), None)
+    second, last = call(slice(3, None), middle)
+    assert last.shape == (*batch, *shape)
+    expected = [run(torch.zeros(shape).double(), slice(at, at + length)) for at in range(0, make.tokens, length)]
+    output = ops.concat([ops.reshape(x, count, -1) for x in (first, second, last)], axis=1)
+    return output, torch.stack([torch.cat([results.flatten(), new.flatten()]) for results, new in expected])
+
+
+AXES = {
+    "ssm_conv": [(200, 4), (70, 2)],
+    "ssm_scan": [(128, 16), (48, 32)],
+    "gated_delta_net": [(2, 1, 128), (6, 2, 16)],
+    "rwkv_wkv6": [(2, 64), (3, 32)],
+}
+for op, (real, tiny) in AXES.items():
+    for gives in ("results", "states"):
+        add(recurrent, [(1, 1), (14, 16)], op=op, axes=real, gives=gives, repeats=gives == "results")
+        add(recurrent, [(45, 64)], op=op, axes=tiny, gives=gives, repeats=False)
+    for batch in ((), (2,)):
+        add(in_two_calls, [(10, 10)], op=op, axes=tiny, batch=batch, repeats=False)
