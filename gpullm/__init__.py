@@ -8,7 +8,7 @@ from gpullm.llm import LLM
 from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
 from gpullm.sequence import TokenSequence
-from gpullm.tokenizers import Tokenizer
+from gpullm.tokenizers import Infill, Tokenizer
 
 __version__ = "0.1.0"
 
@@ -23,6 +23,7 @@ __all__ = [
     "DeviceInfo",
     "DevicePlan",
     "Error",
+    "Infill",
     "ModelError",
     "SamplingParams",
     "Timings",

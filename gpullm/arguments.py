@@ -40,6 +40,13 @@ def require_unicode(name: str, text: str) -> None:
         raise ValueError(f"{name} is not valid Unicode: it has {surrogate[0]!a} at position {surrogate.start()}")
 
 
+def require_text(name: str, text: object) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"{name} must be a string, not {type(text).__name__}")
+    if not text.isascii():
+        require_unicode(name, text)
+
+
 def _check_range(name: str, value: float, minimum: float, maximum: float) -> None:
     if not minimum <= value <= maximum:
         bounds = f"at least {minimum}" if value < minimum else f"at most {maximum}"

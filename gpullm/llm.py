@@ -27,7 +27,7 @@ from gpullm.progress import cancellable, no_progress
 from gpullm.sampling import Samplers, SamplingParams
 from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
-from gpullm.tokenizers import Tokenizer
+from gpullm.tokenizers import Infill, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ class LLM:
             if draft is not None and not drafter:
                 with closing(GgufFile(locate(draft, progress), is_mapped=mmap)) as draft_file:
                     smaller = load_model(draft_file, draft_file.metadata)
-                    check_vocabularies(*(one.metadata.texts("tokenizer.ggml.tokens") for one in (decoder, smaller)))
+                    check_vocabularies(*(one.metadata.token_texts() for one in (decoder, smaller)))
                     runners.append(Runner(smaller, devices, wishes.for_draft(), progress, mlock=mlock))
                 drafter = DraftModel(runners[1], decoder.vocabulary)
             self._engine = Engine(runners, drafter, devices, progress)
@@ -159,11 +159,11 @@ class LLM:
         """What each device holds."""
         return self._engine.runner.shares
 
-    def generate(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Completion:
+    def generate(self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None) -> Completion:
         """Continue a prompt: a string (special tokens parsed, BOS added if the model asks), or ids as they are."""
         return completion(*self._engine.run([self._requests.generation(prompt, checked_params(params))]))
 
-    async def agenerate(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Completion:
+    async def agenerate(self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None) -> Completion:
         """As `generate`. Cancelling the task cancels the request."""
         import asyncio  # which a program without an event loop need not wait for
 
@@ -177,7 +177,7 @@ class LLM:
 
     def generate_batch(
         self,
-        prompts: Iterable[str | Iterable[int]],
+        prompts: Iterable[str | Infill | Iterable[int]],
         params: SamplingParams | Iterable[SamplingParams | None] | None = None,
     ) -> list[Completion]:
         """Continue many prompts together, with one `params` for all or one each. All are checked before any runs."""
@@ -199,15 +199,19 @@ class LLM:
                 raise
         return list(map(completion, self._engine.run(jobs)))
 
-    def stream(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
+    def stream(
+        self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None
+    ) -> Generator[Chunk, None, None]:
         """As `generate`, piece by piece. A bad request raises here and now. Closing the stream cancels it."""
         return self._engine.stream(self._requests.generation(prompt, checked_params(params), is_streamed=True))
 
-    def astream(self, prompt: str | Iterable[int], params: SamplingParams | None = None) -> AsyncGenerator[Chunk, None]:
+    def astream(
+        self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None
+    ) -> AsyncGenerator[Chunk, None]:
         """As `stream`, for `async for`."""
         return self._engine.astream(self._requests.generation(prompt, checked_params(params), is_streamed=True))
 
-    def score(self, prompt: str | Iterable[int], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
+    def score(self, prompt: str | Infill | Iterable[int], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
         """Float32 `[tokens - 1]`: the log-probability of each token after the first."""
         self._engine.require_usable()
         tokens, variant = self._requests.tokens(prompt), self._requests.variant(checked_adapters("adapters", adapters))

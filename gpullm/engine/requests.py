@@ -21,9 +21,9 @@ from gpullm.memory import VECTOR, SequenceState
 from gpullm.models import Adaptation, Adapter
 from gpullm.sampling import Samplers, SamplingParams
 from gpullm.sampling.params import USUAL_SELF_EXTEND_WIDTH
-from gpullm.tokenizers import Tokenizer, token_array
+from gpullm.tokenizers import Infill, Tokenizer, token_array
 
-Prompt = str | Iterable[int]
+Prompt = str | Infill | Iterable[int]
 
 
 class Requests:
@@ -57,7 +57,7 @@ class Requests:
         return Variant(tuple(sorted((self._adaptations[one] for one in adapters), key=lambda one: one.number)))
 
     def tokens(self, prompt: Prompt, earlier: Sequence[int] = ()) -> list[int]:
-        if isinstance(prompt, str):
+        if isinstance(prompt, str | Infill):
             continues = bool(earlier) and (earlier[-1] == VECTOR or self.tokenizer.token_bytes(earlier[-1]) != b"")
             return self.tokenizer.encode(prompt, add_special=not earlier, continues=continues)
         return list(token_array(prompt, len(self.tokenizer)).tolist())

@@ -74,6 +74,20 @@ class Metadata(Mapping[str, Any]):
         self._require(key, isinstance(value, np.ndarray) and value.shape == (count,), f"an array of {count} numbers")
         return list(value.tolist())
 
+    def blob(self, key: str) -> bytes:
+        """An array of bytes, which is empty if the key is missing."""
+        value = self._value(key, np.zeros(0, np.uint8))
+        self._require(key, isinstance(value, np.ndarray) and value.dtype in (np.uint8, np.int8), "an array of bytes")
+        return bytes(value.tobytes())
+
+    def token_texts(self) -> tuple[str, ...]:
+        """One for each token. They are empty if the model has no tokenizer."""
+        if self.text("tokenizer.ggml.model", "") in ("none", "no_vocab"):
+            return ("",) * self.integer(f"{self.text('general.architecture')}.vocab_size", maximum=1 << 22)
+        texts = self.texts("tokenizer.ggml.tokens")
+        self._require("tokenizer.ggml.tokens", bool(texts), "an array of at least one string")
+        return texts
+
     def _value(self, key: str, default: Any) -> Any:
         self.consulted.add(key)
         if default is None and key not in self:

@@ -43,7 +43,7 @@ class Model(ABC):
         self.trained_context = settings.integer("context_length")
         self.width = settings.integer("embedding_length")
         has_tokens = "tokenizer.ggml.tokens" in metadata
-        self.vocabulary = len(metadata.texts("tokenizer.ggml.tokens")) if has_tokens else settings.integer("vocab_size")
+        self.vocabulary = len(metadata.token_texts()) if has_tokens else settings.integer("vocab_size")
         self.is_causal = settings.flag("attention.causal", True)
         self.pooling = _POOLINGS[settings.integer("pooling_type", -1, minimum=-1, maximum=4)]
         # The last blocks may be heads for predicting further tokens, which plain decoding does not run.

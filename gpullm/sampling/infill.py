@@ -4,7 +4,6 @@ import functools
 
 import numpy as np
 
-from gpullm.files import Metadata
 from gpullm.sampling.candidates import Candidates, Stage, leading
 from gpullm.tokenizers import Tokenizer
 
@@ -14,9 +13,9 @@ _SURE = 0.2
 class Infill(Stage):
     """It has no state, so all requests share one."""
 
-    def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._piece = functools.lru_cache(maxsize=1 << 16)(tokenizer.token_bytes)
-        preferred = metadata.get("tokenizer.ggml.eot_token_id", tokenizer.eos_token)
+        preferred = tokenizer.special_tokens.get("eot", tokenizer.eos_token)
         self._ends = np.array(sorted(tokenizer.end_tokens, key=lambda token: (token != preferred, token)), np.int32)
 
     def __call__(self, candidates: Candidates) -> Candidates:

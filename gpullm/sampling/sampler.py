@@ -145,7 +145,7 @@ class Samplers:
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._defaults = tokenizer, file_settings(metadata)
         self._suppressed = _suppressed_tokens(metadata, len(tokenizer))
-        self._infill = Infill(metadata, tokenizer)
+        self._infill = Infill(tokenizer)
         self._breakers = functools.lru_cache(maxsize=8)(functools.partial(Breakers, tokenizer))
         self._has_warned = False
 

@@ -1,43 +1,43 @@
-"""What all tokenizers share: special tokens, BOS and EOS, and the way back from ids to text."""
+"""What all schemes share: the special tokens in and around a text, and the way back from ids to text."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Set
+from functools import partial
 from pathlib import Path
-from typing import Protocol, Self
+from types import MappingProxyType
+from typing import Self
 
 import numpy as np
 from gguf import TokenType
 
-from gpullm.arguments import require_unicode
+from gpullm.arguments import require_text
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, Metadata
-from gpullm.tokenizers.byte_level import ByteLevel
+from gpullm.tokenizers.byte_pairs import gemma4, gpt2
+from gpullm.tokenizers.infill import Infill, arrange
+from gpullm.tokenizers.markers import Markers
+from gpullm.tokenizers.rwkv import Rwkv
+from gpullm.tokenizers.scheme import SPACE, NoText, Scheme
 from gpullm.tokenizers.sentence_piece import SentencePiece
+from gpullm.tokenizers.unigram import Unigram
+from gpullm.tokenizers.vocabulary import Vocabulary
+from gpullm.tokenizers.word_piece import WordPiece
 
-
-class Scheme(Protocol):
-    """How one kind of tokenizer treats ordinary text."""
-
-    default_bos: int
-    default_eos: int
-    adds_bos: bool
-    adds_space: bool
-
-    def encode(self, text: str, continues: bool) -> list[int]: ...
-
-    def spell(self, text: str) -> bytes:
-        """The bytes that a token stands for, given its text in the vocabulary."""
-
-
-_SCHEMES: dict[str, Callable[[Metadata, Sequence[str]], Scheme]] = {"gpt2": ByteLevel, "llama": SentencePiece}
-
-# Many files name only one of the tokens that end a turn, so these are known by their text.
-_END_TEXTS = {
-    *("</s>", "<eos>", "<EOT>", "<end_of_turn>", "<end_of_utterance>", "<｜end▁of▁sentence｜>"),
-    *("<|end|>", "<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>", "<|im_end|>"),
+_SCHEMES: dict[str, Callable[[Metadata, Vocabulary], Scheme]] = {
+    "llama": SentencePiece,
+    "gpt2": gpt2,
+    "gemma4": gemma4,
+    "bert": WordPiece,
+    "t5": Unigram,
+    "rwkv": Rwkv,
+    "none": NoText,
+    "no_vocab": NoText,
 }
 _HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
+_RERANK_KEY = "tokenizer.chat_template.rerank"
+_CLEANINGS = (" (?=[?!.,])", ""), (" ' ", "'"), (" (?='(?:s|m|re|ve))", "")
 
 
 class Tokenizer:
@@ -48,39 +48,25 @@ class Tokenizer:
             raise TypeError("get a tokenizer from Tokenizer.from_file(path), or from LLM.tokenizer")
         if (kind := metadata.text("tokenizer.ggml.model")) not in _SCHEMES:
             raise UnsupportedError(f"unknown tokenizer {kind!r}; the choices are {', '.join(_SCHEMES)}")
-        self._texts = metadata.texts("tokenizer.ggml.tokens")
-        if not self._texts:
-            raise ModelError("the metadata key tokenizer.ggml.tokens is empty")
-        self._scheme = _SCHEMES[kind](metadata, self._texts)
-        self._kinds = metadata.numbers("tokenizer.ggml.token_type", len(self), TokenType.NORMAL)
+        vocabulary = Vocabulary(metadata)
+        self._scheme = scheme = _SCHEMES[kind](metadata, vocabulary)
+        self._texts, self._kinds, self._markers = vocabulary.texts, vocabulary.kinds, Markers(metadata, vocabulary)
+        self.special_tokens: Mapping[str, int] = MappingProxyType(vocabulary.roles)
+        self.bos_token, self.eos_token = vocabulary.roles.get("bos"), vocabulary.roles.get("eos")
+        self.end_tokens = vocabulary.end_tokens()
 
-        def special(role: str, default: int | None = None) -> int | None:
-            key = f"tokenizer.ggml.{role}_token_id"
-            if key in metadata:
-                return metadata.integer(key, minimum=0, maximum=len(self) - 1)
-            return default if default is not None and default < len(self) else None
+        def added(name: str, role: str) -> list[int]:
+            is_added = metadata.flag(f"tokenizer.ggml.add_{name}_token", name in scheme.adds)
+            return [vocabulary.needed(role)] if is_added else []
 
-        def added(role: str, token: int | None, by_default: bool) -> list[int]:
-            if not metadata.flag(f"tokenizer.ggml.add_{role}_token", by_default):
-                return []
-            if token is None:
-                raise ModelError(f"tokenizer.ggml.{role}_token_id is needed but missing, and its default is no token")
-            return [token]
-
-        self.bos_token, self.eos_token = (
-            special("bos", self._scheme.default_bos),
-            special("eos", self._scheme.default_eos),
-        )
-        self._opening = added("bos", self.bos_token, self._scheme.adds_bos)
-        self._closing = added("eos", self.eos_token, False)
-        by_text = [token for token, text in enumerate(self._texts) if text in _END_TEXTS]
-        for token in by_text:
-            self._kinds[token] = TokenType.CONTROL
-        by_key = self.eos_token, special("eot"), special("eom")
-        self.end_tokens = frozenset([*by_text, *(token for token in by_key if token is not None)])
-        literal = (*_HIDDEN, TokenType.USER_DEFINED)
-        specials = [token for token, kind in enumerate(self._kinds) if kind in literal and self._texts[token]]
-        self._specials = sorted(specials, key=lambda token: -len(self._texts[token]))
+        self._opening = [vocabulary.needed(scheme.opening)] if scheme.opening else added("bos", "bos")
+        self._closing = [vocabulary.needed(scheme.closing)] if scheme.closing else added("eos", "eos")
+        self._between = self._closing
+        if not scheme.closing and "separator" in vocabulary.roles:
+            self._between = self._closing + added("sep", "separator")
+        self._rerank_template = metadata.text(_RERANK_KEY, "")
+        self._composes = metadata.flag("tokenizer.ggml.normalizer.nfc", False)
+        self._cleans_spaces = metadata.flag("tokenizer.ggml.clean_spaces", scheme.cleans_spaces)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -91,30 +77,55 @@ class Tokenizer:
         return len(self._texts)
 
     def encode(
-        self, text: str, *, add_special: bool = True, parse_special: bool = True, continues: bool = False
+        self, text: str | Infill, *, add_special: bool = True, parse_special: bool = True, continues: bool = False
     ) -> list[int]:
         """`add_special` adds BOS and EOS as the model asks. Without `parse_special`, text is no control token.
 
-        A text that `continues` another does not get the space that SentencePiece puts in front.
+        A text that `continues` another does not get the space that some schemes put in front.
         """
-        if not isinstance(text, str):
-            raise TypeError(f"text must be a string, not {type(text).__name__}")
-        require_unicode("the text", text)
-        tokens: list[int] = []
-        for part in self._split_at_specials(text, parse_special):
-            tokens += self._scheme.encode(part, continues and not tokens) if isinstance(part, str) else [part]
-        if not add_special:
-            return tokens
-        # A prompt from a chat template may bring its own BOS, and two of them harm the model's answers.
-        return ([] if tokens[:1] == self._opening else self._opening) + tokens + self._closing
+        if isinstance(text, Infill):
+            plain = partial(self.encode, add_special=False, parse_special=False)
+            return (self._opening if add_special else []) + arrange(text, self.special_tokens, plain)
+        require_text("the text", text)
+        tokens = self._encode_parts(self._markers.split(text, parse_special), continues)
+        if add_special:
+            # A prompt from a chat template may bring its own BOS, and two of them harm the model's answers.
+            if tokens[:1] != self._opening:
+                tokens[:0] = self._opening
+            tokens += self._closing
+        return tokens
 
-    def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
-        """Control tokens appear only with `special`. Bytes that are not UTF-8 become U+FFFD."""
+    def encode_pair(self, first: str, second: str) -> tuple[list[int], int]:
+        """A query and a document as a cross-encoder takes them, and the index at which the document starts.
+
+        Neither text becomes a control token.
+        """
+        require_text("the first text", first)
+        require_text("the second text", second)
+        if not self._rerank_template:
+            head, tail = (self._encode_parts(self._markers.split(text, False)) for text in (first, second))
+            head = self._opening + head + self._between
+            return head + tail + self._closing, len(head)
+        before, found, _ = self._rerank_template.partition("{document}")
+        if not found or "{query}" not in self._rerank_template:
+            raise ModelError(f"the metadata key {_RERANK_KEY} must hold {{query}} and {{document}}")
+        tokens, head = (self._encode_template(template, first, second) for template in (self._rerank_template, before))
+        shared = [ours == theirs for ours, theirs in zip(tokens, head, strict=False)]
+        return tokens, [*shared, False].index(False)
+
+    def decode(self, tokens: Iterable[int], *, special: bool = False, clean_spaces: bool = False) -> str:
+        """Control tokens appear only with `special`. Bytes that are not UTF-8 become U+FFFD.
+
+        `clean_spaces` drops the spaces before punctuation and before endings such as 's, if the model asks for that.
+        """
         checked = token_array(tokens, len(self)).tolist()
         pieces = [self._piece(token, special) for token in checked]
-        if self._scheme.adds_space and len(checked) > (first := int(checked[:1] == [self.bos_token])):
+        if self._scheme.leading_space != "never" and len(checked) > (first := int(checked[:1] == [self.bos_token])):
             pieces[first] = pieces[first].removeprefix(b" ")
-        return b"".join(pieces).decode("utf-8", "replace")
+        text = b"".join(pieces).decode("utf-8", "replace")
+        for pattern, replacement in _CLEANINGS if clean_spaces and self._cleans_spaces else ():
+            text = re.sub(pattern, replacement, text)
+        return text
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         """What one token adds to a text. It may be only a part of a character."""
@@ -129,22 +140,30 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return b"" if kind in (*_HIDDEN, TokenType.UNUSED) else self._scheme.spell(text)
 
-    def _split_at_specials(self, text: str, parse_special: bool) -> list[str | int]:
-        """Longer special tokens are found first, wherever they are in the text."""
-        parts: list[str | int] = [text] if text else []
-        characters = set(text)
-        for token in self._specials:
-            marker = self._texts[token]
-            if marker[0] in characters and marker in text and (parse_special or self._kinds[token] not in _HIDDEN):
-                parts = [piece for part in parts for piece in _split(part, marker, token)]
-        return parts
+    def _encode_parts(self, parts: list[str | int], continues: bool = False) -> list[int]:
+        tokens: list[int] = []
+        leading_space = self._scheme.leading_space
+        for index, part in enumerate(parts):
+            if isinstance(part, int):
+                tokens.append(part)
+                continue
+            if leading_space == "always":
+                part = " " + part if index or not continues else part
+            elif leading_space == "first" and not (index or continues or part[0] in (" ", SPACE)):
+                part = " " + part
+            tokens += self._scheme.encode(unicodedata.normalize("NFC", part) if self._composes else part)
+        return tokens
 
-
-def _split(part: str | int, marker: str, token: int) -> Sequence[str | int]:
-    if isinstance(part, int):
-        return [part]
-    pieces: list[str | int] = [piece for text in part.split(marker) for piece in (token, text)]
-    return [piece for piece in pieces[1:] if piece != ""]
+    def _encode_template(self, template: str, query: str, document: str) -> list[int]:
+        """The template's own control tokens are found before the texts go in, and the rest is encoded as one."""
+        parts: list[str | int] = []
+        for part in self._markers.split(template, True):
+            if isinstance(part, str):
+                filled = re.sub("{query}|{document}", lambda name: query if name[0] == "{query}" else document, part)
+                parts += self._markers.split(filled, False)
+            else:
+                parts.append(part)
+        return self._encode_parts(parts)
 
 
 def token_array(tokens: Iterable[int], vocabulary: int) -> np.ndarray:

@@ -81,7 +81,7 @@ def test_a_turn_may_end_with_another_token_than_eos():
 def test_what_may_change_the_ids_is_warned_of(caplog):
     assert tiny(pre=None).encode("abc") == [6]
     assert "no tokenizer.ggml.pre" in caplog.text
-    assert "no token for the byte 0x63" in caplog.text
+    assert "no token for a byte of 'abc'" in caplog.text
 
 
 @pytest.mark.parametrize(

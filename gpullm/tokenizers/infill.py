@@ -1,0 +1,67 @@
+"""The prompt that asks a code model to fill a gap."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from gpullm.arguments import flag, require_text
+from gpullm.errors import UnsupportedError
+
+_SNIPPET = "\n\n--- snippet ---\n\n"  # what llama-server puts before a file, for a model without a separator token
+
+
+@dataclass(frozen=True)
+class Infill:
+    """Asks for the text between `prefix` and `suffix`. Nothing in it becomes a control token.
+
+    The answer goes on from `prompt`. `files` are other files of the `repository`, as a mapping or as pairs of a name
+    and a text, and `filename` names the one with the gap. Some models were trained with the `suffix_first`.
+    """
+
+    prefix: str
+    suffix: str
+    _: KW_ONLY
+    prompt: str = ""
+    files: Mapping[str, str] | Iterable[tuple[str, str]] = ()
+    filename: str | None = None
+    repository: str | None = None
+    suffix_first: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("prefix", "suffix", "prompt"):
+            require_text(name, getattr(self, name))
+        for name in ("filename", "repository"):
+            if getattr(self, name) is not None:
+                require_text(name, getattr(self, name))
+        object.__setattr__(self, "files", _checked_files(self.files))
+        object.__setattr__(self, "suffix_first", flag("suffix_first", self.suffix_first))
+
+
+def arrange(infill: Infill, roles: Mapping[str, int], encode: Callable[..., list[int]]) -> list[int]:
+    """[repository] name ([separator] name text)* [separator] name [prefix] text [suffix] text [middle] prompt"""
+    if missing := [part for part in ("prefix", "suffix", "middle") if f"fim_{part}" not in roles]:
+        raise UnsupportedError(f"this model cannot fill a gap: it has no {missing[0]} token for fill-in-the-middle")
+
+    def heading(role: str, name: str, otherwise: str = "") -> list[int]:
+        return [roles[role], *encode(name + "\n")] if role in roles else encode(otherwise)
+
+    tokens = []
+    if infill.files or infill.filename or infill.repository:
+        tokens += heading("fim_repository", infill.repository or "myproject")
+        for name, text in _checked_files(infill.files):
+            tokens += heading("fim_separator", name, _SNIPPET) + encode(text)
+        tokens += heading("fim_separator", infill.filename or "filename")
+    prefix, suffix = [roles["fim_prefix"], *encode(infill.prefix)], [roles["fim_suffix"], *encode(infill.suffix)]
+    tokens += suffix + prefix if infill.suffix_first else prefix + suffix
+    return [*tokens, roles["fim_middle"], *encode(infill.prompt, continues=True)]
+
+
+def _checked_files(files: object) -> tuple[tuple[str, str], ...]:
+    listed = files.items() if isinstance(files, Mapping) else files
+    pairs: list[Any] = list(listed) if isinstance(listed, Iterable) else [listed]
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise TypeError("files must be a mapping from names to texts, or a list of such pairs")
+    for name, text in pairs:
+        require_text("a name in files", name)
+        require_text(f"the text of {name!r} in files", text)
+    return tuple((name, text) for name, text in pairs)

@@ -1,0 +1,109 @@
+"""A file's tokens, and which of them are special. Many files do not say, so some are known by their text."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from gguf import TokenType
+
+from gpullm.errors import ModelError
+from gpullm.files import Metadata
+
+# For each role, the keys `tokenizer.ggml.*_token_id` that may name its token, and then the texts that it may have.
+_ROLES = {
+    "bos": ("bos cls", ""),
+    "eos": ("eos", ""),
+    "unknown": ("unknown", ""),
+    "separator": ("seperator", ""),
+    "eot": (
+        "eot",
+        "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] <|endoftext|> "
+        "<|end_of_text|> <｜end▁of▁sentence｜>",
+    ),
+    "eom": ("eom", "<|eom_id|>"),
+    "fim_prefix": (
+        "fim_pre prefix",
+        "<|fim_prefix|> <fim-prefix> <fim_prefix> <｜fim▁begin｜> <PRE> ▁<PRE> <|code_prefix|> <|prefix|>",
+    ),
+    "fim_suffix": (
+        "fim_suf suffix",
+        "<|fim_suffix|> <fim-suffix> <fim_suffix> <｜fim▁hole｜> <SUF> ▁<SUF> <|code_suffix|> <|suffix|>",
+    ),
+    "fim_middle": (
+        "fim_mid middle",
+        "<|fim_middle|> <fim-middle> <fim_middle> <｜fim▁end｜> <MID> ▁<MID> <|code_middle|> <|middle|>",
+    ),
+    "fim_pad": ("fim_pad", "<|fim_pad|> <fim-pad> <fim_pad> <PAD> [PAD]"),
+    "fim_repository": ("fim_rep", "<|fim_repo|> <|repo_name|> <fim-repo> <REPO> <reponame>"),
+    "fim_separator": ("fim_sep", "<|file_sep|>"),
+}
+_END_ROLES = "eos", "eot", "eom", "fim_pad", "fim_repository", "fim_separator"
+_END_TEXTS = {
+    *_ROLES["eot"][1].split(),
+    *("</s>", "<eos>", "[EOS]", "[e~[", "<turn|>", "<|eot|>", "<|eom_id|>", "<|ifm|im_end|>"),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
+}
+# gpt-oss and Solar frame the messages inside one turn with these, which a reader of the output needs to see.
+_FRAME_TEXTS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+_FRAMED_ENDS = ("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>")
+# In a vocabulary with one of these, as Gemma 4's, `</s>` is only an HTML tag.
+_SIGNS_OF_HTML = "<|tool_response>", '<rfl:parameter name="'
+
+
+class Vocabulary:
+    """`ids` has the tokens that plain text may become, which are all but the `control` ones."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        self.texts = metadata.token_texts()
+        self.kinds = metadata.numbers("tokenizer.ggml.token_type", len(self.texts), TokenType.NORMAL)
+        self.ids = ids = dict(zip(self.texts, range(len(self.texts)), strict=True))
+        self.roles: dict[str, int] = {}
+        shown = {ids[text] for text in _FRAME_TEXTS if text in ids}
+        for role, (names, texts) in _ROLES.items():
+            keys = [key for name in names.split() if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
+            by_text = [ids[text] for text in texts.split() if text in ids]
+            if keys:
+                self.roles[role] = token = metadata.integer(keys[0], minimum=0, maximum=len(self.texts) - 1)
+                if role.startswith("fim") and token in by_text and self.kinds[token] != TokenType.CONTROL:
+                    shown.add(token)
+            elif by_text:
+                self.roles[role], self.kinds[by_text[0]] = by_text[0], TokenType.CONTROL
+
+        ends = _END_TEXTS | (
+            {"<|user|>", "<|observation|>"} if metadata.get("tokenizer.ggml.pre") == "flint" else set()
+        )
+        self._ends = {ids[text] for text in ends if text in ids}
+        self._false_ends: set[int] = set()
+        if "<|end|>" in ids and any(all(text in ids for text in texts) for texts in _FRAMED_ENDS):
+            self._false_ends.add(ids["<|end|>"])
+            shown.add(ids["<|end|>"])
+            if self.roles["eot"] == ids["<|end|>"]:
+                del self.roles["eot"]
+        for token in self._ends:
+            self.kinds[token] = TokenType.CONTROL
+        if "</s>" in ids and any(text in ids for text in _SIGNS_OF_HTML):
+            self._false_ends.add(ids["</s>"])
+            self.kinds[ids["</s>"]] = TokenType.NORMAL
+        for token in shown:
+            self.kinds[token] = TokenType.USER_DEFINED
+
+        self.control = shown.union(self.of_kind(TokenType.CONTROL, TokenType.UNKNOWN))
+        for token in self.control:
+            if ids.get(self.texts[token]) == token:
+                del ids[self.texts[token]]
+
+    def of_kind(self, *kinds: TokenType) -> list[int]:
+        return list(np.flatnonzero(np.isin(self.kinds, kinds)).tolist())
+
+    def assume(self, defaults: Mapping[str, int]) -> None:
+        """For the roles that the file does not fill. An id beyond the vocabulary fills none."""
+        self.roles = {role: token for role, token in defaults.items() if token < len(self.texts)} | self.roles
+
+    def needed(self, role: str) -> int:
+        if role not in self.roles:
+            key = f"tokenizer.ggml.{_ROLES[role][0].split()[0]}_token_id"
+            raise ModelError(f"{key} is needed but missing, and its default is no token")
+        return self.roles[role]
+
+    def end_tokens(self) -> frozenset[int]:
+        by_role = {self.roles[role] for role in _END_ROLES if role in self.roles}
+        return frozenset((self._ends | by_role) - self._false_ends)

@@ -1,0 +1,70 @@
+"""WordPiece, as in BERT: words and punctuation apart, and each word as the longest tokens from its left.
+
+A file marks the tokens that start a word with a space, where BERT's own vocabulary marks the others with `##`.
+"""
+
+import string
+import unicodedata
+
+from gpullm.files import Metadata
+from gpullm.tokenizers.matching import LongestFirst
+from gpullm.tokenizers.scheme import SPACE, Scheme
+from gpullm.tokenizers.vocabulary import Vocabulary
+from gpullm.tokenizers.words import SpacedWords
+
+_IDEOGRAPHS = (
+    *((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF)),
+    *((0x20000, 0x2A6DF), (0x2A700, 0x2B81F), (0x2B920, 0x2CEAF), (0x2F800, 0x2FA1F)),
+)
+
+
+class WordPiece(Scheme):
+    leading_space, opening, closing = "always", "bos", "separator"
+    cleans_spaces = True
+
+    def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
+        vocabulary.assume({"unknown": 100, "bos": 101, "separator": 102})
+        lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase", True)
+        self._normal = _NormalForms(lowercase, metadata.flag("tokenizer.ggml.normalizer.strip_accents", lowercase))
+        self._ids, self._unknown = vocabulary.ids, vocabulary.needed("unknown")
+        self._longest_first = LongestFirst(vocabulary.ids)
+        self._words = SpacedWords(self._encode_run)
+
+    def encode(self, text: str) -> list[int]:
+        return self._words.encode(text)
+
+    def _encode_run(self, run: str) -> list[int]:
+        ending, *words = run.translate(self._normal).split(" ")
+        tokens = self._encode_word(ending) if ending else []  # of a word that an earlier text began
+        for word in filter(None, words):
+            if (token := self._ids.get(SPACE + word)) is None:
+                tokens += self._encode_word(SPACE + word)
+            else:
+                tokens.append(token)
+        return tokens
+
+    def _encode_word(self, word: str) -> list[int]:
+        return [self._unknown] if -1 in (tokens := self._longest_first(word)) else tokens
+
+
+class _NormalForms(dict[int, str]):
+    """For `str.translate`, filled as characters are met. One that is a word alone gets a space on each side."""
+
+    def __init__(self, lowercase: bool, strip_accents: bool) -> None:
+        self._lowercase, self._strip_accents = lowercase, strip_accents
+
+    def __missing__(self, code: int) -> str:
+        parts = unicodedata.normalize("NFD", chr(code)) if self._strip_accents else chr(code)
+        self[code] = form = "".join(map(self._form, parts))
+        return form
+
+    def _form(self, character: str) -> str:
+        category = unicodedata.category(character)
+        if character in "\t\n\v\f\r\x85" or category[0] == "Z":
+            return " "
+        if character == "\ufffd" or category in ("Cc", "Cf", "Co") or (self._strip_accents and category == "Mn"):
+            return ""
+        is_ideograph = any(first <= ord(character) <= last for first, last in _IDEOGRAPHS)
+        if is_ideograph or category[0] == "P" or character in string.punctuation:
+            return f" {character} "
+        return character.lower() if self._lowercase else character

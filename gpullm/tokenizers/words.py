@@ -1,0 +1,47 @@
+"""Most words of a text have been met before, so every scheme encodes word by word and remembers the results."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from operator import iadd
+
+_MOST_WORDS, _LONGEST_WORD = 1 << 16, 64
+
+
+class Words(dict[str, Sequence[int]]):
+    """Each word's tokens. A known word runs no Python, which makes this twice as fast as `functools.lru_cache`."""
+
+    def __init__(self, encode_word: Callable[[str], Sequence[int]], prefix: str = "") -> None:
+        self._encode_word, self._prefix = encode_word, prefix
+
+    def __missing__(self, word: str) -> Sequence[int]:
+        tokens = tuple(self._encode_word(self._prefix + word))  # which the garbage collector stops walking
+        if len(word) <= _LONGEST_WORD:
+            if len(self) >= _MOST_WORDS:
+                self.clear()
+            self[word] = tokens
+        return tokens
+
+    def encode(self, words: Iterable[str], earlier: Sequence[int] = ()) -> list[int]:
+        return reduce(iadd, map(self.__getitem__, words), list(earlier))
+
+
+class SpacedWords:
+    """Cuts a text before each space, unless that follows a `joining` character. No token may reach over a cut."""
+
+    def __init__(self, encode_word: Callable[[str], Sequence[int]], joining: str = "") -> None:
+        self._first, self._later = Words(encode_word), Words(encode_word, " ")
+        self._split: Callable[[str], list[str]] = partial(str.split, sep=" ")
+        if joining:
+            self._split = re.compile(f" (?<![{re.escape(joining)}] )").split
+
+    def encode(self, text: str) -> list[int]:
+        words = iter(self._split(text))
+        return self._later.encode(words, self._first[next(words)])
+
+
+def before_spaces(tokens: Iterable[str], space: str) -> str:
+    """The characters that some token has before a space, which it writes as `space`."""
+    # Half of a UTF-16 pair is in no token, so it can stand between them.
+    found = re.findall(f"{space}(?<=([^\ud800]){space})", "\ud800".join(tokens))
+    return "".join(set(found)).replace(space, " ")
