@@ -167,6 +167,11 @@ def _wanted_types(mix_name: str, names: list[str], metadata: Metadata) -> dict[s
     return wanted
 
 
+def may_be_rounded(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether readers take the tensor in other types than F32."""
+    return _is_weight_matrix(name, shape) or name == "per_layer_model_proj.weight"
+
+
 def _is_weight_matrix(name: str, shape: tuple[int, ...]) -> bool:
     has_rows = any(size > 1 for size in shape[:-1])
     return has_rows and name.endswith("weight") and not re.search("|".join(_LEFT_ALONE), name)

@@ -30,6 +30,7 @@ class Source(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     read_rows: Callable[[int, int], np.ndarray]  # from a start to a stop, as uint8 [rows, bytes]
+    is_final: bool = False  # keeps its type in any mix
 
 
 class Options(NamedTuple):
@@ -48,7 +49,8 @@ def write_mix(
     report: Callable[[int, int], object],
 ) -> None:
     """`entries` are `metadata` as it is to be stored. `report` takes the values done and the values in all."""
-    shapes = {name: source.shape for name, source in sources.items() if source.dtype not in _INTEGER_TYPES}
+    kept = {name for name, source in sources.items() if source.is_final or source.dtype in _INTEGER_TYPES}
+    shapes = {name: source.shape for name, source in sources.items() if name not in kept}
     choices = choose_types(mix, shapes, metadata, pure=options.pure)
     for name, choice in choices.items():
         _check_change(name, sources[name].dtype, choice.dtype, options)

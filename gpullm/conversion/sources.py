@@ -18,7 +18,7 @@ from gpullm.storage import cache_root, written_atomically
 if TYPE_CHECKING:
     from gpullm.files.hub import Repository
 
-CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja")
+CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".md")
 
 _DEFAULT_TYPE = "Q8_0"
 _WITH_QUANTIZATION = re.compile(r"(?P<name>.+?)(:(?P<quantization>[A-Za-z0-9_-]+))?", re.DOTALL)
@@ -71,7 +71,8 @@ def _require_config(folder: Path) -> None:
 
 def _from_folder(folder: Path, quantization: str | None, progress: Progress) -> Path:
     _require_config(folder)
-    files = sorted(path for path in folder.iterdir() if path.suffix in CHECKPOINT_SUFFIXES and path.exists())
+    found = [*folder.iterdir(), *folder.glob("*Pooling/config.json")]
+    files = sorted(path for path in found if path.suffix in CHECKPOINT_SUFFIXES and path.exists())
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     mix = mix_named(quantization or _DEFAULT_TYPE)
     converted = cache_root() / "models" / f"folder-{_digest(folder.resolve())}" / f"{mix}-{_digest(stamps)}.gguf"
@@ -109,13 +110,16 @@ def _from_hub(name: str, quantization: str | None, progress: Progress) -> Path:
 
 def _download_checkpoint(repository: "Repository") -> Path:
     from gpullm.conversion.convert import check_convertible
-    from gpullm.files.checkpoint import read_json
+    from gpullm.files.checkpoint import ModelFolder
 
     if not (files := repository.checkpoint_files()):
         raise ModelError(f"{repository.name} has no safetensors to convert")
     config = repository.download("config.json")
-    check_convertible(read_json(config))  # before the gigabytes
-    for file in files:
+    weights = [file for file in files if file.endswith(".safetensors")]
+    for file in sorted(set(files) - set(weights)):
+        repository.download(file)
+    check_convertible(ModelFolder(config.parent))  # before the gigabytes
+    for file in weights:
         repository.download(file)
     return config.parent
 

@@ -1,55 +1,73 @@
 """A model as transformers saves it: a folder with JSON files and safetensors."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (importing it teaches NumPy bfloat16, which safetensors then finds by name)
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from gpullm.errors import ModelError, UnsupportedError
 
+_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
+_IN_HUB_CACHE = re.compile(r".*/models--.+?--([^/]+)/snapshots/[^/]+")
 
-class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+
+class ModelFolder:
+    """All but the weights."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.config = self.json("config.json")
-        shards = self.json("model.safetensors.index.json", required=False).get("weight_map", {})
-        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise ModelError(f"{folder}: the weight_map of model.safetensors.index.json does not name files")
-        self._files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.dtypes: dict[str, str] = {}
-        for path in (folder / name for name in sorted(set(shards.values())) or ["model.safetensors"]):
-            try:
-                with safe_open(path, "numpy") as file:
-                    for name in file.keys():  # noqa: SIM118  (it is no mapping)
-                        tensor = file.get_slice(name)
-                        if tensor.get_dtype() not in ("F32", "F16", "BF16"):
-                            raise UnsupportedError(f"{path}: {name} is {tensor.get_dtype()}; only floats are converted")
-                        self._files[name], self.shapes[name] = path, tuple(tensor.get_shape())
-                        self.dtypes[name] = tensor.get_dtype()
-            except (OSError, SafetensorError) as error:
-                raise ModelError(f"{path}: missing, truncated or not safetensors ({error})") from None
+        downloaded = _IN_HUB_CACHE.fullmatch(path.resolve().as_posix())
+        self.name = downloaded[1] if downloaded else path.resolve().name
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
-        path = self.folder / name
-        return read_json(path) if required or path.exists() else {}
-
-    def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        """A run along a tensor's first axis, in its own type. No file stays mapped, so pages do not add up."""
-        with safe_open(self._files[name], "numpy") as file:
-            return np.asarray(file.get_slice(name)[start:stop])
+        path = self.path / name
+        return dict(read_json(path)) if required or path.exists() else {}
 
 
-def read_json(path: Path) -> dict[str, Any]:
+class Checkpoint(ModelFolder):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        shards = self.json("model.safetensors.index.json", required=False).get("weight_map", {})
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise ModelError(f"{path}: the weight_map of model.safetensors.index.json does not name files")
+        self._places: dict[str, tuple[Path, int]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}
+        for shard in (path / name for name in sorted(set(shards.values())) or ["model.safetensors"]):
+            try:
+                # The library checks the header against the file, but does not tell where a tensor lies.
+                with safe_open(shard, "numpy") as checked, shard.open("rb") as file:
+                    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                    for name in checked.keys():  # noqa: SIM118  (it is no mapping)
+                        self._places[name] = shard, file.tell() + header[name]["data_offsets"][0]
+                        self.shapes[name], self.dtypes[name] = tuple(header[name]["shape"]), header[name]["dtype"]
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"{shard}: missing, truncated or not safetensors ({error})") from None
+
+    def require(self, name: str, *dtypes: str) -> None:
+        if name not in self.dtypes:
+            raise ModelError(f"there is no tensor {name}")
+        if self.dtypes[name] not in dtypes:
+            raise UnsupportedError(f"cannot convert {name}, which is {self.dtypes[name]} and not {' or '.join(dtypes)}")
+
+    def mapped(self, name: str) -> np.ndarray:
+        """The file is mapped only while the result lives, so pages do not add up."""
+        path, offset = self._places[name]
+        return np.asarray(np.memmap(path, _TYPES[self.dtypes[name]], "r", offset, self.shapes[name]))
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(path.read_bytes())  # given bytes, it knows a BOM and UTF-16
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path}: not valid JSON ({error})") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path}: not a JSON object")
+    if not isinstance(content, kind):
+        raise ModelError(f"{path}: not a JSON {'object' if kind is dict else 'array'}")
     return content

@@ -16,7 +16,10 @@ from gpullm.files.reader import SHARD_NAME
 from gpullm.progress import Progress
 
 _PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0", "F16", "BF16")
-_CHECKPOINT_FILE = re.compile(r"model.*\.safetensors(\.index\.json)?|(tokenizer|\w+_config)\.json|chat_template\.jinja")
+_CHECKPOINT_FILE = re.compile(
+    r"model.*\.safetensors(\.index\.json)?|(tokenizer|\w+_config|modules|\w*Pooling/config)\.json"
+    r"|chat_template\.(jinja|json)|README\.md"
+)
 
 
 class Repository:

@@ -4,7 +4,7 @@ import mmap
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import gguf
 import numpy as np
@@ -38,6 +38,17 @@ def text(value: str) -> bytes:
     return struct.pack("<I", gguf.GGUFValueType.STRING) + _string(value)
 
 
+def encoded(value: Any) -> bytes:
+    """With the types that llama.cpp expects: uint32 alone and int32 in a list, float32, and bytes as uint8."""
+    if type(value) is int:
+        return uint32(value)
+    if not isinstance(value, list | bytes):
+        return struct.pack("<I", gguf.GGUFValueType.get_type(value)) + _packed([value])
+    kind = gguf.GGUFValueType.UINT8 if isinstance(value, bytes) else gguf.GGUFValueType.get_type(value[0])
+    items = value if isinstance(value, bytes) else _packed(value)
+    return struct.pack("<IIQ", gguf.GGUFValueType.ARRAY, kind, len(value)) + items
+
+
 def write(path: Path, entries: Entries, tensors: Sequence[TensorStream], alignment: int) -> None:
     """Atomically. `alignment` is what the entries say, or GGUF's default."""
     with written_atomically(path) as partial, partial.open("wb") as file:
@@ -54,6 +65,12 @@ def write(path: Path, entries: Entries, tensors: Sequence[TensorStream], alignme
             for chunk in tensor.chunks:
                 file.write(chunk.data)
             file.write(bytes(-file.tell() % alignment))
+
+
+def _packed(values: list[Any]) -> bytes:
+    if isinstance(values[0], str):
+        return b"".join(map(_string, values))
+    return struct.pack(f"<{len(values)}{ {bool: '?', float: 'f'}.get(type(values[0]), 'i') }", *values)
 
 
 def _string(text: str) -> bytes:

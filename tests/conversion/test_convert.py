@@ -128,10 +128,10 @@ def test_an_abandoned_conversion_leaves_nothing(tmp_path):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"model_type": "bert"}, UnsupportedError, "model type 'bert'"),
+        ({"model_type": "bloom"}, UnsupportedError, "model type 'bloom'"),
         ({"rope_parameters": {"rope_type": "longrope"}}, UnsupportedError, "rope scaling 'longrope'"),
-        ({"hidden_size": None}, ModelError, "missing or wrong"),
-        ({"num_hidden_layers": -1}, ModelError, "missing or wrong"),
+        ({"hidden_size": None}, ModelError, "hidden_size is missing"),
+        ({"num_hidden_layers": -1}, ModelError, "num_hidden_layers must be a whole number"),
         ({"vocab_size": 10}, ModelError, "vocab_size is 10"),
     ],
 )

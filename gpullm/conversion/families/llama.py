@@ -1,0 +1,57 @@
+"""Llama, Mistral and Mixtral, and Mistral 3 with or without its vision tower."""
+
+import numpy as np
+
+from gpullm.conversion.family import Family, Keys
+from gpullm.conversion.parts import Part
+
+_MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
+
+
+class Llama(Family):
+    architecture = "llama"
+    model_types = {
+        "llama": {},
+        "mistral": _MISTRAL,
+        "mixtral": {"num_key_value_heads": 8, "rope_theta": 1e6},
+    }
+    rope_scalings = (*Family.rope_scalings, "llama3")
+
+    def settings(self) -> Keys:
+        return super().settings() | {
+            "vocab_size": self.config.integer("vocab_size"),
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.sliding_window": self.optional("sliding_window"),
+            "rope.dimension_count": self.head_size,
+            **(self.experts() if self.config["model_type"] == "mixtral" else {}),
+        }
+
+    def adapt(self, name: str, part: Part) -> dict[str, Part]:
+        if name.startswith(("attn_q.", "attn_k.")):
+            # transformers rotates row `i` of a head with row `i + size / 2`. GGUF's Llama wants them side by side.
+            size = self.head_size
+            part.require(size % 2 == 0 and part.outputs % size == 0, f"heads of {size}")
+            part = part.take(np.arange(part.outputs).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel())
+        return super().adapt(name, part)
+
+    def finish(self, tensors: dict[str, Part]) -> None:
+        super().finish(tensors)
+        if self.rope.scaling == "llama3":
+            tensors["rope_freqs.weight"] = Part.vector(self.rope.llama3_divisors(self.head_size))
+
+
+class Mistral3(Llama):
+    architecture = "mistral3"
+    model_types = {"mistral3": {}, "ministral3": {"num_key_value_heads": 8, "head_dim": 128}}
+    wraps = {"mistral": _MISTRAL}
+
+    def settings(self) -> Keys:
+        if self.config["model_type"] != "ministral3":
+            return super().settings()
+        return super().settings() | {
+            "attention.temperature_scale": self.rope.given.real("llama_4_scaling_beta"),
+            "rope.scaling.original_context_length": self.rope.original_context,
+            "rope.scaling.yarn_log_multiplier": self.rope.given.get("mscale")
+            and self.rope.given.real("mscale_all_dim"),
+        }

@@ -1,0 +1,86 @@
+"""Qwen 3.5, in which most layers are gated delta nets."""
+
+import numpy as np
+
+from gpullm.conversion.family import Family, Keys
+from gpullm.conversion.parts import Part, joined
+from gpullm.errors import ModelError
+
+_DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
+
+
+class Qwen35Base(Family):
+    renames = {r"\.dt_bias$": ".dt_proj.bias"}
+    left_out = {r"(^|\.)mtp\.": "the layers that predict further tokens"}
+
+    def settings(self) -> Keys:
+        integer = self.config.integer
+        interval = integer("full_attention_interval", 4)
+        return super().settings() | {
+            "ssm.conv_kernel": integer("linear_conv_kernel_dim"),
+            "ssm.state_size": integer("linear_key_head_dim"),
+            "ssm.group_count": integer("linear_num_key_heads"),
+            "ssm.time_step_rank": integer("linear_num_value_heads"),
+            "ssm.inner_size": integer("linear_num_value_heads") * integer("linear_value_head_dim"),
+            "attention.head_count_kv": integer("num_key_value_heads"),
+            "attention.recurrent_layers": self.layers_of_type("linear_attention", interval),
+            "full_attention_interval": interval,
+            "rope.dimension_count": self.rope.rotated(self.head_size),
+            "rope.dimension_sections": [*self.rope.given.get("mrope_section", (11, 11, 10)), 0, 0, 0][:4],
+        }
+
+    def adapt(self, name: str, part: Part) -> dict[str, Part]:
+        size = self.config.integer("linear_value_head_dim")
+        if name == "ssm_a":
+            part = part.mapped(lambda logarithm: -np.exp(logarithm))
+        elif name in ("ssm_conv1d.weight", "ffn_gate_inp_shexp.weight"):
+            part = part.squeezed()
+        elif name.endswith("norm.weight") and name != "ssm_norm.weight":
+            part = part.mapped(lambda weight: weight + 1)
+
+        if name in ("attn_qkv.weight", "ssm_conv1d.weight", "attn_gate.weight"):
+            part = part.take(self._value_heads_in_turn(part, part.outputs, size))
+        elif name in ("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias"):
+            part = part.take(self._value_heads_in_turn(part, part.outputs, 1))
+        elif name == "ssm_out.weight":
+            part = part.take_columns(self._value_heads_in_turn(part, part.shape[-1], size))
+        return super().adapt(name, part)
+
+    def _value_heads_in_turn(self, part: Part, length: int, size: int) -> np.ndarray:
+        """The order of an axis that ends with the value heads. transformers keeps those of one key head together, and
+        GGUF deals them out, so that value head `i` has key head `i % key heads`."""
+        keys, values = map(self.config.integer, ("linear_num_key_heads", "linear_num_value_heads"))
+        start = length - values * size
+        part.require(start >= 0 and values % keys == 0, f"{values} heads of {size}, in {keys} groups")
+        heads = np.arange(start, length).reshape(keys, -1, size).swapaxes(0, 1)
+        return np.concatenate([np.arange(start), heads.ravel()])
+
+
+class Qwen35(Qwen35Base):
+    architecture = "qwen35"
+    model_types = dict.fromkeys(("qwen3_5", "qwen3_5_text"), _DEFAULTS)
+
+    def finish(self, tensors: dict[str, Part]) -> None:
+        """Matrices with the same input are stored as one."""
+        super().finish(tensors)
+        for layer in (name.removesuffix("ssm_a") for name in list(tensors) if name.endswith(".ssm_a")):
+            for whole, halves in (
+                ("attn_qkv_gate", ("attn_qkv", "attn_gate")),
+                ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
+            ):
+                names = [f"{layer}{half}.weight" for half in halves]
+                if missing := set(names) - set(tensors):
+                    raise ModelError(f"no tensor gives {min(missing)}")
+                tensors[f"{layer}{whole}.weight"] = joined([tensors.pop(name) for name in names])
+
+
+class Qwen35Experts(Qwen35Base):
+    architecture = "qwen35moe"
+    model_types = dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _DEFAULTS)
+
+    def settings(self) -> Keys:
+        return super().settings() | {
+            **self.experts(),
+            "expert_feed_forward_length": self.config.integer("moe_intermediate_size"),
+            "expert_shared_feed_forward_length": self.config.integer("shared_expert_intermediate_size"),
+        }

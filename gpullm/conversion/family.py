@@ -1,0 +1,203 @@
+"""What the converters of all families share. As it stands, `Family` converts a plain decoder with rotary positions."""
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from typing import Any, ClassVar
+
+import gguf
+import numpy as np
+
+from gpullm.conversion.parts import Part, joined
+from gpullm.conversion.pooling import declared_pooling
+from gpullm.conversion.rope import RopeSettings
+from gpullm.conversion.vocabulary import Vocabulary
+from gpullm.errors import ModelError, UnsupportedError
+from gpullm.files import Metadata
+from gpullm.files.checkpoint import Checkpoint, ModelFolder
+
+logger = logging.getLogger(__name__)
+
+Keys = dict[str, Any]
+"""Metadata. An `int` is stored as uint32 and a `float` as float32, and None is left out."""
+
+_TOWERS = r"visual\.|vision|audio|multi_modal_projector"
+_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
+_MOST_LAYERS = 4096
+
+
+class Family:
+    architecture: ClassVar[str]
+    model_types: ClassVar[Mapping[str, Mapping[str, Any]]]
+    """Each `model_type` of config.json, with what transformers assumes for the entries that are left out."""
+    wraps: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """The same for a type that is another family's when it stands alone, and this one's as a `text_config`."""
+    fixed: ClassVar[Mapping[str, Collection[Any]]] = {"hidden_act": ["silu"]}
+    """Entries for which GGUF has no key, with the values that the architecture implies."""
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other names for entries, with the usual ones."""
+    rope_scalings: ClassVar[Collection[str]] = ("default", "linear", "yarn")
+    quantizations: ClassVar[Collection[str]] = ()
+
+    # These are regular expressions, for the checkpoint's names of tensors.
+    renames: ClassVar[Mapping[str, str]] = {}
+    """Into a name that the `gguf` package knows."""
+    transposed: ClassVar[str] = "^$"
+    redundant: ClassVar[str] = r"rotary_emb\.inv_freq$"
+    left_out: ClassVar[Mapping[str, str]] = {}
+    """With what to call them in the log."""
+
+    def __init__(self, folder: ModelFolder) -> None:
+        self.folder = folder
+        given = {key: value for key, value in folder.config.items() if key != "text_config"}
+        given |= folder.config.get("text_config") or {}
+        defaults = {**self.model_types, **self.wraps}.get(given["model_type"])
+        if defaults is None:
+            raise UnsupportedError(f"cannot convert a {folder.config['model_type']} around a {given['model_type']}")
+        given |= {usual: given[other] for other, usual in self.aliases.items() if other in given}
+        self.config = Metadata({key: value for key, value in {**defaults, **given}.items() if value is not None})
+        self.layers = self.config.integer("num_hidden_layers", maximum=_MOST_LAYERS)
+        self.kind = str((folder.config.get("architectures") or [""])[0])  # the class that saved it
+        if (method := self.config.get("quantization_config", {}).get("quant_method")) not in (
+            None,
+            *self.quantizations,
+        ):
+            raise UnsupportedError(f"cannot convert weights quantized by {method}; start from the model in BF16")
+        for key, accepted in {"is_causal": [True], "add_cross_attention": [False], **self.fixed}.items():
+            if key in self.config and self.config[key] not in accepted:
+                raise UnsupportedError(f"cannot convert a {self.architecture} whose {key} is {self.config[key]!r}")
+
+    @property
+    def head_size(self) -> int:
+        width, heads = map(self.config.integer, ("hidden_size", "num_attention_heads"))
+        return self.config.integer("head_dim", width // heads, maximum=1 << 16)
+
+    @cached_property
+    def rope(self) -> RopeSettings:
+        return RopeSettings(self.config, self.rope_scalings)
+
+    @cached_property
+    def pooling(self) -> gguf.PoolingType | None:
+        return declared_pooling(self.folder)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.folder, self.config)
+
+    def sizes(self) -> Keys:
+        return {
+            "block_count": self.layers,
+            "context_length": self.config.integer("max_position_embeddings"),
+            "embedding_length": self.config.integer("hidden_size"),
+            "feed_forward_length": self.optional("intermediate_size"),
+            "attention.head_count": self.config.integer("num_attention_heads"),
+            "attention.head_count_kv": self.optional("num_key_value_heads"),
+            "attention.key_length": self.optional("head_dim"),
+            "attention.value_length": self.optional("head_dim"),
+            "pooling_type": self.pooling and self.pooling.value,
+        }
+
+    def experts(self) -> Keys:
+        return {
+            "expert_count": self.optional("num_local_experts") or self.config.integer("num_experts"),
+            "expert_used_count": self.config.integer("num_experts_per_tok"),
+        }
+
+    def settings(self) -> Keys:
+        """The keys that begin with the architecture's name, without it."""
+        epsilon = self.config.positive("rms_norm_eps")
+        return self.sizes() | self.rope.keys() | {"attention.layer_norm_rms_epsilon": epsilon}
+
+    def tokenizer(self) -> Keys:
+        """The keys that begin with `tokenizer.`, without it."""
+        return self.vocabulary.keys()
+
+    def adapt(self, name: str, part: Part) -> dict[str, Part]:
+        """What a tensor becomes. `name` is GGUF's, without its `blk.N.`, and so are those of the result."""
+        if name != "ffn_gate_up_exps.weight":
+            return {name: part}
+        part.require(part.outputs % 2 == 0, "an even number of rows")
+        gate, up = np.arange(part.outputs).reshape(2, -1)
+        return {"ffn_gate_exps.weight": part.take(gate), "ffn_up_exps.weight": part.take(up)}
+
+    def finish(self, tensors: dict[str, Part]) -> None:
+        """Changes that are not to one tensor alone."""
+        if "output.weight" not in tensors and not self.config.get("tie_word_embeddings") and not self.pooling:
+            raise ModelError("there is no lm_head.weight, and config.json does not tie it")
+
+    def optional(self, key: str) -> int | None:
+        return self.config.integer(key) if key in self.config else None
+
+    def layers_of_type(self, kind: str, period: int) -> list[bool]:
+        """Where config.json lists no types, all layers have this one but the last of each period."""
+        if "layer_types" not in self.config:
+            return [(index + 1) % period > 0 for index in range(self.layers)]
+        types = self.config.texts("layer_types")
+        if len(types) != self.layers or not set(types) <= {kind, "full_attention"}:
+            raise ModelError(f"layer_types must say {kind} or full_attention for each of {self.layers} layers")
+        return [found == kind for found in types]
+
+    def tensors(self, checkpoint: Checkpoint) -> dict[str, Part]:
+        """By their names in GGUF."""
+        architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
+        known, tensors = gguf.get_tensor_name_map(architecture, 1), dict[str, Part]()
+        for original, part in self._wanted(checkpoint).items():
+            for pattern, replacement in self.renames.items():
+                original = re.sub(pattern, replacement, original)
+            stem, name = _gguf_name(known, original)
+            if not name:
+                raise ModelError(f"a {self.architecture} has no tensor like {part.origin}")
+            for new_name, new_part in self.adapt(name, part).items():
+                if (first := tensors.setdefault(stem + new_name, new_part)) is not new_part:
+                    raise ModelError(f"{first.origin} and {part.origin} are both {stem + new_name}")
+        if "token_embd.weight" not in tensors:
+            raise ModelError("there are no token embeddings among the tensors")
+        embedding, output = tensors["token_embd.weight"], tensors.get("output.weight")
+        if output and self.config.get("tie_word_embeddings") and _are_equal(embedding, output):
+            del tensors["output.weight"]
+        self.finish(tensors)
+        return tensors
+
+    def _wanted(self, checkpoint: Checkpoint) -> dict[str, Part]:
+        """The language model's tensors, named as if it stood alone, and with each layer's experts in one stack."""
+        left_out = {_TOWERS: "the vision and audio towers", **self.left_out}
+        parts, stacks = {}, defaultdict[str, dict[int, Part]](dict)
+        for stored in checkpoint.shapes:
+            if re.search("|".join([self.redundant, *left_out]), stored):
+                continue
+            name = stored.replace("language_model.", "")
+            part = self.stored(checkpoint, stored)
+            if expert := _EXPERT.fullmatch(name):
+                stacks[expert[1] + expert[3]][int(expert[2])] = part
+            else:
+                parts[name] = part
+        for name, stack in stacks.items():
+            if sorted(stack) != list(range(len(stack))) or len(stack) != self.settings().get("expert_count"):
+                raise ModelError(f"{name} is there for {len(stack)} experts, which are not those of config.json")
+            parts[name] = joined([stack[index] for index in range(len(stack))], stacked=True)
+        for pattern, what in left_out.items():
+            if count := sum(bool(re.search(pattern, name)) for name in checkpoint.shapes):
+                logger.warning("%s: leaving out %s (%d tensors)", self.folder.name, what, count)
+        return parts
+
+    def stored(self, checkpoint: Checkpoint, name: str) -> Part:
+        checkpoint.require(name, "F32", "F16", "BF16")
+        return Part.stored(checkpoint, name, transposed=bool(re.search(self.transposed, name)))
+
+
+def _gguf_name(known: gguf.TensorNameMap, original: str) -> tuple[str, str | None]:
+    """Cut after the layer's number. `known` is for layer 0 alone, since it takes seconds to make for many."""
+    layer = re.search(r"\.([0-9]+)\.", original)
+    first = original.replace(layer[0], ".0.", 1) if layer else original
+    first = re.sub(r"(\.experts\.\w+_proj)$", r"\1.weight", first)  # transformers 5's stacks have no suffix
+    suffixes = (".weight", ".bias", ".scale")
+    name = known.get_name(first, suffixes) or known.get_name(f"model.{first}", suffixes) or ""
+    before, _, after = name.rpartition("blk.0.")
+    return f"{before}blk.{int(layer[1])}." if layer else "", after
+
+
+def _are_equal(one: Part, other: Part) -> bool:
+    runs = np.array_split(np.arange(one.rows), -(-one.rows // 256))
+    return one.shape == other.shape and all(one.read(rows).tobytes() == other.read(rows).tobytes() for rows in runs)
