@@ -1,7 +1,8 @@
 """What the matrix kernels share: their loops, which tokens meet which expert, and where results go.
 
 A plain matrix and a stack of experts run the same kernels. A pair is one token with one of its experts, and has one
-row of the output. A mat-vec reads each pair's expert from `ids`. A mat-mat reads a route, in int32:
+row of the output. For a stack, any residual has a row for each expert. A mat-vec reads each pair's expert from `ids`.
+A mat-mat reads a route, in int32:
 
     | where each expert's pairs start, and where the last one's end | the row of x and of the output for each pair |
 """
@@ -22,6 +23,8 @@ Destination = tuple[Pointer, Pointer, int, int]
 STREAMS = 4
 AHEAD = 512  # bytes
 
+_TOKENS_TO_UNPACK = 12  # reading and unpacking a tile takes about as long as multiplying it by so many
+
 
 class Members(NamedTuple):
     """The pairs of one expert. Without a route, they are simply the tokens."""
@@ -39,6 +42,11 @@ def slice_count(columns: int) -> int:
 @inline
 def tile_count(rows: int) -> int:
     return (rows + LANES - 1) // LANES
+
+
+@inline
+def _destination(output: Pointer, residual: Pointer, period: int, rows: int, expert: int, is_stack: int) -> Destination:
+    return output, residual + expert * rows, min(period, 1) if is_stack else period, rows
 
 
 @inline
@@ -64,16 +72,16 @@ def streaming_kernel(tile_products: Any, slice_bytes: int, x_width: Any) -> Any:
     ) -> None:  # fmt: skip
         tiles, tile_bytes = tile_count(rows), slice_count(columns) * slice_bytes
         run = (tiles + STREAMS - 1) // STREAMS
-        for pair in range(length[0] * max(used, 1)):
-            first_tile, values = ids[pair] * tiles if used else 0, x + pair // sharing * x_width(columns)
-            for tile in share(task, run):
-                totals, starts = new_array(splat(0.0)), new_array(matrix)
-                for stream in range(STREAMS):  # past the last tile, that one stands in
-                    starts[stream] = matrix + (first_tile + min(tile + stream * run, tiles - 1)) * tile_bytes
-                tile_products(totals, starts, values, columns)
-                for stream in range(STREAMS):
-                    if tile + stream * run < tiles:
-                        write((output, residual, period, rows), pair, tile + stream * run, totals[stream])
+        for unit in share(task, length[0] * max(used, 1) * run):
+            pair, tile = unit // run, unit % run
+            expert, totals, starts = ids[pair] if used else 0, new_array(splat(0.0)), new_array(matrix)
+            for stream in range(STREAMS):  # past the last tile, that one stands in
+                starts[stream] = matrix + (expert * tiles + min(tile + stream * run, tiles - 1)) * tile_bytes
+            tile_products(totals, starts, x + pair // sharing * x_width(columns), columns)
+            destination = _destination(output, residual, period, rows, expert, used)
+            for stream in range(STREAMS):
+                if tile + stream * run < tiles:
+                    write(destination, pair, tile + stream * run, totals[stream])
 
     return kernel
 
@@ -88,15 +96,28 @@ def panel_kernel(unpack: Any, product: Callable[[int], Any], widest: int, slice_
         rows: int, columns: int, route: Pointer, experts: int,
     ) -> None:  # fmt: skip
         tiles, tile_bytes = tile_count(rows), slice_count(columns) * slice_bytes
+        # All tiles lie on one line, each as long as it takes, and a task has those that start in its share of that.
+        line = 0
+        for expert in range(max(experts, 1)):
+            line += tiles * _tile_cost(members_of(route, experts, expert, length[0]))
+        own, start = share(task, line), 0
         for expert in range(max(experts, 1)):
             members = members_of(route, experts, expert, length[0])
-            for tile in share(task, tiles if members.total else 0):
-                weights = matrix + (expert * tiles + tile) * tile_bytes
-                unpack(task.scratch, weights, columns)
-                operands = task.scratch, columns, x, x_width(columns)
-                multiply((output, residual, period, rows), tile, members, operands, weights + tile_bytes, slice_bytes)
+            cost, destination = _tile_cost(members), _destination(output, residual, period, rows, expert, experts)
+            if cost and start < own.stop and start + tiles * cost > own.start:
+                for tile in range(max(0, -((start - own.start) // cost)), min(tiles, -((start - own.stop) // cost))):
+                    weights = matrix + (expert * tiles + tile) * tile_bytes
+                    unpack(task.scratch, weights, columns)
+                    operands = task.scratch, columns, x, x_width(columns)
+                    multiply(destination, tile, members, operands, weights + tile_bytes, slice_bytes)
+            start += tiles * cost
 
     return kernel
+
+
+@inline
+def _tile_cost(members: Members) -> int:
+    return members.total + _TOKENS_TO_UNPACK if members.total else 0
 
 
 def panel_multiplier(product: Callable[[int], Any], widest: int) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpullm.backends.bundles import Result, bundle
+from gpullm.backends.lowering import EXPERT_PRODUCTS
 from gpullm.graph import Tensor
 
 MOST_PRODUCTS = 3
@@ -16,8 +17,8 @@ def products(members: Sequence[Tensor], gate: Tensor | None = None) -> Tensor:
     `addend_0` of the first product, and so on. `gate` is an element-wise op and its options.
     """
     first = members[0]
-    extras = {f"addend_{at}": member.inputs[2] for at, member in enumerate(members) if member.op == "mul_mat_add"}
-    extras |= {"ids": first.inputs[2]} if first.op == "mul_mat_id" else {}
+    extras = {f"addend_{at}": member.inputs[-1] for at, member in enumerate(members) if member.op.endswith("_add")}
+    extras |= {"ids": first.inputs[2]} if first.op in EXPERT_PRODUCTS else {}
     inputs = *(member.inputs[0] for member in members), first.inputs[1], *extras.values()
     options = {"matrices": len(members), "extras": tuple(extras), "gate": gate and (gate.op, *gate.options.values())}
     if gate or len(members) == 1:

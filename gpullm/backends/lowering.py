@@ -8,7 +8,9 @@ from typing import NamedTuple
 from gpullm.graph import MAX_AXES, Tensor
 from gpullm.graph.ops.views import broadcast_layout
 
-MATRIX_PRODUCTS = ("mul_mat", "mul_mat_add", "mul_mat_id")
+EXPERT_PRODUCTS = ("mul_mat_id", "mul_mat_id_add")  # the second has a last input, with a bias for each expert
+MATRIX_PRODUCTS = ("mul_mat", "mul_mat_add", *EXPERT_PRODUCTS)
+MIXES = ("mix_experts", "mix_experts_add")
 NORMS = ("norm", "rms_norm", "l2_norm", "rms_norm_mul")
 
 
@@ -20,7 +22,7 @@ def reads_tiles(node: Tensor, position: int) -> bool:
 
 def streams_weights(node: Tensor, most_tokens: int) -> bool:
     """Whether so few tokens meet each matrix of a product that decoding it for each of them is the quicker way."""
-    is_sparse = node.op == "mul_mat_id" and node.rows <= node.inputs[0].shape[0]
+    is_sparse = node.op in EXPERT_PRODUCTS and node.rows <= node.inputs[0].shape[0]
     return node.shape[0] <= most_tokens or is_sparse
 
 
@@ -33,9 +35,9 @@ def with_staged_activations(node: Tensor, op: str, dtype: str, width: int, **opt
 
 def with_route(node: Tensor, shape: tuple[int, ...], **options: int) -> Tensor:
     """`mul_mat_id` with its ids sorted by expert, so that each expert is decoded once for all of its tokens."""
-    experts, x, ids = node.inputs
+    experts, x, ids, *biases = node.inputs
     route = Tensor("route", "I32", shape, (ids,), {"experts": experts.shape[0], **options})
-    return replace(node, inputs=(experts, x, route))
+    return replace(node, inputs=(experts, x, route, *biases))
 
 
 def rope_by_table(node: Tensor) -> Tensor:

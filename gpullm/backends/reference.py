@@ -100,6 +100,10 @@ def _mul_mat_id(output: Operand, experts: Operand, x: Operand, ids: Operand) -> 
         _write(output, _times(experts, pairs[chosen == expert], expert), chosen == expert)
 
 
+def _mix_experts(results: np.ndarray, scores: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    return (results * _soft_max(np.take_along_axis(scores, ids, axis=1))[..., None]).sum(axis=1)
+
+
 def _solve_tri(triangles: np.ndarray, right: np.ndarray) -> np.ndarray:
     for row in range(right.shape[1]):
         known = triangles[:, row, None, :row] @ right[:, :row]
@@ -283,6 +287,7 @@ _OPS: dict[str, Callable[..., None]] = {
     "rope": _on_values(_rope),
     "mul_mat": lambda output, matrix, x: _write(output, _times(matrix, _read(x))),
     "mul_mat_id": _mul_mat_id,
+    "mix_experts": _on_values(_mix_experts),
     "batched_product": _on_values(lambda matrices, x, choices: x @ matrices[choices].transpose(0, 2, 1)),
     "solve_tri": _on_values(_solve_tri),
     "flash_attn_ext": _attention,

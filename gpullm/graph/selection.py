@@ -16,6 +16,7 @@ _ROW_BY_ROW = {
     "sort",
     "mul_mat",
     "mul_mat_id",
+    "mix_experts",
     "reshape",
     "view",
 }
@@ -46,5 +47,5 @@ def select_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def _is_row_by_row(node: Tensor, length: Tensor) -> bool:
-    is_batched_gather = node.op == "gather" and node.options["batch_axes"] > 0
-    return node.length is length and (node.op in _ROW_BY_ROW or is_batched_gather)
+    mixes_no_tokens = node.op == "gather" and (node.options["batch_axes"] > 0 or node.inputs[0].op == "constant")
+    return node.length is length and (node.op in _ROW_BY_ROW or mixes_no_tokens)

@@ -1,11 +1,12 @@
 """The parts that blocks are built from."""
 
 from collections.abc import Callable
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Self
 
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.graph import Tensor, ops
+from gpullm.graph.ops.products import mix_experts
 from gpullm.graph.ops.recurrence import Recurrence, ssm_conv
 from gpullm.models.rope import Rope
 from gpullm.models.scope import Route, Scope
@@ -125,9 +126,7 @@ class Layer(Scope):
         size = self.settings.integer("expert_feed_forward_length", 0, minimum=0, at=self.index) or self.feed_forward
         scores = scores or self.linear(x, "ffn_gate_inp", experts)
         ids = ops.top_k(scores, used)
-        shares = ops.soft_max(ops.reshape(ops.get_rows(scores[..., None], ids), ids.shape))
-        weighted = self.gated(x, gate, "_exps", size, Route(experts, ids)) * shares[..., None]
-        total = reduce(ops.add, (weighted[:, place] for place in range(used)))
+        total = mix_experts(self.gated(x, gate, "_exps", size, Route(experts, ids)), scores, ids)
         return total if (scale := self.settings.real("expert_weights_scale", 0)) in (0, 1) else ops.scale(total, scale)
 
     @property

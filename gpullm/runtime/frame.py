@@ -16,7 +16,7 @@ from gpullm.runtime.residents import Residents, allocate_together, resident_of
 
 # The input that each op may overwrite: no kernel reads a value of it after writing the result in the same place.
 _IN_PLACE = dict.fromkeys((*ELEMENTWISE, "norm", "rms_norm", "rms_norm_mul", "l2_norm", "soft_max", "rotate"), 0)
-_IN_PLACE["mul_mat_add"] = 2
+_IN_PLACE |= {"mul_mat_add": 2, "mix_experts_add": 3}
 
 
 class Frame:

@@ -9,7 +9,7 @@ from gpullm.graph.ops.rows import repeats_along
 from gpullm.runtime.wide_fusion import count_uses, fuse_branches
 
 # A consumer, and the producer that absorbs it. The fused op takes the consumer's other operand as a last input.
-_FUSIONS = {("mul", "rms_norm"): "rms_norm_mul", ("add", "mul_mat"): "mul_mat_add"}
+_FUSIONS = {("mul", "rms_norm"), ("add", "mul_mat"), ("add", "mul_mat_id"), ("add", "mix_experts")}
 
 
 def fuse(outputs: Sequence[Tensor], is_supported: Callable[[Tensor], bool]) -> list[Tensor]:
@@ -41,7 +41,18 @@ def _merge_equals(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 def _fusions(node: Tensor, sole_use: Sequence[bool]) -> Iterator[Tensor]:
     for side, producer in enumerate(node.inputs):
-        fused = _FUSIONS.get((node.op, producer.op))
         is_alike = (producer.shape, producer.length) == (node.shape, node.length)
-        if fused and sole_use[side] and is_alike and repeats_along(other := node.inputs[1 - side], node):
-            yield replace(producer, op=fused, inputs=(*producer.inputs, other))
+        is_absorbed = (node.op, producer.op) in _FUSIONS and sole_use[side] and is_alike
+        if is_absorbed and (last := _last_input(producer, node.inputs[1 - side])):
+            yield replace(producer, op=f"{producer.op}_{node.op}", inputs=(*producer.inputs, last))
+
+
+def _last_input(producer: Tensor, other: Tensor) -> Tensor | None:
+    """`other` as the fused op reads it, if it can. Experts take the table that their biases were gathered from."""
+    if producer.op != "mul_mat_id":
+        return other if repeats_along(other, producer) else None
+    experts, _, ids = producer.inputs
+    if other.op != "gather" or other.options["batch_axes"] or other.inputs[1] is not ids:
+        return None
+    table = other.inputs[0]
+    return table if (table.dtype, table.shape) == ("F32", experts.shape[:2]) else None

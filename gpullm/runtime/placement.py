@@ -9,6 +9,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 
 from gpullm.backends import Backend
+from gpullm.backends.lowering import EXPERT_PRODUCTS
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.assembly import pieces
@@ -49,7 +50,7 @@ class Placement:
             layer = layers[node] = own[0] if own else layers[latest] if latest else None
             # What lies between two products with experts stays with them, and saves two transfers.
             is_between = node.inputs and among_cpu_experts.issuperset(node.inputs)
-            if is_between or (node.op == "mul_mat_id" and layer in self._cpu_experts):
+            if is_between or (node.op in EXPERT_PRODUCTS and layer in self._cpu_experts):
                 among_cpu_experts.add(node)
                 sites[node] = self._cpu
             else:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from gpullm.backends import fused
 from gpullm.backends.bundles import part
-from gpullm.backends.lowering import MATRIX_PRODUCTS
+from gpullm.backends.lowering import EXPERT_PRODUCTS, MATRIX_PRODUCTS
 from gpullm.graph import Tensor, ordered, rewrite
 from gpullm.graph.ops.elementwise import ELEMENTWISE
 
@@ -39,7 +39,7 @@ def _gated(node: Tensor, supports: Supports) -> Tensor:
     """An element-wise op of two products of one input, as in a gated feed-forward."""
     if any(side.op not in MATRIX_PRODUCTS or side.shape != node.shape for side in node.inputs):
         return node
-    gate, up = (side.inputs[1 : 3 if side.op == "mul_mat_id" else 2] for side in node.inputs)
+    gate, up = (side.inputs[1 : 3 if side.op in EXPERT_PRODUCTS else 2] for side in node.inputs)
     is_alike = gate == up and len({side.inputs[0].shape for side in node.inputs}) == 1
     return whole if is_alike and supports(whole := fused.products(node.inputs, node)) else node
 

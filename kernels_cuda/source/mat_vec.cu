@@ -10,10 +10,10 @@
 // afford to prepare the activations for itself, in shared memory, while its first weights are on their way to L2.
 // A norm's factor is the same for the whole row, so it is applied to the sums, and the activations are read only once.
 //
-// An absent matrix has no rows. An addend has `period` rows: none, one, or one for each pair. Defined by the launcher:
-// the FIRST, SECOND and THIRD format, as arguments of Reader; THREADS; PANEL_COLUMNS; whether rows are RAGGED, and
-// whether they are too WIDE for one panel, which is then filled again in each turn; how many bytes of its first tile a
-// block has PREFETCHED; and optionally a GATE from functions.cuh, which joins the first two products.
+// An absent matrix has no rows. An addend has `period` rows: none, one, or one for each token or else each expert.
+// Defined by the launcher: the FIRST, SECOND and THIRD format, as arguments of Reader; THREADS; PANEL_COLUMNS; whether
+// rows are RAGGED, and whether they are too WIDE for one panel, which is then filled again in each turn; how many bytes
+// of its first tile a block has PREFETCHED; and optionally a GATE from functions.cuh, which joins the first two.
 #include "common.cuh"
 #include "functions.cuh"
 #include "look_up.cuh"
@@ -123,7 +123,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) mat_vec(
         const int own_side = lane / TILE_ROWS % SIDES;
         const Task own = task_of(turn, own_side);
         const bool adds = warp == 0 && own.period && own.row() < own.rows;
-        const float addend = adds ? own.addend[(long long)min(pair, own.period - 1) * own.rows + own.row()] : 0.0f;
+        const long long addend_row = min(used ? expert : pair, own.period - 1);
+        const float addend = adds ? own.addend[addend_row * own.rows + own.row()] : 0.0f;
 
         for (int start = 0; start < (WIDE ? columns : 1); start += PANEL_COLUMNS) {
             const Span span = span_from(start);

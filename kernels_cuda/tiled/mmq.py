@@ -9,7 +9,8 @@ ahead of their use, and are decoded in the registers that the tensor cores read.
 five last axes of two. `table` is the numbers 0 to 3, and then what the format gathers from.
 
 If ROUTED, the matrix is a stack of experts, and `schedule` is what `route.cu` made: a program's tokens are pairs of one
-expert, of which `sharing` have the same row of `x`. Otherwise `schedule` is the number of tokens.
+expert, of which `sharing` have the same row of `x`, and any `residual` has a row for each expert. Otherwise `schedule`
+is the number of tokens.
 """
 
 import triton
@@ -136,6 +137,7 @@ def kernel(
         tokens = tl.load(schedule + tl.program_id(0) * (TOKENS + 1) + 1 + tl.arange(0, TOKENS))
         is_needed, in_use, x_rows = expert >= 0, tokens >= 0, tl.maximum(tokens, 0) // sharing
         matrix += (expert * tl.cdiv(rows, 16)).to(tl.int64) * blocks * (16 * BLOCK_BYTES)
+        residual, period = residual + expert.to(tl.int64) * rows, tl.minimum(period, 1)
     else:
         token_count, tokens = tl.load(schedule), tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
         is_needed, in_use = tl.program_id(0) * TOKENS < token_count, tokens < token_count
@@ -146,4 +148,4 @@ def kernel(
         totals = multiply(
             matrix, table, token_rows, None, rows, blocks, 0, steps, decode, BLOCK_BYTES, SLICES, ROWS, WGMMA
         )
-        finish(output, residual, 0 if ROUTED else period, totals, token_rows + steps * 128, tokens, in_use, rows)
+        finish(output, residual, period, totals, token_rows + steps * 128, tokens, in_use, rows)

@@ -25,6 +25,7 @@ CHOSEN = (
     "mul_mat-MXFP4-1of1",
     "mul_mat-Q4_K-3of4",
     "mul_mat_id-Q4_0-5-3-False-37of40",
+    "mixture-32-4-True-3of4",
     "mul_mat_id_of_computed_experts-1of1",
     "solve_tri-37-19-True-1of1",
     "get_rows-F16-5of8",

@@ -21,6 +21,7 @@ _LAUNCHERS: dict[str, Callable[..., Launch]] = {
     **dict.fromkeys(ELEMENTWISE, rows.elementwise),
     **dict.fromkeys(lowering.NORMS, rows.normalize),
     **dict.fromkeys(lowering.MATRIX_PRODUCTS, products.mul_mat),
+    **dict.fromkeys(lowering.MIXES, rows.mix_experts),
     **dict.fromkeys(RECURRENT, recurrence.carry),
     "decode": rows.decode,
     "encode": encoding.encode,

@@ -16,7 +16,7 @@ def lower(node: Tensor) -> Tensor:
     if (recipe := FORMATS[matrix.dtype].recipe).codes:
         width, bounds_quads = x.width // sizes.SLICE * sizes.RECORD_BYTES, sizes.bounds_quads(recipe.code_range)
         node = lowering.with_staged_activations(node, "quantize", "I8", width, bounds_quads=bounds_quads)
-    if node.op == "mul_mat_id" and not lowering.streams_weights(node, most_tokens=1):
+    if node.op in lowering.EXPERT_PRODUCTS and not lowering.streams_weights(node, most_tokens=1):
         return lowering.with_route(node, (matrix.shape[0] + 1 + 2 * node.rows,), sharing=node.rows // x.rows)
     return node
 
@@ -30,13 +30,13 @@ def route(threads: int, output: Operand, ids: Operand, *, experts: int, sharing:
     return Launch("matrix.route", (array(output), array(ids), length(ids), ids.tensor.width, sharing, experts), 1)
 
 
-def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, last: Operand | None = None) -> Launch:
-    """The last operand is a residual to add, or for experts their ids or their route."""
+def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others: Operand) -> Launch:
+    """The others are, for experts, their ids or their route, and then any addend."""
     node = output.tensor
-    residual, routing = (None, last) if node.op == "mul_mat_id" else (last, None)
+    routing = others[0] if node.op in lowering.EXPERT_PRODUCTS else None
     arguments: Arguments = (
         array(output),
-        *repeating(residual, output),
+        *repeating(others[-1] if node.op.endswith("_add") else None, output),
         matrix.memory,
         array(x),
         length(x),

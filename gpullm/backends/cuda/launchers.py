@@ -21,6 +21,7 @@ from kernels_cuda.launches import Launch
 # These take the output, the length, the inputs and the options, just as the node has them.
 _PLAIN: dict[str, Callable[..., Launch]] = {
     **{op: partial(rows.normalize, op) for op in lowering.NORMS},
+    **dict.fromkeys(lowering.MIXES, rows.mix_experts),
     "soft_max": rows.soft_max,
     "sum_rows": partial(rows.reduce, False),
     "max_rows": partial(rows.reduce, True),

@@ -21,7 +21,7 @@ def lower(chip: int, node: Tensor) -> Tensor:
     weights = node.inputs[0]
     width = tensor_cores.halves_width(weights.width)
     node = lowering.with_staged_activations(node, "stage_halves", "F16", width, wgmma=tensor_cores.has_wgmma(chip))
-    if node.op == "mul_mat_id":
+    if node.op in lowering.EXPERT_PRODUCTS:
         return lowering.with_route(node, tensor_cores.route_shape(node.rows, weights.shape[0]))
     (tokens, rows), recipe = node.shape, FORMATS[weights.dtype].recipe
     if tokens <= tuning.MOST_TOKENS_IN_A_SMALL_BATCH:
@@ -48,8 +48,8 @@ class TensorCoreProducts:
         table = self._table_of(weights.recipe)
         if node.dtype == "F16":
             return tensor_cores.expand(chip, table, output, weights)
-        if node.op == "mul_mat_id":
-            return tensor_cores.mmq(chip, table, output, length, weights, x, route=last[0])
+        if node.op in lowering.EXPERT_PRODUCTS:
+            return tensor_cores.mmq(chip, table, output, length, weights, x, *last[1:], route=last[0])
         if len(output) > tuning.MOST_TOKENS_IN_A_SMALL_BATCH:
             return tensor_cores.mmq(chip, table, output, length, weights, x, *last)
         partials = scratch[0] if scratch else None

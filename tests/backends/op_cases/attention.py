@@ -34,10 +34,12 @@ def rope(make, *, size, pairs, neox):
 
 
 def attention(make, *, dtype, heads, key_heads, size, lengths, window=None):
-    """The tokens are the ends of sequences of the given lengths, whose slots are scattered through the cache."""
+    """The tokens are the ends of sequences of the given lengths, whose slots are scattered through the cache.
+
+    Where no token's span reaches, the table names slots that are far out of bounds, or that were never written.
+    """
     slot_count = sum(lengths) + 9
     slots = make.random.permutation(slot_count).astype(np.int32)[: sum(lengths)]
-    # Gaps between the sequences' runs of the table name a slot that is never written.
     unused = np.setdiff1d(np.arange(slot_count, dtype=np.int32), slots)[:1].repeat(70)
     runs = np.split(slots, np.cumsum(lengths)[:-1])
     table = np.concatenate([part for run in runs for part in (unused, run)])
@@ -48,6 +50,8 @@ def attention(make, *, dtype, heads, key_heads, size, lengths, window=None):
             (start + max(0, stop - (window or stop)), start + stop) for stop in range(length - new + 1, length + 1)
         ]
         start += length
+    is_unseen = ~np.isin(np.arange(len(table)), np.concatenate([np.arange(*span) for span in spans]))
+    table[is_unseen] = make.random.choice([unused[0], 2**31 - 1], is_unseen.sum())
 
     caches, cache_values = [], []
     for _ in range(2):
@@ -191,6 +195,7 @@ add(
     lengths=[75, 90],
     window=8,
 )
+add(attention, [(2, 4)], repeats=False, dtype="F16", heads=2, key_heads=1, size=64, lengths=[300, 90], window=141)
 add(attention_over_equal_keys, [(1, 1), (2, 16)], 1e-4, repeats=False)
 for dtype in ("F32", "BF16"):
     for where in "qkv":

@@ -2,6 +2,8 @@ import numpy as np
 import torch
 
 from gpullm.graph import constant, ops
+from gpullm.graph.ops.indexing import stored_rows
+from gpullm.graph.ops.products import mix_experts
 from gpullm.quant import FORMATS, block_values
 from tests.backends.op_cases.table import (
     FLOAT16,
@@ -52,6 +54,19 @@ def mul_mat_id(make, *, dtype, experts=3, used=2, rows=21, columns=None, is_shar
     )
     ids, chosen = make.feed(make.random.integers(experts > 3, experts + 1, (make.tokens, used)).clip(max=experts - 1))
     return ops.mul_mat_id(stack, x, ids), (weights[chosen] @ values[..., None])[..., 0]
+
+
+def mixture(make, *, experts, used, is_biased):
+    """A whole layer of experts, from its scores to the residual stream. No token's best scores are close to a tie."""
+    (x, values), (residual, residual_values) = make.rows(96), make.rows(37)
+    scores, score_values = make.feed([make.random.permutation(experts) / 4 + 200 for _ in range(make.tokens)])
+    (stack, weights), (biases, bias_values) = make.matrix("F16", experts, 37, 96), make.fixed(experts, 37, spread=9)
+    ids, (best, chosen) = ops.top_k(scores, used), score_values.topk(used)
+    results, expected = ops.mul_mat_id(stack, x, ids), (weights[chosen] @ values[:, None, :, None])[..., 0]
+    if is_biased:
+        results, expected = results + stored_rows(biases, ids), expected + bias_values[chosen]
+    mixed, expected = mix_experts(results, scores, ids), (best.softmax(-1)[..., None] * expected).sum(1)
+    return (mixed + residual * 9, expected + residual_values * 9) if is_biased else (mixed, expected)
 
 
 def mul_mat_id_of_computed_experts(make):
@@ -117,6 +132,9 @@ for is_shared in (False, True):
     add(mul_mat_id, [(3, 4), (37, 40)], INT8, dtype="Q4_0", experts=5, used=3, is_shared=is_shared)
 add(mul_mat_id, [(5, 6)], FLOAT32, dtype="F16", experts=20, used=3, is_shared=False)
 add(mul_mat_id, [(130, 140)], FLOAT32, FLOAT16, repeats=False, dtype="F16", experts=2, used=1)
+add(mixture, [(1, 1), (3, 4)], experts=256, used=19, is_biased=False)
+add(mixture, [(3, 4)], experts=32, used=4, is_biased=True)
+add(mixture, [(5, 16)], FLOAT32, FLOAT16, repeats=False, experts=32, used=4, is_biased=True)
 add(mul_mat_id_of_computed_experts, WHOLE)
 for matrix_shape, x_shape in (((77, 37), (67, 37)), ((2, 5, 19), (3, 6, 7, 19)), ((3, 5, 19), (1, 7, 19))):
     add(mul_mat_of_activations, WHOLE, matrix_shape=matrix_shape, x_shape=x_shape)
