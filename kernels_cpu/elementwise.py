@@ -14,7 +14,7 @@ from kernels_cpu.native import Pointer, Task, inline, share
 from kernels_cpu.simd import Floats, each_lane, magnitude, square_root, to_floats, where_less
 from kernels_cpu.sizes import GEOMETRY_ROW, LANES
 
-_exact_exp, _log, _log1p, _sin, _cos = map(each_lane, ("expf", "logf", "log1pf", "sinf", "cosf"))
+_exact_exp, _log, _log1p, _sin, _cos, _floor = map(each_lane, ("expf", "logf", "log1pf", "sinf", "cosf", "floorf"))
 
 
 @inline
@@ -34,6 +34,7 @@ _UNARY: dict[str, Callable[[Floats], Floats]] = {
     "neg": lambda x: x * -1.0,
     "sgn": lambda x: where_less(0.0, x, 1.0, where_less(x, 0.0, -1.0, 0.0)),
     "step": lambda x: where_less(0.0, x, 1.0, 0.0),
+    "floor": lambda x: _floor(x),
     "sqr": lambda x: x * x,
     "sqrt": lambda x: square_root(x),
     "exp": lambda x: _exact_exp(x),

@@ -247,6 +247,7 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "hide": lambda x, flags: np.where(np.greater(flags, 0), -math.inf, x),
     "scale": lambda x, factor, bias: x * factor + bias,
     "clamp": lambda x, low, high: np.clip(x, low, high),
+    "floor": np.floor,
     "sgn": lambda x: 1.0 * (x > 0) - (x < 0),
     "step": lambda x: x > 0,
     "relu": lambda x: np.maximum(x, 0),

@@ -52,10 +52,8 @@ class Layer(Scope):
     @cached_property
     def window(self) -> int | None:
         """A pattern is a flag for each layer, or a period whose last layer sees everything."""
-        window, key = (
-            self.settings.integer("attention.sliding_window", 0, minimum=0),
-            "attention.sliding_window_pattern",
-        )
+        window = self.settings.integer("attention.sliding_window", 0, minimum=0)
+        key = "attention.sliding_window_pattern"
         if flags := self.settings.flags(key):
             return window if window and flags[self.index] else None
         period = self.settings.integer(key, 0, minimum=0)
@@ -79,7 +77,7 @@ class Layer(Scope):
         """To `[tokens, heads, head size]`."""
         return split_heads(self.linear(x, name, heads * self.head_size), self.head_size)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | None, **extras: Tensor) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | None, **extras: Tensor | None) -> Tensor:
         """Within the layer's window. The extras are `sinks` and `bias`, as in `Step`."""
         if self.window and not self.settings.flag("attention.causal", True):
             raise UnsupportedError(f"{self.settings.name('attention.sliding_window')} needs causal attention")

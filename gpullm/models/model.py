@@ -21,7 +21,7 @@ _POOLINGS = {-1: None, 0: "none", 1: "mean", 2: "cls", 3: "last", 4: "rank"}
 
 class Forward(NamedTuple):
     hidden_states: list[Tensor]  # the residual stream after each block
-    final: Tensor  # every token after the last norm, which embeddings are pooled from
+    final: Tensor  # every token's vector, which embeddings are pooled from
     logits: Tensor | None  # of the step's output rows, unless the model is an encoder
     scores: Tensor | None  # of those rows, if the model has a classifier
 
@@ -64,9 +64,8 @@ class Model(ABC):
         """The graph of one step. Building it checks the tensors that it reads against the metadata."""
         top = Scope(self.settings, self.weights, step, adaptations, self.layers)
         hidden_states = self.stack(self.embed(replace(top, index=EMBEDDING)), top)
-        final, chosen = (
-            self.finish(x, top) for x in (hidden_states[-1], select_rows(hidden_states[-1], step.output_rows))
-        )
+        final = self.vectors(self.finish(hidden_states[-1], top), top)
+        chosen = self.finish(select_rows(hidden_states[-1], step.output_rows), top)
         return Forward(hidden_states, final, self.logits(chosen, top), self.scores(chosen, top))
 
     def encode(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
@@ -94,6 +93,10 @@ class Model(ABC):
         """The residual stream after one layer."""
 
     def finish(self, x: Tensor, top: Scope) -> Tensor:
+        return x
+
+    def vectors(self, x: Tensor, top: Scope) -> Tensor:
+        """A projection here comes before pooling, so it must be linear."""
         return x
 
     def logits(self, x: Tensor, top: Scope) -> Tensor | None:

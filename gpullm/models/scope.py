@@ -92,6 +92,10 @@ class Scope:
                 y += change[..., kept]
         return y + chosen("bias", outputs, kept) if self.has(name, "bias") else y
 
+    def head(self, x: Tensor, name: str) -> Tensor | None:
+        """A last product, if the file has it. It has as many outputs as its matrix has rows."""
+        return self.linear(x, name, self.weights.rows(f"{self.prefix}{name}.weight")) if self.has(name) else None
+
     def linears(self, x: Tensor, fused: str, outputs: Mapping[str, int], route: Route | None = None) -> list[Tensor]:
         """Several products of one input, whose matrices a file may hold apart or as the rows of one."""
         if not self.has(fused):

@@ -69,9 +69,9 @@ class Weights:
         dtype = self._check(name, *shape)
         return decode(self._file.data(name), dtype).reshape(shape)
 
-    def skip(self, prefix: str) -> None:
-        """Tensors that are named so are known to have no effect."""
-        self._skipped.add(prefix)
+    def skip(self, *prefixes: str) -> None:
+        """Tensors whose names start so are known to have no effect."""
+        self._skipped.update(prefixes)
 
     def unused(self) -> list[str]:
         skipped = tuple(self._skipped)

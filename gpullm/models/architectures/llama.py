@@ -12,11 +12,13 @@ class Llama(Decoder):
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         x = x + layer.linear(self.attention(layer.rms_norm(x, "attn_norm"), layer), "attn_output")
-        feed_forward = layer.mixture if layer.experts else layer.gated_ffn
-        return x + feed_forward(layer.rms_norm(x, "ffn_norm"), ops.swiglu)
+        return x + self.feed_forward(layer.rms_norm(x, "ffn_norm"), layer)
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
         return layer.attend(*layer.qkv(x), rope=self.rope(layer))
+
+    def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        return layer.mixture(x, ops.swiglu) if layer.experts else layer.gated_ffn(x, ops.swiglu)
 
 
 MODEL = Llama

@@ -14,6 +14,7 @@ UNARY = {
     "neg": torch.neg,
     "sgn": torch.sign,
     "step": lambda x: x > 0,
+    "floor": torch.floor,
     "sqr": torch.square,
     "sqrt": torch.sqrt,
     "exp": torch.exp,

@@ -1,0 +1,50 @@
+"""BERT, RoBERTa and XLM-RoBERTa, as embedders and as cross-encoders: MiniLM, BGE, E5 and others."""
+
+from gpullm.errors import UnsupportedError
+from gpullm.graph import Tensor, ops
+from gpullm.models.layers import Layer
+from gpullm.models.model import Model
+from gpullm.models.scope import Scope
+
+_ACTIVATIONS = {"gelu": ops.gelu_erf, "gelu_new": ops.gelu, "gelu_pytorch_tanh": ops.gelu}
+
+
+class Bert(Model):
+    """Every token sees its whole text. A layer norm follows each half of a block."""
+
+    defaults = {"attention.causal": False}
+
+    def prepare(self) -> None:
+        self.longest_context = self.trained_context
+
+    def embed(self, front: Scope) -> Tensor:
+        x = self.with_positions(super().embed(front), front)
+        if front.has("token_types"):
+            kinds = self.weights.rows("token_types.weight")
+            types = front.table("token_types.weight", kinds, self.width)
+            # RoBERTa has one type for both texts of a pair.
+            x = x + (ops.get_rows(types, front.step.segments) if kinds > 1 else types)
+        return front.layer_norm(x, "token_embd_norm")
+
+    def with_positions(self, x: Tensor, front: Scope) -> Tensor:
+        return x + self.learned_positions(front)
+
+    def block(self, x: Tensor, layer: Layer) -> Tensor:
+        x = layer.layer_norm(x + layer.linear(self.attention(x, layer), "attn_output"), "attn_output_norm")
+        return layer.layer_norm(x + self.feed_forward(x, layer), "layer_output_norm")
+
+    def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        return layer.attend(*layer.qkv(x), rope=None)
+
+    def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        """These models are trained with the exact GELU, where llama.cpp runs its approximation."""
+        if (name := self.settings.text("hidden_activation", "gelu")) not in _ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is not supported; {', '.join(_ACTIVATIONS)} are")
+        return layer.ffn(x, _ACTIVATIONS[name])
+
+    def scores(self, x: Tensor, top: Scope) -> Tensor | None:
+        """From a pair's first token, through the pooler if the file has kept it."""
+        return top.head(ops.tanh(top.linear(x, "cls")) if top.has("cls") else x, "cls.output")
+
+
+MODEL = Bert

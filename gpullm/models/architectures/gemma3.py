@@ -1,0 +1,21 @@
+"""Gemma 3, for text."""
+
+from gpullm.graph import Tensor
+from gpullm.models.architectures.gemma2 import Gemma2
+from gpullm.models.layers import Layer
+
+
+class Gemma3(Gemma2):
+    """Norms of Q and K replace the cap on scores. Five layers in six have a window, and a rope that is never scaled."""
+
+    defaults = {"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 10000}
+    scales_local_rope = False
+    layers_at_27b = 62
+
+    def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        q, k, v = layer.qkv(x)
+        q, k = layer.rms_norm(q, "attn_q_norm"), layer.rms_norm(k, "attn_k_norm")
+        return layer.attend(q, k, v, rope=self.rope(layer))
+
+
+MODEL = Gemma3

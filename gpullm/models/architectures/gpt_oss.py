@@ -1,0 +1,20 @@
+"""OpenAI's gpt-oss."""
+
+from gpullm.graph import Tensor, ops
+from gpullm.models.decoder import Decoder
+from gpullm.models.layers import Layer
+
+
+class GptOss(Decoder):
+    """Experts with a clamped gate, and a learned sink in each head's softmax. Every other layer sees only a window."""
+
+    defaults = {"attention.sliding_window_pattern": 2}
+
+    def block(self, x: Tensor, layer: Layer) -> Tensor:
+        q, k, v = layer.qkv(layer.rms_norm(x, "attn_norm"))
+        sinks = layer.table("attn_sinks.weight", layer.heads)
+        x = x + layer.linear(layer.attend(q, k, v, rope=self.rope(layer), sinks=sinks), "attn_output")
+        return x + layer.mixture(layer.rms_norm(x, "post_attention_norm"), ops.swiglu_oai)
+
+
+MODEL = GptOss

@@ -1,0 +1,22 @@
+"""Ministral 3 and Devstral 2, for text."""
+
+from gpullm.graph import Tensor, ops
+from gpullm.models.architectures.llama import Llama
+from gpullm.models.layers import Layer
+from gpullm.models.rope import original_context
+
+
+class Mistral3(Llama):
+    """A Llama whose queries grow with the logarithm of how many original contexts lie behind them."""
+
+    def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        q, k, v = layer.qkv(x)
+        if growth := self.settings.real("attention.temperature_scale", 0):
+            positions, context = ops.cpy(layer.step.positions, "F32"), original_context(self.settings)
+            # Half a token keeps the quotient clear of whole numbers, where rounding would decide.
+            contexts = ops.floor(ops.scale(positions, 1 / context, 1 + 0.5 / context))
+            q *= ops.scale(ops.log(contexts), growth, 1)[:, None, None]
+        return layer.attend(q, k, v, rope=self.rope(layer))
+
+
+MODEL = Mistral3

@@ -1,0 +1,25 @@
+"""nomic-embed-text 1 and 1.5."""
+
+from gpullm.graph import Tensor, ops
+from gpullm.models.architectures.bert import Bert
+from gpullm.models.layers import Layer
+from gpullm.models.scope import Scope
+
+
+class NomicBert(Bert):
+    """A BERT with rotary positions and SwiGLU."""
+
+    def prepare(self) -> None:
+        """No table of positions limits the context."""
+
+    def with_positions(self, x: Tensor, front: Scope) -> Tensor:
+        return x
+
+    def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        return layer.attend(*layer.qkv(x), rope=self.rope(layer))
+
+    def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        return layer.gated_ffn(x, ops.swiglu)
+
+
+MODEL = NomicBert

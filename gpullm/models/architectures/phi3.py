@@ -1,0 +1,20 @@
+"""Phi-3, Phi-3.5 and Phi-4."""
+
+from gpullm.graph import Tensor, ops
+from gpullm.models.architectures.llama import Llama
+from gpullm.models.layers import Layer
+
+
+class Phi3(Llama):
+    """A Llama whose Q, K and V are one matrix, as are its gate and its up. The long ones have LongRoPE."""
+
+    neox = True
+    # Files name a window whether or not the model was trained with it, so as in llama.cpp no layer has it.
+    defaults = {"attention.sliding_window_pattern": 1}
+
+    def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        gate, up = layer.split_linear(x, "ffn_up", layer.feed_forward, layer.feed_forward)
+        return layer.linear(ops.swiglu(gate, up), "ffn_down")
+
+
+MODEL = Phi3

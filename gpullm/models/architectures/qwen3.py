@@ -1,0 +1,26 @@
+"""Qwen 3, and its embedders and rerankers."""
+
+from gpullm.graph import Tensor, ops
+from gpullm.models.architectures.qwen2 import Qwen2
+from gpullm.models.layers import Layer
+from gpullm.models.scope import Scope
+
+
+class Qwen3(Qwen2):
+    """A Llama block with Q and K normalised per head."""
+
+    def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        q, k, v = layer.qkv(x)
+        q, k = layer.rms_norm(q, "attn_q_norm"), layer.rms_norm(k, "attn_k_norm")
+        return layer.attend(q, k, v, rope=self.rope(layer))
+
+    def vectors(self, x: Tensor, top: Scope) -> Tensor:
+        return top.head(x, "dense_2") or x
+
+    def scores(self, x: Tensor, top: Scope) -> Tensor | None:
+        """A reranker has the output matrix's rows for "yes" and "no"."""
+        answers = top.head(x, "cls.output")
+        return answers and ops.soft_max(answers)
+
+
+MODEL = Qwen3

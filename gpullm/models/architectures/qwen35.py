@@ -1,0 +1,64 @@
+"""Qwen 3.5, for text."""
+
+from gpullm.errors import ModelError
+from gpullm.graph import Tensor, ops
+from gpullm.graph.ops.recurrence import gated_delta_net
+from gpullm.models.decoder import Decoder
+from gpullm.models.layers import Layer, join_heads, split_heads
+from gpullm.models.scope import Scope
+
+
+class Qwen35(Decoder):
+    """Most layers keep a state of fixed size, by the gated delta rule. Every fourth has attention, with a gate.
+
+    Its rope has sections for an image's axes. In text those all hold the same position, which makes it the usual rope.
+    """
+
+    def block(self, x: Tensor, layer: Layer) -> Tensor:
+        mix = self.delta_net if self.is_recurrent(layer) else self.attention
+        x = x + mix(layer.rms_norm(x, "attn_norm"), layer)
+        return x + self.feed_forward(layer.rms_norm(x, "post_attention_norm"), layer)
+
+    def is_recurrent(self, layer: Layer) -> bool:
+        if flags := self.settings.flags("attention.recurrent_layers"):
+            return flags[layer.index]
+        return (layer.index + 1) % self.settings.integer("full_attention_interval", 4) > 0
+
+    def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        q_and_gate, k, v = layer.qkv(x, queries=2)
+        q, gate = q_and_gate[..., : layer.head_size], q_and_gate[..., layer.head_size :]
+        q, k = layer.rms_norm(q, "attn_q_norm"), layer.rms_norm(k, "attn_k_norm")
+        attended = layer.attend(q, k, v, rope=self.rope(layer))
+        return layer.linear(attended * join_heads(ops.sigmoid(gate)), "attn_output")
+
+    def delta_net(self, x: Tensor, layer: Layer) -> Tensor:
+        """The converter has ordered the value heads so that they take the key heads in turn."""
+        size, key_heads, heads = (
+            self.settings.integer(f"ssm.{key}") for key in ("state_size", "group_count", "time_step_rank")
+        )
+        if heads % key_heads:
+            raise ModelError(f"{self.settings.name('ssm.group_count')} is {key_heads}, which does not divide {heads}")
+        keys, values = key_heads * size, heads * size
+        qkv, gate = layer.linears(x, "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values})
+        rate, step = layer.linears(x, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+        decay = ops.softplus(step + layer.table("ssm_dt.bias", heads)) * layer.table("ssm_a", heads)
+
+        qkv = split_heads(layer.convolve(qkv, "ssm_conv1d"), size)
+        q, k = (_unit(ops.silu(qkv[:, first : first + key_heads]), layer.epsilon) for first in (0, key_heads))
+        v = ops.silu(qkv[:, 2 * key_heads :])
+        y = gated_delta_net(q, k, v, decay, ops.sigmoid(rate), layer.state("memory", heads, size, size))
+        return layer.linear(ops.swiglu(gate, join_heads(layer.rms_norm(y, "ssm_norm"))), "ssm_out")
+
+    def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        return layer.gated_ffn(x, ops.swiglu)
+
+    def vectors(self, x: Tensor, top: Scope) -> Tensor:
+        return top.head(x, "cls.output") or x
+
+
+def _unit(x: Tensor, epsilon: float) -> Tensor:
+    """Each row over `sqrt(sum(row ** 2) + epsilon)`, which for short rows is not `l2_norm`."""
+    return ops.scale(ops.rms_norm(x, epsilon=epsilon / x.width), x.width**-0.5)
+
+
+MODEL = Qwen35

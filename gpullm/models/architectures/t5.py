@@ -1,0 +1,90 @@
+"""T5, Flan-T5 and their kin."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from gpullm.graph import Tensor, ops
+from gpullm.graph.ops.indexing import stored_rows
+from gpullm.models.adapters import Adaptation
+from gpullm.models.decoder import Decoder
+from gpullm.models.layers import Layer
+from gpullm.models.model import Forward, run_blocks
+from gpullm.models.scope import Scope
+from gpullm.models.step import Step
+from gpullm.models.weights import EMBEDDING
+
+_FARTHEST = 128  # all distances beyond it share a bucket
+
+
+class T5(Decoder):
+    """An encoder, and a decoder that also attends to it. Positions enter only as a learned bias for each distance."""
+
+    defaults = {"attention.scale": 1}
+
+    def prepare(self) -> None:
+        self.encoder_layers = self.layers
+        self.layers = self.settings.integer("decoder_block_count", self.layers, maximum=4096)
+        self.start_token = self.settings.integer("decoder_start_token_id", 0, minimum=0, maximum=self.vocabulary - 1)
+        self.weights.skip("dec.blk.0.cross_attn_rel_b.")  # the first checkpoints have it, and never read it
+
+    def encode(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
+        top = Scope(self.settings, self.weights, step, adaptations, self.layers)
+        x = self.embed(replace(top, index=EMBEDDING))
+        hidden_states = self.run(self.encoder_block, x, top, self.encoder_layers, "enc.blk")
+        source = top.rms_norm(hidden_states[-1], "enc.output_norm")
+        for layer in (Layer.of(top, index, "dec.blk") for index in range(self.layers)):
+            k, v = (layer.project(source, name, layer.key_heads) for name in ("cross_attn_k", "cross_attn_v"))
+            step.store_source(layer.index, k, v)
+        return Forward(hidden_states, source, None, None)
+
+    def stack(self, x: Tensor, top: Scope) -> list[Tensor]:
+        return self.run(self.block, x, top, self.layers, "dec.blk")
+
+    def run(self, block: Callable[..., Tensor], x: Tensor, top: Scope, count: int, stem: str) -> list[Tensor]:
+        """The first layer's bias serves all that have none. An encoder's layer is placed with the decoder's."""
+        distances = top.step.distances(_FARTHEST)
+
+        def bias(layer: Layer) -> Tensor:
+            count = self.settings.integer("attention.relative_buckets_count", minimum=4, maximum=_FARTHEST)
+            table = layer.table("attn_rel_b.weight", count, layer.heads, index=_buckets(count, stem == "enc.blk"))
+            return ops.cont(ops.transpose(stored_rows(table, distances)))
+
+        def biased_block(x: Tensor, layer: Layer) -> Tensor:
+            placed = replace(layer, index=min(layer.index, self.layers - 1))
+            return block(x, placed, bias(placed) if layer.index and layer.has("attn_rel_b") else first)
+
+        first = bias(Layer.of(top, 0, stem))
+        return run_blocks(biased_block, x, top, count, stem)
+
+    def encoder_block(self, x: Tensor, layer: Layer, bias: Tensor) -> Tensor:
+        return self.feed_forward(self.attention(x, layer, bias), layer)
+
+    def block(self, x: Tensor, layer: Layer, bias: Tensor | None = None) -> Tensor:
+        x = self.attention(x, layer, bias)
+        q = layer.project(layer.rms_norm(x, "cross_attn_norm"), "cross_attn_q", layer.heads)
+        return self.feed_forward(x + layer.linear(layer.attend_source(q), "cross_attn_o"), layer)
+
+    def attention(self, x: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:
+        q, k, v = layer.qkv(layer.rms_norm(x, "attn_norm"))
+        return x + layer.linear(layer.attend(q, k, v, rope=None, bias=bias), "attn_o")
+
+    def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        normed = layer.rms_norm(x, "ffn_norm")
+        return x + (layer.gated_ffn(normed, ops.geglu) if layer.has("ffn_gate") else layer.ffn(normed, ops.relu))
+
+    def finish(self, x: Tensor, top: Scope) -> Tensor:
+        return top.rms_norm(x, "dec.output_norm")
+
+
+def _buckets(count: int, looks_ahead: bool) -> list[int]:
+    """For each of `Step.distances`. Half of a direction's buckets hold one distance each, and the rest ever more."""
+    distances, each_way = np.arange(-_FARTHEST, _FARTHEST + 1), count // 2 if looks_ahead else count
+    exact, far = each_way // 2, abs(distances)
+    spread = np.log2(np.maximum(far / exact, 1)) / np.log2(_FARTHEST / exact) * (each_way - exact)
+    buckets = np.minimum(np.minimum(far, exact) + spread.astype(int), each_way - 1)
+    return list((buckets + each_way * (looks_ahead & (distances > 0))).tolist())
+
+
+MODEL = T5
