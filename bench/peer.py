@@ -34,6 +34,7 @@ class Peer:
         flash_attention: bool = True,
         float32_cache: bool = False,
         mmap: bool = True,
+        embeddings: bool = False,
     ) -> None:
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
         llama_cpp.llama_backend_init()
@@ -47,7 +48,7 @@ class Peer:
         settings.n_ctx, settings.n_seq_max = -(-context // _PADDING) * _PADDING * sequences, sequences
         settings.n_batch, settings.n_ubatch = max(context, sequences), _MICRO_BATCH
         settings.n_threads = settings.n_threads_batch = threads
-        settings.flash_attn_type = int(flash_attention)
+        settings.flash_attn_type, settings.embeddings = int(flash_attention), embeddings
         settings.type_k = settings.type_v = llama_cpp.GGML_TYPE_F32 if float32_cache else llama_cpp.GGML_TYPE_F16
         self.context = llama_cpp.llama_init_from_model(self.model, settings)
         if not self.context:
@@ -78,23 +79,40 @@ class Peer:
             self.shift(position, position + 1, position // factor - position)
 
     def append(self, tokens: Sequence[int], *, all_logits: bool = False) -> np.ndarray:
+        """An encoder-decoder encodes a sequence's first tokens, and gives the logits of its start token."""
+        if not self._lengths[0] and llama_cpp.llama_model_has_encoder(self.model):
+            self._run(llama_cpp.llama_encode, {0: tokens}, all_outputs=True)
+            self._lengths[0], tokens = 0, [llama_cpp.llama_model_decoder_start_token(self.model)]
         return self.step({0: tokens}, all_logits=all_logits).copy()
+
+    def embed(self, tokens: Sequence[int]) -> np.ndarray:
+        """With `embeddings`: a text's vector, pooled as the file asks, or a reranker's scores."""
+        if self._memory:  # an encoder has none
+            self.clear()
+        self._lengths[0] = 0
+        self._run(llama_cpp.llama_decode, {0: tokens}, all_outputs=True)
+        is_reranker = llama_cpp.llama_pooling_type(self.context) == llama_cpp.LLAMA_POOLING_TYPE_RANK
+        size = (llama_cpp.llama_model_n_cls_out if is_reranker else llama_cpp.llama_model_n_embd_out)(self.model)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_embeddings_seq(self.context, 0), (size,)).copy()
 
     def step(self, tokens: Mapping[int, Sequence[int]], *, all_logits: bool = False) -> np.ndarray:
         """New tokens for some of the sequences, in one batch. The logits are lent until the next step."""
+        self._run(llama_cpp.llama_decode, tokens, all_outputs=all_logits)
+        logits = llama_cpp.llama_get_logits(self.context)
+        return np.ctypeslib.as_array(logits, (self._batch.n_tokens if all_logits else len(tokens), self._vocabulary))
+
+    def _run(self, function: Callable[..., int], tokens: Mapping[int, Sequence[int]], *, all_outputs: bool) -> None:
         batch, index = self._batch, 0
         for sequence, new in tokens.items():
             for left, token in zip(range(len(new), 0, -1), new, strict=True):
                 batch.token[index], batch.pos[index] = token, self._lengths[sequence]
                 batch.n_seq_id[index], batch.seq_id[index][0] = 1, sequence
-                batch.logits[index] = all_logits or left == 1
+                batch.logits[index] = all_outputs or left == 1
                 self._lengths[sequence] += 1
                 index += 1
         batch.n_tokens = index
-        if status := llama_cpp.llama_decode(self.context, batch):
-            raise RuntimeError(f"llama_decode gave {status}")
-        logits = llama_cpp.llama_get_logits(self.context)
-        return np.ctypeslib.as_array(logits, (index if all_logits else len(tokens), self._vocabulary))
+        if status := function(self.context, batch):
+            raise RuntimeError(f"llama.cpp gave the status {status}")
 
     def _edit(self, function: Callable[..., object], start: int, stop: int | None, *amount: int) -> None:
         function(self._memory, 0, start, -1 if stop is None else stop, *amount)

@@ -8,8 +8,9 @@ format, or any format with --pure, is that of every matrix.
 
 import argparse
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
@@ -17,6 +18,7 @@ from typing import Any, cast
 import gguf
 import numpy as np
 
+from bench.shapes import SHAPES, Shape
 from gpullm import quant
 from gpullm.conversion import mixes
 from gpullm.files import Metadata, writer
@@ -31,6 +33,19 @@ BEYOND_GGUF = ("Q1_0", "Q2_0", "F8_E4M3")
 # relative to the scale, chosen to put the mean near zero.
 _SCALE_PLACES = {"Q2_K": -2, "Q3_K": -1, "Q6_K": -1, "TQ1_0": -1, "TQ2_0": -1}
 _MINIMUM_SCALES = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q4_1": -7.5, "Q5_1": -15.5}
+
+# The bounds of the tensors that are neither matrices nor the weights of norms, by a pattern in their names.
+_TABLES = {
+    r"ssm_dt\.bias|time_mix_decay\.": (-4, 0),  # so that some states last for many tokens
+    r"\.bias|token_types|time_mix_first": (-0.3, 0.3),
+    r"ssm_a$": (-2, -0.1),
+    r"ssm_conv1d": (-1, 1),
+    r"gate_inp_shexp": (-0.1, 0.1),
+    r"_lerp_": (0, 1),
+    r"attn_sinks|attn_rel_b": (-3, 3),
+    r"rope_f": (1, 8),
+}
+_UNQUANTIZED = r"gate_inp|time_mix_(decay_)?w[12]"
 
 
 def dequantize(data: np.ndarray, dtype: str) -> np.ndarray:
@@ -79,77 +94,22 @@ def _e4m3(values: np.ndarray) -> np.ndarray:
     return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
-@dataclass(frozen=True)
-class Shape:
-    layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    key_heads: int
-    vocabulary: int
-    context: int
-    tied: bool = False
-    experts: int = 0
-    used_experts: int = 0
-
-    def tensors(self) -> dict[str, tuple[int, ...]]:
-        key_width = self.width // self.heads * self.key_heads
-        layer: dict[str, tuple[int, ...]] = {
-            "attn_norm": (self.width,),
-            "attn_q": (self.width, self.width),
-            "attn_k": (key_width, self.width),
-            "attn_v": (key_width, self.width),
-            "attn_output": (self.width, self.width),
-            "ffn_norm": (self.width,),
-            "ffn_gate": (self.feed_forward, self.width),
-            "ffn_up": (self.feed_forward, self.width),
-            "ffn_down": (self.width, self.feed_forward),
-        }
-        if self.experts:
-            layer |= {f"{name}_exps": (self.experts, *layer.pop(name)) for name in ("ffn_gate", "ffn_up", "ffn_down")}
-            layer["ffn_gate_inp"] = self.experts, self.width
-        shapes = {"token_embd": (self.vocabulary, self.width), "output_norm": (self.width,)}
-        shapes |= {f"blk.{index}.{name}": shape for index in range(self.layers) for name, shape in layer.items()}
-        if not self.tied:
-            shapes["output"] = (self.vocabulary, self.width)
-        return {f"{name}.weight": shape for name, shape in shapes.items()}
-
-    def metadata(self) -> dict[str, Any]:
-        """With a SentencePiece vocabulary of bytes."""
-        tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
-        entries = {
-            "general.architecture": "llama",
-            "llama.block_count": self.layers,
-            "llama.context_length": self.context,
-            "llama.embedding_length": self.width,
-            "llama.feed_forward_length": self.feed_forward,
-            "llama.attention.head_count": self.heads,
-            "llama.attention.head_count_kv": self.key_heads,
-            "llama.attention.layer_norm_rms_epsilon": 1e-5,
-            "llama.expert_count": self.experts,
-            "llama.expert_used_count": self.used_experts,
-            "tokenizer.ggml.model": "llama",
-            "tokenizer.ggml.tokens": tokens + [f"▁w{index}" for index in range(len(tokens), self.vocabulary)],
-            "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * (self.vocabulary - len(tokens)),
-        }
-        return {key: value for key, value in entries.items() if value}
-
-    def spread(self, name: str) -> float:
-        """Of a matrix. With it every product is as large as its input, so that a fault in any layer shows in logits."""
-        if name == "token_embd.weight" and not self.tied:
-            return 1.0
-        return (self.feed_forward if "ffn_down" in name else self.width) ** -0.5
+def random_table(random: np.random.Generator, name: str, sizes: tuple[int, ...]) -> np.ndarray | None:
+    """The float32 values of a tensor that is no matrix."""
+    others = (0.5, 1.5) if len(sizes) == 1 else None
+    bounds = next((bounds for pattern, bounds in _TABLES.items() if re.search(pattern, name)), others)
+    return None if bounds is None else random.uniform(*bounds, sizes).astype(np.float32)
 
 
-SHAPES = {
-    "tiny": Shape(2, 128, 160, heads=2, key_heads=1, vocabulary=333, context=1024),
-    "llama-3.2-1b": Shape(16, 2048, 8192, heads=32, key_heads=8, vocabulary=128256, context=8192, tied=True),
-    "llama-2-7b": Shape(32, 4096, 11008, heads=32, key_heads=32, vocabulary=32000, context=4096),
-    "llama-3-8b": Shape(32, 4096, 14336, heads=32, key_heads=8, vocabulary=128256, context=8192),
-}
+def _spread(shape: Shape, name: str, columns: int) -> float:
+    """Of a matrix. With it every product is as large as its input, so that a fault in any layer shows in logits."""
+    if name == "token_embd.weight" and not shape.tied:
+        return 1.0
+    # T5 does not scale its scores, and leaves that to the weights.
+    return float(columns * (shape.head_size if re.match(r"(enc|dec)\..*attn_q", name) else 1)) ** -0.5
 
 
-def write_llama(
+def write_model(
     path: Path,
     shape: Shape,
     dtype: str | Callable[[str], str],
@@ -158,7 +118,7 @@ def write_llama(
     metadata: Mapping[str, Any] | None = None,
     tensors: Mapping[str, np.ndarray | None] | None = None,
 ) -> Path:
-    """A small Llama with random weights, which llama.cpp also loads.
+    """A small model with random weights, which llama.cpp also loads.
 
     `dtype` is the matrices' format, or gives it for each name. `metadata` and `tensors` (float32) add entries or
     replace them, and a value of None leaves one out.
@@ -168,11 +128,12 @@ def write_llama(
     for name, dimensions in shape.tensors().items():
         if name in (tensors or {}):
             continue
-        if len(dimensions) == 1:
-            file.add_tensor(name, random.uniform(0.5, 1.5, dimensions).astype(np.float32))
+        if (table := random_table(random, name, dimensions)) is not None:
+            file.add_tensor(name, table)
         else:
-            chosen = "F32" if "gate_inp" in name else dtype if isinstance(dtype, str) else dtype(name)
-            matrix = random_matrix(random, chosen, math.prod(dimensions[:-1]), dimensions[-1], shape.spread(name))
+            chosen = "F32" if re.search(_UNQUANTIZED, name) else dtype if isinstance(dtype, str) else dtype(name)
+            *rows, columns = dimensions
+            matrix = random_matrix(random, chosen, math.prod(rows), columns, _spread(shape, name, columns))
             # Given uint8, the writer would look up the type's sizes, and it does not know every type.
             file.add_tensor(name, matrix.view(np.int8), dimensions, cast(Any, quant.TYPE_CODES[chosen]))
     for name, array in (tensors or {}).items():
@@ -182,26 +143,31 @@ def write_llama(
     return path
 
 
+write_llama = write_model
+
+
 def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False) -> Path:
-    """A Llama of any size in a mix or a format, at the speed of the disk and with no tensor whole in memory."""
+    """A model of any size in a mix or a format, at the speed of the disk and with no tensor whole in memory."""
     metadata, shapes = shape.metadata(), shape.tensors()
     if name in mixes.MIXES and not pure:
         choices = mixes.choose_types(name, shapes, Metadata(metadata))
         types = {tensor: choice.dtype for tensor, choice in choices.items()}
         metadata["general.file_type"] = mixes.file_type(name)
     elif name in quant.FORMATS or name in quant.FLOAT_TYPES:
-        types = {tensor: name for tensor in shapes if len(shapes[tensor]) > 1 and "gate_inp" not in tensor}
+        types = {tensor: name for tensor in shapes if not re.search(_UNQUANTIZED, tensor)}
     else:
         choices_text = ", ".join(sorted({*quant.FORMATS, *quant.FLOAT_TYPES, *(() if pure else mixes.MIXES)}))
         raise ValueError(f"there is no type {name}; the choices are {choices_text}")
     random, streams = np.random.default_rng(0), []
     for tensor, dimensions in shapes.items():
+        if (table := random_table(random, tensor, dimensions)) is not None:
+            streams.append(writer.TensorStream(tensor, "F32", dimensions, [table]))
+            continue
         dtype = types.get(tensor, "F32")
         if dimensions[-1] % quant.block_values(dtype):
             raise ValueError(f"rows of {dimensions[-1]} values are no whole number of {dtype} blocks")
-        chunks = random_chunks(random, dtype, math.prod(dimensions), shape.spread(tensor))
-        norm = [np.ones(dimensions[-1], np.float32)]
-        streams.append(writer.TensorStream(tensor, dtype, dimensions, chunks if len(dimensions) > 1 else norm))
+        chunks = random_chunks(random, dtype, math.prod(dimensions), _spread(shape, tensor, dimensions[-1]))
+        streams.append(writer.TensorStream(tensor, dtype, dimensions, chunks))
     # The `gguf` package encodes metadata but cannot stream a tensor, and gpullm's writer is the other way round.
     finish(_begin(path, metadata))
     writer.write(path, writer.read_entries(path), streams, gguf.GGUF_DEFAULT_ALIGNMENT)

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from bench.kernel_speed import Attention, copies_to_outgrow_caches, repeats_to_fill_a_round
-from bench.synthetic import Shape
+from bench.shapes import Shape
 from bench.turns import Timer
 from gpullm.backends.cuda.probes import torch_device
 from gpullm.benchmark import Workload

@@ -11,13 +11,13 @@ import numpy as np
 
 from tests.checkpoints import TEXT
 from tests.engine import small
-from tests.models import tiny
+from tests.models import formats
 
 STORED = Path(__file__).with_suffix(".npz")
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:F16"
 COLUMNS = slice(None, None, 16)  # of the real model's logits, those that are stored
 
-SHAPE = tiny.MODELS["experts"][0]  # of the model that the adapters are for
+SHAPE = formats.MODELS["experts"][0]  # of the model that the adapters are for
 LORA_SCALE, CONTROL_SCALE = 0.7, -1.5
 
 
@@ -57,15 +57,15 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         path = write_llama(Path(folder, "small.gguf"), small.SHAPE, "F32")
         stored |= {edit.__name__: edit(peer(path), small.TOKENS) for edit in (remove_and_shift, divide_and_shift)}
-        path = tiny.write(Path(folder), "experts")[0]
+        path = formats.write(Path(folder), "experts")[0]
         adapted, lora = peer(path), small.write_lora(Path(folder, "lora.gguf"), small.lora_tensors(SHAPE))
         handle = llama_cpp.llama_adapter_lora_init(adapted.model, bytes(lora))
         handles, scales = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(handle), (ctypes.c_float * 1)(LORA_SCALE)
         llama_cpp.llama_set_adapters_lora(adapted.context, handles, 1, scales)
-        stored["lora"] = plain(adapted, tiny.TOKENS)
+        stored["lora"] = plain(adapted, formats.TOKENS)
         adapted.clear()
         rows = small.directions(SHAPE) * np.float32(CONTROL_SCALE)
         data = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
         llama_cpp.llama_set_adapter_cvec(adapted.context, data, rows.size, SHAPE.width, 1, SHAPE.layers)
-        stored["lora and control vector"] = plain(adapted, tiny.TOKENS)
+        stored["lora and control vector"] = plain(adapted, formats.TOKENS)
     np.savez_compressed(STORED, **stored)

@@ -11,7 +11,7 @@ from gpullm.quant import decode
 from tests.comparing import relative_error
 from tests.engine import llama_cpp_logits as stored
 from tests.engine.small import SHAPE, TOKENS, greedy, lora_tensors, write_control_vector, write_lora
-from tests.models import tiny
+from tests.models import formats
 
 
 @pytest.fixture
@@ -20,13 +20,13 @@ def lora(tmp_path):
 
 
 def test_a_lora_and_a_control_vector_give_llama_cpp_s_logits(load, tmp_path, device, tolerance):
-    llm, expected = load(tiny.write(tmp_path, "experts")[0], device=device), np.load(stored.STORED)
+    llm, expected = load(formats.write(tmp_path, "experts")[0], device=device), np.load(stored.STORED)
     lora = llm.load_adapter(write_lora(tmp_path / "lora.gguf", lora_tensors(stored.SHAPE)), scale=stored.LORA_SCALE)
     control = llm.load_adapter(
         write_control_vector(tmp_path / "control.gguf", stored.SHAPE), scale=stored.CONTROL_SCALE
     )
     for name, adapters in (("lora", [lora]), ("lora and control vector", [control, lora])):
-        assert relative_error(stored.plain(llm.sequence(adapters=adapters), tiny.TOKENS), expected[name]) < tolerance
+        assert relative_error(stored.plain(llm.sequence(adapters=adapters), formats.TOKENS), expected[name]) < tolerance
 
 
 @pytest.mark.parametrize(("alpha", "factor"), [(None, 0.5), (16.0, 2.0)])

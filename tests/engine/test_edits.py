@@ -11,7 +11,7 @@ from tests.checkpoints import save_checkpoint
 from tests.comparing import relative_error
 from tests.engine import llama_cpp_logits as stored
 from tests.engine.small import TOKENS, assert_nothing_is_held, greedy, watched
-from tests.models import tiny
+from tests.models import formats
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def test_edits_give_llama_cpp_s_logits(load, device, tolerance, edit):
 
 def test_shifting_everything_changes_nothing_even_with_yarn(load):
     """Rotary attention sees only distances. llama.cpp is no oracle here: its logits move by a tenth."""
-    sequence = load(metadata_overrides=tiny.MODELS["experts"][2]).sequence()
+    sequence = load(metadata_overrides=formats.MODELS["experts"][2]).sequence()
     sequence.append(TOKENS[:20])
     fork = sequence.fork()
     fork.shift(0, None, 7)

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 import transformers
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM, ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.models.rope import Rope
 from gpullm.models.settings import Settings
 from tests.comparing import relative_error
-from tests.models import tiny
+from tests.models import formats
 
 SMALL = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=270, context=700)
 
@@ -20,17 +20,17 @@ SMALL = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=270, context=700)
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    return {path.stem: path for name in tiny.MODELS for path in tiny.write(folder, name)}
+    return {path.stem: path for name in formats.MODELS for path in formats.write(folder, name)}
 
 
 @pytest.fixture(scope="module")
 def llama_cpp():
-    return dict(np.load(tiny.STORED))
+    return dict(np.load(formats.STORED))
 
 
 def logits(path, **options):
     with LLM(path, **options) as llm, llm.sequence() as sequence:
-        return tiny.prefill_then_decode(sequence.append)
+        return formats.prefill_then_decode(sequence.append)
 
 
 def scatter_slots(llm, count):
@@ -41,7 +41,7 @@ def scatter_slots(llm, count):
         memory.pool.give_back(slot)
 
 
-@pytest.mark.parametrize("name", tiny.MODELS)
+@pytest.mark.parametrize("name", formats.MODELS)
 def test_the_reference_gives_llama_cpp_s_float32_logits(models, llama_cpp, name):
     actual = logits(models[name], device="reference", kv_cache_type="f32")
     assert relative_error(actual, llama_cpp[f"{name}-widened"]) < 1e-4
@@ -74,22 +74,22 @@ def test_float32_weights_match_on_a_device(models, llama_cpp, device, name):
 )
 def test_mixed_formats_match_in_scattered_slots(models, llama_cpp, name, device):
     with LLM(models[name], device=device, context_length=300, cache_tokens=300) as llm, llm.sequence() as sequence:
-        scatter_slots(llm, len(tiny.TOKENS))
-        actual = tiny.prefill_then_decode(sequence.append)
+        scatter_slots(llm, len(formats.TOKENS))
+        actual = formats.prefill_then_decode(sequence.append)
         assert np.diff(sequence._state.slots).mean() > 3
     exact = llama_cpp[f"{name}-widened"]
     assert relative_error(actual, exact) < 2 * relative_error(llama_cpp[name], exact)
 
 
 def test_a_quantized_cache_is_near_a_float_one(tmp_path, device):
-    path = write_llama(tmp_path / "model.gguf", replace(SMALL, heads=2, key_heads=1), "F32")
+    path = write_model(tmp_path / "model.gguf", replace(SMALL, heads=2, key_heads=1), "F32")
     results = []
     for options in ({"device": device, "kv_cache_type": "q8_0"}, {"device": "reference", "kv_cache_type": "f32"}):
         with LLM(path, **options) as llm, llm.sequence() as sequence:
             results.append(np.concatenate([sequence.append(tokens) for tokens in (range(9), [5], [6])]))
     assert 1e-3 < relative_error(*results) < 0.05
     with pytest.raises(UnsupportedError, match="a Q8_0 cache needs heads that are a multiple of 32, not 16"):
-        LLM(write_llama(tmp_path / "narrow.gguf", SMALL, "F32"), device=device, kv_cache_type="q8_0")
+        LLM(write_model(tmp_path / "narrow.gguf", SMALL, "F32"), device=device, kv_cache_type="q8_0")
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_yarn_s_magnitude_is_applied_once(theirs, ours):
 
 @pytest.mark.parametrize("chunks", [[600], [1, 1, 2, 4, 5, 16, 17, 64, 65]], ids=["two-chunks", "every-bucket"])
 def test_any_chunking_beside_another_sequence_matches(tmp_path, device, chunks):
-    path = write_llama(tmp_path / "model.gguf", replace(SMALL, layers=1, heads=2, key_heads=1), "F32")
+    path = write_model(tmp_path / "model.gguf", replace(SMALL, layers=1, heads=2, key_heads=1), "F32")
     tokens = np.random.default_rng(0).integers(0, SMALL.vocabulary, sum(chunks))
     with LLM(path, device="reference", kv_cache_type="f32") as llm:
         expected = llm.sequence().append(tokens, all_logits=True)
@@ -132,7 +132,7 @@ def test_any_chunking_beside_another_sequence_matches(tmp_path, device, chunks):
 
 def test_blocks_that_predict_further_tokens_are_not_run(tmp_path):
     def first_logits(metadata, tensors=None):
-        path = write_llama(tmp_path / "model.gguf", SMALL, "F16", metadata=metadata, tensors=tensors)
+        path = write_model(tmp_path / "model.gguf", SMALL, "F16", metadata=metadata, tensors=tensors)
         with LLM(path, device="reference") as llm:
             return llm.sequence().append([5, 6])
 
@@ -160,6 +160,6 @@ def test_blocks_that_predict_further_tokens_are_not_run(tmp_path):
     ],
 )
 def test_a_file_that_is_no_llama_is_refused_before_anything_is_loaded(tmp_path, metadata, tensors, error, message):
-    path = write_llama(tmp_path / "model.gguf", SMALL, "F16", metadata=metadata, tensors=tensors)
+    path = write_model(tmp_path / "model.gguf", SMALL, "F16", metadata=metadata, tensors=tensors)
     with pytest.raises(error, match=message):
         LLM(path, device="cpu", progress=lambda *report: pytest.fail("began to load"))

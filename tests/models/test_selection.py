@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM
 from tests.comparing import relative_error
 
@@ -13,7 +13,7 @@ def test_a_prompt_runs_one_token_through_the_last_feed_forward(tmp_path, experts
     shape = Shape(
         2, 64, 96, heads=2, key_heads=1, vocabulary=300, context=64, experts=experts, used_experts=experts // 2
     )
-    with LLM(write_llama(tmp_path / "model.gguf", shape, "F32"), device="cpu", kv_cache_type="f32") as llm:
+    with LLM(write_model(tmp_path / "model.gguf", shape, "F32"), device="cpu", kv_cache_type="f32") as llm:
         whole = llm.sequence().append(np.arange(40), all_logits=True)
         assert relative_error(llm.sequence().append(np.arange(40)), whole[-1:]) < 1e-5
         (calls,) = next(reversed(llm._engine.runner.programs.values())).program.calls

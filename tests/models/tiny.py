@@ -1,80 +1,126 @@
-"""The seeded tiny models, and llama.cpp's logits for them. To make those again, with llama-cpp-python installed:
+"""A seeded tiny model for each architecture, and for each variant of one that real files have.
 
-python -m tests.models.tiny
+`path(name)` gives a row's file. Windows are 8 long. Where they can, rows share the sizes that kernels are compiled for.
 """
 
 import tempfile
-from itertools import cycle
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from bench.synthetic import Shape, dequantize, write_llama
-from gpullm.files import GgufFile
+from bench import shapes
+from bench.synthetic import random_table, write_model
 
-STORED = Path(__file__).with_name("llama_cpp_logits.npz")
+VOCABULARY, CONTEXT, WINDOW, WIDTH = 270, 512, 8, 128
 
-# The vocabulary is no whole number of tiles, and the feed-forward no whole number of mmq's steps.
-SHAPE = Shape(3, 256, 768, heads=4, key_heads=2, vocabulary=333, context=700)
-TOKENS = np.random.default_rng(1).integers(3, SHAPE.vocabulary, 77).tolist()
-PREFILL = 73
-ROWS = [*range(0, PREFILL, 6), *range(PREFILL, len(TOKENS))]  # the positions whose logits are stored
 
-_USUAL = ["Q4_K", "Q6_K", "Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "F16", "IQ2_XS", "BF16", "TQ1_0", "F32"]
-# The first gate is IQ3_S and its up Q4_K, as in some files that are called Q4_K_M.
-_RARER = [
-    "Q2_K",
-    "Q3_K",
-    "Q5_K",
-    "Q4_1",
-    "Q5_1",
-    "IQ3_S",
-    "Q4_K",
-    "IQ4_XS",
-    "NVFP4",
-    "F8_E4M3",
-    "MXFP4",
-    "IQ1_S",
-    "IQ1_M",
-]
-_RARER += ["IQ2_XXS", "IQ2_S", "IQ3_XXS", "TQ2_0", "Q1_0", "Q2_0"]
-_SCALES = {f"blk.1.{name}.scale": np.array([scale], np.float32) for name, scale in (("attn_q", 0.5), ("attn_k", 1.7))}
-_YARN = {"type": "yarn", "factor": 8.0, "original_context_length": 32, "attn_factor": 1.1}
+class Row(NamedTuple):
+    shape: shapes.Shape
+    keys: dict = {}  # noqa: RUF012  (without the architecture's name)
+    extras: dict = {}  # noqa: RUF012  (the sizes of further tensors)
+    task: str = "logits"  # or "vectors" or "scores"
 
-MODELS = {
-    "usual": (SHAPE, _USUAL, {}, {}),
-    "rarer": (SHAPE, _RARER, {}, _SCALES | {"blk.1.attn_q.input_scale": np.ones(1, np.float32)}),
-    "experts": (
-        Shape(2, 64, 96, heads=2, key_heads=1, vocabulary=333, context=256, experts=5, used_experts=2),
-        ["F32"],
-        {f"llama.rope.scaling.{key}": value for key, value in _YARN.items()},
-        {"blk.1.ffn_up_exps.scale": np.linspace(0.5, 2, 5, dtype=np.float32)},
+    def metadata(self, keys):
+        return {f"{self.shape.architecture}.{key}": value for key, value in keys.items()}
+
+
+def _sized(kind, layers=2, **sizes):
+    usual = {"feed_forward": 96, "heads": 4, "key_heads": 2, "vocabulary": VOCABULARY, "context": CONTEXT}
+    return kind(layers, WIDTH, **usual | sizes)
+
+
+def _scaling(kind, **keys):
+    return {f"rope.scaling.{key}": value for key, value in {"type": kind, **keys}.items()}
+
+
+_narrow = partial(_sized, heads=2, key_heads=1, head_size=32)  # whose heads together are not as wide as the model
+_gemma = partial(_narrow, tied=True, window=WINDOW)
+_hybrid = partial(_sized, head_size=32, state_size=32, state_heads=4, state_key_heads=2)
+_headless = partial(_sized, heads=0, key_heads=0)
+_bert = _sized(shapes.Bert, key_heads=4)
+_t5 = partial(_narrow, shapes.T5, key_heads=2)
+
+_EXPERTS = {"experts": 5, "used_experts": 2}
+_YARN = _scaling("yarn", factor=8.0, original_context_length=64)
+_GEMMA4 = {"rope.freq_base": 1e6, "rope.freq_base_swa": 300.0, "final_logit_softcapping": 3.0}
+_LONG_ROPE = dict.fromkeys(("rope_factors_long.weight", "rope_factors_short.weight"), (12,))
+_PHI = {"rope.dimension_count": 24, "rope.scaling.attn_factor": 1.19, "attention.sliding_window": WINDOW}
+_AS_LLAMA_CPP = {"hidden_activation": "gelu_new"}  # which it runs whatever the file says
+_CLASSIFIER = {"cls.weight": (WIDTH, WIDTH), "cls.bias": (WIDTH,), "cls.output.weight": (1, WIDTH)}
+
+ROWS = {
+    "llama": Row(_sized(shapes.Shape), {"rope.freq_base": 5e5}, {"rope_freqs.weight": (16,)}),
+    "mixtral": Row(_sized(shapes.Shape, **_EXPERTS)),
+    "mistral3": Row(
+        _narrow(shapes.Mistral3),
+        _scaling("yarn", factor=16.0, original_context_length=7, yarn_log_multiplier=1.0)
+        | {"attention.temperature_scale": 0.3},
+    ),
+    "qwen2": Row(_sized(shapes.Qwen2), _YARN),
+    "qwen3": Row(_narrow(shapes.Qwen3, tied=True)),
+    "qwen3-embedder": Row(
+        _narrow(shapes.Qwen3, tied=True),
+        {"pooling_type": 3, "embedding_length_out": 96},
+        {"dense_2.weight": (96, WIDTH), "dense_2.bias": (96,)},
+        "vectors",
+    ),
+    "qwen3-reranker": Row(
+        _narrow(shapes.Qwen3, tied=True),
+        {"pooling_type": 4, "classifier.output_labels": ["yes", "no"]},
+        {"cls.output.weight": (2, WIDTH)},
+        "scores",
+    ),
+    "qwen3moe": Row(_narrow(shapes.Qwen3Moe, **_EXPERTS)),
+    "qwen35": Row(_hybrid(shapes.Qwen35, 4, tied=True)),
+    "qwen35moe": Row(_hybrid(shapes.Qwen35Moe, 3, period=2, **_EXPERTS)),
+    "gemma2": Row(_gemma(shapes.Gemma2), {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": Row(_gemma(shapes.Gemma3, 6), {"rope.freq_base": 1e6, **_scaling("linear", factor=8.0)}),
+    "gemma4": Row(_gemma(shapes.Gemma4, 4, period=2, sharing_layers=2, layer_input=32), _GEMMA4),
+    "gemma4-experts": Row(_gemma(shapes.Gemma4, heads=4, key_heads=4, period=2, wide_key_heads=2, **_EXPERTS), _GEMMA4),
+    "phi3": Row(_sized(shapes.Phi3), _PHI | {"rope.scaling.original_context_length": CONTEXT}, _LONG_ROPE),
+    "phi3-long": Row(_sized(shapes.Phi3), _PHI | {"rope.scaling.original_context_length": 16}, _LONG_ROPE),
+    "gpt2": Row(_sized(shapes.Gpt2, key_heads=4, tied=True)),
+    "gpt-oss": Row(_narrow(shapes.GptOss, window=WINDOW, **_EXPERTS), _YARN),
+    "mamba": Row(_headless(shapes.Mamba, feed_forward=0, tied=True)),
+    "falcon-mamba": Row(_headless(shapes.Mamba, feed_forward=0), {"ssm.dt_b_c_rms": True}),
+    "rwkv6": Row(_headless(shapes.Rwkv6, 3, state_size=32), {"rescale_every_n_layers": 2}),
+    "rwkv6-unfused": Row(_headless(shapes.Rwkv6, 1, state_size=32, is_fused=False)),
+    "bert": Row(_bert, _AS_LLAMA_CPP | {"pooling_type": 1}, task="vectors"),
+    # llama.cpp gives both texts of a pair the first token type, so they can be compared only where there is one.
+    "bert-reranker": Row(
+        replace(_bert, token_types=1),
+        _AS_LLAMA_CPP | {"pooling_type": 4},
+        _CLASSIFIER | {"cls.output.bias": (1,)},
+        "scores",
+    ),
+    "nomic-bert": Row(_sized(shapes.NomicBert, key_heads=4), {"pooling_type": 1, "rope.freq_base": 1e3}, {}, "vectors"),
+    "t5": Row(_t5(decoder_layers=2)),
+    "t5-relu": Row(
+        _t5(3, decoder_layers=1, is_gated=False, tied=True, buckets=8),
+        extras={"enc.blk.2.attn_rel_b.weight": (8, 2), "dec.blk.0.cross_attn_rel_b.weight": (8, 2)},
     ),
 }
 
 
-def write(folder, name):
-    """The model, and the same weights in float32. Matrices take the formats in turn, so that Q, K and V differ."""
-    shape, formats, metadata, extras = MODELS[name]
-    matrices = [tensor for tensor, sizes in shape.tensors().items() if len(sizes) > 1]
-    chosen = dict(zip(matrices, cycle(formats), strict=False))
-    file = GgufFile(path := write_llama(folder / f"{name}.gguf", shape, chosen.get, metadata=metadata, tensors=extras))
-    widened = {tensor: dequantize(file.data(tensor), entry.dtype) for tensor, entry in file.tensors.items()}
-    return path, write_llama(folder / f"{name}-widened.gguf", shape, "F32", metadata=metadata, tensors=widened)
+def write(destination, name, *, dtype="F32", keys=None, tensors=None):
+    """A row's file, with changes: `keys` are as a row's, and `tensors` as for `write_model`."""
+    row, random, extras = ROWS[name], np.random.default_rng(1), {}
+    for extra, sizes in row.extras.items():
+        table = random_table(random, extra, sizes)
+        extras[extra] = random.normal(0, sizes[-1] ** -0.5, sizes).astype(np.float32) if table is None else table
+    metadata = row.metadata(row.keys | (keys or {}))
+    return write_model(destination, row.shape, dtype, metadata=metadata, tensors=extras | (tensors or {}))
 
 
-def prefill_then_decode(append):
-    steps = [TOKENS[:PREFILL], *([token] for token in TOKENS[PREFILL:])]
-    return np.concatenate([append(tokens, all_logits=True) for tokens in steps])[ROWS]
+@cache
+def path(name):
+    """Written once for each process."""
+    return write(Path(_folder().name, f"{name}.gguf"), name)
 
 
-if __name__ == "__main__":
-    from bench.peer import Peer
-
-    stored = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for name in MODELS:
-            for path in write(Path(folder), name)[name == "experts" :]:
-                peer = Peer(path, context=256, threads=1, flash_attention=False, float32_cache=True)
-                stored[path.stem] = prefill_then_decode(peer.append)
-    np.savez_compressed(STORED, **stored)
+@cache
+def _folder():
+    return tempfile.TemporaryDirectory(prefix="tiny-models-")
