@@ -23,6 +23,7 @@ _C_LIBRARY = {
     "sincos",
     "sqrt",
     "cosf",
+    "floorf",
     "sinf",
     "expf",
     "logf",

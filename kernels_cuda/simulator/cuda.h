@@ -22,6 +22,7 @@
 #define expf __builtin_expf
 #define expm1f __builtin_expm1f
 #define fabsf __builtin_fabsf
+#define floorf __builtin_floorf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
 #define log1pf __builtin_log1pf
