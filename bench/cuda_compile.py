@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 from bench.recorder import bound_launches
 from bench.support_table import examples, zeros
-from gpullm.engine.footprint import BUCKETS
+from gpullm.engine.graphs import BUCKETS
 from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import write_rows

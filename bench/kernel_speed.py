@@ -23,7 +23,7 @@ from gpullm.backends.discovery import simulated_gpus
 from gpullm.benchmark import Ceilings, measure_ceilings
 from gpullm.benchmark.ceilings import seconds
 from gpullm.benchmark.profiling import awaited
-from gpullm.engine.footprint import BUCKETS
+from gpullm.engine.graphs import BUCKETS
 from gpullm.graph import Tensor, constant, ops, placeholder
 from gpullm.graph.ops.attention import attend
 from gpullm.runtime import Placement, Program

@@ -8,7 +8,7 @@ import numpy as np
 from bench.synthetic import SHAPES, dequantize, random_matrix
 from gpullm import quant
 from gpullm.backends import open_backend
-from gpullm.engine.footprint import BUCKETS
+from gpullm.engine.graphs import BUCKETS
 from gpullm.graph import Tensor, constant, ops, placeholder
 from gpullm.graph.ops.attention import attend
 from gpullm.runtime import Placement, Program

@@ -8,19 +8,22 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from contextlib import ExitStack, aclosing, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from gpullm.arguments import flag, real_number, whole_number
+from gpullm.arguments import flag, real_number, require_text, whole_number
 from gpullm.backends import MAX_THREADS, Devices
 from gpullm.conversion import locate
 from gpullm.engine import Chunk, Completion, DevicePlan, checked_wishes
-from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_vocabularies
+from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_draft
+from gpullm.engine.embedding import POOLINGS, Embedding, Ranking, default_pooling
 from gpullm.engine.engine import Engine, await_dropped_engines
-from gpullm.engine.jobs import Scoring
+from gpullm.engine.jobs import Job, Scoring
 from gpullm.engine.requests import Requests, checked_params, completion
 from gpullm.engine.runner import Runner
+from gpullm.engine.work import Variant
+from gpullm.errors import ContextOverflowError, UnsupportedError
 from gpullm.files import GgufFile, Metadata
 from gpullm.models import Adapter, load_model
 from gpullm.progress import cancellable, no_progress
@@ -30,6 +33,8 @@ from gpullm.sequence import TokenSequence
 from gpullm.tokenizers import Infill, Tokenizer
 
 logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
 
 
 class LLM:
@@ -45,7 +50,8 @@ class LLM:
         gpu_layers: How many of the last layers go to GPUs, or -1 for all. By default as many as fit.
         tensor_split: Each device's share of those layers. By default the devices end up equally full.
         cpu_experts: Keep the experts on the CPU: of all layers, or of so many of the first. By default only to fit.
-        context_length: The most tokens in one sequence. By default the trained length, up to 32,768.
+        context_length: The most tokens in one sequence. By default the trained length, up to 32,768, or for an
+            encoder up to 8,192.
         max_sequences: The most sequences and requests that hold a cache at once. Further requests wait.
         cache_tokens: The size of the cache that all sequences share.
         kv_cache_type: `"f16"`, `"bf16"`, `"f32"`, `"q8_0"`, `"q5_1"`, `"q5_0"`, `"q4_1"`, `"q4_0"` or `"iq4_nl"`.
@@ -115,18 +121,20 @@ class LLM:
             )
             with closing(GgufFile(locate(model, progress), is_mapped=mmap)) as file:
                 self._metadata = Metadata({**file.metadata, **overrides})
-                decoder = load_model(file, self._metadata)
+                loaded = load_model(file, self._metadata)
+                if draft is not None and not loaded.is_causal:
+                    raise UnsupportedError(f"this {loaded.architecture} is an encoder, which has no use for a draft")
                 self._tokenizer = Tokenizer(self._metadata)
                 samplers = Samplers(self._metadata, self._tokenizer)
-                runners = [Runner(decoder, devices, wishes, progress, mlock=mlock)]
+                runners = [Runner(loaded, devices, wishes, progress, mlock=mlock)]
             on_failure.callback(runners[0].close)
             drafter: Drafter | None = PromptLookup() if draft == "lookup" else None
             if draft is not None and not drafter:
                 with closing(GgufFile(locate(draft, progress), is_mapped=mmap)) as draft_file:
                     smaller = load_model(draft_file, draft_file.metadata)
-                    check_vocabularies(*(one.metadata.token_texts() for one in (decoder, smaller)))
+                    check_draft(loaded, smaller)
                     runners.append(Runner(smaller, devices, wishes.for_draft(), progress, mlock=mlock))
-                drafter = DraftModel(runners[1], decoder.vocabulary)
+                drafter = DraftModel(runners[1], loaded.vocabulary)
             self._engine = Engine(runners, drafter, devices, progress)
             on_failure.pop_all()
         memory: Counter[str] = Counter()
@@ -181,23 +189,17 @@ class LLM:
         params: SamplingParams | Iterable[SamplingParams | None] | None = None,
     ) -> list[Completion]:
         """Continue many prompts together, with one `params` for all or one each. All are checked before any runs."""
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise TypeError(f"prompts must be a list of prompts, not {type(prompts).__name__}")
-        prompts = list(prompts)
+        prompts = _listed("prompts", prompts)
         if isinstance(params, Iterable) and not isinstance(params, str | Mapping):
             each = list(params)
         else:
             each = [checked_params(params)] * len(prompts)
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts, and {len(each)} params")
-        jobs = []
-        for number, (prompt, own) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                jobs.append(self._requests.generation(prompt, checked_params(own)))
-            except Exception as error:
-                error.add_note(f"This was request {number} of the batch.")
-                raise
-        return list(map(completion, self._engine.run(jobs)))
+        results = self._run_each(
+            prompts, lambda at, prompt: self._requests.generation(prompt, checked_params(each[at]))
+        )
+        return list(map(completion, results))
 
     def stream(
         self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None
@@ -213,8 +215,12 @@ class LLM:
 
     def score(self, prompt: str | Infill | Iterable[int], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
         """Float32 `[tokens - 1]`: the log-probability of each token after the first."""
-        self._engine.require_usable()
-        tokens, variant = self._requests.tokens(prompt), self._requests.variant(checked_adapters("adapters", adapters))
+        self._requests.require_logits()
+        if self._engine.runner.model.start_token is not None:
+            raise UnsupportedError(
+                "an encoder-decoder does not predict its input; append that to a sequence, and then the output to score"
+            )
+        tokens, variant = self._requests.tokens(prompt), self._variant(adapters)
         if not tokens:
             raise ValueError("the prompt has no tokens")
         self._engine.runner.memory.require_context(len(tokens))
@@ -222,6 +228,54 @@ class LLM:
             return np.empty(0, np.float32)
         scores: np.ndarray = self._engine.run([Scoring(self._engine.runner, tokens, variant)])[0]
         return scores
+
+    def embed(
+        self,
+        texts: Iterable[str | Iterable[int]],
+        *,
+        normalize: bool = True,
+        pooling: str | None = None,
+        adapters: Sequence[Adapter] = (),
+    ) -> np.ndarray:
+        """Float32 `[len(texts), width]`. A text that is longer than the context is an error, and is never cut.
+
+        Args:
+            texts: Strings or ids, as for `generate`.
+            normalize: Scale each row to length 1.
+            pooling: `"mean"`, `"cls"` (the first token), `"last"`, or `"none"`, which gives a row for each token, text
+                after text. By default the file's, or else the mean for an encoder and the last token for a decoder.
+            adapters: From `load_adapter`.
+        """
+        self._engine.require_usable()
+        runner, normalize, variant = self._engine.runner, flag("normalize", normalize), self._variant(adapters)
+        chosen = default_pooling(runner) if pooling is None else pooling
+        if not isinstance(chosen, str) or chosen not in POOLINGS:
+            raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
+
+        def job(number: int, text: str | Iterable[int]) -> Embedding:
+            return Embedding(runner, self._fitting(f"text {number}", self._requests.tokens(text)), variant, chosen)
+
+        nothing = np.empty((0, runner.model.width), np.float32)
+        vectors = np.concatenate([nothing, *self._run_each(_listed("texts", texts), job)])
+        if normalize:
+            lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
+            np.divide(vectors, lengths, out=vectors, where=lengths > 0)
+        return vectors
+
+    def rerank(self, query: str, documents: Iterable[str], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
+        """Float32 `[len(documents)]`, in their order: a reranker's score for each. The higher, the more relevant."""
+        self._engine.require_usable()
+        runner, variant = self._engine.runner, self._variant(adapters)
+        if "scores" not in runner.tasks:
+            raise UnsupportedError(f"this {runner.model.architecture} has no classifier, so it is no reranker")
+        require_text("query", query)
+
+        def job(number: int, document: str) -> Ranking:
+            require_text(f"document {number}", document)
+            tokens, second_text = self._tokenizer.encode_pair(query, document)
+            return Ranking(runner, self._fitting(f"the query with document {number}", tokens), second_text, variant)
+
+        return np.concatenate([np.empty(0, np.float32), *self._run_each(_listed("documents", documents), job)])
 
     def load_adapter(self, path: str | os.PathLike[str], *, scale: float = 1.0) -> Adapter:
         """A GGUF LoRA adapter or control vector. It changes only the requests that name it in their `adapters`."""
@@ -245,3 +299,30 @@ class LLM:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _variant(self, adapters: Sequence[Adapter]) -> Variant:
+        return self._requests.variant(checked_adapters("adapters", adapters))
+
+    def _fitting(self, name: str, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise ValueError(f"{name} has no tokens")
+        if len(tokens) > self.context_length:
+            raise ContextOverflowError(f"{name} has {len(tokens)} tokens, and the context is {self.context_length}")
+        return tokens
+
+    def _run_each(self, items: Sequence[Item], job: Callable[[int, Item], Job]) -> list[Any]:
+        """All are checked before any runs."""
+        jobs = []
+        for number, item in enumerate(items):
+            try:
+                jobs.append(job(number, item))
+            except Exception as error:
+                error.add_note(f"This was request {number} of the batch.")
+                raise
+        return self._engine.run(jobs)
+
+
+def _listed(name: str, items: Iterable[Item]) -> list[Item]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list of {name}, not {type(items).__name__}")
+    return list(items)

@@ -40,9 +40,10 @@ class TokenSequence:
         memory = self._runner.memory
         try:
             if isinstance(origin, TokenSequence):
-                origin._on_engine(partial(memory.fork, origin._state, self._state))
+                with origin._turn():
+                    origin._on_engine(partial(memory.fork, origin._state, self._state))
                 return
-            self._engine.require_usable()
+            requests.require_logits()
             file = states.StateFile(origin, self._runner, **self._fingerprints()) if origin else None
             self._engine.call(partial(memory.open, self._state))
             if file:
@@ -102,6 +103,7 @@ class TokenSequence:
             raise ValueError("a sequence keeps the adapters that it was opened with; give them to LLM.sequence")
         with self._turn():
             job = self._requests.generation(prompt, replace(params, adapters=self._adapters), self._state)
+            self._requests.catch_up(self._state, self._variant, job.done)
             return completion(*self._engine.run([job]))
 
     def fork(self) -> "TokenSequence":
@@ -124,9 +126,10 @@ class TokenSequence:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a state file for `LLM.sequence(state=path)`. An older file stays whole until the new one is."""
-        self._on_engine(
-            partial(states.save, self._runner, self._state, Path(path).expanduser(), **self._fingerprints())
-        )
+        save = partial(states.save, self._runner, self._state, Path(path).expanduser(), **self._fingerprints())
+        with self._turn():
+            self._catch_up()
+            self._on_engine(save)
 
     def close(self) -> None:
         self._release()
@@ -159,8 +162,10 @@ class TokenSequence:
                 raise ValueError("the sequence is closed")
             action()
 
-        with self._turn():
-            self._engine.call(if_open)
+        self._engine.call(if_open)
+
+    def _catch_up(self) -> None:
+        self._requests.catch_up(self._state, self._variant, len(self._state))
 
     def _checked(self, tokens: Iterable[int]) -> np.ndarray:
         if not len(checked := token_array(tokens, self._runner.model.vocabulary)):
@@ -170,6 +175,7 @@ class TokenSequence:
     def _evaluate(self, given: np.ndarray, variant: Variant, all_logits: bool) -> np.ndarray:
         with self._turn():
             job = Evaluation(self._runner, self._state, given, variant, all_logits=flag("all_logits", all_logits))
+            self._catch_up()
             result: np.ndarray = self._engine.run([job])[0]
             return result
 
@@ -177,14 +183,20 @@ class TokenSequence:
         first = _integer("start", start, 0)
         end = np.inf if stop is None else _integer("stop", stop, first)
 
-        def edit() -> None:
-            positions = self._state.positions
-            if move(first) is None and (not positions or positions[-1] < end):  # going back, which must be quick
-                self._runner.memory.truncate(self._state, bisect_left(positions, first))
-            else:
-                self._runner.rearrange(self._state, [move(at) if first <= at < end else at for at in positions])
+        state, memory = self._state, self._runner.memory
 
-        self._on_engine(edit)
+        def go_back() -> None:
+            memory.require_way_back(state, length := bisect_left(state.positions, first))
+            memory.truncate(state, length)
+
+        def rearrange() -> None:
+            self._runner.rearrange(state, [move(at) if first <= at < end else at for at in state.positions])
+
+        with self._turn():
+            if move(first) is None and all(last < end for last in state.positions[-1:]):  # which must be quick
+                return self._on_engine(go_back)
+            self._catch_up()
+            self._on_engine(rearrange)
 
     def _fingerprints(self) -> dict[str, str]:
         adapters = ", ".join(sorted(adaptation.fingerprint for adaptation in self._variant.adaptations))

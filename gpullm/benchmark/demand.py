@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpullm.benchmark.workloads import Step
-from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS
+from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS
 from gpullm.engine.runner import Runner
 from gpullm.graph import Tensor, ops, ordered
-from gpullm.memory import CachedStep, SequenceState, Tail, make_batch
+from gpullm.memory import CachedStep, SequenceState, Tail
 from gpullm.models import EMBEDDING
 from gpullm.quant import FORMATS
 from gpullm.runtime import Program
@@ -28,11 +28,15 @@ class Meter:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
         self._graph = CachedStep(runner.cache, BUCKETS[-1], MOST_OUTPUTS)
-        forward = runner.model.forward(self._graph)  # type: ignore[arg-type]
+        forward = runner.model.forward(self._graph)
         self._nodes = [node for node in ordered([forward.logits or forward.final]) if node.is_computed]
         self._stacks = {node.inputs[0] for node in self._nodes if node.op == "mul_mat_id"}
         self._routes = list(dict.fromkeys(node.inputs[2] for node in self._nodes if node.op == "mul_mat_id"))
         self._router: Program | None = None
+
+    def runs(self, step: Step, sequences: int) -> bool:
+        """Whether `demand` runs the step again, to learn which experts it reads. Routers are far from uniform."""
+        return bool(self._routes) and len(step.positions) * sequences > 1
 
     def demand(self, step: Step, sequences: Sequence[SequenceState]) -> Demand:
         """The sequences end with the step's tokens, and their cache is filled."""
@@ -54,6 +58,9 @@ class Meter:
                 if node.op in ("mul_mat", "mul_mat_id"):
                     kind = "integer_operations" if FORMATS[leaf.dtype].recipe.codes else "float_operations"
                     demand[self._device(leaf), kind] += 2 * rows * node.size // node.shape[0] * leaf.width
+        # A recurrent state is read once and written once.
+        for state in self._runner.cache.annex.tensors.values() if self._runner.cache.is_recurrent else ():
+            read[state] = 2 * len(sequences) * state.nbytes // state.shape[0]
         for leaf, size in read.items():
             demand[self._device(leaf), "bytes"] += size
         return demand
@@ -61,20 +68,20 @@ class Meter:
     def _attention(self, node: Tensor, step: Step, sequences: int) -> Iterator[tuple[tuple[str, str], int]]:
         keys, values = (x.owner for x in node.inputs[1:3])
         (_, heads, size), positions = node.shape, step.positions
-        window = self._runner.cache.window or positions.stop
+        cache = self._runner.cache
+        window = cache.window if cache.window and keys in cache.annex.tensors.values() else positions.stop
         slots = min(positions.stop, window + len(positions) - 1)
         pairs = sum(min(position + 1, window) for position in positions)
         yield (self._device(keys), "bytes"), sequences * slots * (keys.nbytes + values.nbytes) // keys.shape[0]
         yield (self._device(keys), "float_operations"), sequences * pairs * heads * 4 * size
 
     def _used_experts(self, step: Step, sequences: Sequence[SequenceState]) -> dict[Tensor, int]:
-        """How many differ among the tokens' choices. Routers are far from uniform, so the step runs again to tell."""
-        if not self._routes or len(step.positions) * len(sequences) == 1:
+        """How many differ among the tokens' choices."""
+        if not self.runs(step, len(sequences)):
             return {ids: ids.width for ids in self._routes}
         self._router = self._router or self._runner.program([ops.cont(ids) for ids in self._routes])
-        tails = (Tail(sequence, len(step.positions), step.outputs) for sequence in sequences)
-        batch = make_batch(tails, self._runner.memory.context_length, self._runner.cache.window)
-        choices = self._router.run(self._graph.inputs(batch))
+        with self._runner.stepping([Tail(one, len(step.positions), step.outputs) for one in sequences]) as batch:
+            choices = self._router.run(self._graph.inputs(batch))
         return {ids: len(np.unique(chosen)) for ids, chosen in zip(self._routes, choices, strict=True)}
 
     def _device(self, leaf: Tensor) -> str:

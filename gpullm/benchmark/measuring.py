@@ -18,6 +18,7 @@ from gpullm.benchmark.workloads import Step, Workload
 from gpullm.engine.generation import Generation
 from gpullm.engine.jobs import Evaluation, Report
 from gpullm.engine.work import Variant
+from gpullm.errors import UnsupportedError
 from gpullm.llm import LLM
 from gpullm.memory import SequenceState, Tail
 from gpullm.progress import Progress, no_progress, track
@@ -55,6 +56,9 @@ class Bench:
     def __init__(self, llm: LLM, progress: Progress = no_progress) -> None:
         """The model was loaded with `room_for` the workloads, and has no other work."""
         self._requests, self._engine, self._progress = llm._requests, llm._engine, progress
+        self._requests.require_logits()
+        if (model := self._engine.runner.model).start_token is not None:
+            raise UnsupportedError(f"the workloads are a decoder's, and {model.architecture} is an encoder-decoder")
         self._runner, self._meter = self._engine.runner, Meter(self._engine.runner)
         self._sequences: list[SequenceState] = []
         self._random = np.random.default_rng(0)
@@ -71,6 +75,7 @@ class Bench:
         self._engine.call(partial(self._keep, workload.sequences, workload.depth))
         shallow = [sequence for sequence in self._sequences if len(sequence) < workload.depth]
         for sequence in track(shallow, f"Filling the cache to {workload.depth}", self._progress):
+            self._requests.catch_up(sequence, Variant(), len(sequence))
             tokens = self._tokens(workload.depth - len(sequence))
             self._engine.run([Evaluation(self._runner, sequence, tokens, Variant())])
         self._prompts = [self._tokens(workload.prompt).tolist() for _ in self._sequences]
@@ -81,6 +86,7 @@ class Bench:
     def repeat(self, workload: Workload) -> float:
         """The seconds from handing the requests to the engine until their last token. They are the same every time."""
         self._engine.call(partial(self._keep, workload.sequences, workload.depth))
+        self._go_back(workload.depth)
         params = partial(SamplingParams, max_tokens=workload.tokens - workload.prompt + 1, ignore_eos=True)
         self._jobs = [
             self._requests.generation(prompt, params(seed=seed), sequence, is_streamed=True)
@@ -112,8 +118,11 @@ class Bench:
         profiled = steps if workload.kind == "prefill" else [steps[len(steps) // 2]]
         for step in track(steps[::-1], f"Examining {workload}", self._progress):
             self._engine.call(partial(self._keep, workload.sequences, step.positions.stop))
+            if self._meter.runs(step, workload.sequences):
+                self._go_back(step.positions.start)
             demand += self._engine.call(partial(self._meter.demand, step, self._sequences))
             if is_profiled and step in profiled:
+                self._go_back(step.positions.start)
                 times += self._engine.call(partial(self._profile, step, len(seconds)))
         self._engine.call(partial(self._keep, workload.sequences, workload.depth))  # a profile spoils what follows
         return Measurement(workload, seconds, demand, _totals(times))
@@ -122,6 +131,10 @@ class Bench:
         works = [job.work(Tail(job.sequence, len(step.positions), step.outputs), ()) for job in self._jobs]
         self._runner.run(Variant(), works)
         return profile(next(reversed(self._runner.programs.values())).program, rounds)
+
+    def _go_back(self, length: int) -> None:
+        for sequence in self._sequences:
+            self._requests.catch_up(sequence, Variant(), length)
 
     def _keep(self, count: int, length: int) -> None:
         """So many sequences, of at most that length."""

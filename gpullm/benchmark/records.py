@@ -32,7 +32,7 @@ def describe(name: str, llm: LLM, ceilings: Mapping[str, Ceilings], threads: int
     return {
         "model": name,
         "weight_bytes": sum(share.weight_bytes for share in llm.placement),
-        "cache_type": next(iter(llm._engine.runner.cache.tensors.values())).dtype.lower(),
+        "cache_type": llm._engine.runner.cache.dtype.lower(),
         "threads": threads,
         "prefill_threads": prefill_threads,
         "simulated": bool(gpus and simulated_gpus()),

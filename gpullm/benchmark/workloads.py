@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS
+from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS
 
 MOST_SEQUENCES = MOST_OUTPUTS
 """More would take turns, and not be decoded together."""

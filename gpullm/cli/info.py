@@ -45,7 +45,7 @@ def info(
         _formats(file)
         decoder = load_model(file, metadata)
         Tokenizer(metadata)  # which `run` could refuse too
-        plan, _ = plan_model(decoder, chosen, wishes)
+        plan, *_ = plan_model(decoder, chosen, wishes)
     print(f"A context of {plan.context_length:,} tokens, with a cache in {wishes.cache_type}:")
     _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_share, plan.shares.values()))
 

@@ -4,12 +4,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from gpullm.engine.footprint import BUCKETS
+from gpullm.engine.graphs import BUCKETS
 from gpullm.engine.jobs import Job
 from gpullm.engine.runner import Runner
 from gpullm.engine.work import GREEDY, Variant, Work
-from gpullm.errors import ModelError
+from gpullm.errors import ModelError, UnsupportedError
 from gpullm.memory import SequenceState, Tail
+from gpullm.models import Model
 
 _MATCH_LENGTHS = (6, 4, 3, 2)
 _MOST_EXTRA_TOKENS = 512  # the models of one family pad their vocabulary to different sizes
@@ -88,8 +89,9 @@ class DraftModel:
             sequence, known = self._sequences[job], self._known[job]
             while known < min(len(sequence), len(job.tokens) - 1) and sequence.tokens[known] == job.tokens[known]:
                 known += 1
-            known = min(known, len(job.tokens) - 1)
+            known = memory.resumable(sequence, min(known, len(job.tokens) - 1))
             memory.truncate(sequence, known)
+            sequence.marks = {len(job.tokens)}  # where its guesses start
             missing = job.tokens[known : known + budget]
             if missing and (tail := self._extend(job, missing, int(known + len(missing) == len(job.tokens)))):
                 tails[job], budget = tail, budget - len(missing)
@@ -110,8 +112,12 @@ class DraftModel:
         return {job: int(outcomes[tail.sequence].picks[0, 0]) for job, tail in tails.items() if tail.outputs}
 
 
-def check_vocabularies(main: Sequence[str], draft: Sequence[str]) -> None:
+def check_draft(model: Model, smaller: Model) -> None:
     """Some families use spare ids differently from size to size, so a few tokens may differ."""
+    for one in (model, smaller):
+        if not one.is_causal or one.start_token is not None:
+            raise UnsupportedError(f"a draft model is for two decoders, and {one.architecture} has an encoder")
+    main, draft = model.metadata.token_texts(), smaller.metadata.token_texts()
     differing = abs(len(main) - len(draft)) + sum(one != other for one, other in zip(main, draft, strict=False))
     if differing > min(_MOST_EXTRA_TOKENS, len(main) // 8):
         raise ModelError(f"the draft model has another vocabulary: {differing:,} of its tokens differ")

@@ -3,39 +3,64 @@
 from collections import Counter
 
 from gpullm.backends import Backend, is_gpu
+from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS, Bucket, build, is_whole
+from gpullm.engine.wishes import Wishes
+from gpullm.engine.work import Task, Variant
+from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, ordered, rewrite
-from gpullm.memory import CachedStep, KeyValueCache
+from gpullm.memory import Cache, Snapshots, Windows
 from gpullm.models import Model
 from gpullm.runtime import working_bytes
 from gpullm.runtime.residents import residents_of
 
-BUCKETS = (1, 4, 16, 64, 512)
-"""The capacities that Programs are planned for. Unused capacity is not computed, so they only choose kernels."""
-
-MOST_OUTPUTS = 128
-"""The tokens that get logits in one step. With a large vocabulary, those are most of a device's working memory."""
+_LONGEST_DEFAULT_CONTEXT = 32768
+_LONGEST_DEFAULT_WHOLE_TEXT = 8192  # which is one step, and so needs working memory
 
 
 class Footprint:
     """Tracing also checks every tensor of the file. Layers are numbered as in `Weights`, and None is for all."""
 
-    def __init__(self, model: Model, cache_type: str, backend: Backend) -> None:
+    def __init__(self, model: Model, wishes: Wishes, backend: Backend) -> None:
         self.blocks = model.layers
-        self.trained_context = model.trained_context
+        # An encoder's input and its decoder's output are one sequence, and each may have the trained length.
+        self.trained_context = model.trained_context * (1 if model.start_token is None else 2)
+        self.context = _context(model, self.trained_context, wishes.context_length)
+        cache = Cache(wishes.cache_type, 1, row_length=self.context)
+        self.tasks: dict[Task, list[Tensor]] = {}  # the outputs of the largest step of each that has weights of its own
+        self._largest: list[Tensor] = []
+        last: Task = "logits" if model.is_causal else "vectors"
+        for task in (last,) if model.start_token is None else ("source", last):
+            tokens = max(BUCKETS[-1], self.context if is_whole(model, task) else 0)
+            step, forward = build(model, cache, Bucket(tokens, MOST_OUTPUTS, Variant(task=task)))
+            if task == "logits" and not forward.logits:
+                task = "vectors"
+            self._largest.append(forward.logits if forward.logits and task == "logits" else forward.final)
+            self.tasks[task] = step.writes or self._largest[-1:]
+            if forward.scores:
+                self.tasks["scores"] = [forward.scores]
+        model.refuse_unused()
+        self.window, self.is_recurrent = cache.window, cache.is_recurrent
+
         self.weights: Counter[int | None] = Counter()  # without the experts
         self.experts: Counter[int | None] = Counter()
         self.cache_per_token: Counter[int | None] = Counter()
-        step = CachedStep(KeyValueCache(cache_type, 1, 1), BUCKETS[-1], MOST_OUTPUTS)
-        forward = model.forward(step)  # type: ignore[arg-type]
-        model.refuse_unused()
-        self.largest_step: Tensor = forward.logits or forward.final
-        nodes = ordered([self.largest_step])
-        stacks = {node.inputs[0] for node in nodes if node.op == "mul_mat_id"}
+        self.annex_per_slot: Counter[int | None] = Counter()
+        nodes = ordered([output for outputs in self.tasks.values() for output in outputs])
+        self.tables = sum(shelf.table in nodes for shelf in (cache.tokens, cache.annex))
+        tallies = dict.fromkeys((node.inputs[0] for node in nodes if node.op == "mul_mat_id"), self.experts)
+        tallies |= dict.fromkeys(cache.annex.tensors.values(), self.annex_per_slot)
         for leaf, buffer_type in residents_of(nodes, backend):
-            tally = self.cache_per_token if leaf.op == "state" else self.experts if leaf in stacks else self.weights
-            tally[leaf.layer] += buffer_type.size(leaf)
+            if leaf not in (cache.tokens.table, cache.annex.table):
+                usual = self.cache_per_token if leaf.op == "state" else self.weights
+                tallies.get(leaf, usual)[leaf.layer] += buffer_type.size(leaf)
         self._residual_bytes = 4 * BUCKETS[-1] * model.width
-        self._working: dict[tuple[type, bool], tuple[int, int]] = {}
+        self._working: dict[tuple[type, bool], list[tuple[int, int]]] = {}
+
+    def annex_slots(self, sequences: int, tokens: int) -> int:
+        """Beside a cache of so many tokens. It never has a use for more slots than that."""
+        if self.window:
+            return min(tokens, Windows.size_for(min(self.window, self.context), sequences, BUCKETS[-1]))
+        return min(tokens, Snapshots.size_for(sequences)) if self.is_recurrent else 0
 
     def working(self, backend: Backend, *, has_output: bool, has_experts: bool) -> int:
         """The arena for the largest step, with room for the residual stream to arrive from another device and leave.
@@ -44,10 +69,19 @@ class Footprint:
         """
         lacks_experts = bool(self.experts) and not has_experts
         if (key := (type(backend), lacks_experts)) not in self._working:
-            (graph,) = rewrite([self.largest_step], _without_experts) if lacks_experts else [self.largest_step]
-            self._working[key] = working_bytes(graph, backend)
-        readout_bytes = has_output * (1 + is_gpu(backend)) * self.largest_step.nbytes
-        return self._working[key][has_output] + 2 * self._residual_bytes + readout_bytes
+            graphs = rewrite(self._largest, _without_experts) if lacks_experts else self._largest
+            self._working[key] = [working_bytes(graph, backend) for graph in graphs]
+        readout_bytes = has_output * (1 + is_gpu(backend)) * sum(x.nbytes for x in self.tasks.get("logits", ()))
+        return max(sizes[has_output] for sizes in self._working[key]) + 2 * self._residual_bytes + readout_bytes
+
+
+def _context(model: Model, trained: int, wanted: int | None) -> int:
+    """The longest that the plan may give."""
+    longest = model.longest_context
+    if wanted and longest and wanted > longest:
+        raise UnsupportedError(f"context_length is {wanted}, but the model has learned only {longest} positions")
+    usual = _LONGEST_DEFAULT_CONTEXT if model.is_causal and model.start_token is None else _LONGEST_DEFAULT_WHOLE_TEXT
+    return wanted or min(trained, usual, longest or usual)
 
 
 def _without_experts(node: Tensor, original: Tensor) -> Tensor:

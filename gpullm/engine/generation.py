@@ -75,7 +75,7 @@ class Generation(Job):
             if self._inherited is not None:
                 self._inherited -= places[: self._inherited].count(None)
         if self.done == self._repeated and self.runner.memory.is_shared(self.sequence.slots[-1]):
-            self.runner.rearrange(self.sequence, self.sequence.positions, owns_last=True)
+            self.runner.rearrange(self.sequence, self.sequence.positions, owned=range(len(self.sequence))[-1:])
 
     def take(self, most_tokens: int, most_outputs: int) -> Tail:
         if self.done == self._repeated:
@@ -83,7 +83,10 @@ class Generation(Job):
             tail = Tail(self.sequence, 1, 1)
         else:
             tail = super().take(min(most_tokens, self._extension.room(len(self.sequence))), most_outputs)
-        return tail._replace(outputs=0) if self._transcript.finish_reason else tail
+        if not self._transcript.finish_reason:
+            return tail
+        self.sequence.marks.add(len(self.sequence) - 1)  # for a later call without a prompt
+        return tail._replace(outputs=0)
 
     def draft_room(self) -> int:
         if self.backlog or self._transcript.finish_reason or self._extension.places(self.sequence):
@@ -95,11 +98,12 @@ class Generation(Job):
             return Work(tail)
         if drafts:
             self.runner.memory.extend(self.sequence, drafts)
-        tail, chains = Tail(self.sequence, tail.length + len(drafts), 1 + len(drafts)), self._chains(drafts)
+        tail = Tail(self.sequence, tail.length + len(drafts), 1 + len(drafts), len(drafts))
+        chains = self._chains(drafts)
         return Work(tail, wants_logits=not chains, chains=chains, alternatives=self._params.logprobs)
 
     def record(self, work: Work, outcome: Outcome, cost: Cost) -> Chunk | None:
-        transcript, (_, length, outputs) = self._transcript, work.tail
+        transcript, length, outputs = self._transcript, work.tail.length, work.tail.outputs
         if self._cached_tokens is None:
             self._cached_tokens = 0 if self.is_borrowed else self.done - length + max(0, outputs - 1)
         self._stopwatch.add(cost, "decode" if transcript.count else "prompt")

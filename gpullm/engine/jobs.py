@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpullm.engine.graphs import is_whole
 from gpullm.engine.runner import Runner
 from gpullm.engine.work import Cost, Outcome, Variant, Work
-from gpullm.memory import VECTOR, SequenceState, Tail
+from gpullm.errors import UnsupportedError
+from gpullm.memory import VECTOR, SequenceState, Tail, ladder
 
 
 class Report(NamedTuple):
@@ -24,6 +26,8 @@ class Job(ABC):
 
     Without a sequence of the caller's, it has its own. That may be taken away between any two steps, and the job then
     starts over from what the prefix index still has.
+
+    For an encoder-decoder, the first tokens of a sequence are the encoder's input, and the decoder's start follows.
     """
 
     listener: Callable[[Report], object]
@@ -31,14 +35,32 @@ class Job(ABC):
     _wants_every_output = False
 
     def __init__(self, runner: Runner, tokens: list[int], variant: Variant, borrowed: SequenceState | None) -> None:
-        self.runner, self.tokens, self.variant = runner, tokens, variant
+        self.runner, self.tokens, self._variant = runner, tokens, variant
         self.is_borrowed = borrowed is not None
         self.sequence = SequenceState() if borrowed is None else borrowed
         self.done = 0  # how many of the tokens have slots
         self.is_cancelled = False
-        self.company: Hashable = variant  # it shares steps with the jobs that have an equal one
+        self.is_suspect = False  # it was in a step that failed, and has not been in a good one since
         self.last_step = 0  # the latest that it was in
         self._inherited: int | None = None  # how many entries of a borrowed sequence are older than the job
+        self._source = 0  # how many of the tokens are for an encoder
+        if runner.model.start_token is not None and variant.task == "logits" and not len(self.sequence):
+            self._source, self.tokens = len(tokens), [*tokens, runner.model.start_token]
+
+    @property
+    def variant(self) -> Variant:
+        """Of its next step."""
+        return self._variant._replace(task="source") if self.done < self._source else self._variant
+
+    @property
+    def company(self) -> Hashable:
+        """It shares steps with the jobs that have an equal one."""
+        return self if self.is_suspect else self.variant
+
+    @property
+    def least_tokens(self) -> int:
+        """That its next step must take."""
+        return (self._source or len(self.tokens)) if is_whole(self.runner.model, self.variant.task) else 1
 
     @property
     def backlog(self) -> int:
@@ -55,13 +77,20 @@ class Job(ABC):
 
     def start(self) -> None:
         """Raises a `ContextOverflowError` if all sequences are in use."""
+        memory, sequence = self.runner.memory, self.sequence
         if self.is_borrowed:
-            self._inherited = len(self.sequence)
-            return
-        memory = self.runner.memory
-        memory.open(self.sequence, tuple(adaptation.number for adaptation in self.variant.adaptations))
-        memory.reuse(self.sequence, self.tokens[: self._reusable()])
-        self.done = len(self.sequence)
+            self._inherited = len(sequence)
+            sequence.marks = {len(sequence)}
+        elif is_whole(self.runner.model, self._variant.task):
+            memory.open(sequence)
+            self.done = 0
+        else:
+            # Each token of an encoder's input depends on all the others.
+            adapters = tuple(adaptation.number for adaptation in self._variant.adaptations)
+            memory.open(sequence, (adapters, tuple(self.tokens[: self._source])))
+            memory.reuse(sequence, self.tokens[: self._reusable()], at_least=self._source)
+            self.done = len(sequence)
+        sequence.marks |= ladder(len(sequence) + self.backlog)
 
     def stop(self) -> None:
         if not self.is_borrowed:
@@ -77,11 +106,15 @@ class Job(ABC):
 
     def take(self, most_tokens: int, most_outputs: int) -> Tail:
         """Give slots to the tokens that the next step will run."""
-        length = min(self.backlog, most_tokens)
+        is_source = self.done < self._source
+        length = self._source if is_source else min(self.backlog, most_tokens)
         if self._wants_every_output:
             length = min(length, most_outputs)
         self.runner.memory.extend(self.sequence, self.tokens[self.done : self.done + length])
-        self.runner.memory.publish(self.sequence)
+        if self._source:
+            self.sequence.second_part = self._source
+        if not is_source:  # whoever found that would have to wait for it
+            self.runner.memory.publish(self.sequence)
         self.done += length
         return Tail(self.sequence, length, length if self._wants_every_output else int(not self.backlog))
 
@@ -108,7 +141,9 @@ class Evaluation(Job):
         self, runner: Runner, sequence: SequenceState, given: np.ndarray, variant: Variant, *, all_logits: bool = False
     ) -> None:
         super().__init__(runner, [VECTOR] * len(given) if variant.takes_vectors else given.tolist(), variant, sequence)
-        runner.memory.require_context(len(sequence) + len(given))
+        if self._source and (all_logits or variant.takes_vectors or variant.hidden_layers):
+            raise UnsupportedError("the first call gives the encoder its input, so it must be a plain append")
+        runner.memory.require_context(len(sequence) + len(self.tokens))
         self._vectors, self._wants_every_output = given if variant.takes_vectors else None, all_logits
         if variant.hidden_layers:
             self._result = np.empty((len(variant.hidden_layers), len(given), runner.model.width), np.float32)
@@ -128,6 +163,37 @@ class Evaluation(Job):
         elif work.tail.outputs:
             self._result[latest if self._wants_every_output else ...] = outcome.logits
         return None if self.backlog else self._result
+
+
+class CatchUp(Job):
+    """Runs tokens of a caller's sequence again, in their slots, for a window or a state that it has gone back to."""
+
+    def __init__(self, runner: Runner, sequence: SequenceState, length: int, variant: Variant) -> None:
+        super().__init__(runner, sequence.tokens[:length], variant, sequence)
+        self.done = sequence.held.stop
+
+    @property
+    def demand(self) -> int:
+        return 0
+
+    def start(self) -> None:
+        self.sequence.marks = ladder(len(self.tokens))
+
+    def prepare(self) -> None:
+        # Other steps round differently, and a fork must not notice.
+        if any(map(self.runner.memory.is_shared, self.sequence.slots[self.done : len(self.tokens)])):
+            self.runner.rearrange(self.sequence, self.sequence.positions, owned=range(self.done, len(self.tokens)))
+
+    def take(self, most_tokens: int, most_outputs: int) -> Tail:
+        length = min(self.backlog, most_tokens)
+        self.done += length
+        return Tail(self.sequence, length, 0, short_by=len(self.sequence) - self.done)
+
+    def work(self, tail: Tail, drafts: Sequence[int]) -> Work:
+        return Work(tail)
+
+    def record(self, work: Work, outcome: Outcome, cost: Cost) -> int | None:
+        return None if self.backlog else self.done
 
 
 class Scoring(Job):

@@ -1,11 +1,13 @@
 """Which device gets each layer, and how large a cache, given the memory that is free.
 
 What was asked for is given or refused. Otherwise as much as fits goes to the GPUs, beside a cache for a short context,
-and the cache then grows into half of the memory that is left.
+and the cache then grows into half of the memory that is left. Where each sequence needs a window or a state of its own,
+their number grows first, into a quarter.
 """
 
 import logging
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -20,7 +22,6 @@ from gpullm.models import EMBEDDING
 
 logger = logging.getLogger(__name__)
 
-_LONGEST_DEFAULT_CONTEXT = 32768
 _SHORT_CONTEXT = 4096  # the default context shrinks to this before any weight leaves a GPU
 _SHORTEST_CONTEXT = 512  # and to this when no more weights can leave
 _DEFAULT_SEQUENCES = 64
@@ -58,13 +59,15 @@ class Plan(NamedTuple):
 
 
 def plan(wishes: Wishes, footprint: Footprint, devices: Devices) -> Plan:
-    context = wishes.context_length or min(footprint.trained_context, _LONGEST_DEFAULT_CONTEXT)
-    sequences = wishes.max_sequences or _DEFAULT_SEQUENCES
+    context, sequences = footprint.context, wishes.max_sequences or _DEFAULT_SEQUENCES
     if context * sequences > _TABLE_LIMIT:
         raise ValueError(f"context_length times max_sequences must be under 2**31, not {context} times {sequences}")
-    planner = _Planner(wishes, footprint, devices, context, sequences)
+    is_sequence_dear = bool(footprint.annex_per_slot) and not wishes.max_sequences
+    planner = _Planner(wishes, footprint, devices, context, 1 if is_sequence_dear else sequences)
     least = wishes.cache_tokens or wishes.context_length or min(context, _SHORT_CONTEXT)
     arrangement = planner.arrange(least)
+    if is_sequence_dear:
+        sequences = planner.add_sequences(arrangement, least)
     tokens = wishes.cache_tokens or planner.default_cache(arrangement, least)
     shares = planner.shares(arrangement, tokens)
     for backend, share in shares.items():
@@ -98,15 +101,33 @@ class _Planner:
                 break
         return arrangement
 
+    def add_sequences(self, arrangement: Arrangement, least: int) -> int:
+        """Gives their number, which the rest of the plan is then for."""
+        shares, tokens = self.shares(arrangement, least).items(), self._wishes.cache_tokens or _TABLE_LIMIT
+
+        def is_affordable(sequences: int) -> bool:
+            slots = self._footprint.annex_slots(sequences, tokens) - self._footprint.annex_slots(1, tokens)
+            return all(
+                slots * sum(self._footprint.annex_per_slot[layer] for layer in share.layers)
+                <= self.spare_bytes(backend, share) // 4
+                for backend, share in shares
+            )
+
+        self._sequences = max(1, _largest(_DEFAULT_SEQUENCES, is_affordable))
+        return self._sequences
+
     def default_cache(self, arrangement: Arrangement, least: int) -> int:
-        affordable = []
-        for backend, share in self.shares(arrangement, 0).items():
-            if per_token := sum(self._footprint.cache_per_token[layer] for layer in share.layers):
-                table_bytes = 4 * self._sequences * least
-                affordable.append((self.spare_bytes(backend, share) - table_bytes) // per_token)
-        most = min(affordable)
-        floor = least if self._wishes.context_length else min(least, max(most, _SHORTEST_CONTEXT))
-        return max(floor, min(most // 2, self._context * min(self._sequences, _DEFAULT_CONTEXTS_IN_CACHE)))
+        shares = self.shares(arrangement, 0).items()
+        rooms = [(share.layers, self.spare_bytes(backend, share)) for backend, share in shares if share.layers]
+
+        def most(part: int, limit: int) -> int:
+            return _largest(
+                limit, lambda tokens: all(self._cache_bytes(x, tokens) <= room // part for x, room in rooms)
+            )
+
+        floor = least if self._wishes.context_length else min(least, max(most(1, least), _SHORTEST_CONTEXT))
+        contexts = _DEFAULT_CONTEXTS_IN_CACHE if self._footprint.cache_per_token else self._sequences
+        return max(floor, most(2, self._context * min(self._sequences, contexts)))
 
     def shares(self, arrangement: Arrangement, tokens: int) -> dict[Backend, DevicePlan]:
         footprint, (layers, cpu_experts), cpu = self._footprint, arrangement, self._devices.cpu
@@ -117,7 +138,6 @@ class _Planner:
             with_experts = (layer for layer in range(self._blocks) if footprint.experts[layer])
             experts = tuple(at for at in with_experts if (cpu if at in cpu_experts else layers[at]) is backend)
             if here or experts:
-                table_bytes = 4 * self._sequences * min(self._context, tokens) if blocks else 0
                 weight_bytes = sum(footprint.weights[layer] for layer in (*here, None))
                 shares[backend] = DevicePlan(
                     device=backend.name,
@@ -126,7 +146,7 @@ class _Planner:
                     has_embedding=EMBEDDING in here,
                     has_output=self._blocks in here,
                     weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts),
-                    cache_bytes=tokens * sum(footprint.cache_per_token[layer] for layer in blocks) + table_bytes,
+                    cache_bytes=self._cache_bytes(blocks, tokens) if blocks else 0,
                     working_bytes=footprint.working(
                         backend, has_output=self._blocks in here, has_experts=bool(experts)
                     ),
@@ -154,6 +174,15 @@ class _Planner:
         elif arrangement.cpu_experts != wanted.cpu_experts:
             count = len(arrangement.cpu_experts)
             logger.warning("the experts of %d layers run on the CPU, since %s lacks the memory", count, gpus)
+
+    def _cache_bytes(self, blocks: Iterable[int], tokens: int) -> int:
+        tables = 4 * self._footprint.tables * self._sequences * min(self._context, tokens)
+        return sum(self._layer_cache_bytes(layer, tokens) for layer in blocks) + tables
+
+    def _layer_cache_bytes(self, layer: int, tokens: int) -> int:
+        footprint = self._footprint
+        annex_bytes = footprint.annex_per_slot[layer] * footprint.annex_slots(self._sequences, tokens)
+        return footprint.cache_per_token[layer] * tokens + annex_bytes
 
     def _ever_more_gpus(self) -> Iterator[list[Backend]]:
         """Of those opened so far, the roomiest come first. It ends with them all."""
@@ -189,7 +218,7 @@ class _Planner:
             costs = [
                 footprint.weights[at]
                 + footprint.experts[at] * (at >= cpu_experts)
-                + footprint.cache_per_token[at] * tokens
+                + self._layer_cache_bytes(at, tokens)
                 for at in range(first, self._blocks)
             ]
             rooms = {
@@ -220,6 +249,11 @@ class _Planner:
         if backend not in self._free:
             self._free[backend] = backend.buffer_type.memory.free_bytes()
         return self._free[backend]
+
+
+def _largest(limit: int, fits: Callable[[int], bool]) -> int:
+    """Of the numbers from 1 to the limit, or else 0."""
+    return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
 
 
 def _balanced(costs: Sequence[int], rooms: Sequence[int]) -> list[int]:

@@ -52,7 +52,7 @@ class Readout:
     def outcomes(self, works: Sequence[Work], arrays: Sequence[np.ndarray]) -> Iterator[Outcome]:
         row = token = 0
         for work in works:
-            _, length, outputs = work.tail
+            length, outputs = work.tail.length, work.tail.outputs
             own = {name: array[row : row + outputs] for name, array in zip(self._names, arrays, strict=False)}
             yield Outcome(**own, hidden_states=[array[token : token + length] for array in arrays[len(own) :]])
             row, token = row + outputs, token + length
@@ -68,3 +68,38 @@ class Readout:
                     adjustments.append(np.column_stack([tokens.astype(np.float32), changes]))
                     first += len(tokens)
         return {self._settings: np.array(settings, np.float32), self._adjustments: np.concatenate(adjustments)}
+
+
+class Rows:
+    """In place of a `Readout`, where nothing is sampled: a tensor's rows, for each token or for each output."""
+
+    def __init__(self, tensor: Tensor, *, per_token: bool) -> None:
+        self.outputs, self._per_token = [tensor], per_token
+
+    def inputs(self, works: Sequence[Work]) -> dict[Tensor, np.ndarray]:
+        return {}
+
+    def fetched(self, works: Sequence[Work]) -> list[int]:
+        return [sum(self._counts(works))]
+
+    def outcomes(self, works: Sequence[Work], arrays: Sequence[np.ndarray]) -> Iterator[Outcome]:
+        return (Outcome(rows=rows) for rows in np.split(arrays[0], np.cumsum(self._counts(works))[:-1]))
+
+    def _counts(self, works: Sequence[Work]) -> list[int]:
+        return [work.tail.length if self._per_token else work.tail.outputs for work in works]
+
+
+class Effects:
+    """In place of a `Readout`, for a step that only writes to the cache."""
+
+    def __init__(self, writes: Sequence[Tensor]) -> None:
+        self.outputs = list(writes)
+
+    def inputs(self, works: Sequence[Work]) -> dict[Tensor, np.ndarray]:
+        return {}
+
+    def fetched(self, works: Sequence[Work]) -> list[int]:
+        return [0] * len(self.outputs)
+
+    def outcomes(self, works: Sequence[Work], arrays: Sequence[np.ndarray]) -> Iterator[Outcome]:
+        return (Outcome() for _ in works)

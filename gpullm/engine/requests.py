@@ -11,6 +11,7 @@ from gpullm.constraints import Constraints
 from gpullm.engine.engine import Engine
 from gpullm.engine.extension import ContextShift, FixedContext, SelfExtend
 from gpullm.engine.generation import Generation
+from gpullm.engine.jobs import CatchUp
 from gpullm.engine.results import Chunk, Completion
 from gpullm.engine.stopwatch import Stopwatch
 from gpullm.engine.transcript import Transcript
@@ -62,6 +63,25 @@ class Requests:
             return self.tokenizer.encode(prompt, add_special=not earlier, continues=continues)
         return list(token_array(prompt, len(self.tokenizer)).tolist())
 
+    def require_logits(self) -> None:
+        self.engine.require_usable()
+        if "logits" not in (runner := self.engine.runner).tasks:
+            uses = "embed or rerank" if "scores" in runner.tasks else "embed"
+            raise UnsupportedError(
+                f"this {runner.model.architecture} is an encoder, and predicts no tokens; use {uses}"
+            )
+
+    def catch_up(self, sequence: SequenceState, variant: Variant, length: int) -> None:
+        """Before a caller's sequence goes on from this length, bring back its window or state there."""
+        memory = self.engine.runner.memory
+
+        def go_back() -> bool:
+            memory.require_way_back(sequence, length)
+            return memory.go_back(sequence, length)
+
+        if memory.annex and sequence.held.stop != length and not self.engine.call(go_back):
+            self.engine.run([CatchUp(self.engine.runner, sequence, length, variant)])
+
     def generation(
         self,
         prompt: Prompt,
@@ -70,12 +90,16 @@ class Requests:
         *,
         is_streamed: bool = False,
     ) -> Generation:
-        self.engine.require_usable()
+        self.require_logits()
         earlier = [] if borrowed is None else borrowed.tokens
         tokens = self.tokens(prompt, earlier)
         history = earlier + tokens
         if not history or history[-1] == VECTOR:
             raise ValueError("the prompt has no tokens" + ", and the sequence ends in an embedding" * bool(history))
+        # Penalties are about what the decoder has said, and not what an encoder read.
+        said = history[borrowed.second_part :] if borrowed else history
+        if not earlier and (start := self.engine.runner.model.start_token) is not None:
+            history, said = [*history, start], [start]
         if params.draft_tokens and not self.engine.has_drafter:
             raise ValueError("draft_tokens needs a model that was loaded with a draft")
         extension = self._extension(params, history, [] if borrowed is None else borrowed.positions)
@@ -92,7 +116,7 @@ class Requests:
             params,
             self.variant(params.adapters),
             borrowed,
-            sampler=self._samplers.start(params, [token for token in history if token != VECTOR], constraint),
+            sampler=self._samplers.start(params, [token for token in said if token != VECTOR], constraint),
             transcript=Transcript(self.tokenizer, params, limit, constraint),
             extension=extension,
             stopwatch=self._stopwatch(),
@@ -101,6 +125,9 @@ class Requests:
 
     def _extension(self, params: SamplingParams, history: list[int], positions: list[int]) -> FixedContext:
         context = self.engine.runner.memory.context_length
+        self.engine.runner.require_edit(
+            moves=bool(params.context_shift) or (params.self_extend or 1) > 1, removes=False
+        )
         if params.self_extend and params.self_extend > 1:
             rule = SelfExtend(context, params.self_extend, params.self_extend_width or USUAL_SELF_EXTEND_WIDTH)
             if rule.width >= context:

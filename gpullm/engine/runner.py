@@ -4,20 +4,34 @@ import time
 import traceback
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from gpullm.backends import Devices, is_gpu
-from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS, Footprint
+from gpullm.engine.footprint import Footprint
+from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS, Bucket, build, is_whole, readout_of
 from gpullm.engine.planning import Plan, plan
-from gpullm.engine.readout import Readout
+from gpullm.engine.readout import Effects, Readout, Rows
 from gpullm.engine.wishes import Wishes
 from gpullm.engine.work import Outcome, Variant, Work
-from gpullm.errors import CancelledError
+from gpullm.errors import CancelledError, UnsupportedError
 from gpullm.graph import Tensor, ordered
-from gpullm.memory import CachedStep, CacheMoves, KeyValueCache, Memory, SequenceState, make_batch
+from gpullm.memory import (
+    Batch,
+    Cache,
+    CachedStep,
+    CacheMoves,
+    Memory,
+    SequenceState,
+    Shelf,
+    Snapshots,
+    Tail,
+    Windows,
+    whole_batch,
+)
 from gpullm.models import Adaptation, Model
 from gpullm.progress import Progress
 from gpullm.runtime import Placement, Program
@@ -33,31 +47,21 @@ _IDLE_CONTEXTS_ON_HOST = 2
 
 def plan_model(
     model: Model, devices: Devices, wishes: Wishes, *, locks_weights: bool = False
-) -> tuple[Plan, Placement]:
+) -> tuple[Plan, Placement, Footprint]:
     """Check the model, and decide where it goes. Nothing is allocated yet."""
-    footprint = Footprint(model, wishes.cache_type, devices.chosen[0])
+    footprint = Footprint(model, wishes, devices.chosen[0])
     chosen = plan(wishes, footprint, devices)
     layers, cpu_experts = chosen.arrangement
     placement = Placement(
         layers[0], cpu=devices.cpu, layers=layers, cpu_experts=cpu_experts, locks_weights=locks_weights
     )
-    placement.sites(ordered([footprint.largest_step]))
-    return chosen, placement
-
-
-class Bucket(NamedTuple):
-    """What one Program is planned for."""
-
-    tokens: int = 1
-    outputs: int = 1
-    variant: Variant = Variant()
-    alternatives: int | None = None
-    is_scattered: bool = False  # many sequences with few tokens each, as in decoding
+    placement.sites(ordered([output for outputs in footprint.tasks.values() for output in outputs]))
+    return chosen, placement, footprint
 
 
 class Planned(NamedTuple):
     step: CachedStep
-    readout: Readout
+    readout: Readout | Rows | Effects
     program: Program
 
 
@@ -71,22 +75,32 @@ class Runner:
         self.programs: OrderedDict[Bucket, Planned] = OrderedDict()  # the longest unused is first
         self.planning_seconds, self._most_programs = 0.0, _MOST_PROGRAMS
         self.is_abandoned: Callable[[], bool] = lambda: False  # asked while compiling, which may take many seconds
-        self._mover: tuple[CacheMoves, Program] | None = None
+        self._movers: dict[Shelf, tuple[CacheMoves, Program]] = {}
 
-        chosen, self._placement = plan_model(model, devices, wishes, locks_weights=mlock)
+        chosen, self._placement, footprint = plan_model(model, devices, wishes, locks_weights=mlock)
+        self.tasks = tuple(footprint.tasks)
         _, context, sequences, tokens, shares = chosen
         model.fit_context(context)
         self.shares = tuple(shares.values())
         # The host pays for a page only once it is used, so old prefixes must not creep through a pool nobody asked for.
         is_lazy = not wishes.cache_tokens and any(share.layers and not is_gpu(at) for at, share in shares.items())
-        most_idle = _IDLE_CONTEXTS_ON_HOST * context if is_lazy else None
-        self.memory = Memory(context_length=context, max_sequences=sequences, cache_tokens=tokens, most_idle=most_idle)
-        self.cache = KeyValueCache(wishes.cache_type, tokens, sequences * context)
+        annex_slots = footprint.annex_slots(sequences, tokens)
+        windows = Windows(annex_slots, footprint.window, BUCKETS[-1], is_lazy=is_lazy) if footprint.window else None
+        self.memory = Memory(
+            context_length=context,
+            max_sequences=sequences,
+            cache_tokens=tokens,
+            most_idle=_IDLE_CONTEXTS_ON_HOST * context if is_lazy else None,
+            annex=Snapshots(annex_slots, is_lazy=is_lazy) if footprint.is_recurrent else windows,
+            learned_positions=model.longest_context,
+        )
+        self.cache = Cache(wishes.cache_type, tokens, annex_slots, context, sequences)
         try:
             for backend, share in shares.items():
                 self._placement.residents.arena(backend.buffer_type, share.working_bytes)
             # This uploads the weights, and keeps a stream from stalling after its first token.
-            self.planned(Bucket())
+            for bucket in self._first_buckets(()):
+                self.planned(bucket)
         except BaseException as error:
             # The caller may try again while it holds the traceback, and with it this object and all that was uploaded.
             traceback.clear_frames(error.__traceback__)
@@ -94,40 +108,64 @@ class Runner:
             raise
 
     def run(self, variant: Variant, works: Sequence[Work]) -> dict[SequenceState, Outcome]:
-        """One step, of up to `BUCKETS[-1]` tokens and `MOST_OUTPUTS` outputs."""
+        """One step, of up to `MOST_OUTPUTS` outputs, and of up to `BUCKETS[-1]` tokens or one whole text."""
         works = sorted(works, key=lambda work: not work.wants_logits)
-        batch = make_batch((work.tail for work in works), self.memory.context_length, self.cache.window)
-        tokens = _round_up(BUCKETS, len(batch.tokens))
-        outputs = min(tokens, MOST_OUTPUTS) if len(batch.output_rows) > 1 else 1
-        asked = [work.alternatives for work in works if work.alternatives is not None]
-        alternatives = _round_up(_ALTERNATIVES, max(asked)) if asked else None
-        is_scattered = _FEW_TOKENS < len(batch.tokens) <= _FEW_TOKENS * len(works)
-        step, readout, program = self.planned(Bucket(tokens, outputs, variant, alternatives, is_scattered))
+        tails = [work.tail for work in works]
+        # Planning is what is likely to fail, and a recurrent state would not survive that once the step has begun.
+        step, readout, program = self.planned(self._bucket(variant, works))
+        with nullcontext(whole_batch(tails)) if is_whole(self.model, variant.task) else self.stepping(tails) as batch:
+            inputs = step.inputs(batch) | readout.inputs(works)
+            if step.vectors:
+                inputs[step.vectors] = np.concatenate([work.vectors for work in works if work.vectors is not None])
+            outcomes = readout.outcomes(works, program.run(inputs, readout.fetched(works)))
+        return {tail.sequence: outcome for tail, outcome in zip(tails, outcomes, strict=True)}
 
-        for start, slots in batch.table_patches:
-            self._placement.residents.write(self.cache.table, start, slots)
-        inputs = step.inputs(batch) | readout.inputs(works)
-        if step.vectors:
-            inputs[step.vectors] = np.concatenate([work.vectors for work in works if work.vectors is not None])
-        outcomes = readout.outcomes(works, program.run(inputs, readout.fetched(works)))
-        return {work.tail.sequence: outcome for work, outcome in zip(works, outcomes, strict=True)}
+    @contextmanager
+    def stepping(self, tails: Sequence[Tail]) -> Iterator[Batch]:
+        """`Memory.stepping`, with the devices' tables brought up to date."""
+        with self.memory.stepping(tails) as batch:
+            for shelf, patches in ((self.cache.tokens, batch.table_patches), (self.cache.annex, batch.window_patches)):
+                for start, slots in patches:
+                    self._placement.residents.write(shelf.table, start, slots)
+            yield batch
 
-    def rearrange(self, sequence: SequenceState, places: Sequence[int | None], *, owns_last: bool = False) -> None:
-        """`Memory.rearrange`, with its moves made."""
-        if owns_last or any(place not in (None, old) for place, old in zip(places, sequence.positions, strict=True)):
-            # What can fail comes first, while nothing has changed.
-            self._mover = self._mover or self._plan_moves()
-        moves = self.memory.rearrange(sequence, places, owns_last=owns_last)
-        for start in range(0, len(moves), _MOVES_AT_ONCE):
-            assert self._mover
-            graph, program = self._mover
-            program.run(graph.inputs(moves[start : start + _MOVES_AT_ONCE]), [0] * len(graph.writes))
+    def require_edit(self, *, moves: bool, removes: bool) -> None:
+        """Of tokens that others follow: that they can get other positions, or be removed."""
+        if (moves or removes) and self.cache.is_recurrent:
+            reason = "its recurrent state has all earlier tokens in it"
+        elif (moves or removes) and self.model.start_token is not None:
+            reason = "it is an encoder-decoder"
+        elif moves and not self.cache.can_turn:
+            reason = "its positions are not rotary"
+        else:
+            return
+        wanted = "move tokens to other positions" if moves else "remove tokens but the last ones"
+        raise UnsupportedError(f"{self.model.architecture} cannot {wanted}, since {reason}")
+
+    def rearrange(self, sequence: SequenceState, places: Sequence[int | None], *, owned: range = range(0)) -> None:
+        """`Memory.rearrange`, with its moves made. `owned` entries are to run again, so the annex holds none."""
+        is_moving = any(place not in (None, old) for place, old in zip(places, sequence.positions, strict=True))
+        self.require_edit(moves=is_moving, removes=None in places)
+        # What can fail comes first, while nothing has changed.
+        movers = {
+            shelf: self._mover(shelf)
+            for shelf in (self.cache.tokens, self.cache.annex)
+            if shelf.tensors and (is_moving or (owned and shelf is self.cache.tokens))
+        }
+        moves, annex_moves = self.memory.rearrange(sequence, places, owned=owned)
+        for shelf, (graph, program) in movers.items():
+            own = moves if shelf is self.cache.tokens else annex_moves
+            for start in range(0, len(own), _MOVES_AT_ONCE):
+                program.run(graph.inputs(own[start : start + _MOVES_AT_ONCE]), [0] * len(graph.writes))
 
     def admit(self, adaptation: Adaptation) -> None:
         """Check an adapter against the model, and upload it."""
-        self.model.forward(CachedStep(self.cache, 1, 1), [adaptation])  # type: ignore[arg-type]
+        buckets = self._first_buckets((adaptation,))
+        for bucket in buckets:
+            build(self.model, self.cache, bucket)
         adaptation.refuse_unused()
-        self.planned(Bucket(variant=Variant((adaptation,))))
+        for bucket in buckets:
+            self.planned(bucket)
         self._most_programs += _MORE_FOR_EACH_ADAPTER
 
     def dismiss(self, adaptation: Adaptation) -> None:
@@ -137,13 +175,9 @@ class Runner:
 
     def planned(self, bucket: Bucket) -> Planned:
         if bucket not in self.programs:
-            start, (adaptations, takes_vectors, hidden_layers) = time.perf_counter(), bucket.variant
-            width = self.model.width if takes_vectors else None
-            step = CachedStep(self.cache, bucket.tokens, bucket.outputs, width, is_scattered=bucket.is_scattered)
-            hidden_states, _, logits, _ = self.model.forward(step, adaptations)  # type: ignore[arg-type]
-            assert logits
-            chosen = [hidden_states[layer] for layer in hidden_layers]
-            readout = Readout(logits, chosen, alternatives=bucket.alternatives)
+            start = time.perf_counter()
+            step, forward = build(self.model, self.cache, bucket)
+            readout = readout_of(step, forward, bucket)
             self.programs[bucket] = Planned(step, readout, self.program(readout.outputs))
             self.planning_seconds += time.perf_counter() - start
             while len(self.programs) > self._most_programs:
@@ -156,17 +190,34 @@ class Runner:
         program = Program(outputs, self._placement, self._report)
         if self._placement.residents.arena_bytes > arena_bytes:  # the others would keep the smaller arena alive
             self.programs.clear()
-            self._mover = None
+            self._movers.clear()
         return program
 
     def close(self) -> None:
         self.programs.clear()
-        self._mover, self.is_abandoned = None, lambda: True
+        self._movers.clear()
+        self.is_abandoned = lambda: True
         self._placement.residents.close()
 
-    def _plan_moves(self) -> tuple[CacheMoves, Program]:
-        graph = CacheMoves(self.cache, _MOVES_AT_ONCE)
-        return graph, self.program(graph.writes)
+    def _first_buckets(self, adaptations: tuple[Adaptation, ...]) -> list[Bucket]:
+        """Between them they read every weight. One token is the usual step only for logits."""
+        variants = (Variant(adaptations, task=task) for task in self.tasks)
+        return [Bucket(1 if variant.task == "logits" else BUCKETS[-2], variant=variant) for variant in variants]
+
+    def _bucket(self, variant: Variant, works: Sequence[Work]) -> Bucket:
+        count = sum(work.tail.length for work in works)
+        tokens = _round_up((*BUCKETS, self.memory.context_length), count)
+        outputs = min(tokens, MOST_OUTPUTS) if sum(work.tail.outputs for work in works) > 1 else 1
+        asked = [work.alternatives for work in works if work.alternatives is not None]
+        alternatives = _round_up(_ALTERNATIVES, max(asked)) if asked else None
+        is_scattered = variant.task == "logits" and _FEW_TOKENS < count <= _FEW_TOKENS * len(works)
+        return Bucket(tokens, outputs, variant, alternatives, is_scattered)
+
+    def _mover(self, shelf: Shelf) -> tuple[CacheMoves, Program]:
+        if shelf not in self._movers:
+            graph = CacheMoves(self.cache, shelf.tensors.values(), _MOVES_AT_ONCE)
+            self._movers[shelf] = graph, self.program(graph.writes)
+        return self._movers[shelf]
 
     def _report(self, stage: str, done: int, total: int) -> None:
         if self.is_abandoned():

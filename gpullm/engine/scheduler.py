@@ -12,10 +12,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from gpullm.engine.drafting import Drafter
-from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS
+from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS
 from gpullm.engine.jobs import Job, Report
 from gpullm.engine.runner import Runner
-from gpullm.engine.work import Cost
+from gpullm.engine.work import Cost, Variant
 from gpullm.errors import ContextOverflowError
 from gpullm.memory import SequenceState, Tail
 
@@ -33,18 +33,20 @@ class _Step:
     """The jobs of one step, and how much more it can take."""
 
     def __init__(self) -> None:
-        self.tokens, self.outputs = BUCKETS[-1], MOST_OUTPUTS
+        self.tokens, self.outputs, self.variant = BUCKETS[-1], MOST_OUTPUTS, Variant()
         self.tails: dict[Job, Tail] = {}
         self.before: dict[Job, tuple[int, int]] = {}  # the `done` and the length to go back to if the step fails
+        self.starts: dict[Job, int] = {}  # of the tails, which is before that length for tokens that run again
 
-    @property
-    def is_full(self) -> bool:
-        return not (self.tokens and self.outputs)
+    def has_room_for(self, job: Job) -> bool:
+        """A text that cannot be cut, and is longer than a usual step, gets one to itself."""
+        return not self.tails or (self.outputs > 0 and job.least_tokens <= self.tokens)
 
     def add(self, job: Job, *, is_new: bool = False) -> None:
         # A new job may have found slots that this very step is to fill.
-        self.before[job] = (0, 0) if is_new else (job.done, len(job.sequence))
-        tail = self.tails[job] = job.take(self.tokens, self.outputs)
+        self.before[job], self.variant = (0, 0) if is_new else (job.done, len(job.sequence)), job.variant
+        tail = self.tails[job] = job.take(max(self.tokens, job.least_tokens), self.outputs)
+        self.starts[job] = tail.entries.start
         self.tokens, self.outputs = self.tokens - tail.length, self.outputs - tail.outputs
 
 
@@ -124,13 +126,13 @@ class Scheduler:
             drafts = self._drafts(step)
             drafted = time.perf_counter()
             works = {job: job.work(tail, drafts.get(job, ())) for job, tail in step.tails.items()}
-            outcomes = self._runner.run(next(iter(works)).variant, list(works.values()))
+            outcomes = self._runner.run(step.variant, list(works.values()))
         except BaseException as error:
             return self._recover(step, error)
         planning, drafting = self._runner.planning_seconds - planned, drafted - scheduled if drafts else 0.0
         cost = Cost(self.steps, started, drafting, planning, time.perf_counter() - drafted - planning)
         for job, work in works.items():
-            job.company = job.variant
+            job.is_suspect = False
             with self._failing_alone(job):
                 if (result := job.record(work, outcomes[job.sequence], cost)) is not None:
                     self.end(job, result)
@@ -181,14 +183,15 @@ class Scheduler:
         # Those who decode go first, so that a long prompt never holds up a stream. A crowd takes turns.
         is_crowd = len(members) > MOST_OUTPUTS
         for job in sorted(members, key=lambda job: job.last_step if is_crowd else job.backlog > 1):
-            if not step.is_full:
+            if step.has_room_for(job):
                 with self._failing_alone(job):
                     step.add(job)
         for job in [job for job in islice(self.waiting, _LOOK_AHEAD) if job.company == company]:
-            if step.is_full or not self._admit(job):
+            if not (step.has_room_for(job) and self._admit(job, step)):
                 break
-            with self._failing_alone(job):
-                step.add(job, is_new=True)
+            if job.company == company:  # what it found in the prefix index says whether an encoder must run
+                with self._failing_alone(job):
+                    step.add(job, is_new=True)
         return step
 
     def _next_company(self) -> Hashable:
@@ -197,7 +200,7 @@ class Scheduler:
         self._companies = line[1:] + line[:1]
         return line[0] if line else None
 
-    def _admit(self, job: Job) -> bool:
+    def _admit(self, job: Job, step: _Step) -> bool:
         """If there is room for all its tokens, and for one more of each running job's."""
         first = next(iter(self.waiting))
         if (job is not first and first is self._blocked) or (self.claims and not job.last_step):
@@ -217,6 +220,9 @@ class Scheduler:
             if not self.running:  # only callers' sequences are in the way
                 self.end(job, error)
             return False
+        if self._memory.ask_for_prefix(job.sequence, step.tails.values()):
+            job.stop()
+            return False
         del self.waiting[job]
         self.running[job] = None
         return True
@@ -225,11 +231,12 @@ class Scheduler:
         """Drafts only use what is left over, and are shared evenly."""
         if not self._drafter:
             return {}
-        wanted = {job: room for job in step.tails if (room := job.draft_room())}
-        spare = min(step.tokens, step.outputs, self._memory.room - self._demand)
+        wanted = {job: most for job in step.tails if (most := job.draft_room())}
+        room = min(self._memory.room - self._demand, self._memory.room_for_drafts(len(step.tails)))
+        spare = min(step.tokens, step.outputs, room)
         if not wanted or (each := spare // len(wanted)) < 1:
             return {}
-        return self._drafter.propose({job: min(room, each) for job, room in wanted.items()})
+        return self._drafter.propose({job: min(most, each) for job, most in wanted.items()})
 
     def _recover(self, step: _Step, error: BaseException) -> None:
         """Nothing says whose fault a failed step was, so each of its jobs tries again in a step of its own."""
@@ -238,8 +245,9 @@ class Scheduler:
             job.done, length = step.before[job]
             self._memory.retract(job.sequence, length)
         for job in reversed(step.tails):
-            job.company = object()
-            if len(step.tails) == 1:
+            job.is_suspect = True
+            # A recurrent state that the step was changing in place is lost.
+            if len(step.tails) == 1 or (job.is_borrowed and not self._memory.go_back(job.sequence, step.starts[job])):
                 self.end(job, error)
             elif not job.is_borrowed:
                 self._preempt(job)

@@ -1,8 +1,9 @@
-"""State files: one sequence's tokens, positions, keys and values, as a GGUF file. docs/sequences.md has the format."""
+"""State files: one sequence's tokens, positions and cache, as a GGUF file. docs/sequences.md has the format."""
 
 import functools
+import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,11 @@ VERSION = 1
 
 _ALIGNMENT = 32
 _ROWS_AT_ONCE = 256
+_VALUES_AT_ONCE = 1 << 20
 
 
 def save(runner: Runner, sequence: SequenceState, path: Path, *, model: str, adapters: str) -> None:
-    """`model` and `adapters` are fingerprints."""
+    """The sequence has caught up. `model` and `adapters` are fingerprints."""
     checksum = 0
 
     def summed(chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
@@ -34,18 +36,21 @@ def save(runner: Runner, sequence: SequenceState, path: Path, *, model: str, ada
     def last() -> Iterator[np.ndarray]:
         yield np.array([checksum], np.uint32)
 
-    streams = []
+    streams, recent = [], runner.memory.annex.recent(sequence) if runner.memory.annex else []
     if length := len(sequence):  # GGUF has no empty tensors
         for name, values in (("tokens", sequence.tokens), ("positions", sequence.positions)):
             streams.append(writer.TensorStream(name, "I32", (length,), summed(iter([np.array(values, np.int32)]))))
-        for name, tensor in runner.cache.tensors.items():
-            rows = summed(_read_rows(runner, tensor, sequence.slots))
-            streams.append(writer.TensorStream(name, tensor.dtype, (length, *tensor.shape[1:]), rows))
+        for shelf, slots in ((runner.cache.tokens, sequence.slots), (runner.cache.annex, recent)):
+            for name, tensor in shelf.tensors.items():
+                rows = summed(_read_rows(runner, tensor, slots))
+                streams.append(writer.TensorStream(name, tensor.dtype, (len(slots), *tensor.shape[1:]), rows))
     entries = {
         "general.type": writer.text("state"),
         "gpullm.state.version": writer.uint32(VERSION),
         "gpullm.state.model": writer.text(model),
         "gpullm.state.adapters": writer.text(adapters),
+        "gpullm.state.recent": writer.uint32(len(recent)),
+        "gpullm.state.source": writer.uint32(sequence.second_part),
     }
     writer.write(path, entries, [*streams, writer.TensorStream("checksum", "I32", (1,), last())], _ALIGNMENT)
 
@@ -59,6 +64,7 @@ class StateFile:
             self._check_origin(model, adapters)
             length = self._file.tensors["tokens"].shape[0] if "tokens" in self._file.tensors else 0
             runner.memory.require_context(length)
+            self._recent, self._source = self._counts(length)
             self._check_tensors(length)
             self._tokens, self._positions = map(self._integers, ("tokens", "positions")) if length else ([], [])
             is_sound = all(VECTOR <= token < runner.model.vocabulary for token in self._tokens)
@@ -70,12 +76,18 @@ class StateFile:
 
     def restore(self, sequence: SequenceState) -> None:
         """Into an empty sequence, converting to the type of the cache if need be."""
-        self._runner.memory.extend(sequence, self._tokens, self._positions)
-        for name, tensor in self._runner.cache.tensors.items() if self._tokens else ():
-            rows, slots, count = _row_inputs(self._file.tensors[name].dtype, tensor)
-            program = self._runner.program([write_rows(tensor, rows, slots)])
-            for chosen, data in zip(_in_parts(sequence.slots), self._parts(name), strict=True):
-                program.run({rows: data, slots: chosen, count: np.array([len(chosen)], np.int32)}, [0])
+        memory, cache, length = self._runner.memory, self._runner.cache, len(self._tokens)
+        if not length:
+            return
+        memory.extend(sequence, self._tokens, self._positions)
+        sequence.second_part = self._source
+        recent = memory.annex.adopt(sequence, range(length - self._recent, length)) if memory.annex else []
+        for shelf, all_slots in ((cache.tokens, sequence.slots), (cache.annex, recent)):
+            for name, tensor in shelf.tensors.items():
+                rows, slots, count = _row_inputs(self._file.tensors[name].dtype, tensor)
+                program = self._runner.program([write_rows(tensor, rows, slots)])
+                for chosen, data in zip(_in_parts(all_slots, tensor), self._parts(name), strict=True):
+                    program.run({rows: data, slots: chosen, count: np.array([len(chosen)], np.int32)}, [0])
 
     def _check_origin(self, model: str, adapters: str) -> None:
         metadata = self._file.metadata
@@ -88,10 +100,24 @@ class StateFile:
         if metadata.text("gpullm.state.adapters") != adapters:
             raise ModelError("it was saved with other adapters, or with other scales")
 
+    def _counts(self, length: int) -> tuple[int, int]:
+        """Of the last tokens, which have rows of the annex, and of the first, which an encoder read."""
+        annex, has_encoder = self._runner.memory.annex, self._runner.model.start_token is not None
+        recent, source = (
+            self._file.metadata.integer(f"gpullm.state.{key}", 0, minimum=0) for key in ("recent", "source")
+        )
+        possible = range(1, min(length, annex.reach + 1) + 1) if annex and length else [0]
+        if recent not in possible or source not in (range(1, length) if has_encoder and length else [0]):
+            raise ModelError("damaged: its counts of recent and source tokens do not suit its length")
+        return recent, source
+
     def _check_tensors(self, length: int) -> None:
-        expected = dict.fromkeys(("tokens", "positions"), (("I32",), (length,)))
-        caches = self._runner.cache.tensors.items()
-        wanted = {**expected, **{name: (quant.CACHE_TYPES, (length, *tensor.shape[1:])) for name, tensor in caches}}
+        cache = self._runner.cache
+        wanted: dict[str, tuple[Sequence[str], tuple[int, ...]]]
+        wanted = dict.fromkeys(("tokens", "positions"), (("I32",), (length,)))
+        for shelf, rows in ((cache.tokens, length), (cache.annex, self._recent)):
+            formats = ("F32",) if shelf is cache.annex and cache.is_recurrent else quant.CACHE_TYPES
+            wanted |= {name: (formats, (rows, *tensor.shape[1:])) for name, tensor in shelf.tensors.items()}
         checksum = 0
         for name, (types, shape) in {**(wanted if length else {}), "checksum": (("I32",), (1,))}.items():
             if not (entry := self._file.tensors.get(name)) or entry.dtype not in types or entry.shape != shape:
@@ -106,27 +132,32 @@ class StateFile:
 
     def _parts(self, name: str) -> Iterator[np.ndarray]:
         entry = self._file.tensors[name]
-        at_once = entry.size // entry.shape[0] * _ROWS_AT_ONCE
+        at_once = entry.size // entry.shape[0] * _rows_at_once(entry.shape)
         for start in range(0, entry.size, at_once):
             with self._file.reading(name, start, min(entry.size, start + at_once)) as data:
                 yield data
 
 
+def _rows_at_once(shape: Sequence[int]) -> int:
+    """One row of a recurrent state can be larger than hundreds of keys."""
+    return max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // math.prod(shape[1:])))
+
+
 def _row_inputs(dtype: str, tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Rows of a cache, their slots, and their number."""
-    count = placeholder("I32", (1,))
-    rows = placeholder(dtype, (_ROWS_AT_ONCE, *tensor.shape[1:]), length=count)
-    return rows, placeholder("I32", (_ROWS_AT_ONCE,), length=count), count
+    count, most = placeholder("I32", (1,)), _rows_at_once(tensor.shape)
+    return placeholder(dtype, (most, *tensor.shape[1:]), length=count), placeholder("I32", (most,), length=count), count
 
 
-def _in_parts(slots: list[int]) -> list[np.ndarray]:
-    return np.split(np.array(slots, np.int32), range(_ROWS_AT_ONCE, len(slots), _ROWS_AT_ONCE))
+def _in_parts(slots: list[int], tensor: Tensor) -> list[np.ndarray]:
+    most = _rows_at_once(tensor.shape)
+    return np.split(np.array(slots, np.int32), range(most, len(slots), most))
 
 
 def _read_rows(runner: Runner, tensor: Tensor, all_slots: list[int]) -> Iterator[np.ndarray]:
     _, slots, count = _row_inputs(tensor.dtype, tensor)
     program = runner.program([stored_rows(tensor, slots)])
-    for chosen in _in_parts(all_slots):
+    for chosen in _in_parts(all_slots, tensor):
         (rows,) = program.run({slots: chosen, count: np.array([len(chosen)], np.int32)})
         # A Program widens BF16, which narrowing undoes exactly.
         yield quant.encode(rows, "BF16") if tensor.dtype == "BF16" else rows

@@ -1,7 +1,7 @@
 """What a step is asked for each sequence in it, and what it gives back."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from gpullm.sampling import CommonChain
 
 GREEDY = CommonChain(0, 1, 0, 0, 0, np.empty(0, np.int32), np.empty((0, 3), np.float32))
 
+Task = Literal["logits", "vectors", "scores", "source"]
+"""What a step gives: the next token's logits, each token's final state, a classifier's scores, or only a cache of an
+encoder's input for its decoder."""
+
 
 class Variant(NamedTuple):
     """What changes the graph, and so must be the same for all sequences of a step."""
@@ -18,6 +22,7 @@ class Variant(NamedTuple):
     adaptations: tuple[Adaptation, ...] = ()
     takes_vectors: bool = False
     hidden_layers: tuple[int, ...] = ()
+    task: Task = "logits"
 
 
 class Work(NamedTuple):
@@ -40,6 +45,7 @@ class Outcome(NamedTuple):
     best_tokens: np.ndarray = np.empty(0)
     best_logprobs: np.ndarray = np.empty(0)
     hidden_states: Sequence[np.ndarray] = ()  # for each layer of the variant, an entry for each token
+    rows: np.ndarray = np.empty(0)  # scores, or a vector for each token
 
 
 class Cost(NamedTuple):

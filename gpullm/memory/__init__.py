@@ -1,18 +1,27 @@
 """Sequence state: a pool of token slots, each sequence's list of them, and the cache that they index."""
 
-from gpullm.memory.batch import Batch, Tail, make_batch
-from gpullm.memory.cache import CachedStep, CacheMoves, KeyValueCache
-from gpullm.memory.sequences import VECTOR, Memory, Move, SequenceState
+from gpullm.memory.annex import Annex, Snapshots, Windows, ladder
+from gpullm.memory.batch import Batch, whole_batch
+from gpullm.memory.cache import Cache, CacheMoves, Shelf
+from gpullm.memory.sequences import Memory
+from gpullm.memory.state import VECTOR, Move, SequenceState, Tail
+from gpullm.memory.steps import CachedStep, WholeStep
 
 __all__ = [
     "VECTOR",
+    "Annex",
     "Batch",
+    "Cache",
     "CacheMoves",
     "CachedStep",
-    "KeyValueCache",
     "Memory",
     "Move",
     "SequenceState",
+    "Shelf",
+    "Snapshots",
     "Tail",
-    "make_batch",
+    "WholeStep",
+    "Windows",
+    "ladder",
+    "whole_batch",
 ]

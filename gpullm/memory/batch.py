@@ -1,24 +1,21 @@
 """What one step must tell the device about the sequences in it."""
 
-from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from gpullm.memory.sequences import SequenceState
+from gpullm.memory.annex import Windows
+from gpullm.memory.state import Tail
 
+Patches = Sequence[tuple[int, np.ndarray]]
+"""Earlier slots that a table lacks, and the index where they go."""
 
-class Tail(NamedTuple):
-    """The end of a sequence, which a step computes. It has its slots already."""
-
-    sequence: SequenceState
-    length: int
-    outputs: int  # how many of the last tokens need logits
+_NOTHING = np.empty(0, np.int32)
 
 
 class Batch(NamedTuple):
-    """Int32 arrays. The first five have one entry for each token."""
+    """Int32 arrays, most with one entry for each token. What the model has no use for is empty."""
 
     tokens: np.ndarray
     positions: np.ndarray
@@ -26,14 +23,16 @@ class Batch(NamedTuple):
     table_indexes: np.ndarray  # where the slot table must learn of that slot
     spans: np.ndarray  # the start and stop of what the token attends to, in the slot table
     output_rows: np.ndarray
-    table_patches: list[tuple[int, np.ndarray]]  # earlier slots that the table lacks, and the index where they go
+    table_patches: Patches = ()
+    segments: np.ndarray = _NOTHING
+    annex_slots: np.ndarray = _NOTHING  # where its keys and values go in layers with a window, or its state
+    window_spans: np.ndarray = _NOTHING
+    window_patches: Patches = ()
+    runs: np.ndarray = _NOTHING  # as a `Recurrence` has them
 
 
-def make_batch(tails: Iterable[Tail], row_length: int, window: int | None) -> Batch:
-    """A token attends to itself, and to the earlier ones that are less than `window` positions away.
-
-    A sequence appears at most once, and afterwards counts as being in the table.
-    """
+def causal_batch(tails: Sequence[Tail], row_length: int) -> Batch:
+    """A token attends to itself and to those before it. Each sequence appears once, and then counts as uploaded."""
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
@@ -41,22 +40,75 @@ def make_batch(tails: Iterable[Tail], row_length: int, window: int | None) -> Ba
     starts: list[int] = []
     output_rows: list[int] = []
     patches = []
-    for sequence, length, outputs in tails:
+    for tail in tails:
+        sequence, first, stop = tail.sequence, tail.entries.start, tail.entries.stop
         assert sequence.row is not None
-        row_start, first = sequence.row * row_length, len(sequence) - length
+        row_start = sequence.row * row_length
         if sequence.uploaded < first:
-            missing = np.array(sequence.slots[sequence.uploaded : first], np.int32)
-            patches.append((row_start + sequence.uploaded, missing))
-        sequence.uploaded = len(sequence)
-        tokens += sequence.tokens[first:]
-        positions += sequence.positions[first:]
-        slots += sequence.slots[first:]
-        indexes += range(row_start + first, row_start + len(sequence))
-        if window:
-            starts += (row_start + bisect_right(sequence.positions, at - window) for at in sequence.positions[first:])
-        else:
-            starts += [row_start] * length
-        output_rows += range(len(tokens) - outputs, len(tokens))
-    entries = np.array([tokens, positions, slots, indexes], np.int32)
-    spans = np.array([(start, index + 1) for start, index in zip(starts, indexes, strict=True)], np.int32)
-    return Batch(entries[0], entries[1], entries[2], entries[3], spans, np.array(output_rows, np.int32), patches)
+            patches.append((row_start + sequence.uploaded, _integers(sequence.slots[sequence.uploaded : first])))
+        sequence.uploaded = stop
+        tokens += sequence.tokens[first:stop]
+        positions += sequence.positions[first:stop]
+        slots += sequence.slots[first:stop]
+        indexes += range(row_start + first, row_start + stop)
+        starts += [row_start + sequence.second_part] * tail.length
+        output_rows += range(len(tokens) - tail.outputs, len(tokens))
+    entries = _integers([tokens, positions, slots, indexes])
+    spans = _integers([(start, index + 1) for start, index in zip(starts, indexes, strict=True)])
+    return Batch(entries[0], entries[1], entries[2], entries[3], spans, _integers(output_rows), patches)
+
+
+def with_windows(batch: Batch, tails: Sequence[Tail], slots: Sequence[Sequence[int]], windows: Windows) -> Batch:
+    """`slots` are what `Annex.stepping` gives. The windows have a table of their own, with the same indexes."""
+    starts: list[int] = []
+    patches = []
+    for tail in tails:
+        sequence, entries = tail.sequence, tail.entries
+        row_start = int(batch.table_indexes[len(starts)]) - entries.start
+        if (first := max(sequence.window_uploaded, sequence.held.start)) < entries.start:
+            missing = [windows.attached[slot] for slot in sequence.slots[first : entries.start]]
+            patches.append((row_start + first, _integers(missing)))
+        sequence.window_uploaded = entries.stop
+        starts += (row_start + max(sequence.held.start, windows.first_needed(sequence, at + 1)) for at in entries)
+    spans = batch.spans.copy()
+    spans[:, 0] = starts
+    return batch._replace(annex_slots=_own_slots(slots), window_spans=spans, window_patches=patches)
+
+
+def with_states(batch: Batch, slots: Sequence[Sequence[int]]) -> Batch:
+    """`slots` are what `Annex.stepping` gives."""
+    runs, first = [], 0
+    for start, *own in slots:
+        runs.append((first, first + len(own), start))
+        first += len(own)
+    return batch._replace(annex_slots=_own_slots(slots), runs=_integers(runs))
+
+
+def whole_batch(tails: Sequence[Tail]) -> Batch:
+    """Each tail is a whole text, whose tokens all attend to one another, and whose first token is its output.
+
+    The step's own rows stand in for the slot table.
+    """
+    lengths = _integers([tail.length for tail in tails])
+    stops = np.cumsum(lengths, dtype=np.int32)
+    spans = np.repeat(np.column_stack([stops - lengths, stops]), lengths, axis=0)
+    rows = np.arange(stops[-1], dtype=np.int32)
+    positions = rows - spans[:, 0]
+    second_parts = np.repeat([tail.sequence.second_part or tail.length for tail in tails], lengths)
+    return Batch(
+        tokens=_integers([token for tail in tails for token in tail.sequence.tokens]),
+        positions=positions,
+        slots=_integers([slot for tail in tails for slot in tail.sequence.slots]),
+        table_indexes=rows,
+        spans=spans,
+        output_rows=(stops - lengths)[[bool(tail.outputs) for tail in tails]],
+        segments=(positions >= second_parts).astype(np.int32),
+    )
+
+
+def _own_slots(slots: Sequence[Sequence[int]]) -> np.ndarray:
+    return _integers([slot for run in slots for slot in run[1:]])
+
+
+def _integers(values: Sequence[object]) -> np.ndarray:
+    return np.array(values, np.int32)

@@ -13,8 +13,11 @@ class Step(Protocol):
     tokens: Tensor
     vectors: Tensor | None  # if given, these stand in for the tokens' embeddings
     positions: Tensor
-    segments: Tensor  # 1 for the second text of a pair, and otherwise 0
     output_rows: Tensor  # which tokens need logits or scores
+
+    @property
+    def segments(self) -> Tensor:
+        """1 for the second text of a pair, and otherwise 0."""
 
     def attend(
         self,

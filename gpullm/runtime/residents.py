@@ -40,7 +40,7 @@ class Residents:
 
     def write(self, leaf: Tensor, start: int, values: np.ndarray) -> None:
         """Into a state of one axis, on each device that has it."""
-        for buffer_type, buffer in self._buffers[leaf].items():
+        for buffer_type, buffer in self._buffers.get(leaf, {}).items():
             with buffer_type.memory.writing(buffer[start * values.itemsize :][: values.nbytes]) as host:
                 host[:] = values.view(np.uint8)
 

@@ -12,7 +12,7 @@ from gpullm.graph import constant, ops, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import write_rows
 from gpullm.graph.ops.rotary import rope_by
-from gpullm.memory import CachedStep, KeyValueCache
+from gpullm.memory import Cache, CachedStep
 from gpullm.models import load_model
 from gpullm.models.layers import Layer
 from gpullm.runtime import Placement, Program
@@ -52,7 +52,7 @@ def step_kernels(path, usual, others, cache_type="F16", tokens=1, biased=(), **s
         for name in biased
     }
     file = GgufFile(write_llama(path, shape, lambda name: others.get(name.split(".")[-2], usual), tensors=biases))
-    step = CachedStep(KeyValueCache(cache_type, 64, 64), tokens, 1, **step_options)
+    step = CachedStep(Cache(cache_type, 64, row_length=64), tokens, 1, **step_options)
     return kernels(load_model(file, file.metadata).forward(step).logits)
 
 

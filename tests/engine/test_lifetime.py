@@ -18,8 +18,7 @@ import pytest
 
 from gpullm import LLM, SamplingParams
 from gpullm.engine.engine import await_dropped_engines
-from gpullm.engine.footprint import BUCKETS, MOST_OUTPUTS
-from gpullm.engine.runner import Bucket
+from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS, Bucket
 from tests.engine.small import SHAPE, TOKENS, Gate, assert_nothing_is_held, greedy, lora_tensors, write_lora
 
 

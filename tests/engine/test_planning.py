@@ -11,6 +11,7 @@ from gpullm import DeviceError
 from gpullm.backends import HOST
 from gpullm.engine.planning import plan
 from gpullm.engine.wishes import Wishes
+from gpullm.memory import Snapshots
 
 MIB, GIB = 1 << 20, 1 << 30
 BLOCKS = range(32)
@@ -18,7 +19,7 @@ BLOCKS = range(32)
 
 @pytest.fixture
 def planned(monkeypatch):
-    def run(*gpus, host=64, is_automatic=False, experts=0, is_tied=False, **wishes):
+    def run(*gpus, host=64, is_automatic=False, experts=0, is_tied=False, state=0, max_sequences=1, **wishes):
         """Memory is in GiB. The model has 4 GiB of blocks, 256 MiB at each end, and 128 KiB of cache for a token."""
         monkeypatch.setattr(HOST.memory, "free_bytes", lambda: int(host * GIB))
         cpu, cards = Mock(buffer_type=HOST), [Mock() for _ in gpus]
@@ -35,13 +36,17 @@ def planned(monkeypatch):
         footprint = SimpleNamespace(
             blocks=32,
             trained_context=131072,
+            context=wishes.get("context_length") or 32768,
+            tables=1,
+            annex_per_slot=Counter(dict.fromkeys(BLOCKS, state * MIB // 32) if state else {}),
+            annex_slots=lambda sequences, tokens: min(tokens, Snapshots.size_for(sequences)) if state else 0,
             weights=Counter({-1: 0 if is_tied else 256 * MIB, 32: 256 * MIB} | dict.fromkeys(BLOCKS, 128 * MIB)),
             experts=Counter(dict.fromkeys(BLOCKS, experts * MIB) if experts else {}),
             cache_per_token=Counter(dict.fromkeys(BLOCKS, 4096)),
             working=lambda backend, has_output, has_experts: (128 if has_output else 64) * MIB,
         )
         made = plan(
-            Wishes(max_sequences=1, **wishes),
+            Wishes(max_sequences=max_sequences, **wishes),
             footprint,
             SimpleNamespace(chosen=chosen, cpu=cpu, add_gpu=add_gpu, is_automatic=is_automatic),
         )
@@ -65,6 +70,12 @@ def test_with_room_everything_is_on_the_gpu(planned, caplog):
 def test_the_default_cache_leaves_half_of_what_is_free(planned, gpus, caplog):
     assert planned(*gpus, host=8.625).cache_tokens == 16383
     assert "the context is 16383 tokens and not 32768" in caplog.text
+
+
+def test_recurrent_states_get_a_quarter_of_what_is_free_unless_more_sequences_are_asked_for(planned):
+    """A state is 64 MiB. One sequence comes with nine, and each beyond the eighth with two more."""
+    assert [planned(gpu, state=64, max_sequences=None).max_sequences for gpu in (6.2, 12, 24, 80)] == [1, 16, 40, 64]
+    assert planned(24, state=64, max_sequences=64).on["cuda:0"].cache_bytes > 8 * GIB
 
 
 def test_the_context_shrinks_first_then_the_embedding_leaves_then_layers(planned, caplog):

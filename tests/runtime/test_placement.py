@@ -11,7 +11,7 @@ import torch
 from bench.synthetic import Shape, write_llama
 from gpullm import LLM, CancelledError, DeviceError, UnsupportedError, devices
 from gpullm.backends import cuda
-from gpullm.engine.runner import Bucket
+from gpullm.engine.graphs import Bucket
 from tests.comparing import relative_error
 
 pytestmark = pytest.mark.cuda

@@ -9,7 +9,7 @@ from gpullm.backends import open_backend
 from gpullm.backends.cuda import CudaBackend
 from gpullm.files import GgufFile
 from gpullm.graph import constant, ops, placeholder
-from gpullm.memory import CachedStep, KeyValueCache
+from gpullm.memory import Cache, CachedStep
 from gpullm.models import load_model
 from gpullm.runtime import Placement, Program
 from tests.backends.guards import address
@@ -20,7 +20,7 @@ SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=300, context=64, tied=
 
 def model_program(path, backend, layers):
     file = GgufFile(write_llama(path, replace(SHAPE, layers=layers), "Q8_0"))
-    logits = load_model(file, file.metadata).forward(CachedStep(KeyValueCache("F16", 64, 64), 16, 1)).logits
+    logits = load_model(file, file.metadata).forward(CachedStep(Cache("F16", 64, row_length=64), 16, 1)).logits
     return Program([logits], Placement(backend))
 
 
