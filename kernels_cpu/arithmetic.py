@@ -6,7 +6,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from kernels_cpu.native import inline
-from kernels_cpu.simd import Floats, magnitude, power_of_two, round_to_words, splat, to_floats, where_less
+from kernels_cpu.simd import Floats, Words, magnitude, power_of_two, round_to_words, splat, to_floats, where_less
 
 # ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
 _LN2_HIGH = 355 / 512
@@ -17,14 +17,28 @@ _SERIES = tuple(Chebyshev.interpolate(np.exp, 5, np.log([0.5, 2]) / 2).convert(k
 
 
 @inline
+def _exp_over_power(x: Floats, exponents: Words) -> Floats:
+    """`e**x / 2**exponents`, where that is near 1."""
+    whole = to_floats(exponents)
+    rest = x - whole * _LN2_HIGH - whole * _LN2_LOW
+    return (((((rest * (1 / 720) + 1 / 120) * rest + 1 / 24) * rest + 1 / 6) * rest + 0.5) * rest + 1.0) * rest + 1.0
+
+
+@inline
 def exp(x: Floats) -> Floats:
     """Within 3e-7, relatively. It is zero below -80, so that no slow subnormal follows from it, and stops at e**88."""
     bounded = where_less(88.0, x, 88.0, x)
     exponents = round_to_words(bounded * (1 / math.log(2)))
-    whole = to_floats(exponents)
-    rest = bounded - whole * _LN2_HIGH - whole * _LN2_LOW
-    series = (((((rest * (1 / 720) + 1 / 120) * rest + 1 / 24) * rest + 1 / 6) * rest + 0.5) * rest + 1.0) * rest + 1.0
-    return where_less(x, -80.0, 0.0, series * power_of_two(exponents))
+    return where_less(x, -80.0, 0.0, _exp_over_power(bounded, exponents) * power_of_two(exponents))
+
+
+@inline
+def exp_unbounded(x: Floats) -> Floats:
+    """With subnormal and infinite results too. Its power of two comes as two factors, which a float can hold."""
+    bounded = where_less(89.0, x, 89.0, where_less(x, -104.0, 0.0, x))
+    low = round_to_words(bounded * (0.5 / math.log(2)))
+    high = round_to_words(bounded * (1 / math.log(2)) - to_floats(low))
+    return where_less(x, -104.0, 0.0, _exp_over_power(bounded, low + high) * power_of_two(low) * power_of_two(high))
 
 
 @inline
@@ -55,6 +69,16 @@ def tanh(x: Floats) -> Floats:
 def sigmoid(x: Floats) -> Floats:
     small = exp(magnitude(x) * -1.0)
     return where_less(x, 0.0, small, 1.0) / (small + 1.0)
+
+
+@inline
+def softplus(x: Floats) -> Floats:
+    """`log(1 + y)` is `2 * atanh(y / (2 + y))`, whose series is short for a `y` of at most 1."""
+    small = exp(magnitude(x) * -1.0)
+    t = small / (small + 2.0)
+    square = where_less(t, 1e-9, 0.0, t) * t  # or it could be subnormal
+    series = ((((square * (1 / 13) + 1 / 11) * square + 1 / 9) * square + 1 / 7) * square + 0.2) * square + 1 / 3
+    return where_less(x, 0.0, 0.0, x) + (series * square + 1.0) * t * 2.0
 
 
 @inline

@@ -27,7 +27,6 @@ _C_LIBRARY = {
     "sinf",
     "expf",
     "logf",
-    "log1pf",
 }
 
 

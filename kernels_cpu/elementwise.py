@@ -8,13 +8,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from kernels_cpu.arithmetic import exp, expm1, normal_integral, sigmoid, tanh
+from kernels_cpu.arithmetic import exp_unbounded, expm1, normal_integral, sigmoid, softplus, tanh
 from kernels_cpu.memory import load_every, store_every
 from kernels_cpu.native import Pointer, Task, inline, share
 from kernels_cpu.simd import Floats, each_lane, magnitude, square_root, to_floats, where_less
 from kernels_cpu.sizes import GEOMETRY_ROW, LANES
 
-_exact_exp, _log, _log1p, _sin, _cos, _floor = map(each_lane, ("expf", "logf", "log1pf", "sinf", "cosf", "floorf"))
+_log, _sin, _cos, _floor = map(each_lane, ("logf", "sinf", "cosf", "floorf"))
 
 
 @inline
@@ -37,7 +37,7 @@ _UNARY: dict[str, Callable[[Floats], Floats]] = {
     "floor": lambda x: _floor(x),
     "sqr": lambda x: x * x,
     "sqrt": lambda x: square_root(x),
-    "exp": lambda x: _exact_exp(x),
+    "exp": lambda x: exp_unbounded(x),
     "log": lambda x: _log(x),
     "sin": lambda x: _sin(x),
     "cos": lambda x: _cos(x),
@@ -51,7 +51,7 @@ _UNARY: dict[str, Callable[[Floats], Floats]] = {
     "gelu_quick": lambda x: x * sigmoid(x * 1.702),
     "hardsigmoid": lambda x: _clamp((x + 3.0) / 6.0, 0.0, 1.0),
     "hardswish": lambda x: x * _clamp((x + 3.0) / 6.0, 0.0, 1.0),
-    "softplus": lambda x: where_less(x, 0.0, 0.0, x) + _log1p(exp(magnitude(x) * -1.0)),
+    "softplus": lambda x: softplus(x),
 }
 _GATES = {"reglu": "relu", "swiglu": "silu", "geglu": "gelu", "geglu_erf": "gelu_erf", "geglu_quick": "gelu_quick"}
 

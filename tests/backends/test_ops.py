@@ -115,6 +115,14 @@ def test_a_nan_spoils_its_whole_row_in_a_norm(backend):
         assert np.isnan(compute(norm(ops.constant([[1, np.nan, 2]])), backend)).all()
 
 
+def test_exp_and_softplus_keep_their_digits_at_every_size(backend):
+    x = np.array([*np.linspace(-110, 95, 2000), -np.inf, np.inf, np.nan], np.float32)
+    with np.errstate(all="ignore"):
+        powers, softened = (y.astype(np.float32) for y in (np.exp(x, dtype=float), np.logaddexp(0, x, dtype=float)))
+    np.testing.assert_allclose(compute(ops.exp(constant(x)), backend), powers, rtol=1e-6, atol=3e-45)
+    np.testing.assert_allclose(compute(ops.softplus(constant(x)), backend), softened, rtol=1e-6, atol=1e-34)
+
+
 def test_a_masked_logit_without_a_label_adds_no_loss(backend):
     loss = ops.cross_entropy_loss(ops.constant([[1, -np.inf, 2]]), ops.constant([[1.0, 0, 0]]))
     assert compute(loss, backend) == pytest.approx(np.log(1 + np.e))
