@@ -2,9 +2,9 @@
 
     python -m bench.cuda_compile [--chips 80 89 90 120] [--formats Q4_0 Q6_K] [--sass FOLDER]
 
-The kernels are those that the back end binds for a layer of Llama-3-8B's shapes, at every bucket, for sampling,
-and for every public op. Each must fit its chip's shared memory, keep to its registers, and use the
-instructions that it was written for.
+The kernels are those that the back end binds for a layer of Llama-3-8B's shapes and for what other models add to
+that, at every bucket, for sampling, and for every public op. Each must fit its chip's shared memory, keep to its
+registers, and use the instructions that it was written for.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from typing import NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench.real_shapes import MODELS
 from bench.recorder import bound_launches
 from bench.support_table import examples, zeros
 from gpullm.engine.graphs import BUCKETS
@@ -46,7 +47,7 @@ ONE_BLOCK_TO_A_ROW = (
     "stage_halves",
     "route",
 )
-UNSHOWN = ("BLOCK_BYTES", "SLICES", "THREADS", "WGMMA")
+UNSHOWN = ("BLOCK_BYTES", "OPERANDS", "SLICES", "THREADS", "WGMMA")
 HOT_FORMATS = ("Q4_0", "Q4_K", "Q6_K")
 SMALL_SPILL = 32  # bytes. On other chips than sm_90, the assembler sometimes trades a few words for occupancy.
 
@@ -157,7 +158,7 @@ def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
     if isinstance(launch, RawLaunch) and code.registers * threads > 65536:
         yield "too many registers for its largest block"
     # A sine keeps an array for huge angles.
-    has_sines = name == "rope_table" or label(launch).endswith(("function=sin", "function=cos"))
+    has_sines = name == "rope_table" or re.search(r"op::(sin|cos)\(", label(launch))
     if code.stack_bytes > (0 if chip == 90 else SMALL_SPILL) and not has_sines:
         yield f"{code.stack_bytes} bytes of stack"
     listing = code.sass if isinstance(launch, RawLaunch) else code.ptx
@@ -216,6 +217,7 @@ def main() -> None:
     parser.add_argument("--cache-types", nargs="*", choices=CACHE_TYPES, default=CACHE_TYPES)
     parser.add_argument("--buckets", nargs="+", type=int, default=BUCKETS)
     parser.add_argument("--head-sizes", nargs="*", type=int, default=(64, 128, 256, 512))
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS), help="whose own parts to add")
     parser.add_argument(
         "--public-ops",
         choices=("all", "families", "none"),
@@ -232,6 +234,7 @@ def main() -> None:
         for tokens in arguments.buckets:
             outputs += products(tokens, arguments.formats, expert_formats)
             outputs += attention(tokens, arguments.cache_types, arguments.head_sizes)
+            outputs += (part(tokens) for model in arguments.models for part in MODELS[model])
         launches = bound_launches(chip, outputs)
         launches += (launch for dtype in arguments.expanded_formats for launch in expanded_product(chip, dtype))
         if arguments.public_ops != "none":

@@ -14,11 +14,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.cuda_compile import bound_launches, faults, label, machine_code
+from bench.real_shapes import Attention
 from bench.support_table import zeros
-from gpullm.graph import Tensor, ops, placeholder, state
-from gpullm.graph.ops.attention import attend
-from gpullm.graph.ops.indexing import write_rows
-from gpullm.graph.ops.rotary import rope_by
+from gpullm.graph import Tensor, ops, placeholder
 from kernels_cuda.launches import RawLaunch
 
 WIDTH, HEAD_SIZE = 4096, 128
@@ -30,15 +28,6 @@ def projections(*formats: str, rows: int = 32) -> list[Tensor]:
     """Of one normalised token."""
     x = ops.rms_norm(placeholder("F32", (1, WIDTH))) * zeros(WIDTH)
     return [ops.mul_mat(zeros(rows, WIDTH, dtype=dtype), x) for dtype in formats]
-
-
-def cached_attention(cache_type: str, heads: int = 32, key_heads: int = 8, tokens: int = 1) -> Tensor:
-    """From Q, K and V, with their rope and the writes to the cache."""
-    q, k, v = (placeholder("F32", (tokens, count, HEAD_SIZE)) for count in (heads, key_heads, key_heads))
-    slots, spans, frequencies = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2)), zeros(HEAD_SIZE // 2)
-    q, k = (rope_by(x, slots, frequencies) for x in (q, k))
-    keys, values = (write_rows(state(cache_type, (64, key_heads, HEAD_SIZE)), x, slots) for x in (k, v))
-    return attend(q, keys, values, slots, spans, scale=1, is_scattered=True)
 
 
 def launches_of(chip: int, outputs: Sequence[Tensor]) -> dict[str, RawLaunch]:
@@ -76,7 +65,7 @@ def main() -> None:
     graphs = [projections(dtype) for dtype in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "F16")]
     graphs += projections("Q4_K", "Q4_K", "Q6_K"), projections("Q5_0", "Q5_0", "Q8_0")
     graphs += ([ops.swiglu(*projections(*pair))] for pair in (("Q4_0", "Q4_0"), ("Q4_K", "Q4_K"), ("IQ3_S", "Q4_K")))
-    graphs += ([cached_attention(dtype, heads)] for dtype in ("F16", "Q8_0", "Q4_0") for heads in (8, 32, 64))
+    graphs += ([Attention(HEAD_SIZE, heads, 8, dtype)(1)] for dtype in ("F16", "Q8_0", "Q4_0") for heads in (8, 32, 64))
     launches = {label(launch): launch for graph in graphs for launch in launches_of(arguments.chip, graph).values()}
     failed = False
     for index, (name, launch) in enumerate(launches.items()):

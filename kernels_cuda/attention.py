@@ -43,15 +43,18 @@ def rotate_and_store(
     keys: torch.Tensor,
     values: torch.Tensor,
     slots: torch.Tensor,
-    *,
+    *norm_weights: torch.Tensor,
     neox: bool,
+    norms: int,
+    epsilon: float = 0.0,
 ) -> RawLaunch:
     """`table` is what `rope_table` gave. With an encoding, the keys and values are the bytes of that format."""
     (tokens, heads, size), key_heads = q.shape, k.shape[1]
-    defines = ("CACHE", C_TYPES[keys.dtype]), ("QUANTIZED", int(encoding is not None))
+    defines = ("CACHE", C_TYPES[keys.dtype]), ("QUANTIZED", int(encoding is not None)), ("NORMS", norms)
     kernel = RawKernel("rotate_and_store", (*defines, *(encoder_defines(encoding) if encoding else ())))
     arguments = output, keys, values, q, k, v, slots, table, table.shape[-1], length, heads, key_heads, size, int(neox)
-    return RawLaunch(kernel, (tokens, heads + 2 * key_heads), whole_warps(size), arguments)
+    norming: tuple[Argument, ...] = *(norm_weights or (q, k)), epsilon
+    return RawLaunch(kernel, (tokens, heads + 2 * key_heads), whole_warps(size), (*arguments, *norming))
 
 
 def partials_shape(chip: int, tokens: int, heads: int, size: int, *, key_heads: int) -> tuple[int, ...]:

@@ -14,7 +14,7 @@ from kernels_cuda.rows import across, repeating
 _PLACES = ("FIRST", "SECOND", "THIRD")
 _RECORD_BYTES = 48
 _MOST_PANEL_BYTES = 43 << 10  # of the 48 KiB that a kernel may declare
-_PANEL_STEP = 8192  # columns. Panels come in few sizes, so that most shapes share a kernel.
+_FEWEST_THREADS = 64
 _WIDEST_BLOCK = 256  # columns
 
 
@@ -69,18 +69,19 @@ def mat_vec(
     output, first, _ = products[0]
     absent = Product(output, first._replace(rows=0))
     places = [*products, *[absent] * (len(_PLACES) - len(products))]
-    use = _settings(chip, first.recipe)
+    pairs, used = math.prod(output.shape[:-1]), 0 if ids is None else ids.shape[1]
+    turns = sum(-(-place.matrix.rows // TILE_ROWS) for place in (places[:1] if gate else places))
+    use = _narrowed(_settings(chip, first.recipe), first.blocks, turns * max(used, 1))
 
     recipes = [place.matrix.recipe for place in places]
     defines: dict[str, str | int] = {"GATE": gate.op} if gate else {}
     for name, recipe in zip(_PLACES, recipes, strict=True):
         defines[name] = f"{recipe.name},{_settings(chip, recipe)['in_flight']}"
-    panel_columns = _panel_columns(recipes, first.columns)
+    panel_columns = _panel_columns(recipes, first.columns, use["threads"])
     defines |= {"THREADS": use["threads"], "PANEL_COLUMNS": panel_columns, "WIDE": int(first.columns > panel_columns)}
     defines |= {"RAGGED": int(first.columns % SLICE != 0), "PREFETCHED": use["prefetched"]}
     kernel = RawKernel("mat_vec", tuple(defines.items()), recipes[0], tuple(recipes[1:]))
 
-    pairs, used = math.prod(output.shape[:-1]), 0 if ids is None else ids.shape[1]
     arguments: list[Argument] = []
     for place in places:
         arguments += place.output, place.matrix.tiles, place.matrix.rows, *repeating(place.addend, x)
@@ -88,7 +89,6 @@ def mat_vec(
     arguments += length if ids is None else ids, used, pairs // math.prod(x.shape[:-1]), *(gate or Gate(""))[1:]
 
     # One token fills the chip. Its blocks take equal numbers of turns, so that none is left to finish alone.
-    turns = sum(-(-place.matrix.rows // TILE_ROWS) for place in (places[:1] if gate else places))
     turns_each = -(-turns * max(used, 1) // use["blocks"])
     return RawLaunch(kernel, (pairs, -(-turns // turns_each)), use["threads"], tuple(arguments))
 
@@ -97,8 +97,17 @@ def _settings(chip: int, recipe: Recipe) -> tuning.Settings:
     return tuning.choose(chip, "mat_vec", block_bytes=layout.block_bytes(recipe), slices=len(recipe.values))
 
 
-def _panel_columns(recipes: Sequence[Recipe], columns: int) -> int:
+def _narrowed(use: tuning.Settings, row_blocks: int, turns: int) -> tuning.Settings:
+    """Rows as short as an expert's would leave threads with nothing to load, so they get more and smaller blocks."""
+    threads, blocks = use["threads"], use["blocks"]
+    while threads > _FEWEST_THREADS and 2 * row_blocks <= threads // TILE_ROWS * use["in_flight"] and turns > blocks:
+        threads, blocks = threads // 2, 2 * blocks
+    return {**use, "threads": threads, "blocks": blocks}
+
+
+def _panel_columns(recipes: Sequence[Recipe], columns: int, threads: int) -> int:
     """How many activations shared memory holds at once. No more than are needed, since the rest of it is L1."""
     slice_bytes = sum({_RECORD_BYTES if recipe.codes else 4 * SLICE for recipe in recipes})
     most = _MOST_PANEL_BYTES // slice_bytes * SLICE // _WIDEST_BLOCK * _WIDEST_BLOCK
-    return min(most, -(-columns // _PANEL_STEP) * _PANEL_STEP)
+    step = SLICE * threads  # panels come in few sizes, so that most shapes share a kernel
+    return min(most, -(-columns // step) * step)

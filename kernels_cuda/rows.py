@@ -36,19 +36,6 @@ def by_row(
     return RawLaunch(kernel, (len(x) * inner,), whole_warps(-(-width // 4)), (*tensors, length, inner, width, *more))
 
 
-def normalize(
-    op: str,
-    output: torch.Tensor,
-    length: torch.Tensor,
-    x: torch.Tensor,
-    weight: torch.Tensor | None = None,
-    *,
-    epsilon: float,
-) -> RawLaunch:
-    kernel = RawKernel("normalize", (("CENTERED", int(op == "norm")), ("UNIT", int(op == "l2_norm"))))
-    return by_row(kernel, length, (output, x, *repeating(weight, x)), x, epsilon)
-
-
 def soft_max(
     output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, mask: torch.Tensor | None = None, *, scale: float
 ) -> RawLaunch:

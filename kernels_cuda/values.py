@@ -1,7 +1,4 @@
-"""Launches of the kernels that move or map values, with no sum across them."""
-
-import math
-from collections.abc import Sequence
+"""Launches of the kernels that move or decode values."""
 
 import torch
 
@@ -11,21 +8,6 @@ from kernels_cuda.rows import across
 
 _THREADS = 256
 _MOST_THREADS_IN_A_ROW = 1 << 20
-
-
-def elementwise(
-    op: str,
-    output: torch.Tensor,
-    length: torch.Tensor,
-    x: torch.Tensor,
-    y: torch.Tensor,
-    axes: int,
-    geometry: Sequence[tuple[int, ...]],
-    numbers: tuple[float, float],
-) -> RawLaunch:
-    """The tensors are flat, and `geometry` is the four `Axes` that `elementwise.cu` describes."""
-    kernel = RawKernel("elementwise", (*_types(output, x), ("FUNCTION", op)))
-    return _flat(kernel, math.prod(geometry[0][:axes]), output, x, y, length, axes, *geometry, *numbers)
 
 
 def copy_rows(
@@ -38,7 +20,7 @@ def copy_rows(
     scatters: bool,
 ) -> RawLaunch:
     """The indexes pick the source's rows, or with `scatters` the target's."""
-    kernel = RawKernel("copy_rows", (*_types(target, source), ("SCATTERS", int(scatters))))
+    kernel = RawKernel("copy_rows", (*element_types(target, source), ("SCATTERS", int(scatters))))
     width = (source if scatters else target).numel() // indexes.numel()
     return across(
         kernel, indexes.numel(), min(width, _MOST_THREADS_IN_A_ROW), target, source, indexes, length, *addressing, width
@@ -47,12 +29,13 @@ def copy_rows(
 
 def decode(recipe: layout.Recipe, output: torch.Tensor, length: torch.Tensor, source: torch.Tensor) -> RawLaunch:
     count = source.numel() // layout.block_bytes(recipe) if recipe.codes else source.numel()
-    return _flat(RawKernel("decode", recipe=recipe), count, output, source, length, count // len(output))
+    return flat(RawKernel("decode", recipe=recipe), count, output, source, length, count // len(output))
 
 
-def _flat(kernel: RawKernel, count: int, *arguments: Argument) -> RawLaunch:
+def flat(kernel: RawKernel, count: int, *arguments: Argument) -> RawLaunch:
+    """One thread for each of so many things."""
     return RawLaunch(kernel, (-(-count // _THREADS),), _THREADS, arguments)
 
 
-def _types(target: torch.Tensor, source: torch.Tensor) -> tuple[tuple[str, str], ...]:
+def element_types(target: torch.Tensor, source: torch.Tensor) -> tuple[tuple[str, str], ...]:
     return ("TARGET", C_TYPES[target.dtype]), ("SOURCE", C_TYPES[source.dtype])

@@ -29,6 +29,15 @@ def products(members: Sequence[Tensor], gate: Tensor | None = None) -> Tensor:
 def rope_and_store(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> Tensor:
     """`q` and `k` are ropes by the same angles. The result is `q`, and on the way `k` and `v` go into their states.
 
-    The inputs are those of `q`, then the keys before their rope, and the other arguments.
+    The inputs are those of `q`, then the keys before their rope, and the other arguments. It also takes over RMS norms
+    of each head: those of `q` and `k`, whose weights come last, and with them one of `v` that has no weight.
     """
-    return replace(q, op="rope_and_store", inputs=(*q.inputs, k.inputs[0], v, keys, values, slots))
+    heads = [q.inputs[0], k.inputs[0], v]
+    norms = heads[:2] if all(x.op == "rms_norm_mul" and x.inputs[1].size == x.width for x in heads[:2]) else []
+    norms += [v] if norms and v.op == "rms_norm" else []
+    if any(norm.options != norms[0].options for norm in norms):
+        norms = []
+    heads[: len(norms)] = (norm.inputs[0] for norm in norms)
+    inputs = heads[0], *q.inputs[1:], *heads[1:], keys, values, slots, *(norm.inputs[1] for norm in norms[:2])
+    options = {**q.options, "norms": len(norms), **(norms[0].options if norms else {})}
+    return replace(q, op="rope_and_store", inputs=inputs, options=options)

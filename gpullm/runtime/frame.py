@@ -7,6 +7,7 @@ import numpy as np
 from gpullm import quant
 from gpullm.backends import ALIGNMENT, Backend, Buffer, Call, Operand
 from gpullm.backends.bundles import memory_of
+from gpullm.backends.lowering import NORMS
 from gpullm.graph import Tensor, ordered
 from gpullm.graph.ops.assembly import pieces
 from gpullm.graph.ops.elementwise import ELEMENTWISE
@@ -15,7 +16,7 @@ from gpullm.runtime.fusion import fuse, lower
 from gpullm.runtime.residents import Residents, allocate_together, resident_of
 
 # The input that each op may overwrite: no kernel reads a value of it after writing the result in the same place.
-_IN_PLACE = dict.fromkeys((*ELEMENTWISE, "norm", "rms_norm", "rms_norm_mul", "l2_norm", "soft_max", "rotate"), 0)
+_IN_PLACE = dict.fromkeys((*ELEMENTWISE, *NORMS, "formula", "soft_max", "rotate"), 0)
 _IN_PLACE |= {"mul_mat_add": 2, "mix_experts_add": 3}
 
 

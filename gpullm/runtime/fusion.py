@@ -6,7 +6,7 @@ from dataclasses import replace
 from gpullm.backends import Backend
 from gpullm.graph import Tensor, rewrite
 from gpullm.graph.ops.rows import repeats_along
-from gpullm.runtime.wide_fusion import count_uses, fuse_branches
+from gpullm.runtime.wide_fusion import count_uses, fuse_branches, fuse_formulas
 
 # A consumer, and the producer that absorbs it. The fused op takes the consumer's other operand as a last input.
 _FUSIONS = {("mul", "rms_norm"), ("add", "mul_mat"), ("add", "mul_mat_id"), ("add", "mix_experts")}
@@ -26,7 +26,8 @@ def fuse(outputs: Sequence[Tensor], is_supported: Callable[[Tensor], bool]) -> l
 def lower(outputs: Sequence[Tensor], backend: Backend) -> list[Tensor]:
     """Join and cut ops into the back end's kernels, and compute nothing twice. Gives the new outputs."""
     outputs = fuse_branches(_merge_equals(outputs), backend.supports)
-    return _merge_equals(rewrite(outputs, lambda node, original: backend.lower(node)))
+    outputs = _merge_equals(rewrite(outputs, lambda node, original: backend.lower(node)))
+    return fuse_formulas(outputs, backend.supports)
 
 
 def _merge_equals(outputs: Sequence[Tensor]) -> list[Tensor]:

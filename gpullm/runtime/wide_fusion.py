@@ -1,4 +1,4 @@
-"""Fusions that span several branches of a graph. They are found after placement, for one back end at a time.
+"""Fusions that span several branches or a chain of a graph. They are found after placement, for one back end at a time.
 
 Each is a pattern of ops, and where it does not match, or the back end lacks the fused op, the plain nodes stay.
 """
@@ -9,9 +9,11 @@ from dataclasses import replace
 
 from gpullm.backends import fused
 from gpullm.backends.bundles import part
-from gpullm.backends.lowering import EXPERT_PRODUCTS, MATRIX_PRODUCTS
+from gpullm.backends.formulas import Formula
+from gpullm.backends.lowering import EXPERT_PRODUCTS, MATRIX_PRODUCTS, NORMS
 from gpullm.graph import Tensor, ordered, rewrite
 from gpullm.graph.ops.elementwise import ELEMENTWISE
+from gpullm.graph.ops.views import reshape
 
 Supports = Callable[[Tensor], bool]
 
@@ -33,6 +35,33 @@ def fuse_branches(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]
         return node
 
     return _side_by_side(rewrite(outputs, joined), supports)
+
+
+def fuse_formulas(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]:
+    """Of the element-wise ops and norms that no other kernel took over, each absorbs those that only it reads."""
+    uses = count_uses(outputs)
+
+    def joined(node: Tensor, original: Tensor) -> Tensor:
+        if not _is_formula(node):
+            return node
+        formula, result = Formula.of(node), node
+        for position in reversed(range(len(node.inputs))):  # so that those still to come keep their positions
+            *_, source = _through_reshapes(node.inputs[position])
+            if _is_formula(source) and all(uses[x] == 1 for x in _through_reshapes(original.inputs[position])):
+                larger = formula.absorbing(position, Formula.of(source))
+                if larger and supports(whole := larger.node(node.length)):
+                    formula, result = larger, reshape(whole, node.shape)
+        return result
+
+    return rewrite(outputs, joined)
+
+
+def _is_formula(node: Tensor) -> bool:
+    return node.op in (*ELEMENTWISE, *NORMS, "formula") and all(x.dtype == "F32" for x in (node, *node.inputs))
+
+
+def _through_reshapes(node: Tensor) -> list[Tensor]:
+    return [node, *_through_reshapes(node.inputs[0])] if node.op == "reshape" else [node]
 
 
 def _gated(node: Tensor, supports: Supports) -> Tensor:

@@ -5,7 +5,8 @@ __device__ __forceinline__ float logistic(float x) { return 1.0f / (1.0f + expf(
 __device__ __forceinline__ float between(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
 
 #define DEFINE(name, expression) \
-    template <class Value> __device__ __forceinline__ float name(Value x, Value y, float first, float second) { \
+    template <class Value> \
+    __device__ __forceinline__ float name(Value x, Value y = {}, float first = 0.0f, float second = 0.0f) { \
         return expression; \
     }
 
@@ -39,13 +40,13 @@ DEFINE(gelu, x * logistic(1.5957691216f * x * (1.0f + 0.044715f * x * x)))  // t
 DEFINE(gelu_erf, 0.5f * x * erfcf(-0.7071067812f * x))
 DEFINE(gelu_quick, x * logistic(1.702f * x))
 DEFINE(hardsigmoid, between((x + 3.0f) / 6.0f, 0.0f, 1.0f))
-DEFINE(hardswish, x * hardsigmoid(x, y, first, second))
-DEFINE(softplus, relu(x, y, first, second) + log1pf(expf(-fabsf(x))))
-DEFINE(reglu, relu(x, y, first, second) * y)
-DEFINE(swiglu, silu(x, y, first, second) * y)
-DEFINE(geglu, gelu(x, y, first, second) * y)
-DEFINE(geglu_erf, gelu_erf(x, y, first, second) * y)
-DEFINE(geglu_quick, gelu_quick(x, y, first, second) * y)
+DEFINE(hardswish, x * hardsigmoid(x))
+DEFINE(softplus, relu(x) + log1pf(expf(-fabsf(x))))
+DEFINE(reglu, relu(x) * y)
+DEFINE(swiglu, silu(x) * y)
+DEFINE(geglu, gelu(x) * y)
+DEFINE(geglu_erf, gelu_erf(x) * y)
+DEFINE(geglu_quick, gelu_quick(x) * y)
 DEFINE(swiglu_oai, (x = x > second ? second : x, x * logistic(first * x) * (between(y, -second, second) + 1.0f)))
 
 }  // namespace op

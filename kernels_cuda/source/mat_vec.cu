@@ -77,8 +77,8 @@ struct Task : Product {
     }
 };
 
-// Asking for just two resident blocks lets the compiler spend registers on early loads, which it otherwise puts off.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) mat_vec(
+// Asking for just 512 resident threads lets the compiler spend registers on early loads, which it otherwise puts off.
+extern "C" __global__ void __launch_bounds__(THREADS, THREADS < 512 ? 512 / THREADS : 1) mat_vec(
     float* output_0, const unsigned char* matrix_0, int rows_0, const float* addend_0, int period_0,
     float* output_1, const unsigned char* matrix_1, int rows_1, const float* addend_1, int period_1,
     float* output_2, const unsigned char* matrix_2, int rows_2, const float* addend_2, int period_2,

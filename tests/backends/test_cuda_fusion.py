@@ -10,11 +10,10 @@ from gpullm.backends.bundles import results_of
 from gpullm.files import GgufFile
 from gpullm.graph import constant, ops, state
 from gpullm.graph.ops.attention import attend
-from gpullm.graph.ops.indexing import write_rows
+from gpullm.graph.ops.indexing import stored_rows, write_rows
 from gpullm.graph.ops.rotary import rope_by
 from gpullm.memory import Cache, CachedStep
 from gpullm.models import load_model
-from gpullm.models.layers import Layer
 from gpullm.runtime import Placement, Program
 from kernels_cuda import tuning
 from tests.backends.guards import compute_guarded
@@ -73,17 +72,6 @@ def test_a_layer_decodes_in_six_kernels(tmp_path, usual, others, options):
     once = ["get_rows", "rope_table", "copy_rows"]  # the embedding, the angles, and the slot table's new entry
     assert sorted(names[:3]) == sorted(once)
     assert names[3:] == [*LAYER, *LAYER, "copy_rows", "mat_vec"]
-
-
-def test_norms_of_each_head_add_only_their_own_kernels(tmp_path, monkeypatch):
-    plain = Layer.qkv
-
-    def qkv(layer, x):
-        q, k, v = plain(layer, x)
-        return *(ops.rms_norm(x) * constant(np.ones(x.width, np.float32)) for x in (q, k)), v
-
-    monkeypatch.setattr(Layer, "qkv", qkv)
-    assert step_kernels(tmp_path / "model.gguf", "Q4_0", {})[3:-2] == [LAYER[0], *["normalize"] * 2, *LAYER[1:]] * 2
 
 
 @pytest.mark.parametrize(("is_scattered", "attention"), [(True, "attention_splits"), (False, "attention")])
@@ -154,6 +142,7 @@ def test_gated_products(cuda, monkeypatch, gate, formats, tolerance, is_routed):
     if is_routed:
         ids = make.feed(make.random.integers(0, 9, (3, 2)))[0]
         sides = [ops.mul_mat_id(make.matrix(dtype, 9, 101, 160)[0], x, ids) for dtype in formats]
+        sides = [side + stored_rows(make.fixed(9, 101, spread=5)[0], ids) for side in sides]
     else:
         sides = [ops.mul_mat(make.matrix(dtype, 101, 160)[0], x) + make.fixed(101, spread=5)[0] for dtype in formats]
     assert kernels(gate(*sides)) == ["mat_vec"]
@@ -178,7 +167,7 @@ def test_products_that_do_not_match_stay_apart(cuda):
     experts = make.matrix("F32", 2, 64, 64)[0]
     per_head = ops.rms_norm(ops.reshape(make.rows(64)[0], 1, 2, 32)) * make.fixed(32)[0]
     for output, expected in [
-        (ops.swiglu(gate, ops.mul_mat(second, x)) + gate, ["mat_vec", "elementwise", "elementwise"]),
+        (ops.swiglu(gate, ops.mul_mat(second, x)) + gate, ["mat_vec", "elementwise"]),
         (ops.swiglu(gate, ops.mul_mat(second, make.rows(64)[0])), ["mat_vec", "mat_vec", "elementwise"]),
         (ops.swiglu(*(ops.mul_mat_id(experts, x, each) for each in ids)), ["mat_vec", "mat_vec", "elementwise"]),
         (ops.mul_mat(second, x) + ops.tanh(gate), ["mat_vec", "elementwise", "mat_vec"]),
@@ -189,9 +178,28 @@ def test_products_that_do_not_match_stay_apart(cuda):
         assert_agrees(output, make, cuda, FLOAT32)
 
 
-def attention_after_rope(make, cache_type, size, pairs, neox, *, key_neox=None):
-    """Six heads over two key heads. The tokens are one sequence, in scattered slots."""
-    q, k, v = (make.rows(heads, size)[0] for heads in (6, 2, 2))
+def test_chains_around_a_norm_are_one_kernel(cuda):
+    make = Maker(3, 4, is_strided=True)
+    (x, gate), (weight, bias) = (make.rows(74, mean=1)[0] for _ in range(2)), (make.fixed(74)[0] for _ in range(2))
+    by_head = ops.reshape(ops.norm(ops.reshape(ops.cont(x), 4, 2, 37), epsilon=0.5), 4, 74)
+    for output, expected in [
+        (ops.swiglu(gate, by_head * weight + bias), ["normalize"]),
+        (ops.scale(ops.l2_norm(ops.leaky_relu(x, 0.3) + gate), 3) + x, ["normalize"]),
+        (x + gate * ops.sigmoid(make.rows(1)[0]), ["elementwise"]),
+        (ops.rms_norm(ops.rms_norm(x) + x), ["normalize"] * 2),
+        (x * weight + bias + gate + x, ["elementwise"] * 2),
+    ]:
+        assert kernels(output) == expected
+        assert_agrees(output, make, cuda, FLOAT32)
+
+
+def attention_after_rope(make, cache_type, size, pairs, neox, *, key_neox=None, epsilons=()):
+    """Six heads over two key heads. The tokens are one sequence, in scattered slots. `epsilons` are those of norms."""
+    heads = [make.rows(count, size)[0] for count in (6, 2, 2)]
+    for at, epsilon in enumerate(epsilons):
+        heads[at] = ops.rms_norm(heads[at], epsilon=epsilon)
+        heads[at] = heads[at] * make.fixed(size, mean=1, spread=0.5)[0] if at < 2 else heads[at]
+    q, k, v = heads
     table = make.random.permutation(make.tokens + 5).astype(np.int32)
     positions, slots = (make.feed(x[: make.tokens])[0] for x in (np.arange(3, 99), table))
     frequencies = constant(make.random.random(pairs, np.float32))
@@ -221,6 +229,17 @@ def test_rope_and_both_cache_writes(cuda, cache_type, size, pairs, neox, sizes):
     output = attention_after_rope(make, cache_type, size, pairs, neox)
     assert kernels(output)[:-1] == ["rope_table", "rotate_and_store"]
     assert_agrees(output, make, cuda, FLOAT32 if make.capacity <= 4 else FLOAT16)
+
+
+@pytest.mark.parametrize(
+    ("cache_type", "size", "epsilons", "apart"),
+    [("F32", 100, (2, 2), 0), ("Q8_0", 96, (2, 2, 2), 0), ("F32", 100, (2, 3), 2), ("F32", 100, (2,), 1)],
+)
+def test_norms_of_each_head_join_the_rope(cuda, cache_type, size, epsilons, apart):
+    make = Maker(3, 4)
+    output = attention_after_rope(make, cache_type, size, 21, neox=True, epsilons=epsilons)
+    assert sorted(kernels(output)[:-1]) == [*["normalize"] * apart, "rope_table", "rotate_and_store"]
+    assert_agrees(output, make, cuda, FLOAT32)
 
 
 def test_keys_with_a_rope_of_their_own_take_the_plain_kernels(cuda):

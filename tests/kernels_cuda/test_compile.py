@@ -13,7 +13,7 @@ import pytest
 
 from gpullm.quant import CACHE_TYPES, FORMATS
 
-NOTHING_ELSE = "--expert-formats --expanded-formats --cache-types --public-ops none"
+NOTHING_ELSE = "--expert-formats --expanded-formats --cache-types --models --public-ops none"
 
 
 def compile_kernels(arguments, **environment):
@@ -32,7 +32,8 @@ def instructions_for_a_weight(output, kernel, dtype):
 
 def test_every_kernel_compiles_for_hopper():
     everything = f"--expert-formats MXFP4 --cache-types {' '.join(CACHE_TYPES)} --head-sizes 128 --public-ops all"
-    output = compile_kernels(f"--chips 90 --buckets 1 16 {everything}")
+    output = compile_kernels(f"--chips 90 --buckets 1 16 --models gemma4 {everything}")
+    assert "norms=3" in output
     assert all(f"mat_vec {dtype} " in output and f"small_batch {dtype} " in output for dtype in FORMATS)
 
 

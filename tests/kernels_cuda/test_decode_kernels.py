@@ -4,14 +4,14 @@ import math
 
 import pytest
 
-from bench.cuda_compile import faults, machine_code
+from bench.cuda_compile import bound_launches, faults, machine_code
 from bench.decode_kernels import (
-    cached_attention,
     inner_loop,
     integer_instructions_per_weight,
     launches_of,
     projections,
 )
+from bench.real_shapes import Attention, Mixture
 from gpullm.graph import ops
 
 CHIP, MULTIPROCESSORS, REGISTERS = 90, 132, 65536
@@ -51,7 +51,7 @@ def test_fused_products_keep_to_their_registers():
 @pytest.mark.parametrize(("cache_type", "wide_loads"), [("F16", 8), ("Q8_0", 6), ("Q4_0", 4)])
 def test_attention_reads_each_key_head_once_and_widely(cache_type, wide_loads):
     """In a pass a lane gets 32 values of the keys and 32 of the values. That is one block of each, and one slot."""
-    launches = launches_of(CHIP, [cached_attention(cache_type, heads=32, key_heads=8)])
+    launches = launches_of(CHIP, [Attention(128, heads=32, key_heads=8, cache_type=cache_type)(1)])
     splits, bundles, _ = launches["attention_splits"].grid
     assert bundles == 8
     assert splits * bundles >= MULTIPROCESSORS
@@ -63,6 +63,15 @@ def test_attention_reads_each_key_head_once_and_widely(cache_type, wide_loads):
 
 
 def test_the_widest_bundle_of_heads_keeps_to_its_registers():
-    launch = launches_of(CHIP, [cached_attention("F16", heads=64, key_heads=8)])["attention_splits"]
+    launch = launches_of(CHIP, [Attention(128, heads=64, key_heads=8)(1)])["attention_splits"]
     assert launch.grid[1] == 8
     sound_code(launch, disassembles=False)
+
+
+def test_small_experts_fill_the_chip_with_threads_that_have_blocks_to_load():
+    *_, router, best, gated, down, mix = bound_launches(CHIP, [Mixture("Q4_K", 16, 8, width=2048, size=768)(1)])
+    assert [launch.kernel.name for launch in (router, best, mix)] == ["mat_vec", "select_best", "mix_experts"]
+    for launch, blocks_in_a_row in (gated, 8), (down, 3):
+        assert launch.threads < 2 * 16 * blocks_in_a_row
+        assert math.prod(launch.grid) >= 2 * MULTIPROCESSORS
+        assert sound_code(launch).registers * launch.threads * math.prod(launch.grid) <= (MULTIPROCESSORS * REGISTERS)

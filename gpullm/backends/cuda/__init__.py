@@ -14,7 +14,7 @@ from gpullm.graph.ops.recurrence import RECURRENT
 from gpullm.progress import Progress, track
 from gpullm.quant import CACHE_TYPES
 from gpullm.storage import kernel_cache
-from kernels_cuda import layout, recurrence, tuning
+from kernels_cuda import formulas, layout, recurrence, tuning
 from kernels_cuda.device import Device, UnavailableError
 
 
@@ -62,6 +62,8 @@ class CudaBackend:
             return node.dtype in CACHE_TYPES
         if node.op == "products":
             return mat_vec.suits(node)
+        if node.op == "formula":
+            return formulas.fits(node.options["steps"])
         return node.op in ("rope", "rope_and_store") or node.op in self._launchers
 
     def lower(self, node: Tensor) -> Tensor:

@@ -27,7 +27,8 @@ def lower(chip: int, node: Tensor) -> Tensor:
 
 def lower_rope_and_store(node: Tensor) -> Tensor:
     rotation = lowering.rope_by_table(replace(node, inputs=node.inputs[:3]))
-    return replace(rotation, op="rotate_and_store", inputs=(*rotation.inputs, *node.inputs[3:]))
+    options = {name: value for name, value in node.options.items() if name != "magnitude"}  # which is in the table
+    return replace(node, op="rotate_and_store", inputs=(*rotation.inputs, *node.inputs[3:]), options=options)
 
 
 def rotate_and_store(call: Call) -> Launch:

@@ -7,6 +7,7 @@ from gpullm.backends import lowering
 from gpullm.backends.cuda import attention, mat_vec
 from gpullm.backends.cuda.operands import ELEMENTS, arguments_of, length_of, view_of
 from gpullm.backends.cuda.tensor_cores import TensorCoreProducts
+from gpullm.backends.formulas import Formula
 from gpullm.backends.protocol import Call
 from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.indexing import row_addressing
@@ -14,13 +15,12 @@ from gpullm.graph.ops.recurrence import RECURRENT
 from gpullm.graph.ops.sampling import MOST_ADJUSTMENTS
 from gpullm.quant import FORMATS
 from gpullm.quant.encodings import ENCODINGS
-from kernels_cuda import encoding, linear, matrix, recurrence, rows, tensor_cores, values
+from kernels_cuda import encoding, formulas, linear, matrix, recurrence, rows, tensor_cores, values
 from kernels_cuda.device import Device
 from kernels_cuda.launches import Launch
 
 # These take the output, the length, the inputs and the options, just as the node has them.
 _PLAIN: dict[str, Callable[..., Launch]] = {
-    **{op: partial(rows.normalize, op) for op in lowering.NORMS},
     **dict.fromkeys(lowering.MIXES, rows.mix_experts),
     "soft_max": rows.soft_max,
     "sum_rows": partial(rows.reduce, False),
@@ -42,7 +42,7 @@ class Launchers:
         self._tensor_cores = TensorCoreProducts(device)
         self._by_op: dict[str, Callable[[Call], Launch]] = {
             **dict.fromkeys(_PLAIN, _plain),
-            **dict.fromkeys(ELEMENTWISE, _elementwise),
+            **dict.fromkeys((*ELEMENTWISE, *lowering.NORMS, "formula"), _formula),
             **dict.fromkeys(lowering.MATRIX_PRODUCTS, self._tensor_cores.launch),
             "products": partial(mat_vec.launch, device.chip),
             **dict.fromkeys(("flash_attn_ext", "attention_splits"), self._attention.launch),
@@ -84,15 +84,13 @@ def _decode(call: Call) -> Launch:
     return values.decode(FORMATS[call.inputs[0].tensor.dtype].recipe, *arguments_of(call))
 
 
-def _elementwise(call: Call) -> Launch:
-    node, operands = call.output.tensor, (call.output, call.inputs[0], call.inputs[-1])
-    axes, sizes, strides = lowering.geometry(node.shape, [operand.tensor for operand in operands])
+def _formula(call: Call) -> Launch:
+    node, parts = call.output.tensor, (call.output, *call.inputs)
+    axes, sizes, strides = lowering.geometry(node.shape, [part.tensor for part in parts])
     # Integers are moved as the floats with the same bits.
-    output, x, y = (
-        part.memory.view(ELEMENTS["F32" if node.dtype == "I32" else part.tensor.dtype]) for part in operands
-    )
-    first, second, *_ = *node.options.values(), 0.0, 0.0
-    return values.elementwise(node.op, output, length_of(call.output), x, y, axes, (sizes, *strides), (first, second))
+    arrays = (part.memory.view(ELEMENTS["F32" if node.dtype == "I32" else part.tensor.dtype]) for part in parts)
+    output, *operands = map(formulas.Strided, arrays, strides)
+    return formulas.launch(Formula.of(node).steps, output, operands, length_of(call.output), axes, sizes, node.width)
 
 
 def _indexed(call: Call) -> Launch:

@@ -1,0 +1,110 @@
+"""The parts of well-known models that a Llama lacks, at their real sizes, as graphs to compile and not to run."""
+
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+
+from bench.support_table import zeros
+from gpullm.graph import Tensor, ops, placeholder, state
+from gpullm.graph.ops import recurrence
+from gpullm.graph.ops.attention import attend
+from gpullm.graph.ops.indexing import stored_rows, write_rows
+from gpullm.graph.ops.products import mix_experts
+from gpullm.graph.ops.rotary import rope_by
+
+
+@dataclass
+class Attention:
+    size: int
+    heads: int = 32
+    key_heads: int = 8
+    cache_type: str = "F16"
+    norms: int = 0  # of Q, K and V, in that order
+    softcap: float = 0.0
+    has_sinks: bool = False
+    has_bias: bool = False
+
+    def __call__(self, tokens: int) -> Tensor:
+        """From Q, K and V, with their rope and the writes to the cache."""
+        parts = [_rows(tokens, count, self.size) for count in (self.heads, self.key_heads, self.key_heads)]
+        for at in range(self.norms):
+            parts[at] = ops.rms_norm(parts[at]) * zeros(self.size) if at < 2 else ops.rms_norm(parts[at])
+        slots, spans = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
+        frequencies = zeros(self.size // 2)
+        q, k = (rope_by(x, slots, frequencies) for x in parts[:2])
+        keys, values = (write_rows(state(self.cache_type, (64, *k.shape[1:])), x, slots) for x in (k, parts[2]))
+        return attend(
+            *(q, keys, values, slots, spans),
+            scale=1,
+            softcap=self.softcap,
+            sinks=zeros(self.heads) if self.has_sinks else None,
+            bias=_rows(tokens, self.heads, 64) if self.has_bias else None,
+        )
+
+
+@dataclass
+class Mixture:
+    dtype: str
+    experts: int
+    used: int
+    width: int
+    size: int
+    is_biased: bool = False
+
+    def __call__(self, tokens: int) -> Tensor:
+        """From the residual stream and back to it."""
+        dtype, experts, used, width, size, is_biased = astuple(self)
+        residual = _rows(tokens, width)
+        x = ops.rms_norm(residual) * zeros(width)
+        scores = ops.mul_mat(zeros(experts, width), x)
+        ids = ops.top_k(scores, used)
+
+        def linear(x: Tensor, rows: int) -> Tensor:
+            y = ops.mul_mat_id(zeros(experts, rows, x.width, dtype=dtype), x, ids)
+            return y + stored_rows(zeros(experts, rows), ids) if is_biased else y
+
+        gate = ops.swiglu_oai if is_biased else ops.swiglu
+        return residual + mix_experts(linear(gate(linear(x, size), linear(x, size)), width), scores, ids)
+
+
+def gated_delta_net(tokens: int) -> Tensor:
+    keys, gates, states = _rows(tokens, 16, 128), _rows(tokens, 32), _states(tokens, 32, 128, 128)
+    heads = recurrence.gated_delta_net(keys, keys, _rows(tokens, 32, 128), gates, gates, states)
+    return ops.swiglu(_rows(tokens, 4096), ops.reshape(ops.rms_norm(heads) * zeros(128), tokens, 4096))
+
+
+def scan(tokens: int) -> Tensor:
+    x, mixing = recurrence.ssm_conv(_rows(tokens, 4096), zeros(4, 4096), _states(tokens, 3, 4096)), _rows(tokens, 16)
+    return recurrence.ssm_scan(x, x, zeros(16, 4096), mixing, mixing, _states(tokens, 16, 4096))
+
+
+def wkv(tokens: int) -> Tensor:
+    x = _rows(tokens, 64, 64)
+    return recurrence.rwkv_wkv6(x, x, x, zeros(64, 64), x, _states(tokens, 64, 64, 64))
+
+
+def layer_norm(tokens: int) -> Tensor:
+    return ops.norm(_rows(tokens, 384) + _rows(tokens, 384)) * zeros(384) + zeros(384)
+
+
+def _rows(*shape: int) -> Tensor:
+    return placeholder("F32", shape)
+
+
+def _states(tokens: int, *shape: int) -> recurrence.Recurrence:
+    return recurrence.Recurrence(state("F32", (2, *shape)), placeholder("I32", (1, 3)), placeholder("I32", (tokens,)))
+
+
+MODELS: dict[str, list[Callable[[int], Tensor]]] = {
+    "minilm": [Attention(32, 12, 12, "F32"), layer_norm],
+    "t5": [Attention(64, 12, 12, "F32", has_bias=True), Attention(64, 12, 12, has_bias=True)],
+    "gpt-oss": [Attention(64, 64, 8, has_sinks=True), Mixture("MXFP4", 32, 4, 2880, 2880, is_biased=True)],
+    "phi": [Attention(80, 32, 32), Attention(96, 32, 32)],
+    "qwen2": [Attention(128, 28, 4)],
+    "qwen3moe": [Attention(128, 32, 4, norms=2), Mixture("Q4_K", 128, 8, 2048, 768)],
+    "qwen35moe": [Attention(256, 16, 2, norms=2), Mixture("Q4_K", 256, 8, 2048, 512), gated_delta_net],
+    "gemma2": [Attention(256, 16, 8, softcap=50)],
+    "gemma4": [Attention(512, 16, 2, norms=3)],
+    "mamba": [scan],
+    "rwkv6": [wkv],
+}
+"""Each part is built for a number of tokens."""
