@@ -10,7 +10,7 @@ import numpy as np
 
 from gpullm import quant
 from gpullm.conversion.families import family_of
-from gpullm.conversion.family import Family
+from gpullm.conversion.family import Family, Keys
 from gpullm.conversion.mixes import may_be_rounded
 from gpullm.conversion.parts import Part
 from gpullm.conversion.recoding import Options, Source, write_mix
@@ -21,6 +21,8 @@ from gpullm.progress import Progress
 
 FORMAT_VERSION = 1
 """Stored as `gpullm.converter_version`, so that a later release knows what an earlier one wrote."""
+
+_SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
 
 def convert(checkpoint: Checkpoint, output: Path, mix: str, options: Options, progress: Progress) -> None:
@@ -61,12 +63,23 @@ def _blaming(folder: ModelFolder) -> Iterator[None]:
 def _metadata(family: Family) -> Metadata:
     groups = {
         "general": {"architecture": family.architecture, "type": "model", "name": family.folder.name},
-        family.architecture: family.settings(),
+        "general.sampling": _sampling(family.folder),
+        family.architecture: {  # as a reader gets them, since the mixes read some
+            key: np.array(value) if isinstance(value, list) else value for key, value in family.settings().items()
+        },
         "tokenizer": family.tokenizer(),
         "gpullm": {"converter_version": FORMAT_VERSION},
     }
     keys = {f"{stem}.{key}": value for stem, group in groups.items() for key, value in group.items()}
     return Metadata({key: value for key, value in keys.items() if value is not None})
+
+
+def _sampling(folder: ModelFolder) -> Keys:
+    """What the model's makers recommend."""
+    generation = folder.json("generation_config.json", required=False)
+    given = Metadata({entry: value for entry, value in generation.items() if value is not None})
+    top_k = max(0, given.integer("top_k", minimum=-1)) if "top_k" in given else None
+    return {"top_k": top_k} | {key: given.real(entry) for entry, key in _SAMPLING.items() if entry in given}
 
 
 def _source(name: str, part: Part, mix: str) -> Source:

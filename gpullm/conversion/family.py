@@ -25,6 +25,8 @@ Keys = dict[str, Any]
 
 _TOWERS = r"visual\.|vision|audio|multi_modal_projector"
 _EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
+# transformers 5 keeps a layer's experts in one tensor, which `gguf` knows for only some architectures.
+_STACK = re.compile(r"\.experts\.(gate_up|gate|up|down)_proj(\.weight|\.bias|\.scale)?$")
 _MOST_LAYERS = 4096
 
 
@@ -60,11 +62,11 @@ class Family:
         self.config = Metadata({key: value for key, value in {**defaults, **given}.items() if value is not None})
         self.layers = self.config.integer("num_hidden_layers", maximum=_MOST_LAYERS)
         self.kind = str((folder.config.get("architectures") or [""])[0])  # the class that saved it
-        if (method := self.config.get("quantization_config", {}).get("quant_method")) not in (
-            None,
-            *self.quantizations,
-        ):
-            raise UnsupportedError(f"cannot convert weights quantized by {method}; start from the model in BF16")
+        self.is_tied = any(config.get("tie_word_embeddings") for config in (folder.config, self.config))
+        quantization = self.config.get("quantization_config")
+        if quantization and (method := quantization.get("quant_method")) not in self.quantizations:
+            how = f" by {method}" if method else ""
+            raise UnsupportedError(f"cannot convert weights that are quantized{how}; start from the model in BF16")
         for key, accepted in {"is_causal": [True], "add_cross_attention": [False], **self.fixed}.items():
             if key in self.config and self.config[key] not in accepted:
                 raise UnsupportedError(f"cannot convert a {self.architecture} whose {key} is {self.config[key]!r}")
@@ -73,6 +75,10 @@ class Family:
     def head_size(self) -> int:
         width, heads = map(self.config.integer, ("hidden_size", "num_attention_heads"))
         return self.config.integer("head_dim", width // heads, maximum=1 << 16)
+
+    @property
+    def feed_forward(self) -> int | None:
+        return self.config.integer("intermediate_size")
 
     @cached_property
     def rope(self) -> RopeSettings:
@@ -91,7 +97,7 @@ class Family:
             "block_count": self.layers,
             "context_length": self.config.integer("max_position_embeddings"),
             "embedding_length": self.config.integer("hidden_size"),
-            "feed_forward_length": self.optional("intermediate_size"),
+            "feed_forward_length": self.feed_forward,
             "attention.head_count": self.config.integer("num_attention_heads"),
             "attention.head_count_kv": self.optional("num_key_value_heads"),
             "attention.key_length": self.optional("head_dim"),
@@ -124,7 +130,7 @@ class Family:
 
     def finish(self, tensors: dict[str, Part]) -> None:
         """Changes that are not to one tensor alone."""
-        if "output.weight" not in tensors and not self.config.get("tie_word_embeddings") and not self.pooling:
+        if "output.weight" not in tensors and not self.is_tied and not self.pooling:
             raise ModelError("there is no lm_head.weight, and config.json does not tie it")
 
     def optional(self, key: str) -> int | None:
@@ -154,8 +160,12 @@ class Family:
                     raise ModelError(f"{first.origin} and {part.origin} are both {stem + new_name}")
         if "token_embd.weight" not in tensors:
             raise ModelError("there are no token embeddings among the tensors")
+        layers = {found[1] for name in tensors if (found := re.match(r"(?:enc\.)?blk\.([0-9]+)", name))}
+        if len(layers) != self.layers:
+            raise ModelError(f"there are tensors for {len(layers)} layers, but config.json has {self.layers}")
         embedding, output = tensors["token_embd.weight"], tensors.get("output.weight")
-        if output and self.config.get("tie_word_embeddings") and _are_equal(embedding, output):
+        embedding.require(embedding.rows == (size := self.config.integer("vocab_size")), f"{size} rows")
+        if output and self.is_tied and _are_equal(embedding, output):
             del tensors["output.weight"]
         self.finish(tensors)
         return tensors
@@ -187,11 +197,12 @@ class Family:
         return Part.stored(checkpoint, name, transposed=bool(re.search(self.transposed, name)))
 
 
-def _gguf_name(known: gguf.TensorNameMap, original: str) -> tuple[str, str | None]:
+def _gguf_name(known: gguf.TensorNameMap, original: str) -> tuple[str, str]:
     """Cut after the layer's number. `known` is for layer 0 alone, since it takes seconds to make for many."""
     layer = re.search(r"\.([0-9]+)\.", original)
+    if layer and (stack := _STACK.search(original)):
+        return f"blk.{int(layer[1])}.", f"ffn_{stack[1]}_exps{stack[2] or '.weight'}"
     first = original.replace(layer[0], ".0.", 1) if layer else original
-    first = re.sub(r"(\.experts\.\w+_proj)$", r"\1.weight", first)  # transformers 5's stacks have no suffix
     suffixes = (".weight", ".bias", ".scale")
     name = known.get_name(first, suffixes) or known.get_name(f"model.{first}", suffixes) or ""
     before, _, after = name.rpartition("blk.0.")

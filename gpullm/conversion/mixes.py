@@ -34,6 +34,7 @@ class Mix(NamedTuple):
     values: Rules = _NO_RULES
     down: Rules = _NO_RULES
     attention_output: Rules = _NO_RULES
+    dense: str | None = None  # the type of all but the experts, which leaves no room for rules
 
 
 def _always(place: Place) -> bool:
@@ -71,6 +72,7 @@ MIXES = {
     ),
     "Q3_K_S": Mix("Q3_K"),
     "Q2_K": Mix("Q2_K", {"Q4_K": _shared_heads, "Q3_K": _always}, {"Q3_K": _always}, {"Q3_K": _always}),
+    "MXFP4_MOE": Mix("MXFP4", dense="Q8_0"),
 }
 _ALIASES = {"Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}
 
@@ -133,6 +135,8 @@ def choose_types(
     names = sorted((name for name in shapes if _is_weight_matrix(name, shapes[name])), key=_file_order)
     if pure or mix in quant.FLOAT_TYPES:
         wanted = dict.fromkeys(names, MIXES[mix].base)
+    elif dense := MIXES[mix].dense:
+        wanted = {name: MIXES[mix].base if re.search(r"_(ch)?exps\.", name) else dense for name in names}
     else:
         wanted = _wanted_types(mix, names, metadata)
     return {name: Choice(_fitting(dtype, shapes[name][-1]), dtype) for name, dtype in wanted.items()}

@@ -7,6 +7,7 @@ from gguf import PoolingType
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files.checkpoint import ModelFolder, read_json
 
+_FLAG = "pooling_mode_"  # older files have one for each mode
 _MODES = {
     **dict.fromkeys(("mean", "mean_tokens"), PoolingType.MEAN),
     **dict.fromkeys(("cls", "cls_token"), PoolingType.CLS),
@@ -22,8 +23,8 @@ def declared_pooling(folder: ModelFolder) -> PoolingType | None:
             if place.is_absolute() or ".." in place.parts:
                 raise ModelError(f"modules.json names {place}, which is outside the model's folder")
             settings = folder.json(f"{place}/config.json")
-            flags = [key.removeprefix("pooling_mode_") for key, value in settings.items() if value is True]
-            modes = settings.get("pooling_mode") or [flag for flag in flags if flag not in settings]
+            flags = [key.removeprefix(_FLAG) for key, value in settings.items() if value and key.startswith(_FLAG)]
+            modes = settings.get("pooling_mode") or flags
             mode = modes if isinstance(modes, str) else " and ".join(modes)
             if not (pooling := _MODES.get(mode)):
                 raise UnsupportedError(f"cannot convert pooling by {mode!r}; the choices are mean, cls and lasttoken")

@@ -13,14 +13,17 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.files.checkpoint import ModelFolder
 from gpullm.files.pre_tokenizers import DIGIT, GPT2_WORDS, PRE_TOKENIZERS
+from gpullm.tokenizers.scheme import SPACE
 
 logger = logging.getLogger(__name__)
 
-_SPACE = "▁"
+_SPACES = {"Regex": " {2,}"}
 _MOST_TOKENS = 1 << 22
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 # Many tokenizers leave such markers, those for filling in the middle among them, unmarked as special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<(pad|mask|2mass)>|\[@BOS@\]")
+# Of the names that share a pattern, those that llama.cpp's converter gives to these families.
+_USUAL = ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "gpt-4o", "tekken")
 _ROLES = {
     **{role: role for role in ("bos", "eos", "eot", "mask")},
     **{"unk": "unknown", "pad": "padding", "sep": "seperator"},  # GGUF's spelling
@@ -54,11 +57,8 @@ class Vocabulary:
             is_byte = self._model.get("byte_fallback") and _BYTE.fullmatch(text)
             self.tokens[index], self.types[index] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
         for token in added:
-            if token["special"] or _LOOKS_SPECIAL.fullmatch(token["content"]):
-                self.types[token["id"]] = TokenType.CONTROL
-            else:  # these are found in the text before its spaces are replaced
-                self.tokens[token["id"]] = token["content"].replace(_SPACE, " ")
-                self.types[token["id"]] = TokenType.USER_DEFINED
+            is_control = token["special"] or _LOOKS_SPECIAL.fullmatch(token["content"])
+            self.types[token["id"]] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
 
     def keys(self, own: dict[str, Any] | None = None) -> dict[str, Any]:
         """`own` describes a kind of tokenizer that tokenizer.json cannot tell from another."""
@@ -90,8 +90,16 @@ class Vocabulary:
         # SentencePiece joins the pair whose result scores highest, and the merges were listed in that order.
         merges = self.merges()
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
-        scores = [-float(ranks.get(text, len(merges))) for text in self.tokens]
-        return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": self._adds_space()}
+        return {
+            "model": "llama",
+            "pre": "default",
+            "tokens": [  # a user's own tokens are found in a text before its spaces are replaced
+                text.replace(SPACE, " ") if kind == TokenType.USER_DEFINED else text
+                for text, kind in zip(self.tokens, self.types, strict=True)
+            ],
+            "scores": [-float(ranks.get(text, len(merges))) for text in self.tokens],
+            "add_space_prefix": self._adds_space(),
+        }
 
     def _byte_level(self) -> dict[str, Any]:
         patterns = []
@@ -108,7 +116,7 @@ class Vocabulary:
         if not names or not self._step("ByteLevel"):
             raise UnsupportedError(f"cannot convert a tokenizer that prepares text by {patterns}")
         whole_words = self._model.get("ignore_merges", False)
-        name = min(names, key=lambda name: PRE_TOKENIZERS[name].whole_words_first != whole_words)
+        name = min(names, key=lambda name: (name not in _USUAL, PRE_TOKENIZERS[name].whole_words_first != whole_words))
         return {"model": "gpt2", "pre": name, "merges": [" ".join(merge) for merge in self.merges()]}
 
     def _unigram(self) -> dict[str, Any]:
@@ -123,7 +131,7 @@ class Vocabulary:
             "unknown_token_id": unknown,
             "add_space_prefix": self._adds_space(),
             "remove_extra_whitespaces": bool(self._step("WhitespaceSplit"))
-            or any(step.get("pattern") == {"Regex": " {2,}"} for step in self._steps),
+            or any(step.get("pattern") == _SPACES for step in self._steps),
             "precompiled_charsmap": base64.b64decode(self._step("Precompiled").get("precompiled_charsmap", "")) or None,
         }
 
@@ -138,7 +146,7 @@ class Vocabulary:
             "model": "bert",
             "pre": "default",
             "tokens": [
-                text if kind == TokenType.CONTROL else text[len(mark) :] if text.startswith(mark) else _SPACE + text
+                text if kind == TokenType.CONTROL else text[len(mark) :] if text.startswith(mark) else SPACE + text
                 for text, kind in zip(self.tokens, self.types, strict=True)
             ],
             "unknown_token_id": self.ids[self._model["unk_token"]],
@@ -214,7 +222,12 @@ class Vocabulary:
         return next((step for step in self._steps if step["type"] == kind), {})
 
     def _allow_steps(self, *kinds: str) -> None:
-        if others := [step["type"] for step in self._steps if step["type"] not in kinds]:
+        """Of the steps that have a pattern, GGUF can express only those for spaces."""
+        if others := [
+            f"{step['type']} {step.get('pattern', '')}".strip()
+            for step in self._steps
+            if step["type"] not in kinds or step.get("pattern") not in (None, {"String": " "}, _SPACES)
+        ]:
             raise UnsupportedError(f"cannot convert a tokenizer that prepares text by {others}")
 
 

@@ -40,6 +40,7 @@ def text(value: str) -> bytes:
 
 def encoded(value: Any) -> bytes:
     """With the types that llama.cpp expects: uint32 alone and int32 in a list, float32, and bytes as uint8."""
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     if type(value) is int:
         return uint32(value)
     if not isinstance(value, list | bytes):

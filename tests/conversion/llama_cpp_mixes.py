@@ -9,9 +9,10 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from bench.synthetic import Shape, finish
+from bench.synthetic import Shape
 from gpullm.conversion.mixes import MIXES
-from gpullm.files import GgufFile, Metadata
+from gpullm.files import GgufFile, Metadata, writer
+from tests.models import tiny
 
 STORED = Path(__file__).with_name("llama_cpp_mixes.npz")
 
@@ -68,16 +69,25 @@ MODELS = {
         extra={**{f"{name}.weight": (2, 256) for name in _ODD_ONES}, "cls.weight": (1, 256), "cls.bias": (2, 256)},
     ),
 }
+ARCHITECTURES = [
+    *("mixtral", "mistral3", "qwen2", "qwen3-reranker", "qwen3moe", "qwen35", "qwen35moe", "gemma2", "gemma3"),
+    *("gemma4", "gemma4-experts", "phi3", "gpt2", "gpt-oss", "mamba", "rwkv6", "bert-reranker", "nomic-bert", "t5"),
+]
+
+
+def model_named(name):
+    """An architecture's is its tiny model, with rows as long as the K-quants need."""
+    if name in MODELS:
+        return MODELS[name]
+    file = GgufFile(tiny.path(name))
+    leading = {tensor: file.tensors[tensor].shape[:-1] for tensor in sorted(file.tensors)}
+    return file.metadata, {tensor: (*(min(size, 2) for size in sizes), 256) for tensor, sizes in leading.items()}
 
 
 def _write(path, metadata, shapes):
-    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
-    for key, value in metadata.items():
-        if not isinstance(value, str):
-            (writer.add_uint32 if isinstance(value, int) else writer.add_float32)(key, value)
-    for name, shape in shapes.items():
-        writer.add_tensor(name, np.ones(shape, np.float32))
-    finish(writer)
+    entries = {key: writer.encoded(value) for key, value in metadata.items() if not isinstance(value, tuple)}
+    tensors = [writer.TensorStream(name, "F32", shape, [np.ones(shape, np.float32)]) for name, shape in shapes.items()]
+    writer.write(path, entries, tensors, gguf.GGUF_DEFAULT_ALIGNMENT)
 
 
 if __name__ == "__main__":
@@ -87,7 +97,8 @@ if __name__ == "__main__":
     stored = {}
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "source.gguf"), Path(folder, "output.gguf")
-        for model, (metadata, shapes) in MODELS.items():
+        for model in (*MODELS, *ARCHITECTURES):
+            metadata, shapes = model_named(model)
             _write(source, metadata, shapes)
             rows = []
             for mix in sorted(MIXES):

@@ -1,18 +1,22 @@
-import io
-import json
+import shutil
+from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
-import sentencepiece
 import torch
 import transformers
 
 from gpullm import LLM, ModelError, Tokenizer, UnsupportedError
 from gpullm.conversion import locate
+from gpullm.conversion.parts import Part
+from gpullm.files import GgufFile
+from gpullm.files.checkpoint import Checkpoint
 from gpullm.progress import no_progress
-from tests.checkpoints import TEXT, logits_of, save_checkpoint
+from gpullm.sampling.settings import file_settings
+from tests.checkpoints import logits_of, save_checkpoint
 from tests.comparing import relative_error
+from tests.conversion.cases import edit_json
 
 SAMPLE = "Objects are 12345 things,  naïve 東京 🦙\n\tand so on."
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32, "mscale": 2.0, "mscale_all_dim": 0.5}
@@ -33,8 +37,14 @@ def own_models(tmp_path, monkeypatch):
         {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE}},
         {"rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, **YARN}},
+        {
+            "family": "Ministral",
+            "sliding_window": 8,
+            "layer_types": ["full_attention", "sliding_attention"],
+            "head_dim": 16,
+        },
     ],
-    ids=["plain", "bfloat16-sharded-tied", "biases-head-size", "linear-rope", "llama3-rope", "yarn"],
+    ids=["plain", "bfloat16-sharded-tied", "biases-head-size", "linear-rope", "llama3-rope", "yarn", "some-windows"],
 )
 def test_a_converted_checkpoint_gives_transformers_logits(tmp_path, settings):
     model, tokens = save_checkpoint(tmp_path / "model", **settings), np.random.default_rng(0).integers(0, 400, 70)
@@ -55,24 +65,6 @@ def test_a_window_of_8_gives_the_same_logits_however_the_tokens_come(tmp_path, d
                 steps = [(sequence.append(part, all_logits=True), other.append([7])) for part in np.split(tokens, cuts)]
             error = relative_error(np.concatenate([logits for logits, _ in steps]), logits_of(model, tokens))
             assert error < (3e-3 if device == "cuda" else 1e-4)
-
-
-def test_a_sentence_piece_vocabulary_keeps_its_ids(tmp_path):
-    save_checkpoint(folder := tmp_path / "model", vocab_size=600)
-    trained = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter("\n".join(TEXT).splitlines()),
-        model_writer=trained,
-        **{"model_type": "bpe", "vocab_size": 600, "byte_fallback": True, "minloglevel": 2},
-        **{"normalization_rule_name": "identity", "remove_extra_whitespaces": False},
-    )
-    (source := tmp_path / "source").mkdir()
-    (source / "tokenizer.model").write_bytes(trained.getvalue())
-    transformers.LlamaTokenizer.from_pretrained(source, add_bos_token=True).save_pretrained(folder)
-    original = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
-    tokenizer = Tokenizer.from_file(locate(folder, no_progress))
-    for text in (SAMPLE, *TEXT):
-        assert tokenizer.encode(text) == original.encode(text, add_bos=True)
 
 
 def test_the_default_is_q8_0_with_a_version_and_is_made_once(tmp_path):
@@ -96,13 +88,46 @@ def test_every_end_token_of_the_configuration_is_kept(tmp_path):
     assert Tokenizer.from_file(locate(folder, no_progress)).end_tokens == {1, 77, 78}
 
 
-def test_a_missing_output_matrix_is_not_taken_for_a_tied_one(tmp_path):
-    save_checkpoint(folder := tmp_path / "model", tie_word_embeddings=True)
-    (folder / "config.json").write_text(
-        json.dumps(json.loads((folder / "config.json").read_text()) | {"tie_word_embeddings": False})
-    )
-    with pytest.raises(ModelError, match="there is no lm_head"):
-        locate(folder, no_progress)
+def test_the_recommended_samplers_become_the_files_defaults(ours):
+    settings = file_settings(GgufFile(ours("llama3")).metadata)
+    assert (settings.temperature, settings.top_k, settings.repeat_penalty) == pytest.approx((0.6, 20, 1.05))
+
+
+def test_a_change_of_pooling_converts_a_folder_again(tmp_path, saved):
+    shutil.copytree(saved("bert")[0], folder := tmp_path / "model")
+    assert GgufFile(locate(folder, no_progress)).metadata["bert.pooling_type"] == gguf.PoolingType.CLS
+    edit_json(folder / "1_Pooling/config.json", pooling_mode="mean")
+    assert GgufFile(locate(folder, no_progress)).metadata["bert.pooling_type"] == gguf.PoolingType.MEAN
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen3moe"])
+def test_experts_give_the_same_tensors_saved_one_by_one_or_in_stacks(tmp_path, saved, ours, name):
+    shutil.copytree(saved(name)[0], folder := tmp_path / "model")
+    saved(name)[1].save_pretrained(folder, save_original_format=False)
+    assert Checkpoint(folder).shapes.keys() != Checkpoint(saved(name)[0]).shapes.keys()
+    files = GgufFile(ours(name)), GgufFile(locate(f"{folder}:F32", no_progress))
+    apart, stacked = ({tensor: file.data(tensor).tobytes() for tensor in file.tensors} for file in files)
+    assert apart == stacked
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen35moe", "gpt-oss", "gpt-oss-mxfp4", "qwen35", "gpt2"])
+def test_tensors_are_read_a_few_rows_at_a_time(tmp_path, monkeypatch, saved, ours, name):
+    """Pieces of seven rows or so straddle every seam between experts, heads and joined matrices."""
+    expected, sizes, stored = ours(name).read_bytes(), [], Part.stored
+
+    def watched(*arguments, **options):
+        part = stored(*arguments, **options)
+
+        def read(rows):
+            sizes.append((values := part.read(rows)).size)
+            return values
+
+        return replace(part, read=read)
+
+    monkeypatch.setattr(Part, "stored", watched)
+    monkeypatch.setattr("gpullm.conversion.recoding._VALUES_AT_A_TIME", 700)
+    assert locate(f"{saved(name)[0]}:F32", no_progress).read_bytes() == expected
+    assert max(sizes) <= 700
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -123,23 +148,6 @@ def test_an_abandoned_conversion_leaves_nothing(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         locate(folder, interrupt)
     assert not [path for path in (tmp_path / "cache").rglob("*") if path.is_file()]
-
-
-@pytest.mark.parametrize(
-    ("change", "error", "message"),
-    [
-        ({"model_type": "bloom"}, UnsupportedError, "model type 'bloom'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, UnsupportedError, "rope scaling 'longrope'"),
-        ({"hidden_size": None}, ModelError, "hidden_size is missing"),
-        ({"num_hidden_layers": -1}, ModelError, "num_hidden_layers must be a whole number"),
-        ({"vocab_size": 10}, ModelError, "vocab_size is 10"),
-    ],
-)
-def test_a_checkpoint_that_cannot_be_converted_says_why(tmp_path, change, error, message):
-    save_checkpoint(folder := tmp_path / "model")
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | change))
-    with pytest.raises(error, match=message):
-        locate(folder, no_progress)
 
 
 def test_truncated_safetensors_and_unknown_types_are_named(tmp_path):

@@ -21,8 +21,9 @@ class Gpt2(Family):
     transposed = r"\.c_(attn|proj|fc)\.weight$"
     redundant = r"\.attn\.(masked_)?bias$"  # the causal mask
 
+    @property
+    def feed_forward(self) -> int:
+        return self.config.integer("n_inner", 4 * self.config.integer("hidden_size"))
+
     def settings(self) -> Keys:
-        return self.sizes() | {
-            "feed_forward_length": self.config.integer("n_inner", 4 * self.config.integer("hidden_size")),
-            "attention.layer_norm_epsilon": self.config.positive("layer_norm_epsilon"),
-        }
+        return self.sizes() | {"attention.layer_norm_epsilon": self.config.positive("layer_norm_epsilon")}

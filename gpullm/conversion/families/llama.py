@@ -11,18 +11,21 @@ _MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
 class Llama(Family):
     architecture = "llama"
     model_types = {
-        "llama": {},
+        "llama": {"max_position_embeddings": 2048},
         "mistral": _MISTRAL,
+        "ministral": _MISTRAL,
         "mixtral": {"num_key_value_heads": 8, "rope_theta": 1e6},
     }
     rope_scalings = (*Family.rope_scalings, "llama3")
 
     def settings(self) -> Keys:
+        windowed = self.layers_of_type("sliding_attention", 1)
         return super().settings() | {
             "vocab_size": self.config.integer("vocab_size"),
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             "attention.sliding_window": self.optional("sliding_window"),
+            "attention.sliding_window_pattern": windowed if "layer_types" in self.config else None,
             "rope.dimension_count": self.head_size,
             **(self.experts() if self.config["model_type"] == "mixtral" else {}),
         }
@@ -49,9 +52,9 @@ class Mistral3(Llama):
     def settings(self) -> Keys:
         if self.config["model_type"] != "ministral3":
             return super().settings()
+        rope = self.rope.given
         return super().settings() | {
-            "attention.temperature_scale": self.rope.given.real("llama_4_scaling_beta"),
+            "attention.temperature_scale": rope.real("llama_4_scaling_beta"),
             "rope.scaling.original_context_length": self.rope.original_context,
-            "rope.scaling.yarn_log_multiplier": self.rope.given.get("mscale")
-            and self.rope.given.real("mscale_all_dim"),
+            "rope.scaling.yarn_log_multiplier": rope.real("mscale_all_dim", 0) if rope.get("mscale") else None,
         }

@@ -33,7 +33,7 @@ class Qwen35Base(Family):
         size = self.config.integer("linear_value_head_dim")
         if name == "ssm_a":
             part = part.mapped(lambda logarithm: -np.exp(logarithm))
-        elif name in ("ssm_conv1d.weight", "ffn_gate_inp_shexp.weight"):
+        elif name == "ssm_conv1d.weight":
             part = part.squeezed()
         elif name.endswith("norm.weight") and name != "ssm_norm.weight":
             part = part.mapped(lambda weight: weight + 1)
@@ -77,6 +77,10 @@ class Qwen35(Qwen35Base):
 class Qwen35Experts(Qwen35Base):
     architecture = "qwen35moe"
     model_types = dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _DEFAULTS)
+
+    @property
+    def feed_forward(self) -> int | None:
+        return self.optional("intermediate_size")
 
     def settings(self) -> Keys:
         return super().settings() | {

@@ -1,0 +1,59 @@
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from gpullm.conversion.convert import convert
+from gpullm.conversion.recoding import Options
+from gpullm.files.checkpoint import Checkpoint
+from gpullm.progress import no_progress
+from tests.conversion.cases import CASES
+from tests.conversion.vocabularies import BYTE_LEVEL
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """From the name of a case to its folder and its model, which no test may change."""
+
+    @cache
+    def save(name):
+        folder = tmp_path_factory.mktemp(name) / "model"
+        return folder, CASES[name].save(folder)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def ours(saved):
+    @cache
+    def converted(name, mix="F32"):
+        folder = saved(name)[0]
+        convert(Checkpoint(folder), path := folder.with_name(f"{mix}.gguf"), mix, Options(threads=1), no_progress)
+        return path
+
+    return converted
+
+
+@pytest.fixture(scope="session")
+def theirs(saved):
+    """From the name of a case to the F32 file that llama.cpp's converter makes of it."""
+    if not (source := os.environ.get("GPULLM_TEST_LLAMA_CPP")):
+        pytest.skip("GPULLM_TEST_LLAMA_CPP is not set")
+    command = [sys.executable, Path(__file__).with_name("llama_cpp_converter.py"), source]
+
+    @cache
+    def converted(name):
+        folder = saved(name)[0]
+        path = folder.with_name("llama.cpp.gguf")
+        pre_tokenizer = CASES[name].vocabulary if CASES[name].vocabulary in BYTE_LEVEL else "default"
+        print(json.dumps([str(folder), str(path), pre_tokenizer]), file=converter.stdin, flush=True)
+        if error := json.loads(converter.stdout.readline()):
+            pytest.fail(error)
+        return path
+
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as converter:
+        yield converted

@@ -1,0 +1,37 @@
+"""llama.cpp's converter, in a process of its own, since it brings its own `gguf` package.
+
+Its argument is llama.cpp's source folder. Each line of input is a JSON list: a checkpoint, the file to write, and the
+name of the pre-tokenizer, which the converter can tell only for published vocabularies. Each line of output is the
+error, as JSON, or null.
+"""
+
+import json
+import sys
+import traceback
+from contextlib import redirect_stdout
+from pathlib import Path
+
+
+def convert(folder, output, pre_tokenizer):
+    import conversion
+    import gguf
+    import torch
+
+    settings = conversion.ModelBase.load_hparams(folder, False)
+    converter = conversion.get_model_class(conversion.get_model_architecture(settings, conversion.ModelType.TEXT))
+    conversion.TextModel.get_vocab_base_pre = lambda self, tokenizer: pre_tokenizer
+    if converter.supports_mtp_export:
+        converter.no_mtp = not any(b'"mtp.' in path.read_bytes() for path in folder.glob("*.safetensors"))
+    with torch.inference_mode():
+        converter(folder, gguf.LlamaFileType.ALL_F32, output).write()
+
+
+if __name__ == "__main__":
+    sys.path[0] = sys.argv[1]
+    for folder, output, pre_tokenizer in map(json.loads, sys.stdin):
+        try:
+            with redirect_stdout(sys.stderr):
+                convert(Path(folder), Path(output), pre_tokenizer)
+            print("null", flush=True)
+        except Exception:
+            print(json.dumps(traceback.format_exc()), flush=True)

@@ -1,0 +1,109 @@
+"""Each architecture's tiny checkpoint, through either converter, computes what it does in transformers."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from gpullm import LLM
+from gpullm.conversion.quantize import quantize
+from gpullm.conversion.recoding import Options
+from gpullm.files import GgufFile
+from gpullm.progress import no_progress
+from tests.checkpoints import logits_of
+from tests.comparing import relative_error
+from tests.conversion.cases import CASES, DECODERS, TRANSLATORS
+
+TOKENS = np.random.default_rng(0).integers(5, 300, 40).tolist()  # five windows, and beyond the ropes' first contexts
+TEXTS = ["Objects are Python's abstraction for data.", "A name", "Exceptions break out of the normal flow of control"]
+
+
+@pytest.fixture(params=["ours", "theirs"])
+def converter(request):
+    return request.param
+
+
+@pytest.fixture
+def load(request, converter):
+    """Ours run on the reference, which compiles nothing. So does MXFP4, for which the CPU rounds activations."""
+    converted = request.getfixturevalue(converter)
+
+    def loaded(name, **options):
+        device = "reference" if converter == "ours" or "mxfp4" in name else "cpu"
+        return LLM(converted(name), device=device, threads=1, kv_cache_type="f32", **options)
+
+    return loaded
+
+
+def in_steps(sequence, tokens):
+    return np.concatenate([sequence.append(part, all_logits=True) for part in np.split(tokens, [29, 38, 39])])
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_a_decoder_gives_transformers_logits(saved, load, converter, name):
+    # llama.cpp's converter names Phi-3's window, but not the layers that have it.
+    overrides = {"phi3.attention.sliding_window_pattern": 0} if (name, converter) == ("phi3", "theirs") else {}
+    with load(name, context_length=64, metadata_overrides=overrides) as llm, llm.sequence() as sequence:
+        assert relative_error(in_steps(sequence, TOKENS), logits_of(saved(name)[1], TOKENS)) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "pool"), [("bert", "cls"), ("nomic-bert", "mean"), ("qwen3-embedder", "last")])
+def test_an_embedder_gives_transformers_hidden_states_and_pools_as_declared(saved, load, name, pool):
+    with torch.no_grad():
+        states = saved(name)[1](torch.tensor([TOKENS])).last_hidden_state[0].numpy()
+    pooled = {"cls": states[:1], "mean": states.mean(0, keepdims=True), "last": states[-1:]}[pool]
+    with load(name) as llm:
+        assert relative_error(llm.embed([TOKENS], pooling="none", normalize=False), states) < 1e-4
+        assert relative_error(llm.embed([TOKENS], normalize=False), pooled) < 1e-4
+
+
+def test_a_cross_encoder_gives_transformers_scores(saved, load, converter, monkeypatch):
+    (folder, model), (query, *documents) = saved("cross-encoder"), TEXTS
+    if converter == "theirs":  # which drops the pooler
+        monkeypatch.setattr(model.bert.pooler, "forward", lambda states: states[:, 0])
+    pairs = transformers.AutoTokenizer.from_pretrained(folder)(
+        [query] * 2, documents, padding=True, return_tensors="pt"
+    )
+    with load("cross-encoder") as llm, torch.no_grad():
+        assert relative_error(llm.rerank(query, documents)[None], model(**pairs).logits.numpy().T) < 1e-4
+
+
+def test_a_qwen_reranker_gives_the_probability_of_yes(saved, load):
+    (folder, model), (query, document, _) = saved("qwen3-reranker"), TEXTS
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    with load("qwen3-reranker") as llm:
+        prompt = llm.metadata["tokenizer.chat_template.rerank"].format(query=query, document=document)
+        yes, no = logits_of(model, tokenizer.encode(prompt))[-1, tokenizer.convert_tokens_to_ids(["yes", "no"])]
+        assert llm.rerank(query, [document]) == pytest.approx([1 / (1 + np.exp(no - yes))], rel=1e-4)
+
+
+@pytest.mark.parametrize("name", TRANSLATORS)
+def test_an_encoder_decoder_gives_transformers_logits(saved, load, converter, name):
+    source, model = TOKENS[::-1] * 4, saved(name)[1]  # longer than the farthest bucket's distance
+    with torch.no_grad():
+        expected = model(torch.tensor([source]), decoder_input_ids=torch.tensor([[0, *TOKENS]])).logits[0].numpy()
+    if (name, converter) == ("t5", "theirs"):  # which leaves out the first T5's scaling of its logits
+        expected *= model.config.d_model**0.5
+    with load(name) as llm, llm.sequence() as sequence:
+        assert relative_error(np.concatenate([sequence.append(source), in_steps(sequence, TOKENS)]), expected) < 1e-4
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_default_type_rounds_only_what_the_model_can_read_rounded(tmp_path, ours, name):
+    exact, rounded = GgufFile(ours(name)), GgufFile(ours(name, "Q8_0"))
+    assert "Q8_0" in {entry.dtype for entry in rounded.tensors.values()}
+    for tensor, entry in rounded.tensors.items():
+        expected = exact.data(tensor)
+        if entry.dtype != exact.tensors[tensor].dtype:
+            expected = gguf.quantize(expected.view("f4").reshape(entry.shape), gguf.GGMLQuantizationType[entry.dtype])
+        assert rounded.data(tensor).tobytes() == expected.tobytes(), tensor
+
+    def vectors(path):
+        with LLM(path, device="reference", kv_cache_type="f32", context_length=64) as llm:
+            return llm.embed([TOKENS[:9]], pooling="none")
+
+    quantize(
+        ours(name, "Q8_0"), widened := tmp_path / "F32.gguf", "F32", Options(1, allow_requantize=True), no_progress
+    )
+    assert relative_error(vectors(ours(name, "Q8_0")), vectors(widened)) < 1e-4

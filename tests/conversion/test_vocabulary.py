@@ -1,0 +1,61 @@
+import pytest
+import transformers
+
+from gpullm import Tokenizer, UnsupportedError
+from gpullm.conversion.vocabulary import Vocabulary
+from gpullm.files import Metadata
+from gpullm.files.checkpoint import ModelFolder
+from tests.checkpoints import TEXT, VOCABULARY
+from tests.conversion.cases import CASES, edit_json
+from tests.conversion.vocabularies import BYTE_LEVEL, VOCABULARIES
+
+SAMPLES = [
+    "Objects are 12345 things,  naïve nai\u0308ve 東京 🦙\n\tand so on. It's O'K/\n",
+    "x<think>a<|im_end|>\n",
+    TEXT[0],
+]
+
+
+@pytest.mark.parametrize("name", [*{case.vocabulary: name for name, case in CASES.items()}.values(), "gemma3"])
+def test_a_converted_vocabulary_gives_transformers_ids(saved, ours, name):
+    original, tokenizer = transformers.AutoTokenizer.from_pretrained(saved(name)[0]), Tokenizer.from_file(ours(name))
+    assert [tokenizer.encode(text) for text in SAMPLES] == [original.encode(text) for text in SAMPLES]
+    assert tokenizer.eos_token == (original.sep_token_id if original.eos_token is None else original.eos_token_id)
+
+
+def keys_of(folder):
+    edit_json(folder / "config.json")
+    return Vocabulary(ModelFolder(folder), Metadata({"vocab_size": VOCABULARY})).keys()
+
+
+@pytest.mark.parametrize("name", BYTE_LEVEL)
+def test_a_pre_tokenizer_gets_the_name_that_llama_cpp_gives_it(tmp_path, name):
+    VOCABULARIES[name](tmp_path)
+    assert keys_of(tmp_path)["ggml.pre"] == name
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "step", "message"),
+    [
+        ("qwen2", "normalizer", {"type": "Lowercase"}, "Lowercase"),
+        ("qwen2", "pre_tokenizer", {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "x+"}}, r"x\+"),
+        ("llama", "normalizer", {"type": "NFKC"}, "NFKC"),
+        ("llama", "pre_tokenizer", {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": "x+"}}, "Split"),
+        ("llama", "normalizer", {"type": "Replace", "pattern": {"String": "a"}, "content": "b"}, "Replace"),
+        ("t5", "normalizer", {"type": "Replace", "pattern": {"String": "``"}, "content": '"'}, "Replace"),
+        ("uncased", "pre_tokenizer", {"type": "Whitespace"}, "Whitespace"),
+    ],
+)
+def test_a_step_that_gguf_cannot_express_is_refused(tmp_path, name, stage, step, message):
+    VOCABULARIES[name](tmp_path)
+    edit_json(tmp_path / "tokenizer.json", **{stage: step})
+    with pytest.raises(UnsupportedError, match=message):
+        keys_of(tmp_path)
+
+
+def test_named_chat_templates_are_kept(tmp_path):
+    VOCABULARIES["gpt-4o"](tmp_path)
+    templates = [{"name": "default", "template": "plain"}, {"name": "tool-use", "template": "tools"}]
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=templates)
+    keys = {key: value for key, value in keys_of(tmp_path).items() if key.startswith("chat")}
+    assert keys == {"chat_template": "plain", "chat_templates": ["tool_use"], "chat_template.tool_use": "tools"}

@@ -1,0 +1,99 @@
+"""Small trained vocabularies, each saved in the files and with the pipeline of a published family."""
+
+import io
+import json
+from functools import cache, partial
+
+import sentencepiece
+import tokenizers
+import transformers
+from tokenizers import pre_tokenizers, processors
+
+from tests.checkpoints import TEXT, VOCABULARY
+
+_ENDING, _LEAD = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LINES = "\n".join(TEXT).splitlines()
+
+
+def _cased(ending, digits):
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+@cache
+def _byte_pairs():
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    special = ["<s>", "<|endoftext|>", "<|padding|>"]
+    tokenizer.train_from_iterator([*TEXT, "yes\nno\n" * 99], 400, special_tokens=special, show_progress=False)
+    model = json.loads(tokenizer.to_str())["model"]
+    return {"vocab": model["vocab"], "merges": list(map(tuple, model["merges"]))}
+
+
+def _byte_level(class_name, folder):
+    tokenizer = getattr(transformers, class_name)(**_byte_pairs())
+    tokenizer.add_tokens(["<think>", "<|fim_prefix|>"])
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.chat_template = "{{ messages[0].content }}"
+    tokenizer.save_pretrained(folder)
+
+
+def _tiktoken(pattern, folder, *, adds_bos=True):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(**_byte_pairs(), ignore_merges=True))
+    words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    opening = [processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [("<s>", 0)])] * adds_bos
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), *opening])
+    wrapped = transformers.TokenizersBackend(tokenizer_object=tokenizer, bos_token="<s>", eos_token="<|endoftext|>")
+    wrapped.save_pretrained(folder)
+
+
+@cache
+def _trained(**settings):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(_LINES), model_writer=model, num_threads=1, minloglevel=2, **settings
+    )
+    return model.getvalue()
+
+
+def _sentence_piece(class_name, folder, **settings):
+    plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    model = _trained(model_type="bpe", vocab_size=VOCABULARY, byte_fallback=True, **plain, **settings)
+    (folder / "tokenizer.model").write_bytes(model)
+    getattr(transformers, class_name).from_pretrained(folder, add_bos_token=True).save_pretrained(folder)
+
+
+def _unigram(folder):
+    (folder / "spiece.model").write_bytes(_trained(vocab_size=300, pad_id=0, eos_id=1, unk_id=2, bos_id=-1))
+    transformers.T5Tokenizer.from_pretrained(folder, extra_ids=0).save_pretrained(folder)
+
+
+def _word_piece(folder, *, lowercase):
+    tokenizer = tokenizers.BertWordPieceTokenizer(lowercase=lowercase)
+    tokenizer.train_from_iterator([*TEXT, "naïve naïve"], vocab_size=400, show_progress=False)
+    transformers.BertTokenizer(tokenizer.get_vocab(), do_lower_case=lowercase).save_pretrained(folder)
+
+
+_LLAMA3 = rf"{_ENDING}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_GEMMA = {
+    **{"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>", "bos_piece": "<bos>"},
+    **{"control_symbols": "<mask>", "add_dummy_prefix": False},
+}
+
+BYTE_LEVEL = {  # by their `tokenizer.ggml.pre`
+    "gpt-2": partial(_byte_level, "GPT2Tokenizer"),
+    "qwen2": partial(_byte_level, "Qwen2Tokenizer"),
+    "qwen35": partial(_byte_level, "Qwen3_5Tokenizer"),
+    "llama-bpe": partial(_tiktoken, _LLAMA3),
+    "tekken": partial(_tiktoken, _cased("", r"\p{N}")),
+    "gpt-4o": partial(_tiktoken, _cased(f"{_ENDING}?", r"\p{N}{1,3}"), adds_bos=False),
+}
+VOCABULARIES = BYTE_LEVEL | {
+    "llama": partial(_sentence_piece, "LlamaTokenizer"),
+    "gemma": partial(_sentence_piece, "GemmaTokenizer", **_GEMMA),
+    "t5": _unigram,
+    "uncased": partial(_word_piece, lowercase=True),
+    "cased": partial(_word_piece, lowercase=False),
+}
