@@ -45,6 +45,12 @@ class Shape:
         tokenizer = {f"tokenizer.ggml.{key}": value for key, value in self.tokenizer().items()}
         return {"general.architecture": self.architecture, **keys, **tokenizer}
 
+    def gain(self, name: str) -> float:
+        """At 1 a product is as large as its input, so that a fault in any layer shows in the logits."""
+        if "ssm_out" in name or "time_mix_output" in name:  # random states are chaotic, and magnify all rounding
+            return 0.4
+        return self.width**0.5 if name == "token_embd.weight" and not self.tied else 1.0
+
     def keys(self) -> Keys:
         return {
             "block_count": self.layers,
@@ -201,6 +207,10 @@ class Gemma4(Shape):
     layer_input: int = 0
     wide_key_heads: int = 0  # with a number of their own, those layers also use their keys as their values
 
+    def gain(self, name: str) -> float:
+        """The model leaves the scale of its scores to its weights."""
+        return self.head_size**-0.5 if "attn_k_norm" in name else super().gain(name)
+
     def keys(self) -> Keys:
         layers = range(self.layers)
         lengths = "attention.key_length", "attention.value_length", "rope.dimension_count"
@@ -332,6 +342,10 @@ class T5(Shape):
     decoder_layers: int = 1
     is_gated: bool = True
     buckets: int = 32
+
+    def gain(self, name: str) -> float:
+        """The model leaves the scale of its scores to its weights."""
+        return self.head_size**-0.5 if "attn_q" in name else super().gain(name)
 
     def keys(self) -> Keys:
         return super().keys() | {

@@ -101,14 +101,6 @@ def random_table(random: np.random.Generator, name: str, sizes: tuple[int, ...])
     return None if bounds is None else random.uniform(*bounds, sizes).astype(np.float32)
 
 
-def _spread(shape: Shape, name: str, columns: int) -> float:
-    """Of a matrix. With it every product is as large as its input, so that a fault in any layer shows in logits."""
-    if name == "token_embd.weight" and not shape.tied:
-        return 1.0
-    # T5 does not scale its scores, and leaves that to the weights.
-    return float(columns * (shape.head_size if re.match(r"(enc|dec)\..*attn_q", name) else 1)) ** -0.5
-
-
 def write_model(
     path: Path,
     shape: Shape,
@@ -129,11 +121,11 @@ def write_model(
         if name in (tensors or {}):
             continue
         if (table := random_table(random, name, dimensions)) is not None:
-            file.add_tensor(name, table)
+            file.add_tensor(name, table * np.float32(shape.gain(name)))
         else:
             chosen = "F32" if re.search(_UNQUANTIZED, name) else dtype if isinstance(dtype, str) else dtype(name)
             *rows, columns = dimensions
-            matrix = random_matrix(random, chosen, math.prod(rows), columns, _spread(shape, name, columns))
+            matrix = random_matrix(random, chosen, math.prod(rows), columns, shape.gain(name) * columns**-0.5)
             # Given uint8, the writer would look up the type's sizes, and it does not know every type.
             file.add_tensor(name, matrix.view(np.int8), dimensions, cast(Any, quant.TYPE_CODES[chosen]))
     for name, array in (tensors or {}).items():
@@ -161,12 +153,12 @@ def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False)
     random, streams = np.random.default_rng(0), []
     for tensor, dimensions in shapes.items():
         if (table := random_table(random, tensor, dimensions)) is not None:
-            streams.append(writer.TensorStream(tensor, "F32", dimensions, [table]))
+            streams.append(writer.TensorStream(tensor, "F32", dimensions, [table * np.float32(shape.gain(tensor))]))
             continue
         dtype = types.get(tensor, "F32")
         if dimensions[-1] % quant.block_values(dtype):
             raise ValueError(f"rows of {dimensions[-1]} values are no whole number of {dtype} blocks")
-        chunks = random_chunks(random, dtype, math.prod(dimensions), _spread(shape, tensor, dimensions[-1]))
+        chunks = random_chunks(random, dtype, math.prod(dimensions), shape.gain(tensor) * dimensions[-1] ** -0.5)
         streams.append(writer.TensorStream(tensor, dtype, dimensions, chunks))
     # The `gguf` package encodes metadata but cannot stream a tensor, and gpullm's writer is the other way round.
     finish(_begin(path, metadata))

@@ -256,7 +256,7 @@ class LLM:
             return Embedding(runner, self._fitting(f"text {number}", self._requests.tokens(text)), variant, chosen)
 
         nothing = np.empty((0, runner.model.width), np.float32)
-        vectors = np.concatenate([nothing, *self._run_each(_listed("texts", texts), job)])
+        vectors = np.concatenate(self._run_each(_listed("texts", texts), job) or [nothing])
         if normalize:
             lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
             np.divide(vectors, lengths, out=vectors, where=lengths > 0)

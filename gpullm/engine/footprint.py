@@ -38,6 +38,8 @@ class Footprint:
             self.tasks[task] = step.writes or self._largest[-1:]
             if forward.scores:
                 self.tasks["scores"] = [forward.scores]
+            if _weights([forward.final]) - _weights(self.tasks[task]):  # a projection of the embeddings
+                self.tasks["vectors"] = [forward.final]
         model.refuse_unused()
         self.window, self.is_recurrent = cache.window, cache.is_recurrent
 
@@ -73,6 +75,10 @@ class Footprint:
             self._working[key] = [working_bytes(graph, backend) for graph in graphs]
         readout_bytes = has_output * (1 + is_gpu(backend)) * sum(x.nbytes for x in self.tasks.get("logits", ()))
         return max(sizes[has_output] for sizes in self._working[key]) + 2 * self._residual_bytes + readout_bytes
+
+
+def _weights(outputs: list[Tensor]) -> set[Tensor]:
+    return {node for node in ordered(outputs) if node.op == "constant" and node.layer is not None}
 
 
 def _context(model: Model, trained: int, wanted: int | None) -> int:

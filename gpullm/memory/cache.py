@@ -13,6 +13,8 @@ from gpullm.memory.state import Move
 Turn = Callable[[Tensor, Tensor], Tensor]
 """From keys, and a distance for each, to the keys of the same tokens at positions that much later."""
 
+_TWO_KINDS = "a model cannot have both a window and a recurrent state"
+
 
 class Shelf:
     """The tensors that have a row for each slot of one pool, and the table of each sequence's slots in that pool."""
@@ -50,12 +52,15 @@ class Cache:
         if rows.width % (block := quant.block_values(self.dtype)):
             raise UnsupportedError(f"a {self.dtype} cache needs heads that are a multiple of {block}, not {rows.width}")
         if window:
-            assert self.window in (None, window) and not self.is_recurrent, "an annex is of one kind"
+            assert self.window in (None, window), "an annex is of one kind"
+            if self.is_recurrent:
+                raise UnsupportedError(_TWO_KINDS)
             self.window = window
         return (self.annex if window else self.tokens).tensor(kind, layer, self.dtype, rows.shape[1:])
 
     def recurrent(self, kind: str, layer: int, shape: Sequence[int]) -> Tensor:
-        assert not self.window, "an annex is of one kind"
+        if self.window:
+            raise UnsupportedError(_TWO_KINDS)
         return self.annex.tensor(kind, layer, "F32", shape)
 
 

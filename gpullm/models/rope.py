@@ -10,7 +10,7 @@ from gpullm.graph.ops.rotary import rope_by, rope_frequencies, yarn_magnitude, y
 from gpullm.models.settings import Settings
 from gpullm.models.weights import Weights
 
-LONG_FACTORS = "rope_factors_long.weight"
+FACTORS, LONG_FACTORS = "rope_freqs.weight", "rope_factors_long.weight"
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,8 @@ def _scaled(settings: Settings, size: int, base: float) -> tuple[np.ndarray, flo
     if scaling in ("linear", "yarn"):  # zero means unscaled
         factor = settings.real("rope.scaling.factor", settings.real("rope.scale_linear", 0)) or 1
     spared, magnitude = _yarn(settings, size, base, factor) if scaling == "yarn" else (0.0, 1.0)
-    return rope_frequencies(size, base, 1 / factor, spared), magnitude * settings.positive(
-        "rope.scaling.attn_factor", 1
-    )
+    magnitude *= settings.positive("rope.scaling.attn_factor", 1)
+    return rope_frequencies(size, base, 1 / factor, spared), magnitude
 
 
 def _yarn(settings: Settings, size: int, base: float, factor: float) -> tuple[np.ndarray, float]:
@@ -78,10 +77,16 @@ def _yarn(settings: Settings, size: int, base: float, factor: float) -> tuple[np
 
 def _factors(settings: Settings, weights: Weights, pairs: int, is_long: bool) -> np.ndarray | float:
     """What divides each pair's frequency: Llama 3 has one set, and LongRoPE one for short contexts and one for long."""
+
+    def read(name: str) -> np.ndarray:
+        if not ((factors := weights.values(name, pairs)) > 0).all():
+            raise ModelError(f"the values of the tensor {name} must be above zero")
+        return factors
+
     if LONG_FACTORS in weights or settings.text("rope.scaling.type", "") == "longrope":
-        long, short = (weights.values(name, pairs) for name in (LONG_FACTORS, "rope_factors_short.weight"))
+        long, short = map(read, (LONG_FACTORS, "rope_factors_short.weight"))
         return long if is_long else short
-    return weights.values("rope_freqs.weight", pairs) if "rope_freqs.weight" in weights else 1.0
+    return read(FACTORS) if FACTORS in weights else 1.0
 
 
 def original_context(settings: Settings) -> int:

@@ -24,7 +24,9 @@ COLUMNS = slice(None, None, 4)  # of the logits, those that are stored
 
 def prefill_and_decode(append, name):
     """With a window of 8, a prompt that passes it, single tokens, and more prompts that want only their last logits."""
-    rows = [append(TOKENS[32:])] if tiny.ROWS[name].shape.architecture == "t5" else []  # the encoder's input
+    if name in tiny.DEEP_ROWS:  # each further size of step would take a second to plan
+        return append(TOKENS[:13])[:, COLUMNS]
+    rows = [append(TOKENS[32:])] if tiny.EVERY_ROW[name].shape.architecture == "t5" else []  # the encoder's input
     rows.append(append(TOKENS[:13], all_logits=True)[::2])
     rows += (append(TOKENS[start:stop]) for start, stop in ((13, 14), (14, 15), (15, 31), (31, 32)))
     return np.concatenate(rows)[:, COLUMNS]
@@ -32,7 +34,7 @@ def prefill_and_decode(append, name):
 
 def answers(llm, name):
     """As rows that `relative_error` compares. A reranker's scores are one row."""
-    match tiny.ROWS[name].task:
+    match tiny.EVERY_ROW[name].task:
         case "vectors":
             return llm.embed(TEXTS, normalize=False)
         case "scores":
@@ -55,7 +57,7 @@ def expected(name):
 def _ask_llama_cpp(name):
     from bench.peer import Peer
 
-    task, path = tiny.ROWS[name].task, tiny.path(name)
+    task, path = tiny.EVERY_ROW[name].task, tiny.path(name)
     exact = {"flash_attention": False, "float32_cache": True}
     peer = Peer(path, context=tiny.CONTEXT, threads=1, embeddings=task != "logits", **exact)
     if task == "scores":
@@ -69,7 +71,7 @@ def _ask_llama_cpp(name):
 if __name__ == "__main__":
     from tests.comparing import relative_error
 
-    outputs = {name: _ask_llama_cpp(name) for name in tiny.ROWS}
+    outputs = {name: _ask_llama_cpp(name) for name in tiny.EVERY_ROW}
     if relative_error(run("gpt2"), outputs["gpt2"]) > 2e-5:
         raise SystemExit("gpt2 is far from gpullm's reference; was this llama.cpp built without GGML_GELU_FP16?")
     np.savez_compressed(STORED, **outputs)

@@ -13,6 +13,8 @@ import numpy as np
 
 from bench import shapes
 from bench.synthetic import random_table, write_model
+from gpullm.files import GgufFile
+from gpullm.quant import decode
 
 VOCABULARY, CONTEXT, WINDOW, WIDTH = 270, 512, 8, 128
 
@@ -60,7 +62,7 @@ ROWS = {
         | {"attention.temperature_scale": 0.3},
     ),
     "qwen2": Row(_sized(shapes.Qwen2), _YARN),
-    "qwen3": Row(_narrow(shapes.Qwen3, tied=True)),
+    "qwen3": Row(_narrow(shapes.Qwen3)),
     "qwen3-embedder": Row(
         _narrow(shapes.Qwen3, tied=True),
         {"pooling_type": 3, "embedding_length_out": 96},
@@ -74,7 +76,7 @@ ROWS = {
         "scores",
     ),
     "qwen3moe": Row(_narrow(shapes.Qwen3Moe, **_EXPERTS)),
-    "qwen35": Row(_hybrid(shapes.Qwen35, 4, tied=True)),
+    "qwen35": Row(_hybrid(shapes.Qwen35, 4)),
     "qwen35moe": Row(_hybrid(shapes.Qwen35Moe, 3, period=2, **_EXPERTS)),
     "gemma2": Row(_gemma(shapes.Gemma2), {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": Row(_gemma(shapes.Gemma3, 6), {"rope.freq_base": 1e6, **_scaling("linear", factor=8.0)}),
@@ -84,9 +86,9 @@ ROWS = {
     "phi3-long": Row(_sized(shapes.Phi3), _PHI | {"rope.scaling.original_context_length": 16}, _LONG_ROPE),
     "gpt2": Row(_sized(shapes.Gpt2, key_heads=4, tied=True)),
     "gpt-oss": Row(_narrow(shapes.GptOss, window=WINDOW, **_EXPERTS), _YARN),
-    "mamba": Row(_headless(shapes.Mamba, feed_forward=0, tied=True)),
+    "mamba": Row(_headless(shapes.Mamba, feed_forward=0)),
     "falcon-mamba": Row(_headless(shapes.Mamba, feed_forward=0), {"ssm.dt_b_c_rms": True}),
-    "rwkv6": Row(_headless(shapes.Rwkv6, 3, state_size=32), {"rescale_every_n_layers": 2}),
+    "rwkv6": Row(_headless(shapes.Rwkv6, state_size=32), {"rescale_every_n_layers": 1}),
     "rwkv6-unfused": Row(_headless(shapes.Rwkv6, 1, state_size=32, is_fused=False)),
     "bert": Row(_bert, _AS_LLAMA_CPP | {"pooling_type": 1}, task="vectors"),
     # llama.cpp gives both texts of a pair the first token type, so they can be compared only where there is one.
@@ -104,10 +106,17 @@ ROWS = {
     ),
 }
 
+# The largest Gemmas scale their scores in a way of their own, and are known by their number of layers.
+DEEP_ROWS = {
+    "gemma2-27b": Row(_gemma(shapes.Gemma2, 46, feed_forward=16, heads=1, head_size=8)),
+    "gemma3-27b": Row(_gemma(shapes.Gemma3, 62, feed_forward=16, heads=1, head_size=8)),
+}
+EVERY_ROW = ROWS | DEEP_ROWS
+
 
 def write(destination, name, *, dtype="F32", keys=None, tensors=None):
     """A row's file, with changes: `keys` are as a row's, and `tensors` as for `write_model`."""
-    row, random, extras = ROWS[name], np.random.default_rng(1), {}
+    row, random, extras = EVERY_ROW[name], np.random.default_rng(1), {}
     for extra, sizes in row.extras.items():
         table = random_table(random, extra, sizes)
         extras[extra] = random.normal(0, sizes[-1] ** -0.5, sizes).astype(np.float32) if table is None else table
@@ -119,6 +128,12 @@ def write(destination, name, *, dtype="F32", keys=None, tensors=None):
 def path(name):
     """Written once for each process."""
     return write(Path(_folder().name, f"{name}.gguf"), name)
+
+
+def weights(name):
+    """A row's tensors, to be changed and written again."""
+    file = GgufFile(path(name))
+    return {key: decode(file.data(key), "F32").reshape(entry.shape).copy() for key, entry in file.tensors.items()}
 
 
 @cache

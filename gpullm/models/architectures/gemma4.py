@@ -10,6 +10,7 @@ from gpullm.graph import Tensor, constant, ops
 from gpullm.models.architectures.gemma2 import Gemma2
 from gpullm.models.layers import Layer, split_heads
 from gpullm.models.model import run_blocks
+from gpullm.models.rope import FACTORS
 from gpullm.models.scope import Scope
 from gpullm.models.weights import EMBEDDING
 
@@ -21,6 +22,8 @@ class Gemma4(Gemma2):
     scales_local_rope = False
 
     def prepare(self) -> None:
+        if FACTORS not in self.weights:  # by which the wider heads turn only their first pairs
+            raise ModelError(f"the tensor {FACTORS} is missing")
         sharing = self.settings.integer("attention.shared_kv_layers", 0, minimum=0, maximum=self.layers - 1)
         self.caching = self.layers - sharing
         for index in range(self.caching, self.layers):  # some files keep the weights that those layers were born with

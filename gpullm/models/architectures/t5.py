@@ -2,20 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
-
+from gpullm.errors import ModelError
 from gpullm.graph import Tensor, ops
-from gpullm.graph.ops.indexing import stored_rows
 from gpullm.models.adapters import Adaptation
 from gpullm.models.decoder import Decoder
+from gpullm.models.distances import FARTHEST, distance_bias
 from gpullm.models.layers import Layer
 from gpullm.models.model import Forward, run_blocks
 from gpullm.models.scope import Scope
 from gpullm.models.step import Step
 from gpullm.models.weights import EMBEDDING
-
-_FARTHEST = 128  # all distances beyond it share a bucket
 
 
 class T5(Decoder):
@@ -24,6 +22,8 @@ class T5(Decoder):
     defaults = {"attention.scale": 1}
 
     def prepare(self) -> None:
+        if not self.is_causal:
+            raise ModelError(f"{self.settings.name('attention.causal')} is false, but a decoder is causal")
         self.encoder_layers = self.layers
         self.layers = self.settings.integer("decoder_block_count", self.layers, maximum=4096)
         self.start_token = self.settings.integer("decoder_start_token_id", 0, minimum=0, maximum=self.vocabulary - 1)
@@ -44,18 +44,13 @@ class T5(Decoder):
 
     def run(self, block: Callable[..., Tensor], x: Tensor, top: Scope, count: int, stem: str) -> list[Tensor]:
         """The first layer's bias serves all that have none. An encoder's layer is placed with the decoder's."""
-        distances = top.step.distances(_FARTHEST)
-
-        def bias(layer: Layer) -> Tensor:
-            count = self.settings.integer("attention.relative_buckets_count", minimum=4, maximum=_FARTHEST)
-            table = layer.table("attn_rel_b.weight", count, layer.heads, index=_buckets(count, stem == "enc.blk"))
-            return ops.cont(ops.transpose(stored_rows(table, distances)))
+        bias = partial(distance_bias, distances=top.step.distances(FARTHEST), looks_ahead=stem == "enc.blk")
+        first = bias(Layer.of(top, 0, stem))
 
         def biased_block(x: Tensor, layer: Layer) -> Tensor:
             placed = replace(layer, index=min(layer.index, self.layers - 1))
             return block(x, placed, bias(placed) if layer.index and layer.has("attn_rel_b") else first)
 
-        first = bias(Layer.of(top, 0, stem))
         return run_blocks(biased_block, x, top, count, stem)
 
     def encoder_block(self, x: Tensor, layer: Layer, bias: Tensor) -> Tensor:
@@ -76,15 +71,6 @@ class T5(Decoder):
 
     def finish(self, x: Tensor, top: Scope) -> Tensor:
         return top.rms_norm(x, "dec.output_norm")
-
-
-def _buckets(count: int, looks_ahead: bool) -> list[int]:
-    """For each of `Step.distances`. Half of a direction's buckets hold one distance each, and the rest ever more."""
-    distances, each_way = np.arange(-_FARTHEST, _FARTHEST + 1), count // 2 if looks_ahead else count
-    exact, far = each_way // 2, abs(distances)
-    spread = np.log2(np.maximum(far / exact, 1)) / np.log2(_FARTHEST / exact) * (each_way - exact)
-    buckets = np.minimum(np.minimum(far, exact) + spread.astype(int), each_way - 1)
-    return list((buckets + each_way * (looks_ahead & (distances > 0))).tolist())
 
 
 MODEL = T5

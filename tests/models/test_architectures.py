@@ -1,0 +1,116 @@
+"""Each architecture against llama.cpp, and the proof that the comparison would notice the usual mistakes."""
+
+import pkgutil
+
+import numpy as np
+import pytest
+import torch
+from transformers.models.t5.modeling_t5 import T5Attention
+
+from gpullm.graph import ops
+from gpullm.models import architectures
+from gpullm.models.architectures import gemma3, gpt_oss, qwen35
+from gpullm.models.distances import buckets
+from gpullm.models.rope import Rope
+from tests.comparing import relative_error
+from tests.models import tiny
+from tests.models.llama_cpp_outputs import expected, run
+
+ON_THE_CPU, ON_CUDA = 1e-4, 3e-3
+NOTICED = 2 * ON_CUDA
+
+# The simulator is slow, and these differ from another row in ways that no back end sees, or in one common op.
+MINOR_VARIANTS = ("qwen3-embedder", "phi3-long", "falcon-mamba", "rwkv6-unfused", "t5-relu", "mixtral")
+
+
+def error(name, *arguments, **options):
+    return relative_error(run(name, *arguments, **options), expected(name))
+
+
+def test_every_architecture_has_a_row():
+    files = {module.name.replace("_", "-") for module in pkgutil.iter_modules(architectures.__path__)}
+    assert {row.shape.architecture for row in tiny.ROWS.values()} == files
+
+
+@pytest.mark.parametrize("name", tiny.EVERY_ROW)
+def test_the_reference_gives_llama_cpp_s_outputs(name):
+    assert error(name) < ON_THE_CPU
+
+
+@pytest.mark.parametrize("name", tiny.ROWS)
+def test_the_cpu_gives_llama_cpp_s_outputs(name):
+    assert error(name, device="cpu", threads=1) < ON_THE_CPU
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", [name for name in tiny.ROWS if name not in MINOR_VARIANTS])
+def test_cuda_gives_llama_cpp_s_outputs(name, caplog):
+    assert error(name, device="cuda") < ON_CUDA
+    assert "so the CPU does" not in caplog.text
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral3", "qwen2", "qwen35", "gemma4", "phi3", "gpt-oss", "nomic-bert"])
+def test_the_other_style_of_rope_fails(name, monkeypatch):
+    read = Rope.read
+    monkeypatch.setattr(Rope, "read", lambda *sizes, neox, **options: read(*sizes, neox=not neox, **options))
+    assert error(name) > NOTICED
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4", "gpt-oss"])
+@pytest.mark.parametrize("window", [tiny.WINDOW - 1, tiny.WINDOW + 1])
+def test_a_window_that_is_off_by_one_fails(name, window):
+    assert error(name, metadata_overrides={f"{name}.attention.sliding_window": window}) > NOTICED
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "gpt2", "mamba", "rwkv6", "bert", "t5"])
+def test_the_other_kind_of_norm_fails(name, monkeypatch):
+    norm, rms_norm = ops.norm, ops.rms_norm
+    monkeypatch.setattr(ops, "norm", rms_norm)
+    monkeypatch.setattr(ops, "rms_norm", norm)
+    assert error(name) > NOTICED
+
+
+@pytest.mark.parametrize(("name", "model"), [("gemma3", gemma3.MODEL), ("gpt-oss", gpt_oss.MODEL)])
+def test_scaling_the_rope_of_the_wrong_layers_fails(name, model, monkeypatch):
+    monkeypatch.setattr(model, "scales_local_rope", not model.scales_local_rope)
+    assert error(name) > NOTICED
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("mistral3", {"rope.scaling.yarn_log_multiplier": 0.0}),
+        ("mistral3", {"attention.temperature_scale": 0.0}),
+        ("gemma2", {"attn_logit_softcapping": 50.0}),
+        ("gemma4", {"attention.shared_kv_layers": 0}),
+        ("phi3", {"attention.sliding_window_pattern": 0}),
+        ("phi3-long", {"rope.scaling.original_context_length": tiny.CONTEXT}),
+        ("falcon-mamba", {"ssm.dt_b_c_rms": False}),
+        ("rwkv6", {"rescale_every_n_layers": 0}),
+    ],
+)
+def test_a_wrong_setting_fails(name, keys):
+    assert error(name, metadata_overrides=tiny.ROWS[name].metadata(keys)) > NOTICED
+
+
+def test_shifting_gemma_s_norms_again_fails(tmp_path):
+    shifted = {name: values + ("norm" in name) for name, values in tiny.weights("gemma3").items()}
+    assert error("gemma3", tiny.write(tmp_path / "model.gguf", "gemma3", tensors=shifted)) > NOTICED
+
+
+def test_grouping_qwen_3_5_s_value_heads_as_its_checkpoints_do_fails(monkeypatch):
+    def grouped(q, k, *others):
+        q, k = (ops.concat([x[:, at : at + 1] for at in (0, 0, 1, 1)], axis=1) for x in (q, k))
+        return delta_net(q, k, *others)
+
+    delta_net = qwen35.gated_delta_net
+    monkeypatch.setattr(qwen35, "gated_delta_net", grouped)
+    assert error("qwen35") > NOTICED
+
+
+@pytest.mark.parametrize("count", [8, 32, 64])
+@pytest.mark.parametrize("looks_ahead", [False, True])
+def test_t5_s_buckets_are_those_of_transformers_at_any_distance(count, looks_ahead):
+    distances = np.arange(-300, 301 if looks_ahead else 1)
+    theirs = T5Attention._relative_position_bucket(torch.tensor(distances), looks_ahead, count)
+    assert np.array_equal(buckets(count, looks_ahead)[distances.clip(-128, 128) + 128], theirs)

@@ -1,0 +1,96 @@
+"""Kernels check no bounds, so a file that disagrees with itself must be refused while its graph is built."""
+
+import re
+from contextlib import suppress
+
+import numpy as np
+import pytest
+
+from gpullm import LLM, ModelError, UnsupportedError
+from gpullm.engine.graphs import Bucket, build
+from gpullm.engine.work import Variant
+from gpullm.files import GgufFile, Metadata
+from gpullm.memory import Cache
+from gpullm.models import load_model
+from tests.models import tiny
+
+ODD_VALUES = [None, 0, -1, 1, 3, 2**31 - 1, 2**40, 0.5, float("nan"), True, "8", np.array([2]), np.zeros(0), ("a",)]
+TRIES = 12  # for each row, of all its keys and tensors
+
+
+def trace(file, metadata):
+    model = load_model(file, Metadata({key: value for key, value in metadata.items() if value is not None}))
+    for task in ("logits",) if model.start_token is None else ("source", "logits"):
+        build(model, Cache("F32", 1), Bucket(variant=Variant(task=task)))
+    model.refuse_unused()
+
+
+def some(choices):
+    return [choices[at] for at in np.random.default_rng(0).permutation(len(choices))[:TRIES]]
+
+
+@pytest.mark.parametrize("name", tiny.ROWS)
+def test_any_value_of_a_key_gives_a_model_or_a_clear_error(name):
+    file = GgufFile(tiny.path(name))
+    trace(file, file.metadata)
+    keys = [key for key in file.metadata if key.startswith(f"{tiny.ROWS[name].shape.architecture}.")]
+    refused = 0
+    for key, value in some([(key, value) for key in keys for value in ODD_VALUES]):
+        refused += 1
+        with suppress(ModelError, UnsupportedError):
+            trace(file, {**file.metadata, key: value})
+            refused -= 1
+    assert refused > TRIES // 3
+
+
+@pytest.mark.parametrize("name", tiny.ROWS)
+def test_a_tensor_of_another_shape_is_named(name):
+    file = GgufFile(tiny.path(name))
+    unread = r"cross_attn_rel_b" + (r"|blk\.[23]\.attn_[kv]" if name == "gemma4" else "")
+    for tensor in some([tensor for tensor in file.tensors if not re.search(unread, tensor)]):
+        entry = file.tensors[tensor]
+        file.tensors[tensor] = entry._replace(shape=(*entry.shape[:-1], entry.shape[-1] + 1))
+        with pytest.raises(ModelError, match=re.escape(f"the tensor {tensor} is [")):
+            trace(file, file.metadata)
+        file.tensors[tensor] = entry
+
+
+ONES = np.ones(tiny.WIDTH, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "tensors", "error", "message"),
+    [
+        ("qwen2", {}, {"blk.0.attn_q_norm.weight": ONES}, UnsupportedError, "'blk.0.attn_q_norm.weight' is not a part"),
+        ("qwen3", {}, {"blk.1.attn_k_norm.weight": None}, ModelError, "blk.1.attn_k_norm.weight is missing"),
+        ("qwen3", {"attention.value_length": 16}, {}, UnsupportedError, "value_length differs from the keys'"),
+        ("qwen3moe", {"expert_count": None}, {}, ModelError, "qwen3moe.expert_count is missing"),
+        ("qwen3moe", {"expert_weights_norm": False}, {}, UnsupportedError, "expert_weights_norm asks for what"),
+        ("qwen35", {"ssm.group_count": 3}, {}, ModelError, "group_count is 3, which does not divide 4"),
+        ("qwen35", {"attention.recurrent_layers": [True]}, {}, ModelError, "recurrent_layers must be an array of 4"),
+        ("qwen35", {"attention.sliding_window": 8}, {}, UnsupportedError, "both a window and a recurrent state"),
+        ("qwen35", {"attention.causal": False}, {}, UnsupportedError, "a recurrent model is always causal"),
+        ("qwen35", {"nextn_predict_layers": 4}, {}, ModelError, "nextn_predict_layers must be .* from 0 to 3"),
+        ("gemma3", {"attention.causal": False}, {}, UnsupportedError, "sliding_window needs causal attention"),
+        ("gemma3", {"attention.shared_kv_layers": 2}, {}, UnsupportedError, "shared_kv_layers asks for what"),
+        ("gemma4", {"attention.shared_kv_layers": 3}, {}, ModelError, "shared_kv_layers leaves layer 1 no cache"),
+        ("gemma4", {}, {"rope_freqs.weight": None}, ModelError, "rope_freqs.weight is missing"),
+        ("mistral3", {}, {"blk.0.ffn_norm_ada_up.weight": ONES}, UnsupportedError, "ffn_norm_ada_up.weight' is not a"),
+        ("phi3", {}, {"rope_factors_short.weight": None}, ModelError, "rope_factors_short.weight is missing"),
+        ("llama", {}, {"rope_freqs.weight": np.zeros(16, np.float32)}, ModelError, "rope_freqs.weight must be above"),
+        ("gpt2", {"context_length": 1024}, {}, ModelError, r"position_embd.weight is \[512, 128\], but"),
+        ("gpt-oss", {}, {"blk.0.attn_sinks.weight": None}, ModelError, "blk.0.attn_sinks.weight is missing"),
+        ("mamba", {"ssm.conv_kernel": 1}, {}, ModelError, "conv_kernel must be a whole number from 2"),
+        ("rwkv6", {"wkv.head_size": 48}, {}, ModelError, "head_size is 48, which does not divide 128"),
+        ("bert", {"hidden_activation": "relu"}, {}, UnsupportedError, "the activation 'relu' is not supported"),
+        ("nomic-bert", {"moe_every_n_layers": 2}, {}, UnsupportedError, "moe_every_n_layers asks for what"),
+        ("t5", {"decoder_start_token_id": 270}, {}, ModelError, "decoder_start_token_id must be .* from 0 to 269"),
+        ("t5", {"decoder_block_count": 1}, {}, UnsupportedError, r"'dec.blk.1.\w+.weight' is not a part"),
+        ("t5", {"attention.sliding_window": 8}, {}, UnsupportedError, "sliding.window"),
+        ("t5", {"attention.causal": False}, {}, ModelError, "t5.attention.causal is false"),
+    ],
+)
+def test_a_fault_is_named_before_anything_is_loaded(tmp_path, name, keys, tensors, error, message):
+    path = tiny.write(tmp_path / "model.gguf", name, keys=keys, tensors=tensors)
+    with pytest.raises(error, match=message):
+        LLM(path, device="cpu", progress=lambda *report: pytest.fail("began to load"))
