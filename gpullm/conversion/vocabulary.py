@@ -33,6 +33,8 @@ _ROLES = {
 
 class Vocabulary:
     def __init__(self, folder: ModelFolder, config: Metadata) -> None:
+        if not (folder.path / "tokenizer.json").exists():
+            raise ModelError("there is no tokenizer.json; transformers writes one when it saves the tokenizer")
         self._folder, self._config = folder, config
         self._definition = definition = folder.json("tokenizer.json")
         self._settings = folder.json("tokenizer_config.json", required=False)
@@ -75,6 +77,15 @@ class Vocabulary:
     def merges(self) -> list[list[str]]:
         return [merge.split(" ") if isinstance(merge, str) else merge for merge in self._model["merges"]]
 
+    def allow_steps(self, *kinds: str) -> None:
+        """Of the steps that have a pattern, GGUF can express only those for spaces."""
+        if others := [
+            f"{step['type']} {step.get('pattern', '')}".strip()
+            for step in self._steps
+            if step["type"] not in kinds or step.get("pattern") not in (None, {"String": " "}, _SPACES)
+        ]:
+            raise UnsupportedError(f"cannot convert a tokenizer that prepares text by {others}")
+
     def _of_its_kind(self) -> dict[str, Any]:
         model = self._model
         # Old files leave the type to be told from the fields.
@@ -86,7 +97,7 @@ class Vocabulary:
         return self._unigram() if kind == "Unigram" else self._word_piece()
 
     def _sentence_piece(self) -> dict[str, Any]:
-        self._allow_steps("Prepend", "Replace", "Metaspace", "Split")
+        self.allow_steps("Prepend", "Replace", "Metaspace", "Split")
         # SentencePiece joins the pair whose result scores highest, and the merges were listed in that order.
         merges = self.merges()
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
@@ -120,7 +131,7 @@ class Vocabulary:
         return {"model": "gpt2", "pre": name, "merges": [" ".join(merge) for merge in self.merges()]}
 
     def _unigram(self) -> dict[str, Any]:
-        self._allow_steps("Precompiled", "Replace", "Strip", "WhitespaceSplit", "Metaspace")
+        self.allow_steps("Precompiled", "Replace", "Strip", "WhitespaceSplit", "Metaspace")
         scores, types = [float(score) for _, score in self._model["vocab"]], list(self.types)
         types[unknown := self._model["unk_id"]] = TokenType.UNKNOWN
         return {
@@ -137,7 +148,7 @@ class Vocabulary:
 
     def _word_piece(self) -> dict[str, Any]:
         """GGUF marks the pieces that begin a word, and not those that continue one."""
-        self._allow_steps("BertNormalizer", "BertPreTokenizer", "Lowercase", "NFD", "StripAccents")
+        self.allow_steps("BertNormalizer", "BertPreTokenizer", "Lowercase", "NFD", "StripAccents")
         normalizer, mark = self._step("BertNormalizer"), self._model["continuing_subword_prefix"]
         if not normalizer.get("handle_chinese_chars", True):
             raise UnsupportedError("cannot convert a WordPiece tokenizer that keeps Chinese characters together")
@@ -220,15 +231,6 @@ class Vocabulary:
 
     def _step(self, kind: str) -> dict[str, Any]:
         return next((step for step in self._steps if step["type"] == kind), {})
-
-    def _allow_steps(self, *kinds: str) -> None:
-        """Of the steps that have a pattern, GGUF can express only those for spaces."""
-        if others := [
-            f"{step['type']} {step.get('pattern', '')}".strip()
-            for step in self._steps
-            if step["type"] not in kinds or step.get("pattern") not in (None, {"String": " "}, _SPACES)
-        ]:
-            raise UnsupportedError(f"cannot convert a tokenizer that prepares text by {others}")
 
 
 def _flag(value: object) -> bool | None:

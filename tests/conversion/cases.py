@@ -52,6 +52,10 @@ def _with_sampling(folder, model):
     edit_json(folder / "generation_config.json", do_sample=True, temperature=0.6, top_k=20, repetition_penalty=1.05)
 
 
+def _with_suppressed_tokens(folder, model):
+    edit_json(folder / "generation_config.json", suppress_tokens=[7, 9])
+
+
 def _as_reranker(folder, model):
     (folder / "README.md").write_text("# Qwen3-Reranker-0.6B\n")
 
@@ -192,7 +196,12 @@ DECODERS = {
         _with_unread_keys,
     ),
     "gemma4-experts": Case("Gemma4ForCausalLM", "gemma", _GEMMA4 | _GEMMA4_LARGE | _GEMMA4_EXPERTS),
-    "gemma4-unified": Case("Gemma4UnifiedForConditionalGeneration", "gemma", _wrapped(_GEMMA4 | _GEMMA4_LARGE, None)),
+    "gemma4-unified": Case(
+        "Gemma4UnifiedForConditionalGeneration",
+        "gemma",
+        _wrapped(_GEMMA4 | _GEMMA4_LARGE, None),
+        _with_suppressed_tokens,
+    ),
     "phi3": Case("Phi3ForCausalLM", "llama", _PLAIN | _LLAMA2_TOKENS | {"sliding_window": 8}),
     "phi3-long": Case("Phi3ForCausalLM", "llama", _PHI3_LONG | _LLAMA2_TOKENS),
     "gpt2": Case(

@@ -5,13 +5,15 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import gguf
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from gpullm import ModelError
+from gpullm import ModelError, UnsupportedError
 from gpullm.conversion import locate
 from gpullm.conversion.sources import checkpoint_folder
+from gpullm.files import GgufFile
 from gpullm.progress import no_progress
 
 SHARDS = [f"Q8_0/tiny-q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
@@ -19,12 +21,11 @@ FILES = ["README.md", "mmproj-F16.gguf", "tiny-BF16.gguf", "tiny-F16.gguf", "tin
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Each file's content is its name."""
-
     def do_HEAD(self):
+        files, name = self.server.files, self.path.split("/", 5)[-1]
         is_known = "owner/tiny/" in self.path
-        listing = json.dumps([{"type": "file", "path": name, "size": len(name), "oid": "0"} for name in FILES])
-        self.body = (listing if "/tree/" in self.path else self.path.split("/", 5)[-1]).encode()
+        listing = json.dumps([{"type": "file", "path": path, "size": len(files[path]), "oid": "0"} for path in files])
+        self.body = listing.encode() if "/tree/" in self.path else files.get(name)
         self.body = self.body if is_known else b'{"error": "Repository not found"}'
         self.send_response(200 if is_known else 404)
         self.send_header(*(("X-Repo-Commit", "a" * 40) if is_known else ("X-Error-Code", "RepoNotFound")))
@@ -43,6 +44,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = {name: name.encode() for name in FILES}
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(
@@ -80,6 +82,24 @@ def test_what_is_not_there_is_one_clear_error():
         locate("models/tiny.gguf", no_progress)
     with pytest.raises(ModelError, match="owner/tiny has no safetensors to convert"):
         checkpoint_folder("owner/tiny", no_progress)
+
+
+def test_a_checkpoint_is_fetched_with_its_pooling_and_nothing_else(hub, saved, tmp_path):
+    folder = saved("bert")[0]
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
+    hub.files = files | {"onnx/model.safetensors": b"another copy", "pytorch_model.bin": b"a third"}
+    metadata = GgufFile(locate("owner/tiny:F32", no_progress)).metadata
+    assert (metadata["general.name"], metadata["bert.pooling_type"]) == ("tiny", gguf.PoolingType.CLS)
+    assert {path.name for path in (tmp_path / "hub").glob("*/snapshots/*/*")} == {
+        path.name for path in folder.iterdir()
+    }
+
+
+def test_a_checkpoint_that_cannot_be_converted_is_refused_before_its_weights_are_fetched(hub, tmp_path):
+    hub.files = {"config.json": b'{"model_type": "bloom"}', "model.safetensors": b"gigabytes"}
+    with pytest.raises(UnsupportedError, match="model type 'bloom'"):
+        locate("owner/tiny", no_progress)
+    assert [path.name for path in (tmp_path / "hub").glob("*/snapshots/*/*")] == ["config.json"]
 
 
 def test_the_callers_exception_abandons_a_download():

@@ -107,3 +107,9 @@ def test_modules_of_sentence_transformers_that_would_be_lost_are_refused(folder)
         json.dumps([{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}])
     )
     assert_refused(folder, UnsupportedError, "the Dense module")
+
+
+@pytest.mark.parametrize("name", ["mixtral"])
+def test_a_tokenizer_in_only_its_older_files_is_refused(folder):
+    (folder / "tokenizer.json").unlink()
+    assert_refused(folder, ModelError, "there is no tokenizer.json")

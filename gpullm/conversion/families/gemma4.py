@@ -73,15 +73,15 @@ class Gemma4(Family):
         return keys
 
     def tokenizer(self) -> Keys:
-        vocabulary = self.vocabulary
+        vocabulary, generation = self.vocabulary, self.folder.json("generation_config.json", required=False)
+        vocabulary.allow_steps("Replace", "Split")
         shown = {vocabulary.ids.get(text) for text in _SHOWN}
         own = {
             "model": "gemma4",
             "merges": [" ".join(merge) for merge in vocabulary.merges()],
             "token_type": [TokenType.USER_DEFINED if i in shown else kind for i, kind in enumerate(vocabulary.types)],
             "add_space_prefix": False,
-            "suppress_tokens": self.folder.json("generation_config.json", required=False).get("suppress_tokens")
-            or None,
+            "suppress_tokens": generation.get("suppress_tokens") or None,
         }
         return vocabulary.keys(own) | {"ggml.add_bos_token": True}
 
