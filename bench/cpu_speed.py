@@ -1,6 +1,9 @@
 """Prefill and decode on the CPU, beside llama.cpp on the same files and threads.
 
-    python -m bench.cpu_speed MODEL.gguf ... [--work prefill decode batch depth] [--json FILE]
+    python -m bench.cpu_speed MODEL ... [--work prefill decode batch depth] [--json FILE]
+
+A model is a GGUF file, or a shape and a type of `bench.synthetic` such as qwen3.5-0.8b:Q4_K_M, which is written for
+the run. Without any, they are a Llama, a hybrid and a mixture of experts of about 1B parameters.
 
 Each engine has a process of its own, and they take turns, round by round, so that both meet the same noise. llama.cpp
 has its weights in huge pages and runs with flash attention on and off, and the better of its two medians counts. It
@@ -11,6 +14,7 @@ import argparse
 import json
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -21,10 +25,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bench.shapes import SHAPES
+from bench.synthetic import write_for_timing
 from bench.turns import Timer, Turns
 from gpullm import LLM, SamplingParams
 from gpullm.backends.cores import usable_cores
 from gpullm.benchmark.ceilings import seconds
+
+MODELS = ("llama-3.2-1b:Q4_K_M", "qwen3.5-0.8b:Q4_K_M", "qwen3moe-1b:Q4_K_M")
 
 _PATIENCE = 3600  # seconds for one turn, of which the first fills the cache
 _VOCABULARY = 256  # the ids that every model has. Sequences get different ones, as they may choose experts.
@@ -54,10 +62,11 @@ Engine = Callable[[Path, Work, int, list[list[int]]], Round]
 
 
 def ours(path: Path, work: Work, threads: int, earlier: list[list[int]]) -> Round:
-    """The first round leaves the earlier tokens in the prefix cache."""
     llm = LLM(path, device="cpu", context_length=work.depth + work.length + 1, threads=threads)
     settings = partial(SamplingParams, max_tokens=work.steps, ignore_eos=True, cache_prompt=work.depth > 0)
     params = [settings(seed=sequence) for sequence in range(work.sequences)]
+    if work.depth:  # which leaves them in the prefix cache, with any recurrent state at their end
+        llm.generate_batch(earlier, settings(max_tokens=1))
     return lambda prompts: llm.generate_batch([old + new for old, new in zip(earlier, prompts, strict=True)], params)
 
 
@@ -70,9 +79,10 @@ def theirs(path: Path, work: Work, threads: int, earlier: list[list[int]], *, fl
     )
     for sequence, tokens in enumerate(earlier if work.depth else ()):
         peer.step({sequence: tokens})
+    rewind = peer.checkpoint()
 
     def run(prompts: list[list[int]]) -> None:
-        peer.truncate(work.depth)
+        rewind()
         peer.step(dict(enumerate(prompts)))
         for step in range(1, work.steps):
             peer.step({sequence: [(step + 31 * sequence) % _VOCABULARY] for sequence in range(work.sequences)})
@@ -107,6 +117,17 @@ def rates(path: Path, work: Work, threads: int, rounds: int) -> Iterator[list[fl
             yield [work.sequences * work.length / one for one in times[1:]]
 
 
+def files(models: Sequence[str]) -> Iterator[Path]:
+    """A synthetic one lasts until the next is asked for."""
+    for model in models:
+        shape, _, mix = model.partition(":")
+        with tempfile.TemporaryDirectory() as folder:
+            if shape in SHAPES:
+                yield write_for_timing(Path(folder, f"{shape}-{mix}.gguf"), SHAPES[shape], mix.upper())
+            else:
+                yield Path(model)
+
+
 def _summary(series: Sequence[float]) -> str:
     return f"{statistics.median(series):.1f} ({min(series):.1f} to {max(series):.1f})"
 
@@ -115,7 +136,7 @@ def main() -> None:
     from bench.peer import VERSION
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--work", nargs="+", choices=("prefill", "decode", "batch", "depth"))
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--prefill", type=int, default=512, help="the prompt's length")
@@ -135,7 +156,7 @@ def main() -> None:
     }
     print(f"Tokens a second: median (range) of {arguments.rounds}, on {arguments.threads} threads, beside {VERSION}\n")
     print("| Model | Work | gpullm | llama.cpp | Ratio |\n| --- | --- | --- | --- | --- |")
-    for path in arguments.models:
+    for path in files(arguments.models):
         for work in map(works.__getitem__, arguments.work or works):
             own, *others = rates(path, work, arguments.threads, arguments.rounds)
             best = max(others, key=statistics.median)

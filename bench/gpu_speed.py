@@ -139,13 +139,14 @@ def llama_cpp(path: Path, workload: Workload) -> Timer:
     ids = [index % 256 for index in range(max(depth, workload.prompt))]
     for sequence in range(sequences if depth else 0):
         model.step({sequence: ids[:depth]})
+    rewind = model.checkpoint()
 
     def work() -> None:
         for _ in range(tokens // workload.prompt):
             model.step(dict.fromkeys(range(sequences), ids[: workload.prompt]))
 
     def timer() -> float:
-        model.truncate(depth)
+        rewind()
         return seconds(work)
 
     timer()

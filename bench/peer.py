@@ -1,5 +1,6 @@
 """llama.cpp, through the C interface that llama-cpp-python exposes, so that none of its Python is measured."""
 
+import ctypes
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -60,12 +61,23 @@ class Peer:
         self.close = weakref.finalize(self, _free, self._batch, self.context, self.model)
 
     def clear(self) -> None:
-        self.truncate(0)
+        self._truncate([0] * len(self._lengths))
 
-    def truncate(self, length: int) -> None:
-        """Every sequence."""
-        llama_cpp.llama_memory_seq_rm(self._memory, -1, length, -1)
-        self._lengths = [min(length, old) for old in self._lengths]
+    def checkpoint(self) -> Callable[[], None]:
+        """Gives a way back to here. A recurrent state cannot be cut, so it is restored, as in llama-server."""
+        lengths, flags, saved = list(self._lengths), llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY, {}
+        has_state = llama_cpp.llama_model_is_recurrent(self.model) or llama_cpp.llama_model_is_hybrid(self.model)
+        for sequence in (sequence for sequence, length in enumerate(lengths) if length and has_state):
+            size = llama_cpp.llama_state_seq_get_size_ext(self.context, sequence, flags)
+            saved[sequence] = (ctypes.c_uint8 * size)()
+            llama_cpp.llama_state_seq_get_data_ext(self.context, saved[sequence], size, sequence, flags)
+
+        def rewind() -> None:
+            for sequence, state in saved.items():
+                llama_cpp.llama_state_seq_set_data_ext(self.context, state, len(state), sequence, flags)
+            self._truncate(lengths)
+
+        return rewind
 
     def remove(self, start: int, stop: int | None = None) -> None:
         self._edit(llama_cpp.llama_memory_seq_rm, start, stop)
@@ -113,6 +125,12 @@ class Peer:
         batch.n_tokens = index
         if status := function(self.context, batch):
             raise RuntimeError(f"llama.cpp gave the status {status}")
+
+    def _truncate(self, lengths: Sequence[int]) -> None:
+        for sequence, length in enumerate(lengths):
+            if not llama_cpp.llama_memory_seq_rm(self._memory, sequence, length, -1):
+                raise RuntimeError(f"llama.cpp cannot go back to {length} tokens")
+        self._lengths = list(lengths)
 
     def _edit(self, function: Callable[..., object], start: int, stop: int | None, *amount: int) -> None:
         function(self._memory, 0, start, -1 if stop is None else stop, *amount)

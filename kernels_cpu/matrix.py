@@ -14,14 +14,12 @@ from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, inline, local_array, prefetch, share
 from kernels_cpu.simd import Floats, splat
 from kernels_cpu.sizes import LANES, SLICE
+from kernels_cpu.target import current_target
 
 Destination = tuple[Pointer, Pointer, int, int]
 """The output `[pairs, rows]`, a residual to add, the rows of that residual (0, 1 or `pairs`), and `rows`."""
 
-
-# On a Zen 2, a core reads four streams a third faster than one, and prefetching further ahead slows them.
-STREAMS = 4
-AHEAD = 512  # bytes
+STREAMS, AHEAD = current_target().reading
 
 _TOKENS_TO_UNPACK = 12  # reading and unpacking a tile takes about as long as multiplying it by so many
 

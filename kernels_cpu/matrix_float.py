@@ -23,7 +23,8 @@ def mat_vec(recipe: Recipe) -> Any:
         for column in range(columns):
             for stream in range(STREAMS):
                 here = starts[stream] + column * column_bytes
-                prefetch(here + AHEAD)
+                if AHEAD:
+                    prefetch(here + AHEAD)
                 totals[stream] += decode(here) * values[column]
 
     return streaming_kernel(tile_products, SLICE * column_bytes, _width)

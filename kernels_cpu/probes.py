@@ -13,12 +13,13 @@ _multiply_add = instruction(WORDS)(multiply_add)
 
 @inline
 def read(task: Task, output: Pointer, words: Pointer, vectors: int, streams: int, ahead: int) -> None:
-    """Sum the words. A task walks so many streams side by side, and asks for the word that is so far ahead in each."""
+    """Sum the words. A task walks so many streams side by side, and asks for the word that is so far ahead, if any."""
     total, length = splat(0), vectors // streams
     for index in share(task, length):
         for stream in range(streams):
             here = words + (stream * length + index) * LANES
-            prefetch(here + ahead)
+            if ahead:
+                prefetch(here + ahead)
             total += load(here, LANES)
     store(output + task.number * LANES, total, LANES)
 

@@ -40,7 +40,7 @@ def block_product(recipe: Recipe) -> Any:
         def words(index: int) -> Iterator[Codes]:
             for word, codes in enumerate(block.codes(index), start=8 * index):
                 # Little and often, since a burst stalls the loads behind it.
-                for line in range(0, size, 64):
+                for line in range(0, size if AHEAD else 0, 64):
                     if line * 8 * slices // size == word:
                         emit_prefetch(builder, builder.gep(address, [INT64(line + ahead)]))
                 yield multiplier.prepared(builder, codes)

@@ -48,6 +48,15 @@ class Target(NamedTuple):
         """How many vectors of running sums fit in registers beside their operands."""
         return 8 if self.register_bits == 512 else 6 if self.register_bits == 256 or self.is_arm else 4
 
+    @property
+    def reading(self) -> tuple[int, int]:
+        """How a core reads memory fastest: so many streams side by side, asking so many bytes ahead in each, if at all.
+
+        A Zen 2 reads four a third faster than one, and prefetching further ahead slows them. A Zen 4 reads K-quants
+        twice as fast in two streams that are left to its own prefetcher.
+        """
+        return (2, 0) if self.cpu.startswith("znver") and self.has("avx512f") else (4, 512)
+
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()

@@ -19,7 +19,7 @@ _TASKS_PER_THREAD = 4  # so that quick cores can cover for slow ones
 
 # The streams that a thread reads side by side, and how many bytes ahead it prefetches. Processors differ in their best:
 # two cores of a Zen 2 read 29 GB/s with one stream each, 34 with two, and over 40 with four or eight.
-_READ_PATTERNS = ((1, 2048), (4, 512), (8, 256))
+_READ_PATTERNS = ((1, 2048), (2, 0), (4, 512), (8, 256))
 
 
 def uncached_bytes() -> int:
