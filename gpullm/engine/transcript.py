@@ -3,12 +3,15 @@
 from gpullm.constraints import Constraint
 from gpullm.engine.results import Chunk, FinishReason, TokenLogprob
 from gpullm.engine.text import TextStream
+from gpullm.errors import UnsupportedError
 from gpullm.sampling import SamplingParams
 from gpullm.tokenizers import Tokenizer
 
 
 class Transcript:
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, limit: int, constraint: Constraint | None) -> None:
+        if params.stop and not tokenizer.has_text:
+            raise UnsupportedError("this model has no tokenizer, so it writes no text in which to find `stop`")
         self._tokenizer, self._limit, self._constraint = tokenizer, limit, constraint
         self._stream, self._alternatives = TextStream(params.stop), params.logprobs
         self.count = 0

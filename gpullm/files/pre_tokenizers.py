@@ -15,12 +15,12 @@ class PreTokenizer(NamedTuple):
     whole_newlines: bool = False  # only a run of newlines is
     rewrite: tuple[str, str] | None = None  # a pattern and its replacement, before any cut
     uses_unknown: bool = False  # for a character without a token, in place of its bytes
+    drops_spaces: bool = False
     opening: str | None = None  # "bos", if a prompt starts with it even where the file says not to
     # Where the file does not say:
     adds: tuple[str, ...] = ()
     has_bos: bool = True
     lowercase: bool = False
-    cleans_spaces: bool = False
 
 
 DIGIT = r"\p{N}"
@@ -98,39 +98,32 @@ _BOS = ("bos",)
 PRE_TOKENIZERS: dict[str, PreTokenizer] = {
     name: pre_tokenizer
     for names, pre_tokenizer in {
-        "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, _DIGITS, "[0-9]{3}"), cleans_spaces=True),
-        "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2_WORDS, "[0-9]{3}"), cleans_spaces=True),
-        "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum modern-bert jina-es jina-de jina-v2-es jina-v2-de": (
-            PreTokenizer((GPT2_WORDS,), cleans_spaces=True)
-        ),
-        "roberta-bpe jina-v1-en jina-v2-code": PreTokenizer((GPT2_WORDS,), adds=("sep",), cleans_spaces=True),
+        "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", GPT2_WORDS, _DIGITS, "[0-9]{3}")),
+        "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", GPT2_WORDS, "[0-9]{3}")),
+        "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum modern-bert jina-es jina-de jina-v2-es jina-v2-de "
         "exaone4 trillion granite-docling": PreTokenizer((GPT2_WORDS,)),
-        "smollm command-r mellum2": PreTokenizer((DIGIT, GPT2_WORDS)),
-        "starcoder refact codeshell exaone minerva-7b": PreTokenizer((DIGIT, GPT2_WORDS), cleans_spaces=True),
+        "roberta-bpe jina-v1-en jina-v2-code": PreTokenizer((GPT2_WORDS,), adds=("sep",)),
+        "smollm command-r mellum2 starcoder refact codeshell exaone minerva-7b": PreTokenizer((DIGIT, GPT2_WORDS)),
         "chameleon": PreTokenizer(_CHAMELEON, adds=_BOS),
         # Like Llama 3
-        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano": (
-            PreTokenizer((_LLAMA3,), whole_words_first=True, adds=_BOS, cleans_spaces=True)
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 jina-v5-nano lfm2": (
+            PreTokenizer((_LLAMA3,), whole_words_first=True, adds=_BOS)
         ),
-        "lfm2": PreTokenizer((_LLAMA3,), whole_words_first=True, adds=_BOS),
         "glm4 glm5": PreTokenizer((_LLAMA3,), whole_words_first=True, has_bos=False),
+        "dbrx smaug-bpe": PreTokenizer((_LLAMA3,)),
         "chatglm-bpe": PreTokenizer((_LLAMA3,), has_bos=False),
-        "dbrx": PreTokenizer((_LLAMA3,)),
-        "smaug-bpe": PreTokenizer((_LLAMA3,), cleans_spaces=True),
-        "jais-2": PreTokenizer((_words(digits=_THREE_DIGITS, blanks=_JAIS2_BLANKS),), cleans_spaces=True),
+        "jais-2": PreTokenizer((_words(digits=_THREE_DIGITS, blanks=_JAIS2_BLANKS),)),
         "k2-horizon": PreTokenizer((_words(rf"{_ENDING}|{_LEAD}[\p{{L}}\p{{M}}\u200c\u200d]+", _THREE_DIGITS),)),
         "minicpm5": PreTokenizer((_THREE_DIGITS, _words(digits=_DIGITS)), whole_words_first=True),
         "kimi-k2": PreTokenizer((_KIMI,)),
         # Like Qwen 2
-        "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge hunyuan solar-open grok-2 bailingmoe bailingmoe2 llada-moe": (
-            PreTokenizer((_QWEN2,))
-        ),
-        "stablelm2 megrez": PreTokenizer((_QWEN2,), cleans_spaces=True),
+        "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge hunyuan solar-open grok-2 bailingmoe bailingmoe2 llada-moe "
+        "stablelm2 megrez": PreTokenizer((_QWEN2,)),
         "qwen35": PreTokenizer((_QWEN35,)),
         "laguna": PreTokenizer((_LINES, _QWEN2)),
         "seed-coder": PreTokenizer((_words(signs=r" ?[^\s\p{L}\p{N}]+"),)),
         "ufakzeka": PreTokenizer((_words(_LETTERS),)),
-        "exaone-moe": PreTokenizer((_EXAONE,), cleans_spaces=True),
+        "exaone-moe": PreTokenizer((_EXAONE,)),
         # Like GPT-4o
         "gpt-4o llama4 kanana2 talkie minimax-m2": PreTokenizer((_GPT4O,)),
         "granite-embed-multi-97m": PreTokenizer((_GPT4O,), whole_words_first=True),
@@ -138,7 +131,7 @@ PRE_TOKENIZERS: dict[str, PreTokenizer] = {
         "tekken pixtral": PreTokenizer((_TEKKEN,), whole_words_first=True, adds=_BOS),
         "tekken-num3": PreTokenizer((_TEKKEN_THOUSANDS,), whole_words_first=True, adds=_BOS),
         "nemotron-3.5-embed": PreTokenizer(
-            (_TEKKEN,), whole_words_first=True, rewrite=(r"([\[<])\u200c", r"\1"), adds=_BOS, cleans_spaces=True
+            (_TEKKEN,), whole_words_first=True, rewrite=(r"([\[<])\u200c", r"\1"), adds=_BOS
         ),
         "tiny_aya cohere2moe": PreTokenizer(
             (_AFTER_THOUSANDS, _words(_UNCASED_WITH_ENDING, _THREE_DIGITS, _SIGNS_AND_SLASHES))
@@ -160,21 +153,18 @@ PRE_TOKENIZERS: dict[str, PreTokenizer] = {
         ),
         "afmoe": PreTokenizer((_AFTER_THOUSANDS, _AFMOE_ASIAN, f"{_DEEPSEEK_WORDS}|{_SYMBOLS}|{_BLANKS}")),
         # With few cuts
-        "bloom gpt3-finnish": PreTokenizer((_BLOOM,), cleans_spaces=True),
-        "poro-chat": PreTokenizer((_BLOOM,)),
+        "bloom gpt3-finnish poro-chat": PreTokenizer((_BLOOM,)),
         "viking": PreTokenizer((_BLOOM, DIGIT)),
         "superbpe": PreTokenizer((_DIGITS, _SUPERBPE_THOUSANDS)),
         "zonos3": PreTokenizer((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
         # Of characters
         "gemma4 granite-embed-multi-311m": PreTokenizer((_LINES,), "marked spaces", whole_newlines=True, opening="bos"),
-        "sarvam-moe": PreTokenizer((_LINES,), "marked spaces"),
-        "domyn-small": PreTokenizer((_LINES,), "marked spaces", cleans_spaces=True),
+        "sarvam-moe domyn-small": PreTokenizer((_LINES,), "marked spaces"),
         "mmbert": PreTokenizer(
             (r"\n+|▁[^▁\n]*",),
             "marked spaces",
             whole_newlines=True,
             rewrite=(r"(?m)^(?=[^\n ])", " "),
-            cleans_spaces=True,
         ),
         "soprano": PreTokenizer(
             (DIGIT, r"\s+|[\p{L}\p{N}_]+"),
@@ -182,9 +172,8 @@ PRE_TOKENIZERS: dict[str, PreTokenizer] = {
             rewrite=(r"\s+", " "),
             uses_unknown=True,
             lowercase=True,
-            cleans_spaces=True,
         ),
-        "whitespace": PreTokenizer((r"\S+",), "characters", cleans_spaces=True),
+        "whitespace": PreTokenizer((" ",), "characters", rewrite=(r"\s+", " "), drops_spaces=True),
     }.items()
     for name in names.split()
 }

@@ -10,7 +10,7 @@ from gpullm.tokenizers import Tokenizer
 _SURE = 0.2
 
 
-class Infill(Stage):
+class GapFilling(Stage):
     """It has no state, so all requests share one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:

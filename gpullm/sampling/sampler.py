@@ -15,7 +15,7 @@ from gpullm.files import Metadata
 from gpullm.sampling.candidates import Candidates, Stage
 from gpullm.sampling.dry import Breakers, Dry
 from gpullm.sampling.filters import DynamicTemperature, MinP, Temperature, TopK, TopNSigma, TopP, Typical, Xtc
-from gpullm.sampling.infill import Infill
+from gpullm.sampling.infill import GapFilling
 from gpullm.sampling.mirostat import MirostatOne, MirostatTwo
 from gpullm.sampling.order import switched_on
 from gpullm.sampling.params import SamplingParams
@@ -145,7 +145,7 @@ class Samplers:
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._defaults = tokenizer, file_settings(metadata)
         self._suppressed = _suppressed_tokens(metadata, len(tokenizer))
-        self._infill = Infill(tokenizer)
+        self._infill = GapFilling(tokenizer)
         self._breakers = functools.lru_cache(maxsize=8)(functools.partial(Breakers, tokenizer))
         self._has_warned = False
 

@@ -2,7 +2,8 @@
 
 import codecs
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from itertools import count
 
 import regex
 import tokenizers
@@ -13,7 +14,7 @@ from gpullm.files.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, as_llama_c
 from gpullm.tokenizers.merging import merge
 from gpullm.tokenizers.scheme import SPACE, Scheme
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.words import SpacedWords, Words, before_spaces
+from gpullm.tokenizers.words import SeamedWords, Words
 
 logger = logging.getLogger(__name__)
 
@@ -21,6 +22,12 @@ logger = logging.getLogger(__name__)
 _OTHERS = sorted(set(range(256)) - {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)})
 _SPELLINGS = "".join(chr(256 + _OTHERS.index(byte) if byte in _OTHERS else byte) for byte in range(256))
 _BYTES = {character: bytes([byte]) for byte, character in enumerate(_SPELLINGS)}
+
+_LONGEST_PART = 256  # of a merge that could make a control token; a bound keeps the search for those linear
+
+
+def spell_bytes(data: bytes) -> str:
+    return codecs.charmap_decode(data, "strict", _SPELLINGS)[0]
 
 
 def gpt2(metadata: Metadata, vocabulary: Vocabulary) -> Scheme:
@@ -40,11 +47,14 @@ def gemma4(metadata: Metadata, vocabulary: Vocabulary) -> Scheme:
 
 
 class BytePairs(Scheme):
-    def __init__(self, metadata: Metadata, pre: PreTokenizer) -> None:
-        self.adds, self.opening, self.cleans_spaces = pre.adds, pre.opening, pre.cleans_spaces
+    def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer, bytes_: Sequence[str]) -> None:
+        """`bytes_` are the texts of the tokens for single bytes."""
+        self.adds, self.opening = pre.adds, pre.opening
         self.leading_space = metadata.text(key := "tokenizer.ggml.metaspace.prepend_scheme", "never")
         if self.leading_space not in ("never", "first"):
             raise UnsupportedError(f"{key} is {self.leading_space!r}, and for BPE the choices are never and first")
+        self._ids, self._lost = vocabulary.ids, len(vocabulary.texts)  # an id for the bytes that have no token
+        self._bytes = [self._ids.get(text, self._lost) for text in bytes_]
         self._lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase", pre.lowercase)
         self._rewrite = pre.rewrite and (regex.compile(pre.rewrite[0]), pre.rewrite[1])
         self._patterns = [regex.compile(f"({as_llama_cpp_reads(pattern)})", regex.V1) for pattern in pre.patterns]
@@ -61,20 +71,34 @@ class BytePairs(Scheme):
             words = [part for word in words if word for part in pattern.split(word, concurrent=False)]
         return words
 
+    def _without_lost(self, tokens: list[int], text: str) -> list[int]:
+        if self._lost not in tokens:
+            return tokens
+        byte = next(byte for byte in text.encode() if self._bytes[byte] == self._lost)
+        logger.warning("the vocabulary has no token for the byte %#04x, which is left out", byte)
+        return [token for token in tokens if token != self._lost]
+
 
 class ByteLevel(BytePairs):
     """As in GPT-2, Llama 3 and Qwen. The `tokenizers` library does the merging."""
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> None:
-        super().__init__(metadata, pre)
-        self._lost = len(vocabulary.texts)  # an id for the bytes that have no token
-        ids, merges = vocabulary.ids | {" ": self._lost}, _merges(metadata, vocabulary)
+        super().__init__(metadata, vocabulary, pre, _SPELLINGS)
+        self._whole_words = self._ids if pre.whole_words_first else {}
+        merges = _ranked_merges(metadata, vocabulary)
+        parts = " ".join(merges).split(" ") if merges else []
+        if len(parts) != 2 * len(merges):
+            raise ModelError("each of tokenizer.ggml.merges must be two tokens with a space between them")
+        # The library panics if a merge is longer than every token, so the stand-in for a lost byte is longer still.
+        lost = " " * 4 * max(map(len, merges), default=1)
+        ids = {vocabulary.texts[token]: token for token in vocabulary.control} | self._ids | {lost: self._lost}
+        pairs = list(zip(parts[::2], parts[1::2], strict=True))
         try:
-            self._merger = tokenizers.models.BPE(
-                ids, merges, unk_token=" ", ignore_merges=pre.whole_words_first, cache_capacity=0
-            )
+            self._merger = tokenizers.models.BPE(ids, pairs, unk_token=lost, cache_capacity=0)
         except (TypeError, ValueError):
-            raise ModelError("tokenizer.ggml.tokens holds a token that is not valid UTF-8") from None
+            raise ModelError("tokenizer.ggml.tokens or its merges hold a token that is not valid UTF-8") from None
+        except Exception as error:  # which is all that the library raises
+            raise ModelError(f"tokenizer.ggml.merges joins or makes what is no token ({error})") from None
         self._words = Words(self._encode_word)
 
     def encode(self, text: str) -> list[int]:
@@ -84,57 +108,49 @@ class ByteLevel(BytePairs):
         return b"".join(_BYTES.get(character) or character.encode() for character in text)
 
     def _encode_word(self, word: str) -> list[int]:
-        spelled, _ = codecs.charmap_decode(word.encode(), "strict", _SPELLINGS)
-        tokens = [token.id for token in self._merger.tokenize(spelled)]
-        return _without(self._lost, tokens, word) if self._lost in tokens else tokens
+        if (spelled := spell_bytes(word.encode())) in self._whole_words:
+            return [self._whole_words[spelled]]
+        return self._without_lost([token.id for token in self._merger.tokenize(spelled)], word)
 
 
 class CharacterLevel(BytePairs):
     """As in Gemma 4. A character that has no token is given as its bytes."""
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> None:
-        super().__init__(metadata, pre)
-        merges = metadata.texts("tokenizer.ggml.merges")
-        self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))  # the first of two stays
-        self._ids, self._whole = vocabulary.ids, "\n" * pre.whole_newlines
-        self._bytes = [self._ids.get(f"<0x{byte:02X}>", -1) for byte in range(256)]
+        super().__init__(metadata, vocabulary, pre, [f"<0x{byte:02X}>" for byte in range(256)])
+        self._ranks, self._whole = _ranked_merges(metadata, vocabulary), "\n" * pre.whole_newlines
         self._unknown = vocabulary.needed("unknown") if pre.uses_unknown else None
         self._space = SPACE if pre.alphabet == "marked spaces" else " "
-        self._encode: Callable[[str], list[int]] = self._encode_run
-        if self._space == SPACE:
-            self._encode = SpacedWords(self._encode_run, before_spaces(self._ids, SPACE)).encode
+        self._drops_spaces = pre.drops_spaces
+        self._runs = SeamedWords(self._encode_run, self._ids)  # the patterns of these look no further than a run
 
     def encode(self, text: str) -> list[int]:
-        return self._encode(self._normalize(text.replace(self._space, " ")))
+        return self._runs.encode(self._normalize(text.replace(self._space, " ")).replace(" ", self._space))
 
     def spell(self, text: str) -> bytes:
         return text.replace(self._space, " ").encode("utf-8", "surrogateescape")
 
     def _encode_run(self, run: str) -> list[int]:
         ids, tokens = self._ids, list[int]()
-        for word in filter(None, self._split(run.replace(" ", self._space))):
-            for piece in [word] if word[0] == self._whole and word in ids else merge(word, self._ranks.get, " "):
+        for word in filter(None, self._split(run)):
+            if self._drops_spaces and word == " ":
+                continue
+            for piece in [word] if word[0] == self._whole and word in ids else merge(word, self._ranks, " "):
                 if piece in ids:
                     tokens.append(ids[piece])
+                elif self._unknown is None:
+                    tokens += self._without_lost([self._bytes[byte] for byte in piece.encode()], piece)
                 else:
-                    tokens += map(self._bytes.__getitem__, piece.encode()) if self._unknown is None else [self._unknown]
-        return _without(-1, tokens, run) if -1 in tokens else tokens
+                    tokens.append(self._unknown)
+        return tokens
 
 
-def _merges(metadata: Metadata, vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    """Without repeats, and without those that would make a control token of text."""
-    ids, merges = vocabulary.ids, []
-    for merged in dict.fromkeys(metadata.texts("tokenizer.ggml.merges")):
-        left, _, right = merged.partition(" ")
-        if left + right in ids and left in ids and right in ids:
-            merges.append((left, right))
-        elif not any(vocabulary.texts[token] in (left, right, left + right) for token in vocabulary.control):
-            raise ModelError(
-                f"tokenizer.ggml.merges joins {left, right}, but the vocabulary lacks a part or the result"
-            )
-    return merges
-
-
-def _without(lost: int, tokens: Sequence[int], word: str) -> list[int]:
-    logger.warning("the vocabulary has no token for a byte of %r, which is left out", word[:40])
-    return [token for token in tokens if token != lost]
+def _ranked_merges(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, int]:
+    """In order, without repeats, and without those that would make a control token of text."""
+    merges = metadata.texts("tokenizer.ggml.merges")
+    if len(ranks := dict(zip(merges, count()))) < len(merges):
+        ranks = dict(zip(dict.fromkeys(merges), count()))
+    for text in map(vocabulary.texts.__getitem__, vocabulary.control):
+        for cut in range(1, min(len(text), _LONGEST_PART)):
+            ranks.pop(f"{text[:cut]} {text[cut:]}", None)
+    return ranks

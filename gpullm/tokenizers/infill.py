@@ -14,21 +14,20 @@ _SNIPPET = "\n\n--- snippet ---\n\n"  # what llama-server puts before a file, fo
 class Infill:
     """Asks for the text between `prefix` and `suffix`. Nothing in it becomes a control token.
 
-    The answer goes on from `prompt`. `files` are other files of the `repository`, as a mapping or as pairs of a name
-    and a text, and `filename` names the one with the gap. Some models were trained with the `suffix_first`.
+    `files` are other files of the `repository`, as a mapping or as pairs of a name and a text, and `filename` names the
+    one with the gap. Some models were trained with the `suffix_first`.
     """
 
     prefix: str
     suffix: str
     _: KW_ONLY
-    prompt: str = ""
     files: Mapping[str, str] | Iterable[tuple[str, str]] = ()
     filename: str | None = None
     repository: str | None = None
     suffix_first: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("prefix", "suffix", "prompt"):
+        for name in ("prefix", "suffix"):
             require_text(name, getattr(self, name))
         for name in ("filename", "repository"):
             if getattr(self, name) is not None:
@@ -37,10 +36,13 @@ class Infill:
         object.__setattr__(self, "suffix_first", flag("suffix_first", self.suffix_first))
 
 
-def arrange(infill: Infill, roles: Mapping[str, int], encode: Callable[..., list[int]]) -> list[int]:
-    """[repository] name ([separator] name text)* [separator] name [prefix] text [suffix] text [middle] prompt"""
+def arrange(infill: Infill, roles: Mapping[str, int], encode: Callable[[str], list[int]]) -> list[int]:
+    """[repository] name ([separator] name text)* [separator] name [prefix] text [suffix] text [middle]"""
     if missing := [part for part in ("prefix", "suffix", "middle") if f"fim_{part}" not in roles]:
         raise UnsupportedError(f"this model cannot fill a gap: it has no {missing[0]} token for fill-in-the-middle")
+    for option, role in (("repository", "repository"), ("filename", "separator")):
+        if getattr(infill, option) is not None and f"fim_{role}" not in roles:
+            raise UnsupportedError(f"this model takes no {option}: it has no {role} token for fill-in-the-middle")
 
     def heading(role: str, name: str, otherwise: str = "") -> list[int]:
         return [roles[role], *encode(name + "\n")] if role in roles else encode(otherwise)
@@ -53,7 +55,7 @@ def arrange(infill: Infill, roles: Mapping[str, int], encode: Callable[..., list
         tokens += heading("fim_separator", infill.filename or "filename")
     prefix, suffix = [roles["fim_prefix"], *encode(infill.prefix)], [roles["fim_suffix"], *encode(infill.suffix)]
     tokens += suffix + prefix if infill.suffix_first else prefix + suffix
-    return [*tokens, roles["fim_middle"], *encode(infill.prompt, continues=True)]
+    return [*tokens, roles["fim_middle"]]
 
 
 def _checked_files(files: object) -> tuple[tuple[str, str], ...]:

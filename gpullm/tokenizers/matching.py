@@ -1,24 +1,30 @@
-"""Finding tokens in a word without a trie, which would take seconds to build in Python."""
+"""Greedy matching, as WordPiece and RWKV do it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-
-def reaches(tokens: Iterable[str]) -> dict[str, int]:
-    """For each two characters, the length of the longest token that starts with them."""
-    return {token[:2]: len(token) for token in sorted(tokens, key=len)}
+NO_TOKEN = -1
 
 
 class LongestFirst:
+    """A table of every start of a token serves as a trie, and takes a tenth of the time to build."""
+
     def __init__(self, ids: Mapping[str, int]) -> None:
-        self._ids, self._reaches = ids, reaches(ids)
+        self._starts = starts = dict(ids)
+        for text in ids:
+            while (text := text[:-1]) and text not in starts:
+                starts[text] = NO_TOKEN
 
     def __call__(self, word: str) -> list[int]:
-        """The longest token that starts the word, then the rest likewise. A character that starts none gives -1."""
-        ids, tokens, start = self._ids, [], 0
-        while start < len(word):
-            piece = word[start : start + self._reaches.get(word[start : start + 2], 1)]
-            while piece not in ids and len(piece) > 1:
-                piece = piece[:-1]
-            tokens.append(ids.get(piece, -1))
-            start += len(piece)
+        """The longest token that starts the word, and so on. A character that starts none gives `NO_TOKEN`."""
+        find, tokens, start, length = self._starts.get, [], 0, len(word)
+        if word and (token := find(word, NO_TOKEN)) != NO_TOKEN:
+            return [token]
+        while start < length:
+            token, end, stop = NO_TOKEN, start + 1, start + 1
+            while stop <= length and (found := find(word[start:stop])) is not None:
+                if found != NO_TOKEN:
+                    token, end = found, stop
+                stop += 1
+            tokens.append(token)
+            start = end
         return tokens

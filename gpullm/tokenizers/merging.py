@@ -1,22 +1,45 @@
 """The heart of BPE: join the two neighbours that rank first, the leftmost of equals, until no two have a rank.
 
-The `tokenizers` library does this faster, but takes a second to load Gemma 4's merges, and wants a list of merges,
-which SentencePiece's files do not have.
+The `tokenizers` library does this faster, but would take seconds to load Gemma 4's half a million merges. It also wants
+a list of merges, which SentencePiece's files do not have.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
 
+_NEVER = 1 << 29  # above any rank, and still a small integer to Python
+_SHORT = 24
 
-def merge(word: str, rank_of: Callable[[str], float | None], between: str) -> list[str]:
-    """`rank_of` is asked for the two neighbours with `between` between them."""
+
+def merge(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
+    """`ranks` is asked for two neighbours with `between` between them."""
+    return (_by_scanning if len(word) <= _SHORT else _by_queue)(word, ranks, between)
+
+
+def _by_scanning(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
+    """It takes quadratic time, but half as long on a usual word."""
+    rank_of, pieces = ranks.get, list(word)
+    with_next = [rank_of(pair, _NEVER) for pair in map(between.join, pairwise(word))]
+    with_next.append(_NEVER)
+    while (best := min(with_next)) != _NEVER:
+        at = with_next.index(best)
+        pieces[at] = joined = pieces[at] + pieces.pop(at + 1)
+        del with_next[at]
+        if at + 1 < len(pieces):
+            with_next[at] = rank_of(f"{joined}{between}{pieces[at + 1]}", _NEVER)
+        if at:
+            with_next[at - 1] = rank_of(f"{pieces[at - 1]}{between}{joined}", _NEVER)
+    return pieces
+
+
+def _by_queue(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
     # A piece is listed where it starts, and is empty once its left neighbour has taken it.
-    pieces, starts_before = [*word, ""], list(range(-1, len(word)))
+    rank_of, pieces, starts_before = ranks.get, [*word, ""], list(range(-1, len(word)))
     queue = [
-        (rank, start, left, right)
-        for start, (left, right) in enumerate(pairwise(word))
-        if (rank := rank_of(f"{left}{between}{right}")) is not None
+        (rank, start, word[start], word[start + 1])
+        for start, rank in enumerate(map(rank_of, map(between.join, pairwise(word))))
+        if rank is not None
     ]
     heapify(queue)
     while queue:

@@ -6,12 +6,12 @@ from gguf import TokenType
 
 from gpullm.errors import UnsupportedError
 from gpullm.files import Metadata
-from gpullm.tokenizers.matching import LongestFirst
+from gpullm.tokenizers.matching import NO_TOKEN, LongestFirst
 from gpullm.tokenizers.scheme import Scheme
 from gpullm.tokenizers.vocabulary import Vocabulary
 from gpullm.tokenizers.words import SpacedWords, before_spaces
 
-_ESCAPE = re.compile(rb"\\(?:x([0-9a-fA-F]{2})|(.))", re.DOTALL)
+_ESCAPE = re.compile(rb"((?:\\x[0-9a-fA-F]{2})+)|\\(.)", re.DOTALL)
 _LETTERS = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
@@ -19,10 +19,9 @@ class Rwkv(Scheme):
     """It works on strings with one character for each byte."""
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
+        unused = set(vocabulary.of_kind(TokenType.UNUSED))
         ids = {
-            self.spell(text).decode("latin-1"): token
-            for text, token in vocabulary.ids.items()
-            if vocabulary.kinds[token] != TokenType.UNUSED
+            self.spell(text).decode("latin-1"): token for text, token in vocabulary.ids.items() if token not in unused
         }
         self._longest_first, self._unknown = LongestFirst(ids), vocabulary.roles.get("unknown")
         self._words = SpacedWords(self._encode_word, before_spaces(ids, " "))
@@ -35,12 +34,12 @@ class Rwkv(Scheme):
         return _ESCAPE.sub(_unescaped, data) if "\\" in text else data
 
     def _encode_word(self, word: str) -> list[int]:
-        if -1 not in (tokens := self._longest_first(word)):
+        if NO_TOKEN not in (tokens := self._longest_first(word)):
             return tokens
         if self._unknown is None:
             raise UnsupportedError(f"the vocabulary has no token for a byte of {word[:40].encode('latin-1')!r}")
-        return [self._unknown if token < 0 else token for token in tokens]
+        return [self._unknown if token == NO_TOKEN else token for token in tokens]
 
 
 def _unescaped(escape: re.Match[bytes]) -> bytes:
-    return bytes([int(escape[1], 16)]) if escape[1] else _LETTERS.get(escape[2], escape[2])
+    return bytes.fromhex(escape[1].decode().replace("\\x", "")) if escape[1] else _LETTERS.get(escape[2], escape[2])

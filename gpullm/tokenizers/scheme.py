@@ -3,8 +3,6 @@
 from abc import ABC, abstractmethod
 
 from gpullm.errors import UnsupportedError
-from gpullm.files import Metadata
-from gpullm.tokenizers.vocabulary import Vocabulary
 
 SPACE = "▁"  # how most vocabularies write one
 
@@ -15,12 +13,7 @@ class Scheme(ABC):
     leading_space = "never"  # or before the "first" text only, or "always" after a special token too
     opening: str | None = None  # the role of a token that starts every prompt, whatever the file says
     closing: str | None = None
-    # What holds where the file does not say:
-    adds: tuple[str, ...] = ()  # which of `tokenizer.ggml.add_*_token` are on
-    cleans_spaces = False
-
-    @abstractmethod
-    def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None: ...
+    adds: tuple[str, ...] = ()  # which of `tokenizer.ggml.add_*_token` are on where the file does not say
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
@@ -33,8 +26,5 @@ class Scheme(ABC):
 class NoText(Scheme):
     """For models of sound, images or the like, whose tokens are only numbers."""
 
-    def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
-        self._name = metadata.text("tokenizer.ggml.model")
-
     def encode(self, text: str) -> list[int]:
-        raise UnsupportedError(f"this model has token ids but no text: its tokenizer.ggml.model is {self._name!r}")
+        raise UnsupportedError("this model has no tokenizer, so it takes token ids but no text")

@@ -1,10 +1,12 @@
 """SentencePiece's BPE, as in Llama 2 and Mistral: the neighbours whose result scores highest are joined first."""
 
+import numpy as np
+
 from gpullm.files import Metadata
 from gpullm.tokenizers.merging import merge
 from gpullm.tokenizers.scheme import SPACE, Scheme
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.words import SpacedWords, before_spaces
+from gpullm.tokenizers.words import SeamedWords
 
 
 class SentencePiece(Scheme):
@@ -15,15 +17,16 @@ class SentencePiece(Scheme):
         self.leading_space = "always" if metadata.flag("tokenizer.ggml.add_space_prefix", True) else "never"
         self._ids = ids = vocabulary.ids
         scores = metadata.numbers("tokenizer.ggml.scores", len(vocabulary.texts), 0.0)
-        self._ranks = {text: -scores[token] for text, token in ids.items()}
+        ranks = np.unique(np.negative(scores), return_inverse=True)[1].tolist()  # equal scores get equal ranks
+        self._ranks = {text: ranks[token] for text, token in ids.items()}
         self._bytes = [ids.get(f"<0x{byte:02X}>", vocabulary.needed("unknown")) for byte in range(256)]
-        self._words = SpacedWords(self._encode_word, before_spaces(ids, SPACE))
+        self._words = SeamedWords(self._encode_word, ids)
 
     def encode(self, text: str) -> list[int]:
-        return self._words.encode(text.replace(SPACE, " "))
+        return self._words.encode(text.replace(" ", SPACE))
 
     def _encode_word(self, word: str) -> list[int]:
         tokens: list[int] = []
-        for piece in merge(word.replace(" ", SPACE), self._ranks.get, ""):
+        for piece in merge(word, self._ranks, ""):
             tokens += [self._ids[piece]] if piece in self._ids else map(self._bytes.__getitem__, piece.encode())
         return tokens

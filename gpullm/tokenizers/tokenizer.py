@@ -28,16 +28,16 @@ from gpullm.tokenizers.word_piece import WordPiece
 _SCHEMES: dict[str, Callable[[Metadata, Vocabulary], Scheme]] = {
     "llama": SentencePiece,
     "gpt2": gpt2,
+    "whitespace": gpt2,
     "gemma4": gemma4,
     "bert": WordPiece,
     "t5": Unigram,
     "rwkv": Rwkv,
-    "none": NoText,
-    "no_vocab": NoText,
+    "none": lambda *_: NoText(),
+    "no_vocab": lambda *_: NoText(),
 }
 _HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
 _RERANK_KEY = "tokenizer.chat_template.rerank"
-_CLEANINGS = (" (?=[?!.,])", ""), (" ' ", "'"), (" (?='(?:s|m|re|ve))", "")
 
 
 class Tokenizer:
@@ -54,6 +54,7 @@ class Tokenizer:
         self.special_tokens: Mapping[str, int] = MappingProxyType(vocabulary.roles)
         self.bos_token, self.eos_token = vocabulary.roles.get("bos"), vocabulary.roles.get("eos")
         self.end_tokens = vocabulary.end_tokens()
+        self.has_text = not isinstance(scheme, NoText)
 
         def added(name: str, role: str) -> list[int]:
             is_added = metadata.flag(f"tokenizer.ggml.add_{name}_token", name in scheme.adds)
@@ -66,7 +67,6 @@ class Tokenizer:
             self._between = self._closing + added("sep", "separator")
         self._rerank_template = metadata.text(_RERANK_KEY, "")
         self._composes = metadata.flag("tokenizer.ggml.normalizer.nfc", False)
-        self._cleans_spaces = metadata.flag("tokenizer.ggml.clean_spaces", scheme.cleans_spaces)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -113,19 +113,15 @@ class Tokenizer:
         shared = [ours == theirs for ours, theirs in zip(tokens, head, strict=False)]
         return tokens, [*shared, False].index(False)
 
-    def decode(self, tokens: Iterable[int], *, special: bool = False, clean_spaces: bool = False) -> str:
-        """Control tokens appear only with `special`. Bytes that are not UTF-8 become U+FFFD.
-
-        `clean_spaces` drops the spaces before punctuation and before endings such as 's, if the model asks for that.
-        """
+    def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
+        """Control tokens appear only with `special`. Bytes that are not UTF-8 become U+FFFD."""
+        if not self.has_text:
+            raise UnsupportedError("this model has no tokenizer, so its tokens stand for no text")
         checked = token_array(tokens, len(self)).tolist()
         pieces = [self._piece(token, special) for token in checked]
         if self._scheme.leading_space != "never" and len(checked) > (first := int(checked[:1] == [self.bos_token])):
             pieces[first] = pieces[first].removeprefix(b" ")
-        text = b"".join(pieces).decode("utf-8", "replace")
-        for pattern, replacement in _CLEANINGS if clean_spaces and self._cleans_spaces else ():
-            text = re.sub(pattern, replacement, text)
-        return text
+        return b"".join(pieces).decode("utf-8", "replace")
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
         """What one token adds to a text. It may be only a part of a character."""

@@ -42,6 +42,7 @@ _END_TEXTS = {
     *("</s>", "<eos>", "[EOS]", "[e~[", "<turn|>", "<|eot|>", "<|eom_id|>", "<|ifm|im_end|>"),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
 }
+_FURTHER_END_TEXTS = {"flint": ("<|user|>", "<|observation|>")}  # by `tokenizer.ggml.pre`
 # gpt-oss and Solar frame the messages inside one turn with these, which a reader of the output needs to see.
 _FRAME_TEXTS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _FRAMED_ENDS = ("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>")
@@ -57,36 +58,32 @@ class Vocabulary:
         self.kinds = metadata.numbers("tokenizer.ggml.token_type", len(self.texts), TokenType.NORMAL)
         self.ids = ids = dict(zip(self.texts, range(len(self.texts)), strict=True))
         self.roles: dict[str, int] = {}
-        shown = {ids[text] for text in _FRAME_TEXTS if text in ids}
         for role, (names, texts) in _ROLES.items():
             keys = [key for name in names.split() if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
             by_text = [ids[text] for text in texts.split() if text in ids]
-            if keys:
-                self.roles[role] = token = metadata.integer(keys[0], minimum=0, maximum=len(self.texts) - 1)
-                if role.startswith("fim") and token in by_text and self.kinds[token] != TokenType.CONTROL:
-                    shown.add(token)
-            elif by_text:
-                self.roles[role], self.kinds[by_text[0]] = by_text[0], TokenType.CONTROL
+            if keys or by_text:
+                token = metadata.integer(keys[0], minimum=0, maximum=len(self.texts) - 1) if keys else by_text[0]
+                self.roles[role] = token
+                if token in by_text:  # a key alone may name ordinary text, as RWKV's does for the end of a turn
+                    self.kinds[token] = TokenType.CONTROL
 
-        ends = _END_TEXTS | (
-            {"<|user|>", "<|observation|>"} if metadata.get("tokenizer.ggml.pre") == "flint" else set()
-        )
-        self._ends = {ids[text] for text in ends if text in ids}
-        self._false_ends: set[int] = set()
-        if "<|end|>" in ids and any(all(text in ids for text in texts) for texts in _FRAMED_ENDS):
-            self._false_ends.add(ids["<|end|>"])
-            shown.add(ids["<|end|>"])
-            if self.roles["eot"] == ids["<|end|>"]:
-                del self.roles["eot"]
+        ends = _END_TEXTS.union(_FURTHER_END_TEXTS.get(metadata.text("tokenizer.ggml.pre", ""), ()))
+        shown = {text for text in _FRAME_TEXTS if text in ids}
+        self._ends, self._false_ends = {ids[text] for text in ends if text in ids}, set[int]()
         for token in self._ends:
             self.kinds[token] = TokenType.CONTROL
+        if "<|end|>" in ids and any(all(text in ids for text in texts) for texts in _FRAMED_ENDS):
+            self._false_ends.add(ids["<|end|>"])
+            shown.add("<|end|>")
+            if self.roles["eot"] == ids["<|end|>"]:
+                del self.roles["eot"]
         if "</s>" in ids and any(text in ids for text in _SIGNS_OF_HTML):
             self._false_ends.add(ids["</s>"])
             self.kinds[ids["</s>"]] = TokenType.NORMAL
-        for token in shown:
-            self.kinds[token] = TokenType.USER_DEFINED
 
-        self.control = shown.union(self.of_kind(TokenType.CONTROL, TokenType.UNKNOWN))
+        self.control = {ids[text] for text in shown}.union(self.of_kind(TokenType.CONTROL, TokenType.UNKNOWN))
+        for text in shown:
+            self.kinds[ids[text]] = TokenType.USER_DEFINED
         for token in self.control:
             if ids.get(self.texts[token]) == token:
                 del ids[self.texts[token]]

@@ -7,10 +7,10 @@ import string
 import unicodedata
 
 from gpullm.files import Metadata
-from gpullm.tokenizers.matching import LongestFirst
+from gpullm.tokenizers.matching import NO_TOKEN, LongestFirst
 from gpullm.tokenizers.scheme import SPACE, Scheme
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.words import SpacedWords
+from gpullm.tokenizers.words import SpacedWords, Words
 
 _IDEOGRAPHS = (
     *((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF)),
@@ -20,31 +20,23 @@ _IDEOGRAPHS = (
 
 class WordPiece(Scheme):
     leading_space, opening, closing = "always", "bos", "separator"
-    cleans_spaces = True
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         vocabulary.assume({"unknown": 100, "bos": 101, "separator": 102})
         lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase", True)
         self._normal = _NormalForms(lowercase, metadata.flag("tokenizer.ggml.normalizer.strip_accents", lowercase))
-        self._ids, self._unknown = vocabulary.ids, vocabulary.needed("unknown")
-        self._longest_first = LongestFirst(vocabulary.ids)
-        self._words = SpacedWords(self._encode_run)
+        self._longest_first, self._unknown = LongestFirst(vocabulary.ids), vocabulary.needed("unknown")
+        self._runs, self._words = SpacedWords(self._encode_run), Words(self._encode_word, SPACE)
 
     def encode(self, text: str) -> list[int]:
-        return self._words.encode(text)
+        return self._runs.encode(text)
 
     def _encode_run(self, run: str) -> list[int]:
-        ending, *words = run.translate(self._normal).split(" ")
-        tokens = self._encode_word(ending) if ending else []  # of a word that an earlier text began
-        for word in filter(None, words):
-            if (token := self._ids.get(SPACE + word)) is None:
-                tokens += self._encode_word(SPACE + word)
-            else:
-                tokens.append(token)
-        return tokens
+        ending, *words = run.translate(self._normal).split(" ")  # the ending is of a word that an earlier text began
+        return self._words.encode(filter(None, words), self._encode_word(ending) if ending else ())
 
     def _encode_word(self, word: str) -> list[int]:
-        return [self._unknown] if -1 in (tokens := self._longest_first(word)) else tokens
+        return [self._unknown] if NO_TOKEN in (tokens := self._longest_first(word)) else tokens
 
 
 class _NormalForms(dict[int, str]):

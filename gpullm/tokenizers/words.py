@@ -3,9 +3,14 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
+from itertools import pairwise
 from operator import iadd
 
+import numpy as np
+
 _MOST_WORDS, _LONGEST_WORD = 1 << 16, 64
+_PAIRS = 1 << 22
+_APART = "\ud800"  # half of a UTF-16 pair is in no token, so it can stand between them
 
 
 class Words(dict[str, Sequence[int]]):
@@ -26,6 +31,22 @@ class Words(dict[str, Sequence[int]]):
         return reduce(iadd, map(self.__getitem__, words), list(earlier))
 
 
+class SeamedWords:
+    """Cuts a text wherever no token has the two characters side by side.
+
+    It is slower than to cut at spaces, but finds many more repeats in code and in Chinese, which pays if a new word
+    costs much.
+    """
+
+    def __init__(self, encode_word: Callable[[str], Sequence[int]], tokens: Iterable[str]) -> None:
+        self._words, self._is_joined = Words(encode_word), np.zeros(_PAIRS, bool)
+        self._is_joined[_pair_hashes(_APART.join(tokens))] = True  # a collision only loses a cut
+
+    def encode(self, text: str) -> list[int]:
+        cuts = (~self._is_joined.take(_pair_hashes(text))).nonzero()[0] + 1
+        return self._words.encode([text[start:end] for start, end in pairwise([0, *cuts.tolist(), len(text)])])
+
+
 class SpacedWords:
     """Cuts a text before each space, unless that follows a `joining` character. No token may reach over a cut."""
 
@@ -42,6 +63,10 @@ class SpacedWords:
 
 def before_spaces(tokens: Iterable[str], space: str) -> str:
     """The characters that some token has before a space, which it writes as `space`."""
-    # Half of a UTF-16 pair is in no token, so it can stand between them.
-    found = re.findall(f"{space}(?<=([^\ud800]){space})", "\ud800".join(tokens))
+    found = re.findall(f"{space}(?<=([^{_APART}]){space})", _APART.join(tokens))
     return "".join(set(found)).replace(space, " ")
+
+
+def _pair_hashes(text: str) -> np.ndarray:
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+    return (codes[:-1] * 2053 + codes[1:]) & (_PAIRS - 1)

@@ -1,60 +1,82 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
+from bench.vocabularies import SCHEMES
 from gpullm import ModelError, Tokenizer, UnsupportedError
-from gpullm.files import GgufFile, Metadata
+from gpullm.tokenizers import words
+from tests.tokenizers.llama_cpp_ids import family, made_for
+from tests.tokenizers.samples import TEXTS, make_tokenizer, random_texts, small
 
-VOCABULARIES = ["gpt-2", "starcoder", "llama-spm"]
+LOSSLESS = "gpt2", "gemma4", "llama", "rwkv"
 TINY = {
-    "tokenizer.ggml.model": "gpt2",
-    "tokenizer.ggml.pre": "gpt-2",
-    "tokenizer.ggml.tokens": ("<s>", "<|eot_id|>", "<think>", "<think>!", "a", "b", "ab", *"<s>"),
-    "tokenizer.ggml.token_type": np.array([3, 1, 4, 4, 1, 1, 1, 1, 1, 1]),
-    "tokenizer.ggml.merges": ("a b",),
-    "tokenizer.ggml.bos_token_id": 0,
+    "model": "gpt2",
+    "pre": "gpt-2",
+    "tokens": ("<s>", "<|eot_id|>", "<think>", "<think>!", "a", "b", "ab", *"<s>"),
+    "token_type": np.array([3, 1, 4, 4, 1, 1, 1, 1, 1, 1]),
+    "merges": ("a b",),
+    "bos_token_id": 0,
 }
 
 
 def tiny(**changes):
-    entries = TINY | {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
-    return Tokenizer(Metadata({key: value for key, value in entries.items() if value is not None}))
+    return make_tokenizer(TINY, **changes)
 
 
-@pytest.fixture(scope="module", params=VOCABULARIES)
-def vocabulary(request, test_data):
-    path = test_data / "vocabs" / f"{request.param}.gguf"
-    return path, Tokenizer.from_file(path)
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("character", "a\n")
+def test_a_long_run_of_one_character_comes_back(scheme, character):
+    tokenizer, text = make_tokenizer(small(scheme)), character * 200_000
+    is_dropped = character == "\n" and scheme not in LOSSLESS
+    assert tokenizer.decode(tokenizer.encode(text)) == ("" if is_dropped else text)
 
 
-def test_llama_cpp_s_own_cases_pass(vocabulary):
-    path, tokenizer = vocabulary
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    for text, line in zip(texts, path.with_suffix(".gguf.out").read_text().splitlines(), strict=True):
-        assert tokenizer.encode(text, add_special=False, parse_special=False) == list(map(int, line.split()))
-        assert tokenizer.decode(map(int, line.split())) == text
+@pytest.mark.parametrize(
+    ("pre", "character"),
+    [("superbpe", "7"), ("tekken-num3", "7"), ("afmoe", "7"), ("jais-2", " "), ("deepseek-llm", " "), ("gpt-4o", "É")],
+)
+def test_patterns_that_look_ahead_get_through_a_long_run(pre, character):
+    tokenizer, text = make_tokenizer(made_for(pre)), character * 50_000 + "x"
+    assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-@pytest.mark.parametrize("character", "a\n 7東")
-def test_a_long_run_of_one_character_comes_back(vocabulary, character):
-    assert vocabulary[1].decode(vocabulary[1].encode(character * 200_000)) == character * 200_000
-
-
-def test_random_text_comes_back(vocabulary):
-    random, tokenizer = np.random.default_rng(0), vocabulary[1]
-    for _ in range(300):
-        text = "".join(
-            random.choice([*"ab '0.\n\r\téß東🦙\u0301\u200d\ufeff", "  ", "'s", " the"], random.integers(30))
+@pytest.mark.parametrize("scheme", LOSSLESS)
+def test_random_text_comes_back(scheme):
+    tokenizer = make_tokenizer(small(scheme))
+    for text in random_texts(1, 300):
+        assert tokenizer.decode(tokenizer.encode(text)) == (
+            text if scheme in ("gpt2", "rwkv") else text.replace("▁", " ")
         )
-        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_threads_share_a_tokenizer_while_it_forgets_words(scheme, monkeypatch):
+    expected = list(map(make_tokenizer(small(scheme)).encode, TEXTS))
+    monkeypatch.setattr(words, "_MOST_WORDS", 5)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(make_tokenizer(small(scheme)).encode, TEXTS)) == expected
 
 
 def test_sentence_piece_adds_bos_and_a_space_after_each_special_token(test_data):
     tokenizer = Tokenizer.from_file(test_data / "vocabs" / "llama-spm.gguf")
     assert tokenizer.encode("Hello</s>Hello") == [1, 15043, 2, 15043]
+    assert tokenizer.encode("Hello", add_special=False, continues=True) == [10994]
     assert tokenizer.encode("") == [1]
     assert tokenizer.token_bytes(15043) == b" Hello"
-    metadata = GgufFile(test_data / "vocabs" / "llama-spm.gguf").metadata
-    assert Tokenizer(Metadata({**metadata, "tokenizer.ggml.add_space_prefix": False})).encode("Hello") == [1, 10994]
+
+
+def test_gemma_4_goes_by_its_merges_and_takes_a_run_of_newlines_whole():
+    keys = {
+        "tokens": ("<bos>", "a", "b", "c", "ab", "bc", "\n", "\n\n", "\n\n\n"),
+        "scores": np.array([0, 0, 0, 0, -1, -9, 0, -1, -99.0]),
+        "merges": ("b c", "a b", "\n \n"),
+        "bos_token_id": 0,
+    }
+    tokenizer = make_tokenizer(keys, model="gemma4")
+    assert tokenizer.encode("a\n\n\nb") == [0, 1, 8, 2]
+    assert tokenizer.encode("abc") == [0, 1, 5]
+    assert make_tokenizer(keys, model="llama", add_space_prefix=False).encode("abc") == [0, 4, 3]
 
 
 def test_control_tokens_are_parsed_only_on_request_and_the_longest_goes_first():
@@ -64,24 +86,62 @@ def test_control_tokens_are_parsed_only_on_request_and_the_longest_goes_first():
     assert tiny().decode([0, 6, 2], special=True) == "<s>ab<think>"
 
 
-def test_there_is_exactly_one_bos_if_either_side_asks():
-    assert (
-        tiny(add_bos_token=True).encode("ab")
-        == tiny(add_bos_token=True).encode("<s>ab")
-        == tiny().encode("<s>ab")
-        == [0, 6]
-    )
-    assert tiny(add_bos_token=True).encode("ab", add_special=False) == [6]
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_no_scheme_builds_a_control_token_from_text(scheme):
+    keys = small(scheme, texts=("xyz",))
+    control, kinds = keys["tokens"].index("yz"), keys["token_type"].copy()
+    kinds[control] = 3
+    tokenizer = make_tokenizer(keys, token_type=kinds, pre="llama-bpe")
+    assert control in tokenizer.encode("yz")
+    tokens = tokenizer.encode("yz", parse_special=False)
+    assert control not in tokens
+    assert tokenizer.decode(tokens) == "yz"
+
+
+def test_the_frames_of_gpt_oss_are_shown_but_a_user_cannot_write_them():
+    tokenizer, text = make_tokenizer(family("gpt-oss")), "<|end|><|start|>"
+    frames, plain = tokenizer.encode(text), tokenizer.encode(text, parse_special=False)
+    assert (len(frames), len(plain)) == (2, len(text))
+    assert tokenizer.decode(frames) == tokenizer.decode(plain) == text
+    assert tokenizer.end_tokens.isdisjoint(frames)
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_there_is_exactly_one_bos_if_either_side_asks(is_written, is_added):
+    assert tiny(add_bos_token=is_added).encode("<s>" * is_written + "ab") == [0] * (is_written or is_added) + [6]
+    assert tiny(add_bos_token=is_added).encode("ab", add_special=False) == [6]
+
+
+def test_a_role_comes_from_its_key_then_from_the_older_key_then_from_the_text():
+    keys = family("qwen")
+    assert make_tokenizer(keys, fim_pre_token_id=50, prefix_token_id=60).special_tokens["fim_prefix"] == 50
+    assert make_tokenizer(keys, prefix_token_id=60).special_tokens["fim_prefix"] == 60
+    assert keys["tokens"][make_tokenizer(keys).special_tokens["fim_prefix"]] == "<|fim_prefix|>"
 
 
 def test_a_turn_may_end_with_another_token_than_eos():
-    assert tiny(eos_token_id=0, eom_token_id=5).end_tokens == {0, 1, 5}
+    tokenizer = tiny(eos_token_id=0, eom_token_id=5)
+    assert tokenizer.end_tokens == {0, 1, 5}
+    assert tokenizer.special_tokens == {"bos": 0, "eos": 0, "eot": 1, "eom": 5}
+    assert tokenizer.encode("b", parse_special=False) == [5]
 
 
-def test_what_may_change_the_ids_is_warned_of(caplog):
-    assert tiny(pre=None).encode("abc") == [6]
+@pytest.mark.parametrize("model", ["gpt2", "gemma4"])
+def test_a_byte_without_a_token_is_warned_of(model, caplog):
+    assert tiny(model=model).encode("abc", add_special=False) == [6]
+    assert "no token for the byte 0x63" in caplog.text
+
+
+def test_a_missing_pre_tokenizer_is_warned_of(caplog):
+    assert tiny(pre=None).encode("ab") == [6]
     assert "no tokenizer.ggml.pre" in caplog.text
-    assert "no token for a byte of 'abc'" in caplog.text
+
+
+def test_rwkv_refuses_a_byte_without_a_token_unless_it_has_an_unknown_one():
+    assert tiny(model="rwkv", unknown_token_id=0).encode("abc") == [6, 0]
+    with pytest.raises(UnsupportedError, match="no token for a byte of b'abc'"):
+        tiny(model="rwkv").encode("abc")
 
 
 @pytest.mark.parametrize(
@@ -89,9 +149,20 @@ def test_what_may_change_the_ids_is_warned_of(caplog):
     [
         ({"pre": "other"}, UnsupportedError, "unknown pre-tokenizer 'other'.*metadata_overrides"),
         ({"model": "other"}, UnsupportedError, "unknown tokenizer 'other'"),
+        ({"metaspace.prepend_scheme": "always"}, UnsupportedError, "prepend_scheme is 'always'"),
+        ({"tokens": ()}, ModelError, "tokens must be an array of at least one string"),
         ({"eos_token_id": 10}, ModelError, "eos_token_id must be a whole number from 0 to 9"),
+        ({"fim_sep_token_id": 10}, ModelError, "fim_sep_token_id must be a whole number from 0 to 9"),
         ({"bos_token_id": None, "add_bos_token": True}, ModelError, "bos_token_id is needed"),
-        ({"merges": ("b a",)}, ModelError, "merges joins"),
+        ({"model": "bert"}, ModelError, "unknown_token_id is needed"),
+        ({"model": "none"}, ModelError, "llama.vocab_size is missing"),
+        ({"merges": ("b a",)}, ModelError, "merges joins.*`ba`"),
+        ({"merges": ("<think>! <think>!",)}, ModelError, "merges joins"),
+        ({"merges": ("ab",)}, ModelError, "two tokens with a space"),
+        ({"merges": None}, ModelError, "merges is missing"),
+        ({"tokens": (*TINY["tokens"][:-1], "\udcff")}, ModelError, "not valid UTF-8"),
+        ({"model": "t5", "tokens": (*TINY["tokens"][:-1], "\udcff")}, ModelError, "not valid UTF-8"),
+        ({"model": "t5", "scores": np.full(10, np.nan)}, ModelError, "finite numbers"),
         ({"token_type": np.ones(3)}, ModelError, "token_type must be an array of 10 numbers"),
     ],
 )
@@ -105,5 +176,7 @@ def test_bad_arguments_are_named():
         tiny().encode("a\ud800")
     with pytest.raises(TypeError, match="must be a string"):
         tiny().encode(b"ab")
+    with pytest.raises(TypeError, match="the second text must be a string"):
+        tiny().encode_pair("a", None)
     with pytest.raises(ValueError, match="token id -1 at position 1 is out of range"):
         tiny().decode([4, -1])
