@@ -255,8 +255,8 @@ class LLM:
         def job(number: int, text: str | Iterable[int]) -> Embedding:
             return Embedding(runner, self._fitting(f"text {number}", self._requests.tokens(text)), variant, chosen)
 
-        nothing = np.empty((0, runner.model.width), np.float32)
-        vectors = np.concatenate(self._run_each(_listed("texts", texts), job) or [nothing])
+        nothing = np.empty((0, runner.vector_width), np.float32)
+        vectors = np.concatenate([nothing, *self._run_each(_listed("texts", texts), job)])
         if normalize:
             lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
             np.divide(vectors, lengths, out=vectors, where=lengths > 0)

@@ -41,6 +41,7 @@ class Footprint:
             if _weights([forward.final]) - _weights(self.tasks[task]):  # a projection of the embeddings
                 self.tasks["vectors"] = [forward.final]
         model.refuse_unused()
+        self.vector_width = forward.final.width
         self.window, self.is_recurrent = cache.window, cache.is_recurrent
 
         self.weights: Counter[int | None] = Counter()  # without the experts

@@ -78,7 +78,7 @@ class Runner:
         self._movers: dict[Shelf, tuple[CacheMoves, Program]] = {}
 
         chosen, self._placement, footprint = plan_model(model, devices, wishes, locks_weights=mlock)
-        self.tasks = tuple(footprint.tasks)
+        self.tasks, self.vector_width = tuple(footprint.tasks), footprint.vector_width
         _, context, sequences, tokens, shares = chosen
         model.fit_context(context)
         self.shares = tuple(shares.values())

@@ -86,7 +86,7 @@ def test_the_engine_runs_the_steps_that_are_counted_and_fills_a_depth_once(tmp_p
             tails = [work.tail for work in works]
             slots = [slot for tail in tails for slot in tail.sequence.slots]
             assert len(set(slots)) == len(slots)
-            steps.append([(len(sequence) - length, len(sequence), outputs) for sequence, length, outputs in tails])
+            steps.append([(len(sequence) - length, len(sequence), outputs) for sequence, length, outputs, *_ in tails])
             return run(variant, works)
 
         monkeypatch.setattr(llm._engine.runner, "run", observed)

@@ -8,9 +8,11 @@ import numpy as np
 
 from bench.synthetic import Shape, finish
 from gpullm import SamplingParams
+from tests.models import tiny
 
 SHAPE = Shape(2, 64, 96, heads=2, key_heads=1, vocabulary=300, context=64)
 TOKENS = np.random.default_rng(0).integers(3, SHAPE.vocabulary, 2000).tolist()
+IDS = [3 + token % (tiny.VOCABULARY - 3) for token in TOKENS]  # for the tiny models of each architecture
 
 
 def greedy(max_tokens, **options):
@@ -28,6 +30,19 @@ def assert_nothing_is_held(llm):
     scheduler, memory = llm._engine.scheduler, llm._engine.runner.memory
     state = llm._engine.call(lambda: (scheduler.is_idle, memory.room, len(memory._free_rows)))
     assert state == (True, memory.pool.size, memory.max_sequences)
+    assert not memory.annex or memory.annex.room == memory.annex.pool.size
+
+
+def tokens_run(llm, monkeypatch):
+    """A list that gets each step's count of tokens."""
+    counts, run = [], llm._engine.runner.run
+
+    def counted(variant, works):
+        counts.append(sum(work.tail.length for work in works))
+        return run(variant, works)
+
+    monkeypatch.setattr(llm._engine.runner, "run", counted)
+    return counts
 
 
 class Gate:
