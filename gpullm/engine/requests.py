@@ -97,8 +97,8 @@ class Requests:
         if not history or history[-1] == VECTOR:
             raise ValueError("the prompt has no tokens" + ", and the sequence ends in an embedding" * bool(history))
         # Penalties are about what the decoder has said, and not what an encoder read.
-        said = history[borrowed.second_part :] if borrowed else history
-        if not earlier and (start := self.engine.runner.model.start_token) is not None:
+        said, start = history[borrowed.second_part :] if borrowed else history, self.engine.runner.model.start_token
+        if start is not None and not earlier:
             history, said = [*history, start], [start]
         if params.draft_tokens and not self.engine.has_drafter:
             raise ValueError("draft_tokens needs a model that was loaded with a draft")
@@ -117,7 +117,7 @@ class Requests:
             self.variant(params.adapters),
             borrowed,
             sampler=self._samplers.start(params, [token for token in said if token != VECTOR], constraint),
-            transcript=Transcript(self.tokenizer, params, limit, constraint),
+            transcript=Transcript(self.tokenizer, params, limit, constraint, continues=said != [start]),
             extension=extension,
             stopwatch=self._stopwatch(),
             is_streamed=is_streamed,

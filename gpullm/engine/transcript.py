@@ -9,9 +9,19 @@ from gpullm.tokenizers import Tokenizer
 
 
 class Transcript:
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, limit: int, constraint: Constraint | None) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        limit: int,
+        constraint: Constraint | None,
+        *,
+        continues: bool = True,
+    ) -> None:
+        """A text that continues none has no space before its first word, unless its constraint has matched one."""
         if params.stop and not tokenizer.has_text:
             raise UnsupportedError("this model has no tokenizer, so it writes no text in which to find `stop`")
+        self._unwanted_start = b"" if continues or constraint else b" "
         self._tokenizer, self._limit, self._constraint = tokenizer, limit, constraint
         self._stream, self._alternatives = TextStream(params.stop), params.logprobs
         self.count = 0
@@ -30,6 +40,8 @@ class Transcript:
         is_end_token = token in self._tokenizer.end_tokens
         has_ended = is_end_token or bool(self._constraint and self._constraint.is_finished)
         data = b"" if is_end_token else self._tokenizer.token_bytes(token)
+        if data:
+            data, self._unwanted_start = data.removeprefix(self._unwanted_start), b""
         self._texts.append(self._stream.add(data, is_last=has_ended or not self.tokens_left))
         self._tokens.append(token)
         if has_ended or self._stream.has_stopped:

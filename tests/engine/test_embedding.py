@@ -5,7 +5,7 @@ import pytest
 
 from gpullm import ContextOverflowError, ModelError, UnsupportedError
 from tests.comparing import relative_error
-from tests.engine.small import IDS, tokens_run, assert_nothing_is_held, greedy, lora_tensors, write_lora
+from tests.engine.small import IDS, assert_nothing_is_held, greedy, lora_tensors, tokens_run, write_lora
 from tests.models import tiny
 
 TEXTS = [IDS[:9], IDS[20:21], IDS[30:55], IDS[:9]]
@@ -78,7 +78,12 @@ def test_adapters_change_vectors_and_scores(load, tmp_path):
     ("name", "call", "error", "message"),
     [
         ("bert", lambda llm: llm.embed("one text"), TypeError, "texts must be a list of texts, not str"),
-        ("bert", lambda llm: llm.embed([[5], IDS[:513]]), ContextOverflowError, "text 1 has 513 tokens, and the .* 512"),
+        (
+            "bert",
+            lambda llm: llm.embed([[5], IDS[:513]]),
+            ContextOverflowError,
+            "text 1 has 513 tokens, and the .* 512",
+        ),
         ("bert", lambda llm: llm.embed([[5], []]), ValueError, "text 1 has no tokens"),
         ("bert", lambda llm: llm.embed([[5]], pooling="max"), ValueError, "one of mean, cls, last, none, not 'max'"),
         ("bert", lambda llm: llm.embed([[5]], normalize="no"), TypeError, "normalize"),

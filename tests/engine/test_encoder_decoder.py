@@ -5,7 +5,7 @@ import pytest
 
 from gpullm import ContextOverflowError, SamplingParams, UnsupportedError
 from tests.comparing import relative_error
-from tests.engine.small import IDS, tokens_run, assert_nothing_is_held, greedy, watched
+from tests.engine.small import IDS, assert_nothing_is_held, greedy, tokens_run, watched
 from tests.models import tiny
 
 
