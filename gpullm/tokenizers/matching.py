@@ -6,7 +6,7 @@ NO_TOKEN = -1
 
 
 class LongestFirst:
-    """A table of every start of a token serves as a trie, and takes a tenth of the time to build."""
+    """A table of every start of a token serves as a trie, and most of it is already built."""
 
     def __init__(self, ids: Mapping[str, int]) -> None:
         self._starts = starts = dict(ids)

@@ -1,7 +1,7 @@
 """The heart of BPE: join the two neighbours that rank first, the leftmost of equals, until no two have a rank.
 
-The `tokenizers` library does this faster, but would take seconds to load Gemma 4's half a million merges. It also wants
-a list of merges, which SentencePiece's files do not have.
+The `tokenizers` library does this faster, but is slow to load merges, of which Gemma 4 has very many. It also wants a
+list of them, which SentencePiece's files do not have.
 """
 
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ def merge(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
 
 
 def _by_scanning(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
-    """It takes quadratic time, but half as long on a usual word."""
+    """It takes quadratic time, but on a usual word less than a queue does."""
     rank_of, pieces = ranks.get, list(word)
     with_next = [rank_of(pair, _NEVER) for pair in map(between.join, pairwise(word))]
     with_next.append(_NEVER)

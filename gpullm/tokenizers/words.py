@@ -14,7 +14,7 @@ _APART = "\ud800"  # half of a UTF-16 pair is in no token, so it can stand betwe
 
 
 class Words(dict[str, Sequence[int]]):
-    """Each word's tokens. A known word runs no Python, which makes this twice as fast as `functools.lru_cache`."""
+    """Each word's tokens. A known word costs one look-up, without the bookkeeping of `functools.lru_cache`."""
 
     def __init__(self, encode_word: Callable[[str], Sequence[int]], prefix: str = "") -> None:
         self._encode_word, self._prefix = encode_word, prefix

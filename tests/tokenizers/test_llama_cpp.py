@@ -53,7 +53,7 @@ def test_each_pre_tokenizer_on_a_real_vocabulary(name, test_data):
 
 @functools.cache
 def within_reach(folder, file):
-    """llama.cpp had the whole vocabulary. Leaving out the tokens that no text holds saves ten seconds of loading."""
+    """llama.cpp had the whole vocabulary. Leaving out the tokens that no text holds makes it quick to load often."""
     keys, text = cases.real(folder, file), " ".join(TEXTS)
     forms = (
         text,
