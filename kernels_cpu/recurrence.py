@@ -21,6 +21,7 @@ from kernels_cpu.sizes import LANES, strip_columns
 _STRIP = strip_columns()
 _VECTORS = _STRIP // LANES
 _new_vectors = local_array(_VECTORS)
+_TOKENS_AHEAD = 2
 
 
 @inline
@@ -100,6 +101,22 @@ def _own(strip: _Strip, x: Pointer, entry: int, at: int) -> Any:
     return load(x + start + at * LANES, strip.left - at * LANES)
 
 
+@inline
+def _of_token(strip: _Strip, x: Pointer, token: int, at: int) -> Any:
+    """As `_own`, and asks for a later token's. They lie too far apart for the processor to see a stream."""
+    prefetch(x + ((token + _TOKENS_AHEAD) * strip.heads + strip.head) * strip.columns + strip.column + at * LANES)
+    return _own(strip, x, token, at)
+
+
+@inline
+def _head_of(strip: _Strip, x: Pointer, token: int, head: int, heads: int) -> Pointer:
+    """Its start in `[tokens, heads, rows]`. This too asks for a later token's."""
+    start = x + (token * heads + head) * strip.rows
+    for row in range(0, strip.rows, LANES):
+        prefetch(start + _TOKENS_AHEAD * heads * strip.rows + row)
+    return start
+
+
 def _by_strips(advance: Any, is_ragged: bool) -> Any:
     """States are `[slots, heads, rows, columns]`. `advance(results, strip, token, *inputs)` adds to zeroed results."""
 
@@ -127,6 +144,7 @@ def _by_strips(advance: Any, is_ragged: bool) -> Any:
                     advance(results, strip, token, *inputs)
                     for at in range(_VECTORS):
                         place = (token * heads + head) * columns + column + at * LANES
+                        prefetch(output + place + _TOKENS_AHEAD * heads * columns)
                         store(output + place, results[at], left - at * LANES)
                     source, stride, coming = target, step, spare
 
@@ -138,8 +156,8 @@ def _scan(
     results: Pointer, strip: _Strip, token: int, x: Pointer, steps: Pointer, a: Pointer, b: Pointer, c: Pointer
 ) -> None:
     for at in range(_VECTORS):
-        step = _own(strip, steps, token, at)
-        gain = step * _own(strip, x, token, at)
+        step = _of_token(strip, steps, token, at)
+        gain = step * _of_token(strip, x, token, at)
         for row in range(strip.rows):
             values = _old(strip, row, at) * exp(step * _own(strip, a, row, at)) + gain * b[token * strip.rows + row]
             _renew(strip, row, at, values)
@@ -152,8 +170,9 @@ def _delta_rule(
     key_heads: int,
 ) -> None:  # fmt: skip
     """The query meets the old state while the key does, which keeps twice as many sums in flight."""
-    start, gate = (token * key_heads + strip.head % key_heads) * strip.rows, token * strip.heads + strip.head
-    query, key, changes, overlaps = q + start, k + start, _new_vectors(splat(0.0)), splat(0.0)
+    key_head, gate = strip.head % key_heads, token * strip.heads + strip.head
+    query, key = _head_of(strip, q, token, key_head, key_heads), _head_of(strip, k, token, key_head, key_heads)
+    changes, overlaps = _new_vectors(splat(0.0)), splat(0.0)
     for row in range(0, strip.rows, LANES):
         overlaps += load(query + row, strip.rows - row) * load(key + row, strip.rows - row)
     for row in range(strip.rows):
@@ -163,7 +182,7 @@ def _delta_rule(
             results[at] += values * query[row]
     fade, overlap, scale = exp(splat(decay[gate])), sum_lanes(overlaps), np.float32(1 / math.sqrt(strip.rows))
     for at in range(_VECTORS):
-        changes[at] = (_own(strip, v, token, at) - changes[at] * fade) * rate[gate]
+        changes[at] = (_of_token(strip, v, token, at) - changes[at] * fade) * rate[gate]
         results[at] = (results[at] * fade + changes[at] * overlap) * scale
     for row in range(strip.rows):
         weight = key[row]
@@ -175,16 +194,13 @@ def _delta_rule(
 def _wkv6(
     results: Pointer, strip: _Strip, token: int, r: Pointer, k: Pointer, v: Pointer, bonus: Pointer, decay: Pointer
 ) -> None:
-    start, own = (token * strip.heads + strip.head) * strip.rows, _new_vectors(splat(0.0))
+    head, heads, own = strip.head, strip.heads, _new_vectors(splat(0.0))
+    weights, keys = _head_of(strip, r, token, head, heads), _head_of(strip, k, token, head, heads)
+    fades, boosts = _head_of(strip, decay, token, head, heads), bonus + head * strip.rows
     for at in range(_VECTORS):
-        own[at] = _own(strip, v, token, at)
+        own[at] = _of_token(strip, v, token, at)
     for row in range(strip.rows):
-        weight, key, fade, boost = (
-            r[start + row],
-            k[start + row],
-            decay[start + row],
-            bonus[strip.head * strip.rows + row],
-        )
+        weight, key, fade, boost = weights[row], keys[row], fades[row], boosts[row]
         for at in range(_VECTORS):
             values, gain = _first_look(strip, row, at), own[at] * key
             results[at] += (values + gain * boost) * weight
