@@ -19,7 +19,7 @@ from kernels_cpu.target import current_target
 Destination = tuple[Pointer, Pointer, int, int]
 """The output `[pairs, rows]`, a residual to add, the rows of that residual (0, 1 or `pairs`), and `rows`."""
 
-STREAMS, AHEAD = current_target().reading
+STREAMS, AHEAD, _ = current_target().reading
 
 _TOKENS_TO_UNPACK = 12  # reading and unpacking a tile takes about as long as multiplying it by so many
 
@@ -153,14 +153,15 @@ def panel_multiplier(product: Callable[[int], Any], widest: int) -> Any:
     def multiply(
         destination: Destination, tile: int, members: Members, operands: Any, coming: Pointer, slice_bytes: int
     ) -> None:
-        passes = 1 if members.total <= widest else 2
-        for first in range(0, members.total, widest):
-            pace = slice_bytes // passes if first < passes * widest else 0
-            if members.total - first > 2:
+        first, unfetched = 0, slice_bytes
+        while first < members.total:
+            count = widest if members.total - first > widest // 2 else 2
+            pace = slice_bytes // 2 if first == 0 and count < members.total else unfetched
+            if count > 2:
                 wide(destination, tile, members, first, operands, coming, pace)
             else:
                 narrow(destination, tile, members, first, operands, coming, pace)
-            coming = coming + slice_count(operands[1]) * pace
+            first, unfetched, coming = first + count, unfetched - pace, coming + slice_count(operands[1]) * pace
 
     return multiply
 

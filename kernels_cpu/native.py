@@ -11,6 +11,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from kernels_cpu.target import current_target
+
 Pointer: TypeAlias = Any
 """As in C: `pointer + count` and `pointer[index]` work in elements, and nothing is checked."""
 
@@ -98,7 +100,8 @@ def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
     """A hint to bring a cache line close. The address need not be valid."""
-    read, keep, data = (ir.Constant(ir.IntType(32), flag) for flag in (0, 3, 1))
+    locality = 4 - current_target().reading.cache_level
+    read, keep, data = (ir.Constant(ir.IntType(32), flag) for flag in (0, locality, 1))
     address = builder.bitcast(pointer, ir.IntType(8).as_pointer())
     call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, keep, data)
 

@@ -7,6 +7,21 @@ from typing import NamedTuple
 from llvmlite import binding as llvm
 
 
+class Reading(NamedTuple):
+    """How a core reads memory fastest."""
+
+    streams: int  # that a mat-vec reads side by side
+    ahead: int  # the bytes by which it prefetches in each, if at all
+    cache_level: int  # that any kernel prefetches into
+
+
+# A Zen 2 reads four streams a third faster than one, and prefetching further ahead slows them. Any processor but a
+# later Zen gets the same.
+_ZEN_2 = Reading(streams=4, ahead=512, cache_level=1)
+# That way a Zen 4 reads K-quants, and a cache of keys and values, at little more than half of the speed of this.
+_ZEN_4 = Reading(streams=2, ahead=0, cache_level=2)
+
+
 class Target(NamedTuple):
     """In LLVM's words."""
 
@@ -49,13 +64,8 @@ class Target(NamedTuple):
         return 8 if self.register_bits == 512 else 6 if self.register_bits == 256 or self.is_arm else 4
 
     @property
-    def reading(self) -> tuple[int, int]:
-        """How a core reads memory fastest: so many streams side by side, asking so many bytes ahead in each, if at all.
-
-        A Zen 2 reads four a third faster than one, and prefetching further ahead slows them. A Zen 4 reads K-quants
-        twice as fast in two streams that are left to its own prefetcher.
-        """
-        return (2, 0) if self.cpu.startswith("znver") and self.has("avx512f") else (4, 512)
+    def reading(self) -> Reading:
+        return _ZEN_4 if self.cpu.startswith("znver") and self.has("avx512f") else _ZEN_2
 
     def machine(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
