@@ -84,7 +84,7 @@ class Annex(ABC):
         Afterwards the sequences are at the ends of their tails, or after a failure no further than their starts.
         """
         for tail in tails:
-            self.hold(tail.sequence, self._available(tail.sequence, tail.entries.start))
+            assert tail.sequence.held.stop == tail.entries.start, "a sequence must first catch up"
         sequences = [tail.sequence for tail in tails]
         starts = [self.attached[one.slots[one.held[-1]]] if one.held else NO_SLOT for one in sequences]
         filled = self._attach_for_step(tails)
