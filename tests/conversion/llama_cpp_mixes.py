@@ -3,6 +3,8 @@
 python -m tests.conversion.llama_cpp_mixes
 """
 
+import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -75,7 +77,7 @@ ARCHITECTURES = [
 ]
 
 
-def model_named(name):
+def _model_named(name):
     """An architecture's is its tiny model, with rows as long as the K-quants need."""
     if name in MODELS:
         return MODELS[name]
@@ -98,12 +100,14 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         source, output = Path(folder, "source.gguf"), Path(folder, "output.gguf")
         for model in (*MODELS, *ARCHITECTURES):
-            metadata, shapes = model_named(model)
+            metadata, shapes = _model_named(model)
             _write(source, metadata, shapes)
             rows = []
             for mix in sorted(MIXES):
                 quantize_with_llama_cpp(source, output, mix, Options(threads=1))
                 tensors = GgufFile(output).tensors
                 rows.append([tensors[name].dtype for name in shapes])
-            stored[model] = np.array(rows, "S")
+            # With what they were chosen for, so that they stay true when a tiny model changes.
+            keys = {key: value for key, value in metadata.items() if re.search("architecture|_count", key)}
+            stored[model] = json.dumps([keys, shapes, rows], default=np.ndarray.tolist).encode()
     np.savez_compressed(STORED, **stored)
