@@ -48,6 +48,8 @@ class Rope:
         if is_scaled:
             frequencies, magnitude = _scaled(settings, size, base)
             frequencies /= _factors(settings, weights, size // 2, is_long)
+        if not ((frequencies >= 0) & (frequencies < 1e6)).all():
+            raise ModelError(f"the keys under {settings.name('rope')} give frequencies that are negative or enormous")
         return cls(constant(frequencies.astype(np.float32), name="rope frequencies"), magnitude, neox)
 
 

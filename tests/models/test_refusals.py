@@ -78,6 +78,7 @@ ONES = np.ones(tiny.WIDTH, np.float32)
         ("mistral3", {}, {"blk.0.ffn_norm_ada_up.weight": ONES}, UnsupportedError, "ffn_norm_ada_up.weight' is not a"),
         ("phi3", {}, {"rope_factors_short.weight": None}, ModelError, "rope_factors_short.weight is missing"),
         ("llama", {}, {"rope_freqs.weight": np.zeros(16, np.float32)}, ModelError, "rope_freqs.weight must be above"),
+        ("llama", {"rope.freq_base": 1e-40}, {}, ModelError, "llama.rope give frequencies that are negative or"),
         ("gpt2", {"context_length": 1024}, {}, ModelError, r"position_embd.weight is \[512, 128\], but"),
         ("gpt-oss", {}, {"blk.0.attn_sinks.weight": None}, ModelError, "blk.0.attn_sinks.weight is missing"),
         ("mamba", {"ssm.conv_kernel": 1}, {}, ModelError, "conv_kernel must be a whole number from 2"),

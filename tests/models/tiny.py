@@ -3,6 +3,8 @@
 `path(name)` gives a row's file. Windows are 8 long. Where they can, rows share the sizes that kernels are compiled for.
 """
 
+import atexit
+import shutil
 import tempfile
 from dataclasses import replace
 from functools import cache, partial
@@ -127,7 +129,7 @@ def write(destination, name, *, dtype="F32", keys=None, tensors=None):
 @cache
 def path(name):
     """Written once for each process."""
-    return write(Path(_folder().name, f"{name}.gguf"), name)
+    return write(Path(_folder(), f"{name}.gguf"), name)
 
 
 def weights(name):
@@ -138,4 +140,5 @@ def weights(name):
 
 @cache
 def _folder():
-    return tempfile.TemporaryDirectory(prefix="tiny-models-")
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(prefix="tiny-models-"))
+    return folder
