@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 Tensors = dict[str, tuple[int, ...]]
 """By GGUF name, where `.weight` may be left out."""
 
@@ -216,11 +218,11 @@ class Gemma4(Shape):
         lengths = "attention.key_length", "attention.value_length", "rope.dimension_count"
         sizes = {key + kind: times * self.head_size for key in lengths for kind, times in (("", 2), ("_swa", 1))}
         return (super().keys() | sizes) | {
-            "attention.head_count_kv": [self._key_heads(at) for at in layers],
+            "attention.head_count_kv": np.array([self._key_heads(at) for at in layers]),
             "attention.sliding_window_pattern": [self._is_local(at) for at in layers],
             "attention.shared_kv_layers": self.sharing_layers,
             "embedding_length_per_layer_input": self.layer_input,
-            "feed_forward_length": [self._feed_forward(at) for at in layers],
+            "feed_forward_length": np.array([self._feed_forward(at) for at in layers]),
             "expert_feed_forward_length": self.feed_forward if self.experts else None,
         }
 

@@ -182,7 +182,8 @@ def _pool(dtype: str, spread: float) -> np.ndarray:
 
 def _begin(path: Path, metadata: dict[str, Any]) -> gguf.GGUFWriter:
     file = gguf.GGUFWriter(path, metadata["general.architecture"], use_temp_file=True)
-    for key, value in metadata.items():
+    for key, given in metadata.items():
+        value = given.tolist() if isinstance(given, np.ndarray) else given
         if value is not None and key != "general.architecture":
             is_count = type(value) is int and value >= 0
             file.add_key_value(
