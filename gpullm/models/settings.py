@@ -50,7 +50,7 @@ class Settings:
 
     def flags(self, key: str) -> list[bool] | None:
         """One for each block, if the key is an array."""
-        if not isinstance(self._metadata.get(self.name(key)), np.ndarray):
+        if not isinstance(self._metadata.get(self.name(key)), np.ndarray | list | tuple):
             return None
         return list(map(bool, self._metadata.numbers(self.name(key), self.integer("block_count"), 0)))
 

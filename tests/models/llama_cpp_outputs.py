@@ -2,7 +2,7 @@
 
 python -m tests.models.llama_cpp_outputs
 
-On a CPU llama.cpp looks GELU up in a table of float16, which moves logits by about 1e-3. So build it without the line
+On a CPU llama.cpp looks GELU up in a table of float16, which moves logits by over 1e-4. So build it without the line
 `#define GGML_GELU_FP16` in ggml/src/ggml-cpu/vec.h. This script stores nothing if it finds that table in use.
 """
 
@@ -22,17 +22,17 @@ QUERY, DOCUMENTS = "w260", ["ab w261", "c", "w262 d"]
 COLUMNS = slice(None, None, 4)  # of the logits, those that are stored
 
 
-def prefill_and_decode(append, name):
+def prefill_and_decode(append, name, steps=None):
     """With a window of 8, a prompt that passes it, single tokens, and more prompts that want only their last logits."""
     if name in tiny.DEEP_ROWS:  # each further size of step would take a second to plan
         return append(TOKENS[:13])[:, COLUMNS]
     rows = [append(TOKENS[32:])] if tiny.EVERY_ROW[name].shape.architecture == "t5" else []  # the encoder's input
     rows.append(append(TOKENS[:13], all_logits=True)[::2])
-    rows += (append(TOKENS[start:stop]) for start, stop in ((13, 14), (14, 15), (15, 31), (31, 32)))
+    rows += (append(TOKENS[start:stop]) for start, stop in ((13, 14), (14, 15), (15, 31), (31, 32))[:steps])
     return np.concatenate(rows)[:, COLUMNS]
 
 
-def answers(llm, name):
+def answers(llm, name, steps):
     """As rows that `relative_error` compares. A reranker's scores are one row."""
     match tiny.EVERY_ROW[name].task:
         case "vectors":
@@ -40,12 +40,13 @@ def answers(llm, name):
         case "scores":
             return llm.rerank(QUERY, DOCUMENTS)[None]
     with llm.sequence() as sequence:
-        return prefill_and_decode(sequence.append, name)
+        return prefill_and_decode(sequence.append, name, steps)
 
 
-def run(name, path=None, device="reference", **options):
+def run(name, path=None, device="reference", steps=None, **options):
+    """With `steps`, only so many follow the first prompt."""
     with LLM(path or tiny.path(name), device=device, kv_cache_type="f32", **options) as llm:
-        return answers(llm, name)
+        return answers(llm, name, steps)
 
 
 @cache

@@ -84,6 +84,18 @@ def test_qwen_3_5_projects_its_embeddings_if_it_has_the_matrix(tmp_path):
         assert relative_error(projecting.embed(TEXTS, normalize=False), vectors) < 1e-4
 
 
+def test_an_expert_that_is_never_chosen_is_never_read(tmp_path, device):
+    tensors, results = tiny.weights("gpt-oss"), []
+    for poison in (0, np.nan):
+        for name, values in tensors.items():
+            if "_exps" in name or "gate_inp.bias" in name:
+                values[2] = poison if "_exps" in name else -1e4
+        path = tiny.write(tmp_path / f"{poison}.gguf", "gpt-oss", tensors=tensors)
+        with LLM(path, device=device, kv_cache_type="f32") as llm, llm.sequence() as sequence:
+            results.append([sequence.append(TOKENS[:12]), sequence.append(TOKENS[12:13])])
+    assert np.array_equal(*results)
+
+
 def outputs(llm, name, adapters=()):
     match tiny.ROWS[name].task:
         case "vectors":
