@@ -1,10 +1,14 @@
 """BERT, RoBERTa and XLM-RoBERTa, as embedders and as cross-encoders: MiniLM, BGE, E5 and others."""
 
+import logging
+
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, ops
 from gpullm.models.layers import Layer
 from gpullm.models.model import Model
 from gpullm.models.scope import Scope
+
+logger = logging.getLogger(__name__)
 
 _ACTIVATIONS = {"gelu": ops.gelu_erf, "gelu_new": ops.gelu, "gelu_pytorch_tanh": ops.gelu}
 
@@ -16,6 +20,8 @@ class Bert(Model):
 
     def prepare(self) -> None:
         self.longest_context = self.trained_context
+        if "cls.output.weight" in self.weights and "cls.weight" not in self.weights:
+            logger.warning("the classifier has no pooler, which llama.cpp's converter drops; gpullm convert keeps it")
 
     def embed(self, front: Scope) -> Tensor:
         x = self.with_positions(super().embed(front), front)
