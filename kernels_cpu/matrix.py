@@ -56,12 +56,12 @@ def write(destination: Destination, token: int, tile: int, totals: Floats) -> No
     store(output + token * rows + tile * LANES, totals, left)
 
 
-def streaming_kernel(tile_products: Any, slice_bytes: int, x_width: Any) -> Any:
+def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width: Any) -> Any:
     """A mat-vec. `tile_products(totals, starts, x, columns)` multiplies one tile from each stream.
 
     A tile has `slice_bytes` for each 32 columns, and a row of `x` has `x_width(columns)` elements.
     """
-    new_array = local_array(STREAMS)
+    new_array = local_array(streams)
 
     @inline
     def kernel(
@@ -69,15 +69,15 @@ def streaming_kernel(tile_products: Any, slice_bytes: int, x_width: Any) -> Any:
         rows: int, columns: int, ids: Pointer, used: int, sharing: int,
     ) -> None:  # fmt: skip
         tiles, tile_bytes = tile_count(rows), slice_count(columns) * slice_bytes
-        run = (tiles + STREAMS - 1) // STREAMS
+        run = (tiles + streams - 1) // streams
         for unit in share(task, length[0] * max(used, 1) * run):
             pair, tile = unit // run, unit % run
             expert, totals, starts = ids[pair] if used else 0, new_array(splat(0.0)), new_array(matrix)
-            for stream in range(STREAMS):  # past the last tile, that one stands in
+            for stream in range(streams):  # past the last tile, that one stands in
                 starts[stream] = matrix + (expert * tiles + min(tile + stream * run, tiles - 1)) * tile_bytes
             tile_products(totals, starts, x + pair // sharing * x_width(columns), columns)
             destination = _destination(output, residual, period, rows, expert, used)
-            for stream in range(STREAMS):
+            for stream in range(streams):
                 if tile + stream * run < tiles:
                     write(destination, pair, tile + stream * run, totals[stream])
 

@@ -9,6 +9,8 @@ from kernels_cpu.native import Pointer, Task, as_floats, inline, prefetch, share
 from kernels_cpu.sizes import LANES, SLICE, Recipe
 from kernels_cpu.target import current_target
 
+_STREAMS = max(2, STREAMS)  # each has one running sum, which waits for its last addition
+
 
 @inline
 def _width(columns: int) -> int:
@@ -21,13 +23,13 @@ def mat_vec(recipe: Recipe) -> Any:
     @inline
     def tile_products(totals: Pointer, starts: Pointer, values: Pointer, columns: int) -> None:
         for column in range(columns):
-            for stream in range(STREAMS):
+            for stream in range(_STREAMS):
                 here = starts[stream] + column * column_bytes
                 if AHEAD:
                     prefetch(here + AHEAD)
                 totals[stream] += decode(here) * values[column]
 
-    return streaming_kernel(tile_products, SLICE * column_bytes, _width)
+    return streaming_kernel(tile_products, _STREAMS, SLICE * column_bytes, _width)
 
 
 def panel_product(tokens: int) -> Any:

@@ -71,7 +71,7 @@ def mat_vec(recipe: Recipe) -> Any:
                 here = as_words(records + block * slices * RECORD_BYTES)
                 totals[stream] = add_block(totals[stream], starts[stream] + block * size, here)
 
-    return streaming_kernel(tile_products, size // slices, _record_bytes)
+    return streaming_kernel(tile_products, STREAMS, size // slices, _record_bytes)
 
 
 def mat_mat(recipe: Recipe) -> Any:

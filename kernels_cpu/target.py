@@ -19,7 +19,7 @@ class Reading(NamedTuple):
 # later Zen gets the same.
 _ZEN_2 = Reading(streams=4, ahead=512, cache_level=1)
 # That way a Zen 4 reads K-quants, and a cache of keys and values, at little more than half of the speed of this.
-_ZEN_4 = Reading(streams=2, ahead=0, cache_level=2)
+_ZEN_4 = Reading(streams=1, ahead=0, cache_level=2)
 
 
 class Target(NamedTuple):
