@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-SECONDS = {"device": 30, "agreement": 70, "speed": 190, "profile": 100, "tests": 180}
+SECONDS = {"device": 30, "agreement": 60, "architectures": 90, "speed": 180, "profile": 110, "tests": 110}
 
 _SHOWN_LINES = 8  # of a list; results.json has them all
 

@@ -21,7 +21,7 @@ from gpullm.backends import open_backend
 from gpullm.backends.cores import usable_cores
 from gpullm.backends.cuda import CudaBackend
 from gpullm.backends.discovery import simulated_gpus
-from gpullm.benchmark import Bench, measure_ceilings, room_for
+from gpullm.benchmark import Bench, Workload, measure_ceilings, room_for
 from gpullm.benchmark.records import describe, record
 
 Findings = Iterator[tuple[str, Any]]
@@ -55,13 +55,32 @@ def agreement(folder: Path) -> Findings:
         raise SystemExit(f"too far apart: {', '.join(faults)}")
 
 
+def architectures(folder: Path) -> Findings:
+    """A tiny model of each against llama.cpp's stored outputs. Between them they use every kernel that models do."""
+    from tests.comparing import relative_error
+    from tests.models import tiny
+    from tests.models.llama_cpp_outputs import expected, run
+
+    faults = []
+    for name in tiny.ROWS:
+        yield name, (error := float(relative_error(run(name, device="cuda"), expected(name))))
+        faults += [] if error <= 3e-3 else [name]
+    if faults:
+        raise SystemExit(f"too far from llama.cpp: {', '.join(faults)}")
+
+
 def speed(folder: Path) -> Findings:
     return gpu_speed.findings(folder, rounds=_rounds())
 
 
 def profile(folder: Path) -> Findings:
-    """What `gpullm bench --profile -o json` gives for each target. It avoids the command line, which needs typer."""
-    for shape, mix, workloads in gpu_speed.model_targets():
+    """What `gpullm bench --profile -o json` gives for each target, and for a hybrid and a mixture of experts.
+
+    It avoids the command line, which needs typer.
+    """
+    work = dict.fromkeys((Workload("decode", 128), Workload("prefill", 512)), 0)
+    others = [] if simulated_gpus() else [(shape, "Q4_K_M", work) for shape in ("qwen3.5-0.8b", "qwen3moe-1b")]
+    for shape, mix, workloads in (*gpu_speed.model_targets(), *others):
         path = write_for_timing(folder / "model.gguf", SHAPES[shape], mix)
         with LLM(path, device="cuda", gpu_layers=-1, **room_for(list(workloads))) as llm:
             bench = Bench(llm)
@@ -105,7 +124,7 @@ def _rounds() -> int:
 
 
 if __name__ == "__main__":
-    step = {step.__name__: step for step in (device, agreement, speed, profile, tests)}[sys.argv[1]]
+    step = {step.__name__: step for step in (device, agreement, architectures, speed, profile, tests)}[sys.argv[1]]
     with tempfile.TemporaryDirectory() as scratch:
         for key, value in step(Path(scratch)):
             print(json.dumps({key: value}), flush=True)

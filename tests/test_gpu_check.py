@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from bench import gpu_speed, gpu_steps
+from tests.models import llama_cpp_outputs, tiny
+from tests.models.llama_cpp_outputs import expected
 
 
 def test_it_goes_on_past_a_failure_and_keeps_what_it_found(tmp_path):
@@ -27,3 +29,12 @@ def test_a_profile_survives_being_written_as_json(tmp_path, monkeypatch):
     (_, dearest), (_, record) = json.loads(json.dumps(list(gpu_steps.profile(tmp_path))))
     assert record["profile"][0]["op"] in dearest[0]
     assert (record["simulated"], {op["device"] for op in record["profile"]}) == (True, {"cuda:0"})
+
+
+def test_an_architecture_that_is_wrong_is_named_after_the_others_have_run(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiny, "ROWS", dict.fromkeys(("gpt2", "bert")))
+    monkeypatch.setattr(llama_cpp_outputs, "run", lambda name, device: expected(name) * (1.01 if name == "gpt2" else 1))
+    findings = gpu_steps.architectures(tmp_path)
+    assert [next(findings), next(findings)] == [("gpt2", pytest.approx(0.01, rel=1e-3)), ("bert", 0)]
+    with pytest.raises(SystemExit, match=r"llama\.cpp: gpt2$"):
+        next(findings)

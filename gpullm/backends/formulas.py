@@ -32,8 +32,8 @@ class Formula(NamedTuple):
         if node.op == "formula":
             return cls(node.shape, node.options["steps"], node.inputs)
         numbers, count = tuple(node.options.values()), len(node.inputs)
-        if node.op == "rms_norm_mul":
-            return cls(node.shape, (_LOAD, Step("rms_norm", 1, numbers), _LOAD, Step("mul", 2)), node.inputs)
+        if (norm := node.op.removesuffix("_mul")) != node.op:
+            return cls(node.shape, (_LOAD, Step(norm, 1, numbers), _LOAD, Step("mul", 2)), node.inputs)
         return cls(node.shape, (*[_LOAD] * count, Step(node.op, count, numbers)), node.inputs)
 
     def node(self, length: Tensor | None) -> Tensor:

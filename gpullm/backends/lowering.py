@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from gpullm.graph import MAX_AXES, Tensor
-from gpullm.graph.ops.views import broadcast_layout
+from gpullm.graph.ops.views import broadcast_layout, reshape
 
 EXPERT_PRODUCTS = ("mul_mat_id", "mul_mat_id_add")  # the second has a last input, with a bias for each expert
 MATRIX_PRODUCTS = ("mul_mat", "mul_mat_add", *EXPERT_PRODUCTS)
 MIXES = ("mix_experts", "mix_experts_add")
-NORMS = ("norm", "rms_norm", "l2_norm", "rms_norm_mul")
+NORMS = ("norm", "rms_norm", "l2_norm", "norm_mul", "rms_norm_mul")
 
 
 def reads_tiles(node: Tensor, position: int) -> bool:
@@ -29,8 +29,10 @@ def streams_weights(node: Tensor, most_tokens: int) -> bool:
 def with_staged_activations(node: Tensor, op: str, dtype: str, width: int, **options: int) -> Tensor:
     """A matrix product that reads its activations as `op` prepares them. Products of one input share the result."""
     matrix, x, *others = node.inputs
-    staged = Tensor(op, dtype, (*x.shape[:-1], width), (x,), options, x.length)
-    return replace(node, inputs=(matrix, staged, *others))
+    is_widened = x.op == "reshape" and x.inputs[0].shape == (x.shape[0], x.width)  # experts get an axis more
+    rows = x.inputs[0] if is_widened else x
+    staged = Tensor(op, dtype, (*rows.shape[:-1], width), (rows,), options, rows.length)
+    return replace(node, inputs=(matrix, reshape(staged, *x.shape[:-1], width), *others))
 
 
 def with_route(node: Tensor, shape: tuple[int, ...], **options: int) -> Tensor:

@@ -9,7 +9,7 @@ from gpullm.graph.ops.rows import repeats_along
 from gpullm.runtime.wide_fusion import count_uses, fuse_branches, fuse_formulas
 
 # A consumer, and the producer that absorbs it. The fused op takes the consumer's other operand as a last input.
-_FUSIONS = {("mul", "rms_norm"), ("add", "mul_mat"), ("add", "mul_mat_id"), ("add", "mix_experts")}
+_FUSIONS = {("mul", "norm"), ("mul", "rms_norm"), ("add", "mul_mat"), ("add", "mul_mat_id"), ("add", "mix_experts")}
 
 
 def fuse(outputs: Sequence[Tensor], is_supported: Callable[[Tensor], bool]) -> list[Tensor]:

@@ -19,6 +19,7 @@ from kernels_cuda import tuning
 from tests.backends.guards import compute_guarded
 from tests.backends.op_cases.table import FLOAT16, FLOAT32, INT8, Maker
 from tests.comparing import compute, relative_error
+from tests.models import tiny
 
 pytestmark = pytest.mark.cuda
 
@@ -272,3 +273,17 @@ def test_a_long_context_is_split_and_merged_alike_whichever_block_is_last(cuda, 
     assert relative_error(program.run(make.inputs)[0], compute(output, inputs=make.inputs)) <= FLOAT32
     make.inputs[spans] = make.inputs[spans][::-1].copy()
     assert np.array_equal(program.run(make.inputs)[0], first)
+
+
+@pytest.mark.parametrize(
+    ("name", "per_layer"),
+    [("qwen3", 6), ("phi3", 6), ("gemma3", 8), ("qwen3moe", 9), ("gpt-oss", 10), ("mamba", 9), ("qwen35", 11.75)],
+)
+def test_the_kernels_in_a_layer_of_each_family(name, per_layer):
+    """Qwen 3.5 has 13 in each of three layers, and 8 in the fourth."""
+    file = GgufFile(tiny.path(name))
+    model = load_model(file, file.metadata)
+    step = CachedStep(Cache("F16", 1, row_length=64), 1, 1)
+    ends = {"get_rows", "rope_table", "copy_rows"}
+    in_layers = [kernel for kernel in kernels(model.forward(step).logits)[:-1] if kernel not in ends]
+    assert len(in_layers) - name.startswith("gemma") == per_layer * model.layers  # Gemma scales its embedding

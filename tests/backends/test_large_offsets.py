@@ -1,5 +1,8 @@
 """Kernels reach what lies more than 2**31 values, and bytes, into a tensor. Only the pages in use are ever touched."""
 
+import ctypes
+import mmap
+
 import numpy as np
 import pytest
 import torch
@@ -10,9 +13,11 @@ from gpullm.graph import Tensor, constant, ops, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import write_rows
 from gpullm.graph.ops.recurrence import Recurrence, saved_states, ssm_conv, ssm_scan
+from tests.backends.guards import address
 from tests.comparing import compute, relative_error
 
 RANDOM = np.random.default_rng(0)
+_HUGE_PAGE = 2 << 20
 
 
 @pytest.fixture(autouse=True)
@@ -24,6 +29,16 @@ def sparse_simulator(monkeypatch):
         return torch.from_numpy(allocation)
 
     monkeypatch.setattr("kernels_cuda.simulator.device.SimulatedGpu.allocate", allocate)
+
+
+def touched_pages(buffer):
+    """Even a read maps a page. A real GPU's memory cannot be asked."""
+    if isinstance(buffer, torch.Tensor) and buffer.is_cuda:
+        return 0
+    flags = np.zeros(len(buffer) // mmap.PAGESIZE, np.uint8)
+    start, size = address(buffer) // mmap.PAGESIZE * mmap.PAGESIZE, len(flags) * mmap.PAGESIZE
+    assert not ctypes.CDLL(None).mincore(ctypes.c_void_p(start), ctypes.c_size_t(size), flags.ctypes)
+    return np.count_nonzero(flags & 1)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -62,13 +77,16 @@ def test_the_last_slots_of_a_recurrent_state(backend, op, rows):
 
 @pytest.mark.parametrize("capacity", [1, 3])
 @pytest.mark.parametrize("dtype", ["F16", "Q8_0"])
-def test_the_last_expert(backend, dtype, capacity, monkeypatch):
+def test_the_last_expert_is_read_and_no_other(backend, dtype, capacity, monkeypatch):
     """A stack that is all holes but for its last matrix, as a mat-vec and sorted by expert."""
     experts, rows, columns = 2049, 1024, 1024
     last, store = constant(random_matrix(RANDOM, dtype, rows, columns), dtype), BufferType.store
     stack = Tensor("constant", dtype, (experts, rows, columns))
 
+    holes = []
+
     def store_the_last(buffer_type, tensor, buffer):
+        holes.extend([buffer[_HUGE_PAGE : -last.nbytes - _HUGE_PAGE]] if tensor is stack else [])
         store(buffer_type, *((last, buffer[-last.nbytes :]) if tensor is stack else (tensor, buffer)))
 
     monkeypatch.setattr(BufferType, "store", store_the_last)
@@ -76,3 +94,4 @@ def test_the_last_expert(backend, dtype, capacity, monkeypatch):
     x = RANDOM.standard_normal((capacity, columns), np.float32)
     product = ops.mul_mat_id(stack, constant(x), constant(np.full((capacity, 1), experts - 1, np.int32)))
     assert relative_error(compute(product, backend)[:, 0], x @ dequantize(last.read(), dtype).T) < 1.5e-2
+    assert [touched_pages(hole) for hole in holes] == [0]

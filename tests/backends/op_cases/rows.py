@@ -42,7 +42,8 @@ def soft_max_with_a_broadcast_mask(make):
 def norm(make, *, shape):
     """The mean is far from zero, so a variance taken in one pass would lose its digits."""
     x, values = make.rows(*shape, mean=0.3, spread=0.01)
-    return ops.norm(x, epsilon=1e-4), functional.layer_norm(values, shape[-1:], eps=1e-4)
+    weight, weight_values = make.fixed(shape[-1])
+    return ops.norm(x, epsilon=1e-4) * weight, functional.layer_norm(values, shape[-1:], weight_values, eps=1e-4)
 
 
 def l2_norm(make):
