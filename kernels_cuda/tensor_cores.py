@@ -39,9 +39,11 @@ def lookup_table(recipe: Recipe) -> list[int]:
     return [*range(4), *printing.gathered_table(recipe)]
 
 
-def route_shape(pairs: int, experts: int) -> tuple[int, int]:
+def route_shape(chip: int, recipe: Recipe, pairs: int, experts: int) -> tuple[int, int]:
     """Of what `route` writes. A tile has room for an expert's fair share, and each expert may leave one part full."""
-    capacity = min(128, max(16, 1 << (pairs // experts).bit_length()))
+    looks_up = any(operation == "lookup" for steps, _ in recipe.codes for operation, _, _ in steps)
+    largest = 64 if looks_up and not has_wgmma(chip) else 128  # such a decoder leaves `mma` too few registers for more
+    capacity = min(largest, max(16, 1 << (pairs // experts).bit_length()))
     return pairs // capacity + min(experts, pairs), 1 + capacity
 
 

@@ -19,11 +19,12 @@ from kernels_cuda.launches import Launch
 
 def lower(chip: int, node: Tensor) -> Tensor:
     weights = node.inputs[0]
+    recipe = FORMATS[weights.dtype].recipe
     width = tensor_cores.halves_width(weights.width)
     node = lowering.with_staged_activations(node, "stage_halves", "F16", width, wgmma=tensor_cores.has_wgmma(chip))
     if node.op in lowering.EXPERT_PRODUCTS:
-        return lowering.with_route(node, tensor_cores.route_shape(node.rows, weights.shape[0]))
-    (tokens, rows), recipe = node.shape, FORMATS[weights.dtype].recipe
+        return lowering.with_route(node, tensor_cores.route_shape(chip, recipe, node.rows, weights.shape[0]))
+    tokens, rows = node.shape
     if tokens <= tuning.MOST_TOKENS_IN_A_SMALL_BATCH:
         splits = tensor_cores.split_count(chip, recipe, tokens, *weights.shape)
         return with_scratch(node, "F32", (tokens, splits, rows)) if splits > 1 else node
