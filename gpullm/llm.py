@@ -158,6 +158,10 @@ class LLM:
         return self._engine.runner.memory.context_length
 
     @property
+    def max_sequences(self) -> int:
+        return self._engine.runner.memory.max_sequences
+
+    @property
     def device(self) -> str:
         """The main device, such as `"cpu"` or `"cuda:0"`: the one that computes the logits."""
         return next(share.device for share in self.placement if share.has_output)

@@ -12,6 +12,8 @@ from gpullm.engine.work import Cost, Outcome, Variant, Work
 from gpullm.errors import UnsupportedError
 from gpullm.memory import VECTOR, SequenceState, Tail, ladder
 
+_TURN_OPENING = 4  # tokens at the end of a chat's prompt, such as `<think>`, that the next turn may not have
+
 
 class Report(NamedTuple):
     """From a job to its caller. The last one holds its result, or the exception that ended it."""
@@ -90,6 +92,7 @@ class Job(ABC):
             memory.open(sequence, (adapters, tuple(self.tokens[: self._source])))
             memory.reuse(sequence, self.tokens[: self._reusable()], at_least=self._source)
             self.done = len(sequence)
+            sequence.landmarks.add(len(self.tokens) - _TURN_OPENING)
         sequence.marks |= ladder(len(sequence) + self.backlog)
 
     def stop(self) -> None:

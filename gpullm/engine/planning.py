@@ -7,7 +7,7 @@ their number grows first, into a quarter.
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _SHORT_CONTEXT = 4096  # the default context shrinks to this before any weight leaves a GPU
 _SHORTEST_CONTEXT = 512  # and to this when no more weights can leave
 _DEFAULT_SEQUENCES = 64
+_FEW_SEQUENCES = 4  # the default shrinks to this, where each has a window or a state
 _DEFAULT_CONTEXTS_IN_CACHE = 8
 _TABLE_LIMIT = 2**31 - 1  # slots and table indexes are int32
 _GPU_HEADROOM = 512 << 20  # for kernels and captured graphs, or an eighth of what is free if that is less
@@ -63,12 +64,14 @@ def plan(wishes: Wishes, footprint: Footprint, devices: Devices) -> Plan:
     if context * sequences > _TABLE_LIMIT:
         raise ValueError(f"context_length times max_sequences must be under 2**31, not {context} times {sequences}")
     is_sequence_dear = bool(footprint.annex_per_slot) and not wishes.max_sequences
-    planner = _Planner(wishes, footprint, devices, context, 1 if is_sequence_dear else sequences)
+    planner = _Planner(wishes, footprint, devices, context, _FEW_SEQUENCES if is_sequence_dear else sequences)
     least = wishes.cache_tokens or wishes.context_length or min(context, _SHORT_CONTEXT)
     arrangement = planner.arrange(least)
     if is_sequence_dear:
-        sequences = planner.add_sequences(arrangement, least)
+        planner.add_sequences(arrangement, least)
     tokens = wishes.cache_tokens or planner.default_cache(arrangement, least)
+    if is_sequence_dear:
+        sequences = planner.add_free_sequences(arrangement, tokens)
     shares = planner.shares(arrangement, tokens)
     for backend, share in shares.items():
         if planner.spare_bytes(backend, share) < 0:
@@ -101,19 +104,26 @@ class _Planner:
                 break
         return arrangement
 
-    def add_sequences(self, arrangement: Arrangement, least: int) -> int:
-        """Gives their number, which the rest of the plan is then for."""
+    def add_sequences(self, arrangement: Arrangement, least: int) -> None:
+        """The rest of the plan is then for their number."""
         shares, tokens = self.shares(arrangement, least).items(), self._wishes.cache_tokens or _TABLE_LIMIT
 
         def is_affordable(sequences: int) -> bool:
-            slots = self._footprint.annex_slots(sequences, tokens) - self._footprint.annex_slots(1, tokens)
+            slots = self._footprint.annex_slots(sequences, tokens) - self._footprint.annex_slots(_FEW_SEQUENCES, tokens)
             return all(
                 slots * sum(self._footprint.annex_per_slot[layer] for layer in share.layers)
                 <= self.spare_bytes(backend, share) // 4
                 for backend, share in shares
             )
 
-        self._sequences = max(1, _largest(_DEFAULT_SEQUENCES, is_affordable))
+        self._sequences = max(_FEW_SEQUENCES, _largest(_DEFAULT_SEQUENCES, is_affordable))
+
+    def add_free_sequences(self, arrangement: Arrangement, tokens: int) -> int:
+        """Once the annex is as large as the cache, a sequence costs only its rows of the tables. Gives their number."""
+        paid, self._sequences = self._sequences, _DEFAULT_SEQUENCES
+        is_free = self._footprint.annex_slots(paid, tokens) == tokens
+        if not is_free or any(self.spare_bytes(*share) < 0 for share in self.shares(arrangement, tokens).items()):
+            self._sequences = paid
         return self._sequences
 
     def default_cache(self, arrangement: Arrangement, least: int) -> int:
@@ -146,7 +156,7 @@ class _Planner:
                     has_embedding=EMBEDDING in here,
                     has_output=self._blocks in here,
                     weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts),
-                    cache_bytes=self._cache_bytes(blocks, tokens) if blocks else 0,
+                    cache_bytes=self._cache_bytes(blocks, tokens),
                     working_bytes=footprint.working(
                         backend, has_output=self._blocks in here, has_experts=bool(experts)
                     ),
@@ -175,9 +185,9 @@ class _Planner:
             count = len(arrangement.cpu_experts)
             logger.warning("the experts of %d layers run on the CPU, since %s lacks the memory", count, gpus)
 
-    def _cache_bytes(self, blocks: Iterable[int], tokens: int) -> int:
+    def _cache_bytes(self, blocks: Sequence[int], tokens: int) -> int:
         tables = 4 * self._footprint.tables * self._sequences * min(self._context, tokens)
-        return sum(self._layer_cache_bytes(layer, tokens) for layer in blocks) + tables
+        return sum(self._layer_cache_bytes(layer, tokens) for layer in blocks) + tables * bool(blocks)
 
     def _layer_cache_bytes(self, layer: int, tokens: int) -> int:
         footprint = self._footprint

@@ -10,30 +10,37 @@ from bisect import bisect_right
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 
 from gpullm.memory.slots import SlotPool
 from gpullm.memory.state import Move, SequenceState, Tail
 
 NO_SLOT = -1
 
+# What a slot that nobody holds is worth. The lesser go first, and among equals the longest unused.
+PASSED, MARKED, LANDMARK = range(3)
+
 _FEWEST_SNAPSHOTS = 8
-_IDLE_SNAPSHOTS_ON_HOST = 32
-_IDLE_WINDOWS_ON_HOST = 8
+# Of each worth, where a page costs nothing until it is used.
+_IDLE_SNAPSHOTS_ON_HOST = 4, 12, 32
+_IDLE_WINDOWS_ON_HOST = 2, 0, 16
 
 
 class Annex(ABC):
     """It is sized for the most that its sequences can hold, so none ever waits for it. Methods take tokens' slots."""
 
-    def __init__(self, size: int, reach: int, most_idle: int) -> None:
+    def __init__(self, size: int, reach: int, most_idle: Sequence[int] | None) -> None:
         """`reach` is how many of the latest tokens a sequence needs."""
-        self.pool, self.reach, self._most_idle = SlotPool(size), reach, most_idle
+        self.pool, self.reach = SlotPool(size), reach
         self.attached: dict[int, int] = {}  # from a token's slot to the one here
         self._holders: Counter[int] = Counter()
-        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to go is first
+        self._worth: dict[int, int] = {}  # if more than `PASSED`
+        self._idle: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(3)]
+        self._most_idle = most_idle or (size, size, size * 3 // 4)  # old landmarks must leave room for the rest
 
     @property
     def room(self) -> int:
-        return self.pool.free_count + len(self._idle)
+        return self.pool.free_count + sum(map(len, self._idle))
 
     def first_needed(self, sequence: SequenceState, length: int) -> int:
         """Of the entries that the last of so many reaches. Divided positions do not bring more of them into reach."""
@@ -64,17 +71,18 @@ class Annex(ABC):
         """Slots for these entries of a sequence that holds none, for the caller to fill. It goes on from the last."""
         slots = [sequence.slots[at] for at in entries]
         self._attach(slots)
-        for slot in slots:
-            self.keep(slot)
+        self.keep(slots, MARKED)
         self._settle(sequence, slots)
         return [self.attached[slot] for slot in slots]
 
-    def keep(self, slot: int) -> None:  # noqa: B027
-        """Someone may want to go on from this token."""
+    def keep(self, slots: Iterable[int], worth: int) -> None:
+        """Of slots that are held: someone may want to go on from them."""
+        for slot in slots:
+            self._worth[slot] = max(worth, self._worth.get(slot, PASSED))
 
     def forget(self, slot: int) -> None:
         if slot in self.attached:
-            del self._idle[slot]
+            del self._idle[self._worth.pop(slot, PASSED)][slot]
             self.pool.give_back(self.attached.pop(slot))
 
     @contextmanager
@@ -156,8 +164,13 @@ class Annex(ABC):
         if not (missing := [slot for slot in slots if slot not in self.attached]):
             return
         # Only here is anything evicted, so what a step has just passed can still be gone back to.
-        while self.pool.free_count < len(missing) or len(self._idle) > self._most_idle:
-            self.forget(next(iter(self._idle)))
+        for worth, idle in enumerate(self._idle):
+            # Every open sequence may have a mark that it is about to go back to.
+            while len(idle) > self._most_idle[worth] + len(self._holders) * (worth == MARKED):
+                self.forget(next(iter(idle)))
+        for idle in self._idle:
+            while idle and self.pool.free_count < len(missing):
+                self.forget(next(iter(idle)))
         after = None
         for slot in missing:
             (after,) = self.pool.take(1, self.attached.get(slot - 1, after))
@@ -165,37 +178,44 @@ class Annex(ABC):
 
     def _transfer(self, source: int, target: int) -> None:
         self.attached[target], self._holders[target] = self.attached.pop(source), self._holders.pop(source)
+        self._worth.pop(source, None)
 
     def _hold(self, slots: Iterable[int]) -> None:
         for slot in slots:
             self._holders[slot] += 1
-            self._idle.pop(slot, None)
+            self._idle[self._worth.get(slot, PASSED)].pop(slot, None)
 
     def _release(self, slots: Iterable[int]) -> None:
         for slot in slots:
             self._holders[slot] -= 1
             if not self._holders[slot]:
                 del self._holders[slot]
-                self._rest(slot)
-
-    def _rest(self, slot: int) -> None:
-        self._idle[slot] = None
+                self._idle[self._worth.get(slot, PASSED)][slot] = None
 
 
 class Windows(Annex):
-    """Each token of a step gets a slot, for its keys and values in the layers that have a window."""
+    """Each token of a step gets a slot, for its keys and values in the layers that have a window.
+
+    The latest that were passed are there anyway, so a mark needs nothing more. A landmark keeps a whole window.
+    """
 
     def __init__(self, size: int, window: int, step_tokens: int, *, is_lazy: bool = False) -> None:
         """`is_lazy` is for a pool whose pages cost nothing until they are used."""
-        super().__init__(size, window, _IDLE_WINDOWS_ON_HOST * window + step_tokens if is_lazy else size)
+        most_idle = [count * window + step_tokens for count in _IDLE_WINDOWS_ON_HOST]
+        super().__init__(size, window, most_idle if is_lazy else None)
 
     @staticmethod
     def size_for(window: int, sequences: int, step_tokens: int) -> int:
-        return sequences * window + step_tokens
+        """With one to spare, for a landmark."""
+        return (sequences + 1) * window + step_tokens
 
     def _attach_for_step(self, tails: Sequence[Tail]) -> list[int]:
         slots = [tail.sequence.slots[at] for tail in tails for at in tail.entries]
         self._attach(slots)
+        for tail in tails:
+            sequence = tail.sequence
+            for length in tail.reached(sequence.landmarks):
+                self.keep(sequence.slots[self.first_needed(sequence, length) : length], LANDMARK)
         return slots
 
 
@@ -203,49 +223,39 @@ class Snapshots(Annex):
     """A slot has every layer's state after its token. Few tokens get one: the last, the drafts, and those at marks."""
 
     def __init__(self, size: int, *, is_lazy: bool = False) -> None:
-        super().__init__(size, 1, _IDLE_SNAPSHOTS_ON_HOST if is_lazy else size)
-        self._kept: set[int] = set()
+        super().__init__(size, 1, _IDLE_SNAPSHOTS_ON_HOST if is_lazy else None)
 
     @staticmethod
     def size_for(sequences: int) -> int:
         """In one step, every sequence may leave a state that another still needs."""
         return sequences + max(sequences, _FEWEST_SNAPSHOTS)
 
-    def keep(self, slot: int) -> None:
-        self._kept.add(slot)
-
-    def forget(self, slot: int) -> None:
-        super().forget(slot)
-        self._kept.discard(slot)
-
     def _attach_for_step(self, tails: Sequence[Tail]) -> list[int]:
-        needed: list[int] = []
-        marked: list[int] = []
+        filled: list[int] = []
         for tail in tails:
-            sequence, entries = tail.sequence, tail.entries
-            needed += sequence.slots[entries.stop - 1 - tail.drafts : entries.stop]
-            marked += (sequence.slots[mark - 1] for mark in sorted(sequence.marks) if mark - 1 in entries)
-            if sequence.held:
-                self._go_on_in_place(sequence, needed[-1])
-        self._attach(needed)
-        marked = marked[max(0, len(marked) - self.room) :]
-        self._attach(marked)
-        self._kept.update(marked)
-        return marked + needed
+            filled += tail.sequence.slots[tail.entries.stop - 1 - tail.drafts : tail.entries.stop]
+            if tail.sequence.held:
+                self._go_on_in_place(tail.sequence, filled[-1])
+        self._attach(filled)
+        for worth, lengths in ((LANDMARK, attrgetter("landmarks")), (MARKED, attrgetter("marks"))):
+            wanted = [tail.sequence.slots[at - 1] for tail in tails for at in tail.reached(lengths(tail.sequence))]
+            # A mere mark never takes a landmark's place. Those nearest to the end come first.
+            room = self.room - (len(self._idle[LANDMARK]) if worth == MARKED else 0)
+            if slots := wanted[max(0, len(wanted) - room) :]:
+                self._attach(slots)
+                self.keep(slots, worth)
+                filled += slots
+        return filled
 
     def _go_on_in_place(self, sequence: SequenceState, last: int) -> None:
         """If nobody wants the state that the step starts from."""
         previous = sequence.slots[sequence.held[-1]]
         if sequence.held.stop in sequence.marks:
-            self.keep(previous)
-        if self._holders[previous] == 1 and previous not in self._kept and last not in self.attached:
+            self.keep([previous], MARKED)
+        if self._holders[previous] == 1 and previous not in self._worth and last not in self.attached:
             self._transfer(previous, last)
             self._release([last])
             sequence.held = range(0)
-
-    def _rest(self, slot: int) -> None:
-        self._idle[slot] = None
-        self._idle.move_to_end(slot, last=slot in self._kept)
 
 
 def ladder(length: int) -> set[int]:

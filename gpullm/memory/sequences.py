@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from gpullm.errors import ContextOverflowError, UnsupportedError
-from gpullm.memory.annex import Annex, Snapshots, Windows
+from gpullm.memory.annex import LANDMARK, Annex, Snapshots, Windows
 from gpullm.memory.batch import Batch, causal_batch, with_states, with_windows
 from gpullm.memory.prefixes import Prefix, PrefixIndex
 from gpullm.memory.slots import SlotPool
@@ -87,13 +87,14 @@ class Memory:
                 f"all {self.max_sequences} sequences are in use; close one, or raise max_sequences"
             )
         sequence.row, sequence.prefix, sequence.published = self._free_rows.pop(), scope, 0
-        sequence.marks, sequence.missed = set(), None
+        sequence.marks, sequence.landmarks, sequence.missed = set(), set(), None
 
     def close(self, sequence: SequenceState) -> None:
         if sequence.row is not None:
             self.publish(sequence)
-            if self.annex and sequence.held:
-                self.annex.keep(sequence.slots[sequence.held[-1]])
+            # The next turn starts here. One that was turned away before its first step has shown nothing.
+            if self.annex and sequence.prefix is not None and sequence.uploaded:
+                self.annex.keep(sequence.slots[sequence.held.start : sequence.held.stop], LANDMARK)
             self.truncate(sequence, 0)
             self._free_rows.append(sequence.row)
             sequence.row = None
@@ -119,7 +120,7 @@ class Memory:
         length = self.resumable(sequence, len(sequence)) if len(sequence) >= at_least else 0
         if length < len(sequence):
             # Where two sequences have parted, a third is likely to.
-            sequence.marks.add(len(sequence))
+            sequence.landmarks.add(len(sequence))
             sequence.missed = len(sequence), sequence.slots[-1]
         del sequence.slots[length:], sequence.tokens[length:], sequence.positions[length:]
         self._hold(sequence.slots)
@@ -131,7 +132,7 @@ class Memory:
         length, slot = sequence.missed or (0, None)
         for tail in tails if length >= len(sequence) + _WORTH_A_WAIT else ():
             if length - 1 in tail.entries and tail.sequence.slots[length - 1] == slot:
-                tail.sequence.marks.add(length)
+                tail.sequence.landmarks.add(length)
                 return True
         return False
 

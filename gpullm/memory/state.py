@@ -1,5 +1,6 @@
 """A sequence's entries, and the parts of one that a step or an edit works on."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ class SequenceState:
     horizon: int = 0  # an edit would have brought earlier entries back into the window, which has lost them
     window_uploaded: int = 0  # up to where the windows' table has the held slots
     marks: set[int] = field(default_factory=set)  # lengths that someone may want to go on from
+    landmarks: set[int] = field(default_factory=set)  # lengths that another request is likely to
     missed: tuple[int, int] | None = None  # the length and last slot of a prefix that was found, but not in the annex
 
     def __len__(self) -> int:
@@ -46,6 +48,11 @@ class Tail(NamedTuple):
     def entries(self) -> range:
         stop = len(self.sequence) - self.short_by
         return range(stop - self.length, stop)
+
+    def reached(self, lengths: Set[int]) -> list[int]:
+        """Those that the sequence comes to in this step, in order."""
+        entries = self.entries
+        return sorted(length for length in lengths if length - 1 in entries)
 
 
 class Move(NamedTuple):

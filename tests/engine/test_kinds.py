@@ -6,7 +6,7 @@ import pytest
 from gpullm import ContextOverflowError, ModelError, SamplingParams, UnsupportedError
 from gpullm.engine import states
 from tests.comparing import relative_error
-from tests.engine.small import IDS, assert_nothing_is_held, greedy, tokens_run, watched
+from tests.engine.small import IDS, assert_nothing_is_held, greedy, lora_tensors, tokens_run, watched, write_lora
 from tests.models import tiny
 
 DECODERS = [name for name, row in tiny.ROWS.items() if row.task == "logits" and not name.startswith("t5")]
@@ -63,7 +63,7 @@ def test_a_windowed_layer_keeps_only_its_window(load):
     """Five of its six layers have one, and a token's key and value take 256 bytes."""
     short, long = (load(tiny.path("gemma3"), cache_tokens=size, max_sequences=2) for size in (1000, 9000))
     assert long.placement[0].cache_bytes - short.placement[0].cache_bytes == 8000 * 256
-    assert [x.shape[0] for x in long._engine.runner.cache.annex.tensors.values()] == [2 * tiny.WINDOW + 512] * 10
+    assert [x.shape[0] for x in long._engine.runner.cache.annex.tensors.values()] == [3 * tiny.WINDOW + 512] * 10
 
 
 @pytest.mark.parametrize("name", RECURRENT)
@@ -81,6 +81,27 @@ def test_the_next_turn_and_the_same_prompt_are_not_computed_again(llm, cold):
     answer = llm.generate(IDS[:30], greedy(20)).tokens
     assert cached_tokens(llm, [IDS[:30] + answer + IDS[50:53]], 2, cold) == [49]
     assert cached_tokens(llm, [IDS[:30]], 2, cold) == [29]
+
+
+@pytest.mark.parametrize(("options", "count"), [({}, 10), ({"max_sequences": 10, "cache_tokens": 9000}, 5)])
+@pytest.mark.parametrize("name", ["gemma2", "mamba"])
+def test_conversations_that_take_turns_keep_their_ends(load, name, options, count):
+    llm, histories = load(tiny.path(name), context_length=4096, **options), [IDS[at : at + 300] for at in range(count)]
+    for turn in range(3):
+        for history in histories:
+            completion = llm.generate(history, greedy(3))
+            assert not turn or completion.usage.cached_tokens == len(history) - 21
+            history += completion.tokens + IDS[:20]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_sequences": 1, "cache_tokens": 9000}])
+@pytest.mark.parametrize("name", ["gemma2", "mamba"])
+def test_long_endings_do_not_push_out_a_prompt_s_end_or_a_parting(load, name, options):
+    llm, prompt = load(tiny.path(name), context_length=1400, **options), IDS[:100]
+    llm.generate(prompt, greedy(600))
+    assert llm.generate(prompt[:-2] + IDS[200:210], greedy(1)).usage.cached_tokens >= 96
+    completions = [llm.generate(IDS[300:400] + IDS[at : at + 1200], greedy(1)) for at in (500, 600, 700, 750)]
+    assert [completion.usage.cached_tokens for completion in completions][2:] == [100, 100]
 
 
 @pytest.mark.parametrize("name", WINDOWED + RECURRENT)
@@ -102,6 +123,17 @@ def test_going_back_computes_again_only_what_was_lost_and_leaves_a_fork_alone(lo
     assert relative_error(sequence.append([7]), cold.sequence().append([*IDS[:21], 7])) < 1e-4
     assert counts == [1, 1, 21, 1]
     assert np.array_equal(fork.append([5]), undisturbed)
+
+
+@pytest.mark.parametrize("name", ["mamba"])
+def test_a_state_is_computed_again_under_its_adapter_and_is_shared_with_no_other(llm, name, tmp_path):
+    tensors = {key: x for key, x in lora_tensors(tiny.ROWS[name].shape).items() if "ssm_out" in key}
+    adapters = [llm.load_adapter(write_lora(tmp_path / "lora.gguf", tensors, architecture=name))]
+    (sequence := llm.sequence(adapters=adapters)).append(IDS[:30])
+    sequence.remove(5)
+    assert relative_error(sequence.append([7]), llm.sequence(adapters=adapters).append([*IDS[:5], 7])) < 1e-4
+    counts = [llm.generate(IDS[:30], greedy(1, adapters=own)).usage.cached_tokens for own in ([], adapters, adapters)]
+    assert counts == [0, 0, 29]
 
 
 @pytest.mark.parametrize("name", WINDOWED + RECURRENT)

@@ -73,8 +73,8 @@ def test_the_default_cache_leaves_half_of_what_is_free(planned, gpus, caplog):
 
 
 def test_recurrent_states_get_a_quarter_of_what_is_free_unless_more_sequences_are_asked_for(planned):
-    """A state is 64 MiB. One sequence comes with nine, and each beyond the eighth with two more."""
-    assert [planned(gpu, state=64, max_sequences=None).max_sequences for gpu in (6.2, 12, 24, 80)] == [1, 16, 40, 64]
+    """A state is 64 MiB. Four sequences come with twelve, and each beyond the eighth with two more."""
+    assert [planned(gpu, state=64, max_sequences=None).max_sequences for gpu in (4, 12, 24, 80)] == [4, 17, 41, 64]
     assert planned(24, state=64, max_sequences=64).on["cuda:0"].cache_bytes > 8 * GIB
 
 

@@ -95,6 +95,7 @@ class World:
                     self.memory.extend(sequence, tokens)
                     self.memory.publish(sequence)
                     sequence.marks = ladder(len(sequence)) if self.random.random() < 0.5 else set()
+                    sequence.landmarks = {self.random.integers(CONTEXT)}
                     spare = self.memory.room_for_drafts(len(chosen)) - sum(tail.drafts for tail in tails)
                     drafts = max(0, min(self.random.integers(-4, 4), len(tokens) - 1, spare))
                     tails.append(Tail(sequence, len(tokens), 1, drafts))
