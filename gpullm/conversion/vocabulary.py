@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _SPACES = {"Regex": " {2,}"}
 _MOST_TOKENS = 1 << 22
+_LITERAL = TokenType.CONTROL, TokenType.USER_DEFINED  # which are found in a text as they are written
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 # Many tokenizers leave such markers, those for filling in the middle among them, unmarked as special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<(pad|mask|2mass)>|\[@BOS@\]")
@@ -54,6 +55,10 @@ class Vocabulary:
         if min(self.ids.values()) < 0:
             raise ModelError("tokenizer.json has a negative id")
 
+        self._strips = {side: [token["id"] for token in added if token.get(side)] for side in ("lstrip", "rstrip")}
+        if whole := [token["content"] for token in added if token.get("single_word")]:
+            logger.warning("%s: %s will be found inside words too, since GGUF cannot say otherwise", folder.name, whole)
+
         self.tokens, self.types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
         for text, index in self.ids.items():
             is_byte = self._model.get("byte_fallback") and _BYTE.fullmatch(text)
@@ -69,6 +74,7 @@ class Vocabulary:
             "token_type": self.types,
             "clean_spaces": _flag(self._settings.get("clean_up_tokenization_spaces")),
             "normalizer.nfc": bool(self._step("NFC")) or None,
+            **{f"{side}_token_ids": ids or None for side, ids in self._strips.items()},
             **(own or self._of_its_kind()),
             **self._special_tokens(),
         }
@@ -157,10 +163,11 @@ class Vocabulary:
             "model": "bert",
             "pre": "default",
             "tokens": [
-                text if kind == TokenType.CONTROL else text[len(mark) :] if text.startswith(mark) else SPACE + text
+                text if kind in _LITERAL else text[len(mark) :] if text.startswith(mark) else SPACE + text
                 for text, kind in zip(self.tokens, self.types, strict=True)
             ],
             "unknown_token_id": self.ids[self._model["unk_token"]],
+            "max_word_length": self._model.get("max_input_chars_per_word"),
             "normalizer.lowercase": lowers or bool(self._step("Lowercase")),
             "normalizer.strip_accents": bool(lowers if strips is None else strips) or bool(self._step("StripAccents")),
         }

@@ -15,7 +15,9 @@ from gpullm.errors import Error, ModelError
 from gpullm.files.reader import SHARD_NAME
 from gpullm.progress import Progress
 
-_PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0", "F16", "BF16")
+_PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "F16", "BF16")
+# Vision projectors, importance matrices and heads for drafting lie beside the models.
+_NO_MODEL = re.compile(r"mmproj|(^|/)(imatrix|(mtp|eagle3|dflash|dspark)-)[^/]*$", re.IGNORECASE)
 _CHECKPOINT_FILE = re.compile(
     r"model.*\.safetensors(\.index\.json)?|(tokenizer|\w+_config|modules|\w*Pooling/config)\.json"
     r"|chat_template\.(jinja|json)|README\.md"
@@ -32,7 +34,7 @@ class Repository:
         """The shards of the GGUF model that was asked for. Empty if there is none, but there are safetensors."""
         models: dict[str, list[str]] = {}
         for file in self._files:
-            if file.endswith(".gguf") and "mmproj" not in file.lower():
+            if file.endswith(".gguf") and not _NO_MODEL.search(file):
                 shard = SHARD_NAME.fullmatch(file)
                 models.setdefault(shard["stem"] if shard else file.removesuffix(".gguf"), []).append(file)
         for wanted in [quantization] if quantization else _PREFERRED:

@@ -74,6 +74,12 @@ class Metadata(Mapping[str, Any]):
         self._require(key, isinstance(value, np.ndarray) and value.shape == (count,), f"an array of {count} numbers")
         return list(value.tolist())
 
+    def ids(self, key: str) -> set[int]:
+        """Empty if the key is missing."""
+        value = self._value(key, np.zeros(0, np.int32))
+        self._require(key, isinstance(value, np.ndarray) and value.ndim == 1, "an array of token ids")
+        return set(value.tolist())
+
     def blob(self, key: str) -> bytes:
         """An array of bytes, which is empty if the key is missing."""
         value = self._value(key, np.zeros(0, np.uint8))

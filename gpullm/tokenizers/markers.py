@@ -1,6 +1,9 @@
 """Finding the special tokens that are written out in a text, before any scheme sees it."""
 
 import re
+from collections.abc import Iterator
+from os.path import commonprefix
+from typing import NamedTuple
 
 from gguf import TokenType
 
@@ -11,45 +14,68 @@ _BLANKS = " \t\n\v\f\r"
 _WITH_GREEDY_MASK = {"jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert", "nomic-bert-moe", "jina-bert-v3"}
 
 
+class _Group(NamedTuple):
+    """Markers of one length that start alike, such as Gemma's thousands of `<unusedN>`. One search finds them all."""
+
+    size: int  # in bytes, which is what orders them
+    length: int
+    start: str
+    tokens: dict[str, int]
+
+
 class Markers:
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         texts = vocabulary.texts
-        literal = {
-            token for token in (*vocabulary.control, *vocabulary.of_kind(TokenType.USER_DEFINED)) if texts[token]
-        }
-        # With and without the control tokens, by their first two characters, which many share.
-        self._markers: dict[bool, dict[str, list[tuple[str, int]]]] = {True: {}, False: {}}
-        for token in sorted(literal):
-            for parse_special in {True, token in vocabulary.control}:
-                self._markers[parse_special].setdefault(texts[token][:2], []).append((texts[token], token))
+        own = {texts[token]: token for token in reversed(vocabulary.of_kind(TokenType.USER_DEFINED))}
+        literal = {texts[token]: token for token in sorted({*own.values(), *vocabulary.control}, reverse=True)}
+        plain = {text: token for text, token in own.items() if token not in vocabulary.control}
+        self._groups = {True: _grouped(literal), False: _grouped(plain)}
 
-        # Some tokens swallow the white space beside them. No key says so, and llama.cpp goes by these names.
+        # Some tokens swallow the white space beside them. Only our converter says which, and llama.cpp goes by names.
         name = metadata.text("general.name", "").lower()
         kinds = {metadata.text("tokenizer.ggml.pre", ""), metadata.text("general.architecture", "")}
-        self._swallow_before = {"<mask>"} if kinds & _WITH_GREEDY_MASK else set()
-        self._swallow_before |= {"[MASK]"} if "modern-bert" in name else set()
-        self._swallow_after = {texts[token] for token in literal} if re.search("phi-?3", name) else set()
-        self._swallow_after -= {"<unk>", "<s>", "<|endoftext|>"}
+        before = {"<mask>"} if kinds & _WITH_GREEDY_MASK else set()
+        before |= {"[MASK]"} if "modern-bert" in name else set()
+        after = literal.keys() - {"<unk>", "<s>", "<|endoftext|>"} if re.search("phi-?3", name) else set()
+        self._swallow_before, self._swallow_after = (
+            metadata.ids(f"tokenizer.ggml.{side}_token_ids") or {literal[text] for text in named & literal.keys()}
+            for side, named in (("lstrip", before), ("rstrip", after))
+        )
 
     def split(self, text: str, parse_special: bool) -> list[str | int]:
         """Tokens, and the texts between them. Longer tokens are found first, wherever they are."""
         parts: list[str | int] = [text] if text else []
-        found = []
-        for start, markers in self._markers[parse_special].items():
+        found: list[_Group] = []
+        for start, groups in self._groups[parse_special].items():
             if start in text:
-                found += [marker for marker in markers if marker[0] in text]
-        found.sort(key=lambda pair: -len(pair[0].encode()))
-        for marker, token in found:
-            parts = [piece for part in parts for piece in self._split_at(part, marker, token)]
+                found += [group for group in groups if group.start in text]
+        for group in sorted(found, key=lambda group: -group.size):
+            parts = [piece for part in parts for piece in self._split_at(part, group) if piece != ""]
         return parts
 
-    def _split_at(self, part: str | int, marker: str, token: int) -> list[str | int]:
-        if isinstance(part, int) or marker not in part:
-            return [part]
-        texts = part.split(marker)
-        if marker in self._swallow_before:
-            texts[:-1] = [text.rstrip(_BLANKS) for text in texts[:-1]]
-        if marker in self._swallow_after:
-            texts[1:] = [text.lstrip(_BLANKS) for text in texts[1:]]
-        pieces: list[str | int] = [piece for text in texts for piece in (token, text)]
-        return [piece for piece in pieces[1:] if piece != ""]
+    def _split_at(self, part: str | int, group: _Group) -> Iterator[str | int]:
+        if isinstance(part, int):
+            yield part
+            return
+        done, at = 0, part.find(group.start)
+        while at >= 0:
+            if (token := group.tokens.get(part[at : at + group.length])) is not None:
+                yield part[done:at].rstrip(_BLANKS) if token in self._swallow_before else part[done:at]
+                yield token
+                done = at + group.length
+                while token in self._swallow_after and done < len(part) and part[done] in _BLANKS:
+                    done += 1
+            at = part.find(group.start, max(done, at + 1))
+        yield part[done:]
+
+
+def _grouped(markers: dict[str, int]) -> dict[str, list[_Group]]:
+    """By their first two characters, so that most texts are searched for only a few."""
+    alike: dict[tuple[str, int, int], dict[str, int]] = {}
+    for text, token in sorted(markers.items(), key=lambda marker: marker[1]):
+        if text:
+            alike.setdefault((text[:2], len(text.encode(errors="replace")), len(text)), {})[text] = token
+    groups: dict[str, list[_Group]] = {}
+    for (start, size, length), tokens in alike.items():
+        groups.setdefault(start, []).append(_Group(size, length, commonprefix(list(tokens)), tokens))  # noqa: RUF071
+    return groups

@@ -26,6 +26,7 @@ class WordPiece(Scheme):
         lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase", True)
         self._normal = _NormalForms(lowercase, metadata.flag("tokenizer.ggml.normalizer.strip_accents", lowercase))
         self._longest_first, self._unknown = LongestFirst(vocabulary.ids), vocabulary.needed("unknown")
+        self._longest_word = metadata.integer("tokenizer.ggml.max_word_length", 2**31 - 1)
         self._runs, self._words = SpacedWords(self._encode_run), Words(self._encode_word, SPACE)
 
     def encode(self, text: str) -> list[int]:
@@ -36,7 +37,9 @@ class WordPiece(Scheme):
         return self._words.encode(filter(None, words), self._encode_word(ending) if ending else ())
 
     def _encode_word(self, word: str) -> list[int]:
-        return [self._unknown] if NO_TOKEN in (tokens := self._longest_first(word)) else tokens
+        if len(word) - 1 > self._longest_word or NO_TOKEN in (tokens := self._longest_first(word)):
+            return [self._unknown]
+        return tokens
 
 
 class _NormalForms(dict[int, str]):

@@ -17,7 +17,8 @@ from gpullm.files import GgufFile
 from gpullm.progress import no_progress
 
 SHARDS = [f"Q8_0/tiny-q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
-FILES = ["README.md", "mmproj-F16.gguf", "tiny-BF16.gguf", "tiny-F16.gguf", "tiny.Q4_K_M.gguf", *SHARDS]
+SIDECARS = ["mmproj-F16.gguf", "mtp-tiny-F16.gguf", "eagle3-tiny-Q4_K_M.gguf", "imatrix.gguf"]
+FILES = ["README.md", *SIDECARS, "tiny-BF16.gguf", "tiny-F16.gguf", "tiny.Q4_K_M.gguf", *SHARDS]
 
 
 class Hub(BaseHTTPRequestHandler):

@@ -15,7 +15,7 @@ from tests.conversion.test_vocabulary import SAMPLES
 # Descriptions, defaults that one of the two writes out, and what the tokenizers' ids are compared for.
 _NOT_COMPARED = (
     r"general\.(name|size_label|file_type)|gpullm\."
-    r"|tokenizer\.ggml\.(add_|scores|token_type$|seperator|metaspace|normalizer\.strip_accents)"
+    r"|tokenizer\.ggml\.(add_|scores|token_type$|seperator|metaspace|normalizer\.strip_accents|[lr]strip|max_word)"
 )
 _DIFFERENCES = {
     "mixtral": r"(key|value)_length",  # the default

@@ -1,10 +1,15 @@
+import shutil
+
 import pytest
 import transformers
 
 from gpullm import Tokenizer, UnsupportedError
+from gpullm.conversion.convert import convert
+from gpullm.conversion.recoding import Options
 from gpullm.conversion.vocabulary import Vocabulary
 from gpullm.files import Metadata
-from gpullm.files.checkpoint import ModelFolder
+from gpullm.files.checkpoint import Checkpoint, ModelFolder
+from gpullm.progress import no_progress
 from tests.checkpoints import TEXT, VOCABULARY
 from tests.conversion.cases import CASES, edit_json
 from tests.conversion.vocabularies import BYTE_LEVEL, VOCABULARIES
@@ -21,6 +26,18 @@ def test_a_converted_vocabulary_gives_transformers_ids(saved, ours, name):
     original, tokenizer = transformers.AutoTokenizer.from_pretrained(saved(name)[0]), Tokenizer.from_file(ours(name))
     assert [tokenizer.encode(text) for text in SAMPLES] == [original.encode(text) for text in SAMPLES]
     assert tokenizer.eos_token == (original.sep_token_id if original.eos_token is None else original.eos_token_id)
+
+
+@pytest.mark.parametrize("name", ["bert", "qwen2"])
+def test_added_tokens_and_long_words_give_transformers_ids(saved, tmp_path, name):
+    shutil.copytree(saved(name)[0], folder := tmp_path / "model")
+    original = transformers.AutoTokenizer.from_pretrained(folder)
+    sides = {"[E1]": {}, "covid-19": {"lstrip": True}, "<end>": {"rstrip": True}}
+    original.add_tokens([transformers.AddedToken(text, normalized=False, **own) for text, own in sides.items()])
+    original.save_pretrained(folder)
+    convert(Checkpoint(folder), tmp_path / "model.gguf", "F32", Options(threads=1), no_progress)
+    text = f"the [E1]  covid-19 <end> \n in {'a' * 100} {'a' * 101}"
+    assert Tokenizer.from_file(tmp_path / "model.gguf").encode(text) == original.encode(text)
 
 
 def keys_of(folder):
