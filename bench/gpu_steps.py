@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from bench import gpu_speed
-from bench.synthetic import SHAPES, write_for_timing, write_llama
+from bench.synthetic import SHAPES, write_for_timing, write_model
 from gpullm import LLM
 from gpullm.backends import open_backend
 from gpullm.backends.cores import usable_cores
@@ -40,7 +40,7 @@ def agreement(folder: Path) -> Findings:
     chunks = np.split(np.random.default_rng(0).integers(0, 300, 240), np.cumsum([70, 90, 20, 30, 9, 12, 3, 2, 1, 1, 1]))
     faults = []
     for dtype, tolerance in (("F32", 3e-3), ("Q4_0", 0.05)):
-        path, logits = write_llama(folder / f"{dtype}.gguf", SHAPES["tiny"], dtype), {}
+        path, logits = write_model(folder / f"{dtype}.gguf", SHAPES["tiny"], dtype), {}
         for mode in ("reference", "eager", "replay"):
             with LLM(path, device="reference" if mode == "reference" else "cuda", kv_cache_type="f32") as llm:
                 if isinstance(backend := llm._engine.devices.chosen[0], CudaBackend):

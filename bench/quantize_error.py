@@ -92,7 +92,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model = arguments.model or synthetic.write_llama(folder / "random.gguf", SHAPE, "F16")
+        model = arguments.model or synthetic.write_model(folder / "random.gguf", SHAPE, "F16")
         truth = logits_of(model, arguments.tokens, arguments.threads)
         print(f"{model.name}, {sum(map(len, truth))} tokens, beside {VERSION}. A ratio is ours over llama.cpp's.\n")
         print(

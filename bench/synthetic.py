@@ -135,9 +135,6 @@ def write_model(
     return path
 
 
-write_llama = write_model
-
-
 def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False) -> Path:
     """A model of any size in a mix or a format, at the speed of the disk and with no tensor whole in memory."""
     metadata, shapes = shape.metadata(), shape.tensors()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM, ContextOverflowError, DeviceError, ModelError, SamplingParams
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
@@ -16,7 +16,7 @@ GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     shape = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=400, context=40)
-    return write_llama(tmp_path_factory.mktemp("models") / "model.gguf", shape, "Q8_0")
+    return write_model(tmp_path_factory.mktemp("models") / "model.gguf", shape, "Q8_0")
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM, CancelledError, ModelError
 
 SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=401, context=40, experts=3, used_experts=2)
@@ -18,7 +18,7 @@ SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=401, context=40, exper
 
 @pytest.fixture
 def path(tmp_path):
-    return write_llama(tmp_path / "model.gguf", SHAPE, "Q8_0")
+    return write_model(tmp_path / "model.gguf", SHAPE, "Q8_0")
 
 
 def logits(path, **options):
@@ -108,7 +108,7 @@ with LLM(sys.argv[1], device="cpu", mmap=sys.argv[2] == "True", context_length=6
 def test_peak_memory_is_near_the_weights(tmp_path):
     """Of 560 MB of weights, a ragged embedding is most. Holding it twice, even briefly, would break the bound."""
     shape = Shape(1, 2048, 2048, heads=32, key_heads=8, vocabulary=250_001, context=600, tied=True)
-    path = write_llama(tmp_path / "large.gguf", shape, "Q8_0")
+    path = write_model(tmp_path / "large.gguf", shape, "Q8_0")
     for mmap in (True, False):
         cache_bytes, peak = map(int, subprocess.check_output([sys.executable, "-c", PEAK, path, str(mmap)]).split())
         assert 1024 * peak < 1.15 * path.stat().st_size + cache_bytes + 400e6

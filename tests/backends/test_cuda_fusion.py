@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bench.cuda_compile import bound_launches
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm.backends import open_backend
 from gpullm.backends.bundles import results_of
 from gpullm.files import GgufFile
@@ -51,7 +51,7 @@ def step_kernels(path, usual, others, cache_type="F16", tokens=1, biased=(), **s
         for layer in range(2)
         for name in biased
     }
-    file = GgufFile(write_llama(path, shape, lambda name: others.get(name.split(".")[-2], usual), tensors=biases))
+    file = GgufFile(write_model(path, shape, lambda name: others.get(name.split(".")[-2], usual), tensors=biases))
     step = CachedStep(Cache(cache_type, 64, row_length=64), tokens, 1, **step_options)
     return kernels(load_model(file, file.metadata).forward(step).logits)
 

@@ -3,7 +3,7 @@ import os
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM, SamplingParams
 
 pytestmark = pytest.mark.cuda
@@ -13,7 +13,7 @@ simulated = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason
 
 @pytest.fixture
 def path(tmp_path):
-    return write_llama(
+    return write_model(
         tmp_path / "model.gguf", Shape(2, 128, 160, heads=2, key_heads=1, vocabulary=270, context=64), "Q4_0"
     )
 
@@ -50,7 +50,7 @@ def test_a_decode_step_is_one_upload_one_replay_and_one_small_read(path):
 def test_once_each_bucket_has_run_no_length_or_depth_prepares_a_kernel(tmp_path):
     shape = Shape(1, 64, 64, heads=1, key_heads=1, vocabulary=270, context=512)
     params = SamplingParams(max_tokens=2, ignore_eos=True)
-    with LLM(write_llama(tmp_path / "model.gguf", shape, "Q4_0"), device="cuda") as llm:
+    with LLM(write_model(tmp_path / "model.gguf", shape, "Q4_0"), device="cuda") as llm:
         log = llm._engine.devices.chosen[0].device.log
         for length in (1, 4, 16, 17, 65):
             llm.generate([3 + length] * length, params)

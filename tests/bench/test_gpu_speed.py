@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 from bench import gpu_speed, torch_peers
 from bench.gpu_speed import Contest, Entry
-from bench.synthetic import SHAPES, write_llama
+from bench.synthetic import SHAPES, write_model
 from bench.turns import AbsentError
 from gpullm import LLM
 
@@ -67,7 +67,7 @@ def test_the_torch_llama_computes_what_gpullm_does(tmp_path):
         parts = *qkv.split([128, 64, 64]), attention_output, *gate_up.chunk(2), down, *torch.ones(2, shape.width)
         weights |= {f"blk.{index}.{name}": part for name, part in zip(names, parts, strict=True)}
     tensors = {f"{name}.weight": weight.float().numpy() for name, weight in weights.items()}
-    with LLM(write_llama(tmp_path / "model.gguf", shape, "F32", tensors=tensors), device="reference") as llm:
+    with LLM(write_model(tmp_path / "model.gguf", shape, "F32", tensors=tensors), device="reference") as llm:
         expected = llm.sequence().append(tokens, all_logits=True)[-2:]
     logits = torch.cat([model.logits(torch.tensor([tokens[:4]]), 0), model.logits(torch.tensor([tokens[4:]]), 4)])
     assert np.linalg.norm(logits.float().numpy() - expected) < 0.03 * np.linalg.norm(expected)

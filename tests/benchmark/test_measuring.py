@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM, ModelError
 from gpullm.benchmark import Bench, Ceilings, Measurement, Workload, room_for
 
@@ -25,7 +25,7 @@ PAIR = 2 * 2 * 4 * 16
 @pytest.fixture
 def measure(tmp_path):
     def run(workload, shape=SHAPE, dtype="Q8_0", *, is_profiled=False, metadata=None, tensors=None, **options):
-        path = write_llama(tmp_path / "model.gguf", shape, dtype, metadata=metadata, tensors=tensors)
+        path = write_model(tmp_path / "model.gguf", shape, dtype, metadata=metadata, tensors=tensors)
         with LLM(path, **{"device": "cpu", **options}, **room_for([workload])) as llm:
             return Bench(llm).measure(workload, 1, is_profiled=is_profiled)
 
@@ -79,7 +79,7 @@ def test_each_device_is_held_to_its_own_limits():
 
 def test_the_engine_runs_the_steps_that_are_counted_and_fills_a_depth_once(tmp_path, monkeypatch):
     workloads = [Workload("prefill", 520, 7), Workload("decode", 2, 7, sequences=3), Workload("decode", 2, 9)]
-    with LLM(write_llama(tmp_path / "model.gguf", SHAPE, "Q8_0"), device="cpu", **room_for(workloads)) as llm:
+    with LLM(write_model(tmp_path / "model.gguf", SHAPE, "Q8_0"), device="cpu", **room_for(workloads)) as llm:
         steps, run = [], llm._engine.runner.run
 
         def observed(variant, works):
@@ -108,7 +108,7 @@ def test_a_failure_in_the_engine_reaches_the_caller(measure):
 def test_a_profile_has_every_call_of_every_device(tmp_path):
     """The simulator refuses a wild index, which the experts would find if they ran on what the arena last held."""
     shape, workload = dataclasses.replace(SHAPE, experts=4, used_experts=2), Workload("decode", 1, sequences=2)
-    path = write_llama(tmp_path / "model.gguf", shape, "Q8_0")
+    path = write_model(tmp_path / "model.gguf", shape, "Q8_0")
     with LLM(path, device="cuda", gpu_layers=1, **room_for([workload])) as llm:
         measured = Bench(llm).measure(workload, 1, is_profiled=True)
         program = next(reversed(llm._engine.runner.programs.values())).program

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM
 
 SHAPE = Shape(5, 64, 96, heads=2, key_heads=1, vocabulary=900, context=64, experts=4, used_experts=2)
@@ -22,7 +22,7 @@ def gpullm(command_line):
 def test_info_shows_the_metadata_and_the_formats(gpullm, tmp_path):
     metadata = {"general.name": "two\nlines \x1b[2J", "general.description": "x" * 5000}
     status, output, errors = gpullm(
-        "info", write_llama(tmp_path / "a.gguf", SHAPE, "Q4_0", metadata=metadata), "--tensors"
+        "info", write_model(tmp_path / "a.gguf", SHAPE, "Q4_0", metadata=metadata), "--tensors"
     )
     assert (status, errors) == (0, "")
     for line in (
@@ -38,7 +38,7 @@ def test_info_shows_the_metadata_and_the_formats(gpullm, tmp_path):
 
 @pytest.mark.cuda
 def test_info_shows_the_plan_that_a_load_follows_and_allocates_nothing(gpullm, tmp_path, monkeypatch):
-    path = write_llama(tmp_path / "a.gguf", SHAPE, "Q4_0")
+    path = write_model(tmp_path / "a.gguf", SHAPE, "Q4_0")
     with LLM(path, device="cuda", gpu_layers=3, cpu_experts=3, context_length=50, max_sequences=1) as llm:
         gpu, _ = llm.placement
     monkeypatch.setattr("gpullm.runtime.residents.allocate_together", None)
@@ -50,7 +50,7 @@ def test_info_shows_the_plan_that_a_load_follows_and_allocates_nothing(gpullm, t
 
 
 def test_info_on_a_model_that_cannot_run_shows_what_it_can(gpullm, tmp_path):
-    path = write_llama(tmp_path / "a.gguf", SHAPE, "F16", metadata={"general.architecture": "other"})
+    path = write_model(tmp_path / "a.gguf", SHAPE, "F16", metadata={"general.architecture": "other"})
     status, output, errors = gpullm("info", path, "--device", "cpu")
     assert (status, "general.architecture | other" in output) == (1, True)
     assert errors == "gpullm: error: unknown architecture 'other'; gpullm runs llama\n"

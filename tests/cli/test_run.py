@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM, SamplingParams
 from gpullm.cli.progress import ProgressDisplay
 
@@ -14,7 +14,7 @@ PROMPT = "naïve\n東京"
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
     shape = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=900, context=64)
-    return write_llama(tmp_path_factory.mktemp("models") / "model.gguf", shape, "Q8_0")
+    return write_model(tmp_path_factory.mktemp("models") / "model.gguf", shape, "Q8_0")
 
 
 @pytest.fixture

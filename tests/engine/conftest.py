@@ -1,13 +1,13 @@
 import pytest
 
-from bench.synthetic import write_llama
+from bench.synthetic import write_model
 from gpullm import LLM
 from tests.engine.small import SHAPE
 
 
 @pytest.fixture(scope="session")
 def path(tmp_path_factory):
-    return write_llama(tmp_path_factory.mktemp("engine") / "small.gguf", SHAPE, "F32")
+    return write_model(tmp_path_factory.mktemp("engine") / "small.gguf", SHAPE, "F32")
 
 
 @pytest.fixture

@@ -43,7 +43,7 @@ if __name__ == "__main__":
     import llama_cpp
 
     from bench.peer import Peer
-    from bench.synthetic import write_llama
+    from bench.synthetic import write_model
     from gpullm import Tokenizer
     from gpullm.conversion import locate
     from gpullm.progress import no_progress
@@ -55,7 +55,7 @@ if __name__ == "__main__":
     stored = {"real tokens": np.array(Tokenizer.from_file(real).encode(TEXT[0])[:28])}
     stored["real"] = remove_and_shift(peer(real), stored["real tokens"].tolist())[:, COLUMNS]
     with tempfile.TemporaryDirectory() as folder:
-        path = write_llama(Path(folder, "small.gguf"), small.SHAPE, "F32")
+        path = write_model(Path(folder, "small.gguf"), small.SHAPE, "F32")
         stored |= {edit.__name__: edit(peer(path), small.TOKENS) for edit in (remove_and_shift, divide_and_shift)}
         path = formats.write(Path(folder), "experts")[0]
         adapted, lora = peer(path), small.write_lora(Path(folder, "lora.gguf"), small.lora_tensors(SHAPE))

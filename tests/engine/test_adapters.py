@@ -4,7 +4,7 @@ import weakref
 import numpy as np
 import pytest
 
-from bench.synthetic import write_llama
+from bench.synthetic import write_model
 from gpullm import LLM, ModelError, SamplingParams, UnsupportedError
 from gpullm.files import GgufFile
 from gpullm.quant import decode
@@ -39,7 +39,7 @@ def test_a_lora_equals_the_merged_weights(load, path, tmp_path, alpha, factor):
     llm = load()
     adapter = llm.load_adapter(write_lora(tmp_path / "lora.gguf", tensors, alpha), scale=0.5)
     adapter.path.unlink()
-    expected = load(write_llama(tmp_path / "merged.gguf", SHAPE, "F32", tensors=merged)).score(TOKENS[:30])
+    expected = load(write_model(tmp_path / "merged.gguf", SHAPE, "F32", tensors=merged)).score(TOKENS[:30])
     assert relative_error(llm.score(TOKENS[:30], adapters=[adapter])[None], expected[None]) < 1e-4
 
 

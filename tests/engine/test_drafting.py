@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.synthetic import write_llama
+from bench.synthetic import write_model
 from gpullm import ModelError, SamplingParams
 from gpullm.files import GgufFile
 from gpullm.quant import decode
@@ -29,7 +29,7 @@ def similar(path, tmp_path_factory):
     file, random = GgufFile(path), np.random.default_rng(0)
     weights = {name: decode(file.data(name), "F32") for name in file.tensors}
     noisy = {name: x * random.normal(1, 0.15, x.shape).astype(np.float32) for name, x in weights.items()}
-    return write_llama(
+    return write_model(
         tmp_path_factory.mktemp("draft") / "draft.gguf", replace(SHAPE, context=40), "F32", tensors=noisy
     )
 
@@ -86,7 +86,7 @@ def test_a_draft_model_catches_up_with_a_long_prompt(load, path):
 
 def test_a_draft_that_cannot_work_is_named(load, tmp_path):
     with pytest.raises(ModelError, match="the draft model has another vocabulary: 100 of its tokens differ"):
-        load(draft=write_llama(tmp_path / "other.gguf", replace(SHAPE, vocabulary=400), "F32"))
+        load(draft=write_model(tmp_path / "other.gguf", replace(SHAPE, vocabulary=400), "F32"))
     with pytest.raises(TypeError, match="draft must be"):
         load(draft=True)
     with pytest.raises(ValueError, match="draft_tokens needs a model that was loaded with a draft"):
@@ -95,7 +95,7 @@ def test_a_draft_that_cannot_work_is_named(load, tmp_path):
 
 @pytest.mark.parametrize("vocabulary", [280, 320])
 def test_the_vocabularies_may_be_padded_differently(load, tmp_path, vocabulary):
-    llm = load(draft=write_llama(tmp_path / "padded.gguf", replace(SHAPE, vocabulary=vocabulary), "F32"))
+    llm = load(draft=write_model(tmp_path / "padded.gguf", replace(SHAPE, vocabulary=vocabulary), "F32"))
     prompts = [[5, 6], [5, 299]]
     assert [one.tokens for one in llm.generate_batch(prompts, greedy(40))] == [
         one.tokens for one in load().generate_batch(prompts, greedy(40))

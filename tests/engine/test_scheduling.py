@@ -10,7 +10,7 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
-from bench.synthetic import write_llama
+from bench.synthetic import write_model
 from gpullm import CancelledError, ContextOverflowError, ModelError, SamplingParams
 from gpullm.engine.jobs import Evaluation
 from gpullm.engine.work import Variant
@@ -228,7 +228,7 @@ def test_a_token_that_makes_nan_fails_alone(load, tmp_path, device):
     embedding = np.random.default_rng(0).normal(size=(SHAPE.vocabulary, SHAPE.width)).astype(np.float32)
     embedding[2] = np.nan
     llm = load(
-        write_llama(tmp_path / "nan.gguf", SHAPE, "F32", tensors={"token_embd.weight": embedding}), device=device
+        write_model(tmp_path / "nan.gguf", SHAPE, "F32", tensors={"token_embd.weight": embedding}), device=device
     )
     assert isinstance(beside_others(llm, ([5, 2], greedy(8))), ModelError)
 

@@ -5,7 +5,7 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.synthetic import write_llama
+from bench.synthetic import write_model
 from gpullm import LLM, ContextOverflowError, ModelError, UnsupportedError
 from gpullm.engine import states
 from tests.comparing import relative_error
@@ -52,8 +52,8 @@ def test_the_gguf_package_reads_it(state):
 
 def test_it_is_tied_to_its_model_and_adapters(load, path, state, tmp_path):
     others = [
-        load(write_llama(tmp_path / "tuned.gguf", SHAPE, "F32", seed=1)),
-        load(write_llama(tmp_path / "deeper.gguf", replace(SHAPE, layers=3), "F32")),
+        load(write_model(tmp_path / "tuned.gguf", SHAPE, "F32", seed=1)),
+        load(write_model(tmp_path / "deeper.gguf", replace(SHAPE, layers=3), "F32")),
         load(metadata_overrides={"llama.rope.freq_base": 5000.0}),
     ]
     for other in others:

@@ -5,7 +5,7 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, finish, write_llama
+from bench.synthetic import Shape, finish, write_model
 from gpullm import LLM, Error, ModelError, SamplingParams
 from gpullm.files import GgufFile
 
@@ -146,7 +146,7 @@ def test_a_wrong_number_is_refused_by_name(tmp_path, marker, offset, code, value
 
 def test_a_damaged_model_runs_or_gives_one_of_our_errors(tmp_path):
     shape = Shape(1, 32, 32, heads=2, key_heads=1, vocabulary=260, context=16)
-    data = write_llama(path := tmp_path / "model.gguf", shape, "Q4_0").read_bytes()
+    data = write_model(path := tmp_path / "model.gguf", shape, "Q4_0").read_bytes()
     vocabulary = range(data.index(b"<0x02>"), data.index(b"<0xFE>"))
     header = [
         at for at in range(min(entry.offset for entry in GgufFile(path).tensors.values())) if at not in vocabulary

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bench.synthetic import SHAPES, write_llama
+from bench.synthetic import SHAPES, write_model
 from gpullm import LLM
 from gpullm.storage import kernel_cache
 from kernels_cpu.library import Library
@@ -42,7 +42,7 @@ def test_launches_run_as_if_in_order(threads, fewer):
 def test_prefill_may_have_its_own_number_of_threads(tmp_path, monkeypatch, options, counts):
     asked, schedule = [], Team.schedule
     monkeypatch.setattr(Team, "schedule", lambda team, *given: asked.append(given[1]) or schedule(team, *given))
-    path = write_llama(tmp_path / "model.gguf", SHAPES["tiny"], "F32")
+    path = write_model(tmp_path / "model.gguf", SHAPES["tiny"], "F32")
     with LLM(path, device="cpu", **options) as llm, LLM(path, device="reference") as reference:
         ours, theirs = (model.sequence().append(range(9)) for model in (llm, reference))
     assert asked == counts  # the step of one token is planned at load

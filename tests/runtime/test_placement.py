@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM, CancelledError, DeviceError, UnsupportedError, devices
 from gpullm.backends import cuda
 from gpullm.engine.graphs import Bucket
@@ -30,7 +30,7 @@ IS_SIMULATED = os.environ.get("TRITON_INTERPRET") == "1"
 def paths(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     return {
-        name: write_llama(folder / name, shape, "Q8_0" if name == "large" else "F32") for name, shape in MODELS.items()
+        name: write_model(folder / name, shape, "Q8_0" if name == "large" else "F32") for name, shape in MODELS.items()
     }
 
 
@@ -107,7 +107,7 @@ def test_a_model_is_fitted_before_anything_is_uploaded(paths, two_gpus, monkeypa
 
 
 def test_a_cache_never_crosses_devices(tmp_path):
-    path = write_llama(tmp_path / "wide.gguf", replace(SHAPE, layers=1, width=544), "Q8_0")
+    path = write_model(tmp_path / "wide.gguf", replace(SHAPE, layers=1, width=544), "Q8_0")
     with pytest.raises(UnsupportedError, match="cuda:0 cannot run flash_attn_ext on heads of 544; use the CPU"):
         LLM(path, device="cuda", progress=lambda *report: pytest.fail("began to load"))
 
@@ -152,7 +152,7 @@ def test_a_cancelled_load_frees_the_gpu_while_its_error_is_still_held(paths, mon
 
 
 def test_a_gpu_reserves_no_room_for_experts_that_are_on_the_cpu(tmp_path):
-    path = write_llama(tmp_path / "wide.gguf", replace(MODELS["experts"], feed_forward=1024), "F32")
+    path = write_model(tmp_path / "wide.gguf", replace(MODELS["experts"], feed_forward=1024), "F32")
     reserved = []
     for cpu_experts in (False, True):
         with LLM(path, device="cuda", cpu_experts=cpu_experts) as llm:
@@ -163,7 +163,7 @@ def test_a_gpu_reserves_no_room_for_experts_that_are_on_the_cpu(tmp_path):
 
 
 def test_the_plan_has_room_to_sample_and_score_a_large_vocabulary(tmp_path):
-    path = write_llama(tmp_path / "wide.gguf", replace(MODELS["dense"], vocabulary=20000), "F32")
+    path = write_model(tmp_path / "wide.gguf", replace(MODELS["dense"], vocabulary=20000), "F32")
     with LLM(path, device="cuda") as llm:
         (frame,) = llm._engine.runner.planned(Bucket(512, 128, alternatives=64)).program.frames.values()
         assert frame.arena_bytes <= llm.placement[0].working_bytes

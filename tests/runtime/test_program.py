@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bench.recorder import Recorder
-from bench.synthetic import Shape, random_matrix, write_llama
+from bench.synthetic import Shape, random_matrix, write_model
 from gpullm.backends import open_backend
 from gpullm.backends.cuda import CudaBackend
 from gpullm.files import GgufFile
@@ -19,7 +19,7 @@ SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=300, context=64, tied=
 
 
 def model_program(path, backend, layers):
-    file = GgufFile(write_llama(path, replace(SHAPE, layers=layers), "Q8_0"))
+    file = GgufFile(write_model(path, replace(SHAPE, layers=layers), "Q8_0"))
     logits = load_model(file, file.metadata).forward(CachedStep(Cache("F16", 64, row_length=64), 16, 1)).logits
     return Program([logits], Placement(backend))
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.synthetic import SHAPES, write_llama
+from bench.synthetic import SHAPES, write_model
 from tests.sampling.vocabulary import EOS, EOT, IDS, SIZE, WORDS, entries
 
 STORED = Path(__file__).with_name("llama_cpp_cases.npz")
@@ -219,7 +219,7 @@ def _store():
 
     with tempfile.TemporaryDirectory() as folder:
         shape = dataclasses.replace(SHAPES["tiny"], vocabulary=SIZE)
-        path = write_llama(Path(folder) / "model.gguf", shape, "F16", metadata=entries())
+        path = write_model(Path(folder) / "model.gguf", shape, "F16", metadata=entries())
         options = llama.llama_model_default_params()
         options.vocab_only = True
         model = llama.llama_model_load_from_file(bytes(path), options)

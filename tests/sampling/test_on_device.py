@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from gpullm import LLM, SamplingParams, Tokenizer
 from gpullm.backends import open_backend
 from gpullm.engine.readout import Readout
@@ -74,7 +74,7 @@ def test_a_row_without_a_finite_best_fails_alone(device):
 
 
 def test_the_common_chain_leaves_the_logits_on_the_device(tmp_path, monkeypatch):
-    path = write_llama(
+    path = write_model(
         tmp_path / "model.gguf", Shape(1, 64, 96, heads=2, key_heads=1, vocabulary=300, context=16), "F32"
     )
     params, sizes = SamplingParams(max_tokens=6, seed=3, repeat_penalty=1.5, ignore_eos=True), []

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from bench.synthetic import Shape, write_llama
+from bench.synthetic import Shape, write_model
 from bench.vocabularies import SCHEMES, as_metadata
 from gpullm import LLM, Infill, SamplingParams, UnsupportedError
 from tests.tokenizers.llama_cpp_ids import family
@@ -16,7 +16,7 @@ SHAPE = Shape(1, 32, 32, heads=1, key_heads=1, vocabulary=300, context=64)
 
 def load(folder, keys):
     path = folder / "model.gguf"
-    write_llama(path, dataclasses.replace(SHAPE, vocabulary=len(keys["tokens"])), "F32")
+    write_model(path, dataclasses.replace(SHAPE, vocabulary=len(keys["tokens"])), "F32")
     return LLM(path, device="reference", metadata_overrides=as_metadata(keys))
 
 
@@ -62,7 +62,7 @@ def test_gpt_oss_goes_on_after_the_end_of_a_message(tmp_path):
 def test_a_model_without_a_tokenizer_takes_and_gives_ids_only(tmp_path):
     keys = {f"tokenizer.ggml.{key}": None for key in ("tokens", "token_type")}
     keys |= {"tokenizer.ggml.model": "none", "llama.vocab_size": SHAPE.vocabulary}
-    with LLM(write_llama(tmp_path / "model.gguf", SHAPE, "F32", metadata=keys), device="reference") as llm:
+    with LLM(write_model(tmp_path / "model.gguf", SHAPE, "F32", metadata=keys), device="reference") as llm:
         completion = llm.generate([1, 299], SamplingParams(max_tokens=3, dry_multiplier=1.0))
         assert (completion.text, len(completion.tokens), len(llm.tokenizer)) == ("", 3, 300)
         assert llm.generate([1], SamplingParams(grammar="root ::= <[7]> <[5]>")).tokens == [7, 5]
