@@ -53,7 +53,8 @@ def test_info_on_a_model_that_cannot_run_shows_what_it_can(gpullm, tmp_path):
     path = write_model(tmp_path / "a.gguf", SHAPE, "F16", metadata={"general.architecture": "other"})
     status, output, errors = gpullm("info", path, "--device", "cpu")
     assert (status, "general.architecture | other" in output) == (1, True)
-    assert errors == "gpullm: error: unknown architecture 'other'; gpullm runs llama\n"
+    assert errors.startswith("gpullm: error: unknown architecture 'other'; gpullm runs bert, ")
+    assert errors.count("\n") == 1
 
 
 @pytest.mark.cuda
