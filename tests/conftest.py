@@ -44,3 +44,8 @@ def test_data():
     if not (folder := os.environ.get("GPULLM_TEST_DATA")):
         pytest.skip("GPULLM_TEST_DATA is not set")
     return Path(folder)
+
+
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.name not in ("test_compile.py", "test_portable.py"))
