@@ -2,7 +2,8 @@
 
 from gpullm import ops
 from gpullm.backends import DeviceInfo, devices
-from gpullm.engine import Chunk, Completion, DevicePlan, Timings, TokenLogprob, Usage
+from gpullm.chat import Chat
+from gpullm.engine import Chunk, Completion, DevicePlan, Timings, TokenLogprob, ToolCall, Usage
 from gpullm.errors import CancelledError, ContextOverflowError, DeviceError, Error, ModelError, UnsupportedError
 from gpullm.llm import LLM
 from gpullm.models import Adapter
@@ -16,6 +17,7 @@ __all__ = [
     "LLM",
     "Adapter",
     "CancelledError",
+    "Chat",
     "Chunk",
     "Completion",
     "ContextOverflowError",
@@ -30,6 +32,7 @@ __all__ = [
     "TokenLogprob",
     "TokenSequence",
     "Tokenizer",
+    "ToolCall",
     "UnsupportedError",
     "Usage",
     "devices",

@@ -14,13 +14,14 @@ import numpy as np
 
 from gpullm.arguments import flag, real_number, require_text, whole_number
 from gpullm.backends import MAX_THREADS, Devices
+from gpullm.chat import Chat, ChatTemplate
 from gpullm.conversion import locate
 from gpullm.engine import Chunk, Completion, DevicePlan, checked_wishes
 from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.engine.embedding import POOLINGS, Embedding, Ranking, default_pooling
 from gpullm.engine.engine import Engine, await_dropped_engines
 from gpullm.engine.jobs import Job, Scoring
-from gpullm.engine.requests import Requests, checked_params, completion
+from gpullm.engine.requests import Prompt, Requests, checked_params, completion
 from gpullm.engine.runner import Runner
 from gpullm.engine.work import Variant
 from gpullm.errors import ContextOverflowError, UnsupportedError
@@ -30,7 +31,8 @@ from gpullm.progress import cancellable, no_progress
 from gpullm.sampling import Samplers, SamplingParams
 from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
-from gpullm.tokenizers import Infill, Tokenizer
+from gpullm.tokenizers import Tokenizer
+from gpullm.tokenizers.sealing import unsealed
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +61,7 @@ class LLM:
         prefill_threads: For steps of more than one token, which gain more from them. By default `threads`.
         draft: For speculative decoding: `"lookup"` to guess from the text so far, or a smaller model with the same
             vocabulary.
+        chat_template: The text of a Jinja template, to use in place of the file's.
         metadata_overrides: GGUF keys, with values to use in place of the file's.
         mmap: Map the file while loading. Otherwise it is read.
         mlock: Keep the weights that are on the CPU from being swapped out.
@@ -81,6 +84,7 @@ class LLM:
         threads: int | None = None,
         prefill_threads: int | None = None,
         draft: str | os.PathLike[str] | None = None,
+        chat_template: str | None = None,
         metadata_overrides: Mapping[str, Any] | None = None,
         mmap: bool = True,
         mlock: bool = False,
@@ -89,6 +93,10 @@ class LLM:
         started = time.perf_counter()
         if not isinstance(draft, str | os.PathLike | None):
             raise TypeError(f'draft must be "lookup" or a model\'s name, not {type(draft).__name__}')
+        if chat_template is not None:
+            require_text("chat_template", chat_template)
+            if "{{" not in chat_template:
+                raise ValueError(f"chat_template must be the text of a Jinja template, not {chat_template[:80]!r}")
         if not isinstance(metadata_overrides, Mapping | None):
             raise TypeError(f"metadata_overrides must be a dict, not {type(metadata_overrides).__name__}")
         if progress is not None and not callable(progress):
@@ -126,6 +134,8 @@ class LLM:
                     raise UnsupportedError(f"this {loaded.architecture} is an encoder, which has no use for a draft")
                 self._tokenizer = Tokenizer(self._metadata)
                 samplers = Samplers(self._metadata, self._tokenizer)
+                own = (self._metadata.get(f"tokenizer.chat_template{kind}") for kind in ("", ".tool_use"))
+                sources = [chat_template] if chat_template else [one for one in own if one and isinstance(one, str)]
                 runners = [Runner(loaded, devices, wishes, progress, mlock=mlock)]
             on_failure.callback(runners[0].close)
             drafter: Drafter | None = PromptLookup() if draft == "lookup" else None
@@ -140,7 +150,8 @@ class LLM:
         memory: Counter[str] = Counter()
         for share in (share for runner in runners for share in runner.shares):
             memory[share.device] += share.weight_bytes + share.cache_bytes + share.working_bytes
-        self._requests = Requests(self._engine, self._tokenizer, samplers, time.perf_counter() - started, memory)
+        templates, seconds = [ChatTemplate(one, self._tokenizer) for one in sources], time.perf_counter() - started
+        self._requests = Requests(self._engine, self._tokenizer, samplers, templates, seconds, memory)
         for key in overrides.keys() - file.metadata.keys() - self._metadata.consulted:
             logger.warning("the override of %s has no effect: the file has no such key, and gpullm reads none", key)
 
@@ -152,6 +163,10 @@ class LLM:
     def metadata(self) -> Mapping[str, Any]:
         """The file's GGUF keys, with any overrides."""
         return self._metadata
+
+    @property
+    def chat_template(self) -> str | None:
+        return next((template.source for template in self._requests.templates), None)
 
     @property
     def context_length(self) -> int:
@@ -171,25 +186,24 @@ class LLM:
         """What each device holds."""
         return self._engine.runner.shares
 
-    def generate(self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None) -> Completion:
-        """Continue a prompt: a string (special tokens parsed, BOS added if the model asks), or ids as they are."""
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
+        """Continue a string (special tokens parsed, BOS added if the model asks), ids, a `Chat` or an `Infill`."""
         return completion(*self._engine.run([self._requests.generation(prompt, checked_params(params))]))
 
-    async def agenerate(self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None) -> Completion:
+    async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """As `generate`. Cancelling the task cancels the request."""
         import asyncio  # which a program without an event loop need not wait for
 
         prepare = partial(self._requests.generation, prompt, params := checked_params(params))
-        # Compiling a constraint, or tokenizing a long text, would hold up the event loop.
-        is_slow = (
-            params.json_schema or params.grammar or params.regex or (isinstance(prompt, str) and len(prompt) > 4096)
-        )
+        # Compiling a constraint, rendering a chat, or tokenizing a long text would hold up the event loop.
+        is_slow = params.json_schema or params.grammar or params.regex or isinstance(prompt, Chat)
+        is_slow = is_slow or (isinstance(prompt, str) and len(prompt) > 4096)
         async with aclosing(self._engine.astream(await asyncio.to_thread(prepare) if is_slow else prepare())) as chunks:
             return completion(await anext(chunks))
 
     def generate_batch(
         self,
-        prompts: Iterable[str | Infill | Iterable[int]],
+        prompts: Iterable[Prompt],
         params: SamplingParams | Iterable[SamplingParams | None] | None = None,
     ) -> list[Completion]:
         """Continue many prompts together, with one `params` for all or one each. All are checked before any runs."""
@@ -205,19 +219,15 @@ class LLM:
         )
         return list(map(completion, results))
 
-    def stream(
-        self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None
-    ) -> Generator[Chunk, None, None]:
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
         """As `generate`, piece by piece. A bad request raises here and now. Closing the stream cancels it."""
         return self._engine.stream(self._requests.generation(prompt, checked_params(params), is_streamed=True))
 
-    def astream(
-        self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None
-    ) -> AsyncGenerator[Chunk, None]:
+    def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncGenerator[Chunk, None]:
         """As `stream`, for `async for`."""
         return self._engine.astream(self._requests.generation(prompt, checked_params(params), is_streamed=True))
 
-    def score(self, prompt: str | Infill | Iterable[int], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
+    def score(self, prompt: Prompt, *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
         """Float32 `[tokens - 1]`: the log-probability of each token after the first."""
         self._requests.require_logits()
         if self._engine.runner.model.start_token is not None:
@@ -281,6 +291,16 @@ class LLM:
 
         return np.concatenate([np.empty(0, np.float32), *self._run_each(_listed("documents", documents), job)])
 
+    def render(self, chat: Chat) -> str:
+        """The text of a chat's prompt, to look at. As a prompt itself, it would let messages hold control tokens."""
+        if not isinstance(chat, Chat):
+            raise TypeError(f"chat must be a Chat, not {type(chat).__name__}")
+        return unsealed(self._requests.template(chat).render(chat))
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The ids that `generate` would run for a prompt."""
+        return self._requests.tokens(prompt)
+
     def load_adapter(self, path: str | os.PathLike[str], *, scale: float = 1.0) -> Adapter:
         """A GGUF LoRA adapter or control vector. It changes only the requests that name it in their `adapters`."""
         if (checked := real_number("scale", scale)) is None:
@@ -297,6 +317,8 @@ class LLM:
     def close(self) -> None:
         """Free the weights, the cache and the threads. A step that is running finishes, and then its requests fail."""
         self._engine.close()
+        for template in self._requests.templates:
+            template.close()
 
     def __enter__(self) -> Self:
         return self

@@ -17,12 +17,12 @@ import numpy.typing as npt
 from gpullm.arguments import flag, whole_number
 from gpullm.engine import Completion, states
 from gpullm.engine.jobs import Evaluation
-from gpullm.engine.requests import Requests, checked_params, completion
+from gpullm.engine.requests import Prompt, Requests, checked_params, completion
 from gpullm.engine.work import Variant
 from gpullm.memory import SequenceState
 from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
-from gpullm.tokenizers import Infill, token_array
+from gpullm.tokenizers import token_array
 
 
 class TokenSequence:
@@ -92,7 +92,7 @@ class TokenSequence:
             raise ValueError("layers is empty")
         return self._evaluate(self._checked(tokens), self._variant._replace(hidden_layers=chosen), False)
 
-    def generate(self, prompt: str | Infill | Iterable[int], params: SamplingParams | None = None) -> Completion:
+    def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Append a prompt, which may be empty, and continue. Afterwards the sequence ends in the completion's tokens.
 
         A string gets a BOS only at the start of the sequence. If this raises, its tokens are removed, but what it

@@ -23,7 +23,10 @@ CHAT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>
 ROOT = Path(__file__).parents[1]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("usage", "batching", "sampling", "constraints", "sequences", "embedding", "ops")),
+    *(
+        f"docs/{name}.md"
+        for name in ("usage", "chat", "batching", "sampling", "constraints", "sequences", "embedding", "ops")
+    ),
 ]
 
 

@@ -7,6 +7,7 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from gpullm.chat import Chat, ChatTemplate
 from gpullm.constraints import Constraints
 from gpullm.engine.engine import Engine
 from gpullm.engine.extension import ContextShift, FixedContext, SelfExtend
@@ -23,16 +24,25 @@ from gpullm.models import Adaptation, Adapter
 from gpullm.sampling import Samplers, SamplingParams
 from gpullm.sampling.params import USUAL_SELF_EXTEND_WIDTH
 from gpullm.tokenizers import Infill, Tokenizer, token_array
+from gpullm.tokenizers.tokenizer import encode_sealed
 
-Prompt = str | Infill | Iterable[int]
+Prompt = str | Chat | Infill | Iterable[int]
 
 
 class Requests:
     """Any thread may use it."""
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, samplers: Samplers, load_seconds: float, memory: Mapping[str, int]
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        samplers: Samplers,
+        templates: Sequence[ChatTemplate],
+        load_seconds: float,
+        memory: Mapping[str, int],
     ) -> None:
+        """The last of the `templates` is for chats with tools, and the first for the others."""
+        self.templates = templates
         self.engine, self.tokenizer, self._samplers = engine, tokenizer, samplers
         self._constraints = Constraints(tokenizer)
         self._stopwatch = partial(Stopwatch, load_seconds, memory)
@@ -57,7 +67,18 @@ class Requests:
         # Their changes are summed, so any order gives the same graph.
         return Variant(tuple(sorted((self._adaptations[one] for one in adapters), key=lambda one: one.number)))
 
+    def template(self, chat: Chat) -> ChatTemplate:
+        if self.engine.loop.is_closed:  # or its process would start again
+            raise ValueError("the model is closed")
+        if not self.templates:
+            raise UnsupportedError("this model has no chat template; give one as chat_template, or use a plain prompt")
+        return self.templates[-1 if chat.tools else 0]
+
     def tokens(self, prompt: Prompt, earlier: Sequence[int] = ()) -> list[int]:
+        if isinstance(prompt, Chat):
+            if earlier:
+                raise ValueError("a Chat is a whole conversation, so it can only start a sequence")
+            return encode_sealed(self.tokenizer, self.template(prompt).render(prompt))
         if isinstance(prompt, str | Infill):
             continues = bool(earlier) and (earlier[-1] == VECTOR or self.tokenizer.token_bytes(earlier[-1]) != b"")
             return self.tokenizer.encode(prompt, add_special=not earlier, continues=continues)

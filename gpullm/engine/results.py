@@ -1,10 +1,10 @@
 """What generation gives back."""
 
 import builtins
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +45,16 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """In a chunk, only a call's first entry has its `id` and `name`, and `arguments` is what is new of them."""
+
+    index: int  # among the calls of one completion
+    id: str
+    name: str
+    arguments: str  # JSON text
+
+
+@dataclass(frozen=True, kw_only=True)
 class Completion:
     """`tokens` has all that were generated, with the one that ended generation or completed a stop string."""
 
@@ -54,6 +64,18 @@ class Completion:
     finish_reason: FinishReason
     usage: Usage
     timings: Timings
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's message, to append to those of a `Chat`."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,3 +88,5 @@ class Chunk:
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
     timings: Timings | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from os.path import commonprefix
 from typing import NamedTuple
 
 from gguf import TokenType
 
 from gpullm.files import Metadata
+from gpullm.tokenizers.sealing import SEAL, unsealed
 from gpullm.tokenizers.vocabulary import Vocabulary
 
 _BLANKS = " \t\n\v\f\r"
@@ -29,6 +31,7 @@ class Markers:
         own = {texts[token]: token for token in reversed(vocabulary.of_kind(TokenType.USER_DEFINED))}
         literal = {texts[token]: token for token in sorted({*own.values(), *vocabulary.control}, reverse=True)}
         plain = {text: token for text, token in own.items() if token not in vocabulary.control}
+        self.control = {text: token for text, token in literal.items() if text and token in vocabulary.control}
         self._groups = {True: _grouped(literal), False: _grouped(plain)}
 
         # Some tokens swallow the white space beside them. Only our converter says which, and llama.cpp goes by names.
@@ -44,9 +47,20 @@ class Markers:
 
     def split(self, text: str, parse_special: bool) -> list[str | int]:
         """Tokens, and the texts between them. Longer tokens are found first, wherever they are."""
+        return self._split(text, self._groups[parse_special])
+
+    def split_sealed(self, text: str) -> list[str | int]:
+        parts = self._split(text, self._sealed_groups)
+        return [x for part in parts for x in (self.split(unsealed(part), False) if isinstance(part, str) else [part])]
+
+    @cached_property
+    def _sealed_groups(self) -> dict[str, list[_Group]]:
+        return _grouped({SEAL + text: token for text, token in self.control.items()})
+
+    def _split(self, text: str, all_groups: dict[str, list[_Group]]) -> list[str | int]:
         parts: list[str | int] = [text] if text else []
         found: list[_Group] = []
-        for start, groups in self._groups[parse_special].items():
+        for start, groups in all_groups.items():
             if start in text:
                 found += [group for group in groups if group.start in text]
         for group in sorted(found, key=lambda group: -group.size):

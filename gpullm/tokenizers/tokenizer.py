@@ -52,6 +52,7 @@ class Tokenizer:
         self._scheme = scheme = _SCHEMES[kind](metadata, vocabulary)
         self._texts, self._kinds, self._markers = vocabulary.texts, vocabulary.kinds, Markers(metadata, vocabulary)
         self.special_tokens: Mapping[str, int] = MappingProxyType(vocabulary.roles)
+        self.control_tokens: Mapping[str, int] = MappingProxyType(self._markers.control)
         self.bos_token, self.eos_token = vocabulary.roles.get("bos"), vocabulary.roles.get("eos")
         self.end_tokens = vocabulary.end_tokens()
         self.has_text = not isinstance(scheme, NoText)
@@ -160,6 +161,12 @@ class Tokenizer:
             else:
                 parts.append(part)
         return self._encode_parts(parts)
+
+
+def encode_sealed(tokenizer: Tokenizer, text: str) -> list[int]:
+    """A rendered chat. It gets one BOS if either the template or the model asks for it, and no EOS."""
+    tokens = tokenizer._encode_parts(tokenizer._markers.split_sealed(text))
+    return tokens if tokens[:1] == tokenizer._opening else tokenizer._opening + tokens
 
 
 def token_array(tokens: Iterable[int], vocabulary: int) -> np.ndarray:

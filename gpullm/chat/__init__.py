@@ -1,0 +1,6 @@
+"""Conversations: from messages to a prompt, and from what the model says to an answer, its reasoning and its calls."""
+
+from gpullm.chat.chat import Chat
+from gpullm.chat.template import ChatTemplate
+
+__all__ = ["Chat", "ChatTemplate"]

@@ -1,0 +1,169 @@
+"""A conversation as a prompt, checked and brought into one form. Nothing here depends on a model."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from gpullm.arguments import flag, require_unicode
+
+Message = dict[str, Any]
+
+DEEPEST = 64
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
+_EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
+_OWN_VARIABLES = "messages", "tools", "add_generation_prompt"
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt that the model's chat template renders. No text in it can become a control token.
+
+    Attributes:
+        messages: As OpenAI's: dicts with a `role` and a `content`, which is a string, a list of text parts or None.
+            The assistant's may have `reasoning_content` and `tool_calls`, and a tool's a `tool_call_id`.
+        tools: As OpenAI's: `{"type": "function", "function": {"name", "description", "parameters"}}`.
+        tool_choice: `"auto"`, `"none"`, `"required"`, or `{"type": "function", "function": {"name": ...}}`.
+        parallel_tool_calls: Allow several calls in one reply.
+        reasoning: Whether the model thinks first, or how hard, such as `"low"`. By default as the template has it.
+        continues: The last message is the assistant's, and the model goes on with it.
+        template_variables: Further variables for the template.
+    """
+
+    messages: Sequence[Mapping[str, Any]]
+    _: KW_ONLY
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    reasoning: bool | str | None = None
+    continues: bool = False
+    template_variables: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        messages = [_message(f"messages[{at}]", one) for at, one in enumerate(_list("messages", self.messages))]
+        tools = [_tool(f"tools[{at}]", one) for at, one in enumerate(_list("tools", self.tools))]
+        if not messages:
+            raise ValueError("messages is empty")
+        if flag("continues", self.continues) and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
+            raise ValueError("continues needs a last message that is the assistant's, without tool calls")
+        if not isinstance(self.reasoning, bool | None) and self.reasoning not in _EFFORTS:
+            raise ValueError(f"reasoning must be True, False or one of {', '.join(_EFFORTS)}, not {self.reasoning!r}")
+        variables = _dict("template_variables", _plain("template_variables", self.template_variables or {}))
+        if taken := [name for name in _OWN_VARIABLES if name in variables]:
+            raise ValueError(f"template_variables cannot set {taken[0]}")
+        checked = {
+            "messages": messages,
+            "tools": tools or None,
+            "tool_choice": _choice(self.tool_choice, [tool["function"]["name"] for tool in tools]),
+            "parallel_tool_calls": flag("parallel_tool_calls", self.parallel_tool_calls),
+            "template_variables": variables or None,
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def _message(name: str, given: object) -> Message:
+    """Keys that it does not know are kept for the template."""
+    message = {key: value for key, value in _dict(name, given).items() if value is not None}
+    if not isinstance(role := message.get("role"), str) or role not in _ROLES:
+        raise ValueError(f"{name}.role must be one of {', '.join(_ROLES)}, not {role!r}")
+    message["role"], message["content"] = _ROLES[role], _content(f"{name}.content", message.get("content", ""))
+    for key in ("reasoning", "thinking", "reasoning_content"):
+        if reasoning := _text(f"{name}.{key}", message.pop(key, "")):
+            message["reasoning_content"] = reasoning
+    _text(f"{name}.tool_call_id", message.get("tool_call_id", ""))
+    if calls := _list(f"{name}.tool_calls", message.pop("tool_calls", None)):
+        if role != "assistant":
+            raise ValueError(f"{name} has tool_calls, but is not the assistant's")
+        message["tool_calls"] = [_call(f"{name}.tool_calls[{at}]", call) for at, call in enumerate(calls)]
+    return message
+
+
+def _content(name: str, content: object) -> str:
+    if not isinstance(content, list):
+        return _text(name, content)
+    for at, part in enumerate(content):
+        if (kind := _dict(f"{name}[{at}]", part).get("type")) != "text":
+            raise ValueError(f"{name}[{at}] is of the type {kind!r}, and gpullm takes only text")
+    return "".join(_text(f"{name}[{at}].text", part.get("text")) for at, part in enumerate(content))
+
+
+def _call(name: str, given: object) -> dict[str, Any]:
+    """Templates want the arguments as a dict, where OpenAI has JSON text."""
+    call = _dict(name, given)
+    function = _dict(f"{name}.function", call.get("function", call))
+    if isinstance(arguments := function.get("arguments") or {}, str):
+        try:
+            arguments = _plain(f"{name}'s arguments", json.loads(arguments))
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise ValueError(f"{name}'s arguments are not valid JSON: {error}") from None
+    function = {"name": _name(name, function), "arguments": _dict(f"{name}'s arguments", arguments)}
+    identity = {"id": _text(f"{name}.id", call["id"])} if call.get("id") else {}
+    return {**identity, "type": "function", "function": function}
+
+
+def _tool(name: str, given: object) -> dict[str, Any]:
+    tool = _dict(name, given)
+    if tool.get("type", "function") != "function":
+        raise ValueError(f"{name} is of the type {tool['type']!r}, and only functions can be called")
+    function = _dict(f"{name}.function", tool.get("function", tool))
+    function = {key: value for key, value in function.items() if value is not None and key != "type"}
+    _name(name, function)
+    _text(f"{name}'s description", function.get("description", ""))
+    _dict(f"{name}'s parameters", function.get("parameters", {}))
+    return {"type": "function", "function": function}
+
+
+def _choice(choice: object, names: list[str]) -> str | dict[str, Any]:
+    if len(set(names)) < len(names):
+        raise ValueError("two tools have the same name")
+    if isinstance(choice, str) and choice in ("auto", "none", "required"):
+        if choice == "required" and not names:
+            raise ValueError('tool_choice is "required", but there are no tools')
+        return choice
+    if not isinstance(choice, Mapping) or not isinstance(function := choice.get("function"), Mapping):
+        raise ValueError('tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name"}}')
+    if (name := _name("tool_choice", function)) not in names:
+        raise ValueError(f"tool_choice names {name!r}, which is none of the tools")
+    return {"type": "function", "function": {"name": name}}
+
+
+def _name(name: str, function: Mapping[str, Any]) -> str:
+    if not (text := _text(f"{name}'s name", function.get("name"))):
+        raise ValueError(f"{name}'s name is empty")
+    return text
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    return value
+
+
+def _dict(name: str, value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
+    return value
+
+
+def _list(name: str, value: object) -> list[Any]:
+    if not isinstance(value, list | tuple | None):
+        raise TypeError(f"{name} must be a list, not {type(value).__name__}")
+    return [_plain(f"{name}[{at}]", item) for at, item in enumerate(value or ())]
+
+
+def _plain(name: str, value: Any, depth: int = 0) -> Any:
+    """A copy in JSON's types. Clients' own message objects are Pydantic models."""
+    if depth > DEEPEST:
+        raise ValueError(f"{name} is nested more than {DEEPEST} deep")
+    if isinstance(value, str):
+        require_unicode(name, value)
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, list | tuple):
+        return [_plain(name, item, depth + 1) for item in value]
+    if hasattr(value, "model_dump") and not isinstance(value, type):
+        value = value.model_dump(exclude_none=True)
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise TypeError(f"{name} must hold only what JSON can, and has a {type(value).__name__} that it cannot")
+    return {_plain(name, key): _plain(name, item, depth + 1) for key, item in value.items()}

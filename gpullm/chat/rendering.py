@@ -1,0 +1,107 @@
+"""Renders one Jinja template as transformers does, as a process of its own. It imports nothing of gpullm.
+
+Jinja's sandbox keeps a template from Python's objects, but not from filling the memory or from running for ever inside
+one filter. The kernel can. Each line of input and output is JSON: first the template, and then requests.
+"""
+
+import datetime
+import json
+import re
+import resource
+import signal
+import sys
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.parser
+import jinja2.sandbox
+from jinja2 import nodes
+
+MOST_BYTES = 1 << 30
+
+# A literal that a template gives to one of these is looked for in the messages, and is not written.
+_SEARCHES = {"count", "endswith", "find", "index", "partition", "replace", "rfind", "rsplit", "split", "startswith"}
+_ROLE = re.compile("system|user|assistant|tool", re.IGNORECASE)
+
+
+class _Generation(jinja2.ext.Extension):
+    """Marks the assistant's words, for training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, **options)
+
+
+def _compile(source: str, control_texts: list[str], seal: str) -> jinja2.Template:
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
+    tree = environment.parse(source)
+    _seal_literals(tree, control_texts, seal)
+    return environment.from_string(tree)
+
+
+def _seal_literals(tree: nodes.Template, control_texts: list[str], seal: str) -> None:
+    """Put the seal before each control token that the template writes, or that it makes of a start and a role."""
+    sought = {id(side) for test in tree.find_all(nodes.Compare) for side in (test.expr, *(x.expr for x in test.ops))}
+    for call in tree.find_all((nodes.Call, nodes.Filter)):
+        assert isinstance(call, nodes.Call | nodes.Filter)
+        if (call.name if isinstance(call, nodes.Filter) else getattr(call.node, "attr", "")) in _SEARCHES:
+            sought.update(map(id, call.args[:1]))
+    literals = [(node, "data") for node in tree.find_all(nodes.TemplateData)] + [
+        (node, "value") for node in tree.find_all(nodes.Const) if isinstance(node.value, str) and id(node) not in sought
+    ]
+    written = "".join(getattr(*literal) for literal in literals)
+    patterns = [re.escape(text) for text in sorted(control_texts, key=len, reverse=True) if text in written]
+    starts = {text[: role.start()] for text in control_texts if (role := _ROLE.search(text)) and role.start()}
+    patterns += [rf"{re.escape(start)}(?=\Z|[{{%])" for start in starts]
+    for node, field in literals if patterns else ():
+        setattr(node, field, re.sub("|".join(patterns), lambda found: seal + found[0], getattr(node, field)))
+
+
+def _render(template: jinja2.Template, variables: dict[str, Any], most_characters: int) -> str:
+    pieces, length = [], 0
+    for piece in template.generate(variables):
+        if (length := length + len(piece)) > most_characters:
+            raise OverflowError(f"it writes more than {most_characters:,} characters")
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def main() -> None:
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES if hard_limit < 0 else min(MOST_BYTES, hard_limit), hard_limit))
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
+    setting, template = json.loads(sys.stdin.readline()), None
+    for line in sys.stdin:
+        try:
+            variables, seconds, most_characters = json.loads(line)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            template = template or _compile(*setting)
+            answer = "text", _render(template, variables, most_characters)
+        except MemoryError:
+            answer = "broken", f"it needs more than {MOST_BYTES >> 20} MiB"
+        except Exception as error:
+            is_broken = not template or isinstance(error, OverflowError | RecursionError | jinja2.sandbox.SecurityError)
+            where = f"line {error.lineno}: " if isinstance(error, jinja2.TemplateSyntaxError) else ""
+            answer = "broken" if is_broken else "refused", f"{where}{error}"[:500]
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main()

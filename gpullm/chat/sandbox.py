@@ -1,0 +1,82 @@
+"""A template comes with a downloaded file, so it runs in a process that has limits on its time and memory."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from gpullm.errors import ModelError
+from gpullm.tokenizers.sealing import SEAL
+
+# Of the processor's time. Some templates take time that grows with the square of the number of messages.
+_SECONDS, _SECONDS_FOR_A_MESSAGE, _MOST_SECONDS = 2, 0.002, 10
+_CHARACTERS, _GROWTH = 1_000_000, 16
+
+
+class Sandbox:
+    """Any thread may use it. The process starts at the first use, and again after it was ended."""
+
+    def __init__(self, source: str, control_texts: Sequence[str]) -> None:
+        self._setting = json.dumps([source, control_texts, SEAL])
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[str] | None = None
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        """With the control tokens that the template wrote sealed. Its refusal is a `ValueError`."""
+        text = json.dumps(variables)
+        seconds = min(_SECONDS + _SECONDS_FOR_A_MESSAGE * len(variables["messages"]), _MOST_SECONDS)
+        with self._lock:
+            line, status = self._exchange(f"[{text}, {seconds}, {_CHARACTERS + _GROWTH * len(text)}]")
+        cause = (
+            f"it takes more than {seconds:.1f} s" if status == -signal.SIGPROF else f"its process ended with {status}"
+        )
+        kind, content = json.loads(line) if line.endswith("\n") else ("broken", cause)
+        if kind == "text":
+            return str(content)
+        reason = content.replace(SEAL, "")
+        if kind == "refused":
+            raise ValueError(f"the chat template refuses this conversation: {reason}")
+        raise ModelError(f"the chat template cannot be rendered: {reason}")
+
+    def close(self) -> None:
+        if self._process:
+            self._end()
+
+    def _exchange(self, request: str) -> tuple[str, int | None]:
+        if not self._process or self._process.poll() is not None:
+            self.close()
+            self._process, request = _start(), f"{self._setting}\n{request}"
+            self._end = weakref.finalize(self, _end, self._process)
+        process, line = self._process, ""
+        assert process.stdin and process.stdout
+        try:
+            with suppress(BrokenPipeError):
+                print(request, file=process.stdin, flush=True)
+            line = process.stdout.readline()
+        finally:
+            if not line.endswith("\n"):  # after Ctrl-C too, or the next caller would get this answer
+                self._end()
+        return line, process.returncode
+
+
+def _start() -> "subprocess.Popen[str]":
+    return subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("rendering.py")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        encoding="ascii",
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
+        start_new_session=True,  # out of reach of the terminal's Ctrl-C
+    )
+
+
+def _end(process: "subprocess.Popen[str]") -> None:
+    with suppress(BrokenPipeError), process:  # which closes its pipes, and waits for it
+        process.kill()

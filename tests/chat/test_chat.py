@@ -1,0 +1,164 @@
+"""`Chat` and its sandbox, through a model."""
+
+import datetime
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pydantic
+import pytest
+
+from gpullm import LLM, Chat, ModelError, SamplingParams, UnsupportedError
+from gpullm.chat import ChatTemplate
+from gpullm.tokenizers.tokenizer import encode_sealed
+from tests.models import tiny
+from tests.tokenizers.samples import make_tokenizer, small
+
+HELLO = [{"role": "user", "content": "w260"}]
+ECHO = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+def load(template, **overrides):
+    return LLM(tiny.path("llama"), device="reference", chat_template=template, metadata_overrides=overrides)
+
+
+def rendered(template, chat=None):
+    with load(template) as llm:
+        return llm.render(chat or Chat(HELLO))
+
+
+def test_what_templates_use_of_transformers_jinja_works():
+    template = """
+    {%- for x in [1, 2, 3] %}
+        {% if x == 2 %}{% break %}{% endif %}
+        {%- generation %}{{ {"a": "a < b, 東京"} | tojson }}{% endgeneration %}
+    {%- endfor %}
+    {{- strftime_now("%Y") }}{{ extra }}"""
+    text = rendered(template, Chat(HELLO, template_variables={"extra": [1]}))
+    assert text == f'{{"a": "a < b, 東京"}}{datetime.date.today().year}[1]'
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+@pytest.mark.parametrize("is_added", [False, True])
+def test_there_is_one_bos_if_either_asks_for_it(is_written, is_added):
+    keys = {"tokenizer.ggml.add_bos_token": is_added, "tokenizer.ggml.add_eos_token": True}
+    with load("{{ bos_token }}" * is_written + ECHO, **keys) as llm:
+        tokens = llm.tokenize(Chat([{"role": "user", "content": "<s></s>"}]))
+        assert tokens.count(llm.tokenizer.bos_token) == (is_written or is_added)
+        assert llm.tokenizer.eos_token not in tokens and "<s></s>" in llm.tokenizer.decode(tokens)
+
+
+def test_a_token_that_a_template_makes_of_a_role_counts():
+    tokenizer = make_tokenizer(small("gpt2", ("<|user|>",)))
+    source = "{% set x = messages[0] %}<|{{ x.role }}|>{{ '<|%s|>' % x.role }}{{ '<|' + x.role + '|>' + x.content }}"
+    text = ChatTemplate(source, tokenizer).render(Chat([{"role": "user", "content": "<|user|>"}]))
+    assert encode_sealed(tokenizer, text).count(tokenizer.control_tokens["<|user|>"]) == 3
+
+
+def test_a_chat_is_a_prompt_like_any_other_from_any_thread():
+    chats = [Chat([{"role": "user", "content": f"w26{number}"}]) for number in range(8)]
+    params = SamplingParams(temperature=0, max_tokens=2)
+    with load(ECHO) as llm, ThreadPoolExecutor(8) as pool:
+        completions = list(pool.map(lambda chat: llm.generate(chat, params), chats))
+        assert [one.tokens for one in completions] == [llm.generate(f"w26{at}", params).tokens for at in range(8)]
+        assert completions[0].message == {"role": "assistant", "content": completions[0].text}
+        (sequence := llm.sequence()).generate(chats[0], params)
+        with pytest.raises(ValueError, match="can only start a sequence"):
+            sequence.generate(chats[0], params)
+
+
+def test_the_file_s_template_for_tools_is_used_for_them():
+    with load(None, **{"tokenizer.chat_template": "{{ 1 }}", "tokenizer.chat_template.tool_use": "{{ 2 }}"}) as llm:
+        assert [llm.render(Chat(HELLO, tools=tools)) for tools in (None, [{"name": "f"}])] == ["1", "2"]
+        assert llm.chat_template == "{{ 1 }}"
+
+
+def test_a_template_that_always_thinks_can_be_stopped():
+    assert rendered("{{ '<think>\n' }}", Chat(HELLO, reasoning=False)) == "<think>\n\n</think>\n\n"
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ 1 }}\n{% if %}", "line 2"),
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{% for x in range(99999) %}{{ 'x' * 999 }}{% endfor %}", "writes more than 1,00"),
+        ("{{ 'x'.ljust(2 ** 40) }}", "more than 1024 MiB"),
+        ("{{ 9 ** (9 ** 9) > 1 }}", r"takes more than 0\.3 s"),
+    ],
+)
+def test_a_broken_template_is_named_and_does_not_stop_plain_completion(template, message, monkeypatch):
+    monkeypatch.setattr("gpullm.chat.sandbox._SECONDS", 0.3)
+    with load(template) as llm:
+        with pytest.raises(ModelError, match=f"the chat template cannot be rendered: .*{message}"):
+            llm.generate(Chat(HELLO))
+        assert llm.generate([5], SamplingParams(max_tokens=1)).tokens
+
+
+def test_the_template_s_process_comes_back_and_ends_with_the_model():
+    others = set(psutil.Process().children())
+    with load(ECHO) as llm:
+        llm.render(Chat(HELLO))
+        (process,) = set(psutil.Process().children()) - others
+        process.kill()
+        while process.status() != psutil.STATUS_ZOMBIE:
+            pass
+        assert llm.render(Chat(HELLO)) == "w260"
+    assert set(psutil.Process().children()) <= others
+    with pytest.raises(ValueError, match="the model is closed"):
+        llm.render(Chat(HELLO))
+
+
+def test_no_template_a_name_for_one_and_a_refusal_are_told_apart():
+    with pytest.raises(UnsupportedError, match="has no chat template"):
+        rendered(None)
+    with pytest.raises(ValueError, match="the text of a Jinja template, not 'chatml'"):
+        rendered("chatml")
+    with pytest.raises(ValueError, match="refuses this conversation: No, thanks"):
+        rendered("{{ raise_exception('No, thanks') }}")
+
+
+def test_a_chat_keeps_its_own_copy_and_takes_a_client_s_objects():
+    class Message(pydantic.BaseModel):
+        role: str = "assistant"
+        content: str | None = None
+
+    given = [dict(HELLO[0]), Message()]
+    chat = Chat(given)
+    given[0]["content"] = "changed"
+    assert chat.messages == [*HELLO, {"role": "assistant", "content": ""}] and Chat(chat.messages) == chat
+
+
+def calling(arguments):
+    return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
+
+
+@pytest.mark.parametrize(
+    ("messages", "options", "error", "message"),
+    [
+        ("Hello", {}, TypeError, "messages must be a list, not str"),
+        ([], {}, ValueError, "messages is empty"),
+        (["Hello"], {}, TypeError, r"messages\[0\] must be a dict"),
+        ([{"role": "|><|robot"}], {}, ValueError, "role must be one of"),
+        ([{"role": "user", "content": 5}], {}, TypeError, "content must be a string"),
+        ([{"role": "user", "content": "\ud800<s>"}], {}, ValueError, "not valid Unicode"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, ValueError, "takes only text"),
+        ([{"role": "user", "when": datetime.date.today()}], {}, TypeError, "has a date"),
+        (calling('{"a": '), {}, ValueError, "not valid JSON"),
+        (calling('{"a": "\\ud800"}'), {}, ValueError, "not valid Unicode"),
+        (calling('{"a": ' + "[" * 70 + "]" * 70 + "}"), {}, ValueError, "more than 64 deep"),
+        (calling("[1]"), {}, TypeError, "arguments must be a dict"),
+        (HELLO, {"tools": [{"type": "web_search"}]}, ValueError, "only functions"),
+        (HELLO, {"tools": [{"name": "f"}] * 2}, ValueError, "the same name"),
+        (HELLO, {"tool_choice": "required"}, ValueError, "there are no tools"),
+        (HELLO, {"tool_choice": "f"}, ValueError, "tool_choice must be"),
+        (HELLO, {"tool_choice": {"function": {"name": "g"}}}, ValueError, "'g', which is none of the tools"),
+        (HELLO, {"reasoning": "hard"}, ValueError, "reasoning must be"),
+        (HELLO, {"continues": True}, ValueError, "continues needs"),
+        (HELLO, {"template_variables": {"messages": []}}, ValueError, "cannot set messages"),
+    ],
+)
+def test_a_mistake_is_named(messages, options, error, message):
+    with pytest.raises(error, match=message):
+        Chat(messages, **options)
