@@ -4,17 +4,19 @@ import logging
 import re
 import signal
 import sys
-from itertools import pairwise
 from typing import Annotated
 
 import typer
 
 import gpullm
+from gpullm.cli import logs
 from gpullm.cli.bench import bench
 from gpullm.cli.convert import convert
 from gpullm.cli.info import devices, info
 from gpullm.cli.quantize import quantize
 from gpullm.cli.run import run
+
+logger = logging.getLogger(__name__)
 
 app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
@@ -39,30 +41,31 @@ def _top(
         print(context.get_help())
 
 
-def _refuse_unknown_words(arguments: list[str]) -> None:
+def _refuse_unknown_words(name: str, arguments: list[str]) -> None:
     """llama.cpp has flags such as `-fa`, which the parser would take for `-f a` and then complain of something else."""
-    for previous, argument in pairwise(arguments):
-        is_word = re.fullmatch("-[a-z]{2,}", argument) and previous not in ("-p", "--prompt", "--stop")
-        if is_word and argument not in _flags_of(arguments[0]):
-            raise typer.TyperException(f"No such option: {argument}")
-
-
-def _flags_of(name: str) -> set[str]:
-    command = getattr(typer.main.get_command(app), "commands", {}).get(name)
-    return {flag for parameter in command.params for flag in parameter.opts} if command else set()
+    if not (command := getattr(typer.main.get_command(app), "commands", {}).get(name)):
+        return
+    takes_value = {flag: not getattr(one, "is_flag", False) for one in command.params for flag in one.opts}
+    words = iter(arguments)
+    for word in words:
+        if word.startswith("-") and takes_value.get(word):
+            next(words, None)
+        elif re.fullmatch("-[a-z][-a-z]+", word) and word not in takes_value:
+            raise typer.TyperException(f"No such option: {word}")
 
 
 def main() -> None:
     """A user's mistake is one line and a non-zero exit, with no traceback."""
-    logging.basicConfig(format="gpullm: warning: %(message)s", level=logging.WARNING)
     # As an exception, so that a half-written file is removed.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        _refuse_unknown_words(sys.argv[1:])
-        sys.exit(app(prog_name="gpullm", standalone_mode=False))
-    except (gpullm.Error, ValueError, OSError) as error:
-        message, status = str(error), 1
-    except typer.TyperException as error:
-        message, status = f"{error.format_message()} (see --help)", 2
-    print(f"gpullm: error: {' '.join(message.splitlines())}", file=sys.stderr)
+    with logs.installed():
+        try:
+            _refuse_unknown_words("".join(sys.argv[1:2]), sys.argv[2:])
+            sys.exit(app(prog_name="gpullm", standalone_mode=False))
+        except (gpullm.Error, ValueError, OSError) as error:
+            logger.debug("this is where it failed", exc_info=True)
+            message, status = str(error), 1
+        except typer.TyperException as error:
+            message, status = f"{error.format_message()} (see --help)", 2
+        logger.error("%s", " ".join(message.splitlines()))
     sys.exit(status)

@@ -13,6 +13,7 @@ from gpullm.conversion.mixes import mix_named
 from gpullm.conversion.sources import CHECKPOINT_SUFFIXES, checkpoint_folder, parse_name
 
 
+@options.with_shared
 def convert(
     model: Annotated[str | None, Argument(help="A folder of safetensors, or owner/repo.")] = None,
     model_option: options.ModelOption = None,

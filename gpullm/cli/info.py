@@ -50,6 +50,7 @@ def info(
     _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_share, plan.shares.values()))
 
 
+@options.with_shared
 def devices() -> None:
     """Show the CPU and each GPU with its free memory, or why CUDA cannot be used."""
     for found in backends.devices():

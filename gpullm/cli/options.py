@@ -1,9 +1,10 @@
 """The options that say which model to load, and where. Several commands share them."""
 
 import inspect
+import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Annotated, Any
 
@@ -11,21 +12,41 @@ import typer
 from typer import Argument, Option
 
 from gpullm.backends import MAX_THREADS
+from gpullm.cli.logs import Logging
+from gpullm.llm import LLM
+from gpullm.progress import Progress
+
+logger = logging.getLogger(__name__)
 
 PANEL = "Model"
 
 _option = partial(Option, rich_help_panel=PANEL)
 
 # A list, so that a second model is refused and does not quietly replace the first.
-ModelOption = Annotated[list[str] | None, Option("-m", "--model", help="The same, as an option.")]
+ModelOption = Annotated[list[str] | None, Option("-m", "--model", help="The model, as an option.")]
 
 
 @dataclass(frozen=True)
-class Placing:
-    """What decides the memory that a model takes on each device."""
+class Naming:
+    """Which model, and what to take its metadata for."""
 
     model: Annotated[str | None, Argument(help="A GGUF file, a folder of safetensors, or owner/repo[:QUANT].")] = None
     model_option: ModelOption = None
+    override_kv: Annotated[
+        list[str] | None, _option(help="KEY=TYPE:VALUE, with int, float, bool or str. Repeatable.")
+    ] = None
+
+    def name(self) -> str:
+        return one_model(self.model, self.model_option)
+
+    def overrides(self) -> dict[str, Any]:
+        return dict(map(_override, self.override_kv or ()))
+
+
+@dataclass(frozen=True)
+class Placing(Naming):
+    """What decides the memory that a model takes on each device."""
+
     device: Annotated[
         str, _option("-dev", "--device", help="auto, cpu, cuda, cuda:N or reference; or cuda:1,cuda:0.")
     ] = "auto"
@@ -40,23 +61,14 @@ class Placing:
         int | None, _option("-ncmoe", "--n-cpu-moe", min=0, help="Or those of the first N layers.")
     ] = None
     context: Annotated[
-        int, _option("-c", "--ctx-size", min=0, help="In tokens; 0 for the model's, or for what a benchmark needs.")
+        int, _option("-c", "--ctx-size", min=0, help="In tokens; 0 for the model's, or for what a measurement needs.")
     ] = 0
     cache_type: Annotated[
         str, _option(help="Of keys and values: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.")
     ] = "f16"
-    override_kv: Annotated[
-        list[str] | None, _option(help="KEY=TYPE:VALUE, with int, float, bool or str. Repeatable.")
-    ] = None
-
-    def name(self) -> str:
-        return one_model(self.model, self.model_option)
 
     def devices(self) -> list[str]:
         return [name.strip() for name in self.device.split(",")]
-
-    def overrides(self) -> dict[str, Any]:
-        return dict(map(_override, self.override_kv or ()))
 
     def wishes(self) -> dict[str, Any]:
         """As `LLM` names them, for a command that runs one sequence."""
@@ -105,16 +117,51 @@ class Loading(Placing):
         }
 
 
+@dataclass(frozen=True)
+class Running(Loading):
+    """For a command that loads its model once."""
+
+    threads: Annotated[
+        int | None, _option("-t", "--threads", min=1, max=MAX_THREADS, help="By default, the usable cores.")
+    ] = None
+
+    def keywords(self) -> dict[str, Any]:
+        return super().keywords() | {"threads": self.threads}
+
+    def load(self, progress: Progress, name: str | None = None, **changes: Any) -> LLM:
+        """`changes` are further keywords of `LLM`, or replace those of the flags."""
+        name = self.name() if name is None else name
+        llm = LLM(name, progress=progress, **self.keywords() | changes)
+        logger.debug("loaded %s, with a context of %d tokens", name, llm.context_length)
+        for share in llm.placement:
+            logger.debug("%s", share)
+        return llm
+
+
 def with_shared(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer knows only flat signatures, so this spells out a command's first parameter as the fields of its class."""
-    first, *own = inspect.signature(command).parameters.values()
-    shared = inspect.signature(first.annotation).parameters
+    """Typer knows only flat signatures, so this spells out each parameter that is a dataclass as that class's fields.
+
+    It also adds the options for logging, and applies them before anything else.
+    """
+    parameters = inspect.signature(command).parameters
+    groups = {name: one.annotation for name, one in parameters.items() if is_dataclass(one.annotation)}
 
     def flat(**values: Any) -> None:
-        command(first.annotation(**{name: values.pop(name) for name in shared}), **values)
+        def gathered(group: Any) -> Any:
+            return group(**{field.name: values.pop(field.name) for field in fields(group)})
 
+        gathered(Logging).apply()
+        command(**{name: gathered(group) for name, group in groups.items()}, **values)
+
+    spelled = [
+        field
+        for name, one in parameters.items()
+        for field in (inspect.signature(groups[name]).parameters.values() if name in groups else [one])
+    ]
     flat.__name__, flat.__doc__ = command.__name__, command.__doc__
-    flat.__signature__ = inspect.Signature([*shared.values(), *own])  # type: ignore[attr-defined]
+    flat.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [one.replace(kind=one.KEYWORD_ONLY) for one in (*spelled, *inspect.signature(Logging).parameters.values())]
+    )
     return flat
 
 

@@ -1,11 +1,14 @@
 """Progress on standard error: a bar on a terminal, and a line for each stage elsewhere."""
 
+import logging
 import sys
 from time import monotonic
 from typing import Self
 
 from rich import progress as rich_progress
 from rich.console import Console
+
+logger = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 0.3  # a stage that is over sooner is never shown
 
@@ -38,14 +41,15 @@ class ProgressDisplay:
 
     def _show(self, total: int) -> None:
         self._is_shown = True
-        if not sys.stderr.isatty():
-            print(f"{self._stage} ...", file=sys.stderr, flush=True)
+        if not (sys.stderr.isatty() and logger.isEnabledFor(logging.INFO)):
+            logger.info("%s ...", self._stage)
             return
         self._bar = rich_progress.Progress(
             rich_progress.TextColumn("{task.description}", markup=False),
             rich_progress.BarColumn(),
             rich_progress.TaskProgressColumn(),
             rich_progress.TimeElapsedColumn(),
+            rich_progress.TimeRemainingColumn(),
             console=Console(stderr=True),
             auto_refresh=self._is_animated,
             transient=True,

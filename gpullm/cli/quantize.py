@@ -14,6 +14,7 @@ from gpullm.files.reader import SHARD_NAME
 _DEFAULT_TYPE = "Q4_K_M"
 
 
+@options.with_shared
 def quantize(
     model: Annotated[str | None, Argument(help="A GGUF file, or any shard of a split one.")] = None,
     output: Annotated[str | None, Argument(help="By default NAME-TYPE.gguf, beside the model.")] = None,

@@ -1,6 +1,6 @@
 """What the commands that write a model share."""
 
-import sys
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +12,8 @@ from gpullm.backends import MAX_THREADS
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.conversion.mixes import MIXES
 from gpullm.errors import ModelError
+
+logger = logging.getLogger(__name__)
 
 TYPES = ", ".join(MIXES)
 
@@ -34,4 +36,4 @@ def writing(output: Path) -> Iterator[ProgressDisplay]:
             yield progress
     except OSError as error:  # its own words would name the temporary file
         raise ModelError(f"cannot write {output}: {error.strerror or error}") from None
-    print(f"Wrote {output} ({output.stat().st_size / 2**20:,.1f} MiB)", file=sys.stderr)
+    logger.info("Wrote %s (%s MiB)", output, f"{output.stat().st_size / 2**20:,.1f}")

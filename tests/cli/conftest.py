@@ -12,7 +12,7 @@ def command_line(monkeypatch, capfd):
 
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "argv", ["gpullm", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin))))
         capfd.readouterr()
         with pytest.raises(SystemExit) as end:
             main()

@@ -6,6 +6,7 @@ import pytest
 
 from bench.synthetic import Shape, write_model
 from gpullm import LLM, SamplingParams
+from gpullm.cli import logs
 from gpullm.cli.progress import ProgressDisplay
 
 PROMPT = "naïve\n東京"
@@ -113,7 +114,7 @@ def test_a_mistake_is_one_clear_line(gpullm, path, tmp_path, arguments, message)
 def test_only_a_slow_stage_is_shown(monkeypatch, capsys):
     clock = iter([0, 0, 0.1, 1, 1, 2, 3])
     monkeypatch.setattr("gpullm.cli.progress.monotonic", lambda: next(clock))
-    with ProgressDisplay() as progress:
+    with logs.installed(), ProgressDisplay() as progress:
         for stage, total in (("Quick", 2), ("Slow", 3)):
             for done in range(total + 1):
                 progress(stage, done, total)

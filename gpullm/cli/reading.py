@@ -1,0 +1,87 @@
+"""The one place where the command line turns a user's file or pipe into text, whichever editor or shell wrote it."""
+
+import codecs
+import io
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, cast
+
+import typer
+
+_STANDARD_INPUT = "standard input"
+
+
+def read_text(path: Path | None) -> str:
+    """Of a file, or else standard input. Editors and `echo` end a text with a newline, which is no part of it."""
+    with _decoded(path) as stream:
+        return _checked(stream.read(), path).removesuffix("\n")
+
+
+def piped_lines() -> Iterator[str]:
+    """Each as soon as it arrives, without its newline."""
+    with _decoded(None) as stream:
+        for line in stream:
+            yield _checked(line, None).removesuffix("\n")
+
+
+def either(text: str | None, path: Path | None, flags: str) -> str | None:
+    """From a pair of options such as `--grammar or --grammar-file`."""
+    if text is not None and path is not None:
+        raise typer.BadParameter(f"give {flags}, not both")
+    return text if path is None else read_text(path)
+
+
+def required_text(text: str | None, path: Path | None) -> str:
+    """From `-p`, `-f` or a pipe."""
+    if (given := either(text, path, "-p or -f")) is not None:
+        return given
+    if not is_piped():
+        raise typer.BadParameter("give the text with -p, with -f or on standard input")
+    return read_text(None)
+
+
+def is_piped() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
+
+
+def json_object(text: str, source: object) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{source} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{source} must be a JSON object, in braces")
+    return value
+
+
+@contextmanager
+def _decoded(path: Path | None) -> Iterator[io.TextIOWrapper]:
+    if path is None and sys.stdin is None:
+        raise ValueError(f"{_STANDARD_INPUT} is closed")
+    try:
+        binary = path.expanduser().open("rb") if path else cast(io.BufferedReader, sys.stdin.buffer)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    is_wide = binary.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    stream = io.TextIOWrapper(binary, "utf-16" if is_wide else "utf-8-sig")
+    try:
+        yield stream
+    except UnicodeDecodeError as error:
+        place = error.object[max(0, error.start - 20) : error.end]
+        raise _undecodable(path, f"see the end of {place!r}") from None
+    finally:
+        stream.close() if path or binary.closed else stream.detach()
+
+
+def _checked(text: str, path: Path | None) -> str:
+    """UTF-16 without its BOM is often valid UTF-8, with a zero after each letter."""
+    if "\0" in text:
+        raise _undecodable(path, "it has zero bytes")
+    return text
+
+
+def _undecodable(path: Path | None, reason: str) -> ValueError:
+    return ValueError(f"{path or _STANDARD_INPUT} is neither UTF-8 nor UTF-16 with a BOM ({reason}); save it as UTF-8")
