@@ -4,8 +4,8 @@ import os
 import threading
 import weakref
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,8 @@ import numpy as np
 import numpy.typing as npt
 
 from gpullm.arguments import flag, whole_number
-from gpullm.engine import Completion, states
+from gpullm.engine import Chunk, Completion, states
+from gpullm.engine.generation import Generation
 from gpullm.engine.jobs import Evaluation
 from gpullm.engine.requests import Prompt, Requests, checked_params, completion
 from gpullm.engine.work import Variant
@@ -34,7 +35,7 @@ class TokenSequence:
     def __init__(self, requests: Requests, adapters: Sequence[Adapter], origin: "TokenSequence | Path | None") -> None:
         self._requests, self._engine, self._runner = requests, requests.engine, requests.engine.runner
         self._variant, self._adapters = requests.variant(adapters), tuple(adapters)
-        self._state, self._lock = SequenceState(), threading.Lock()
+        self._state, self._lock, self._is_streaming = SequenceState(), threading.Lock(), False
         release = partial(self._engine.scheduler.close_sequence, self._state)
         self._release = weakref.finalize(self, self._engine.loop.post, release)
         memory = self._runner.memory
@@ -98,13 +99,22 @@ class TokenSequence:
         A string gets a BOS only at the start of the sequence. If this raises, its tokens are removed, but what it
         did to the earlier ones stays.
         """
-        params = checked_params(params)
-        if params.adapters and self._requests.variant(params.adapters) != self._variant:
-            raise ValueError("a sequence keeps the adapters that it was opened with; give them to LLM.sequence")
         with self._turn():
-            job = self._requests.generation(prompt, replace(params, adapters=self._adapters), self._state)
-            self._requests.catch_up(self._state, self._variant, job.done)
-            return completion(*self._engine.run([job]))
+            return completion(*self._engine.run([self._generation(prompt, params)]))
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
+        """As `generate`, piece by piece, from the first `next`. Closing it early is as if it had raised.
+
+        Until it ends, the sequence refuses other calls.
+        """
+        with self._turn():
+            job, self._is_streaming = self._generation(prompt, params, is_streamed=True), True
+        try:
+            yield from self._engine.stream(job)
+        finally:
+            with suppress(ValueError, RuntimeError):  # wait until the engine has taken a cancelled job's tokens out
+                self._engine.call(lambda: None)
+            self._is_streaming = False
 
     def fork(self) -> "TokenSequence":
         """A copy. The two share the cache of what they have in common, and an edit of one never changes the other."""
@@ -153,6 +163,8 @@ class TokenSequence:
         with self._lock:
             if not self._is_open:
                 raise ValueError("the sequence is closed")
+            if self._is_streaming:
+                raise ValueError("a stream of this sequence is still open")
             yield
 
     def _on_engine(self, action: Callable[[], None]) -> None:
@@ -163,6 +175,15 @@ class TokenSequence:
             action()
 
         self._engine.call(if_open)
+
+    def _generation(self, prompt: Prompt, params: SamplingParams | None, *, is_streamed: bool = False) -> Generation:
+        params = checked_params(params)
+        if params.adapters and self._requests.variant(params.adapters) != self._variant:
+            raise ValueError("a sequence keeps the adapters that it was opened with; give them to LLM.sequence")
+        params = replace(params, adapters=self._adapters)
+        job = self._requests.generation(prompt, params, self._state, is_streamed=is_streamed)
+        self._requests.catch_up(self._state, self._variant, job.done)
+        return job
 
     def _catch_up(self) -> None:
         self._requests.catch_up(self._state, self._variant, len(self._state))

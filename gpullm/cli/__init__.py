@@ -12,9 +12,12 @@ import gpullm
 from gpullm.cli import logs
 from gpullm.cli.bench import bench
 from gpullm.cli.convert import convert
+from gpullm.cli.embed import embed
 from gpullm.cli.info import devices, info
+from gpullm.cli.perplexity import perplexity
 from gpullm.cli.quantize import quantize
 from gpullm.cli.run import run
+from gpullm.cli.tokenize import tokenize
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +26,9 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(bench)
+app.command()(perplexity)
+app.command()(embed)
+app.command()(tokenize)
 app.command()(convert)
 app.command()(quantize)
 app.command()(info)

@@ -64,7 +64,12 @@ class Drafting:
     draft_tokens: Annotated[
         int | None,
         _draft(
-            "--draft-max", "--spec-draft-n-max", min=0, max=MOST_DRAFT_TOKENS, help="The longest guess.", show_default="8"
+            "--draft-max",
+            "--spec-draft-n-max",
+            min=0,
+            max=MOST_DRAFT_TOKENS,
+            help="The longest guess.",
+            show_default="8",
         ),
     ] = None
 

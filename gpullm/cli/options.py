@@ -144,7 +144,7 @@ def with_shared(command: Callable[..., None]) -> Callable[..., None]:
     It also adds the options for logging, and applies them before anything else.
     """
     parameters = inspect.signature(command).parameters
-    groups = {name: one.annotation for name, one in parameters.items() if is_dataclass(one.annotation)}
+    groups: dict[str, Any] = {name: one.annotation for name, one in parameters.items() if is_dataclass(one.annotation)}
 
     def flat(**values: Any) -> None:
         def gathered(group: Any) -> Any:

@@ -22,7 +22,8 @@ def _sampler(name: str, *flags: str, help: str) -> Any:
     return _option(*flags, help=help, show_default=f"{getattr(Settings, name):g}")
 
 
-Real, Whole = float | None, int | None
+Real = float | None
+Whole = int | None
 
 
 @dataclass(frozen=True)

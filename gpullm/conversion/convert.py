@@ -42,10 +42,16 @@ def lossless_type(checkpoint: Checkpoint) -> str:
     return types.pop() if len(types) == 1 else "F32"
 
 
-def check_convertible(folder: ModelFolder) -> None:
-    """As far as can be told without the weights."""
+def converted_metadata(folder: ModelFolder) -> Metadata:
+    """It needs no weights, and refuses what cannot be converted as far as can be told without them."""
     with _blaming(folder):
-        _metadata(family_of(folder))
+        return Metadata({key: _as_read(value) for key, value in _metadata(family_of(folder)).items()})
+
+
+def _as_read(value: object) -> object:
+    if isinstance(value, list):
+        return tuple(value) if all(isinstance(entry, str) for entry in value) else np.array(value)
+    return np.frombuffer(value, np.uint8) if isinstance(value, bytes) else value
 
 
 @contextmanager

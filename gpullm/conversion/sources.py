@@ -6,12 +6,13 @@ What only a download or a conversion needs is imported when it is, so that a pla
 import hashlib
 import os
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpullm.conversion.mixes import mix_named
 from gpullm.errors import ModelError
+from gpullm.files import GgufFile, Metadata
 from gpullm.progress import Progress
 from gpullm.storage import cache_root, written_atomically
 
@@ -31,6 +32,17 @@ def locate(model: str | os.PathLike[str], progress: Progress) -> Path:
     if isinstance(place, str):
         return _from_hub(place, quantization, progress)
     return _from_folder(place, quantization, progress) if place.is_dir() else place
+
+
+def read_metadata(model: str | os.PathLike[str], progress: Progress) -> Metadata:
+    """Of what `locate` would give, but a checkpoint's weights are neither downloaded nor converted for it."""
+    place, quantization = parse_name(model)
+    path = _from_hub(place, quantization, progress, needs_weights=False) if isinstance(place, str) else place
+    if path.is_dir():
+        _require_config(path)
+        return _folder_metadata(path)
+    with closing(GgufFile(path)) as file:
+        return file.metadata
 
 
 def parse_name(model: str | os.PathLike[str]) -> tuple[Path | str, str | None]:
@@ -87,8 +99,11 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
-def _from_hub(name: str, quantization: str | None, progress: Progress) -> Path:
-    """After the first time this needs no network, and does not even import the hub's client."""
+def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_weights: bool = True) -> Path:
+    """After the first time this needs no network, and does not even import the hub's client.
+
+    Without the need for weights, a checkpoint that has not been converted gives its folder.
+    """
     folder = cache_root() / "models" / name.replace("/", "--")
     converted, pointer = folder / f"{quantization or _DEFAULT_TYPE}.gguf", folder / f"{quantization or 'default'}.path"
     if pointer.exists() and (downloaded := Path(os.fsdecode(pointer.read_bytes()))).exists():
@@ -103,25 +118,37 @@ def _from_hub(name: str, quantization: str | None, progress: Progress) -> Path:
         with suppress(OSError), written_atomically(pointer) as partial:  # without it, the next load asks the hub again
             partial.write_bytes(os.fsencode(shards[0]))
         return shards[0]
+    if not needs_weights:
+        return _download_settings(repository)
     mix = mix_named(quantization or _DEFAULT_TYPE)
     _convert(_download_checkpoint(repository), converted, mix, progress)
     return converted
 
 
 def _download_checkpoint(repository: "Repository") -> Path:
-    from gpullm.conversion.convert import check_convertible
-    from gpullm.files.checkpoint import ModelFolder
+    _folder_metadata(folder := _download_settings(repository))  # which may refuse it, before the gigabytes
+    for file in repository.checkpoint_files():
+        if file.endswith(".safetensors"):
+            repository.download(file)
+    return folder
 
+
+def _download_settings(repository: "Repository") -> Path:
+    """All of a checkpoint but its weights."""
     if not (files := repository.checkpoint_files()):
         raise ModelError(f"{repository.name} has no safetensors to convert")
     config = repository.download("config.json")
-    weights = [file for file in files if file.endswith(".safetensors")]
-    for file in sorted(set(files) - set(weights)):
-        repository.download(file)
-    check_convertible(ModelFolder(config.parent))  # before the gigabytes
-    for file in weights:
-        repository.download(file)
+    for file in files:
+        if not file.endswith(".safetensors"):
+            repository.download(file)
     return config.parent
+
+
+def _folder_metadata(folder: Path) -> Metadata:
+    from gpullm.conversion.convert import converted_metadata
+    from gpullm.files.checkpoint import ModelFolder
+
+    return converted_metadata(ModelFolder(folder))
 
 
 def _convert(folder: Path, output: Path, mix: str, progress: Progress) -> None:

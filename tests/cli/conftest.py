@@ -3,7 +3,28 @@ import sys
 
 import pytest
 
+from bench.synthetic import Shape, write_model
 from gpullm.cli import main
+
+SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=900, context=64)
+
+
+@pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("models") / "model.gguf", SHAPE, "Q8_0")
+
+
+@pytest.fixture
+def refusal(command_line):
+    """Gives the one line of a command that must fail."""
+
+    def run(*arguments, **options):
+        status, output, errors = command_line(*arguments, **options)
+        assert (status in (1, 2), output, errors.count("\n")) == (True, "", 1), errors
+        assert errors.startswith("gpullm: error: ")
+        return errors
+
+    return run
 
 
 @pytest.fixture

@@ -95,7 +95,7 @@ def test_quantizing_keeps_the_metadata_and_nearly_the_weights(gpullm, caplog, al
         "general.file_type": (uint32, gguf.LlamaFileType.MOSTLY_Q4_K_M),
         "general.quantization_version": (uint32, 2),
     }
-    (warning,) = caplog.messages
+    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert warning.startswith("1 of 5 matrices") and warning.endswith("1 Q5_0 for Q4_K")
 
 

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from gpullm import ModelError, UnsupportedError
-from gpullm.conversion.convert import check_convertible, convert
+from gpullm.conversion.convert import convert, converted_metadata
 from gpullm.conversion.recoding import Options
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
 from gpullm.progress import no_progress
@@ -55,7 +55,7 @@ def test_what_gguf_cannot_express_is_refused_without_the_weights(folder, change,
     edit_json(folder / "config.json", **change)
     (folder / "model.safetensors").unlink()
     with pytest.raises(UnsupportedError, match=message):
-        check_convertible(ModelFolder(folder))
+        converted_metadata(ModelFolder(folder))
 
 
 @pytest.mark.parametrize(

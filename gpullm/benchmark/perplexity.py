@@ -1,0 +1,101 @@
+"""Perplexity by llama.cpp's method, and how far a model's predictions are from another's.
+
+The text is cut into chunks of one context each, and each chunk starts afresh. Only the predictions in its second half
+count, so that each has at least half a context behind it.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpullm.engine.graphs import MOST_OUTPUTS
+from gpullm.errors import ModelError, UnsupportedError
+from gpullm.llm import LLM
+from gpullm.models import Adapter
+from gpullm.tokenizers import Tokenizer
+
+SHORTEST_CHUNK = 8
+
+
+class Estimate(NamedTuple):
+    value: float
+    error: float  # one standard error, as if the tokens were independent
+
+    def exp(self) -> "Estimate":
+        return Estimate(value := float(np.exp(self.value)), value * self.error)
+
+
+class Comparison(NamedTuple):
+    """An entry for each token that counts."""
+
+    logprobs: np.ndarray
+    base_logprobs: np.ndarray
+    divergences: np.ndarray  # KL(base || model), in nats
+    same_best: np.ndarray
+
+
+def mean(values: np.ndarray) -> Estimate:
+    return Estimate(
+        float(values.mean(dtype=np.float64)), float(values.std(ddof=1, dtype=np.float64) / len(values) ** 0.5)
+    )
+
+
+def perplexity_of(logprobs: np.ndarray) -> Estimate:
+    return mean(-logprobs).exp()
+
+
+def chunks_of(text: str, tokenizer: Tokenizer, length: int) -> np.ndarray:
+    """`[chunks, length]`, without what is left over. If the model wants a BOS, it replaces each chunk's first token."""
+    opening = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token]
+    tokens = opening + tokenizer.encode(text, add_special=False, parse_special=False)
+    if len(tokens) < length:
+        raise ValueError(f"the text has {len(tokens)} tokens, and one chunk takes {length}; give more, or a smaller -c")
+    chunks = np.array(tokens[: len(tokens) - len(tokens) % length]).reshape(-1, length)
+    chunks[:, : len(opening)] = opening
+    return chunks
+
+
+def score(llm: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] = ()) -> np.ndarray:
+    """The log-probabilities of the tokens that count."""
+    return _finite(llm.score(chunk, adapters=adapters)[len(chunk) // 2 :])
+
+
+def require_same_vocabulary(llm: LLM, base: LLM) -> None:
+    if llm.metadata.get("tokenizer.ggml.tokens") != base.metadata.get("tokenizer.ggml.tokens"):
+        raise UnsupportedError("the two models have different vocabularies, so their predictions cannot be compared")
+
+
+def compare(llm: LLM, base: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] = ()) -> Comparison:
+    """The logits come a step at a time, so memory does not grow with the chunk. Only `llm` has the adapters."""
+    half, parts = len(chunk) // 2, []
+    with llm.sequence(adapters=adapters) as ours, base.sequence() as theirs:
+        for sequence in (ours, theirs):
+            sequence.append(chunk[:half])
+        for start in range(half, len(chunk) - 1, MOST_OUTPUTS):
+            targets = chunk[start + 1 : start + 1 + MOST_OUTPUTS]
+            given, rows = chunk[start : start + len(targets)], np.arange(len(targets))
+            model, truth = (_log_softmax(sequence.append(given, all_logits=True)) for sequence in (ours, theirs))
+            divergences = (np.exp(truth) * (truth - model)).sum(axis=1)
+            parts.append(
+                Comparison(model[rows, targets], truth[rows, targets], divergences, model.argmax(1) == truth.argmax(1))
+            )
+    return joined(parts)
+
+
+def joined(parts: Sequence[Comparison]) -> Comparison:
+    return Comparison(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    """In float64, since two good files may diverge by less than float32 resolves."""
+    shifted: np.ndarray = _finite(logits).astype(np.float64)
+    shifted -= shifted.max(axis=1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return shifted
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    if not np.isfinite(values).all():
+        raise ModelError("the model's output is not finite; the weights may be damaged")
+    return values

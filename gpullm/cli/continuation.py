@@ -1,0 +1,114 @@
+"""The text behind `gpullm run`, which the user and the model add to in turn, and its cache on the disk."""
+
+import logging
+from collections.abc import Generator
+from contextlib import closing
+from dataclasses import replace
+from operator import eq
+from pathlib import Path
+
+from gpullm.cli.timings import Tally
+from gpullm.engine import Chunk
+from gpullm.engine.graphs import BUCKETS
+from gpullm.errors import ContextOverflowError, ModelError
+from gpullm.llm import LLM
+from gpullm.progress import Progress
+from gpullm.sampling import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+WAYS_ON = "use a larger -c, or --context-shift"
+
+
+class Continuation:
+    """A sequence, and the tokens that are still to run through it."""
+
+    def __init__(
+        self, llm: LLM, prompt: list[int] | None, params: SamplingParams, cache: Path | None, progress: Progress
+    ) -> None:
+        """Without a prompt it goes on from the end of the cache."""
+        self._llm, self._progress, self.tally = llm, progress, Tally(llm)
+        try:
+            self._sequence = sequence = llm.sequence(state=cache, adapters=params.adapters)
+        except (ModelError, ContextOverflowError) as error:
+            raise type(error)(f"cannot use the prompt cache: {error}") from None
+        if sequence.positions != list(range(len(sequence))):
+            raise ModelError(f"cannot use the prompt cache: the positions in {cache} have been edited")
+        prompt = sequence.tokens if prompt is None else prompt
+        sequence.remove([*map(eq, sequence.tokens, prompt), False].index(False))
+        self._pending = prompt[len(sequence) :]
+        self.tally.add_cached(len(sequence))
+        self._params = replace(params, n_keep=len(prompt)) if params.n_keep == -1 else params
+        logger.debug("the prompt is %s, of which %d tokens are cached", prompt, len(sequence))
+
+    def __len__(self) -> int:
+        return len(self._sequence) + len(self._pending)
+
+    @property
+    def is_computed(self) -> bool:
+        return not self._pending
+
+    @property
+    def is_full(self) -> bool:
+        return len(self) >= self._llm.context_length and not self._params.context_shift
+
+    def add(self, typed: str, *, before: str = "", after: str = "") -> None:
+        """Only what is around the typed text may hold control tokens."""
+        is_plain = self._encode(typed) == self._encode(typed, parse_special=False)
+        # In one piece if it can be, since a space at the end of a prefix belongs to the token of the next word.
+        pieces = [(before + typed + after, True)] if is_plain else [(before, True), (typed, False), (after, True)]
+        for text, parse_special in pieces:
+            self.add_tokens(self._encode(text, parse_special=parse_special))
+
+    def add_tokens(self, tokens: list[int]) -> None:
+        self._pending += tokens
+
+    def compute(self, *, leaving: int = 0) -> None:
+        """Run what is pending a step at a time, to show progress, until no more than so many tokens are left."""
+        self._require_room()
+        total = len(self._pending)
+        try:
+            while len(self._pending) > leaving:
+                self._progress("Reading the prompt", total - len(self._pending), total)
+                self.tally.add(
+                    self._sequence.generate(self._pending[: BUCKETS[-1]], replace(self._params, max_tokens=0))
+                )
+                del self._pending[: BUCKETS[-1]]
+        finally:
+            self._progress("Reading the prompt", total, total)
+
+    def speak(self) -> Generator[Chunk, None, None]:
+        """A stream that is cut short leaves nothing in the sequence, so what it gave is pending until it ends."""
+        self.compute(leaving=len(self) if has_encoder(self._llm) else BUCKETS[-1])
+        with closing(self._sequence.stream(self._pending, self._params)) as chunks:
+            for chunk in chunks:
+                self._pending = [] if chunk.finish_reason else self._pending + chunk.tokens
+                if chunk.finish_reason:
+                    self.tally.add(chunk)
+                yield chunk
+
+    def save(self, path: Path) -> None:
+        if self._pending and not self.is_full:
+            self.compute()
+        try:
+            self._sequence.save(path)
+        except OSError as error:  # its own words would name the temporary file
+            raise ModelError(f"cannot write {path}: {error.strerror or error}") from None
+        logger.debug("saved %d tokens in %s", len(self._sequence), path)
+
+    def _encode(self, text: str, *, parse_special: bool = True) -> list[int]:
+        tokenizer = self._llm.tokenizer
+        continues = any(map(tokenizer.token_bytes, (self._pending or self._sequence.tokens)[-1:]))
+        return tokenizer.encode(text, add_special=False, parse_special=parse_special, continues=continues)
+
+    def _require_room(self) -> None:
+        if self.is_full:
+            raise ContextOverflowError(
+                f"the prompt has {len(self)} tokens, which leaves no room in the context of "
+                f"{self._llm.context_length}; {WAYS_ON}"
+            )
+
+
+def has_encoder(llm: LLM) -> bool:
+    """Then the prompt is the encoder's input, which comes whole and only once."""
+    return llm._engine.runner.model.start_token is not None
