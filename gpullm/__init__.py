@@ -2,8 +2,8 @@
 
 from gpullm import ops
 from gpullm.backends import DeviceInfo, devices
-from gpullm.chat import Chat
-from gpullm.engine import Chunk, Completion, DevicePlan, Timings, TokenLogprob, ToolCall, Usage
+from gpullm.chat import Chat, ToolCall
+from gpullm.engine import Chunk, Completion, DevicePlan, Timings, TokenLogprob, Usage
 from gpullm.errors import CancelledError, ContextOverflowError, DeviceError, Error, ModelError, UnsupportedError
 from gpullm.llm import LLM
 from gpullm.models import Adapter

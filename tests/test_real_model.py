@@ -25,7 +25,7 @@ PAGES = [
     "README.md",
     *(
         f"docs/{name}.md"
-        for name in ("usage", "chat", "batching", "sampling", "constraints", "sequences", "embedding", "ops")
+        for name in ("usage", "chat", "tools", "batching", "sampling", "constraints", "sequences", "embedding", "ops")
     ),
 ]
 

@@ -1,7 +1,5 @@
 """JSON Schema's string formats, as patterns where llguidance's own admit text that parsers reject."""
 
-BUILT_IN = ("hostname", "ipv4", "ipv6", "uri", "uuid")
-
 _YEAR = r"(\d{3}[1-9]|\d\d[1-9]0|\d[1-9]00|[1-9]000)"
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
@@ -14,6 +12,17 @@ _HOURS = f"T({_COUNT}H({_COUNT}M({_COUNT}S)?)?|{_COUNT}M({_COUNT}S)?|{_COUNT}S)"
 _DAYS = f"({_COUNT}Y({_COUNT}M({_COUNT}D)?)?|{_COUNT}M({_COUNT}D)?|{_COUNT}D)"
 _DOMAIN = r"([a-z0-9]{1,30}(-[a-z0-9]{1,15}){0,2}\.){1,4}[a-z]{2,20}"
 _HEX = "[0-9a-fA-F]"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_PATH = rf"([\w.~/?=&+-]|%{_HEX}{{2}})*"
+
+# In JSON, llguidance enforces these itself. The patterns are for strings in any other notation.
+BUILT_IN = {
+    "hostname": f"{_DOMAIN}|[a-z][a-z0-9]{{0,30}}",
+    "ipv4": rf"({_OCTET}\.){{3}}{_OCTET}",
+    "ipv6": f"({_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|(({_HEX}{{1,4}}:){{1,4}}|:)((:{_HEX}{{1,4}}){{1,3}}|:)",
+    "uri": rf"[a-z][a-z0-9+.-]*:(//[\w.-]*(:\d{{1,5}})?([/?]{_PATH})?|\w[\w.@:+-]*)(#{_PATH})?",
+    "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+}
 
 LOCAL_DATE_TIME = f"{_DATE}T{_LOCAL_TIME}"
 
@@ -30,7 +39,7 @@ PATTERNS = {
 }
 
 # Pydantic calls all its URL types "uri", and most users mean one of the web.
-CLASS_PATTERNS = PATTERNS | {"uri": rf"https?://{_DOMAIN}(:[1-9]\d{{0,3}})?(/([\w.~/?=&+-]|%{_HEX}{{2}})*)?"}
+CLASS_PATTERNS = PATTERNS | {"uri": rf"https?://{_DOMAIN}(:[1-9]\d{{0,3}})?(/{_PATH})?"}
 
 # The formats for which Pydantic takes any string.
 FREE_TEXT = ("binary", "password", "path")

@@ -50,17 +50,21 @@ def schema_text(schema: object) -> str:
         raise ValueError(f"json_schema is not JSON: {error}") from None
 
 
-def schema_lark(text: str, *, is_class: bool) -> str:
+def rewritten_schema(text: str, *, is_class: bool = False) -> dict[str, Any]:
     depth = 0
     for bracket in re.findall(r'"(?:[^"\\]|\\.)*+"|([\[\]{}])', text):
         depth += (bracket in ("[", "{")) - (bracket in ("]", "}"))
         if depth > MAX_NESTING:
             raise _too_deep()
-    rewritten = _Rewriter(json.loads(text), is_class).rewrite()
+    return _Rewriter(json.loads(text), is_class).rewrite()
+
+
+def json_lark(rewritten: dict[str, Any]) -> str:
+    """The body of a rule."""
     # With \u, an unlisted property could respell a listed name and replace its value. Few constants need it.
     needs_codes = re.search(r"(?<!\\)\\u|\x7f", json.dumps(rewritten, ensure_ascii=False))
     options = {"whitespace_pattern": _WHITE_SPACE, "json_allowed_escapes": 'nrbtf\\"' + "u" * bool(needs_codes)}
-    return "start: %json " + json.dumps(rewritten | {"x-guidance": options})
+    return "%json " + json.dumps(rewritten | {"x-guidance": options})
 
 
 def _too_deep() -> UnsupportedError:

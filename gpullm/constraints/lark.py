@@ -7,7 +7,7 @@ recurse or name tokens, and one lexeme for each character.
 
 import graphlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -24,13 +24,16 @@ _MAX_LEXEME_CHAIN = 50
 _SURROGATES = 0xD800, 0xDFFF
 
 
-def grammar_lark(rules: Rules, vocabulary: Vocabulary) -> tuple[str, np.ndarray | None, np.ndarray | None]:
-    """The Lark grammar, and its `token_sets` and `named` as `Compiled` describes them."""
+def token_references(rules: Rules) -> list[Tokens]:
     atoms = (item.atom for rule in rules.values() for items in rule for item in items if item.most != 0)
-    references = list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Tokens)))
-    token_sets, named, stand_ins = _token_sets(references, vocabulary) if references else (None, None, {})
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Tokens)))
+
+
+def grammar_lark(rules: Rules, stand_ins: Mapping[Tokens, str]) -> str:
+    """The body of the first rule, and then the other rules."""
+    names_tokens = bool(token_references(rules))
     rules = _reachable(without_right_recursion(rules))
-    is_one_lexeme = not references and _fits_one_lexeme(rules)
+    is_one_lexeme = not names_tokens and _fits_one_lexeme(rules)
     names = {name: f"{'R' if is_one_lexeme else 'r'}{index}" for index, name in enumerate(rules)}
     lexemes: dict[str, str] = {}
 
@@ -55,11 +58,11 @@ def grammar_lark(rules: Rules, vocabulary: Vocabulary) -> tuple[str, np.ndarray 
                 atom = stand_ins[tokens]
         return atom if item[1:] == (1, 1) else f"({atom}){{{item.least},{item.most or ''}}}"
 
-    lines = [f"start: {names['root']}"]
+    lines = [names["root"]]
     for name, rule in rules.items():
         lines.append(f"{names[name]}: " + " | ".join(" ".join(map(spell, items)) or '""' for items in rule))
     lines += [f"{name}: /{regex}/" for regex, name in lexemes.items()]
-    return "\n".join(lines), token_sets, named
+    return "\n".join(lines)
 
 
 def _calls(rule: list[list[Item]]) -> Iterator[str]:
@@ -116,8 +119,11 @@ def _class(characters: Characters) -> str:
     return "(?s:.)"
 
 
-def _token_sets(references: list[Tokens], vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray, dict[Tokens, str]]:
-    """Split the tokens into sets that no reference tells apart, since llguidance gives a token to one lexeme only."""
+def split_tokens(references: list[Tokens], vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray, dict[Tokens, str]]:
+    """Split the tokens into sets that no reference tells apart, since llguidance gives a token to one lexeme only.
+
+    It gives `token_sets` and `named` as `Compiled` describes them, and the Lark for each reference.
+    """
     too_many = UnsupportedError(f"grammar tells apart more than {STAND_INS} tokens or sets of tokens")
     if len(references) > 2 * STAND_INS:
         raise too_many

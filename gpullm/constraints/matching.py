@@ -141,6 +141,9 @@ class Constraint:
             return
         meanings = [self._vocabulary.first_stand_in + int(token_sets[token])] if token_sets[token] >= 0 else []
         meanings += [] if named[token] else [token]
+        if len(meanings) == len(self._readings) == 1:
+            self._readings[0].consume_token(meanings[0])
+            return
         readings = [
             _after(matcher, meaning)
             for matcher in self._readings

@@ -1,7 +1,7 @@
 """The step loop, the jobs that share it, and the plan of memory that it runs in."""
 
 from gpullm.engine.planning import DevicePlan
-from gpullm.engine.results import Chunk, Completion, Timings, TokenLogprob, ToolCall, Usage
+from gpullm.engine.results import Chunk, Completion, Timings, TokenLogprob, Usage
 from gpullm.engine.runner import plan_model
 from gpullm.engine.wishes import checked_wishes
 
@@ -11,7 +11,6 @@ __all__ = [
     "DevicePlan",
     "Timings",
     "TokenLogprob",
-    "ToolCall",
     "Usage",
     "checked_wishes",
     "plan_model",

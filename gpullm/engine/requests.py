@@ -7,8 +7,8 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from gpullm.chat import Chat, ChatTemplate
-from gpullm.constraints import Constraints
+from gpullm.chat import Chat, ChatTemplate, Replies, Reply
+from gpullm.constraints import Constraint, Constraints
 from gpullm.engine.engine import Engine
 from gpullm.engine.extension import ContextShift, FixedContext, SelfExtend
 from gpullm.engine.generation import Generation
@@ -24,6 +24,7 @@ from gpullm.models import Adaptation, Adapter
 from gpullm.sampling import Samplers, SamplingParams
 from gpullm.sampling.params import USUAL_SELF_EXTEND_WIDTH
 from gpullm.tokenizers import Infill, Tokenizer, token_array
+from gpullm.tokenizers.sealing import unsealed
 from gpullm.tokenizers.tokenizer import encode_sealed
 
 Prompt = str | Chat | Infill | Iterable[int]
@@ -45,6 +46,7 @@ class Requests:
         self.templates = templates
         self.engine, self.tokenizer, self._samplers = engine, tokenizer, samplers
         self._constraints = Constraints(tokenizer)
+        self._replies = {template: Replies(template.source, tokenizer) for template in templates}
         self._stopwatch = partial(Stopwatch, load_seconds, memory)
         self._adaptations: weakref.WeakKeyDictionary[Adapter, Adaptation] = weakref.WeakKeyDictionary()
 
@@ -76,9 +78,7 @@ class Requests:
 
     def tokens(self, prompt: Prompt, earlier: Sequence[int] = ()) -> list[int]:
         if isinstance(prompt, Chat):
-            if earlier:
-                raise ValueError("a Chat is a whole conversation, so it can only start a sequence")
-            return encode_sealed(self.tokenizer, self.template(prompt).render(prompt))
+            return encode_sealed(self.tokenizer, self._render(prompt, earlier))
         if isinstance(prompt, str | Infill):
             continues = bool(earlier) and (earlier[-1] == VECTOR or self.tokenizer.token_bytes(earlier[-1]) != b"")
             return self.tokenizer.encode(prompt, add_special=not earlier, continues=continues)
@@ -113,7 +113,7 @@ class Requests:
     ) -> Generation:
         self.require_logits()
         earlier = [] if borrowed is None else borrowed.tokens
-        tokens = self.tokens(prompt, earlier)
+        tokens, reply = self._begin(prompt, earlier)
         history = earlier + tokens
         if not history or history[-1] == VECTOR:
             raise ValueError("the prompt has no tokens" + ", and the sequence ends in an embedding" * bool(history))
@@ -130,7 +130,7 @@ class Requests:
                 f"the prompt has {len(history)} tokens, which leaves no room in the context of {len(history) + room}"
             )
         limit = room if params.max_tokens is None else min(room, params.max_tokens)
-        constraint = self._constraints.start(json_schema=params.json_schema, grammar=params.grammar, regex=params.regex)
+        constraint = self._constraint(params, reply)
         return Generation(
             self.engine.runner,
             tokens,
@@ -138,11 +138,27 @@ class Requests:
             self.variant(params.adapters),
             borrowed,
             sampler=self._samplers.start(params, [token for token in said if token != VECTOR], constraint),
-            transcript=Transcript(self.tokenizer, params, limit, constraint, continues=said != [start]),
+            transcript=Transcript(self.tokenizer, params, limit, constraint, continues=said != [start], reply=reply),
             extension=extension,
             stopwatch=self._stopwatch(),
             is_streamed=is_streamed,
         )
+
+    def _render(self, chat: Chat, earlier: Sequence[int]) -> str:
+        if earlier:
+            raise ValueError("a Chat is a whole conversation, so it can only start a sequence")
+        return self.template(chat).render(chat)
+
+    def _begin(self, prompt: Prompt, earlier: Sequence[int]) -> tuple[list[int], Reply | None]:
+        if not isinstance(prompt, Chat):
+            return self.tokens(prompt, earlier), None
+        text = self._render(prompt, earlier)
+        return encode_sealed(self.tokenizer, text), self._replies[self.template(prompt)].start(prompt, unsealed(text))
+
+    def _constraint(self, params: SamplingParams, reply: Reply | None) -> Constraint | None:
+        schema, grammar, regex = sources = params.json_schema, params.grammar, params.regex
+        frame = reply.frame(has_answer=sources != (None, None, None)) if reply else None
+        return self._constraints.start(json_schema=schema, grammar=grammar, regex=regex, frame=frame)
 
     def _extension(self, params: SamplingParams, history: list[int], positions: list[int]) -> FixedContext:
         context = self.engine.runner.memory.context_length

@@ -4,6 +4,8 @@ import builtins
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from gpullm.chat import ToolCall
+
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -42,16 +44,6 @@ class TokenLogprob:
     bytes: builtins.bytes
     logprob: float
     alternatives: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this place, best first
-
-
-@dataclass(frozen=True, kw_only=True)
-class ToolCall:
-    """In a chunk, only a call's first entry has its `id` and `name`, and `arguments` is what is new of them."""
-
-    index: int  # among the calls of one completion
-    id: str
-    name: str
-    arguments: str  # JSON text
 
 
 @dataclass(frozen=True, kw_only=True)

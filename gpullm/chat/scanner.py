@@ -1,0 +1,121 @@
+"""Reading a text that is still being written.
+
+A parser is a generator, which yields whenever it needs more text than there is. So it reads like one for a whole text,
+and cannot tell how the text was cut. Each character is looked at a bounded number of times.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+Reading = Generator[None, None, _Result]
+Sink = Callable[[str], object]
+
+BLANKS = " \t\r\n"
+_FIRST_SURROGATE = 0xD800
+
+
+class MismatchError(Exception):
+    """The text is not what the parser expected, or has ended."""
+
+
+class Scanner:
+    """A marker that is a token arrives as a lone surrogate, which no text holds. Parsers see only its spelling."""
+
+    def __init__(self, token_markers: Iterable[str]) -> None:
+        self.symbols = {marker: chr(_FIRST_SURROGATE + index) for index, marker in enumerate(token_markers)}
+        self._spellings = {ord(symbol): marker for marker, symbol in self.symbols.items()}
+        self._text, self._position, self._is_whole = "", 0, False
+        self._recorded: list[str] | None = None
+
+    def add(self, text: str, *, is_last: bool) -> None:
+        self._text, self._position, self._is_whole = self._text[self._position :] + text, 0, is_last
+
+    def record(self, start: str = "") -> None:
+        """Keep what is read from here on, in case it turns out to be no more than text."""
+        self._recorded = [start]
+
+    def recorded(self) -> str:
+        """What was read since `record`, which ends here."""
+        pieces, self._recorded = self._recorded or [], None
+        return "".join(pieces)
+
+    def is_over(self) -> Reading[bool]:
+        while self._position == len(self._text) and not self._is_whole:
+            yield
+        return self._position == len(self._text)
+
+    def sees(self, marker: str) -> Reading[bool]:
+        symbol = self.symbols.get(marker, marker)
+        while self._ends_within(symbol) and not self._is_whole:
+            yield
+        return self._text.startswith(symbol, self._position)
+
+    def take(self, *markers: str) -> Reading[str]:
+        """The first of the markers that comes next, or ""."""
+        for marker in markers:
+            if (yield from self.sees(marker)):
+                self._advance(len(self.symbols.get(marker, marker)))
+                return marker
+        return ""
+
+    def drop(self, marker: str) -> Reading[None]:
+        """Pass over the marker if it comes next, even if the end of the text cuts it short."""
+        if not (yield from self.take(marker)) and self._ends_within(self.symbols.get(marker, marker)):
+            self._advance(len(self._text) - self._position)
+
+    def blanks(self) -> Reading[str]:
+        found = []
+        while not (yield from self.is_over()) and self._text[self._position] in BLANKS:
+            found.append(self._advance(1))
+        return "".join(found)
+
+    def expect(self, *markers: str) -> Reading[None]:
+        """Each of them in turn, with any blanks before it."""
+        for marker in markers:
+            yield from self.blanks()
+            if not (yield from self.take(marker)):
+                raise MismatchError
+
+    def until(self, sink: Sink, *markers: str, is_due: bool = False) -> Reading[str]:
+        """Pass the text to `sink` as it comes, up to the first of the markers. Take that one, or "" at the end.
+
+        Where a marker `is_due`, the beginning of one at the very end is dropped.
+        """
+        symbols = tuple(self.symbols.get(marker, marker) for marker in markers)
+        beginning = _beginnings(symbols)
+        while True:
+            found = beginning.search(self._text, self._position)
+            if length := (found.start() if found else len(self._text)) - self._position:
+                sink(self._advance(length))
+            if found and (marker := (yield from self.take(*markers))):
+                return marker
+            if found and is_due and any(self._ends_within(symbol) for symbol in symbols):
+                self._advance(len(self._text) - self._position)
+            elif found:
+                sink(self._advance(1))
+            elif (yield from self.is_over()):
+                return ""
+
+    def word(self, *markers: str) -> Reading[tuple[str, str]]:
+        """The text up to the first of the markers, and that marker."""
+        pieces: list[str] = []
+        marker = yield from self.until(pieces.append, *markers, is_due=True)
+        return "".join(pieces), marker
+
+    def _ends_within(self, symbol: str) -> bool:
+        return len(self._text) - self._position < len(symbol) and symbol.startswith(self._text[self._position :])
+
+    def _advance(self, length: int) -> str:
+        text = self._text[self._position : self._position + length].translate(self._spellings)
+        self._position += length
+        if self._recorded is not None:
+            self._recorded.append(text)
+        return text
+
+
+@functools.cache
+def _beginnings(symbols: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(re.escape(symbol[0]) for symbol in symbols) or "(?!)")

@@ -1,0 +1,125 @@
+"""A JSON Schema taken apart, for the notations that write its values in something other than JSON."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gpullm.constraints import formats
+from gpullm.constraints.frames import ANY_TEXT, either, quoted
+from gpullm.constraints.json_schema import MAX_NESTING, rewritten_schema, schema_text
+from gpullm.constraints.patterns import translate_pattern
+from gpullm.errors import UnsupportedError
+
+MAX_SHAPES = 1000
+
+Shape = dict[str, Any]
+"""A schema with a single `type`, and no `$ref`, `allOf` or `anyOf` at its top."""
+
+_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+_EVERY_TYPE = ["null", "boolean", "number", "string", "array", "object"]
+# What a keyword of one group means depends on the others, so two schemas that both use a group cannot be merged.
+_GROUPS = {"properties", "patternProperties", "additionalProperties"}, {"prefixItems", "items"}
+_OF_CONTAINERS = set[str]().union(*_GROUPS, {"required", "minProperties", "maxProperties", "minItems", "maxItems"})
+
+
+class Shapes:
+    """`root` is the schema as `rewritten_schema` leaves it. `of` takes that, or any schema inside it."""
+
+    def __init__(self, schema: object) -> None:
+        self.root = rewritten_schema(schema_text(schema))
+        self._steps = 0
+
+    def of(self, schema: Any) -> list[Shape]:
+        """A value fits the schema if it fits one of these."""
+        self._steps = 0
+        return [shape for plain in self._plain(schema, 0) for shape in _by_type(plain)]
+
+    def whole(self, shape: Shape) -> dict[str, Any]:
+        """With what it may refer to, for `json_lark`."""
+        return {"allOf": [shape], "$defs": self.root["$defs"]}
+
+    def _plain(self, schema: Any, depth: int) -> list[dict[str, Any]]:
+        if isinstance(schema, bool):
+            return [{}] if schema else []
+        self._count(1)
+        if depth > MAX_NESTING:
+            raise UnsupportedError("the schema is a branch of itself")
+        if "$ref" in schema:
+            return self._plain(self.root["$defs"][schema["$ref"].rpartition("/")[2]], depth + 1)
+        if "anyOf" in schema:
+            return [plain for branch in schema["anyOf"] for plain in self._plain(branch, depth + 1)]
+        if "allOf" not in schema:
+            return [schema]
+        merged: list[dict[str, Any]] = [{}]
+        for part in schema["allOf"]:
+            others = self._plain(part, depth + 1)
+            self._count(len(merged) * len(others))
+            merged = [_merged(one, other) for one in merged for other in others]
+        return merged
+
+    def _count(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MAX_SHAPES:
+            raise UnsupportedError(f"a value has more than {MAX_SHAPES:,} alternatives, which only JSON can enforce")
+
+
+def type_of(value: object) -> str:
+    return _TYPES.get(type(value), "object")
+
+
+def string_lexeme(shape: Shape) -> str:
+    """The string's own characters, with no quotes or escapes."""
+    parts = [either(map(quoted, shape["enum"]))] if "enum" in shape else []
+    if "minLength" in shape or "maxLength" in shape:
+        parts.append(f"/(?s:.{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/")
+    if "format" in shape:
+        parts.append(f"/{translate_pattern(formats.BUILT_IN[shape['format']])}/")
+    if pattern := shape.get("pattern"):
+        # One anchor counts for all the branches, which can only admit less.
+        before, after = ("" if anchor in pattern else ANY_TEXT for anchor in "^$")
+        parts.append(f"({before} /{pattern}/ {after})")
+    return f"({' & '.join(parts)})" if parts else ANY_TEXT
+
+
+def members(shape: Shape) -> tuple[list[tuple[str, Any, bool]], Any]:
+    """An object's names, each with its schema and whether it is required, and the schema for any other name."""
+    if "enum" in shape:
+        return [(name, {"enum": [value]}, True) for name, value in shape["enum"][0].items()], False
+    required, others = shape.get("required", []), shape.get("additionalProperties", True)
+    if "patternProperties" in shape or "maxProperties" in shape or shape.get("minProperties", 0) > len(required):
+        raise UnsupportedError("patternProperties and counts of properties can be enforced only in JSON")
+    listed = shape.get("properties", {})
+    listed = listed | {name: others for name in required if name not in listed}
+    return [(name, schema, name in required) for name, schema in listed.items()], others
+
+
+def _types(schema: dict[str, Any]) -> list[str]:
+    types = schema.get("type", _EVERY_TYPE)
+    types = [types] if isinstance(types, str) else types
+    return list(dict.fromkeys([*types, *["integer"] * ("number" in types)]))
+
+
+def _merged(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    shared = {key for key in one.keys() & other.keys() - {"type", "required"} if one[key] != other[key]}
+    shared.update(key for group in _GROUPS if group & one.keys() for key in group & other.keys())
+    if shared:
+        raise UnsupportedError(f"two schemas for one value both have {min(shared)}, which only JSON can enforce")
+    merged = one | other | {"type": [name for name in _types(one) if name in _types(other)]}
+    if "required" in merged:
+        merged["required"] = [*one.get("required", ()), *other.get("required", ())]
+    return merged
+
+
+def _by_type(schema: dict[str, Any]) -> Iterator[Shape]:
+    types = _types(schema)
+    for name in types:
+        if "enum" not in schema:
+            if name != "integer" or "number" not in types:
+                yield schema | {"type": name}
+            continue
+        values = [value for value in schema["enum"] if type_of(value) == name]
+        if name not in ("array", "object"):
+            yield from [schema | {"type": name, "enum": values}] if values else []
+        elif values and schema.keys() & _OF_CONTAINERS:
+            raise UnsupportedError(f"a constant {name} with further keywords can be enforced only in JSON")
+        else:
+            yield from ({"type": name, "enum": [value]} for value in values)

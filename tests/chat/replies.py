@@ -1,0 +1,186 @@
+"""Replies in every dialect, on small vocabularies that have the markers as control tokens, as other tokens, or not."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from gguf import TokenType
+
+from gpullm import Chat
+from gpullm.chat.dialects import DIALECTS
+from gpullm.chat.reasoning import TAGS
+from gpullm.chat.reply import Replies
+from gpullm.constraints import Constraints
+from tests.constraints.walking import END, FIRST_BYTE, TOKENS, make_tokenizer
+
+MARKERS = sorted(
+    {*(text for one in DIALECTS for text in one.markers), *(t for x in TAGS for t in (x.opener, x.closer))}
+)
+KINDS = {"control": TokenType.CONTROL, "user": TokenType.USER_DEFINED, "text": None}
+# These reach across the end of a marker, or of the arguments.
+_STRADDLING = [">\n", ">{", "}}", "}\n", "}]", '">', "]{", "\n\n", ":▁{"]
+
+WEATHER = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
+    "required": ["city"],
+}
+
+
+def tool(name, parameters=None):
+    return {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": parameters or {}}}
+
+
+TOOLS = [tool("weather", WEATHER), tool("now")]
+
+
+class Language(NamedTuple):
+    """`source` stands for a template. `calls` asks for the weather in Oslo, and `second` then for the time."""
+
+    source: str
+    thought: str
+    calls: str
+    second: str | None = None
+    before_answer: str = ""
+
+
+_THOUGHT, _JSON = "<think>\nHm.\n</think>\n\n", '{"city": "Oslo", "days": 3}'
+LANGUAGES = {
+    "hermes": Language(
+        '<think> <tool_call> "arguments"',
+        _THOUGHT,
+        f'<tool_call>\n{{"name": "weather", "arguments": {_JSON}}}\n</tool_call>',
+        '\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
+    ),
+    "xml": Language(
+        "<think> <tool_call> <function= <parameter=",
+        _THOUGHT,
+        "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
+        "</function>\n</tool_call>",
+        "\n<tool_call>\n<function=now>\n</function>\n</tool_call>",
+    ),
+    "gemma": Language(
+        '<|channel> <|tool_call> <|"|>',
+        "<|channel>thought\nHm.\n<channel|>",
+        '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:3}<tool_call|>',
+        "<|tool_call>call:now{}<tool_call|>",
+    ),
+    "harmony": Language(
+        "<|start|> <|channel|> <|message|>",
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
+        f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{_JSON}",
+        before_answer="<|channel|>final<|message|>",
+    ),
+    "llama": Language(
+        '<think> <|start_header_id|> ipython "parameters"',
+        _THOUGHT,
+        f'<|python_tag|>{{"name": "weather", "parameters": {_JSON}}}',
+    ),
+    "mistral list": Language(
+        "[THINK] [TOOL_CALLS]",
+        "[THINK]Hm.[/THINK]",
+        f'[TOOL_CALLS][{{"name": "weather", "arguments": {_JSON}, "id": "a1b2c3d4e"}}]',
+    ),
+    "mistral ids": Language(
+        "[THINK] [TOOL_CALLS] [CALL_ID] [ARGS]",
+        "[THINK]Hm.[/THINK]",
+        f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{_JSON}",
+        "[TOOL_CALLS]now[CALL_ID]a1b2c3d4f[ARGS]{}",
+    ),
+    "mistral": Language(
+        "[THINK] [TOOL_CALLS] [ARGS]",
+        "[THINK]Hm.[/THINK]",
+        f"[TOOL_CALLS]weather[ARGS]{_JSON}",
+        "[TOOL_CALLS]now[ARGS]{}",
+    ),
+}
+
+
+class Model:
+    def __init__(self, kind):
+        tokens = {text: one for text, one in TOKENS.items() if text not in MARKERS}
+        tokens |= dict.fromkeys(_STRADDLING, TokenType.NORMAL)
+        if KINDS[kind]:
+            tokens |= dict.fromkeys(MARKERS, KINDS[kind]) | dict.fromkeys(["<|return|>", "<|call|>"], TokenType.CONTROL)
+        self.tokenizer = make_tokenizer(tokens)
+        self.constraints = Constraints(self.tokenizer)
+        self.replies = functools.cache(lambda source: Replies(source, self.tokenizer))
+        self._ids = {text.replace("▁", " "): at for at, text in enumerate(tokens) if text in MARKERS + _STRADDLING}
+        self._whole = re.compile(f"({'|'.join(map(re.escape, self._ids))})")
+
+    def encode(self, text):
+        parts = self._whole.split(text)
+        spell = lambda part: [self._ids[part]] if part in self._ids else [FIRST_BYTE + byte for byte in part.encode()]  # noqa: E731
+        return [token for part in parts for token in spell(part)]
+
+
+model = functools.cache(Model)
+
+
+class Said(NamedTuple):
+    reasoning: str
+    text: str
+    calls: list[tuple[str, str]]
+
+
+class Request:
+    def __init__(
+        self, source, kind="control", *, tools=TOOLS, choice="auto", parallel=True, prompt="", said="", **answer
+    ):
+        self.model, self._answer = model(kind), answer
+        messages = [{"role": "assistant", "content": said}]
+        chat = Chat(messages, tools=tools, tool_choice=choice, parallel_tool_calls=parallel, continues=bool(said))
+        self._start = lambda: self.model.replies(source).start(chat, prompt)
+
+    def constraint(self):
+        frame = self._start().frame(has_answer=bool(self._answer))
+        return self.model.constraints.start(
+            **dict.fromkeys(["json_schema", "grammar", "regex"]) | self._answer, frame=frame
+        )
+
+    def allows(self, text):
+        constraint = self.constraint()
+        for token in self.model.encode(text):
+            if not constraint.allowed()[token]:
+                return False
+            constraint.accept(token)
+        return bool(constraint.allowed()[END])
+
+    def read(self, text, random=None):
+        """Token by token, or with the bytes of ordinary tokens joined at random."""
+        tokenizer, reply, pieces = self.model.tokenizer, self._start(), []
+        for token in self.model.encode(text) if isinstance(text, str) else text:
+            is_marker = tokenizer.token_bytes(token, special=True).decode(errors="replace") in MARKERS
+            piece = token if is_marker else -1, tokenizer.token_bytes(token)
+            if random and pieces and piece[0] == pieces[-1][0] == -1 and random.random() < 0.8:
+                piece = -1, pieces.pop()[1] + piece[1]
+            pieces.append(piece)
+        reasoning, answer, calls = "", "", []
+        for token, data in [*pieces, (END, b"")]:
+            reply.add(token, data, is_last=token == END)
+            reasoning, answer = reasoning + reply.parts.reasoning.flush(), answer + reply.parts.answer.flush()
+            for call in reply.parts.flush_calls():
+                if call.index == len(calls):
+                    assert re.fullmatch("[A-Za-z0-9]{9}", call.id)
+                    calls.append((call.name, call.arguments))
+                else:
+                    assert (call.index, call.id, call.name) == (len(calls) - 1, "", "")
+                    calls[-1] = calls[-1][0], calls[-1][1] + call.arguments
+        return Said(reasoning, answer, calls)
+
+    def walk(self, random):
+        """The tokens of a random reply that the grammar allows. Phrases that end a part are likely, so that it ends."""
+        constraint, tokens = self.constraint(), []
+        phrases = [
+            self.model.encode(text) for text in (*MARKERS, *["\n</parameter>", "</function>", '<|"|>'] * 6, *'""}],')
+        ]
+        while not constraint.is_finished:
+            allowed = constraint.allowed().nonzero()[0].tolist()
+            fitting = [phrase for phrase in phrases if phrase[0] in allowed] + [[END]] * 10 * (END in allowed)
+            for token in random.choice(fitting) if fitting and random.random() < 0.5 else [random.choice(allowed)]:
+                if not constraint.allowed()[token]:
+                    break
+                constraint.accept(token)
+                tokens.append(token)
+            assert len(tokens) < 20_000
+        return [token for token in tokens if token != END]

@@ -1,0 +1,134 @@
+"""What the grammars of replies allow. Random walks through them are read back, and checked by jsonschema."""
+
+import json
+import re
+from random import Random
+
+import jsonschema
+import pytest
+
+from gpullm import UnsupportedError
+from tests.chat.replies import KINDS, LANGUAGES, Request, tool
+
+NOW = {"type": "function", "function": {"name": "now"}}
+NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
+PROPERTIES = {
+    "zip": {"type": "string", "pattern": r"^\d{5}$"},
+    "long": {"type": "string", "maxLength": 100_000},
+    "short": {"type": "string", "minLength": 2, "maxLength": 4},
+    "inside": {"type": "string", "pattern": "a*", "maxLength": 5},
+    "unit": {"type": "string", "enum": ["C", "CF", 'a "b"\n', "", 1]},
+    "mixed": {"enum": ["a", 1, None, True, [1, "b"], {"k": "v"}]},
+    "day": {"type": "string", "format": "date"},
+    "ipv4": {"type": "string", "format": "ipv4"},
+    "ipv6": {"type": "string", "format": "ipv6"},
+    "id": {"type": "string", "format": "uuid"},
+    "count": {"type": "integer", "minimum": 3, "maximum": 120},
+    "share": {"type": "number", "minimum": 0, "maximum": 1, "multipleOf": 0.25},
+    "flag": {"type": "boolean"},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "list": {"type": "array", "items": {"type": "string", "maxLength": 2}, "minItems": 1, "maxItems": 3},
+    "pair": {"type": "array", "prefixItems": [{"type": "boolean"}, {"type": "null"}], "items": False},
+    "map": {"type": "object", "additionalProperties": {"type": "boolean"}},
+    "tree": {"$ref": "#/$defs/node"},
+    "two words": {"const": 0},
+    "never": False,
+}
+RICH = {"type": "object", "properties": PROPERTIES, "required": list(PROPERTIES)[:-1], "$defs": {"node": NODE}}
+SPARSE = {"type": "object", "properties": {name: {"type": "boolean"} for name in ("c", "a", "ab")}}
+
+every_language = pytest.mark.parametrize("language", LANGUAGES.values(), ids=LANGUAGES)
+every_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+@every_language
+@every_kind
+def test_each_choice_allows_what_it_should(language, kind):
+    thought, call, answer = language.thought, language.calls, language.before_answer + "No."
+    replies = {
+        "answer": answer,
+        "thought, answer": thought + answer,
+        "call": call,
+        "thought, call": thought + call,
+        "wrong type": call.replace("3}", "3.5}").replace("3\n", "x\n"),
+        "unfinished": call[:-1],
+        "two calls": call + (language.second or call),
+    }
+
+    def allowed(**options):
+        request = Request(language.source, kind, **options)
+        return {name for name, text in replies.items() if request.allows(text)}
+
+    answers, calls = {"answer", "thought, answer"}, {"call", "thought, call"}
+    several = {"two calls"} if language.second else set()
+    assert allowed() == answers | calls | several
+    assert allowed(parallel=False) == answers | calls
+    assert allowed(choice="none") == answers
+    assert allowed(choice="required") == calls | several
+    assert allowed(choice="required", parallel=False) == calls
+    assert allowed(choice={"type": "function", "function": {"name": "weather"}}) == calls
+    assert allowed(choice=NOW) == set()
+    assert allowed(regex=r"No\.") == answers | calls | several
+    assert allowed(regex="Yes", tools=[]) == set()
+
+
+@every_language
+@pytest.mark.parametrize("kind", ["control", "text"])
+def test_forced_calls_follow_their_schemas(language, kind):
+    random = Random(0)
+    has_own_notation = language in (LANGUAGES["xml"], LANGUAGES["gemma"])
+    for schema, walks in ((RICH, 2 * has_own_notation), (SPARSE, 4), ({}, 1)):
+        request = Request(language.source, kind, tools=[tool("f", schema), tool("f2", schema)], choice="required")
+        for _ in range(walks):
+            _, text, calls = request.read(request.walk(random))
+            assert calls and not text
+            for _, arguments in calls:
+                strict = {"additionalProperties": False, **schema}
+                jsonschema.validate(json.loads(arguments), strict, format_checker=jsonschema.FormatChecker())
+
+
+@every_language
+@pytest.mark.parametrize("kind", ["control", "text"])
+def test_a_constraint_leaves_the_reasoning_free_and_holds_for_the_answer(language, kind):
+    random, nested = Random(0), 'root ::= "\\n" | "(" root ")"'
+    for constraint, answer, is_valid in (
+        ({"json_schema": SPARSE}, '{"a": true}', lambda text: jsonschema.validate(json.loads(text), SPARSE) is None),
+        ({"regex": " [ab]{2} "}, " ab ", re.compile(" [ab]{2} ").fullmatch),
+        ({"grammar": nested}, "(\n)", lambda text: text.strip("()") == "\n" and text.count("(") == text.count(")")),
+    ):
+        request = Request(language.source, kind, tools=[], **constraint)
+        assert request.allows(language.thought + language.before_answer + answer)
+        assert not request.allows(language.thought + language.before_answer + answer + "!")
+        for _ in range(3):
+            assert is_valid(request.read(request.walk(random)).text)
+
+
+@every_kind
+def test_reasoning_that_the_prompt_opened_must_be_closed(kind):
+    request = Request(LANGUAGES["hermes"].source, kind, tools=[], prompt="<think>\n", regex="a")
+    assert request.allows("Hm.</think>\n\na")
+    assert not request.allows("a")
+
+
+def test_a_grammar_may_name_tokens_after_reasoning_that_is_a_token():
+    request = Request(LANGUAGES["hermes"].source, tools=[], grammar='root ::= <tool_call> "a"')
+    assert request.allows("<think></think>\n\n<tool_call>a")
+    assert not request.allows("<think></think>\n\na")
+
+
+@every_language
+def test_a_schema_that_cannot_be_enforced_is_an_error_only_if_the_call_is_forced(language, caplog):
+    tools = [tool("weather", {"properties": {"list": {"type": "array", "uniqueItems": True}}})]
+    assert Request(language.source, tools=tools).allows(language.calls)
+    assert "'weather' are not held to its schema" in caplog.text
+    with pytest.raises(UnsupportedError, match=r"tool 'weather'.*uniqueItems"):
+        Request(language.source, tools=tools, choice="required").constraint()
+    with pytest.raises(ValueError, match=r"tool 'f'.*type must be"):
+        Request(
+            language.source, tools=[tool("f", {"properties": {"x": {"type": "text"}}})], choice="required"
+        ).constraint()
+
+
+def test_a_forced_call_leaves_no_answer_to_constrain():
+    with pytest.raises(ValueError, match="leaves no answer"):
+        Request(LANGUAGES["hermes"].source, choice="required", regex="a").constraint()
