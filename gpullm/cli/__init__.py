@@ -11,6 +11,7 @@ import typer
 import gpullm
 from gpullm.cli import logs
 from gpullm.cli.bench import bench
+from gpullm.cli.chat import chat
 from gpullm.cli.convert import convert
 from gpullm.cli.embed import embed
 from gpullm.cli.info import devices, info
@@ -25,6 +26,7 @@ app = typer.Typer(
     add_completion=False, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
 )
 app.command()(run)
+app.command()(chat)
 app.command()(bench)
 app.command()(perplexity)
 app.command()(embed)

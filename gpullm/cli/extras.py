@@ -86,10 +86,7 @@ class Templating:
     def keywords(self) -> dict[str, Any]:
         """Of `LLM`."""
         text = either(self.chat_template, self.chat_template_file, "--chat-template or --chat-template-file")
-        # llama.cpp also takes names such as chatml, which as a template would make that word the whole prompt.
-        if text is not None and "{{" not in text:
-            raise typer.BadParameter("a chat template is Jinja text, not a name; --chat-template-file reads a file")
-        return {} if text is None else {"chat_template": text}
+        return {"chat_template": text}
 
 
 def _listed(*options: Files) -> Iterator[str]:

@@ -1,0 +1,205 @@
+"""`gpullm chat`: a conversation, through the model's chat template."""
+
+import json
+import logging
+import re
+from collections.abc import Callable, Generator
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+import typer
+from typer import Option
+
+from gpullm.cli import options, reading
+from gpullm.cli.conversation import Conversation
+from gpullm.cli.extras import Adapting, Drafting, Templating, chat_option
+from gpullm.cli.progress import ProgressDisplay
+from gpullm.cli.sampling import Constraining, Sampling
+from gpullm.cli.terminal import Keyboard, Multiline, Screen
+from gpullm.cli.timings import Tally
+from gpullm.engine import Chunk
+from gpullm.errors import ContextOverflowError, UnsupportedError
+from gpullm.llm import LLM
+from gpullm.sampling import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_REASONING = {"auto": None, "on": True, "off": False, "low": "low", "medium": "medium", "high": "high"}
+_KEYS = """Enter sends. Alt-Enter, or a backslash and Enter, starts a new line. Up and Ctrl-R bring back earlier input.
+Ctrl-C stops a reply. At the prompt, Ctrl-C or Ctrl-D leaves."""
+
+
+@options.with_shared
+def chat(
+    running: options.Running,
+    templating: Templating,
+    sampling: Sampling,
+    constraining: Constraining,
+    adapting: Adapting,
+    drafting: Drafting,
+    system: Annotated[str | None, Option("-sys", "--system-prompt", help="In place of the template's own.")] = None,
+    system_file: Annotated[Path | None, Option("-sysf", "--system-prompt-file", help="The same, from a file.")] = None,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="Your first message.")] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="The same, from a file.")] = None,
+    single_turn: Annotated[
+        bool, Option("-st", "--single-turn", help="Answer -p, -f or all of standard input, and leave.")
+    ] = False,
+    multiline: Multiline = False,
+    history_file: Annotated[Path | None, Option(help="Keep what you type in this file, for later chats.")] = None,
+    context_shift: Annotated[bool, Option(help="Forget the oldest messages when the context fills.")] = True,
+    show_timings: Annotated[bool, Option(help="Give the speed of each reply.")] = False,
+    reasoning: Annotated[
+        Literal["auto", "on", "off", "low", "medium", "high"],
+        chat_option("-rea", "--reasoning", "--reasoning-effort", help="Whether the model thinks first, or how hard."),
+    ] = "auto",
+    chat_template_kwargs: Annotated[
+        str | None, chat_option(metavar="JSON", help="Further variables for the template, as an object.")
+    ] = None,
+) -> None:
+    """Talk with a model. Type /help there for the keys and the commands.
+
+    From a pipe, each line is a message. Answers go to standard output, and reasoning to standard error.
+    """
+    name, keywords = running.name(), templating.keywords() | {"draft": drafting.draft}
+    params = SamplingParams(**sampling.keywords(), **constraining.keywords(), draft_tokens=drafting.draft_tokens)
+    system = reading.either(system, system_file, "-sys or -sysf")
+    first = reading.required_text(prompt, file) if single_turn else reading.either(prompt, file, "-p or -f")
+    variables = reading.json_object(chat_template_kwargs, "--chat-template-kwargs") if chat_template_kwargs else None
+    if history_file:
+        history_file.touch(0o600)  # which also fails now, and not at the first message
+    with ProgressDisplay() as progress, running.load(progress, name, **keywords) as llm:
+        if llm.chat_template is None:
+            raise UnsupportedError("this model has no chat template; give --chat-template-file, or use `gpullm run`")
+        params = replace(params, adapters=adapting.load(llm))
+        conversation = Conversation(llm, params, may_forget=context_shift, template_variables=variables)
+        talk = _Talk(llm, conversation, shows_timings=show_timings)
+        conversation.system = system
+        talk.set_reasoning(reasoning)
+        if single_turn:
+            talk.show(conversation.ask(first or ""))
+        else:
+            talk.hold(first, Keyboard(talk.screen, is_multiline=multiline, history=history_file, commands=talk.names))
+
+
+class _Command(NamedTuple):
+    argument: str
+    help: str
+    act: Callable[[str], object]
+
+
+class _Talk:
+    """Reads messages and commands, and shows the replies."""
+
+    def __init__(self, llm: LLM, conversation: Conversation, *, shows_timings: bool) -> None:
+        self._llm, self._conversation, self._shows_timings, self.screen = llm, conversation, shows_timings, Screen()
+        self._attached: list[str] = []
+        self._commands = {
+            "/regen": _Command("", "Answer the last message again", lambda _: self.show(conversation.ask_again())),
+            "/continue": _Command(
+                "", "Go on with a reply that was cut short", lambda _: self.show(conversation.go_on())
+            ),
+            "/undo": _Command("", "Take back the last message and its reply", lambda _: conversation.undo()),
+            "/clear": _Command("", "Start afresh, with the same system prompt", self._clear),
+            "/system": _Command("[TEXT]", "Set the system prompt, or go back to the template's", self._set_system),
+            "/reasoning": _Command("MODE", f"Think first: {', '.join(_REASONING)}", self.set_reasoning),
+            "/read": _Command("FILE", "Put a text file before the next message", self._attach),
+            "/save": _Command("FILE", "Write the messages to a new file, as JSON", self._save),
+            "/help": _Command("", "Show this", self._help),
+            "/exit": _Command("", "Leave", self._exit),
+        }
+        self.names = list(self._commands)
+
+    def hold(self, first: str | None, keyboard: Keyboard) -> None:
+        """A person is told of a mistake and carries on. A pipe, whose later lines rest on it, does not."""
+
+        def attempt(act: Callable[[str], None], text: str) -> None:
+            try:
+                act(text)
+            except (KeyboardInterrupt, ContextOverflowError, ValueError) as error:
+                if not keyboard.is_person:
+                    raise
+                if not isinstance(error, KeyboardInterrupt):
+                    logger.error("%s", error)
+
+        if keyboard.is_person:
+            logger.info("A context of %d tokens. /help lists the keys and the commands.", self._llm.context_length)
+        if first:
+            attempt(self._ask, first)
+        while True:
+            if keyboard.is_person:
+                self.screen.aside("\n> ")
+            if (text := keyboard.read()) is None:
+                return
+            if text.strip():
+                attempt(self._obey if re.match(r"/[a-z]+(\s|$)", text) else self._ask, text)
+
+    def show(self, reply: Generator[Chunk, None, None]) -> None:
+        is_reasoning, has_begun = False, False
+        try:
+            with closing(reply):
+                for chunk in reply:
+                    self.screen.aside(chunk.reasoning, is_dim=True)
+                    is_reasoning, has_begun = is_reasoning or bool(chunk.reasoning), True
+                    if chunk.text and is_reasoning:
+                        self.screen.end_line()
+                        self.screen.aside("\n")
+                        is_reasoning = False
+                    self.screen.say(chunk.text)
+        finally:
+            if has_begun:
+                self.screen.say("\n")
+            self.screen.end_line()
+        if chunk.finish_reason == "length":
+            assert chunk.usage
+            is_full = chunk.usage.prompt_tokens + chunk.usage.completion_tokens >= self._llm.context_length
+            logger.warning("the reply was cut short by %s; /continue goes on", "a full context" if is_full else "-n")
+        if self._shows_timings:
+            (tally := Tally(self._llm)).add(chunk)
+            logger.info("%s", tally.summary())
+
+    def set_reasoning(self, mode: str) -> None:
+        if mode not in _REASONING:
+            raise ValueError(f"/reasoning takes one of {', '.join(_REASONING)}, not {mode!r}")
+        if mode != "auto" and not self._conversation.heeds_reasoning():
+            logger.warning("this model's template has no switch for reasoning, so %s changes nothing", mode)
+        self._conversation.reasoning = _REASONING[mode]
+
+    def _ask(self, text: str) -> None:
+        message, self._attached = "\n\n".join([*self._attached, text]), []
+        self.show(self._conversation.ask(message))
+
+    def _obey(self, line: str) -> None:
+        name, *rest = line.strip().split(maxsplit=1)
+        if not (command := self._commands.get(name)):
+            raise ValueError(f"there is no command {name}; see /help, or start with a space to send this as it is")
+        if bool(rest) != bool(command.argument) and not command.argument.startswith("["):
+            raise ValueError(f"{name} takes {command.argument or 'nothing after it'}")
+        command.act("".join(rest))
+
+    def _clear(self, _: str) -> None:
+        self._conversation.keep(0)
+        self._attached = []
+
+    def _set_system(self, text: str) -> None:
+        self._conversation.system = text or None
+
+    def _attach(self, name: str) -> None:
+        self._attached.append(reading.read_text(Path(name)))
+        logger.info("%s goes with your next message.", name)
+
+    def _save(self, name: str) -> None:
+        try:
+            with Path(name).expanduser().open("x", encoding="utf-8") as file:
+                json.dump(self._conversation.messages, file, ensure_ascii=False, indent=2)
+        except OSError as error:
+            raise ValueError(f"cannot write {name}: {error.strerror}") from None
+        logger.info("Wrote %s", name)
+
+    def _help(self, _: str) -> None:
+        lines = [f"{f'{name} {command.argument}':17}{command.help}" for name, command in self._commands.items()]
+        self.screen.aside("\n".join([*lines, "", _KEYS, ""]))
+
+    def _exit(self, _: str) -> None:
+        raise typer.Exit
