@@ -2,15 +2,18 @@
 
 import codecs
 import functools
-from collections.abc import Mapping
+import logging
+from collections.abc import Callable, Mapping
 
 from gpullm.chat.chat import Chat
 from gpullm.chat.dialects import DIALECTS, Dialect
 from gpullm.chat.reasoning import TAGS, Tags
 from gpullm.chat.tools import Offer
-from gpullm.constraints.frames import Frame
+from gpullm.constraints import Constraint
 from gpullm.errors import UnsupportedError
 from gpullm.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class Reply:
@@ -22,15 +25,22 @@ class Reply:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._reading = dialect.read()
 
-    def frame(self, *, has_answer: bool) -> Frame | None:
-        """The grammar that the reply must follow, if any. `has_answer` says that the request has one of its own."""
-        dialect = self._dialect
-        if not (dialect.offer.names or (has_answer and dialect.tags)):
-            return None
-        if has_answer and dialect.offer.is_forced:
+    def constraint(self, start: Callable[..., Constraint | None], *, has_answer: bool) -> Constraint | None:
+        """`start` compiles a `frame`, around the request's own constraint if it `has_answer`."""
+        dialect, offer = self._dialect, self._dialect.offer
+        if not (offer.names or (has_answer and dialect.tags)):
+            return start()
+        if has_answer and offer.is_forced:
             raise ValueError("a tool_choice that forces a call leaves no answer for json_schema, grammar or regex")
-        dialect.write_grammar(has_answer)
-        return dialect.frame
+        try:
+            return start(frame=dialect.grammar(has_answer=has_answer, has_schemas=True))
+        except (UnsupportedError, ValueError) as error:
+            if offer.is_forced or not offer.schemas:
+                raise
+            # If it is the request's own constraint that is at fault, this raises too.
+            constraint = start(frame=dialect.grammar(has_answer=has_answer, has_schemas=False))
+            logger.warning("no tool's arguments are held to its schema: %s", error)
+            return constraint
 
     def add(self, token: int, data: bytes, *, is_last: bool) -> None:
         symbol = self._symbols.get(token, "")
@@ -47,19 +57,11 @@ class Replies:
         self._dialect = next((one for one in DIALECTS if all(sign in source for sign in one.signs)), Dialect)
         self._source = source
 
-    @property
-    def has_tools(self) -> bool:
-        return self._dialect is not Dialect
-
-    @property
-    def has_reasoning(self) -> bool:
-        return self._dialect.has_channels or self._tags is not None
-
     def start(self, chat: Chat, prompt: str) -> Reply:
         """`prompt` is the chat as the template has rendered it."""
         offer = Offer.of(chat.tools or [], chat.tool_choice, chat.parallel_tool_calls)
         said = chat.messages[-1]["content"] if chat.continues else ""
-        if not self.has_tools:
+        if self._dialect is Dialect:
             if offer.schemas:
                 raise UnsupportedError(
                     "this chat template has no tool calls in a known dialect; give a chat_template that has "

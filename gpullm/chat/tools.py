@@ -1,15 +1,14 @@
 """What a request allows the model to call."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from gpullm.errors import UnsupportedError
-
-logger = logging.getLogger(__name__)
-
 Schema = Mapping[str, Any]
+
+# These would end a name early in one dialect or another.
+_UNWRITABLE = re.compile(r'["\\<>{}\[\]\x00-\x1f]|^\s|\s$')
 
 
 @dataclass(frozen=True)
@@ -25,24 +24,13 @@ class Offer:
     def of(cls, tools: Sequence[Mapping[str, Any]], choice: str | Mapping[str, Any], is_parallel: bool) -> Self:
         """From what a `Chat` has checked. A tool that is asked for by name is called once."""
         names = [tool["function"]["name"] for tool in tools]
+        if unwritable := next(filter(_UNWRITABLE.search, names), None):
+            raise ValueError(f"the tool {unwritable!r:.80} has a quote, bracket or blank that no call can hold")
         schemas = {tool["function"]["name"]: _parameters(tool["function"]) for tool in tools if choice != "none"}
         if isinstance(choice, str):
             return cls(names, schemas, choice == "required", is_parallel)
         name = choice["function"]["name"]
         return cls(names, {name: schemas[name]}, is_forced=True, is_parallel=False)
-
-    def rules(self, write: Callable[[str, Schema], str]) -> list[str]:
-        """One for each tool. A schema that is wrong or cannot be enforced is an error only if the call is forced."""
-        rules = []
-        for name, schema in self.schemas.items():
-            try:
-                rules.append(write(name, schema))
-            except (UnsupportedError, ValueError) as error:
-                if self.is_forced:
-                    raise type(error)(f"the parameters of the tool {name!r:.80}: {error}") from None
-                logger.warning("the arguments of the tool %.80r are not held to its schema: %s", name, error)
-                rules.append(write(name, {"type": "object"}))
-        return rules
 
 
 def _parameters(function: Mapping[str, Any]) -> Schema:

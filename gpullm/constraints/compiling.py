@@ -7,7 +7,7 @@ from typing import Any
 
 from gpullm.arguments import require_unicode
 from gpullm.constraints.classes import class_schema
-from gpullm.constraints.frames import ANSWER, Frame, token_rule
+from gpullm.constraints.frames import ANSWER, MAX_CHARACTERS, Frame, token_rule
 from gpullm.constraints.gbnf import Tokens, read_gbnf
 from gpullm.constraints.json_schema import json_lark, rewritten_schema, schema_text
 from gpullm.constraints.lark import grammar_lark, split_tokens, token_references
@@ -17,7 +17,6 @@ from gpullm.constraints.vocabulary import Vocabulary
 from gpullm.errors import UnsupportedError
 from gpullm.tokenizers import Tokenizer
 
-MAX_CHARACTERS = 1_000_000
 _KEPT = 32
 
 

@@ -1,9 +1,15 @@
 """A grammar for what stands around an answer or in its place, such as a chat model's reasoning and tool calls."""
 
+import contextlib
+import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Literal
 
 from gpullm.constraints.json_schema import json_lark, rewritten_schema, schema_text
+from gpullm.errors import UnsupportedError
+
+MAX_CHARACTERS = 1_000_000
 
 ANY_TEXT = "/(?s:.*)/"
 ANSWER = "answer"
@@ -23,27 +29,44 @@ class Frame:
     def __init__(self, tokens: Mapping[str, int]) -> None:
         self.tokens = tokens
         self._rules: dict[str, str] = {}
-        self._declared = 0
+        self._names: dict[tuple[str, str], str] = {}
+        self._declared = self._written = 0
 
     @property
     def lark(self) -> str:
         return "".join(f"{head}: {body}\n" for head, body in self._rules.items())
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """An error takes back the rules that were written. They still count for the limit, which bounds the work."""
+        rules, names = len(self._rules), len(self._names)
+        try:
+            yield
+        except Exception:
+            self._rules = dict(itertools.islice(self._rules.items(), rules))
+            self._names = dict(itertools.islice(self._names.items(), names))
+            raise
 
     def declare(self) -> str:
         """The name for a rule that is defined later, so that it can refer to itself."""
         self._declared += 1
         return f"part{self._declared}"
 
-    def define(self, name: str, body: str) -> str:
-        self._rules[name] = body
-        return name
+    def define(self, head: str, body: str) -> str:
+        self._written += len(body)
+        if self._written > MAX_CHARACTERS:
+            raise UnsupportedError(f"the grammar of the tools has more than {MAX_CHARACTERS:,} characters")
+        self._rules[head] = body
+        return head
 
     def rule(self, body: str) -> str:
-        return self.define(self.declare(), body)
+        return self._named("rule", body)
 
-    def lazy(self, lexeme: str) -> str:
-        self.define(f"{(name := self.declare())}[lazy]", lexeme)
-        return name
+    def lexeme(self, expression: str) -> str:
+        return self._named("lexeme", expression)
+
+    def lazy(self, expression: str) -> str:
+        return self._named("lazy", expression)
 
     def marker(self, marker: str) -> str:
         return token_rule(self.tokens[marker]) if marker in self.tokens else self.lazy(quoted(marker))
@@ -57,11 +80,15 @@ class Frame:
     def without(self, marker: str, text: str = ANY_TEXT) -> str:
         return self.lexeme(text if marker in self.tokens else excluding(text, marker))
 
-    def lexeme(self, expression: str) -> str:
-        return self.define(self.declare().upper(), expression)
-
     def json(self, schema: object) -> str:
         return self.rule(json_lark(rewritten_schema(schema_text(schema))))
+
+    def _named(self, kind: Literal["rule", "lexeme", "lazy"], body: str) -> str:
+        if (kind, body) not in self._names:
+            name = self.declare().upper() if kind == "lexeme" else self.declare()
+            self.define(name + "[lazy]" * (kind == "lazy"), body)
+            self._names[kind, body] = name
+        return self._names[kind, body]
 
 
 def token_rule(token: int) -> str:

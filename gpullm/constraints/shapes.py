@@ -5,7 +5,7 @@ from typing import Any
 
 from gpullm.constraints import formats
 from gpullm.constraints.frames import ANY_TEXT, either, quoted
-from gpullm.constraints.json_schema import MAX_NESTING, rewritten_schema, schema_text
+from gpullm.constraints.json_schema import MAX_NESTING, json_lark, rewritten_schema, schema_text
 from gpullm.constraints.patterns import translate_pattern
 from gpullm.errors import UnsupportedError
 
@@ -33,9 +33,15 @@ class Shapes:
         self._steps = 0
         return [shape for plain in self._plain(schema, 0) for shape in _by_type(plain)]
 
-    def whole(self, shape: Shape) -> dict[str, Any]:
-        """With what it may refer to, for `json_lark`."""
-        return {"allOf": [shape], "$defs": self.root["$defs"]}
+    def some(self, schema: Any) -> list[Shape]:
+        """For a value that must be there."""
+        if not (shapes := self.of(schema)):
+            raise ValueError("the schema requires a value, and admits none")
+        return shapes
+
+    def as_json(self, shape: Shape) -> str:
+        """The body of a rule."""
+        return json_lark({"allOf": [shape], "$defs": self.root["$defs"] if "$ref" in repr(shape) else {}})
 
     def _plain(self, schema: Any, depth: int) -> list[dict[str, Any]]:
         if isinstance(schema, bool):

@@ -157,8 +157,8 @@ class Requests:
 
     def _constraint(self, params: SamplingParams, reply: Reply | None) -> Constraint | None:
         schema, grammar, regex = sources = params.json_schema, params.grammar, params.regex
-        frame = reply.frame(has_answer=sources != (None, None, None)) if reply else None
-        return self._constraints.start(json_schema=schema, grammar=grammar, regex=regex, frame=frame)
+        start = partial(self._constraints.start, json_schema=schema, grammar=grammar, regex=regex)
+        return reply.constraint(start, has_answer=sources != (None, None, None)) if reply else start()
 
     def _extension(self, params: SamplingParams, history: list[int], positions: list[int]) -> FixedContext:
         context = self.engine.runner.memory.context_length

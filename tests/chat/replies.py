@@ -133,10 +133,9 @@ class Request:
         self._start = lambda: self.model.replies(source).start(chat, prompt)
 
     def constraint(self):
-        frame = self._start().frame(has_answer=bool(self._answer))
-        return self.model.constraints.start(
-            **dict.fromkeys(["json_schema", "grammar", "regex"]) | self._answer, frame=frame
-        )
+        sources = dict.fromkeys(["json_schema", "grammar", "regex"]) | self._answer
+        start = functools.partial(self.model.constraints.start, **sources)
+        return self._start().constraint(start, has_answer=bool(self._answer))
 
     def allows(self, text):
         constraint = self.constraint()
@@ -172,12 +171,13 @@ class Request:
         """The tokens of a random reply that the grammar allows. Phrases that end a part are likely, so that it ends."""
         constraint, tokens = self.constraint(), []
         phrases = [
-            self.model.encode(text) for text in (*MARKERS, *["\n</parameter>", "</function>", '<|"|>'] * 6, *'""}],')
+            self.model.encode(text)
+            for text in (*MARKERS, *["\n</parameter>", "</function>", '<|"|>', "</think>", "<|end|>"] * 6, *'""}],')
         ]
         while not constraint.is_finished:
             allowed = constraint.allowed().nonzero()[0].tolist()
             fitting = [phrase for phrase in phrases if phrase[0] in allowed] + [[END]] * 10 * (END in allowed)
-            for token in random.choice(fitting) if fitting and random.random() < 0.5 else [random.choice(allowed)]:
+            for token in random.choice(fitting) if fitting and random.random() < 0.7 else [random.choice(allowed)]:
                 if not constraint.allowed()[token]:
                     break
                 constraint.accept(token)

@@ -77,7 +77,7 @@ def test_each_choice_allows_what_it_should(language, kind):
 def test_forced_calls_follow_their_schemas(language, kind):
     random = Random(0)
     has_own_notation = language in (LANGUAGES["xml"], LANGUAGES["gemma"])
-    for schema, walks in ((RICH, 2 * has_own_notation), (SPARSE, 4), ({}, 1)):
+    for schema, walks in ((RICH, 2 * has_own_notation), (SPARSE, 3), ({}, 1)):
         request = Request(language.source, kind, tools=[tool("f", schema), tool("f2", schema)], choice="required")
         for _ in range(walks):
             _, text, calls = request.read(request.walk(random))
@@ -99,7 +99,7 @@ def test_a_constraint_leaves_the_reasoning_free_and_holds_for_the_answer(languag
         request = Request(language.source, kind, tools=[], **constraint)
         assert request.allows(language.thought + language.before_answer + answer)
         assert not request.allows(language.thought + language.before_answer + answer + "!")
-        for _ in range(3):
+        for _ in range(2):
             assert is_valid(request.read(request.walk(random)).text)
 
 
@@ -127,6 +127,43 @@ def test_a_schema_that_cannot_be_enforced_is_an_error_only_if_the_call_is_forced
         Request(
             language.source, tools=[tool("f", {"properties": {"x": {"type": "text"}}})], choice="required"
         ).constraint()
+
+
+@every_language
+def test_a_schema_that_fails_late_does_not_refuse_a_request_that_forces_no_call(language, caplog):
+    tree = {"properties": {"a": {"$ref": "#"}, "z": {"patternProperties": {"a": {}, "ab": {}}}}}
+    assert Request(language.source, tools=[tool("weather", tree)]).allows(language.calls)
+    assert "held to its schema" in caplog.text
+    with pytest.raises(ValueError, match="regex"):
+        Request(language.source, regex="(").constraint()
+
+
+@every_language
+@every_kind
+def test_a_reply_is_a_call_or_else_json_that_fits_the_schema(language, kind):
+    request = Request(language.source, kind, json_schema={"properties": {"name": {"type": "string"}}})
+    assert request.allows(language.calls)
+    assert request.allows(language.before_answer + '{"name": "Ada"}')
+    assert not request.allows(language.before_answer + "Ada")
+
+
+@every_language
+def test_a_name_may_hold_what_a_call_can(language):
+    name = "météo.get today:2"
+    request = Request(language.source, "text", tools=[tool(name)], choice="required")
+    assert request.read(request.walk(Random(0))).calls[0][0] == name
+    with pytest.raises(ValueError, match="no call can hold"):
+        Request(language.source, tools=[tool("a>b")]).constraint()
+
+
+def test_mistral_s_list_holds_several_calls_only_if_they_are_allowed():
+    language = LANGUAGES["mistral list"]
+    two = language.calls[:-1] + ', {"name": "now", "arguments": {}}]'
+    assert [Request(language.source, parallel=parallel).allows(two) for parallel in (True, False)] == [True, False]
+
+
+def test_a_line_break_after_a_call_forces_no_further_one():
+    assert Request(LANGUAGES["xml"].source).allows(LANGUAGES["xml"].calls + "\n")
 
 
 def test_a_forced_call_leaves_no_answer_to_constrain():

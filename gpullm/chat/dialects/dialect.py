@@ -1,5 +1,6 @@
 """What most dialects share: reasoning between tags, then an answer, then calls that each begin with a marker."""
 
+import logging
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -8,8 +9,12 @@ from gpullm.chat.reasoning import Phase, Tags
 from gpullm.chat.scanner import MismatchError, Reading, Scanner
 from gpullm.chat.tools import Offer, Schema
 from gpullm.constraints.frames import ANSWER, ANY_TEXT, Frame, either
+from gpullm.errors import UnsupportedError
+
+logger = logging.getLogger(__name__)
 
 GAP = r"/[ \n]{1,2}/?"
+_ANY_OBJECT = {"type": "object"}
 
 
 class Dialect:
@@ -24,6 +29,7 @@ class Dialect:
         self.offer, self.tags = offer, tags
         self.phase = tags.phase(prompt, said) if tags else Phase.ANSWERING
         self.scanner, self.parts, self.frame = Scanner(tokens), Parts(), Frame(tokens)
+        self._has_schemas = True
 
     def read(self) -> Reading[None]:
         if self.tags:
@@ -65,18 +71,26 @@ class Dialect:
         self.scanner.recorded()
         self.parts.begin_call(name)
 
-    def write_grammar(self, has_answer: bool) -> None:
-        """`has_answer` says that the request has a constraint of its own, which is the rule `ANSWER`."""
+    def grammar(self, *, has_answer: bool, has_schemas: bool) -> Frame:
+        """With `has_answer`, the request has a constraint of its own. Without `has_schemas`, tools take any object."""
+        self.frame, self._has_schemas = Frame(self.frame.tokens), has_schemas
+        self.frame.define("start", self.reply_rule(has_answer))
+        return self.frame
+
+    def reply_rule(self, has_answer: bool) -> str:
         is_exact = has_answer or self.offer.is_forced
         if not is_exact:
             reply = self.free_rule()
         else:
             choices = [] if self.offer.is_forced else [ANSWER]
             if self.offer.schemas:
-                choices.append(f"{self.frame.marker(self.opener) if self.opener else ''} {self.calls_rule()}")
+                choices.append(f"{self.opener_rule(has_answer)} {self.calls_rule()}")
             reply = either(choices)
         reasoning = self.tags.rule(self.phase, self.frame, is_exact=is_exact) if self.tags else ""
-        self.frame.define("start", f"{reasoning} {reply}")
+        return f"{reasoning} {reply}"
+
+    def opener_rule(self, has_answer: bool) -> str:
+        return self.frame.marker(self.opener)
 
     def free_rule(self) -> str:
         """Any text, and then perhaps calls."""
@@ -85,12 +99,24 @@ class Dialect:
         return either([ANY_TEXT, f"{self.frame.until(self.opener)} {self.calls_rule()}"])
 
     def calls_rule(self) -> str:
-        """From after the first opener."""
+        """From after the first opener. Some models end with a line break, which must not force another call."""
         call = self.any_call_rule()
-        return f"{call} ({GAP} {self.frame.marker(self.opener)} {call})*" if self.offer.is_parallel else call
+        return f"{call} ({GAP} {self.frame.marker(self.opener)} {call})* {GAP}" if self.offer.is_parallel else call
 
     def any_call_rule(self) -> str:
-        return self.frame.rule(either(self.offer.rules(self.call_rule)))
+        return self.frame.rule(either(self._tool_rule(*tool) for tool in self.offer.schemas.items()))
 
     def call_rule(self, name: str, schema: Schema) -> str:
         raise NotImplementedError
+
+    def _tool_rule(self, name: str, schema: Schema) -> str:
+        """A schema that is wrong or cannot be enforced is an error only if the call is forced."""
+        try:
+            with self.frame.all_or_nothing():
+                return self.frame.rule(self.call_rule(name, schema if self._has_schemas else _ANY_OBJECT))
+        except (UnsupportedError, ValueError) as error:
+            if self.offer.is_forced:
+                raise type(error)(f"the parameters of the tool {name!r:.80}: {error}") from None
+            rule = self.frame.rule(self.call_rule(name, _ANY_OBJECT))
+            logger.warning("the arguments of the tool %.80r are not held to its schema: %s", name, error)
+            return rule

@@ -11,7 +11,6 @@ from gpullm.chat.dialects.literals import NAME, as_json, escaped, other_name
 from gpullm.chat.scanner import MismatchError, Reading
 from gpullm.chat.tools import Schema
 from gpullm.constraints.frames import Frame, either, quoted
-from gpullm.constraints.json_schema import json_lark
 from gpullm.constraints.shapes import Shape, Shapes, members, string_lexeme
 from gpullm.errors import UnsupportedError
 
@@ -66,10 +65,8 @@ class _Values:
             return self._rules[key]
         if depth > _MAX_DEPTH:
             raise UnsupportedError(f"the schema nests more than {_MAX_DEPTH} levels")
-        if not (shapes := self._shapes.of(schema)):
-            raise ValueError("a required parameter admits no value")
         name = self._rules[key] = self._frame.declare()
-        return self._frame.define(name, either([self._shape(shape, depth + 1) for shape in shapes]))
+        return self._frame.define(name, either([self._shape(shape, depth + 1) for shape in self._shapes.some(schema)]))
 
     def _shape(self, shape: Shape, depth: int) -> str:
         if shape["type"] == "string":
@@ -78,7 +75,7 @@ class _Values:
             return f'"{{" {self._members(shape, depth)} "}}"'
         if shape["type"] == "array":
             return f'"[" {self._items(shape, depth)} "]"'
-        return self._frame.rule(json_lark(self._shapes.whole(shape)))
+        return self._frame.rule(self._shapes.as_json(shape))
 
     def _string(self, lexeme: str) -> str:
         return f"{self._quote} {self._frame.until(_QUOTE, lexeme)}"

@@ -16,7 +16,8 @@ from gpullm.constraints.frames import ANSWER, ANY_TEXT, either, quoted
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 _ANALYSIS = Tags(f"{_CHANNEL}analysis{_MESSAGE}", _END)
-_RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]*)")
+_CALL_CHANNELS = '("analysis" | "commentary")'
+_RECIPIENT = re.compile(r"to=(?:functions\.)?([^<]*)")
 _BARE_HEADER = re.compile(r"(<\|channel\|>\w{0,10})?")
 
 
@@ -52,7 +53,8 @@ class Harmony(JsonDialect):
         if not found and not _BARE_HEADER.fullmatch(header):
             raise MismatchError
         if recipient := _RECIPIENT.search(header):
-            yield from self.read_arguments(recipient[1])
+            name = recipient[1] if recipient[1] in self.offer.schemas else recipient[1].removesuffix(" json").strip()
+            yield from self.read_arguments(name)
             yield from self.scanner.blanks()
             yield from self.scanner.take(_END)
         elif found:
@@ -70,22 +72,23 @@ class Harmony(JsonDialect):
             self._used.append(passage)
         yield from self.scanner.until(add, _END)
 
-    def write_grammar(self, has_answer: bool) -> None:
+    def reply_rule(self, has_answer: bool) -> str:
         frame, offer = self.frame, self.offer
-        channel, message = frame.marker(_CHANNEL), frame.marker(_MESSAGE)
-        rest = frame.rule(f'{frame.until(_END)} {frame.marker(_START)} "assistant"')
-        body = frame.rule(f'(" json" | " "? {frame.marker(_CONSTRAIN)} "json")? {message}')
-        answer = ANSWER if has_answer else ANY_TEXT
-
-        def call_rule(name: str, schema: Schema) -> str:
-            recipient, kind = quoted(f" to=functions.{name}"), either(['"commentary"', '"analysis"'])
-            return f"({recipient} {channel} {kind} | {channel} {kind} {recipient}) {body} {frame.json(schema)}"
-
-        endings = offer.rules(call_rule) + ([] if offer.is_forced else [f'{channel} "final" {body} {answer}'])
-        asides = '"analysis"' if has_answer or offer.is_forced else either(['"analysis"', '"commentary"'])
-        reply = f"({channel} {asides} {message} {rest})* {either(endings)}"
+        answer, channel = ANSWER if has_answer else ANY_TEXT, frame.marker(_CHANNEL)
         if self.phase is Phase.ANSWERING and not offer.is_forced:
-            reply = answer
-        elif self.phase is not Phase.UNDECIDED:
-            reply = f"{rest} {reply}"
-        frame.define("start", reply)
+            return answer
+        rest = frame.rule(f'{frame.until(_END)} {frame.marker(_START)} "assistant"')
+        asides = '"analysis"' if has_answer or offer.is_forced else _CALL_CHANNELS
+        endings = [self.any_call_rule()] if offer.schemas else []
+        endings += [] if offer.is_forced else [f'{channel} "final" {self._body_rule()} {answer}']
+        reply = f"({channel} {asides} {frame.marker(_MESSAGE)} {rest})* {either(endings)}"
+        return reply if self.phase is Phase.UNDECIDED else f"{rest} {reply}"
+
+    def call_rule(self, name: str, schema: Schema) -> str:
+        recipient, channel = quoted(f" to=functions.{name}"), f"{self.frame.marker(_CHANNEL)} {_CALL_CHANNELS}"
+        return f"({recipient} {channel} | {channel} {recipient}) {self._body_rule()} {self.frame.json(schema)}"
+
+    def _body_rule(self) -> str:
+        """From the end of a header's channel and recipient."""
+        constrain, message = self.frame.marker(_CONSTRAIN), self.frame.marker(_MESSAGE)
+        return self.frame.rule(f'(" json" | " "? {constrain} / ?json/)? {message}')

@@ -29,10 +29,16 @@ class Llama(JsonDialect):
         """Other JSON is an answer. It is a call from where it has named a tool."""
         named = either(map(name_lexeme, self.offer.names))
         text = self.frame.lexeme(rf'{ANY_TEXT} & ~(/[ \t\r\n]*/ "{_TAG}"? {named} {ANY_TEXT})')
-        return either([text, self.calls_rule()]) if self.offer.schemas else text
+        return (
+            either([text, f"{self.opener_rule(has_answer=False)} {self.calls_rule()}"]) if self.offer.schemas else text
+        )
+
+    def opener_rule(self, has_answer: bool) -> str:
+        """Only the tag can tell a call from an answer that must be JSON too."""
+        return f"({self.frame.until(_TAG, _LINES)})" + "?" * (not has_answer)
 
     def calls_rule(self) -> str:
-        return f'({self.frame.until(_TAG, _LINES)})? {self.any_call_rule()} "}}"'
+        return f'{self.any_call_rule()} "}}"'
 
     def call_rule(self, name: str, schema: Schema) -> str:
         return f"{self.named_rule(name, KEYS, _LINES)} {self.frame.json(schema)}"

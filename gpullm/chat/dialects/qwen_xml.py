@@ -18,7 +18,6 @@ from gpullm.chat.dialects.literals import as_json, escaped, other_name
 from gpullm.chat.scanner import MismatchError, Reading
 from gpullm.chat.tools import Schema
 from gpullm.constraints.frames import ANY_TEXT, either, excluding, quoted
-from gpullm.constraints.json_schema import json_lark
 from gpullm.constraints.shapes import Shape, Shapes, members, string_lexeme, type_of
 from gpullm.errors import UnsupportedError
 
@@ -79,7 +78,8 @@ class QwenXml(Dialect):
 
     def call_rule(self, name: str, schema: Schema) -> str:
         shapes = Shapes(schema)
-        return quoted(f"<function={name}>\n") + either(self._object(shapes, shape) for shape in shapes.of(shapes.root))
+        objects = either(self._object(shapes, shape) for shape in shapes.some(shapes.root))
+        return quoted(f"<function={name}>\n") + objects
 
     def _object(self, shapes: Shapes, shape: Shape) -> str:
         listed, others = members(shape)
@@ -98,7 +98,7 @@ class QwenXml(Dialect):
     def _value(self, shapes: Shapes, schema: Any) -> str:
         frame, end = self.frame, quoted("\n" + _END)
         choices = []
-        for shape in shapes.of(schema):
+        for shape in shapes.some(schema):
             if shape["type"] == "string":
                 text = string_lexeme(shape)
                 if text == ANY_TEXT:  # which takes in every other choice
@@ -110,9 +110,7 @@ class QwenXml(Dialect):
                 words = (quoted(word) for value in values for word in (json.dumps(value), _AS_PYTHON[value]))
                 choices.append(frame.lazy(f"{either(words)} {end}"))
             else:
-                choices.append(f"{frame.rule(json_lark(shapes.whole(shape)))} {end}")
-        if not choices:
-            raise ValueError("a required parameter admits no value")
+                choices.append(f"{frame.rule(shapes.as_json(shape))} {end}")
         return rf'{either(choices)} "\n"'
 
 
