@@ -70,6 +70,16 @@ class Dialect:
         self.require_tool(name)
         self.scanner.recorded()
         self.parts.begin_call(name)
+        self.parts.add_arguments("{")
+
+    def read_head(self, before: str, after: str) -> Reading[str]:
+        """Begin the call whose name stands between these."""
+        yield from self.scanner.expect(before)
+        name, found = yield from self.scanner.word(after)
+        if not found:
+            raise MismatchError
+        self.begin_call(name)
+        return name
 
     def grammar(self, *, has_answer: bool, has_schemas: bool) -> Frame:
         """With `has_answer`, the request has a constraint of its own. Without `has_schemas`, tools take any object."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpullm.chat.dialects.dialect import Dialect
 from gpullm.chat.dialects.literals import NAME, as_json, escaped, other_name
-from gpullm.chat.scanner import MismatchError, Reading
+from gpullm.chat.scanner import Reading
 from gpullm.chat.tools import Schema
 from gpullm.constraints.frames import Frame, either, quoted
 from gpullm.constraints.shapes import Shape, Shapes, members, string_lexeme
@@ -27,13 +27,8 @@ class Gemma(Dialect):
 
     def read_call(self) -> Reading[None]:
         scanner, add = self.scanner, self.parts.add_arguments
-        yield from scanner.expect("call:")
-        name, found = yield from scanner.word("{")
-        if not found:
-            raise MismatchError
-        self.begin_call(name)
-        add("{")
-        depth = 1
+        yield from self.read_head("call:", "{")
+        depth, found = 1, "{"
         while depth and found not in ("", _CLOSER):
             word, found = yield from scanner.word(_QUOTE, _CLOSER, *"{}[],:")
             if word := word.strip():

@@ -28,7 +28,6 @@ class JsonDialect(Dialect):
         scanner, add = self.scanner, self.parts.add_arguments
         yield from scanner.expect("{")
         self.begin_call(name)
-        add("{")
         depth = 1
         while depth and (found := (yield from scanner.until(add, "{", "}", '"'))):
             add(found)

@@ -15,7 +15,7 @@ from typing import Any
 
 from gpullm.chat.dialects.dialect import GAP, Dialect
 from gpullm.chat.dialects.literals import as_json, escaped, other_name
-from gpullm.chat.scanner import MismatchError, Reading
+from gpullm.chat.scanner import Reading
 from gpullm.chat.tools import Schema
 from gpullm.constraints.frames import ANY_TEXT, either, excluding, quoted
 from gpullm.constraints.shapes import Shape, Shapes, members, string_lexeme, type_of
@@ -33,12 +33,7 @@ class QwenXml(Dialect):
 
     def read_call(self) -> Reading[None]:
         scanner, add = self.scanner, self.parts.add_arguments
-        yield from scanner.expect("<function=")
-        name, found = yield from scanner.word(">")
-        if not found:
-            raise MismatchError
-        self.begin_call(name)
-        add("{")
+        name = yield from self.read_head("<function=", ">")
         separator, types_of = "", _types(self.offer.schemas[name])
         yield from scanner.blanks()
         while (yield from scanner.take(_PARAMETER)):
