@@ -16,7 +16,7 @@ from gpullm.errors import ModelError
 from gpullm.tokenizers.sealing import SEAL
 
 # Of the processor's time. Some templates take time that grows with the square of the number of messages.
-_SECONDS, _SECONDS_FOR_A_MESSAGE, _MOST_SECONDS = 2, 0.002, 10
+_SECONDS, _SECONDS_FOR_A_MESSAGE, _MOST_SECONDS = 2, 0.01, 10
 _CHARACTERS, _GROWTH = 1_000_000, 16
 
 
