@@ -41,7 +41,7 @@ def bench(
     output: Annotated[Literal["md", "json", "csv"], Option("-o", "--output", help="md is a table.")] = "md",
     profile: Annotated[bool, Option("--profile", help="Also show where each row's time goes, op by op.")] = False,
 ) -> None:
-    """Time prefill and decode, and show how near they come to the device's measured limits.
+    """Time prefill and decode, beside the device's measured limits.
 
     An option that takes N,... takes a list, and may be repeated. Every combination gets a row.
     """

@@ -66,9 +66,11 @@ def chat(
     params = SamplingParams(**sampling.keywords(), **constraining.keywords(), draft_tokens=drafting.draft_tokens)
     system = reading.either(system, system_file, "-sys or -sysf")
     first = reading.required_text(prompt, file) if single_turn else reading.either(prompt, file, "-p or -f")
+    if single_turn and (multiline or history_file):
+        raise typer.BadParameter("-mli and --history-file would have no effect with -st")
     variables = reading.json_object(chat_template_kwargs, "--chat-template-kwargs") if chat_template_kwargs else None
     if history_file:
-        history_file.touch(0o600)  # which also fails now, and not at the first message
+        (history_file := history_file.expanduser()).touch(0o600)  # which also fails now, and not at the first message
     with ProgressDisplay() as progress, running.load(progress, name, **keywords) as llm:
         if llm.chat_template is None:
             raise UnsupportedError("this model has no chat template; give --chat-template-file, or use `gpullm run`")
@@ -95,6 +97,7 @@ class _Talk:
     def __init__(self, llm: LLM, conversation: Conversation, *, shows_timings: bool) -> None:
         self._llm, self._conversation, self._shows_timings, self.screen = llm, conversation, shows_timings, Screen()
         self._attached: list[str] = []
+        self._takes_commands = False
         self._commands = {
             "/regen": _Command("", "Answer the last message again", lambda _: self.show(conversation.ask_again())),
             "/continue": _Command(
@@ -123,6 +126,7 @@ class _Talk:
                 if not isinstance(error, KeyboardInterrupt):
                     logger.error("%s", error)
 
+        self._takes_commands = True
         if keyboard.is_person:
             logger.info("A context of %d tokens. /help lists the keys and the commands.", self._llm.context_length)
         if first:
@@ -152,9 +156,7 @@ class _Talk:
                 self.screen.say("\n")
             self.screen.end_line()
         if chunk.finish_reason == "length":
-            assert chunk.usage
-            is_full = chunk.usage.prompt_tokens + chunk.usage.completion_tokens >= self._llm.context_length
-            logger.warning("the reply was cut short by %s; /continue goes on", "a full context" if is_full else "-n")
+            self._explain_cut(chunk)
         if self._shows_timings:
             (tally := Tally(self._llm)).add(chunk)
             logger.info("%s", tally.summary())
@@ -165,6 +167,16 @@ class _Talk:
         if mode != "auto" and not self._conversation.heeds_reasoning():
             logger.warning("this model's template has no switch for reasoning, so %s changes nothing", mode)
         self._conversation.reasoning = _REASONING[mode]
+
+    def _explain_cut(self, last: Chunk) -> None:
+        assert last.usage
+        if last.usage.prompt_tokens + last.usage.completion_tokens < self._llm.context_length:
+            cause, way_on = "-n", "/continue goes on"
+        elif self._conversation.can_forget:
+            cause, way_on = "a full context", "/continue forgets older messages and goes on"
+        else:
+            cause, way_on = "a full context", "ask something else, /clear, or start again with a larger -c"
+        logger.warning("the reply was cut short by %s%s", cause, f"; {way_on}" * self._takes_commands)
 
     def _ask(self, text: str) -> None:
         message, self._attached = "\n\n".join([*self._attached, text]), []

@@ -33,6 +33,11 @@ class Conversation:
         """With those that the model has forgotten."""
         return self._messages(self.exchanges)
 
+    @property
+    def can_forget(self) -> bool:
+        """Any exchange before the last."""
+        return self._may_forget and self._forgotten < len(self.exchanges) - 1
+
     def keep(self, count: int) -> None:
         """Only so many of the first exchanges."""
         del self.exchanges[count:]

@@ -45,9 +45,9 @@ def embed(
         ),
     ] = "raw",
 ) -> None:
-    """Give a vector for each line of a text, from -p, from -f or on standard input.
+    """Give a vector for each line of a text.
 
-    A text that is longer than the context is an error, and is never cut.
+    They come from -p, from -f or on standard input. One that is longer than the context is an error, and is never cut.
     """
     name = running.name()
     sources = [reading.required_text(prompt, file) for prompt in prompts or ()] or [reading.required_text(None, file)]

@@ -28,9 +28,10 @@ _SHOWN_CHARACTERS = 100
 def info(
     placing: options.Placing, tensors: Annotated[bool, Option("--tensors", help="List every tensor too.")] = False
 ) -> None:
-    """Show a model's metadata, and the memory that `run` with the same options would use on each device.
+    """Show a model's metadata, and how it would fit in memory.
 
-    No weight is read. If the model cannot run or does not fit, the error follows the metadata.
+    That is on each device, for `run` with the same options. No weight is read. If the model cannot run or does not
+    fit, the error follows the metadata.
     """
     name, overrides, placement = placing.name(), placing.overrides(), placing.wishes()
     with closing(backends.Devices(placing.devices())) as chosen:
@@ -52,7 +53,7 @@ def info(
 
 @options.with_shared
 def devices() -> None:
-    """Show the CPU and each GPU with its free memory, or why CUDA cannot be used."""
+    """Show the CPU and each GPU. That is their free memory, or why CUDA cannot be used."""
     for found in backends.devices():
         if found.problem:
             print(f"{found.name}: {found.problem}")

@@ -23,7 +23,9 @@ PANEL = "Model"
 _option = partial(Option, rich_help_panel=PANEL)
 
 # A list, so that a second model is refused and does not quietly replace the first.
-ModelOption = Annotated[list[str] | None, Option("-m", "--model", help="The model, as an option.")]
+ModelOption = Annotated[
+    list[str] | None, Option("-m", "--model", "-hf", metavar="MODEL", help="The model, as an option.")
+]
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,10 @@ class Naming:
     model: Annotated[str | None, Argument(help="A GGUF file, a folder of safetensors, or owner/repo[:QUANT].")] = None
     model_option: ModelOption = None
     override_kv: Annotated[
-        list[str] | None, _option(help="KEY=TYPE:VALUE, with int, float, bool or str. Repeatable.")
+        list[str] | None,
+        _option(
+            metavar="KEY=TYPE:VALUE", help="Replace a key of the metadata, with an int, float, bool or str. Repeatable."
+        ),
     ] = None
 
     def name(self) -> str:
@@ -48,13 +53,21 @@ class Placing(Naming):
     """What decides the memory that a model takes on each device."""
 
     device: Annotated[
-        str, _option("-dev", "--device", help="auto, cpu, cuda, cuda:N or reference; or cuda:1,cuda:0.")
+        str,
+        _option("-dev", "--device", metavar="NAME,...", help="auto, cpu, cuda, cuda:N or reference; or cuda:1,cuda:0."),
     ] = "auto"
     gpu_layers: Annotated[
-        str, _option("-ngl", "--gpu-layers", "--n-gpu-layers", help="How many go to GPUs: a number, all or auto.")
+        str,
+        _option(
+            "-ngl",
+            "--gpu-layers",
+            "--n-gpu-layers",
+            metavar="N",
+            help="How many layers go to GPUs: a number, all or auto.",
+        ),
     ] = "auto"
     tensor_split: Annotated[
-        str | None, _option("-ts", "--tensor-split", help="Each device's share of them, as in 3,1.")
+        str | None, _option("-ts", "--tensor-split", metavar="X,...", help="Each device's share of them, as in 3,1.")
     ] = None
     cpu_moe: Annotated[bool, _option("-cmoe", "--cpu-moe", help="Keep all experts on the CPU.")] = False
     cpu_moe_layers: Annotated[
@@ -63,9 +76,24 @@ class Placing(Naming):
     context: Annotated[
         int, _option("-c", "--ctx-size", min=0, help="In tokens; 0 for the model's, or for what a measurement needs.")
     ] = 0
-    cache_type: Annotated[
-        str, _option(help="Of keys and values: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.")
-    ] = "f16"
+    cache_types: Annotated[
+        list[str] | None,
+        _option(
+            "-ctk",
+            "-ctv",
+            "--cache-type",
+            metavar="TYPE",
+            help="Of both keys and values: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.",
+            show_default="f16",
+        ),
+    ] = None
+
+    @property
+    def cache_type(self) -> str:
+        chosen, *others = sorted({name.lower() for name in self.cache_types or ["f16"]})
+        if others:
+            raise typer.BadParameter(f"keys and values share one type, so give {chosen} or {others[0]}, not both")
+        return chosen
 
     def devices(self) -> list[str]:
         return [name.strip() for name in self.device.split(",")]

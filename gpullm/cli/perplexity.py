@@ -56,9 +56,10 @@ def perplexity(
     ] = None,
     output: Annotated[Literal["text", "json"], Option("-o", "--output", help="The format of the result.")] = "text",
 ) -> None:
-    """Measure perplexity on a text, given by -f, by -p or on standard input, as llama.cpp does.
+    """Measure how well a model predicts a text.
 
-    The text is cut into chunks of -c tokens, 512 by default, and the second half of each is scored.
+    The text comes from -f, from -p or on standard input. As in llama.cpp, it is cut into chunks of -c tokens, 512 by
+    default, and the second half of each is scored.
     """
     name, length = running.name(), running.context or _USUAL_CHUNK
     if length < SHORTEST_CHUNK or not most_chunks:
@@ -72,7 +73,7 @@ def perplexity(
         chunks = method.chunks_of(text, llm.tokenizer, length)[: None if most_chunks == -1 else most_chunks]
         if base_name is not None:
             # With a cache that is not quantized, so that the loss from one that is can be measured.
-            cache_type = "f32" if running.cache_type.lower() == "f32" else "f16"
+            cache_type = "f32" if running.cache_type == "f32" else "f16"
             base = running.load(progress, base_name, context_length=length, kv_cache_type=cache_type)
             method.require_same_vocabulary(llm, models.enter_context(base))
 

@@ -134,9 +134,10 @@ def run(
     ] = False,
     perf: Annotated[bool, Option(help="Report the timings at the end.")] = True,
 ) -> None:
-    """Continue a prompt, given by -p, by -f or on standard input.
+    """Continue a prompt.
 
-    No chat template is applied; for that, see `gpullm chat`. Only the generated text goes to standard output.
+    It comes from -p, from -f or on standard input. No chat template is applied; for that, see `gpullm chat`. Only the
+    generated text goes to standard output.
     """
     name = running.name()
     if escape:

@@ -44,7 +44,10 @@ class Sampling:
     top_k: Annotated[Whole, _sampler("top_k", help="Keep so many tokens; 0 is off.")] = None
     top_p: Annotated[Real, _sampler("top_p", help="Keep so much probability; 1 is off.")] = None
     min_p: Annotated[Real, _sampler("min_p", help="The least probability, relative to the best; 0 is off.")] = None
-    typical_p: Annotated[Real, _sampler("typical_p", "--typical", "--typical-p", help="1 is off.")] = None
+    typical_p: Annotated[
+        Real,
+        _sampler("typical_p", "--typical", "--typical-p", help="Keep so much of the most typical tokens; 1 is off."),
+    ] = None
     top_n_sigma: Annotated[
         Real, _sampler("top_n_sigma", "--top-nsigma", "--top-n-sigma", help="Deviations from the best; -1 is off.")
     ] = None

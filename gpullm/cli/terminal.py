@@ -16,7 +16,7 @@ from gpullm.cli.reading import is_piped, piped_lines
 Multiline = Annotated[
     bool,
     typer.Option(
-        "-mli", "--multiline-input", help="Let a line that ends in a backslash send the input, and any other go on."
+        "-mli", "--multiline-input", help="Enter starts a new line of input, and a backslash and Enter sends it."
     ),
 ]
 

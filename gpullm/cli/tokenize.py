@@ -25,9 +25,10 @@ def tokenize(
     parse_special: Annotated[bool, Option(help="Find control tokens in the text.")] = True,
     show_count: Annotated[bool, Option("--show-count", help="End with the number of tokens.")] = False,
 ) -> None:
-    """Show the tokens of a text, given by -p, by -f or on standard input. No weights are loaded.
+    """Show the tokens of a text.
 
-    By default they are those that `gpullm run` would use.
+    It comes from -p, from -f or on standard input. By default they are the tokens that `gpullm run` would use. No
+    weights are loaded.
     """
     name, overrides = naming.name(), naming.overrides()
     if stdin and (prompt is not None or file):

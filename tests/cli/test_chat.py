@@ -108,6 +108,8 @@ def test_a_reply_that_is_cut_short_says_how_to_go_on(chat):
     assert output == "o\n"
     assert "cut short by -n; /continue" in errors
     assert "1 generated" in errors
+    assert "full context; ask something else" in chat("--regex", "0{99}", stdin=b"1")[2]
+    assert "full context; /continue forgets" in chat("--regex", "0{30}", stdin=b"1\n2")[2]
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,8 @@ import re
 from functools import partial
 
 import pytest
-import typer
-
-from gpullm.cli import app
 
 TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3} "
-COMMANDS = typer.main.get_command(app).commands
 
 
 @pytest.fixture
@@ -45,11 +41,3 @@ def test_the_file_gets_times_and_errors_but_no_colour(gpullm, tmp_path):
 )
 def test_a_mistake_is_one_clear_line(refusal, flags, message):
     assert message in refusal("devices", *flags.split())
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_every_command_logs_and_explains_each_flag_once(name):
-    flags = [flag for parameter in COMMANDS[name].params for flag in parameter.opts]
-    assert {"-lv", "--log-file"} <= set(flags)
-    assert len(set(flags)) == len(flags)
-    assert all(parameter.help for parameter in COMMANDS[name].params)

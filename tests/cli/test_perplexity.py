@@ -39,7 +39,14 @@ def test_the_perplexity_is_llama_cpp_s(measure, models):
 def test_the_divergence_is_llama_cpp_s(measure, models):
     """A chunk's second half takes two steps."""
     figures = measure(models[0], "--kl-divergence-base", models[1], "-c", 320, "--chunks", 2)
-    stored = {"perplexity": 1595.52, "base_perplexity": 1324.33, "kl_divergence": 1.11826, "kl_divergence_median": 1.08763, "kl_divergence_99": 1.35589, "kl_divergence_maximum": 1.36596}
+    stored = {
+        "perplexity": 1595.52,
+        "base_perplexity": 1324.33,
+        "kl_divergence": 1.11826,
+        "kl_divergence_median": 1.08763,
+        "kl_divergence_99": 1.35589,
+        "kl_divergence_maximum": 1.36596,
+    }
     assert {name: figures[name] for name in stored} == pytest.approx(stored, rel=1e-4)
     assert figures["perplexity_ratio"] == pytest.approx(figures["perplexity"] / figures["base_perplexity"])
     assert figures["scored_tokens"] == 2 * 159
