@@ -20,7 +20,7 @@ from gpullm.cli.sampling import Constraining, Sampling
 from gpullm.cli.terminal import Keyboard, Multiline, Screen
 from gpullm.cli.timings import Tally
 from gpullm.engine import Chunk
-from gpullm.errors import ContextOverflowError, UnsupportedError
+from gpullm.errors import Error, UnsupportedError
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
 
@@ -71,18 +71,19 @@ def chat(
     variables = reading.json_object(chat_template_kwargs, "--chat-template-kwargs") if chat_template_kwargs else None
     if history_file:
         (history_file := history_file.expanduser()).touch(0o600)  # which also fails now, and not at the first message
-    with ProgressDisplay() as progress, running.load(progress, name, **keywords) as llm:
+    screen = Screen()
+    with ProgressDisplay(after_bar=screen.redraw) as progress, running.load(progress, name, **keywords) as llm:
         if llm.chat_template is None:
             raise UnsupportedError("this model has no chat template; give --chat-template-file, or use `gpullm run`")
         params = replace(params, adapters=adapting.load(llm))
         conversation = Conversation(llm, params, may_forget=context_shift, template_variables=variables)
-        talk = _Talk(llm, conversation, shows_timings=show_timings)
+        talk = _Talk(llm, conversation, screen, shows_timings=show_timings)
         conversation.system = system
         talk.set_reasoning(reasoning)
         if single_turn:
             talk.show(conversation.ask(first or ""))
         else:
-            talk.hold(first, Keyboard(talk.screen, is_multiline=multiline, history=history_file, commands=talk.names))
+            talk.hold(first, Keyboard(screen, is_multiline=multiline, history=history_file, commands=talk.names))
 
 
 class _Command(NamedTuple):
@@ -94,8 +95,8 @@ class _Command(NamedTuple):
 class _Talk:
     """Reads messages and commands, and shows the replies."""
 
-    def __init__(self, llm: LLM, conversation: Conversation, *, shows_timings: bool) -> None:
-        self._llm, self._conversation, self._shows_timings, self.screen = llm, conversation, shows_timings, Screen()
+    def __init__(self, llm: LLM, conversation: Conversation, screen: Screen, *, shows_timings: bool) -> None:
+        self._llm, self._conversation, self._shows_timings, self._screen = llm, conversation, shows_timings, screen
         self._attached: list[str] = []
         self._takes_commands = False
         self._commands = {
@@ -103,7 +104,7 @@ class _Talk:
             "/continue": _Command(
                 "", "Go on with a reply that was cut short", lambda _: self.show(conversation.go_on())
             ),
-            "/undo": _Command("", "Take back the last message and its reply", lambda _: conversation.undo()),
+            "/undo": _Command("", "Take back the last message and its reply", self._undo),
             "/clear": _Command("", "Start afresh, with the same system prompt", self._clear),
             "/system": _Command("[TEXT]", "Set the system prompt, or go back to the template's", self._set_system),
             "/reasoning": _Command("MODE", f"Think first: {', '.join(_REASONING)}", self.set_reasoning),
@@ -120,7 +121,7 @@ class _Talk:
         def attempt(act: Callable[[str], None], text: str) -> None:
             try:
                 act(text)
-            except (KeyboardInterrupt, ContextOverflowError, ValueError) as error:
+            except (KeyboardInterrupt, Error, ValueError) as error:
                 if not keyboard.is_person:
                     raise
                 if not isinstance(error, KeyboardInterrupt):
@@ -133,7 +134,7 @@ class _Talk:
             attempt(self._ask, first)
         while True:
             if keyboard.is_person:
-                self.screen.aside("\n> ")
+                self._screen.aside("\n> ")
             if (text := keyboard.read()) is None:
                 return
             if text.strip():
@@ -144,17 +145,17 @@ class _Talk:
         try:
             with closing(reply):
                 for chunk in reply:
-                    self.screen.aside(chunk.reasoning, is_dim=True)
+                    self._screen.aside(chunk.reasoning, is_dim=True)
                     is_reasoning, has_begun = is_reasoning or bool(chunk.reasoning), True
                     if chunk.text and is_reasoning:
-                        self.screen.end_line()
-                        self.screen.aside("\n")
+                        self._screen.end_line()
+                        self._screen.aside("\n")
                         is_reasoning = False
-                    self.screen.say(chunk.text)
+                    self._screen.say(chunk.text)
         finally:
             if has_begun:
-                self.screen.say("\n")
-            self.screen.end_line()
+                self._screen.say("\n")
+            self._screen.end_line()
         if chunk.finish_reason == "length":
             self._explain_cut(chunk)
         if self._shows_timings:
@@ -190,9 +191,14 @@ class _Talk:
             raise ValueError(f"{name} takes {command.argument or 'nothing after it'}")
         command.act("".join(rest))
 
+    def _undo(self, _: str) -> None:
+        self._conversation.undo()
+        logger.info("The last exchange is taken back.")
+
     def _clear(self, _: str) -> None:
         self._conversation.keep(0)
         self._attached = []
+        logger.info("The conversation starts afresh.")
 
     def _set_system(self, text: str) -> None:
         self._conversation.system = text or None
@@ -211,7 +217,7 @@ class _Talk:
 
     def _help(self, _: str) -> None:
         lines = [f"{f'{name} {command.argument}':17}{command.help}" for name, command in self._commands.items()]
-        self.screen.aside("\n".join([*lines, "", _KEYS, ""]))
+        self._screen.aside("\n".join([*lines, "", _KEYS, ""]))
 
     def _exit(self, _: str) -> None:
         raise typer.Exit

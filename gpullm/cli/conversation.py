@@ -17,7 +17,7 @@ Message = dict[str, Any]
 
 
 class Conversation:
-    """Exchanges of a question and its reply. Only a reply that said something makes one."""
+    """Exchanges of a question and its reply. A reply that is stopped before its first word makes none."""
 
     def __init__(
         self, llm: LLM, params: SamplingParams, *, may_forget: bool, template_variables: dict[str, Any] | None
@@ -75,7 +75,7 @@ class Conversation:
                 reply["content"] += chunk.text
                 if chunk.reasoning:
                     reply["reasoning_content"] = reply.get("reasoning_content", "") + chunk.reasoning
-                if chunk.text or chunk.reasoning:
+                if chunk.text or chunk.reasoning or chunk.finish_reason:
                     self.exchanges[place:] = [(question, reply)]
                 yield chunk
 

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from collections.abc import Callable
 from time import monotonic
 from typing import Self
 
@@ -16,9 +17,12 @@ _QUIET_SECONDS = 0.3  # a stage that is over sooner is never shown
 class ProgressDisplay:
     """A `Progress` callback. Leaving its context takes down a bar that an error or Ctrl-C left standing."""
 
-    def __init__(self, *, is_animated: bool = True) -> None:
-        """Without animation, a bar is drawn only when there is progress, and no thread runs beside the work."""
-        self._is_animated = is_animated
+    def __init__(self, *, is_animated: bool = True, after_bar: Callable[[], None] = lambda: None) -> None:
+        """Without animation, a bar is drawn only when there is progress, and no thread runs beside the work.
+
+        A bar wipes the cursor's row, which `after_bar` may put back: kernels can compile after a reply's first word.
+        """
+        self._is_animated, self._after_bar = is_animated, after_bar
         self._stage, self._since, self._is_shown = "", 0.0, False
         self._bar: rich_progress.Progress | None = None
 
@@ -61,4 +65,5 @@ class ProgressDisplay:
     def _finish(self) -> None:
         if self._bar:
             self._bar.stop()
+            self._after_bar()
         self._stage, self._is_shown, self._bar = "", False, None

@@ -76,15 +76,19 @@ class Caching:
     def __post_init__(self) -> None:
         if self.prompt_cache_all + self.prompt_cache_ro > (self.prompt_cache is not None):
             raise typer.BadParameter("give --prompt-cache FILE with one of --prompt-cache-all and --prompt-cache-ro")
-        if self.prompt_cache and self.prompt_cache.exists() and not self.prompt_cache.is_file():
-            raise ValueError(f"the prompt cache {self.prompt_cache} is not a regular file")
+        if self.path and self.path.exists() and not self.path.is_file():
+            raise ValueError(f"the prompt cache {self.path} is not a regular file")
         if self.prompt_cache_ro and not self.is_filled:
             raise ValueError(f"the prompt cache {self.prompt_cache} is missing or empty, and may not be written")
 
     @property
+    def path(self) -> Path | None:
+        return self.prompt_cache and self.prompt_cache.expanduser()
+
+    @property
     def is_filled(self) -> bool:
         """`mktemp` leaves an empty file."""
-        return self.prompt_cache is not None and self.prompt_cache.exists() and self.prompt_cache.stat().st_size > 0
+        return self.path is not None and self.path.exists() and self.path.stat().st_size > 0
 
 
 @dataclass(frozen=True)
@@ -155,30 +159,34 @@ def run(
         **extending.keywords(),
         draft_tokens=drafting.draft_tokens,
     )
-    if caching.prompt_cache and extending.self_extend > 1:
+    if caching.path and extending.self_extend > 1:
         raise typer.BadParameter("--prompt-cache cannot be used with self-extend, which moves what is cached")
     may_lack_prompt = turns.is_on or (caching.is_filled and not reading.is_piped())
     text = reading.either(prompt, file, "-p or -f") if may_lack_prompt else reading.required_text(prompt, file)
 
-    with ProgressDisplay() as progress, running.load(progress, name, draft=drafting.draft) as llm:
-        if has_encoder(llm) and (turns.is_on or caching.prompt_cache):
+    screen = Screen()
+    with (
+        ProgressDisplay(after_bar=screen.redraw) as progress,
+        running.load(progress, name, draft=drafting.draft) as llm,
+    ):
+        if has_encoder(llm) and (turns.is_on or caching.path):
             raise UnsupportedError("an encoder-decoder reads its input once, so it takes neither -i nor --prompt-cache")
         turns.check(llm.tokenizer)
         tokens = llm.tokenizer.encode(text or "") if text or not caching.is_filled else None
         params = replace(params, adapters=adapting.load(llm))
-        story = Continuation(llm, tokens, params, caching.prompt_cache if caching.is_filled else None, progress)
-        if caching.prompt_cache and not caching.prompt_cache_ro and not story.is_computed:
+        story = Continuation(llm, tokens, params, caching.path if caching.is_filled else None, progress)
+        if caching.path and not caching.prompt_cache_ro and not story.is_computed:
             story.compute()
-            story.save(caching.prompt_cache)
-        teller, is_interrupted = _Teller(story, llm.tokenizer, turns), False
+            story.save(caching.path)
+        teller, is_interrupted = _Teller(story, llm.tokenizer, turns, screen), False
         try:
             teller.tell(text or "")
         except KeyboardInterrupt:
             is_interrupted = True
         if story.is_full:
             logger.warning("the context of %d tokens is full; %s", llm.context_length, WAYS_ON)
-        if caching.prompt_cache and caching.prompt_cache_all:
-            story.save(caching.prompt_cache)
+        if caching.path and caching.prompt_cache_all:
+            story.save(caching.path)
         if perf and not is_interrupted:
             story.tally.report()
     if is_interrupted:
@@ -188,8 +196,8 @@ def run(
 class _Teller:
     """Shows the text as it grows, and decides whose turn it is."""
 
-    def __init__(self, story: Continuation, tokenizer: Tokenizer, turns: Turns) -> None:
-        self._story, self._tokenizer, self._turns, self._screen = story, tokenizer, turns, Screen()
+    def __init__(self, story: Continuation, tokenizer: Tokenizer, turns: Turns, screen: Screen) -> None:
+        self._story, self._tokenizer, self._turns, self._screen = story, tokenizer, turns, screen
 
     def tell(self, prompt: str) -> None:
         if self._turns.is_on:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.cells import cell_len
+from rich.cells import cell_len, chop_cells
 
 from gpullm.cli.logs import shows_colour
 from gpullm.cli.reading import is_piped, piped_lines
@@ -48,6 +48,11 @@ class Screen:
     def end_line(self) -> None:
         if self.line:
             self.aside("\n")
+
+    def redraw(self) -> None:
+        """The cursor's row, after something else has used it."""
+        rows = chop_cells(self.line, shutil.get_terminal_size().columns)
+        print(*rows[-1:], end="", file=sys.stderr, flush=True)
 
     def _noted(self, text: str) -> str:
         """A model's text must not move the cursor, or give the terminal other orders."""

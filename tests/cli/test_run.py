@@ -267,6 +267,15 @@ def test_a_prompt_cache_saves_what_prompts_share(gpullm, path, tmp_path):
     assert [run("naïve!", "--prompt-cache-ro"), run(PROMPT), run("naïve!"), run(PROMPT)] == [10, 17, 10, 10]
 
 
+@pytest.mark.parametrize("name", ["mamba", "gemma2"])
+def test_a_prompt_cache_goes_back_through_a_state_or_a_window(gpullm, tmp_path, name):
+    for prompt in ("abcdefghijkl", "abcdefghijkl", "abcXYZ"):
+        flags = tiny.path(name), "-p", prompt, "-n", 12, "--temp", 0, "--prompt-cache", tmp_path / "cache"
+        _, output, errors = gpullm(*flags, "--prompt-cache-all")
+        assert output == expected(tiny.path(name), prompt, temperature=0)
+    assert " cached" in errors
+
+
 def test_a_whole_cache_is_gone_on_from_without_a_prompt(gpullm, path, tmp_path):
     flags = path, "-n", 6, "--temp", 0, "--prompt-cache", tmp_path / "cache", "--prompt-cache-all"
     assert gpullm(*flags, "-p", PROMPT)[1][:-1] + gpullm(*flags)[1] == expected(path, temperature=0)

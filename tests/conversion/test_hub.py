@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 from gpullm import ModelError, UnsupportedError
 from gpullm.conversion import locate
-from gpullm.conversion.sources import checkpoint_folder
+from gpullm.conversion.sources import checkpoint_folder, read_metadata
 from gpullm.files import GgufFile
 from gpullm.progress import no_progress
 
@@ -94,6 +94,12 @@ def test_a_checkpoint_is_fetched_with_its_pooling_and_nothing_else(hub, saved, t
     assert {path.name for path in (tmp_path / "hub").glob("*/snapshots/*/*")} == {
         path.name for path in folder.iterdir()
     }
+
+
+def test_a_checkpoint_s_metadata_is_read_without_fetching_its_weights(hub, saved, tmp_path):
+    hub.files = {path.name: path.read_bytes() for path in saved("llama3")[0].iterdir()}
+    assert read_metadata("owner/tiny", no_progress)["tokenizer.ggml.pre"] == "llama-bpe"
+    assert not list((tmp_path / "hub").rglob("*.safetensors"))
 
 
 def test_a_checkpoint_that_cannot_be_converted_is_refused_before_its_weights_are_fetched(hub, tmp_path):

@@ -217,3 +217,16 @@ def test_a_sequence_gets_one_bos_and_can_shift(load):
     completion = sequence.generate("b", greedy(30, context_shift=True))
     assert (sequence.tokens.count(1), sequence.tokens[0], sequence.tokens[-5:]) == (1, 1, completion.tokens[-5:])
     assert sequence.positions == list(range(len(sequence)))
+
+
+def test_a_sequence_streams_what_it_would_generate_and_forgets_a_stream_that_is_closed(load):
+    llm = load()
+    with llm.sequence() as sequence:
+        sequence.append(TOKENS[:4])
+        next(stream := sequence.stream(TOKENS[4:8], greedy(40)))
+        with pytest.raises(ValueError, match="still open"):
+            sequence.append(TOKENS[:1])
+        stream.close()
+        assert sequence.tokens == TOKENS[:4]
+        streamed = [token for chunk in sequence.stream(TOKENS[4:8], greedy(9)) for token in chunk.tokens]
+        assert streamed == sequence.tokens[8:] == llm.generate(TOKENS[:8], greedy(9)).tokens
