@@ -3,7 +3,7 @@
 from gpullm import ops
 from gpullm.backends import DeviceInfo, devices
 from gpullm.chat import Chat, ToolCall
-from gpullm.engine import Chunk, Completion, DevicePlan, Timings, TokenLogprob, Usage
+from gpullm.engine import Activity, Chunk, Completion, DevicePlan, Timings, TokenLogprob, Usage
 from gpullm.errors import CancelledError, ContextOverflowError, DeviceError, Error, ModelError, UnsupportedError
 from gpullm.llm import LLM
 from gpullm.models import Adapter
@@ -15,6 +15,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "Activity",
     "Adapter",
     "CancelledError",
     "Chat",

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from contextlib import ExitStack, aclosing, closing
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -16,11 +16,11 @@ from gpullm.arguments import flag, real_number, require_text, whole_number
 from gpullm.backends import MAX_THREADS, Devices
 from gpullm.chat import Chat, ChatTemplate
 from gpullm.conversion import locate
-from gpullm.engine import Chunk, Completion, DevicePlan, checked_wishes
+from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob, checked_wishes
 from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.engine.embedding import POOLINGS, Embedding, Ranking, default_pooling
 from gpullm.engine.engine import Engine, await_dropped_engines
-from gpullm.engine.jobs import Job, Scoring
+from gpullm.engine.jobs import Job, Scores, Scoring
 from gpullm.engine.requests import Prompt, Requests, checked_params, completion
 from gpullm.engine.runner import Runner
 from gpullm.engine.work import Variant
@@ -29,7 +29,7 @@ from gpullm.files import GgufFile, Metadata
 from gpullm.models import Adapter, load_model
 from gpullm.progress import cancellable, no_progress
 from gpullm.sampling import Samplers, SamplingParams
-from gpullm.sampling.params import checked_adapters
+from gpullm.sampling.params import MOST_ALTERNATIVES, checked_adapters
 from gpullm.sequence import TokenSequence
 from gpullm.tokenizers import Tokenizer
 from gpullm.tokenizers.sealing import unsealed
@@ -37,6 +37,15 @@ from gpullm.tokenizers.sealing import unsealed
 logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
+Result = TypeVar("Result")
+Params = SamplingParams | Iterable[SamplingParams | None] | None
+
+
+class _Batch(NamedTuple, Generic[Result]):
+    """Jobs that have been checked, and what makes a call's result of theirs."""
+
+    jobs: list[Job]
+    finish: Callable[[list[Any]], Result]
 
 
 class LLM:
@@ -186,6 +195,20 @@ class LLM:
         """What each device holds."""
         return self._engine.runner.shares
 
+    @property
+    def abilities(self) -> frozenset[str]:
+        """Which of `"generate"`, `"embed"` and `"rerank"` it can do."""
+        tasks = self._engine.runner.tasks
+        able = {"generate": "logits" in tasks, "embed": True, "rerank": "scores" in tasks}
+        return frozenset(name for name, is_able in able.items() if is_able)
+
+    @property
+    def activity(self) -> Activity:
+        """What it is doing now. This never waits for a step."""
+        scheduler = self._engine.scheduler
+        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        return Activity(running=running, waiting=waiting, steps=scheduler.steps, preemptions=scheduler.preemptions)
+
     def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Continue a string (special tokens parsed, BOS added if the model asks), ids, a `Chat` or an `Infill`."""
         return completion(*self._engine.run([self._requests.generation(prompt, checked_params(params))]))
@@ -201,23 +224,13 @@ class LLM:
         async with aclosing(self._engine.astream(await asyncio.to_thread(prepare) if is_slow else prepare())) as chunks:
             return completion(await anext(chunks))
 
-    def generate_batch(
-        self,
-        prompts: Iterable[Prompt],
-        params: SamplingParams | Iterable[SamplingParams | None] | None = None,
-    ) -> list[Completion]:
+    def generate_batch(self, prompts: Iterable[Prompt], params: Params = None) -> list[Completion]:
         """Continue many prompts together, with one `params` for all or one each. All are checked before any runs."""
-        prompts = _listed("prompts", prompts)
-        if isinstance(params, Iterable) and not isinstance(params, str | Mapping):
-            each = list(params)
-        else:
-            each = [checked_params(params)] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts, and {len(each)} params")
-        results = self._run_each(
-            prompts, lambda at, prompt: self._requests.generation(prompt, checked_params(each[at]))
-        )
-        return list(map(completion, results))
+        return self._run(self._generations(prompts, params))
+
+    async def agenerate_batch(self, prompts: Iterable[Prompt], params: Params = None) -> list[Completion]:
+        """As `generate_batch`. Cancelling the task cancels them all."""
+        return await self._arun(partial(self._generations, prompts, params))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
         """As `generate`, piece by piece. A bad request raises here and now. Closing the stream cancels it."""
@@ -229,19 +242,19 @@ class LLM:
 
     def score(self, prompt: Prompt, *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
         """Float32 `[tokens - 1]`: the log-probability of each token after the first."""
-        self._requests.require_logits()
-        if self._engine.runner.model.start_token is not None:
-            raise UnsupportedError(
-                "an encoder-decoder does not predict its input; append that to a sequence, and then the output to score"
-            )
-        tokens, variant = self._requests.tokens(prompt), self._variant(adapters)
-        if not tokens:
-            raise ValueError("the prompt has no tokens")
-        self._engine.runner.memory.require_context(len(tokens))
-        if len(tokens) == 1:
-            return np.empty(0, np.float32)
-        scores: np.ndarray = self._engine.run([Scoring(self._engine.runner, tokens, variant)])[0]
-        return scores
+        return self._run(self._scorings([prompt], 0, adapters))[0].logprobs
+
+    def logprobs(
+        self, prompts: Iterable[Prompt], *, alternatives: int = 0, adapters: Sequence[Adapter] = ()
+    ) -> list[list[TokenLogprob]]:
+        """As `score`, for many prompts: a record for each token after the first, with the likeliest in its place."""
+        return self._run(self._recorded_scorings(prompts, alternatives, adapters))
+
+    async def alogprobs(
+        self, prompts: Iterable[Prompt], *, alternatives: int = 0, adapters: Sequence[Adapter] = ()
+    ) -> list[list[TokenLogprob]]:
+        """As `logprobs`. Cancelling the task cancels the work."""
+        return await self._arun(partial(self._recorded_scorings, prompts, alternatives, adapters))
 
     def embed(
         self,
@@ -260,36 +273,26 @@ class LLM:
                 after text. By default the file's, or else the mean for an encoder and the last token for a decoder.
             adapters: From `load_adapter`.
         """
-        self._engine.require_usable()
-        runner, normalize, variant = self._engine.runner, flag("normalize", normalize), self._variant(adapters)
-        chosen = default_pooling(runner) if pooling is None else pooling
-        if not isinstance(chosen, str) or chosen not in POOLINGS:
-            raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
+        return self._run(self._embeddings(texts, normalize, pooling, adapters))
 
-        def job(number: int, text: str | Iterable[int]) -> Embedding:
-            return Embedding(runner, self._fitting(f"text {number}", self._requests.tokens(text)), variant, chosen)
-
-        nothing = np.empty((0, runner.vector_width), np.float32)
-        vectors = np.concatenate([nothing, *self._run_each(_listed("texts", texts), job)])
-        if normalize:
-            lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
-            np.divide(vectors, lengths, out=vectors, where=lengths > 0)
-        return vectors
+    async def aembed(
+        self,
+        texts: Iterable[str | Iterable[int]],
+        *,
+        normalize: bool = True,
+        pooling: str | None = None,
+        adapters: Sequence[Adapter] = (),
+    ) -> np.ndarray:
+        """As `embed`. Cancelling the task cancels the work."""
+        return await self._arun(partial(self._embeddings, texts, normalize, pooling, adapters))
 
     def rerank(self, query: str, documents: Iterable[str], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
         """Float32 `[len(documents)]`, in their order: a reranker's score for each. The higher, the more relevant."""
-        self._engine.require_usable()
-        runner, variant = self._engine.runner, self._variant(adapters)
-        if "scores" not in runner.tasks:
-            raise UnsupportedError(f"this {runner.model.architecture} has no classifier, so it is no reranker")
-        require_text("query", query)
+        return self._run(self._rankings(query, documents, adapters))
 
-        def job(number: int, document: str) -> Ranking:
-            require_text(f"document {number}", document)
-            tokens, second_text = self._tokenizer.encode_pair(query, document)
-            return Ranking(runner, self._fitting(f"the query with document {number}", tokens), second_text, variant)
-
-        return np.concatenate([np.empty(0, np.float32), *self._run_each(_listed("documents", documents), job)])
+    async def arerank(self, query: str, documents: Iterable[str], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
+        """As `rerank`. Cancelling the task cancels the work."""
+        return await self._arun(partial(self._rankings, query, documents, adapters))
 
     def render(self, chat: Chat) -> str:
         """The text of a chat's prompt, to look at. As a prompt itself, it would let messages hold control tokens."""
@@ -336,16 +339,101 @@ class LLM:
             raise ContextOverflowError(f"{name} has {len(tokens)} tokens, and the context is {self.context_length}")
         return tokens
 
-    def _run_each(self, items: Sequence[Item], job: Callable[[int, Item], Job]) -> list[Any]:
-        """All are checked before any runs."""
-        jobs = []
-        for number, item in enumerate(items):
-            try:
-                jobs.append(job(number, item))
-            except Exception as error:
+    def _generations(self, prompts: Iterable[Prompt], params: Params) -> _Batch[list[Completion]]:
+        prompts = _listed("prompts", prompts)
+        if isinstance(params, Iterable) and not isinstance(params, str | Mapping):
+            each = list(params)
+        else:
+            each = [checked_params(params)] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(f"there are {len(prompts)} prompts, and {len(each)} params")
+        jobs = _each(prompts, lambda at, prompt: self._requests.generation(prompt, checked_params(each[at])))
+        return _Batch([*jobs], lambda results: list(map(completion, results)))
+
+    def _scorings(
+        self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
+    ) -> _Batch[list[Scores]]:
+        self._requests.require_logits()
+        runner, variant = self._engine.runner, self._variant(adapters)
+        if runner.model.start_token is not None:
+            raise UnsupportedError(
+                "an encoder-decoder does not predict its input; append that to a sequence, and then the output to score"
+            )
+        most = whole_number("alternatives", alternatives, 0, MOST_ALTERNATIVES) or 0
+
+        def job(number: int, prompt: Prompt) -> Scoring:
+            if not (tokens := self._requests.tokens(prompt)):
+                raise ValueError("the prompt has no tokens")
+            runner.memory.require_context(len(tokens))
+            return Scoring(runner, tokens, variant, most)
+
+        jobs = _each(_listed("prompts", prompts), job)
+        # A lone token has no score, and so nothing to run.
+        return _Batch([job for job in jobs if job.tokens], lambda _: [job.scores for job in jobs])
+
+    def _recorded_scorings(
+        self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
+    ) -> _Batch[list[list[TokenLogprob]]]:
+        jobs, finish = self._scorings(prompts, alternatives, adapters)
+        return _Batch(jobs, lambda results: [scores.records(self._tokenizer.token_bytes) for scores in finish(results)])
+
+    def _embeddings(
+        self, texts: Iterable[str | Iterable[int]], normalize: bool, pooling: str | None, adapters: Sequence[Adapter]
+    ) -> _Batch[np.ndarray]:
+        self._engine.require_usable()
+        runner, normalize, variant = self._engine.runner, flag("normalize", normalize), self._variant(adapters)
+        chosen = default_pooling(runner) if pooling is None else pooling
+        if not isinstance(chosen, str) or chosen not in POOLINGS:
+            raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
+
+        def job(number: int, text: str | Iterable[int]) -> Job:
+            return Embedding(runner, self._fitting(f"text {number}", self._requests.tokens(text)), variant, chosen)
+
+        def finish(results: list[np.ndarray]) -> np.ndarray:
+            vectors = np.concatenate([np.empty((0, runner.vector_width), np.float32), *results])
+            if normalize:
+                lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
+                np.divide(vectors, lengths, out=vectors, where=lengths > 0)
+            return vectors
+
+        return _Batch(_each(_listed("texts", texts), job), finish)
+
+    def _rankings(self, query: str, documents: Iterable[str], adapters: Sequence[Adapter]) -> _Batch[np.ndarray]:
+        self._engine.require_usable()
+        runner, variant = self._engine.runner, self._variant(adapters)
+        if "scores" not in runner.tasks:
+            raise UnsupportedError(f"this {runner.model.architecture} has no classifier, so it is no reranker")
+        require_text("query", query)
+
+        def job(number: int, document: str) -> Job:
+            require_text(f"document {number}", document)
+            tokens, second_text = self._tokenizer.encode_pair(query, document)
+            return Ranking(runner, self._fitting(f"the query with document {number}", tokens), second_text, variant)
+
+        jobs = _each(_listed("documents", documents), job)
+        return _Batch(jobs, lambda results: np.concatenate([np.empty(0, np.float32), *results]))
+
+    def _run(self, batch: _Batch[Result]) -> Result:
+        return batch.finish(self._engine.run(batch.jobs))
+
+    async def _arun(self, prepare: Callable[[], _Batch[Result]]) -> Result:
+        """Tokenizing, rendering and compiling would hold up the event loop, and so would a large result."""
+        import asyncio  # which a program without an event loop need not wait for
+
+        batch = await asyncio.to_thread(prepare)
+        return await asyncio.to_thread(batch.finish, await self._engine.arun(batch.jobs))
+
+
+def _each(items: Sequence[Item], job: Callable[[int, Item], Result]) -> list[Result]:
+    jobs = []
+    for number, item in enumerate(items):
+        try:
+            jobs.append(job(number, item))
+        except Exception as error:
+            if len(items) > 1:
                 error.add_note(f"This was request {number} of the batch.")
-                raise
-        return self._engine.run(jobs)
+            raise
+    return jobs
 
 
 def _listed(name: str, items: Iterable[Item]) -> list[Item]:

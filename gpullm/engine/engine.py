@@ -6,7 +6,7 @@ Signals never reach that thread, so Ctrl-C cannot leave a step half done.
 import atexit
 import threading
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -127,9 +127,7 @@ class Engine:
             self._start(jobs, reports.put)
             while len(results) < len(jobs):
                 report = reports.get()
-                if len(jobs) > 1 and isinstance(report.content, BaseException):
-                    report.content.add_note(f"This was request {jobs.index(report.job)} of the batch.")
-                results[report.job] = _content(report)
+                results[report.job] = _content(report, jobs)
             return [results[job] for job in jobs]
         except BaseException:
             self._cancel(jobs)
@@ -138,6 +136,19 @@ class Engine:
                 with suppress(ValueError, RuntimeError):
                     self.call(lambda: None)
             raise
+
+    async def arun(self, jobs: Sequence[Job]) -> list[Any]:
+        """As `run`, for jobs with sequences of their own. Cancelling the task cancels them."""
+        results: dict[Job, Any] = {}
+        try:
+            next_report = self._start_for_task(jobs)
+            while len(results) < len(jobs):
+                report = await next_report()
+                results[report.job] = _content(report, jobs)
+        except BaseException:
+            self._cancel(jobs)
+            raise
+        return [results[job] for job in jobs]
 
     def stream(self, job: Job) -> Generator[Any, None, None]:
         reports: SimpleQueue[Report] = SimpleQueue()
@@ -151,13 +162,9 @@ class Engine:
         yield _content(report)
 
     async def astream(self, job: Job) -> AsyncGenerator[Any, None]:
-        import asyncio  # which a program without an event loop need not wait for
-
-        reports: asyncio.Queue[Report] = asyncio.Queue()
-        event_loop = asyncio.get_running_loop()
         try:
-            self._start([job], lambda report: event_loop.call_soon_threadsafe(reports.put_nowait, report))
-            while not (report := await reports.get()).is_last:
+            next_report = self._start_for_task([job])
+            while not (report := await next_report()).is_last:
                 yield report.content
         except BaseException:
             self._cancel([job])
@@ -175,6 +182,14 @@ class Engine:
             job.submit(listener)
         self._submit(partial(self.scheduler.add, jobs))
 
+    def _start_for_task(self, jobs: Sequence[Job]) -> Callable[[], Awaitable[Report]]:
+        import asyncio  # which a program without an event loop need not wait for
+
+        reports: asyncio.Queue[Report] = asyncio.Queue()
+        event_loop = asyncio.get_running_loop()
+        self._start(jobs, lambda report: event_loop.call_soon_threadsafe(reports.put_nowait, report))
+        return reports.get
+
     def _cancel(self, jobs: Sequence[Job]) -> None:
         for job in jobs:
             job.is_cancelled = True
@@ -187,8 +202,10 @@ class Engine:
         self.require_usable()
 
 
-def _content(report: Report) -> Any:
+def _content(report: Report, batch: Sequence[Job] = ()) -> Any:
     if isinstance(report.content, BaseException):
+        if len(batch) > 1:
+            report.content.add_note(f"This was request {batch.index(report.job)} of the batch.")
         raise report.content
     return report.content
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpullm.engine.graphs import is_whole
+from gpullm.engine.results import TokenLogprob, token_logprob
 from gpullm.engine.runner import Runner
 from gpullm.engine.work import Cost, Outcome, Variant, Work
 from gpullm.errors import UnsupportedError
@@ -199,22 +200,42 @@ class CatchUp(Job):
         return None if self.backlog else self.done
 
 
+class Scores(NamedTuple):
+    """Each has an entry for each token after the first."""
+
+    tokens: list[int]
+    logprobs: np.ndarray
+    best_tokens: np.ndarray
+    best_logprobs: np.ndarray
+
+    def records(self, bytes_of: Callable[[int], bytes]) -> list[TokenLogprob]:
+        columns = self.logprobs.tolist(), self.best_tokens.tolist(), self.best_logprobs.tolist()
+        return [token_logprob(bytes_of, *row) for row in zip(self.tokens, *columns, strict=True)]
+
+
 class Scoring(Job):
-    """Gives the log-probability of each token after the first."""
+    """Fills in the `scores` of a text."""
 
     _wants_every_output = True
 
-    def __init__(self, runner: Runner, tokens: list[int], variant: Variant) -> None:
+    def __init__(self, runner: Runner, tokens: list[int], variant: Variant, alternatives: int = 0) -> None:
         super().__init__(runner, tokens[:-1], variant, None)
-        self._targets, self._result, self._scored = tokens[1:], np.empty(len(tokens) - 1, np.float32), 0
+        self._alternatives, self._scored = min(alternatives, runner.model.vocabulary), 0
+        best = (np.empty((len(self.tokens), self._alternatives), dtype) for dtype in (np.int32, np.float32))
+        self.scores = Scores(tokens[1:], np.empty(len(self.tokens), np.float32), *best)
 
     def work(self, tail: Tail, drafts: Sequence[int]) -> Work:
-        return Work(tail, alternatives=0, targets=self._targets[self.done - tail.length : self.done])
+        targets = self.scores.tokens[self.done - tail.length : self.done]
+        return Work(tail, alternatives=self._alternatives, targets=targets)
 
-    def record(self, work: Work, outcome: Outcome, cost: Cost) -> np.ndarray | None:
-        self._result[self.done - work.tail.length : self.done] = outcome.target_logprobs[:, 0]
+    def record(self, work: Work, outcome: Outcome, cost: Cost) -> Scores | None:
+        latest = slice(self.done - work.tail.length, self.done)
+        self.scores.logprobs[latest] = outcome.target_logprobs[:, 0]
+        if self._alternatives:
+            self.scores.best_tokens[latest] = outcome.best_tokens[:, : self._alternatives]
+            self.scores.best_logprobs[latest] = outcome.best_logprobs[:, : self._alternatives]
         self._scored = max(self._scored, self.done)
-        return None if self.backlog else self._result
+        return None if self.backlog else self.scores
 
     def _reusable(self) -> int:
         return self._scored

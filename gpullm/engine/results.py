@@ -1,12 +1,23 @@
 """What generation gives back."""
 
 import builtins
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpullm.chat import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Activity:
+    """What a model is doing. Each prompt or text of a batch counts as a request."""
+
+    running: int
+    waiting: int
+    steps: int  # since the model was loaded
+    preemptions: int  # how often a request has had to give up its cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +55,17 @@ class TokenLogprob:
     bytes: builtins.bytes
     logprob: float
     alternatives: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this place, best first
+
+
+def token_logprob(
+    bytes_of: Callable[[int], bytes],
+    token: int,
+    logprob: float,
+    best_tokens: Sequence[int] = (),
+    best_logprobs: Sequence[float] = (),
+) -> TokenLogprob:
+    alternatives = tuple(token_logprob(bytes_of, *best) for best in zip(best_tokens, best_logprobs, strict=False))
+    return TokenLogprob(token=token, bytes=bytes_of(token), logprob=logprob, alternatives=alternatives)
 
 
 @dataclass(frozen=True, kw_only=True)

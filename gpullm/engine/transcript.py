@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpullm.chat import Reply
 from gpullm.constraints import Constraint
-from gpullm.engine.results import Chunk, FinishReason, TokenLogprob
+from gpullm.engine.results import Chunk, FinishReason, TokenLogprob, token_logprob
 from gpullm.engine.text import TextStream
 from gpullm.errors import UnsupportedError
 from gpullm.sampling import SamplingParams
@@ -61,13 +61,8 @@ class Transcript:
             self.finish_reason = "length"
 
     def add_logprob(self, token: int, logprob: float, best_tokens: list[int], best_logprobs: list[float]) -> None:
-        def entry(token: int, logprob: float, alternatives: tuple[TokenLogprob, ...] = ()) -> TokenLogprob:
-            data = self._tokenizer.token_bytes(token)
-            return TokenLogprob(token=token, bytes=data, logprob=logprob, alternatives=alternatives)
-
-        self._logprobs.append(
-            entry(token, logprob, tuple(map(entry, best_tokens[: self._alternatives], best_logprobs)))
-        )
+        best = best_tokens[: self._alternatives], best_logprobs
+        self._logprobs.append(token_logprob(self._tokenizer.token_bytes, token, logprob, *best))
 
     def flush(self) -> Chunk:
         """What is new since the last call."""
