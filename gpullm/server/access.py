@@ -1,0 +1,80 @@
+"""Who may use the server.
+
+A web page can reach loopback through its visitor's browser. It then either names itself in `Origin`, or has pointed
+its own domain at this machine, which shows in `Host`.
+"""
+
+import hashlib
+import ipaddress
+import re
+import secrets
+import socket
+from collections.abc import Mapping, Sequence
+
+from gpullm.server.failures import Failure
+
+_AUTHORITY = r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::[0-9]{1,5})?"
+
+
+class Access:
+    """The address to listen on, and the rules that go with it. `*` among the hosts or origins allows any."""
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        *,
+        keys: Sequence[str] = (),
+        is_public: bool = False,
+        hosts: Sequence[str] = (),
+        origins: Sequence[str] = (),
+    ) -> None:
+        if not all(re.fullmatch("[!-~]+", key) for key in keys):
+            raise ValueError("an API key must be printable ASCII, without spaces, and not empty")
+        if keys and is_public:
+            raise ValueError("give --api-key or --no-api-key, not both")
+        if not (keys or is_public or _is_loopback(host)):
+            raise ValueError(f"others can reach {host!r}, so give --api-key, or --no-api-key to let anyone in")
+        self.host, self._digests = host, list(map(_digest, keys))
+        own_names = [] if _is_loopback(host) else [host, socket.gethostname()]
+        self._hosts = {_host_in(name) or name for name in (*hosts, *own_names)}
+        self._origins = {origin.lower().removesuffix("/") for origin in origins}
+
+    def allows_origin(self, origin: str) -> bool:
+        scheme, _, authority = origin.partition("://")
+        is_local = scheme in ("http", "https") and _is_loopback(_host_in(authority))
+        return is_local or not self._origins.isdisjoint(("*", origin.lower()))
+
+    def check_source(self, headers: Mapping[str, str]) -> None:
+        host, origin = _host_in(headers.get("host", "")), headers.get("origin")
+        # Only a name can be pointed here by a stranger.
+        if not (_is_loopback(host) or _address(host) or self._hosts & {"*", host}):
+            raise Failure(403, f"the host {headers.get('host')!r} is not allowed; see --allow-host", code="host")
+        if origin is not None and not self.allows_origin(origin):
+            raise Failure(403, f"the origin {origin!r} is not allowed; see --allow-origin", code="origin")
+
+    def check_key(self, headers: Mapping[str, str]) -> None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = _digest(token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", ""))
+        if self._digests and not any(secrets.compare_digest(given, digest) for digest in self._digests):
+            raise Failure(401, "the API key is missing or wrong", code="invalid_api_key")
+
+
+def _digest(key: str) -> bytes:
+    """Of one length, so that the time of a comparison does not tell a key's."""
+    return hashlib.sha256(key.encode()).digest()
+
+
+def _host_in(authority: str) -> str:
+    parts = re.fullmatch(_AUTHORITY, authority.lower())
+    return (parts["address"] or parts["name"]) if parts else ""
+
+
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _is_loopback(host: str) -> bool:
+    return address.is_loopback if (address := _address(host)) else host == "localhost"

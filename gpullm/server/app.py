@@ -1,0 +1,72 @@
+"""The three APIs as one application, and the web server that runs it."""
+
+import os
+import socket
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from gpullm.server import llama_api, ollama_api, openai_api
+from gpullm.server.access import Access
+from gpullm.server.failures import Failure
+from gpullm.server.gateway import Gateway
+from gpullm.server.responses import Json
+from gpullm.server.service import Service
+
+
+class _Cors(CORSMiddleware):
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        super().__init__(app, allow_methods=("GET", "POST"), allow_headers=("*",))
+        self._access = access
+
+    def is_allowed_origin(self, origin: str) -> bool:
+        return self._access.allows_origin(origin)
+
+
+def listen(access: Access, port: int) -> socket.socket:
+    """Apart from the server, so that a port that is taken is found before the model is loaded."""
+    family = socket.AF_INET6 if ":" in access.host else socket.AF_INET
+    try:
+        listener = socket.create_server((access.host, port), family=family, backlog=2048)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        raise OSError(f"cannot listen on port {port} of {access.host}: {reason}") from None
+    # Connections inherit this. asyncio sets it only on its own sockets, and without it a token can wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def web_server(service: Service, access: Access, *, queue: int = 256, drain_seconds: int = 30) -> uvicorn.Server:
+    """Its `run([listener])` serves until SIGTERM or Ctrl-C, and then lets the requests that it has finish.
+
+    Args:
+        service: The model.
+        access: Who may use it.
+        queue: How many requests it takes beyond those that the model can run at once.
+        drain_seconds: How long they have to finish.
+    """
+    # Without the pages of documentation, which load their scripts from elsewhere.
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
+    app.state.service = service
+    for api in (openai_api, ollama_api, llama_api):
+        app.include_router(api.router)
+    app.add_middleware(Gateway, access, service.llm.max_sequences + queue, service.metrics, _error)
+    app.add_middleware(_Cors, access)
+    settings: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "proxy_headers": False}
+    # Longer than clients keep an idle connection, or one could be closed just as it is used again.
+    settings |= {"timeout_keep_alive": 120, "timeout_graceful_shutdown": drain_seconds}
+    return uvicorn.Server(uvicorn.Config(app, lifespan="off", ws="none", **settings))
+
+
+async def _no_route(request: Request, error: HTTPException) -> Any:
+    raise Failure(error.status_code, f"there is no route {request.method} {request.scope['path']}")
+
+
+def _error(path: str, failure: Failure) -> Json:
+    if path.startswith("/api/"):
+        return ollama_api.error(failure)
+    return openai_api.error(failure) if path.startswith("/v1/") else llama_api.error(failure)

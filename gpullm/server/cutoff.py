@@ -1,0 +1,55 @@
+"""How an editor asks for a completion to end early: at a line that is less indented, or at one that comes too late."""
+
+import math
+import re
+import time
+
+import numpy as np
+
+from gpullm.errors import UnsupportedError
+from gpullm.tokenizers import Tokenizer
+
+
+class Cutoff:
+    """For one completion. As its logits processor, it ends it; `kept` then takes off what was said of the last line.
+
+    Args:
+        tokenizer: The model's.
+        indent: The spaces or tabs that each line after the first must start with, unless it is blank.
+        seconds: From the first token, after which the next line break is the last. 0 is no limit.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, indent: int, seconds: float) -> None:
+        if not tokenizer.end_tokens:
+            raise UnsupportedError("n_indent and t_max_predict_ms need a model that has a token to end a text with")
+        self._tokenizer, self._seconds = tokenizer, seconds or math.inf
+        self._outdented = re.compile(rf"\n[ \t]{{0,{indent - 1}}}(?=[^ \t\r\n])" if indent else "(?!)")
+        self._deadline: float | None = None
+        self._generated_line = self._kept_line = ""  # each from its line break on
+        self._is_cut = self.is_reached = False
+
+    def __call__(self, tokens: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._seconds
+            return logits
+        latest = self._tokenizer.token_bytes(int(tokens[-1])).decode(errors="replace")
+        text = self._generated_line + latest
+        self._generated_line = _last_line(text)
+        if self._outdented.search(text) or ("\n" in latest and time.monotonic() > self._deadline):
+            self.is_reached = True
+            logits[:] = -math.inf
+            logits[list(self._tokenizer.end_tokens)] = 0
+        return logits
+
+    def kept(self, latest: str) -> str:
+        """Of the completion's next piece of text."""
+        if self._is_cut:
+            return ""
+        text, start = self._kept_line + latest, len(self._kept_line)
+        self._kept_line = _last_line(text)
+        self._is_cut = bool(found := self._outdented.search(text))
+        return text[start : found.end()] if found else latest
+
+
+def _last_line(text: str) -> str:
+    return text[text.rindex("\n") :] if "\n" in text else ""

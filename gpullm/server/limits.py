@@ -1,0 +1,8 @@
+"""What one request may cost. docs/server.md states each of these."""
+
+BODY_BYTES = 8 * 2**20
+BODY_SECONDS = 60
+NESTING = 64
+COMPLETIONS = 128  # the prompts, times `n`
+TEXTS = 2048  # to embed or rerank
+CONSTRAINT_CHARACTERS = 200_000  # of a schema, a grammar, a regex, or all the tools

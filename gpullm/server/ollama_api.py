@@ -1,0 +1,371 @@
+"""Ollama's API. The model is loaded once and for all, so what would manage or reload models does not."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Annotated, Any, ClassVar
+
+import gguf
+import numpy as np
+from fastapi import APIRouter, Response
+from fastapi.responses import PlainTextResponse
+from pydantic import Field
+
+import gpullm
+from gpullm.chat import Chat, ToolCall
+from gpullm.engine.requests import Prompt
+from gpullm.errors import ContextOverflowError
+from gpullm.sampling.params import MOST_ALTERNATIVES
+from gpullm.server.bodies import Fields, Many, Neutral, Sampling, Texts, parsed, token_limit
+from gpullm.server.failures import Failure, mistake
+from gpullm.server.metrics import decode_seconds
+from gpullm.server.openai_api import logprob_record
+from gpullm.server.responses import LINES, Json, Stream, large, whole
+from gpullm.server.service import Piece, Served, Service, Task, require_affordable
+from gpullm.tokenizers import Infill
+
+router = APIRouter()
+
+_API_VERSION = "0.12.11"  # clients choose features by it
+_NEVER = "9999-01-01T00:00:00Z"
+_LONGEST_SHOWN_ARRAY = 256  # without `verbose`, which also gives the vocabulary
+
+Said = Callable[[Piece], Json]
+
+
+class Options(Sampling):
+    harmless = frozenset(
+        {"num_gpu", "main_gpu", "num_thread", "num_batch", "numa", "use_mmap", "use_mlock"}  # for loading
+        | {"low_vram", "f16_kv", "vocab_only", "logits_all", "embedding_only", "num_gqa"}  # retired
+        | {"penalize_newline", "tfs_z", "rope_frequency_base", "rope_frequency_scale"}  # retired too
+        | {"num_keep"}  # for a shift of the context, which never happens here
+    )
+
+    num_predict: int | None = None
+    num_ctx: int | None = Field(default=None, ge=0)
+
+
+class Named(Fields):
+    harmless = frozenset({"keep_alive"})
+
+    model: str = ""
+    options: Options = Options()
+
+
+class Generation(Named):
+    unsupported: ClassVar[Neutral] = {"shift": (False,), "truncate": (False,)}
+
+    stream: bool = True
+    format: Any = ""
+    think: Any = None
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+
+    def prompted(self, service: Service) -> Prompt | None:
+        """None asks only for the model to be loaded."""
+        raise NotImplementedError
+
+    def task(self, service: Service) -> Task | None:
+        given = self.options.sampling() | token_limit("num_predict", self.options.num_predict)
+        if not (self.format in ("", "json") or isinstance(self.format, dict)):
+            raise mistake("format", 'format must be "json" or a JSON Schema')
+        if self.format != "":
+            given["json_schema"] = {"type": "object"} if self.format == "json" else self.format
+        if self.top_logprobs and not self.logprobs:
+            raise mistake("top_logprobs", "top_logprobs needs logprobs to be true")
+        params = service.params({**given, "logprobs": self.top_logprobs if self.logprobs else None})
+        if (prompt := self.prompted(service)) is None:
+            return None
+        if (context := self.options.num_ctx) and context < service.llm.context_length:
+            if (length := len(service.llm.tokenize(prompt))) >= context:
+                raise ContextOverflowError(
+                    f"the prompt has {length} tokens, which leaves no room in num_ctx of {context}"
+                )
+            if params.max_tokens is None or length + params.max_tokens > context:
+                params = replace(params, max_tokens=context - length)
+        return prompt, params
+
+
+class GenerateRequest(Generation):
+    unsupported = {**Generation.unsupported, "template": ("",), "images": ([],), "context": ([],)}
+
+    prompt: str = ""
+    suffix: str = ""
+    system: str = ""
+    raw: bool = False
+
+    def prompted(self, service: Service) -> Prompt | None:
+        if not (self.prompt or self.suffix):
+            return None
+        if self.raw and self.suffix:
+            raise mistake("suffix", "suffix cannot be used with raw")
+        if not (self.raw or self.suffix or service.llm.chat_template is None):
+            system = [{"role": "system", "content": self.system}] if self.system else []
+            return Chat([*system, {"role": "user", "content": self.prompt}], reasoning=self.think)
+        if field := "system" if self.system else "think" if self.think else None:
+            raise mistake(field, f"{field} needs a chat template, and neither raw nor suffix")
+        return Infill(self.prompt, self.suffix) if self.suffix else self.prompt
+
+
+class Message(Fields):
+    unsupported: ClassVar[Neutral] = {"images": ([],)}
+
+    role: str
+    content: str = ""
+    thinking: str = Field("", serialization_alias="reasoning_content")
+    tool_calls: Many[Json] = []
+    tool_name: str = Field("", serialization_alias="name")
+    tool_call_id: str = ""
+
+    def in_openai_form(self) -> Json:
+        return {"content": "", **self.model_dump(by_alias=True, exclude_defaults=True)}
+
+
+class ChatRequest(Generation):
+    messages: Many[Message] = []
+    tools: Many[Json] = []
+
+    def prompted(self, service: Service) -> Prompt | None:
+        if not self.messages:
+            return None
+        require_affordable("tools", self.tools)
+        last = self.messages[-1]
+        return Chat(
+            [message.in_openai_form() for message in self.messages],
+            tools=self.tools or None,
+            reasoning=self.think,
+            continues=last.role == "assistant" and not last.tool_calls,
+        )
+
+
+class EmbedRequest(Named):
+    input: Texts = []
+    truncate: bool = False
+    dimensions: int | None = None
+
+
+class EmbeddingsRequest(Named):
+    prompt: str = ""
+
+
+class ShowRequest(Fields):
+    unsupported = {"system": ("",), "template": ("",), "options": ({},)}
+
+    model: str = ""
+    name: str = ""
+    verbose: bool = False
+
+
+def error(failure: Failure) -> Json:
+    return {"error": failure.message}
+
+
+@router.api_route("/", methods=["GET", "HEAD"])
+async def heartbeat() -> Response:
+    return PlainTextResponse("gpullm is running")
+
+
+@router.get("/api/version")
+async def version() -> Response:
+    return whole({"version": _API_VERSION, "gpullm": gpullm.__version__})
+
+
+@router.get("/api/tags")
+async def tags(service: Served) -> Response:
+    return whole({"models": [{**entry, "modified_at": _time(service.started)} for entry in _entries(service)]})
+
+
+@router.get("/api/ps")
+async def loaded(service: Served) -> Response:
+    on_gpus = sum(share.weight_bytes for share in service.llm.placement if share.device.startswith("cuda"))
+    state = {"expires_at": _NEVER, "size_vram": on_gpus, "context_length": service.llm.context_length}
+    return whole({"models": [entry | state for entry in _entries(service)]})
+
+
+@router.post("/api/show")
+async def show(service: Served, request: Annotated[ShowRequest, parsed(ShowRequest)]) -> Response:
+    service.named(request.model or request.name)
+    llm, capabilities = service.llm, list(_capabilities(service))
+
+    def shown(value: object) -> object:
+        if not isinstance(value, tuple | np.ndarray):
+            return _printable(value)
+        if len(value) > _LONGEST_SHOWN_ARRAY and not request.verbose:
+            return None
+        return value.tolist() if isinstance(value, np.ndarray) else list(map(shown, value))
+
+    return await large(
+        lambda: {
+            # Continue offers infill only if it finds this name from Ollama's templates. Here it is a Jinja comment.
+            "template": (llm.chat_template or "") + "{# .Suffix #}" * ("insert" in capabilities),
+            "modelfile": "",
+            "parameters": f"num_ctx {llm.context_length}",
+            "details": _details(service),
+            "model_info": {key: shown(value) for key, value in llm.metadata.items() if "chat_template" not in key},
+            "capabilities": capabilities,
+            "modified_at": _time(service.started),
+        }
+    )
+
+
+@router.post("/api/generate")
+async def generate(service: Served, request: Annotated[GenerateRequest, parsed(GenerateRequest)]) -> Response:
+    def said(piece: Piece) -> Json:
+        return {"response": piece.text, **_thinking(piece)}
+
+    return await _respond(service, request, said, {"response": ""})
+
+
+@router.post("/api/chat")
+async def chat(service: Served, request: Annotated[ChatRequest, parsed(ChatRequest)]) -> Response:
+    parts: list[ToolCall] = []
+
+    def said(piece: Piece) -> Json:
+        message = {"role": "assistant", "content": piece.text, **_thinking(piece)}
+        parts.extend(piece.tool_calls)
+        if piece.finish_reason and (calls := list(_whole_calls(parts))):
+            message["tool_calls"] = calls
+        return {"message": message}
+
+    return await _respond(service, request, said, {"message": {"role": "assistant", "content": ""}})
+
+
+@router.post("/api/embed")
+async def embed(service: Served, request: Annotated[EmbedRequest, parsed(EmbedRequest)]) -> Response:
+    name, started = service.named(request.model), time.perf_counter()
+    if request.input in ([], [""]):
+        return whole({"model": name, "embeddings": []})
+    vectors, tokens = await service.embed(
+        request.input, request.dimensions, context=request.options.num_ctx, truncate=request.truncate
+    )
+    durations = {"total_duration": _nanoseconds(time.perf_counter() - started), "load_duration": 0}
+    return await large(
+        lambda: {"model": name, "embeddings": vectors.tolist(), "prompt_eval_count": tokens, **durations}
+    )
+
+
+@router.post("/api/embeddings")
+async def embeddings(service: Served, request: Annotated[EmbeddingsRequest, parsed(EmbeddingsRequest)]) -> Response:
+    """The older route, whose vector is not scaled to length 1."""
+    service.named(request.model)
+    if not request.prompt:
+        return whole({"embedding": []})
+    vectors, _ = await service.embed([request.prompt], None, normalize=False, context=request.options.num_ctx)
+    return whole({"embedding": vectors[0].tolist()})
+
+
+@router.post("/api/pull")
+@router.post("/api/push")
+@router.post("/api/create")
+@router.post("/api/copy")
+@router.delete("/api/delete")
+@router.api_route("/api/blobs/{digest}", methods=["HEAD", "POST"])
+async def manage(service: Served) -> Response:
+    raise Failure(400, f"gpullm does not manage models: it serves {service.name!r}, which it was started with")
+
+
+async def _respond(service: Service, request: Generation, said: Said, nothing: Json) -> Response:
+    """`nothing` is what `said` gives for a piece that says nothing."""
+    name = service.named(request.model)
+
+    def line(content: Json, ending: Json) -> Json:
+        return {"model": name, "created_at": _time(), **content, "done": bool(ending), **ending}
+
+    def content_of(piece: Piece) -> Json:
+        records = [logprob_record(service, record) for record in piece.logprobs or ()]
+        return {**said(piece), "logprobs": records} if records else said(piece)
+
+    async def lines(task: Task) -> AsyncGenerator[Json, None]:
+        async with aclosing(service.stream([task])) as chunks:
+            async for _, chunk in chunks:
+                if (content := content_of(chunk)) != nothing:
+                    yield line(content, {})
+        # Some clients take nothing from the last line but its counts.
+        yield line(nothing, _summary(chunk))
+
+    if (task := await asyncio.to_thread(request.task, service)) is None:
+        return whole(line(nothing, {"done_reason": "load"}))
+    if request.stream:
+        return Stream(lines(task), LINES, error)
+    (completion,) = await service.generate([task])
+    return await large(lambda: line(content_of(completion), _summary(completion)))
+
+
+def _summary(piece: Piece) -> Json:
+    assert piece.usage and piece.timings
+    return {
+        "done_reason": "length" if piece.finish_reason == "length" else "stop",
+        "total_duration": _nanoseconds(piece.timings.total),
+        "load_duration": _nanoseconds(piece.timings.planning),
+        "prompt_eval_count": piece.usage.prompt_tokens,
+        "prompt_eval_duration": _nanoseconds(piece.timings.prompt),
+        "eval_count": piece.usage.completion_tokens,
+        "eval_duration": _nanoseconds(decode_seconds(piece.timings)),
+    }
+
+
+def _thinking(piece: Piece) -> Json:
+    return {"thinking": piece.reasoning} if piece.reasoning else {}
+
+
+def _whole_calls(parts: Iterable[ToolCall]) -> Iterator[Json]:
+    """Arguments are an object here, so a call that the limit on tokens cut short has no form, and is left out."""
+    by_index: dict[int, list[ToolCall]] = {}
+    for part in parts:
+        by_index.setdefault(part.index, []).append(part)
+    for index, own in by_index.items():
+        with suppress(json.JSONDecodeError):
+            arguments = json.loads("".join(part.arguments for part in own))
+            yield {"id": own[0].id, "function": {"index": index, "name": own[0].name, "arguments": arguments}}
+
+
+def _capabilities(service: Service) -> Iterator[str]:
+    llm, template = service.llm, service.llm.chat_template or ""
+    generates = "generate" in llm.abilities
+    holds = {
+        "completion": generates,
+        "tools": generates and "tools" in template,
+        "thinking": generates and any(word in template for word in ("<think>", "thinking", "reasoning_effort")),
+        "insert": generates and {"fim_prefix", "fim_suffix", "fim_middle"} <= llm.tokenizer.special_tokens.keys(),
+        # Any decoder can embed, but clients take this to mean that the model was trained for it.
+        "embedding": not generates or any(key.endswith(".pooling_type") for key in llm.metadata),
+    }
+    return (name for name, is_held in holds.items() if is_held)
+
+
+def _entries(service: Service) -> list[Json]:
+    """The digest is of the model's description, since one of its weights would mean reading them all."""
+    size, details = sum(share.weight_bytes for share in service.llm.placement), _details(service)
+    digest = hashlib.sha256(repr((service.name, size, details)).encode()).hexdigest()
+    return [{"name": name, "model": name, "size": size, "digest": digest, "details": details} for name in service.names]
+
+
+def _details(service: Service) -> Json:
+    metadata = service.llm.metadata
+    mixes = {mix.value: mix.name.partition("_")[2] for mix in gguf.LlamaFileType}
+    return {
+        "parent_model": "",
+        "format": "gguf",
+        "family": metadata["general.architecture"],
+        "families": [metadata["general.architecture"]],
+        "parameter_size": _printable(str(metadata.get("general.size_label", ""))),
+        "quantization_level": mixes.get(metadata.get("general.file_type", -1), ""),
+    }
+
+
+def _printable(value: object) -> object:
+    """A file's strings need not be UTF-8."""
+    return value.encode(errors="surrogateescape").decode(errors="replace") if isinstance(value, str) else value
+
+
+def _time(seconds: float | None = None) -> str:
+    return datetime.fromtimestamp(seconds or time.time(), UTC).isoformat().replace("+00:00", "Z")
+
+
+def _nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)

@@ -1,0 +1,372 @@
+"""OpenAI's API: models, chat completions, completions and embeddings."""
+
+import asyncio
+import base64
+import codecs
+import math
+import re
+import secrets
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import aclosing
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from gpullm.chat import Chat, ToolCall
+from gpullm.engine import TokenLogprob, Usage
+from gpullm.sampling import SamplingParams
+from gpullm.sampling.params import MOST_ALTERNATIVES
+from gpullm.server.bodies import CONSTRAINTS, Fields, Many, Sampling, parsed, token_limit
+from gpullm.server.failures import Failure, mistake
+from gpullm.server.responses import EVENTS, Json, Stream, large, whole
+from gpullm.server.service import Piece, Served, Service, Task, choices, finite, require_affordable
+from gpullm.tokenizers import Infill
+
+router = APIRouter(prefix="/v1")
+
+_EVENTS = EVENTS._replace(ending=b"data: [DONE]\n\n")
+_USUAL_COMPLETION = 16  # tokens, as OpenAI has it
+
+Choice = Callable[[int, Piece], Json]
+
+
+class StreamOptions(Fields):
+    harmless = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+
+
+class NamedSchema(Fields):
+    harmless = frozenset({"name", "description", "strict"})  # it is always strict, and the model is not shown it
+
+    content: Json = Field({}, alias="schema")
+
+
+class ResponseFormat(Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    content: Json | None = Field(None, alias="schema")  # where llama-server also takes it
+
+    def constraint(self) -> Json:
+        schema = self.json_schema.content if self.json_schema else self.content
+        if (self.type == "json_schema" and schema is None) or (self.type == "text" and schema is not None):
+            raise mistake("response_format", "response_format needs the type json_schema and a json_schema together")
+        return {} if self.type == "text" else {"json_schema": {"type": "object"} if schema is None else schema}
+
+
+class Generation(Sampling):
+    harmless = frozenset(
+        {"user", "store", "metadata", "service_tier", "safety_identifier", "prediction", "id_slot"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+    )
+
+    model: str = ""
+    n: int = 1
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logit_bias: dict[str, Any] | None = None
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    def params(self, service: Service, logprobs: int | None, usual_limit: int | None = None) -> SamplingParams:
+        given = token_limit("max_tokens", service.defaults.max_tokens or usual_limit) | self.sampling()
+        given |= token_limit("max_tokens", self.max_tokens)
+        given |= token_limit("max_completion_tokens", self.max_completion_tokens)
+        if self.logit_bias:
+            if not all(re.fullmatch("[0-9]{1,10}", token) for token in self.logit_bias):
+                raise mistake("logit_bias", "the keys of logit_bias must be token ids")
+            # As at OpenAI, -100 is a ban.
+            biases = self.logit_bias.items()
+            given["logit_bias"] = {int(token): -math.inf if bias == -100 else bias for token, bias in biases}
+        if self.response_format and (constraint := self.response_format.constraint()):
+            if others := sorted(CONSTRAINTS & given.keys()):
+                raise mistake("response_format", f"response_format and {others[0]} cannot be used together")
+            given |= constraint
+        return service.params({**given, "logprobs": logprobs})
+
+
+class ChatRequest(Generation):
+    unsupported = {
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        **dict.fromkeys(("audio", "web_search_options", "functions", "function_call", "chat_template"), ()),
+    }
+
+    messages: Many[Json]
+    tools: Many[Json] | None = None
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = {}
+    continue_final_message: bool = False
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+
+    def chat(self) -> Chat:
+        require_affordable("tools", self.tools)
+        variables = dict(self.chat_template_kwargs)
+        # The parser of the reply must know of these too, so they are not left to the template.
+        switch, effort = variables.pop("enable_thinking", None), variables.pop("reasoning_effort", None)
+        if not isinstance(switch, bool | None):
+            raise mistake("chat_template_kwargs", "enable_thinking must be true or false")
+        effort = self.reasoning_effort or effort
+        return Chat(
+            self.messages,
+            tools=self.tools or None,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            reasoning=False if switch is False or effort == "none" else effort or switch,
+            continues=self.continue_final_message,
+            template_variables=variables or None,
+        )
+
+    def tasks(self, service: Service) -> list[Task]:
+        if self.top_logprobs and not self.logprobs:
+            raise mistake("top_logprobs", "top_logprobs needs logprobs to be true")
+        return choices([self.chat()], self.params(service, self.top_logprobs if self.logprobs else None), self.n, "n")
+
+
+class CompletionRequest(Generation):
+    prompt: Any
+    suffix: str = ""
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: int = 1
+
+    def prompts(self) -> list[Any]:
+        are_several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        prompts = self.prompt if are_several else [self.prompt]
+        if not all(isinstance(prompt, str | list) for prompt in prompts):
+            raise mistake("prompt", "prompt must be a string, a list of token ids, or a list of either")
+        return list(prompts)
+
+    def tasks(self, service: Service) -> list[Task]:
+        if self.best_of not in (1, self.n):
+            raise mistake("best_of", "best_of is not supported, unless it is the same as n")
+        if self.suffix and self.echo:
+            raise mistake("echo", "echo and suffix cannot be used together")
+        prompts = [Infill(prompt, self.suffix) if self.suffix else prompt for prompt in self.prompts()]
+        return choices(prompts, self.params(service, self.logprobs, _USUAL_COMPLETION), self.n, "n")
+
+
+class EmbeddingRequest(Fields):
+    harmless = frozenset({"user"})
+
+    model: str = ""
+    input: Any
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+
+    def texts(self) -> list[str]:
+        texts = self.input if isinstance(self.input, list) else [self.input]
+        if any(isinstance(text, int | list) for text in texts):
+            raise mistake(
+                "input",
+                "input must be text, since a client's token ids mean other text to this model; "
+                "in LangChain, pass check_embedding_ctx_length=False",
+            )
+        if not all(isinstance(text, str) for text in texts):
+            raise mistake("input", "input must be a string or a list of strings")
+        return texts
+
+
+def error(failure: Failure) -> Json:
+    return {"error": {"message": failure.message, "type": failure.kind, "param": failure.field, "code": failure.code}}
+
+
+@router.get("/models")
+async def models(service: Served) -> Response:
+    return whole({"object": "list", "data": [_model(service, name) for name in service.names]})
+
+
+@router.get("/models/{name:path}")
+async def model(service: Served, name: str) -> Response:
+    return whole(_model(service, service.named(name)))
+
+
+@router.post("/chat/completions")
+async def chat_completions(service: Served, request: Annotated[ChatRequest, parsed(ChatRequest)]) -> Response:
+    head = _head("chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion", service, request)
+    tasks, begun = await asyncio.to_thread(request.tasks, service), set()
+
+    def choice(index: int, piece: Piece) -> Json:
+        message: Json = {}
+        if index not in begun:
+            begun.add(index)
+            message = {"role": "assistant", "content": None if piece.tool_calls else ""}
+        if piece.text:
+            message["content"] = piece.text
+        if piece.reasoning:
+            message["reasoning_content"] = piece.reasoning
+        if piece.tool_calls:
+            message["tool_calls"] = [_tool_call(call, request.stream) for call in piece.tool_calls]
+        records = [logprob_record(service, record) for record in piece.logprobs or ()]
+        return {
+            "index": index,
+            "delta" if request.stream else "message": message,
+            "logprobs": None if piece.logprobs is None else {"content": records, "refusal": None},
+            "finish_reason": piece.finish_reason,
+        }
+
+    return await _respond(service, request, head, tasks, choice)
+
+
+@router.post("/completions")
+async def completions(service: Served, request: Annotated[CompletionRequest, parsed(CompletionRequest)]) -> Response:
+    head = _head("cmpl", "text_completion", service, request)
+    tasks = await asyncio.to_thread(request.tasks, service)
+    texts = await _CompletionTexts.start(service, request, tasks[0][1])
+    return await _respond(service, request, head, tasks, texts.choice)
+
+
+@router.post("/embeddings")
+async def embeddings(service: Served, request: Annotated[EmbeddingRequest, parsed(EmbeddingRequest)]) -> Response:
+    name = service.named(request.model)
+    vectors, tokens = await service.embed(await asyncio.to_thread(request.texts), request.dimensions)
+
+    def content() -> Json:
+        is_packed = request.encoding_format == "base64"
+        rows = [base64.b64encode(row.astype("<f4")).decode() if is_packed else row.tolist() for row in vectors]
+        data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
+        return {"object": "list", "model": name, "data": data, "usage": input_usage(tokens)}
+
+    return await large(content)
+
+
+def input_usage(tokens: int) -> Json:
+    return {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+def logprob_record(service: Service, record: TokenLogprob) -> Json:
+    """Ollama and llama-server have taken over this form. The id is llama-server's addition."""
+
+    def entry(one: TokenLogprob) -> Json:
+        text = service.token_text(one.token)
+        return {"id": one.token, "token": text, "logprob": finite(one.logprob), "bytes": list(one.bytes)}
+
+    return {**entry(record), "top_logprobs": list(map(entry, record.alternatives))}
+
+
+class _Scored:
+    """The log-probabilities of one text, in the columns that `/v1/completions` has for them."""
+
+    def __init__(self, service: Service, offset: int) -> None:
+        self._service, self.offset = service, offset
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def columns(self, records: Sequence[TokenLogprob], *, special: bool = False) -> dict[str, list[Any]]:
+        """Of its next tokens. With `special`, control tokens take room in the text."""
+        text_of, bytes_of = self._service.token_text, self._service.llm.tokenizer.token_bytes
+        offsets, best = [], []
+        for record in records:
+            offsets.append(self.offset)
+            self.offset += len(self._decoder.decode(bytes_of(record.token, special=special)))
+            top: dict[str, float] = {}
+            for one in (*record.alternatives, record):
+                top.setdefault(text_of(one.token), finite(one.logprob))
+            best.append(top)
+        return {
+            "tokens": [text_of(record.token) for record in records],
+            "token_logprobs": [finite(record.logprob) for record in records],
+            "top_logprobs": best,
+            "text_offset": offsets,
+        }
+
+
+class _CompletionTexts:
+    """The choices of `/v1/completions`. With `echo`, the first piece of each has its prompt in front."""
+
+    def __init__(self, service: Service, count: int, echoes: Sequence[tuple[str, Json]]) -> None:
+        each = [echo for echo in echoes for _ in range(count)]
+        self._echoes, self._scored = dict(enumerate(each)), [_Scored(service, len(text)) for text, _ in each]
+
+    @classmethod
+    async def start(cls, service: Service, request: CompletionRequest, params: SamplingParams) -> "_CompletionTexts":
+        llm, prompts = service.llm, request.prompts()
+        if not request.echo:
+            return cls(service, request.n, [("", {})] * len(prompts))
+        tokens = await asyncio.to_thread(lambda: list(map(llm.tokenize, prompts)))
+        scores: Sequence[list[TokenLogprob] | None] = [None] * len(prompts)
+        if params.logprobs is not None:
+            # This leaves the prompts in the cache, so generating runs only their last tokens.
+            scores = await llm.alogprobs(tokens, alternatives=params.logprobs, adapters=params.adapters)
+        echoes = await asyncio.to_thread(
+            lambda: [_echo(service, *one) for one in zip(prompts, tokens, scores, strict=True)]
+        )
+        return cls(service, request.n, echoes)
+
+    def choice(self, index: int, piece: Piece) -> Json:
+        text, before = self._echoes.pop(index, ("", {}))
+        logprobs = None
+        if piece.logprobs is not None:
+            columns = self._scored[index].columns(piece.logprobs)
+            logprobs = {name: before.get(name, []) + column for name, column in columns.items()}
+        return {"index": index, "text": text + piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+
+
+def _echo(service: Service, prompt: object, tokens: list[int], scores: list[TokenLogprob] | None) -> tuple[str, Json]:
+    tokenizer = service.llm.tokenizer
+    text = prompt if isinstance(prompt, str) else tokenizer.decode(tokens, special=True) if tokenizer.has_text else ""
+    if scores is None:
+        return text, {}
+    scored = _Scored(service, 0)
+    columns = scored.columns([TokenLogprob(token=tokens[0], bytes=b"", logprob=0), *scores], special=True)
+    columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
+    # The tokens may spell more than the text: a BOS, or a space before the first word.
+    surplus = max(scored.offset - len(text), 0)
+    return text, {**columns, "text_offset": [max(offset - surplus, 0) for offset in columns["text_offset"]]}
+
+
+async def _respond(service: Service, request: Generation, head: Json, tasks: list[Task], choice: Choice) -> Response:
+    if request.stream:
+        return Stream(_events(service, request, head, tasks, choice), _EVENTS, error)
+    results = await service.generate(tasks)
+    usage = _usage({index: result.usage for index, result in enumerate(results)}, request.n)
+    return await large(lambda: {**head, "choices": [choice(*each) for each in enumerate(results)], "usage": usage})
+
+
+async def _events(
+    service: Service, request: Generation, head: Json, tasks: list[Task], choice: Choice
+) -> AsyncGenerator[Json, None]:
+    usages, has_usage = {}, request.stream_options.include_usage
+    head = {**head, "usage": None} if has_usage else head
+    async with aclosing(service.stream(tasks)) as chunks:
+        async for index, chunk in chunks:
+            if chunk.usage:
+                usages[index] = chunk.usage
+            if chunk.text or chunk.reasoning or chunk.tool_calls or chunk.logprobs or chunk.finish_reason:
+                yield {**head, "choices": [choice(index, chunk)]}
+    if has_usage:
+        yield {**head, "choices": [], "usage": _usage(usages, request.n)}
+
+
+def _head(prefix: str, kind: str, service: Service, request: Generation) -> Json:
+    name = service.named(request.model)
+    return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": name}
+
+
+def _usage(usages: dict[int, Usage], count: int) -> Json:
+    """A prompt counts once, however many choices it has."""
+    firsts = [usage for index, usage in usages.items() if index % count == 0]
+    prompt, generated = sum(one.prompt_tokens for one in firsts), sum(one.completion_tokens for one in usages.values())
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": sum(one.cached_tokens for one in firsts)},
+    }
+
+
+def _tool_call(call: ToolCall, is_streamed: bool) -> Json:
+    place = {"index": call.index} if is_streamed else {}
+    if not call.id:
+        return {**place, "function": {"arguments": call.arguments}}
+    return {**place, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _model(service: Service, name: str) -> Json:
+    length = service.llm.context_length
+    return {"id": name, "object": "model", "created": service.started, "owned_by": "gpullm", "max_model_len": length}

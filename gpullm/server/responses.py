@@ -1,0 +1,64 @@
+"""JSON on the wire: whole, as server-sent events, or a line at a time."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from fastapi import Response
+from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
+
+from gpullm.server.failures import Failure, as_failure
+
+Json = dict[str, Any]
+
+
+class Framing(NamedTuple):
+    media_type: str
+    pattern: bytes  # around each object
+    ending: bytes = b""  # after the last, unless that is an error
+
+
+EVENTS = Framing("text/event-stream", b"data: %b\n\n")
+LINES = Framing("application/x-ndjson", b"%b\n")
+
+
+def whole(content: object, status: int = 200) -> Response:
+    return Response(_encoded(content), status, media_type="application/json")
+
+
+async def large(content: Callable[[], object]) -> Response:
+    """For what is long enough to hold up the streams while it is put together."""
+    return await asyncio.to_thread(lambda: whole(content()))
+
+
+class Stream(Response):
+    """Sends nothing before its first object, so that a request that fails at once still gets its status."""
+
+    def __init__(self, objects: AsyncGenerator[Json, None], framing: Framing, error: Callable[[Failure], Json]) -> None:
+        self._objects, self._framing, self._error = objects, framing, error
+        self.media_type, self.status_code, self.background = framing.media_type, 200, None
+        self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pattern, ending = self._framing.pattern, self._framing.ending
+        async with aclosing(self._objects) as objects:
+            item: Json | None = await anext(objects)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            try:
+                while item is not None:
+                    await send({"type": "http.response.body", "body": pattern % _encoded(item), "more_body": True})
+                    item = await anext(objects, None)
+            except Exception as error:
+                ending = pattern % _encoded(self._error(as_failure(error)))
+        await send({"type": "http.response.body", "body": ending})
+
+
+def _encoded(content: object) -> bytes:
+    # Python's clients split a stream with `str.splitlines`, which also breaks at these.
+    data = to_json(content, inf_nan_mode="null")
+    if not data.isascii():
+        for character in "\x85\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data

@@ -1,0 +1,30 @@
+import pytest
+
+from gpullm import LLM
+from tests.models import tiny
+from tests.server.serving import serving, write_small
+
+EXACT = {"device": "cpu", "kv_cache_type": "f32", "threads": 1}
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    return write_small(tmp_path_factory.mktemp("server") / "small.gguf")
+
+
+@pytest.fixture(scope="module")
+def llm(small):
+    with LLM(small, max_sequences=4, **EXACT) as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def client(llm):
+    with serving(llm) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="module")
+def reranker():
+    with LLM(tiny.path("bert-reranker"), device="reference") as loaded, serving(loaded) as opened:
+        yield loaded, opened

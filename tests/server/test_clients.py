@@ -1,0 +1,119 @@
+"""The real `openai` and `ollama` packages, on SmolLM2 and MiniLM."""
+
+import json
+from typing import Literal
+
+import numpy as np
+import ollama
+import openai
+import pydantic
+import pytest
+
+from gpullm import LLM
+from tests.server.serving import serving
+
+pytestmark = pytest.mark.hub
+
+NAME, EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
+TEXTS = ["A cat sits on the mat.", "A kitten is on the rug.", "Stocks fell sharply."]
+
+
+class City(pydantic.BaseModel):
+    name: Literal["Paris", "Rome"]
+    is_capital: bool
+
+
+TOOL = {"type": "function", "function": {"name": "look_up", "parameters": City.model_json_schema()}}
+
+
+def clients(server):
+    """Neither may go through a proxy that the environment names."""
+    options = {"api_key": "none", "max_retries": 0, "http_client": openai.DefaultHttpxClient(trust_env=False)}
+    return openai.OpenAI(base_url=f"{server.url}/v1", **options), ollama.Client(server.url, trust_env=False)
+
+
+@pytest.fixture(scope="module")
+def smol():
+    with LLM(NAME, device="cpu", threads=1, context_length=512) as llm, serving(llm, NAME) as server:
+        yield clients(server)
+
+
+def test_openai_chats_completes_and_follows_a_schema(smol):
+    client, usual = smol[0], {"model": NAME, "messages": QUESTION, "temperature": 0}
+    assert [model.id for model in client.models.list()] == [client.models.retrieve(NAME).id] == [NAME]
+    reply = client.chat.completions.create(**usual, max_completion_tokens=20, logprobs=True, top_logprobs=2)
+    (choice,) = reply.choices
+    assert "Paris" in choice.message.content and choice.finish_reason == "stop"
+    assert b"".join(bytes(one.bytes) for one in choice.logprobs.content).decode() == choice.message.content
+    assert all(one.top_logprobs[0].token == one.token for one in choice.logprobs.content)
+    with client.chat.completions.stream(**usual, stream_options={"include_usage": True}) as stream:
+        streamed = stream.get_final_completion()
+    assert streamed.choices[0].message.content == choice.message.content
+    assert streamed.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 1
+    assert isinstance(client.chat.completions.parse(**usual, response_format=City).choices[0].message.parsed, City)
+
+    counting = {"model": NAME, "prompt": "One, two, three,", "temperature": 0, "stop": " five"}
+    (choice,) = client.completions.create(**counting, echo=True, logprobs=2).choices
+    assert choice.text == "One, two, three, four," and choice.logprobs.token_logprobs[0] is None
+    assert choice.logprobs.tokens[:7] == ["One", ",", " two", ",", " three", ",", " four"]
+    assert choice.logprobs.text_offset[:7] == [0, 3, 4, 8, 9, 15, 16]
+    assert "".join(chunk.choices[0].text for chunk in client.completions.create(**counting, stream=True)) == " four,"
+
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.chat.completions.create(model=NAME, messages=QUESTION * 60, stream=True)
+    assert refusal.value.code == "context_length_exceeded"
+    with pytest.raises(openai.NotFoundError, match="is not served here"):
+        client.chat.completions.create(model="gpt-4o", messages=QUESTION)
+
+
+def test_ollama_chats_generates_and_follows_a_schema(smol):
+    client, greedy = smol[1], {"temperature": 0, "num_predict": 30}
+    assert [model.model for model in client.list().models] == [model.model for model in client.ps().models] == [NAME]
+    shown = client.show(NAME)
+    assert (shown.capabilities, shown.details.quantization_level) == (["completion"], "Q8_0")
+    reply = client.chat(NAME, QUESTION, options=greedy)
+    assert "Paris" in reply.message.content and reply.done_reason == "stop" and reply.eval_duration > 0
+    lines = list(client.generate(NAME, QUESTION[0]["content"], options=greedy, stream=True, logprobs=True))
+    assert "".join(line.response for line in lines) == reply.message.content
+    assert lines[-1].eval_count == reply.eval_count == sum(len(line.logprobs or ()) for line in lines)
+    City.model_validate_json(
+        client.chat(NAME, QUESTION, format=City.model_json_schema(), options=greedy).message.content
+    )
+
+    for call, status, words in (
+        (lambda: client.chat("llama3", QUESTION), 404, "is not served here"),
+        (lambda: list(client.chat(NAME, QUESTION, options={"top_p": 2}, stream=True)), 400, "top_p must be at most 1"),
+        (lambda: client.pull(NAME), 400, "does not manage models"),
+    ):
+        with pytest.raises(ollama.ResponseError, match=words) as refusal:
+            call()
+        assert refusal.value.status_code == status
+
+
+def test_both_embed():
+    with LLM(EMBEDDER, device="cpu", threads=1) as llm, serving(llm, EMBEDDER) as server:
+        (first, second), expected = clients(server), llm.embed(TEXTS)
+        vectors = np.array([row.embedding for row in first.embeddings.create(model=EMBEDDER, input=TEXTS).data])
+        assert np.allclose(vectors, expected) and vectors[0] @ vectors[1] > 0.5 > vectors[0] @ vectors[2]
+        assert np.allclose(second.embed(EMBEDDER, TEXTS).embeddings, expected)
+        assert np.allclose(second.embeddings(EMBEDDER, TEXTS[0]).embedding, llm.embed(TEXTS[:1], normalize=False))
+        with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+            first.embeddings.create(model=EMBEDDER, input=[[9906, 1917]])
+
+
+def test_openai_forces_a_tool_call_and_answers_it(test_data):
+    template = (test_data / "templates/Qwen-Qwen2.5-7B-Instruct.jinja").read_text()
+    with LLM(NAME, device="cpu", threads=1, chat_template=template) as llm, serving(llm, NAME) as server:
+        client, usual = clients(server)[0], {"model": NAME, "tools": [TOOL], "temperature": 0, "max_tokens": 60}
+        forced = {**usual, "messages": QUESTION, "tool_choice": {"type": "function", "function": {"name": "look_up"}}}
+        (choice,) = client.chat.completions.create(**forced, parallel_tool_calls=False).choices
+        (call,) = choice.message.tool_calls
+        assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "look_up")
+        City.model_validate_json(call.function.arguments)
+        with client.chat.completions.stream(**forced, parallel_tool_calls=False) as stream:
+            (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
+        assert streamed.id and json.loads(streamed.function.arguments) == json.loads(call.function.arguments)
+        messages = [*QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Paris"}]
+        answer = client.chat.completions.create(**usual | {"max_tokens": 4}, messages=messages, tool_choice="none")
+        assert answer.choices[0].message.content

@@ -1,0 +1,250 @@
+"""Access, limits, cancelling, and bodies that are not as they should be."""
+
+import asyncio
+import copy
+import json
+import random
+import socket
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from gpullm import SamplingParams, Tokenizer
+from gpullm.chat import ChatTemplate
+from gpullm.constraints import Constraints
+from gpullm.server import Access, limits
+from tests.engine.small import Gate, assert_nothing_is_held
+from tests.server.serving import HELLO, NAME, serving, until
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer", "maximum": 5}}, "required": ["a"]}
+TOOLS = [{"type": "function", "function": {"name": "f", "description": "d", "parameters": SCHEMA}}]
+CALL = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": {"a": 1}}}]}
+SAMPLING = {"temperature": 1, "top_k": 5, "seed": 1, "stop": ["x"], "repeat_last_n": 8, "repeat_penalty": 1.1}
+BODIES = {
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "a"}]},
+            CALL,
+            {"role": "tool", "content": "b"},
+        ],
+        "response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SCHEMA}},
+        **{"tools": TOOLS, "tool_choice": "none", "reasoning_effort": "low", "chat_template_kwargs": {"extra": "x"}},
+        **{"n": 2, "logprobs": True, "top_logprobs": 2, "stream": True, "stream_options": {"include_usage": True}},
+    },
+    "/v1/completions": {"prompt": [[5, 6], "a"], "echo": True, "logprobs": 1, "logit_bias": {"5": 1}, **SAMPLING},
+    "/v1/embeddings": {"model": NAME, "input": ["a", "b"], "dimensions": 4, "encoding_format": "base64"},
+    "/api/generate": {"prompt": "a", "system": "b", "format": SCHEMA, "think": True, "options": {"num_ctx": 99}},
+    "/api/chat": {"messages": [*HELLO, CALL, {"role": "tool", "tool_name": "f"}], "tools": [], "options": SAMPLING},
+    "/api/embed": {"input": ["a"], "truncate": True, "dimensions": 2, "options": {"num_ctx": 3}},
+    "/api/embeddings": {"prompt": "a", "keep_alive": 0},
+    "/api/show": {"name": NAME, "verbose": True},
+    "/completion": {
+        **{
+            "prompt": [1, "a"],
+            "logit_bias": [[5, False], ["a", 2]],
+            "n_probs": 2,
+            "n_cmpl": 1,
+            "grammar": 'root ::= "a"+',
+        },
+        **{"dry_multiplier": 1, "dry_base": 2, "dry_penalty_last_n": 9, "dry_sequence_breakers": ["a"], "min_keep": 1},
+        **{
+            "mirostat": 1,
+            "mirostat_tau": 2,
+            "mirostat_eta": 0.1,
+            "top_n_sigma": 1,
+            "dynatemp_range": 1,
+            "stream": True,
+        },
+    },
+    "/infill": {
+        **{"input_prefix": "a", "input_suffix": "b", "input_extra": [{"filename": "f", "text": "c"}], "prompt": "d"},
+        **{"n_indent": 1, "t_max_predict_ms": 5, "samplers": ["infill"], "response_fields": ["timings/prompt_n"]},
+    },
+    "/tokenize": {"content": ["a", 5], "add_special": True, "with_pieces": True},
+    "/detokenize": {"tokens": [5, 6]},
+    "/apply-template": {"messages": HELLO, "tools": TOOLS, "tool_choice": TOOLS[0]},
+    "/v1/rerank": {"query": "a", "documents": ["b", "c"], "top_n": 1},
+}
+ODD_VALUES = [
+    *(None, True, False, 0, -1, 1, 3, 2**31, 2**63, 2**64, -(2**64), 10**400, 0.5, -1e308, 1e308, 1e-320, float("nan")),
+    *("", "a", "\0", "\ud800", "{{", "</s>", "../x", "9" * 5000, "東" * 300),
+    *([], [[]], [None], [-1], [0.5], [""], [{}], [[1, 2]], {}, {"": None}, {"type": []}, {"$ref": "#"}, {"1": 1e308}),
+]
+
+
+@contextmanager
+def sent(client, route, body, length=None):
+    """A request whose client leaves when the block ends."""
+    data = json.dumps(body).encode()
+    with socket.create_connection(("127.0.0.1", client.port), timeout=60) as connection:
+        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n"
+        connection.sendall(head.encode() + data)
+        yield connection
+
+
+def mutated(body, generator):
+    def places(value):
+        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            yield value, key
+            yield from places(value[key])
+
+    holder = [copy.deepcopy(body)]
+    for _ in range(generator.choice((1, 1, 2))):
+        parent, key = generator.choice(list(places(holder)))
+        if parent is not holder and generator.random() < 0.15:
+            del parent[key]
+        else:
+            parent[key] = copy.deepcopy(generator.choice(ODD_VALUES))
+    data = bytearray(json.dumps(holder[0]).encode())
+    if generator.random() < 0.1:
+        start = generator.randrange(len(data))
+        data[start : start + generator.randrange(9)] = generator.randbytes(generator.randrange(3))
+    return bytes(data)
+
+
+def test_no_mutation_of_a_body_gives_a_5xx_or_the_message_of_a_python_fault(llm, reranker, caplog):
+    generator = random.Random(0)
+    with serving(llm, defaults=SamplingParams(max_tokens=2)) as generating:
+        for route, body in BODIES.items():
+            client = reranker[1] if "rerank" in route else generating
+            assert client.post(route, json=body).status_code == 200, route
+            for _ in range(8 + len(json.dumps(body)) // 3):
+                response = client.post(route, content=(data := mutated(body, generator)))
+                assert response.status_code in (200, 400, 404), (route, data)
+                assert ('{"error":' in response.text) == (response.status_code != 200), (route, data)
+                assert not any(words in response.text for words in ("unhashable", "not iterable", "operand")), data
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+    assert_nothing_is_held(llm)
+
+
+@pytest.mark.parametrize(
+    ("data", "status", "words"),
+    [
+        (b"", 400, "not valid JSON"),
+        (b'{"content": "\xff"}', 400, "not valid JSON"),
+        (b"[]", 400, "must be a JSON object"),
+        (b"[" * 100_000, 400, "recursion"),
+        (b'{"content":' + b"[" * 64 + b"]" * 64 + b"}", 400, "more than 64 levels"),
+        (b'{"content": 1e999}', 400, "64 bits"),
+        (b'\xef\xbb\xbf{"content": ""}', 200, "tokens"),
+        (b" " * (limits.BODY_BYTES + 1), 413, "8,388,608"),
+        (iter([b" " * 2**20] * 9), 413, "8,388,608"),
+    ],
+    ids=range(9),
+)
+def test_a_body_s_form_and_size(client, data, status, words):
+    response = client.post("/tokenize", content=data)
+    assert response.status_code == status and words in response.text
+
+
+def test_a_body_that_is_too_long_or_too_slow_is_not_waited_for(client, monkeypatch):
+    monkeypatch.setattr(limits, "BODY_SECONDS", 0.01)
+    for length, status in ((10**12, b" 413 "), (100, b" 408 ")):
+        with sent(client, "/tokenize", {}, length) as connection:
+            assert status in connection.recv(4096)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        *(
+            ("/v1/chat/completions", {"messages": HELLO, "n": n, "stream": stream})
+            for n in (1, 6)
+            for stream in (False, True)
+        ),
+        ("/api/generate", {"prompt": "a"}),
+        ("/v1/completions", {"prompt": [5] * 200, "echo": True, "logprobs": 1}),
+        ("/v1/embeddings", {"input": [letter * 200 for letter in "abcdefgh"]}),
+    ],
+)
+def test_a_client_that_leaves_frees_its_work_within_a_step(llm, client, monkeypatch, route, body):
+    gate, left = Gate(llm, monkeypatch), client.metric("gpullm:http_responses_total", status="499")
+    try:
+        with sent(client, route, body):
+            gate.wait()
+        until(lambda: client.metric("gpullm:http_responses_total", status="499") == left + 1)
+    finally:
+        gate.open()
+    assert_nothing_is_held(llm)
+    assert len(gate.steps) == 1
+
+
+def test_a_full_queue_gives_a_429_until_a_client_leaves(llm, monkeypatch):
+    gate, body = Gate(llm, monkeypatch), {"prompt": "a", "stream": True, "regex": "a+", "ignore_eos": True}
+    with serving(llm, queue=1) as client, ExitStack() as stack:
+        stack.callback(gate.open)
+        first = stack.enter_context(sent(client, "/completion", body))
+        gate.wait()
+        gate.advance()
+        assert b" 200 " in first.recv(4096)
+        for _ in range(llm.max_sequences):
+            stack.enter_context(sent(client, "/completion", body))
+        until(lambda: client.post("/tokenize", json={}).status_code == 429)
+        assert client.post("/api/chat", json={}).headers["retry-after"] == "1"
+        assert client.get("/health").json() == {"status": "ok"} and client.metric("llamacpp:requests_processing") == 1
+        first.close()
+        until(lambda: client.post("/tokenize", json={}).status_code == 200)
+
+
+def test_nothing_is_tokenized_rendered_or_compiled_on_the_event_loop(llm, client, monkeypatch):
+    on_loop = []
+
+    def watch(owner, name):
+        original = getattr(owner, name)
+
+        def watched(*arguments, **options):
+            on_loop.append(asyncio._get_running_loop() is not None)
+            return original(*arguments, **options)
+
+        monkeypatch.setattr(owner, name, watched)
+
+    for owner, name in ((Tokenizer, "encode"), (Tokenizer, "decode"), (ChatTemplate, "render"), (Constraints, "start")):
+        watch(owner, name)
+    for route, body in BODIES.items():
+        client.post(route, json=body)
+    assert len(on_loop) > len(BODIES) and not any(on_loop)
+
+
+def test_a_model_s_name_is_no_path_and_a_url_is_not_fetched(client, small):
+    assert client.post("/api/generate", json={"model": str(small), "prompt": "a"}).status_code == 404
+    before, url = client.metric("gpullm:http_responses_total", route="/health"), f"{client.url}/health"
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    for body in ({"messages": image}, {"messages": HELLO, "json_schema": {"$ref": url}}):
+        assert client.post("/v1/chat/completions", json=body).status_code == 400
+    assert client.metric("gpullm:http_responses_total", route="/health") == before
+
+
+def test_a_stranger_s_host_or_origin_is_refused(llm):
+    with serving(llm, access=Access(hosts=["Box.test"], origins=["https://app.test/"])) as client:
+        hosts = {
+            "localhost:1": 200,
+            "[::1]:80": 200,
+            "box.test:8": 200,
+            "localhost.other.test": 403,
+            "a@localhost": 403,
+        }
+        assert {host: client.get("/props", headers={"host": host}).status_code for host in hosts} == hosts
+        for origin in ("http://localhost:3000", "https://app.test"):
+            asking = {"origin": origin, "access-control-request-method": "POST"}
+            for response in (client.options("/tokenize", headers=asking), client.get("/props", headers=asking)):
+                assert (response.status_code, response.headers["access-control-allow-origin"]) == (200, origin)
+        for origin in ("null", "http://app.test", "http://127.0.0.1.other.test"):
+            response = client.post("/tokenize", json={}, headers={"origin": origin})
+            assert response.status_code == 403 and "access-control-allow-origin" not in response.headers
+
+
+def test_a_key_guards_every_route_but_health(llm):
+    with serving(llm, access=Access(keys=["one", "two"])) as client:
+        for headers in ({}, {"authorization": "Bearer on"}, {"authorization": "Basic one"}, {"x-api-key": b"\xe9"}):
+            assert {client.post(route, headers=headers).status_code for route in BODIES} == {401}
+            assert {client.get(route, headers=headers).status_code for route in ("/metrics", "/v1/models")} == {401}
+        for headers in ({"authorization": "bearer one"}, {"x-api-key": "two"}):
+            assert client.get("/metrics", headers=headers).status_code == 200
+        assert client.get("/health").status_code == 200
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "box.test"])
+def test_an_address_that_others_can_reach_needs_a_key_or_consent(host):
+    with pytest.raises(ValueError, match="give --api-key, or --no-api-key"):
+        Access(host)
+    assert Access(host, keys=["key"]).host == Access(host, is_public=True).host == host
