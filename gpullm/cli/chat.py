@@ -27,7 +27,8 @@ from gpullm.sampling import SamplingParams
 logger = logging.getLogger(__name__)
 
 _REASONING = {"auto": None, "on": True, "off": False, "low": "low", "medium": "medium", "high": "high"}
-_KEYS = """Enter sends. Alt-Enter, or a backslash and Enter, starts a new line. Up and Ctrl-R bring back earlier input.
+_KEYS = """Enter sends. Alt-Enter, or a backslash and Enter, starts a new line.
+Up and Ctrl-R bring back earlier input, and Tab completes a command.
 Ctrl-C stops a reply. At the prompt, Ctrl-C or Ctrl-D leaves."""
 
 

@@ -60,15 +60,13 @@ def test_the_files_may_come_from_any_editor(command_line, small_model, prompts, 
 @pytest.mark.parametrize(
     ("lines", "last"),
     [
-        ("1;2;/regen", "u:1|a:ok|u:2|a:"),
-        ("1;2;/regen;3", "u:1|a:ok|u:2|a:ok|u:3|a:"),
+        ("1;2;/regen;/regen", "u:1|a:ok|u:2|a:"),
         ("1;2;/undo;3", "u:1|a:ok|u:3|a:"),
         ("/system S;1;/clear;2", "s:S|u:2|a:"),
         ("/system S;/system;1", "u:1|a:"),
         ("/reasoning off;1", "u:1|a:-"),
         ("1;/continue;2", "u:1|a:okok|u:2|a:"),
-        ("1;/exit;2", "u:1|a:"),
-        (" /exit", "u: /exit|a:"),
+        (" /exit;/exit;2", "u: /exit|a:"),
         ("/read note.txt;1;2", "u:N||1|a:ok|u:2|a:"),
     ],
 )

@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 from dataclasses import fields
-from functools import partial
+from functools import lru_cache, partial
 
 import pytest
 
@@ -37,6 +37,9 @@ def expected(path, prompt=PROMPT, context=None, adapters=(), **options):
         return llm.generate(prompt, SamplingParams(**{"max_tokens": 12, **options}, adapters=loaded)).text + "\n"
 
 
+usual = lru_cache(expected)
+
+
 def saved_tokens(cache):
     return GgufFile(cache).data("tokens").view("i4").tolist()
 
@@ -48,7 +51,7 @@ def saved_text(path, cache):
 def test_only_the_text_goes_to_standard_output(path):
     command = [sys.executable, "-m", "gpullm", "run", path, "--device", "cpu", "-p", PROMPT, "-n", "12", "--temp", "0"]
     result = subprocess.run(command, capture_output=True, check=True)
-    assert result.stdout.decode() == expected(path, temperature=0)
+    assert result.stdout.decode() == usual(path, temperature=0)
     assert b"cpu: 17 prompt tokens" in result.stderr
 
 
@@ -77,14 +80,14 @@ def test_only_the_text_goes_to_standard_output(path):
 )
 def test_each_flag_reaches_the_sampler(gpullm, path, flags, options):
     _, output, _ = gpullm("-m", path, "-p", PROMPT, "-n", 12, "--seed", 3, *flags.split())
-    assert output == expected(path, seed=3, **options) != expected(path, seed=3)
+    assert output == expected(path, seed=3, **options) != usual(path, seed=3)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_prompt_file_or_pipe_may_come_from_any_editor(gpullm, path, tmp_path, encoding):
     (file := tmp_path / "prompt.txt").write_text(PROMPT + "\n", encoding, newline="\r\n")
-    assert gpullm(path, "-f", file, "-n", 12, "--temp", 0)[1] == expected(path, temperature=0)
-    assert gpullm(path, "-n", 12, "--temp", 0, stdin=file.read_bytes())[1] == expected(path, temperature=0)
+    assert gpullm(path, "-f", file, "-n", 12, "--temp", 0)[1] == usual(path, temperature=0)
+    assert gpullm(path, "-n", 12, "--temp", 0, stdin=file.read_bytes())[1] == usual(path, temperature=0)
 
 
 @pytest.mark.cuda
@@ -211,7 +214,7 @@ def test_adapters_add_up_with_their_scales(gpullm, path, tmp_path):
     }
     for flags, adapters in cases.items():
         output = gpullm(path, "-p", PROMPT, "-n", 12, "--temp", 0, *flags)[1]
-        assert output == expected(path, adapters=adapters, temperature=0) != expected(path, temperature=0)
+        assert output == expected(path, adapters=adapters, temperature=0) != usual(path, temperature=0)
 
 
 def test_the_report_counts_a_draft_s_guesses(gpullm, path):
@@ -278,7 +281,7 @@ def test_a_prompt_cache_goes_back_through_a_state_or_a_window(gpullm, tmp_path, 
 
 def test_a_whole_cache_is_gone_on_from_without_a_prompt(gpullm, path, tmp_path):
     flags = path, "-n", 6, "--temp", 0, "--prompt-cache", tmp_path / "cache", "--prompt-cache-all"
-    assert gpullm(*flags, "-p", PROMPT)[1][:-1] + gpullm(*flags)[1] == expected(path, temperature=0)
+    assert gpullm(*flags, "-p", PROMPT)[1][:-1] + gpullm(*flags)[1] == usual(path, temperature=0)
 
 
 def test_a_reverse_prompt_is_shown_and_a_stop_string_is_not(gpullm, path):
