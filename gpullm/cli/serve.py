@@ -51,7 +51,7 @@ def serve(
     queue: Annotated[int, _load(min=0, help="Further requests that may wait. More get a 429.")] = 256,
     drain_timeout: Annotated[int, _load(min=0, help="Seconds for requests to finish, after SIGTERM or Ctrl-C.")] = 30,
 ) -> None:
-    """Serve a model to the clients of OpenAI, Ollama and llama-server.
+    """Serve a model to clients of OpenAI, Ollama and llama-server.
 
     The flags for sampling and structured output give what a request leaves unset.
     """
