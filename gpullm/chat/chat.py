@@ -89,14 +89,14 @@ def _content(name: str, content: object) -> str:
 
 
 def _call(name: str, given: object) -> dict[str, Any]:
-    """Templates want the arguments as a dict, where OpenAI has JSON text."""
+    """Templates want the arguments as a dict, where OpenAI has JSON text. That of a call that was cut off is kept."""
     call = _dict(name, given)
     function = _dict(f"{name}.function", call.get("function", call))
     if isinstance(arguments := function.get("arguments") or {}, str):
         try:
             arguments = _plain(f"{name}'s arguments", json.loads(arguments))
-        except (json.JSONDecodeError, RecursionError) as error:
-            raise ValueError(f"{name}'s arguments are not valid JSON: {error}") from None
+        except (json.JSONDecodeError, RecursionError):
+            arguments = {"invalid_json": arguments}
     function = {"name": _name(name, function), "arguments": _dict(f"{name}'s arguments", arguments)}
     identity = {"id": _text(f"{name}.id", call["id"])} if call.get("id") else {}
     return {**identity, "type": "function", "function": function}

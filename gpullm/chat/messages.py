@@ -5,12 +5,14 @@ A mend applies only to a template that fails its probe, so what a template can r
 
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gpullm.chat.chat import Message
 
 _BETWEEN = "\n\n"
+_OTHER = {"user": "assistant", "assistant": "user"}
 
 
 class Mend(NamedTuple):
@@ -19,17 +21,33 @@ class Mend(NamedTuple):
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
-    """Ollama's clients give none. A result without one is then for the first call that has no result yet."""
-    numbers, mended, open_ids = itertools.count(), [], list[str]()
+    """Ollama's clients give none. A result is then for the first call without one, of its tool if it names that."""
+    numbers, mended, unanswered = itertools.count(), [], dict[str, str]()
     for message in messages:
         if "tool_calls" in message:
             calls = [{"id": f"call{next(numbers):05}", **call} for call in message["tool_calls"]]
-            message, open_ids = message | {"tool_calls": calls}, [call["id"] for call in calls]
-        elif message["role"] == "tool" and open_ids:
-            message = message | {"tool_call_id": message.get("tool_call_id") or open_ids[0]}
-            open_ids = [one for one in open_ids if one != message["tool_call_id"]]
+            message, unanswered = message | {"tool_calls": calls}, {x["id"]: x["function"]["name"] for x in calls}
+        elif message["role"] == "tool" and unanswered:
+            if not message.get("tool_call_id"):
+                named = (one for one, name in unanswered.items() if name == message.get("name"))
+                message = message | {"tool_call_id": next(itertools.chain(named, unanswered))}
+            unanswered.pop(message["tool_call_id"], None)
         mended.append(message)
     return mended
+
+
+def plain_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """With a description and parameters, and with each default as text, since gpt-oss's template joins it to text."""
+
+    def plain(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return list(map(plain, schema)) if isinstance(schema, list) else schema
+        is_odd = not isinstance(schema.get("default", ""), str | dict)
+        own = {"default": json.dumps(schema["default"], ensure_ascii=False)} if is_odd else {}
+        return {key: plain(value) for key, value in schema.items()} | own
+
+    whole = {"description": "", "parameters": {"type": "object", "properties": {}}} | tool["function"]
+    return {**tool, "function": plain(whole)}
 
 
 def with_thinking(message: Message) -> Message:
@@ -50,6 +68,17 @@ def _system_as_user(messages: list[Message]) -> list[Message]:
 def _one_user_message_a_turn(messages: list[Message]) -> list[Message]:
     runs = itertools.groupby(messages, lambda message: message["role"] == "user")
     return [message for is_user, run in runs for message in ([_joined(list(run))] if is_user else run)]
+
+
+def _taking_turns(messages: list[Message]) -> list[Message]:
+    """Whoever missed a turn says nothing in it."""
+    mended, due = [], "user"
+    for message in messages:
+        if message["role"] in _OTHER and "tool_calls" not in message:
+            mended += [_said(due, "")] * (message["role"] != due)
+            due = _OTHER[message["role"]]
+        mended.append(message)
+    return mended
 
 
 def _short_call_ids(messages: list[Message]) -> list[Message]:
@@ -106,11 +135,13 @@ def _calling(*ids: str) -> list[Message]:
 
 PLAIN_PROBE = [_said("user", "Qa"), _said("assistant", "Qb"), _said("user", "Qc")]
 CALL_PROBE = _calling("123456789")
+INSTRUCTED_CALL_PROBE = [_said("system", "Qd"), *CALL_PROBE]
 
 MENDS = (
     Mend(_system_as_user, [_said("system", "Qd"), *PLAIN_PROBE]),
     Mend(_one_system_message, [_said("system", "Qd"), *PLAIN_PROBE[:2], _said("system", "Qe"), PLAIN_PROBE[2]]),
     Mend(_one_user_message_a_turn, [_said("user", "Qd"), *PLAIN_PROBE]),
+    Mend(_taking_turns, [_said("assistant", "Qd"), *PLAIN_PROBE]),
 )
 CALL_MENDS = (
     Mend(_one_call_a_message, _calling("123456789", "987654321")),

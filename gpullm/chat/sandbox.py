@@ -5,11 +5,11 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from queue import LifoQueue
 from typing import Any
 
 from gpullm.errors import ModelError
@@ -18,22 +18,28 @@ from gpullm.tokenizers.sealing import SEAL
 # Of the processor's time. Some templates take time that grows with the square of the number of messages.
 _SECONDS, _SECONDS_FOR_A_MESSAGE, _MOST_SECONDS = 2, 0.01, 10
 _CHARACTERS, _GROWTH = 1_000_000, 16
+_MOST_PROCESSES = 3
 
 
 class Sandbox:
-    """Any thread may use it. The process starts at the first use, and again after it was ended."""
+    """Any thread may use it. A further process starts only while the others are busy, so a slow chat holds up none."""
 
     def __init__(self, source: str, control_texts: Sequence[str]) -> None:
-        self._setting = json.dumps([source, control_texts, SEAL])
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[str] | None = None
+        setting = json.dumps([source, control_texts, SEAL])
+        self._workers = [_Worker(setting) for _ in range(_MOST_PROCESSES)]
+        self._idle: LifoQueue[_Worker] = LifoQueue()
+        for worker in self._workers:
+            self._idle.put(worker)
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """With the control tokens that the template wrote sealed. Its refusal is a `ValueError`."""
         text = json.dumps(variables)
         seconds = min(_SECONDS + _SECONDS_FOR_A_MESSAGE * len(variables["messages"]), _MOST_SECONDS)
-        with self._lock:
-            line, status = self._exchange(f"[{text}, {seconds}, {_CHARACTERS + _GROWTH * len(text)}]")
+        worker = self._idle.get()
+        try:
+            line, status = worker.exchange(f"[{text}, {seconds}, {_CHARACTERS + _GROWTH * len(text)}]")
+        finally:
+            self._idle.put(worker)
         cause = (
             f"it takes more than {seconds:.1f} s" if status == -signal.SIGPROF else f"its process ended with {status}"
         )
@@ -46,10 +52,22 @@ class Sandbox:
         raise ModelError(f"the chat template cannot be rendered: {reason}")
 
     def close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+
+
+class _Worker:
+    """Its process starts at the first use, and again after it was ended."""
+
+    def __init__(self, setting: str) -> None:
+        self._setting = setting
+        self._process: subprocess.Popen[str] | None = None
+
+    def close(self) -> None:
         if self._process:
             self._end()
 
-    def _exchange(self, request: str) -> tuple[str, int | None]:
+    def exchange(self, request: str) -> tuple[str, int | None]:
         if not self._process or self._process.poll() is not None:
             self.close()
             self._process, request = _start(), f"{self._setting}\n{request}"

@@ -8,15 +8,13 @@ from typing import Any
 from gpullm.chat import messages as mending
 from gpullm.chat.chat import Chat, Message
 from gpullm.chat.sandbox import Sandbox
-from gpullm.errors import UnsupportedError
+from gpullm.errors import ModelError, UnsupportedError
 from gpullm.tokenizers import Tokenizer
 from gpullm.tokenizers.sealing import SEAL
 
 logger = logging.getLogger(__name__)
 
 _END = "\ud801"  # of a message that is to be continued
-_BARE_TOOL = {"type": "function", "function": {"name": "f"}}
-_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 class ChatTemplate:
@@ -38,13 +36,14 @@ class ChatTemplate:
             logger.warning("the chat template may leave out the conversation's tool calls or their results")
         for mend in self._mends:
             messages = mend(messages)
-        tools = chat.tools
-        if tools and self._needs_whole_tools:
-            tools = [{**tool, "function": _TOOL_DEFAULTS | tool["function"]} for tool in tools]
+        if messages[0]["role"] == "system" and messages[-1]["role"] != "user" and self._forgets_system:
+            logger.warning("the chat template shows the system message only when the user has spoken last")
         if chat.continues:
             messages[-1] = messages[-1] | {"content": messages[-1]["content"] + _END}
-        variables = self._reasoning(chat.reasoning) | {"tools": tools, "add_generation_prompt": not chat.continues}
-        text = self._render(list(map(mending.with_thinking, messages)), variables | dict(chat.template_variables or {}))
+        try:
+            text = self._render_chat(chat, list(map(mending.with_thinking, messages)))
+        except ModelError as error:  # it has rendered the probes, so this conversation is the cause
+            raise ValueError(f"{error}, with these {len(messages):,} messages") from None
         if chat.continues:
             text, found, _ = text.partition(_END)
             if not found:
@@ -55,6 +54,16 @@ class ChatTemplate:
 
     def close(self) -> None:
         self._sandbox.close()
+
+    def _render_chat(self, chat: Chat, messages: list[Message]) -> str:
+        variables = self._reasoning(chat.reasoning) | {"add_generation_prompt": not chat.continues}
+        variables |= chat.template_variables or {}
+        try:
+            return self._render(messages, variables | {"tools": chat.tools})
+        except ValueError:
+            if not chat.tools:
+                raise
+        return self._render(messages, variables | {"tools": list(map(mending.plain_tool, chat.tools))})
 
     def _reasoning(self, reasoning: bool | str | None) -> dict[str, Any]:
         if reasoning is None:
@@ -76,12 +85,13 @@ class ChatTemplate:
         return self._shows(mending.CALL_PROBE)
 
     @cached_property
-    def _needs_whole_tools(self) -> bool:
-        return not self._shows(mending.PLAIN_PROBE, tools=[_BARE_TOOL])
+    def _forgets_system(self) -> bool:
+        """As Mistral Nemo's does."""
+        return self._shows_calls and not self._shows(mending.INSTRUCTED_CALL_PROBE)
 
-    def _shows(self, probe: list[Message], **variables: Any) -> bool:
+    def _shows(self, probe: list[Message]) -> bool:
         try:
-            text = self._render(probe, variables)
+            text = self._render(probe, {})
         except ValueError:
             return False
         return all(word in text for word in mending.words_of(probe))

@@ -135,6 +135,16 @@ def calling(arguments):
     return [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}]
 
 
+def test_a_call_that_was_cut_off_can_stay_in_the_conversation():
+    (message,) = Chat(calling('{"a": ')).messages
+    assert message["tool_calls"][0]["function"]["arguments"] == {"invalid_json": '{"a": '}
+
+
+def test_a_conversation_that_is_too_much_for_a_sound_template_is_the_caller_s_mistake():
+    with pytest.raises(ValueError, match=r"writes more than .* with these 200 messages"):
+        rendered("{{ 'x' * (messages | length) ** 3 }}", Chat(HELLO + [{"role": "assistant"}] * 199))
+
+
 @pytest.mark.parametrize(
     ("messages", "options", "error", "message"),
     [
@@ -146,7 +156,6 @@ def calling(arguments):
         ([{"role": "user", "content": "\ud800<s>"}], {}, ValueError, "not valid Unicode"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, ValueError, "takes only text"),
         ([{"role": "user", "when": datetime.date.today()}], {}, TypeError, "has a date"),
-        (calling('{"a": '), {}, ValueError, "not valid JSON"),
         (calling('{"a": "\\ud800"}'), {}, ValueError, "not valid Unicode"),
         (calling('{"a": ' + "[" * 70 + "]" * 70 + "}"), {}, ValueError, "more than 64 deep"),
         (calling("[1]"), {}, TypeError, "arguments must be a dict"),

@@ -92,8 +92,9 @@ def test_what_clients_really_send_is_all_rendered(opened, name):
     messages = [
         said("developer", [{"type": "text", "text": "Alpha"}, {"type": "text", "text": "Beta"}]),
         *(said("user", "Gamma"), said("user", "Delta"), said("assistant", "Epsilon", tool_calls=[], refusal=None)),
-        *(said("system", "Zeta"), said("user", "Eta")),
+        *(said("assistant", "Theta"), said("system", "Zeta"), said("user", "Eta")),
     ]
+    assert "Welcome" in template.render(Chat([said("assistant", "Welcome"), ASKED]))
     text = template.render(Chat(messages))
     assert all(word in text for word in ("AlphaBeta", "Gamma", "Delta", "Epsilon", "Zeta", "Eta"))
 
@@ -109,6 +110,26 @@ def test_past_calls_as_clients_send_them_are_all_rendered_in_order(opened, name,
     )
     assert 0 < text.index("Oslo") < text.index("Cold") < text.index("Mild") > text.index("Lima")
     assert '\\"' not in text and not caplog.text
+
+
+def test_a_result_without_an_id_goes_to_the_tool_that_it_names(opened):
+    calls = [{"function": {"name": name}} for name in ("weather", "clock")]
+    results = [said("tool", "Noon", name="clock"), said("tool", "Rain", name="weather")]
+    text = opened("google-gemma-4-31B-it")[0].render(Chat([ASKED, said("assistant", "", tool_calls=calls), *results]))
+    assert re.findall(r"response:(\w+)\W+value\W+(\w+)", text) == [("clock", "Noon"), ("weather", "Rain")]
+
+
+def test_gpt_oss_takes_defaults_that_are_no_strings(opened):
+    properties = {"a": {"type": "integer", "enum": [1, 2], "default": 1}, "b": {"enum": ["x"], "default": None}}
+    tools = [{"name": "f", "parameters": {"type": "object", "properties": properties}}]
+    assert "default: null" in opened("openai-gpt-oss-120b")[0].render(Chat([ASKED], tools=tools))
+
+
+def test_mistral_warns_of_the_system_message_that_it_drops_and_takes_a_user_after_a_result(opened, caplog):
+    template, messages = opened("mistralai-Mistral-Nemo-Instruct-2407")[0], CONVERSATIONS["system"][:1]
+    assert "Be brief" in template.render(Chat([*messages, *CONVERSATIONS["tools"], ASKED])) and not caplog.text
+    assert "Be brief" not in template.render(Chat([*messages, *CONVERSATIONS["tools"]]))
+    assert "only when the user has spoken last" in caplog.text
 
 
 def test_a_template_without_tools_warns_of_what_it_drops(opened, caplog):
