@@ -1,5 +1,6 @@
 """The job that continues a prompt: each token that it picks becomes the next one to run."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,6 +20,9 @@ from gpullm.memory import VECTOR, SequenceState, Tail
 from gpullm.sampling import CommonChain, Sampler, SamplingParams
 
 _USUAL_DRAFT = 8
+
+# A chunk costs its reader about 0.1 ms under the GIL, if that is a server. So in a crowd, chunks come less often.
+_CROWD, _PAUSE_FOR_EACH_MORE, _LONGEST_PAUSE = 8, 0.005, 0.1
 
 
 class Generation(Job):
@@ -54,6 +58,7 @@ class Generation(Job):
         self._prompt_tokens = len(prompt)
         self._cached_tokens: int | None = None
         self._drafted = self._accepted = 0
+        self._streamed_at = -math.inf
         longest_draft = _USUAL_DRAFT if params.draft_tokens is None else params.draft_tokens
         self._longest_draft = 0 if VECTOR in earlier else longest_draft
         self._draft_length = min(3, self._longest_draft)
@@ -120,7 +125,9 @@ class Generation(Job):
             )
             chunk = transcript.flush()
             return replace(chunk, finish_reason=transcript.finish_reason, usage=usage, timings=self._stopwatch.read())
-        if outputs and self._is_streamed:
+        pause = min((cost.jobs - _CROWD) * _PAUSE_FOR_EACH_MORE, _LONGEST_PAUSE)
+        if outputs and self._is_streamed and cost.started - self._streamed_at >= pause:
+            self._streamed_at = cost.started
             self.listener(Report(self, transcript.flush(), is_last=False))
         return None
 

@@ -130,7 +130,7 @@ class Scheduler:
         except BaseException as error:
             return self._recover(step, error)
         planning, drafting = self._runner.planning_seconds - planned, drafted - scheduled if drafts else 0.0
-        cost = Cost(self.steps, started, drafting, planning, time.perf_counter() - drafted - planning)
+        cost = Cost(self.steps, len(works), started, drafting, planning, time.perf_counter() - drafted - planning)
         for job, work in works.items():
             job.is_suspect = False
             with self._failing_alone(job):

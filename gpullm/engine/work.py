@@ -52,6 +52,7 @@ class Cost(NamedTuple):
     """Of one step, in seconds."""
 
     number: int
+    jobs: int  # that shared it
     started: float
     drafting: float
     planning: float

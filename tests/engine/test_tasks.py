@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from gpullm import Activity
+from gpullm.engine import generation
 from tests.engine.small import TOKENS, Gate, assert_nothing_is_held, greedy
 from tests.models import tiny
 
@@ -51,3 +52,23 @@ def test_cancelling_the_task_cancels_the_whole_batch(load, monkeypatch, name):
     gate.open()
     assert_nothing_is_held(llm)
     assert activity == Activity(running=2, waiting=3, steps=1, preemptions=0) and len(gate.steps) == 1
+
+
+def test_streams_in_a_crowd_get_their_first_token_at_once_and_then_several_together(load, monkeypatch):
+    for name in ("_PAUSE_FOR_EACH_MORE", "_LONGEST_PAUSE"):
+        monkeypatch.setattr(generation, name, 1e6)
+    llm, prompts = load(), [TOKENS[at : at + 4] for at in range(0, 48, 4)]
+    expected, gate = llm.generate_batch(prompts, greedy(9)), Gate(llm, monkeypatch)
+
+    async def read(prompt):
+        return [chunk async for chunk in llm.astream(prompt, greedy(9))]
+
+    async def together():
+        tasks = [asyncio.create_task(read(prompt)) for prompt in prompts]
+        await asyncio.sleep(0)
+        gate.open()
+        return await asyncio.gather(*tasks)
+
+    for chunks, whole in zip(asyncio.run(together()), expected, strict=True):
+        assert len(chunks[0].tokens) == 1 and len(chunks) <= 3
+        assert "".join(chunk.text for chunk in chunks) == whole.text
