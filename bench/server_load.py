@@ -19,33 +19,29 @@ from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 from typing import Any
 
-Order = tuple[dict[str, Any], int | None]  # a request's body, and after how many tokens its client leaves
+Order = tuple[dict[str, Any], int]  # a request's body, and after how many tokens its client leaves
+Answer = tuple[int, int]  # the status, or that of the error that ended the stream; and the tokens that were read
 
 
-async def client(port: int, body: dict[str, Any], leaves_after: int | None) -> int:
-    """The response's status. A stream that ends in an error counts as a 500."""
+async def client(port: int, body: dict[str, Any], leaves_after: int) -> Answer:
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     data = json.dumps(body).encode()
-    writer.write(
-        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data)
-    )
-    status, events = int((await reader.readline()).split()[1]), 0
-    while status == 200 and events != leaves_after:
-        event = await reader.readuntil(b"\n\n")
-        if b'data: {"error"' in event:
-            status = 500
-        elif event.endswith(b"data: [DONE]\n\n"):
+    writer.write(b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
+    status, tokens = int((await reader.readline()).split()[1]), 0
+    while status == 200 and tokens < leaves_after:
+        event = json.loads((await reader.readuntil(b"\n\n")).partition(b"data: ")[2])
+        status, tokens = event["error"]["code"] if "error" in event else status, tokens + len(event.get("tokens", ()))
+        if event.get("stop"):
             break
-        events += 1
     writer.close()
-    return status
+    return status, tokens
 
 
-def crowd(port: int, orders: list[Order]) -> tuple[float, list[int]]:
-    async def together() -> tuple[float, list[int]]:
+def crowd(port: int, orders: list[Order]) -> tuple[float, list[Answer]]:
+    async def together() -> tuple[float, list[Answer]]:
         start = time.perf_counter()
-        statuses = await asyncio.gather(*(client(port, *order) for order in orders))
-        return time.perf_counter() - start, statuses
+        answers = await asyncio.gather(*(client(port, *order) for order in orders))
+        return time.perf_counter() - start, answers
 
     return asyncio.run(together())
 
@@ -72,34 +68,29 @@ def main() -> None:
     ):
         text, numbers = llm.tokenizer.encode(topics["types"]), range(options.clients)
         prompts = [text[number : number + options.prompt] for number in numbers]
-        leaving = [
-            max(1, options.tokens * number // options.clients) if number % 4 == 3 else None for number in numbers
-        ]
+        leaving = [1 + options.tokens * (at if at % 4 == 3 else options.clients) // options.clients for at in numbers]
         fields: list[Any] = [{"seed": number, "ignore_eos": True, "cache_prompt": False} for number in numbers]
-        batch = [SamplingParams(max_tokens=leaving[at] or options.tokens, **fields[at]) for at in numbers]
-        streamed = {"max_tokens": options.tokens, "stream": True}
+        streamed = {"n_predict": options.tokens, "stream": True}
         orders = [({"prompt": prompts[at], **streamed, **fields[at]}, leaving[at]) for at in numbers]
-        tokens = sum(count or options.tokens for count in leaving)
 
-        server, ratios, statuses = web_server(Service(llm, ["model"]), access), [], Counter[int]()
+        server, ratios = web_server(Service(llm, ["model"]), access), []
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             for number in range(options.rounds + 1):  # the first compiles, and is not counted
-                start = time.perf_counter()
-                llm.generate_batch(prompts, batch)
-                direct = time.perf_counter() - start
                 served, answers = clients.submit(crowd, listener.getsockname()[1], orders).result()
-                statuses.update(answers)
+                statuses, counts = zip(*answers, strict=True)
+                if set(statuses) != {200}:
+                    raise SystemExit(f"Some requests failed: {dict(Counter(statuses))}")
+                start = time.perf_counter()
+                llm.generate_batch(prompts, [SamplingParams(max_tokens=counts[at], **fields[at]) for at in numbers])
+                direct, tokens = time.perf_counter() - start, sum(counts)
                 if number:
                     ratios.append(direct / served)
                     print(f"generate_batch {tokens / direct:.0f} tokens/s, server {tokens / served:.0f}", flush=True)
         finally:
             server.should_exit = True
             thread.join()
-    print(f"Ratio: {statistics.median(ratios):.3f} (from {min(ratios):.3f} to {max(ratios):.3f})")
-    print(f"Statuses: {dict(statuses)}")
-    if statuses.keys() != {200}:
-        raise SystemExit(1)
+    print(f"Ratio: {statistics.median(ratios):.3f} (from {min(ratios):.3f} to {max(ratios):.3f}). No request failed.")
 
 
 if __name__ == "__main__":

@@ -57,6 +57,14 @@ class Replies:
         self._dialect = next((one for one in DIALECTS if all(sign in source for sign in one.signs)), Dialect)
         self._source = source
 
+    @property
+    def has_calls(self) -> bool:
+        return self._dialect is not Dialect
+
+    @property
+    def has_reasoning(self) -> bool:
+        return self._dialect.has_channels or self._tags is not None
+
     def start(self, chat: Chat, prompt: str) -> Reply:
         """`prompt` is the chat as the template has rendered it."""
         offer = Offer.of(chat.tools or [], chat.tool_choice, chat.parallel_tool_calls)

@@ -17,6 +17,7 @@ from gpullm.server.failures import Failure, mistake
 
 _SAMPLING = {entry.name for entry in fields(Settings)} | {"seed", "stop", "ignore_eos", "cache_prompt", "draft_tokens"}
 CONSTRAINTS = {"json_schema", "grammar", "regex"}
+ANY_OBJECT = {"type": "object"}
 
 Item = TypeVar("Item")
 Neutral = Mapping[str, tuple[object, ...]]
@@ -63,7 +64,10 @@ class Sampling(Fields):
 
     def sampling(self) -> dict[str, Any]:
         """Some clients send an empty string for no constraint, or for no stop."""
-        given = {name: value for name, value in (self.model_extra or {}).items() if value != ""}
+        given = dict(self.model_extra or {})
+        for name in (*CONSTRAINTS, "stop"):
+            if given.get(name) == "":
+                del given[name]
         if type(seed := given.get("seed")) is int and seed < -1:
             given["seed"] = seed % 2**64
         return given
@@ -85,6 +89,13 @@ def token_limit(name: str, count: int | None) -> dict[str, int | None]:
     if count is not None and count < -2:
         raise mistake(name, f"{name} must be at least 0, or -1 for no limit, not {count}")
     return {} if count is None else {"max_tokens": None if count < 0 else count}
+
+
+def with_schema(given: dict[str, Any], field: str, schema: Mapping[str, Any]) -> dict[str, Any]:
+    """For `SamplingParams`, from an API's own field for a schema."""
+    if others := sorted(CONSTRAINTS & given.keys()):
+        raise mistake(field, f"{field} and {others[0]} cannot be used together")
+    return {**given, "json_schema": schema}
 
 
 def _parse(kind: type[Fields], data: bytes) -> Fields:

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -309,7 +310,7 @@ def _tokens(field: str, text: object, tokenizer: Tokenizer, add_special: bool, p
 def _biases(given: object, tokenizer: Tokenizer) -> Iterator[tuple[int, object]]:
     """From pairs or an object. A text stands for each of its tokens, and `false` is a ban."""
     if isinstance(given, dict):
-        given = [[int(key) if key.isascii() and key.isdigit() else key, bias] for key, bias in given.items()]
+        given = [[int(key) if re.fullmatch("[0-9]{1,10}", key) else key, bias] for key, bias in given.items()]
     if not isinstance(given, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in given):
         raise mistake("logit_bias", "logit_bias must be a list of pairs of a token and a bias")
     for text, bias in given:

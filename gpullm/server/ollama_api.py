@@ -17,11 +17,12 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 import gpullm
-from gpullm.chat import Chat, ToolCall
+from gpullm.chat import Chat, Replies, ToolCall
 from gpullm.engine.requests import Prompt
 from gpullm.errors import ContextOverflowError
 from gpullm.sampling.params import MOST_ALTERNATIVES
-from gpullm.server.bodies import Fields, Many, Neutral, Sampling, Texts, parsed, token_limit
+from gpullm.server import limits
+from gpullm.server.bodies import ANY_OBJECT, Fields, Many, Neutral, Sampling, Texts, parsed, token_limit, with_schema
 from gpullm.server.failures import Failure, mistake
 from gpullm.server.metrics import decode_seconds
 from gpullm.server.openai_api import logprob_record
@@ -75,7 +76,7 @@ class Generation(Named):
         if not (self.format in ("", "json") or isinstance(self.format, dict)):
             raise mistake("format", 'format must be "json" or a JSON Schema')
         if self.format != "":
-            given["json_schema"] = {"type": "object"} if self.format == "json" else self.format
+            given = with_schema(given, "format", ANY_OBJECT if self.format == "json" else self.format)
         if self.top_logprobs and not self.logprobs:
             raise mistake("top_logprobs", "top_logprobs needs logprobs to be true")
         params = service.params({**given, "logprobs": self.top_logprobs if self.logprobs else None})
@@ -127,7 +128,7 @@ class Message(Fields):
 
 
 class ChatRequest(Generation):
-    messages: Many[Message] = []
+    messages: Many[Message] = Field([], max_length=limits.MESSAGES)
     tools: Many[Json] = []
 
     def prompted(self, service: Service) -> Prompt | None:
@@ -190,7 +191,7 @@ async def loaded(service: Served) -> Response:
 @router.post("/api/show")
 async def show(service: Served, request: Annotated[ShowRequest, parsed(ShowRequest)]) -> Response:
     service.named(request.model or request.name)
-    llm, capabilities = service.llm, list(_capabilities(service))
+    llm, capabilities = service.llm, await asyncio.to_thread(_capabilities, service)
 
     def shown(value: object) -> object:
         if not isinstance(value, tuple | np.ndarray):
@@ -324,18 +325,18 @@ def _whole_calls(parts: Iterable[ToolCall]) -> Iterator[Json]:
             yield {"id": own[0].id, "function": {"index": index, "name": own[0].name, "arguments": arguments}}
 
 
-def _capabilities(service: Service) -> Iterator[str]:
-    llm, template = service.llm, service.llm.chat_template or ""
+def _capabilities(service: Service) -> list[str]:
+    llm, replies = service.llm, Replies(service.llm.chat_template or "", service.llm.tokenizer)
     generates = "generate" in llm.abilities
     holds = {
         "completion": generates,
-        "tools": generates and "tools" in template,
-        "thinking": generates and any(word in template for word in ("<think>", "thinking", "reasoning_effort")),
+        "tools": generates and replies.has_calls,
+        "thinking": generates and replies.has_reasoning,
         "insert": generates and {"fim_prefix", "fim_suffix", "fim_middle"} <= llm.tokenizer.special_tokens.keys(),
         # Any decoder can embed, but clients take this to mean that the model was trained for it.
         "embedding": not generates or any(key.endswith(".pooling_type") for key in llm.metadata),
     }
-    return (name for name, is_held in holds.items() if is_held)
+    return [name for name, is_held in holds.items() if is_held]
 
 
 def _entries(service: Service) -> list[Json]:

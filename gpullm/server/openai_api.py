@@ -18,10 +18,11 @@ from gpullm.chat import Chat, ToolCall
 from gpullm.engine import TokenLogprob, Usage
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import MOST_ALTERNATIVES
-from gpullm.server.bodies import CONSTRAINTS, Fields, Many, Sampling, parsed, token_limit
+from gpullm.server import limits
+from gpullm.server.bodies import ANY_OBJECT, Fields, Many, Sampling, parsed, token_limit, with_schema
 from gpullm.server.failures import Failure, mistake
 from gpullm.server.responses import EVENTS, Json, Stream, large, whole
-from gpullm.server.service import Piece, Served, Service, Task, choices, finite, require_affordable
+from gpullm.server.service import Piece, Served, Service, Task, choices, finite, require_affordable, require_count
 from gpullm.tokenizers import Infill
 
 router = APIRouter(prefix="/v1")
@@ -49,11 +50,11 @@ class ResponseFormat(Fields):
     json_schema: NamedSchema | None = None
     content: Json | None = Field(None, alias="schema")  # where llama-server also takes it
 
-    def constraint(self) -> Json:
+    def wanted(self) -> Json | None:
         schema = self.json_schema.content if self.json_schema else self.content
         if (self.type == "json_schema" and schema is None) or (self.type == "text" and schema is not None):
             raise mistake("response_format", "response_format needs the type json_schema and a json_schema together")
-        return {} if self.type == "text" else {"json_schema": {"type": "object"} if schema is None else schema}
+        return ANY_OBJECT if self.type == "json_object" and schema is None else schema
 
 
 class Generation(Sampling):
@@ -72,7 +73,9 @@ class Generation(Sampling):
     stream_options: StreamOptions = StreamOptions()
 
     def params(self, service: Service, logprobs: int | None, usual_limit: int | None = None) -> SamplingParams:
-        given = token_limit("max_tokens", service.defaults.max_tokens or usual_limit) | self.sampling()
+        given = self.sampling() | token_limit(
+            "max_tokens", usual_limit if service.defaults.max_tokens is None else None
+        )
         given |= token_limit("max_tokens", self.max_tokens)
         given |= token_limit("max_completion_tokens", self.max_completion_tokens)
         if self.logit_bias:
@@ -81,10 +84,8 @@ class Generation(Sampling):
             # As at OpenAI, -100 is a ban.
             biases = self.logit_bias.items()
             given["logit_bias"] = {int(token): -math.inf if bias == -100 else bias for token, bias in biases}
-        if self.response_format and (constraint := self.response_format.constraint()):
-            if others := sorted(CONSTRAINTS & given.keys()):
-                raise mistake("response_format", f"response_format and {others[0]} cannot be used together")
-            given |= constraint
+        if self.response_format and (schema := self.response_format.wanted()) is not None:
+            given = with_schema(given, "response_format", schema)
         return service.params({**given, "logprobs": logprobs})
 
 
@@ -95,7 +96,7 @@ class ChatRequest(Generation):
         **dict.fromkeys(("audio", "web_search_options", "functions", "function_call", "chat_template"), ()),
     }
 
-    messages: Many[Json]
+    messages: Many[Json] = Field(max_length=limits.MESSAGES)
     tools: Many[Json] | None = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
@@ -291,6 +292,8 @@ class _CompletionTexts:
         tokens = await asyncio.to_thread(lambda: list(map(llm.tokenize, prompts)))
         scores: Sequence[list[TokenLogprob] | None] = [None] * len(prompts)
         if params.logprobs is not None:
+            count = sum(map(len, tokens)) * request.n * (1 + params.logprobs)
+            require_count("echo", max(count, 1), limits.ECHOED_LOGPROBS, "log-probabilities")
             # This leaves the prompts in the cache, so generating runs only their last tokens.
             scores = await llm.alogprobs(tokens, alternatives=params.logprobs, adapters=params.adapters)
         echoes = await asyncio.to_thread(

@@ -9,10 +9,9 @@ import openai
 import pydantic
 import pytest
 
-from gpullm import LLM
+from gpullm import LLM, SamplingParams
+from tests.server.conftest import EXACT
 from tests.server.serving import serving
-
-pytestmark = pytest.mark.hub
 
 NAME, EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 QUESTION = [{"role": "user", "content": "What is the capital of France? Answer in one word."}]
@@ -39,6 +38,8 @@ def smol():
         yield clients(server)
 
 
+@pytest.mark.hub
+@pytest.mark.filterwarnings("ignore:deprecated")  # the route for plain completions
 def test_openai_chats_completes_and_follows_a_schema(smol):
     client, usual = smol[0], {"model": NAME, "messages": QUESTION, "temperature": 0}
     assert [model.id for model in client.models.list()] == [client.models.retrieve(NAME).id] == [NAME]
@@ -67,6 +68,7 @@ def test_openai_chats_completes_and_follows_a_schema(smol):
         client.chat.completions.create(model="gpt-4o", messages=QUESTION)
 
 
+@pytest.mark.hub
 def test_ollama_chats_generates_and_follows_a_schema(smol):
     client, greedy = smol[1], {"temperature": 0, "num_predict": 30}
     assert [model.model for model in client.list().models] == [model.model for model in client.ps().models] == [NAME]
@@ -91,6 +93,7 @@ def test_ollama_chats_generates_and_follows_a_schema(smol):
         assert refusal.value.status_code == status
 
 
+@pytest.mark.hub
 def test_both_embed():
     with LLM(EMBEDDER, device="cpu", threads=1) as llm, serving(llm, EMBEDDER) as server:
         (first, second), expected = clients(server), llm.embed(TEXTS)
@@ -102,6 +105,7 @@ def test_both_embed():
             first.embeddings.create(model=EMBEDDER, input=[[9906, 1917]])
 
 
+@pytest.mark.hub
 def test_openai_forces_a_tool_call_and_answers_it(test_data):
     template = (test_data / "templates/Qwen-Qwen2.5-7B-Instruct.jinja").read_text()
     with LLM(NAME, device="cpu", threads=1, chat_template=template) as llm, serving(llm, NAME) as server:
@@ -117,3 +121,37 @@ def test_openai_forces_a_tool_call_and_answers_it(test_data):
         messages = [*QUESTION, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Paris"}]
         answer = client.chat.completions.create(**usual | {"max_tokens": 4}, messages=messages, tool_choice="none")
         assert answer.choices[0].message.content
+
+
+def test_both_get_reasoning_and_calls_apart_from_the_answer(small):
+    template = '{# <think> <tool_call> "arguments" #}{% for one in messages %}{{ one | tojson }}{% endfor %}$'
+    call = '<tool_call>\n{"name": "look_up", "arguments": {"name": "%s", "is_capital": true}}\n</tool_call>'
+    script = [3 + byte for byte in f"<think>Hm.</think>Wait.{call % 'Paris'}\n{call % 'Rome'}".encode()] + [2]
+
+    def recite(tokens, logits):
+        logits[script[tokens[::-1].tolist().index(3 + ord("$"))]] += 1000
+        return logits
+
+    arguments = [{"name": name, "is_capital": True} for name in ("Paris", "Rome")]
+    with (
+        LLM(small, chat_template=template, context_length=1024, **EXACT) as llm,
+        serving(llm, NAME, defaults=SamplingParams(logits_processor=recite)) as server,
+    ):
+        (first, second), usual = clients(server), {"model": NAME, "messages": QUESTION, "tools": [TOOL]}
+        with first.chat.completions.stream(**usual) as stream:
+            replies = [stream.get_final_completion(), first.chat.completions.create(**usual)]
+        for message in (reply.choices[0].message for reply in replies):
+            assert (message.reasoning_content, message.content) == ("Hm.", "Wait.")
+            assert [json.loads(one.function.arguments) for one in message.tool_calls] == arguments
+
+        assert {"tools", "thinking"} <= set(second.show(NAME).capabilities)
+        whole = second.chat(**usual)
+        for lines in ([whole], list(second.chat(**usual, stream=True))):
+            parts = [line.message for line in lines]
+            assert "".join(one.thinking or "" for one in parts) + "".join(one.content for one in parts) == "Hm.Wait."
+            assert [call.function.arguments for one in parts for call in one.tool_calls or ()] == arguments
+        cut = second.chat(**usual, options={"num_predict": len(script) - 25})
+        assert (cut.done_reason, len(cut.message.tool_calls)) == ("length", 1)
+        result = {"role": "tool", "tool_name": "look_up", "content": "Yes"}
+        answer = second.chat(NAME, [*QUESTION, whole.message, result], options={"num_predict": 1})
+        assert answer.prompt_eval_count > whole.prompt_eval_count + len(json.dumps(arguments))

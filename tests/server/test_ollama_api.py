@@ -87,6 +87,7 @@ def test_a_text_is_cut_only_on_request_and_keeps_its_closing_token():
         ("generate", {"prompt": "a", "template": "{{ .Prompt }}"}, "template is not supported"),
         ("generate", {"prompt": "a", "context": [1]}, "context is not supported"),
         ("generate", {"prompt": "a", "raw": True, "system": "S"}, "system needs a chat template"),
+        ("generate", {"prompt": "a", "format": "json", "options": {"json_schema": {}}}, "cannot be used together"),
         ("generate", {"prompt": "a", "format": "yaml"}, "format must be"),
         ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, "images is not supported"),
         *((route, {"model": "other"}, "does not manage models") for route in ("pull", "push", "create", "copy")),
