@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, aclosing, closing
 from functools import partial
-from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -31,6 +30,7 @@ from gpullm.progress import cancellable, no_progress
 from gpullm.sampling import Samplers, SamplingParams
 from gpullm.sampling.params import MOST_ALTERNATIVES, checked_adapters
 from gpullm.sequence import TokenSequence
+from gpullm.storage import user_path
 from gpullm.tokenizers import Tokenizer
 from gpullm.tokenizers.sealing import unsealed
 
@@ -308,13 +308,13 @@ class LLM:
         """A GGUF LoRA adapter or control vector. It changes only the requests that name it in their `adapters`."""
         if (checked := real_number("scale", scale)) is None:
             raise TypeError("scale must be a number, not None")
-        return self._requests.load_adapter(Path(path).expanduser(), checked)
+        return self._requests.load_adapter(user_path(path), checked)
 
     def sequence(
         self, *, state: str | os.PathLike[str] | None = None, adapters: Sequence[Adapter] = ()
     ) -> TokenSequence:
         """A sequence under manual control: an empty one, or the one that was saved in a state file."""
-        origin = None if state is None else Path(state).expanduser()
+        origin = None if state is None else user_path(state)
         return TokenSequence(self._requests, checked_adapters("adapters", adapters), origin)
 
     def close(self) -> None:

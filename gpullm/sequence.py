@@ -23,6 +23,7 @@ from gpullm.engine.work import Variant
 from gpullm.memory import SequenceState
 from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
+from gpullm.storage import user_path
 from gpullm.tokenizers import token_array
 
 
@@ -136,7 +137,7 @@ class TokenSequence:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a state file for `LLM.sequence(state=path)`. An older file stays whole until the new one is."""
-        save = partial(states.save, self._runner, self._state, Path(path).expanduser(), **self._fingerprints())
+        save = partial(states.save, self._runner, self._state, user_path(path), **self._fingerprints())
         with self._turn():
             self._catch_up()
             self._on_engine(save)

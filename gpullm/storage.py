@@ -17,8 +17,8 @@ logger = logging.getLogger(__name__)
 def cache_root() -> Path:
     """The folder for converted models and compiled kernels. It may not exist yet."""
     if chosen := os.environ.get("GPULLM_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "gpullm"
+        return user_path(chosen)
+    return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gpullm"
 
 
 def kernel_cache(device: str) -> Path:
@@ -52,3 +52,8 @@ def written_atomically(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def user_path(name: str | os.PathLike[str]) -> Path:
+    """With `~` expanded. `Path.expanduser` raises for a name such as `~$notes.txt`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111

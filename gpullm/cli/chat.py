@@ -23,6 +23,7 @@ from gpullm.engine import Chunk
 from gpullm.errors import Error, UnsupportedError
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
+from gpullm.storage import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,7 @@ def chat(
         raise typer.BadParameter("-mli and --history-file would have no effect with -st")
     variables = reading.json_object(chat_template_kwargs, "--chat-template-kwargs") if chat_template_kwargs else None
     if history_file:
-        (history_file := history_file.expanduser()).touch(0o600)  # which also fails now, and not at the first message
+        (history_file := user_path(history_file)).touch(0o600)  # which also fails now, and not at the first message
     screen = Screen()
     with ProgressDisplay(after_bar=screen.redraw) as progress, running.load(progress, name, **keywords) as llm:
         if llm.chat_template is None:
@@ -178,11 +179,16 @@ class _Talk:
             cause, way_on = "a full context", "/continue forgets older messages and goes on"
         else:
             cause, way_on = "a full context", "ask something else, /clear, or start again with a larger -c"
-        logger.warning("the reply was cut short by %s%s", cause, f"; {way_on}" * self._takes_commands)
+        is_hinted = self._takes_commands and (self._conversation.can_go_on or "/continue" not in way_on)
+        logger.warning("the reply was cut short by %s%s", cause, f"; {way_on}" * is_hinted)
 
     def _ask(self, text: str) -> None:
-        message, self._attached = "\n\n".join([*self._attached, text]), []
-        self.show(self._conversation.ask(message))
+        count = len(self._conversation.exchanges)
+        try:
+            self.show(self._conversation.ask("\n\n".join([*self._attached, text])))
+        finally:
+            if len(self._conversation.exchanges) > count:  # otherwise they wait for the next try, or for /clear
+                self._attached = []
 
     def _obey(self, line: str) -> None:
         name, *rest = line.strip().split(maxsplit=1)
@@ -210,7 +216,7 @@ class _Talk:
 
     def _save(self, name: str) -> None:
         try:
-            with Path(name).expanduser().open("x", encoding="utf-8") as file:
+            with user_path(name).open("x", encoding="utf-8") as file:
                 json.dump(self._conversation.messages, file, ensure_ascii=False, indent=2)
         except OSError as error:
             raise ValueError(f"cannot write {name}: {error.strerror}") from None

@@ -38,6 +38,13 @@ class Conversation:
         """Any exchange before the last."""
         return self._may_forget and self._forgotten < len(self.exchanges) - 1
 
+    @property
+    def can_go_on(self) -> bool:
+        """A constraint would start over, and a template would close a thought."""
+        _, reply = self._last()
+        is_constrained = (self._params.json_schema, self._params.grammar, self._params.regex) != (None, None, None)
+        return not is_constrained and bool(reply["content"] or "reasoning_content" not in reply)
+
     def keep(self, count: int) -> None:
         """Only so many of the first exchanges."""
         del self.exchanges[count:]
@@ -50,6 +57,8 @@ class Conversation:
         return self._reply(len(self.exchanges) - 1, self._last()[0])
 
     def go_on(self) -> Generator[Chunk, None, None]:
+        if not self.can_go_on:
+            raise ValueError("a reply cannot be continued in its reasoning, or under a constraint; use /regen")
         return self._reply(len(self.exchanges) - 1, *self._last())
 
     def undo(self) -> None:

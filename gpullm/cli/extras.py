@@ -13,6 +13,7 @@ from gpullm.cli.reading import either
 from gpullm.llm import LLM
 from gpullm.models import Adapter
 from gpullm.sampling.params import MOST_DRAFT_TOKENS
+from gpullm.storage import user_path
 
 _adapter = partial(Option, rich_help_panel="Adapters (each flag is repeatable, and takes a list with commas)")
 _draft = partial(Option, rich_help_panel="Speculative decoding")
@@ -38,11 +39,11 @@ class Adapting:
 
     def _files(self) -> Iterator[tuple[Path, float]]:
         for name in _listed(self.lora, self.control_vector):
-            yield Path(name).expanduser(), 1.0
+            yield user_path(name), 1.0
         for setting in _listed(self.lora_scaled, self.control_vector_scaled):
             name, _, scale = setting.rpartition(":")
             try:
-                yield Path(name).expanduser(), float(scale)
+                yield user_path(name), float(scale)
             except ValueError:
                 raise typer.BadParameter(f"a scaled adapter is FILE:SCALE, as in a.gguf:0.5, not {setting!r}") from None
 

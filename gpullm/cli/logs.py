@@ -84,7 +84,7 @@ class Logging:
         _console.setFormatter(_Lines(has_time=self.log_timestamps, has_colour=has_colour))
         if self.log_file:
             try:
-                file = logging.FileHandler(self.log_file.expanduser(), encoding="utf-8", errors="backslashreplace")
+                file = logging.FileHandler(user_path(self.log_file), encoding="utf-8", errors="backslashreplace")
             except OSError as error:
                 raise ValueError(f"cannot write the log to {self.log_file}: {error.strerror}") from None
             file.setFormatter(_Lines(has_time=True))

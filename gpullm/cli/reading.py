@@ -1,15 +1,22 @@
 """The one place where the command line turns a user's file or pipe into text, whichever editor or shell wrote it."""
 
 import codecs
+import fcntl
 import io
 import json
+import logging
 import sys
+import termios
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
 import typer
+
+from gpullm.storage import user_path
+
+logger = logging.getLogger(__name__)
 
 _STANDARD_INPUT = "standard input"
 
@@ -37,6 +44,8 @@ def either(text: str | None, path: Path | None, flags: str) -> str | None:
 def required_text(text: str | None, path: Path | None) -> str:
     """From `-p`, `-f` or a pipe."""
     if (given := either(text, path, "-p or -f")) is not None:
+        if _has_input_waiting():
+            logger.warning("%s is not read, since -p or -f gives the text", _STANDARD_INPUT)
         return given
     if not is_piped():
         raise typer.BadParameter("give the text with -p, with -f or on standard input")
@@ -57,12 +66,20 @@ def json_object(text: str, source: object) -> dict[str, Any]:
     return value
 
 
+def _has_input_waiting() -> bool:
+    """Scripts often leave an empty pipe open, which reading would wait on for ever."""
+    try:
+        return is_piped() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    except (OSError, ValueError):
+        return False
+
+
 @contextmanager
 def _decoded(path: Path | None) -> Iterator[io.TextIOWrapper]:
     if path is None and sys.stdin is None:
         raise ValueError(f"{_STANDARD_INPUT} is closed")
     try:
-        binary = path.expanduser().open("rb") if path else cast(io.BufferedReader, sys.stdin.buffer)
+        binary = user_path(path).open("rb") if path else cast(io.BufferedReader, sys.stdin.buffer)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
     is_wide = binary.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -20,6 +20,7 @@ from gpullm.cli.terminal import Keyboard, Multiline, Screen
 from gpullm.errors import UnsupportedError
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import USUAL_SELF_EXTEND_WIDTH
+from gpullm.storage import user_path
 from gpullm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ class Caching:
 
     @property
     def path(self) -> Path | None:
-        return self.prompt_cache and self.prompt_cache.expanduser()
+        return self.prompt_cache and user_path(self.prompt_cache)
 
     @property
     def is_filled(self) -> bool:

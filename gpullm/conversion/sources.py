@@ -14,7 +14,7 @@ from gpullm.conversion.mixes import mix_named
 from gpullm.errors import ModelError
 from gpullm.files import GgufFile, Metadata
 from gpullm.progress import Progress
-from gpullm.storage import cache_root, written_atomically
+from gpullm.storage import cache_root, user_path, written_atomically
 
 if TYPE_CHECKING:
     from gpullm.files.hub import Repository
@@ -49,7 +49,7 @@ def parse_name(model: str | os.PathLike[str]) -> tuple[Path | str, str | None]:
     """A path that exists or a name on the hub, and the `:QUANT` after it, in capitals."""
     if not (parts := _WITH_QUANTIZATION.fullmatch(os.fspath(model))):
         raise ModelError("the model's name is empty")
-    whole, name = Path(os.path.expanduser(model)), Path(os.path.expanduser(parts["name"]))  # noqa: PTH111  (never raises)
+    whole, name = user_path(model), user_path(parts["name"])
     quantization = parts["quantization"] and parts["quantization"].upper()
     # Unlike Path's methods, these take a name that is too long, or forbidden, for one that does not exist.
     if os.path.exists(whole):  # noqa: PTH110

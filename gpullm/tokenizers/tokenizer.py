@@ -5,7 +5,6 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Set
 from functools import partial
-from pathlib import Path
 from types import MappingProxyType
 from typing import Self
 
@@ -15,6 +14,7 @@ from gguf import TokenType
 from gpullm.arguments import require_text
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, Metadata
+from gpullm.storage import user_path
 from gpullm.tokenizers.byte_pairs import gemma4, gpt2
 from gpullm.tokenizers.infill import Infill, arrange
 from gpullm.tokenizers.markers import Markers
@@ -72,7 +72,7 @@ class Tokenizer:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """The vocabulary of a GGUF file, which need hold no weights."""
-        return cls(GgufFile(Path(path).expanduser()).metadata)
+        return cls(GgufFile(user_path(path)).metadata)
 
     def __len__(self) -> int:
         return len(self._texts)

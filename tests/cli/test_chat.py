@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 from functools import partial
 
@@ -6,6 +7,7 @@ import pexpect
 import pytest
 
 from gpullm import LLM, Chunk
+from gpullm.cli import reading
 
 TEMPLATE = (
     "{% for message in messages %}{{ message.role[0] }}:{{ message.content }}\n{% endfor %}"
@@ -41,6 +43,24 @@ def test_each_line_of_a_pipe_is_a_message(chat, prompts):
     status, output, _ = chat("-sys", "S", "-p", "/1", stdin="2\\\r\né\r\n\r\n/a/b\r\n".encode("utf-16"))
     assert (status, output, len(prompts)) == (0, "ok\n" * 3, 3)
     assert prompts[-1] == "s:S|u:/1|a:ok|u:2|é|a:ok|u:/a/b|a:"
+
+
+def test_a_reply_under_a_constraint_is_not_continued(chat):
+    status, _, errors = chat("-n", 1, stdin=b"1\n/continue\n")
+    assert status == 1 and "cannot be continued" in errors and "/continue goes on" not in errors
+
+
+def test_a_name_that_only_looks_like_a_home_is_a_missing_file(refusal, flags):
+    assert "cannot read ~$notes.txt" in refusal(*flags, "-f", "~$notes.txt")
+
+
+def test_a_pipe_that_is_not_read_is_warned_of(monkeypatch, caplog):
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as pipe, os.fdopen(writer, "w") as source:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert reading.required_text("given", None) == "given" and not caplog.text
+        print("more", file=source, flush=True)
+        assert reading.required_text("given", None) == "given" and "is not read" in caplog.text
 
 
 def test_a_single_turn_takes_the_whole_pipe(chat, prompts):
