@@ -12,6 +12,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from gpullm.storage import user_path
+
 _option = partial(typer.Option, rich_help_panel="Logging")
 
 _LEVELS = {

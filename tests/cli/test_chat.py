@@ -27,6 +27,12 @@ def chat(command_line, flags):
 
 
 @pytest.fixture
+def as_if_unconstrained(monkeypatch):
+    """The regex is only there to make the replies known."""
+    monkeypatch.setattr("gpullm.cli.conversation.Conversation.can_go_on", True)
+
+
+@pytest.fixture
 def prompts(monkeypatch):
     """What the model was given, with a bar for each newline."""
     given, stream = [], LLM.stream
@@ -90,7 +96,7 @@ def test_the_files_may_come_from_any_editor(command_line, small_model, prompts, 
         ("/read note.txt;1;2", "u:N||1|a:ok|u:2|a:"),
     ],
 )
-def test_the_commands(chat, prompts, lines, last, tmp_path, monkeypatch):
+def test_the_commands(chat, prompts, lines, last, tmp_path, monkeypatch, as_if_unconstrained):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "note.txt").write_text("N\n")
     assert chat(stdin=lines.replace(";", "\n").encode())[0] == 0
@@ -121,7 +127,7 @@ def test_a_full_context_forgets_the_oldest_exchanges_and_says_so(chat, prompts):
     assert (status, "the context is 64; use /clear" in errors) == (1, True)
 
 
-def test_a_reply_that_is_cut_short_says_how_to_go_on(chat):
+def test_a_reply_that_is_cut_short_says_how_to_go_on(chat, as_if_unconstrained):
     _, output, errors = chat("-n", 1, "--show-timings", stdin=b"1")
     assert output == "o\n"
     assert "cut short by -n; /continue" in errors
