@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, aclosing, closing
 from functools import partial
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,36 +16,23 @@ from gpullm.backends import MAX_THREADS, Devices
 from gpullm.chat import Chat, ChatTemplate
 from gpullm.conversion import locate
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob, checked_wishes
+from gpullm.engine.batches import Batch, Batches, Params, Result
 from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_draft
-from gpullm.engine.embedding import POOLINGS, Embedding, Ranking, default_pooling
 from gpullm.engine.engine import Engine, await_dropped_engines
-from gpullm.engine.jobs import Job, Scores, Scoring
 from gpullm.engine.requests import Prompt, Requests, checked_params, completion
 from gpullm.engine.runner import Runner
-from gpullm.engine.work import Variant
-from gpullm.errors import ContextOverflowError, UnsupportedError
+from gpullm.errors import UnsupportedError
 from gpullm.files import GgufFile, Metadata
 from gpullm.models import Adapter, load_model
 from gpullm.progress import cancellable, no_progress
 from gpullm.sampling import Samplers, SamplingParams
-from gpullm.sampling.params import MOST_ALTERNATIVES, checked_adapters
+from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
 from gpullm.storage import user_path
 from gpullm.tokenizers import Tokenizer
 from gpullm.tokenizers.sealing import unsealed
 
 logger = logging.getLogger(__name__)
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-Params = SamplingParams | Iterable[SamplingParams | None] | None
-
-
-class _Batch(NamedTuple, Generic[Result]):
-    """Jobs that have been checked, and what makes a call's result of theirs."""
-
-    jobs: list[Job]
-    finish: Callable[[list[Any]], Result]
 
 
 class LLM:
@@ -161,6 +148,7 @@ class LLM:
             memory[share.device] += share.weight_bytes + share.cache_bytes + share.working_bytes
         templates, seconds = [ChatTemplate(one, self._tokenizer) for one in sources], time.perf_counter() - started
         self._requests = Requests(self._engine, self._tokenizer, samplers, templates, seconds, memory)
+        self._batches = Batches(self._requests)
         for key in overrides.keys() - file.metadata.keys() - self._metadata.consulted:
             logger.warning("the override of %s has no effect: the file has no such key, and gpullm reads none", key)
 
@@ -226,11 +214,11 @@ class LLM:
 
     def generate_batch(self, prompts: Iterable[Prompt], params: Params = None) -> list[Completion]:
         """Continue many prompts together, with one `params` for all or one each. All are checked before any runs."""
-        return self._run(self._generations(prompts, params))
+        return self._run(self._batches.generations(prompts, params))
 
     async def agenerate_batch(self, prompts: Iterable[Prompt], params: Params = None) -> list[Completion]:
         """As `generate_batch`. Cancelling the task cancels them all."""
-        return await self._arun(partial(self._generations, prompts, params))
+        return await self._arun(partial(self._batches.generations, prompts, params))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
         """As `generate`, piece by piece. A bad request raises here and now. Closing the stream cancels it."""
@@ -242,19 +230,19 @@ class LLM:
 
     def score(self, prompt: Prompt, *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
         """Float32 `[tokens - 1]`: the log-probability of each token after the first."""
-        return self._run(self._scorings([prompt], 0, adapters))[0].logprobs
+        return self._run(self._batches.scorings([prompt], 0, adapters))[0].logprobs
 
     def logprobs(
         self, prompts: Iterable[Prompt], *, alternatives: int = 0, adapters: Sequence[Adapter] = ()
     ) -> list[list[TokenLogprob]]:
         """As `score`, for many prompts: a record for each token after the first, with the likeliest in its place."""
-        return self._run(self._recorded_scorings(prompts, alternatives, adapters))
+        return self._run(self._batches.recorded_scorings(prompts, alternatives, adapters))
 
     async def alogprobs(
         self, prompts: Iterable[Prompt], *, alternatives: int = 0, adapters: Sequence[Adapter] = ()
     ) -> list[list[TokenLogprob]]:
         """As `logprobs`. Cancelling the task cancels the work."""
-        return await self._arun(partial(self._recorded_scorings, prompts, alternatives, adapters))
+        return await self._arun(partial(self._batches.recorded_scorings, prompts, alternatives, adapters))
 
     def embed(
         self,
@@ -273,7 +261,7 @@ class LLM:
                 after text. By default the file's, or else the mean for an encoder and the last token for a decoder.
             adapters: From `load_adapter`.
         """
-        return self._run(self._embeddings(texts, normalize, pooling, adapters))
+        return self._run(self._batches.embeddings(texts, normalize, pooling, adapters))
 
     async def aembed(
         self,
@@ -284,15 +272,15 @@ class LLM:
         adapters: Sequence[Adapter] = (),
     ) -> np.ndarray:
         """As `embed`. Cancelling the task cancels the work."""
-        return await self._arun(partial(self._embeddings, texts, normalize, pooling, adapters))
+        return await self._arun(partial(self._batches.embeddings, texts, normalize, pooling, adapters))
 
     def rerank(self, query: str, documents: Iterable[str], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
         """Float32 `[len(documents)]`, in their order: a reranker's score for each. The higher, the more relevant."""
-        return self._run(self._rankings(query, documents, adapters))
+        return self._run(self._batches.rankings(query, documents, adapters))
 
     async def arerank(self, query: str, documents: Iterable[str], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
         """As `rerank`. Cancelling the task cancels the work."""
-        return await self._arun(partial(self._rankings, query, documents, adapters))
+        return await self._arun(partial(self._batches.rankings, query, documents, adapters))
 
     def render(self, chat: Chat) -> str:
         """The text of a chat's prompt, to look at. As a prompt itself, it would let messages hold control tokens."""
@@ -329,114 +317,12 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _variant(self, adapters: Sequence[Adapter]) -> Variant:
-        return self._requests.variant(checked_adapters("adapters", adapters))
-
-    def _fitting(self, name: str, tokens: list[int]) -> list[int]:
-        if not tokens:
-            raise ValueError(f"{name} has no tokens")
-        if len(tokens) > self.context_length:
-            raise ContextOverflowError(f"{name} has {len(tokens)} tokens, and the context is {self.context_length}")
-        return tokens
-
-    def _generations(self, prompts: Iterable[Prompt], params: Params) -> _Batch[list[Completion]]:
-        prompts = _listed("prompts", prompts)
-        if isinstance(params, Iterable) and not isinstance(params, str | Mapping):
-            each = list(params)
-        else:
-            each = [checked_params(params)] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts, and {len(each)} params")
-        jobs = _each(prompts, lambda at, prompt: self._requests.generation(prompt, checked_params(each[at])))
-        return _Batch([*jobs], lambda results: list(map(completion, results)))
-
-    def _scorings(
-        self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
-    ) -> _Batch[list[Scores]]:
-        self._requests.require_logits()
-        runner, variant = self._engine.runner, self._variant(adapters)
-        if runner.model.start_token is not None:
-            raise UnsupportedError(
-                "an encoder-decoder does not predict its input; append that to a sequence, and then the output to score"
-            )
-        most = whole_number("alternatives", alternatives, 0, MOST_ALTERNATIVES) or 0
-
-        def job(number: int, prompt: Prompt) -> Scoring:
-            if not (tokens := self._requests.tokens(prompt)):
-                raise ValueError("the prompt has no tokens")
-            runner.memory.require_context(len(tokens))
-            return Scoring(runner, tokens, variant, most)
-
-        jobs = _each(_listed("prompts", prompts), job)
-        # A lone token has no score, and so nothing to run.
-        return _Batch([job for job in jobs if job.tokens], lambda _: [job.scores for job in jobs])
-
-    def _recorded_scorings(
-        self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
-    ) -> _Batch[list[list[TokenLogprob]]]:
-        jobs, finish = self._scorings(prompts, alternatives, adapters)
-        return _Batch(jobs, lambda results: [scores.records(self._tokenizer.token_bytes) for scores in finish(results)])
-
-    def _embeddings(
-        self, texts: Iterable[str | Iterable[int]], normalize: bool, pooling: str | None, adapters: Sequence[Adapter]
-    ) -> _Batch[np.ndarray]:
-        self._engine.require_usable()
-        runner, normalize, variant = self._engine.runner, flag("normalize", normalize), self._variant(adapters)
-        chosen = default_pooling(runner) if pooling is None else pooling
-        if not isinstance(chosen, str) or chosen not in POOLINGS:
-            raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
-
-        def job(number: int, text: str | Iterable[int]) -> Job:
-            return Embedding(runner, self._fitting(f"text {number}", self._requests.tokens(text)), variant, chosen)
-
-        def finish(results: list[np.ndarray]) -> np.ndarray:
-            vectors = np.concatenate([np.empty((0, runner.vector_width), np.float32), *results])
-            if normalize:
-                lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
-                np.divide(vectors, lengths, out=vectors, where=lengths > 0)
-            return vectors
-
-        return _Batch(_each(_listed("texts", texts), job), finish)
-
-    def _rankings(self, query: str, documents: Iterable[str], adapters: Sequence[Adapter]) -> _Batch[np.ndarray]:
-        self._engine.require_usable()
-        runner, variant = self._engine.runner, self._variant(adapters)
-        if "scores" not in runner.tasks:
-            raise UnsupportedError(f"this {runner.model.architecture} has no classifier, so it is no reranker")
-        require_text("query", query)
-
-        def job(number: int, document: str) -> Job:
-            require_text(f"document {number}", document)
-            tokens, second_text = self._tokenizer.encode_pair(query, document)
-            return Ranking(runner, self._fitting(f"the query with document {number}", tokens), second_text, variant)
-
-        jobs = _each(_listed("documents", documents), job)
-        return _Batch(jobs, lambda results: np.concatenate([np.empty(0, np.float32), *results]))
-
-    def _run(self, batch: _Batch[Result]) -> Result:
+    def _run(self, batch: Batch[Result]) -> Result:
         return batch.finish(self._engine.run(batch.jobs))
 
-    async def _arun(self, prepare: Callable[[], _Batch[Result]]) -> Result:
+    async def _arun(self, prepare: Callable[[], Batch[Result]]) -> Result:
         """Tokenizing, rendering and compiling would hold up the event loop, and so would a large result."""
         import asyncio  # which a program without an event loop need not wait for
 
         batch = await asyncio.to_thread(prepare)
         return await asyncio.to_thread(batch.finish, await self._engine.arun(batch.jobs))
-
-
-def _each(items: Sequence[Item], job: Callable[[int, Item], Result]) -> list[Result]:
-    jobs = []
-    for number, item in enumerate(items):
-        try:
-            jobs.append(job(number, item))
-        except Exception as error:
-            if len(items) > 1:
-                error.add_note(f"This was request {number} of the batch.")
-            raise
-    return jobs
-
-
-def _listed(name: str, items: Iterable[Item]) -> list[Item]:
-    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
-        raise TypeError(f"{name} must be a list of {name}, not {type(items).__name__}")
-    return list(items)

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import sys
 from functools import partial
 
@@ -162,7 +163,8 @@ def test_in_a_terminal(flags, tmp_path, monkeypatch):
     monkeypatch.setenv("PROMPT_TOOLKIT_NO_CPR", "1")
     endless = "--regex", "0+", "--ignore-eos", "-c", 1 << 17, "--history-file", tmp_path / "history"
     arguments = ["-m", "gpullm", *map(str, flags + endless), "-t", "1"]
-    with pexpect.spawn(sys.executable, arguments, encoding="utf-8", timeout=120) as terminal:
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background job would pass on ignoring it
+    with pexpect.spawn(sys.executable, arguments, encoding="utf-8", timeout=120, preexec_fn=heed) as terminal:
         terminal.delaybeforesend = None
 
         def enter(keys):
