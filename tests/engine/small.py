@@ -8,6 +8,7 @@ import numpy as np
 
 from bench.synthetic import Shape, finish
 from gpullm import SamplingParams
+from tests.comparing import relative_error
 from tests.models import tiny
 
 SHAPE = Shape(2, 64, 96, heads=2, key_heads=1, vocabulary=300, context=64)
@@ -31,6 +32,16 @@ def assert_nothing_is_held(llm):
     state = llm._engine.call(lambda: (scheduler.is_idle, memory.room, len(memory._free_rows)))
     assert state == (True, memory.pool.size, memory.max_sequences)
     assert not memory.annex or memory.annex.room == memory.annex.pool.size
+
+
+def cached_tokens(llm, prompts, count, cold, tolerance=1e-4):
+    """Of requests that must give the logits of a cold run."""
+    completions, logits = watched(llm, prompts, greedy(count))
+    for prompt, completion, actual in zip(prompts, completions, logits, strict=True):
+        expected = cold(prompt + completion.tokens[:-1])[-count:]
+        assert relative_error(actual[:, 3:], expected[:, 3:]) < tolerance  # the end token is banned
+    assert_nothing_is_held(llm)
+    return [completion.usage.cached_tokens for completion in completions]
 
 
 def tokens_run(llm, monkeypatch):

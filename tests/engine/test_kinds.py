@@ -6,7 +6,7 @@ import pytest
 from gpullm import ContextOverflowError, ModelError, SamplingParams, UnsupportedError
 from gpullm.engine import states
 from tests.comparing import relative_error
-from tests.engine.small import IDS, assert_nothing_is_held, greedy, lora_tensors, tokens_run, watched, write_lora
+from tests.engine.small import IDS, assert_nothing_is_held, cached_tokens, greedy, lora_tensors, tokens_run, write_lora
 from tests.models import tiny
 
 DECODERS = [name for name, row in tiny.ROWS.items() if row.task == "logits" and not name.startswith("t5")]
@@ -24,16 +24,6 @@ def cold(load, name):
     """The reference's logits after each token."""
     reference = load(tiny.path(name), device="reference")
     return lambda tokens: reference.sequence().append(tokens, all_logits=True)
-
-
-def cached_tokens(llm, prompts, count, cold, tolerance=1e-4):
-    """Of requests that must give the logits of a cold run."""
-    completions, logits = watched(llm, prompts, greedy(count))
-    for prompt, completion, actual in zip(prompts, completions, logits, strict=True):
-        expected = cold(prompt + completion.tokens[:-1])[-count:]
-        assert relative_error(actual[:, 3:], expected[:, 3:]) < tolerance  # the end token is banned
-    assert_nothing_is_held(llm)
-    return [completion.usage.cached_tokens for completion in completions]
 
 
 @pytest.mark.parametrize(("name", "device"), [*((name, "cpu") for name in DECODERS), *ON_CUDA])

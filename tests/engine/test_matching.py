@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.comparing import relative_error
-from tests.engine.small import TOKENS, assert_nothing_is_held, greedy, watched
+from tests.engine.small import TOKENS, assert_nothing_is_held, cached_tokens, greedy, watched
 
 PROMPT, OTHER = TOKENS[:25], TOKENS[30:43]
 
@@ -25,15 +25,6 @@ def llm(load, device, overrides):
     return load(device=device, metadata_overrides=overrides, context_length=32, cache_tokens=48)
 
 
-def assert_generation_matches(llm, prompts, count, expected, tolerance):
-    completions, logits = watched(llm, prompts, greedy(count))
-    for prompt, completion, actual in zip(prompts, completions, logits, strict=True):
-        wanted = expected(prompt + completion.tokens[:-1])[-count:]
-        assert relative_error(actual[:, 3:], wanted[:, 3:]) < tolerance  # the end token is banned
-    assert_nothing_is_held(llm)
-    return [completion.usage.cached_tokens for completion in completions]
-
-
 @pytest.mark.parametrize("cuts", [[], [7, 8, 11], range(1, 25)], ids=["whole", "in chunks", "token by token"])
 def test_however_it_is_cut(llm, expected, tolerance, cuts):
     sequence = llm.sequence()
@@ -43,18 +34,18 @@ def test_however_it_is_cut(llm, expected, tolerance, cuts):
 
 def test_beside_others_and_from_a_reused_prefix(llm, expected, tolerance):
     """The third prompt's prefix is computed for the first, in the very step that it is used in."""
-    assert assert_generation_matches(llm, [PROMPT[:14], OTHER, PROMPT[:18]], 2, expected, tolerance) == [0, 0, 14]
-    assert assert_generation_matches(llm, [PROMPT, OTHER], 1, expected, tolerance) == [18, 12]
+    assert cached_tokens(llm, [PROMPT[:14], OTHER, PROMPT[:18]], 2, expected, tolerance) == [0, 0, 14]
+    assert cached_tokens(llm, [PROMPT, OTHER], 1, expected, tolerance) == [18, 12]
 
 
 def test_many_that_decode_attend_token_by_token(llm, expected, tolerance):
-    assert_generation_matches(llm, [[*PROMPT[:20], token] for token in range(5, 11)], 2, expected, tolerance)
+    cached_tokens(llm, [[*PROMPT[:20], token] for token in range(5, 11)], 2, expected, tolerance)
     last_step = next(reversed(llm._engine.runner.programs.values())).program
     assert "attention_splits" in {call.output.tensor.op for call in last_step.calls[0]}
 
 
 def test_after_preemption(llm, expected, tolerance):
-    assert_generation_matches(llm, [PROMPT[:22], TOKENS[50:72]], 6, expected, tolerance)
+    cached_tokens(llm, [PROMPT[:22], TOKENS[50:72]], 6, expected, tolerance)
     assert llm._engine.scheduler.preemptions
 
 
