@@ -16,7 +16,7 @@ from gpullm.backends import MAX_THREADS, Devices
 from gpullm.chat import Chat, ChatTemplate
 from gpullm.conversion import locate
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob, checked_wishes
-from gpullm.engine.batches import Batch, Batches, Params, Result
+from gpullm.engine.batches import Batches, CheckedJobs, Params, Result
 from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.engine.engine import Engine, await_dropped_engines
 from gpullm.engine.requests import Prompt, Requests, checked_params, completion
@@ -317,10 +317,10 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, batch: Batch[Result]) -> Result:
+    def _run(self, batch: CheckedJobs[Result]) -> Result:
         return batch.finish(self._engine.run(batch.jobs))
 
-    async def _arun(self, prepare: Callable[[], Batch[Result]]) -> Result:
+    async def _arun(self, prepare: Callable[[], CheckedJobs[Result]]) -> Result:
         """Tokenizing, rendering and compiling would hold up the event loop, and so would a large result."""
         import asyncio  # which a program without an event loop need not wait for
 

@@ -21,8 +21,8 @@ Result = TypeVar("Result")
 Params = SamplingParams | Iterable[SamplingParams | None] | None
 
 
-class Batch(NamedTuple, Generic[Result]):
-    """Jobs that have been checked, and what makes a call's result of theirs."""
+class CheckedJobs(NamedTuple, Generic[Result]):
+    """With what makes a call's result of theirs."""
 
     jobs: list[Job]
     finish: Callable[[list[Any]], Result]
@@ -35,7 +35,7 @@ class Batches:
         self._requests, self._engine, self._tokenizer = requests, requests.engine, requests.tokenizer
         self._context = requests.engine.runner.memory.context_length
 
-    def generations(self, prompts: Iterable[Prompt], params: Params) -> Batch[list[Completion]]:
+    def generations(self, prompts: Iterable[Prompt], params: Params) -> CheckedJobs[list[Completion]]:
         prompts = _listed("prompts", prompts)
         if isinstance(params, Iterable) and not isinstance(params, str | Mapping):
             each = list(params)
@@ -44,11 +44,11 @@ class Batches:
         if len(each) != len(prompts):
             raise ValueError(f"there are {len(prompts)} prompts, and {len(each)} params")
         jobs = _each(prompts, lambda at, prompt: self._requests.generation(prompt, checked_params(each[at])))
-        return Batch([*jobs], lambda results: list(map(completion, results)))
+        return CheckedJobs([*jobs], lambda results: list(map(completion, results)))
 
     def scorings(
         self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
-    ) -> Batch[list[Scores]]:
+    ) -> CheckedJobs[list[Scores]]:
         self._requests.require_logits()
         runner, variant = self._engine.runner, self._variant(adapters)
         if runner.model.start_token is not None:
@@ -65,17 +65,19 @@ class Batches:
 
         jobs = _each(_listed("prompts", prompts), job)
         # A lone token has no score, and so nothing to run.
-        return Batch([job for job in jobs if job.tokens], lambda _: [job.scores for job in jobs])
+        return CheckedJobs([job for job in jobs if job.tokens], lambda _: [job.scores for job in jobs])
 
     def recorded_scorings(
         self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
-    ) -> Batch[list[list[TokenLogprob]]]:
+    ) -> CheckedJobs[list[list[TokenLogprob]]]:
         jobs, finish = self.scorings(prompts, alternatives, adapters)
-        return Batch(jobs, lambda results: [scores.records(self._tokenizer.token_bytes) for scores in finish(results)])
+        return CheckedJobs(
+            jobs, lambda results: [scores.records(self._tokenizer.token_bytes) for scores in finish(results)]
+        )
 
     def embeddings(
         self, texts: Iterable[str | Iterable[int]], normalize: bool, pooling: str | None, adapters: Sequence[Adapter]
-    ) -> Batch[np.ndarray]:
+    ) -> CheckedJobs[np.ndarray]:
         self._engine.require_usable()
         runner, normalize, variant = self._engine.runner, flag("normalize", normalize), self._variant(adapters)
         chosen = default_pooling(runner) if pooling is None else pooling
@@ -92,9 +94,9 @@ class Batches:
                 np.divide(vectors, lengths, out=vectors, where=lengths > 0)
             return vectors
 
-        return Batch(_each(_listed("texts", texts), job), finish)
+        return CheckedJobs(_each(_listed("texts", texts), job), finish)
 
-    def rankings(self, query: str, documents: Iterable[str], adapters: Sequence[Adapter]) -> Batch[np.ndarray]:
+    def rankings(self, query: str, documents: Iterable[str], adapters: Sequence[Adapter]) -> CheckedJobs[np.ndarray]:
         self._engine.require_usable()
         runner, variant = self._engine.runner, self._variant(adapters)
         if "scores" not in runner.tasks:
@@ -107,7 +109,7 @@ class Batches:
             return Ranking(runner, self._fitting(f"the query with document {number}", tokens), second_text, variant)
 
         jobs = _each(_listed("documents", documents), job)
-        return Batch(jobs, lambda results: np.concatenate([np.empty(0, np.float32), *results]))
+        return CheckedJobs(jobs, lambda results: np.concatenate([np.empty(0, np.float32), *results]))
 
     def _variant(self, adapters: Sequence[Adapter]) -> Variant:
         return self._requests.variant(checked_adapters("adapters", adapters))
