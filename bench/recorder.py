@@ -13,7 +13,7 @@ from kernels_cuda.launches import Launch
 
 
 class Recorder:
-    description = "recorder"
+    description = identity = "recorder"
 
     def __init__(self, chip: int) -> None:
         self.chip = chip
@@ -38,6 +38,9 @@ class Recorder:
         launch.check()
         self.launches.append(launch)
         return self.close
+
+    def queue(self, work: Callable[[], None]) -> None:
+        raise NotImplementedError("nothing runs on a recorder")
 
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
         raise NotImplementedError("nothing runs on a recorder")

@@ -10,8 +10,7 @@ from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
 from gpullm.sequence import TokenSequence
 from gpullm.tokenizers import Infill, Tokenizer
-
-__version__ = "0.1.0"
+from gpullm.version import __version__ as __version__
 
 __all__ = [
     "LLM",

@@ -5,7 +5,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from contextlib import ExitStack, aclosing, closing
+from contextlib import ExitStack, aclosing, closing, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -13,10 +13,12 @@ import numpy as np
 
 from gpullm.arguments import flag, real_number, require_text, whole_number
 from gpullm.backends import MAX_THREADS, Devices
+from gpullm.backends.cores import usable_cores
 from gpullm.chat import Chat, ChatTemplate
 from gpullm.conversion import locate
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob, checked_wishes
 from gpullm.engine.batches import Batches, CheckedJobs, Params, Result
+from gpullm.engine.distributed import rank_runner
 from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.engine.engine import Engine, await_dropped_engines
 from gpullm.engine.requests import Prompt, Requests, checked_params, completion
@@ -25,6 +27,7 @@ from gpullm.errors import UnsupportedError
 from gpullm.files import GgufFile, Metadata
 from gpullm.models import Adapter, load_model
 from gpullm.progress import cancellable, no_progress
+from gpullm.ranks import join, read_launch
 from gpullm.sampling import Samplers, SamplingParams
 from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
@@ -48,6 +51,8 @@ class LLM:
         gpu_layers: How many of the last layers go to GPUs, or -1 for all. By default as many as fit.
         tensor_split: Each device's share of those layers. By default the devices end up equally full.
         cpu_experts: Keep the experts on the CPU: of all layers, or of so many of the first. By default only to fit.
+        split_mode: Share the model between torchrun's processes, by `"layer"` or by `"row"`. Each has one device,
+            and a share of `tensor_split`. All of them load the model; then rank 0 uses it, and the others `follow`.
         context_length: The most tokens in one sequence. By default the trained length, up to 32,768, or for an
             encoder up to 8,192.
         max_sequences: The most sequences and requests that hold a cache at once. Further requests wait.
@@ -73,6 +78,7 @@ class LLM:
         gpu_layers: int | None = None,
         tensor_split: Sequence[float] | None = None,
         cpu_experts: bool | int | None = None,
+        split_mode: str | None = None,
         context_length: int | None = None,
         max_sequences: int | None = None,
         cache_tokens: int | None = None,
@@ -104,14 +110,23 @@ class LLM:
             for key, value in (metadata_overrides or {}).items()
         }
 
+        threads = whole_number("threads", threads, 1, MAX_THREADS)
+        prefill_threads = whole_number("prefill_threads", prefill_threads, 1, MAX_THREADS)
+        if split_mode not in (None, "layer", "row"):
+            raise ValueError(f'split_mode must be "layer" or "row", not {split_mode!r}')
+
         await_dropped_engines()
-        # The device comes first, so that nobody waits for a download to hear that it cannot be used.
-        devices = Devices(
-            device,
-            threads=whole_number("threads", threads, 1, MAX_THREADS),
-            prefill_threads=whole_number("prefill_threads", prefill_threads, 1, MAX_THREADS),
-        )
         with ExitStack() as on_failure:
+            group, own_gpu = None, None
+            if split_mode:
+                launch = read_launch()
+                device, own_gpu = launch.own_device(device), launch.local_rank
+                threads = threads or max(1, usable_cores() // launch.local_size)
+                on_failure.callback((group := join(launch, split_mode)).close)
+            together = on_failure.enter_context(ExitStack())
+            together.enter_context(group.together() if group else nullcontext())
+            # The device comes first, so that nobody waits for a download to hear that it cannot be used.
+            devices = Devices(device, threads=threads, prefill_threads=prefill_threads, own_gpu=own_gpu)
             on_failure.callback(devices.close)
             wishes = checked_wishes(
                 devices,
@@ -122,8 +137,12 @@ class LLM:
                 gpu_layers=gpu_layers,
                 tensor_split=tensor_split,
                 cpu_experts=cpu_experts,
+                split_mode=split_mode,
+                ranks=group.size if group else 1,
             )
-            with closing(GgufFile(locate(model, progress), is_mapped=mmap)) as file:
+            with group.one_first_on_each_machine() if group else nullcontext():
+                path = locate(model, progress)
+            with closing(GgufFile(path, is_mapped=mmap)) as file:
                 self._metadata = Metadata({**file.metadata, **overrides})
                 loaded = load_model(file, self._metadata)
                 if draft is not None and not loaded.is_causal:
@@ -132,8 +151,10 @@ class LLM:
                 samplers = Samplers(self._metadata, self._tokenizer)
                 own = (self._metadata.get(f"tokenizer.chat_template{kind}") for kind in ("", ".tool_use"))
                 sources = [chat_template] if chat_template else [one for one in own if one and isinstance(one, str)]
-                runners = [Runner(loaded, devices, wishes, progress, mlock=mlock)]
+                make_runner = partial(rank_runner, group) if group else Runner
+                runners = [make_runner(loaded, devices, wishes, progress, mlock=mlock)]
             on_failure.callback(runners[0].close)
+            draft = None if group and group.rank else draft  # rank 0 has all of it
             drafter: Drafter | None = PromptLookup() if draft == "lookup" else None
             if draft is not None and not drafter:
                 with closing(GgufFile(locate(draft, progress), is_mapped=mmap)) as draft_file:
@@ -141,11 +162,13 @@ class LLM:
                     check_draft(loaded, smaller)
                     runners.append(Runner(smaller, devices, wishes.for_draft(), progress, mlock=mlock))
                 drafter = DraftModel(runners[1], loaded.vocabulary)
-            self._engine = Engine(runners, drafter, devices, progress)
+            together.close()
+            self._engine = Engine(runners, drafter, devices, progress, group)
             on_failure.pop_all()
         memory: Counter[str] = Counter()
         for share in (share for runner in runners for share in runner.shares):
-            memory[share.device] += share.weight_bytes + share.cache_bytes + share.working_bytes
+            name = f"{share.device} of rank {share.rank}" if share.rank else share.device
+            memory[name] += share.weight_bytes + share.cache_bytes + share.working_bytes
         templates, seconds = [ChatTemplate(one, self._tokenizer) for one in sources], time.perf_counter() - started
         self._requests = Requests(self._engine, self._tokenizer, samplers, templates, seconds, memory)
         self._batches = Batches(self._requests)
@@ -182,6 +205,11 @@ class LLM:
     def placement(self) -> tuple[DevicePlan, ...]:
         """What each device holds."""
         return self._engine.runner.shares
+
+    @property
+    def rank(self) -> int:
+        """This process's number among those that share the model. It is 0 without a `split_mode`."""
+        return self._engine.group.rank if self._engine.group else 0
 
     @property
     def abilities(self) -> frozenset[str]:
@@ -304,6 +332,17 @@ class LLM:
         """A sequence under manual control: an empty one, or the one that was saved in a state file."""
         origin = None if state is None else user_path(state)
         return TokenSequence(self._requests, checked_adapters("adapters", adapters), origin)
+
+    def follow(self) -> None:
+        """On a rank other than 0: work for that one until it closes the model. If a rank is lost, this raises."""
+        if not (group := self._engine.group) or not group.rank:
+            raise RuntimeError("follow is for the ranks other than 0 of a model with a split_mode")
+        try:
+            failure = group.verdict.result()
+        finally:
+            self.close()
+        if failure:
+            raise failure
 
     def close(self) -> None:
         """Free the weights, the cache and the threads. A step that is running finishes, and then its requests fail."""

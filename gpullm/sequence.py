@@ -5,7 +5,7 @@ import threading
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -113,8 +113,7 @@ class TokenSequence:
         try:
             yield from self._engine.stream(job)
         finally:
-            with suppress(ValueError, RuntimeError):  # wait until the engine has taken a cancelled job's tokens out
-                self._engine.call(lambda: None)
+            self._engine.settle()  # it must first take a cancelled job's tokens out
             self._is_streaming = False
 
     def fork(self) -> "TokenSequence":

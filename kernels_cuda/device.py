@@ -18,6 +18,7 @@ class Device(Protocol):
     """Work is queued on one stream, and runs in order."""
 
     description: str
+    identity: str  # the same in all processes of a machine, whatever they number it
     chip: int  # the compute capability, times ten
 
     def total_bytes(self) -> int: ...
@@ -35,6 +36,9 @@ class Device(Protocol):
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         """Check and compile a launch, and give the function that queues it."""
+
+    def queue(self, work: Callable[[], None]) -> None:
+        """Call a function that gives torch work for this device, such as a collective. That can be captured too."""
 
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
         """Record launches that have each run before, without running them. Gives the function that replays them all."""

@@ -41,6 +41,7 @@ class Gpu:
         self.description, self.chip = torch.cuda.get_device_name(index), 10 * major + minor
         if self.chip < tuning.OLDEST_CHIP:
             raise UnavailableError(f"the {self.description} has compute capability {major}.{minor}, and 8.0 is needed")
+        self.identity = str(torch.cuda.get_device_properties(index).uuid)
         self._device, self._folder = torch.device("cuda", index), folder
         self._functions: dict[RawKernel, Any] = {}
         try:
@@ -96,6 +97,10 @@ class Gpu:
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()
         return self._prepare_raw(launch) if isinstance(launch, RawLaunch) else self._prepare_triton(launch)
+
+    def queue(self, work: Callable[[], None]) -> None:
+        with self._current():
+            work()
 
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()

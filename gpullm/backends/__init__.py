@@ -3,7 +3,7 @@
 from gpullm.backends.buffers import ALIGNMENT, HOST, Buffer, BufferType
 from gpullm.backends.discovery import MAX_THREADS, Devices, is_gpu, open_backend
 from gpullm.backends.inventory import DeviceInfo, devices
-from gpullm.backends.protocol import Backend, Call, Operand
+from gpullm.backends.protocol import Backend, Call, Operand, Wire
 
 __all__ = [
     "ALIGNMENT",
@@ -16,6 +16,7 @@ __all__ = [
     "DeviceInfo",
     "Devices",
     "Operand",
+    "Wire",
     "devices",
     "is_gpu",
     "open_backend",

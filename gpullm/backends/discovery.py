@@ -23,8 +23,14 @@ class Devices:
     """The back ends that a `device` argument names, of which the first is the main one, and the CPU beside them."""
 
     def __init__(
-        self, device: str | Sequence[str], *, threads: int | None = None, prefill_threads: int | None = None
+        self,
+        device: str | Sequence[str],
+        *,
+        threads: int | None = None,
+        prefill_threads: int | None = None,
+        own_gpu: int | None = None,
     ) -> None:
+        """A rank has an `own_gpu`, which is the only one that "auto" may take."""
         names = [device] if isinstance(device, str) else device
         if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
             raise TypeError(f"device must be a string or a list of them, not {device!r}")
@@ -37,7 +43,7 @@ class Devices:
             raise ValueError(f"device names the same one twice: {names}")
         hosts = (backend for backend in self.chosen if not is_gpu(backend))
         self.cpu = next(hosts, None) or opened("cpu")
-        self._spare_gpus = _usable_gpus() if self.is_automatic else iter(())
+        self._spare_gpus = _usable_gpus(own_gpu) if self.is_automatic else iter(())
         if self.is_automatic and not self.add_gpu():
             self.chosen.append(self.cpu)
 
@@ -96,14 +102,14 @@ def _missing_driver() -> str | None:
     return None
 
 
-def _usable_gpus() -> Iterator[Backend]:
+def _usable_gpus(only: int | None) -> Iterator[Backend]:
     """Without a driver there is nothing to warn of."""
     try:
         count = gpu_count() if simulated_gpus() or _missing_driver() is None else 0
     except DeviceError as error:
         logger.warning("running on the CPU: %s", error)
         return
-    for index in range(count):
+    for index in [only] if count and only is not None else range(count):
         try:
             yield _open_cuda(index)
         except DeviceError as error:

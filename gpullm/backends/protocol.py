@@ -38,3 +38,18 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Give back threads and cached device memory."""
+
+
+class Wire(Protocol):
+    """From one device to those of the other ranks. Each call takes effect in the order of that device's work."""
+
+    def next_run(self) -> None:
+        """Before a Program's exchanges, so that what was sent some runs ago can be let go."""
+
+    def send(self, source: Buffer, peer: int) -> None:
+        """It does not wait for the peer, and the source may be overwritten at once."""
+
+    def receive(self, target: Buffer, peer: int) -> None: ...
+
+    def all_reduce(self, source: Buffer, target: Buffer) -> None:
+        """Of float32 values. The two may be the same memory."""

@@ -4,6 +4,7 @@ Signals never reach that thread, so Ctrl-C cannot leave a step half done.
 """
 
 import atexit
+import copy
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
@@ -11,15 +12,19 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpullm.backends import Devices
+from gpullm.engine.distributed.follower import Follower
 from gpullm.engine.drafting import Drafter
 from gpullm.engine.jobs import Job, Report
 from gpullm.engine.runner import Runner
 from gpullm.engine.scheduler import Claim, Scheduler
-from gpullm.errors import ContextOverflowError
+from gpullm.errors import ContextOverflowError, DeviceError
 from gpullm.progress import Progress
+
+if TYPE_CHECKING:
+    from gpullm.ranks.group import Group
 
 Result = TypeVar("Result")
 
@@ -27,32 +32,48 @@ Result = TypeVar("Result")
 class StepLoop(threading.Thread):
     """Runs what was posted, then a step, and so on. `post` and `stop` are safe even in a finalizer."""
 
-    def __init__(self, scheduler: Scheduler, runners: Sequence[Runner], devices: Devices) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runners: Sequence[Runner], devices: Devices, group: "Group | None"
+    ) -> None:
         super().__init__(name="gpullm-engine", daemon=True)
         self.is_closed = False
-        self._scheduler, self._runners, self._devices = scheduler, runners, devices
+        self._scheduler, self._runners, self._devices, self._group = scheduler, runners, devices, group
+        self._failure: Exception | None = None
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._is_stepping = False
         for runner in runners:
             runner.is_abandoned = self._is_abandoned
+        if group:
+            group.verdict.add_done_callback(lambda verdict: self.stop(verdict.result()))
 
     def post(self, action: Callable[[], object]) -> None:
         if not self.is_closed:
             self._inbox.put(action)
 
-    def stop(self) -> None:
+    def stop(self, failure: Exception | None = None) -> None:
+        if not self.is_closed:
+            self._failure = failure
         self.is_closed = True
         self._inbox.put(None)
+        self._runners[0].interrupt()
+
+    def refusal(self) -> Exception:
+        """Once it is closed."""
+        return copy.copy(self._failure) or ValueError("the model is closed")
 
     def run(self) -> None:
         try:
+            if isinstance(self._runners[0], Follower):
+                self._runners[0].serve()
             while self._turn():
                 pass
         finally:
             self.is_closed = True
-            self._scheduler.end_all(ValueError("the model is closed"))
+            self._scheduler.end_all(self.refusal())
             for runner in self._runners:
                 runner.close()
+            if self._group:
+                self._group.close()
             self._devices.close()
 
     def _turn(self) -> bool:
@@ -79,19 +100,26 @@ class Engine:
     """The callers' side of a `StepLoop`, which ends when this is closed or dropped."""
 
     def __init__(
-        self, runners: Sequence[Runner], drafter: Drafter | None, devices: Devices, progress: Progress
+        self,
+        runners: Sequence[Runner],
+        drafter: Drafter | None,
+        devices: Devices,
+        progress: Progress,
+        group: "Group | None",
     ) -> None:
         """The first runner has the main model. They all report to `progress`, which this keeps alive for them."""
-        self._progress = progress
+        self._progress, self.group = progress, group
         self.runner, self.devices, self.has_drafter = runners[0], devices, drafter is not None
         self.scheduler = Scheduler(self.runner, drafter)
-        self.loop = StepLoop(self.scheduler, runners, devices)
+        self.loop = StepLoop(self.scheduler, runners, devices, group)
         weakref.finalize(self, self.loop.stop)
         self.loop.start()
 
     def require_usable(self) -> None:
+        if self.group and self.group.rank:
+            raise RuntimeError(f"only rank 0 makes calls, and this is rank {self.group.rank}; call follow()")
         if self.loop.is_closed:
-            raise ValueError("the model is closed")
+            raise self.loop.refusal()
         if threading.current_thread() is self.loop:
             raise RuntimeError("a model cannot be used from its own callbacks or logits processors")
         if not self.loop.is_alive() and not self.loop.is_closed:
@@ -132,9 +160,7 @@ class Engine:
         except BaseException:
             self._cancel(jobs)
             if any(job.is_borrowed for job in jobs):
-                # The caller may look at its sequence next, so wait until that is as it was.
-                with suppress(ValueError, RuntimeError):
-                    self.call(lambda: None)
+                self.settle()  # the caller may look at its sequence next
             raise
 
     async def arun(self, jobs: Sequence[Job]) -> list[Any]:
@@ -170,6 +196,11 @@ class Engine:
             self._cancel([job])
             raise
         yield _content(report)
+
+    def settle(self) -> None:
+        """Wait until all that was posted is done, or never will be."""
+        with suppress(ValueError, RuntimeError, DeviceError):
+            self.call(lambda: None)
 
     def close(self) -> None:
         """From a callback, this takes effect when the step ends."""

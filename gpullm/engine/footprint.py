@@ -1,6 +1,7 @@
 """What a model needs of memory, layer by layer, read from one trace of it. Nothing is allocated."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from gpullm.backends import Backend, is_gpu
 from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS, Bucket, build, is_whole
@@ -43,21 +44,26 @@ class Footprint:
         model.refuse_unused()
         self.vector_width = forward.final.width
         self.window, self.is_recurrent = cache.window, cache.is_recurrent
+        self.outputs = [output for outputs in self.tasks.values() for output in outputs]
+        self._cache, self._backend, self._residual_bytes = cache, backend, 4 * BUCKETS[-1] * model.width
+        self._working: dict[tuple[type, bool], list[tuple[int, int]]] = {}
+        self.count(self.outputs)
 
+    def count(self, outputs: Sequence[Tensor]) -> None:
+        """The weights and the cache that these need. A rank counts again, for its share of the `outputs`."""
+        cache, nodes = self._cache, ordered(outputs)
         self.weights: Counter[int | None] = Counter()  # without the experts
         self.experts: Counter[int | None] = Counter()
         self.cache_per_token: Counter[int | None] = Counter()
         self.annex_per_slot: Counter[int | None] = Counter()
-        nodes = ordered([output for outputs in self.tasks.values() for output in outputs])
         self.tables = sum(shelf.table in nodes for shelf in (cache.tokens, cache.annex))
-        tallies = dict.fromkeys((node.inputs[0] for node in nodes if node.op == "mul_mat_id"), self.experts)
-        tallies |= dict.fromkeys(cache.annex.tensors.values(), self.annex_per_slot)
-        for leaf, buffer_type in residents_of(nodes, backend):
-            if leaf not in (cache.tokens.table, cache.annex.table):
-                usual = self.cache_per_token if leaf.op == "state" else self.weights
-                tallies.get(leaf, usual)[leaf.layer] += buffer_type.size(leaf)
-        self._residual_bytes = 4 * BUCKETS[-1] * model.width
-        self._working: dict[tuple[type, bool], list[tuple[int, int]]] = {}
+        stacks = {node.inputs[0] for node in nodes if node.op == "mul_mat_id"}
+        for leaf, buffer_type in residents_of(nodes, self._backend):
+            if leaf.op == "constant":
+                (self.experts if leaf in stacks else self.weights)[leaf.layer] += buffer_type.size(leaf)
+            elif leaf not in (cache.tokens.table, cache.annex.table):
+                tally = self.annex_per_slot if leaf.name in cache.annex.tensors else self.cache_per_token
+                tally[leaf.layer] += buffer_type.size(leaf)
 
     def annex_slots(self, sequences: int, tokens: int) -> int:
         """Beside a cache of so many tokens. It never has a use for more slots than that."""

@@ -126,6 +126,12 @@ class Job(ABC):
         """After `take`: how many guesses at the next tokens the step may check for this job."""
         return 0
 
+    def awaits(self, work: Work) -> bool:
+        """Whether it needs the outcome. If not, its next step may begin before this one ends."""
+        return bool(
+            work.tail.outputs or not self.backlog or self._variant.hidden_layers or self._variant.task == "vectors"
+        )
+
     @abstractmethod
     def work(self, tail: Tail, drafts: Sequence[int]) -> Work: ...
 

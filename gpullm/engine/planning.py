@@ -36,6 +36,7 @@ class DevicePlan:
     """What one device holds."""
 
     device: str
+    rank: int = 0  # of the process that has it
     layers: tuple[int, ...]
     expert_layers: tuple[int, ...]  # whose experts are here
     has_embedding: bool
@@ -56,41 +57,42 @@ class Plan(NamedTuple):
     context_length: int
     max_sequences: int
     cache_tokens: int
-    shares: dict[Backend, DevicePlan]  # of the devices that hold anything
+    shares: dict[Backend, DevicePlan]  # of this process's devices that hold anything
+    placement: tuple[DevicePlan, ...]  # and of all ranks'
 
 
-def plan(wishes: Wishes, footprint: Footprint, devices: Devices) -> Plan:
-    context, sequences = footprint.context, wishes.max_sequences or _DEFAULT_SEQUENCES
-    if context * sequences > _TABLE_LIMIT:
-        raise ValueError(f"context_length times max_sequences must be under 2**31, not {context} times {sequences}")
-    is_sequence_dear = bool(footprint.annex_per_slot) and not wishes.max_sequences
-    planner = _Planner(wishes, footprint, devices, context, _FEW_SEQUENCES if is_sequence_dear else sequences)
-    least = wishes.cache_tokens or wishes.context_length or min(context, _SHORT_CONTEXT)
-    arrangement = planner.arrange(least)
-    if is_sequence_dear:
-        planner.add_sequences(arrangement, least)
-    tokens = wishes.cache_tokens or planner.default_cache(arrangement, least)
-    if is_sequence_dear:
-        sequences = planner.add_free_sequences(arrangement, tokens)
-    shares = planner.shares(arrangement, tokens)
-    for backend, share in shares.items():
-        if planner.spare_bytes(backend, share) < 0:
-            raise DeviceError(_shortage(share, tokens, share.free_bytes - planner.spare_bytes(backend, share)))
-
-    if context > footprint.trained_context:
-        logger.warning("the context of %d is longer than the trained %d", context, footprint.trained_context)
-    if tokens < context and not wishes.cache_tokens:
-        logger.warning("the context is %d tokens and not %d, to fit in the free memory", tokens, context)
-    planner.explain(arrangement)
-    return Plan(arrangement, min(context, tokens), sequences, tokens, shares)
-
-
-class _Planner:
-    def __init__(self, wishes: Wishes, footprint: Footprint, devices: Devices, context: int, sequences: int) -> None:
+class Planner:
+    def __init__(self, wishes: Wishes, footprint: Footprint, devices: Devices) -> None:
         self._wishes, self._footprint, self._devices = wishes, footprint, devices
-        self._context, self._sequences, self._blocks = context, sequences, footprint.blocks
-        self._chosen = devices.chosen
+        self._context, self._blocks, self._chosen = footprint.context, footprint.blocks, devices.chosen
+        self._sequences = wishes.max_sequences or _DEFAULT_SEQUENCES
         self._free: dict[Backend, int] = {}
+
+    def plan(self) -> Plan:
+        wishes, context = self._wishes, self._context
+        if context * self._sequences > _TABLE_LIMIT:
+            raise ValueError(
+                f"context_length times max_sequences must be under 2**31, not {context} times {self._sequences}"
+            )
+        if is_sequence_dear := (self._footprint.window or self._footprint.is_recurrent) and not wishes.max_sequences:
+            self._sequences = _FEW_SEQUENCES
+        least = wishes.cache_tokens or wishes.context_length or min(context, _SHORT_CONTEXT)
+        arrangement = self.arrange(least)
+        if is_sequence_dear:
+            self.add_sequences(arrangement, least)
+        tokens = wishes.cache_tokens or self.agreed(self.default_cache(arrangement, least))
+        if is_sequence_dear:
+            self.add_free_sequences(arrangement, tokens)
+        shares = self.shares(arrangement, tokens)
+        for backend, share in shares.items():
+            if self.spare_bytes(backend, share) < 0:
+                raise DeviceError(_shortage(share, tokens, share.free_bytes - self.spare_bytes(backend, share)))
+        self.explain(arrangement, tokens)
+        return Plan(arrangement, min(context, tokens), self._sequences, tokens, shares, tuple(shares.values()))
+
+    def agreed(self, count: int) -> int:
+        """Of sequences or tokens that this process has room for, how many all have."""
+        return count
 
     def arrange(self, tokens: int) -> Arrangement:
         """The first candidate that fits on the GPUs, or else the one that asks least of them."""
@@ -116,15 +118,14 @@ class _Planner:
                 for backend, share in shares
             )
 
-        self._sequences = max(_FEW_SEQUENCES, _largest(_DEFAULT_SEQUENCES, is_affordable))
+        self._sequences = self.agreed(max(_FEW_SEQUENCES, _largest(_DEFAULT_SEQUENCES, is_affordable)))
 
-    def add_free_sequences(self, arrangement: Arrangement, tokens: int) -> int:
-        """Once the annex is as large as the cache, a sequence costs only its rows of the tables. Gives their number."""
+    def add_free_sequences(self, arrangement: Arrangement, tokens: int) -> None:
+        """Once the annex is as large as the cache, a sequence costs only its rows of the tables."""
         paid, self._sequences = self._sequences, _DEFAULT_SEQUENCES
         is_free = self._footprint.annex_slots(paid, tokens) == tokens
-        if not is_free or any(self.spare_bytes(*share) < 0 for share in self.shares(arrangement, tokens).items()):
-            self._sequences = paid
-        return self._sequences
+        fits = is_free and all(self.spare_bytes(*share) >= 0 for share in self.shares(arrangement, tokens).items())
+        self._sequences = self.agreed(self._sequences if fits else paid)
 
     def default_cache(self, arrangement: Arrangement, least: int) -> int:
         shares = self.shares(arrangement, 0).items()
@@ -167,14 +168,21 @@ class _Planner:
     def spare_bytes(self, backend: Backend, share: DevicePlan) -> int:
         return self._room(backend) - share.weight_bytes - share.cache_bytes - share.working_bytes
 
-    def explain(self, arrangement: Arrangement) -> None:
-        """Say what the caller would not expect."""
-        wishes, gpus = self._wishes, ", ".join(backend.name for backend in self._chosen if is_gpu(backend))
+    def explain_wishes(self, tokens: int) -> None:
+        wishes, context, trained = self._wishes, self._context, self._footprint.trained_context
+        if context > trained:
+            logger.warning("the context of %d is longer than the trained %d", context, trained)
+        if tokens < context and not wishes.cache_tokens:
+            logger.warning("the context is %d tokens and not %d, to fit in the free memory", tokens, context)
         if wishes.cpu_experts and not self._footprint.experts:
             logger.warning("cpu_experts has no effect: this model has no experts")
-        if not gpus:
-            if wishes.gpu_layers:
-                logger.warning("gpu_layers has no effect: there is no GPU to use")
+        if wishes.gpu_layers and not any(map(is_gpu, self._chosen)):
+            logger.warning("gpu_layers has no effect: there is no GPU to use")
+
+    def explain(self, arrangement: Arrangement, tokens: int) -> None:
+        """Say what the caller would not expect."""
+        self.explain_wishes(tokens)
+        if not (gpus := ", ".join(backend.name for backend in self._chosen if is_gpu(backend))):
             return
         wanted = next(self._candidates(0))
         blocks = range(self._blocks)
@@ -240,7 +248,7 @@ class _Planner:
             taken[sharers[0]] = taken.get(sharers[0], 0) + footprint.weights[EMBEDDING] * (
                 keeps_embedding and not first
             )
-            ends = _balanced(costs, [rooms[gpu] - taken.get(gpu, 0) for gpu in sharers])
+            ends = balanced(costs, [rooms[gpu] - taken.get(gpu, 0) for gpu in sharers])
         for backend, start, end in zip(sharers, [0, *ends], ends, strict=False):
             layers |= dict.fromkeys(range(first + start, first + end), backend)
         is_tied = not footprint.weights[EMBEDDING]  # it is then kept once, as the output
@@ -266,7 +274,7 @@ def _largest(limit: int, fits: Callable[[int], bool]) -> int:
     return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
 
 
-def _balanced(costs: Sequence[int], rooms: Sequence[int]) -> list[int]:
+def balanced(costs: Sequence[int], rooms: Sequence[int]) -> list[int]:
     """Where each device's run of blocks ends, such that the fullest device is as empty as it can be."""
     totals = np.cumsum([0, *costs])
 

@@ -71,7 +71,7 @@ class Requests:
 
     def template(self, chat: Chat) -> ChatTemplate:
         if self.engine.loop.is_closed:  # or its process would start again
-            raise ValueError("the model is closed")
+            raise self.engine.loop.refusal()
         if not self.templates:
             raise UnsupportedError("this model has no chat template; give one as chat_template, or use a plain prompt")
         return self.templates[-1 if chat.tools else 0]

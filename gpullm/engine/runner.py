@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpullm.backends import Devices, is_gpu
+from gpullm.backends import Devices
+from gpullm.engine.blueprints import MOVES_AT_ONCE, Blueprint, Moves
 from gpullm.engine.footprint import Footprint
 from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS, Bucket, build, is_whole, readout_of
-from gpullm.engine.planning import Plan, plan
+from gpullm.engine.planning import Plan, Planner
 from gpullm.engine.readout import Effects, Readout, Rows
 from gpullm.engine.wishes import Wishes
 from gpullm.engine.work import Outcome, Variant, Work
@@ -40,7 +41,6 @@ from gpullm.sampling.params import MOST_ALTERNATIVES
 _ALTERNATIVES = (0, 5, 20, MOST_ALTERNATIVES)  # that Programs are planned for
 _MOST_PROGRAMS = 64
 _MORE_FOR_EACH_ADAPTER = 8
-_MOVES_AT_ONCE = 64
 _FEW_TOKENS = 4
 _IDLE_CONTEXTS_ON_HOST = 2
 
@@ -50,12 +50,12 @@ def plan_model(
 ) -> tuple[Plan, Placement, Footprint]:
     """Check the model, and decide where it goes. Nothing is allocated yet."""
     footprint = Footprint(model, wishes, devices.chosen[0])
-    chosen = plan(wishes, footprint, devices)
+    chosen = Planner(wishes, footprint, devices).plan()
     layers, cpu_experts = chosen.arrangement
     placement = Placement(
         layers[0], cpu=devices.cpu, layers=layers, cpu_experts=cpu_experts, locks_weights=locks_weights
     )
-    placement.sites(ordered([output for outputs in footprint.tasks.values() for output in outputs]))
+    placement.sites(ordered(footprint.outputs))
     return chosen, placement, footprint
 
 
@@ -68,6 +68,8 @@ class Planned(NamedTuple):
 class Runner:
     """For one thread at a time."""
 
+    stages = 1  # how many steps may have begun and not ended
+
     def __init__(self, model: Model, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool) -> None:
         self.model = model
         # A callback may refer to the model's owner, whom the engine's thread must not keep alive.
@@ -77,13 +79,12 @@ class Runner:
         self.is_abandoned: Callable[[], bool] = lambda: False  # asked while compiling, which may take many seconds
         self._movers: dict[Shelf, tuple[CacheMoves, Program]] = {}
 
-        chosen, self._placement, footprint = plan_model(model, devices, wishes, locks_weights=mlock)
+        chosen, self._placement, footprint = self._plan(devices, wishes, mlock)
         self.tasks, self.vector_width = tuple(footprint.tasks), footprint.vector_width
-        _, context, sequences, tokens, shares = chosen
+        _, context, sequences, tokens, shares, self.shares = chosen
         model.fit_context(context)
-        self.shares = tuple(shares.values())
         # The host pays for a page only once it is used, so old prefixes must not creep through a pool nobody asked for.
-        is_lazy = not wishes.cache_tokens and any(share.layers and not is_gpu(at) for at, share in shares.items())
+        is_lazy = not wishes.cache_tokens and any(one.layers and "cuda" not in one.device for one in self.shares)
         annex_slots = footprint.annex_slots(sequences, tokens)
         windows = Windows(annex_slots, footprint.window, BUCKETS[-1], is_lazy=is_lazy) if footprint.window else None
         self.memory = Memory(
@@ -98,9 +99,7 @@ class Runner:
         try:
             for backend, share in shares.items():
                 self._placement.residents.arena(backend.buffer_type, share.working_bytes)
-            # This uploads the weights, and keeps a stream from stalling after its first token.
-            for bucket in self._first_buckets(()):
-                self.planned(bucket)
+            self._warm_up()
         except BaseException as error:
             # The caller may try again while it holds the traceback, and with it this object and all that was uploaded.
             traceback.clear_frames(error.__traceback__)
@@ -108,7 +107,13 @@ class Runner:
             raise
 
     def run(self, variant: Variant, works: Sequence[Work]) -> dict[SequenceState, Outcome]:
-        """One step, of up to `MOST_OUTPUTS` outputs, and of up to `BUCKETS[-1]` tokens or one whole text."""
+        return self.start(variant, works)()
+
+    def start(self, variant: Variant, works: Sequence[Work]) -> Callable[[], dict[SequenceState, Outcome]]:
+        """One step, of up to `MOST_OUTPUTS` outputs, and of up to `BUCKETS[-1]` tokens or one whole text.
+
+        Gives the function that waits for the later `stages`, if there are any, and gives the outcomes.
+        """
         works = sorted(works, key=lambda work: not work.wants_logits)
         tails = [work.tail for work in works]
         # Planning is what is likely to fail, and a recurrent state would not survive that once the step has begun.
@@ -117,8 +122,8 @@ class Runner:
             inputs = step.inputs(batch) | readout.inputs(works)
             if step.vectors:
                 inputs[step.vectors] = np.concatenate([work.vectors for work in works if work.vectors is not None])
-            outcomes = readout.outcomes(works, program.run(inputs, readout.fetched(works)))
-        return {tail.sequence: outcome for tail, outcome in zip(tails, outcomes, strict=True)}
+            finish = program.start(inputs, readout.fetched(works))
+        return lambda: dict(zip((tail.sequence for tail in tails), readout.outcomes(works, finish()), strict=True))
 
     @contextmanager
     def stepping(self, tails: Sequence[Tail]) -> Iterator[Batch]:
@@ -126,7 +131,7 @@ class Runner:
         with self.memory.stepping(tails) as batch:
             for shelf, patches in ((self.cache.tokens, batch.table_patches), (self.cache.annex, batch.window_patches)):
                 for start, slots in patches:
-                    self._placement.residents.write(shelf.table, start, slots)
+                    self._patch(shelf, start, slots)
             yield batch
 
     def require_edit(self, *, moves: bool, removes: bool) -> None:
@@ -155,8 +160,8 @@ class Runner:
         moves, annex_moves = self.memory.rearrange(sequence, places, owned=owned)
         for shelf, (graph, program) in movers.items():
             own = moves if shelf is self.cache.tokens else annex_moves
-            for start in range(0, len(own), _MOVES_AT_ONCE):
-                program.run(graph.inputs(own[start : start + _MOVES_AT_ONCE]), [0] * len(graph.writes))
+            for start in range(0, len(own), MOVES_AT_ONCE):
+                program.run(graph.inputs(own[start : start + MOVES_AT_ONCE]), [0] * len(graph.outputs))
 
     def admit(self, adaptation: Adaptation) -> None:
         """Check an adapter against the model, and upload it."""
@@ -178,26 +183,47 @@ class Runner:
             start = time.perf_counter()
             step, forward = build(self.model, self.cache, bucket)
             readout = readout_of(step, forward, bucket)
-            self.programs[bucket] = Planned(step, readout, self.program(readout.outputs))
+            self.programs[bucket] = Planned(step, readout, self.program(readout.outputs, bucket))
             self.planning_seconds += time.perf_counter() - start
             while len(self.programs) > self._most_programs:
                 self.programs.popitem(last=False)
         self.programs.move_to_end(bucket)
         return self.programs[bucket]
 
-    def program(self, outputs: Sequence[Tensor]) -> Program:
-        arena_bytes = self._placement.residents.arena_bytes
-        program = Program(outputs, self._placement, self._report)
-        if self._placement.residents.arena_bytes > arena_bytes:  # the others would keep the smaller arena alive
-            self.programs.clear()
-            self._movers.clear()
-        return program
+    def program(self, outputs: Sequence[Tensor], blueprint: Blueprint | None = None) -> Program:
+        """Other ranks, if there are any, need the blueprint."""
+        with self._watching_arena():
+            return Program(outputs, self._placement, self._report)
+
+    def interrupt(self) -> None:
+        """From any thread, before `close`: end what would otherwise wait for ever."""
 
     def close(self) -> None:
-        self.programs.clear()
-        self._movers.clear()
+        self._forget_programs()
         self.is_abandoned = lambda: True
         self._placement.residents.close()
+
+    def _plan(self, devices: Devices, wishes: Wishes, mlock: bool) -> tuple[Plan, Placement, Footprint]:
+        return plan_model(self.model, devices, wishes, locks_weights=mlock)
+
+    def _warm_up(self) -> None:
+        """This uploads the weights, and keeps a stream from stalling after its first token."""
+        for bucket in self._first_buckets(()):
+            self.planned(bucket)
+
+    def _patch(self, shelf: Shelf, start: int, slots: np.ndarray) -> None:
+        self._placement.residents.write(shelf.table, start, slots)
+
+    @contextmanager
+    def _watching_arena(self) -> Iterator[None]:
+        arena_bytes = self._placement.residents.arena_bytes
+        yield
+        if self._placement.residents.arena_bytes > arena_bytes:  # the others would keep the smaller arena alive
+            self._forget_programs()
+
+    def _forget_programs(self) -> None:
+        self.programs.clear()
+        self._movers.clear()
 
     def _first_buckets(self, adaptations: tuple[Adaptation, ...]) -> list[Bucket]:
         """Between them they read every weight. One token is the usual step only for logits."""
@@ -215,8 +241,9 @@ class Runner:
 
     def _mover(self, shelf: Shelf) -> tuple[CacheMoves, Program]:
         if shelf not in self._movers:
-            graph = CacheMoves(self.cache, shelf.tensors.values(), _MOVES_AT_ONCE)
-            self._movers[shelf] = graph, self.program(graph.writes)
+            blueprint = Moves(in_annex=shelf is self.cache.annex)
+            graph = blueprint.graph(self.cache)
+            self._movers[shelf] = graph, self.program(graph.outputs, blueprint)
         return self._movers[shelf]
 
     def _report(self, stage: str, done: int, total: int) -> None:

@@ -12,12 +12,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from gpullm.engine.drafting import Drafter
-from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS
+from gpullm.engine.graphs import MOST_OUTPUTS
 from gpullm.engine.jobs import Job, Report
+from gpullm.engine.pipeline import Flight, Pipeline, Step
 from gpullm.engine.runner import Runner
-from gpullm.engine.work import Cost, Variant
+from gpullm.engine.work import Cost, Outcome, Work
 from gpullm.errors import ContextOverflowError
-from gpullm.memory import SequenceState, Tail
+from gpullm.memory import SequenceState
 
 _LOOK_AHEAD = 256  # how far down the queue a step looks for jobs of its company
 
@@ -29,27 +30,6 @@ class Claim(NamedTuple):
     refuse: Callable[[Exception], None]
 
 
-class _Step:
-    """The jobs of one step, and how much more it can take."""
-
-    def __init__(self) -> None:
-        self.tokens, self.outputs, self.variant = BUCKETS[-1], MOST_OUTPUTS, Variant()
-        self.tails: dict[Job, Tail] = {}
-        self.before: dict[Job, tuple[int, int]] = {}  # the `done` and the length to go back to if the step fails
-        self.starts: dict[Job, int] = {}  # of the tails, which is before that length for tokens that run again
-
-    def has_room_for(self, job: Job) -> bool:
-        """A text that cannot be cut, and is longer than a usual step, gets one to itself."""
-        return not self.tails or (self.outputs > 0 and job.least_tokens <= self.tokens)
-
-    def add(self, job: Job, *, is_new: bool = False) -> None:
-        # A new job may have found slots that this very step is to fill.
-        self.before[job], self.variant = (0, 0) if is_new else (job.done, len(job.sequence)), job.variant
-        tail = self.tails[job] = job.take(max(self.tokens, job.least_tokens), self.outputs)
-        self.starts[job] = tail.entries.start
-        self.tokens, self.outputs = self.tokens - tail.length, self.outputs - tail.outputs
-
-
 class Scheduler:
     """First come, first served. The youngest request is the first to lose its sequence, so the oldest always ends.
 
@@ -59,6 +39,8 @@ class Scheduler:
 
     def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
         self._runner, self._memory, self._drafter = runner, runner.memory, drafter
+        # An annex keeps what a wrong draft goes back to only until the next step.
+        self._pipeline = Pipeline(1 if drafter and runner.memory.annex else runner.stages)
         self.running: dict[Job, None] = {}  # oldest first
         self.waiting: OrderedDict[Job, None] = OrderedDict()  # those that were preempted are first
         self.claims: list[Claim] = []
@@ -70,7 +52,7 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.running or self.waiting or self.claims)
+        return not (self.running or self.waiting or self.claims or self._pipeline.flights)
 
     def add(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -104,6 +86,7 @@ class Scheduler:
     def end_all(self, error: Exception) -> None:
         for job in [*self.running, *self.waiting]:
             self.end(job, copy.copy(error).with_traceback(error.__traceback__))
+        self._pipeline.flights.clear()
         claims, self.claims = self.claims, []
         for claim in claims:
             claim.refuse(copy.copy(error))
@@ -115,28 +98,48 @@ class Scheduler:
         self._has_more_room = True
 
     def step(self) -> None:
+        """Begin one, and end the oldest if no other could begin next."""
         started = time.perf_counter()
         self._make_room()
-        step = self._schedule()
-        if not step.tails:
-            return
+        if (step := self._schedule()).tails:
+            self._begin(step, started)
+        if self._pipeline.is_full or (self._pipeline.flights and not step.tails):
+            self._finish(self._pipeline.flights[0])
+            self._pipeline.flights.popleft()
+
+    def _begin(self, step: Step, started: float) -> None:
         self.steps += 1
         try:
             scheduled, planned = time.perf_counter(), self._runner.planning_seconds
             drafts = self._drafts(step)
             drafted = time.perf_counter()
             works = {job: job.work(tail, drafts.get(job, ())) for job, tail in step.tails.items()}
-            outcomes = self._runner.run(step.variant, list(works.values()))
+            finish = self._runner.start(step.variant, list(works.values()))
         except BaseException as error:
             return self._recover(step, error)
         planning, drafting = self._runner.planning_seconds - planned, drafted - scheduled if drafts else 0.0
-        cost = Cost(self.steps, len(works), started, drafting, planning, time.perf_counter() - drafted - planning)
-        for job, work in works.items():
-            job.is_suspect = False
-            with self._failing_alone(job):
-                if (result := job.record(work, outcomes[job.sequence], cost)) is not None:
-                    self.end(job, result)
-                job.last_step = self.steps
+
+        def cost(is_over: bool) -> Cost:
+            running = time.perf_counter() - drafted - planning
+            return Cost(number, len(step.tails), started, drafting, planning, running, is_over)
+
+        number, tokens = self.steps, sum(work.tail.length for work in works.values())
+        self._pipeline.flights.append(Flight(works, tokens, finish, cost))
+        for job in [job for job, work in works.items() if self._runner.stages > 1 and not job.awaits(work)]:
+            self._record(job, works.pop(job), Outcome(), cost(False))
+
+    def _finish(self, flight: Flight) -> None:
+        """This fails only if a rank is lost, which ends all jobs."""
+        outcomes, cost = flight.finish(), flight.cost(True)
+        for job, work in list(flight.works.items()):
+            self._record(job, work, outcomes[job.sequence], cost)
+
+    def _record(self, job: Job, work: Work, outcome: Outcome, cost: Cost) -> None:
+        job.is_suspect = False
+        with self._failing_alone(job):
+            if (result := job.record(work, outcome, cost)) is not None:
+                self.end(job, result)
+            job.last_step = cost.number
 
     @property
     def _demand(self) -> int:
@@ -160,7 +163,7 @@ class Scheduler:
             claims, self.claims, self._has_more_room = self.claims, [], False
             for claim in claims:
                 self.claim(claim)
-        for job in list(self.running):
+        for job in [job for job in self.running if not self._pipeline.has(job)]:
             with self._failing_alone(job):
                 self._prepare(job)
         while (demand := self._demand) > self._memory.room:
@@ -177,16 +180,17 @@ class Scheduler:
                 if not self._preempt_youngest():
                     raise
 
-    def _schedule(self) -> _Step:
-        step, company = _Step(), self._next_company()
-        members = [job for job in self.running if job.company == company]
+    def _schedule(self) -> Step:
+        company = self._next_company()
+        waiting = [job for job in islice(self.waiting, _LOOK_AHEAD) if job.company == company]
+        step, members = self._pipeline.portion([job for job in self.running if job.company == company], waiting)
         # Those who decode go first, so that a long prompt never holds up a stream. A crowd takes turns.
         is_crowd = len(members) > MOST_OUTPUTS
         for job in sorted(members, key=lambda job: job.last_step if is_crowd else job.backlog > 1):
             if step.has_room_for(job):
                 with self._failing_alone(job):
                     step.add(job)
-        for job in [job for job in islice(self.waiting, _LOOK_AHEAD) if job.company == company]:
+        for job in waiting:
             if not (step.has_room_for(job) and self._admit(job, step)):
                 break
             if job.company == company:  # what it found in the prefix index says whether an encoder must run
@@ -195,12 +199,13 @@ class Scheduler:
         return step
 
     def _next_company(self) -> Hashable:
-        present = dict.fromkeys(job.company for job in (*self.running, *islice(self.waiting, 1)))
+        ready = (job for job in (*self.running, *islice(self.waiting, 1)) if not self._pipeline.has(job))
+        present = dict.fromkeys(job.company for job in ready)
         line = list(dict.fromkeys(company for company in (*self._companies, *present) if company in present))
         self._companies = line[1:] + line[:1]
         return line[0] if line else None
 
-    def _admit(self, job: Job, step: _Step) -> bool:
+    def _admit(self, job: Job, step: Step) -> bool:
         """If there is room for all its tokens, and for one more of each running job's."""
         first = next(iter(self.waiting))
         if (job is not first and first is self._blocked) or (self.claims and not job.last_step):
@@ -227,7 +232,7 @@ class Scheduler:
         self.running[job] = None
         return True
 
-    def _drafts(self, step: _Step) -> dict[Job, list[int]]:
+    def _drafts(self, step: Step) -> dict[Job, list[int]]:
         """Drafts only use what is left over, and are shared evenly."""
         if not self._drafter:
             return {}
@@ -238,7 +243,7 @@ class Scheduler:
             return {}
         return self._drafter.propose({job: min(most, each) for job, most in wanted.items()})
 
-    def _recover(self, step: _Step, error: BaseException) -> None:
+    def _recover(self, step: Step, error: BaseException) -> None:
         """Nothing says whose fault a failed step was, so each of its jobs tries again in a step of its own."""
         traceback.clear_frames(error.__traceback__)
         for job in step.tails:
@@ -268,6 +273,7 @@ class Scheduler:
 
     def _remove(self, job: Job) -> None:
         job.stop()
+        self._pipeline.drop(job)
         self.running.pop(job, None)
         self.waiting.pop(job, None)
         self._has_more_room, self._too_little = True, -math.inf

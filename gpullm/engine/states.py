@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from gpullm import quant
+from gpullm.engine.blueprints import StateRows
 from gpullm.engine.runner import Runner
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, writer
-from gpullm.graph import Tensor, placeholder
-from gpullm.graph.ops.indexing import stored_rows, write_rows
+from gpullm.graph import Tensor
 from gpullm.memory import VECTOR, SequenceState
 
 VERSION = 1
@@ -84,10 +84,11 @@ class StateFile:
         recent = memory.annex.adopt(sequence, range(length - self._recent, length)) if memory.annex else []
         for shelf, all_slots in ((cache.tokens, sequence.slots), (cache.annex, recent)):
             for name, tensor in shelf.tensors.items():
-                rows, slots, count = _row_inputs(self._file.tensors[name].dtype, tensor)
-                program = self._runner.program([write_rows(tensor, rows, slots)])
-                for chosen, data in zip(_in_parts(all_slots, tensor), self._parts(name), strict=True):
-                    program.run({rows: data, slots: chosen, count: np.array([len(chosen)], np.int32)}, [0])
+                blueprint = StateRows(name, _rows_at_once(tensor.shape), self._file.tensors[name].dtype)
+                graph = blueprint.graph(cache)
+                program = self._runner.program(graph.outputs, blueprint)
+                for slots, data in zip(_in_parts(all_slots, tensor), self._parts(name), strict=True):
+                    program.run(graph.inputs(slots, data), [0])
 
     def _check_origin(self, model: str, adapters: str) -> None:
         metadata = self._file.metadata
@@ -143,21 +144,16 @@ def _rows_at_once(shape: Sequence[int]) -> int:
     return max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // math.prod(shape[1:])))
 
 
-def _row_inputs(dtype: str, tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Rows of a cache, their slots, and their number."""
-    count, most = placeholder("I32", (1,)), _rows_at_once(tensor.shape)
-    return placeholder(dtype, (most, *tensor.shape[1:]), length=count), placeholder("I32", (most,), length=count), count
-
-
 def _in_parts(slots: list[int], tensor: Tensor) -> list[np.ndarray]:
     most = _rows_at_once(tensor.shape)
     return np.split(np.array(slots, np.int32), range(most, len(slots), most))
 
 
 def _read_rows(runner: Runner, tensor: Tensor, all_slots: list[int]) -> Iterator[np.ndarray]:
-    _, slots, count = _row_inputs(tensor.dtype, tensor)
-    program = runner.program([stored_rows(tensor, slots)])
-    for chosen in _in_parts(all_slots, tensor):
-        (rows,) = program.run({slots: chosen, count: np.array([len(chosen)], np.int32)})
+    blueprint = StateRows(tensor.name, _rows_at_once(tensor.shape))
+    graph = blueprint.graph(runner.cache)
+    program = runner.program(graph.outputs, blueprint)
+    for slots in _in_parts(all_slots, tensor):
+        (rows,) = program.run(graph.inputs(slots))
         # A Program widens BF16, which narrowing undoes exactly.
         yield quant.encode(rows, "BF16") if tensor.dtype == "BF16" else rows

@@ -12,7 +12,7 @@ class Stopwatch:
         self._load_seconds, self._memory = load_seconds, memory
         self.seconds = dict.fromkeys(("waiting", "planning", "prompt", "drafting", "decode", "sampling"), 0.0)
         self._steps = self._reused = 0
-        self._last_step: int | None = None
+        self._last: Cost | None = None
         self.start()
 
     def start(self) -> None:
@@ -20,13 +20,15 @@ class Stopwatch:
 
     def add(self, cost: Cost, phase: str) -> None:
         """Between two steps in a row the request was not kept waiting, so that time is unaccounted for."""
-        if cost.number - 1 != self._last_step:
+        if self._last and not self._last.is_over:
+            self.seconds[phase] += max(0, cost.started - self._last_seen)
+        elif not self._last or cost.number - 1 != self._last.number:
             self.seconds["waiting"] += max(0, cost.started - self._last_seen)
         self.seconds["planning"] += cost.planning
         self.seconds["drafting"] += cost.drafting
         self.seconds[phase] += cost.running
         self._steps, self._reused = self._steps + 1, self._reused + (not cost.planning)
-        self._last_step, self._last_seen = cost.number, time.perf_counter()
+        self._last, self._last_seen = cost, time.perf_counter()
 
     def read(self) -> Timings:
         total = time.perf_counter() - self._started

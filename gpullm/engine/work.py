@@ -57,3 +57,4 @@ class Cost(NamedTuple):
     drafting: float
     planning: float
     running: float
+    is_over: bool = True  # or else later stages are still at it

@@ -2,7 +2,7 @@
 
 from gpullm.memory.annex import Annex, Snapshots, Windows, ladder
 from gpullm.memory.batch import Batch, whole_batch
-from gpullm.memory.cache import Cache, CacheMoves, Shelf
+from gpullm.memory.cache import Cache, CacheMoves, CacheRows, Shelf
 from gpullm.memory.sequences import Memory
 from gpullm.memory.state import VECTOR, Move, SequenceState, Tail
 from gpullm.memory.steps import CachedStep, WholeStep
@@ -13,6 +13,7 @@ __all__ = [
     "Batch",
     "Cache",
     "CacheMoves",
+    "CacheRows",
     "CachedStep",
     "Memory",
     "Move",

@@ -65,7 +65,7 @@ class Cache:
 
 
 class CacheMoves:
-    """The graph that makes up to so many moves in some tensors. Its `writes` are there only for their effect."""
+    """The graph that makes up to so many moves in some tensors. Its `outputs` are there only for their effect."""
 
     def __init__(self, cache: Cache, tensors: Iterable[Tensor], capacity: int) -> None:
         self._count = placeholder("I32", (1,), name="move count")
@@ -76,8 +76,24 @@ class CacheMoves:
             turn = cache.turns.get(tensor)
             return turn(get_rows(tensor, sources), distances) if turn else stored_rows(tensor, sources)
 
-        self.writes = [write_rows(tensor, moved(tensor), targets) for tensor in tensors]
+        self.outputs = [write_rows(tensor, moved(tensor), targets) for tensor in tensors]
 
     def inputs(self, moves: Sequence[Move]) -> dict[Tensor, np.ndarray]:
         columns = np.array(moves, np.int32).T.copy()
         return {self._count: np.array([len(moves)], np.int32), **dict(zip(self._fields, columns, strict=True))}
+
+
+class CacheRows:
+    """The graph that reads up to so many rows of one tensor as they are stored, or that writes rows of some type."""
+
+    def __init__(self, tensor: Tensor, capacity: int, written_type: str | None = None) -> None:
+        self._count = placeholder("I32", (1,))
+        self._slots = placeholder("I32", (capacity,), length=self._count)
+        self._rows = placeholder(written_type or tensor.dtype, (capacity, *tensor.shape[1:]), length=self._count)
+        self.outputs = [
+            write_rows(tensor, self._rows, self._slots) if written_type else stored_rows(tensor, self._slots)
+        ]
+
+    def inputs(self, slots: np.ndarray, rows: np.ndarray | None = None) -> dict[Tensor, np.ndarray]:
+        inputs = {self._count: np.array([len(slots)], np.int32), self._slots: slots}
+        return inputs if rows is None else inputs | {self._rows: rows}

@@ -28,7 +28,7 @@ class Adaptation:
     """What an adapter adds to a graph."""
 
     def __init__(self, file: GgufFile, scale: float, architecture: str) -> None:
-        metadata, self._scale, self._entries = file.metadata, scale, file.tensors
+        metadata, self.path, self.scale, self._entries = file.metadata, file.paths[0].absolute(), scale, file.tensors
         made_for = metadata.text("general.architecture")
         if made_for != "controlvector":
             if metadata.text("general.type", "model") != "adapter":
@@ -66,7 +66,7 @@ class Adaptation:
         """After a block."""
         if (name := f"direction.{layer}") not in self._weights:
             return x
-        return x + ops.scale(self._weights.table(name, x.width, layer=layer), self._scale)
+        return x + ops.scale(self._weights.table(name, x.width, layer=layer), self.scale)
 
     def refuse_unused(self) -> None:
         """After a graph was built with this."""
@@ -85,4 +85,4 @@ class Adaptation:
         return 0
 
     def _scaled(self, narrow: Tensor) -> Tensor:
-        return ops.scale(narrow, self._scale * (self._alpha / narrow.width if self._alpha else 1))
+        return ops.scale(narrow, self.scale * (self._alpha / narrow.width if self._alpha else 1))

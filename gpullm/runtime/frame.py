@@ -16,7 +16,7 @@ from gpullm.runtime.fusion import fuse, lower
 from gpullm.runtime.residents import Residents, allocate_together, resident_of
 
 # The input that each op may overwrite: no kernel reads a value of it after writing the result in the same place.
-_IN_PLACE = dict.fromkeys((*ELEMENTWISE, *NORMS, "formula", "soft_max", "rotate"), 0)
+_IN_PLACE = dict.fromkeys((*ELEMENTWISE, *NORMS, "formula", "soft_max", "rotate", "all_reduce"), 0)
 _IN_PLACE |= {"mul_mat_add": 2, "mix_experts_add": 3}
 
 
@@ -55,10 +55,13 @@ class Frame:
                     data = inputs[tensor].reshape(-1).view(np.uint8)
                     host[offset : offset + tensor.nbytes][: data.size] = data
 
-    def leading_bytes(self, node: Tensor, shape: tuple[int, ...]) -> Buffer:
-        """Of what is sent or received, as many entries as `shape` has."""
-        memory = self._operand(node, 0).memory if node.op == "send" else self._buffers[node]
-        return memory[: quant.storage_bytes(node.dtype, shape)]
+    def source(self, node: Tensor, shape: tuple[int, ...]) -> Buffer:
+        """What a send or an all-reduce reads, for as many entries as `shape` has."""
+        return self._operand(node, 0).memory[: quant.storage_bytes(node.dtype, shape)]
+
+    def target(self, node: Tensor, shape: tuple[int, ...]) -> Buffer:
+        """What a receive or an all-reduce writes."""
+        return self._buffers[node][: quant.storage_bytes(node.dtype, shape)]
 
     def _operand(self, node: Tensor, position: int) -> Operand:
         tensor, resident = node.inputs[position], resident_of(node, position, self._backend)
@@ -87,7 +90,7 @@ def plan_arena(timeline: Sequence[Tensor]) -> tuple[dict[Tensor, int], int]:
             is_free = spare and is_alike and all(other.owner is not spare.owner for other in others)
             indexes[node] = len(lifetimes)
             overwrites = indexes.get(spare.owner) if spare and is_free else None
-            lifetimes.append(Lifetime(node.nbytes, time, last_use[node], overwrites))
+            lifetimes.append(Lifetime(node.nbytes, time, last_use.get(node, time), overwrites))
     offsets, size = allocate(lifetimes, ALIGNMENT)
     return dict(zip(indexes, offsets, strict=True)), size
 

@@ -1,90 +1,105 @@
 """From one graph to a graph for each back end, and the order in which their parts run.
 
-Where a value crosses devices, one graph ends in a `send` and the other has a `receive` as a leaf.
+Where a value crosses devices, one graph ends in a `send` and the other has a `receive` as a leaf. The exchanges with
+other ranks are in the graph already, and keep the order that they are given in.
 """
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpullm.backends import Backend
 from gpullm.graph import Tensor, ordered
+from gpullm.graph.ops.exchanges import is_exchange
+from gpullm.runtime.crossing import localize
 from gpullm.runtime.fusion import fuse, lower
 from gpullm.runtime.placement import Placement
 
 
 class Send(NamedTuple):
+    """Without a destination, it is an exchange with other ranks, or else an output for the caller."""
+
     node: Tensor
-    destination: tuple[Backend, Tensor] | None  # the receiver and its leaf; None is the caller, who gets an output
+    destination: tuple[Backend, Tensor] | None = None  # the receiver and its leaf
 
 
 class Segment(NamedTuple):
-    """Kernels that one back end runs without the host, and what is then taken from it."""
+    """Kernels that one back end runs without the host, and what the host then moves."""
 
     backend: Backend
     nodes: list[Tensor]
     sends: list[Send]
 
 
-def partition(outputs: Sequence[Tensor], placement: Placement) -> list[Segment]:
+def partition(outputs: Sequence[Tensor], placement: Placement, exchanges: Sequence[Tensor] = ()) -> list[Segment]:
     """A node runs only when something that is about to be sent needs it, which keeps segments few."""
-    sends = _cut(fuse(outputs, placement.may_fuse), placement)
-    lowered: dict[Tensor, Tensor] = {}
-    waiting: dict[Backend, list[Tensor]] = {}
-    for backend in dict.fromkeys(sender for sender, _ in sends):
-        ends = [send.node for sender, send in sends if sender is backend]
-        lowered.update(zip(ends, lower(ends, backend), strict=True))
-        waiting[backend] = ordered([lowered[end] for end in ends])
-
+    roots = fuse([*exchanges, *outputs], placement.may_fuse)
     segments: list[Segment] = []
-    for backend, send in sends:
-        if not segments or segments[-1].backend is not backend:
+    for backend, send in _sends(roots[len(exchanges) :], roots[: len(exchanges)], placement):
+        if not segments or segments[-1].backend is not backend or is_exchange(segments[-1].sends[-1].node):
             segments.append(Segment(backend, [], []))
-        segments[-1].sends.append(send._replace(node=lowered[send.node]))
-    for backend, nodes, leaving in segments:
-        needed = {send.node for send in leaving}
-        for node in reversed(waiting[backend]):
-            if node in needed:
-                needed.update(node.inputs, [node.length] if node.length else [])
-        nodes += (node for node in waiting[backend] if node in needed and node.op != "send")
-        waiting[backend] = [node for node in waiting[backend] if node not in needed]
-    return segments
+        segments[-1].sends.append(send)
+    for backend in dict.fromkeys(segment.backend for segment in segments):
+        _fill([segment for segment in segments if segment.backend is backend], backend)
+
+    joined: list[Segment] = []
+    for backend, nodes, sends in segments:
+        is_unbroken = joined and joined[-1].backend is backend and not joined[-1].sends
+        joined.append(Segment(backend, joined.pop().nodes + nodes if is_unbroken else nodes, sends))
+    return joined
 
 
-def _cut(outputs: Sequence[Tensor], placement: Placement) -> list[tuple[Backend, Send]]:
+def _sends(outputs: Sequence[Tensor], exchanges: Sequence[Tensor], placement: Placement) -> list[tuple[Backend, Send]]:
     """All sends with their senders, each after those that it depends on."""
-    nodes = ordered(outputs)
+    nodes = ordered([*exchanges, *outputs])
     sites = placement.sites(nodes)
     # Leaves and aliases are not sent, but made again on each device that reads them.
-    readers: dict[Tensor, dict[Backend, None]] = defaultdict(dict)
-    for output in outputs:
-        readers[output][sites[output]] = None
-    for node in reversed(nodes):
-        for source in node.inputs:
-            readers[source] |= readers[node] if node.is_alias else {sites[node]: None}
-
-    copies: dict[tuple[Tensor, Backend], Tensor] = {}
+    homes = {node: sites[node] for node in nodes if is_exchange(node) or (node.inputs and not node.is_alias)}
+    copies = localize(nodes, homes, ((output, sites[output]) for output in outputs), _arrival)
     sends: list[tuple[Backend, Send]] = []
-
-    def rebuilt(node: Tensor, backend: Backend) -> Tensor:
-        inputs = tuple(copies[source, backend] for source in node.inputs)
-        return node if inputs == node.inputs else replace(node, inputs=inputs)
 
     def send(node: Tensor, destination: tuple[Backend, Tensor] | None) -> None:
         # The number keeps two sends of one node apart.
-        end = Tensor("send", node.dtype, node.shape, (copies[node, sites[node]],), {"number": len(sends)}, node.length)
+        end = Tensor("send", node.dtype, node.shape, (copies[node][sites[node]],), {"number": len(sends)}, node.length)
         sends.append((sites[node], Send(end, destination)))
 
-    for node in nodes:
-        if node.is_alias or not node.inputs:
-            copies |= {(node, reader): rebuilt(node, reader) for reader in readers[node]}
-            continue
-        copies[node, sites[node]] = rebuilt(node, sites[node])
-        for reader in readers[node]:
-            if reader is not sites[node]:
-                copies[node, reader] = Tensor("receive", node.dtype, node.shape, length=node.length)
-                send(node, (reader, copies[node, reader]))
+    turns = dict.fromkeys(outputs, len(exchanges)) | {exchange: turn for turn, exchange in enumerate(exchanges)}
+    for node in sorted(homes, key=_earliest_turns(nodes, turns).__getitem__):
+        if is_exchange(node):
+            sends.append((homes[node], Send(copies[node][homes[node]])))
+        for reader, copy in copies[node].items():
+            if reader is not homes[node]:
+                send(node, (reader, copy))
     for output in outputs:
         send(output, None)
     return sends
+
+
+def _arrival(node: Tensor) -> Tensor:
+    return Tensor("receive", node.dtype, node.shape, length=node.length)
+
+
+def _fill(segments: Sequence[Segment], backend: Backend) -> None:
+    """Lower what the segments of one back end send, and give each the nodes that it is the first to need."""
+    lowered = iter(lower([send.node for segment in segments for send in segment.sends], backend))
+    turns: dict[Tensor, int] = {}
+    for turn, (_, _, sends) in enumerate(segments):
+        sends[:] = (send._replace(node=next(lowered)) for send in sends)
+        turns |= {send.node: turn for send in sends}
+        # An all-reduce that the back end can queue is one more of its kernels.
+        if sends[-1].node.op == "all_reduce" and backend.supports(sends[-1].node):
+            sends.pop()
+    by_the_host = {send.node for segment in segments for send in segment.sends}
+    nodes = ordered(list(turns))
+    earliest = _earliest_turns(nodes, turns)
+    for node in nodes:
+        if node not in by_the_host:
+            segments[earliest[node]].nodes.append(node)
+
+
+def _earliest_turns(nodes: Sequence[Tensor], roots: Mapping[Tensor, int]) -> dict[Tensor, int]:
+    """For each node, the lowest turn of a root that needs it."""
+    turns = dict(roots)
+    for node in reversed(nodes):
+        for need in (*node.inputs, node.length) if node.length else node.inputs:
+            turns[need] = min(turns[node], turns.get(need, turns[node]))
+    return turns

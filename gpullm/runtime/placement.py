@@ -8,11 +8,12 @@
 import logging
 from collections.abc import Collection, Mapping, Sequence
 
-from gpullm.backends import Backend
+from gpullm.backends import Backend, Wire
 from gpullm.backends.lowering import EXPERT_PRODUCTS
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.assembly import pieces
+from gpullm.graph.ops.exchanges import is_exchange
 from gpullm.runtime.residents import Residents
 
 logger = logging.getLogger(__name__)
@@ -29,8 +30,10 @@ class Placement:
         layers: Mapping[int, Backend] | None = None,
         cpu_experts: Collection[int] = (),
         locks_weights: bool = False,
+        wire: Wire | None = None,
     ) -> None:
-        """`main` takes whatever has no layer, or one that `layers` does not name."""
+        """`main` takes whatever has no layer, or one that `layers` does not name. The `wire` starts there."""
+        self.wire = wire
         self._main, self._cpu, self._layers, self._cpu_experts = main, cpu or main, layers or {}, cpu_experts
         self.residents = Residents(locks_weights)
         self._warned: set[str] = set()
@@ -40,14 +43,9 @@ class Placement:
 
     def sites(self, nodes: Sequence[Tensor]) -> dict[Tensor, Backend]:
         """For nodes in the order of `ordered`. Refuses a graph with a node that has nowhere to run."""
-        rank = {node: index for index, node in enumerate(nodes)}
-        layers: dict[Tensor, int | None] = {}
         among_cpu_experts: set[Tensor] = set()
         sites: dict[Tensor, Backend] = {}
-        for node in nodes:
-            own = [leaf.layer for leaf in (node, *(x.owner for x in node.inputs)) if leaf.layer is not None]
-            latest = max((x for x in node.inputs if layers[x] is not None), key=rank.__getitem__, default=None)
-            layer = layers[node] = own[0] if own else layers[latest] if latest else None
+        for node, layer in layers_of(nodes).items():
             # What lies between two products with experts stays with them, and saves two transfers.
             is_between = node.inputs and among_cpu_experts.issuperset(node.inputs)
             if is_between or (node.op in EXPERT_PRODUCTS and layer in self._cpu_experts):
@@ -58,7 +56,7 @@ class Placement:
         return sites
 
     def _able(self, node: Tensor, wanted: Backend) -> Backend:
-        if not node.is_computed or _supports(wanted, node):
+        if not node.is_computed or is_exchange(node) or _supports(wanted, node):
             return wanted
         lack = f"{wanted.name} cannot run {node.op} to {node.dtype} on {', '.join(map(repr, node.inputs))}"
         if caches := [x.owner for x in node.inputs if x.owner.op == "state" and x.owner.layer is not None]:
@@ -70,6 +68,17 @@ class Placement:
             self._warned.add(kind)
             logger.warning("%s, so the CPU does", lack)
         return self._cpu
+
+
+def layers_of(nodes: Sequence[Tensor]) -> dict[Tensor, int | None]:
+    """The second rule, for nodes in the order of `ordered`. One that no weight or cache has a part in has no layer."""
+    place = {node: index for index, node in enumerate(nodes)}
+    layers: dict[Tensor, int | None] = {}
+    for node in nodes:
+        own = [leaf.layer for leaf in (node, *(x.owner for x in node.inputs)) if leaf.layer is not None]
+        latest = max((x for x in node.inputs if layers[x] is not None), key=place.__getitem__, default=None)
+        layers[node] = own[0] if own else layers[latest] if latest else None
+    return layers
 
 
 def _supports(backend: Backend, node: Tensor) -> bool:

@@ -1,19 +1,24 @@
 """A graph that was fused, placed, allocated and bound once, and is then only replayed."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 
 import numpy as np
 
 from gpullm import quant
 from gpullm.backends import Backend
 from gpullm.graph import Tensor
+from gpullm.graph.ops.exchanges import is_exchange
 from gpullm.graph.tensor import NUMPY_TYPES
 from gpullm.progress import Progress, no_progress
 from gpullm.runtime.frame import Frame, shape_in_use
 from gpullm.runtime.partition import partition
 from gpullm.runtime.placement import Placement
 from gpullm.runtime.residents import residents_of
+
+Inputs = Mapping[Tensor, np.ndarray]
+Finish = Callable[[], list[np.ndarray]]
 
 
 class Program:
@@ -22,8 +27,15 @@ class Program:
     It allocates no tensor. The Programs of one Placement share their arenas, so they must take turns.
     """
 
-    def __init__(self, outputs: Sequence[Tensor], placement: Placement, progress: Progress = no_progress) -> None:
-        self.segments = partition(outputs, placement)
+    def __init__(
+        self,
+        outputs: Sequence[Tensor],
+        placement: Placement,
+        progress: Progress = no_progress,
+        exchanges: Sequence[Tensor] = (),
+    ) -> None:
+        """The `exchanges` with other ranks are made in this order, whether or not the outputs need them."""
+        self.segments, self._wire = partition(outputs, placement, exchanges), placement.wire
         timelines: dict[Backend, list[Tensor]] = defaultdict(list)
         for backend, nodes, sends in self.segments:
             timelines[backend] += [*(node for node in nodes if node.op != "receive"), *(send.node for send in sends)]
@@ -41,34 +53,73 @@ class Program:
             for segment, calls in zip(self.segments, self.calls, strict=True)
         ]
 
-    def run(self, inputs: Mapping[Tensor, np.ndarray], fetched: Sequence[int] | None = None) -> list[np.ndarray]:
+    def run(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> list[np.ndarray]:
         """Each input has its tensor's type, and only the entries in use. So have the outputs, as `_as_array` says.
 
         With `fetched`, only so many of each output's first entries come back. The devices are done when this returns.
         """
+        return self._run(slice(None), inputs, fetched)
+
+    def start(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> Finish:
+        """As `run`, up to the `pause` if there is one. Gives the function that finishes it, and gives the outputs."""
+        if self.pause is None:
+            return self._run(slice(None), inputs, fetched).copy
+        self._run(slice(self.pause), inputs, None)
+        return partial(self._run, slice(self.pause, None), inputs, fetched)
+
+    @cached_property
+    def pause(self) -> int | None:
+        """The first segment that waits for another rank, if other runs may come between the earlier ones and it.
+
+        They may if the rest needs nothing that they overwrite, which is the arena and the cache, and sends nothing.
+        """
+        ends = [sends[-1].node if sends else None for _, _, sends in self.segments]
+        if (first := next((at for at, end in enumerate(ends) if end and end.op == "receive"), None)) is None:
+            return None
+        rest = {node for _, nodes, sends in self.segments[first:] for node in (*nodes, *(one.node for one in sends))}
+        read = {source.owner for node in rest for source in node.inputs}
+        needs_earlier = any(x.op == "state" or (x not in rest and x.op not in ("input", "constant")) for x in read)
+        return None if needs_earlier or any(is_exchange(node) and node.inputs for node in rest) else first
+
+    def _run(self, part: slice, inputs: Inputs, fetched: Sequence[int] | None) -> list[np.ndarray]:
+        if self._wire and part.start is None:
+            self._wire.next_run()
         for frame in self.frames.values():
             frame.upload(inputs)
         outputs: list[np.ndarray] = []
-        for (backend, _, sends), replay in zip(self.segments, self._replays, strict=True):
+        for (backend, _, sends), replay in zip(self.segments[part], self._replays[part], strict=True):
             if replay:
                 replay()
             frame = self.frames[backend]
             for node, destination in sends:
                 shape = shape_in_use(node, inputs)
+                if is_exchange(node):
+                    self._exchange(frame, node, shape)
+                    continue
                 if fetched and not destination:
                     shape = (fetched[len(outputs)], *shape[1:])
                 # Each read waits for the device, so of those that bring nothing, only a segment's last is made.
                 if not (shape[0] or destination or node is sends[-1].node):
                     outputs.append(_as_array(np.empty(0, np.uint8), node.dtype, shape))
                     continue
-                with frame.memory.reading(frame.leading_bytes(node, shape)) as data:
+                with frame.memory.reading(frame.source(node, shape)) as data:
                     if destination:
                         there, arrival = self.frames[destination[0]], destination[1]
-                        with there.memory.writing(there.leading_bytes(arrival, shape)) as host:
+                        with there.memory.writing(there.target(arrival, shape)) as host:
                             host[:] = data
                     else:
                         outputs.append(_as_array(data, node.dtype, shape))
         return outputs
+
+    def _exchange(self, frame: Frame, node: Tensor, shape: tuple[int, ...]) -> None:
+        assert self._wire
+        shape = (max(shape[0], 1), *shape[1:])  # an empty message would not tell a rank that the other is done
+        if node.op == "send":
+            self._wire.send(frame.source(node, shape), node.options["peer"])
+        elif node.op == "receive":
+            self._wire.receive(frame.target(node, shape), node.options["peer"])
+        else:
+            self._wire.all_reduce(frame.source(node, shape), frame.target(node, shape))
 
 
 def _as_array(data: np.ndarray, dtype: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,12 +30,12 @@ class SimulatedGpu:
         if not raw.has_compiler():
             raise UnavailableError("the simulator needs g++")
         interpreted.enable()
-        self.description, self.chip = f"simulated sm_{chip}", chip
+        self.description, self.identity, self.chip = f"simulated sm_{chip}", f"simulated {index}", chip
         # The latest of what the host asked for, each with its size: in bytes, or in kernels.
         self.log: deque[tuple[str, int]] = deque(maxlen=_LOGGED)
         self._folder = folder
         self._allocations: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
-        self._captured: list[Launch] | None = None
+        self._captured: list[Callable[[], None]] | None = None
 
     def total_bytes(self) -> int:
         return CAPACITY
@@ -88,14 +89,21 @@ class SimulatedGpu:
                 self.log.append(("launch", 1))
                 has_run = True
             elif has_run:
-                self._captured.append(launch)
+                self._captured.append(partial(self._run, launch))
             else:
                 raise LaunchError(f"{launch.kernel.name} first runs during capture, when a GPU could not load it")
 
         return queue
 
+    def queue(self, work: Callable[[], None]) -> None:
+        if self._captured is None:
+            work()
+            self.log.append(("torch", 1))
+        else:
+            self._captured.append(work)
+
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
-        captured: list[Launch] = []
+        captured: list[Callable[[], None]] = []
         self._captured = captured
         try:
             for queue in launches:
@@ -105,8 +113,8 @@ class SimulatedGpu:
 
         def replay() -> None:
             self.log.append(("replay", len(captured)))
-            for launch in captured:
-                self._run(launch)
+            for work in captured:
+                work()
 
         return replay
 

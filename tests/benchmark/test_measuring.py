@@ -80,7 +80,7 @@ def test_each_device_is_held_to_its_own_limits():
 def test_the_engine_runs_the_steps_that_are_counted_and_fills_a_depth_once(tmp_path, monkeypatch):
     workloads = [Workload("prefill", 520, 7), Workload("decode", 2, 7, sequences=3), Workload("decode", 2, 9)]
     with LLM(write_model(tmp_path / "model.gguf", SHAPE, "Q8_0"), device="cpu", **room_for(workloads)) as llm:
-        steps, run = [], llm._engine.runner.run
+        steps, run = [], llm._engine.runner.start
 
         def observed(variant, works):
             tails = [work.tail for work in works]
@@ -89,7 +89,7 @@ def test_the_engine_runs_the_steps_that_are_counted_and_fills_a_depth_once(tmp_p
             steps.append([(len(sequence) - length, len(sequence), outputs) for sequence, length, outputs, *_ in tails])
             return run(variant, works)
 
-        monkeypatch.setattr(llm._engine.runner, "run", observed)
+        monkeypatch.setattr(llm._engine.runner, "start", observed)
         bench = Bench(llm)
         for workload, fills in zip(workloads, ([[(0, 7, 1)]], [[(0, 7, 1)]] * 2, [[(7, 9, 1)]]), strict=True):
             steps.clear()

@@ -46,13 +46,13 @@ def cached_tokens(llm, prompts, count, cold, tolerance=1e-4):
 
 def tokens_run(llm, monkeypatch):
     """A list that gets each step's count of tokens."""
-    counts, run = [], llm._engine.runner.run
+    counts, run = [], llm._engine.runner.start
 
     def counted(variant, works):
         counts.append(sum(work.tail.length for work in works))
         return run(variant, works)
 
-    monkeypatch.setattr(llm._engine.runner, "run", counted)
+    monkeypatch.setattr(llm._engine.runner, "start", counted)
     return counts
 
 
@@ -61,7 +61,7 @@ class Gate:
 
     def __init__(self, llm, monkeypatch):
         self.steps, self._permits, self._arrivals = [], threading.Semaphore(0), threading.Semaphore(0)
-        run = llm._engine.runner.run
+        run = llm._engine.runner.start
 
         def gated(variant, works):
             self.steps.append([work.tail.length for work in works])
@@ -69,7 +69,7 @@ class Gate:
             assert self._permits.acquire(timeout=60)
             return run(variant, works)
 
-        monkeypatch.setattr(llm._engine.runner, "run", gated)
+        monkeypatch.setattr(llm._engine.runner, "start", gated)
 
     def wait(self):
         """Until a step is held."""

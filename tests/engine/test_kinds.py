@@ -208,7 +208,7 @@ def test_a_step_that_fails_half_way_spoils_no_sequence(llm, cold, monkeypatch):
     (sequence := llm.sequence()).append(IDS[:12])
     program = llm._engine.runner.programs[next(reversed(llm._engine.runner.programs))].program
     with monkeypatch.context() as patch:
-        patch.setattr(program, "run", lambda *arguments, run=program.run: run(*arguments) and 1 / 0)
+        patch.setattr(program, "start", lambda *arguments, run=program.start: run(*arguments) and 1 / 0)
         with pytest.raises(ZeroDivisionError):
             sequence.append(IDS[100:112])
     assert relative_error(sequence.append(IDS[12:13]), cold(IDS[:13])[-1:]) < 1e-4

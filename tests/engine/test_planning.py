@@ -9,7 +9,7 @@ import pytest
 
 from gpullm import DeviceError
 from gpullm.backends import HOST
-from gpullm.engine.planning import plan
+from gpullm.engine.planning import Planner
 from gpullm.engine.wishes import Wishes
 from gpullm.memory import Snapshots
 
@@ -45,11 +45,11 @@ def planned(monkeypatch):
             cache_per_token=Counter(dict.fromkeys(BLOCKS, 4096)),
             working=lambda backend, has_output, has_experts: (128 if has_output else 64) * MIB,
         )
-        made = plan(
+        made = Planner(
             Wishes(max_sequences=max_sequences, **wishes),
             footprint,
             SimpleNamespace(chosen=chosen, cpu=cpu, add_gpu=add_gpu, is_automatic=is_automatic),
-        )
+        ).plan()
         return SimpleNamespace(**made._asdict(), on={share.device: share for share in made.shares.values()})
 
     return run

@@ -235,14 +235,14 @@ def test_a_token_that_makes_nan_fails_alone(load, tmp_path, device):
 
 def test_a_step_that_fails_is_tried_again_without_the_culprit(load, monkeypatch):
     llm = load()
-    run = llm._engine.runner.run
+    run = llm._engine.runner.start
 
     def faulty(variant, works):
         if any(work.alternatives for work in works):
             raise MemoryError
         return run(variant, works)
 
-    monkeypatch.setattr(llm._engine.runner, "run", faulty)
+    monkeypatch.setattr(llm._engine.runner, "start", faulty)
     # It comes first with the prefix that the last one shares, so that one holds slots which were never filled.
     assert isinstance(beside_others(llm, (TOKENS[:5], greedy(8, logprobs=1))), MemoryError)
     with pytest.raises(MemoryError, match="request 1 of the batch"):

@@ -100,7 +100,7 @@ def test_the_server_s_defaults_give_way_to_a_request_s_fields(llm):
 
 
 def test_a_failure_in_the_middle_of_a_stream_is_its_last_event(llm, client, monkeypatch):
-    run, steps = llm._engine.runner.run, []
+    run, steps = llm._engine.runner.start, []
 
     def failing(variant, works):
         steps.append(None)
@@ -108,7 +108,7 @@ def test_a_failure_in_the_middle_of_a_stream_is_its_last_event(llm, client, monk
             raise RuntimeError("a secret")
         return run(variant, works)
 
-    monkeypatch.setattr(llm._engine.runner, "run", failing)
+    monkeypatch.setattr(llm._engine.runner, "start", failing)
     for route in ROUTES:
         *earlier, last = client.events(route, **body_for(route, regex="a{20}"))
         assert earlier and "the server failed" in str(last["error"]) and "secret" not in str(last)

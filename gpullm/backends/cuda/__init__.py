@@ -1,13 +1,14 @@
 """The CUDA back end: binds each node to a launch of `kernels_cuda`, and replays them as one captured graph."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from gpullm.backends import fused, lowering
 from gpullm.backends.buffers import BufferType
 from gpullm.backends.bundles import with_scratch
 from gpullm.backends.cuda import attention, mat_vec, tensor_cores
 from gpullm.backends.cuda.launchers import Launchers
-from gpullm.backends.protocol import Call
+from gpullm.backends.protocol import Call, Wire
 from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.recurrence import RECURRENT
@@ -16,6 +17,9 @@ from gpullm.quant import CACHE_TYPES
 from gpullm.storage import kernel_cache
 from kernels_cuda import formulas, layout, recurrence, tuning
 from kernels_cuda.device import Device, UnavailableError
+
+# A captured all-reduce has one size, and sums unused capacity too. Beyond this, a launch costs less than that would.
+_MOST_CAPTURED_TOKENS = 64
 
 
 def count_gpus() -> int:
@@ -46,9 +50,12 @@ class CudaBackend:
         self.buffer_type = BufferType(name, device)
         self.matrix_buffer_type = BufferType(f"{name}-repacked", device, layout.pieces)
         self.captures = True  # without it, every step launches its kernels one by one
+        self.wire: Wire | None = None  # one that queues its work on this device, and so can be captured
         self._launchers = Launchers(device)
 
     def supports(self, node: Tensor) -> bool:
+        if node.op == "all_reduce":
+            return self.wire is not None and node.shape[0] <= _MOST_CAPTURED_TOKENS
         if node.op in lowering.MATRIX_PRODUCTS:
             *experts, rows, _ = node.inputs[0].shape
             return rows <= tuning.MAX_ROWS and all(count <= tuning.MAX_EXPERTS for count in experts)
@@ -82,11 +89,14 @@ class CudaBackend:
         return lowering.rope_by_table(node) if node.op == "rope" else node
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
-        launches = [self._launchers.launch(call) for call in calls]
-        distinct = list({launch.kernel: launch for launch in launches}.values())
+        launches = [None if call.output.tensor.op == "all_reduce" else self._launchers.launch(call) for call in calls]
+        distinct = list({launch.kernel: launch for launch in launches if launch}.values())
         for launch in track(distinct, "Compiling kernels", progress):
             self.device.prepare(launch)
-        queues = [self.device.prepare(launch) for launch in launches]
+        queues = [
+            self.device.prepare(launch) if launch else self._all_reduce(call)
+            for launch, call in zip(launches, calls, strict=True)
+        ]
         replay: Callable[[], None] | None = None
         has_run = False
 
@@ -103,5 +113,11 @@ class CudaBackend:
         return run
 
     def close(self) -> None:
+        self.wire = None
         self._launchers.close()
         self.device.close()
+
+    def _all_reduce(self, call: Call) -> Callable[[], None]:
+        assert self.wire
+        size = call.output.tensor.nbytes
+        return partial(self.wire.all_reduce, call.inputs[0].memory[:size], call.output.memory[:size])

@@ -1,0 +1,153 @@
+"""Rank 0's runner. It tells the others of each Program that it plans, and of each run of one, in a single message."""
+
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Iterable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpullm.backends import Devices
+from gpullm.engine.blueprints import Blueprint
+from gpullm.engine.distributed.member import Member, describe_blueprint, inputs_of
+from gpullm.engine.wishes import Wishes
+from gpullm.graph import Tensor
+from gpullm.memory import Shelf
+from gpullm.models import Adaptation, Model
+from gpullm.progress import Progress
+from gpullm.ranks.reasons import rebuild_error
+from gpullm.runtime import Placement, Program
+from gpullm.runtime.program import Finish, Inputs
+from gpullm.runtime.splits import Share
+
+if TYPE_CHECKING:
+    from gpullm.ranks.group import Group
+
+# A GPU loads kernels in a Program's first run and captures them in its second, and either waits for pending sends.
+_RUNS_THAT_MUST_BE_ALONE = 2
+
+
+class Leader(Member):
+    def __init__(
+        self, group: "Group", model: Model, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool
+    ) -> None:
+        self._orders, self._numbers = _Orders(group), itertools.count()
+        super().__init__(group, model, devices, wishes, progress, mlock=mlock)
+        self.stages = group.size if group.split_mode == "layer" else 1
+        self._orders.ask("ready")
+        self._orders.answers()  # or it could close the model while they still load it
+
+    def program(self, outputs: Sequence[Tensor], blueprint: Blueprint | None = None) -> Program:
+        assert blueprint, "the other ranks could not build this graph"
+        number, orders = next(self._numbers), self._orders
+        orders.ask("plan", number, describe_blueprint(blueprint))
+        try:
+            try:
+                share = self._split.share(outputs)
+                with self._watching_arena():
+                    program = _LeadingProgram(share, self._placement, self._report, orders, number, inputs_of(outputs))
+            finally:
+                has_grown = any(orders.answers())
+        except BaseException:
+            orders.note("drop", number)
+            raise
+        weakref.finalize(program, orders.note, "drop", number)
+        if has_grown:
+            self._forget_programs()
+        return program
+
+    def admit(self, adaptation: Adaptation) -> None:
+        self._orders.ask("admit", adaptation.number, str(adaptation.path), adaptation.scale, adaptation.fingerprint)
+        try:
+            self._orders.answers()
+            super().admit(adaptation)
+        except BaseException:
+            self._orders.note("dismiss", adaptation.number)
+            raise
+
+    def dismiss(self, adaptation: Adaptation) -> None:
+        super().dismiss(adaptation)
+        self._orders.note("dismiss", adaptation.number)
+
+    def close(self) -> None:
+        self._orders.unfinished.clear()
+        super().close()
+
+    def _patch(self, shelf: Shelf, start: int, slots: np.ndarray) -> None:
+        super()._patch(shelf, start, slots)
+        self._orders.note("patch", shelf is self.cache.annex, start, slots.tolist())
+
+
+class _Orders:
+    """Each names a method of `Follower`. All ranks carry them out in the order that they are given in."""
+
+    def __init__(self, group: "Group") -> None:
+        self.together, self._group = group.together, group
+        self.unfinished: deque[Finish] = deque()  # runs, whose results arrive in this order
+        self._notes: deque[Sequence[Any]] = deque()
+
+    def note(self, *order: Any) -> None:
+        """It goes with the next message. This is safe in a finalizer."""
+        self._notes.append(order)
+
+    def ask(self, *order: Any) -> None:
+        with self.together():
+            self.finish()
+            self.tell(order)
+
+    def answers(self) -> list[Any]:
+        """An error in one is raised here, and all ranks go on."""
+        with self.together():
+            answers = self._group.messages.answers()
+        if reason := next((reason for reason, _ in answers if reason), None):
+            raise rebuild_error(reason)
+        return [value for _, value in answers]
+
+    def tell(self, order: Sequence[Any], arrays: Iterable[np.ndarray] = ()) -> None:
+        self._group.messages.tell([*(self._notes.popleft() for _ in range(len(self._notes))), order], arrays)
+
+    def finish(self, last: Finish | None = None) -> None:
+        """All runs, or those up to one of them."""
+        while self.unfinished and (last is None or last in self.unfinished):
+            self.unfinished.popleft()()
+
+
+class _LeadingProgram(Program):
+    """It takes the inputs of the whole graph, and gives its outputs."""
+
+    def __init__(
+        self, share: Share, placement: Placement, progress: Progress, orders: _Orders, number: int, inputs: list[Tensor]
+    ) -> None:
+        super().__init__(share.results, placement, progress, share.exchanges)
+        self._share, self._orders, self._number, self._inputs = share, orders, number, inputs
+        self._runs = 0
+
+    def run(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> list[np.ndarray]:
+        return self.start(inputs, fetched)()
+
+    def start(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> Finish:
+        orders, outputs = self._orders, self._share.outputs
+        if fetched:
+            fetched = [count for count, pieces in zip(fetched, outputs, strict=True) for _ in pieces]
+            fetched += [0] * len(self._share.writes)
+        self._runs += 1
+        with orders.together():
+            if self.pause is None or self._runs <= _RUNS_THAT_MUST_BE_ALONE:
+                orders.finish()
+            orders.tell(["run", self._number], (inputs[tensor] for tensor in self._inputs))
+            orders.unfinished.append(rest := cache(super().start(inputs, fetched)))
+
+        def finish() -> list[np.ndarray]:
+            with orders.together():
+                orders.finish(rest)
+                arrays = iter(rest())
+            return [_joined([next(arrays) for _ in pieces]) for pieces in outputs]
+
+        return finish
+
+
+def _joined(pieces: Sequence[np.ndarray]) -> np.ndarray:
+    """A write to the cache has no pieces."""
+    return np.concatenate(pieces, 1) if len(pieces) > 1 else next(iter(pieces), np.empty(0))

@@ -1,0 +1,136 @@
+"""Process groups of our own, so that a program's default one stays the program's."""
+
+import os
+import socket
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import distributed
+
+from gpullm.ranks.launch import Launch
+
+Link = Any
+"""A `ProcessGroupGloo` or a `ProcessGroupNCCL`."""
+
+MAILBOX_BYTES = 64 << 10
+
+_FOR_EVER = timedelta(days=3650)  # since a rank may be idle or slow. It is the watch that finds one lost.
+_UNUSED_TAG = 99
+
+
+class Links:
+    """Every rank makes the same ones, in the same order."""
+
+    def __init__(self, store: distributed.Store, launch: Launch) -> None:
+        self._store, self._launch = store, launch
+        self._breakers: list[Callable[[], object]] = []
+        self._is_broken = False
+        with ThreadPoolExecutor(1) as helper:
+            self._network = helper.submit(_open_network, launch).result()
+
+    def pair(self, follower: int) -> Link:
+        """Between rank 0 and one other, which is its rank 1. `break_all` leaves it alone."""
+        return self._gloo(f"pair {follower}", min(self._launch.rank, 1), 2)
+
+    def gloo(self, name: str) -> Link:
+        link = self._gloo(name, self._launch.rank, self._launch.size)
+        link.set_timeout(_FOR_EVER)
+        self._add(partial(_break_gloo, link))
+        return link
+
+    def nccl(self, name: str) -> Link:
+        kind: Any = distributed.ProcessGroupNCCL
+        options = kind.Options()
+        options._timeout = _FOR_EVER
+        link = kind(distributed.PrefixStore(name, self._store), self._launch.rank, self._launch.size, options)
+        self._add(link.abort)
+        return link
+
+    def break_all(self) -> None:
+        """From any thread. Whatever waits on a link, now or later, gets a `RuntimeError`."""
+        self._is_broken = True
+        while self._breakers:
+            self._breakers.pop(0)()
+
+    def _add(self, breaker: Callable[[], object]) -> None:
+        self._breakers.append(breaker)
+        if self._is_broken:
+            breaker()
+
+    def _gloo(self, name: str, rank: int, size: int) -> Link:
+        kind: Any = distributed.ProcessGroupGloo
+        options = kind._Options()
+        options._devices, options._threads = [self._network], 1
+        options._timeout = timedelta(seconds=self._launch.timeout)
+        return kind(distributed.PrefixStore(name, self._store), rank, size, options)
+
+
+class Mailbox:
+    """A receive that is always posted. gloo sends only once it has heard of one, so this saves a trip."""
+
+    def __init__(self, link: Link, peer: int, tag: int) -> None:
+        self._bytes = np.empty(MAILBOX_BYTES, np.uint8)
+        self._post = partial(link.recv, [torch.from_numpy(self._bytes)], peer, tag)
+        self._posted = self._post()
+
+    def wait(self) -> np.ndarray:
+        """What came is at the start of these bytes, until `clear`."""
+        self._posted.wait()
+        return self._bytes
+
+    def clear(self) -> None:
+        self._posted = self._post()
+
+    @contextmanager
+    def opened(self) -> Iterator[np.ndarray]:
+        yield self.wait()
+        self.clear()
+
+
+class Outbox:
+    """Sends that nobody waits for. Each must be kept until it is done, and only a wait can tell that."""
+
+    def __init__(self, most_in_flight: int) -> None:
+        self._rounds: deque[list[Any]] = deque([] for _ in range(most_in_flight + 1))
+
+    def send(self, link: Link, data: torch.Tensor, peer: int, tag: int) -> None:
+        self._rounds[-1].append(link.send([data], peer, tag))
+
+    def next_round(self) -> None:
+        """The oldest is done by now, or needs nothing more of this rank."""
+        for sending in self._rounds.popleft():
+            sending.wait()
+        self._rounds.append([])
+
+
+def _open_network(launch: Launch) -> Any:
+    # gloo's thread inherits this policy. Otherwise it takes the core from a sender, and then spins on that one's lock.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    open_device: Any = distributed.ProcessGroupGloo.create_device
+    if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return open_device(interface=interface.partition(",")[0])
+    return open_device(hostname="127.0.0.1" if launch.local_size == launch.size else _own_address())
+
+
+def _own_address() -> str:
+    """The one that leads to the store. gloo would take that of the host's name, which is often a loopback address."""
+    store = os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]
+    family, kind, _, _, address = socket.getaddrinfo(*store, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # which only looks up the route
+        return str(probe.getsockname()[0])
+
+
+def _break_gloo(link: Link) -> None:
+    """gloo cannot abort, but it closes a link's connections when a wait on one times out."""
+    for peer in set(range(link.size())) - {link.rank()}:
+        with suppress(RuntimeError):
+            link.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -1,0 +1,60 @@
+"""What rank 0 and the others tell one another. A message is the length of its JSON, that JSON, and arrays of bytes."""
+
+import json
+import struct
+from collections.abc import Iterable
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpullm.ranks.links import MAILBOX_BYTES, Link, Mailbox, Outbox
+
+_LENGTHS = struct.Struct("<QQ")  # of the whole, and of the JSON
+_START_TAG, _REST_TAG = range(2)
+
+
+class Messages:
+    """Followers speak only to rank 0. Nobody waits until a message has arrived."""
+
+    def __init__(self, link: Link) -> None:
+        self._link, self._rank = link, link.rank()
+        peers = [0] if self._rank else range(1, link.size())
+        self._mailboxes = {peer: Mailbox(link, peer, _START_TAG) for peer in peers}
+        self._outbox = Outbox(link.size())
+
+    def tell(self, content: Any, arrays: Iterable[np.ndarray] = ()) -> None:
+        """All the others, or as a follower rank 0."""
+        parts = [array.tobytes() for array in arrays]
+        text = json.dumps([content, list(map(len, parts))]).encode()
+        size = _LENGTHS.size + len(text) + sum(map(len, parts))
+        data = torch.frombuffer(bytearray().join([_LENGTHS.pack(size, len(text)), text, *parts]), dtype=torch.uint8)
+        self._outbox.next_round()
+        for peer in self._mailboxes:
+            self._outbox.send(self._link, data[:MAILBOX_BYTES], peer, _START_TAG)
+            if size > MAILBOX_BYTES:
+                self._outbox.send(self._link, data[MAILBOX_BYTES:], peer, _REST_TAG)
+
+    def listen(self, peer: int = 0) -> tuple[Any, list[np.ndarray]]:
+        with self._mailboxes[peer].opened() as start:
+            size, text_size = _LENGTHS.unpack_from(start.data)
+            data = np.empty(size, np.uint8)
+            data[:MAILBOX_BYTES] = start[:size]
+        if size > MAILBOX_BYTES:
+            self._link.recv([torch.from_numpy(data[MAILBOX_BYTES:])], peer, _REST_TAG).wait()
+        first = _LENGTHS.size + text_size
+        content, sizes = json.loads(data[_LENGTHS.size : first].tobytes())
+        return content, [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=first))]
+
+    def answers(self) -> list[Any]:
+        """On rank 0: the next message of each follower."""
+        return [self.listen(peer)[0] for peer in self._mailboxes]
+
+    def share(self, content: Any) -> list[Any]:
+        """Every rank calls it, and gets what each of them gave."""
+        if self._rank:
+            self.tell(content)
+            return list(self.listen()[0])
+        self.tell(contents := [content, *self.answers()])
+        return list(json.loads(json.dumps(contents)))

@@ -1,0 +1,19 @@
+"""An error as plain data, for another rank to raise."""
+
+from collections.abc import Sequence
+
+from gpullm.errors import DeviceError, ModelError, UnsupportedError
+
+_KEPT_KINDS = (ModelError, UnsupportedError, ValueError, TypeError)  # any other becomes a DeviceError
+
+
+def describe_error(error: BaseException, rank: int) -> list[str]:
+    kind = next((kind for kind in _KEPT_KINDS if isinstance(error, kind)), DeviceError)
+    if not isinstance(error, Exception):  # Ctrl-C, or an exit
+        return [kind.__name__, f"rank {rank} was stopped"]
+    return [kind.__name__, f"on rank {rank}: {error if isinstance(error, kind | OSError) else repr(error)}"]
+
+
+def rebuild_error(description: Sequence[str]) -> Exception:
+    name, text = description
+    return next((kind for kind in _KEPT_KINDS if kind.__name__ == name), DeviceError)(text)

@@ -1,0 +1,74 @@
+"""Finding out that a rank is lost, whatever the others are doing meanwhile.
+
+Rank 0 and each follower send one another heartbeats, on a link of their own, and in the end one last word. Rank 0
+passes on what it hears, so that all give the same reason.
+"""
+
+import json
+import threading
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+
+from gpullm.errors import DeviceError
+from gpullm.ranks.links import Link
+from gpullm.ranks.reasons import rebuild_error
+
+_BEATS_IN_TIMEOUT = 6
+_WORD_BYTES = 16 << 10
+_LONGEST_REASON = 1000  # characters, which fit in a word however JSON spells them
+
+
+class Watch:
+    def __init__(self, links: Mapping[int, Link], timeout: int) -> None:
+        """`links` are by the rank at their other end."""
+        self.verdict: Future[Exception | None] = Future()  # None if rank 0 closed the model
+        self._timeout = timeout
+        self._last_words: list[list[str] | None] = []  # only the first counts
+        self._threads = [
+            threading.Thread(target=target, args=(peer, link), name=f"gpullm-watch-{peer}", daemon=True)
+            for peer, link in links.items()
+            for target in (self._speak, self._listen)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def end(self, reason: list[str] | None) -> None:
+        """From any thread. The reason is as `describe_error` gives it."""
+        self._last_words.append(reason and [reason[0], reason[1][:_LONGEST_REASON]])
+        first = self._last_words[0]
+        with suppress(InvalidStateError):
+            self.verdict.set_result(rebuild_error(first) if first else None)
+
+    def join(self) -> None:
+        """After the end. It takes as long as the timeout if a rank is silent."""
+        for thread in self._threads:
+            thread.join()
+
+    def _speak(self, peer: int, link: Link) -> None:
+        def say(word: object) -> None:
+            data = torch.frombuffer(bytearray(json.dumps(word).encode()), dtype=torch.uint8)
+            link.send([data], 1 - link.rank(), 0).wait()
+
+        with suppress(RuntimeError):  # the listener says why
+            while not wait([self.verdict], self._timeout / _BEATS_IN_TIMEOUT).done:
+                say("alive")
+            say(self._last_words[0])
+
+    def _listen(self, peer: int, link: Link) -> None:
+        word = "alive"
+        try:
+            while word == "alive":
+                data, since = torch.zeros(_WORD_BYTES, dtype=torch.uint8), time.monotonic()
+                link.recv([data], 1 - link.rank(), 0).wait(timedelta(seconds=self._timeout))
+                word = json.loads(data.numpy().tobytes().rstrip(b"\0"))
+        except RuntimeError:
+            is_silent = time.monotonic() - since >= self._timeout
+            how = f"has been silent for {self._timeout} s" if is_silent else "has died, or its connection is lost"
+            self.end([DeviceError.__name__, f"rank {peer} {how}"])
+        else:
+            self.end(None if word is None else list(word))

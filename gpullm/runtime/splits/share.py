@@ -1,0 +1,36 @@
+"""What both kinds of split give."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from gpullm.graph import Tensor
+
+
+class Share(NamedTuple):
+    """One rank's part of a graph."""
+
+    exchanges: list[Tensor]  # in the order that all ranks keep
+    writes: list[Tensor]  # those of the outputs that only change this rank's cache
+    outputs: list[list[Tensor]]  # for each of the graph's, the pieces that are here, which join along the second axis
+
+    @property
+    def results(self) -> list[Tensor]:
+        """The outputs of its Program."""
+        return [*(piece for pieces in self.outputs for piece in pieces), *self.writes]
+
+
+class Split(Protocol):
+    def share(self, outputs: Sequence[Tensor]) -> Share:
+        """Every rank gives it the same graph."""
+
+
+def is_write(output: Tensor) -> bool:
+    return output.owner.op == "state"
+
+
+def spread(ends: Sequence[int], count: int) -> list[int]:
+    """The ends of runs that cover so many things, moved as little as leaves no run empty. There are enough things."""
+    moved: list[int] = []
+    for at, end in enumerate(ends):
+        moved.append(min(max(end, moved[-1] + 1 if moved else 1), count - (len(ends) - 1 - at)))
+    return moved

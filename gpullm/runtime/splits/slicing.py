@@ -1,0 +1,121 @@
+"""Computing only a slice of a tensor: which slices of its inputs that takes, down to the weights and the cache."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gpullm import quant
+from gpullm.errors import UnsupportedError
+from gpullm.graph import Layout, Tensor, constant
+from gpullm.graph.ops.elementwise import ELEMENTWISE
+from gpullm.graph.ops.views import ELEMENT_TYPES, node
+from gpullm.graph.tensor import Reader
+
+PRODUCTS = ("mul_mat", "mul_mat_id")
+HEADS = -2
+
+_ALONG_ROWS = ("norm", "rms_norm", "l2_norm", "rope", "encode", "decode")
+
+
+class Cut(NamedTuple):
+    axis: int  # counted from the last, as broadcasting aligns them
+    start: int
+    stop: int
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        sizes = list(tensor.shape)
+        sizes[self.axis] = self.stop - self.start
+        return tuple(sizes)
+
+
+def needs(tensor: Tensor, cut: Cut) -> list[Cut | None] | None:
+    """The cut of each input that gives this one of a node, with None for all of it. None if no cuts do."""
+    op, inputs = tensor.op, tensor.inputs
+    others: list[Cut | None] = [None] * (len(inputs) - 1)
+    if op in ELEMENTWISE:
+        return [cut if _spans(x, cut.axis, tensor) else None for x in inputs]
+    if op in PRODUCTS and cut.axis == -1:
+        return [cut._replace(axis=-2), *others]
+    if op in _ALONG_ROWS and cut.axis != -1:
+        return [cut, *others]
+    if op == "gather" and not tensor.options["batch_axes"] and -cut.axis < len(inputs[0].shape):
+        return [cut, None]
+    if op == "set_rows" and cut.axis == HEADS:
+        return [cut, cut, None]
+    if op == "reshape" and (before := _before_reshape(tensor, cut)):
+        return [before]
+    if op == "flash_attn_ext" and cut.axis == HEADS and (keys := _key_heads(tensor, cut)):
+        extras = zip(tensor.options["extras"], inputs[5:], strict=True)
+        own = (
+            cut._replace(axis=-1) if name == "sinks" else cut if _spans(x, HEADS, tensor) else None
+            for name, x in extras
+        )
+        return [cut, keys, keys, None, None, *own]
+    return None
+
+
+def splits_blocks(tensor: Tensor, cut: Cut) -> bool:
+    return cut.axis == -1 and any(end % quant.block_values(tensor.dtype) for end in (cut.start, cut.stop))
+
+
+def piece_of(leaf: Tensor, cut: Cut) -> Tensor:
+    """A constant or a state as a smaller one. A constant's other bytes are never uploaded."""
+    if splits_blocks(leaf, cut):
+        raise UnsupportedError(f"{leaf} cannot be shared between ranks, since column {cut.stop} is inside a block")
+    piece = replace(leaf, shape=cut.shape(leaf))
+    if not leaf.reader:
+        return piece
+    inner = leaf.shape[cut.axis :][1:]
+    ends = (quant.storage_bytes(leaf.dtype, (end, *inner)) for end in (cut.start, cut.stop, leaf.shape[cut.axis]))
+    return replace(piece, reader=partial(_reading_runs, leaf.reader, *ends))
+
+
+def slice_of(whole: Tensor, cut: Cut) -> Tensor:
+    """Taken from a tensor that is computed in full."""
+    if whole.dtype in ELEMENT_TYPES:
+        return whole[(..., slice(cut.start, cut.stop), *[slice(None)] * (-1 - cut.axis))]
+    # Blocks cannot be viewed, but the heads of each token can be gathered.
+    assert (len(whole.shape), cut.axis) == (3, HEADS)
+    heads, shape = constant(np.arange(cut.start, cut.stop, dtype=np.int32)), cut.shape(whole)
+    indexes = Tensor("view", "I32", shape[:2], (heads,), length=whole.length, view=Layout(0, (0, 1)))
+    return node("gather", whole.dtype, shape, whole, indexes, like=whole, batch_axes=1)
+
+
+def _spans(operand: Tensor, axis: int, result: Tensor) -> bool:
+    """Whether it has that axis, and is not broadcast along it."""
+    return -axis <= len(operand.shape) and operand.shape[axis] == result.shape[axis]
+
+
+def _before_reshape(tensor: Tensor, cut: Cut) -> Cut | None:
+    shape, values = tensor.inputs[0].shape, math.prod(tensor.shape[cut.axis :][1:])
+    for axis in range(-len(shape), 0):
+        step = math.prod(shape[axis:][1:])
+        starts_alike = math.prod(shape[:axis]) == math.prod(tensor.shape[: cut.axis])
+        is_tokens = axis == -len(shape) and tensor.length is not None
+        if starts_alike and not (is_tokens or cut.start * values % step or cut.stop * values % step):
+            return Cut(axis, cut.start * values // step, cut.stop * values // step)
+    return None
+
+
+def _key_heads(attention: Tensor, heads: Cut) -> Cut | None:
+    """Kernels give each key head as many queries, so a cut takes whole groups of them, or a part of only one."""
+    group = attention.shape[HEADS] // attention.inputs[1].shape[HEADS]
+    keys = Cut(HEADS, heads.start // group, -(-heads.stop // group))
+    return keys if keys.stop - keys.start == 1 or not (heads.start % group or heads.stop % group) else None
+
+
+@contextmanager
+def _reading_runs(reader: Reader, first: int, last: int, period: int, start: int, stop: int) -> Iterator[np.ndarray]:
+    """From the bytes `first` to `last` of each `period`, laid end to end."""
+    (run, offset), size = divmod(start, last - first), stop - start
+    if offset + size <= last - first:
+        with reader(run * period + first + offset, run * period + first + offset + size) as data:
+            yield data
+    else:
+        with reader(run * period, -(-stop // (last - first)) * period) as data:
+            yield data.reshape(-1, period)[:, first:last].reshape(-1)[offset : offset + size]

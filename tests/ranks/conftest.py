@@ -1,0 +1,42 @@
+import pytest
+
+from gpullm import LLM
+from tests.ranks.cluster import Cluster
+
+USUAL = {"device": "cpu", "kv_cache_type": "f32", "threads": 1}
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    started = Cluster()
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def split(cluster, monkeypatch, cuda_or_simulator):
+    """Loads a model on so many ranks. Unless the test has asked how they ended, all must end well."""
+    loaded = []
+
+    def load(model, split_mode, size, **options):
+        loaded.append(cluster.load(monkeypatch, size, model, split_mode=split_mode, **USUAL | options))
+        return loaded[-1]
+
+    yield load
+    for llm in loaded:
+        llm.close()
+    assert set(cluster.endings()) <= {"returned"}
+
+
+@pytest.fixture
+def alone():
+    """Loads a model in this process."""
+    loaded = []
+
+    def load(model, **options):
+        loaded.append(LLM(model, **USUAL | options))
+        return loaded[-1]
+
+    yield load
+    for llm in loaded:
+        llm.close()

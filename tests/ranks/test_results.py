@@ -1,0 +1,166 @@
+"""Real processes, over gloo on loopback, give what one process gives."""
+
+import gc
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bench.synthetic import Shape, write_model
+from gpullm import SamplingParams
+from tests.comparing import relative_error
+from tests.engine.small import (
+    IDS,
+    assert_nothing_is_held,
+    cached_tokens,
+    greedy,
+    lora_tensors,
+    write_control_vector,
+    write_lora,
+)
+from tests.models import tiny
+
+DENSE = Shape(3, tiny.WIDTH, 96, heads=6, key_heads=3, head_size=32, vocabulary=tiny.VOCABULARY, context=tiny.CONTEXT)
+SHAPES = {"dense": DENSE, "experts": replace(DENSE, experts=5, used_experts=2)}
+RECURRENT = [name for name in tiny.ROWS if name.startswith(("qwen35", "mamba", "falcon", "rwkv"))]
+
+SPLITS = [(name, mode) for name in SHAPES for mode in ("layer", "row")] + [("hybrid", "layer")]
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    paths = {name: write_model(folder / f"{name}.gguf", shape, "F32") for name, shape in SHAPES.items()}
+    return paths | {"hybrid": tiny.path("qwen35moe")}
+
+
+def edited(llm, can_move):
+    """The logits after each of some edits."""
+    with llm.sequence() as sequence:
+        logits = [sequence.append(IDS[:9])]
+        with sequence.fork() as fork:
+            fork.remove(7)
+            logits.append(fork.append(IDS[20:22]))
+            if can_move:
+                fork.remove(2, 4)
+                fork.shift(4, None, -2)
+                fork.divide(0, 4, 2)
+                logits.append(fork.append(IDS[30:31]))
+        return np.concatenate([*logits, sequence.append(IDS[9:10])])
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize(("name", "mode"), SPLITS)
+def test_batches_prefixes_and_edits(split, alone, models, name, mode, size, device, monkeypatch):
+    if device == "cuda":
+        monkeypatch.setenv("GPULLM_SIMULATE_CUDA", str(size))
+    llm, single = split(models[name], mode, size, device=device), alone(models[name])
+    assert [(share.rank, share.device) for share in llm.placement] == [
+        (rank, "cpu" if device == "cpu" else f"cuda:{rank}") for rank in range(size)
+    ]
+    # On CUDA, a step of more than four tokens computes in float16.
+    tolerance = 1e-4 if device == "cpu" else 3e-3
+
+    def cold(tokens):
+        return single.sequence().append(tokens, all_logits=True)
+
+    assert cached_tokens(llm, [IDS[:10], IDS[30:33], IDS[:12]], 3, cold, tolerance) == [0, 0, 10]
+    assert relative_error(edited(llm, name != "hybrid"), edited(single, name != "hybrid")) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [(name, mode) for name in tiny.ROWS for mode in ("layer", "row") if mode == "layer" or name not in RECURRENT],
+)
+def test_every_architecture(split, alone, name, mode, tmp_path):
+    llm, single = split(tiny.path(name), mode, 2), alone(tiny.path(name))
+    if tiny.ROWS[name].task == "scores":
+        actual, expected = (one.rerank("a", ["b c", "d"])[None] for one in (llm, single))
+    elif tiny.ROWS[name].task == "vectors":
+        actual, expected = (one.embed([IDS[:12], IDS[20:23]]) for one in (llm, single))
+    else:
+        sequences = llm.sequence(), single.sequence()
+        assert relative_error(*(one.append(IDS[:12]) for one in sequences)) < 1e-4
+        # Each goes on from the other's file.
+        for number, sequence in enumerate(sequences):
+            sequence.save(tmp_path / str(number))
+        restored = llm.sequence(state=tmp_path / "1"), single.sequence(state=tmp_path / "0")
+        actual = np.concatenate([one.append(IDS[12:13]) for one in restored])
+        expected = np.repeat(sequences[1].append(IDS[12:13]), 2, axis=0)
+    assert relative_error(actual, expected) < 1e-4
+    assert all(0 < share.weight_bytes < 0.9 * single.placement[0].weight_bytes for share in llm.placement)
+
+
+@pytest.mark.parametrize(("mode", "size"), [("layer", 3), ("row", 2)])
+def test_adapters(split, alone, models, mode, size, tmp_path):
+    llm, single = split(models["experts"], mode, size), alone(models["experts"])
+    lora = write_lora(tmp_path / "lora.gguf", lora_tensors(SHAPES["experts"]))
+    vector = write_control_vector(tmp_path / "vector.gguf", SHAPES["experts"])
+
+    def logits(one):
+        adapters = one.load_adapter(lora, scale=0.7), one.load_adapter(vector)
+        with one.sequence(adapters=adapters) as sequence:
+            return sequence.append(IDS[:9], all_logits=True)
+
+    assert relative_error(logits(llm), logits(single)) < 1e-4
+    gc.collect()  # which drops them on every rank
+    assert relative_error(*(one.sequence().append(IDS[:9]) for one in (llm, single))) < 1e-4
+
+
+@pytest.mark.parametrize("mode", ["layer", "row"])
+def test_every_kind_of_input_and_output(split, alone, models, mode):
+    llm, single = split(models["dense"], mode, 3), alone(models["dense"])
+    vectors = np.random.default_rng(0).normal(size=(200, tiny.WIDTH))  # too many for one mailbox
+    for result in (
+        lambda one: one.sequence().append_embeddings(vectors),
+        lambda one: one.sequence().hidden_states(IDS[:5], layers=[0, 1, 2]),
+        lambda one: one.score(IDS[:300])[None],
+        lambda one: one.embed([IDS[:400], IDS[:3]], pooling="mean"),
+    ):
+        assert relative_error(result(llm), result(single)) < 1e-4
+    params = SamplingParams(max_tokens=8, seed=1, logprobs=3, ignore_eos=True)
+    assert llm.generate(IDS[:5], params).tokens == single.generate(IDS[:5], params).tokens
+
+
+@pytest.mark.parametrize("mode", ["layer", "row"])
+def test_quantized_weights_and_cache(split, alone, mode, tmp_path):
+    path = write_model(tmp_path / "model.gguf", replace(DENSE, layers=2, feed_forward=160), "Q8_0")
+    llm, single = split(path, mode, 2, kv_cache_type="q8_0", tensor_split=[2, 1]), alone(path, kv_cache_type="q8_0")
+    with llm.sequence() as sequence, single.sequence() as own:
+        assert relative_error(sequence.append(IDS[:1]), own.append(IDS[:1])) < 1e-4
+        sequence.save(tmp_path / "state")
+        assert relative_error(llm.sequence(state=tmp_path / "state").append(IDS[1:2]), own.append(IDS[1:2])) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["dense", "hybrid"])
+@pytest.mark.parametrize("draft", [None, "lookup"])
+def test_a_crowd_in_a_small_cache_with_some_cancelled(split, alone, models, name, draft):
+    """Requests are preempted, and cancelled, while their steps are on other ranks."""
+    llm = split(models[name], "layer", 3, context_length=400, cache_tokens=400, max_sequences=6, draft=draft)
+    random = np.random.default_rng(0)
+    prompts = [IDS[start:][:length] * 2 for start, length in random.integers(1, [12, 170], (12, 2))]
+    streams = [llm.stream(prompt, greedy(50)) for prompt in prompts[:3]]
+    for stream in streams:
+        next(stream)
+        stream.close()
+    actual, expected = (one.generate_batch(prompts, greedy(50)) for one in (llm, alone(models[name])))
+    assert [one.tokens for one in actual] == [one.tokens for one in expected]
+    assert llm.activity.preemptions
+    assert_nothing_is_held(llm)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_micro_batches_keep_every_stage_busy(split, models, size, monkeypatch):
+    llm = split(models["dense"], "layer", size)
+    flights, steps, start = llm._engine.scheduler._pipeline.flights, [], llm._engine.runner.start
+
+    def watched(variant, works):
+        steps.append((sum(work.tail.length for work in works), len(flights)))
+        return start(variant, works)
+
+    monkeypatch.setattr(llm._engine.runner, "start", watched)
+    llm.generate(IDS[:384], greedy(1))
+    assert steps == [(384 // size, earlier) for earlier in range(size)]
+    steps.clear()
+    llm.generate_batch([[token] for token in IDS[:6]], greedy(20))
+    assert set(steps[size + 1 : -size]) == {(6 // size, size - 1)}
