@@ -13,7 +13,6 @@ import numpy as np
 
 from gpullm.arguments import flag, real_number, require_text, whole_number
 from gpullm.backends import MAX_THREADS, Devices
-from gpullm.backends.cores import usable_cores
 from gpullm.chat import Chat, ChatTemplate
 from gpullm.conversion import locate
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob, checked_wishes
@@ -27,7 +26,7 @@ from gpullm.errors import UnsupportedError
 from gpullm.files import GgufFile, Metadata
 from gpullm.models import Adapter, load_model
 from gpullm.progress import cancellable, no_progress
-from gpullm.ranks import join, read_launch
+from gpullm.ranks import joining, read_launch
 from gpullm.sampling import Samplers, SamplingParams
 from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
@@ -109,22 +108,17 @@ class LLM:
             key: value.item() if isinstance(value, np.generic) else value
             for key, value in (metadata_overrides or {}).items()
         }
-
         threads = whole_number("threads", threads, 1, MAX_THREADS)
         prefill_threads = whole_number("prefill_threads", prefill_threads, 1, MAX_THREADS)
         if split_mode not in (None, "layer", "row"):
             raise ValueError(f'split_mode must be "layer" or "row", not {split_mode!r}')
 
+        own_gpu = None
+        if launch := read_launch() if split_mode else None:
+            device, own_gpu, threads = launch.own_device(device), launch.local_rank, threads or launch.own_cores
+
         await_dropped_engines()
-        with ExitStack() as on_failure:
-            group, own_gpu = None, None
-            if split_mode:
-                launch = read_launch()
-                device, own_gpu = launch.own_device(device), launch.local_rank
-                threads = threads or max(1, usable_cores() // launch.local_size)
-                on_failure.callback((group := join(launch, split_mode)).close)
-            together = on_failure.enter_context(ExitStack())
-            together.enter_context(group.together() if group else nullcontext())
+        with joining(launch, split_mode) as group, ExitStack() as on_failure:
             # The device comes first, so that nobody waits for a download to hear that it cannot be used.
             devices = Devices(device, threads=threads, prefill_threads=prefill_threads, own_gpu=own_gpu)
             on_failure.callback(devices.close)
@@ -162,7 +156,6 @@ class LLM:
                     check_draft(loaded, smaller)
                     runners.append(Runner(smaller, devices, wishes.for_draft(), progress, mlock=mlock))
                 drafter = DraftModel(runners[1], loaded.vocabulary)
-            together.close()
             self._engine = Engine(runners, drafter, devices, progress, group)
             on_failure.pop_all()
         memory: Counter[str] = Counter()

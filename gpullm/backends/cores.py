@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -14,14 +15,30 @@ def usable_cores(system: Path = Path("/")) -> int:
     return max(1, min([_allowed_cores(system), *map(math.ceil, _quotas(system))]))
 
 
+def share_of_cores(number: int, count: int, system: Path = Path("/")) -> set[int]:
+    """The CPUs for one of so many processes: whole cores, of those that this one may use."""
+    allowed = os.sched_getaffinity(0)
+    cores = _by_core(allowed, system) or [[cpu] for cpu in sorted(allowed)]
+    if not (each := len(cores) // count):
+        raise ValueError(f"{count} ranks cannot each have a core of their own, since there are {len(cores)}")
+    return {cpu for core in cores[number * each :][:each] for cpu in core}
+
+
 def _allowed_cores(system: Path) -> int:
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    allowed, folder = os.sched_getaffinity(0), system / "sys/devices/system/cpu"
+    allowed = os.sched_getaffinity(0)
+    return len(_by_core(allowed, system)) or min(len(allowed), psutil.cpu_count(logical=False) or len(allowed))
+
+
+def _by_core(cpus: set[int], system: Path) -> list[list[int]]:
+    cores = defaultdict(list)
     try:
-        return len({(folder / f"cpu{number}/topology/thread_siblings_list").read_text() for number in allowed})
+        for cpu in sorted(cpus):
+            cores[(system / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text()].append(cpu)
     except OSError:  # some sandboxes hide the topology
-        return min(len(allowed), psutil.cpu_count(logical=False) or len(allowed))
+        return []
+    return list(cores.values())
 
 
 def _quotas(system: Path) -> Iterator[float]:

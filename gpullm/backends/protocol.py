@@ -47,7 +47,7 @@ class Wire(Protocol):
         """Before a Program's exchanges, so that what was sent some runs ago can be let go."""
 
     def send(self, source: Buffer, peer: int) -> None:
-        """It does not wait for the peer, and the source may be overwritten at once."""
+        """It does not wait for the peer, and the source may be overwritten at once. To this rank, it does nothing."""
 
     def receive(self, target: Buffer, peer: int) -> None: ...
 

@@ -29,7 +29,7 @@ from gpullm.sampling import SamplingParams
 class Measurement:
     workload: Workload
     seconds: list[float]  # of each repetition
-    demand: Demand  # of one repetition
+    demand: Demand  # of one repetition; empty if ranks share the model
     profile: list[OpTime]  # of a whole prefill, or of the middle step of a decode; the dearest first
 
     @property
@@ -114,6 +114,8 @@ class Bench:
 
     def account(self, workload: Workload, seconds: list[float], *, is_profiled: bool = False) -> Measurement:
         """After `repeat`. It goes through the steps from the last, so that each finds the cache as it was then."""
+        if self._engine.group:
+            return Measurement(workload, seconds, Demand(), [])
         steps, demand, times = workload.steps(), Demand(), []
         profiled = steps if workload.kind == "prefill" else [steps[len(steps) // 2]]
         for step in track(steps[::-1], f"Examining {workload}", self._progress):

@@ -35,14 +35,16 @@ def describe(name: str, llm: LLM, ceilings: Mapping[str, Ceilings], threads: int
         "cache_type": llm._engine.runner.cache.dtype.lower(),
         "threads": threads,
         "prefill_threads": prefill_threads,
+        "split_mode": llm._engine.group.split_mode if llm._engine.group else None,
         "simulated": bool(gpus and simulated_gpus()),
         "devices": [
             {
                 "name": share.device,
-                "description": gpus.get(share.device) or inventory.cpu_info().description,
+                "rank": share.rank,
+                "description": None if share.rank else gpus.get(share.device) or inventory.cpu_info().description,
                 "layers": len(share.layers),
                 "expert_layers": len(share.expert_layers),
-                **{f"{resource}_per_second": rate for resource, rate in ceilings[share.device]._asdict().items()},
+                **{f"{name}_per_second": getattr(ceilings.get(share.device), name, None) for name in Ceilings._fields},
             }
             for share in llm.placement
         ],
@@ -52,6 +54,12 @@ def describe(name: str, llm: LLM, ceilings: Mapping[str, Ceilings], threads: int
 
 def record(setting: Record, measured: Measurement, ceilings: Mapping[str, Ceilings]) -> Record:
     kind, tokens, depth, sequences = measured.workload
+    beside_limits = {
+        "bytes": measured.amount("bytes"),
+        "operations": measured.amount(*_OPERATIONS),
+        "bandwidth_share": measured.share(ceilings, "bytes"),
+        "matrix_share": measured.share(ceilings, *_OPERATIONS),
+    }
     return {
         "work": kind,
         "tokens": tokens,
@@ -61,10 +69,7 @@ def record(setting: Record, measured: Measurement, ceilings: Mapping[str, Ceilin
         "slowest": min(measured.rates),
         "fastest": max(measured.rates),
         "seconds": measured.seconds,
-        "bytes": measured.amount("bytes"),
-        "operations": measured.amount(*_OPERATIONS),
-        "bandwidth_share": measured.share(ceilings, "bytes"),
-        "matrix_share": measured.share(ceilings, *_OPERATIONS),
+        **(beside_limits if ceilings else dict.fromkeys(beside_limits)),
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         **setting,
         **({"profile": [one._asdict() for one in measured.profile]} if measured.profile else {}),

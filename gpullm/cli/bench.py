@@ -11,10 +11,11 @@ from gpullm.backends import MAX_THREADS
 from gpullm.backends.cores import usable_cores
 from gpullm.benchmark import MOST_SEQUENCES, Bench, Workload, measure_ceilings, room_for
 from gpullm.benchmark.records import Record, describe, record
-from gpullm.cli import bench_output, options
+from gpullm.cli import bench_output, options, ranks
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.llm import LLM
 from gpullm.progress import track
+from gpullm.ranks import read_launch
 
 _MOST_TOKENS = 1 << 24
 
@@ -51,21 +52,30 @@ def bench(
         _numbers("--n-depth", depths, 0, 0, _MOST_TOKENS),
         _numbers("--sequences", batches, 1, 1, MOST_SEQUENCES),
     )
-    thread_counts = _numbers("--threads", threads, usable_cores(), 1, MAX_THREADS)
+    cores = read_launch().own_cores if loading.split_mode else usable_cores()
+    thread_counts = _numbers("--threads", threads, cores, 1, MAX_THREADS)
+    if profile and loading.split_mode:
+        raise typer.BadParameter("--profile times the ops of one process, so leave out --split-mode")
     if profile and output == "csv":
         raise typer.BadParameter("a profile does not fit in CSV; use -o md or -o json")
     name, keywords = loading.name(), loading.keywords() | _room(workloads, loading.context)
 
     def records() -> Iterator[Record]:
         for count in thread_counts:
-            with LLM(name, threads=count, progress=progress, **keywords) as llm:
-                devices = track([share.device for share in llm.placement], "Measuring the limits", progress)
+            with LLM(name, threads=count, progress=progress, **keywords) as llm, ranks.ending_with_the_others(llm):
+                # What limits several ranks is also their wire, and which of them work at the same time.
+                limiting = [] if loading.split_mode else [share.device for share in llm.placement]
+                devices = track(limiting, "Measuring the limits", progress)
                 prefill_count = loading.prefill_threads or count
                 ceilings = {device: measure_ceilings(device, max(count, prefill_count)) for device in devices}
                 setting, timer = describe(name, llm, ceilings, count, prefill_count), Bench(llm, progress)
                 for workload in workloads:
                     yield record(setting, timer.measure(workload, repetitions, is_profiled=profile), ceilings)
 
+    if ranks.is_follower(loading.split_mode):
+        for count in thread_counts:
+            ranks.follow(name, keywords | {"threads": count})
+        return
     with ProgressDisplay(is_animated=False) as progress:
         bench_output.WRITERS[output](records())
 

@@ -16,7 +16,7 @@ _HEADS = ("Work   ", "Tokens", " Depth", "Sequences", "Tokens/s", " Slowest", " 
 
 def _markdown(records: Iterable[Record]) -> None:
     """A table for each count of threads, under the limits that were measured with it."""
-    for number, (_, group) in enumerate(groupby(records, lambda record: record["devices"])):
+    for number, (_, group) in enumerate(groupby(records, lambda record: (record["threads"], record["devices"]))):
         first, rows, profiled = tee(group, 3)
         print("\n" * bool(number) + "\n".join(_setting(next(first))) + "\n")
         _table(_HEADS, map(_cells, rows), texts=1)
@@ -28,7 +28,10 @@ def _markdown(records: Iterable[Record]) -> None:
 def _setting(record: Record) -> Iterator[str]:
     yield f"{record['model']}: {record['weight_bytes'] / 1e6:,.1f} MB of weights, and a cache in {record['cache_type']}"
     threads = " and in batches ".join(map(str, dict.fromkeys((record["threads"], record["prefill_threads"]))))
-    for device in record["devices"]:
+    if record["split_mode"]:
+        names = ", ".join(device["name"] for device in record["devices"])
+        yield f"- split by {record['split_mode']} over ranks on {names}; threads of each: {threads}"
+    for device in () if record["split_mode"] else record["devices"]:
         bandwidth, floats, integers = (
             device[f"{name}_per_second"] / 1e9 for name in ("bytes", "float_operations", "integer_operations")
         )
@@ -45,7 +48,7 @@ def _cells(record: Record) -> list[str]:
     return [
         *(str(record[key]) for key in ("work", "tokens", "depth", "sequences")),
         *(f"{record[key]:.1f}" for key in ("tokens_per_second", "slowest", "fastest")),
-        *(f"{record[key]:.0%}" for key in ("bandwidth_share", "matrix_share")),
+        *("" if record[key] is None else f"{record[key]:.0%}" for key in ("bandwidth_share", "matrix_share")),
     ]
 
 
@@ -102,7 +105,7 @@ def _flat(record: Record) -> dict[str, Any]:
     """The same columns for any model and devices. A cell with several values has semicolons between them."""
     cells = dict(record)
     devices, versions = cells.pop("devices"), cells.pop("versions")
-    cells |= {f"device_{key}": [device[key] for device in devices] for key in devices[0]}
+    cells |= {f"device_{key}": [one[key] for one in devices if one[key] is not None] for key in devices[0]}
     cells["versions"] = [f"{name} {version}" for name, version in versions.items()]
     return {key: ";".join(map(str, value)) if isinstance(value, list) else value for key, value in cells.items()}
 

@@ -3,15 +3,17 @@
 import inspect
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 from gpullm.backends import MAX_THREADS
+from gpullm.cli import ranks
 from gpullm.cli.logs import Logging
 from gpullm.llm import LLM
 from gpullm.progress import Progress
@@ -124,6 +126,10 @@ class Placing(Naming):
 class Loading(Placing):
     """For a command that also reads the weights."""
 
+    split_mode: Annotated[
+        Literal["layer", "row"] | None,
+        _option("-sm", "--split-mode", help="Under torchrun: how its processes share the model, with one device each."),
+    ] = None
     prefill_threads: Annotated[
         int | None,
         _option(
@@ -137,6 +143,7 @@ class Loading(Placing):
         """Of `LLM`."""
         return {
             "device": self.devices(),
+            "split_mode": self.split_mode,
             "metadata_overrides": self.overrides(),
             "prefill_threads": self.prefill_threads,
             "mmap": self.mmap,
@@ -156,20 +163,22 @@ class Running(Loading):
     def keywords(self) -> dict[str, Any]:
         return super().keywords() | {"threads": self.threads}
 
-    def load(self, progress: Progress, name: str | None = None, **changes: Any) -> LLM:
+    @contextmanager
+    def load(self, progress: Progress, name: str | None = None, **changes: Any) -> Iterator[LLM]:
         """`changes` are further keywords of `LLM`, or replace those of the flags."""
         name = self.name() if name is None else name
-        llm = LLM(name, progress=progress, **self.keywords() | changes)
-        logger.debug("loaded %s, with a context of %d tokens", name, llm.context_length)
-        for share in llm.placement:
-            logger.debug("%s", share)
-        return llm
+        with LLM(name, progress=progress, **self.keywords() | changes) as llm, ranks.ending_with_the_others(llm):
+            logger.debug("loaded %s, with a context of %d tokens", name, llm.context_length)
+            for share in llm.placement:
+                logger.debug("%s", share)
+            yield llm
 
 
 def with_shared(command: Callable[..., None]) -> Callable[..., None]:
     """Typer knows only flat signatures, so this spells out each parameter that is a dataclass as that class's fields.
 
-    It also adds the options for logging, and applies them before anything else.
+    It also adds the options for logging, and applies them before anything else. A rank other than 0 only follows, and
+    so touches no input, file or port of the command's.
     """
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {name: one.annotation for name, one in parameters.items() if is_dataclass(one.annotation)}
@@ -179,7 +188,12 @@ def with_shared(command: Callable[..., None]) -> Callable[..., None]:
             return group(**{field.name: values.pop(field.name) for field in fields(group)})
 
         gathered(Logging).apply()
-        command(**{name: gathered(group) for name, group in groups.items()}, **values)
+        arguments = {name: gathered(group) for name, group in groups.items()}
+        running = next((one for one in arguments.values() if isinstance(one, Running)), None)
+        if running and ranks.is_follower(running.split_mode):
+            ranks.follow(running.name(), running.keywords())
+        else:
+            command(**arguments, **values)
 
     spelled = [
         field

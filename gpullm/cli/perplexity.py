@@ -64,6 +64,8 @@ def perplexity(
     name, length = running.name(), running.context or _USUAL_CHUNK
     if length < SHORTEST_CHUNK or not most_chunks:
         raise typer.BadParameter(f"-c must be at least {SHORTEST_CHUNK}, and --chunks at least 1")
+    if base_name is not None and running.split_mode:
+        raise typer.BadParameter("--kl-divergence-base needs both models in one process, so leave out --split-mode")
     text = reading.required_text(prompt, file)
     with ProgressDisplay() as progress, ExitStack() as models:
         llm = models.enter_context(running.load(progress, name, context_length=length))
@@ -74,8 +76,10 @@ def perplexity(
         if base_name is not None:
             # With a cache that is not quantized, so that the loss from one that is can be measured.
             cache_type = "f32" if running.cache_type == "f32" else "f16"
-            base = running.load(progress, base_name, context_length=length, kv_cache_type=cache_type)
-            method.require_same_vocabulary(llm, models.enter_context(base))
+            base = models.enter_context(
+                running.load(progress, base_name, context_length=length, kv_cache_type=cache_type)
+            )
+            method.require_same_vocabulary(llm, base)
 
         scores, comparisons = [], []
         for number in track(range(len(chunks)), "Scoring", progress):

@@ -72,5 +72,6 @@ class Pipeline:
         ready = [job for job in members if not self.has(job)]
         decoding = sorted((job for job in ready if job.backlog <= 1), key=lambda job: job.last_step)
         later = set(decoding[math.ceil(len(members) / self._stages) :])
-        step = Step(min(max(math.ceil(tokens / self._stages), _FEWEST_TOKENS), BUCKETS[-1]))
+        # Most stages wait during the first step and the last, so those should be a small part of the whole.
+        step = Step(min(max(tokens // (2 * self._stages), _FEWEST_TOKENS), BUCKETS[-1]))
         return step, [job for job in ready if job not in later]

@@ -1,8 +1,10 @@
 """The processes that torchrun starts for one model, and what passes between them: arrays and JSON, never pickles.
 
-All of it goes through torch.distributed. That is imported by `join`, and not before.
+All of it goes through torch.distributed. That is imported by `joining`, and not before.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from gpullm.errors import UnsupportedError
@@ -11,13 +13,22 @@ from gpullm.ranks.launch import Launch, read_launch
 if TYPE_CHECKING:
     from gpullm.ranks.group import Group
 
-__all__ = ["Launch", "join", "read_launch"]
+__all__ = ["Launch", "joining", "read_launch"]
 
 
-def join(launch: Launch, split_mode: str) -> "Group":
-    """Wait for the other ranks to load their next model too."""
+@contextmanager
+def joining(launch: Launch | None, split_mode: str | None) -> Iterator["Group | None"]:
+    """Around the loading of a model, with the other ranks if there are any. What fails on one fails on all."""
+    if not (launch and split_mode):
+        yield None
+        return
     try:
         from gpullm.ranks.group import Group
     except ImportError as error:
         raise UnsupportedError(f"split_mode needs torch ({error}): pip install 'gpullm[distributed]'") from error
-    return Group(launch, split_mode)
+    with launch.pinning(), ExitStack() as on_failure:
+        group = Group(launch, split_mode)
+        on_failure.callback(group.close)
+        with group.together():
+            yield group
+        on_failure.pop_all()

@@ -1,8 +1,11 @@
 """What torchrun tells a process about its place among the others."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
+
+from gpullm.backends.cores import share_of_cores, usable_cores
 
 _USUAL_TIMEOUT = 60
 _LONGEST_TIMEOUT = 86400
@@ -14,6 +17,26 @@ class Launch(NamedTuple):
     local_rank: int  # among the ranks of this machine
     local_size: int
     timeout: int  # the seconds for which a rank may be late or silent
+    is_pinned: bool  # to cores that nothing else is busy on
+
+    @property
+    def own_cores(self) -> int:
+        return max(1, usable_cores() // self.local_size)
+
+    @contextmanager
+    def pinning(self) -> Iterator[None]:
+        """If that was asked for, the threads that start meanwhile stay on this rank's cores."""
+        if not self.is_pinned:
+            yield
+            return
+        if not hasattr(os, "sched_setaffinity"):
+            raise ValueError("GPULLM_PIN_RANKS works only on Linux")
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, share_of_cores(self.local_rank, self.local_size))
+        try:
+            yield
+        finally:
+            os.sched_setaffinity(0, allowed)
 
     def own_device(self, device: str | Sequence[str]) -> str:
         """A list has one for each rank."""
@@ -35,7 +58,8 @@ def read_launch() -> Launch:
     size = _number("WORLD_SIZE", 1, 1, 4096)
     rank, local_size = _number("RANK", 0, 0, size - 1), _number("LOCAL_WORLD_SIZE", 1, 1, size)
     timeout = _number("GPULLM_RANK_TIMEOUT", _USUAL_TIMEOUT, 1, _LONGEST_TIMEOUT)
-    return Launch(rank, size, _number("LOCAL_RANK", 0, 0, size - 1), local_size, timeout)
+    local_rank = _number("LOCAL_RANK", 0, 0, local_size - 1)
+    return Launch(rank, size, local_rank, local_size, timeout, bool(_number("GPULLM_PIN_RANKS", 0, 0, 1)))
 
 
 def _number(variable: str, default: int, least: int, most: int) -> int:

@@ -3,11 +3,12 @@
 import os
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -76,22 +77,16 @@ class Mailbox:
     """A receive that is always posted. gloo sends only once it has heard of one, so this saves a trip."""
 
     def __init__(self, link: Link, peer: int, tag: int) -> None:
-        self._bytes = np.empty(MAILBOX_BYTES, np.uint8)
-        self._post = partial(link.recv, [torch.from_numpy(self._bytes)], peer, tag)
-        self._posted = self._post()
+        boxes = [np.empty(MAILBOX_BYTES, np.uint8) for _ in range(2)]
+        posts = [(box, partial(link.recv, [torch.from_numpy(box)], peer, tag)) for box in boxes]
+        self._receives = ((box, post()) for box, post in cycle(posts))
+        self._next = next(self._receives)
 
-    def wait(self) -> np.ndarray:
-        """What came is at the start of these bytes, until `clear`."""
-        self._posted.wait()
-        return self._bytes
-
-    def clear(self) -> None:
-        self._posted = self._post()
-
-    @contextmanager
-    def opened(self) -> Iterator[np.ndarray]:
-        yield self.wait()
-        self.clear()
+    def take(self) -> np.ndarray:
+        """The next message is at the start of these bytes, until the one after it is taken."""
+        (box, receiving), self._next = self._next, next(self._receives)  # now, while there is nothing else to do
+        receiving.wait()
+        return box
 
 
 class Outbox:
@@ -112,8 +107,9 @@ class Outbox:
 
 def _open_network(launch: Launch) -> Any:
     # gloo's thread inherits this policy. Otherwise it takes the core from a sender, and then spins on that one's lock.
+    # The idle one rules that out, but would starve it beside other busy processes.
     with suppress(AttributeError, OSError):
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        os.sched_setscheduler(0, os.SCHED_IDLE if launch.is_pinned else os.SCHED_BATCH, os.sched_param(0))
     open_device: Any = distributed.ProcessGroupGloo.create_device
     if interface := os.environ.get("GLOO_SOCKET_IFNAME"):
         return open_device(interface=interface.partition(",")[0])

@@ -37,10 +37,10 @@ class Messages:
                 self._outbox.send(self._link, data[MAILBOX_BYTES:], peer, _REST_TAG)
 
     def listen(self, peer: int = 0) -> tuple[Any, list[np.ndarray]]:
-        with self._mailboxes[peer].opened() as start:
-            size, text_size = _LENGTHS.unpack_from(start.data)
-            data = np.empty(size, np.uint8)
-            data[:MAILBOX_BYTES] = start[:size]
+        start = self._mailboxes[peer].take()
+        size, text_size = _LENGTHS.unpack_from(start.data)
+        data = np.empty(size, np.uint8)
+        data[:MAILBOX_BYTES] = start[:size]
         if size > MAILBOX_BYTES:
             self._link.recv([torch.from_numpy(data[MAILBOX_BYTES:])], peer, _REST_TAG).wait()
         first = _LENGTHS.size + text_size

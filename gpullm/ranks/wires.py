@@ -1,7 +1,7 @@
 """The two ways in which tensors get from one rank's device to another's."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -22,43 +22,46 @@ class HostWire:
         self._link, self._memory, self._rank = link, memory, link.rank()
         self._mailboxes = {peer: Mailbox(link, peer, _SUM_TAG) for peer in range(link.size()) if peer != self._rank}
         self._outbox = Outbox(link.size())
+        # Weights pass through the caches between two sums, and each line of Python then costs tenfold.
+        term = np.empty(MAILBOX_BYTES, np.uint8)
+        self._term_of = cache(lambda size: (term[:size], [torch.from_numpy(term[:size])]))
 
     def next_run(self) -> None:
         self._outbox.next_round()
 
     def send(self, source: Buffer, peer: int) -> None:
-        self._outbox.send(self._link, torch.from_numpy(self._copy_of(source)), peer, _SEND_TAG)
+        if peer != self._rank:
+            self._outbox.send(self._link, self._copy_of(source), peer, _SEND_TAG)
 
     def receive(self, target: Buffer, peer: int) -> None:
         with self._memory.writing(target) as host:
             self._link.recv([torch.from_numpy(host)], peer, _SEND_TAG).wait()
 
     def all_reduce(self, source: Buffer, target: Buffer) -> None:
-        own = self._copy_of(source).view(np.float32)
+        if len(source) <= MAILBOX_BYTES:
+            return self._sum_in_one_trip(source, target)
+        total = self._copy_of(source)
+        self._link.allreduce([total.view(torch.float32)]).wait()
         with self._memory.writing(target) as host:
-            if own.nbytes <= MAILBOX_BYTES:
-                self._sum_in_one_trip(own, host.view(np.float32))
-            else:
-                self._link.allreduce([torch.from_numpy(own)]).wait()
-                host[:] = own.view(np.uint8)
+            host[:] = total.numpy()
 
-    def _sum_in_one_trip(self, own: np.ndarray, total: np.ndarray) -> None:
+    @np.errstate(all="ignore")
+    def _sum_in_one_trip(self, source: Buffer, target: Buffer) -> None:
         """gloo's ring takes two trips for each further rank. All add in one order, and so get the same bits."""
-        data = [torch.from_numpy(own)]
-        sendings = [self._link.send(data, peer, _SUM_TAG) for peer in self._mailboxes]
-        terms = [mailbox.wait()[: own.nbytes].view(np.float32) for mailbox in self._mailboxes.values()]
-        terms.insert(self._rank, own)
-        total[:] = terms[0]
-        with np.errstate(all="ignore"):
-            for term in terms[1:]:
-                total += term
-        for mailbox, sending in zip(self._mailboxes.values(), sendings, strict=True):
-            mailbox.clear()
+        own, tensors = self._term_of(len(source))
+        with self._memory.reading(source) as host:
+            own[:] = host
+        sendings = [self._link.send(tensors, peer, _SUM_TAG) for peer in self._mailboxes]
+        terms = [mailbox.take()[: len(own)].view(np.float32) for mailbox in self._mailboxes.values()]
+        terms.insert(self._rank, own.view(np.float32))
+        with self._memory.writing(target) as host:
+            host.view(np.float32)[:] = reduce(np.add, terms)
+        for sending in sendings:
             sending.wait()
 
-    def _copy_of(self, source: Buffer) -> np.ndarray:
+    def _copy_of(self, source: Buffer) -> torch.Tensor:
         with self._memory.reading(source) as host:
-            return host.copy()
+            return torch.from_numpy(host.copy())
 
 
 class DeviceWire:
@@ -76,7 +79,8 @@ class DeviceWire:
 
     def send(self, source: Buffer, peer: int) -> None:
         link = self._upward if peer > self._rank else self._downward
-        self._queue(lambda: self._outbox.send(link, source.clone(), peer, _SEND_TAG))
+        if peer != self._rank:
+            self._queue(lambda: self._outbox.send(link, source.clone(), peer, _SEND_TAG))
 
     def receive(self, target: Buffer, peer: int) -> None:
         link = self._upward if peer < self._rank else self._downward

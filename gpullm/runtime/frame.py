@@ -39,6 +39,7 @@ class Frame:
         arena = residents.arena(backend.buffer_type, self.arena_bytes)
         self._buffers = {node: self._inputs[at : at + node.nbytes] for node, at in self._input_offsets.items()}
         self._buffers |= {node: arena[at : at + node.nbytes] for node, at in arena_offsets.items()}
+        self._sources = {node: self._operand(node, 0).memory for node in timeline if node.op in ("send", "all_reduce")}
 
     def calls(self, node: Tensor) -> list[Call]:
         inputs = tuple(self._operand(node, position) for position in range(len(node.inputs)))
@@ -57,7 +58,7 @@ class Frame:
 
     def source(self, node: Tensor, shape: tuple[int, ...]) -> Buffer:
         """What a send or an all-reduce reads, for as many entries as `shape` has."""
-        return self._operand(node, 0).memory[: quant.storage_bytes(node.dtype, shape)]
+        return self._sources[node][: quant.storage_bytes(node.dtype, shape)]
 
     def target(self, node: Tensor, shape: tuple[int, ...]) -> Buffer:
         """What a receive or an all-reduce writes."""

@@ -19,6 +19,7 @@ def split(cluster, monkeypatch, cuda_or_simulator):
     loaded = []
 
     def load(model, split_mode, size, **options):
+        assert set(cluster.endings()) <= {"returned"}
         loaded.append(cluster.load(monkeypatch, size, model, split_mode=split_mode, **USUAL | options))
         return loaded[-1]
 

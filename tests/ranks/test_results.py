@@ -1,11 +1,14 @@
 """Real processes, over gloo on loopback, give what one process gives."""
 
 import gc
+import os
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
+from bench.rank_speed import layer_bytes
 from bench.synthetic import Shape, write_model
 from gpullm import SamplingParams
 from tests.comparing import relative_error
@@ -25,6 +28,11 @@ SHAPES = {"dense": DENSE, "experts": replace(DENSE, experts=5, used_experts=2)}
 RECURRENT = [name for name in tiny.ROWS if name.startswith(("qwen35", "mamba", "falcon", "rwkv"))]
 
 SPLITS = [(name, mode) for name in SHAPES for mode in ("layer", "row")] + [("hybrid", "layer")]
+ON_CPUS = [(*split, size, "cpu") for split in SPLITS for size in (2, 3)]
+# The simulator is slow, so these take turns at the sizes.
+ON_GPUS = [
+    pytest.param(*x, size, "cuda", marks=pytest.mark.cuda) for x, size in zip(SPLITS, (2, 3, 3, 2, 2), strict=True)
+]
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +40,13 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     paths = {name: write_model(folder / f"{name}.gguf", shape, "F32") for name, shape in SHAPES.items()}
     return paths | {"hybrid": tiny.path("qwen35moe")}
+
+
+def use_gpus(monkeypatch, count):
+    if os.environ.get("GPULLM_SIMULATE_CUDA"):
+        monkeypatch.setenv("GPULLM_SIMULATE_CUDA", str(count))
+    elif torch.cuda.device_count() < count:
+        pytest.skip(f"this needs {count} GPUs")
 
 
 def edited(llm, can_move):
@@ -49,11 +64,10 @@ def edited(llm, can_move):
         return np.concatenate([*logits, sequence.append(IDS[9:10])])
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize(("name", "mode"), SPLITS)
+@pytest.mark.parametrize(("name", "mode", "size", "device"), ON_CPUS + ON_GPUS)
 def test_batches_prefixes_and_edits(split, alone, models, name, mode, size, device, monkeypatch):
     if device == "cuda":
-        monkeypatch.setenv("GPULLM_SIMULATE_CUDA", str(size))
+        use_gpus(monkeypatch, size)
     llm, single = split(models[name], mode, size, device=device), alone(models[name])
     assert [(share.rank, share.device) for share in llm.placement] == [
         (rank, "cpu" if device == "cpu" else f"cuda:{rank}") for rank in range(size)
@@ -89,6 +103,38 @@ def test_every_architecture(split, alone, name, mode, tmp_path):
         expected = np.repeat(sequences[1].append(IDS[12:13]), 2, axis=0)
     assert relative_error(actual, expected) < 1e-4
     assert all(0 < share.weight_bytes < 0.9 * single.placement[0].weight_bytes for share in llm.placement)
+
+
+@pytest.mark.cuda
+def test_the_all_reduces_of_a_step_are_in_its_one_graph(split, models, monkeypatch):
+    if not os.environ.get("GPULLM_SIMULATE_CUDA"):
+        pytest.skip("only the simulator keeps a log")
+    use_gpus(monkeypatch, 2)
+    llm = split(models["experts"], "row", 2, device="cuda")
+    llm.generate(IDS[:1], greedy(2))
+    (planned,) = llm._engine.runner.programs.values()
+    first, last = ([call.output.tensor.op for call in calls] for calls in planned.program.calls if calls)
+    assert (first.count("all_reduce"), last.count("all_reduce")) == (2 * DENSE.layers + 1, 0)  # one is the embedding's
+    (log := llm._engine.devices.chosen[0].device.log).clear()
+    llm.generate(IDS[1:2], greedy(1))
+    assert [entry for entry in log if entry[0] in ("launch", "replay")] == [("replay", len(x)) for x in (first, last)]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("devices", [["cuda:0", "cpu"], ["cuda:0", "cuda:0"]])
+def test_ranks_without_a_gpu_each_talk_through_the_host(split, alone, models, devices):
+    llm, single = split(models["dense"], "row", 2, device=devices), alone(models["dense"])
+    assert [share.device for share in llm.placement] == devices
+    assert relative_error(*(one.sequence().append(IDS[:1]) for one in (llm, single))) < 1e-4
+
+
+@pytest.mark.parametrize("mode", ["layer", "row"])
+def test_a_rank_uploads_only_its_share(split, alone, mode, tmp_path):
+    path = write_model(tmp_path / "model.gguf", replace(DENSE, layers=4, heads=4, key_heads=4, feed_forward=256), "F32")
+    whole = layer_bytes(alone(path))
+    for shares, part in (([1, 1], 0.5), ([1, 3], 0.25)):
+        with split(path, mode, 2, tensor_split=shares) as llm:
+            assert layer_bytes(llm) == pytest.approx(part * whole, rel=0.02)
 
 
 @pytest.mark.parametrize(("mode", "size"), [("layer", 3), ("row", 2)])
@@ -160,7 +206,7 @@ def test_micro_batches_keep_every_stage_busy(split, models, size, monkeypatch):
 
     monkeypatch.setattr(llm._engine.runner, "start", watched)
     llm.generate(IDS[:384], greedy(1))
-    assert steps == [(384 // size, earlier) for earlier in range(size)]
+    assert steps == [(128, min(earlier, size - 1)) for earlier in range(3)]
     steps.clear()
     llm.generate_batch([[token] for token in IDS[:6]], greedy(20))
     assert set(steps[size + 1 : -size]) == {(6 // size, size - 1)}

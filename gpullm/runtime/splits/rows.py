@@ -127,12 +127,13 @@ class _Rewriting:
 
     def _collect(self, node: Tensor, own: Tensor, cuts: Sequence[Cut]) -> list[Tensor]:
         """The distinct slices of a node, on rank 0."""
-        senders = [rank for rank, cut in enumerate(cuts) if rank and cut != cuts[rank - 1]]
+        senders = [rank for rank, cut in enumerate(cuts) if not rank or cut != cuts[rank - 1]]
+        # Rank 0 sends too, or it would compute its own slice only after it has waited for the others'.
         if self._rank in senders:
             self._exchanges.append(send(own, 0, len(self._exchanges)))
         if self._rank:
             return []
-        arrivals = [receive(replace(node, shape=cuts[rank].shape(node)), rank) for rank in senders]
+        arrivals = [receive(replace(node, shape=cuts[rank].shape(node)), rank) for rank in senders[1:]]
         self._exchanges += arrivals
         return [own, *arrivals]
 

@@ -1,0 +1,72 @@
+"""A command under torchrun. Rank 0 carries it out, the others follow, and all of them end when one is lost."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any
+
+import typer
+
+from gpullm.cli.progress import ProgressDisplay
+from gpullm.llm import LLM
+from gpullm.ranks import read_launch
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_FOR_RANK_0 = 30  # after which torchrun kills what it has asked to end
+
+
+def is_follower(split_mode: str | None) -> bool:
+    if not split_mode and os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("RANK") == "1":
+        logger.warning("without --split-mode, each of torchrun's processes runs the whole model by itself")
+    return bool(split_mode and read_launch().rank)
+
+
+def follow(name: str, keywords: dict[str, Any]) -> None:
+    """Until rank 0 closes the model."""
+    launch = read_launch()
+    with (
+        ProgressDisplay() as display,
+        LLM(name, progress=None if launch.local_rank else display, **keywords) as llm,
+        ending_with_the_others(llm),
+    ):
+        # On rank 0's machine, Ctrl-C and SIGTERM reach all ranks at once, and a server first ends its requests.
+        grace = _SECONDS_FOR_RANK_0 if launch.rank == launch.local_rank else 0
+
+        def leave_soon(*_: object) -> None:
+            timer = threading.Timer(grace, llm.close)
+            timer.daemon = True
+            timer.start()
+
+        handlers = {number: signal.signal(number, leave_soon) for number in (signal.SIGINT, signal.SIGTERM)}
+        try:
+            llm.follow()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
+@contextmanager
+def ending_with_the_others(llm: LLM) -> Iterator[None]:
+    """A lost rank is reported at once, since torchrun is about to end this one. It also ends a command that is idle."""
+    if not (group := llm._engine.group):
+        yield
+        return
+
+    def report(verdict: Future[Exception | None]) -> None:
+        if failure := verdict.result():
+            logger.error("%s", failure)
+            if not group.rank:
+                signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    group.verdict.add_done_callback(report)
+    try:
+        yield
+    finally:
+        if group.verdict.done() and group.verdict.result():
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            raise typer.Exit(1)
