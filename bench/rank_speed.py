@@ -1,12 +1,13 @@
 """What ranks gain over one process with the threads of one rank, and how much of the layers' weights each holds.
 
-    GPULLM_PIN_RANKS=1 torchrun --nproc-per-node 2 -m bench.rank_speed MODEL [--device cuda]
+    torchrun --nproc-per-node 2 -m bench.rank_speed MODEL [--device cuda]
 
 The one process and both splits are loaded at once, and take turns round by round. So does one process with the threads
-of all ranks, which shows what the machine allows.
+of all ranks, which shows what the machine allows. The ranks are pinned to their cores, unless GPULLM_PIN_RANKS is 0.
 """
 
 import argparse
+import os
 from contextlib import ExitStack
 
 import numpy as np
@@ -32,6 +33,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=1)
+    os.environ.setdefault("GPULLM_PIN_RANKS", "1")
     arguments, launch = parser.parse_args(), read_launch()
 
     with ExitStack() as stack:

@@ -120,6 +120,14 @@ def test_the_all_reduces_of_a_step_are_in_its_one_graph(split, models, monkeypat
     assert [entry for entry in log if entry[0] in ("launch", "replay")] == [("replay", len(x)) for x in (first, last)]
 
 
+@pytest.mark.parametrize("mode", ["layer", "row"])
+def test_a_single_rank(split, alone, models, mode, device):
+    """With a real GPU this runs NCCL, and captures it, even where there is no second one."""
+    llm, single = split(models["dense"], mode, 1, device=device), alone(models["dense"])
+    assert llm.generate(IDS[:1], greedy(3)).tokens == single.generate(IDS[:1], greedy(3)).tokens
+    assert llm.placement[0].weight_bytes < 1.1 * single.placement[0].weight_bytes
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("devices", [["cuda:0", "cpu"], ["cuda:0", "cuda:0"]])
 def test_ranks_without_a_gpu_each_talk_through_the_host(split, alone, models, devices):
