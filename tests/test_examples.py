@@ -1,14 +1,39 @@
-"""docs/examples.md says what its examples show."""
+"""The Python examples in the README and in docs/ run, and those of docs/examples.md show what it says."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 pytestmark = pytest.mark.hub
 
-PAGE = (Path(__file__).parents[1] / "docs" / "examples.md").read_text("utf-8")
-CLIENTS, PASSKEY = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+ROOT = Path(__file__).parents[1]
+EXAMPLES = {
+    page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+}
+(CLIENTS, PASSKEY), (RANKS,) = EXAMPLES.pop("examples.md"), EXAMPLES.pop("ranks.md")
+
+
+@pytest.mark.parametrize(
+    "example", [pytest.param(one, id=page) for page, examples in EXAMPLES.items() for one in examples]
+)
+def test_an_example_runs_or_is_from_the_source(example, capsys):
+    if "import" in example:
+        exec(example, {})
+        assert capsys.readouterr().out.strip()
+    else:
+        assert any(example in path.read_text("utf-8") for path in ROOT.glob("gpullm/**/*.py"))
+
+
+def test_two_ranks_give_the_text_of_one_process(capsys, tmp_path):
+    (tmp_path / "example.py").write_text(RANKS)
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    exec(RANKS.replace(', split_mode="layer"', ""), {})
+    command = *torchrun, "--nproc-per-node=2", tmp_path / "example.py"
+    assert subprocess.check_output(command, text=True, timeout=300) == capsys.readouterr().out
 
 
 def test_parallel_clients_compute_their_system_prompt_once(capsys):

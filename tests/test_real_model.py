@@ -1,8 +1,6 @@
 """SmolLM2 from the hub, converted here, against transformers."""
 
 import json
-import re
-from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -20,14 +18,6 @@ pytestmark = pytest.mark.hub
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-ROOT = Path(__file__).parents[1]
-PAGES = [
-    "README.md",
-    *(
-        f"docs/{name}.md"
-        for name in ("usage", "chat", "tools", "batching", "sampling", "constraints", "sequences", "embedding", "ops")
-    ),
-]
 
 
 @pytest.fixture(scope="module")
@@ -77,12 +67,3 @@ def test_the_default_answers_and_ends_its_turn():
         )
     assert "Paris" in completion.text
     assert completion.finish_reason == "stop"
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_the_examples_in_the_docs_run(page, capsys):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
-        assert capsys.readouterr().out.strip()

@@ -1,7 +1,9 @@
 """`gpullm chat`: a conversation, through the model's chat template."""
 
+import errno
 import json
 import logging
+import os
 import re
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -13,8 +15,8 @@ import typer
 from typer import Option
 
 from gpullm.cli import options, reading
+from gpullm.cli.additions import Adapting, Drafting, Templating, chat_option
 from gpullm.cli.conversation import Conversation
-from gpullm.cli.extras import Adapting, Drafting, Templating, chat_option
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.sampling import Constraining, Sampling
 from gpullm.cli.terminal import Keyboard, Multiline, Screen
@@ -23,7 +25,7 @@ from gpullm.engine import Chunk
 from gpullm.errors import Error, UnsupportedError
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
-from gpullm.storage import user_path
+from gpullm.storage import user_path, written_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -216,8 +218,10 @@ class _Talk:
 
     def _save(self, name: str) -> None:
         try:
-            with user_path(name).open("x", encoding="utf-8") as file:
-                json.dump(self._conversation.messages, file, ensure_ascii=False, indent=2)
+            if (path := user_path(name)).exists():
+                raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+            with written_atomically(path) as partial:
+                partial.write_text(json.dumps(self._conversation.messages, ensure_ascii=False, indent=2), "utf-8")
         except OSError as error:
             raise ValueError(f"cannot write {name}: {error.strerror}") from None
         logger.info("Wrote %s", name)

@@ -9,7 +9,7 @@ import typer
 from typer import Option
 
 from gpullm.cli import options, reading
-from gpullm.cli.extras import Adapting
+from gpullm.cli.additions import Adapting
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.errors import ContextOverflowError
 from gpullm.llm import LLM

@@ -13,8 +13,8 @@ from typer import Option
 from gpullm.benchmark import perplexity as method
 from gpullm.benchmark.perplexity import SHORTEST_CHUNK, Comparison, Estimate, mean, perplexity_of
 from gpullm.cli import options, reading
+from gpullm.cli.additions import Adapting
 from gpullm.cli.continuation import has_encoder
-from gpullm.cli.extras import Adapting
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.errors import UnsupportedError
 from gpullm.progress import track

@@ -12,8 +12,8 @@ import typer
 from typer import Option
 
 from gpullm.cli import options, reading
+from gpullm.cli.additions import Adapting, Drafting
 from gpullm.cli.continuation import WAYS_ON, Continuation, has_encoder
-from gpullm.cli.extras import Adapting, Drafting
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.sampling import Constraining, Sampling
 from gpullm.cli.terminal import Keyboard, Multiline, Screen

@@ -10,7 +10,7 @@ from typing import Annotated
 from typer import Option
 
 from gpullm.cli import options, reading
-from gpullm.cli.extras import Adapting, Drafting, Templating
+from gpullm.cli.additions import Adapting, Drafting, Templating
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.sampling import Constraining, Sampling
 from gpullm.conversion.sources import parse_name

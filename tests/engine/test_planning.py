@@ -43,6 +43,8 @@ def planned(monkeypatch):
             weights=Counter({-1: 0 if is_tied else 256 * MIB, 32: 256 * MIB} | dict.fromkeys(BLOCKS, 128 * MIB)),
             experts=Counter(dict.fromkeys(BLOCKS, experts * MIB) if experts else {}),
             cache_per_token=Counter(dict.fromkeys(BLOCKS, 4096)),
+            window=None,
+            is_recurrent=bool(state),
             working=lambda backend, has_output, has_experts: (128 if has_output else 64) * MIB,
         )
         made = Planner(
