@@ -2,10 +2,9 @@
 
 import copy
 import socket
-import threading
 from collections.abc import Iterator
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from gpullm.backends import Backend, is_gpu
@@ -26,15 +25,17 @@ class Group:
     def __init__(self, launch: Launch, split_mode: str) -> None:
         self.launch, self.rank, self.size, self.split_mode = launch, launch.rank, launch.size, split_mode
         try:
-            self._links = Links(meet(launch, split_mode), launch)
-            self.messages = Messages(self._links.gloo("messages"))
-            peers = [0] if self.rank else range(1, self.size)
-            self._watch = Watch({peer: self._links.pair(peer or self.rank) for peer in peers}, launch.timeout)
+            with ExitStack() as on_failure:
+                self._links = links = Links(meet(launch, split_mode), launch)
+                on_failure.callback(links.close)
+                self.messages = Messages(links.gloo("messages"))
+                peers = [0] if self.rank else range(1, self.size)
+                self._watch = Watch({peer: links.pair(peer or self.rank) for peer in peers}, launch.timeout)
+                on_failure.pop_all()
         except (RuntimeError, OSError) as error:
             raise DeviceError(f"the ranks could not connect: {str(error).strip().splitlines()[0]}") from error
         self.verdict = self._watch.verdict
-        self._breaker = threading.Thread(target=self._break_links, name="gpullm-watch", daemon=True)
-        self._breaker.start()
+        self.verdict.add_done_callback(lambda _: links.break_all())
 
     def require_whole(self) -> None:
         if self.verdict.done():
@@ -88,9 +89,4 @@ class Group:
     def close(self) -> None:
         self.leave()
         self._watch.join()
-        self._breaker.join()
-
-    def _break_links(self) -> None:
-        """On a thread of its own, since NCCL's abort waits until the graphs that captured its work are gone."""
-        self.verdict.result()
-        self._links.break_all()
+        self._links.close()

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +23,12 @@ Link = Any
 
 MAILBOX_BYTES = 64 << 10
 
-_FOR_EVER = timedelta(days=3650)  # since a rank may be idle or slow. It is the watch that finds one lost.
+FOR_EVER = timedelta(days=3650)
+"""A rank may be idle or slow, and it is the watch that finds one lost. Each wait for gloo's `send` or `recv` must be
+given this, or it takes the timeout that the link connected with."""
+
 _UNUSED_TAG = 99
+_SECONDS_TO_BREAK = 5
 
 
 class Links:
@@ -31,8 +36,8 @@ class Links:
 
     def __init__(self, store: distributed.Store, launch: Launch) -> None:
         self._store, self._launch = store, launch
-        self._breakers: list[Callable[[], object]] = []
-        self._is_broken = False
+        self._is_broken = threading.Event()
+        self._breakers: list[threading.Thread] = []
         with ThreadPoolExecutor(1) as helper:
             self._network = helper.submit(_open_network, launch).result()
 
@@ -42,28 +47,37 @@ class Links:
 
     def gloo(self, name: str) -> Link:
         link = self._gloo(name, self._launch.rank, self._launch.size)
-        link.set_timeout(_FOR_EVER)
-        self._add(partial(_break_gloo, link))
+        link.set_timeout(FOR_EVER)  # which holds only for collectives
+        self._start_breaker(partial(_break_gloo, link))
         return link
 
     def nccl(self, name: str) -> Link:
         kind: Any = distributed.ProcessGroupNCCL
         options = kind.Options()
-        options._timeout = _FOR_EVER
+        options._timeout = FOR_EVER
         link = kind(distributed.PrefixStore(name, self._store), self._launch.rank, self._launch.size, options)
-        self._add(link.abort)
+        self._start_breaker(link.abort)
         return link
 
     def break_all(self) -> None:
         """From any thread. Whatever waits on a link, now or later, gets a `RuntimeError`."""
-        self._is_broken = True
-        while self._breakers:
-            self._breakers.pop(0)()
+        self._is_broken.set()
 
-    def _add(self, breaker: Callable[[], object]) -> None:
-        self._breakers.append(breaker)
-        if self._is_broken:
-            breaker()
+    def close(self) -> None:
+        """NCCL's abort returns only once the graphs that captured its work are gone, and a traceback may hold one."""
+        self.break_all()
+        for thread in self._breakers:
+            thread.join(_SECONDS_TO_BREAK)
+
+    def _start_breaker(self, break_link: Callable[[], object]) -> None:
+        """Each link has its own, since one abort may wait for work that only another can end."""
+
+        def break_later() -> None:
+            self._is_broken.wait()
+            break_link()
+
+        self._breakers.append(thread := threading.Thread(target=break_later, name="gpullm-breaker", daemon=True))
+        thread.start()
 
     def _gloo(self, name: str, rank: int, size: int) -> Link:
         kind: Any = distributed.ProcessGroupGloo
@@ -85,7 +99,7 @@ class Mailbox:
     def take(self) -> np.ndarray:
         """The next message is at the start of these bytes, until the one after it is taken."""
         (box, receiving), self._next = self._next, next(self._receives)  # now, while there is nothing else to do
-        receiving.wait()
+        receiving.wait(FOR_EVER)
         return box
 
 
@@ -93,16 +107,21 @@ class Outbox:
     """Sends that nobody waits for. Each must be kept until it is done, and only a wait can tell that."""
 
     def __init__(self, most_in_flight: int) -> None:
-        self._rounds: deque[list[Any]] = deque([] for _ in range(most_in_flight + 1))
+        self._rounds: deque[list[Callable[[], object]]] = deque([] for _ in range(most_in_flight + 1))
 
     def send(self, link: Link, data: torch.Tensor, peer: int, tag: int) -> None:
-        self._rounds[-1].append(link.send([data], peer, tag))
+        self._rounds[-1].append(partial(link.send([data], peer, tag).wait, patience_of(link)))
 
     def next_round(self) -> None:
         """The oldest is done by now, or needs nothing more of this rank."""
-        for sending in self._rounds.popleft():
-            sending.wait()
+        for wait in self._rounds.popleft():
+            wait()
         self._rounds.append([])
+
+
+def patience_of(link: Link) -> timedelta:
+    """For a wait on either kind. With any timeout but zero, NCCL's would hold up the host, and not just the stream."""
+    return FOR_EVER if isinstance(link, distributed.ProcessGroupGloo) else timedelta(0)
 
 
 def _open_network(launch: Launch) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpullm.ranks.links import MAILBOX_BYTES, Link, Mailbox, Outbox
+from gpullm.ranks.links import FOR_EVER, MAILBOX_BYTES, Link, Mailbox, Outbox
 
 _LENGTHS = struct.Struct("<QQ")  # of the whole, and of the JSON
 _START_TAG, _REST_TAG = range(2)
@@ -42,7 +42,7 @@ class Messages:
         data = np.empty(size, np.uint8)
         data[:MAILBOX_BYTES] = start[:size]
         if size > MAILBOX_BYTES:
-            self._link.recv([torch.from_numpy(data[MAILBOX_BYTES:])], peer, _REST_TAG).wait()
+            self._link.recv([torch.from_numpy(data[MAILBOX_BYTES:])], peer, _REST_TAG).wait(FOR_EVER)
         first = _LENGTHS.size + text_size
         content, sizes = json.loads(data[_LENGTHS.size : first].tobytes())
         return content, [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=first))]

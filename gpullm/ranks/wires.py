@@ -10,7 +10,7 @@ from torch.distributed import AllreduceOptions
 
 from gpullm.backends import Buffer
 from gpullm.backends.buffers import DeviceMemory
-from gpullm.ranks.links import MAILBOX_BYTES, Link, Mailbox, Outbox
+from gpullm.ranks.links import FOR_EVER, MAILBOX_BYTES, Link, Mailbox, Outbox, patience_of
 
 _SEND_TAG, _SUM_TAG = range(2)
 
@@ -35,7 +35,7 @@ class HostWire:
 
     def receive(self, target: Buffer, peer: int) -> None:
         with self._memory.writing(target) as host:
-            self._link.recv([torch.from_numpy(host)], peer, _SEND_TAG).wait()
+            self._link.recv([torch.from_numpy(host)], peer, _SEND_TAG).wait(FOR_EVER)
 
     def all_reduce(self, source: Buffer, target: Buffer) -> None:
         if len(source) <= MAILBOX_BYTES:
@@ -57,7 +57,7 @@ class HostWire:
         with self._memory.writing(target) as host:
             host.view(np.float32)[:] = reduce(np.add, terms)
         for sending in sendings:
-            sending.wait()
+            sending.wait(FOR_EVER)
 
     def _copy_of(self, source: Buffer) -> torch.Tensor:
         with self._memory.reading(source) as host:
@@ -84,7 +84,7 @@ class DeviceWire:
 
     def receive(self, target: Buffer, peer: int) -> None:
         link = self._upward if peer < self._rank else self._downward
-        self._queue(lambda: link.recv([target], peer, _SEND_TAG).wait())
+        self._queue(lambda: link.recv([target], peer, _SEND_TAG).wait(patience_of(link)))
 
     def all_reduce(self, source: Buffer, target: Buffer) -> None:
         self._queue(partial(self._all_reduce, source, target))

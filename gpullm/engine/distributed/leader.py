@@ -36,8 +36,6 @@ class Leader(Member):
         self._orders, self._numbers = _Orders(group), itertools.count()
         super().__init__(group, model, devices, wishes, progress, mlock=mlock)
         self.stages = group.size if group.split_mode == "layer" else 1
-        self._orders.ask("ready")
-        self._orders.answers()  # or it could close the model while they still load it
 
     def program(self, outputs: Sequence[Tensor], blueprint: Blueprint | None = None) -> Program:
         assert blueprint, "the other ranks could not build this graph"
@@ -74,6 +72,11 @@ class Leader(Member):
     def close(self) -> None:
         self._orders.unfinished.clear()
         super().close()
+
+    def _warm_up(self) -> None:
+        super()._warm_up()
+        self._orders.ask("ready")
+        self._orders.answers()  # or it could close the model while they still load it
 
     def _patch(self, shelf: Shelf, start: int, slots: np.ndarray) -> None:
         super()._patch(shelf, start, slots)
