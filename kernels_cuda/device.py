@@ -44,4 +44,4 @@ class Device(Protocol):
         """Record launches that have each run before, without running them. Gives the function that replays them all."""
 
     def close(self) -> None:
-        """Wait for the queued work, and give back memory that is no longer in use."""
+        """End all replays, wait for the queued work, and give back memory that is no longer in use."""

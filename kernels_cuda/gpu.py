@@ -3,9 +3,11 @@
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakSet
 
 import cupy
 import numpy as np
@@ -37,18 +39,21 @@ class Gpu:
             raise UnavailableError(f"there is no GPU {index}; they are numbered 0 to {count() - 1}")
         if triton.knobs.runtime.interpret:
             raise UnavailableError("TRITON_INTERPRET is set, so Triton would not run on the GPU")
-        major, minor = torch.cuda.get_device_capability(index)
-        self.description, self.chip = torch.cuda.get_device_name(index), 10 * major + minor
-        if self.chip < tuning.OLDEST_CHIP:
-            raise UnavailableError(f"the {self.description} has compute capability {major}.{minor}, and 8.0 is needed")
-        self.identity = str(torch.cuda.get_device_properties(index).uuid)
         self._device, self._folder = torch.device("cuda", index), folder
         self._functions: dict[RawKernel, Any] = {}
+        self._replays: WeakSet[_Replay] = WeakSet()
         try:
+            properties = torch.cuda.get_device_properties(index)
+            self.description, self.identity = properties.name, str(properties.uuid)
+            self.chip = 10 * properties.major + properties.minor
+            if self.chip < tuning.OLDEST_CHIP:
+                raise UnavailableError(
+                    f"the {self.description} has compute capability {self.chip / 10}, and 8.0 is needed"
+                )
             self._stream = torch.cuda.Stream(self._device)
-            handle = self._stream.cuda_stream  # not every torch that we allow has the stream protocol itself
-            with cupy.cuda.Device(index):
-                self._cupy_stream = cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
+            with self._current():
+                # torch lends each of its streams many times over, so capture takes one on which nobody else can queue.
+                self._recorder = cupy.cuda.Stream(non_blocking=True)
             # What would fail later is found now, while the CPU can still be chosen: NVRTC may be missing or too old
             # for this chip, and Triton builds its launcher with the system's C compiler and Python's headers.
             self._function(RawKernel("soft_max"))
@@ -62,8 +67,12 @@ class Gpu:
         return torch.cuda.mem_get_info(self._device)[1]
 
     def free_bytes(self) -> int:
-        cached = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
-        return torch.cuda.mem_get_info(self._device)[0] + cached
+        """With what torch has cached and can give back, which leaves out the gaps between live tensors."""
+        counts = torch.cuda.memory_stats(self._device)
+        reserved, active, gaps = (
+            counts[f"{kind}_bytes.all.current"] for kind in ("reserved", "active", "inactive_split")
+        )
+        return torch.cuda.mem_get_info(self._device)[0] + reserved - active - gaps
 
     def allocate(self, size: int) -> torch.Tensor:
         try:
@@ -103,36 +112,40 @@ class Gpu:
             work()
 
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
-        with self._current():
-            # In any other mode, an allocation or a wait in one of the user's threads would break the capture.
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                for launch in launches:
-                    launch()
-            finally:
-                graph.capture_end()
-
-        def replay(_keep_alive: object = launches) -> None:
+        """Launches allocate nothing and draw no random numbers, so they need none of torch's process-wide capture."""
+        usual, self._stream = self._stream, torch.cuda.ExternalStream(self._recorder.ptr, self._device)
+        try:
             with self._current():
-                graph.replay()
-
+                # In any other mode, the garbage collector would break the capture by destroying an older graph.
+                self._recorder.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+                try:
+                    for launch in launches:
+                        launch()
+                finally:
+                    graph = self._recorder.end_capture()
+        finally:
+            self._stream = usual
+        self._replays.add(replay := _Replay(graph, usual, launches))
         return replay
 
     def close(self) -> None:
+        # A traceback may hold a replay for long, and NCCL cannot end while a graph has its work.
+        for replay in self._replays:
+            replay.graph = None
         self._stream.synchronize()
         with self._current():
             torch.cuda.empty_cache()
 
     @contextmanager
     def _current(self) -> Iterator[None]:
+        """CuPy follows torch's device. Its own `Device` would make a context on GPU 0 as it switched back."""
         # A buffer that was made in a caller's inference mode can be written only in that mode.
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream), torch.inference_mode():
             yield
 
     def _function(self, kernel: RawKernel) -> Any:
         if kernel not in self._functions:
-            with cupy.cuda.Device(self._device.index):
+            with self._current():
                 module = cupy.RawModule(path=str(compile_raw(kernel, self.chip, self._folder)))
                 self._functions[kernel] = module.get_function(kernel.name)
         return self._functions[kernel]
@@ -141,9 +154,8 @@ class Gpu:
         function = self._function(launch.kernel)
 
         def run() -> None:
-            # CuPy has its own current stream. A launch on any other than ours would be missing from the graph.
-            with cupy.cuda.Device(self._device.index), self._cupy_stream:
-                function(launch.grid, (launch.threads,), launch.values())
+            with self._current():
+                function(launch.grid, (launch.threads,), launch.values(), stream=_for_cupy(self._stream))
 
         return run
 
@@ -157,6 +169,22 @@ class Gpu:
                 function[launch.grid](*launch.arguments, **options)
 
         return run
+
+
+@dataclass(eq=False)
+class _Replay:
+    graph: Any
+    stream: torch.cuda.Stream
+    launches: object  # which keep alive the memory that the graph points at
+
+    def __call__(self) -> None:
+        with torch.cuda.device(self.stream.device):
+            self.graph.launch(_for_cupy(self.stream))
+
+
+def _for_cupy(stream: torch.cuda.Stream) -> Any:
+    """Not every torch that we allow has the stream protocol itself."""
+    return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream)))
 
 
 def _host_bytes(size: int) -> torch.Tensor:

@@ -2,9 +2,12 @@ import os
 
 import numpy as np
 import pytest
+import torch
 
 from bench.synthetic import Shape, write_model
 from gpullm import LLM, SamplingParams
+from gpullm.backends import open_backend
+from kernels_cuda import rows
 
 pytestmark = pytest.mark.cuda
 
@@ -28,6 +31,25 @@ def test_replay_equals_launching_one_by_one(path):
             results.append(np.concatenate([sequence.append(chunk) for chunk in chunks]))
     assert np.isfinite(results[0]).all()
     assert np.array_equal(*results)
+
+
+def test_a_graph_may_be_destroyed_during_another_capture():
+    """The garbage collector does that, at any moment."""
+    device = open_backend("cuda").device
+    memory = device.allocate(256)
+    with device.writing(memory) as host:
+        host.view(np.int32)[:] = np.arange(64) == 0
+    length, x = memory[:4].view(torch.int32), memory[128:136].view(torch.float32)[None]
+    launch = device.prepare(rows.reduce(False, x[:, 0], length, x))
+    launch()
+    older = [device.capture([launch])]
+    replay = device.capture([launch, older.clear])
+    with device.writing(memory[128:136]) as host:
+        host.view(np.float32)[:] = 2, 3
+    replay()
+    with device.reading(memory[128:136]) as host:
+        assert host.view(np.float32).tolist() == [5, 3]
+    device.close()
 
 
 @simulated

@@ -7,7 +7,7 @@ import torch
 
 from gpullm.backends.discovery import simulated_gpus
 
-_UNCACHED_BYTES = 1 << 30  # ten times the largest L2
+_UNCACHED_BYTES = 1 << 30  # eight times the largest L2
 _SIDE = 4096
 _REPEATS = 16  # which make a run long beside the cost of starting it and of waiting for it
 
@@ -50,4 +50,4 @@ def _run(work: Callable[[], object], device: torch.device) -> None:
     for _ in range(_REPEATS):
         work()
     if device.type == "cuda":
-        torch.cuda.synchronize(device)
+        torch.cuda.current_stream(device).synchronize()  # a wait for the whole device would break a model's capture
