@@ -148,9 +148,10 @@ class Constraint:
             _after(matcher, meaning)
             for matcher in self._readings
             for meaning in meanings
-            if matcher.is_error() or matcher.validate_tokens([meaning])
+            if matcher.validate_tokens([meaning])
         ]
-        self._readings = readings[:_MAX_READINGS]
+        # The token was allowed, so with no reading llguidance has given up. Only consuming it brings out the error.
+        self._readings = readings[:_MAX_READINGS] or [_after(self._readings[0], meanings[0])]
 
     def _start_over(self) -> None:
         """Other requests, or earlier steps of this one, may have used up the lexer's states."""

@@ -1,4 +1,5 @@
 import json
+import string
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ from gguf import TokenType
 from gpullm import Tokenizer, UnsupportedError
 from gpullm.constraints import Constraints
 from tests.constraints.schemas import SCHEMAS
-from tests.constraints.walking import END, IDS, TOKENS, make_tokenizer, random_texts, start
+from tests.constraints.walking import END, FIRST_BYTE, IDS, TOKENS, make_tokenizer, random_texts, start
 
 
 def allowed_texts(constraint, tokens=TOKENS):
@@ -69,6 +70,12 @@ def test_a_vocabulary_without_an_end_token_or_most_bytes():
     assert finishing.is_finished and not stuck.is_finished
     with pytest.raises(UnsupportedError, match="after 1 tokens: no token"):
         stuck.allowed()
+
+
+def test_a_token_too_long_for_llguidance_is_left_out():
+    tokens = dict.fromkeys(["a", "b" * 1023, "c" * 1024, "d" * 1025], TokenType.NORMAL)
+    constraint = start(Constraints(make_tokenizer(tokens)), regex=".*")
+    assert constraint.allowed().tolist() == [True, True, True, False]
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "gpt-2"])
@@ -130,6 +137,19 @@ def limit(monkeypatch, **limits):
 def test_requests_do_not_use_up_each_other_s_lexer_states(constraints, monkeypatch):
     limit(monkeypatch, max_lexer_states=150)
     assert len(list(random_texts(30, constraints=constraints, regex="[ab]{0,10}a[ab]{10}"))) == 30
+
+
+def test_another_request_may_use_up_the_lexer_between_a_mask_and_its_token(constraints, monkeypatch):
+    limit(monkeypatch, max_lexer_states=110)
+    grammar = f'root ::= "{string.ascii_letters}" | "bbc" !<think>'
+    waiting, greedy = (start(constraints, grammar=grammar) for _ in range(2))
+    waiting.accept(IDS["b"])
+    waiting.allowed()
+    with pytest.raises(UnsupportedError, match="too large"):
+        for byte in string.ascii_letters.encode():
+            greedy.accept(FIRST_BYTE + byte)
+    waiting.accept(IDS["b"])
+    assert allowed_texts(waiting) == {"<0x63>"}
 
 
 def test_a_limit_fails_one_request_in_silence(constraints, monkeypatch, capfd):
