@@ -71,6 +71,8 @@ class StateFile:
             bounded = [0, *self._positions, 2**31 - 1 - runner.memory.context_length]
             if not is_sound or bounded != sorted(bounded):
                 raise ModelError("damaged: its tokens or positions are out of range")
+            if self._source and self._tokens[self._source] != runner.model.start_token:  # no checksum covers the count
+                raise ModelError("damaged: the decoder does not start after its count of source tokens")
         except (ModelError, UnsupportedError) as error:
             raise type(error)(f"{path}: {error}") from None
 

@@ -16,11 +16,15 @@ from gpullm.files.metadata import Metadata
 MAX_ARRAY_NESTING = 4
 MAX_ENTRIES = 1 << 20  # keys, tensors, or arrays in an array
 MAX_STRINGS = 1 << 22  # in one array; the largest vocabularies have about 500,000 merges
+MAX_KEY_BYTES, MAX_NAME_BYTES = 65_535, 64  # as the specification has them
 
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+_SCALARS = {kind: np.dtype(f"<{code}") for kind, code in enumerate("BbHhIif?  Qqd") if code != " "}
+_BOOL, _STRING, _ARRAY = 7, 8, 9
 _TYPE_NAMES = {code: name for name, code in quant.TYPE_CODES.items()}
-_RETIRED_TYPES = {4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 36: "IQ4_NL_4_4"}
+_RETIRED_TYPES = {
+    **{4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"},
+    **{36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8"},
+}
 
 
 class TensorEntry(NamedTuple):
@@ -47,16 +51,16 @@ def parse(data: mmap.mmap | bytes, file_size: int) -> tuple[Metadata, list[Tenso
     tensor_count = cursor.count("tensors", smallest=24, most=MAX_ENTRIES)
     entries: dict[str, Any] = {}
     for _ in range(cursor.count("metadata keys", smallest=13, most=MAX_ENTRIES)):
-        key = cursor.string()
+        key = cursor.name("key", MAX_KEY_BYTES)
         if key in entries:
             raise ModelError(f"the metadata key {key[:200]!r} appears twice")
         cursor.place = f"the metadata key {key[:200]!r}"
-        entries[key] = cursor.value(cursor.scalar("I"))
+        entries[key] = cursor.value(cursor.kind())
         cursor.place = f"the entry after {key[:200]!r}"
     metadata = Metadata(entries)
     alignment = metadata.integer("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
-    if alignment & (alignment - 1):
-        raise ModelError(f"the metadata key general.alignment must be a power of two, but is {alignment}")
+    if alignment % 8:
+        raise ModelError(f"the metadata key general.alignment must be a multiple of 8, but is {alignment}")
 
     cursor.place = "the list of tensors"
     relative = [_tensor_entry(cursor, alignment) for _ in range(tensor_count)]
@@ -82,13 +86,13 @@ def stored_values(data: mmap.mmap) -> dict[str, bytes]:
     _version, _tensor_count, key_count = map(cursor.scalar, "IQQ")
     for _ in range(key_count):
         key, start = cursor.string(), cursor.position
-        cursor.value(cursor.scalar("I"))
+        cursor.value(cursor.kind())
         values[key] = data[start : cursor.position]
     return values
 
 
 def _tensor_entry(cursor: "_Cursor", alignment: int) -> TensorEntry:
-    name = cursor.string()[:200]
+    name = cursor.name("name", MAX_NAME_BYTES)
     if (axes := cursor.scalar("I")) > 4:
         raise ModelError(f"the tensor {name!r} has {axes} axes, and GGUF allows 4")
     shape = tuple(reversed([cursor.scalar("Q") for _ in range(axes)])) or (1,)
@@ -97,7 +101,9 @@ def _tensor_entry(cursor: "_Cursor", alignment: int) -> TensorEntry:
         kind = f"the retired type {_RETIRED_TYPES[code]}" if code in _RETIRED_TYPES else f"the unknown type {code}"
         raise ModelError(f"the tensor {name!r} has {kind}")
     dtype = _TYPE_NAMES[code]
-    if not math.prod(shape) or shape[-1] % quant.block_values(dtype):
+    if 0 in shape:
+        raise ModelError(f"the tensor {name!r} has the shape {list(shape)}, which is empty")
+    if shape[-1] % quant.block_values(dtype):
         raise ModelError(
             f"the tensor {name!r} has the shape {list(shape)}, which is not a whole number of {dtype} blocks"
         )
@@ -133,6 +139,20 @@ class _Cursor:
     def string(self) -> str:
         return self._strings(1)[0]
 
+    def name(self, what: str, most_bytes: int) -> str:
+        start, text = self.position + 8, self.string()
+        if not 0 < (size := self.position - start) <= most_bytes:
+            raise ModelError(
+                f"{self.place} has the {what} {text[:80]!r} of {size:,} bytes, and GGUF allows 1 to {most_bytes:,}"
+            )
+        return text
+
+    def kind(self) -> int:
+        kind: int = self.scalar("I")
+        if kind not in _SCALARS and kind not in (_STRING, _ARRAY):
+            raise ModelError(f"{self.place} has the unknown value type {kind}")
+        return kind
+
     def count(self, things: str, *, smallest: int, most: float = math.inf) -> int:
         """A number of things of at least `smallest` bytes each, all of which must be in the file."""
         count: int = self.scalar("Q")
@@ -143,24 +163,27 @@ class _Cursor:
         return count
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        if kind in _SCALARS:
-            return self.scalar(_SCALARS[kind])
         if kind == _STRING:
             return self.string()
         if kind == _ARRAY:
-            return self._array(self.scalar("I"), depth + 1)
-        raise ModelError(f"{self.place} has the unknown value type {kind}")
+            return self._array(self.kind(), depth + 1)
+        return self._numbers(kind, 1).item()
 
     def _array(self, kind: int, depth: int) -> Any:
         if depth > MAX_ARRAY_NESTING:
             raise ModelError(f"{self.place} nests arrays more than {MAX_ARRAY_NESTING} deep")
         if kind in _SCALARS:
-            dtype = np.dtype(f"<{_SCALARS[kind]}")
-            start = self._advance(self.count("numbers", smallest=dtype.itemsize) * dtype.itemsize)
-            return np.frombuffer(self._data[start : self.position], dtype)
+            return self._numbers(kind, self.count("numbers", smallest=_SCALARS[kind].itemsize))
         if kind == _STRING:
             return tuple(self._strings(self.count("strings", smallest=8, most=MAX_STRINGS)))
         return tuple(self.value(kind, depth) for _ in range(self.count("arrays", smallest=12, most=MAX_ENTRIES)))
+
+    def _numbers(self, kind: int, count: int) -> np.ndarray:
+        start = self._advance(count * _SCALARS[kind].itemsize)
+        data = self._data[start : self.position]
+        if kind == _BOOL and data.strip(b"\0\1"):
+            raise ModelError(f"{self.place} has a boolean that is neither 0 nor 1")
+        return np.frombuffer(data, _SCALARS[kind])
 
     def _strings(self, count: int) -> list[str]:
         # A vocabulary is hundreds of thousands of strings, so this loop calls nothing that is written in Python.

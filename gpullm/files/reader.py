@@ -25,7 +25,7 @@ class GgufFile:
 
     def __init__(self, path: Path, *, is_mapped: bool = True) -> None:
         shards = [_Shard(path, is_mapped)]
-        if (count := shards[0].metadata.integer("split.count", 1, minimum=0)) > 1:
+        if (count := shards[0].split_key("count", 1)) > 1:
             shards = [_sibling(path, index, count, is_mapped) for index in range(count)]
         self.paths = [shard.path for shard in shards]
         self.metadata: Metadata = shards[0].metadata
@@ -36,9 +36,7 @@ class GgufFile:
                 if self.tensors.setdefault(entry.name, entry) is not entry:
                     raise ModelError(f"{path}: the tensor {entry.name!r} appears twice")
                 self._shards[entry.name] = shard
-        if (promised := self.metadata.integer("split.tensors.count", len(self.tensors), minimum=0)) != len(
-            self.tensors
-        ):
+        if (promised := shards[0].split_key("tensors.count", len(self.tensors))) != len(self.tensors):
             raise ModelError(
                 f"{path}: the shards hold {len(self.tensors)} tensors, but split.tensors.count is {promised}"
             )
@@ -74,6 +72,10 @@ class _Shard:
             if is_mapped:
                 self._mapping = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
             self.metadata, self.tensors = self._header(status.st_size)
+
+    def split_key(self, name: str, default: int) -> int:
+        with self._naming_the_file():
+            return self.metadata.integer(f"split.{name}", default, minimum=0)
 
     def read(self, offset: int, size: int) -> np.ndarray:
         if self._mapping:
@@ -118,6 +120,6 @@ def _sibling(path: Path, index: int, count: int, is_mapped: bool) -> _Shard:
     if not sibling.exists():
         raise ModelError(f"{sibling}: shard {index + 1} of {count} is missing")
     shard = _Shard(sibling, is_mapped)
-    if (shard.metadata.get("split.no"), shard.metadata.get("split.count")) != (index, count):
+    if (shard.split_key("no", count), shard.split_key("count", 1)) != (index, count):
         raise ModelError(f"{sibling}: its split.no and split.count do not say that it is shard {index + 1} of {count}")
     return shard

@@ -58,6 +58,8 @@ class Settings:
         """A key that nothing asked for may mean that the file computes something that this model does not."""
         unknown = {self.name(key): values for key, values in _NEUTRAL.items()} | {"prism.hadamard.version": ()}
         for key, neutral in unknown.items():
-            is_unread = key in self._metadata and key not in self._metadata.consulted
-            if is_unread and any(value not in neutral for value in np.ravel(self._metadata[key]).tolist()):
+            if key not in self._metadata or key in self._metadata.consulted:
+                continue
+            found = self._metadata[key]  # a tuple is an array of strings or of arrays
+            if isinstance(found, tuple) or any(value not in neutral for value in np.ravel(found).tolist()):
                 raise UnsupportedError(f"the metadata key {key} asks for what gpullm's {self.architecture} does not do")

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from gpullm.tokenizers.vocabulary import check_token_length
+
 NO_TOKEN = -1
 
 
@@ -9,6 +11,7 @@ class LongestFirst:
     """A table of every start of a token serves as a trie, and most of it is already built."""
 
     def __init__(self, ids: Mapping[str, int]) -> None:
+        check_token_length(max(map(len, ids), default=0))  # the table grows with its square
         self._starts = starts = dict(ids)
         for text in ids:
             while (text := text[:-1]) and text not in starts:

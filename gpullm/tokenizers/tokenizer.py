@@ -22,7 +22,7 @@ from gpullm.tokenizers.rwkv import Rwkv
 from gpullm.tokenizers.scheme import SPACE, NoText, Scheme
 from gpullm.tokenizers.sentence_piece import SentencePiece
 from gpullm.tokenizers.unigram import Unigram
-from gpullm.tokenizers.vocabulary import Vocabulary
+from gpullm.tokenizers.vocabulary import MAX_TOKEN_BYTES, Vocabulary, check_token_length
 from gpullm.tokenizers.word_piece import WordPiece
 
 _SCHEMES: dict[str, Callable[[Metadata, Vocabulary], Scheme]] = {
@@ -56,6 +56,10 @@ class Tokenizer:
         self.bos_token, self.eos_token = vocabulary.roles.get("bos"), vocabulary.roles.get("eos")
         self.end_tokens = vocabulary.end_tokens()
         self.has_text = not isinstance(scheme, NoText)
+        for token, text in enumerate(self._texts):
+            if len(text) > MAX_TOKEN_BYTES // 4:  # no character is more than four bytes
+                check_token_length(len(self._piece(token, special=False)))
+        metadata.ids("tokenizer.ggml.suppress_tokens")  # samplers read it, and count on its being flat
 
         def added(name: str, role: str) -> list[int]:
             is_added = metadata.flag(f"tokenizer.ggml.add_{name}_token", name in scheme.adds)

@@ -49,6 +49,13 @@ _FRAMED_ENDS = ("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>")
 # In a vocabulary with one of these, as Gemma 4's, `</s>` is only an HTML tag.
 _SIGNS_OF_HTML = "<|tool_response>", '<rfl:parameter name="'
 
+MAX_TOKEN_BYTES = 1024  # llguidance panics on a longer token
+
+
+def check_token_length(length: int) -> None:
+    if length > MAX_TOKEN_BYTES:
+        raise ModelError(f"tokenizer.ggml.tokens has one of length {length:,}, and the limit is {MAX_TOKEN_BYTES:,}")
+
 
 class Vocabulary:
     """`ids` has the tokens that plain text may become, which are all but the `control` ones."""

@@ -145,13 +145,13 @@ class Request:
             constraint.accept(token)
         return bool(constraint.allowed()[END])
 
-    def read(self, text, random=None):
-        """Token by token, or with the bytes of ordinary tokens joined at random."""
+    def read(self, text, random=None, joining=0.8):
+        """Token by token, or with the bytes of ordinary tokens joined at random, each with the chance `joining`."""
         tokenizer, reply, pieces = self.model.tokenizer, self._start(), []
         for token in self.model.encode(text) if isinstance(text, str) else text:
             is_marker = tokenizer.token_bytes(token, special=True).decode(errors="replace") in MARKERS
             piece = token if is_marker else -1, tokenizer.token_bytes(token)
-            if random and pieces and piece[0] == pieces[-1][0] == -1 and random.random() < 0.8:
+            if random and pieces and piece[0] == pieces[-1][0] == -1 and random.random() < joining:
                 piece = -1, pieces.pop()[1] + piece[1]
             pieces.append(piece)
         reasoning, answer, calls = "", "", []

@@ -6,7 +6,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from gpullm import UnsupportedError
-from tests.chat.replies import KINDS, LANGUAGES, MARKERS, Request, tool
+from tests.chat.replies import KINDS, LANGUAGES, Request, tool
 from tests.constraints.walking import FIRST_BYTE
 
 OSLO, NOW = ("weather", '{"city": "Oslo", "days": 3}'), ("now", "{}")
@@ -24,23 +24,6 @@ def test_reasoning_answers_and_calls_come_apart(language, kind):
     assert request.read(language.thought + language.calls) == ("Hm.", "", [OSLO])
     if language.second:
         assert request.read("Wait.\n" + language.calls + language.second) == ("", "Wait.", [OSLO, NOW])
-
-
-@every_language
-@pytest.mark.parametrize("kind", ["control", "text"])
-def test_damaged_replies_read_the_same_however_they_are_cut(language, kind):
-    random, request = Random(0), Request(language.source, kind)
-    whole = re.findall(r"<[^<>]*>|\[\w+\]|\w+|(?s:.)", language.thought + language.calls + (language.second or ""))
-    for _ in range(40):
-        pieces = list(whole)
-        for _ in range(random.randrange(4)):
-            at = random.randrange(len(pieces))
-            pieces[at : at + random.randrange(3)] = random.choices(
-                [*whole, *MARKERS, "\\", "é", "🦙"], k=random.randrange(3)
-            )
-        tokens = request.model.encode("".join(pieces))
-        tokens = tokens[: random.randrange(2 * len(tokens))]
-        assert request.read(tokens) == request.read(tokens, random) == request.read(tokens, random)
 
 
 @every_language

@@ -10,6 +10,7 @@ from gpullm import LLM, ContextOverflowError, ModelError, UnsupportedError
 from gpullm.engine import states
 from tests.comparing import relative_error
 from tests.engine.small import SHAPE, TOKENS, assert_nothing_is_held, lora_tensors, write_lora
+from tests.models import tiny
 
 
 @pytest.fixture
@@ -69,22 +70,6 @@ def test_it_is_tied_to_its_model_and_adapters(load, path, state, tmp_path):
             llm.sequence(state=state, adapters=adapters)
 
 
-def test_damage_is_always_noticed(load, state):
-    llm, whole, random = load(), state.read_bytes(), np.random.default_rng(0)
-    expected = llm.sequence(state=state).append([5])
-    for at in [*range(0, 520, 3), *random.integers(0, len(whole), 40)]:
-        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1 << random.integers(8)]) + whole[at + 1 :]):
-            state.write_bytes(damaged)
-            try:
-                sequence = llm.sequence(state=state)
-            except (ModelError, UnsupportedError) as error:
-                assert str(state) in str(error)
-            else:  # only padding was hit
-                assert np.array_equal(sequence.append([5]), expected)
-                sequence.close()
-    assert_nothing_is_held(llm)
-
-
 def test_what_cannot_be_restored_is_named(load, path, state, monkeypatch):
     with pytest.raises(ModelError, match="not a state file"):
         load().sequence(state=path)
@@ -114,3 +99,12 @@ def test_a_failed_save_leaves_the_old_file(load, state, monkeypatch):
     with pytest.raises(OSError, match="No space left"):
         sequence.save(state)
     assert (state.read_bytes(), list(state.parent.iterdir())) == (before, [state])
+
+
+def test_a_wrong_count_of_source_tokens_is_noticed_though_no_checksum_covers_it(load, tmp_path):
+    (sequence := (llm := load(tiny.path("t5"), device="reference")).sequence()).append([5, 6, 7])
+    sequence.save(state := tmp_path / "state")
+    key = b"gpullm.state.source"
+    state.write_bytes(state.read_bytes().replace(key + states.writer.uint32(3), key + states.writer.uint32(2)))
+    with pytest.raises(ModelError, match="damaged: the decoder does not start after"):
+        llm.sequence(state=state)

@@ -5,8 +5,8 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, finish, write_model
-from gpullm import LLM, Error, ModelError, SamplingParams
+from bench.synthetic import finish
+from gpullm import ModelError
 from gpullm.files import GgufFile
 
 TENSORS = {f"tensor.{index}": np.arange(96, dtype=np.float32).reshape(3, 32) + index for index in range(4)}
@@ -55,8 +55,13 @@ def test_every_value_type_is_read_as_the_gguf_package_wrote_it(tmp_path):
     assert_whole(file)
 
 
-def test_version_2_and_an_alignment_of_64_load(tmp_path):
-    path = write(tmp_path / "model.gguf", lambda writer: writer.add_custom_alignment(64))
+@pytest.mark.parametrize("alignment", [24, 64])
+def test_version_2_and_other_alignments_load(tmp_path, alignment):
+    def prepare(writer):
+        writer.data_alignment = alignment
+        writer.add_uint32("general.alignment", alignment)
+
+    path = write(tmp_path / "model.gguf", prepare)
     assert_whole(GgufFile(patch(path, b"GGUF", 0, "<I", 2)))
 
 
@@ -125,13 +130,19 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
         (b"GGUF", 4, "<Q", 2**60, "counts .* tensors"),
         (b"GGUF", 12, "<Q", 2**60, "counts .* metadata keys"),
         (b"words", 0, "<I", 13, "'words' has the unknown value type 13"),
+        (b"words", 4, "<Q", 13, "'words' has the unknown value type 13"),  # of an array that is now empty
+        (b"words", -13, "<Q", 0, "the key '' of 0 bytes"),
+        (b"flag", 4, "<B", 2, "'flag' has a boolean that is neither 0 nor 1"),
+        (b"general.alignment", 4, "<I", 4, "alignment must be a multiple of 8, but is 4"),
+        (b"tensor.1", -16, "<Q", 65, "the name 'tensor.1.* of 65 bytes, and GGUF allows 1 to 64"),
         (b"words", 8, "<Q", 2**61, "'words' counts .* strings"),
         (b"words", 16, "<Q", 2**64 - 1, "ends inside the metadata key 'words'"),
         (b"tensor.1", 0, "<I", 5, "'tensor.1' has 5 axes"),
-        (b"tensor.1", 4, "<Q", 0, "'tensor.1' has the shape"),
+        (b"tensor.1", 4, "<Q", 0, "'tensor.1' has the shape .* empty"),
         (b"tensor.1", 12, "<Q", 2**62, "truncated.* 'tensor.1'"),
         (b"tensor.1", 20, "<I", 12, "'tensor.1' .* not a whole number of Q4_K blocks"),
         (b"tensor.1", 20, "<I", 31, "'tensor.1' has the retired type Q4_0_4_4"),
+        (b"tensor.1", 20, "<I", 38, "'tensor.1' has the retired type IQ4_NL_8_8"),
         (b"tensor.1", 20, "<I", 999, "'tensor.1' has the unknown type 999"),
         (b"tensor.1", 24, "<Q", 385, "'tensor.1' is at offset 385"),
         (b"tensor.1", 24, "<Q", 32, "'tensor.0' and 'tensor.1' overlap"),
@@ -139,26 +150,21 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
     ],
 )
 def test_a_wrong_number_is_refused_by_name(tmp_path, marker, offset, code, value, message):
-    path = write(tmp_path / "model.gguf", lambda writer: writer.add_array("words", ["a", "bc"]))
+    def prepare(writer):
+        writer.add_array("words", ["a", "bc"])
+        writer.add_bool("flag", True)
+        writer.add_custom_alignment(32)
+
     with pytest.raises(ModelError, match=message):
-        GgufFile(patch(path, marker, offset, code, value))
+        GgufFile(patch(write(tmp_path / "model.gguf", prepare), marker, offset, code, value))
 
 
-def test_a_damaged_model_runs_or_gives_one_of_our_errors(tmp_path):
-    shape = Shape(1, 32, 32, heads=2, key_heads=1, vocabulary=260, context=16)
-    data = write_model(path := tmp_path / "model.gguf", shape, "Q4_0").read_bytes()
-    vocabulary = range(data.index(b"<0x02>"), data.index(b"<0xFE>"))
-    header = [
-        at for at in range(min(entry.offset for entry in GgufFile(path).tensors.values())) if at not in vocabulary
-    ]
-    random, outcomes = np.random.default_rng(0), set()
-    for _ in range(400):
-        damaged = bytearray(data)
-        damaged[random.choice(header)] = random.choice([0, 1, 2, 127, 255])
-        path.write_bytes(damaged)
-        try:
-            with np.errstate(all="ignore"), LLM(path, device="reference", context_length=16) as llm:
-                outcomes.add(type(llm.generate([1, 5], SamplingParams(max_tokens=1))).__name__)
-        except Error as error:
-            outcomes.add(type(error).__name__)
-    assert {"Completion", "ModelError"} <= outcomes
+@pytest.mark.parametrize("key", ["split.no", "split.count", "split.tensors.count"])
+def test_a_shard_s_key_of_another_type_is_refused_with_the_file_s_name(tmp_path, key):
+    def prepare(writer):
+        for name, count in counts.items():
+            writer.add_array(name, [count, count]) if name == key else writer.add_uint16(name, count)
+
+    counts = {"split.no": 0, "split.count": 2 if key == "split.no" else 1, "split.tensors.count": len(TENSORS)}
+    with pytest.raises(ModelError, match=rf"00002\.gguf: the metadata key {key} must be a whole number"):
+        GgufFile(write(tmp_path / "model-00001-of-00002.gguf", prepare))

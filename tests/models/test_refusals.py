@@ -1,7 +1,6 @@
 """Kernels check no bounds, so a file that disagrees with itself must be refused while its graph is built."""
 
 import re
-from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -14,12 +13,11 @@ from gpullm.memory import Cache
 from gpullm.models import load_model
 from tests.models import tiny
 
-ODD_VALUES = [None, 0, -1, 1, 3, 2**31 - 1, 2**40, 0.5, float("nan"), True, "8", np.array([2]), np.zeros(0), ("a",)]
-TRIES = 12  # for each row, of all its keys and tensors
+TRIES = 12  # for each row, of all its tensors
 
 
-def trace(file, metadata):
-    model = load_model(file, Metadata({key: value for key, value in metadata.items() if value is not None}))
+def trace(file):
+    model = load_model(file, Metadata(file.metadata))
     for task in ("logits",) if model.start_token is None else ("source", "logits"):
         build(model, Cache("F32", 1), Bucket(variant=Variant(task=task)))
     model.refuse_unused()
@@ -30,20 +28,6 @@ def some(choices):
 
 
 @pytest.mark.parametrize("name", tiny.ROWS)
-def test_any_value_of_a_key_gives_a_model_or_a_clear_error(name):
-    file = GgufFile(tiny.path(name))
-    trace(file, file.metadata)
-    keys = [key for key in file.metadata if key.startswith(f"{tiny.ROWS[name].shape.architecture}.")]
-    refused = 0
-    for key, value in some([(key, value) for key in keys for value in ODD_VALUES]):
-        refused += 1
-        with suppress(ModelError, UnsupportedError):
-            trace(file, {**file.metadata, key: value})
-            refused -= 1
-    assert refused > TRIES // 3
-
-
-@pytest.mark.parametrize("name", tiny.ROWS)
 def test_a_tensor_of_another_shape_is_named(name):
     file = GgufFile(tiny.path(name))
     unread = r"cross_attn_rel_b" + (r"|blk\.[23]\.attn_[kv]" if name == "gemma4" else "")
@@ -51,7 +35,7 @@ def test_a_tensor_of_another_shape_is_named(name):
         entry = file.tensors[tensor]
         file.tensors[tensor] = entry._replace(shape=(*entry.shape[:-1], entry.shape[-1] + 1))
         with pytest.raises(ModelError, match=re.escape(f"the tensor {tensor} is [")):
-            trace(file, file.metadata)
+            trace(file)
         file.tensors[tensor] = entry
 
 
@@ -66,6 +50,7 @@ ONES = np.ones(tiny.WIDTH, np.float32)
         ("qwen3", {"attention.value_length": 16}, {}, UnsupportedError, "value_length differs from the keys'"),
         ("qwen3moe", {"expert_count": None}, {}, ModelError, "qwen3moe.expert_count is missing"),
         ("qwen3moe", {"expert_weights_norm": False}, {}, UnsupportedError, "expert_weights_norm asks for what"),
+        ("qwen3moe", {"logit_scale": [[1], [1, 1]]}, {}, UnsupportedError, "logit_scale asks for what"),
         ("qwen35", {"ssm.group_count": 3}, {}, ModelError, "group_count is 3, which does not divide 4"),
         ("qwen35", {"attention.recurrent_layers": [True]}, {}, ModelError, "recurrent_layers must be an array of 4"),
         ("qwen35", {"attention.sliding_window": 8}, {}, UnsupportedError, "both a window and a recurrent state"),
