@@ -8,6 +8,7 @@ import numpy as np
 from gpullm.arguments import flag, require_text, whole_number
 from gpullm.engine.embedding import POOLINGS, Embedding, Ranking, default_pooling
 from gpullm.engine.jobs import Job, Scores, Scoring
+from gpullm.engine.lengths import refuse_huge
 from gpullm.engine.requests import Prompt, Requests, checked_params, completion
 from gpullm.engine.results import Completion, TokenLogprob
 from gpullm.engine.work import Variant
@@ -58,7 +59,7 @@ class Batches:
         most = whole_number("alternatives", alternatives, 0, MOST_ALTERNATIVES) or 0
 
         def job(number: int, prompt: Prompt) -> Scoring:
-            if not (tokens := self._requests.tokens(prompt)):
+            if not (tokens := self._requests.bounded_tokens(prompt)):
                 raise ValueError("the prompt has no tokens")
             runner.memory.require_context(len(tokens))
             return Scoring(runner, tokens, variant, most)
@@ -85,7 +86,8 @@ class Batches:
             raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
 
         def job(number: int, text: str | Iterable[int]) -> Job:
-            return Embedding(runner, self._fitting(f"text {number}", self._requests.tokens(text)), variant, chosen)
+            tokens = self._requests.bounded_tokens(text)
+            return Embedding(runner, self._fitting(f"text {number}", tokens), variant, chosen)
 
         def finish(results: list[np.ndarray]) -> np.ndarray:
             vectors = np.concatenate([np.empty((0, runner.vector_width), np.float32), *results])
@@ -105,6 +107,7 @@ class Batches:
 
         def job(number: int, document: str) -> Job:
             require_text(f"document {number}", document)
+            refuse_huge(query + document, self._tokenizer, self._context)
             tokens, second_text = self._tokenizer.encode_pair(query, document)
             return Ranking(runner, self._fitting(f"the query with document {number}", tokens), second_text, variant)
 

@@ -13,6 +13,7 @@ from gpullm.engine.engine import Engine
 from gpullm.engine.extension import ContextShift, FixedContext, SelfExtend
 from gpullm.engine.generation import Generation
 from gpullm.engine.jobs import CatchUp
+from gpullm.engine.lengths import refuse_huge
 from gpullm.engine.results import Chunk, Completion
 from gpullm.engine.stopwatch import Stopwatch
 from gpullm.engine.transcript import Transcript
@@ -84,6 +85,12 @@ class Requests:
             return self.tokenizer.encode(prompt, add_special=not earlier, continues=continues)
         return list(token_array(prompt, len(self.tokenizer)).tolist())
 
+    def bounded_tokens(self, prompt: Prompt) -> list[int]:
+        """As `tokens`, for a prompt that has to fit in the context. A huge one is refused without being read whole."""
+        text = self._render(prompt, ()) if isinstance(prompt, Chat) else None
+        self._refuse_huge(prompt if text is None else unsealed(text))
+        return self.tokens(prompt) if text is None else encode_sealed(self.tokenizer, text)
+
     def require_logits(self) -> None:
         self.engine.require_usable()
         if "logits" not in (runner := self.engine.runner).tasks:
@@ -113,7 +120,7 @@ class Requests:
     ) -> Generation:
         self.require_logits()
         earlier = [] if borrowed is None else borrowed.tokens
-        tokens, reply = self._begin(prompt, earlier)
+        tokens, reply = self._begin(prompt, earlier, must_fit=not params.context_shift)
         history = earlier + tokens
         if not history or history[-1] == VECTOR:
             raise ValueError("the prompt has no tokens" + ", and the sequence ends in an embedding" * bool(history))
@@ -149,10 +156,15 @@ class Requests:
             raise ValueError("a Chat is a whole conversation, so it can only start a sequence")
         return self.template(chat).render(chat)
 
-    def _begin(self, prompt: Prompt, earlier: Sequence[int]) -> tuple[list[int], Reply | None]:
+    def _refuse_huge(self, prompt: Prompt) -> None:
+        refuse_huge(prompt, self.tokenizer, self.engine.runner.memory.context_length)
+
+    def _begin(self, prompt: Prompt, earlier: Sequence[int], *, must_fit: bool) -> tuple[list[int], Reply | None]:
+        text = self._render(prompt, earlier) if isinstance(prompt, Chat) else ""
+        if must_fit:
+            self._refuse_huge(unsealed(text) or prompt)
         if not isinstance(prompt, Chat):
             return self.tokens(prompt, earlier), None
-        text = self._render(prompt, earlier)
         return encode_sealed(self.tokenizer, text), self._replies[self.template(prompt)].start(prompt, unsealed(text))
 
     def _constraint(self, params: SamplingParams, reply: Reply | None) -> Constraint | None:

@@ -14,6 +14,7 @@ from gpullm.server import llama_api, ollama_api, openai_api
 from gpullm.server.access import Access
 from gpullm.server.failures import Failure
 from gpullm.server.gateway import Gateway
+from gpullm.server.places import Places
 from gpullm.server.responses import Json
 from gpullm.server.service import Service
 
@@ -46,15 +47,15 @@ def web_server(service: Service, access: Access, *, queue: int = 256, drain_seco
     Args:
         service: The model.
         access: Who may use it.
-        queue: How many requests it takes beyond those that the model can run at once.
+        queue: How many completions it takes beyond those that the model can run at once.
         drain_seconds: How long they have to finish.
     """
     # Without the pages of documentation, which load their scripts from elsewhere.
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.state.service = service
+    app.state.service, service.places = service, Places(service.llm.max_sequences + queue)
     for api in (openai_api, ollama_api, llama_api):
         app.include_router(api.router)
-    app.add_middleware(Gateway, access, service.llm.max_sequences + queue, service.metrics, _error)
+    app.add_middleware(Gateway, access, service.places, service.metrics, _error)
     app.add_middleware(_Cors, access)
     settings: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "proxy_headers": False}
     # Longer than clients keep an idle connection, or one could be closed just as it is used again.

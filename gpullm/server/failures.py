@@ -2,7 +2,7 @@
 
 import logging
 
-from gpullm.errors import ContextOverflowError, Error, UnsupportedError
+from gpullm.errors import ContextOverflowError, DeviceError, Error, UnsupportedError
 
 logger = logging.getLogger(__name__)
 
@@ -40,4 +40,6 @@ def as_failure(error: Exception) -> Failure:
         logger.debug("a request was refused", exc_info=error)
         return Failure(400, message)
     logger.error("a request failed: %s", error, exc_info=error)
+    if isinstance(error, DeviceError):  # such as a lost rank. Another server, or this one restarted, may do.
+        return Failure(503, message)
     return Failure(500, message if isinstance(error, Error) else "the server failed; its log says why")

@@ -14,12 +14,14 @@ from gpullm.server import limits
 from gpullm.server.access import Access
 from gpullm.server.failures import Failure, as_failure
 from gpullm.server.metrics import Metrics
+from gpullm.server.places import Places
 from gpullm.server.responses import Json, whole
 
 logger = logging.getLogger(__name__)
 
 _WITHOUT_KEY = ("/health", "/v1/health")
 _CLIENT_LEFT = 499  # as nginx logs it
+_SECONDS_FOR_LAST_EVENT = 1  # a client that has stopped reading must not keep the server from exiting
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
@@ -28,7 +30,7 @@ class _Reply:
 
     def __init__(self, send: Send) -> None:
         self._send, self._started = send, time.perf_counter()
-        self._status, self._is_complete = 0, False
+        self._status, self.is_complete = 0, False
         self.latency: float | None = None
 
     @property
@@ -37,13 +39,13 @@ class _Reply:
 
     @property
     def status(self) -> int:
-        return self._status if self._is_complete else _CLIENT_LEFT
+        return self._status if self.is_complete else _CLIENT_LEFT
 
     async def __call__(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._status, self.latency = message["status"], self.elapsed
         else:
-            self._is_complete = not message.get("more_body")
+            self.is_complete = not message.get("more_body")
         await self._send(message)
 
 
@@ -51,10 +53,10 @@ class Gateway:
     """ASGI middleware. `error` gives a failure in the form of the API that a path belongs to."""
 
     def __init__(
-        self, app: ASGIApp, access: Access, capacity: int, metrics: Metrics, error: Callable[[str, Failure], Json]
+        self, app: ASGIApp, access: Access, places: Places, metrics: Metrics, error: Callable[[str, Failure], Json]
     ) -> None:
         self._app, self._access, self._metrics, self._error = app, access, metrics, error
-        self._capacity, self._admitted = capacity, 0
+        self._places = places
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         reply = _Reply(send)
@@ -77,20 +79,20 @@ class Gateway:
             self._access.check_key(request.headers)
         if request.method != "POST":
             return await self._app(request.scope, request.receive, reply)
-        if self._admitted >= self._capacity:
-            raise Failure(429, f"the server is full, with {self._capacity} requests; try again", code="queue_full")
-        self._admitted += 1
-        try:
+        with self._places.holding(1):
             request.state.body = await _body(request)
             await _while_connected(self._app(request.scope, request.receive, reply), request.receive)
-        finally:
-            self._admitted -= 1
 
     async def _refuse(self, failure: Failure, scope: Scope, receive: Receive, reply: _Reply) -> None:
         if reply.latency is None:
             response = whole(self._error(scope["path"], failure), failure.status)
             response.headers.update(_HEADERS.get(failure.status, {}))
             await response(scope, receive, reply)
+        elif (framing := scope["state"].get("framing")) and not reply.is_complete:
+            last = framing.around(self._error(scope["path"], failure))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SECONDS_FOR_LAST_EVENT):
+                    await reply({"type": "http.response.body", "body": last})
 
 
 async def _body(request: Request) -> bytes:

@@ -1,4 +1,4 @@
-"""What one request may cost. docs/server.md states each of these."""
+"""What one request may cost. docs/limits.md states each of these."""
 
 BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 60

@@ -54,7 +54,7 @@ class Generation(Sampling):
     return_tokens: bool = False
     response_fields: Many[str] = Field([], max_length=256)
 
-    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
+    def prompts(self, service: Service) -> list[list[int]]:
         raise NotImplementedError
 
     def params(self, service: Service) -> SamplingParams:
@@ -68,7 +68,7 @@ class Generation(Sampling):
         return service.params({**given, "logprobs": self.n_probs or None})
 
     def answers(self, service: Service) -> list["_Answer"]:
-        name, prompts = service.named(self.model), self.prompts(service.llm.tokenizer)
+        name, prompts = service.named(self.model), self.prompts(service)
         tasks = choices(prompts, self.params(service), self.n_cmpl, "n_cmpl")
         return [
             _Answer(service, self, {"index": index, "model": name}, prompts[index // self.n_cmpl], params)
@@ -79,11 +79,14 @@ class Generation(Sampling):
 class CompletionRequest(Generation):
     prompt: Any
 
-    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
+    def prompts(self, service: Service) -> list[list[int]]:
         are_several = isinstance(self.prompt, list) and not any(isinstance(part, int) for part in self.prompt)
         prompts = self.prompt if are_several else [self.prompt]
         require_count("prompt", len(prompts), limits.COMPLETIONS, "completions")
-        return [_tokens("prompt", prompt, tokenizer, add_special=True) for prompt in prompts]
+        for prompt in prompts:
+            parts = prompt if isinstance(prompt, list) else [prompt]
+            service.refuse_huge("".join(part for part in parts if isinstance(part, str)))
+        return [_tokens("prompt", prompt, service.llm.tokenizer, add_special=True) for prompt in prompts]
 
 
 class OtherFile(Fields):
@@ -99,10 +102,11 @@ class InfillRequest(Generation):
     input_extra: Many[OtherFile] = []
     prompt: str = ""
 
-    def prompts(self, tokenizer: Tokenizer) -> list[list[int]]:
+    def prompts(self, service: Service) -> list[list[int]]:
         files = [(file.filename, file.text) for file in self.input_extra]
-        begun = tokenizer.encode(self.prompt, add_special=False, parse_special=False, continues=True)
-        return [tokenizer.encode(Infill(self.input_prefix, self.input_suffix, files=files)) + begun]
+        service.refuse_huge(self.prompt)
+        begun = service.llm.tokenizer.encode(self.prompt, add_special=False, parse_special=False, continues=True)
+        return [service.tokenize(Infill(self.input_prefix, self.input_suffix, files=files)) + begun]
 
 
 class TokenizeRequest(Fields):

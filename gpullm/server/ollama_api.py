@@ -83,7 +83,7 @@ class Generation(Named):
         if (prompt := self.prompted(service)) is None:
             return None
         if (context := self.options.num_ctx) and context < service.llm.context_length:
-            if (length := len(service.llm.tokenize(prompt))) >= context:
+            if (length := len(service.tokenize(prompt))) >= context:
                 raise ContextOverflowError(
                     f"the prompt has {length} tokens, which leaves no room in num_ctx of {context}"
                 )

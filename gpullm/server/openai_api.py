@@ -289,7 +289,7 @@ class _CompletionTexts:
         llm, prompts = service.llm, request.prompts()
         if not request.echo:
             return cls(service, request.n, [("", {})] * len(prompts))
-        tokens = await asyncio.to_thread(lambda: list(map(llm.tokenize, prompts)))
+        tokens = await asyncio.to_thread(lambda: list(map(service.tokenize, prompts)))
         scores: Sequence[list[TokenLogprob] | None] = [None] * len(prompts)
         if params.logprobs is not None:
             count = sum(map(len, tokens)) * request.n * (1 + params.logprobs)

@@ -19,6 +19,9 @@ class Framing(NamedTuple):
     pattern: bytes  # around each object
     ending: bytes = b""  # after the last, unless that is an error
 
+    def around(self, content: Json) -> bytes:
+        return self.pattern % _encoded(content)
+
 
 EVENTS = Framing("text/event-stream", b"data: %b\n\n")
 LINES = Framing("application/x-ndjson", b"%b\n")
@@ -42,16 +45,17 @@ class Stream(Response):
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        pattern, ending = self._framing.pattern, self._framing.ending
+        around, ending = self._framing.around, self._framing.ending
         async with aclosing(self._objects) as objects:
             item: Json | None = await anext(objects)
+            scope["state"]["framing"] = self._framing  # for the gateway, should it have to end the stream
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             try:
                 while item is not None:
-                    await send({"type": "http.response.body", "body": pattern % _encoded(item), "more_body": True})
+                    await send({"type": "http.response.body", "body": around(item), "more_body": True})
                     item = await anext(objects, None)
             except Exception as error:
-                ending = pattern % _encoded(self._error(as_failure(error)))
+                ending = around(self._error(as_failure(error)))
         await send({"type": "http.response.body", "body": ending})
 
 

@@ -11,7 +11,9 @@ from typing import Annotated, Any
 import numpy as np
 from fastapi import Depends, Request
 
+from gpullm.chat import Chat
 from gpullm.engine import Chunk, Completion
+from gpullm.engine.lengths import refuse_huge
 from gpullm.engine.requests import Prompt
 from gpullm.errors import ContextOverflowError, ModelError
 from gpullm.files import Metadata
@@ -23,6 +25,7 @@ from gpullm.server import limits
 from gpullm.server.bodies import CONSTRAINTS
 from gpullm.server.failures import Failure, mistake
 from gpullm.server.metrics import Metrics
+from gpullm.server.places import Places
 
 Task = tuple[Prompt, SamplingParams]
 Piece = Chunk | Completion
@@ -30,6 +33,8 @@ Piece = Chunk | Completion
 
 class Service:
     """Serves a model under some names. `defaults` has what a request leaves unset."""
+
+    places: Places  # from its web server
 
     def __init__(self, llm: LLM, names: Sequence[str], defaults: SamplingParams | None = None) -> None:
         self.llm, self.names, self.defaults = llm, names, defaults or SamplingParams()
@@ -59,8 +64,17 @@ class Service:
         """The value that each sampler's parameter has in the end."""
         return vars(request_settings(params, self._file_settings))
 
+    def refuse_huge(self, prompt: object) -> None:
+        """Before a route tokenizes a prompt for itself."""
+        text = self.llm.render(prompt) if isinstance(prompt, Chat) else prompt
+        refuse_huge(text, self.llm.tokenizer, self.llm.context_length)
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        self.refuse_huge(prompt)
+        return self.llm.tokenize(prompt)
+
     async def generate(self, tasks: Sequence[Task]) -> list[Completion]:
-        with _blaming_biases(tasks):
+        with self.places.holding(len(tasks), held=1), _blaming_biases(tasks):
             completions = await self.llm.agenerate_batch(*zip(*tasks, strict=True))
         for completion in completions:
             self._count(completion)
@@ -68,12 +82,13 @@ class Service:
 
     async def stream(self, tasks: Sequence[Task]) -> AsyncGenerator[tuple[int, Chunk], None]:
         """Each chunk with the number of its task. All tasks are checked before any runs."""
-        streams = await asyncio.to_thread(lambda: [self.llm.astream(*task) for task in tasks])
-        with _blaming_biases(tasks):
-            async with aclosing(_numbered(streams[0], 0) if len(streams) == 1 else _merged(streams)) as chunks:
-                async for number, chunk in chunks:
-                    self._count(chunk)
-                    yield number, chunk
+        with self.places.holding(len(tasks), held=1):
+            streams = await asyncio.to_thread(lambda: [self.llm.astream(*task) for task in tasks])
+            with _blaming_biases(tasks):
+                async with aclosing(_numbered(streams[0], 0) if len(streams) == 1 else _merged(streams)) as chunks:
+                    async for number, chunk in chunks:
+                        self._count(chunk)
+                        yield number, chunk
 
     async def embed(
         self,
@@ -105,6 +120,8 @@ class Service:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _fitted(self, number: int, text: str, context: int, truncate: bool) -> list[int]:
+        if not truncate:
+            self.refuse_huge(text)
         if len(tokens := self.llm.tokenizer.encode(text)) <= context:
             return tokens
         if not truncate:

@@ -4,12 +4,13 @@ import asyncio
 import copy
 import json
 import random
+import re
 import socket
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from gpullm import SamplingParams, Tokenizer
+from gpullm import ContextOverflowError, DeviceError, SamplingParams, Tokenizer
 from gpullm.chat import ChatTemplate
 from gpullm.constraints import Constraints
 from gpullm.server import Access, limits
@@ -184,6 +185,76 @@ def test_a_full_queue_gives_a_429_until_a_client_leaves(llm, monkeypatch):
         assert client.get("/health").json() == {"status": "ok"} and client.metric("llamacpp:requests_processing") == 1
         first.close()
         until(lambda: client.post("/tokenize", json={}).status_code == 200)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_each_completion_takes_a_place_and_any_number_may_take_the_last(llm, monkeypatch, stream):
+    gate, body = Gate(llm, monkeypatch), {"prompt": "a", "n": llm.max_sequences + 1, "stream": stream}
+    with serving(llm, queue=0) as client, ExitStack() as stack:
+        stack.callback(gate.open)
+        with sent(client, "/v1/completions", body):
+            gate.wait()
+            assert client.post("/tokenize", json={}).status_code == 429
+        until(lambda: client.post("/tokenize", json={}).status_code == 200)
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/completion", "/api/generate"])
+def test_a_stream_that_outlasts_the_drain_timeout_ends_in_an_error(llm, monkeypatch, route):
+    gate, body = Gate(llm, monkeypatch), {"prompt": "a", "stream": True}
+    options = {"regex": "a+", "ignore_eos": True}
+    with ExitStack() as stack:
+        stack.callback(gate.open)
+        with serving(llm, drain_seconds=0) as client:
+            extra = {"options": options} if "api" in route else options
+            connection = stack.enter_context(sent(client, route, body | extra))
+            gate.wait()
+            gate.advance()
+            assert b" 200 " in connection.recv(4096)
+        received = b""
+        while not received.endswith(b"0\r\n\r\n") and (part := connection.recv(4096)):
+            received += part
+    last = rb"%b{\"error\":.*the server is shutting down.*}\n+\r\n0\r\n\r\n$" % (b"" if "api" in route else b"data: ")
+    assert re.search(b"\r\n" + last, received)
+
+
+def test_a_device_that_fails_is_a_503(llm, client, monkeypatch):
+    def lost(*_):
+        raise DeviceError("rank 1 is gone")
+
+    monkeypatch.setattr(llm._engine.runner, "start", lost)
+    response = client.post("/v1/completions", json={"prompt": "a"})
+    assert response.status_code == 503 and response.json()["error"]["message"] == "rank 1 is gone"
+
+
+def test_a_huge_prompt_is_refused_by_its_start(llm, client, reranker, monkeypatch):
+    huge, lengths, encode = "ab " * 100_000, [], Tokenizer._encode_parts
+
+    def counted(self, parts, *more):
+        lengths.append(sum(len(part) for part in parts if isinstance(part, str)))
+        return encode(self, parts, *more)
+
+    monkeypatch.setattr(Tokenizer, "_encode_parts", counted)
+    messages = [{"role": "user", "content": huge}]
+    for route, body in (
+        ("/v1/completions", {"prompt": huge}),
+        ("/v1/completions", {"prompt": huge, "echo": True}),
+        ("/v1/completions", {"prompt": "a", "suffix": huge}),
+        ("/v1/chat/completions", {"messages": messages}),
+        ("/v1/embeddings", {"input": huge}),
+        ("/api/chat", {"messages": messages, "options": {"num_ctx": 99}}),
+        ("/completion", {"prompt": [5, huge]}),
+        ("/infill", {"input_prefix": "a", "input_suffix": "b", "input_extra": [{"text": huge}]}),
+        ("/rerank", {"query": "a", "documents": [huge]}),
+    ):
+        response = (reranker[1] if route == "/rerank" else client).post(route, json=body)
+        assert response.status_code == 400 and "characters already have" in response.text, route
+    for call in (llm.score, lambda text: llm.embed([text])):
+        with pytest.raises(ContextOverflowError, match="the first 65536 of 300000 characters"):
+            call(huge)
+    assert max(lengths) == 65536
+    assert len(llm.tokenize(huge)) > len(huge)
+    # WordPiece drops white space, so a text of any length may fit.
+    reranker[1].ask("/rerank", query="a", documents=[" " * 200_000 + "b"])
 
 
 def test_nothing_is_tokenized_rendered_or_compiled_on_the_event_loop(llm, client, monkeypatch):
