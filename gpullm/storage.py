@@ -1,6 +1,7 @@
 """Where gpullm keeps what it derives, and how it writes there."""
 
 import atexit
+import fcntl
 import functools
 import logging
 import os
@@ -8,8 +9,9 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 logger = logging.getLogger(__name__)
 
@@ -34,24 +36,55 @@ def kernel_cache(device: str) -> Path:
 
 @functools.cache
 def _temporary_cache(wanted: Path, reason: str) -> Path:
-    logger.warning("cannot write to %s (%s), so each run compiles its kernels again; set GPULLM_CACHE", wanted, reason)
+    logger.warning("cannot write to %s (%s), so new kernels are not kept; set GPULLM_CACHE", wanted, reason)
     folder = Path(tempfile.mkdtemp(prefix="gpullm-"))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with suppress(OSError):  # a cache that was filled and then made read-only, as in an image, still serves
+        for kernel in wanted.absolute().iterdir():
+            if kernel.is_file() and os.access(kernel, os.R_OK):
+                (folder / kernel.name).symlink_to(kernel)
     return folder
 
 
 @contextmanager
 def written_atomically(path: Path) -> Iterator[Path]:
-    """Yield a name to write to. The file takes the place of `path` only when the block ends well."""
+    """Yield an empty file to write to. It takes the place of `path` only when the block ends well.
+
+    A writer that is killed outright leaves its partial file behind, and the next one in that folder removes it.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    _remove_abandoned(path.parent)
+    partial = path.with_name(f".gpullm-{uuid.uuid4().hex}.partial")
     try:
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
+        with _claim(partial) as claimed:
+            yield partial
+            os.fsync(claimed.fileno())
+            partial.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(partial)):  # name the file that the user knows
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def _claim(partial: Path) -> BinaryIO:
+    """Create it, under a lock that ends with the process, however that ends."""
+    while True:
+        file = partial.open("wb")
+        with suppress(OSError):  # where there are no locks, nothing is taken for abandoned either
+            fcntl.flock(file, fcntl.LOCK_EX)
+        if partial.exists():  # another writer may have removed it before it was locked
+            return file
+        file.close()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for partial in folder.glob(".gpullm-*.partial"):
+        with suppress(OSError), partial.open("rb+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial.unlink()
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:

@@ -1,17 +1,20 @@
 """Files from the Hugging Face hub, through its own client and cache."""
 
+import errno
 import io
 import re
+import time
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from tqdm import tqdm
 
-from gpullm.errors import Error, ModelError
+from gpullm.errors import ModelError
 from gpullm.files.reader import SHARD_NAME
 from gpullm.progress import Progress
 
@@ -19,16 +22,18 @@ _PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "F16", "BF16")
 # Vision projectors, importance matrices and heads for drafting lie beside the models.
 _NO_MODEL = re.compile(r"mmproj|(^|/)(imatrix|(mtp|eagle3|dflash|dspark)-)[^/]*$", re.IGNORECASE)
 _CHECKPOINT_FILE = re.compile(
-    r"model.*\.safetensors(\.index\.json)?|(tokenizer|\w+_config|modules|\w*Pooling/config)\.json"
+    r"model[^/]*\.safetensors(\.index\.json)?|(tokenizer|\w+_config|modules|\w*Pooling/config)\.json"
     r"|chat_template\.(jinja|json)|README\.md"
 )
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 class Repository:
     def __init__(self, name: str, progress: Progress) -> None:
         self.name, self._progress = name, progress
-        with self._explained():
-            self._files = sorted(huggingface_hub.list_repo_files(name))
+        self._commit: str | None = None  # of the first file, so that a push meanwhile cannot scatter the others
+        with self._explained("no such file or folder, and the hub did not provide it"):
+            self._files = sorted(_list_files(name))
 
     def gguf_files(self, quantization: str | None) -> list[str]:
         """The shards of the GGUF model that was asked for. Empty if there is none, but there are safetensors."""
@@ -40,9 +45,9 @@ class Repository:
         for wanted in [quantization] if quantization else _PREFERRED:
             for stem, shards in models.items():
                 if re.search(rf"(^|[-._/]){re.escape(wanted)}($|[-./])", stem, re.IGNORECASE):
-                    return shards
+                    return self._whole(shards)
         if len(models) == 1 and not quantization:
-            return next(iter(models.values()))
+            return self._whole(*models.values())
         if "config.json" in self._files and self.checkpoint_files():
             return []
         found = f"it has {', '.join(models)}" if models else "it has neither GGUF files nor safetensors"
@@ -54,42 +59,93 @@ class Repository:
         return files if any(file.endswith(".safetensors") for file in files) else []
 
     def download(self, file: str) -> Path:
-        progress, failures = self._progress, []
-
-        class Bar(tqdm):
-            """The client reports only to a tqdm. This one draws nowhere, and passes the counts on."""
-
-            def __init__(self, *, total: int | None = None, initial: int = 0, **style: Any) -> None:
-                super().__init__(total=total, initial=initial, file=io.StringIO(), disable=False)
-
-            def update(self, n: float | None = 1) -> None:
-                self.n += n or 0
-                try:
-                    progress(f"Downloading {file}", int(self.n), int(max(self.total or 0, self.n)))
-                except Exception as error:
-                    failures.append(error)
-                    raise
-
+        relay, start = _Relay(f"Downloading {file}", self._progress), time.time()
         try:
-            with self._explained():
-                return Path(huggingface_hub.hf_hub_download(self.name, file, tqdm_class=Bar))
-        except ModelError:
-            if failures:  # the caller's own exception, by which it abandons the download
-                raise failures[0] from None
-            raise
+            with self._explained(f"cannot download {file}"), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Not enough free disk space")  # the error will say so
+                path = Path(
+                    huggingface_hub.hf_hub_download(
+                        self.name, file, revision=self._commit, tqdm_class=relay.bar_class()
+                    )
+                )
+        finally:
+            if relay.failure:  # Xet reports from a thread of its own, where an exception need not end the download
+                raise relay.failure from None
+        self._commit = path.parents[file.count("/")].name
+        _remove_attempts(path, before=start)
+        return path
+
+    def _whole(self, shards: list[str]) -> list[str]:
+        if (name := SHARD_NAME.fullmatch(shards[0])) and len(shards) < (count := int(name["count"])):
+            raise ModelError(f"{self.name}: only {len(shards)} of the {count} shards of {name['stem']} can be had")
+        return shards
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, failure: str) -> Iterator[None]:
         try:
             yield
         except errors.GatedRepoError:
             raise ModelError(f"{self.name} is gated: accept its terms on the hub, then run `hf auth login`") from None
         except errors.RepositoryNotFoundError:
             raise ModelError(f"{self.name}: no such file or folder, and no such public model on the hub") from None
-        except Error:
-            raise
         except Exception as error:  # the client lets through the errors of whichever HTTP library it is built on
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
-            raise ModelError(
-                f"{self.name}: no such file or folder, and the hub did not provide it: {reason}"
-            ) from error
+            if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+                place = error.filename or constants.HF_HUB_CACHE
+                raise ModelError(f"cannot write to {place}: {error.strerror}; HF_HOME chooses the folder") from error
+            # That error blames the connection, whatever the hub answered.
+            cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
+            raise ModelError(f"{self.name}: {failure}: {' '.join(str(cause).split()) or repr(cause)}") from error
+
+
+class _Relay:
+    """From the client's bars to a `Progress`. Xet has two for a file, of the bytes received and the bytes written."""
+
+    def __init__(self, stage: str, progress: Progress) -> None:
+        self._stage, self._progress = stage, progress
+        self._done = self._total = 0
+        self.failure: Exception | None = None  # the caller's own exception, by which it abandons the download
+
+    def bar_class(self) -> type[tqdm]:
+        relay = self
+
+        class Bar(tqdm):
+            """The client reports only to a tqdm. This one draws nowhere."""
+
+            def __init__(self, *, total: int | None = None, initial: int = 0, **style: Any) -> None:
+                super().__init__(total=total, initial=initial, file=io.StringIO(), disable=False)
+                relay._total = relay._total or total or 0
+
+            def update(self, n: float | None = 1) -> None:
+                self.n += n or 0
+                relay._report(int(self.n))
+
+        return Bar
+
+    def _report(self, count: int) -> None:
+        self._done = max(self._done, min(count, self._total or count))
+        try:
+            self._progress(self._stage, self._done, self._total or self._done)
+        except Exception as error:
+            self.failure = error
+            raise
+
+
+def _list_files(name: str) -> list[str]:
+    """With HF_HUB_OFFLINE, those that the client's cache has."""
+    try:
+        return huggingface_hub.list_repo_files(name)
+    except errors.OfflineModeIsEnabled:
+        with suppress(errors.CacheNotFound):
+            for cached in huggingface_hub.scan_cache_dir().repos:
+                if (cached.repo_type, cached.repo_id) == ("model", name) and (main := cached.refs.get("main")):
+                    return [file.file_path.relative_to(main.snapshot_path).as_posix() for file in main.files]
+        raise
+
+
+def _remove_attempts(path: Path, before: float) -> None:
+    """The client starts each download of a file under a new name, and a process that is killed leaves it there."""
+    with suppress(OSError):
+        blob = path.parent / path.readlink()
+        for attempt in blob.parent.glob(f"{blob.name}.*.incomplete"):
+            if attempt.stat().st_mtime < before:
+                attempt.unlink()

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import threading
+from contextlib import suppress
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import gguf
@@ -14,7 +16,9 @@ from gpullm import ModelError, UnsupportedError
 from gpullm.conversion import locate
 from gpullm.conversion.sources import checkpoint_folder, read_metadata
 from gpullm.files import GgufFile
+from gpullm.files.hub import Repository
 from gpullm.progress import no_progress
+from tests.limits import largest_file
 
 SHARDS = [f"Q8_0/tiny-q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
 SIDECARS = ["mmproj-F16.gguf", "mtp-tiny-F16.gguf", "eagle3-tiny-Q4_K_M.gguf", "imatrix.gguf"]
@@ -25,11 +29,12 @@ class Hub(BaseHTTPRequestHandler):
     def do_HEAD(self):
         files, name = self.server.files, self.path.split("/", 5)[-1]
         is_known = "owner/tiny/" in self.path
+        commit = self.server.main if "/main" in self.path else self.path.split("/")[4]
         listing = json.dumps([{"type": "file", "path": path, "size": len(files[path]), "oid": "0"} for path in files])
         self.body = listing.encode() if "/tree/" in self.path else files.get(name)
         self.body = self.body if is_known else b'{"error": "Repository not found"}'
         self.send_response(200 if is_known else 404)
-        self.send_header(*(("X-Repo-Commit", "a" * 40) if is_known else ("X-Error-Code", "RepoNotFound")))
+        self.send_header(*(("X-Repo-Commit", commit) if is_known else ("X-Error-Code", "RepoNotFound")))
         self.send_header("ETag", hashlib.sha256(self.body).hexdigest())
         self.send_header("Content-Length", str(len(self.body)))
         self.end_headers()
@@ -46,6 +51,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {name: name.encode() for name in FILES}
+        server.main = "a" * 40
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(
@@ -88,7 +94,7 @@ def test_what_is_not_there_is_one_clear_error():
 def test_a_checkpoint_is_fetched_with_its_pooling_and_nothing_else(hub, saved, tmp_path):
     folder = saved("bert")[0]
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
-    hub.files = files | {"onnx/model.safetensors": b"another copy", "pytorch_model.bin": b"a third"}
+    hub.files = files | {"model_fp8/model.safetensors": b"another copy", "pytorch_model.bin": b"a third"}
     metadata = GgufFile(locate("owner/tiny:F32", no_progress)).metadata
     assert (metadata["general.name"], metadata["bert.pooling_type"]) == ("tiny", gguf.PoolingType.CLS)
     assert {path.name for path in (tmp_path / "hub").glob("*/snapshots/*/*")} == {
@@ -112,3 +118,54 @@ def test_a_checkpoint_that_cannot_be_converted_is_refused_before_its_weights_are
 def test_the_callers_exception_abandons_a_download():
     with pytest.raises(ZeroDivisionError):
         locate("owner/tiny", lambda *report: 1 / 0)
+
+
+def test_xet_s_two_bars_are_one_count_and_an_exception_that_it_drops_is_raised(monkeypatch, tmp_path):
+    def download(name, file, *, revision, tqdm_class):
+        written, received = tqdm_class(total=100), tqdm_class(total=100)
+        for bar, count in ((received, 60), (written, 30), (received, 45), (written, 70)):
+            with suppress(ZeroDivisionError):
+                bar.update(count)
+        return tmp_path / file
+
+    reports = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    Repository("owner/tiny", lambda stage, *counts: reports.append(counts)).download("README.md")
+    assert reports == [(60, 100), (60, 100), (100, 100), (100, 100)]
+    with pytest.raises(ZeroDivisionError):
+        locate("owner/tiny", lambda *report: 1 / 0)
+
+
+def test_a_push_between_two_files_does_not_part_them(hub):
+    repository = Repository("owner/tiny", no_progress)
+    first = repository.download(SHARDS[0])
+    hub.main = "b" * 40
+    assert repository.download(SHARDS[1]).parent == first.parent
+
+
+def test_offline_the_client_s_cache_is_the_hub(monkeypatch):
+    path, _ = map(Repository("owner/tiny", no_progress).download, ["tiny-F16.gguf", SHARDS[0]])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub, "scan_cache_dir", partial(huggingface_hub.scan_cache_dir, path.parents[3]))
+    assert locate("owner/tiny:F16", no_progress) == path
+    with pytest.raises(ModelError, match="only 1 of the 2 shards"):
+        locate("owner/tiny:Q8_0", no_progress)
+    with pytest.raises(ModelError, match=r"owner/other: .*HF_HUB_OFFLINE"):
+        locate("owner/other", no_progress)
+
+
+def test_a_download_that_does_not_fit_is_blamed_on_the_disk_and_leaves_no_model(hub, tmp_path):
+    hub.files = {"tiny.gguf": bytes(1 << 20)}
+    with pytest.raises(ModelError, match=r"^cannot write to .*hub: File too large; HF_HOME"), largest_file(1 << 19):
+        locate("owner/tiny", no_progress)
+    assert not list(tmp_path.rglob("*.gguf"))
+
+
+def test_what_a_killed_download_left_is_removed(hub, tmp_path):
+    blobs = tmp_path / "hub/models--owner--tiny/blobs"
+    blobs.mkdir(parents=True)
+    etag = hashlib.sha256(hub.files["tiny-F16.gguf"]).hexdigest()
+    for name in (etag, "another"):
+        (blobs / f"{name}.0123abcd.incomplete").touch()
+    locate("owner/tiny:F16", no_progress)
+    assert {path.name for path in blobs.iterdir()} == {etag, "another.0123abcd.incomplete"}

@@ -1,0 +1,15 @@
+"""A stand-in for a full disk."""
+
+import resource
+from contextlib import contextmanager
+
+
+@contextmanager
+def largest_file(size):
+    """Within it, the system refuses to write a file beyond that size."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
