@@ -134,11 +134,13 @@ def rows(folder: Path) -> Iterator[Row]:
     text = made_up_text(12_500_000)
     (spaced := folder / "spaced").write_text(text)
     (unspaced := folder / "unspaced").write_text(text.replace(" ", ""))
+    (repeated := folder / "repeated").write_text("a" * 500_000)
     merges = trained_merges(text[:300_000])
     for scheme in SCHEMES:
         file = write_vocabulary(folder / f"{scheme}.gguf", vocabulary(scheme, merges))
         yield Row(f"Bytes of text, {scheme}", partial(tokenizing, spaced), file, 1_000_000)
         yield Row(f"Bytes without spaces, {scheme}", partial(tokenizing, unspaced), file, 1_000_000)
+        yield Row(f"Bytes of one letter, {scheme}", partial(tokenizing, repeated), file, 50_000)
 
 
 def resident(field: str) -> float:

@@ -10,7 +10,7 @@ _CHARACTERS_FOR_A_TOKEN = 8  # more than a usual text has, so one that fits is n
 def refuse_huge(prompt: object, tokenizer: Tokenizer, context: int) -> None:
     """Of a string or an `Infill`. What passes may still be too long."""
     if isinstance(prompt, Infill):
-        prompt = "".join([*dict(prompt.files).values(), prompt.prefix, prompt.suffix])
+        prompt = "".join([*(file[1] for file in prompt.files), prompt.prefix, prompt.suffix])
     length = max(_CHARACTERS_FOR_A_TOKEN * context, _FEWEST_CHARACTERS)
     while isinstance(prompt, str) and length < len(prompt):
         # With a wide margin, since the cut may break one token into several.

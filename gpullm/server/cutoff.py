@@ -52,4 +52,6 @@ class Cutoff:
 
 
 def _last_line(text: str) -> str:
-    return text[text.rindex("\n") :] if "\n" in text else ""
+    """Once it has more than its indent, nothing that follows can make it less indented, and it is dropped."""
+    _, line_break, line = text.rpartition("\n")
+    return line_break + line if line_break and not line.strip(" \t") else ""

@@ -10,11 +10,12 @@ from itertools import pairwise
 
 _NEVER = 1 << 29  # above any rank, and still a small integer to Python
 _SHORT = 24
+_STRETCH = 1024
 
 
 def merge(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
     """`ranks` is asked for two neighbours with `between` between them."""
-    return (_by_scanning if len(word) <= _SHORT else _by_queue)(word, ranks, between)
+    return (_by_scanning if len(word) <= _SHORT else _by_stretches)(word, ranks, between)
 
 
 def _by_scanning(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
@@ -30,6 +31,25 @@ def _by_scanning(word: str, ranks: Mapping[str, int], between: str) -> list[str]
             with_next[at] = rank_of(f"{joined}{between}{pieces[at + 1]}", _NEVER)
         if at:
             with_next[at - 1] = rank_of(f"{pieces[at - 1]}{between}{joined}", _NEVER)
+    return pieces
+
+
+def _by_stretches(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
+    """One queue for a word of megabytes would take gigabytes, and more than linear time.
+
+    Pieces are right if each two neighbours, merged alone, come out as they are. So a stretch is merged with the last
+    few pieces, and once the first of those has stayed as it was, so have all before it.
+    """
+    pieces: list[str] = []
+    for start in range(0, len(word), _STRETCH):
+        overlap = 2
+        while True:
+            kept = max(len(pieces) - overlap, 0)
+            ending = _by_queue("".join(pieces[kept:]) + word[start : start + _STRETCH], ranks, between)
+            if not kept or ending[0] == pieces[kept]:
+                break
+            overlap *= 2
+        pieces[kept:] = ending
     return pieces
 
 

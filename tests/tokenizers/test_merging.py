@@ -3,6 +3,7 @@ from itertools import pairwise, product
 
 import pytest
 
+from gpullm.tokenizers import merging
 from gpullm.tokenizers.merging import merge
 
 
@@ -14,11 +15,20 @@ def by_definition(word, ranks, between):
     return pieces
 
 
+@pytest.mark.parametrize("stretch", [1, 7, 1024])
 @pytest.mark.parametrize("between", ["", " "])
-def test_short_and_long_words_are_merged_as_defined_with_ties_and_ranks_in_any_order(between):
+def test_short_and_long_words_are_merged_as_defined_with_ties_and_ranks_in_any_order(between, stretch, monkeypatch):
+    monkeypatch.setattr(merging, "_STRETCH", stretch)
     draw = random.Random(0)
     parts = ["".join(part) for size in (1, 2, 3) for part in product("ab", repeat=size)]
     for length in range(100):
         ranks = {between.join(pair): draw.randrange(6) for pair in product(parts, parts) if draw.random() < 0.6}
         word = "".join(draw.choices("ab", k=length))
         assert merge(word, ranks, between) == by_definition(word, ranks, between)
+
+
+def test_a_word_s_last_character_can_change_all_its_pieces(monkeypatch):
+    monkeypatch.setattr(merging, "_STRETCH", 10)
+    word = "".join(map(chr, range(200, 301)))
+    ranks = {left + right: -at for at, (left, right) in enumerate(pairwise(word))}
+    assert merge(word, ranks, "") == by_definition(word, ranks, "")
