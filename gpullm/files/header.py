@@ -3,6 +3,7 @@
 import math
 import mmap
 import struct
+from collections import Counter
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from gpullm.errors import ModelError
 from gpullm.files.metadata import Metadata
 
 MAX_ARRAY_NESTING = 4
-MAX_ENTRIES = 1 << 20  # keys, tensors, or arrays in an array
-MAX_STRINGS = 1 << 22  # in one array; the largest vocabularies have about 500,000 merges
+# These two count over the whole header, and so bound the time that it takes to read.
+MAX_ENTRIES = 1 << 15  # keys, tensors, or arrays in arrays
+MAX_STRINGS = 1 << 21  # in arrays; the largest vocabularies have about 800,000 tokens and merges
 MAX_KEY_BYTES, MAX_NAME_BYTES = 65_535, 64  # as the specification has them
 
 _SCALARS = {kind: np.dtype(f"<{code}") for kind, code in enumerate("BbHhIif?  Qqd") if code != " "}
@@ -132,6 +134,7 @@ class _Cursor:
         self._data, self._file_size = data, file_size
         self.position = 4
         self.place = "the header"
+        self._totals = Counter[str]()
 
     def scalar(self, code: str) -> Any:
         return struct.unpack_from(f"<{code}", self._data, self._advance(struct.calcsize(f"<{code}")))[0]
@@ -154,12 +157,13 @@ class _Cursor:
         return kind
 
     def count(self, things: str, *, smallest: int, most: float = math.inf) -> int:
-        """A number of things of at least `smallest` bytes each, all of which must be in the file."""
+        """A number of things of at least `smallest` bytes each, which the file must hold. `most` bounds their total."""
         count: int = self.scalar("Q")
         if count * smallest > self._file_size - self.position:
             raise ModelError(f"truncated or damaged: {self.place} counts {count:,} {things}, more than the file holds")
-        if count > most:
-            raise ModelError(f"{self.place} counts {count:,} {things}, and the limit is {most:,}")
+        self._totals[things] += count
+        if (total := self._totals[things]) > most:
+            raise ModelError(f"{self.place} brings the count of {things} to {total:,}, and the limit is {most:,}")
         return count
 
     def value(self, kind: int, depth: int = 0) -> Any:

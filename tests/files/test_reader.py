@@ -7,7 +7,7 @@ import pytest
 
 from bench.synthetic import finish
 from gpullm import ModelError
-from gpullm.files import GgufFile
+from gpullm.files import GgufFile, header
 
 TENSORS = {f"tensor.{index}": np.arange(96, dtype=np.float32).reshape(3, 32) + index for index in range(4)}
 
@@ -168,3 +168,10 @@ def test_a_shard_s_key_of_another_type_is_refused_with_the_file_s_name(tmp_path,
     counts = {"split.no": 0, "split.count": 2 if key == "split.no" else 1, "split.tensors.count": len(TENSORS)}
     with pytest.raises(ModelError, match=rf"00002\.gguf: the metadata key {key} must be a whole number"):
         GgufFile(write(tmp_path / "model-00001-of-00002.gguf", prepare))
+
+
+def test_the_limit_on_strings_is_for_all_arrays_together(tmp_path, monkeypatch):
+    monkeypatch.setattr(header, "MAX_STRINGS", 3)
+    path = write(tmp_path / "model.gguf", lambda writer: writer.add_array("words", [["a", "b"], ["c", "d"]]))
+    with pytest.raises(ModelError, match="'words' brings the count of strings to 4, and the limit is 3"):
+        GgufFile(path)

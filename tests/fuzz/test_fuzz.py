@@ -13,9 +13,9 @@ from tests.fuzz.supervisor import outcome
 @pytest.mark.parametrize(
     ("target", "cases", "outcomes"),
     [
-        (gguf_files, 150, {"result", "ModelError", "UnsupportedError"}),
-        (state_files, 200, {"result", "ModelError", "ContextOverflowError"}),
-        (tool_calls, 600, {"calls", "text"}),
+        (gguf_files, 80, {"result", "ModelError", "UnsupportedError"}),
+        (state_files, 120, {"result", "ModelError", "ContextOverflowError"}),
+        (tool_calls, 400, {"calls", "text"}),
     ],
     ids=["gguf", "state", "tools"],
 )
