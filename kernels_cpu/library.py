@@ -6,6 +6,7 @@ small model. Here a file's name is a hash of everything that its code depends on
 
 import functools
 import hashlib
+import logging
 import threading
 import uuid
 from importlib import metadata
@@ -15,6 +16,8 @@ from typing import Any, NamedTuple
 from llvmlite import binding as llvm
 
 from kernels_cpu.target import current_target
+
+logger = logging.getLogger(__name__)
 
 ENTRY = "gpullm_kernel"
 
@@ -57,18 +60,30 @@ class Library:
         from kernels_cpu.compiler import compile_kernel
 
         code: bytes = current_target().machine().emit_object(compile_kernel(kernel))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
-            partial.write_bytes(hashlib.sha256(code).digest() + code)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+            _store(path, hashlib.sha256(code).digest() + code)
+        except OSError as error:  # such as a full disk, which need not stop the run
+            _warn_once(self._folder, error.strerror)
         return code
 
     def _path(self, kernel: Kernel) -> Path:
         digest = hashlib.sha256(_environment() + repr(kernel).encode()).hexdigest()
         return self._folder / f"{kernel.function}-{digest[:24]}.bin"
+
+
+def _store(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@functools.cache
+def _warn_once(folder: Path, reason: str) -> None:
+    logger.warning("cannot write to %s (%s), so new kernels are not kept", folder, reason)
 
 
 @functools.cache

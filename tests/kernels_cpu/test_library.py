@@ -2,6 +2,11 @@ import os
 import subprocess
 import sys
 
+from llvmlite import binding as llvm
+
+from kernels_cpu.library import ENTRY, Kernel, Library
+from tests.limits import largest_file
+
 ADD = """
 import numpy as np
 from gpullm.backends import open_backend
@@ -31,3 +36,13 @@ def test_a_damaged_cache_is_mended(tmp_path):
 def test_a_cache_that_cannot_be_written_is_warned_of(tmp_path):
     (tmp_path / "file").touch()
     assert "set GPULLM_CACHE" in add_in_new_process(tmp_path / "file")
+
+
+def test_a_full_disk_is_warned_of_once_and_leaves_no_part_of_a_kernel(tmp_path, monkeypatch, caplog):
+    empty = f"define void @{ENTRY}() {{ ret void }}"
+    monkeypatch.setattr("kernels_cpu.compiler.compile_kernel", lambda kernel: llvm.parse_assembly(empty))
+    with largest_file(100):
+        addresses = [Library(tmp_path).address(Kernel(name, ())) for name in ("unstored.one", "unstored.two")]
+    assert all(addresses)
+    assert caplog.messages == [f"cannot write to {tmp_path} (File too large), so new kernels are not kept"]
+    assert not list(tmp_path.iterdir())
