@@ -8,8 +8,8 @@ import copy
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import Future, InvalidStateError
+from contextlib import ExitStack, suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -36,7 +36,9 @@ class StepLoop(threading.Thread):
         self, scheduler: Scheduler, runners: Sequence[Runner], devices: Devices, group: "Group | None"
     ) -> None:
         super().__init__(name="gpullm-engine", daemon=True)
-        self.is_closed = False
+        self.is_closed = self.is_stuck = False
+        self.calls: set[Future[Any]] = set()  # that callers wait for
+        self._is_over = threading.Event()  # it has ended, or is stuck
         self._scheduler, self._runners, self._devices, self._group = scheduler, runners, devices, group
         self._failure: Exception | None = None
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
@@ -61,20 +63,52 @@ class StepLoop(threading.Thread):
         """Once it is closed."""
         return copy.copy(self._failure) or ValueError("the model is closed")
 
+    def await_end(self) -> None:
+        if self.is_alive():  # which it is not in a forked process
+            self._is_over.wait()
+        if not self.is_stuck:
+            self.join()
+
+    def start(self) -> None:
+        super().start()
+        if group := self._group:
+            threading.Thread(target=self._rescue_callers, args=[group], name="gpullm-rescue", daemon=True).start()
+
     def run(self) -> None:
-        try:
+        with ExitStack() as ending:
+            ending.callback(self._is_over.set)
+            ending.callback(self._close)
             if isinstance(self._runners[0], Follower):
                 self._runners[0].serve()
             while self._turn():
                 pass
-        finally:
-            self.is_closed = True
-            self._scheduler.end_all(self.refusal())
-            for runner in self._runners:
-                runner.close()
-            if self._group:
-                self._group.close()
-            self._devices.close()
+
+    def _close(self) -> None:
+        self.is_closed = True
+        self._scheduler.end_all(self.refusal())
+        for runner in self._runners:
+            runner.close()
+        if self._group:
+            self._group.close()
+        self._devices.close()
+
+    def _rescue_callers(self, group: "Group") -> None:
+        """Nothing wakes a thread whose peer was lost in the middle of a transfer over gloo, or while NCCL connects.
+
+        So this one answers in its place. What a stuck thread holds is never freed.
+        """
+        failure = group.verdict.result()
+        if self._is_over.wait(group.launch.timeout):
+            return
+        self.is_stuck = True
+        self.stop(failure)  # once more, since each of the two threads takes one signal
+        while self._turn():
+            pass
+        self._scheduler.end_all(self.refusal())
+        for call in self.calls.copy():
+            with suppress(InvalidStateError):
+                call.set_exception(self.refusal())
+        self._is_over.set()
 
     def _turn(self) -> bool:
         try:
@@ -141,11 +175,14 @@ class Engine:
                 future.set_exception(error)
 
         try:
+            self.loop.calls.add(future)
             self._submit(partial(self.scheduler.claim, Claim(attempt, future.set_exception)))
             return future.result()
         finally:
-            with acting:
-                is_wanted = False
+            if not self.loop.is_stuck:
+                with acting:
+                    is_wanted = False
+            self.loop.calls.discard(future)
 
     def run(self, jobs: Sequence[Job]) -> list[Any]:
         """Their results, in order. The first failure cancels the others."""
@@ -206,7 +243,7 @@ class Engine:
         """From a callback, this takes effect when the step ends."""
         self.loop.stop()
         if threading.current_thread() is not self.loop:
-            self.loop.join()
+            self.loop.await_end()
 
     def _start(self, jobs: Sequence[Job], listener: Callable[[Report], object]) -> None:
         for job in jobs:
@@ -249,7 +286,7 @@ def await_dropped_engines() -> None:
     """A model that was dropped frees its memory on its own thread. The plan for the next one must see that done."""
     for loop in _loops():
         if loop.is_closed and loop is not threading.current_thread():
-            loop.join()
+            loop.await_end()
 
 
 @atexit.register

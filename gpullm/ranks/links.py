@@ -60,7 +60,7 @@ class Links:
         return link
 
     def break_all(self) -> None:
-        """From any thread. Whatever waits on a link, now or later, gets a `RuntimeError`."""
+        """From any thread. A wait on a link, now or later, gets a `RuntimeError`, unless its transfer has begun."""
         self._is_broken.set()
 
     def close(self) -> None:

@@ -11,7 +11,8 @@ def describe_error(error: BaseException, rank: int) -> list[str]:
     kind = next((kind for kind in _KEPT_KINDS if isinstance(error, kind)), DeviceError)
     if not isinstance(error, Exception):  # Ctrl-C, or an exit
         return [kind.__name__, f"rank {rank} was stopped"]
-    return [kind.__name__, f"on rank {rank}: {error if isinstance(error, kind | OSError) else repr(error)}"]
+    text = str(error) if isinstance(error, kind | OSError) else repr(error)
+    return [kind.__name__, text if text.startswith("on rank ") else f"on rank {rank}: {text}"]  # it may be passed on
 
 
 def rebuild_error(description: Sequence[str]) -> Exception:

@@ -1,6 +1,7 @@
 """Ranks that differ, fail, die or fall silent: every rank hears why, and none hangs."""
 
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -52,6 +53,32 @@ def test_a_rank_falls_silent_during_a_request(cluster, split, monkeypatch):
     assert cluster.endings()[0].startswith("DeviceError: rank")
 
 
+@pytest.mark.parametrize("is_in_step", [True, False])
+def test_callers_hear_of_a_lost_rank_though_the_engine_is_stuck(cluster, split, monkeypatch, is_in_step):
+    """As it is if the rank was lost in the middle of a transfer."""
+    llm = split(tiny.path(MODEL), "layer", 2)
+    group, is_stuck, is_over = llm._engine.group, threading.Event(), threading.Event()
+    monkeypatch.setattr(group, "launch", group.launch._replace(timeout=0.1))
+
+    def get_stuck(*_):
+        is_stuck.set()
+        is_over.wait()
+
+    monkeypatch.setattr(llm._engine.runner, "start", get_stuck)
+    with ThreadPoolExecutor(3) as callers:
+        try:
+            calls = [callers.submit(llm.generate, [5]) if is_in_step else callers.submit(llm._engine.call, get_stuck)]
+            assert is_stuck.wait(60)
+            calls += callers.submit(llm.generate, [6]), callers.submit(llm.score, [7, 8])
+            group._watch.end(["DeviceError", "it is lost"])
+            assert [repr(call.exception(60)) for call in calls] == ["DeviceError('it is lost')"] * 3
+            callers.submit(llm.close).result(60)
+        finally:
+            is_over.set()
+    llm._engine.loop.join()
+    assert cluster.endings() == ["DeviceError: it is lost"]
+
+
 def test_a_fault_in_a_step_of_one_rank(cluster, split):
     before = "patch('gpullm.engine.distributed.follower.Follower._run', lambda *_: 1 / 0)"
     llm = split(tiny.path(MODEL), "layer", 3, last={"before": before})
@@ -70,6 +97,7 @@ def test_a_fault_in_a_step_of_one_rank(cluster, split):
         ({"before": "patch('gpullm.ranks.meeting._digest', lambda: 'a')"}, UnsupportedError, "(code a)"),
         ({"before": "patch('torch.__version__', '2.11.0+cpu')"}, UnsupportedError, "the ranks differ in torch"),
         ({"split_mode": "row"}, ValueError, "rank 0 has layer, and rank 2 has row"),
+        ({"before": "patch('gpullm.engine.distributed.follower.Program', None)"}, TypeError, ": on rank 2: "),
         ({"device": "cuda"}, DeviceError, "CUDA cannot be used"),
         ({"before": "patch('gpullm.backends.buffers._container_limit', lambda: 0)"}, DeviceError, "MiB free"),
     ],
@@ -84,6 +112,7 @@ def test_ranks_that_differ_refuse_to_start(cluster, split, last, kind, reason, t
     for ending in (f"{kind.__name__}: {raised.value}", *cluster.endings()):
         assert ending.startswith(kind.__name__)
         assert reason in ending
+        assert ending.count("on rank") <= 1
 
 
 def test_a_rank_that_never_comes(cluster, split, monkeypatch):

@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -70,6 +71,9 @@ class Leader(Member):
         self._orders.note("dismiss", adaptation.number)
 
     def close(self) -> None:
+        # Links that broke in the middle of a transfer would leave the others waiting. Any error is in the verdict.
+        with suppress(Exception), self._orders.together():
+            self._orders.finish()
         self._orders.unfinished.clear()
         super().close()
 
