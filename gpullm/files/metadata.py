@@ -1,6 +1,5 @@
 """A file's key-value pairs, with readers that check each value's type and range."""
 
-import math
 import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpullm.errors import ModelError
+
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 class Metadata(Mapping[str, Any]):
@@ -45,13 +46,14 @@ class Metadata(Mapping[str, Any]):
         return int(value)
 
     def real(self, key: str, default: float | None = None) -> float:
+        """Within the range of float32, which is what kernels get."""
         value = self._value(key, default)
-        self._require(key, type(value) in (int, float) and math.isfinite(value), "a finite number")
+        self._require(key, type(value) in (int, float) and abs(value) <= _LARGEST, "a finite number in float32")
         return float(value)
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.real(key, default)
-        self._require(key, value > 0, "above zero")
+        self._require(key, np.float32(value) > 0, "above zero in float32")
         return value
 
     def flag(self, key: str, default: bool) -> bool:

@@ -7,7 +7,7 @@ import pytest
 
 from bench.synthetic import finish
 from gpullm import ModelError
-from gpullm.files import GgufFile, header
+from gpullm.files import GgufFile, Metadata, header
 
 TENSORS = {f"tensor.{index}": np.arange(96, dtype=np.float32).reshape(3, 32) + index for index in range(4)}
 
@@ -175,3 +175,9 @@ def test_the_limit_on_strings_is_for_all_arrays_together(tmp_path, monkeypatch):
     path = write(tmp_path / "model.gguf", lambda writer: writer.add_array("words", [["a", "b"], ["c", "d"]]))
     with pytest.raises(ModelError, match="'words' brings the count of strings to 4, and the limit is 3"):
         GgufFile(path)
+
+
+@pytest.mark.parametrize("value", [5e-324, 1e39, float("nan")])
+def test_a_number_beyond_float32_is_refused(value):
+    with pytest.raises(ModelError, match=r"epsilon must be .* in float32"):
+        Metadata({"epsilon": value}).positive("epsilon")

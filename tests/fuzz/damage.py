@@ -59,7 +59,7 @@ def number(random, near=1):
 def value(random, old):
     """Mostly of the old one's type, since another is refused at once."""
     if random.random() < 0.2:
-        scalar = random.choice(list(NUMBERS)).type(1)
+        scalar = random.choice([*NUMBERS, *[np.dtype(np.float64)] * 3]).type(1)
         row = np.full(random.choice([0, 1, 2, 2, 3, 4, 6, 270]), old if isinstance(old, np.generic) else scalar)
         old = random.choice([*[scalar] * 6, "", "", row, row, ("a", "b"), (row, row[:1]), ((row,), ("a",))])
         if random.random() < 0.3:
