@@ -90,11 +90,11 @@ def open_sequences(file: Path, count: int) -> Job:
 
 def parallel_requests(file: Path, count: int) -> Job:
     llm = loaded(file, max_sequences=count, context_length=1024, cache_tokens=128 * count)
-    return partial(llm.generate_batch, prompts(count, 32), sampling(32))
+    return partial(llm.generate_batch, prompts(count, 32), sampling(16))
 
 
 def queued_requests(file: Path, count: int) -> Job:
-    return partial(loaded(file, context_length=1024).generate_batch, prompts(count, 16), sampling(2))
+    return partial(loaded(file, context_length=1024).generate_batch, prompts(count, 8), sampling(1))
 
 
 def made_up_text(size: int) -> str:
@@ -127,7 +127,7 @@ def rows(folder: Path) -> Iterator[Row]:
         file = write_model(folder / f"{kind}.gguf", shape, "F32")
         attending = "10 to 100" if kind == "attention" else "10"
         yield Row(f"Tokens of a prompt, {kind}", long_prompt, file, 3200, attending)
-        yield Row(f"Tokens streamed, {kind}", long_stream, file, 800, attending)
+        yield Row(f"Tokens streamed, {kind}", long_stream, file, 500, attending)
         yield Row(f"Open sequences, {kind}", open_sequences, file, 64)
         yield Row(f"Parallel requests, {kind}", parallel_requests, file, 64)
         yield Row(f"Queued requests, {kind}", queued_requests, file, 1000)
@@ -172,7 +172,7 @@ def main() -> None:
     print("| Job | Usual size | Seconds | Tenfold | Ratio | Needed | MiB | Tenfold | Ratio | Needed |")
     print("| --- " * 10 + "|")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bench.scaling", "gpullm.llm"])
+    context.set_forkserver_preload(["gpullm.llm", "bench.synthetic"])
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, context, max_tasks_per_child=1) as processes:
         for row in rows(Path(folder)):
             if all(word in row.name for word in words):
