@@ -1,5 +1,6 @@
-"""The command line under torchrun itself."""
+"""The command line on several ranks, mostly under torchrun itself."""
 
+import io
 import json
 import re
 import subprocess
@@ -11,8 +12,8 @@ import pytest
 
 from bench.synthetic import write_model
 from tests.cli.conftest import SHAPE
+from tests.ranks.cluster import run_command
 
-COMMAND = [sys.executable, "-m", "gpullm"]
 TORCHRUN = [
     sys.executable,
     "-m",
@@ -28,21 +29,22 @@ def model(tmp_path_factory):
     return str(write_model(tmp_path_factory.mktemp("commands") / "model.gguf", SHAPE, "F32"))
 
 
-def output_of(*command, given=""):
-    finished = subprocess.run(command, input=given, capture_output=True, text=True, timeout=200, check=False)
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout
-
-
-def test_run_gives_the_same_text_once(model):
+def test_run_gives_the_same_text_once(model, monkeypatch, capfd):
     arguments = "run", model, "-n", "12", "--temp", "0", "--ignore-eos", "-t", "1", "-dev", "cpu"
-    expected = output_of(*COMMAND, *arguments, given="from a pipe")
-    assert output_of(*TORCHRUN, "-m", "gpullm", *arguments, "-sm", "layer", given="from a pipe") == expected != "\n"
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"from a pipe"))))
+    run_command(arguments)
+    command = *TORCHRUN, "-m", "gpullm", *arguments, "-sm", "layer"
+    finished = subprocess.run(command, input="from a pipe", capture_output=True, text=True, timeout=200, check=False)
+    assert finished.returncode == 0, finished.stderr
+    assert finished.stdout == capfd.readouterr().out != "\n"
 
 
-def test_bench_loads_the_model_for_each_count_of_threads(model):
+def test_bench_loads_the_model_for_each_count_of_threads(cluster, model, monkeypatch, capfd):
     arguments = "bench", model, "-p", "8", "-n", "0", "-r", "1", "-t", "1,2", "-dev", "cpu", "-o", "json", "-sm", "row"
-    records = json.loads(output_of(*TORCHRUN, "-m", "gpullm", *arguments))
+    cluster.launch(monkeypatch, run_command, [{"arguments": arguments}])
+    run_command(arguments)
+    assert cluster.endings() == ["returned"]
+    records = json.loads(capfd.readouterr().out)
     assert [(one["threads"], one["split_mode"], one["bandwidth_share"]) for one in records] == [
         (threads, "row", None) for threads in (1, 2)
     ]

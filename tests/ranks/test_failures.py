@@ -1,5 +1,6 @@
 """Ranks that differ, fail, die or fall silent: every rank hears why, and none hangs."""
 
+import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -42,14 +43,14 @@ def test_a_rank_falls_silent_during_a_request(cluster, split, monkeypatch):
     monkeypatch.setenv("GPULLM_RANK_TIMEOUT", "4")
     llm = split(tiny.path(MODEL), "row", 2)
     stream, gate = held_stream(llm, monkeypatch)
-    cluster.processes[1].send_signal(signal.SIGSTOP)
+    os.kill(cluster.processes[1].pid, signal.SIGSTOP)
     try:
         gate.open()
         with pytest.raises(DeviceError, match="rank 1 has been silent for 4 s"):
             list(stream)
         llm.close()
     finally:
-        cluster.processes[1].send_signal(signal.SIGCONT)
+        os.kill(cluster.processes[1].pid, signal.SIGCONT)
     assert cluster.endings()[0].startswith("DeviceError: rank")
 
 
