@@ -53,7 +53,7 @@ class Metadata(Mapping[str, Any]):
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.real(key, default)
-        self._require(key, np.float32(value) > 0, "above zero in float32")
+        self._require(key, float(np.float32(value)) > 0, "above zero in float32")
         return value
 
     def flag(self, key: str, default: bool) -> bool:

@@ -11,38 +11,12 @@ from gpullm import quant
 from tests.fuzz.drafts import NUMBERS
 
 EDGES = [0, 1, 2, 3, 4, 7, -1, -2, *(2**bits + step for bits in (5, 8, 12, 16, 31, 32, 63) for step in (-1, 0, 1))]
-REALS = [
-    0.0,
-    -0.0,
-    0.5,
-    1.0,
-    -1.0,
-    1e-45,
-    1e-30,
-    1e-320,
-    65520.0,
-    1e30,
-    -1e30,
-    3e38,
-    1e308,
-    math.inf,
-    -math.inf,
-    math.nan,
-]
+REALS = [0.0, -0.0, 0.5, 1.0, -1.0, 1e-45, 1e-30, 1e-320, 65520.0, 1e30, -1e30, 3e38, 1e308]
+REALS += math.inf, -math.inf, math.nan
 TEXTS = [
     *("", " ", "\0", "\udcff", "a\udc80", "▁", "Ġ", "🦙", "a b", "a  b", "a b c", "\\", "\\x", "{", "a" * 70_000),
-    *(
-        "<0x00>",
-        "<0xZZ>",
-        "<s>",
-        "</s>",
-        "<|end|>",
-        "<|return|>",
-        "<|call|>",
-        "<|im_end|>",
-        "<mask>",
-        "{query}{document}",
-    ),
+    *("<0x00>", "<0xZZ>", "<s>", "</s>", "<|end|>", "<|return|>", "<|call|>", "<|im_end|>", "<mask>"),
+    "{query}{document}",
     *("none", "linear", "yarn", "longrope", "first", "always", "gelu", "relu", "silu", "lora", "adapter", "state"),
     *("llama", "gpt2", "bert", "t5", "rwkv", "gemma4", "whitespace", "qwen2", "llama-bpe", "controlvector", "top_k;x"),
 ]
@@ -109,18 +83,14 @@ def realign(random, draft):
 
 
 def _of_a_tensor(change):
-    """`change` gives the tensors that take the place of one."""
+    """`change` gives the tensors that take the place of one. One that is wrecked already is dropped."""
 
     def damage(random, draft):
         if not draft.tensors:
             return "nothing"
         old = draft.tensors[at := random.randrange(len(draft.tensors))]
-        is_sound = (
-            old.code in quant.TYPE_CODES.values()
-            and old.data
-            and old.shape
-            and 0 < min(old.shape) <= max(old.shape) < 4096
-        )
+        has_shape = old.shape and all(0 < size < 4096 for size in old.shape)
+        is_sound = has_shape and old.data and old.code in quant.TYPE_CODES.values()
         draft.tensors[at : at + 1] = new = change(random, old) if is_sound else []
         return f"{change.__name__} {old.name}: {[(one.name[:60], one.code, one.shape, one.shift) for one in new]}"
 
@@ -171,15 +141,11 @@ def overwrite(random, tensor):
     with np.errstate(all="ignore"):
         real = np.array(random.choice(REALS), np.float32 if tensor.dtype == "F32" else np.float16).tobytes()
     whole = (number(random) % 2**32).to_bytes(4, "little")
-    pattern, size = (
-        random.choice([whole if tensor.dtype == "I32" else real] * 3 + [random.randbytes(64)]),
-        len(tensor.data),
-    )
-    start = random.randrange(size) // 4 * 4
+    pattern = random.choice([whole if tensor.dtype == "I32" else real] * 3 + [random.randbytes(64)])
+    start = random.randrange(size := len(tensor.data)) // 4 * 4
     start, stop = random.choice([(0, size), (start, min(size, start + 4)), (start, min(size, start + 256))])
-    return [
-        replace(tensor, data=tensor.data[:start] + (pattern * (size // 2 + 1))[: stop - start] + tensor.data[stop:])
-    ]
+    new = (pattern * (size // 2 + 1))[: stop - start]
+    return [replace(tensor, data=tensor.data[:start] + new + tensor.data[stop:])]
 
 
 def written(random, draft, path, *, is_torn):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpullm import LLM, ModelError, UnsupportedError
+from gpullm.memory import VECTOR
 from tests.engine.small import IDS, assert_nothing_is_held, greedy
 from tests.fuzz import damage
 from tests.fuzz.drafts import Draft
@@ -56,11 +57,16 @@ def _restored(llm, path):
         raise
 
 
+def _go_on(sequence, _):
+    if sequence.tokens and sequence.tokens[-1] != VECTOR:  # or else a prompt is required
+        sequence.generate([], greedy(2, repeat_penalty=1.1))
+
+
 _STEPS = {
     "append": lambda sequence, _: sequence.append([5]),
     "append many": lambda sequence, _: sequence.append(IDS[:10]),
     "generate": lambda sequence, _: sequence.generate([5], greedy(2)),
-    "continue": lambda sequence, _: len(sequence) and sequence.generate([], greedy(2, repeat_penalty=1.1)),
+    "continue": _go_on,
     "go back": lambda sequence, _: (sequence.remove(max([0, *sequence.positions])), sequence.append([5])),
     "remove": lambda sequence, _: (sequence.remove(1, 3), sequence.append([5])),
     "shift": lambda sequence, _: (sequence.shift(0, None, -sum(sequence.positions[:1])), sequence.append([5])),
@@ -101,11 +107,8 @@ def _lengthen(random, draft):
 def _recount(random, draft):
     key, new = f"gpullm.state.{random.choice(['recent', 'source'])}", random.randrange(1, tiny.WINDOW + 6)
     for at, tensor in enumerate(draft.tensors[2:-1], start=2):
-        if (
-            key.endswith("recent")
-            and tensor.shape[0] == draft.keys[key]
-            and (len(tensor.shape) < 3 or tensor.shape[0] != draft.tensors[0].shape[0])
-        ):
+        may_be_of_the_pool = len(tensor.shape) >= 3 and tensor.shape[0] == draft.tensors[0].shape[0]
+        if key.endswith("recent") and tensor.shape[0] == draft.keys[key] and not may_be_of_the_pool:
             draft.tensors[at] = tensor.resized((new, *tensor.shape[1:]))
     draft.keys[key] = np.uint32(new)
     return f"{key} = {new}"
