@@ -19,7 +19,8 @@ from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob,
 from gpullm.engine.batches import Batches, CheckedJobs, Params, Result
 from gpullm.engine.distributed import rank_runner
 from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_draft
-from gpullm.engine.engine import Engine, await_dropped_engines
+from gpullm.engine.engine import Engine
+from gpullm.engine.loop import await_dropped_engines
 from gpullm.engine.requests import Prompt, Requests, checked_params, completion
 from gpullm.engine.runner import Runner
 from gpullm.errors import UnsupportedError

@@ -90,7 +90,7 @@ def _cast_to(element: str) -> Any:
     return cast
 
 
-as_bytes, as_floats, as_words, as_longs = map(_cast_to, ("uint8", "float32", "int32", "int64"))
+as_floats, as_words, as_longs = map(_cast_to, ("float32", "int32", "int64"))
 
 
 @instruction(types.void)

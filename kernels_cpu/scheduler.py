@@ -1,4 +1,4 @@
-"""The native loop that the team's threads run. `team.py` draws the tables that it walks.
+"""The native loop that the team's threads run. `tables.py` draws the tables that it walks.
 
 No barrier counts threads. A call may start once a given number of tasks are finished, and whoever is there claims its
 tasks. So a thread that is asleep or was descheduled holds up nobody, unless it is in the middle of a task.

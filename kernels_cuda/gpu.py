@@ -1,5 +1,6 @@
 """A real GPU: streams, module loading and graph capture. This is all of the back end that the simulator replaces."""
 
+import os
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -57,6 +58,7 @@ class Gpu:
             # What would fail later is found now, while the CPU can still be chosen: NVRTC may be missing or too old
             # for this chip, and Triton builds its launcher with the system's C compiler and Python's headers.
             self._function(RawKernel("soft_max"))
+            _require_triton_cache(folder)
             triton.runtime.driver.active.get_current_target()
         except subprocess.CalledProcessError as error:
             raise UnavailableError("Triton cannot build its launcher; it needs Python's development headers") from error
@@ -180,6 +182,13 @@ class _Replay:
     def __call__(self) -> None:
         with torch.cuda.device(self.stream.device):
             self.graph.launch(_for_cupy(self.stream))
+
+
+def _require_triton_cache(folder: Path) -> None:
+    """Triton cannot work without one, and its own is in the home folder, which may be read-only."""
+    own = Path(triton.knobs.cache.dir)
+    if not os.access(next(path for path in (own, *own.parents) if os.access(path, os.F_OK)), os.W_OK):
+        triton.knobs.cache.dir = str(folder / "triton")
 
 
 def _for_cupy(stream: torch.cuda.Stream) -> Any:

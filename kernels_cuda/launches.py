@@ -4,7 +4,6 @@ import functools
 import hashlib
 import importlib
 import importlib.util
-import os
 import re
 import uuid
 from collections.abc import Callable
@@ -135,19 +134,27 @@ def check_geometry(name: str, grid: tuple[int, ...], threads: int) -> None:
 
 
 def cached_file(folder: Path, name: str, key: str, suffix: str, make: Callable[[Path], object]) -> Path:
-    """The file for `key`, made first if need be. It appears whole or not at all, even if processes race."""
-    path = folder / f"{name}_{hashlib.sha256(key.encode()).hexdigest()[:24]}{suffix}"
-    if not path.exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-        try:
-            make(partial)
-            with partial.open("rb") as written:
-                os.fsync(written.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    return path
+    """The file for `key`, made first if need be. It appears whole or not at all, even if processes race.
+
+    A loader may end the process on a damaged file, so each has its checksum in its name.
+    """
+
+    def named(content: Path) -> Path:
+        return folder / f"{stem}_{hashlib.sha256(content.read_bytes()).hexdigest()[:16]}{suffix}"
+
+    stem = f"{name}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    for path in folder.glob(f"{stem}_*{suffix}"):
+        if path == named(path):
+            return path
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f"{uuid.uuid4().hex}.partial"
+    try:
+        make(partial)
+        return partial.replace(named(partial))
+    except OSError as error:
+        raise LaunchError(f"cannot write the kernel {name} to {folder}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _value(argument: Argument) -> np.generic | np.ndarray:

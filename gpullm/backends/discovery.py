@@ -31,9 +31,7 @@ class Devices:
         own_gpu: int | None = None,
     ) -> None:
         """A rank has an `own_gpu`, which is the only one that "auto" may take."""
-        names = [device] if isinstance(device, str) else device
-        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-            raise TypeError(f"device must be a string or a list of them, not {device!r}")
+        names = device_names(device)
         if not names or (len(names) > 1 and {"auto", "reference"} & set(names)):
             raise ValueError(f"a list for device names the CPU and GPUs, such as ['cuda:0', 'cuda:1'], not {names}")
         opened = partial(open_backend, threads=threads, prefill_threads=prefill_threads)
@@ -56,6 +54,13 @@ class Devices:
     def close(self) -> None:
         for backend in {*self.chosen, self.cpu}:
             backend.close()
+
+
+def device_names(device: str | Sequence[str]) -> Sequence[str]:
+    names = [device] if isinstance(device, str) else device
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"device must be a string or a list of them, not {device!r}")
+    return names
 
 
 def is_gpu(backend: Backend) -> bool:

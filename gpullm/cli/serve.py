@@ -48,7 +48,7 @@ def serve(
         int | None, _load("-np", "--parallel", min=1, help="Completions that run at once. By default 64, if they fit.")
     ] = None,
     cache_tokens: Annotated[int | None, _load(min=1, help="The cache that they share. By default 8 contexts.")] = None,
-    queue: Annotated[int, _load(min=0, help="Further requests that may wait. More get a 429.")] = 256,
+    queue: Annotated[int, _load(min=0, help="Further completions that may wait. More get a 429.")] = 256,
     drain_timeout: Annotated[int, _load(min=0, help="Seconds for requests to finish, after SIGTERM or Ctrl-C.")] = 30,
 ) -> None:
     """Serve a model to clients of OpenAI, Ollama and llama-server.

@@ -79,7 +79,8 @@ class Metadata(Mapping[str, Any]):
     def ids(self, key: str) -> set[int]:
         """Empty if the key is missing."""
         value = self._value(key, np.zeros(0, np.int32))
-        self._require(key, isinstance(value, np.ndarray) and value.ndim == 1, "an array of token ids")
+        is_flat = isinstance(value, np.ndarray) and value.ndim == 1
+        self._require(key, is_flat and (value.dtype.kind in "iu" or not value.size), "an array of token ids")
         return set(value.tolist())
 
     def blob(self, key: str) -> bytes:

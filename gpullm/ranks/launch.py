@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpullm.backends.cores import share_of_cores, usable_cores
+from gpullm.backends.discovery import device_names
 
 _USUAL_TIMEOUT = 60
 _LONGEST_TIMEOUT = 86400
@@ -40,9 +41,7 @@ class Launch(NamedTuple):
 
     def own_device(self, device: str | Sequence[str]) -> str:
         """A list has one for each rank."""
-        names = [device] if isinstance(device, str) else device
-        if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
-            raise TypeError(f"device must be a string or a list of them, not {device!r}")
+        names = device_names(device)
         if len(names) not in (1, self.size):
             raise ValueError(f"with split_mode, device is one for all {self.size} ranks or one for each, not {names}")
         name = names[self.rank % len(names)]

@@ -208,8 +208,4 @@ class Samplers:
 
 def _suppressed_tokens(metadata: Metadata, vocabulary: int) -> list[int]:
     """Those that the file says are never to be generated. A list may name ids of a larger vocabulary."""
-    key = "tokenizer.ggml.suppress_tokens"
-    tokens = metadata.numbers(key, np.size(metadata[key]), 0) if key in metadata and np.size(metadata[key]) else []
-    if any(type(token) is not int for token in tokens):
-        raise ModelError(f"the metadata key {key} must be an array of token ids")
-    return [token for token in tokens if 0 <= token < vocabulary]
+    return [token for token in sorted(metadata.ids("tokenizer.ggml.suppress_tokens")) if 0 <= token < vocabulary]

@@ -59,7 +59,6 @@ class Tokenizer:
         for token, text in enumerate(self._texts):
             if len(text) > MAX_TOKEN_BYTES // 4:  # no character is more than four bytes
                 check_token_length(len(self._piece(token, special=False)))
-        metadata.ids("tokenizer.ggml.suppress_tokens")  # samplers read it, and count on its being flat
 
         def added(name: str, role: str) -> list[int]:
             is_added = metadata.flag(f"tokenizer.ggml.add_{name}_token", name in scheme.adds)

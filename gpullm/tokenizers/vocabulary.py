@@ -13,7 +13,7 @@ _ROLES = {
     "bos": ("bos cls", ""),
     "eos": ("eos", ""),
     "unknown": ("unknown", ""),
-    "separator": ("seperator", ""),
+    "separator": ("seperator separator", ""),
     "eot": (
         "eot",
         "<|eot_id|> <|im_end|> <|end|> <end_of_turn> <end_of_utterance> <EOT> _<EOT> [EOT] <|endoftext|> "

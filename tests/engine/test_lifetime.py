@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 from gpullm import LLM, SamplingParams
-from gpullm.engine.engine import await_dropped_engines
 from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS, Bucket
+from gpullm.engine.loop import await_dropped_engines
 from tests.engine.small import SHAPE, TOKENS, Gate, assert_nothing_is_held, greedy, lora_tensors, write_lora
 
 

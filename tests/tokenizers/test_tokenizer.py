@@ -165,7 +165,6 @@ def test_rwkv_refuses_a_byte_without_a_token_unless_it_has_an_unknown_one():
         ({"model": "t5", "scores": np.full(10, np.nan)}, ModelError, "finite numbers"),
         ({"model": "rwkv", "tokens": (*TINY["tokens"][:-1], "a" * 1025)}, ModelError, "one of length 1,025"),
         ({"model": "llama", "tokens": (*TINY["tokens"][:-1], "🦙" * 257)}, ModelError, "one of length 1,028"),
-        ({"suppress_tokens": (np.ones(1), np.ones(2))}, ModelError, "suppress_tokens must be an array of token ids"),
         ({"token_type": np.ones(3)}, ModelError, "token_type must be an array of 10 numbers"),
     ],
 )

@@ -1,0 +1,141 @@
+"""The one thread that owns a model. Signals never reach it, so Ctrl-C cannot leave a step half done."""
+
+import atexit
+import copy
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import ExitStack, suppress
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+from gpullm.backends import Devices
+from gpullm.engine.distributed.follower import Follower
+from gpullm.engine.runner import Runner
+from gpullm.engine.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from gpullm.ranks.group import Group
+
+
+class StepLoop(threading.Thread):
+    """Runs what was posted, then a step, and so on. `post` and `stop` are safe even in a finalizer."""
+
+    def __init__(
+        self, scheduler: Scheduler, runners: Sequence[Runner], devices: Devices, group: "Group | None"
+    ) -> None:
+        super().__init__(name="gpullm-engine", daemon=True)
+        self.is_closed = self.is_stuck = False
+        self.calls: set[Future[Any]] = set()  # that callers wait for
+        self._is_over = threading.Event()  # it has ended, or is stuck
+        self._scheduler, self._runners, self._devices, self._group = scheduler, runners, devices, group
+        self._failure: Exception | None = None
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._is_stepping = False
+        for runner in runners:
+            runner.is_abandoned = self._is_abandoned
+        if group:
+            group.verdict.add_done_callback(lambda verdict: self.stop(verdict.result()))
+
+    def post(self, action: Callable[[], object]) -> None:
+        if not self.is_closed:
+            self._inbox.put(action)
+
+    def stop(self, failure: Exception | None = None) -> None:
+        if not self.is_closed:
+            self._failure = failure
+        self.is_closed = True
+        self._inbox.put(None)
+        self._runners[0].interrupt()
+
+    def refusal(self) -> Exception:
+        """Once it is closed."""
+        return copy.copy(self._failure) or ValueError("the model is closed")
+
+    def await_end(self) -> None:
+        if self.is_alive():  # which it is not in a forked process
+            self._is_over.wait()
+        if not self.is_stuck:
+            self.join()
+
+    def start(self) -> None:
+        super().start()
+        if group := self._group:
+            threading.Thread(target=self._rescue_callers, args=[group], name="gpullm-rescue", daemon=True).start()
+
+    def run(self) -> None:
+        with ExitStack() as ending:
+            ending.callback(self._is_over.set)
+            ending.callback(self._close)
+            if isinstance(self._runners[0], Follower):
+                self._runners[0].serve()
+            while self._turn():
+                pass
+
+    def _close(self) -> None:
+        self.is_closed = True
+        self._scheduler.end_all(self.refusal())
+        for runner in self._runners:
+            runner.close()
+        # In this order, since a device may wait for a collective, and NCCL ends only once the graphs are gone.
+        with ExitStack() as afterwards:
+            if self._group:
+                self._group.leave()
+                afterwards.callback(self._group.close)
+            self._devices.close()
+
+    def _rescue_callers(self, group: "Group") -> None:
+        """Nothing wakes a thread whose peer was lost in the middle of a transfer over gloo, or while NCCL connects.
+
+        So this one answers in its place. What a stuck thread holds is never freed.
+        """
+        failure = group.verdict.result()
+        if self._is_over.wait(group.launch.timeout):
+            return
+        self.is_stuck = True
+        self.stop(failure)  # once more, since each of the two threads takes one signal
+        while self._turn():
+            pass
+        self._scheduler.end_all(self.refusal())
+        for call in self.calls.copy():
+            with suppress(InvalidStateError):
+                call.set_exception(self.refusal())
+        self._is_over.set()
+
+    def _turn(self) -> bool:
+        try:
+            # Only what is there now, so that callers cannot keep the steps from running.
+            for _ in range(max(self._inbox.qsize(), self._scheduler.is_idle)):
+                if (action := self._inbox.get()) is None:
+                    return False
+                action()
+            self._is_stepping = True
+            if not (self._scheduler.is_idle or self.is_closed):
+                self._scheduler.step()
+        except Exception as error:  # a fault in gpullm, which must not leave callers waiting for ever
+            self._scheduler.end_all(error)
+        finally:
+            self._is_stepping = False
+        return True
+
+    def _is_abandoned(self) -> bool:
+        return self.is_closed or (self._is_stepping and all(job.is_cancelled for job in self._scheduler.running))
+
+
+def _loops() -> list[StepLoop]:
+    return [thread for thread in threading.enumerate() if isinstance(thread, StepLoop)]
+
+
+def await_dropped_engines() -> None:
+    """A model that was dropped frees its memory on its own thread. The plan for the next one must see that done."""
+    for loop in _loops():
+        if loop.is_closed and loop is not threading.current_thread():
+            loop.await_end()
+
+
+@atexit.register
+def _close_all() -> None:
+    # A step must not be running while the interpreter frees what it reads.
+    for loop in _loops():
+        loop.stop()
+    await_dropped_engines()
