@@ -18,7 +18,6 @@ STAND_INS = 256
 
 # llguidance marks its special tokens with this byte, which UTF-8 never uses.
 _MARKER = b"\xff"
-_LONGEST_TOKEN = 1024  # bytes. Its trie panics at a longer one.
 
 
 class Vocabulary:
@@ -34,8 +33,7 @@ class Vocabulary:
         self.is_text = np.array([bool(piece) for piece in pieces])
         self.is_text[self.end_tokens] = False
         pieces = [
-            piece if text and _MARKER not in piece and len(piece) <= _LONGEST_TOKEN else b""
-            for piece, text in zip(pieces, self.is_text, strict=True)
+            piece if text and _MARKER not in piece else b"" for piece, text in zip(pieces, self.is_text, strict=True)
         ]
         pieces += [b"%b<%d>" % (_MARKER, index) for index in range(1 + STAND_INS)]
         described = _Described(tokens=pieces, eos_token_id=self.end, bos_token_id=None)

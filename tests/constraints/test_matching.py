@@ -10,6 +10,7 @@ from gguf import TokenType
 
 from gpullm import Tokenizer, UnsupportedError
 from gpullm.constraints import Constraints
+from gpullm.tokenizers.vocabulary import MAX_TOKEN_BYTES
 from tests.constraints.schemas import SCHEMAS
 from tests.constraints.walking import END, FIRST_BYTE, IDS, TOKENS, make_tokenizer, random_texts, start
 
@@ -72,10 +73,10 @@ def test_a_vocabulary_without_an_end_token_or_most_bytes():
         stuck.allowed()
 
 
-def test_a_token_too_long_for_llguidance_is_left_out():
-    tokens = dict.fromkeys(["a", "b" * 1023, "c" * 1024, "d" * 1025], TokenType.NORMAL)
-    constraint = start(Constraints(make_tokenizer(tokens)), regex=".*")
-    assert constraint.allowed().tolist() == [True, True, True, False]
+def test_llguidance_takes_the_longest_token_that_a_file_may_have():
+    """Its trie panics at a longer one."""
+    tokens = dict.fromkeys(["a", "b" * MAX_TOKEN_BYTES], TokenType.NORMAL)
+    assert start(Constraints(make_tokenizer(tokens)), regex=".*").allowed().tolist() == [True, True]
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "gpt-2"])

@@ -54,7 +54,7 @@ def driver(monkeypatch):
     monkeypatch.setattr(gpu, "cupy", fake)
     monkeypatch.setattr(gpu, "count", lambda: 2)
     monkeypatch.setattr(gpu, "compile_raw", mock.Mock())
-    monkeypatch.setattr(gpu, "triton", mock.Mock(**{"knobs.runtime.interpret": False}))
+    monkeypatch.setattr(gpu, "triton", mock.Mock(**{"knobs.runtime.interpret": False, "knobs.cache.dir": "."}))
     return driver
 
 
