@@ -92,7 +92,7 @@ class Continuation:
             self.compute()
         try:
             self._sequence.save(path)
-        except OSError as error:  # its own words would name the temporary file
+        except OSError as error:
             raise ModelError(f"cannot write {path}: {error.strerror or error}") from None
         logger.debug("saved %d tokens in %s", len(self._sequence), path)
 

@@ -34,6 +34,6 @@ def writing(output: Path) -> Iterator[ProgressDisplay]:
     try:
         with ProgressDisplay() as progress:
             yield progress
-    except OSError as error:  # its own words would name the temporary file
+    except OSError as error:
         raise ModelError(f"cannot write {output}: {error.strerror or error}") from None
     logger.info("Wrote %s (%s MiB)", output, f"{output.stat().st_size / 2**20:,.1f}")

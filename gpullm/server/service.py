@@ -11,7 +11,6 @@ from typing import Annotated, Any
 import numpy as np
 from fastapi import Depends, Request
 
-from gpullm.chat import Chat
 from gpullm.engine import Chunk, Completion
 from gpullm.engine.lengths import refuse_huge
 from gpullm.engine.requests import Prompt
@@ -64,14 +63,12 @@ class Service:
         """The value that each sampler's parameter has in the end."""
         return vars(request_settings(params, self._file_settings))
 
-    def refuse_huge(self, prompt: object) -> None:
-        """Before a route tokenizes a prompt for itself."""
-        text = self.llm.render(prompt) if isinstance(prompt, Chat) else prompt
+    def refuse_huge(self, text: str) -> None:
+        """Before a route tokenizes a text for itself."""
         refuse_huge(text, self.llm.tokenizer, self.llm.context_length)
 
     def tokenize(self, prompt: Prompt) -> list[int]:
-        self.refuse_huge(prompt)
-        return self.llm.tokenize(prompt)
+        return self.llm._requests.bounded_tokens(prompt)
 
     async def generate(self, tasks: Sequence[Task]) -> list[Completion]:
         with self.places.holding(len(tasks), held=1), _blaming_biases(tasks):
