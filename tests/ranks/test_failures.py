@@ -136,9 +136,12 @@ def test_an_adapter_that_one_rank_lacks_harms_nothing(split, tmp_path):
     assert llm.generate(IDS[:3], greedy(3)).tokens == expected
 
 
-def test_a_follower_makes_no_calls_and_rank_0_does_not_follow(cluster, split):
-    before = "patch('gpullm.LLM.follow', lambda llm: llm.generate([5]))"
+def test_a_follower_makes_no_calls_and_rank_0_does_not_follow(cluster, split, tmp_path):
+    # Rank 1 waits at this pipe. If it left before rank 0 had loaded, that would be where rank 0 hears of it.
+    os.mkfifo(gate := tmp_path / "gate")
+    before = f"patch('gpullm.LLM.follow', lambda llm: (open({str(gate)!r}).close(), llm.generate([5])))"
     llm = split(tiny.path(MODEL), "layer", 2, last={"before": before})
+    gate.open("w").close()
     with pytest.raises(RuntimeError, match="follow is for the ranks other than 0"):
         llm.follow()
     assert cluster.endings() == ["RuntimeError: only rank 0 makes calls, and this is rank 1; call follow()"]
