@@ -1,6 +1,6 @@
 """What ranks gain over one process with the threads of one rank, and how much of the layers' weights each holds.
 
-    torchrun --nproc-per-node 2 -m bench.rank_speed MODEL [--device cuda]
+    torchrun --nproc-per-node 2 -m bench.rank_speed MODEL [--device cuda] [--work decode batch prefill]
 
 The one process and both splits are loaded at once, and take turns round by round. So does one process with the threads
 of all ranks, which shows what the machine allows. The ranks are pinned to their cores, unless GPULLM_PIN_RANKS is 0.
@@ -17,7 +17,12 @@ from gpullm.backends.inventory import cpu_info
 from gpullm.benchmark import Bench, Workload, room_for
 from gpullm.ranks import read_launch
 
-ROUNDS = {Workload("decode", 16): 25, Workload("decode", 8, sequences=8): 7, Workload("prefill", 512): 3}
+WORKS = {
+    "decode": Workload("decode", 16),
+    "batch": Workload("decode", 8, sequences=8),
+    "prefill": Workload("prefill", 512),
+}
+ROUNDS = {"decode": 25, "batch": 7, "prefill": 3}
 
 
 def layer_bytes(llm: LLM) -> int:
@@ -33,13 +38,14 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
     os.environ.setdefault("GPULLM_PIN_RANKS", "1")
     arguments, launch = parser.parse_args(), read_launch()
 
     with ExitStack() as stack:
 
         def load(threads: int, split_mode: str | None = None) -> LLM:
-            options = {"device": arguments.device, "threads": threads, **room_for(list(ROUNDS))}
+            options = {"device": arguments.device, "threads": threads, **room_for(list(WORKS.values()))}
             return stack.enter_context(LLM(arguments.model, split_mode=split_mode, **options))
 
         splits = {mode: load(arguments.threads, mode) for mode in ("row", "layer")}
@@ -51,14 +57,15 @@ def main() -> None:
             for llm in splits.values():
                 llm.follow()
         else:
-            compare(load(arguments.threads), [*splits.values(), load(arguments.threads * launch.local_size)])
+            others = [*splits.values(), load(arguments.threads * launch.local_size)]
+            compare(load(arguments.threads), others, arguments.work)
 
 
-def compare(whole: LLM, others: list[LLM]) -> None:
+def compare(whole: LLM, others: list[LLM], works: list[str]) -> None:
     print(f"One process holds {layer_bytes(whole) / 1e6:.1f} MB. Processor: {cpu_info().description}\n")
     print("| Work | One process | By row | By layer | One process with all threads |\n| --- |" + " ---: |" * 4)
     benches = [Bench(llm) for llm in (whole, *others)]
-    for workload, count in ROUNDS.items():
+    for workload, count in ((WORKS[name], ROUNDS[name]) for name in works):
         for bench in benches:
             bench.prepare(workload)
         seconds = np.array([[bench.repeat(workload) for bench in benches] for _ in range(count)])

@@ -51,5 +51,5 @@ class Wire(Protocol):
 
     def receive(self, target: Buffer, peer: int) -> None: ...
 
-    def all_reduce(self, source: Buffer, target: Buffer) -> None:
-        """Of float32 values. The two may be the same memory."""
+    def bind_all_reduce(self, source: Buffer, target: Buffer) -> Callable[[], None]:
+        """The call that sums these float32 values over the ranks. The two may be the same memory."""

@@ -90,14 +90,14 @@ class Links:
 class Mailbox:
     """A receive that is always posted. gloo sends only once it has heard of one, so this saves a trip."""
 
-    def __init__(self, link: Link, peer: int, tag: int) -> None:
-        boxes = [np.empty(MAILBOX_BYTES, np.uint8) for _ in range(2)]
+    def __init__(self, link: Link, peer: int, tag: int, dtype: type[np.generic] = np.uint8) -> None:
+        boxes = [np.empty(MAILBOX_BYTES, np.uint8).view(dtype) for _ in range(2)]
         posts = [(box, partial(link.recv, [torch.from_numpy(box)], peer, tag)) for box in boxes]
         self._receives = ((box, post()) for box, post in cycle(posts))
         self._next = next(self._receives)
 
     def take(self) -> np.ndarray:
-        """The next message is at the start of these bytes, until the one after it is taken."""
+        """The next message is at the start of this array, until the one after it is taken."""
         (box, receiving), self._next = self._next, next(self._receives)  # now, while there is nothing else to do
         receiving.wait(FOR_EVER)
         return box

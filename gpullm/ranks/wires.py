@@ -1,7 +1,8 @@
 """The two ways in which tensors get from one rank's device to another's."""
 
 from collections.abc import Callable
-from functools import cache, partial, reduce
+from contextvars import Context
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -20,48 +21,57 @@ class HostWire:
 
     def __init__(self, link: Link, memory: DeviceMemory) -> None:
         self._link, self._memory, self._rank = link, memory, link.rank()
-        self._mailboxes = {peer: Mailbox(link, peer, _SUM_TAG) for peer in range(link.size()) if peer != self._rank}
+        peers = (peer for peer in range(link.size()) if peer != self._rank)
+        self._mailboxes = {peer: Mailbox(link, peer, _SUM_TAG, np.float32) for peer in peers}
         self._outbox = Outbox(link.size())
-        # Weights pass through the caches between two sums, and each line of Python then costs tenfold.
-        term = np.empty(MAILBOX_BYTES, np.uint8)
-        self._term_of = cache(lambda size: (term[:size], [torch.from_numpy(term[:size])]))
+        # NumPy keeps its warnings' settings in the context, which is far cheaper to enter than `errstate`.
+        quiet: Any = Context()
+        quiet.run(np.seterr, all="ignore")
+        self._add = partial(quiet.run, np.add)
 
     def next_run(self) -> None:
         self._outbox.next_round()
 
     def send(self, source: Buffer, peer: int) -> None:
         if peer != self._rank:
-            self._outbox.send(self._link, self._copy_of(source), peer, _SEND_TAG)
+            self._outbox.send(self._link, torch.from_numpy(self._copy_of(source)), peer, _SEND_TAG)
 
     def receive(self, target: Buffer, peer: int) -> None:
         with self._memory.writing(target) as host:
             self._link.recv([torch.from_numpy(host)], peer, _SEND_TAG).wait(FOR_EVER)
 
-    def all_reduce(self, source: Buffer, target: Buffer) -> None:
-        if len(source) <= MAILBOX_BYTES:
-            return self._sum_in_one_trip(source, target)
-        total = self._copy_of(source)
-        self._link.allreduce([total.view(torch.float32)]).wait()
-        with self._memory.writing(target) as host:
-            host[:] = total.numpy()
+    def bind_all_reduce(self, source: Buffer, target: Buffer) -> Callable[[], None]:
+        """Weights pass through the caches between two sums, and each line of Python then costs tenfold."""
+        if isinstance(source, np.ndarray) and source.ctypes.data == target.ctypes.data:
+            return self._bind_sum(source)
+        return partial(self._sum_a_copy, source, target)
 
-    @np.errstate(all="ignore")
-    def _sum_in_one_trip(self, source: Buffer, target: Buffer) -> None:
-        """gloo's ring takes two trips for each further rank. All add in one order, and so get the same bits."""
-        own, tensors = self._term_of(len(source))
-        with self._memory.reading(source) as host:
-            own[:] = host
-        sendings = [self._link.send(tensors, peer, _SUM_TAG) for peer in self._mailboxes]
-        terms = [mailbox.take()[: len(own)].view(np.float32) for mailbox in self._mailboxes.values()]
-        terms.insert(self._rank, own.view(np.float32))
-        with self._memory.writing(target) as host:
-            host.view(np.float32)[:] = reduce(np.add, terms)
-        for sending in sendings:
-            sending.wait(FOR_EVER)
+    def _bind_sum(self, data: np.ndarray) -> Callable[[], None]:
+        own = data.view(np.float32)
+        tensors = [torch.from_numpy(own)]
+        if own.nbytes > MAILBOX_BYTES:
+            return lambda: self._link.allreduce(tensors).wait()
+        send, mailboxes, rank, add = self._link.send, self._mailboxes, self._rank, self._add
 
-    def _copy_of(self, source: Buffer) -> torch.Tensor:
+        def sum_in_one_trip() -> None:
+            """gloo's ring takes two trips for each further rank. All add in one order, and so get the same bits."""
+            sendings = [send(tensors, peer, _SUM_TAG) for peer in mailboxes]
+            terms = [mailbox.take()[: len(own)] for mailbox in mailboxes.values()]
+            for sending in sendings:
+                sending.wait(FOR_EVER)
+            terms.insert(rank, own)
+            own[:] = reduce(add, terms)
+
+        return sum_in_one_trip
+
+    def _sum_a_copy(self, source: Buffer, target: Buffer) -> None:
+        self._bind_sum(total := self._copy_of(source))()
+        with self._memory.writing(target) as host:
+            host[:] = total
+
+    def _copy_of(self, source: Buffer) -> np.ndarray:
         with self._memory.reading(source) as host:
-            return torch.from_numpy(host.copy())
+            return host.copy()
 
 
 class DeviceWire:
@@ -86,8 +96,8 @@ class DeviceWire:
         link = self._upward if peer < self._rank else self._downward
         self._queue(lambda: link.recv([target], peer, _SEND_TAG).wait(patience_of(link)))
 
-    def all_reduce(self, source: Buffer, target: Buffer) -> None:
-        self._queue(partial(self._all_reduce, source, target))
+    def bind_all_reduce(self, source: Buffer, target: Buffer) -> Callable[[], None]:
+        return partial(self._queue, partial(self._all_reduce, source, target))
 
     def _all_reduce(self, source: torch.Tensor, target: torch.Tensor) -> None:
         if source.data_ptr() != target.data_ptr():

@@ -74,8 +74,8 @@ class Frame:
         return self._buffers[tensor.length] if tensor.length else self._lengths[tensor.shape[0]]
 
 
-def shape_in_use(tensor: Tensor, inputs: Mapping[Tensor, np.ndarray]) -> tuple[int, ...]:
-    return (int(inputs[tensor.length][0]), *tensor.shape[1:]) if tensor.length else tensor.shape
+def entries_in_use(tensor: Tensor, inputs: Mapping[Tensor, np.ndarray]) -> int:
+    return int(inputs[tensor.length][0]) if tensor.length else tensor.shape[0]
 
 
 def plan_arena(timeline: Sequence[Tensor]) -> tuple[dict[Tensor, int], int]:

@@ -2,23 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 
 from gpullm import quant
-from gpullm.backends import Backend
+from gpullm.backends import Backend, Wire
 from gpullm.graph import Tensor
 from gpullm.graph.ops.exchanges import is_exchange
 from gpullm.graph.tensor import NUMPY_TYPES
 from gpullm.progress import Progress, no_progress
-from gpullm.runtime.frame import Frame, shape_in_use
+from gpullm.runtime.frame import Frame, entries_in_use
 from gpullm.runtime.partition import partition
 from gpullm.runtime.placement import Placement
 from gpullm.runtime.residents import residents_of
 
 Inputs = Mapping[Tensor, np.ndarray]
 Finish = Callable[[], list[np.ndarray]]
+
+_LENGTHS_KEPT = 4  # for which each exchange stays bound
 
 
 class Program:
@@ -52,6 +54,12 @@ class Program:
             segment.backend.bind(calls, progress) if calls else None
             for segment, calls in zip(self.segments, self.calls, strict=True)
         ]
+        self._exchanges = {
+            node: lru_cache(_LENGTHS_KEPT)(partial(_bind_exchange, self._wire, self.frames[backend], node))
+            for backend, _, sends in self.segments
+            for node, _ in sends
+            if self._wire and is_exchange(node)
+        }
 
     def run(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> list[np.ndarray]:
         """Each input has its tensor's type, and only the entries in use. So have the outputs, as `_as_array` says.
@@ -90,14 +98,13 @@ class Program:
         for (backend, _, sends), replay in zip(self.segments[part], self._replays[part], strict=True):
             if replay:
                 replay()
-            frame = self.frames[backend]
             for node, destination in sends:
-                shape = shape_in_use(node, inputs)
-                if is_exchange(node):
-                    self._exchange(frame, node, shape)
+                entries = entries_in_use(node, inputs)
+                if exchange_of := self._exchanges.get(node):
+                    exchange_of(entries)()
                     continue
-                if fetched and not destination:
-                    shape = (fetched[len(outputs)], *shape[1:])
+                frame = self.frames[backend]
+                shape = (fetched[len(outputs)] if fetched and not destination else entries, *node.shape[1:])
                 # Each read waits for the device, so of those that bring nothing, only a segment's last is made.
                 if not (shape[0] or destination or node is sends[-1].node):
                     outputs.append(_as_array(np.empty(0, np.uint8), node.dtype, shape))
@@ -111,15 +118,14 @@ class Program:
                         outputs.append(_as_array(data, node.dtype, shape))
         return outputs
 
-    def _exchange(self, frame: Frame, node: Tensor, shape: tuple[int, ...]) -> None:
-        assert self._wire
-        shape = (max(shape[0], 1), *shape[1:])  # an empty message would not tell a rank that the other is done
-        if node.op == "send":
-            self._wire.send(frame.source(node, shape), node.options["peer"])
-        elif node.op == "receive":
-            self._wire.receive(frame.target(node, shape), node.options["peer"])
-        else:
-            self._wire.all_reduce(frame.source(node, shape), frame.target(node, shape))
+
+def _bind_exchange(wire: Wire, frame: Frame, node: Tensor, entries: int) -> Callable[[], None]:
+    shape = (max(entries, 1), *node.shape[1:])  # an empty message would not tell a rank that the other is done
+    if node.op == "send":
+        return partial(wire.send, frame.source(node, shape), node.options["peer"])
+    if node.op == "receive":
+        return partial(wire.receive, frame.target(node, shape), node.options["peer"])
+    return wire.bind_all_reduce(frame.source(node, shape), frame.target(node, shape))
 
 
 def _as_array(data: np.ndarray, dtype: str, shape: tuple[int, ...]) -> np.ndarray:

@@ -24,7 +24,7 @@ def test_a_link_outwaits_the_timeout_that_it_connected_with():
     def summed(count):
         def use(link):
             values = np.ones(count, np.float32).view(np.uint8)
-            HostWire(link, HOST.memory).all_reduce(values, values)
+            HostWire(link, HOST.memory).bind_all_reduce(values, values)()
             return set(values.view(np.float32))
 
         return use

@@ -1,7 +1,6 @@
 """The CUDA back end: binds each node to a launch of `kernels_cuda`, and replays them as one captured graph."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from gpullm.backends import fused, lowering
 from gpullm.backends.buffers import BufferType
@@ -120,4 +119,4 @@ class CudaBackend:
     def _all_reduce(self, call: Call) -> Callable[[], None]:
         assert self.wire
         size = call.output.tensor.nbytes
-        return partial(self.wire.all_reduce, call.inputs[0].memory[:size], call.output.memory[:size])
+        return self.wire.bind_all_reduce(call.inputs[0].memory[:size], call.output.memory[:size])
