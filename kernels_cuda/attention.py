@@ -7,8 +7,8 @@ import torch
 
 from kernels_cuda import layout, tuning
 from kernels_cuda.encoding import encoder_defines
+from kernels_cuda.grids import whole_warps
 from kernels_cuda.launches import C_TYPES, Argument, Defines, RawKernel, RawLaunch, TritonKernel, TritonLaunch
-from kernels_cuda.rows import whole_warps
 
 _MOST_SHARED_FLOATS = 10 << 10  # of the 48 KiB that a kernel may declare
 _MOST_COLUMNS_IN_A_BUNDLE = 64  # for one lane, over all its heads; each takes two registers
@@ -101,11 +101,13 @@ def many_tokens(
 ) -> TritonLaunch:
     (tokens, heads, size), keys = q.shape, operands[0]
     padded = max(16, 1 << (size - 1).bit_length())
-    tile = tuning.attention_tile(chip, tokens, padded, keys.dtype == torch.float16, scoring.bias is not None)
+    # Any other cache passes through registers to become float16. So does a bias, with an address for each score.
+    is_converted, is_biased = keys.dtype != torch.float16, scoring.bias is not None
+    use = tuning.choose(chip, "attention", tokens=tokens, size=padded, converted=is_converted, biased=is_biased)
     shape = ("HEADS", heads), ("KEY_HEADS", keys.shape[1]), ("SIZE", size), ("PADDED", padded)
     block_bytes = ("BLOCK_BYTES", layout.block_bytes(recipe) if recipe else 0)
-    constants = (*shape, ("TOKENS", tile.tokens), ("KEYS", tile.other), block_bytes, *scoring.switches)
-    kernel = TritonKernel("attention", constants, tile.warps, tile.stages, recipe, registers=255, reads_tiles=False)
+    constants = (*shape, ("TOKENS", use["tokens"]), ("KEYS", use["keys"]), block_bytes, *scoring.switches)
+    kernel = TritonKernel("attention", constants, use["warps"], use["stages"], recipe, registers=255, reads_tiles=False)
     pointers = (operand.view(torch.int16) if operand.dtype == torch.bfloat16 else operand for operand in operands)
     arguments = output, q, *pointers, length, *scoring.arguments(q)
-    return TritonLaunch(kernel, (heads, -(-tokens // tile.tokens)), arguments)
+    return TritonLaunch(kernel, (heads, -(-tokens // use["tokens"])), arguments)

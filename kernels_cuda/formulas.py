@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from kernels_cuda.grids import element_types, flat, whole_warps
 from kernels_cuda.launches import Argument, Defines, RawKernel, RawLaunch
-from kernels_cuda.rows import whole_warps
-from kernels_cuda.values import element_types, flat
 
 MOST_OPERANDS = MOST_NUMBERS = 4
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 
 from kernels_cuda import layout, tuning
+from kernels_cuda.grids import across, repeating
 from kernels_cuda.launches import Argument, RawKernel, RawLaunch
 from kernels_cuda.layout import SLICE, TILE_ROWS, Recipe
-from kernels_cuda.rows import across, repeating
 
 _PLACES = ("FIRST", "SECOND", "THIRD")
 _RECORD_BYTES = 48

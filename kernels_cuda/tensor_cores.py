@@ -6,10 +6,10 @@ from collections.abc import Callable
 import torch
 
 from kernels_cuda import layout, printing, tuning
+from kernels_cuda.grids import repeating, whole_warps
 from kernels_cuda.launches import RawKernel, RawLaunch, TritonKernel, TritonLaunch
 from kernels_cuda.layout import SLICE, Recipe
 from kernels_cuda.matrix import Matrix
-from kernels_cuda.rows import repeating, whole_warps
 
 _STEP = 4 * SLICE  # the columns that mmq multiplies at a time
 _LEAST_STEPS_IN_A_SPLIT = 4  # with fewer, its pipeline would never fill

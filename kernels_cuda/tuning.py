@@ -105,22 +105,6 @@ def shared_memory_bytes(chip: int) -> int:
     return {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(chip, 99) * 1024
 
 
-class Tile(NamedTuple):
-    tokens: int
-    other: int  # keys
-    warps: int
-    stages: int
-
-
-def attention_tile(chip: int, tokens: int, size: int, is_float16: bool, is_biased: bool) -> Tile:
-    """`size` is the head's, padded to a power of two. Any other cache passes through registers to become float16.
-
-    So does a bias, with an address for each score.
-    """
-    use = choose(chip, "attention", tokens=tokens, size=size, converted=not is_float16, biased=is_biased)
-    return Tile(use["tokens"], use["keys"], use["warps"], use["stages"])
-
-
 def _inline(value: object) -> str:
     if not isinstance(value, Mapping):
         return repr(value)

@@ -3,10 +3,9 @@
 import torch
 
 from kernels_cuda import layout
-from kernels_cuda.launches import C_TYPES, Argument, RawKernel, RawLaunch
-from kernels_cuda.rows import across
+from kernels_cuda.grids import across, element_types, flat
+from kernels_cuda.launches import RawKernel, RawLaunch
 
-_THREADS = 256
 _MOST_THREADS_IN_A_ROW = 1 << 20
 
 
@@ -30,12 +29,3 @@ def copy_rows(
 def decode(recipe: layout.Recipe, output: torch.Tensor, length: torch.Tensor, source: torch.Tensor) -> RawLaunch:
     count = source.numel() // layout.block_bytes(recipe) if recipe.codes else source.numel()
     return flat(RawKernel("decode", recipe=recipe), count, output, source, length, count // len(output))
-
-
-def flat(kernel: RawKernel, count: int, *arguments: Argument) -> RawLaunch:
-    """One thread for each of so many things."""
-    return RawLaunch(kernel, (-(-count // _THREADS),), _THREADS, arguments)
-
-
-def element_types(target: torch.Tensor, source: torch.Tensor) -> tuple[tuple[str, str], ...]:
-    return ("TARGET", C_TYPES[target.dtype]), ("SOURCE", C_TYPES[source.dtype])
