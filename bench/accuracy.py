@@ -9,17 +9,16 @@ as a prefill and once token by token, since the two take different kernels.
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import torch
 import transformers
 
+from bench.passages import PASSAGES
 from bench.peer import VERSION, Peer
 from gpullm import LLM
 from gpullm.backends.cores import usable_cores
 
-TOPICS = ("objects", "naming", "exceptions", "debugger")
 LENGTH = 512
 
 
@@ -41,7 +40,7 @@ def main() -> None:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.checkpoint)
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.checkpoint, dtype=torch.float32)
-    passages = [tokenizer.encode(topics[name])[:LENGTH] for name in TOPICS]
+    passages = [tokenizer.encode(passage)[:LENGTH] for passage in PASSAGES]
     with torch.no_grad():
         expected = [model(torch.tensor([tokens])).logits[0].numpy() for tokens in passages]
 

@@ -13,9 +13,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.cuda_compile import bound_launches, faults, label, machine_code
+from bench.machine_code import faults, label, machine_code
+from bench.op_examples import zeros
 from bench.real_shapes import Attention
-from bench.support_table import zeros
+from bench.recorder import bound_launches
 from gpullm.graph import Tensor, ops, placeholder
 from kernels_cuda.launches import RawLaunch
 

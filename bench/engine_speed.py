@@ -7,13 +7,13 @@ The two ways take turns, round by round. All requests use the default samplers, 
 
 import argparse
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pydoc_data.topics import topics
 
 from gpullm import LLM, SamplingParams
+from gpullm.benchmark.ceilings import seconds
 
 Way = Callable[[], object]
 
@@ -44,12 +44,6 @@ def comparisons(llm: LLM) -> dict[str, tuple[Way, Way]]:
             without, having = replace(without, cache_prompt=True), replace(having, cache_prompt=True)
         pairs[name] = partial(llm.generate, prompt, without), partial(llm.generate, prompt, having)
     return pairs
-
-
-def seconds(way: Way) -> float:
-    start = time.perf_counter()
-    way()
-    return time.perf_counter() - start
 
 
 def main() -> None:

@@ -19,7 +19,8 @@ from typing import NamedTuple
 
 from bench import torch_peers
 from bench.kernel_speed import Attention, Products, positive
-from bench.synthetic import SHAPES, write_for_timing
+from bench.shapes import SHAPES
+from bench.synthetic import write_for_timing
 from bench.torch_peers import DEVICE
 from bench.turns import AbsentError, Contender, Timer, Turns
 from gpullm import LLM, Error, quant

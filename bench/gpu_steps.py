@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from bench import gpu_speed
-from bench.synthetic import SHAPES, write_for_timing, write_model
+from bench.shapes import SHAPES
+from bench.synthetic import write_for_timing, write_model
 from gpullm import LLM
 from gpullm.backends import open_backend
 from gpullm.backends.cores import usable_cores

@@ -13,11 +13,9 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
 
+from bench.passages import PASSAGES
 from gpullm.backends.cores import usable_cores
-
-TOPICS = ("objects", "naming", "exceptions", "debugger")
 
 # Where llama.cpp prints each of gpullm's figures.
 _ALONE = {"perplexity": r"Final estimate: PPL = (\S+)", "perplexity_error": r"Final estimate: PPL = \S+ \+/- (\S+)"}
@@ -54,7 +52,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         if not (text := arguments.file):
-            (text := Path(folder, "text")).write_text("".join(topics[name] for name in TOPICS), "utf-8")
+            (text := Path(folder, "text")).write_text("".join(PASSAGES), "utf-8")
         common = ["-f", text, "-c", arguments.ctx_size, "-t", arguments.threads, "--chunks", arguments.chunks]
         ours = [sys.executable, "-m", "gpullm", "perplexity", *common, "-dev", arguments.device, "-o", "json", "-q"]
         theirs = [arguments.program, *common, "--no-escape", "--no-warmup"]

@@ -11,13 +11,13 @@ import ctypes
 import tempfile
 import time
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import llama_cpp
 import numpy as np
 
 from bench import synthetic
-from bench.accuracy import TOPICS, divergence
+from bench.accuracy import divergence
+from bench.passages import PASSAGES
 from bench.peer import VERSION, Peer
 from gpullm import Tokenizer
 from gpullm.backends.cores import usable_cores
@@ -40,9 +40,9 @@ def quantize_with_llama_cpp(model: Path, output: Path, mix: str, options: Option
 
 def logits_of(path: Path, length: int, threads: int) -> list[np.ndarray]:
     peer, tokenizer, logits = Peer(path, context=length, threads=threads), Tokenizer.from_file(path), []
-    for name in TOPICS:
+    for passage in PASSAGES:
         peer.clear()
-        logits.append(peer.append(tokenizer.encode(topics[name])[:length], all_logits=True))
+        logits.append(peer.append(tokenizer.encode(passage)[:length], all_logits=True))
     return logits
 
 

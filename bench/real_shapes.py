@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
 
-from bench.support_table import zeros
+from bench.op_examples import zeros
 from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops import recurrence
 from gpullm.graph.ops.attention import attend

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench.synthetic import SHAPES, dequantize, random_matrix
+from bench.shapes import SHAPES
+from bench.synthetic import dequantize, random_matrix
 from gpullm import quant
 from gpullm.backends import open_backend
 from gpullm.engine.graphs import BUCKETS

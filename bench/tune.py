@@ -88,12 +88,12 @@ def graph_seconds(backend: CudaBackend, calls: Sequence[Call]) -> float:
 def compile_faults(chip: int, table: Table, works: Sequence[Work]) -> list[str]:
     """In a worker, which has no GPU. The cubins stay in the caches on disk, where the timing process finds them."""
     os.environ.pop("TRITON_INTERPRET", None)
-    from bench import cuda_compile  # which imports Triton
+    from bench.machine_code import distinct, examine  # which imports Triton
 
     try:
         with tuning.trying(chip, table):
             launches = bound_launches(chip, [work.graph(1).outputs[0] for work in works])
-        return [fault for launch in cuda_compile.distinct(launches) for fault in cuda_compile.examine(launch, chip)[1]]
+        return [fault for launch in distinct(launches) for fault in examine(launch, chip)[1]]
     except Exception as error:  # each compiler has errors of its own for a tile that it cannot build
         return [f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"]
 

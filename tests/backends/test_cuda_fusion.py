@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bench.cuda_compile import bound_launches
+from bench.recorder import bound_launches
 from bench.synthetic import Shape, write_model
 from gpullm.backends import open_backend
 from gpullm.backends.bundles import results_of

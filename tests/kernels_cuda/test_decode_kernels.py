@@ -4,14 +4,15 @@ import math
 
 import pytest
 
-from bench.cuda_compile import bound_launches, faults, machine_code
 from bench.decode_kernels import (
     inner_loop,
     integer_instructions_per_weight,
     launches_of,
     projections,
 )
+from bench.machine_code import faults, machine_code
 from bench.real_shapes import Attention, Mixture
+from bench.recorder import bound_launches
 from gpullm.graph import ops
 
 CHIP, MULTIPROCESSORS, REGISTERS = 90, 132, 65536

@@ -4,8 +4,8 @@ import os
 import numpy as np
 import pytest
 
+from bench.op_examples import zeros
 from bench.recorder import bound_launches
-from bench.support_table import zeros
 from bench.synthetic import dequantize, random_matrix
 from gpullm.backends.bundles import results_of
 from gpullm.graph import constant, ops, placeholder

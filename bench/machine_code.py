@@ -1,0 +1,150 @@
+"""A launch compiled for a real chip, with no GPU, and the faults that its machine code shows."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from gpullm.storage import kernel_cache
+from kernels_cuda import tuning
+from kernels_cuda.compiler import compile_raw, compile_triton
+from kernels_cuda.launches import Launch, RawLaunch, TritonLaunch
+from kernels_cuda.tensor_cores import has_wgmma
+
+ONE_BLOCK_TO_A_ROW = (
+    "normalize",
+    "soft_max",
+    "reduce_rows",
+    "sort",
+    "select_best",
+    "pick",
+    "stage_halves",
+    "route",
+)
+UNSHOWN = ("BLOCK_BYTES", "OPERANDS", "SLICES", "THREADS", "WGMMA")
+HOT_FORMATS = ("Q4_0", "Q4_K", "Q6_K")
+SMALL_SPILL = 32  # bytes. On other chips than sm_90, the assembler sometimes trades a few words for occupancy.
+
+
+class PretendDriver(NamedTuple):
+    """All that Triton asks of a driver to compile a launch, so that this takes the same path as on a GPU."""
+
+    chip: int
+
+    def get_current_device(self) -> int:
+        return self.chip
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.chip, 32)
+
+
+class MachineCode(NamedTuple):
+    registers: int
+    stack_bytes: int
+    shared_bytes: int
+    sass: str
+    ptx: str
+
+
+def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCode:
+    """The disassembler takes half a second to start, so it runs only on request."""
+    folder = kernel_cache("cuda")
+    if isinstance(launch, RawLaunch):
+        cubin, ptx, dynamic_bytes = compile_raw(launch.kernel, chip, folder).read_bytes(), "", 0
+    else:
+        triton.runtime.driver.set_active(PretendDriver(chip))
+        compiled = compile_triton(launch, folder)
+        cubin, ptx, dynamic_bytes = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared
+    tools = triton.knobs.nvidia
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(cubin)
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
+        command = [tools.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
+        sass = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL) if disassembles else ""
+    registers, stack, shared = (int(re.findall(rf"{name}:(\d+)", usage)[-1]) for name in ("REG", "STACK", "SHARED"))
+    return MachineCode(registers, stack, dynamic_bytes or shared, sass, ptx)
+
+
+def hot_loop(sass: str) -> list[str]:
+    """The instructions of the shortest loop that uses the tensor cores, if there is one."""
+    instructions: list[str] = []
+    labels, loops = {}, []
+    for name, instruction in re.findall(r"^(\.L\w+):|/\*[0-9a-f]+\*/ +(.*?) *;", sass, re.MULTILINE):
+        if name:
+            labels[name] = len(instructions)
+        elif (target := re.search(r"BRA.*(\.L\w+)", instruction)) and target[1] in labels:
+            loops.append(instructions[labels[target[1]] :])
+        else:
+            instructions.append(instruction)
+    return min((loop for loop in loops if any("MMA." in instruction for instruction in loop)), key=len, default=[])
+
+
+def examine(launch: Launch, chip: int, *, disassembles: bool = False) -> tuple[MachineCode, list[str]]:
+    """The code and its faults. Of Triton's kernels, only those that most time is spent in have their SASS read."""
+    if isinstance(launch, RawLaunch):
+        is_read = bool(wanted_instructions(launch, chip))
+    elif launch.kernel.recipe:
+        is_read = launch.kernel.reads_tiles and launch.kernel.recipe.name in HOT_FORMATS
+    else:
+        is_read = uses_wgmma(launch, chip)
+    code = machine_code(launch, chip, disassembles=disassembles or is_read)
+    return code, list(faults(launch, chip, code))
+
+
+def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
+    name = launch.kernel.name
+    if code.shared_bytes > tuning.shared_memory_bytes(chip):
+        yield "too much shared memory"
+    threads = 1024 if name in ONE_BLOCK_TO_A_ROW else 256
+    if isinstance(launch, RawLaunch) and code.registers * threads > 65536:
+        yield "too many registers for its largest block"
+    # A sine keeps an array for huge angles.
+    has_sines = name == "rope_table" or re.search(r"op::(sin|cos)\(", label(launch))
+    if code.stack_bytes > (0 if chip == 90 else SMALL_SPILL) and not has_sines:
+        yield f"{code.stack_bytes} bytes of stack"
+    listing = code.sass if isinstance(launch, RawLaunch) else code.ptx
+    yield from (f"no {instruction}" for instruction in wanted_instructions(launch, chip) if instruction not in listing)
+    loop = "\n".join(hot_loop(code.sass))
+    if loop.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") > 2:  # a loop has at most two dots
+        yield "a wait after each wgmma"
+    if name != "attention" and launch.kernel.recipe and launch.kernel.recipe.name in HOT_FORMATS:
+        if re.search(r"\b(STS|STSM|SHFL)\b", loop):
+            yield "decoded weights leave their registers"
+        if re.search(r"\bLDG\b", loop):
+            yield "weights are not fetched ahead"
+
+
+def wanted_instructions(launch: Launch, chip: int) -> list[str]:
+    """In SASS for a raw kernel. In PTX for Triton's, since the assembler has no choice about the tensor cores."""
+    name, recipe = launch.kernel.name, launch.kernel.recipe
+    if isinstance(launch, RawLaunch):
+        return ["LDG.E.128", *(["IDP.4A"] if recipe and recipe.codes else [])] if name == "mat_vec" else []
+    if name == "expand":
+        return ["st.global.v4"]
+    return ["wgmma.mma_async" if uses_wgmma(launch, chip) else "mma.sync"]
+
+
+def uses_wgmma(launch: TritonLaunch, chip: int) -> bool:
+    """It needs 64 rows, which the smallest attention tile does not have."""
+    return has_wgmma(chip) and (launch.kernel.name != "attention" or dict(launch.kernel.constants)["TOKENS"] >= 64)
+
+
+def distinct(launches: Sequence[Launch]) -> list[Launch]:
+    return list({label(launch): launch for launch in launches}.values())
+
+
+def label(launch: Launch) -> str:
+    kernel = launch.kernel
+    settings = launch.kernel.defines if isinstance(launch, RawLaunch) else launch.kernel.constants
+    shown = [f"{name.lower()}={value}" for name, value in settings if value and name not in UNSHOWN]
+    if kernel.name == "attention":  # Triton also compiles it anew for each type of cache
+        shown.append(str(getattr(launch.arguments[2], "dtype", None)))
+    return " ".join([kernel.name, *([kernel.recipe.name] if kernel.recipe else []), *shown])
