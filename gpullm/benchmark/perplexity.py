@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpullm.engine.embedding import checked_output
 from gpullm.engine.graphs import MOST_OUTPUTS
-from gpullm.errors import ModelError, UnsupportedError
+from gpullm.errors import UnsupportedError
 from gpullm.llm import LLM
 from gpullm.models import Adapter
 from gpullm.tokenizers import Tokenizer
@@ -58,7 +59,7 @@ def chunks_of(text: str, tokenizer: Tokenizer, length: int) -> np.ndarray:
 
 def score(llm: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] = ()) -> np.ndarray:
     """The log-probabilities of the tokens that count."""
-    return _finite(llm.score(chunk, adapters=adapters)[len(chunk) // 2 :])
+    return checked_output(llm.score(chunk, adapters=adapters)[len(chunk) // 2 :])
 
 
 def require_same_vocabulary(llm: LLM, base: LLM) -> None:
@@ -89,13 +90,7 @@ def joined(parts: Sequence[Comparison]) -> Comparison:
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
     """In float64, since two good files may diverge by less than float32 resolves."""
-    shifted: np.ndarray = _finite(logits).astype(np.float64)
+    shifted: np.ndarray = checked_output(logits).astype(np.float64)
     shifted -= shifted.max(axis=1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return shifted
-
-
-def _finite(values: np.ndarray) -> np.ndarray:
-    if not np.isfinite(values).all():
-        raise ModelError("the model's output is not finite; the weights may be damaged")
-    return values

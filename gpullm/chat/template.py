@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from gpullm.chat import messages as mending
+from gpullm.chat import mending
 from gpullm.chat.chat import Chat, Message
 from gpullm.chat.sandbox import Sandbox
 from gpullm.errors import ModelError, UnsupportedError

@@ -61,7 +61,7 @@ class Family:
         given |= {usual: given[other] for other, usual in self.aliases.items() if other in given}
         self.config = Metadata({key: value for key, value in {**defaults, **given}.items() if value is not None})
         self.layers = self.config.integer("num_hidden_layers", maximum=_MOST_LAYERS)
-        self.kind = str((folder.config.get("architectures") or [""])[0])  # the class that saved it
+        self.saved_class = str((folder.config.get("architectures") or [""])[0])
         self.is_tied = any(config.get("tie_word_embeddings") for config in (folder.config, self.config))
         quantization = self.config.get("quantization_config")
         if quantization and (method := quantization.get("quant_method")) not in self.quantizations:

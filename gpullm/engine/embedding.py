@@ -35,7 +35,7 @@ class Embedding(Job):
         if self._next < self._wanted.stop:
             return None
         rows = np.sum(self._parts, axis=0) / len(self._wanted) if self._is_pooled else np.concatenate(self._parts)
-        return _finite(rows.astype(np.float32))
+        return checked_output(rows.astype(np.float32))
 
     def _reusable(self) -> int:
         return self._next
@@ -57,7 +57,7 @@ class Ranking(Job):
         return Work(tail)
 
     def record(self, work: Work, outcome: Outcome, cost: Cost) -> np.ndarray | None:
-        return None if self.backlog else _finite(outcome.rows[0, :1])
+        return None if self.backlog else checked_output(outcome.rows[0, :1])
 
     def _reusable(self) -> int:
         return len(self.tokens) - 1
@@ -72,7 +72,7 @@ def default_pooling(runner: Runner) -> str:
     return runner.model.pooling
 
 
-def _finite(values: np.ndarray) -> np.ndarray:
+def checked_output(values: np.ndarray) -> np.ndarray:
     if not np.isfinite(values).all():
         raise ModelError("the model's output is not finite; the weights may be damaged")
     return values

@@ -22,7 +22,7 @@ from gpullm.server import limits
 from gpullm.server.bodies import ANY_OBJECT, Fields, Many, Sampling, parsed, token_limit, with_schema
 from gpullm.server.failures import Failure, mistake
 from gpullm.server.responses import EVENTS, Json, Stream, large, whole
-from gpullm.server.service import Piece, Served, Service, Task, choices, finite, require_affordable, require_count
+from gpullm.server.service import Piece, Served, Service, Task, choices, require_affordable, require_count
 from gpullm.tokenizers import Infill
 
 router = APIRouter(prefix="/v1")
@@ -246,7 +246,7 @@ def logprob_record(service: Service, record: TokenLogprob) -> Json:
 
     def entry(one: TokenLogprob) -> Json:
         text = service.token_text(one.token)
-        return {"id": one.token, "token": text, "logprob": finite(one.logprob), "bytes": list(one.bytes)}
+        return {"id": one.token, "token": text, "logprob": _finite(one.logprob), "bytes": list(one.bytes)}
 
     return {**entry(record), "top_logprobs": list(map(entry, record.alternatives))}
 
@@ -267,11 +267,11 @@ class _Scored:
             self.offset += len(self._decoder.decode(bytes_of(record.token, special=special)))
             top: dict[str, float] = {}
             for one in (*record.alternatives, record):
-                top.setdefault(text_of(one.token), finite(one.logprob))
+                top.setdefault(text_of(one.token), _finite(one.logprob))
             best.append(top)
         return {
             "tokens": [text_of(record.token) for record in records],
-            "token_logprobs": [finite(record.logprob) for record in records],
+            "token_logprobs": [_finite(record.logprob) for record in records],
             "top_logprobs": best,
             "text_offset": offsets,
         }
@@ -368,6 +368,11 @@ def _tool_call(call: ToolCall, is_streamed: bool) -> Json:
     if not call.id:
         return {**place, "function": {"arguments": call.arguments}}
     return {**place, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _finite(logprob: float) -> float:
+    """JSON has no infinity. This is what OpenAI gives an impossible token."""
+    return logprob if logprob > -9999 else -9999.0
 
 
 def _model(service: Service, name: str) -> Json:

@@ -164,11 +164,6 @@ def require_affordable(field: str, source: object) -> None:
         raise mistake(field, f"{field} has {size:,} characters, and the limit is {limits.CONSTRAINT_CHARACTERS:,}")
 
 
-def finite(logprob: float) -> float:
-    """JSON has no infinity. This is what OpenAI gives an impossible token."""
-    return logprob if logprob > -9999 else -9999.0
-
-
 @contextmanager
 def _blaming_biases(tasks: Sequence[Task]) -> Iterator[None]:
     """A device that finds no token to pick cannot tell damaged weights from a request that has banned them all."""

@@ -29,9 +29,11 @@ class Bert(Family):
 
     @cached_property
     def pooling(self) -> PoolingType | None:
-        if self.kind.endswith(("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")):
-            raise UnsupportedError(f"cannot convert the head of a {self.kind}; embedders and rerankers are converted")
-        return PoolingType.RANK if self.kind.endswith("ForSequenceClassification") else super().pooling
+        if self.saved_class.endswith(("ForTokenClassification", "ForQuestionAnswering", "ForMultipleChoice")):
+            raise UnsupportedError(
+                f"cannot convert the head of a {self.saved_class}; embedders and rerankers are converted"
+            )
+        return PoolingType.RANK if self.saved_class.endswith("ForSequenceClassification") else super().pooling
 
     def settings(self) -> Keys:
         named = self.config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}

@@ -20,8 +20,8 @@ class T5(Family):
     redundant = r"coder\.embed_tokens\.|EncDecAttention\.relative_attention_bias"  # copies of `shared`, and never read
 
     def settings(self) -> Keys:
-        if self.kind not in ("", "T5ForConditionalGeneration", "T5WithLMHeadModel"):
-            raise UnsupportedError(f"cannot convert a {self.kind}; only T5ForConditionalGeneration")
+        if self.saved_class not in ("", "T5ForConditionalGeneration", "T5WithLMHeadModel"):
+            raise UnsupportedError(f"cannot convert a {self.saved_class}; only T5ForConditionalGeneration")
         integer, epsilon = self.config.integer, self.config.positive("layer_norm_epsilon")
         return self.sizes() | {
             "attention.key_length": integer("d_kv"),

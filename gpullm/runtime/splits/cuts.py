@@ -13,7 +13,6 @@ from gpullm import quant
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.recurrence import RECURRENT
-from gpullm.runtime.splits.share import spread
 from gpullm.runtime.splits.slicing import PRODUCTS, Cut, needs, splits_blocks
 
 _VECTOR = 32  # kernels pad a row to a multiple of this
@@ -94,3 +93,11 @@ def _states_under(node: Tensor, cut: Cut) -> dict[str, Cut] | None:
                 return None
             states |= found
     return states
+
+
+def spread(ends: Sequence[int], count: int) -> list[int]:
+    """The ends of runs that cover so many things, moved as little as leaves no run empty. There are enough things."""
+    moved: list[int] = []
+    for at, end in enumerate(ends):
+        moved.append(min(max(end, moved[-1] + 1 if moved else 1), count - (len(ends) - 1 - at)))
+    return moved

@@ -26,11 +26,3 @@ class Split(Protocol):
 
 def is_write(output: Tensor) -> bool:
     return output.owner.op == "state"
-
-
-def spread(ends: Sequence[int], count: int) -> list[int]:
-    """The ends of runs that cover so many things, moved as little as leaves no run empty. There are enough things."""
-    moved: list[int] = []
-    for at, end in enumerate(ends):
-        moved.append(min(max(end, moved[-1] + 1 if moved else 1), count - (len(ends) - 1 - at)))
-    return moved
