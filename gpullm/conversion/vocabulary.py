@@ -221,8 +221,7 @@ class Vocabulary:
         return runs
 
     def _chat_templates(self) -> dict[str, Any]:
-        separate = self._folder.path / "chat_template.jinja"
-        given: Any = separate.read_text("utf-8-sig") if separate.exists() else None
+        given: Any = self._folder.text("chat_template.jinja")
         given = given or self._folder.json("chat_template.json", required=False).get("chat_template")
         given = given or self._settings.get("chat_template") or []
         if isinstance(given, str):

@@ -1,5 +1,6 @@
 """A model as transformers saves it: a folder with JSON files and safetensors."""
 
+import codecs
 import json
 import re
 from pathlib import Path
@@ -27,6 +28,18 @@ class ModelFolder:
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         path = self.path / name
         return dict(read_json(path)) if required or path.exists() else {}
+
+    def text(self, name: str) -> str:
+        """Empty if there is no such file."""
+        if not (path := self.path / name).exists():
+            return ""
+        try:
+            is_wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            return path.read_text("utf-16" if is_wide else "utf-8-sig")
+        except OSError as error:
+            raise ModelError(f"{path}: {error.strerror}") from None
+        except UnicodeError:
+            raise ModelError(f"{path} is neither UTF-8 nor UTF-16 with a BOM; save it as UTF-8") from None
 
 
 class Checkpoint(ModelFolder):

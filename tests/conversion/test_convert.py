@@ -131,12 +131,17 @@ def test_tensors_are_read_a_few_rows_at_a_time(tmp_path, monkeypatch, saved, our
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_json_files_may_be_saved_by_any_editor(tmp_path, encoding):
+def test_text_files_may_be_saved_by_any_editor(tmp_path, encoding):
     save_checkpoint(folder := tmp_path / "model")
+    (template := folder / "chat_template.jinja").write_text("Grüße\n{{ messages }}", "utf-8")
     expected = locate(folder, no_progress).read_bytes()
-    for path in folder.glob("*.json"):
+    assert template.read_bytes() in expected
+    for path in (*folder.glob("*.json"), template):
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     assert locate(folder, no_progress).read_bytes() == expected
+    template.write_text("Grüße", "latin-1")
+    with pytest.raises(ModelError, match="jinja is neither UTF-8 nor UTF-16"):
+        locate(folder, no_progress)
 
 
 def test_an_abandoned_conversion_leaves_nothing(tmp_path):
