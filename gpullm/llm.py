@@ -144,8 +144,8 @@ class LLM:
                     raise UnsupportedError(f"this {loaded.architecture} is an encoder, which has no use for a draft")
                 self._tokenizer = Tokenizer(self._metadata)
                 samplers = Samplers(self._metadata, self._tokenizer)
-                own = (self._metadata.get(f"tokenizer.chat_template{kind}") for kind in ("", ".tool_use"))
-                sources = [chat_template] if chat_template else [one for one in own if one and isinstance(one, str)]
+                own = (self._metadata.text(f"tokenizer.chat_template{kind}", "") for kind in ("", ".tool_use"))
+                sources = [chat_template] if chat_template else [one for one in own if one]
                 make_runner = partial(rank_runner, group) if group else Runner
                 runners = [make_runner(loaded, devices, wishes, progress, mlock=mlock)]
             on_failure.callback(runners[0].close)

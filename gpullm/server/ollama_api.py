@@ -348,14 +348,14 @@ def _entries(service: Service) -> list[Json]:
 
 def _details(service: Service) -> Json:
     metadata = service.llm.metadata
-    mixes = {mix.value: mix.name.partition("_")[2] for mix in gguf.LlamaFileType}
+    mixes = {str(mix.value): mix.name.partition("_")[2] for mix in gguf.LlamaFileType}
     return {
         "parent_model": "",
         "format": "gguf",
         "family": metadata["general.architecture"],
         "families": [metadata["general.architecture"]],
         "parameter_size": _printable(str(metadata.get("general.size_label", ""))),
-        "quantization_level": mixes.get(metadata.get("general.file_type", -1), ""),
+        "quantization_level": mixes.get(str(metadata.get("general.file_type")), ""),  # a file may hold any type here
     }
 
 

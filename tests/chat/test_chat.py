@@ -3,6 +3,7 @@
 import datetime
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pydantic
 import pytest
@@ -66,10 +67,20 @@ def test_a_chat_is_a_prompt_like_any_other_from_any_thread():
             sequence.generate(chats[0], params)
 
 
-def test_the_file_s_template_for_tools_is_used_for_them():
+def test_the_file_s_template_for_tools_is_used_for_them(caplog):
     with load(None, **{"tokenizer.chat_template": "{{ 1 }}", "tokenizer.chat_template.tool_use": "{{ 2 }}"}) as llm:
         assert [llm.render(Chat(HELLO, tools=tools)) for tools in (None, [{"name": "f"}])] == ["1", "2"]
         assert llm.chat_template == "{{ 1 }}"
+    assert "has no effect" not in caplog.text
+
+
+@pytest.mark.parametrize("key", ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"])
+@pytest.mark.parametrize("value", [1, np.int16([1, 1, 1]), ("{{ 1 }}",)])
+def test_a_file_s_template_that_is_not_text_is_refused_unless_it_is_replaced(key, value):
+    with pytest.raises(ModelError, match=f"{key} must be a string"):
+        load(None, **{key: value})
+    with load(ECHO, **{key: value}) as llm:
+        assert llm.render(Chat(HELLO)) == "w260"
 
 
 def test_a_template_that_always_thinks_can_be_stopped():

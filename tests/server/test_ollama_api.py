@@ -68,6 +68,13 @@ def test_show_takes_either_name_and_lets_continue_offer_infill(client):
     assert len(client.ask("/api/show", verbose=True)["model_info"]["tokenizer.ggml.tokens"]) == SHAPE.vocabulary
 
 
+@pytest.mark.parametrize(("file_type", "level"), [(15, "Q4_K_M"), (999, ""), (np.int32([15, 15]), "")])
+def test_a_model_is_listed_whatever_its_file_type(file_type, level):
+    overrides = {"general.file_type": file_type}
+    with LLM(tiny.path("llama"), device="reference", metadata_overrides=overrides) as llm, serving(llm) as client:
+        assert client.get("/api/tags").json()["models"][0]["details"]["quantization_level"] == level
+
+
 def test_a_text_is_cut_only_on_request_and_keeps_its_closing_token():
     with LLM(tiny.path("bert"), device="reference") as llm, serving(llm) as client:
         tokens = llm.tokenize(text := "a b c d e f g")
