@@ -66,6 +66,8 @@ class Ranking(Job):
 def default_pooling(runner: Runner) -> str:
     """The file's, or else what models of its kind are trained for."""
     if runner.model.pooling == "rank":
+        if "scores" not in runner.tasks:
+            raise ModelError("the file's pooling_type is rank, but it has no classifier; name a pooling")
         raise ValueError("this model is a reranker; use rerank, or name a pooling")
     if runner.model.pooling in (None, "none"):
         return "mean" if is_whole(runner.model, "vectors") else "last"

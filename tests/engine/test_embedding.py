@@ -121,3 +121,11 @@ def test_damaged_weights_give_an_error_and_no_nan(load, tmp_path):
     broken = {"token_embd_norm.weight": np.full(tiny.WIDTH, np.nan, np.float32)}
     with pytest.raises(ModelError, match="not finite"):
         load(tiny.write(tmp_path / "bert.gguf", "bert", tensors=broken)).embed(TEXTS)
+
+
+def test_a_file_that_claims_to_rank_without_a_classifier_embeds_with_a_named_pooling(load):
+    llm = load(tiny.path("bert"), device="reference", metadata_overrides={"bert.pooling_type": 4})
+    with pytest.raises(ModelError, match="no classifier; name a pooling"):
+        llm.embed(TEXTS)
+    plain = load(tiny.path("bert"), device="reference")
+    assert np.array_equal(llm.embed(TEXTS, pooling="cls"), plain.embed(TEXTS, pooling="cls"))
