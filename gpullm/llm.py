@@ -13,7 +13,7 @@ import numpy as np
 
 from gpullm.arguments import flag, real_number, require_text, whole_number
 from gpullm.backends import MAX_THREADS, Devices
-from gpullm.chat import Chat, ChatTemplate
+from gpullm.chat import Chat, ChatTemplate, stored_templates
 from gpullm.conversion import locate
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob, checked_wishes
 from gpullm.engine.batches import Batches, CheckedJobs, Params, Result
@@ -144,8 +144,7 @@ class LLM:
                     raise UnsupportedError(f"this {loaded.architecture} is an encoder, which has no use for a draft")
                 self._tokenizer = Tokenizer(self._metadata)
                 samplers = Samplers(self._metadata, self._tokenizer)
-                own = (self._metadata.text(f"tokenizer.chat_template{kind}", "") for kind in ("", ".tool_use"))
-                sources = [chat_template] if chat_template else [one for one in own if one]
+                sources = [chat_template] if chat_template else stored_templates(self._metadata)
                 make_runner = partial(rank_runner, group) if group else Runner
                 runners = [make_runner(loaded, devices, wishes, progress, mlock=mlock)]
             on_failure.callback(runners[0].close)

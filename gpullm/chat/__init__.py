@@ -3,6 +3,6 @@
 from gpullm.chat.chat import Chat
 from gpullm.chat.parts import ToolCall
 from gpullm.chat.reply import Replies, Reply
-from gpullm.chat.template import ChatTemplate
+from gpullm.chat.template import ChatTemplate, stored_templates
 
-__all__ = ["Chat", "ChatTemplate", "Replies", "Reply", "ToolCall"]
+__all__ = ["Chat", "ChatTemplate", "Replies", "Reply", "ToolCall", "stored_templates"]

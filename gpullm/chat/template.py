@@ -9,12 +9,24 @@ from gpullm.chat import mending
 from gpullm.chat.chat import Chat, Message
 from gpullm.chat.sandbox import Sandbox
 from gpullm.errors import ModelError, UnsupportedError
+from gpullm.files import Metadata
 from gpullm.tokenizers import Tokenizer
 from gpullm.tokenizers.sealing import SEAL
 
 logger = logging.getLogger(__name__)
 
 _END = "\ud801"  # of a message that is to be continued
+
+
+def stored_templates(metadata: Metadata) -> list[str]:
+    """The sources of the file's own: the usual one, then the one for tools."""
+    sources = []
+    for key in ("tokenizer.chat_template", "tokenizer.chat_template.tool_use"):
+        try:
+            sources.append(metadata.text(key, ""))
+        except ModelError as error:  # plain completion needs no template
+            logger.warning("%s, so it is not used", error)
+    return [source for source in sources if source]
 
 
 class ChatTemplate:

@@ -76,9 +76,10 @@ def test_the_file_s_template_for_tools_is_used_for_them(caplog):
 
 @pytest.mark.parametrize("key", ["tokenizer.chat_template", "tokenizer.chat_template.tool_use"])
 @pytest.mark.parametrize("value", [1, np.int16([1, 1, 1]), ("{{ 1 }}",)])
-def test_a_file_s_template_that_is_not_text_is_refused_unless_it_is_replaced(key, value):
-    with pytest.raises(ModelError, match=f"{key} must be a string"):
-        load(None, **{key: value})
+def test_a_file_s_template_that_is_not_text_is_named_and_does_not_stop_plain_completion(key, value, caplog):
+    with load(None, **{key: value}) as llm:
+        assert f"{key} must be a string" in caplog.text and llm.chat_template is None
+        assert len(llm.generate("w260", SamplingParams(max_tokens=2, ignore_eos=True)).tokens) == 2
     with load(ECHO, **{key: value}) as llm:
         assert llm.render(Chat(HELLO)) == "w260"
 
