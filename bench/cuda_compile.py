@@ -63,10 +63,26 @@ def attention(tokens: int, cache_types: Sequence[str], head_sizes: Sequence[int]
 
 
 def public_ops(chip: int, *, every_variant: bool) -> list[Launch]:
-    launches = bound_launches(chip, list(map(ops.cont, examples().values())))
+    bound = bound_launches(chip, list(map(ops.cont, examples().values())))
     if every_variant:
-        return launches
-    return list({launch.kernel.name: launch for launch in launches if isinstance(launch, RawLaunch)}.values())
+        return bound
+    return list({launch.kernel.name: launch for launch in bound if isinstance(launch, RawLaunch)}.values())
+
+
+def launches(chip: int, arguments: argparse.Namespace) -> Iterator[Launch]:
+    """A launch holds its weights, which are gigabytes for each bucket, so they are bound only as they are asked for."""
+    expert_formats = arguments.formats if arguments.expert_formats is None else arguments.expert_formats
+    for tokens in sorted(arguments.buckets, reverse=True):
+        for model in arguments.models:
+            yield from bound_launches(chip, [part(tokens) for part in MODELS[model]])
+        yield from bound_launches(chip, list(products(tokens, arguments.formats, expert_formats)))
+        if outputs := list(attention(tokens, arguments.cache_types, arguments.head_sizes)):
+            yield from bound_launches(chip, outputs)
+    for dtype in arguments.expanded_formats:
+        yield from expanded_product(chip, dtype)
+    yield from bound_launches(chip, [pick(*(placeholder("F32", shape) for shape in ((1, 128256), (1, 7), (1, 4))))])
+    if arguments.public_ops != "none":
+        yield from public_ops(chip, every_variant=arguments.public_ops == "all")
 
 
 def main() -> None:
@@ -88,19 +104,9 @@ def main() -> None:
     parser.add_argument("--sass", type=Path, help="a folder to write each kernel's machine code to")
     arguments = parser.parse_args()
 
-    expert_formats = arguments.formats if arguments.expert_formats is None else arguments.expert_formats
     count = failed = 0
     for chip in arguments.chips:
-        outputs = [pick(*(placeholder("F32", shape) for shape in ((1, 128256), (1, 7), (1, 4))))]
-        for tokens in arguments.buckets:
-            outputs += products(tokens, arguments.formats, expert_formats)
-            outputs += attention(tokens, arguments.cache_types, arguments.head_sizes)
-            outputs += (part(tokens) for model in arguments.models for part in MODELS[model])
-        launches = bound_launches(chip, outputs)
-        launches += (launch for dtype in arguments.expanded_formats for launch in expanded_product(chip, dtype))
-        if arguments.public_ops != "none":
-            launches = public_ops(chip, every_variant=arguments.public_ops == "all") + launches
-        for launch in distinct(launches):
+        for launch in distinct(launches(chip, arguments)):
             code, found = examine(launch, chip, disassembles=bool(arguments.sass))
             count, failed = count + 1, failed + bool(found)
             usage = f"{code.registers:3} registers {code.stack_bytes:3} stack {code.shared_bytes:6} shared"

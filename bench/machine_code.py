@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -137,8 +137,13 @@ def uses_wgmma(launch: TritonLaunch, chip: int) -> bool:
     return has_wgmma(chip) and (launch.kernel.name != "attention" or dict(launch.kernel.constants)["TOKENS"] >= 64)
 
 
-def distinct(launches: Sequence[Launch]) -> list[Launch]:
-    return list({label(launch): launch for launch in launches}.values())
+def distinct(launches: Iterable[Launch]) -> Iterator[Launch]:
+    """The first launch of each kernel. Two under one label may differ in their warps or in what is not shown."""
+    seen: set[tuple[object, str]] = set()
+    for launch in launches:
+        if (key := (launch.kernel, label(launch))) not in seen:
+            seen.add(key)
+            yield launch
 
 
 def label(launch: Launch) -> str:
