@@ -15,6 +15,7 @@ _STEP = 4 * SLICE  # the columns that mmq multiplies at a time
 _LEAST_STEPS_IN_A_SPLIT = 4  # with fewer, its pipeline would never fill
 _EXPANDED_ROWS = 32  # for one block
 _MOST_EXPANDED = 1 << 27  # weights: a layer's matrices, but not a vocabulary's
+_MOST_FETCHED_BESIDE_A_LARGE_TILE = 128  # bytes for a slice, as F32 has; TQ1_0 has more, and spills
 _SCALE_HALVES = 64  # room for a token's scale after its halves, which keeps the rows on cache lines
 
 
@@ -42,7 +43,8 @@ def lookup_table(recipe: Recipe) -> list[int]:
 def route_shape(chip: int, recipe: Recipe, pairs: int, experts: int) -> tuple[int, int]:
     """Of what `route` writes. A tile has room for an expert's fair share, and each expert may leave one part full."""
     looks_up = any(operation == "lookup" for steps, _ in recipe.codes for operation, _, _ in steps)
-    largest = 64 if looks_up and not has_wgmma(chip) else 128  # such a decoder leaves `mma` too few registers for more
+    is_costly = looks_up or _gathers(recipe) or printing.fetched_bytes(recipe) > _MOST_FETCHED_BESIDE_A_LARGE_TILE
+    largest = 64 if is_costly and not has_wgmma(chip) else 128  # such a decoder leaves `mma` too few registers for more
     capacity = min(largest, max(16, 1 << (pairs // experts).bit_length()))
     return pairs // capacity + min(experts, pairs), 1 + capacity
 
@@ -140,11 +142,16 @@ def small_batch(
 
 
 def _mmq_settings(chip: int, recipe: Recipe, rows: int) -> tuning.Settings:
-    return tuning.choose(chip, "mmq", rows=rows, fetched=printing.fetched_bytes(recipe))
+    return tuning.choose(chip, "mmq", rows=rows, fetched=printing.fetched_bytes(recipe), gathers=_gathers(recipe))
 
 
 def _small_batch_settings(chip: int, recipe: Recipe, tokens: int) -> tuning.Settings:
     return tuning.choose(chip, "small_batch", tokens=tokens, fetched=printing.fetched_bytes(recipe))
+
+
+def _gathers(recipe: Recipe) -> bool:
+    """Whether the decoder reads a table in memory, whose addresses take registers from the tile."""
+    return bool(printing.gathered_table(recipe))
 
 
 def _tile_counts(use: tuning.Settings, tokens: int, rows: int) -> tuple[int, int]:
@@ -158,7 +165,7 @@ def _kernel(name: str, chip: int, recipe: Recipe, use: tuning.Settings, *more: t
     buffers = (tuning.shared_memory_bytes(chip) - activations * has_wgmma(chip)) // (weights + activations)
     constants = (*_decoding(chip, recipe), ("ROWS", use["rows"]), ("TOKENS", use["tokens"]), *more)
     # Where one load gives the addresses of another, Triton shares the stages between the two.
-    ahead = min(use["stages"] - 1, buffers) * (2 if printing.gathered_table(recipe) else 1)
+    ahead = min(use["stages"] - 1, buffers) * (2 if _gathers(recipe) else 1)
     return TritonKernel(name, constants, use["warps"], 1 + ahead, recipe)
 
 
