@@ -129,7 +129,11 @@ def kernel(
                 slots = tl.load(table + tl.minimum(indexes, run_stop - 1)).to(tl.int64)
                 key_tile = _load_heads(keys, slots, key_head, decode, BLOCK_BYTES, KEY_HEADS, SIZE, PADDED)
                 key_tile, key_factor = _halves(key_tile, None)
-                scores, factor = tl.dot(queries, tl.trans(key_tile)), tl.maximum(score_factor * key_factor, 2.0**-126)
+                if PADDED > 256:  # as the first operand, such wide queries would hold half the registers
+                    scores = tl.trans(tl.dot(key_tile, tl.trans(queries)))
+                else:
+                    scores = tl.dot(queries, tl.trans(key_tile))
+                factor = tl.maximum(score_factor * key_factor, 2.0**-126)
                 if CAPPED:
                     scores, factor = _capped(scores * factor, softcap * LOG2_E), 1.0
                 if BIASED:

@@ -63,8 +63,9 @@ def test_the_largest_small_batch_compiles_for_every_chip():
 def test_the_oldest_triton_compiles_them_too():
     if not (folder := os.environ.get("GPULLM_TEST_OLDEST_TRITON")):
         pytest.skip("GPULLM_TEST_OLDEST_TRITON is not set")
-    families = "--formats Q4_0 IQ2_XS BF16 --expert-formats MXFP4 --cache-types F16 Q4_0 --head-sizes 128"
+    families = "--formats Q4_0 IQ2_XS BF16 --expert-formats MXFP4 --cache-types F16 Q4_0 --head-sizes 128 512"
     output = compile_kernels(f"--chips 90 --buckets 512 {families}", PYTHONPATH=folder)
     output += compile_kernels("--chips 80 90 --buckets 64 --formats Q4_K", PYTHONPATH=folder)
     assert output.count("with Triton 3.6") == output.count(" small_batch Q4_K ") == 2
+    assert re.search(r"attention Q4_0 .* size=512 ", output)
     assert instructions_for_a_weight(output, "mmq", "Q4_0") <= 4.5
