@@ -129,6 +129,10 @@ class StateFile:
                 checksum = functools.reduce(lambda crc, part: zlib.crc32(part.data, crc), self._parts(name), checksum)
         if checksum != self._integers("checksum")[0] % 2**32:
             raise ModelError("damaged: its checksum is wrong")
+        # No checksum covers the types, and some take the same bytes as others.
+        attended = [*cache.tokens.tensors, *(() if cache.is_recurrent else cache.annex.tensors)]
+        if length and len({self._file.tensors[name].dtype for name in attended}) > 1:
+            raise ModelError("damaged: its keys and values are not all of one type")
 
     def _integers(self, name: str) -> list[int]:
         return list(self._file.data(name).view(np.int32).tolist())

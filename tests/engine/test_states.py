@@ -108,3 +108,15 @@ def test_a_wrong_count_of_source_tokens_is_noticed_though_no_checksum_covers_it(
     state.write_bytes(state.read_bytes().replace(key + states.writer.uint32(3), key + states.writer.uint32(2)))
     with pytest.raises(ModelError, match="damaged: the decoder does not start after"):
         llm.sequence(state=state)
+
+
+@pytest.mark.parametrize(("cache", "other"), [("f16", "BF16"), ("q4_0", "IQ4_NL")])
+@pytest.mark.parametrize("name", ["keys.0", "values.1"])
+def test_a_wrong_type_of_the_same_size_is_noticed_though_no_checksum_covers_it(load, tmp_path, cache, other, name):
+    (sequence := (llm := load(kv_cache_type=cache, device="reference")).sequence()).append([5, 6, 7])
+    sequence.save(state := tmp_path / "state")
+    entry = next(tensor for tensor in gguf.GGUFReader(state, "r+").tensors if tensor.name == name)
+    *_, type_code, _offset = entry.field.parts
+    type_code[0] = gguf.GGMLQuantizationType[other]
+    with pytest.raises(ModelError, match="damaged: its keys and values are not all of one type"):
+        llm.sequence(state=state)
