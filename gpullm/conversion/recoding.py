@@ -98,8 +98,7 @@ def _recoded(name: str, data: np.ndarray, old: str, new: str, encoder: HostEncod
         if not _is_finite(data, old):
             raise ModelError(f"the tensor {name!r} has a weight that is NaN or infinite")
         return data
-    with np.errstate(invalid="ignore"):
-        values = encoder.decode(data, old)
+    values = encoder.decode(data, old)
     encoded = encoder.encode(values, new)
     if not _is_finite(encoded, new):  # which every weight that is not finite leads to
         if not np.isfinite(values).all():
@@ -113,8 +112,7 @@ def _is_finite(data: np.ndarray, dtype: str) -> bool:
         return has_finite_scales(data, dtype)
     if dtype in ("F16", "BF16"):  # as integers, which NumPy is much quicker with
         return bool((data.view(np.uint16) & 0x7FFF).max() < (0x7C00 if dtype == "F16" else 0x7F80))
-    with np.errstate(invalid="ignore"):
-        return dtype not in quant.FORMATS or bool(np.isfinite(quant.decode(data, dtype)).all())
+    return dtype not in quant.FORMATS or bool(np.isfinite(quant.decode(data, dtype)).all())
 
 
 def _warn_of_fallbacks(choices: Sequence[Choice]) -> None:

@@ -27,6 +27,7 @@ class Embedding(Job):
     def work(self, tail: Tail, drafts: Sequence[int]) -> Work:
         return Work(tail._replace(outputs=0))
 
+    @np.errstate(invalid="ignore")  # infinities of both signs add up to NaN, which is refused below
     def record(self, work: Work, outcome: Outcome, cost: Cost) -> np.ndarray | None:
         first = self.done - work.tail.length
         if len(rows := outcome.rows[self._next - first : self._wanted.stop - first]):

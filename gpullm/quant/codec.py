@@ -73,6 +73,7 @@ def evaluate(routine: Routine, recipe: Recipe, blocks: np.ndarray) -> list[np.nd
     return [values[index] for index in routine.results]
 
 
+@np.errstate(all="ignore")  # damaged scales give NaN or infinity, which is for the caller to judge
 def decode(data: np.ndarray, dtype: str) -> np.ndarray:
     """uint8 `[..., bytes]` to float32 `[..., values]`."""
     quant = FORMATS[dtype]

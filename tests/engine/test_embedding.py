@@ -117,8 +117,10 @@ def test_an_encoder_takes_no_draft(load):
         load(tiny.path("bert"), draft="lookup")
 
 
-def test_damaged_weights_give_an_error_and_no_nan(load, tmp_path):
-    broken = {"token_embd_norm.weight": np.full(tiny.WIDTH, np.nan, np.float32)}
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize(("name", "value"), [("token_embd_norm", np.nan), ("blk.1.layer_output_norm", np.inf)])
+def test_damaged_weights_give_an_error_and_no_nan_or_warning(load, tmp_path, name, value):
+    broken = {f"{name}.weight": np.full(tiny.WIDTH, value, np.float32)}
     with pytest.raises(ModelError, match="not finite"):
         load(tiny.write(tmp_path / "bert.gguf", "bert", tensors=broken)).embed(TEXTS)
 

@@ -19,8 +19,7 @@ def random_bytes(dtype, rows, columns):
 
 @pytest.mark.parametrize("dtype", BEYOND_GGUF)
 def test_the_newer_formats_decode_exactly_as_in_llama_cpp(dtype):
-    with np.errstate(all="ignore"):
-        decoded = quant.decode(newer_formats.blocks(dtype), dtype)
+    decoded = quant.decode(newer_formats.blocks(dtype), dtype)
     assert np.array_equal(decoded, np.load(newer_formats.STORED)[dtype], equal_nan=True)
 
 
@@ -29,7 +28,9 @@ def test_any_bytes_decode_exactly_as_in_the_gguf_package(dtype):
     data = random_bytes(dtype, 1100, 1024)
     with np.errstate(all="ignore"):
         expected = gguf.quants.dequantize(data, gguf.GGMLQuantizationType[dtype])
-        assert np.array_equal(quant.decode(data, dtype), expected, equal_nan=True)
+    with np.errstate(all="raise"):
+        decoded = quant.decode(data, dtype)
+    assert np.array_equal(decoded, expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", BLOCK_FORMATS)
