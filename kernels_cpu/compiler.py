@@ -50,10 +50,26 @@ class _UnloadedLibrary(codegen.JITCodeLibrary):
         return SimpleNamespace(set_env=lambda name, environment: None)
 
 
-class _Pipeline(compiler.Compiler):
+class _PartLibrary(_UnloadedLibrary):
+    """Its own function is simplified, and the rest is left for the whole kernel.
+
+    numba would optimize a part in full again in each caller that inlines it, for code that is no faster.
+    """
+
+    def _optimize_final_module(self) -> None:
+        """The entry's library does this, once."""
+
+
+class _EntryPipeline(compiler.Compiler):
+    library_class = _UnloadedLibrary
+
     def define_pipelines(self) -> Any:
-        self.state.library = _UnloadedLibrary(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
+        self.state.library = self.library_class(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
         return super().define_pipelines()
+
+
+class _PartPipeline(_EntryPipeline):
+    library_class = _PartLibrary
 
 
 class _PipelineChooser(event.Listener):
@@ -62,7 +78,7 @@ class _PipelineChooser(event.Listener):
     def on_start(self, compiling: Any) -> None:
         dispatcher = compiling.data["dispatcher"]
         if dispatcher.py_func.__module__.startswith("kernels_cpu."):
-            dispatcher._compiler.pipeline_class = _Pipeline
+            dispatcher._compiler.pipeline_class = _PartPipeline
 
     def on_end(self, compiling: Any) -> None:
         """Nothing is to be undone."""
@@ -80,7 +96,7 @@ def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:
 
     signature = types.void(PointerType("int64"), types.int64, types.int64, PointerType("uint8"))
     with event.install_listener("numba:compile", _PipelineChooser()):
-        compiled = numba.cfunc(signature, error_model="numpy", pipeline_class=_Pipeline)(entry)
+        compiled = numba.cfunc(signature, error_model="numpy", pipeline_class=_EntryPipeline)(entry)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = ENTRY
     _keep_only_entry(module)
