@@ -4,7 +4,7 @@
 
 The kernels are those that the back end binds for a layer of Llama-3-8B's shapes and for what other models add to
 that, at every bucket, for sampling, and for every public op. Each must fit its chip's shared memory, keep to its
-registers, and use the instructions that it was written for.
+registers, use the instructions that it was written for, and leave the registers of a running `wgmma` alone.
 """
 
 import argparse
@@ -16,10 +16,11 @@ from pathlib import Path
 
 import triton
 
-from bench.machine_code import distinct, examine, hot_loop, label
+from bench.machine_code import distinct, examine, label
 from bench.op_examples import examples, zeros
 from bench.real_shapes import MODELS
 from bench.recorder import bound_launches
+from bench.sass import hot_loop
 from gpullm.engine.graphs import BUCKETS
 from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops.attention import attend

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench.sass import hot_loop, wgmma_hazards
 from gpullm.storage import kernel_cache
 from kernels_cuda import tuning
 from kernels_cuda.compiler import compile_raw, compile_triton
@@ -55,7 +56,7 @@ class MachineCode(NamedTuple):
 
 
 def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCode:
-    """The disassembler takes half a second to start, so it runs only on request."""
+    """Compile a launch. The disassembler takes half a second to start, so it runs only on request or for `wgmma`."""
     folder = kernel_cache("cuda")
     if isinstance(launch, RawLaunch):
         cubin, ptx, dynamic_bytes = compile_raw(launch.kernel, chip, folder).read_bytes(), "", 0
@@ -63,6 +64,7 @@ def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCod
         triton.runtime.driver.set_active(PretendDriver(chip))
         compiled = compile_triton(launch, folder)
         cubin, ptx, dynamic_bytes = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared
+    disassembles |= "wgmma.mma_async" in (launch.kernel.source if isinstance(launch, RawLaunch) else ptx)
     tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
@@ -73,28 +75,13 @@ def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCod
     return MachineCode(registers, stack, dynamic_bytes or shared, sass, ptx)
 
 
-def hot_loop(sass: str) -> list[str]:
-    """The instructions of the shortest loop that uses the tensor cores, if there is one."""
-    instructions: list[str] = []
-    labels, loops = {}, []
-    for name, instruction in re.findall(r"^(\.L\w+):|/\*[0-9a-f]+\*/ +(.*?) *;", sass, re.MULTILINE):
-        if name:
-            labels[name] = len(instructions)
-        elif (target := re.search(r"BRA.*(\.L\w+)", instruction)) and target[1] in labels:
-            loops.append(instructions[labels[target[1]] :])
-        else:
-            instructions.append(instruction)
-    return min((loop for loop in loops if any("MMA." in instruction for instruction in loop)), key=len, default=[])
-
-
 def examine(launch: Launch, chip: int, *, disassembles: bool = False) -> tuple[MachineCode, list[str]]:
-    """The code and its faults. Of Triton's kernels, only those that most time is spent in have their SASS read."""
+    """Return a launch's machine code and its faults."""
     if isinstance(launch, RawLaunch):
         is_read = bool(wanted_instructions(launch, chip))
-    elif launch.kernel.recipe:
-        is_read = launch.kernel.reads_tiles and launch.kernel.recipe.name in HOT_FORMATS
     else:
-        is_read = uses_wgmma(launch, chip)
+        recipe = launch.kernel.recipe
+        is_read = recipe is not None and launch.kernel.reads_tiles and recipe.name in HOT_FORMATS
     code = machine_code(launch, chip, disassembles=disassembles or is_read)
     return code, list(faults(launch, chip, code))
 
@@ -112,6 +99,8 @@ def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
         yield f"{code.stack_bytes} bytes of stack"
     listing = code.sass if isinstance(launch, RawLaunch) else code.ptx
     yield from (f"no {instruction}" for instruction in wanted_instructions(launch, chip) if instruction not in listing)
+    if hazards := wgmma_hazards(code.sass):
+        yield f"{len(hazards)} instructions use the registers of a running wgmma"
     loop = "\n".join(hot_loop(code.sass))
     if loop.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") > 2:  # a loop has at most two dots
         yield "a wait after each wgmma"

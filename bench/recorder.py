@@ -13,7 +13,8 @@ from kernels_cuda.launches import Launch
 
 
 class Recorder:
-    description = identity = "recorder"
+    description = identity = software = "recorder"
+    failure: str | None = None
 
     def __init__(self, chip: int) -> None:
         self.chip = chip

@@ -42,7 +42,7 @@ class Product(NamedTuple):
 
     def graph(self, copies: int) -> Graph:
         distinct, x, chosen = self._operands()
-        data, inputs = distinct[self._row_numbers()], _Inputs(self.tokens)
+        data, inputs = distinct[self._row_numbers()], Inputs(self.tokens)
         if self.experts:
             ids = inputs.add(chosen)
             outputs = [ops.mul_mat_id(constant(data, self.dtype), inputs.add(x), ids) for _ in range(copies)]
@@ -90,7 +90,7 @@ class Attention(NamedTuple):
 
     def graph(self, copies: int) -> Graph:
         random, length = np.random.default_rng(0), self.depth + self.tokens
-        inputs = _Inputs(tokens := self.sequences * self.tokens)
+        inputs = Inputs(tokens := self.sequences * self.tokens)
         distinct = random_matrix(random, self.dtype, _DISTINCT_ROWS, self.size)
         keys, values = distinct[random.integers(_DISTINCT_ROWS, size=(2, self._slots, self.key_heads))]
         q = random.standard_normal((tokens, self.heads, self.size), np.float32)
@@ -117,8 +117,8 @@ class Attention(NamedTuple):
 Work = Product | Attention
 
 
-class _Inputs:
-    """In the bucket that the engine would use, since that chooses the kernels."""
+class Inputs:
+    """The inputs of a graph, in the bucket that the engine would use, since that chooses the kernels."""
 
     def __init__(self, tokens: int) -> None:
         self._capacity, self._length = min(bucket for bucket in BUCKETS if bucket >= tokens), placeholder("I32", (1,))

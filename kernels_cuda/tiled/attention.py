@@ -66,7 +66,7 @@ def _capped(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kernel(
+def attention(
     output: tl.tensor,
     q: tl.tensor,
     keys: tl.tensor,

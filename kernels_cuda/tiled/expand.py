@@ -11,7 +11,7 @@ from kernels_cuda.tiled.mmq import count, decode_step
 
 
 @triton.jit(do_not_specialize=["rows", "blocks"])
-def kernel(
+def expand(
     output: tl.tensor,
     matrix: tl.tensor,
     table: tl.tensor,

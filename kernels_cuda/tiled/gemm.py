@@ -7,7 +7,7 @@ from kernels_cuda.tiled.mmq import finish
 
 
 @triton.jit(do_not_specialize=["period"])
-def kernel(
+def gemm(
     output: tl.tensor,
     residual: tl.tensor,
     period: tl.int32,

@@ -16,6 +16,8 @@ is the number of tokens.
 import triton
 import triton.language as tl
 
+from kernels_cuda.tiled.words import IS_INTERPRETED
+
 
 @triton.jit
 def count(table: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
@@ -54,6 +56,19 @@ def decode_step(
 
 
 @triton.jit
+def awaited(totals: tl.tensor) -> tl.tensor:
+    """Return a dot's result once its `wgmma` instructions have ended.
+
+    Triton would leave them running into the next step, which decodes its weights into the registers that they still
+    read. This empty assembly is a use of the sums that Triton cannot see through, so it waits first.
+    """
+    if IS_INTERPRETED:
+        return totals
+    else:
+        return tl.inline_asm_elementwise("", "=r,0", [totals], tl.float32, is_pure=False, pack=1)
+
+
+@triton.jit
 def multiply(
     matrix: tl.tensor,
     table: tl.tensor,
@@ -80,7 +95,7 @@ def multiply(
         weights = decode_step(matrix, table, turns, lanes, rows, blocks, step, decode, BLOCK_BYTES, SLICES, ROWS, WGMMA)
         if WGMMA:
             pointers = token_rows[None, :] + (step * 128 + tl.arange(0, 128))[:, None]
-            totals = tl.dot(weights, tl.load(pointers, mask), totals)
+            totals = awaited(tl.dot(weights, tl.load(pointers, mask), totals))
         else:  # for a single dot, Triton would give several warps the same rows, and each would decode them
             first, second = tl.split(tl.permute(tl.reshape(weights, (ROWS, 2, 64)), (0, 2, 1)))
             pointers = token_rows[None, :] + (step * 128 + tl.arange(0, 64))[:, None]
@@ -112,7 +127,7 @@ def finish(
 
 
 @triton.jit(do_not_specialize=["period", "sharing", "blocks"])
-def kernel(
+def mmq(
     output: tl.tensor,
     residual: tl.tensor,
     period: tl.int32,

@@ -13,7 +13,7 @@ from kernels_cuda.tiled.mmq import finish, multiply
 
 
 @triton.jit(do_not_specialize=["period", "blocks"])
-def kernel(
+def small_batch(
     output: tl.tensor,
     residual: tl.tensor,
     period: tl.int32,

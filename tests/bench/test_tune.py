@@ -1,6 +1,8 @@
 """The sweep from end to end: the compilers are real, the simulator gives the results, and the times are made up."""
 
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -29,6 +31,19 @@ def path(tmp_path):
     return tmp_path / "sm_90.toml"
 
 
+def drop_the_wait():
+    os.environ.pop("TRITON_INTERPRET")
+    import triton  # only now, so that it compiles
+
+    from kernels_cuda.tiled import mmq
+
+    mmq.awaited = triton.jit(unchanged)
+
+
+def unchanged(totals):
+    return totals
+
+
 def timed_rows(path):
     return {kernel: row for kernel, rows in Table.read(path).rows.items() for row in rows if row.microseconds}
 
@@ -55,6 +70,16 @@ def test_the_quickest_tile_wins_unless_it_spills_does_not_compile_or_is_wrong(ba
     assert [verdicts[0], verdicts[2], verdicts[3]] == ["60.0 us", "WRONG RESULTS", "40.0 us"]
     assert "bytes of stack" in verdicts[1]
     assert "CompilationError" in verdicts[4]
+
+
+@pytest.mark.slow
+def test_a_tile_that_races_with_its_wgmma_is_never_timed(backend, path, monkeypatch, capsys):
+    """Its results may well be right, as they are here."""
+    monkeypatch.setattr(tune, "neighbours", lambda use: [])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=drop_the_wait) as racy:
+        sweep = tune.Sweep(backend, path, racy, lambda *timed: 1e-6, lambda: False)
+        assert sweep.run([Product("Q4_0", 16, 48, 1024)]) == [("small_batch", 0)]
+    assert "registers of a running wgmma" in capsys.readouterr().out
 
 
 def test_a_sweep_that_runs_out_of_time_has_saved_its_work_and_the_next_goes_on(backend, pool, path, monkeypatch):

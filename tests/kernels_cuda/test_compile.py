@@ -1,7 +1,8 @@
 """The kernels compile for real chips. `make compile-all` covers every format and head size on every chip.
 
 Any fault fails a run: a spill, too much shared memory, tensor-core code without `wgmma` on sm_90 or `mma` elsewhere,
-and in the hottest loops, weights that pass through shared memory decoded or a wait after each `wgmma`.
+and in the hottest loops, weights that pass through shared memory decoded or a wait after each `wgmma`. So does a
+use of the registers of a running `wgmma`, in any kernel.
 """
 
 import os
@@ -16,12 +17,27 @@ from gpullm.quant import CACHE_TYPES, FORMATS
 NOTHING_ELSE = "--expert-formats --expanded-formats --cache-types --models --public-ops none"
 
 
-def compile_kernels(arguments, **environment):
+# As Triton would compile mmq and small_batch if nothing made it wait.
+WITHOUT_THE_WAIT = """
+import triton
+from bench import cuda_compile
+from kernels_cuda.tiled import mmq
+
+@triton.jit
+def not_awaited(totals):
+    return totals
+
+mmq.awaited = not_awaited
+cuda_compile.main()
+"""
+
+
+def compile_kernels(arguments, program=("-m", "bench.cuda_compile"), status=0, **environment):
     # In a process of its own, since this one's Triton interprets.
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "bench.cuda_compile", *f"{NOTHING_ELSE} {arguments}".split()]
+    command = [sys.executable, *program, *f"{NOTHING_ELSE} {arguments}".split()]
     result = subprocess.run(command, env=inherited | environment, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-3000:]
+    assert result.returncode == status, result.stdout[-6000:] + result.stderr[-3000:]
     return result.stdout
 
 
@@ -69,3 +85,20 @@ def test_the_oldest_triton_compiles_them_too():
     assert output.count("with Triton 3.6") == output.count(" small_batch Q4_K ") == 2
     assert re.search(r"attention Q4_0 .* size=512 ", output)
     assert instructions_for_a_weight(output, "mmq", "Q4_0") <= 4.5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["", "GPULLM_TEST_OLDEST_TRITON"], ids=["installed", "oldest"])
+def test_the_check_finds_the_wgmma_that_triton_leaves_running(tmp_path, folder):
+    if folder and not os.environ.get(folder):
+        pytest.skip(f"{folder} is not set")
+    (script := tmp_path / "racy.py").write_text(WITHOUT_THE_WAIT)
+    paths = os.pathsep.join(filter(None, [os.environ.get(folder), "."]))
+    output = compile_kernels("--chips 90 --buckets 64 512 --formats Q4_0", [script], 1, PYTHONPATH=paths)
+    assert re.findall(r"(\w+) Q4_0 .*FAILED: .* registers of a running wgmma", output) == ["mmq", "small_batch"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("chip", [80, 89, 120])
+def test_every_variant_of_the_public_ops_compiles_for_the_other_chips(chip):
+    assert " solve_tri" in compile_kernels(f"--chips {chip} --buckets 1 --formats Q4_0 --public-ops all")
