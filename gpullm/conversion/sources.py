@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from gpullm.conversion.mixes import mix_named
 from gpullm.errors import ModelError
 from gpullm.files import GgufFile, Metadata
+from gpullm.files.hub_choice import is_file_name, is_sidecar
 from gpullm.progress import Progress
 from gpullm.storage import cache_root, user_path, written_atomically
 
@@ -22,12 +23,15 @@ if TYPE_CHECKING:
 CHECKPOINT_SUFFIXES = (".json", ".safetensors", ".jinja", ".md")
 
 _DEFAULT_TYPE = "Q8_0"
-_WITH_QUANTIZATION = re.compile(r"(?P<name>.+?)(:(?P<quantization>[A-Za-z0-9_-]+))?", re.DOTALL)
+_WITH_QUANTIZATION = re.compile(r"(?P<name>.+?)(:(?P<quantization>[A-Za-z0-9_-]+|[^:]+\.gguf))?", re.DOTALL)
 _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def locate(model: str | os.PathLike[str], progress: Progress) -> Path:
-    """A GGUF file, a folder of safetensors, or `owner/repo`. The last two take `:QUANT`. The disk comes first."""
+    """A GGUF file, a folder of safetensors, or `owner/repo`. The disk comes first.
+
+    The last two take `:QUANT`, and a repository also takes `:FILE.gguf`, which may be a glob.
+    """
     place, quantization = parse_name(model)
     if isinstance(place, str):
         return _from_hub(place, quantization, progress)
@@ -46,15 +50,16 @@ def read_metadata(model: str | os.PathLike[str], progress: Progress) -> Metadata
 
 
 def parse_name(model: str | os.PathLike[str]) -> tuple[Path | str, str | None]:
-    """A path that exists or a name on the hub, and the `:QUANT` after it, in capitals."""
+    """A path that exists or a name on the hub, and the tag after it: a type, in capitals, or a file's name."""
     if not (parts := _WITH_QUANTIZATION.fullmatch(os.fspath(model))):
         raise ModelError("the model's name is empty")
     whole, name = user_path(model), user_path(parts["name"])
-    quantization = parts["quantization"] and parts["quantization"].upper()
+    is_named = is_file_name(tag := parts["quantization"])
+    quantization = tag.upper() if tag and not is_named else tag
     # Unlike Path's methods, these take a name that is too long, or forbidden, for one that does not exist.
     if os.path.exists(whole):  # noqa: PTH110
         return whole, None
-    if os.path.isdir(name):  # noqa: PTH112
+    if os.path.isdir(name) and not is_named:  # noqa: PTH112
         return name, quantization
     if isinstance(model, str) and _HUB_NAME.fullmatch(parts["name"]) and name.suffix != ".gguf":
         return parts["name"], quantization
@@ -105,9 +110,13 @@ def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_
     Without the need for weights, a checkpoint that has not been converted gives its folder.
     """
     folder = cache_root() / "models" / name.replace("/", "--")
-    converted, pointer = folder / f"{quantization or _DEFAULT_TYPE}.gguf", folder / f"{quantization or 'default'}.path"
+    is_named = is_file_name(quantization)
+    key = f"file-{_digest(quantization)}" if is_named else quantization
+    converted, pointer = folder / f"{key or _DEFAULT_TYPE}.gguf", folder / f"{key or 'default'}.path"
     if pointer.exists() and (downloaded := Path(os.fsdecode(pointer.read_bytes()))).exists():
-        return downloaded
+        in_repository = downloaded.as_posix().rpartition("/snapshots/")[2]
+        if is_named or not is_sidecar(in_repository):  # a stored pointer may lead to a drafting head
+            return downloaded
     if converted.exists():
         return converted
 
@@ -115,8 +124,10 @@ def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_
 
     repository = Repository(name, progress)
     if shards := [repository.download(file) for file in repository.gguf_files(quantization)]:
-        with suppress(OSError), written_atomically(pointer) as partial:  # without it, the next load asks the hub again
-            partial.write_bytes(os.fsencode(shards[0]))
+        # Without the pointer, the next load asks the hub again. It must, if this one could not see all the choices.
+        if not repository.is_cached_only:
+            with suppress(OSError), written_atomically(pointer) as partial:
+                partial.write_bytes(os.fsencode(shards[0]))
         return shards[0]
     if not needs_weights:
         return _download_settings(repository)

@@ -2,6 +2,7 @@
 
 import errno
 import io
+import logging
 import re
 import time
 import warnings
@@ -15,12 +16,11 @@ from huggingface_hub import constants, errors
 from tqdm import tqdm
 
 from gpullm.errors import ModelError
-from gpullm.files.reader import SHARD_NAME
+from gpullm.files import hub_choice
 from gpullm.progress import Progress
 
-_PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "F16", "BF16")
-# Vision projectors, importance matrices and heads for drafting lie beside the models.
-_NO_MODEL = re.compile(r"mmproj|(^|/)(imatrix|(mtp|eagle3|dflash|dspark)-)[^/]*$", re.IGNORECASE)
+logger = logging.getLogger(__name__)
+
 _CHECKPOINT_FILE = re.compile(
     r"model[^/]*\.safetensors(\.index\.json)?|(tokenizer|\w+_config|modules|\w*Pooling/config)\.json"
     r"|chat_template\.(jinja|json)|README\.md"
@@ -33,25 +33,20 @@ class Repository:
         self.name, self._progress = name, progress
         self._commit: str | None = None  # of the first file, so that a push meanwhile cannot scatter the others
         with self._explained("no such file or folder, and the hub did not provide it"):
-            self._files = sorted(_list_files(name))
+            files, self.is_cached_only = _list_files(name)
+        self._files = sorted(files)
 
-    def gguf_files(self, quantization: str | None) -> list[str]:
-        """The shards of the GGUF model that was asked for. Empty if there is none, but there are safetensors."""
-        models: dict[str, list[str]] = {}
-        for file in self._files:
-            if file.endswith(".gguf") and not _NO_MODEL.search(file):
-                shard = SHARD_NAME.fullmatch(file)
-                models.setdefault(shard["stem"] if shard else file.removesuffix(".gguf"), []).append(file)
-        for wanted in [quantization] if quantization else _PREFERRED:
-            for stem, shards in models.items():
-                if re.search(rf"(^|[-._/]){re.escape(wanted)}($|[-./])", stem, re.IGNORECASE):
-                    return self._whole(shards)
-        if len(models) == 1 and not quantization:
-            return self._whole(*models.values())
-        if "config.json" in self._files and self.checkpoint_files():
+    def gguf_files(self, tag: str | None) -> list[str]:
+        """Return the shards of the GGUF model that a type or a file's name means, or none if there are safetensors."""
+        if shards := hub_choice.choose(self.name, self._files, tag):
+            return shards
+        is_named = hub_choice.is_file_name(tag)
+        if not is_named and "config.json" in self._files and self.checkpoint_files():
             return []
-        found = f"it has {', '.join(models)}" if models else "it has neither GGUF files nor safetensors"
-        raise ModelError(f"{self.name} has no {quantization or 'default'} model; {found}")
+        models = hub_choice.models_in(file for file in self._files if is_named or not hub_choice.is_sidecar(file))
+        holder = "the hub's cache has only" if self.is_cached_only else "it has"
+        found = ", ".join(models) or ("no GGUF files" if is_named else "neither GGUF files nor safetensors")
+        raise ModelError(f"{self.name} has no {tag or 'default'} model; {holder} {found}")
 
     def checkpoint_files(self) -> list[str]:
         """What conversion needs besides config.json. Empty if there are no safetensors."""
@@ -65,7 +60,11 @@ class Repository:
                 warnings.filterwarnings("ignore", "Not enough free disk space")  # the error will say so
                 path = Path(
                     huggingface_hub.hf_hub_download(
-                        self.name, file, revision=self._commit, tqdm_class=relay.bar_class()
+                        self.name,
+                        file,
+                        revision=self._commit,
+                        local_files_only=self.is_cached_only,
+                        tqdm_class=relay.bar_class(),
                     )
                 )
         finally:
@@ -74,11 +73,6 @@ class Repository:
         self._commit = path.parents[file.count("/")].name
         _remove_attempts(path, before=start)
         return path
-
-    def _whole(self, shards: list[str]) -> list[str]:
-        if (name := SHARD_NAME.fullmatch(shards[0])) and len(shards) < (count := int(name["count"])):
-            raise ModelError(f"{self.name}: only {len(shards)} of the {count} shards of {name['stem']} can be had")
-        return shards
 
     @contextmanager
     def _explained(self, failure: str) -> Iterator[None]:
@@ -94,7 +88,7 @@ class Repository:
                 raise ModelError(f"cannot write to {place}: {error.strerror}; HF_HOME chooses the folder") from error
             # That error blames the connection, whatever the hub answered.
             cause = (error.__cause__ or error) if isinstance(error, errors.LocalEntryNotFoundError) else error
-            raise ModelError(f"{self.name}: {failure}: {' '.join(str(cause).split()) or repr(cause)}") from error
+            raise ModelError(f"{self.name}: {failure}: {_one_line(cause)}") from error
 
 
 class _Relay:
@@ -130,16 +124,30 @@ class _Relay:
             raise
 
 
-def _list_files(name: str) -> list[str]:
-    """With HF_HUB_OFFLINE, those that the client's cache has."""
+def _list_files(name: str) -> tuple[list[str], bool]:
+    """Return a repository's files, and whether they are only those in the client's cache, for want of the hub."""
     try:
-        return huggingface_hub.list_repo_files(name)
-    except errors.OfflineModeIsEnabled:
-        with suppress(errors.CacheNotFound):
-            for cached in huggingface_hub.scan_cache_dir().repos:
-                if (cached.repo_type, cached.repo_id) == ("model", name) and (main := cached.refs.get("main")):
-                    return [file.file_path.relative_to(main.snapshot_path).as_posix() for file in main.files]
+        return huggingface_hub.list_repo_files(name), False
+    except errors.RepositoryNotFoundError:  # the hub's own answer, which covers a gated one too
         raise
+    except Exception as error:  # of whichever HTTP library the client is built on
+        if not (files := _cached_files(name)):
+            raise
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            logger.warning("the hub did not answer (%s), so %s means what its cache has", _one_line(error), name)
+        return files, True
+
+
+def _cached_files(name: str) -> list[str]:
+    with suppress(errors.CacheNotFound):
+        for cached in huggingface_hub.scan_cache_dir().repos:
+            if (cached.repo_type, cached.repo_id) == ("model", name) and (main := cached.refs.get("main")):
+                return [file.file_path.relative_to(main.snapshot_path).as_posix() for file in main.files]
+    return []
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or repr(error)
 
 
 def _remove_attempts(path: Path, before: float) -> None:

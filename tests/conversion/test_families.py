@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 
-from gpullm import LLM
+from gpullm import LLM, UnsupportedError
 from gpullm.conversion.quantize import quantize
 from gpullm.conversion.recoding import Options
 from gpullm.files import GgufFile
@@ -58,10 +58,12 @@ def test_an_embedder_gives_transformers_hidden_states_and_pools_as_declared(save
         assert relative_error(llm.embed([TOKENS], normalize=False), pooled) < 1e-4
 
 
-def test_a_cross_encoder_gives_transformers_scores(saved, load, converter, monkeypatch):
+def test_a_cross_encoder_gives_transformers_scores(saved, load, converter):
     (folder, model), (query, *documents) = saved("cross-encoder"), TEXTS
     if converter == "theirs":  # which drops the pooler
-        monkeypatch.setattr(model.bert.pooler, "forward", lambda states: states[:, 0])
+        with pytest.raises(UnsupportedError, match="lacks its pooler"):
+            load("cross-encoder")
+        return
     pairs = transformers.AutoTokenizer.from_pretrained(folder)(
         [query] * 2, documents, padding=True, return_tensors="pt"
     )

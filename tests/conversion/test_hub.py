@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest import mock
 
 import gguf
 import huggingface_hub
@@ -80,6 +81,69 @@ def test_the_right_file_is_fetched_with_progress_and_then_remembered(hub, suffix
     assert locate(f"owner/tiny{suffix}", no_progress) == path
 
 
+def offer(hub, *names):
+    hub.files = {name: name.encode() for name in names}
+
+
+@pytest.mark.parametrize(
+    ("others", "tag", "file"),
+    [
+        (["MTP/tiny-Q8_0-MTP.gguf", "eagle3/tiny-Q8_0.gguf", "mtp_tiny-Q8_0.gguf"], ":Q8_0", "tiny-Q8_0.gguf"),
+        (["MTP/tiny-Q4_K_M-MTP.gguf"], "", "tiny-Q8_0.gguf"),
+        (["tiny-MTP-Q8_0.gguf"], ":Q4_K_M", "tiny-MTP-Q4_K_M.gguf"),
+        (["tiny-UD-Q4_K_M.gguf"], ":Q4_K_M", "tiny-Q4_K_M.gguf"),
+        (["tiny-Q4_K_M.gguf"], ":ud-q4_k_m", "tiny-UD-Q4_K_M.gguf"),
+        (["tiny-Q8_0.gguf"], ":Q4_K_M", "tiny-UD-Q4_K_M.gguf"),
+        (["t-q4_0-00001-of-00002.gguf", "t-q4_0-00002-of-00002.gguf"], "", "t-q4_0.gguf"),
+        (["a-Q8_0.gguf", "old/B-Q8_0.gguf"], ":B-Q8_0.gguf", "B-Q8_0.gguf"),
+        (["a-Q8_0.gguf"], ":b-*.gguf", "folder/b-Q8_0.gguf"),
+        (["tiny-Q8_0.gguf"], ":MTP/tiny-Q8_0.gguf", "MTP/tiny-Q8_0.gguf"),
+    ],
+)
+def test_only_the_file_that_is_meant_is_fetched(hub, tmp_path, others, tag, file):
+    offer(hub, file, *others)
+    path = locate(f"owner/tiny{tag}", no_progress)
+    assert (path.read_text(), list((tmp_path / "hub").rglob("*.gguf"))) == (file, [path])
+    hub.RequestHandlerClass = lambda *request: pytest.fail("asked the hub again")
+    assert locate(f"owner/tiny{tag}", no_progress) == path
+
+
+@pytest.mark.parametrize("tag", ["", ":Q8_0", ":*.gguf"])
+def test_a_name_for_several_models_is_an_error_whose_choices_work(hub, tag):
+    offer(hub, "base-Q8_0.gguf", "chat-Q8_0.gguf", *SHARDS)
+    with pytest.raises(ModelError, match="could mean several models") as refusal:
+        locate(f"owner/tiny{tag}", no_progress)
+    paths = [locate(name, no_progress) for name in str(refusal.value).partition("one of ")[2].split(", ")]
+    assert [path.read_text() for path in paths] == [SHARDS[0], "base-Q8_0.gguf", "chat-Q8_0.gguf"]
+    assert len(list(paths[0].parent.iterdir())) == 2
+
+
+def test_a_file_s_name_never_means_the_safetensors(hub):
+    offer(hub, "config.json", "model.safetensors")
+    with pytest.raises(ModelError, match=r"has no \.\./tiny\.gguf model; it has no GGUF files"):
+        locate("owner/tiny:../tiny.gguf", no_progress)
+
+
+def test_a_remembered_drafting_head_gives_way_to_the_model(hub, tmp_path):
+    offer(hub, "MTP/tiny-Q8_0-MTP.gguf", "tiny-Q8_0.gguf")
+    head = locate("owner/tiny:MTP/tiny-Q8_0-MTP.gguf", no_progress)
+    (tmp_path / "cache/models/owner--tiny/Q8_0.path").write_text(str(head))
+    assert locate("owner/tiny:Q8_0", no_progress).read_text() == "tiny-Q8_0.gguf"
+
+
+def test_while_the_hub_is_down_its_cache_serves_but_is_not_remembered(monkeypatch, caplog):
+    path = Repository("owner/tiny", no_progress).download("tiny-F16.gguf")
+    monkeypatch.setattr(huggingface_hub, "scan_cache_dir", partial(huggingface_hub.scan_cache_dir, path.parents[3]))
+    with mock.patch.object(huggingface_hub, "list_repo_files", side_effect=ConnectionError("refused")):
+        assert locate("owner/tiny", no_progress) == path
+        assert "the hub did not answer (refused)" in caplog.text
+        with pytest.raises(ModelError, match="no Q8_0 model; the hub's cache has only tiny-F16"):
+            locate("owner/tiny:Q8_0", no_progress)
+        with pytest.raises(ModelError, match=r"owner/other: .*refused"):
+            locate("owner/other", no_progress)
+    assert locate("owner/tiny", no_progress).read_text() == "tiny.Q4_K_M.gguf"
+
+
 def test_what_is_not_there_is_one_clear_error():
     with pytest.raises(ModelError, match=r"owner/tiny has no Q6_K model; it has .*tiny-F16"):
         locate("owner/tiny:Q6_K", no_progress)
@@ -121,7 +185,7 @@ def test_the_callers_exception_abandons_a_download():
 
 
 def test_xet_s_two_bars_are_one_count_and_an_exception_that_it_drops_is_raised(monkeypatch, tmp_path):
-    def download(name, file, *, revision, tqdm_class):
+    def download(name, file, *, revision, local_files_only, tqdm_class):
         written, received = tqdm_class(total=100), tqdm_class(total=100)
         for bar, count in ((received, 60), (written, 30), (received, 45), (written, 70)):
             with suppress(ZeroDivisionError):
