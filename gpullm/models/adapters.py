@@ -1,7 +1,6 @@
 """LoRA adapters and control vectors, from llama.cpp's GGUF files. A model's own weights never change."""
 
 import itertools
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,8 +9,6 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, fingerprint
 from gpullm.graph import Tensor, ops
 from gpullm.models.weights import EMBEDDING, Weights
-
-logger = logging.getLogger(__name__)
 
 _numbers = itertools.count()
 
@@ -62,6 +59,12 @@ class Adaptation:
         up = self._weights.matrix(f"{stem}.weight.lora_b", *outputs, rank, layer=layer)
         return multiply(up, self._scaled(multiply(down, x)))
 
+    def norm_change(self, name: str, base: Tensor, layer: int) -> Tensor | None:
+        """Return what to add to a norm's weight or bias. An adapter that was taken from a fine-tune has them whole."""
+        if name not in self._weights:
+            return None
+        return ops.scale(self._weights.table(name, base.width, layer=layer) - base, self.scale)
+
     def residual(self, x: Tensor, layer: int) -> Tensor:
         """After a block."""
         if (name := f"direction.{layer}") not in self._weights:
@@ -70,12 +73,8 @@ class Adaptation:
 
     def refuse_unused(self) -> None:
         """After a graph was built with this."""
-        unused = self._weights.unused()
-        # Adapters that were extracted from a fine-tune carry its norms, and llama.cpp leaves those out too.
-        if strays := [name for name in unused if not name.endswith("_norm.weight")]:
+        if strays := self._weights.unused():
             raise ModelError(f"the tensor {strays[0]!r} changes nothing that this model has")
-        if unused:
-            logger.warning("the adapter's %d norm weights, such as %s, are not applied", len(unused), unused[0])
 
     def _rank(self, stem: str) -> int:
         if entry := self._entries.get(f"{stem}.weight.lora_b"):

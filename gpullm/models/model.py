@@ -56,9 +56,10 @@ class Model(ABC):
         self.prepare()
 
     def fit_context(self, length: int) -> None:
-        """Once, before the graphs that will run. Cached keys hold LongRoPE's factors, so one set serves all lengths."""
-        if LONG_FACTORS in self.weights and length > original_context(self.settings):
-            self._is_long, self._ropes, self.fingerprint = True, {}, f"{self.fingerprint} long"
+        """Choose LongRoPE's factors before the graphs that will run. Cached keys hold them, so one set serves all."""
+        if (LONG_FACTORS in self.weights and length > original_context(self.settings)) != self._is_long:
+            self._is_long, self._ropes = not self._is_long, {}
+            self.fingerprint = self.fingerprint.removesuffix(" long") + " long" * self._is_long
 
     def forward(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
         """The graph of one step. Building it checks the tensors that it reads against the metadata."""

@@ -55,7 +55,13 @@ class Scope:
         return self.affine(ops.norm(x, epsilon=self.settings.positive("attention.layer_norm_epsilon")), name)
 
     def affine(self, x: Tensor, name: str) -> Tensor:
-        return self.biased(x * self.table(f"{name}.weight", x.width), name)
+        def adapted(suffix: str) -> Tensor:
+            base = self.table(f"{name}.{suffix}", x.width)
+            changes = (one.norm_change(f"{self.prefix}{name}.{suffix}", base, self.index) for one in self.adaptations)
+            return sum(filter(None, changes), base)
+
+        x = x * adapted("weight")
+        return x + adapted("bias") if self.has(name, "bias") else x
 
     def biased(self, x: Tensor, name: str) -> Tensor:
         """If the file has a bias."""

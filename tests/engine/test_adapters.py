@@ -11,7 +11,7 @@ from gpullm.quant import decode
 from tests.comparing import relative_error
 from tests.engine import llama_cpp_logits as stored
 from tests.engine.small import SHAPE, TOKENS, greedy, lora_tensors, write_control_vector, write_lora
-from tests.models import formats
+from tests.models import formats, tiny
 
 
 @pytest.fixture
@@ -89,9 +89,17 @@ def test_an_adapter_that_does_not_fit_is_named(load, tmp_path, tensors, options,
         load().load_adapter(write_lora(tmp_path / "bad.gguf", tensors, **options))
 
 
-def test_norm_weights_are_left_out_with_a_warning(load, tmp_path, caplog):
-    load().load_adapter(write_lora(tmp_path / "lora.gguf", changed(output_norm__weight=np.ones(64, np.float32))))
-    assert "output_norm.weight, are not applied" in caplog.text
+@pytest.mark.parametrize(("name", "scale"), [("llama", 1.0), ("gemma3", 0.4), ("gpt2", 1.0)])
+def test_a_lora_s_norms_give_the_logits_of_a_model_that_has_them(load, tmp_path, device, tolerance, name, scale):
+    random, weights = np.random.default_rng(0), tiny.weights(name)
+    norms = {key: x + random.normal(0, 0.3, x.shape).astype("f4") for key, x in weights.items() if "_norm." in key}
+    merged = {key: weights[key] + np.float32(scale) * (norms[key] - weights[key]) for key in norms}
+    llm = load(tiny.path(name), device=device)
+    tuned = load(tiny.write(tmp_path / "tuned.gguf", name, tensors=weights | merged), device="reference")
+    adapter = llm.load_adapter(write_lora(tmp_path / "lora.gguf", norms, architecture=name), scale=scale)
+    sequences = llm.sequence(adapters=[adapter]), tuned.sequence()
+    for tokens in (range(5, 14), [14]):
+        assert relative_error(*(sequence.append(tokens) for sequence in sequences)) < tolerance
 
 
 def test_mix_ups_are_named(load, path, lora, tmp_path):

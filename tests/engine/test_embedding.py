@@ -104,12 +104,10 @@ def test_a_mistake_is_named_and_runs_nothing(load, name, call, error, message):
     assert not llm._engine.scheduler.steps
 
 
-def test_a_cross_encoder_that_has_lost_its_pooler_is_warned_of(load, tmp_path, caplog):
-    load(tiny.path("bert-reranker"), device="reference")
-    assert not caplog.text
+def test_a_cross_encoder_that_has_lost_its_pooler_is_refused(load, tmp_path):
     classifier = {"cls.output.weight": np.ones((1, tiny.WIDTH), np.float32)}
-    load(tiny.write(tmp_path / "bert.gguf", "bert", tensors=classifier), device="reference")
-    assert "the classifier has no pooler" in caplog.text
+    with pytest.raises(UnsupportedError, match=r"lacks its pooler.*`gpullm convert`"):
+        load(tiny.write(tmp_path / "bert.gguf", "bert", tensors=classifier), device="reference")
 
 
 def test_an_encoder_takes_no_draft(load):

@@ -1,14 +1,10 @@
 """BERT, RoBERTa and XLM-RoBERTa, as embedders and as cross-encoders: MiniLM, BGE, E5 and others."""
 
-import logging
-
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, ops
 from gpullm.models.layers import Layer
 from gpullm.models.model import Model
 from gpullm.models.scope import Scope
-
-logger = logging.getLogger(__name__)
 
 _ACTIVATIONS = {"gelu": ops.gelu_erf, "gelu_new": ops.gelu, "gelu_pytorch_tanh": ops.gelu}
 
@@ -21,7 +17,10 @@ class Bert(Model):
     def prepare(self) -> None:
         self.longest_context = self.trained_context
         if "cls.output.weight" in self.weights and "cls.weight" not in self.weights:
-            logger.warning("the classifier has no pooler, which llama.cpp's converter drops; gpullm convert keeps it")
+            raise UnsupportedError(
+                "the classifier lacks its pooler, which llama.cpp's converter drops, so its scores would be wrong; "
+                "load the checkpoint itself, or convert it with `gpullm convert`"
+            )
 
     def embed(self, front: Scope) -> Tensor:
         x = self.with_positions(super().embed(front), front)
@@ -49,7 +48,7 @@ class Bert(Model):
         return layer.ffn(x, _ACTIVATIONS[name])
 
     def scores(self, x: Tensor, top: Scope) -> Tensor | None:
-        """From a pair's first token, through the pooler if the file has kept it."""
+        """Return the classifier's logits for each pair of texts, from its pooled CLS token, or None for an embedder."""
         return top.head(ops.tanh(top.linear(x, "cls")) if top.has("cls") else x, "cls.output")
 
 
