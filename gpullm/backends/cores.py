@@ -3,16 +3,16 @@
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
+from gpullm.backends.control_groups import cpu_quotas
+
 
 def usable_cores(system: Path = Path("/")) -> int:
     """The physical cores that this process may use. Two threads on one core only share its vector units."""
-    return max(1, min([_allowed_cores(system), *map(math.ceil, _quotas(system))]))
+    return max(1, min([_allowed_cores(system), *map(math.ceil, cpu_quotas(system))]))
 
 
 def share_of_cores(number: int, count: int, system: Path = Path("/")) -> set[int]:
@@ -39,24 +39,3 @@ def _by_core(cpus: set[int], system: Path) -> list[list[int]]:
     except OSError:  # some sandboxes hide the topology
         return []
     return list(cores.values())
-
-
-def _quotas(system: Path) -> Iterator[float]:
-    """In cores, of the process's control group and those above it. A container sees its own group as the root."""
-    groups = system / "sys/fs/cgroup"
-    try:
-        memberships = [line.split(":", 2) for line in (system / "proc/self/cgroup").read_text().splitlines()]
-    except OSError:
-        return
-    for _, controllers, name in memberships:
-        own = Path(name.lstrip("/"))
-        for group in (own, *own.parents):
-            with suppress(OSError, ValueError):  # no such group in view, or "max"
-                if not controllers:
-                    quota, period = (groups / group / "cpu.max").read_text().split()
-                    yield int(quota) / int(period)
-                elif "cpu" in controllers.split(","):  # version 1, where no quota is -1
-                    files = (groups / "cpu" / group / f"cpu.cfs_{part}_us" for part in ("quota", "period"))
-                    quota, period = map(Path.read_text, files)
-                    if int(quota) > 0:
-                        yield int(quota) / int(period)

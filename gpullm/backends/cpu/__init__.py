@@ -1,6 +1,7 @@
 """The CPU back end: binds each node to a kernel of `kernels_cpu`, and runs them all on a thread team."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from gpullm.backends import lowering
@@ -52,6 +53,7 @@ class CpuBackend:
     name = "cpu"
     buffer_type = HOST
     matrix_buffer_type = BufferType("cpu-repacked", HOST.memory, sizes.pieces)
+    failure = None
 
     def __init__(self, threads: int, prefill_threads: int) -> None:
         """The second count is for steps of more than one token."""
@@ -81,6 +83,9 @@ class CpuBackend:
         for kernel in track(list(filter(self._library.needs_compiling, kernels)), "Compiling kernels", progress):
             self._library.address(kernel)
         return self._team.schedule(launches, threads)
+
+    def loading(self, progress: Progress) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def close(self) -> None:
         self._team.close()
