@@ -1,6 +1,7 @@
 """The thread team: runs a whole table of kernel calls with one native call on each thread, without the GIL."""
 
 import ctypes
+import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -47,7 +48,7 @@ class Team:
         self._closed = threading.Event()
         self._helpers: list[threading.Thread] = []
         # Also at exit, since a helper must not be spinning while the interpreter frees what it reads.
-        self.close = weakref.finalize(self, _dismiss, self._helpers, self._alarms, self._closed)
+        self.close = weakref.finalize(self, _dismiss, os.getpid(), self._helpers, self._alarms, self._closed)
 
     def schedule(self, launches: Sequence[Launch], threads: int | None = None) -> Callable[[], None]:
         """A function that runs the launches as if in order, by default on all threads. Only one may run at a time."""
@@ -92,7 +93,11 @@ def _help(follow: int, board: np.ndarray, number: int, alarm: threading.Event, c
         _SIGNATURE(follow)(arguments, number, 0, None)
 
 
-def _dismiss(helpers: list[threading.Thread], alarms: list[threading.Event], closed: threading.Event) -> None:
+def _dismiss(
+    owner: int, helpers: list[threading.Thread], alarms: list[threading.Event], closed: threading.Event
+) -> None:
+    if os.getpid() != owner:  # a forked child has no helpers, and one of them may have held an alarm's lock at the fork
+        return
     closed.set()
     for alarm in alarms:
         alarm.set()

@@ -86,7 +86,10 @@ def main() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES if hard_limit < 0 else min(MOST_BYTES, hard_limit), hard_limit))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
-    setting, template = json.loads(sys.stdin.readline()), None
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # in silence, if the caller has gone
+    if not (first := sys.stdin.readline()).endswith("\n"):  # it was interrupted as it started this process
+        return
+    setting, template = json.loads(first), None
     for line in sys.stdin:
         try:
             variables, seconds, most_characters = json.loads(line)

@@ -70,11 +70,14 @@ class _Worker:
     def exchange(self, request: str) -> tuple[str, int | None]:
         if not self._process or self._process.poll() is not None:
             self.close()
-            self._process, request = _start(), f"{self._setting}\n{request}"
-            self._end = weakref.finalize(self, _end, self._process)
-        process, line = self._process, ""
+            self._process, process, request = None, _start(), f"{self._setting}\n{request}"
+            self._end = weakref.finalize(self, _end, os.getpid(), process)
+        else:
+            process = self._process
+        line = ""
         assert process.stdin and process.stdout
         try:
+            self._process = process  # only now, so that Ctrl-C cannot leave one that has not had its template
             with suppress(BrokenPipeError):
                 print(request, file=process.stdin, flush=True)
             line = process.stdout.readline()
@@ -95,6 +98,8 @@ def _start() -> "subprocess.Popen[str]":
     )
 
 
-def _end(process: "subprocess.Popen[str]") -> None:
+def _end(owner: int, process: "subprocess.Popen[str]") -> None:
+    if os.getpid() != owner:  # in a forked child, a pipe's lock may be held for ever
+        return
     with suppress(BrokenPipeError), process:  # which closes its pipes, and waits for it
         process.kill()
