@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from gpullm.arguments import flag, real_number, require_text, whole_number
-from gpullm.backends import MAX_THREADS, Devices
+from gpullm.backends import MAX_THREADS, Devices, WrongKernelError
 from gpullm.chat import Chat, ChatTemplate, stored_templates
 from gpullm.conversion import locate
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob, checked_wishes
@@ -23,10 +23,11 @@ from gpullm.engine.engine import Engine
 from gpullm.engine.loop import await_dropped_engines
 from gpullm.engine.requests import Prompt, Requests, checked_params, completion
 from gpullm.engine.runner import Runner
+from gpullm.engine.wishes import Wishes
 from gpullm.errors import UnsupportedError
 from gpullm.files import GgufFile, Metadata
-from gpullm.models import Adapter, load_model
-from gpullm.progress import cancellable, no_progress
+from gpullm.models import Adapter, Model, load_model
+from gpullm.progress import Progress, cancellable, no_progress
 from gpullm.ranks import joining, read_launch
 from gpullm.sampling import Samplers, SamplingParams
 from gpullm.sampling.params import checked_adapters
@@ -45,7 +46,8 @@ class LLM:
 
     Args:
         model: A GGUF file (any shard of a split one), a folder of safetensors, or a hub name, `owner/repo[:QUANT]`.
-            Safetensors are converted once and cached, as Q8_0 unless `:QUANT` says otherwise.
+            `owner/repo:FILE.gguf` names one of its files. Safetensors are converted once and cached, as Q8_0
+            unless `:QUANT` says otherwise.
         device: `"auto"`, `"cpu"`, `"cuda"`, `"cuda:1"`, a list of those, or `"reference"` (NumPy, for checking
             results). A list shares the layers in its order, and its first is the main one, which has the output.
         gpu_layers: How many of the last layers go to GPUs, or -1 for all. By default as many as fit.
@@ -66,8 +68,9 @@ class LLM:
         metadata_overrides: GGUF keys, with values to use in place of the file's.
         mmap: Map the file while loading. Otherwise it is read.
         mlock: Keep the weights that are on the CPU from being swapped out.
-        progress: Called as `progress(stage, done, total)` while downloading, converting, loading and compiling.
-            An exception from it abandons that work, and so does returning False, with a `CancelledError`.
+        progress: Called as `progress(stage, done, total)` while downloading, converting, loading, compiling and
+            checking kernels. An exception from it abandons that work, and so does returning False, with a
+            `CancelledError`.
     """
 
     def __init__(
@@ -145,7 +148,7 @@ class LLM:
                 self._tokenizer = Tokenizer(self._metadata)
                 samplers = Samplers(self._metadata, self._tokenizer)
                 sources = [chat_template] if chat_template else stored_templates(self._metadata)
-                make_runner = partial(rank_runner, group) if group else Runner
+                make_runner = partial(rank_runner, group) if group else _runner_on_fit_devices
                 runners = [make_runner(loaded, devices, wishes, progress, mlock=mlock)]
             on_failure.callback(runners[0].close)
             draft = None if group and group.rank else draft  # rank 0 has all of it
@@ -217,6 +220,11 @@ class LLM:
         scheduler = self._engine.scheduler
         running, waiting = len(scheduler.running), len(scheduler.waiting)
         return Activity(running=running, waiting=waiting, steps=scheduler.steps, preemptions=scheduler.preemptions)
+
+    @property
+    def failure(self) -> Exception | None:
+        """The error after which the model refuses all work, such as a fatal one on its GPU or a lost rank, or None."""
+        return self._engine.loop.failure
 
     def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Continue a string (special tokens parsed, BOS added if the model asks), ids, a `Chat` or an `Infill`."""
@@ -358,3 +366,17 @@ class LLM:
 
         batch = await asyncio.to_thread(prepare)
         return await asyncio.to_thread(batch.finish, await self._engine.arun(batch.jobs))
+
+
+def _runner_on_fit_devices(
+    model: Model, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool
+) -> Runner:
+    """Load a model. A GPU that fails its self-check is left out if "auto" chose it, and is otherwise an error."""
+    while True:
+        try:
+            return Runner(model, devices, wishes, progress, mlock=mlock)
+        except WrongKernelError as error:
+            if not devices.is_automatic or wishes.tensor_split:
+                raise
+            logger.warning("leaving out %s: %s", error.device, error)
+            devices.leave_out(error.device)

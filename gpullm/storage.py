@@ -38,7 +38,8 @@ def kernel_cache(device: str) -> Path:
 def _temporary_cache(wanted: Path, reason: str) -> Path:
     logger.warning("cannot write to %s (%s), so new kernels are not kept; set GPULLM_CACHE", wanted, reason)
     folder = Path(tempfile.mkdtemp(prefix="gpullm-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    owner = os.getpid()  # a forked child must leave it to its parent
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == owner else None)
     with suppress(OSError):  # a cache that was filled and then made read-only, as in an image, still serves
         for kernel in wanted.absolute().iterdir():
             if kernel.is_file() and os.access(kernel, os.R_OK):

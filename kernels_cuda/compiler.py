@@ -10,7 +10,8 @@ def compile_raw(kernel: RawKernel, chip: int, folder: Path) -> Path:
     """A cubin, from NVRTC, which needs no GPU. The source includes nothing, so no headers are needed either."""
     from cupy_backends.cuda.libs import nvrtc
 
-    options = (f"--gpu-architecture=sm_{chip}", "--std=c++17")
+    # Line information changes no code. It puts the PTX in the cubin, for profilers and for the stand-in driver.
+    options = (f"--gpu-architecture=sm_{chip}", "--std=c++17", "--generate-line-info")
 
     def make(path: Path) -> None:
         program = nvrtc.createProgram(kernel.source, f"{kernel.name}.cu", (), ())

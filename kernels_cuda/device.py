@@ -20,6 +20,8 @@ class Device(Protocol):
     description: str
     identity: str  # the same in all processes of a machine, whatever they number it
     chip: int  # the compute capability, times ten
+    software: str  # the versions of the driver and the compilers
+    failure: str | None  # a fatal error, after which it does nothing more
 
     def total_bytes(self) -> int: ...
 
@@ -35,7 +37,7 @@ class Device(Protocol):
         """Waits for the queued work, and lends the buffer's contents."""
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
-        """Check and compile a launch, and give the function that queues it."""
+        """Check and compile a launch, and give the function that queues it. Several threads may call this at once."""
 
     def queue(self, work: Callable[[], None]) -> None:
         """Call a function that gives torch work for this device, such as a collective. That can be captured too."""

@@ -1,6 +1,7 @@
 """A real GPU: streams, module loading and graph capture. This is all of the back end that the simulator replaces."""
 
 import os
+import re
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,14 +15,17 @@ import cupy
 import numpy as np
 import torch
 import triton
+from cupy_backends.cuda.libs import nvrtc
 
 from kernels_cuda import tuning
 from kernels_cuda.compiler import compile_raw, compile_triton
 from kernels_cuda.device import UnavailableError
-from kernels_cuda.launches import Launch, LaunchError, RawKernel, RawLaunch, TritonLaunch
+from kernels_cuda.launches import Launch, LaunchError, RawKernel, RawLaunch, TritonKernel, TritonLaunch
+from kernels_cuda.tensor_cores import has_wgmma
 
 # torch never gives pinned memory back, so what is larger than this passes through it in parts.
 _LARGEST_PINNED = 64 << 20
+_FIRST_THREADS = 128
 
 
 def count() -> int:
@@ -35,60 +39,70 @@ def count() -> int:
 
 
 class Gpu:
-    def __init__(self, index: int, folder: Path) -> None:
+    """One card. Whatever goes wrong on it once it is open is raised as `error_type`, with the card's name."""
+
+    def __init__(self, index: int, folder: Path, error_type: type[Exception], acting_as: int | None = None) -> None:
+        """Open the GPU with this index, and run one raw and one Triton kernel on it.
+
+        `acting_as` is another compute capability, whose kernels and tile sizes it then uses, compiled for its own.
+        """
         if index >= count():
             raise UnavailableError(f"there is no GPU {index}; they are numbered 0 to {count() - 1}")
         if triton.knobs.runtime.interpret:
             raise UnavailableError("TRITON_INTERPRET is set, so Triton would not run on the GPU")
-        self._device, self._folder = torch.device("cuda", index), folder
+        self._device, self._folder, self._error_type = torch.device("cuda", index), folder, error_type
         self._functions: dict[RawKernel, Any] = {}
         self._replays: WeakSet[_Replay] = WeakSet()
+        self.failure: str | None = None
         try:
             properties = torch.cuda.get_device_properties(index)
             self.description, self.identity = properties.name, str(properties.uuid)
-            self.chip = 10 * properties.major + properties.minor
+            self.chip = self._own_chip = 10 * properties.major + properties.minor
             if self.chip < tuning.OLDEST_CHIP:
                 raise UnavailableError(
                     f"the {self.description} has compute capability {self.chip / 10}, and 8.0 is needed"
                 )
-            self._stream = torch.cuda.Stream(self._device)
+            if acting_as and acting_as != self.chip:
+                self._act_as(acting_as)
+            self._stream = self._queuing_stream = torch.cuda.Stream(self._device)
             with self._current():
                 # torch lends each of its streams many times over, so capture takes one on which nobody else can queue.
                 self._recorder = cupy.cuda.Stream(non_blocking=True)
-            # What would fail later is found now, while the CPU can still be chosen: NVRTC may be missing or too old
-            # for this chip, and Triton builds its launcher with the system's C compiler and Python's headers.
-            self._function(RawKernel("soft_max"))
             _require_triton_cache(folder)
-            triton.runtime.driver.active.get_current_target()
+            self._run_first_kernels()
+            self.software = _software()
         except subprocess.CalledProcessError as error:
             raise UnavailableError("Triton cannot build its launcher; it needs Python's development headers") from error
-        except (RuntimeError, OSError, AssertionError, LaunchError) as error:
-            raise UnavailableError(str(error).strip().partition("\n")[0]) from error
+        except (RuntimeError, OSError, AssertionError, MemoryError, error_type) as error:
+            raise UnavailableError(_first_line(error)) from error
 
     def total_bytes(self) -> int:
-        return torch.cuda.mem_get_info(self._device)[1]
+        with self._guarded():
+            return torch.cuda.mem_get_info(self._device)[1]
 
     def free_bytes(self) -> int:
         """With what torch has cached and can give back, which leaves out the gaps between live tensors."""
-        counts = torch.cuda.memory_stats(self._device)
-        reserved, active, gaps = (
-            counts[f"{kind}_bytes.all.current"] for kind in ("reserved", "active", "inactive_split")
-        )
-        return torch.cuda.mem_get_info(self._device)[0] + reserved - active - gaps
+        with self._guarded():
+            counts = torch.cuda.memory_stats(self._device)
+            reserved, active, gaps = (
+                counts[f"{kind}_bytes.all.current"] for kind in ("reserved", "active", "inactive_split")
+            )
+            return torch.cuda.mem_get_info(self._device)[0] + reserved - active - gaps
 
     def allocate(self, size: int) -> torch.Tensor:
-        try:
-            with self._current():
+        with self._current():
+            try:
                 return torch.empty(size, dtype=torch.uint8, device=self._device)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError from error
+            except torch.OutOfMemoryError as error:
+                raise MemoryError(f"{self._device} is out of memory") from error
 
     @contextmanager
     def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
         # torch keeps a pinned block from reuse until the copy from it is done, so this need not wait.
         with self._current():
             host = _host_bytes(len(buffer))
-            yield host.numpy()
+        yield host.numpy()
+        with self._current():
             for target, part in zip(buffer.split(_LARGEST_PINNED), host.split(_LARGEST_PINNED), strict=True):
                 target.copy_(part if len(host) <= _LARGEST_PINNED else part.pin_memory(), non_blocking=True)
 
@@ -110,12 +124,13 @@ class Gpu:
         return self._prepare_raw(launch) if isinstance(launch, RawLaunch) else self._prepare_triton(launch)
 
     def queue(self, work: Callable[[], None]) -> None:
-        with self._current():
+        """Run torch work, such as an NCCL collective, on this GPU's stream. Its errors are not translated."""
+        with self._selected():
             work()
 
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
         """Launches allocate nothing and draw no random numbers, so they need none of torch's process-wide capture."""
-        usual, self._stream = self._stream, torch.cuda.ExternalStream(self._recorder.ptr, self._device)
+        self._queuing_stream = torch.cuda.ExternalStream(self._recorder.ptr, self._device)
         try:
             with self._current():
                 # In any other mode, the garbage collector would break the capture by destroying an older graph.
@@ -126,45 +141,99 @@ class Gpu:
                 finally:
                     graph = self._recorder.end_capture()
         finally:
-            self._stream = usual
-        self._replays.add(replay := _Replay(graph, usual, launches))
+            self._queuing_stream = self._stream
+        self._replays.add(replay := _Replay(graph, self._replay, launches))
         return replay
 
     def close(self) -> None:
         # A traceback may hold a replay for long, and NCCL cannot end while a graph has its work.
         for replay in self._replays:
             replay.graph = None
-        self._stream.synchronize()
-        with self._current():
-            torch.cuda.empty_cache()
+        if not self.failure:
+            with self._current():
+                self._stream.synchronize()
+                torch.cuda.empty_cache()
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        """CuPy follows torch's device. Its own `Device` would make a context on GPU 0 as it switched back."""
-        # A buffer that was made in a caller's inference mode can be written only in that mode.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), torch.inference_mode():
+        with self._guarded(), self._selected():
             yield
 
-    def _function(self, kernel: RawKernel) -> Any:
-        if kernel not in self._functions:
-            with self._current():
-                module = cupy.RawModule(path=str(compile_raw(kernel, self.chip, self._folder)))
-                self._functions[kernel] = module.get_function(kernel.name)
-        return self._functions[kernel]
+    @contextmanager
+    def _selected(self) -> Iterator[None]:
+        """Make this GPU and its stream current.
+
+        CuPy follows torch's device. Its own `Device` would make a context on GPU 0 as it switched back.
+        """
+        # A buffer that was made in a caller's inference mode can be written only in that mode.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._queuing_stream), torch.inference_mode():
+            yield
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Translate the errors of torch, CuPy and Triton, and refuse all work after a fatal one."""
+        if self.failure:
+            raise self._error_type(self.failure)
+        try:
+            yield
+        except (RuntimeError, triton.TritonError, LaunchError) as error:
+            message = f"{self._device} ({self.description}) failed: {_first_line(error)}"
+            if self._is_context_lost():
+                self.failure = message = f"{message}. CUDA cannot use it again until this process is restarted"
+            raise self._error_type(message) from error
+
+    def _is_context_lost(self) -> bool:
+        """Return whether the CUDA context has a sticky error, after which every call fails, even a synchronize."""
+        try:
+            self._stream.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+    def _act_as(self, chip: int) -> None:
+        is_larger = tuning.shared_memory_bytes(chip) > tuning.shared_memory_bytes(self.chip)
+        if chip < tuning.OLDEST_CHIP or has_wgmma(chip) or is_larger:
+            raise UnavailableError(f"the {self.description} cannot run the kernels of sm_{chip}")
+        # Triton would use the card's newest tensor-core instructions. It has no such option but the environment.
+        os.environ.update(DISABLE_MMA_V3="1", DISABLE_MMA_V5="1")
+        self.chip, self.description = chip, f"{self.description} as sm_{chip}"
+
+    def _run_first_kernels(self) -> None:
+        """Find what would fail later, while the CPU can still be chosen.
+
+        NVRTC may be missing or too old for this chip, and the driver may refuse either compiler's cubins. Triton also
+        builds its launcher with the system's C compiler and Python's headers.
+        """
+        memory, count = self.allocate(4 * _FIRST_THREADS), _FIRST_THREADS
+        numbers = memory.view(torch.int32)
+        self.prepare(RawLaunch(RawKernel("count_up"), (1,), count, (numbers,)))()
+        self.prepare(TritonLaunch(TritonKernel("running_sum", (("COUNT", count),), 4, 1), (1,), (numbers,)))()
+        with self.reading(memory) as host:
+            if not np.array_equal(host.view(np.int32), np.arange(count).cumsum()):
+                raise UnavailableError(f"the {self.description} gives wrong results in the simplest kernels")
+
+    def _replay(self, graph: Any) -> None:
+        with self._guarded(), torch.cuda.device(self._device):
+            graph.launch(_for_cupy(self._stream))
 
     def _prepare_raw(self, launch: RawLaunch) -> Callable[[], None]:
-        function = self._function(launch.kernel)
+        if (kernel := launch.kernel) not in self._functions:
+            with self._current():
+                module = cupy.RawModule(path=str(compile_raw(kernel, self._own_chip, self._folder)))
+                self._functions[kernel] = module.get_function(kernel.name)
+        function = self._functions[kernel]
 
         def run() -> None:
             with self._current():
-                function(launch.grid, (launch.threads,), launch.values(), stream=_for_cupy(self._stream))
+                function(launch.grid, (launch.threads,), launch.values(), stream=_for_cupy(self._queuing_stream))
 
         return run
 
     def _prepare_triton(self, launch: TritonLaunch) -> Callable[[], None]:
-        function, options = launch.kernel.load(self._folder)
         with self._current():
-            compile_triton(launch, self._folder)
+            function, options = launch.kernel.load(self._folder)
+            # Giving it a grid loads the cubin and builds the launcher, which the first launch would otherwise do.
+            compile_triton(launch, self._folder)[launch.grid]
 
         def run() -> None:
             with self._current():
@@ -176,12 +245,23 @@ class Gpu:
 @dataclass(eq=False)
 class _Replay:
     graph: Any
-    stream: torch.cuda.Stream
+    launch: Callable[[Any], None]
     launches: object  # which keep alive the memory that the graph points at
 
     def __call__(self) -> None:
-        with torch.cuda.device(self.stream.device):
-            self.graph.launch(_for_cupy(self.stream))
+        self.launch(self.graph)
+
+
+def _first_line(error: Exception) -> str:
+    """Return an error's message without torch's lines of advice."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _software() -> str:
+    """Return the versions that a kernel's results depend on. Only the driver's file name has its whole version."""
+    driver = re.findall(r"/.*/libcuda\.so.*", Path("/proc/self/maps").read_text("utf-8", "replace"))[0]
+    compilers = f"NVRTC {'.'.join(map(str, nvrtc.getVersion()))}, Triton {triton.__version__}"
+    return f"CUDA {cupy.cuda.runtime.driverGetVersion()} in {driver}, {compilers}"
 
 
 def _require_triton_cache(folder: Path) -> None:

@@ -96,7 +96,7 @@ class RawLaunch(NamedTuple):
 
 
 class TritonKernel(NamedTuple):
-    """The function `kernel` in `tiled/NAME.py`. It takes its recipe's `decode`, or None."""
+    """The function of this name in `tiled/NAME.py`. It takes its recipe's `decode`, or None."""
 
     name: str
     constants: tuple[tuple[str, int], ...]
@@ -112,7 +112,7 @@ class TritonKernel(NamedTuple):
         if self.registers:
             options["maxnreg"] = self.registers
         options["decode"] = self.recipe and _decoder(self.recipe, self.reads_tiles, folder)
-        return importlib.import_module(f"kernels_cuda.tiled.{self.name}").kernel, options
+        return getattr(importlib.import_module(f"kernels_cuda.tiled.{self.name}"), self.name), options
 
 
 class TritonLaunch(NamedTuple):

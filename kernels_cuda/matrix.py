@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from kernels_cuda import layout, tuning
-from kernels_cuda.grids import across, repeating
+from kernels_cuda.grids import across, flat, repeating
 from kernels_cuda.launches import Argument, RawKernel, RawLaunch
 from kernels_cuda.layout import SLICE, TILE_ROWS, Recipe
 
@@ -27,6 +27,11 @@ class Matrix(NamedTuple):
     @property
     def blocks(self) -> int:
         return layout.block_count(self.recipe, self.columns)
+
+    @property
+    def stored_rows(self) -> int:
+        """The rows of all experts, with the padding of each one's last tile."""
+        return len(self.tiles) // (self.blocks * layout.block_bytes(self.recipe))
 
 
 class Product(NamedTuple):
@@ -53,6 +58,13 @@ class Gate(NamedTuple):
 def get_rows(output: torch.Tensor, length: torch.Tensor, matrix: Matrix, indexes: torch.Tensor) -> RawLaunch:
     arguments = output, matrix.tiles, indexes, length, matrix.columns, matrix.blocks
     return across(RawKernel("get_rows", recipe=matrix.recipe), len(output), matrix.blocks, *arguments)
+
+
+def plain_matmul(output: torch.Tensor, matrix: Matrix, vectors: torch.Tensor) -> RawLaunch:
+    """Multiply each stored row by `[columns, count]` vectors. It gives `count` sums, and then its sum of squares."""
+    kernel = RawKernel("plain_matmul", (("VECTORS", vectors.numel() // matrix.columns),), matrix.recipe)
+    arguments = output, matrix.tiles, vectors, matrix.stored_rows, matrix.columns, matrix.blocks
+    return flat(kernel, matrix.stored_rows, *arguments)
 
 
 def mat_vec(

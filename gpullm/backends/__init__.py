@@ -3,7 +3,7 @@
 from gpullm.backends.buffers import ALIGNMENT, HOST, Buffer, BufferType
 from gpullm.backends.discovery import MAX_THREADS, Devices, is_gpu, open_backend
 from gpullm.backends.inventory import DeviceInfo, devices
-from gpullm.backends.protocol import Backend, Call, Operand, Wire
+from gpullm.backends.protocol import Backend, Call, Operand, Wire, WrongKernelError
 
 __all__ = [
     "ALIGNMENT",
@@ -17,6 +17,7 @@ __all__ = [
     "Devices",
     "Operand",
     "Wire",
+    "WrongKernelError",
     "devices",
     "is_gpu",
     "open_backend",

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import sys
 import weakref
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 import psutil
 
+from gpullm.backends.control_groups import memory_limits
 from gpullm.graph import Tensor
 from gpullm.quant import FORMATS, Recipe
 from gpullm.quant.tiling import TILE_ROWS, Pieces, tile, tiled_bytes
@@ -24,6 +26,7 @@ Buffer = Any
 """A run of bytes that can be sliced: a flat uint8 NumPy array or torch tensor."""
 
 _UPLOAD_BYTES = 16 << 20  # at a time, which bounds both the pinned memory and the file's pages in flight
+_RESERVED_ADDRESS_SPACE = 512 << 20  # for the stacks and heaps of threads that start later, and for the compiler
 
 
 class DeviceMemory(Protocol):
@@ -84,7 +87,13 @@ class HostMemory:
 
     def free_bytes(self) -> int:
         # A container sees the host's free memory, but may use only what its own limit leaves.
-        return min(psutil.virtual_memory().available, _container_limit() - psutil.Process().memory_info().rss)
+        used = psutil.Process().memory_info()
+        rooms = [psutil.virtual_memory().available, _container_limit() - used.rss]
+        # `ulimit -v` and `ulimit -d` count pages that were never touched too.
+        for kind, counted in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                rooms.append(limit - counted - _RESERVED_ADDRESS_SPACE)
+        return max(0, min(rooms))
 
     def allocate(self, size: int) -> np.ndarray:
         padded = np.empty(size + ALIGNMENT, np.uint8)
@@ -106,10 +115,7 @@ def lock_in_memory(buffer: np.ndarray) -> None:
 
 
 def _container_limit() -> int:
-    try:
-        return int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):  # no control group, or "max"
-        return sys.maxsize
+    return min(memory_limits(Path("/")), default=sys.maxsize)
 
 
 HOST = BufferType("host", HostMemory())

@@ -51,6 +51,19 @@ class Devices:
             self.chosen.append(gpu)
         return gpu is not None
 
+    def leave_out(self, name: str) -> None:
+        """Close a GPU that "auto" chose, and remove it. If none is left, the next GPU or the CPU replaces it."""
+        (gpu,) = (backend for backend in self.chosen if backend.name == name)
+        self.chosen.remove(gpu)
+        gpu.close()
+        if not self.chosen and not self.add_gpu():
+            self.chosen.append(self.cpu)
+
+    @property
+    def failure(self) -> str | None:
+        """The fatal error of one of the chosen devices, if there has been one."""
+        return next(filter(None, (backend.failure for backend in self.chosen)), None)
+
     def close(self) -> None:
         for backend in {*self.chosen, self.cpu}:
             backend.close()

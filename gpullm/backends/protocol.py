@@ -1,11 +1,21 @@
 """What the runtime asks of a device."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from gpullm.backends.buffers import Buffer, BufferType
+from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
 from gpullm.progress import Progress
+
+
+class WrongKernelError(DeviceError):
+    """A device failed its self-check while a model was loading."""
+
+    def __init__(self, message: str, device: str = "") -> None:
+        super().__init__(message)
+        self.device = device
 
 
 class Operand(NamedTuple):
@@ -27,6 +37,10 @@ class Backend(Protocol):
     buffer_type: BufferType  # for activations, state and small constants
     matrix_buffer_type: BufferType  # for the inputs that `lowering.reads_tiles` names
 
+    @property
+    def failure(self) -> str | None:
+        """The fatal error after which the device does nothing more, if it has had one."""
+
     def supports(self, node: Tensor) -> bool:
         """Whether this node can run here. The runtime also asks about the fused nodes that it would like to make."""
 
@@ -35,6 +49,9 @@ class Backend(Protocol):
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
         """Compile what the calls need, and give a function that runs them in order."""
+
+    def loading(self, progress: Progress) -> AbstractContextManager[None]:
+        """Return a context in which `bind` may compile in the background. What it binds may run only afterwards."""
 
     def close(self) -> None:
         """Give back threads and cached device memory."""

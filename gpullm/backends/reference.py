@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpullm.progress import Progress
 class ReferenceBackend:
     name = "reference"
     buffer_type = matrix_buffer_type = HOST
+    failure = None
 
     def supports(self, node: Tensor) -> bool:
         # Without fused ops here, comparing a device with the reference tests fusion too.
@@ -32,6 +34,9 @@ class ReferenceBackend:
                         _OPS[output.tensor.op](output, *inputs, **output.tensor.options)
 
         return run
+
+    def loading(self, progress: Progress) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def close(self) -> None:
         """There is nothing to give back."""
@@ -227,16 +232,16 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
     return np.exp(-np.logaddexp(0, -x))
 
 
-def _swiglu_oai(gate: np.ndarray, up: np.ndarray, *, alpha: float, limit: float) -> np.ndarray:
+def _swiglu_oai(gate: np.ndarray, up: np.ndarray, alpha: float, limit: float) -> np.ndarray:
     gate = np.minimum(gate, limit)
     return gate * _sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1)
 
 
 def _gated(activation: str) -> Callable[..., np.ndarray]:
-    return lambda gate, up: _ELEMENTWISE[activation](gate) * up
+    return lambda gate, up: ELEMENTWISE_FUNCTIONS[activation](gate) * up
 
 
-_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
+ELEMENTWISE_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     **{name: getattr(np, name) for name in ("add", "equal", "abs", "sqrt", "exp", "log", "sin", "cos", "tanh")},
     "cpy": np.asarray,
     "sub": np.subtract,
@@ -270,7 +275,7 @@ _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
 }
 
 _OPS: dict[str, Callable[..., None]] = {
-    **{op: _on_each_value(function) for op, function in _ELEMENTWISE.items()},
+    **{op: _on_each_value(function) for op, function in ELEMENTWISE_FUNCTIONS.items()},
     "decode": _copy,
     "encode": _copy,
     "get_rows": lambda output, matrix, indexes: _copy(output, matrix, _read(indexes)),

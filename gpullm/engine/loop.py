@@ -13,6 +13,7 @@ from gpullm.backends import Devices
 from gpullm.engine.distributed.follower import Follower
 from gpullm.engine.runner import Runner
 from gpullm.engine.scheduler import Scheduler
+from gpullm.errors import DeviceError
 
 if TYPE_CHECKING:
     from gpullm.ranks.group import Group
@@ -48,9 +49,14 @@ class StepLoop(threading.Thread):
         self._inbox.put(None)
         self._runners[0].interrupt()
 
+    @property
+    def failure(self) -> Exception | None:
+        """The error that has ended it or is about to, if there is one."""
+        return self._failure or (DeviceError(reason) if (reason := self._devices.failure) else None)
+
     def refusal(self) -> Exception:
         """Once it is closed."""
-        return copy.copy(self._failure) or ValueError("the model is closed")
+        return copy.copy(self.failure) or ValueError("the model is closed")
 
     def await_end(self) -> None:
         if self.is_alive():  # which it is not in a forked process
@@ -116,6 +122,8 @@ class StepLoop(threading.Thread):
             self._scheduler.end_all(error)
         finally:
             self._is_stepping = False
+        if self._devices.failure:
+            self.stop(self.failure)
         return True
 
     def _is_abandoned(self) -> bool:

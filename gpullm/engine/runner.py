@@ -5,12 +5,13 @@ import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from gpullm.backends import Devices
+from gpullm.backends.discovery import simulated_gpus
 from gpullm.engine.blueprints import MOVES_AT_ONCE, Blueprint, Moves
 from gpullm.engine.footprint import Footprint
 from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS, Bucket, build, is_whole, readout_of
@@ -40,7 +41,7 @@ from gpullm.sampling.params import MOST_ALTERNATIVES
 
 _ALTERNATIVES = (0, 5, 20, MOST_ALTERNATIVES)  # that Programs are planned for
 _MOST_PROGRAMS = 64
-_MORE_FOR_EACH_ADAPTER = 8
+_MORE_FOR_EACH_ADAPTER = 24
 _FEW_TOKENS = 4
 _IDLE_CONTEXTS_ON_HOST = 2
 
@@ -82,6 +83,9 @@ class Runner:
         chosen, self._placement, footprint = self._plan(devices, wishes, mlock)
         self.tasks, self.vector_width = tuple(footprint.tasks), footprint.vector_width
         _, context, sequences, tokens, shares, self.shares = chosen
+        # The simulator compiles for no card, and has no card to check.
+        self._is_on_card = any("cuda" in share.device for share in self.shares) and not simulated_gpus()
+        self._is_loading = False
         model.fit_context(context)
         # The host pays for a page only once it is used, so old prefixes must not creep through a pool nobody asked for.
         is_lazy = not wishes.cache_tokens and any(one.layers and "cuda" not in one.device for one in self.shares)
@@ -165,13 +169,15 @@ class Runner:
 
     def admit(self, adaptation: Adaptation) -> None:
         """Check an adapter against the model, and upload it."""
-        buckets = self._first_buckets((adaptation,))
-        for bucket in buckets:
+        for bucket in self._first_buckets((adaptation,)):
             build(self.model, self.cache, bucket)
         adaptation.refuse_unused()
-        for bucket in buckets:
-            self.planned(bucket)
         self._most_programs += _MORE_FOR_EACH_ADAPTER
+        try:
+            self._plan_ahead((adaptation,))
+        except BaseException:
+            Runner.dismiss(self, adaptation)
+            raise
 
     def dismiss(self, adaptation: Adaptation) -> None:
         self._most_programs -= _MORE_FOR_EACH_ADAPTER
@@ -183,7 +189,9 @@ class Runner:
             start = time.perf_counter()
             step, forward = build(self.model, self.cache, bucket)
             readout = readout_of(step, forward, bucket)
-            self.programs[bucket] = Planned(step, readout, self.program(readout.outputs, bucket))
+            with self._checked():  # several adapters at once fuse into kernels that no load has seen
+                program = self.program(readout.outputs, bucket)
+            self.programs[bucket] = Planned(step, readout, program)
             self.planning_seconds += time.perf_counter() - start
             while len(self.programs) > self._most_programs:
                 self.programs.popitem(last=False)
@@ -207,9 +215,43 @@ class Runner:
         return plan_model(self.model, devices, wishes, locks_weights=mlock)
 
     def _warm_up(self) -> None:
-        """This uploads the weights, and keeps a stream from stalling after its first token."""
-        for bucket in self._first_buckets(()):
-            self.planned(bucket)
+        self._plan_ahead(())
+
+    def _plan_ahead(self, adaptations: tuple[Adaptation, ...]) -> None:
+        """Upload the weights, and plan the first steps.
+
+        A card's kernels take seconds to compile, which would stall every stream. So there, this plans enough steps to
+        have every kernel that a request can need.
+        """
+        if not self._is_on_card:
+            for bucket in self._first_buckets(adaptations):
+                self.planned(bucket)
+            return
+        with self._checked():
+            for bucket in self._covering_buckets(adaptations):
+                self.planned(bucket)
+            for shelf in (self.cache.tokens, self.cache.annex):
+                if shelf.tensors and not (adaptations or self.cache.is_recurrent):
+                    self._mover(shelf)
+
+    @contextmanager
+    def _checked(self) -> Iterator[None]:
+        """Compile and self-check the GPU kernels of the Programs that are planned in this block.
+
+        Blocks may nest, and the work is finished when the outermost one ends. With no GPU, it does nothing.
+        """
+        if self._is_loading or not self._is_on_card:
+            yield
+            return
+        self._is_loading = True
+        try:
+            with self._loading():
+                yield
+        finally:
+            self._is_loading = False
+
+    def _loading(self) -> AbstractContextManager[None]:
+        return self._placement.loading(self._report)
 
     def _patch(self, shelf: Shelf, start: int, slots: np.ndarray) -> None:
         self._placement.residents.write(shelf.table, start, slots)
@@ -229,6 +271,21 @@ class Runner:
         """Between them they read every weight. One token is the usual step only for logits."""
         variants = (Variant(adaptations, task=task) for task in self.tasks)
         return [Bucket(1 if variant.task == "logits" else BUCKETS[-2], variant=variant) for variant in variants]
+
+    def _covering_buckets(self, adaptations: tuple[Adaptation, ...]) -> list[Bucket]:
+        """Return the usual buckets, which between them have the kernels of all. The largest come first."""
+        buckets = []
+        for task in self.tasks:
+            variant, context = Variant(adaptations, task=task), self.memory.context_length
+            longest = [context] if is_whole(self.model, task) and context > BUCKETS[-1] else []
+            for tokens in reversed([*BUCKETS, *longest]):
+                outputs = min(tokens, MOST_OUTPUTS) if task in ("logits", "scores") else 1
+                if task == "logits" and tokens > _FEW_TOKENS:
+                    buckets.append(Bucket(tokens, outputs, variant, is_scattered=True))
+                buckets += [Bucket(tokens, outputs, variant), Bucket(tokens, 1, variant)]
+        if "logits" in self.tasks:
+            buckets += [Bucket(1, 1, Variant(adaptations), count) for count in (_ALTERNATIVES[1], _ALTERNATIVES[-1])]
+        return list(dict.fromkeys(buckets))
 
     def _bucket(self, variant: Variant, works: Sequence[Work]) -> Bucket:
         count = sum(work.tail.length for work in works)

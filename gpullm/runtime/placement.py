@@ -6,7 +6,8 @@
 """
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 from gpullm.backends import Backend, Wire
 from gpullm.backends.lowering import EXPERT_PRODUCTS
@@ -14,6 +15,7 @@ from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.assembly import pieces
 from gpullm.graph.ops.exchanges import is_exchange
+from gpullm.progress import Progress
 from gpullm.runtime.residents import Residents
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,15 @@ class Placement:
         self._main, self._cpu, self._layers, self._cpu_experts = main, cpu or main, layers or {}, cpu_experts
         self.residents = Residents(locks_weights)
         self._warned: set[str] = set()
+
+    @contextmanager
+    def loading(self, progress: Progress) -> Iterator[None]:
+        """Overlap compiling and uploading for the Programs made in this block. None may run until it has ended."""
+        with ExitStack() as stack:
+            for backend in dict.fromkeys([self._main, *self._layers.values()]):
+                stack.enter_context(backend.loading(progress))
+            with self.residents.uploading(progress):
+                yield
 
     def may_fuse(self, node: Tensor) -> bool:
         return all(backend.supports(node) for backend in {self._main, *self._layers.values()})

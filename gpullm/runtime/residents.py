@@ -1,8 +1,10 @@
 """The memory that outlasts Programs: weights, caches, and on each device the one arena that they take turns in."""
 
 import logging
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -23,6 +25,12 @@ Resident = tuple[Tensor, BufferType]
 """A constant or a state, in one kind of memory."""
 
 
+class _Uploads(NamedTuple):
+    pool: ThreadPoolExecutor
+    admitted: list[Resident]
+    jobs: list[Future[None]]
+
+
 class Residents:
     """A leaf keeps its memory for as long as it lives itself."""
 
@@ -30,6 +38,7 @@ class Residents:
         self._locks_weights = locks_weights
         self._buffers: WeakKeyDictionary[Tensor, dict[BufferType, Buffer]] = WeakKeyDictionary()
         self._arenas: dict[BufferType, Buffer] = {}
+        self._uploads: _Uploads | None = None
 
     def __getitem__(self, resident: Resident) -> Buffer:
         return self._buffers[resident[0]][resident[1]]
@@ -63,16 +72,29 @@ class Residents:
             if self._locks_weights and op == "constant" and buffer_type.memory is HOST.memory:
                 self._lock(buffers[group[0]].base)
 
-        pool = ThreadPoolExecutor(_LOADING_THREADS)
+        with nullcontext() if self._uploads else self.uploading(progress):
+            assert self._uploads
+            for (leaf, buffer_type), buffer in buffers.items():
+                self._uploads.admitted.append((leaf, buffer_type))
+                self._buffers.setdefault(leaf, {})[buffer_type] = buffer
+                if leaf.op == "constant":
+                    self._uploads.jobs.append(self._uploads.pool.submit(buffer_type.store, leaf, buffer))
+
+    @contextmanager
+    def uploading(self, progress: Progress) -> Iterator[None]:
+        """Upload admitted weights in the background until this block ends. If it fails, they are all dropped."""
+        uploads = self._uploads = _Uploads(ThreadPoolExecutor(_LOADING_THREADS), [], [])
         try:
-            constants = [(leaf, buffer_type) for leaf, buffer_type in buffers if leaf.op == "constant"]
-            uploads = [pool.submit(kind.store, leaf, buffers[leaf, kind]) for leaf, kind in constants]
-            for upload in track(uploads, "Loading weights", progress):
-                upload.result()
+            yield
+            for job in track(uploads.jobs, "Loading weights", progress):
+                job.result()
+        except BaseException:
+            for leaf, buffer_type in uploads.admitted:
+                self._buffers[leaf].pop(buffer_type, None)
+            raise
         finally:
-            pool.shutdown(cancel_futures=True)
-        for (leaf, buffer_type), buffer in buffers.items():
-            self._buffers.setdefault(leaf, {})[buffer_type] = buffer
+            self._uploads = None
+            uploads.pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:
         self._buffers.clear()

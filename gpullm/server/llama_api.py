@@ -137,7 +137,9 @@ def error(failure: Failure) -> Json:
 
 @router.get("/health")
 @router.get("/v1/health")
-async def health() -> Response:
+async def health(service: Served) -> Response:
+    if failure := service.llm.failure:
+        raise Failure(503, str(failure))
     return whole({"status": "ok"})
 
 

@@ -24,6 +24,9 @@ _launching = threading.Lock()
 
 
 class SimulatedGpu:
+    software = "the simulator"
+    failure: str | None = None  # its faults end only the launch
+
     def __init__(self, index: int, count: int, folder: Path, chip: int = 90) -> None:
         if index >= count:
             raise UnavailableError(f"there is no simulated GPU {index}; they are numbered 0 to {count - 1}")

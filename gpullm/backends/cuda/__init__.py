@@ -1,12 +1,19 @@
 """The CUDA back end: binds each node to a launch of `kernels_cuda`, and replays them as one captured graph."""
 
-from collections.abc import Callable, Sequence
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from gpullm.backends import fused, lowering
 from gpullm.backends.buffers import BufferType
 from gpullm.backends.bundles import with_scratch
+from gpullm.backends.cores import usable_cores
 from gpullm.backends.cuda import attention, mat_vec, tensor_cores
 from gpullm.backends.cuda.launchers import Launchers
+from gpullm.backends.cuda.self_check import check_kernels
 from gpullm.backends.protocol import Call, Wire
 from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
@@ -16,9 +23,13 @@ from gpullm.quant import CACHE_TYPES
 from gpullm.storage import kernel_cache
 from kernels_cuda import formulas, layout, recurrence, tuning
 from kernels_cuda.device import Device, UnavailableError
+from kernels_cuda.launches import Launch
+
+logger = logging.getLogger(__name__)
 
 # A captured all-reduce has one size, and sums unused capacity too. Beyond this, a launch costs less than that would.
 _MOST_CAPTURED_TOKENS = 64
+_MAX_COMPILERS = 16  # threads
 
 
 def count_gpus() -> int:
@@ -38,9 +49,26 @@ def open_device(index: int, simulated_devices: int) -> Device:
             return SimulatedGpu(index, simulated_devices, kernel_cache("simulator"))
         from kernels_cuda.gpu import Gpu
 
-        return Gpu(index, kernel_cache("cuda"))
+        return Gpu(index, kernel_cache("cuda"), DeviceError, _chip_to_act_as())
     except UnavailableError as error:
         raise DeviceError(f"CUDA cannot be used: {error}") from error
+
+
+def _chip_to_act_as() -> int | None:
+    setting = os.environ.get("GPULLM_CUDA_CHIP") or "0"
+    if not setting.isdecimal():
+        raise ValueError(f"GPULLM_CUDA_CHIP must be a compute capability times ten, such as 89, not {setting!r}")
+    return int(setting) or None
+
+
+@dataclass
+class _Load:
+    """What has been bound since a model began to load."""
+
+    pool: ThreadPoolExecutor
+    compiling: dict[object, Future[object]] = field(default_factory=dict)  # by kernel
+    programs: list[tuple[Sequence[Call], Sequence[Launch | None]]] = field(default_factory=list)
+    preparations: list[Callable[[], None]] = field(default_factory=list)
 
 
 class CudaBackend:
@@ -51,6 +79,11 @@ class CudaBackend:
         self.captures = True  # without it, every step launches its kernels one by one
         self.wire: Wire | None = None  # one that queues its work on this device, and so can be captured
         self._launchers = Launchers(device)
+        self._load: _Load | None = None
+
+    @property
+    def failure(self) -> str | None:
+        return self.device.failure
 
     def supports(self, node: Tensor) -> bool:
         if node.op == "all_reduce":
@@ -89,13 +122,49 @@ class CudaBackend:
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
         launches = [None if call.output.tensor.op == "all_reduce" else self._launchers.launch(call) for call in calls]
-        distinct = list({launch.kernel: launch for launch in launches if launch}.values())
-        for launch in track(distinct, "Compiling kernels", progress):
-            self.device.prepare(launch)
-        queues = [
-            self.device.prepare(launch) if launch else self._all_reduce(call)
-            for launch, call in zip(launches, calls, strict=True)
-        ]
+        distinct = {launch.kernel: launch for launch in launches if launch}
+        queues: list[Callable[[], None]] = []
+
+        def prepare() -> None:
+            pairs = zip(launches, calls, strict=True)
+            queues.extend(self.device.prepare(launch) if launch else self._all_reduce(call) for launch, call in pairs)
+
+        if load := self._load:
+            for kernel in [kernel for kernel in distinct if kernel not in load.compiling]:
+                load.compiling[kernel] = load.pool.submit(self.device.prepare, distinct[kernel])
+            load.programs.append((calls, launches))
+            load.preparations.append(prepare)
+        else:
+            for launch in track(list(distinct.values()), "Compiling kernels", progress):
+                self.device.prepare(launch)
+            prepare()
+        return self._replaying(queues)
+
+    @contextmanager
+    def loading(self, progress: Progress) -> Iterator[None]:
+        """Compile what is bound within on all cores. At the end, wait for that and run the card's self-check."""
+        load = self._load = _Load(ThreadPoolExecutor(min(usable_cores(), _MAX_COMPILERS), "gpullm-compiler"))
+        try:
+            yield
+            for job in track(list(load.compiling.values()), "Compiling kernels", progress):
+                wait([job])  # its error, if it has one, is raised again as its launch is prepared
+            for prepare in load.preparations:
+                prepare()
+            check_kernels(self.name, self.device, self._launchers.launch, load.programs, progress)
+        finally:
+            self._load = None
+            load.pool.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        self.wire = None
+        self._launchers.close()
+        try:
+            self.device.close()
+        except DeviceError as error:  # in work that nobody waited for
+            logger.warning("%s", error)
+
+    def _replaying(self, queues: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        """Return the function that launches these one by one the first time, and as one captured graph afterwards."""
         replay: Callable[[], None] | None = None
         has_run = False
 
@@ -104,17 +173,12 @@ class CudaBackend:
             if has_run and self.captures:
                 replay = replay or self.device.capture(queues)
                 return replay()
-            # The first step launches one by one. That loads each kernel, which cannot be done during capture.
+            # A first launch may load code or connect to other ranks, which cannot be done during capture.
             for queue in queues:
                 queue()
             has_run = True
 
         return run
-
-    def close(self) -> None:
-        self.wire = None
-        self._launchers.close()
-        self.device.close()
 
     def _all_reduce(self, call: Call) -> Callable[[], None]:
         assert self.wire

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +12,7 @@ from gpullm.backends import Devices
 from gpullm.engine.blueprints import outputs_of
 from gpullm.engine.distributed.member import Member, inputs_of, rebuild_blueprint
 from gpullm.engine.wishes import Wishes
-from gpullm.errors import ModelError
+from gpullm.errors import CancelledError, ModelError
 from gpullm.files import GgufFile
 from gpullm.graph import Tensor
 from gpullm.models import Adaptation, Model
@@ -40,6 +40,7 @@ class Follower(Member):
         self._followed: dict[int, _Followed] = {}
         self._adaptations: dict[int, Adaptation] = {}
         self._files: dict[int, GgufFile] = {}
+        self._load = ExitStack()  # open while rank 0 is loading a model or an adapter
         super().__init__(group, model, devices, wishes, progress, mlock=mlock)
 
     def serve(self) -> None:
@@ -51,6 +52,7 @@ class Follower(Member):
         self.group.leave()
 
     def close(self) -> None:
+        self._abandon_load()
         self._followed.clear()
         for number in list(self._files):
             self._dismiss(number)
@@ -78,10 +80,20 @@ class Follower(Member):
                         self._answer(self._admit, arguments)
                     case ["dismiss", number]:
                         self._dismiss(number)
+                    case ["begin loading"]:
+                        self._load.enter_context(self._loading())
+                    case ["end loading"]:
+                        self._answer(self._load.close, ())
+                    case ["abandon loading"]:
+                        self._abandon_load()
                     case ["ready"]:
                         return self._answer(lambda: None, ())
                     case _:
                         raise AssertionError(f"an unknown order: {order}")
+
+    def _abandon_load(self) -> None:
+        with suppress(CancelledError), self._load:
+            raise CancelledError
 
     def _run(self, followed: _Followed, arrays: Sequence[np.ndarray]) -> None:
         pairs = zip(followed.inputs, arrays, strict=True)

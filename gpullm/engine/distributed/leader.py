@@ -3,8 +3,8 @@
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -81,6 +81,18 @@ class Leader(Member):
         super()._warm_up()
         self._orders.ask("ready")
         self._orders.answers()  # or it could close the model while they still load it
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        self._orders.note("begin loading")
+        try:
+            with super()._loading():
+                yield
+        except BaseException:
+            self._orders.note("abandon loading")
+            raise
+        self._orders.ask("end loading")
+        self._orders.answers()
 
     def _patch(self, shelf: Shelf, start: int, slots: np.ndarray) -> None:
         super()._patch(shelf, start, slots)
