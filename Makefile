@@ -24,9 +24,16 @@ INSTALL_FOR_TESTS := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
 # There is a worker for each core, so the idle threads of torch and BLAS would only spin in another worker's time.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+WORKERS := -n auto --maxprocesses 8 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(WORKERS)
+# The stand-in's libraries are built before pytest starts, so this names the tests' cache for them.
+STANDIN := OMP_NUM_THREADS=1 GPULLM_CACHE="$${GPULLM_CACHE:-$(CURDIR)/.test_cache}" $(BIN)/python -m bench.standin
+# On the RTX chips: each architecture, a long prefill, each family of kernels, and the interpreter's own mma.
+ON_EVERY_CHIP := -m "cuda or standin" tests/standin/test_families.py tests/standin/test_instructions.py \
+	tests/models/test_architectures.py::test_the_compiled_kernels_give_llama_cpp_s_outputs_at_every_step \
+	tests/models/test_llama.py::test_float32_weights_match_on_a_device
 
-.PHONY: run test pytest lint test-portable compile-all clean
+.PHONY: run test test-slow pytest lint test-portable compile-all clean
 
 # Through the environment, so that the shell never reads the prompt as code.
 run: export GPULLM_RUN_PROMPT = $(value PROMPT)
@@ -36,7 +43,13 @@ run: $(VENV)/.run
 test: lint pytest
 
 pytest: $(VENV)/.test $(OLDEST_TRITON)
-	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(PYTEST) $(PYTEST_ARGS)
+	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(PYTEST) -m "not slow and not standin" $(PYTEST_ARGS)
+
+test-slow: $(VENV)/.test $(OLDEST_TRITON)
+	$(STANDIN) --chip 90 -m pytest $(WORKERS) -m "(cuda or standin) and not slow" $(PYTEST_ARGS)
+	$(STANDIN) --chip 89 -m pytest $(WORKERS) $(ON_EVERY_CHIP) $(PYTEST_ARGS)
+	$(STANDIN) --chip 120 -m pytest $(WORKERS) $(ON_EVERY_CHIP) $(PYTEST_ARGS)
+	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(PYTEST) -m slow $(PYTEST_ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

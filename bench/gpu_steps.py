@@ -1,5 +1,6 @@
 """The steps of `gpu_check.py`. Each yields its findings, and raises if it fails."""
 
+import argparse
 import importlib.util
 import json
 import os
@@ -8,32 +9,44 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from bench import gpu_speed
 from bench.shapes import SHAPES
-from bench.synthetic import write_for_timing, write_model
-from gpullm import LLM
+from bench.sweep_work import Attention, Inputs
+from bench.synthetic import dequantize, random_matrix, write_for_timing, write_model
+from gpullm import LLM, DeviceError
 from gpullm.backends import open_backend
 from gpullm.backends.cores import usable_cores
 from gpullm.backends.cuda import CudaBackend
 from gpullm.backends.discovery import simulated_gpus
 from gpullm.benchmark import Bench, Workload, measure_ceilings, room_for
 from gpullm.benchmark.records import describe, record
+from gpullm.graph import Tensor, constant, ops
+from gpullm.runtime import Placement, Program
 
 Findings = Iterator[tuple[str, Any]]
+
+FULL_SIZE = 14336, 4096  # Llama-3-8B's largest matrices in a layer
+FULL_SIZE_FORMATS, FULL_SIZE_TOKENS = ("Q4_0", "Q4_K"), (8, 32, 512)
+FULL_SIZE_ATTENTION = (Attention("F16", 1, 4096), Attention("F16", 16, 1024), Attention("F16", 512, 0))
+
+# Rounding both operands to float16 gives errors with a deviation of 3e-4 of the results' size, so this is ten of them.
+_WORST_MATMUL_ERROR = 3e-3
 
 
 def device(folder: Path) -> Findings:
     backend = open_backend("cuda")
     assert isinstance(backend, CudaBackend)
     yield "card", backend.device.description
-    modules = map(importlib.import_module, ("torch", "triton", "cupy", "numpy"))
-    yield "versions", ", ".join(f"{module.__name__} {module.__version__}" for module in modules)
+    yield "software", backend.device.software
 
 
 def agreement(folder: Path) -> Findings:
@@ -54,6 +67,59 @@ def agreement(folder: Path) -> Findings:
             faults += [] if errors.max() <= allowed else [f"{dtype} against {other}"]
     if faults:
         raise SystemExit(f"too far apart: {', '.join(faults)}")
+
+
+def full_size(folder: Path, repeats: int) -> Findings:
+    """Run large matmuls many times, since a race may spoil one value in one run, and attention once.
+
+    Every run must give the same bits, and every value must be close to the product of the dequantized weights.
+    """
+    random, faults = np.random.default_rng(0), []
+    with closing(open_backend("cuda")) as backend:
+        for dtype in FULL_SIZE_FORMATS:
+            data, placement = random_matrix(random, dtype, *FULL_SIZE, spread=0.02), Placement(backend)
+            matrix, weights = constant(data, dtype), dequantize(data, dtype)
+            for tokens in FULL_SIZE_TOKENS:
+                name, values = f"{dtype}, {tokens} tokens", random.standard_normal((tokens, FULL_SIZE[1]), np.float32)
+                runs = _matmul_runs(placement, matrix, values, repeats)
+                first, expected = next(runs), values @ weights.T
+                error = float(np.max(abs(first - expected) / np.sqrt(np.mean(expected**2, axis=1, keepdims=True))))
+                differing = sum(not np.array_equal(run.view(np.uint32), first.view(np.uint32)) for run in runs)
+                yield name, f"worst error {error:.2g}; {differing} of {repeats} runs differ from the first"
+                faults += [] if error <= _WORST_MATMUL_ERROR and not differing else [name]
+        for work in FULL_SIZE_ATTENTION:
+            name, (outputs, inputs) = f"attention, {work.tokens} tokens after {work.depth}", work.graph(1)
+            (actual,), expected = Program(outputs, Placement(backend)).run(inputs), work.expected()
+            error = float(np.max(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)))
+            yield name, f"worst error {error:.2g}"
+            faults += [] if error <= work.tolerance else [name]
+    if faults:
+        raise SystemExit(f"wrong results: {'; '.join(faults)}")
+
+
+def _matmul_runs(placement: Placement, matrix: Tensor, values: np.ndarray, repeats: int) -> Iterator[np.ndarray]:
+    """Yield the results of so many runs, in the bucket that the engine would use."""
+    inputs = Inputs(len(values))
+    program = Program([ops.mul_mat(matrix, inputs.add(values))], placement)
+    (backend,) = program.frames
+    for _ in range(repeats):
+        with backend.buffer_type.memory.writing(placement.residents.arena(backend.buffer_type, 0)) as host:
+            host[:] = 0xFF  # NaN, in place of the last run's right answers
+        yield program.run(inputs.values)[0]
+
+
+def rtx(folder: Path, repeats: int, chips: Sequence[int]) -> Findings:
+    """Run `agreement` and `full_size` with the kernels and tiles of other chips, which use `mma` and not `wgmma`."""
+    faults = []
+    for chip in chips:
+        for step in (agreement, partial(full_size, repeats=repeats)):
+            try:
+                with mock.patch.dict(os.environ, GPULLM_CUDA_CHIP=str(chip)):
+                    yield from ((f"sm_{chip}: {key}", value) for key, value in step(folder))
+            except (SystemExit, DeviceError) as fault:
+                faults.append(f"sm_{chip}: {fault}")
+    if faults:
+        raise SystemExit("; ".join(faults))
 
 
 def architectures(folder: Path) -> Findings:
@@ -103,7 +169,7 @@ def tests(folder: Path) -> Findings:
         "pytest",
         "-v",
         "-m",
-        "cuda",
+        "cuda and not hub and not slow",
         "--tb=short",
         "--continue-on-collection-errors",
     ]
@@ -124,8 +190,21 @@ def _rounds() -> int:
     return 1 if simulated_gpus() else 5
 
 
-if __name__ == "__main__":
-    step = {step.__name__: step for step in (device, agreement, architectures, speed, profile, tests)}[sys.argv[1]]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("step")
+    parser.add_argument("--repeats", type=int, required=True)
+    parser.add_argument("--chips", nargs="+", type=int, required=True)
+    arguments = parser.parse_args()
+    steps: dict[str, Callable[[Path], Findings]] = {
+        **{step.__name__: step for step in (device, agreement, architectures, speed, profile, tests)},
+        "full-size": partial(full_size, repeats=arguments.repeats),
+        "rtx": partial(rtx, repeats=arguments.repeats, chips=arguments.chips),
+    }
     with tempfile.TemporaryDirectory() as scratch:
-        for key, value in step(Path(scratch)):
+        for key, value in steps[arguments.step](Path(scratch)):
             print(json.dumps({key: value}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

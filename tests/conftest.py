@@ -1,4 +1,4 @@
-"""Tests marked `cuda` run on the GPU if there is one, and otherwise in the simulator."""
+"""Tests marked `cuda` run on the GPU or the stand-in driver if there is one, and otherwise in the simulator."""
 
 import gc
 import os
@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from bench.standin import process
 from gpullm.backends import open_backend
+from tests import absent_packages
 
 if os.environ.get("GPULLM_SIMULATE_CUDA") or not torch.cuda.is_available():
     # Triton reads this when it is first imported, which transformers may do before the simulator does.
@@ -21,10 +23,22 @@ gc.set_threshold(50_000)
 
 @pytest.fixture(autouse=True)
 def cuda_or_simulator(request, monkeypatch):
+    if request.node.get_closest_marker("standin") and not process.card:
+        pytest.skip("this needs `python -m bench.standin -m pytest`")
     if request.node.get_closest_marker("cuda") is None:
         monkeypatch.delenv("GPULLM_SIMULATE_CUDA", raising=False)
     elif os.environ.get("TRITON_INTERPRET") == "1":
         monkeypatch.setenv("GPULLM_SIMULATE_CUDA", "1")
+
+
+@pytest.fixture(autouse=True)
+def card():
+    """The stand-in card, or None. A real one never recovers from a fault, but the next test needs this one."""
+    yield process.card
+    if process.card:
+        is_fault_unseen = process.card.finish()
+        process.card.reset()
+        assert not is_fault_unseen, "a kernel that nobody waited for had a fault"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -44,6 +58,10 @@ def test_data():
     if not (folder := os.environ.get("GPULLM_TEST_DATA")):
         pytest.skip("GPULLM_TEST_DATA is not set")
     return Path(folder)
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(absent_packages)  # hooks in this file would miss the errors of other conftests
 
 
 def pytest_collection_modifyitems(items):

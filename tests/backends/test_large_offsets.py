@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from bench.standin import process
 from bench.synthetic import dequantize, random_matrix
 from gpullm.backends import BufferType
 from gpullm.graph import Tensor, constant, ops, state
@@ -21,7 +22,7 @@ _HUGE_PAGE = 2 << 20
 
 
 @pytest.fixture(autouse=True)
-def sparse_simulator(monkeypatch):
+def sparse_memory(monkeypatch):
     def allocate(self, size):
         padded = np.empty(size + 256, np.uint8)
         allocation = padded[-padded.ctypes.data % 256 :][:size]
@@ -29,6 +30,9 @@ def sparse_simulator(monkeypatch):
         return torch.from_numpy(allocation)
 
     monkeypatch.setattr("kernels_cuda.simulator.device.SimulatedGpu.allocate", allocate)
+    if process.card:
+        monkeypatch.setattr(process.card, "memory_bytes", 1 << 40)
+        monkeypatch.setattr(process.card, "poisons", False)
 
 
 def touched_pages(buffer):

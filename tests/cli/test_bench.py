@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import statistics
 import sys
 from functools import partial
@@ -81,6 +82,7 @@ def test_the_table_has_its_limits_above_it_and_the_profiles_below(bench):
 
 
 @pytest.mark.cuda
+@pytest.mark.skipif("GPULLM_STANDIN" in os.environ, reason="the CPU would take an hour over a card's probes")
 def test_a_simulated_gpu_says_that_its_figures_mean_nothing(command_line, path, monkeypatch):
     monkeypatch.setattr("gpullm.backends.cpu.probes.uncached_bytes", lambda: 1 << 20)
     status, output, _ = command_line("bench", path, "--device", "cuda", "-ngl", 1, "-p", 0, "-n", 1, "-r", 1)

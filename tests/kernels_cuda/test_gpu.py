@@ -1,4 +1,4 @@
-"""Which device and stream a real GPU's work goes to, with stand-ins for what needs a driver."""
+"""Which device and stream a real GPU's work goes to, with mocks that have two cards. tests/standin has one."""
 
 from contextlib import contextmanager
 from functools import partial
@@ -9,6 +9,7 @@ import cupy
 import pytest
 import torch
 
+from gpullm import DeviceError
 from kernels_cuda import gpu, rows
 from kernels_cuda.device import UnavailableError
 
@@ -54,12 +55,16 @@ def driver(monkeypatch):
     monkeypatch.setattr(gpu, "cupy", fake)
     monkeypatch.setattr(gpu, "count", lambda: 2)
     monkeypatch.setattr(gpu, "compile_raw", mock.Mock())
-    monkeypatch.setattr(gpu, "triton", mock.Mock(**{"knobs.runtime.interpret": False, "knobs.cache.dir": "."}))
+    monkeypatch.setattr(gpu, "_software", lambda: "any")
+    monkeypatch.setattr(gpu.Gpu, "_run_first_kernels", lambda self: None)
+    monkeypatch.setattr(
+        gpu, "triton", mock.Mock(TritonError=LookupError, **{"knobs.runtime.interpret": False, "knobs.cache.dir": "."})
+    )
     return driver
 
 
 def test_only_capture_uses_the_private_stream_even_if_it_fails(driver, tmp_path):
-    device, x = gpu.Gpu(1, tmp_path), torch.zeros(1, 8)
+    device, x = gpu.Gpu(1, tmp_path, DeviceError), torch.zeros(1, 8)
     kernel = device.prepare(rows.soft_max(x, torch.ones(1, dtype=torch.int32), x, scale=1.0))
     torch_work = partial(device.queue, lambda: driver.log.append(("torch", driver.device, driver.stream)))
     with pytest.raises(ZeroDivisionError):
@@ -75,7 +80,7 @@ def test_only_capture_uses_the_private_stream_even_if_it_fails(driver, tmp_path)
 
 
 def test_a_graph_ends_with_its_replay_or_else_with_its_device(driver, tmp_path):
-    device = gpu.Gpu(0, tmp_path)
+    device = gpu.Gpu(0, tmp_path, DeviceError)
     replays = [device.capture([]) for _ in range(2)]
     replays.pop()
     assert driver.graphs_destroyed == 1
@@ -87,13 +92,13 @@ def test_gaps_between_live_tensors_are_not_free(driver, tmp_path):
     driver.cuda.mem_get_info.return_value = 1000, 2000
     counts = {"reserved": 700, "active": 100, "inactive_split": 200}
     driver.cuda.memory_stats.return_value = {f"{kind}_bytes.all.current": size for kind, size in counts.items()}
-    assert gpu.Gpu(0, tmp_path).free_bytes() == 1400
+    assert gpu.Gpu(0, tmp_path, DeviceError).free_bytes() == 1400
 
 
 def test_a_gpu_that_is_too_old_or_does_not_start_is_unavailable(driver, tmp_path):
     driver.cuda.get_device_properties.return_value = SimpleNamespace(name="T4", uuid=7, major=7, minor=5)
     with pytest.raises(UnavailableError, match=r"the T4 has compute capability 7\.5"):
-        gpu.Gpu(0, tmp_path)
+        gpu.Gpu(0, tmp_path, DeviceError)
     driver.cuda.get_device_properties.side_effect = RuntimeError("CUDA error: busy\nand some advice")
     with pytest.raises(UnavailableError, match=r"busy$"):
-        gpu.Gpu(0, tmp_path)
+        gpu.Gpu(0, tmp_path, DeviceError)

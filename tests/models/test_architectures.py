@@ -50,6 +50,13 @@ def test_cuda_gives_llama_cpp_s_outputs(name, caplog):
     assert "so the CPU does" not in caplog.text
 
 
+@pytest.mark.standin
+@pytest.mark.parametrize("name", tiny.ROWS)
+def test_the_compiled_kernels_give_llama_cpp_s_outputs_at_every_step(name, caplog):
+    assert error(name, device="cuda") < ON_CUDA
+    assert "so the CPU does" not in caplog.text
+
+
 @pytest.mark.parametrize("name", ["llama", "mistral3", "qwen2", "qwen35", "gemma4", "phi3", "gpt-oss", "nomic-bert"])
 def test_the_other_style_of_rope_fails(name, monkeypatch):
     read = Rope.read

@@ -70,7 +70,12 @@ def test_float32_weights_match_on_a_device(models, llama_cpp, device, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "device"), [("usual", "cpu"), pytest.param("usual", "cuda", marks=pytest.mark.cuda), ("rarer", "cpu")]
+    ("name", "device"),
+    [
+        *((name, "cpu") for name in ("usual", "rarer")),
+        pytest.param("usual", "cuda", marks=pytest.mark.cuda),
+        pytest.param("rarer", "cuda", marks=pytest.mark.standin),
+    ],
 )
 def test_mixed_formats_match_in_scattered_slots(models, llama_cpp, name, device):
     with LLM(models[name], device=device, context_length=300, cache_tokens=300) as llm, llm.sequence() as sequence:

@@ -10,7 +10,7 @@ import torch
 
 from bench.rank_speed import layer_bytes
 from bench.synthetic import Shape, write_model
-from gpullm import SamplingParams
+from gpullm import DeviceError, SamplingParams
 from tests.comparing import relative_error
 from tests.engine.small import (
     IDS,
@@ -29,9 +29,11 @@ RECURRENT = [name for name in tiny.ROWS if name.startswith(("qwen35", "mamba", "
 
 SPLITS = [(name, mode) for name in SHAPES for mode in ("layer", "row")] + [("hybrid", "layer")]
 ON_CPUS = [(*split, size, "cpu") for split in SPLITS for size in (2, 3)]
-# The simulator is slow, so these take turns at the sizes.
+# The simulator is slow, so `make test` takes turns at the sizes.
 ON_GPUS = [
-    pytest.param(*x, size, "cuda", marks=pytest.mark.cuda) for x, size in zip(SPLITS, (2, 3, 3, 2, 2), strict=True)
+    pytest.param(*split, size, "cuda", marks=[pytest.mark.cuda, *[pytest.mark.slow] * (size != quick)])
+    for split, quick in zip(SPLITS, (2, 3, 3, 2, 2), strict=True)
+    for size in (2, 3)
 ]
 
 
@@ -123,6 +125,8 @@ def test_the_all_reduces_of_a_step_are_in_its_one_graph(split, models, monkeypat
 @pytest.mark.parametrize("mode", ["layer", "row"])
 def test_a_single_rank(split, alone, models, mode, device):
     """With a real GPU this runs NCCL, and captures it, even where there is no second one."""
+    if device == "cuda" and "GPULLM_STANDIN" in os.environ:
+        pytest.skip("the stand-in has no NCCL")
     llm, single = split(models["dense"], mode, 1, device=device), alone(models["dense"])
     assert llm.generate(IDS[:1], greedy(3)).tokens == single.generate(IDS[:1], greedy(3)).tokens
     assert llm.placement[0].weight_bytes < 1.1 * single.placement[0].weight_bytes
@@ -134,6 +138,24 @@ def test_ranks_without_a_gpu_each_talk_through_the_host(split, alone, models, de
     llm, single = split(models["dense"], "row", 2, device=devices), alone(models["dense"])
     assert [share.device for share in llm.placement] == devices
     assert relative_error(*(one.sequence().append(IDS[:1]) for one in (llm, single))) < 1e-4
+
+
+@pytest.mark.standin
+def test_every_rank_checks_its_card_for_the_model_and_for_an_adapter(split, alone, cluster, models, tmp_path):
+    devices, lora = ["cuda:0", "cuda:0"], write_lora(tmp_path / "lora.gguf", lora_tensors(DENSE))
+    wrong = "patch('gpullm.backends.cuda.self_check.Verdicts.read', lambda _: {})\n"
+    wrong += "patch('gpullm.backends.cuda.self_check.Comparer.wrong_share', lambda *_: 0.5)\n"
+    wrong += "patch('gpullm.backends.cuda.self_check.Verdicts.add', lambda *_: None)"
+    with pytest.raises(DeviceError, match=r"on rank 1: cuda:0 .* failed its self-check"):
+        split(models["dense"], "layer", 2, device=devices, last={"before": wrong})
+    assert "failed its self-check" in cluster.endings()[0]
+
+    def logits(one):
+        with one.sequence(adapters=[one.load_adapter(lora)]) as sequence:
+            return np.concatenate([sequence.append(IDS[:9], all_logits=True), sequence.append(IDS[9:10])])
+
+    llm = split(models["dense"], "layer", 2, device=devices)
+    assert relative_error(logits(llm), logits(alone(models["dense"]))) < 3e-3
 
 
 @pytest.mark.parametrize("mode", ["layer", "row"])

@@ -22,7 +22,7 @@ def run_formula(output, *operands, steps):
         elif op == "rms_norm":
             stack.append(reference._rms_norm(np.broadcast_to(*values, output.tensor.shape), epsilon=numbers[0]))
         else:
-            stack.append(reference._ELEMENTWISE[op](*values, *numbers))
+            stack.append(reference.ELEMENTWISE_FUNCTIONS[op](*values, *numbers))
     reference._write(output, np.broadcast_to(stack.pop(), output.tensor.shape))
 
 

@@ -177,7 +177,8 @@ for dtype in FLOAT_TYPES:
         size=64,
         lengths=[150],
     )
-for heads, key_heads, size in ((2, 2, 128), (10, 1, 100), (2, 1, 256)):
+# Each head size costs the simulator and the CPU two more kernels, so the smallest runs only on a card or its stand-in.
+for heads, key_heads, size in ((2, 2, 128), (10, 1, 100), (2, 1, 256), *[(2, 1, 16)] * torch.cuda.is_available()):
     options = {"dtype": "F16", "heads": heads, "key_heads": key_heads, "size": size}
     add(attention, [(3, 4)], repeats=False, **options, lengths=[1, 140, 37])
     add(attention, [(9, 16)], FLOAT32, FLOAT16, repeats=False, **options, lengths=[3, 140, 37])

@@ -111,7 +111,7 @@ for dtype in FORMATS:
     rounding = FLOAT32 if block_values(dtype) == 1 else INT8
     add(mul_mat, [(1, 1), (3, 4)], rounding, repeats=dtype in TYPICAL_FORMATS, dtype=dtype)
     # Triton's interpreter decodes anew for each 64 rows, and what happens at that edge does not depend on the format.
-    rows = 77 if dtype in TYPICAL_FORMATS else 45
+    rows = 77 if dtype in TYPICAL_FORMATS or torch.cuda.is_available() else 45
     add(mul_mat, [(13, 16)], rounding, FLOAT16, repeats=dtype in ("F16", "Q4_0"), dtype=dtype, rows=rows)
     add(mul_mat_id, [(1, 1)], rounding, repeats=False, dtype=dtype)
     add(mul_mat_id, [(5, 6)], rounding, FLOAT16, repeats=False, dtype=dtype, experts=2)

@@ -1,0 +1,12 @@
+"""A stand-in for an NVIDIA driver and card, on which the real CuPy, NVRTC and Triton run, and their PTX is executed.
+
+| Module | Stands in for |
+| --- | --- |
+| `driver` | libcuda, which loads cubins and launches kernels |
+| `cupy_runtime` | The parts of cudart that CuPy has linked in |
+| `torch_cuda` | `torch.cuda` and its tensors, which torch's CPU build lacks |
+| `card` | Memory, streams, events, graphs and time |
+| `ptx`, `interpreter` and `machine/` | The chip |
+
+`process` puts those in place in a new process. docs/standin.md says what they check and what they cannot.
+"""

@@ -1,0 +1,87 @@
+"""Runs a kernel's PTX in the interpreter that `machine/` implements."""
+
+import ctypes
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from bench.standin.errors import CudaError, Status
+from bench.standin.ptx import Entry, abridged, unknown_instruction
+
+
+class KernelLaunch(NamedTuple):
+    entry: Entry
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    dynamic_shared_bytes: int
+    parameters: bytes
+
+
+class _Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_uint32 * 3) for name in ("grid", "block")),
+        *((name, ctypes.c_uint32) for name in ("shared_bytes", "shared_cell_bytes", "local_bytes", "seed")),
+        ("parameters", ctypes.c_char_p),
+        *((name, ctypes.c_uint64) for name in ("parameter_bytes", "allocations", "allocation_count")),
+    )
+
+
+class _Report(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_int) for name in ("status", "instruction", "block", "warp")),
+        ("message", ctypes.c_char * 240),
+    )
+
+
+class Interpreter:
+    """Runs launches one at a time. Each gets the next seed for its order of blocks and warps, so a run repeats."""
+
+    def __init__(self, library: Path) -> None:
+        self._library = ctypes.CDLL(str(library))
+        self._library.find_definition.restype = self._library.load_kernel.restype = ctypes.c_void_p
+        self._loaded: weakref.WeakKeyDictionary[Entry, tuple[ctypes.c_void_p, int]] = weakref.WeakKeyDictionary()
+        self._seeds = itertools.count(1)
+
+    def run(self, launch: KernelLaunch, allocations: Mapping[int, int]) -> None:
+        """Run a launch that may touch these allocations, given as sizes by address. Raises `CudaError` on a fault."""
+        entry, grid, block, dynamic_bytes, parameters = launch
+        kernel, cell_bytes = self._load(entry)
+        own = {variable.ctypes.data: len(variable) for variable in entry.module.globals.values()}
+        extents = np.array(sorted((start, start + size) for start, size in {**allocations, **own}.items()), np.uint64)
+        sizes = entry.shared_bytes + dynamic_bytes, cell_bytes, entry.local_bytes
+        memory = parameters, len(parameters), extents.ctypes.data, len(extents)
+        request, report = _Launch(grid, block, *sizes, next(self._seeds), *memory), _Report()
+        self._library.run_kernel(kernel, ctypes.byref(request), ctypes.byref(report))
+        if report.status:
+            index = tuple(map(int, np.unravel_index(report.block, grid, order="F")))
+            text = abridged(entry.code.instructions[report.instruction].text)
+            place = f"in warp {report.warp} of block {index}, at `{text}`"
+            raise CudaError(Status(report.status), f"{entry.name}: {report.message.decode()}, {place}")
+
+    def _load(self, entry: Entry) -> tuple[ctypes.c_void_p, int]:
+        if entry not in self._loaded:
+            words = np.fromiter(self._encode(entry), np.int64)
+            kernel = ctypes.c_void_p(self._library.load_kernel(words.ctypes))
+            weakref.finalize(entry, self._library.free_kernel, kernel).atexit = False
+            self._loaded[entry] = kernel, entry.code.narrowest_shared_access
+        return self._loaded[entry]
+
+    def _encode(self, entry: Entry) -> Iterator[int]:
+        """Yield the words that `load_kernel` reads. An unknown instruction is an error even if it would never run."""
+        code = entry.code
+        yield from (code.rows, len(code.constants))
+        for value, register in code.constants.items():
+            yield from (register.row, value)
+        yield len(code.instructions)
+        for at, (text, spelling, operands, has_result, guard, is_negated, _) in enumerate(code.instructions):
+            if not (definition := self._library.find_definition(spelling.encode(), len(operands))):
+                raise unknown_instruction(entry.name, text)
+            yield from (definition, guard.row if guard else -1, is_negated, code.targets.get(at, -1))
+            yield from (has_result, spelling.startswith("mov."), spelling.startswith("wgmma."), len(operands))
+            for operand in operands:
+                yield len(operand)
+                yield from itertools.chain.from_iterable(operand)

@@ -1,0 +1,47 @@
+"""Every kernel in the source has its PTX executed on the stand-in's chip, in a case that checks its results."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kernels_cuda
+from bench.recorder import bound_launches
+from bench.sweep_work import Product
+from gpullm.backends import open_backend
+from gpullm.graph import constant, ops
+from gpullm.runtime import Placement, Program
+from kernels_cuda import tuning
+from tests.backends.op_cases import CASES
+from tests.backends.test_ops import build, tolerance
+from tests.comparing import compute, relative_error
+from tests.models.llama_cpp_outputs import expected, run
+
+pytestmark = pytest.mark.standin
+
+SOURCES = Path(kernels_cuda.__file__).parent
+FAMILIES = {path.stem for path in (*SOURCES.glob("source/*.cu"), *SOURCES.glob("tiled/*.py"))} - {"__init__", "words"}
+
+
+def test_every_family_of_kernels_gives_right_results(card, monkeypatch):
+    executed, execute = set(), card.execute
+    monkeypatch.setattr(card, "execute", lambda launch: executed.add(launch.entry.name) or execute(launch))
+    assert relative_error(run("llama", device="cuda"), expected("llama")) < 3e-3
+    assert {"mat_vec", "small_batch", "attention", "attention_splits", "rotate_and_store", "pick"} <= executed
+
+    # What a Llama does not use is checked against the reference.
+    backend = open_backend("cuda")
+    for name in CASES:
+        output, inputs, _ = build(name)
+        if {launch.kernel.name for launch in bound_launches(card.chip, [ops.cont(output)])} - executed:
+            assert relative_error(compute(output, backend, inputs), compute(output, inputs=inputs)) <= tolerance(
+                name, "cuda"
+            )
+    rows = ops.cpy(ops.cpy(constant(np.random.default_rng(0).standard_normal((3, 64), np.float32)), "Q4_0"), "F32")
+    assert np.array_equal(compute(rows, backend), compute(rows))
+    table, work = tuning.table_of(card.chip), Product("Q4_K", 100, 200, 512)
+    expanding = [row._replace(use={**row.use, "expands": 1}) for row in table.rows["mmq"]]
+    with tuning.trying(card.chip, tuning.Table(table.timed_on, table.rows | {"mmq": expanding})):
+        outputs, inputs = work.graph(1)
+        assert relative_error(Program(outputs, Placement(backend)).run(inputs)[0], work.expected()) <= work.tolerance
+    assert FAMILIES - executed <= {"plain_matmul"}  # which runs only until the self-check's verdicts are cached
