@@ -3,24 +3,76 @@
 Both walk a slot table in blocks, use each block for every query head that shares the key head, and keep a running
 maximum, so that no row of scores is ever whole.
 
+Both also round alike, so a token's result is the same bit for bit whichever kernel computes it, and beside whichever
+other tokens. They follow one order of operations:
+
+1. A score is four FMA chains, over the columns that are equal modulo 4. They are added in order, and then scaled.
+2. Blocks lie at fixed distances from the start of the token's sequence (`block_stop`). In a block, the weighted values
+   are one FMA chain over the keys, and the weights are four sums that are added as `(a + c) + (b + d)`. That is the
+   same whichever of them comes first, and a masked key adds an exact zero.
+3. Splits depend only on the token's span (`splits_of`), and are merged one after another (`merged`).
+
 A softcap of zero means none. So does a bias with no heads; any other is `[tokens, its heads, bias_width]`. A head's
 sink is the running maximum that it starts from, with a weight of one.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernels_cpu.arithmetic import tanh
+from kernels_cpu.arithmetic import exp_below_zero, tanh
 from kernels_cpu.decoder import row_decoder
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, inline, prefetch
-from kernels_cpu.sizes import LANES, SLICE, Recipe, block_bytes
+from kernels_cpu.simd import Floats, maximum, multiply_add
+from kernels_cpu.sizes import BLOCK_KEYS, LANES, SLICE, SPLITS, Recipe, block_bytes
 
 NO_SCORE = -1e30
 """The running maximum before any key. It is finite, since the difference of two infinities is NaN."""
 
 _KEYS_AHEAD = 8
+_SHORTEST_SPLIT = 3  # blocks; a shorter one costs more to merge than it saves
+
+
+class Splits(NamedTuple):
+    """How one token's span of the slot table is cut. The first and the last split may reach beyond the span."""
+
+    start: int
+    keys: int  # in each split, which is a whole number of blocks
+    used: int
+
+
+class Merged(NamedTuple):
+    """The softmax statistics of two runs of keys together, and the factors for each run's weighted values."""
+
+    peaks: Floats
+    sums: Floats
+    first_factor: Floats
+    second_factor: Floats
+
+
+@inline
+def block_stop(index: int, span_start: int, row_length: int) -> int:
+    """Return the end of the block that holds an index of the slot table.
+
+    Blocks are counted from the start of the sequence's row in the table, or without rows from the start of the span.
+    """
+    return index + BLOCK_KEYS - (index % row_length if row_length else index - span_start) % BLOCK_KEYS
+
+
+@inline
+def splits_of(span: Pointer, row_length: int) -> Splits:
+    start = block_stop(span[0], span[0], row_length) - BLOCK_KEYS
+    blocks = max(1, -((start - span[1]) // BLOCK_KEYS))
+    each = max(_SHORTEST_SPLIT, -(-blocks // SPLITS))
+    return Splits(start, each * BLOCK_KEYS, -(-blocks // each))
+
+
+@inline
+def merged(first_peaks: Floats, first_sums: Floats, second_peaks: Floats, second_sums: Floats) -> Merged:
+    peaks = maximum(first_peaks, second_peaks)
+    first, second = exp_below_zero(first_peaks - peaks), exp_below_zero(second_peaks - peaks)
+    return Merged(peaks, multiply_add(first_sums, first, second_sums * second), first, second)
 
 
 def gatherer(size: int, padded: int, recipe: Recipe | None) -> Any:

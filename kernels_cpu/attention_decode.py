@@ -1,10 +1,10 @@
-"""Attention token by token, with the context cut into splits, and their merge. A lane is a column of the head.
+"""Attention token by token, with the context cut into splits, and their merge.
 
 This reads far more than it computes. So a task keeps to whole rows of the cache where it can, multiplies keys and
 values as it loads them, and asks for the next block meanwhile. Query heads go in bundles of up to four, whose scores
 lie side by side: a vector has four keys of four heads. Scratch holds:
 
-    | the offsets of a block's rows, and of the next block's | products [block, 4, 16] | scores [block, 4] | fades |
+    | the offsets of a block's rows, and of the next block's | scores [block, 4] | fades |
     | quantized keys and values, widened | each bundle's maxima, and its sums of weights |
 """
 
@@ -13,21 +13,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernels_cpu.arithmetic import exp_below_zero
-from kernels_cpu.attention import NO_SCORE, cap, gatherer, inverse
-from kernels_cpu.memory import load, store, store_sums
+from kernels_cpu.attention import NO_SCORE, block_stop, cap, gatherer, inverse, merged, splits_of
+from kernels_cpu.memory import load, load_quarter, store
 from kernels_cpu.native import Pointer, Task, as_floats, as_longs, inline, local_array, prefetch, share
-from kernels_cpu.rows import exponentiate, within_row
-from kernels_cpu.simd import max_lanes, max_of_quarters, maximum, pin, splat
-from kernels_cpu.sizes import BUNDLE, DECODE_KEYS, LANES, Recipe
+from kernels_cpu.rows import within_row
+from kernels_cpu.simd import (
+    max_lanes,
+    max_of_quarters,
+    maximum,
+    multiply_add,
+    pin,
+    splat,
+    sum_of_quarters,
+    transpose_quarters,
+    transpose_within_quarters,
+)
+from kernels_cpu.sizes import BLOCK_KEYS, BUNDLE, LANES, SPLITS, Recipe
 from kernels_cpu.target import current_target
 
-_SHORTEST_SPLIT = 128  # keys; a shorter one costs more to merge than it saves
 _new_products = local_array(BUNDLE)
 
 
 class _Block(NamedTuple):
     slots: Pointer
-    left: int  # in the split, from this block on
+    keys: int
+    left: int  # in the span, from this block on
     offsets: Pointer  # of the rows in a cache of floats
     heads: int
 
@@ -43,26 +53,16 @@ class _Rows(NamedTuple):
 
 
 @inline
-def _split_keys(keys: int, split_count: int) -> int:
-    return max(_SHORTEST_SPLIT, (keys + split_count - 1) // split_count)
-
-
-@inline
-def _used_splits(keys: int, split_count: int) -> int:
-    return max(1, -(-keys // _split_keys(keys, split_count)))
-
-
-@inline
-def _locate(block: _Block, left: int, low: int, high: int, size: int) -> None:
+def _locate(block: _Block, low: int, high: int, size: int) -> None:
     """Write the offsets of the block's rows, and then those of the next block's heads in the order of memory.
 
     Each head asks for an equal part of those, so the processor sees a stream and joins in.
     """
-    for key in range(min(DECODE_KEYS, left)):
-        block.offsets[key] = block.slots[key] * block.heads * size
-    coming = block.offsets + DECODE_KEYS
-    for key in range(DECODE_KEYS):
-        offset = (block.slots[min(DECODE_KEYS + key, left - 1)] * block.heads + low) * size
+    for key in range(BLOCK_KEYS):
+        block.offsets[key] = block.slots[min(key, block.keys - 1)] * block.heads * size
+    coming = block.offsets + BLOCK_KEYS
+    for key in range(BLOCK_KEYS):
+        offset = (block.slots[min(block.keys + key, block.left - 1)] * block.heads + low) * size
         for head in range(high - low):
             coming[key * (high - low) + head] = offset + head * size
 
@@ -74,14 +74,13 @@ def _weigh(scores: Pointer, count: int, running: Pointer, fades: Pointer) -> Non
     for at in range(0, BUNDLE * count, LANES):
         peaks = maximum(peaks, within_row(load(scores + at, LANES), BUNDLE * count - at))
     peaks = max_of_quarters(peaks)
-    fade = exp_below_zero(old_peaks - peaks)
-    sums = load(running + LANES, LANES) * fade
+    fade, sums = exp_below_zero(old_peaks - peaks), splat(0.0)
     for at in range(0, BUNDLE * count, LANES):
         weights = exp_below_zero(within_row(load(scores + at, LANES), BUNDLE * count - at) - peaks)
         store(scores + at, weights, LANES)
         sums += weights
     store(running, peaks, LANES)
-    store(running + LANES, sums, LANES)
+    store(running + LANES, multiply_add(load(running + LANES, LANES), fade, sum_of_quarters(sums)), LANES)
     store(fades, fade, LANES)
 
 
@@ -91,22 +90,24 @@ def _products(size: int, bundle: int) -> tuple[Any, Any]:
     new_totals, is_ragged = local_array(bundle * vectors), size % (vectors * LANES) != 0
 
     @inline
-    def score(scores: Pointer, lanes: Pointer, queries: Pointer, last: int, keys: _Rows, scale: float) -> None:
-        for key in range(keys.total):
-            row, products = keys.start + keys.offsets[key], _new_products(splat(0.0))
+    def score(scores: Pointer, queries: Pointer, last: int, keys: _Rows, scale: float) -> None:
+        """Score four keys at a time. A head's vector of products has the four chains of each of them."""
+        for key in range(0, keys.total, 4):
+            products, offsets = _new_products(splat(0.0)), keys.offsets + key
             for column in range(0, size, LANES):
-                if column % (2 * LANES) == 0:
-                    prefetch(keys.cache + keys.coming[key] + column)
-                part = load(row + column, size - column)
-                for head in range(bundle):
-                    products[head] += part * load(queries + min(head, last) * size + column, size - column)
-            for head in range(bundle):
-                store(lanes + (key * bundle + head) * LANES, products[head], LANES)
-        for key in range(keys.total):  # by itself, since one long chain for each key would stall the processor
-            products = _new_products(splat(0.0))
-            for head in range(bundle):
-                products[head] = load(lanes + (key * bundle + head) * LANES, LANES)
-            store_sums(scores + key * BUNDLE, products, scale)
+                for at in range(4 if column % (2 * LANES) == 0 else 0):
+                    prefetch(keys.cache + keys.coming[key + at] + column)
+                start, left = keys.start + column, size - column
+                quarters = transpose_quarters(
+                    load(start + offsets[0], left), load(start + offsets[1], left),
+                    load(start + offsets[2], left), load(start + offsets[3], left),
+                )  # fmt: skip
+                for at in range(4):
+                    for head in range(bundle):
+                        query = load_quarter(queries + min(head, last) * size + column + 4 * at, left - 4 * at)
+                        products[head] += quarters[at] * query
+            a, b, c, d = transpose_within_quarters(products[0], products[1], products[2], products[3])
+            store(scores + key * BUNDLE, (a + b + c + d) * scale, LANES)
 
     @inline
     def add_values(outputs: Pointer, stride: int, last: int, fades: Pointer, weights: Pointer, values: _Rows) -> None:
@@ -124,8 +125,8 @@ def _products(size: int, bundle: int) -> tuple[Any, Any]:
             for head in range(bundle):
                 for at in range(vectors if head <= last else 0):
                     output = outputs + head * stride + column + at * LANES
-                    earlier = load(output, left - at * LANES) * fades[head]
-                    store(output, earlier + totals[head * vectors + at], left - at * LANES)
+                    earlier = load(output, left - at * LANES)
+                    store(output, multiply_add(earlier, fades[head], totals[head * vectors + at]), left - at * LANES)
 
     return score, add_values
 
@@ -136,24 +137,21 @@ def _row_finder(size: int, recipe: Recipe | None) -> Any:
     gather = gatherer(size, padded, recipe)
 
     def in_place(cache: Pointer, head: int, block: _Block, coming: Pointer, spare: Pointer) -> _Rows:
-        return _Rows(cache + head * size, block.offsets, min(DECODE_KEYS, block.left), cache, coming)
+        return _Rows(cache + head * size, block.offsets, block.keys, cache, coming)
 
     def widened(cache: Pointer, head: int, block: _Block, coming: Pointer, spare: Pointer) -> _Rows:
-        gather(spare, cache, head, block.heads, block.slots, min(DECODE_KEYS, block.left), block.left)
-        for key in range(DECODE_KEYS):
-            block.offsets[key] = key * padded
-        return _Rows(spare, block.offsets, min(DECODE_KEYS, block.left), spare, block.offsets)
+        gather(spare, cache, head, block.heads, block.slots, block.keys, block.left)
+        for key in range(BLOCK_KEYS):
+            block.offsets[key] = min(key, block.keys - 1) * padded
+        return _Rows(spare, block.offsets, block.keys, spare, block.offsets)
 
     return inline(widened if recipe else in_place)
 
 
 def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
-    """`output` is `[tokens, heads, split_count, size + 2]`: weighted values, the largest score, the weights' sum.
-
-    Where the splits fall depends only on the span, so the result is the same for any number of threads.
-    """
+    """`output` is `[tokens, heads, SPLITS, size + 2]`: weighted values, the largest score, and the weights' sum."""
     (score, add_values), rows_of = _products(size, bundle), _row_finder(size, recipe)
-    widened_floats = DECODE_KEYS * -(-size // LANES) * LANES
+    widened_floats = BLOCK_KEYS * -(-size // LANES) * LANES
 
     @inline
     def running_of(runnings: Pointer, head: int, group: int) -> tuple[Pointer, int]:
@@ -166,34 +164,31 @@ def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
         for column in range(0, size, LANES):
             store(states + column, splat(0.0), size - column)
         for lane in range(member, LANES, BUNDLE):
-            running[lane], running[LANES + lane] = max(sink, NO_SCORE), weight if lane == member else 0
+            running[lane], running[LANES + lane] = max(sink, NO_SCORE), weight
 
     @inline
     def end(states: Pointer, running: Pointer, member: int, unused_splits: int) -> None:
-        states[size], states[size + 1] = running[member], 0
-        for lane in range(member, LANES, BUNDLE):
-            states[size + 1] += running[LANES + lane]
+        states[size], states[size + 1] = running[member], running[LANES + member]
         for split in range(1, 1 + unused_splits):
-            states[split * (size + 2) + size], states[split * (size + 2) + size + 1] = NO_SCORE, 0
+            states[split * (size + 2) + size + 1] = 0
 
     @inline
     def kernel(
         task: Task, output: Pointer, q: Pointer, keys: Pointer, values: Pointer, table: Pointer, spans: Pointer,
         length: Pointer, key_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
-        bias: Pointer, bias_heads: int, bias_width: int, split_count: int,
+        bias: Pointer, bias_heads: int, bias_width: int, row_length: int,
     ) -> None:  # fmt: skip
         offsets = as_longs(task.scratch)
-        lanes = as_floats(offsets + (1 + key_heads) * DECODE_KEYS)
-        scores = lanes + BUNDLE * DECODE_KEYS * LANES
-        fades, spare = scores + BUNDLE * DECODE_KEYS, scores + BUNDLE * DECODE_KEYS + LANES
-        runnings, heads, stride = spare + 2 * widened_floats, key_heads * group, split_count * (size + 2)
+        scores = as_floats(offsets + (1 + key_heads) * BLOCK_KEYS)
+        fades, spare = scores + BUNDLE * BLOCK_KEYS, scores + BUNDLE * BLOCK_KEYS + LANES
+        runnings, heads, stride = spare + 2 * widened_floats, key_heads * group, SPLITS * (size + 2)
         units = 0  # a unit is one key head in one split that has keys
         for token in range(length[0]):
-            units += key_heads * _used_splits(spans[2 * token + 1] - spans[2 * token], split_count)
+            units += key_heads * splits_of(spans + 2 * token, row_length).used
         own, unit = share(task, units), 0
         for token in range(length[0]):
             first, final = spans[2 * token], spans[2 * token + 1]
-            split_keys, used = _split_keys(final - first, split_count), _used_splits(final - first, split_count)
+            origin, split_keys, used = splits_of(spans + 2 * token, row_length)
             for split in range(used):
                 low, high = max(0, own.start - unit), min(key_heads, own.stop - unit)
                 unit += key_heads
@@ -204,48 +199,48 @@ def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
                     running, member = running_of(runnings, head, group)
                     sink = sinks[head] if has_sink else np.float32(NO_SCORE)
                     begin(states + head * stride, running, member, sink, 1.0 if has_sink else 0.0)
-                stop = min(final, first + (split + 1) * split_keys)
-                for cursor in range(first + split * split_keys, stop, DECODE_KEYS):
-                    block = _Block(table + cursor, stop - cursor, offsets, key_heads)
-                    _locate(block, final - cursor, low, high, size)
+                cursor, stop = max(first, origin + split * split_keys), min(final, origin + (split + 1) * split_keys)
+                while cursor < stop:
+                    count = min(stop, block_stop(cursor, first, row_length)) - cursor
+                    block = _Block(table + cursor, count, final - cursor, offsets, key_heads)
+                    _locate(block, low, high, size)
                     for key_head in range(low, high):
-                        coming = offsets + (1 + key_head - low) * DECODE_KEYS
+                        coming = offsets + (1 + key_head - low) * BLOCK_KEYS
                         key_rows = rows_of(keys, key_head, block, coming, spare)
                         value_rows = rows_of(values, key_head, block, coming, spare + widened_floats)
                         for head in range(key_head * group, (key_head + 1) * group, bundle):
                             last = min(bundle, (key_head + 1) * group - head) - 1
-                            score(scores, lanes, q + (token * heads + head) * size, last, key_rows, scale)
-                            cap(scores, BUNDLE * key_rows.total, softcap)
+                            score(scores, q + (token * heads + head) * size, last, key_rows, scale)
+                            cap(scores, BUNDLE * count, softcap)
                             for member in range(last + 1 if bias_heads else 0):
                                 row = bias + (token * bias_heads + (head + member) % bias_heads) * bias_width
-                                for key in range(key_rows.total):
+                                for key in range(count):
                                     scores[key * BUNDLE + member] += row[cursor + key - first]
-                            _weigh(scores, key_rows.total, runnings + head * 2 * LANES, fades)
+                            _weigh(scores, count, runnings + head * 2 * LANES, fades)
                             add_values(states + head * stride, stride, last, fades, scores, value_rows)
+                    cursor += count
                 for head in range(low * group, high * group):
                     running, member = running_of(runnings, head, group)
-                    end(states + head * stride, running, member, split_count - used if split == used - 1 else 0)
+                    end(states + head * stride, running, member, SPLITS - used if split == used - 1 else 0)
 
     return kernel
 
 
 @inline
-def merge(
-    task: Task, output: Pointer, parts: Pointer, split_count: int, length: Pointer, heads: int, size: int
-) -> None:
-    """Join what `splits` gave. There are at most 16 splits, and one without weights may have no values either."""
-    weights = as_floats(task.scratch)
+def merge(task: Task, output: Pointer, parts: Pointer, length: Pointer, heads: int, size: int) -> None:
+    """Merge what `splits` gave, in order. A split without weights may have no values either."""
     for row in share(task, length[0] * heads):
-        states = parts + row * split_count * (size + 2)
-        for split in range(split_count):
-            weights[split] = states[split * (size + 2) + size]
-        exponentiate(weights, LANES, max_lanes(within_row(load(weights, LANES), split_count)))
-        total, used = np.float32(0), 0
-        for split in range(split_count):
-            total += weights[split] * states[split * (size + 2) + size + 1]
-            used = split + 1 if states[split * (size + 2) + size + 1] != 0 else used
+        totals, peaks, sums = output + row * size, splat(NO_SCORE), splat(0.0)
         for column in range(0, size, LANES):
-            merged = splat(0.0)
-            for split in range(used):
-                merged += load(states + split * (size + 2) + column, size - column) * weights[split]
-            store(output + row * size + column, merged * inverse(total), size - column)
+            store(totals + column, splat(0.0), size - column)
+        for split in range(SPLITS):
+            state = parts + (row * SPLITS + split) * (size + 2)
+            if state[size + 1] == 0:
+                continue
+            peaks, sums, old_factor, factor = merged(peaks, sums, splat(state[size]), splat(state[size + 1]))
+            for column in range(0, size, LANES):
+                old, new = load(totals + column, size - column), load(state + column, size - column)
+                store(totals + column, multiply_add(old, old_factor, new * factor), size - column)
+        scale = inverse(max_lanes(sums))
+        for column in range(0, size, LANES):
+            store(totals + column, load(totals + column, size - column) * scale, size - column)

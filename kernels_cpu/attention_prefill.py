@@ -2,145 +2,206 @@
 
 Both products are then one small GEMM on float32 scratch, which holds:
 
-    | keys [block, padded] | values [block, padded] | scores [block, 16] | the state of each query head | the spans |
+    | keys [block, padded] | values [block, padded] | scores [block, 16] | the state of each query head | `_Lanes` |
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from kernels_cpu.arithmetic import exp_below_zero
-from kernels_cpu.attention import NO_SCORE, cap, gatherer, inverse
+from kernels_cpu.attention import NO_SCORE, block_stop, cap, gatherer, inverse, merged, splits_of
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, local_array, share
-from kernels_cpu.simd import maximum, splat, where_less
-from kernels_cpu.sizes import LANES, PREFILL_KEYS, Recipe
+from kernels_cpu.simd import Words, maximum, multiply_add, splat, where_less
+from kernels_cpu.sizes import BLOCK_KEYS, LANES, Recipe
 from kernels_cpu.target import current_target
 
 _WIDTH = current_target().spare_vectors
 _new_totals = local_array(_WIDTH)
 
 
+class _Lanes(NamedTuple):
+    """Where each token of a tile stands in the slot table. Each field points to 16 words."""
+
+    starts: Pointer
+    stops: Pointer
+    split_stops: Pointer  # of the split that it is in
+    split_keys: Pointer
+    is_due: Pointer  # whether that split has just ended
+
+
 @inline
-def _add_products(totals: Pointer, vectors: Pointer, count: int, scalars: Pointer, step: int, apart: int) -> None:
+def _add_products(totals: Pointer, vectors: Pointer, indexes: range, scalars: Pointer, step: int, apart: int) -> None:
     """`totals[j] += vectors[i] * scalars[i * step + j * apart]`. Totals that nobody wants read spare scratch."""
-    for index in range(count):
+    for index in indexes:
         vector = load(vectors + index * LANES, LANES)
         for member in range(_WIDTH):
             totals[member] += vector * scalars[index * step + member * apart]
 
 
 @inline
-def _next_run(spans: Pointer, tokens: int, cursor: int) -> tuple[int, int]:
-    """The first run of the table from `cursor` on that any of the tokens sees. It is empty if there is none."""
-    start = stop = 1 << 62
-    for token in range(tokens):
-        if spans[2 * token + 1] > cursor:
-            first = max(spans[2 * token], cursor)
-            if first < start or (first == start and spans[2 * token + 1] > stop):
-                start, stop = first, spans[2 * token + 1]
-    return start, stop
+def _lanes_of(words: Pointer, spans: Pointer, tokens: int, row_length: int) -> _Lanes:
+    lanes = _Lanes(words, words + LANES, words + 2 * LANES, words + 3 * LANES, words + 4 * LANES)
+    for lane in range(LANES):
+        lanes.starts[lane] = lanes.stops[lane] = lanes.is_due[lane] = 0
+    for lane in range(tokens):
+        lanes.starts[lane], lanes.stops[lane] = spans[2 * lane], spans[2 * lane + 1]
+        start, keys, _ = splits_of(spans + 2 * lane, row_length)
+        lanes.split_stops[lane], lanes.split_keys[lane] = start + keys, keys
+    return lanes
+
+
+@inline
+def _next_run(lanes: _Lanes, tokens: int, cursor: int) -> tuple[int, int]:
+    """Return the first union of overlapping spans from `cursor` on. It is empty if there is none."""
+    start = 1 << 62
+    for lane in range(tokens):
+        start = min(start, lanes.starts[lane]) if lanes.stops[lane] > cursor else start
+    stop, reach = start, start + 1
+    while reach > stop:
+        stop = reach
+        for lane in range(tokens):
+            reach = max(reach, lanes.stops[lane]) if lanes.starts[lane] < stop else reach
+    return (start, stop) if start < 1 << 62 else (0, 0)
+
+
+@inline
+def _mark_ended_splits(lanes: _Lanes, tokens: int, cursor: int) -> bool:
+    """Mark the tokens that go on in another split from `cursor`, and return whether there are any."""
+    is_any = False
+    for lane in range(tokens):
+        is_due = lanes.split_stops[lane] <= cursor < lanes.stops[lane]
+        lanes.is_due[lane], is_any = is_due, is_any or is_due
+        lanes.split_stops[lane] += lanes.split_keys[lane] if is_due else 0
+    return is_any
 
 
 def many_tokens(size: int, recipe: Recipe | None) -> Any:
-    """A head's state is its queries `[padded, 16]`, its outputs `[padded, 16]`, its maxima and its sums of weights."""
+    """A head's state is its queries `[padded, 16]`, and then two results: the present split's, and the earlier ones'.
+
+    A result is the weighted values `[padded, 16]`, the maxima, and the sums of weights.
+    """
     padded = -(-size // LANES) * LANES
     gather = gatherer(size, padded, recipe)
-    outputs_at, peaks_at, sums_at, state_size = (
-        LANES * at for at in (padded, 2 * padded, 2 * padded + 1, 2 * padded + 2)
-    )
+    peaks_at, sums_at, result_size = (LANES * at for at in (padded, padded + 1, padded + 2))
+    split_at, total_at, state_size = (LANES * padded + results * result_size for results in range(3))
 
     @inline
-    def score(scores: Pointer, state: Pointer, keys: Pointer, count: int) -> None:
+    def score(scores: Pointer, queries: Pointer, keys: Pointer, count: int, scale: float) -> None:
         for key in range(0, count, _WIDTH):
-            totals = _new_totals(splat(0.0))
-            _add_products(totals, state, size, keys + key * padded, 1, padded)
+            sums = _new_totals(splat(0.0))
+            for chain in range(4):
+                totals = _new_totals(splat(0.0))
+                _add_products(totals, queries, range(chain, size, 4), keys + key * padded, 1, padded)
+                for member in range(_WIDTH):
+                    sums[member] += totals[member]
             for member in range(_WIDTH):
-                store(scores + (key + member) * LANES, totals[member], LANES)
+                store(scores + (key + member) * LANES, sums[member] * scale, LANES)
 
     @inline
-    def add_bias(scores: Pointer, bias: Pointer, token_stride: int, bounds: Pointer, cursor: int, count: int) -> None:
+    def add_bias(scores: Pointer, bias: Pointer, token_stride: int, lanes: _Lanes, cursor: int, count: int) -> None:
         for lane in range(LANES):
-            for key in range(max(cursor, bounds[lane]), min(cursor + count, bounds[LANES + lane])):
-                scores[(key - cursor) * LANES + lane] += bias[lane * token_stride + key - bounds[lane]]
+            for key in range(max(cursor, lanes.starts[lane]), min(cursor + count, lanes.stops[lane])):
+                scores[(key - cursor) * LANES + lane] += bias[lane * token_stride + key - lanes.starts[lane]]
 
     @inline
-    def attend(state: Pointer, scores: Pointer, values: Pointer, bounds: Pointer, cursor: int, count: int) -> None:
-        starts, stops = load(bounds, LANES), load(bounds + LANES, LANES)
-        old_peaks = peaks = load(state + peaks_at, LANES)
+    def attend(split: Pointer, scores: Pointer, values: Pointer, lanes: _Lanes, cursor: int, count: int) -> None:
+        starts, stops = load(lanes.starts, LANES), load(lanes.stops, LANES)
+        old_peaks = peaks = load(split + peaks_at, LANES)
         for key in range(count):
             score = where_less(cursor + key, stops, load(scores + key * LANES, LANES), -math.inf)
             score = where_less(cursor + key, starts, -math.inf, score)
             store(scores + key * LANES, score, LANES)
             peaks = maximum(peaks, score)
         fade = exp_below_zero(old_peaks - peaks)
-        sums = load(state + sums_at, LANES) * fade
+        a = b = c = d = splat(0.0)
         for key in range(count):
             weights = exp_below_zero(load(scores + key * LANES, LANES) - peaks)
             store(scores + key * LANES, weights, LANES)
-            sums += weights
-        store(state + peaks_at, peaks, LANES)
-        store(state + sums_at, sums, LANES)
+            a, b, c, d = b, c, d, a + weights
+        store(split + peaks_at, peaks, LANES)
+        store(split + sums_at, multiply_add(load(split + sums_at, LANES), fade, (a + c) + (b + d)), LANES)
         # Zero times another sequence's NaN is NaN, so a token that sees none of this block takes nothing from it.
         sees = where_less(cursor, stops, where_less(starts, cursor + count, 1.0, 0.0), 0.0)
         for column in range(0, size, _WIDTH):
             totals = _new_totals(splat(0.0))
-            _add_products(totals, scores, count, values + column, padded, 1)
+            _add_products(totals, scores, range(count), values + column, padded, 1)
             for member in range(_WIDTH):
                 if column + member < size:
-                    outputs = state + outputs_at + (column + member) * LANES
-                    store(outputs, load(outputs, LANES) * fade + where_less(0.0, sees, totals[member], 0.0), LANES)
+                    outputs, added = split + (column + member) * LANES, where_less(0.0, sees, totals[member], 0.0)
+                    store(outputs, multiply_add(load(outputs, LANES), fade, added), LANES)
+
+    @inline
+    def merge_split(state: Pointer, is_due: Words) -> None:
+        """In the lanes that are due, merge the present split's result into the earlier ones', and empty it."""
+        split, total = state + split_at, state + total_at
+        peaks, sums = load(split + peaks_at, LANES), load(split + sums_at, LANES)
+        due_peaks, due_sums = where_less(0, is_due, peaks, NO_SCORE), where_less(0, is_due, sums, 0.0)
+        both = merged(load(total + peaks_at, LANES), load(total + sums_at, LANES), due_peaks, due_sums)
+        store(total + peaks_at, both.peaks, LANES)
+        store(total + sums_at, both.sums, LANES)
+        store(split + peaks_at, where_less(0, is_due, NO_SCORE, peaks), LANES)
+        store(split + sums_at, where_less(0, is_due, 0.0, sums), LANES)
+        for at in range(0, size * LANES, LANES):
+            values = load(split + at, LANES)
+            added = where_less(0, is_due, values * both.second_factor, 0.0)
+            store(total + at, multiply_add(load(total + at, LANES), both.first_factor, added), LANES)
+            store(split + at, where_less(0, is_due, 0.0, values), LANES)
 
     @inline
     def kernel(
         task: Task, output: Pointer, q: Pointer, keys: Pointer, values: Pointer, table: Pointer, spans: Pointer,
         length: Pointer, key_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
-        bias: Pointer, bias_heads: int, bias_width: int,
+        bias: Pointer, bias_heads: int, bias_width: int, row_length: int,
     ) -> None:  # fmt: skip
         key_block = as_floats(task.scratch)
-        value_block, scores = key_block + PREFILL_KEYS * padded, key_block + 2 * PREFILL_KEYS * padded
-        states = scores + PREFILL_KEYS * LANES
-        bounds = as_words(states + group * state_size)
+        value_block, scores = key_block + BLOCK_KEYS * padded, key_block + 2 * BLOCK_KEYS * padded
+        states = scores + BLOCK_KEYS * LANES
         tiles = (length[0] + LANES - 1) // LANES
         for unit in share(task, tiles * key_heads):
             # The last tokens see the most keys. They go first, so that the short tasks even out the end.
             first, key_head = (tiles - 1 - unit // key_heads) * LANES, unit % key_heads
             tokens, token_stride = min(LANES, length[0] - first), key_heads * group * size
             origin = first * token_stride + key_head * group * size
+            lanes = _lanes_of(as_words(states + group * state_size), spans + 2 * first, tokens, row_length)
             for at in range(0, group * state_size, LANES):
-                store(states + at, splat(NO_SCORE if at % state_size == peaks_at else 0.0), LANES)
-            for head in range(group if has_sinks else 0):
-                store(
-                    states + head * state_size + peaks_at, splat(max(sinks[key_head * group + head], NO_SCORE)), LANES
-                )
-                store(states + head * state_size + sums_at, splat(1.0), LANES)
-            for lane in range(LANES):
-                bounds[lane] = spans[2 * (first + lane)] if lane < tokens else 0
-                bounds[LANES + lane] = spans[2 * (first + lane) + 1] if lane < tokens else 0
+                store(states + at, splat(0.0), LANES)
+            for head in range(group):
+                state, sink = states + head * state_size, sinks[key_head * group + head] if has_sinks else NO_SCORE
+                store(state + total_at + peaks_at, splat(NO_SCORE), LANES)
+                store(state + split_at + peaks_at, splat(max(sink, NO_SCORE)), LANES)
+                store(state + split_at + sums_at, splat(1.0 if has_sinks else 0.0), LANES)
             for lane in range(tokens):
                 for head in range(group):
                     row = q + origin + lane * token_stride + head * size
                     for column in range(size):
-                        states[head * state_size + column * LANES + lane] = row[column] * scale
+                        states[head * state_size + column * LANES + lane] = row[column]
 
-            cursor, stop = _next_run(spans + 2 * first, tokens, 0)
+            start, stop = _next_run(lanes, tokens, 0)
+            cursor = start
             while cursor < stop:
-                count = min(PREFILL_KEYS, stop - cursor)
+                count = min(stop, block_stop(cursor, start, row_length)) - cursor
+                for head in range(group if _mark_ended_splits(lanes, tokens, cursor) else 0):
+                    merge_split(states + head * state_size, load(lanes.is_due, LANES))
                 gather(key_block, keys, key_head, key_heads, table + cursor, count, stop - cursor)
                 gather(value_block, values, key_head, key_heads, table + cursor, count, stop - cursor)
                 for head in range(group):
-                    score(scores, states + head * state_size, key_block, count)
+                    score(scores, states + head * state_size, key_block, count, scale)
                     cap(scores, count * LANES, softcap)
                     if bias_heads:
                         bias_row = bias + (first * bias_heads + (key_head * group + head) % bias_heads) * bias_width
-                        add_bias(scores, bias_row, bias_heads * bias_width, bounds, cursor, count)
-                    attend(states + head * state_size, scores, value_block, bounds, cursor, count)
-                cursor, stop = _next_run(spans + 2 * first, tokens, cursor + count)
+                        add_bias(scores, bias_row, bias_heads * bias_width, lanes, cursor, count)
+                    attend(states + head * state_size + split_at, scores, value_block, lanes, cursor, count)
+                if (cursor := cursor + count) == stop:
+                    start, stop = _next_run(lanes, tokens, cursor)
+                    cursor = start
 
-            for lane in range(tokens):
-                for head in range(group):
-                    state, row = states + head * state_size + lane, output + origin + lane * token_stride + head * size
-                    factor = inverse(state[sums_at])
+            for head in range(group):
+                merge_split(states + head * state_size, splat(1))
+                for lane in range(tokens):
+                    total = states + head * state_size + total_at + lane
+                    row, factor = output + origin + lane * token_stride + head * size, inverse(total[sums_at])
                     for column in range(size):
-                        row[column] = state[outputs_at + column * LANES] * factor
+                        row[column] = total[column * LANES] * factor
 
     return kernel

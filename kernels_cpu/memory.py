@@ -29,6 +29,13 @@ def load(operand_types: Any, builder: Any, pointer: Any, left: Any) -> Any:
     return _widened(builder, operand_types[0].element, _load_run(builder, pointer, left))
 
 
+@instruction(FLOATS)
+def load_quarter(builder: Any, pointer: Any, left: Any) -> Any:
+    """Four float32, repeated in each quarter of a vector."""
+    quarter = _load_run(builder, pointer, left, 4)
+    return shuffled(builder, quarter, quarter, [lane % 4 for lane in range(LANES)])
+
+
 @instruction(_loaded_type, needs_types=True)
 def load_every(operand_types: Any, builder: Any, pointer: Any, step: Any, left: Any) -> Any:
     """Values that lie `step` apart."""
@@ -87,15 +94,16 @@ def store_sums(builder: Any, pointer: Any, vectors: Any, factor: Any) -> None:
     builder.store(scaled, builder.bitcast(pointer, sums.type.as_pointer()), align=1)
 
 
-def _load_run(builder: Any, pointer: Any, left: Any) -> Any:
-    vector = ir.VectorType(pointer.type.pointee, LANES)
+def _load_run(builder: Any, pointer: Any, left: Any, lanes: int = LANES) -> Any:
+    vector = ir.VectorType(pointer.type.pointee, lanes)
     address = builder.bitcast(pointer, vector.as_pointer())
 
     def some_lanes() -> Any:
-        operands = address, INT32(1), _first_lanes(builder, left), filled(vector, 0)
+        mask = _first_lanes(builder, left)
+        operands = address, INT32(1), shuffled(builder, mask, mask, range(lanes)), filled(vector, 0)
         return call(builder, f"llvm.masked.load.{_suffix(vector)}", vector, *operands)
 
-    is_whole = builder.icmp_signed(">=", left, INT64(LANES))
+    is_whole = builder.icmp_signed(">=", left, INT64(lanes))
     return _either(builder, is_whole, lambda: builder.load(address, align=1), some_lanes)
 
 
@@ -192,7 +200,7 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 
 def _suffix(vector: Any) -> str:
-    return f"v{LANES}{vector.element.intrinsic_name}.p0"
+    return f"v{vector.count}{vector.element.intrinsic_name}.p0"
 
 
 def _word(value: int) -> Any:

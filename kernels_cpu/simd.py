@@ -133,6 +133,12 @@ def _reduce(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> An
 maximum = instruction(FLOATS)(_larger)
 
 
+@instruction(FLOATS)
+def multiply_add(builder: Any, x: Any, factor: Any, addend: Any) -> Any:
+    """`x * factor + addend`. Where the addend is a product too, the operators let LLVM choose which one to fuse."""
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.llvm, x, repeated(builder, factor), addend)
+
+
 @instruction(types.float32)
 def sum_lanes(builder: Any, x: Any) -> Any:
     return _reduce(builder, x, builder.fadd)
@@ -230,9 +236,43 @@ def quad_sums(builder: Any, low: Any, high: Any) -> Any:
     return builder.fadd(pairs, shuffled(builder, pairs, pairs, [lane ^ 2 for lane in range(LANES)]))
 
 
+def _fold_quarters(builder: Any, x: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    for distance in (8, 4):
+        x = combine(x, shuffled(builder, x, x, [lane ^ distance for lane in range(LANES)]))
+    return x
+
+
 @instruction(FLOATS)
 def max_of_quarters(builder: Any, x: Any) -> Any:
     """In each lane, the largest of the four lanes that are a multiple of four away."""
-    for distance in (8, 4):
-        x = _larger(builder, x, shuffled(builder, x, x, [lane ^ distance for lane in range(LANES)]))
-    return x
+    return _fold_quarters(builder, x, lambda first, second: _larger(builder, first, second))
+
+
+@instruction(FLOATS)
+def sum_of_quarters(builder: Any, x: Any) -> Any:
+    """In each lane, `(a + c) + (b + d)` of the four lanes that are a multiple of four away."""
+    return _fold_quarters(builder, x, builder.fadd)
+
+
+def _transposer(width: int) -> Any:
+    """Return an instruction that transposes four vectors as 4 by 4 matrices, whose elements are `width` lanes wide."""
+
+    def lanes(*elements: int) -> list[int]:
+        """Elements from 4 on are those of the second operand."""
+        starts = [element // 4 * LANES + element % 4 * width for element in elements]
+        return [
+            first + start + lane for first in range(0, LANES, 4 * width) for start in starts for lane in range(width)
+        ]
+
+    @instruction(types.UniTuple(FLOATS, 4))
+    def transpose(builder: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+        halves = [
+            [shuffled(builder, *pair, lanes(at, at + 1, at + 4, at + 5)) for pair in ((a, b), (c, d))] for at in (0, 2)
+        ]
+        columns = [shuffled(builder, *pair, lanes(at, at + 2, at + 4, at + 6)) for pair in halves for at in (0, 1)]
+        return cgutils.pack_array(builder, columns)
+
+    return transpose
+
+
+transpose_quarters, transpose_within_quarters = _transposer(4), _transposer(1)

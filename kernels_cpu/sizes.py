@@ -27,10 +27,12 @@ LARGEST_QUAD = 255
 PANEL_BYTES_PER_COLUMN = 4 * LANES
 """The most that one column of a tile takes once it is unpacked."""
 
-PREFILL_KEYS = 48
-"""The keys in a block of prefill attention. Every `Target.spare_vectors` divides it."""
+BLOCK_KEYS = 48
+"""The keys in a block of attention. Four and every `Target.spare_vectors` divide it."""
 
-DECODE_KEYS = 32
+SPLITS = 8
+"""The most splits that attention cuts a token's keys into."""
+
 BUNDLE = 4
 """The most query heads that decode attention multiplies by a key at once."""
 
@@ -94,9 +96,9 @@ def strip_columns() -> int:
 
 def prefill_scratch_bytes(head_size: int, group: int) -> int:
     padded = -(-head_size // LANES) * LANES
-    return 4 * (PREFILL_KEYS * (2 * padded + LANES) + group * LANES * (2 * padded + 2) + 2 * LANES)
+    return 4 * (BLOCK_KEYS * (2 * padded + LANES) + group * LANES * (3 * padded + 4) + 5 * LANES)
 
 
 def decode_scratch_bytes(head_size: int, heads: int) -> int:
     padded = -(-head_size // LANES) * LANES
-    return 4 * (DECODE_KEYS * (2 + 2 * heads + BUNDLE * (LANES + 1) + 2 * padded) + LANES + heads * 2 * LANES)
+    return 4 * (BLOCK_KEYS * (2 + 2 * heads + BUNDLE + 2 * padded) + LANES + heads * 2 * LANES)

@@ -24,7 +24,8 @@ class CachedStep:
         self, cache: Cache, tokens: int, outputs: int, vector_width: int | None = None, *, is_scattered: bool = False
     ) -> None:
         """With a `vector_width`, the step takes embeddings in place of tokens. `is_scattered` is as for `attend`."""
-        self._cache, self._capacity, self._is_scattered = cache, tokens, is_scattered
+        self._cache, self._capacity = cache, tokens
+        self._attend = partial(attend, is_scattered=is_scattered, row_length=cache.row_length)
         self._most_keys = cache.row_length
         self._fills: dict[Tensor, Fill] = {}
         self._count = self._length("tokens")
@@ -54,17 +55,17 @@ class CachedStep:
         bias: Tensor | None = None,
     ) -> Tensor:
         stored = self._stored[layer] = self._store(layer, k, v, turn, window)
-        return attend(q, *stored, scale=scale, softcap=softcap, sinks=sinks, bias=bias, is_scattered=self._is_scattered)
+        return self._attend(q, *stored, scale=scale, softcap=softcap, sinks=sinks, bias=bias)
 
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
-        return attend(q, *self._stored[layer], scale=scale, softcap=softcap, is_scattered=self._is_scattered)
+        return self._attend(q, *self._stored[layer], scale=scale, softcap=softcap)
 
     def store_source(self, layer: int, k: Tensor, v: Tensor) -> None:
         """An encoder's tokens are the first of their sequence, and have their slots in the decoder's own cache."""
         self.writes += self._write(layer, k, v, None, self._slots)
 
     def attend_source(self, layer: int, q: Tensor, *, scale: float) -> Tensor:
-        return attend(q, *self._stored[layer][:3], self._source_spans, scale=scale, is_scattered=self._is_scattered)
+        return self._attend(q, *self._stored[layer][:3], self._source_spans, scale=scale)
 
     def distances(self, most: int) -> Tensor:
         def fill(batch: Batch) -> np.ndarray:
@@ -139,6 +140,7 @@ class WholeStep(CachedStep):
         super().__init__(cache, tokens, outputs)
         self._most_keys = min(tokens, cache.row_length)
         self._table = constant(np.arange(tokens, dtype=np.int32), name="rows")
+        self._attend = partial(attend, row_length=0)  # texts of any length lie side by side
 
     @cached_property
     def segments(self) -> Tensor:

@@ -8,15 +8,13 @@ from gpullm.quant import FLOAT_TYPES, FORMATS
 from kernels_cpu import sizes
 from kernels_cpu.team import Arguments, Launch
 
-# Chosen on a Zen 2 with 2 threads.
-_SPLITS = 8
-_MOST_TOKENS_IN_SPLITS = 4
+_MOST_TOKENS_IN_SPLITS = 4  # chosen on a Zen 2 with 2 threads
 
 
 def lower(node: Tensor) -> Tensor:
     if node.shape[0] > _MOST_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
         return node
-    return lowering.attention_in_splits(node, max(1, min(_SPLITS, _SPLITS * _MOST_TOKENS_IN_SPLITS // node.shape[0])))
+    return lowering.attention_in_splits(node, sizes.SPLITS)
 
 
 def rope_table(threads: int, output: Operand, positions: Operand, frequencies: Operand, *, magnitude: float) -> Launch:
@@ -37,25 +35,26 @@ def attend(
     scale: float,
     softcap: float,
     extras: tuple[str, ...],
+    row_length: int,
     **hints: bool,
 ) -> Launch:
     """The operands are the keys, the values, the slot table, the spans, and then the extras."""
     (tokens, heads, size), keys = q.tensor.shape, operands[0].tensor
     key_heads, given = keys.shape[1], dict(zip(extras, operands[4:], strict=True))
     bias: Arguments = (array(given["bias"]), *given["bias"].tensor.shape[1:]) if "bias" in given else (array(q), 0, 0)
-    scoring: Arguments = scale, softcap, *repeating(given.get("sinks"), q), *bias
+    scoring: Arguments = scale, softcap, *repeating(given.get("sinks"), q), *bias, row_length
     arguments: Arguments = *map(array, (output, q, *operands[:4])), length(q), key_heads, heads // key_heads, *scoring
     constants = size, None if keys.dtype in FLOAT_TYPES else FORMATS[keys.dtype].recipe
     group = heads // key_heads
     if output.tensor.op == "flash_attn_ext":
         count, scratch_bytes = -(-tokens // sizes.LANES) * key_heads, sizes.prefill_scratch_bytes(size, group)
         return Launch("attention_prefill.many_tokens", arguments, count, constants, scratch_bytes)
-    splits, bundles = output.tensor.shape[2], -(-group // sizes.BUNDLE)
-    count, scratch_bytes = min(tokens * key_heads * splits, 2 * threads), sizes.decode_scratch_bytes(size, heads)
+    count, scratch_bytes = min(tokens * key_heads * sizes.SPLITS, 2 * threads), sizes.decode_scratch_bytes(size, heads)
+    bundles = -(-group // sizes.BUNDLE)
     bundle = -(-group // bundles)
-    return Launch("attention_decode.splits", (*arguments, splits), count, (*constants, bundle), scratch_bytes)
+    return Launch("attention_decode.splits", arguments, count, (*constants, bundle), scratch_bytes)
 
 
 def merge(threads: int, output: Operand, parts: Operand) -> Launch:
-    arguments = array(output), array(parts), parts.tensor.shape[2], *row_layout(output)
-    return Launch("attention_decode.merge", arguments, tasks(threads, parts.tensor.size), scratch_bytes=4 * sizes.LANES)
+    arguments = array(output), array(parts), *row_layout(output)
+    return Launch("attention_decode.merge", arguments, tasks(threads, parts.tensor.size))

@@ -73,7 +73,8 @@ def flash_attn_ext(
     if size != v.width:
         q, k, v = (pad(x, [0, 0, (0, widest - x.width)]) for x in (q, k, v))
     softcap = checks.real(_OP, "softcap", softcap, 0, 3e38)
-    attended = attend(q, k, v, constant(table), constant(spans), scale=scale, softcap=softcap, sinks=sinks, bias=bias)
+    operands = q, k, v, constant(table), constant(spans)
+    attended = attend(*operands, scale=scale, softcap=softcap, sinks=sinks, bias=bias, row_length=keys)
     return reshape(attended[..., : shape[-1]], shape)
 
 
@@ -89,14 +90,18 @@ def attend(
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
     is_scattered: bool = False,
+    row_length: int = 0,
 ) -> Tensor:
     """Attention of `[tokens, heads, size]` over caches of `[slots, key heads, size]`, through a slot table.
 
     Token `t` attends to the slots `table[spans[t, 0] : spans[t, 1]]`, of which there must be at least one. That one
     rule gives causality, windows and separate sequences, with no mask. `bias` is `[tokens, heads or 1, keys]`, counted
     from the start of each span. `is_scattered` says that few tokens share their keys, which only chooses the kernel.
+
+    On the CPU, a token's result does not depend on the other tokens, bit for bit. For that, spans that overlap must
+    start together, or else the table must have a row of `row_length` entries for each sequence.
     """
     extras = {name: x for name, x in (("sinks", sinks), ("bias", bias)) if x}
     inputs = q, keys, values, table, spans, *extras.values()
-    options = {"scale": float(scale), "softcap": float(softcap), "extras": tuple(extras), "is_scattered": is_scattered}
-    return node(_OP, "F32", q.shape, *inputs, like=q, **options)
+    options = {"scale": float(scale), "softcap": float(softcap), "extras": tuple(extras)}
+    return node(_OP, "F32", q.shape, *inputs, like=q, **options, is_scattered=is_scattered, row_length=row_length)
