@@ -6,7 +6,7 @@ maximum, so that no row of scores is ever whole.
 Both also round alike, so a token's result is the same bit for bit whichever kernel computes it, and beside whichever
 other tokens. They follow one order of operations:
 
-1. A score is four FMA chains, over the columns that are equal modulo 4. They are added in order, and then scaled.
+1. A score is four FMA chains, over the columns that are equal modulo 4. They are scaled and added in order.
 2. Blocks lie at fixed distances from the start of the token's sequence (`block_stop`). In a block, the weighted values
    are one FMA chain over the keys, and the weights are four sums that are added as `(a + c) + (b + d)`. That is the
    same whichever of them comes first, and a masked key adds an exact zero.
@@ -31,7 +31,7 @@ NO_SCORE = -1e30
 """The running maximum before any key. It is finite, since the difference of two infinities is NaN."""
 
 _KEYS_AHEAD = 8
-_SHORTEST_SPLIT = 3  # blocks; a shorter one costs more to merge than it saves
+_SHORTEST_SPLIT = 4  # blocks; a shorter one costs more to merge than it saves
 
 
 class Splits(NamedTuple):

@@ -14,7 +14,7 @@ import numpy as np
 
 from kernels_cpu.arithmetic import exp_below_zero
 from kernels_cpu.attention import NO_SCORE, block_stop, cap, gatherer, inverse, merged, splits_of
-from kernels_cpu.memory import load, load_quarter, store
+from kernels_cpu.memory import load, load_quarter, load_quarters, store
 from kernels_cpu.native import Pointer, Task, as_floats, as_longs, inline, local_array, prefetch, share
 from kernels_cpu.rows import within_row
 from kernels_cpu.simd import (
@@ -25,7 +25,6 @@ from kernels_cpu.simd import (
     pin,
     splat,
     sum_of_quarters,
-    transpose_quarters,
     transpose_within_quarters,
 )
 from kernels_cpu.sizes import BLOCK_KEYS, BUNDLE, LANES, SPLITS, Recipe
@@ -88,6 +87,7 @@ def _products(size: int, bundle: int) -> tuple[Any, Any]:
     """Where a bundle has fewer than `bundle` heads, its `last` stands in for the others."""
     vectors = min(-(-size // LANES), 1 << max(1, current_target().spare_vectors // bundle).bit_length() - 1)
     new_totals, is_ragged = local_array(bundle * vectors), size % (vectors * LANES) != 0
+    lines = -(-size // (2 * LANES))  # the prefetches for a row
 
     @inline
     def score(scores: Pointer, queries: Pointer, last: int, keys: _Rows, scale: float) -> None:
@@ -95,19 +95,16 @@ def _products(size: int, bundle: int) -> tuple[Any, Any]:
         for key in range(0, keys.total, 4):
             products, offsets = _new_products(splat(0.0)), keys.offsets + key
             for column in range(0, size, LANES):
-                for at in range(4 if column % (2 * LANES) == 0 else 0):
-                    prefetch(keys.cache + keys.coming[key + at] + column)
-                start, left = keys.start + column, size - column
-                quarters = transpose_quarters(
-                    load(start + offsets[0], left), load(start + offsets[1], left),
-                    load(start + offsets[2], left), load(start + offsets[3], left),
-                )  # fmt: skip
-                for at in range(4):
+                for line in range(column // 8, column // 8 + 2):  # row after row, which is the order of memory
+                    prefetch(keys.cache + keys.coming[key + line // lines] + line % lines * 2 * LANES)
+                for at in range(column, column + LANES, 4):
+                    part = load_quarters(keys.start + at, offsets, size - at)
                     for head in range(bundle):
-                        query = load_quarter(queries + min(head, last) * size + column + 4 * at, left - 4 * at)
-                        products[head] += quarters[at] * query
-            a, b, c, d = transpose_within_quarters(products[0], products[1], products[2], products[3])
-            store(scores + key * BUNDLE, (a + b + c + d) * scale, LANES)
+                        products[head] += part * load_quarter(queries + min(head, last) * size + at, size - at)
+            total = splat(0.0)
+            for chain in transpose_within_quarters(products[0], products[1], products[2], products[3]):
+                total = multiply_add(chain, scale, total)
+            store(scores + key * BUNDLE, total, LANES)
 
     @inline
     def add_values(outputs: Pointer, stride: int, last: int, fades: Pointer, weights: Pointer, values: _Rows) -> None:

@@ -12,7 +12,16 @@ from kernels_cpu.arithmetic import exp_below_zero
 from kernels_cpu.attention import NO_SCORE, block_stop, cap, gatherer, inverse, merged, splits_of
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, local_array, share
-from kernels_cpu.simd import Words, maximum, multiply_add, splat, where_less
+from kernels_cpu.simd import (
+    Words,
+    max_lanes,
+    maximum,
+    multiply_add,
+    splat,
+    transpose_quarters,
+    transpose_within_quarters,
+    where_less,
+)
 from kernels_cpu.sizes import BLOCK_KEYS, LANES, Recipe
 from kernels_cpu.target import current_target
 
@@ -37,6 +46,21 @@ def _add_products(totals: Pointer, vectors: Pointer, indexes: range, scalars: Po
         vector = load(vectors + index * LANES, LANES)
         for member in range(_WIDTH):
             totals[member] += vector * scalars[index * step + member * apart]
+
+
+@inline
+def _transpose(tile: Pointer) -> None:
+    """Transpose 16 by 16 floats in place."""
+    for first in range(0, LANES * LANES, 4 * LANES):
+        rows = tile + first
+        a, b, c, d = load(rows, LANES), load(rows + 16, LANES), load(rows + 32, LANES), load(rows + 48, LANES)
+        for at, vector in enumerate(transpose_within_quarters(a, b, c, d)):
+            store(rows + at * LANES, vector, LANES)
+    for first in range(0, 4 * LANES, LANES):
+        rows = tile + first
+        a, b, c, d = load(rows, LANES), load(rows + 64, LANES), load(rows + 128, LANES), load(rows + 192, LANES)
+        for at, vector in enumerate(transpose_quarters(a, b, c, d)):
+            store(rows + at * 4 * LANES, vector, LANES)
 
 
 @inline
@@ -88,15 +112,17 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
 
     @inline
     def score(scores: Pointer, queries: Pointer, keys: Pointer, count: int, scale: float) -> None:
-        for key in range(0, count, _WIDTH):
-            sums = _new_totals(splat(0.0))
-            for chain in range(4):
+        for key in range(BLOCK_KEYS):
+            store(scores + key * LANES, splat(0.0), LANES)
+        for chain in range(4):
+            for key in range(0, count, _WIDTH):
                 totals = _new_totals(splat(0.0))
-                _add_products(totals, queries, range(chain, size, 4), keys + key * padded, 1, padded)
+                _add_products(
+                    totals, queries + chain * LANES, range(0, size, 4), keys + key * padded + chain, 1, padded
+                )
                 for member in range(_WIDTH):
-                    sums[member] += totals[member]
-            for member in range(_WIDTH):
-                store(scores + (key + member) * LANES, sums[member] * scale, LANES)
+                    place = scores + (key + member) * LANES
+                    store(place, multiply_add(totals[member], scale, load(place, LANES)), LANES)
 
     @inline
     def add_bias(scores: Pointer, bias: Pointer, token_stride: int, lanes: _Lanes, cursor: int, count: int) -> None:
@@ -108,17 +134,18 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
     def attend(split: Pointer, scores: Pointer, values: Pointer, lanes: _Lanes, cursor: int, count: int) -> None:
         starts, stops = load(lanes.starts, LANES), load(lanes.stops, LANES)
         old_peaks = peaks = load(split + peaks_at, LANES)
-        for key in range(count):
+        is_partly_seen = max_lanes(where_less(cursor, starts, 1.0, where_less(stops, cursor + count, 1.0, 0.0))) > 0
+        for key in range(count if is_partly_seen else 0):
             score = where_less(cursor + key, stops, load(scores + key * LANES, LANES), -math.inf)
-            score = where_less(cursor + key, starts, -math.inf, score)
-            store(scores + key * LANES, score, LANES)
-            peaks = maximum(peaks, score)
-        fade = exp_below_zero(old_peaks - peaks)
-        a = b = c = d = splat(0.0)
+            store(scores + key * LANES, where_less(cursor + key, starts, -math.inf, score), LANES)
         for key in range(count):
-            weights = exp_below_zero(load(scores + key * LANES, LANES) - peaks)
-            store(scores + key * LANES, weights, LANES)
-            a, b, c, d = b, c, d, a + weights
+            peaks = maximum(peaks, load(scores + key * LANES, LANES))
+        fade = exp_below_zero(old_peaks - peaks)
+        for key in range(count):
+            store(scores + key * LANES, exp_below_zero(load(scores + key * LANES, LANES) - peaks), LANES)
+        a = b = c = d = splat(0.0)
+        for key in range(count):  # by itself, since the exponential needs all of AVX2's registers
+            a, b, c, d = b, c, d, a + load(scores + key * LANES, LANES)
         store(split + peaks_at, peaks, LANES)
         store(split + sums_at, multiply_add(load(split + sums_at, LANES), fade, (a + c) + (b + d)), LANES)
         # Zero times another sequence's NaN is NaN, so a token that sees none of this block takes nothing from it.
@@ -171,11 +198,11 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
                 store(state + total_at + peaks_at, splat(NO_SCORE), LANES)
                 store(state + split_at + peaks_at, splat(max(sink, NO_SCORE)), LANES)
                 store(state + split_at + sums_at, splat(1.0 if has_sinks else 0.0), LANES)
-            for lane in range(tokens):
-                for head in range(group):
-                    row = q + origin + lane * token_stride + head * size
-                    for column in range(size):
-                        states[head * state_size + column * LANES + lane] = row[column]
+                for column in range(0, size, LANES):
+                    for lane in range(tokens):
+                        row = q + origin + lane * token_stride + head * size
+                        store(state + (column + lane) * LANES, load(row + column, size - column), LANES)
+                    _transpose(state + column * LANES)
 
             start, stop = _next_run(lanes, tokens, 0)
             cursor = start
@@ -198,10 +225,11 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
 
             for head in range(group):
                 merge_split(states + head * state_size, splat(1))
-                for lane in range(tokens):
-                    total = states + head * state_size + total_at + lane
-                    row, factor = output + origin + lane * token_stride + head * size, inverse(total[sums_at])
-                    for column in range(size):
-                        row[column] = total[column * LANES] * factor
+                total = states + head * state_size + total_at
+                for column in range(0, size, LANES):
+                    _transpose(total + column * LANES)
+                    for lane in range(tokens):
+                        attended = load(total + (column + lane) * LANES, LANES) * inverse(total[sums_at + lane])
+                        store(output + origin + lane * token_stride + head * size + column, attended, size - column)
 
     return kernel

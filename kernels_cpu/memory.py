@@ -36,6 +36,15 @@ def load_quarter(builder: Any, pointer: Any, left: Any) -> Any:
     return shuffled(builder, quarter, quarter, [lane % 4 for lane in range(LANES)])
 
 
+@instruction(FLOATS, needs_types=True)
+def load_quarters(operand_types: Any, builder: Any, pointer: Any, offsets: Any, left: Any) -> Any:
+    """Four values from each of four rows, which start at the offsets."""
+    rows = (builder.gep(pointer, [builder.load(builder.gep(offsets, [INT64(at)]))]) for at in range(4))
+    a, b, c, d = (_load_run(builder, row, left, 4) for row in rows)
+    joined = shuffled(builder, shuffled(builder, a, b, range(8)), shuffled(builder, c, d, range(8)), range(LANES))
+    return _widened(builder, operand_types[0].element, joined)
+
+
 @instruction(_loaded_type, needs_types=True)
 def load_every(operand_types: Any, builder: Any, pointer: Any, step: Any, left: Any) -> Any:
     """Values that lie `step` apart."""

@@ -27,8 +27,8 @@ LARGEST_QUAD = 255
 PANEL_BYTES_PER_COLUMN = 4 * LANES
 """The most that one column of a tile takes once it is unpacked."""
 
-BLOCK_KEYS = 48
-"""The keys in a block of attention. Four and every `Target.spare_vectors` divide it."""
+BLOCK_KEYS = 36 if current_target().spare_vectors == 6 else 32
+"""The keys in a block of attention. Four divides it, and so does `Target.spare_vectors`."""
 
 SPLITS = 8
 """The most splits that attention cuts a token's keys into."""
