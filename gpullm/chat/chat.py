@@ -11,7 +11,9 @@ Message = dict[str, Any]
 
 DEEPEST = 64
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
-_EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
+EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # with their keys
+_OWN_KEYS = "tool_calls", "function_call", "tool_call_id", "refusal", "reasoning", "reasoning_content"
 _OWN_VARIABLES = "messages", "tools", "add_generation_prompt"
 
 
@@ -46,8 +48,8 @@ class Chat:
             raise ValueError("messages is empty")
         if flag("continues", self.continues) and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
             raise ValueError("continues needs a last message that is the assistant's, without tool calls")
-        if not isinstance(self.reasoning, bool | None) and self.reasoning not in _EFFORTS:
-            raise ValueError(f"reasoning must be True, False or one of {', '.join(_EFFORTS)}, not {self.reasoning!r}")
+        if not isinstance(self.reasoning, bool | None) and self.reasoning not in EFFORTS:
+            raise ValueError(f"reasoning must be True, False or one of {', '.join(EFFORTS)}, not {self.reasoning!r}")
         variables = _dict("template_variables", _plain("template_variables", self.template_variables or {}))
         if taken := [name for name in _OWN_VARIABLES if name in variables]:
             raise ValueError(f"template_variables cannot set {taken[0]}")
@@ -67,25 +69,38 @@ def _message(name: str, given: object) -> Message:
     message = {key: value for key, value in _dict(name, given).items() if value is not None}
     if not isinstance(role := message.get("role"), str) or role not in _ROLES:
         raise ValueError(f"{name}.role must be one of {', '.join(_ROLES)}, not {role!r}")
-    message["role"], message["content"] = _ROLES[role], _content(f"{name}.content", message.get("content", ""))
+    content = message.get("content", "")
+    if isinstance(content, list):
+        message = _from_parts(f"{name}.content", content) | {key: x for key, x in message.items() if key != "content"}
+    text = _text(f"{name}.content", message.get("content", "")) + _text(f"{name}.refusal", message.pop("refusal", ""))
+    message["role"], message["content"] = _ROLES[role], text
     for key in ("reasoning", "thinking", "reasoning_content"):
         if reasoning := _text(f"{name}.{key}", message.pop(key, "")):
             message["reasoning_content"] = reasoning
     _text(f"{name}.tool_call_id", message.get("tool_call_id", ""))
-    if calls := _list(f"{name}.tool_calls", message.pop("tool_calls", None)):
+    older = [message.pop("function_call")] if "function_call" in message else []
+    if calls := _list(f"{name}.tool_calls", message.pop("tool_calls", None)) or older:
         if role != "assistant":
             raise ValueError(f"{name} has tool_calls, but is not the assistant's")
         message["tool_calls"] = [_call(f"{name}.tool_calls[{at}]", call) for at, call in enumerate(calls)]
     return message
 
 
-def _content(name: str, content: object) -> str:
-    if not isinstance(content, list):
-        return _text(name, content)
-    for at, part in enumerate(content):
-        if (kind := _dict(f"{name}[{at}]", part).get("type")) != "text":
-            raise ValueError(f"{name}[{at}] is of the type {kind!r}, and gpullm takes only text")
-    return "".join(_text(f"{name}[{at}].text", part.get("text")) for at, part in enumerate(content))
+def _from_parts(name: str, parts: list[Any]) -> Message:
+    """Return the content and the reasoning of a list of parts, with any other keys that the parts have."""
+    others, texts, thoughts = Message(), [], []
+    for at, part in enumerate(parts):
+        if (kind := _dict(place := f"{name}[{at}]", part).get("type")) == "thinking":
+            thought = part.get("thinking")  # which at Mistral is a list of parts again
+            thoughts.append(
+                _from_parts(place, thought)["content"] if isinstance(thought, list) else _text(place, thought)
+            )
+        elif isinstance(kind, str) and (key := _TEXT_PARTS.get(kind)):
+            texts.append(_text(f"{place}.{key}", part.get(key)))
+            others |= {other: value for other, value in part.items() if other not in ("type", key, *_OWN_KEYS)}
+        else:
+            raise ValueError(f"{place} is of the type {kind!r}, and gpullm takes only text")
+    return others | {"content": "".join(texts), "thinking": "".join(thoughts)}
 
 
 def _call(name: str, given: object) -> dict[str, Any]:
@@ -94,9 +109,10 @@ def _call(name: str, given: object) -> dict[str, Any]:
     function = _dict(f"{name}.function", call.get("function", call))
     if isinstance(arguments := function.get("arguments") or {}, str):
         try:
-            arguments = _plain(f"{name}'s arguments", json.loads(arguments))
+            parsed = _plain(f"{name}'s arguments", json.loads(arguments))
         except (json.JSONDecodeError, RecursionError):
-            arguments = {"invalid_json": arguments}
+            parsed = None
+        arguments = parsed if isinstance(parsed, dict) else {"invalid_json": arguments}
     function = {"name": _name(name, function), "arguments": _dict(f"{name}'s arguments", arguments)}
     identity = {"id": _text(f"{name}.id", call["id"])} if call.get("id") else {}
     return {**identity, "type": "function", "function": function}

@@ -1,27 +1,27 @@
-"""Real clients send conversations that many templates refuse, or drop a part of. These mend them.
+"""Message normalization: rewrites of a conversation, or of a tool, for the templates that cannot render it as it is.
 
-A mend applies only to a template that fails its probe, so what a template can render is rendered as it is.
+Each rewrite keeps every text. `ChatTemplate` applies only those that its template needs for the conversation at hand.
 """
 
 import hashlib
 import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 from gpullm.chat.chat import Message
+
+Mend = Callable[[list[Message]], list[Message]]
 
 _BETWEEN = "\n\n"
 _OTHER = {"user": "assistant", "assistant": "user"}
 
 
-class Mend(NamedTuple):
-    apply: Callable[[list[Message]], list[Message]]
-    probe: list[Message]  # each word of whose contents and arguments a template must show
-
-
 def with_call_ids(messages: list[Message]) -> list[Message]:
-    """Ollama's clients give none. A result is then for the first call without one, of its tool if it names that."""
+    """Give every call and result an id, which Ollama's clients do not.
+
+    A result without an id is for the first open call, of its tool if it names that.
+    """
     numbers, mended, unanswered = itertools.count(), [], dict[str, str]()
     for message in messages:
         if "tool_calls" in message:
@@ -36,24 +36,42 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
     return mended
 
 
-def plain_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
-    """With a description and parameters, and with each default as text, since gpt-oss's template joins it to text."""
-
-    def plain(schema: Any) -> Any:
-        if not isinstance(schema, dict):
-            return list(map(plain, schema)) if isinstance(schema, list) else schema
-        is_odd = not isinstance(schema.get("default", ""), str | dict)
-        own = {"default": json.dumps(schema["default"], ensure_ascii=False)} if is_odd else {}
-        return {key: plain(value) for key, value in schema.items()} | own
-
-    whole = {"description": "", "parameters": {"type": "object", "properties": {}}} | tool["function"]
-    return {**tool, "function": plain(whole)}
+def mended(messages: list[Message], mends: Collection[Mend]) -> list[Message]:
+    """Apply some of `MENDS`, in an order in which none undoes another."""
+    for mend in _IN_ORDER:
+        messages = mend(messages) if mend in mends else messages
+    return messages
 
 
-def with_thinking(message: Message) -> Message:
-    """Some templates read the reasoning under this name. gpt-oss's refuses it beside both text and a call."""
-    is_refused = message["content"] and "tool_calls" in message
-    return message if is_refused or not (text := message.get("reasoning_content")) else message | {"thinking": text}
+def with_parts(messages: list[Message], roles: Collection[str], fields: Mapping[str, Any]) -> list[Message]:
+    """Give the content of some roles as a list of parts. A part also has the fields, and its message's other keys."""
+
+    def as_parts(message: Message) -> Message:
+        own = {key: value for key, value in message.items() if key not in ("role", "content", "tool_calls")}
+        return message | {"content": [{**fields, **own, "type": "text", "text": message["content"]}]}
+
+    return [as_parts(one) if one["role"] in roles and isinstance(one["content"], str) else one for one in messages]
+
+
+def reasoning_as_key(message: Message) -> Message:
+    """Repeat the reasoning under `thinking`, where some templates read it."""
+    return message | {"thinking": message["reasoning_content"]}
+
+
+def reasoning_as_key_or_text(message: Message) -> Message:
+    """The same, for gpt-oss. Its template takes text beside a call for reasoning, and refuses to have both."""
+    if message["content"] and "tool_calls" in message:
+        return message | {"content": message["reasoning_content"] + _BETWEEN + message["content"]}
+    return reasoning_as_key(message)
+
+
+def reasoning_as_part(message: Message) -> Message:
+    """Make the reasoning a part of the content, as Mistral's templates want it."""
+    parts = [
+        {"type": "thinking", "thinking": message["reasoning_content"]},
+        {"type": "text", "text": message["content"]},
+    ]
+    return message | {"content": parts}
 
 
 def _one_system_message(messages: list[Message]) -> list[Message]:
@@ -71,14 +89,25 @@ def _one_user_message_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def _taking_turns(messages: list[Message]) -> list[Message]:
-    """Whoever missed a turn says nothing in it."""
-    mended, due = [], "user"
+    """Give an empty message to whoever missed a turn."""
+    turns, due = [], "user"
     for message in messages:
         if message["role"] in _OTHER and "tool_calls" not in message:
-            mended += [_said(due, "")] * (message["role"] != due)
+            turns += [said(due, "")] * (message["role"] != due)
             due = _OTHER[message["role"]]
-        mended.append(message)
-    return mended
+        elif "tool_calls" in message and due == "user":
+            turns.append(said("user", ""))
+            due = "assistant"
+        turns.append(message)
+    return turns
+
+
+def _no_empty_messages(messages: list[Message]) -> list[Message]:
+    return [one if one["content"] or "tool_calls" in one else one | {"content": " "} for one in messages]
+
+
+def _empty_reasoning(messages: list[Message]) -> list[Message]:
+    return [{"reasoning_content": ""} | one if one["role"] == "assistant" else one for one in messages]
 
 
 def _short_call_ids(messages: list[Message]) -> list[Message]:
@@ -95,10 +124,23 @@ def _short_call_ids(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _one_call_a_message(messages: list[Message]) -> list[Message]:
-    """Each call is followed by its own result."""
+def _named_results(messages: list[Message]) -> list[Message]:
+    return [one | {"name": name} if name else one for one, name in _with_tool_names(messages)]
 
-    def mended() -> Iterator[Message]:
+
+def _arguments_as_text(messages: list[Message]) -> list[Message]:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
+
+    return [
+        one | {"tool_calls": list(map(as_text, one["tool_calls"]))} if "tool_calls" in one else one for one in messages
+    ]
+
+
+def _one_call_a_message(messages: list[Message]) -> list[Message]:
+    """Follow each call with its own result."""
+
+    def apart() -> Iterator[Message]:
         at = 0
         while at < len(messages):
             message, first, at = messages[at], at + 1, at + 1
@@ -113,43 +155,118 @@ def _one_call_a_message(messages: list[Message]) -> list[Message]:
             for call in calls:
                 yield message | {"tool_calls": [call]}
                 yield from results.pop(call["id"], ())
-                message = _said("assistant", "")
+                message = said("assistant", "")
             yield from itertools.chain(*results.values())
 
-    return list(mended())
+    return list(apart())
+
+
+def _text_before_calls(messages: list[Message]) -> list[Message]:
+    """Give what the assistant said beside its calls a message of its own."""
+
+    def apart(message: Message) -> list[Message]:
+        is_both = message["content"] and "tool_calls" in message
+        return [said("assistant", message["content"]), message | {"content": ""}] if is_both else [message]
+
+    return [part for message in messages for part in apart(message)]
+
+
+def _calls_as_text(messages: list[Message]) -> list[Message]:
+    """Write calls out in the assistant's text, and their results in the user's."""
+
+    def as_text(message: Message, tool: str) -> Message:
+        if message["role"] == "tool":
+            return said("user", f"The result of {tool or message.get('name') or 'the call'}:\n{message['content']}")
+        calls = [_json(call["function"]) for call in message.get("tool_calls", ())]
+        rest = {key: value for key, value in message.items() if key != "tool_calls"}
+        return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
+
+    return _one_user_message_a_turn([as_text(*pair) for pair in _with_tool_names(messages)])
+
+
+def _with_tool_names(messages: Iterable[Message]) -> Iterator[tuple[Message, str]]:
+    """Yield each message with the name of the tool whose result it is, or with nothing."""
+    names: dict[str, str] = {}
+    for message in messages:
+        names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
+        yield message, names.get(message.get("tool_call_id", ""), "")
 
 
 def _joined(messages: list[Message]) -> Message:
-    return (messages or [{}])[0] | {"content": _BETWEEN.join(filter(None, (one["content"] for one in messages)))}
+    return (messages or [{}])[-1] | {"content": _BETWEEN.join(filter(None, (one["content"] for one in messages)))}
 
 
-def _said(role: str, content: str) -> Message:
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def said(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def _calling(*ids: str) -> list[Message]:
-    calls = [{"id": one, "type": "function", "function": {"name": "f", "arguments": {"x": f"Y{one}"}}} for one in ids]
-    results = [_said("tool", f"Z{one}") | {"tool_call_id": one} for one in ids]
-    return [_said("user", "Qa"), _said("assistant", "") | {"tool_calls": calls}, *results]
-
-
-PLAIN_PROBE = [_said("user", "Qa"), _said("assistant", "Qb"), _said("user", "Qc")]
-CALL_PROBE = _calling("123456789")
-INSTRUCTED_CALL_PROBE = [_said("system", "Qd"), *CALL_PROBE]
-
-MENDS = (
-    Mend(_system_as_user, [_said("system", "Qd"), *PLAIN_PROBE]),
-    Mend(_one_system_message, [_said("system", "Qd"), *PLAIN_PROBE[:2], _said("system", "Qe"), PLAIN_PROBE[2]]),
-    Mend(_one_user_message_a_turn, [_said("user", "Qd"), *PLAIN_PROBE]),
-    Mend(_taking_turns, [_said("assistant", "Qd"), *PLAIN_PROBE]),
+MENDS: tuple[Mend, ...] = (
+    _short_call_ids,
+    _named_results,
+    _empty_reasoning,
+    _one_call_a_message,
+    _one_system_message,
+    _one_user_message_a_turn,
+    _taking_turns,
+    _no_empty_messages,
+    _text_before_calls,
+    _system_as_user,
+    _arguments_as_text,
+    _calls_as_text,
 )
-CALL_MENDS = (
-    Mend(_one_call_a_message, _calling("123456789", "987654321")),
-    Mend(_short_call_ids, _calling("call_0123456789")),
+"""From the mildest to the most drastic."""
+
+_IN_ORDER = (
+    *(_calls_as_text, _text_before_calls, _one_call_a_message, _named_results, _short_call_ids, _arguments_as_text),
+    *(_one_system_message, _system_as_user, _one_user_message_a_turn, _taking_turns, _no_empty_messages),
+    _empty_reasoning,
 )
-"""For a template that passes `CALL_PROBE`."""
 
 
-def words_of(probe: list[Message]) -> list[str]:
-    arguments = (call["function"]["arguments"]["x"] for message in probe for call in message.get("tool_calls", ()))
-    return [*(message["content"] for message in probe), *arguments]
+def plain_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a tool a description and parameters, and each default as text, which gpt-oss's template joins to text."""
+
+    def plain(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return list(map(plain, schema)) if isinstance(schema, list) else schema
+        is_odd = not isinstance(schema.get("default", ""), str | dict)
+        return {key: plain(value) for key, value in schema.items()} | (
+            {"default": _json(schema["default"])} if is_odd else {}
+        )
+
+    function = {"description": "", **tool["function"]}
+    function["parameters"] = {"type": "object", "properties": {}} | function.get("parameters", {})
+    return {**tool, "function": plain(function)}
+
+
+def flat_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each parameter only a type and a description. What else its schema says is written out in the latter."""
+
+    def described(schema: Mapping[str, Any], *said_otherwise: str) -> str:
+        rest = {key: value for key, value in schema.items() if key not in ("description", *said_otherwise)}
+        return f"{schema.get('description', '')} {'JSON Schema: ' + _json(rest) if rest else ''}".strip()
+
+    def flat(schema: object) -> dict[str, Any]:
+        schema = schema if isinstance(schema, dict) else {}
+        if schema.get("type") in ("string", "integer", "number", "boolean"):
+            return {"type": schema["type"], "description": described(schema, "type")}
+        if schema.get("type") == "array":
+            return {"type": "array", "items": {"type": "object"}, "description": described(schema)}
+        return {"type": "object", "description": described(schema)}
+
+    function, parameters = tool["function"], tool["function"].get("parameters", {})
+    listed = parameters["properties"] if isinstance(parameters.get("properties"), dict) else {}
+    others = described(parameters, "type", "properties", "required")
+    properties, required = {name: flat(schema) for name, schema in listed.items()}, parameters.get("required", [])
+    return {
+        "type": "function",
+        "function": {
+            "name": function["name"],
+            "description": f"{function.get('description', '')} {others}".strip(),
+            "parameters": {"type": "object", "properties": properties, "required": required},
+        },
+    }

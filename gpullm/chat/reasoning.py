@@ -3,9 +3,9 @@
 import enum
 from dataclasses import dataclass
 
-from gpullm.chat.parts import Passage
+from gpullm.chat.parts import Parts
 from gpullm.chat.scanner import Reading, Scanner
-from gpullm.constraints.frames import Frame, quoted
+from gpullm.constraints.frames import Frame, either, quoted
 
 
 class Phase(enum.Enum):
@@ -22,6 +22,7 @@ class Tags:
     closer: str
     label: str = ""  # after the opener
     gap: str = ""  # after the closer
+    may_recur: bool = False  # whether the model also reasons, or closes its reasoning again, within its answer
 
     def phase(self, prompt: str, said: str) -> Phase:
         """`said` is the message that is continued. Earlier ones are not searched, since a user may write a tag."""
@@ -34,20 +35,31 @@ class Tags:
             return Phase.CLOSED
         return Phase.ANSWERING if said or end.endswith(self.closer) else Phase.UNDECIDED
 
-    def read(self, phase: Phase, scanner: Scanner, reasoning: Passage, answer: Passage) -> Reading[None]:
+    def read(self, phase: Phase, scanner: Scanner, parts: Parts, *call_openers: str) -> Reading[str]:
+        """Read the reasoning that a reply may start with. Return the opener of a call, if one has ended it."""
         if phase is Phase.UNDECIDED:
             blanks = yield from scanner.blanks()
             if not (yield from scanner.take(self.opener)):
-                answer.add(blanks)
-                return
-            yield from scanner.drop(self.label)
-        if phase in (Phase.UNDECIDED, Phase.OPENED):
+                parts.answer.add(blanks)
+                return ""
+            return (yield from self.read_opened(scanner, parts, *call_openers))
+        if phase is Phase.OPENED:
             yield from scanner.blanks()
-        if phase is not Phase.ANSWERING:
-            if phase is not Phase.CLOSED:
-                yield from scanner.until(reasoning.add, self.closer)
-            for character in self.gap:
-                yield from scanner.take(character)
+        if phase is Phase.CLOSED:
+            yield from self._read_gap(scanner)
+        return (
+            ""
+            if phase in (Phase.CLOSED, Phase.ANSWERING)
+            else (yield from self._read_rest(scanner, parts, call_openers))
+        )
+
+    def read_opened(self, scanner: Scanner, parts: Parts, *call_openers: str) -> Reading[str]:
+        """As `read`, from after the opener."""
+        while self.label and (yield from scanner.take(self.opener)):  # Gemma 4 sometimes opens a channel twice
+            pass
+        yield from scanner.drop(self.label)
+        yield from scanner.blanks()
+        return (yield from self._read_rest(scanner, parts, call_openers))
 
     def rule(self, phase: Phase, frame: Frame, *, is_exact: bool) -> str:
         """What comes before the answer. Where that is free text, it takes in the gap too."""
@@ -57,9 +69,30 @@ class Tags:
         rest = f"{frame.until(self.closer)} {gap}"
         return f"({frame.marker(self.opener)} {rest})?" if phase is Phase.UNDECIDED else rest
 
+    def rule_up_to(self, call_opener: str, phase: Phase, frame: Frame) -> str:
+        """Return the rule for reasoning that a call's opener ends, or nothing if the reply can have no reasoning."""
+        if phase in (Phase.CLOSED, Phase.ANSWERING):
+            return ""
+        return f"{frame.marker(self.opener) if phase is Phase.UNDECIDED else ''} {frame.until(call_opener)}"
+
+    def recurring_rule(self, frame: Frame) -> str:
+        """Return the rule for free text with these tags in it. As text, they need none."""
+        tags = [frame.until(tag) for tag in (self.opener, self.closer) if self.may_recur and tag in frame.tokens]
+        return f"{either(tags)}*" if tags else ""
+
+    def _read_rest(self, scanner: Scanner, parts: Parts, call_openers: tuple[str, ...]) -> Reading[str]:
+        if (found := (yield from scanner.until(parts.reasoning.add, self.closer, *call_openers))) in call_openers:
+            return found
+        yield from self._read_gap(scanner)
+        return ""
+
+    def _read_gap(self, scanner: Scanner) -> Reading[None]:
+        for character in self.gap:
+            yield from scanner.take(character)
+
 
 TAGS = (
-    Tags("<|channel>", "<channel|>", label="thought"),  # Gemma 4
+    Tags("<|channel>", "<channel|>", label="thought", may_recur=True),  # Gemma 4
     Tags("[THINK]", "[/THINK]"),  # Mistral
     Tags("<think>", "</think>", gap="\n\n"),
 )

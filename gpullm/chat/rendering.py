@@ -10,6 +10,7 @@ import re
 import resource
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import jinja2
@@ -35,6 +36,24 @@ class _Generation(jinja2.ext.Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """The sandbox that transformers uses, except that a template may change the lists and dicts that it has made."""
+
+    given: frozenset[int] = frozenset()  # the ids of those that it was given
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (list, dict) and id(obj) not in self.given:
+            return jinja2.sandbox.SandboxedEnvironment.is_safe_attribute(self, obj, attr, value)
+        return super().is_safe_attribute(obj, attr, value)
+
+
+def _containers(value: Any) -> Iterator[int]:
+    if isinstance(value, list | dict):
+        yield id(value)
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _containers(item)
+
+
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
@@ -44,9 +63,7 @@ def _json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators
 
 
 def _compile(source: str, control_texts: list[str], seal: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols]
-    )
+    environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, jinja2.ext.loopcontrols])
     environment.filters["tojson"] = _json
     environment.globals["raise_exception"] = _refuse
     environment.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
@@ -74,7 +91,7 @@ def _seal_literals(tree: nodes.Template, control_texts: list[str], seal: str) ->
 
 
 def _render(template: jinja2.Template, variables: dict[str, Any], most_characters: int) -> str:
-    pieces, length = [], 0
+    pieces, length, _Environment.given = [], 0, frozenset(_containers(variables))
     for piece in template.generate(variables):
         if (length := length + len(piece)) > most_characters:
             raise OverflowError(f"it writes more than {most_characters:,} characters")
@@ -98,8 +115,10 @@ def main() -> None:
             answer = "text", _render(template, variables, most_characters)
         except MemoryError:
             answer = "broken", f"it needs more than {MOST_BYTES >> 20} MiB"
+        except RecursionError as error:
+            answer = "endless", str(error)
         except Exception as error:
-            is_broken = not template or isinstance(error, OverflowError | RecursionError | jinja2.sandbox.SecurityError)
+            is_broken = not template or isinstance(error, OverflowError | jinja2.sandbox.SecurityError)
             where = f"line {error.lineno}: " if isinstance(error, jinja2.TemplateSyntaxError) else ""
             answer = "broken" if is_broken else "refused", f"{where}{error}"[:500]
         signal.setitimer(signal.ITIMER_PROF, 0)

@@ -2,18 +2,19 @@
 
 import codecs
 import functools
-import logging
+import json
 from collections.abc import Callable, Mapping
 
 from gpullm.chat.chat import Chat
 from gpullm.chat.dialects import DIALECTS, Dialect
+from gpullm.chat.dialects.dialect import ANY_OBJECT, warn_of_loosening
+from gpullm.chat.dialects.literals import as_json
 from gpullm.chat.reasoning import TAGS, Tags
-from gpullm.chat.tools import Offer
+from gpullm.chat.tools import SAMPLE_ARGUMENTS, SAMPLE_TOOL, Offer, Schema
 from gpullm.constraints import Constraint
+from gpullm.constraints.loosening import loosenings
 from gpullm.errors import UnsupportedError
 from gpullm.tokenizers import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 
 class Reply:
@@ -33,14 +34,20 @@ class Reply:
         if has_answer and offer.is_forced:
             raise ValueError("a tool_choice that forces a call leaves no answer for json_schema, grammar or regex")
         try:
-            return start(frame=dialect.grammar(has_answer=has_answer, has_schemas=True))
-        except (UnsupportedError, ValueError) as error:
+            return start(frame=dialect.grammar(offer.schemas, has_answer=has_answer))
+        except (UnsupportedError, ValueError):
             if offer.is_forced or not offer.schemas:
                 raise
-            # If it is the request's own constraint that is at fault, this raises too.
-            constraint = start(frame=dialect.grammar(has_answer=has_answer, has_schemas=False))
-            logger.warning("no tool's arguments are held to its schema: %s", error)
-            return constraint
+        # Only llguidance has seen the fault. If it is in the request's own constraint, this raises it.
+        start(frame=dialect.grammar(dict.fromkeys(offer.schemas, ANY_OBJECT), has_answer=has_answer))
+        compiles = functools.partial(self._failure, start, has_answer)
+        schemas = {name: _strictest(name, schema, compiles) for name, schema in offer.schemas.items()}
+        while failure := compiles(schemas):  # each is sound, but together they are too large
+            enforced = [name for name, schema in schemas.items() if schema is not ANY_OBJECT]
+            for name in sorted(enforced, key=lambda name: -len(repr(schemas[name])))[: 1 + len(schemas) // 4]:
+                schemas[name] = ANY_OBJECT
+                warn_of_loosening(name, failure)
+        return start(frame=dialect.grammar(schemas, has_answer=has_answer))
 
     def add(self, token: int, data: bytes, *, is_last: bool) -> None:
         symbol = self._symbols.get(token, "")
@@ -48,42 +55,66 @@ class Reply:
         self._dialect.scanner.add(text + symbol, is_last=is_last)
         next(self._reading, None)
 
+    def _failure(
+        self, start: Callable[..., object], has_answer: bool, schemas: Mapping[str, Schema]
+    ) -> Exception | None:
+        try:
+            start(frame=self._dialect.grammar(schemas, has_answer=has_answer))
+        except (UnsupportedError, ValueError) as error:
+            return error
+        return None
+
+
+def _strictest(name: str, schema: Schema, failure_of: Callable[[Mapping[str, Schema]], Exception | None]) -> Schema:
+    """Return the strictest form of a tool's schema that compiles."""
+    if not (failure := failure_of({name: schema})):
+        return schema
+    warn_of_loosening(name, failure)
+    return next((weaker for weaker in loosenings(schema) if not failure_of({name: weaker})), ANY_OBJECT)
+
 
 class Replies:
-    """How one model writes under one template. The template's source tells, and for reasoning also the vocabulary."""
+    """How one model writes under one template: its dialect of tool calls, and the tags around its reasoning."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._dialect = next((one for one in DIALECTS if all(sign in source for sign in one.signs)), Dialect)
-        self._source = source
+    def __init__(self, source: str, tokenizer: Tokenizer, sample_call: Callable[[], str | None] = lambda: None) -> None:
+        """`sample_call` is as a `ChatTemplate` has it."""
+        self._source, self._tokenizer, self._sample_call = source, tokenizer, sample_call
+        self._mentioned = [one for one in DIALECTS if all(sign in source for sign in one.signs)]
+        self._channels = next((one for one in self._mentioned if one.has_channels), None)
 
     @property
     def has_calls(self) -> bool:
-        return self._dialect is not Dialect
+        return self._calls is not None
 
     @property
     def has_reasoning(self) -> bool:
-        return self._dialect.has_channels or self._tags is not None
+        return self._channels is not None or self._tags is not None
 
     def start(self, chat: Chat, prompt: str) -> Reply:
         """`prompt` is the chat as the template has rendered it."""
         offer = Offer.of(chat.tools or [], chat.tool_choice, chat.parallel_tool_calls)
         said = chat.messages[-1]["content"] if chat.continues else ""
-        if self._dialect is Dialect:
+        if offer.names and not self._calls:
             if offer.schemas:
                 raise UnsupportedError(
                     "this chat template has no tool calls in a known dialect; give a chat_template that has "
                     "(Hermes or Qwen JSON, Qwen XML, Gemma 4, gpt-oss, Llama 3 or Mistral)"
                 )
             offer = Offer.of([], "none", is_parallel=False)
-        markers = [*self._dialect.markers] if offer.names or self._dialect.has_channels else []
-        markers += [self._tags.opener, self._tags.closer] if self._tags else []
+        dialect = (self._calls if offer.names else None) or self._channels or Dialect
+        markers = [*dialect.markers, *([self._tags.opener, self._tags.closer] if self._tags else [])]
         tokens = {marker: self._tokens[marker] for marker in markers if marker in self._tokens}
-        return Reply(self._dialect(offer, self._tags, tokens, prompt, said), tokens)
+        return Reply(dialect(offer, self._tags, tokens, prompt, said), tokens)
+
+    @functools.cached_property
+    def _calls(self) -> type[Dialect] | None:
+        """The dialect of the template's calls. A template that writes none is taken at its word."""
+        sample = self._sample_call() if self._mentioned else None
+        return next((one for one in self._mentioned if sample is None or _reads(one, sample)), None)
 
     @functools.cached_property
     def _tags(self) -> Tags | None:
-        if self._dialect.has_channels:
+        if self._channels:
             return None
         written = [tags for tags in TAGS if tags.opener in self._source or tags.closer in self._source]
         return next(iter(written or [tags for tags in TAGS if tags.closer in self._tokens]), None)
@@ -92,10 +123,19 @@ class Replies:
     def _tokens(self) -> dict[str, int]:
         """Of the markers that the vocabulary has whole."""
         tokenizer = self._tokenizer
-        markers = [*self._dialect.markers, *(marker for tags in TAGS for marker in (tags.opener, tags.closer))]
+        markers = [marker for dialect in self._mentioned for marker in dialect.markers]
+        markers += [marker for tags in TAGS for marker in (tags.opener, tags.closer)]
         return {
             marker: token
             for marker in markers
             for token in tokenizer.encode(marker, add_special=False, continues=True)
             if tokenizer.token_bytes(token, special=True) == marker.encode() and token not in tokenizer.end_tokens
         }
+
+
+def _reads(dialect: type[Dialect], sample: str) -> bool:
+    """Whether a dialect's parser finds the call of `SAMPLE_TOOL` in a text."""
+    reply = Reply(dialect(Offer.of([SAMPLE_TOOL], "auto", is_parallel=False), None, {}, "", ""), {})
+    reply.add(-1, sample.encode(), is_last=True)
+    calls = [as_json(call.arguments) for call in reply.parts.flush_calls()]
+    return [json.loads(call or "null") for call in calls] == [SAMPLE_ARGUMENTS]

@@ -21,6 +21,10 @@ _CHARACTERS, _GROWTH = 1_000_000, 16
 _MOST_PROCESSES = 3
 
 
+class TemplateRecursionError(ModelError):
+    """A template calls itself without end, as Hermes's does for a parameter that has no type."""
+
+
 class Sandbox:
     """Any thread may use it. A further process starts only while the others are busy, so a slow chat holds up none."""
 
@@ -49,7 +53,9 @@ class Sandbox:
         reason = content.replace(SEAL, "")
         if kind == "refused":
             raise ValueError(f"the chat template refuses this conversation: {reason}")
-        raise ModelError(f"the chat template cannot be rendered: {reason}")
+        raise (TemplateRecursionError if kind == "endless" else ModelError)(
+            f"the chat template cannot be rendered: {reason}"
+        )
 
     def close(self) -> None:
         for worker in self._workers:

@@ -7,6 +7,17 @@ from typing import Any, Self
 
 Schema = Mapping[str, Any]
 
+SAMPLE_ARGUMENTS = {"x": "Qx"}
+SAMPLE_TOOL: dict[str, Any] = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "",
+        "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": ""}}, "required": ["x"]},
+    },
+}
+"""A tool by whose call a template shows how it writes calls."""
+
 # These would end a name early in one dialect or another.
 _UNWRITABLE = re.compile(r'["\\<>{}\[\]\x00-\x1f]|^\s|\s$')
 

@@ -3,10 +3,9 @@
 import contextlib
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
-from gpullm.constraints.json_schema import json_lark, rewritten_schema, schema_text
 from gpullm.errors import UnsupportedError
 
 MAX_CHARACTERS = 1_000_000
@@ -15,8 +14,10 @@ ANY_TEXT = "/(?s:.*)/"
 ANSWER = "answer"
 """The rule for the request's own `json_schema`, `grammar` or `regex`."""
 
+_PARAMETER_BITS = 64
+
 # llguidance sees at once that the opposite of this is empty. For that of `ANY_TEXT` it searches, through every count.
-_ANY_BYTES = "(~/[a&&b]/)"
+ANY_BYTES = "(~/[a&&b]/)"
 
 
 class Frame:
@@ -80,8 +81,25 @@ class Frame:
     def without(self, marker: str, text: str = ANY_TEXT) -> str:
         return self.lexeme(text if marker in self.tokens else excluding(text, marker))
 
-    def json(self, schema: object) -> str:
-        return self.rule(json_lark(rewritten_schema(schema_text(schema))))
+    def any_order(self, entries: Sequence[tuple[str, bool]], others: Sequence[str] = (), separator: str = "") -> str:
+        """Return a rule for entries in any order. Each comes once if it is required, and else at most once.
+
+        A parameter of the rule has a bit for each of the first 64 entries. Further ones that are optional may repeat,
+        as the `others` do, and further required ones come last.
+        """
+        ranked = sorted(entries, key=lambda entry: not entry[1])
+        tracked, required = [rule for rule, _ in ranked[:_PARAMETER_BITS]], sum(is_due for _, is_due in ranked)
+        repeated = [*(rule for rule, is_due in ranked[_PARAMETER_BITS:] if not is_due), *others]
+        last = " ".join(f"{separator} {rule}" for rule, _ in ranked[_PARAMETER_BITS:required]) or '""'
+        if not (tracked or repeated):
+            return '""'
+        rest = self.declare()
+        ways = [f"{separator} {rule} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, rule in enumerate(tracked)]
+        ways += [f"{separator} {rule} {rest}::_" for rule in repeated]
+        ways.append(f"{last} %if is_ones([0:{min(required, _PARAMETER_BITS)}])" if required else last)
+        self.define(f"{rest}::_", " | ".join(ways))
+        firsts = [f"{rule} {rest}::{1 << bit:#x}" for bit, rule in enumerate(tracked)]
+        return self.rule(" | ".join([*firsts, *(f"{rule} {rest}::0x0" for rule in repeated), *['""'] * (not required)]))
 
     def _named(self, kind: Literal["rule", "lexeme", "lazy"], body: str) -> str:
         if (kind, body) not in self._names:
@@ -104,4 +122,4 @@ def either(alternatives: Iterable[str]) -> str:
 
 
 def excluding(text: str, marker: str) -> str:
-    return f"(({text}) & ~({_ANY_BYTES} {quoted(marker)} {_ANY_BYTES}))"
+    return f"(({text}) & ~({ANY_BYTES} {quoted(marker)} {ANY_BYTES}))"

@@ -29,7 +29,7 @@ _MAX_DIVISOR_DIGITS = 5
 # llguidance holds numbers as doubles.
 _LARGEST = 2**53 - 1
 _COUNTS = {"Length": MAX_COUNT, "Items": MAX_ITEMS, "Properties": MAX_PROPERTIES}
-_WHITE_SPACE = r" |\n( {0,32}|\t{0,8})"
+WHITE_SPACE = r" |\n( {0,32}|\t{0,8})"
 
 
 def schema_text(schema: object) -> str:
@@ -63,7 +63,7 @@ def json_lark(rewritten: dict[str, Any]) -> str:
     """The body of a rule."""
     # With \u, an unlisted property could respell a listed name and replace its value. Few constants need it.
     needs_codes = re.search(r"(?<!\\)\\u|\x7f", json.dumps(rewritten, ensure_ascii=False))
-    options = {"whitespace_pattern": _WHITE_SPACE, "json_allowed_escapes": 'nrbtf\\"' + "u" * bool(needs_codes)}
+    options = {"whitespace_pattern": WHITE_SPACE, "json_allowed_escapes": 'nrbtf\\"' + "u" * bool(needs_codes)}
     return "%json " + json.dumps(rewritten | {"x-guidance": options})
 
 

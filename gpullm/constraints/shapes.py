@@ -39,8 +39,8 @@ class Shapes:
             raise ValueError("the schema requires a value, and admits none")
         return shapes
 
-    def as_json(self, shape: Shape) -> str:
-        """The body of a rule."""
+    def as_json(self, shape: Any) -> str:
+        """Return the body of a rule for a shape or a schema, for llguidance's own compiler."""
         return json_lark({"allOf": [shape], "$defs": self.root["$defs"] if "$ref" in repr(shape) else {}})
 
     def _plain(self, schema: Any, depth: int) -> list[dict[str, Any]]:

@@ -170,7 +170,7 @@ def test_a_conversation_that_is_too_much_for_a_sound_template_is_the_caller_s_mi
         ([{"role": "user", "when": datetime.date.today()}], {}, TypeError, "has a date"),
         (calling('{"a": "\\ud800"}'), {}, ValueError, "not valid Unicode"),
         (calling('{"a": ' + "[" * 70 + "]" * 70 + "}"), {}, ValueError, "more than 64 deep"),
-        (calling("[1]"), {}, TypeError, "arguments must be a dict"),
+        (calling([1]), {}, TypeError, "arguments must be a dict"),
         (HELLO, {"tools": [{"type": "web_search"}]}, ValueError, "only functions"),
         (HELLO, {"tools": [{"name": "f"}] * 2}, ValueError, "the same name"),
         (HELLO, {"tool_choice": "required"}, ValueError, "there are no tools"),
@@ -184,3 +184,67 @@ def test_a_conversation_that_is_too_much_for_a_sound_template_is_the_caller_s_mi
 def test_a_mistake_is_named(messages, options, error, message):
     with pytest.raises(error, match=message):
         Chat(messages, **options)
+
+
+def test_a_template_that_drops_a_message_whatever_is_done_is_an_error():
+    with pytest.raises(ValueError, match=r"leaves out the content of messages\[0\]"):
+        rendered("{{ messages[-1].content }}", Chat([*HELLO, {"role": "assistant", "content": "a"}, *HELLO]))
+
+
+def test_refusals_thoughts_and_older_calls_are_a_part_of_a_message():
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
+    given = [
+        {"role": "assistant", "content": [thought, {"type": "refusal", "refusal": "No."}]},
+        {"role": "assistant", "refusal": "Never."},
+        {"role": "assistant", "function_call": {"name": "f", "arguments": "[1]"}},
+    ]
+    first, second, third = Chat(given).messages
+    assert (first["content"], first["reasoning_content"], second["content"]) == ("No.", "Hm.", "Never.")
+    assert third["tool_calls"][0]["function"] == {"name": "f", "arguments": {"invalid_json": "[1]"}}
+
+
+def test_a_template_that_reads_only_parts_gets_them_with_their_fields():
+    template = "{% for part in messages[0].content %}{{ part.language }}{{ part.text }}{% endfor %}"
+    part = {"type": "text", "text": "Hallo", "language": "de"}
+    assert rendered(template, Chat([{"role": "user", "content": [part]}])) == "deHallo"
+    assert rendered(template, Chat(HELLO, template_variables={"language": "fr"})) == "frw260"
+
+
+def test_a_template_that_wants_reasoning_as_a_part_gets_that():
+    template = """{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}
+    {%- for part in message.content %}[{{ part.text or part.thinking }}]{% endfor %}{% endif %}{% endfor %}"""
+    answer = {"role": "assistant", "content": "Yes.", "reasoning_content": "Hm."}
+    assert rendered(template, Chat([*HELLO, answer, *HELLO])) == "w260[Hm.][Yes.]w260"
+
+
+def test_a_template_that_refuses_an_empty_message_gets_a_blank():
+    template = "{% for x in messages %}{{ x.content or raise_exception('Empty') }}|{% endfor %}"
+    assert rendered(template, Chat([*HELLO, {"role": "assistant", "content": ""}, *HELLO])) == "w260| |w260|"
+
+
+@pytest.mark.parametrize(
+    ("asked", "given"), [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")]
+)
+def test_an_effort_that_a_template_refuses_becomes_the_nearest_that_it_takes(asked, given):
+    template = "{{ reasoning_effort if reasoning_effort in ['low', 'medium', 'xhigh'] else raise_exception('No') }}"
+    assert rendered(template, Chat(HELLO, reasoning=asked)) == given
+
+
+def test_a_template_may_change_its_own_lists():
+    template = (
+        "{% set all = [] %}{% for x in messages %}{% set _ = all.append(x.content) %}{% endfor %}{{ all | join }}"
+    )
+    assert rendered(template) == "w260"
+
+
+@pytest.mark.parametrize(("opener", "is_known"), [("<tool_call>", True), ("<tool_calls>", False)])
+def test_a_dialect_is_known_by_the_calls_that_a_template_writes(opener, is_known):
+    template = """{# <tool_call> <function= <parameter= "arguments" #}{% for x in messages %}{{ x.content }}
+    {% for call in x.tool_calls %}OPENER{{ call.function | tojson }}{% endfor %}{% endfor %}"""
+    chat = Chat(HELLO, tools=[{"name": "f"}], tool_choice="required", parallel_tool_calls=False)
+    with load(template.replace("OPENER", opener)) as llm:
+        if is_known:
+            assert '"name"' in llm.tokenizer.decode(llm.generate(chat, SamplingParams(seed=0)).tokens)
+        else:
+            with pytest.raises(UnsupportedError, match="no tool calls in a known dialect"):
+                llm.generate(chat)

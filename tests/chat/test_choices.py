@@ -2,13 +2,14 @@
 
 import json
 import re
+from itertools import permutations
 from random import Random
 
 import jsonschema
 import pytest
 
 from gpullm import UnsupportedError
-from tests.chat.replies import KINDS, LANGUAGES, Request, tool
+from tests.chat.replies import KINDS, LANGUAGES, WEATHER, Request, tool
 
 NOW = {"type": "function", "function": {"name": "now"}}
 NODE = {"type": "object", "properties": {"next": {"anyOf": [{"$ref": "#/$defs/node"}, {"type": "null"}]}}}
@@ -76,7 +77,7 @@ def test_each_choice_allows_what_it_should(language, kind):
 @pytest.mark.parametrize("kind", ["control", "text"])
 def test_forced_calls_follow_their_schemas(language, kind):
     random = Random(0)
-    has_own_notation = language in (LANGUAGES["xml"], LANGUAGES["gemma"])
+    has_own_notation = language in (LANGUAGES["xml"], LANGUAGES["gemma"], LANGUAGES["hermes"])
     for schema, walks in ((RICH, 2 * has_own_notation), (SPARSE, 3), ({}, 1)):
         request = Request(language.source, kind, tools=[tool("f", schema), tool("f2", schema)], choice="required")
         for _ in range(walks):
@@ -117,10 +118,32 @@ def test_a_grammar_may_name_tokens_after_reasoning_that_is_a_token():
 
 
 @every_language
-def test_a_schema_that_cannot_be_enforced_is_an_error_only_if_the_call_is_forced(language, caplog):
+@pytest.mark.parametrize(
+    "awkward",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"type": "string", "pattern": "^(?!a)"},
+        {"oneOf": [{"type": "string"}, {"maxLength": 2}]},
+        {"$ref": "other.json"},
+        {"type": "text"},
+        {"patternProperties": {"a": {}, "ab": {}}},  # which only llguidance refuses
+    ],
+    ids=str,
+)
+def test_beside_a_keyword_that_cannot_be_enforced_the_rest_is(language, awkward, caplog):
+    weather = WEATHER | {"properties": WEATHER["properties"] | {"other": awkward}}
+    request = Request(language.source, tools=[tool("weather", weather), tool("now", SPARSE)])
+    assert request.allows(language.calls)
+    assert not request.allows(language.calls.replace("3}", "3.5}").replace("3\n", "x\n"))
+    assert not request.allows(language.calls.replace("weather", "now"))
+    assert "'now'" not in caplog.text
+
+
+@every_language
+def test_a_schema_that_cannot_be_enforced_is_an_error_if_the_call_is_forced(language, caplog):
     tools = [tool("weather", {"properties": {"list": {"type": "array", "uniqueItems": True}}})]
-    assert Request(language.source, tools=tools).allows(language.calls)
-    assert "'weather' are not held to its schema" in caplog.text
+    Request(language.source, tools=tools).constraint()
+    assert "'weather' are held only to a part of its schema" in caplog.text
     with pytest.raises(UnsupportedError, match=r"tool 'weather'.*uniqueItems"):
         Request(language.source, tools=tools, choice="required").constraint()
     with pytest.raises(ValueError, match=r"tool 'f'.*type must be"):
@@ -131,9 +154,9 @@ def test_a_schema_that_cannot_be_enforced_is_an_error_only_if_the_call_is_forced
 
 @every_language
 def test_a_schema_that_fails_late_does_not_refuse_a_request_that_forces_no_call(language, caplog):
-    tree = {"properties": {"a": {"$ref": "#"}, "z": {"patternProperties": {"a": {}, "ab": {}}}}}
+    tree = {"properties": WEATHER["properties"] | {"a": {"$ref": "#"}, "z": {"patternProperties": {"a": {}, "ab": {}}}}}
     assert Request(language.source, tools=[tool("weather", tree)]).allows(language.calls)
-    assert "held to its schema" in caplog.text
+    assert "a part of its schema" in caplog.text
     with pytest.raises(ValueError, match="regex"):
         Request(language.source, regex="(").constraint()
 
@@ -169,3 +192,44 @@ def test_a_line_break_after_a_call_forces_no_further_one():
 def test_a_forced_call_leaves_no_answer_to_constrain():
     with pytest.raises(ValueError, match="leaves no answer"):
         Request(LANGUAGES["hermes"].source, choice="required", regex="a").constraint()
+
+
+def call_of(language, arguments):
+    """A call of the weather, with its arguments in the order that they are given in."""
+
+    def gemma(value):
+        if isinstance(value, dict):
+            return "{" + ",".join(f"{name}:{gemma(one)}" for name, one in value.items()) + "}"
+        return f"[{','.join(map(gemma, value))}]" if isinstance(value, list) else json.dumps(value)
+
+    if language is LANGUAGES["xml"]:
+        lines = "".join(f"<parameter={name}>\n{json.dumps(one)}\n</parameter>\n" for name, one in arguments.items())
+        return f"<tool_call>\n<function=weather>\n{lines}</function>\n</tool_call>"
+    text = gemma(arguments) if language is LANGUAGES["gemma"] else json.dumps(arguments)
+    return re.sub(r'\{"?city.*3\}', text, language.calls)
+
+
+@every_language
+def test_arguments_come_in_any_order_at_any_depth_and_only_once(language):
+    def numbers(*names, required):
+        return {"type": "object", "properties": {name: {"type": "integer"} for name in names}, "required": required}
+
+    schema = numbers("a", "ab", "c", required=["a", "c"])
+    schema["properties"]["edits"] = {"type": "array", "items": numbers("old", "new", required=["new"])}
+    request = Request(language.source, tools=[tool("weather", schema)])
+    for order in list(permutations([("a", 1), ("ab", 2), ("c", 3), ("edits", [{"new": 1, "old": 2}])]))[::5]:
+        assert request.allows(call := call_of(language, dict(order)))
+        assert json.loads(request.read(call).calls[0][1]) == dict(order)
+    assert not request.allows(call_of(language, {"ab": 2, "a": 1}))
+    assert not request.allows(call_of(language, {"c": 3, "a": 1, "edits": [{"old": 2}]}))
+    assert not request.allows(call_of(language, {"c": 3, "a": 1, "ab": 1}).replace("ab", "a"))
+
+
+@pytest.mark.parametrize("required", [0, 3, 64, 70])
+def test_an_object_may_have_more_properties_than_a_rule_has_bits(required):
+    language, names = LANGUAGES["hermes"], [f"p{number}" for number in range(80)]
+    schema = {"properties": {name: {"type": "null"} for name in names}, "required": names[:required]}
+    request = Request(language.source, tools=[tool("weather", schema)])
+    order = [names[79], *reversed(names[: min(required, 64)]), *names[64:required]]
+    assert request.allows(call_of(language, dict.fromkeys(order)))
+    assert request.allows(call_of(language, dict.fromkeys(order[:-1]))) == (not required)

@@ -90,7 +90,7 @@ def test_reasoning_that_never_ends_stays_reasoning():
 
 
 def test_the_vocabulary_can_show_reasoning_that_the_template_does_not():
-    assert Request("{{ messages }}", "user", tools=[]).read("<channel|>").text == "<channel|>"
+    assert Request("{{ messages }}", "user", tools=[]).read("a<channel|>").text == "a"
     assert Request("{{ messages }}", "user", tools=[]).read("<|channel>thought\na<channel|>b") == ("a", "b", [])
     assert Request("{{ messages }}", "text", tools=[]).read(HERMES.thought) == ("", HERMES.thought, [])
 
@@ -209,3 +209,61 @@ def test_tools_are_refused_where_the_template_has_no_known_dialect(test_data, na
         Request(source).read("")
     expected = ("", HERMES.thought + "b", []) if "gemma" in name else ("Hm.", "b", [])
     assert Request(source, "text", choice="none").read(HERMES.thought + "b") == expected
+
+
+def is_taken(language, kind, text, expected, **options):
+    request = Request(language.source, kind, **options)
+    return request.allows(text) and request.read(text) == request.read(text, Random(0)) == expected
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("name", ["hermes", "xml", "gemma", "mistral", "mistral list"])
+def test_a_call_may_begin_before_the_reasoning_is_closed(name, choice, kind):
+    language = LANGUAGES[name]
+    text = language.thought.partition("Hm.")[0] + "Hm.\n" + language.calls
+    assert is_taken(language, kind, text, ("Hm.", "", [OSLO]), choice=choice)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("name", "old", "new", "text"),
+    [
+        ("xml", "<tool_call>\n", "", ""),
+        ("xml", "<tool_call>\n", "See <functional>.\n\n", "See <functional>."),
+        ("hermes", '{"name": ', '{\n  "type": "function",\n  "name" : ', ""),
+        ("hermes", "3}}", "3\n  }\n}", ""),
+        ("llama", "<|python_tag|>", "Let me {see}. ", "Let me {see}."),
+        ("llama", "<|python_tag|>{", '{"type": "function", ', ""),
+        ("mistral list", '"a1b2c3d4e"', "7", ""),
+        ("mistral ids", "a1b2c3d4e", "call_1", ""),
+        ("gemma", "{city:", '{ "city": ', ""),
+        ("gemma", ",days:3", ', <|"|>days<|"|>: 3 ', ""),
+        ("gemma", "<|tool_call>", "So<|channel>thought\n<channel|>.<channel|><|tool_call>", "So."),
+        ("harmony", " <|constrain|>json", "  code", ""),
+        (
+            "harmony",
+            "<|channel|>",
+            "<|channel|>commentary to=assistant<|channel|>analysis<|message|><|end|><|start|>assistant<|channel|>",
+            "",
+        ),
+    ],
+)
+def test_the_other_forms_of_call_that_llama_cpp_takes(name, old, new, text, kind):
+    assert old in LANGUAGES[name].calls
+    request, written = Request(LANGUAGES[name].source, kind), LANGUAGES[name].calls.replace(old, new)
+    said = request.read(written)
+    assert request.allows(written) and request.read(written, Random(0)) == said
+    assert (said.text, [(name, json.loads(x)) for name, x in said.calls]) == (text, [("weather", json.loads(OSLO[1]))])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("limit", [{}, {"maxLength": 99}])
+@pytest.mark.parametrize(
+    "value",
+    ["<a>\n  <parameter>b</parameter>\n</a>", "</parameter>.", "a\n</parameter>b", "a\n </parameter>\n</function>", ""],
+)
+def test_an_xml_value_ends_only_at_a_closing_tag_on_its_own_line(value, limit, kind):
+    tools = [tool("f", {"properties": {"x": {"type": "string", **limit}}})]
+    call = f"<tool_call>\n<function=f>\n<parameter=x>\n{value}\n</parameter>\n</function>\n</tool_call>"
+    assert is_taken(XML, kind, call, ("", "", [("f", json.dumps({"x": value}))]), tools=tools)

@@ -83,3 +83,11 @@ def test_smollm2_makes_a_forced_call_under_qwen_s_template(test_data):
         assert "Oslo" in call.arguments
         later = llm.render(Chat([*QUESTION, completion.message, {"role": "tool", "content": "Rain."}]))
     assert json.dumps(json.loads(call.arguments)) in later
+
+
+@pytest.mark.parametrize("prompt", ["Hi", Chat(QUESTION)])
+def test_a_control_token_is_a_stop(llm, prompt):
+    completion = llm.generate(
+        prompt, SamplingParams(logit_bias={llm.tokenizer.bos_token: 1e3}, stop="<s>", max_tokens=3)
+    )
+    assert (completion.text, len(completion.tokens), completion.finish_reason) == ("", 1, "stop")

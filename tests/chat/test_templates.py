@@ -3,6 +3,8 @@
 import json
 import re
 from functools import cache
+from itertools import count
+from random import Random
 
 import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -19,6 +21,7 @@ NAMES = [
     *("meta-llama-Llama-3.1-8B-Instruct", "microsoft-Phi-3.5-mini-instruct", "mistralai-Mistral-Nemo-Instruct-2407"),
     "openai-gpt-oss-120b",
 ]
+WITHOUT_CALLS = "gemma-2|Phi|SmolLM"
 MARKER = re.compile(r"<\|[\w\"]+\|?>|<\w+\|>|<｜[^｜]+｜>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]")
 CITY = {"type": "string", "description": "Such as 東京, if a < b"}
 PARAMETERS = {"type": "object", "properties": {"city": CITY, "days": {"type": "integer"}}, "required": ["city"]}
@@ -77,7 +80,7 @@ def theirs(template, tokenizer, messages, **options):
 def test_each_conversation_gets_transformers_text_and_its_tokens(opened, name):
     template, tokenizer = opened(name)
     for kind, messages in CONVERSATIONS.items():
-        if "gemma-2" in name and kind in ("system", "tools"):  # which it refuses there
+        if (kind == "system" and "gemma-2" in name) or (kind == "tools" and re.search(WITHOUT_CALLS, name)):
             continue
         tools = TOOLS if kind == "tools" else None
         for reasoning, variables in ((None, {}), (True, {"enable_thinking": True})):
@@ -99,7 +102,7 @@ def test_what_clients_really_send_is_all_rendered(opened, name):
     assert all(word in text for word in ("AlphaBeta", "Gamma", "Delta", "Epsilon", "Zeta", "Eta"))
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if not re.search("gemma-2|Phi|SmolLM", name)])
+@pytest.mark.parametrize("name", [name for name in NAMES if not re.search(WITHOUT_CALLS, name)])
 @pytest.mark.parametrize("ids", [("call_0123456789a", "call_0123456789b"), (None, None)])
 def test_past_calls_as_clients_send_them_are_all_rendered_in_order(opened, name, ids, caplog):
     template, _ = opened(name)
@@ -125,16 +128,48 @@ def test_gpt_oss_takes_defaults_that_are_no_strings(opened):
     assert "default: null" in opened("openai-gpt-oss-120b")[0].render(Chat([ASKED], tools=tools))
 
 
-def test_mistral_warns_of_the_system_message_that_it_drops_and_takes_a_user_after_a_result(opened, caplog):
-    template, messages = opened("mistralai-Mistral-Nemo-Instruct-2407")[0], CONVERSATIONS["system"][:1]
-    assert "Be brief" in template.render(Chat([*messages, *CONVERSATIONS["tools"], ASKED])) and not caplog.text
-    assert "Be brief" not in template.render(Chat([*messages, *CONVERSATIONS["tools"]]))
-    assert "only when the user has spoken last" in caplog.text
+def random_conversation(random):
+    """One that OpenAI takes, and the words that are in it."""
+    numbers, words, messages = count(), [], []
+
+    def word():
+        words.append(f"Word{next(numbers)}.")
+        return words[-1]
+
+    for _ in range(random.randint(1, 6)):
+        if (role := random.choice(["system", "user", "user", "assistant", "calls", "calls"])) != "calls":
+            messages.append(said(role, word() if random.random() < 0.9 else ""))
+            continue
+        calls = [call(f"call_{next(numbers)}", json.dumps({"city": word()})) for _ in range(random.randint(1, 2))]
+        others = {"reasoning_content": "Hm."} if random.random() < 0.3 else {}
+        messages.append(said("assistant", word() if random.random() < 0.5 else None, tool_calls=calls, **others))
+        messages += [said("tool", word(), tool_call_id=one["id"]) for one in calls]
+    return messages if messages[-1]["role"] == "tool" else [*messages, said("user", word())], words
 
 
-def test_a_template_without_tools_warns_of_what_it_drops(opened, caplog):
-    opened("microsoft-Phi-3.5-mini-instruct")[0].render(Chat(CONVERSATIONS["tools"]))
-    assert "may leave out the conversation's tool calls" in caplog.text
+AWKWARD = {
+    "a": {"type": ["string", "null"]},
+    "b": {"anyOf": [{"$ref": "#/$defs/c"}, {"type": "null"}], "default": None},
+    "c": {"type": "array"},
+    "d": {"type": "array", "items": [{"enum": [1, None]}]},
+    "e": True,
+    "f": {"type": "object", "additionalProperties": True},
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_every_word_of_a_random_conversation_reaches_the_model(opened, name):
+    random, awkward = Random(0), {"name": "weather", "parameters": {"properties": AWKWARD, "$defs": {"c": {}}}}
+    for _ in range(40):
+        messages, words = random_conversation(random)
+        text = unsealed(opened(name)[0].render(Chat(messages, tools=random.choice([None, TOOLS, [awkward]]))))
+        assert [word for word in words if word not in text] == [], messages
+
+
+def test_gemma_4_is_left_in_its_turn_after_text_beside_a_call(opened):
+    messages = [ASKED, CONVERSATIONS["tools"][1] | {"content": "Wait."}, CONVERSATIONS["tools"][2]]
+    text = unsealed(opened("google-gemma-4-31B-it")[0].render(Chat(messages, tools=TOOLS)))
+    assert "Wait." in text and text.endswith("<tool_response|>")
 
 
 @pytest.mark.parametrize("name", NAMES)

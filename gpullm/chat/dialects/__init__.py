@@ -5,10 +5,10 @@ from gpullm.chat.dialects.gemma import Gemma
 from gpullm.chat.dialects.harmony import Harmony
 from gpullm.chat.dialects.hermes import Hermes
 from gpullm.chat.dialects.llama import Llama
-from gpullm.chat.dialects.mistral import MistralArgs, MistralIds, MistralList
+from gpullm.chat.dialects.mistral import MistralArgs, MistralList
 from gpullm.chat.dialects.qwen_xml import QwenXml
 
-# A template speaks the first whose signs are all in its source.
-DIALECTS = Harmony, Gemma, QwenXml, Hermes, MistralIds, MistralArgs, MistralList, Llama
+# A template speaks the first whose signs are all in its source, and that can read the calls that it writes.
+DIALECTS = Harmony, Gemma, QwenXml, Hermes, MistralArgs, MistralList, Llama
 
 __all__ = ["DIALECTS", "Dialect"]

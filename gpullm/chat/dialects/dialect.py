@@ -1,5 +1,6 @@
 """What most dialects share: reasoning between tags, then an answer, then calls that each begin with a marker."""
 
+import itertools
 import logging
 from collections.abc import Mapping
 from typing import ClassVar
@@ -9,12 +10,13 @@ from gpullm.chat.reasoning import Phase, Tags
 from gpullm.chat.scanner import MismatchError, Reading, Scanner
 from gpullm.chat.tools import Offer, Schema
 from gpullm.constraints.frames import ANSWER, ANY_TEXT, Frame, either
+from gpullm.constraints.loosening import loosenings
 from gpullm.errors import UnsupportedError
 
 logger = logging.getLogger(__name__)
 
-GAP = r"/[ \n]{1,2}/?"
-_ANY_OBJECT = {"type": "object"}
+GAP = r"/[ \n]{1,2}[ \t]{0,20}/?"
+ANY_OBJECT = {"type": "object"}
 
 
 class Dialect:
@@ -29,22 +31,30 @@ class Dialect:
         self.offer, self.tags = offer, tags
         self.phase = tags.phase(prompt, said) if tags else Phase.ANSWERING
         self.scanner, self.parts, self.frame = Scanner(tokens), Parts(), Frame(tokens)
-        self._has_schemas = True
+        self._rules: dict[str, str] = {}  # of each tool, in the latest grammar
 
     def read(self) -> Reading[None]:
-        if self.tags:
-            yield from self.tags.read(self.phase, self.scanner, self.parts.reasoning, self.parts.answer)
-        if self.offer.schemas:
-            yield from self.read_answer()
-        self.parts.answer.keep_blanks()
-        yield from self.scanner.until(self.say)
+        scanner, answer, tags = self.scanner, self.parts.answer, self.tags
+        openers = self.openers() if self.offer.schemas else ()
+        in_reasoning = (self.opener,) if self.opener in openers else ()
+        stray = (tags.opener, tags.closer) if tags and tags.may_recur else ()
+        found = (yield from tags.read(self.phase, scanner, self.parts, *in_reasoning)) if tags else ""
+        if not openers:
+            answer.keep_blanks()
+        while found := found or (yield from scanner.until(answer.add if openers else self.say, *openers, *stray)):
+            opener, found = found, ""
+            if opener in openers:
+                yield from self.attempt(self.read_call(opener), opener)
+            elif tags and opener == tags.opener:
+                found = yield from tags.read_opened(scanner, self.parts, *in_reasoning)
+        answer.keep_blanks()
 
-    def read_answer(self) -> Reading[None]:
-        while (yield from self.scanner.until(self.parts.answer.add, self.opener)):
-            yield from self.attempt(self.read_call(), self.opener)
+    def openers(self) -> tuple[str, ...]:
+        """Return the markers with which a call may begin in the answer."""
+        return (self.opener,)
 
-    def read_call(self) -> Reading[None]:
-        """From after the opener."""
+    def read_call(self, opener: str) -> Reading[None]:
+        """Read a call, from after one of the `openers`."""
         raise NotImplementedError
 
     def attempt(self, call: Reading[None], start: str = "") -> Reading[None]:
@@ -81,26 +91,29 @@ class Dialect:
         self.begin_call(name)
         return name
 
-    def grammar(self, *, has_answer: bool, has_schemas: bool) -> Frame:
-        """With `has_answer`, the request has a constraint of its own. Without `has_schemas`, tools take any object."""
-        self.frame, self._has_schemas = Frame(self.frame.tokens), has_schemas
+    def grammar(self, schemas: Mapping[str, Schema], *, has_answer: bool) -> Frame:
+        """Return the grammar of a reply that may call these tools. With `has_answer`, its text has a constraint too."""
+        self.frame = Frame(self.frame.tokens)
+        self._rules = {name: self._tool_rule(name, schema) for name, schema in schemas.items()}
         self.frame.define("start", self.reply_rule(has_answer))
         return self.frame
 
     def reply_rule(self, has_answer: bool) -> str:
-        is_exact = has_answer or self.offer.is_forced
-        if not is_exact:
-            reply = self.free_rule()
+        is_exact, tags = has_answer or self.offer.is_forced, self.tags
+        if is_exact:
+            calls = [self.exact_calls_rule(has_answer)] if self.offer.schemas else []
+            reply = either(calls if self.offer.is_forced else [ANSWER, *calls])
         else:
-            choices = [] if self.offer.is_forced else [ANSWER]
-            if self.offer.schemas:
-                choices.append(f"{self.opener_rule(has_answer)} {self.calls_rule()}")
-            reply = either(choices)
-        reasoning = self.tags.rule(self.phase, self.frame, is_exact=is_exact) if self.tags else ""
-        return f"{reasoning} {reply}"
+            reply = f"{tags.recurring_rule(self.frame) if tags else ''} {self.free_rule()}"
+        if not tags:
+            return reply
+        reply = f"{tags.rule(self.phase, self.frame, is_exact=is_exact)} {reply}"
+        unclosed = tags.rule_up_to(self.opener, self.phase, self.frame) if self.opener and self.offer.schemas else ""
+        return either([reply, f"{unclosed} {self.calls_rule()}"]) if unclosed else reply
 
-    def opener_rule(self, has_answer: bool) -> str:
-        return self.frame.marker(self.opener)
+    def exact_calls_rule(self, has_answer: bool) -> str:
+        """Return the rule for calls with no text before them."""
+        return f"{self.frame.marker(self.opener)} {self.calls_rule()}"
 
     def free_rule(self) -> str:
         """Any text, and then perhaps calls."""
@@ -109,24 +122,37 @@ class Dialect:
         return either([ANY_TEXT, f"{self.frame.until(self.opener)} {self.calls_rule()}"])
 
     def calls_rule(self) -> str:
-        """From after the first opener. Some models end with a line break, which must not force another call."""
-        call = self.any_call_rule()
-        return f"{call} ({GAP} {self.frame.marker(self.opener)} {call})* {GAP}" if self.offer.is_parallel else call
+        """Return the rule for the calls, from after the first opener."""
+        return f"{self.any_call_rule()} {self.further_calls_rule()}"
+
+    def further_calls_rule(self) -> str:
+        """Return the rule for what follows a call. Some models end with a line break, which must not force another."""
+        more = f"({GAP} {self.frame.marker(self.opener)} {self.any_call_rule()})* {GAP}"
+        return more if self.offer.is_parallel else ""
 
     def any_call_rule(self) -> str:
-        return self.frame.rule(either(self._tool_rule(*tool) for tool in self.offer.schemas.items()))
+        return self.frame.rule(either(self._rules.values()))
 
     def call_rule(self, name: str, schema: Schema) -> str:
         raise NotImplementedError
 
     def _tool_rule(self, name: str, schema: Schema) -> str:
-        """A schema that is wrong or cannot be enforced is an error only if the call is forced."""
-        try:
-            with self.frame.all_or_nothing():
-                return self.frame.rule(self.call_rule(name, schema if self._has_schemas else _ANY_OBJECT))
-        except (UnsupportedError, ValueError) as error:
-            if self.offer.is_forced:
-                raise type(error)(f"the parameters of the tool {name!r:.80}: {error}") from None
-            rule = self.frame.rule(self.call_rule(name, _ANY_OBJECT))
-            logger.warning("the arguments of the tool %.80r are not held to its schema: %s", name, error)
-            return rule
+        """Return a tool's rule. Unless its call is forced, what cannot be enforced of its schema is left out."""
+        failure = None
+        for candidate in itertools.chain([schema], loosenings(schema), [ANY_OBJECT]):
+            try:
+                with self.frame.all_or_nothing():
+                    rule = self.frame.rule(self.call_rule(name, candidate))
+            except (UnsupportedError, ValueError) as error:
+                failure = failure or error
+                if self.offer.is_forced or candidate is ANY_OBJECT:
+                    raise type(error)(f"the parameters of the tool {name!r:.80}: {error}") from None
+                continue
+            break
+        if failure:
+            warn_of_loosening(name, failure)
+        return rule
+
+
+def warn_of_loosening(tool: str, cause: Exception) -> None:
+    logger.warning("the arguments of the tool %.80r are held only to a part of its schema: %s", tool, cause)

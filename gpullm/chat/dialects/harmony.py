@@ -17,7 +17,10 @@ from gpullm.constraints.frames import ANSWER, ANY_TEXT, either, quoted
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
 _ANALYSIS = Tags(f"{_CHANNEL}analysis{_MESSAGE}", _END)
 _CALL_CHANNELS = '("analysis" | "commentary")'
+_TYPE = "[A-Za-z0-9_-]{1,20}"  # of a message's body, such as json
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^<]*)")
+# The model sometimes begins a header twice.
+_STRAY = re.compile(r"^<\|channel\|>commentary( to=assistant)?(?=<\|channel\|>)")
 _BARE_HEADER = re.compile(r"(<\|channel\|>\w{0,10})?")
 
 
@@ -49,17 +52,20 @@ class Harmony(JsonDialect):
         if not (start := (yield from self.scanner.take(_CHANNEL, " to="))):
             raise MismatchError
         rest, found = yield from self.scanner.word(_MESSAGE)
-        header = start + rest
+        header = _STRAY.sub("", start + rest)
         if not found and not _BARE_HEADER.fullmatch(header):
             raise MismatchError
         if recipient := _RECIPIENT.search(header):
-            name = recipient[1] if recipient[1] in self.offer.schemas else recipient[1].removesuffix(" json").strip()
+            name = recipient[1].rstrip()
+            name = name if name in self.offer.schemas else name.rpartition(" ")[0].rstrip()  # less the body's type
             yield from self.read_arguments(name)
             yield from self.scanner.blanks()
             yield from self.scanner.take(_END)
         elif found:
             self.scanner.recorded()
-            yield from self._read_body(self.parts.reasoning if rest.startswith("analysis") else self.parts.answer)
+            yield from self._read_body(
+                self.parts.reasoning if header.startswith(f"{_CHANNEL}analysis") else self.parts.answer
+            )
 
     def _read_body(self, passage: Passage) -> Reading[None]:
         def add(text: str) -> None:
@@ -79,16 +85,17 @@ class Harmony(JsonDialect):
             return answer
         rest = frame.rule(f'{frame.until(_END)} {frame.marker(_START)} "assistant"')
         asides = '"analysis"' if has_answer or offer.is_forced else _CALL_CHANNELS
+        stray = f'({channel} "commentary" " to=assistant"?)?'
         endings = [self.any_call_rule()] if offer.schemas else []
-        endings += [] if offer.is_forced else [f'{channel} "final" {self._body_rule()} {answer}']
-        reply = f"({channel} {asides} {frame.marker(_MESSAGE)} {rest})* {either(endings)}"
+        endings += [] if offer.is_forced else [f'{stray} {channel} "final" {self._body_rule()} {answer}']
+        reply = f"({stray} {channel} {asides} {frame.marker(_MESSAGE)} {rest})* {either(endings)}"
         return reply if self.phase is Phase.UNDECIDED else f"{rest} {reply}"
 
     def call_rule(self, name: str, schema: Schema) -> str:
         recipient, channel = quoted(f" to=functions.{name}"), f"{self.frame.marker(_CHANNEL)} {_CALL_CHANNELS}"
-        return f"({recipient} {channel} | {channel} {recipient}) {self._body_rule()} {self.frame.json(schema)}"
+        return f"({recipient} {channel} | {channel} {recipient}) {self._body_rule()} {self.arguments_rule(schema)}"
 
     def _body_rule(self) -> str:
         """From the end of a header's channel and recipient."""
         constrain, message = self.frame.marker(_CONSTRAIN), self.frame.marker(_MESSAGE)
-        return self.frame.rule(f'(" json" | " "? {constrain} / ?json/)? {message}')
+        return self.frame.rule(f"(/ {{1,4}}{_TYPE}/ | / {{1,4}}/? {constrain} / ?{_TYPE}/)? {message}")

@@ -18,14 +18,17 @@ class Hermes(JsonDialect):
     signs = opener, '"arguments'
     markers = opener, _CLOSER
 
-    def read_call(self) -> Reading[None]:
+    def read_call(self, opener: str) -> Reading[None]:
+        yield from self.scanner.expect("{")
         yield from self.read_named()
         yield from self.scanner.take("}")
         yield from self.scanner.blanks()
         yield from self.scanner.drop(_CLOSER)
 
     def any_call_rule(self) -> str:
-        return self.frame.rule(rf'{GAP} {super().any_call_rule()} "}}" {GAP} {self.frame.marker(_CLOSER)}')
+        return self.frame.rule(
+            f"{GAP} {super().any_call_rule()} {self.closing_rule()} {GAP} {self.frame.marker(_CLOSER)}"
+        )
 
     def call_rule(self, name: str, schema: Schema) -> str:
-        return f"{self.named_rule(name)} {self.frame.json(schema)}"
+        return f"{self.named_rule(name)} {self.arguments_rule(schema)}"

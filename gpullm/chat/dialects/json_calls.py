@@ -4,20 +4,26 @@ import json
 
 from gpullm.chat.dialects.dialect import Dialect
 from gpullm.chat.scanner import MismatchError, Reading
+from gpullm.chat.tools import Schema
 from gpullm.constraints.frames import either, quoted
+from gpullm.constraints.values import JsonValues
 
-_SPACE = r"/\n? {0,8}/"
-KEYS = '"arguments"', '"parameters"'
+SPACE = r"/\n? {0,8}/"
+_TYPE = f'("\\"type\\":" " "? "\\"function\\"," {SPACE})?'  # as in OpenAI's own calls
+_KEYS = '"arguments"', '"parameters"'
 
 
 class JsonDialect(Dialect):
     def read_named(self) -> Reading[None]:
-        """`{"name": "…", "arguments": {…}`, short of the last brace."""
-        yield from self.scanner.expect("{", '"name"', ":", '"')
+        """Read `"name": "…", "arguments": {…}`, between the braces of a call."""
+        yield from self.scanner.blanks()
+        if (yield from self.scanner.take('"type"')):
+            yield from self.scanner.expect(":", '"function"', ",")
+        yield from self.scanner.expect('"name"', ":", '"')
         name = self.require_tool((yield from self.scanner.word('"'))[0])
         yield from self.scanner.expect(",")
         yield from self.scanner.blanks()
-        if not (yield from self.scanner.take(*KEYS)):
+        if not (yield from self.scanner.take(*_KEYS)):
             raise MismatchError
         yield from self.scanner.expect(":")
         yield from self.read_arguments(name)
@@ -41,10 +47,20 @@ class JsonDialect(Dialect):
             if found == '"':
                 return
 
-    def named_rule(self, name: str, keys: tuple[str, ...] = KEYS[:1], before: str = "") -> str:
-        """The one lexeme for all that comes before the arguments."""
-        return self.frame.lexeme(f'{before} {name_lexeme(name)} "," {_SPACE} {either(map(quoted, keys))} ":"') + ' " "?'
+    def arguments_rule(self, schema: Schema) -> str:
+        return JsonValues(self.frame, schema).rule()
+
+    def named_rule(self, name: str) -> str:
+        """Return the rule for all that comes before the arguments."""
+        return f"{self.frame.lexeme(name_lexeme(name))} {self.key_rule()}"
+
+    def key_rule(self) -> str:
+        """Return the rule for what lies between the name and the arguments."""
+        return self.frame.lexeme(f'" "? "," {SPACE} {either(map(quoted, _KEYS))} " "? ":" {SPACE}')
+
+    def closing_rule(self) -> str:
+        return self.frame.lexeme(f'{SPACE} "}}"')
 
 
 def name_lexeme(name: str) -> str:
-    return rf'"{{" {_SPACE} "\"name\":" " "? {quoted(json.dumps(name, ensure_ascii=False))}'
+    return rf'"{{" {SPACE} {_TYPE} "\"name\"" " "? ":" " "? {quoted(json.dumps(name, ensure_ascii=False))}'

@@ -5,52 +5,50 @@
 [TOOL_CALLS]weather[ARGS]{"city": "Oslo"}
 """
 
-from typing import ClassVar
-
-from gpullm.chat.dialects.json_calls import JsonDialect
+from gpullm.chat.dialects.json_calls import SPACE, JsonDialect
 from gpullm.chat.scanner import MismatchError, Reading
 from gpullm.chat.tools import Schema
 from gpullm.constraints.frames import quoted
 
 _OPENER, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
-_ID = "[A-Za-z0-9]{9}"
+_ID = "[A-Za-z0-9_-]{1,64}"
 
 
 class MistralList(JsonDialect):
     opener = _OPENER
     signs = markers = (_OPENER,)
 
-    def read_call(self) -> Reading[None]:
+    def read_call(self, opener: str) -> Reading[None]:
         scanner = self.scanner
         yield from scanner.expect("[")
         while True:
+            yield from scanner.expect("{")
             yield from self.read_named()
             if (yield from scanner.take(",")):
-                for piece in ('"id"', ":", '"'):
-                    yield from scanner.blanks()
-                    yield from scanner.drop(piece)
-                yield from scanner.word('"')
-            yield from scanner.expect("}")
+                yield from scanner.word("}")  # the id
+            else:
+                yield from scanner.expect("}")
             yield from scanner.blanks()
             if (yield from scanner.take(",", "]")) != ",":
                 return
             scanner.record()
 
     def calls_rule(self) -> str:
-        call = self.frame.rule(rf'{self.any_call_rule()} /(, ?"id": ?"{_ID}")?\}}/')
-        more = f"(/, ?/ {call})*" if self.offer.is_parallel else ""
-        return rf'/ ?\[/ {call} {more} "]"'
+        end = self.frame.lexeme(f'("," {SPACE} /"id": ?("{_ID}"|[0-9]{{1,20}})/)? {SPACE} "}}"')
+        call = self.frame.rule(f"{self.any_call_rule()} {end}")
+        more = f"""({self.frame.lexeme(f'"," {SPACE}')} {call})*""" if self.offer.is_parallel else ""
+        return f"""{self.frame.lexeme(f'" "? "[" {SPACE}')} {call} {more} {self.frame.lexeme(f'{SPACE} "]"')}"""
 
     def call_rule(self, name: str, schema: Schema) -> str:
-        return f"{self.named_rule(name)} {self.frame.json(schema)}"
+        return f"{self.named_rule(name)} {self.arguments_rule(schema)}"
 
 
 class MistralArgs(JsonDialect):
     opener = _OPENER
-    signs: ClassVar[tuple[str, ...]] = _OPENER, _ARGS
+    signs = _OPENER, _ARGS
     markers = _OPENER, _CALL_ID, _ARGS
 
-    def read_call(self) -> Reading[None]:
+    def read_call(self, opener: str) -> Reading[None]:
         name, found = yield from self.scanner.word(_ARGS, _CALL_ID)
         if found == _CALL_ID:
             _, found = yield from self.scanner.word(_ARGS)
@@ -59,14 +57,5 @@ class MistralArgs(JsonDialect):
         yield from self.read_arguments(name.strip())
 
     def call_rule(self, name: str, schema: Schema) -> str:
-        return f"{quoted(name)} {self.id_rule()} {self.frame.marker(_ARGS)} {self.frame.json(schema)}"
-
-    def id_rule(self) -> str:
-        return ""
-
-
-class MistralIds(MistralArgs):
-    signs = _OPENER, _CALL_ID, _ARGS
-
-    def id_rule(self) -> str:
-        return f"({self.frame.marker(_CALL_ID)} /{_ID}/)?"
+        identity = f"({self.frame.marker(_CALL_ID)} /{_ID}/)?"
+        return f"{quoted(name)} {identity} {self.frame.marker(_ARGS)} {self.arguments_rule(schema)}"

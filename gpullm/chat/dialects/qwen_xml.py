@@ -10,30 +10,38 @@ Oslo
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from gpullm.chat.dialects.dialect import GAP, Dialect
 from gpullm.chat.dialects.literals import as_json, escaped, other_name
 from gpullm.chat.scanner import Reading
 from gpullm.chat.tools import Schema
-from gpullm.constraints.frames import ANY_TEXT, either, excluding, quoted
+from gpullm.constraints.frames import ANY_BYTES, ANY_TEXT, either, quoted
 from gpullm.constraints.shapes import Shape, Shapes, members, string_lexeme, type_of
+from gpullm.constraints.values import JsonValues
 from gpullm.errors import UnsupportedError
 
-_CLOSER, _PARAMETER, _END = "</tool_call>", "<parameter=", "</parameter>"
-_ENDS = "\n" + _END, _END
+_CLOSER, _FUNCTION, _PARAMETER = "</tool_call>", "<function=", "<parameter="
+_END = "\n</parameter>\n"  # only on a line of its own, since a value may be XML
 _AS_PYTHON = {True: "True", False: "False", None: "None"}  # which is how the templates write them
 
 
 class QwenXml(Dialect):
     opener = "<tool_call>"
-    signs = opener, "<function=", _PARAMETER
+    signs = opener, _FUNCTION, _PARAMETER
     markers = opener, _CLOSER
 
-    def read_call(self) -> Reading[None]:
+    def openers(self) -> tuple[str, ...]:
+        """Qwen 3 Coder often leaves out the first tag."""
+        return self.opener, *map(_head, self.offer.schemas)
+
+    def read_call(self, opener: str) -> Reading[None]:
         scanner, add = self.scanner, self.parts.add_arguments
-        name = yield from self.read_head("<function=", ">")
+        if opener == self.opener:
+            name = yield from self.read_head(_FUNCTION, ">")
+        else:
+            self.begin_call(name := opener[len(_FUNCTION) : -1])
         separator, types_of = "", _types(self.offer.schemas[name])
         yield from scanner.blanks()
         while (yield from scanner.take(_PARAMETER)):
@@ -52,13 +60,16 @@ class QwenXml(Dialect):
     def _read_value(self, types: set[str]) -> Reading[bool]:
         """Whether it was whole."""
         add = self.parts.add_arguments
+        if (yield from self.scanner.take(_END)):  # an empty value, without its line
+            add('""')
+            return True
         yield from self.scanner.take("\n")
         if types == {"string"}:
             add('"')
-            found = yield from self.scanner.until(lambda text: add(escaped(text)), *_ENDS, is_due=True)
+            found = yield from self.scanner.until(lambda text: add(escaped(text)), _END, is_due=True)
             add('"' if found else "")
         else:
-            text, found = yield from self.scanner.word(*_ENDS)
+            text, found = yield from self.scanner.word(_END)
             value = as_json(text)
             if not found and "string" not in types:
                 value = text
@@ -67,46 +78,71 @@ class QwenXml(Dialect):
             add(value)
         return bool(found)
 
+    def free_rule(self) -> str:
+        if not self.offer.schemas:
+            return super().free_rule()
+        bare = (f"{self.frame.until(_head(name))} {rule}" for name, rule in self._rules.items())
+        return either([super().free_rule(), self._bare_calls_rule(bare)])
+
+    def exact_calls_rule(self, has_answer: bool) -> str:
+        bare = (f"{quoted(_head(name))} {rule}" for name, rule in self._rules.items())
+        return either([super().exact_calls_rule(has_answer), self._bare_calls_rule(bare)])
+
     def any_call_rule(self) -> str:
-        call = super().any_call_rule()
-        return self.frame.rule(f'{GAP} {call} "</function>" {GAP} {self.frame.marker(_CLOSER)}')
+        call = either(f"{quoted(_head(name))} {rule}" for name, rule in self._rules.items())
+        return self.frame.rule(f"{GAP} {call} {GAP} {self.frame.marker(_CLOSER)}")
 
     def call_rule(self, name: str, schema: Schema) -> str:
-        shapes = Shapes(schema)
-        objects = either(self._object(shapes, shape) for shape in shapes.some(shapes.root))
-        return quoted(f"<function={name}>\n") + objects
+        """From after the function's tag."""
+        values = JsonValues(self.frame, schema)
+        objects = either(self._object(values, shape) for shape in values.shapes.some(values.shapes.root))
+        return rf'"\n" {objects} "</function>"'
 
-    def _object(self, shapes: Shapes, shape: Shape) -> str:
-        listed, others = members(shape)
-        parameters = ['""']
+    def _bare_calls_rule(self, calls: Iterable[str]) -> str:
+        return f"{either(calls)} {GAP} ({self.frame.marker(_CLOSER)} {self.further_calls_rule()})?"
+
+    def _object(self, values: JsonValues, shape: Shape) -> str:
+        shapes = values.shapes
+        (listed, others), entries, unlisted = members(shape), [], []
         for name, schema, is_required in listed:
             if ">" in name:
                 raise UnsupportedError(f"the name {name!r:.60} cannot be written in a tag")
             if is_required or shapes.of(schema):
-                head = quoted(f"{_PARAMETER}{name}>\n")
-                parameters.append(f"({head} {self._value(shapes, schema)})" + "?" * (not is_required))
+                parameter = f"{_tag_line(name)} {self._value(values, schema)}"
+                entries.append((self.frame.rule(parameter), is_required))
         if shapes.of(others):
-            head = self.frame.lexeme(rf'"{_PARAMETER}" {other_name(name for name, _, _ in listed)} ">\n"')
-            parameters.append(f"({head} {self._value(shapes, others)})*")
-        return " ".join(parameters)
+            head = self.frame.lexeme(f'"{_PARAMETER}" {other_name(name for name, _, _ in listed)} ">\\n"')
+            unlisted.append(self.frame.rule(f"{head} {self._value(values, others)}"))
+        return self.frame.any_order(entries, unlisted)
 
-    def _value(self, shapes: Shapes, schema: Any) -> str:
-        frame, end = self.frame, quoted("\n" + _END)
-        choices = []
-        for shape in shapes.some(schema):
+    def _value(self, values: JsonValues, schema: Any) -> str:
+        """Return the rule for a value, with its end."""
+        frame, end, choices = self.frame, quoted(_END), []
+        for shape in values.shapes.some(schema):
             if shape["type"] == "string":
-                text = string_lexeme(shape)
-                if text == ANY_TEXT:  # which takes in every other choice
-                    choices = [frame.until(_END)]
-                    break
-                choices.append(frame.lazy(f"{excluding(text, _END)} {end}"))
+                if (text := string_lexeme(shape)) == ANY_TEXT:  # which takes in every other choice
+                    return frame.lazy(f"{quoted(_END[1:])} | {ANY_TEXT} {end}")
+                choices.append(frame.lazy(f"{_line_value(text)} {end}"))
             elif shape["type"] in ("null", "boolean"):
-                values = shape.get("enum", [None] if shape["type"] == "null" else [True, False])
-                words = (quoted(word) for value in values for word in (json.dumps(value), _AS_PYTHON[value]))
+                constants = shape.get("enum", [None] if shape["type"] == "null" else [True, False])
+                words = (quoted(word) for value in constants for word in (json.dumps(value), _AS_PYTHON[value]))
                 choices.append(frame.lazy(f"{either(words)} {end}"))
             else:
-                choices.append(f"{frame.rule(shapes.as_json(shape))} {end}")
-        return rf'{either(choices)} "\n"'
+                choices.append(f"{frame.rule(values.shape(shape, 0))} {end}")
+        return either(choices)
+
+
+def _tag_line(parameter: str) -> str:
+    return quoted(f"{_PARAMETER}{parameter}>\n")
+
+
+def _line_value(text: str) -> str:
+    """Return a lexeme for the texts that can stand as a value, since no line of theirs would end it."""
+    return f"({text} & ~(({ANY_BYTES} {quoted(_END[0])})? {quoted(_END.strip())} ({quoted(_END[0])} {ANY_BYTES})?))"
+
+
+def _head(name: str) -> str:
+    return f"{_FUNCTION}{name}>"
 
 
 def _types(schema: Schema) -> Callable[[str], set[str]]:
