@@ -9,6 +9,7 @@ Ops only describe work, and check their arguments at once. None changes its inpu
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,9 @@ def constant(array: Any, dtype: str | None = None) -> Tensor:
     elif stored is None:
         values = _in_kernel_type(values)
     leaf = graph.constant(np.array(values, order="C", ndmin=1), stored)
-    return leaf if dtype in (None, leaf.dtype) else constant(_converted(leaf, str(dtype)), dtype)
+    if dtype not in (None, leaf.dtype):
+        return constant(_converted(leaf, str(dtype)), dtype)
+    return replace(leaf, options={"exceeds_float16": True}) if _exceeds_float16(leaf) else leaf
 
 
 def compute(tensor: Tensor, *, device: str = "auto", threads: int | None = None) -> np.ndarray:
@@ -93,6 +96,14 @@ def _in_kernel_type(values: np.ndarray) -> np.ndarray:
     if not -(2**31) <= int(values.min()) <= int(values.max()) < 2**31:
         raise ValueError(f"constant: integers from {values.min()} to {values.max()} do not fit in I32")
     return values.astype(np.int32, copy=False)
+
+
+def _exceeds_float16(leaf: Tensor) -> bool:
+    """Return whether a row's largest value is too large or too small for a matmul that rounds its matrix to float16."""
+    if leaf.dtype not in ("F32", "BF16") or len(leaf.shape) < 2:
+        return False
+    peaks, limits = np.abs(quant.decode(leaf.read(), leaf.dtype)).max(-1), np.finfo(np.float16)
+    return bool(((peaks > limits.max) | ((peaks > 0) & (peaks < limits.smallest_normal))).any())
 
 
 def _converted(leaf: Tensor, dtype: str) -> np.ndarray:

@@ -193,3 +193,17 @@ def test_every_op_is_documented():
     for name in ops.__all__:
         assert inspect.getdoc(getattr(ops, name))
         assert re.search(rf"`(ops\.)?{name}[`(]", manual), name
+
+
+@pytest.mark.parametrize("dtype", ["F32", "BF16"])
+@pytest.mark.parametrize("size", [1e6, 1e-9])
+def test_a_matrix_outside_the_range_of_float16_is_multiplied_in_float32(dtype, size):
+    """A GPU's tensor cores would round it to infinity or to zero."""
+    matrix, x = ops.constant(np.tile(VALUES, (2, 1)) * size, dtype), ops.constant(VALUES)
+    expected = VALUES @ ops.compute(matrix, device="cpu").T
+    dense = ops.mul_mat(matrix, x)
+    routed = ops.mul_mat_id(ops.reshape(matrix, 1, 6, 256), x, ops.constant([[0]] * 3))
+    for product in (dense, routed):
+        assert product.owner.op == "batched_product"
+        np.testing.assert_allclose(ops.compute(product, device="cpu").reshape(3, 6), expected, rtol=1e-4)
+    assert ops.mul_mat(ops.constant(VALUES, dtype), x).owner.op == "mul_mat"

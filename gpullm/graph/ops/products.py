@@ -27,7 +27,7 @@ def mul_mat(matrix: Tensor, x: Tensor) -> Tensor:
         raise ValueError(f"mul_mat: the rows of {matrix} and {x} differ")
     if len(x.shape) == 1:
         return mul_mat(matrix, reshape(x, 1, -1))[..., 0, :]
-    if matrix.op != "constant" or (len(matrix.shape) > 2 and matrix.dtype in (*quant.FLOAT_TYPES, "I32")):
+    if not _is_repacked(matrix) or (len(matrix.shape) > 2 and matrix.dtype in (*quant.FLOAT_TYPES, "I32")):
         return float_product("mul_mat", matrix, x)
     rows, columns = matrix.shape[-2:]
     if len(matrix.shape) == 2:
@@ -51,7 +51,7 @@ def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
     if x.shape not in ((tokens, used, columns), (tokens, 1, columns), (tokens, columns)):
         raise ValueError(f"mul_mat_id: {x} does not suit {experts} and {ids}")
     x = reshape(x, tokens, -1, columns)
-    if experts.op == "constant":
+    if _is_repacked(experts):
         return node("mul_mat_id", "F32", (tokens, used, rows), _weights("mul_mat_id", experts), x, ids, like=x)
     pairs = reshape(broadcast_to("mul_mat_id", x, (tokens, used, columns)), -1, 1, columns)
     return reshape(_batched(floats("mul_mat_id", experts), pairs, reshape(ids, -1)), tokens, used, rows)
@@ -110,6 +110,10 @@ def _pair_batches(op: str, matrix: Tensor, x: Tensor) -> tuple[Tensor, np.ndarra
             raise ValueError(f"{op}: the batch of {x} is not a multiple of that of {matrix}")
         choices = choices.repeat(max(1, want // have), axis)
     return broadcast_to(op, x, (*choices.shape, *x.shape[-2:])), choices.reshape(-1)
+
+
+def _is_repacked(matrix: Tensor) -> bool:
+    return matrix.op == "constant" and not matrix.options.get("exceeds_float16")
 
 
 def _weights(op: str, matrix: Tensor) -> Tensor:
