@@ -10,7 +10,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from gpullm.server import llama_api, ollama_api, openai_api
+from gpullm.server import limits, llama_api, ollama_api, openai_api
 from gpullm.server.access import Access
 from gpullm.server.failures import Failure
 from gpullm.server.gateway import Gateway
@@ -38,6 +38,8 @@ def listen(access: Access, port: int) -> socket.socket:
         raise OSError(f"cannot listen on port {port} of {access.host}: {reason}") from None
     # Connections inherit this. asyncio sets it only on its own sockets, and without it a token can wait 40 ms.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a closed connection would keep its unread bytes for ever
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 2000 * limits.WRITE_SECONDS)
     return listener
 
 

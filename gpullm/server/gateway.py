@@ -26,12 +26,13 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 class _Reply:
-    """A `Send` that remembers how far the response has got."""
+    """A `Send` that remembers how far the response has got, and gives up on a client that does not read it."""
 
     def __init__(self, send: Send) -> None:
         self._send, self._started = send, time.perf_counter()
         self._status, self.is_complete = 0, False
         self.latency: float | None = None
+        self._is_stalled = False
 
     @property
     def elapsed(self) -> float:
@@ -42,11 +43,17 @@ class _Reply:
         return self._status if self.is_complete else _CLIENT_LEFT
 
     async def __call__(self, message: Message) -> None:
+        if self._is_stalled:
+            raise ClientDisconnect
         if message["type"] == "http.response.start":
             self._status, self.latency = message["status"], self.elapsed
-        else:
-            self.is_complete = not message.get("more_body")
-        await self._send(message)
+        try:
+            async with asyncio.timeout(limits.WRITE_SECONDS):
+                await self._send(message)
+        except TimeoutError:
+            self._is_stalled = True
+            raise ClientDisconnect from None
+        self.is_complete = message["type"] == "http.response.body" and not message.get("more_body")
 
 
 class Gateway:
@@ -90,7 +97,7 @@ class Gateway:
             await response(scope, receive, reply)
         elif (framing := scope["state"].get("framing")) and not reply.is_complete:
             last = framing.around(self._error(scope["path"], failure))
-            with suppress(TimeoutError):
+            with suppress(TimeoutError, ClientDisconnect):
                 async with asyncio.timeout(_SECONDS_FOR_LAST_EVENT):
                     await reply({"type": "http.response.body", "body": last})
 

@@ -2,6 +2,8 @@
 
 BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 60
+WRITE_SECONDS = 30  # for a client to take the next part of a response
+BACKLOG = 2**17  # tokens and log-probabilities that a stream's client has not taken yet
 NESTING = 64
 COMPLETIONS = 128  # the prompts, times `n`
 MESSAGES = 10_000

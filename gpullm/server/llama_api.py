@@ -274,7 +274,8 @@ class _Answer:
     def _ending(self, piece: Piece) -> Json:
         if piece.finish_reason == "length" or (self._cutoff and self._cutoff.is_reached):
             return {"stop_type": "limit", "stopping_word": ""}
-        text = b"".join(map(self._tokenizer.token_bytes, self._generated)).decode(errors="replace")
+        said = (token for token in self._generated if token not in self._tokenizer.end_tokens)
+        text = b"".join(self._tokenizer.token_bytes(one, special=True) for one in said).decode(errors="replace")
         word = min((word for word in self.params.stop if word in text), key=text.index, default="")
         return {"stop_type": "word" if word else "eos", "stopping_word": word}
 

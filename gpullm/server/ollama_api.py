@@ -17,7 +17,7 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 import gpullm
-from gpullm.chat import Chat, Replies, ToolCall
+from gpullm.chat import Chat, ToolCall
 from gpullm.engine.requests import Prompt
 from gpullm.errors import ContextOverflowError
 from gpullm.sampling.params import MOST_ALTERNATIVES
@@ -326,12 +326,12 @@ def _whole_calls(parts: Iterable[ToolCall]) -> Iterator[Json]:
 
 
 def _capabilities(service: Service) -> list[str]:
-    llm, replies = service.llm, Replies(service.llm.chat_template or "", service.llm.tokenizer)
+    llm, replies = service.llm, service.replies()
     generates = "generate" in llm.abilities
     holds = {
         "completion": generates,
-        "tools": generates and replies.has_calls,
-        "thinking": generates and replies.has_reasoning,
+        "tools": generates and any(one.has_calls for one in replies[-1:]),
+        "thinking": generates and any(one.has_reasoning for one in replies),
         "insert": generates and {"fim_prefix", "fim_suffix", "fim_middle"} <= llm.tokenizer.special_tokens.keys(),
         # Any decoder can embed, but clients take this to mean that the model was trained for it.
         "embedding": not generates or any(key.endswith(".pooling_type") for key in llm.metadata),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fastapi import Response
 from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from gpullm.server.failures import Failure, as_failure
@@ -53,7 +54,10 @@ class Stream(Response):
             try:
                 while item is not None:
                     await send({"type": "http.response.body", "body": around(item), "more_body": True})
+                    await asyncio.sleep(0)  # with a backlog nothing else here waits, not even once the client has left
                     item = await anext(objects, None)
+            except ClientDisconnect:
+                raise
             except Exception as error:
                 ending = around(self._error(as_failure(error)))
         await send({"type": "http.response.body", "body": ending})

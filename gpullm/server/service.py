@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import numpy as np
 from fastapi import Depends, Request
 
+from gpullm.chat import Replies
 from gpullm.engine import Chunk, Completion
 from gpullm.engine.lengths import refuse_huge
 from gpullm.engine.requests import Prompt
@@ -59,6 +60,10 @@ class Service:
                 values |= dict.fromkeys(left_out)
         return SamplingParams(**{**values, **given})
 
+    def replies(self) -> list[Replies]:
+        """Return how the model writes under each of its templates. The first use of one renders that template."""
+        return list(self.llm._requests.replies.values())
+
     def settings(self, params: SamplingParams) -> dict[str, Any]:
         """The value that each sampler's parameter has in the end."""
         return vars(request_settings(params, self._file_settings))
@@ -82,7 +87,7 @@ class Service:
         with self.places.holding(len(tasks), held=1):
             streams = await asyncio.to_thread(lambda: [self.llm.astream(*task) for task in tasks])
             with _blaming_biases(tasks):
-                async with aclosing(_numbered(streams[0], 0) if len(streams) == 1 else _merged(streams)) as chunks:
+                async with aclosing(_merged(streams)) as chunks:
                     async for number, chunk in chunks:
                         self._count(chunk)
                         yield number, chunk
@@ -175,19 +180,21 @@ def _blaming_biases(tasks: Sequence[Task]) -> Iterator[None]:
         raise
 
 
-async def _numbered(stream: AsyncGenerator[Chunk, None], number: int) -> AsyncGenerator[tuple[int, Chunk], None]:
-    async with aclosing(stream):
-        async for chunk in stream:
-            yield number, chunk
-
-
 async def _merged(streams: Sequence[AsyncGenerator[Chunk, None]]) -> AsyncGenerator[tuple[int, Chunk], None]:
+    """Yield the chunks of all streams as they come. If the reader falls too far behind, the streams are cancelled."""
     arrivals: asyncio.Queue[tuple[int, Chunk] | Exception] = asyncio.Queue()
+    backlog = 0
 
     async def forward(number: int, stream: AsyncGenerator[Chunk, None]) -> None:
+        nonlocal backlog
         try:
-            async for chunk in stream:
-                arrivals.put_nowait((number, chunk))
+            async with aclosing(stream):
+                async for chunk in stream:
+                    if (backlog := backlog + _size(chunk)) > limits.BACKLOG:
+                        raise Failure(
+                            408, f"the client has left {limits.BACKLOG:,} tokens and log-probabilities unread"
+                        )
+                    arrivals.put_nowait((number, chunk))
         except Exception as error:
             arrivals.put_nowait(error)
 
@@ -197,8 +204,13 @@ async def _merged(streams: Sequence[AsyncGenerator[Chunk, None]]) -> AsyncGenera
         while unfinished:
             if isinstance(arrival := await arrivals.get(), Exception):
                 raise arrival
+            backlog -= _size(arrival[1])
             unfinished -= arrival[1].finish_reason is not None
             yield arrival
     finally:
         for forwarder in forwarders:
             forwarder.cancel()
+
+
+def _size(chunk: Chunk) -> int:
+    return len(chunk.tokens) + sum(1 + len(record.alternatives) for record in chunk.logprobs or ())

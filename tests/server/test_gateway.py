@@ -14,6 +14,7 @@ from gpullm import ContextOverflowError, DeviceError, SamplingParams, Tokenizer
 from gpullm.chat import ChatTemplate
 from gpullm.constraints import Constraints
 from gpullm.server import Access, limits
+from gpullm.server.responses import Framing
 from tests.engine.small import Gate, assert_nothing_is_held
 from tests.server.serving import HELLO, NAME, serving, until
 
@@ -319,3 +320,42 @@ def test_an_address_that_others_can_reach_needs_a_key_or_consent(host):
     with pytest.raises(ValueError, match="give --api-key, or --no-api-key"):
         Access(host)
     assert Access(host, keys=["key"]).host == Access(host, is_public=True).host == host
+
+
+@contextmanager
+def unread_stream(client):
+    """One that is far longer than the buffers between the server and a client."""
+    body = {"prompt": "a", "stream": True, "ignore_eos": True, "n_probs": 64, "n_cmpl": 8}
+    with sent(client, "/completion", body) as connection:
+        yield connection
+
+
+def test_a_client_that_does_not_read_loses_its_place(llm, monkeypatch):
+    monkeypatch.setattr(limits, "WRITE_SECONDS", 1)
+    with serving(llm, queue=0) as client, unread_stream(client):
+        until(lambda: client.post("/tokenize", json={}).status_code == 429)
+        until(lambda: client.metric("gpullm:http_responses_total", status="499"))
+        assert client.post("/tokenize", json={}).status_code == 200
+
+
+def test_a_stream_that_falls_far_behind_is_cancelled_and_ends_in_an_error(llm, client, monkeypatch):
+    monkeypatch.setattr(limits, "BACKLOG", 2000)
+    with unread_stream(client) as connection:
+        until(lambda: llm.activity.running)
+        until(lambda: not llm.activity.running)
+        received = bytearray()
+        while not received.endswith(b"0\r\n\r\n"):
+            received += connection.recv(1 << 20)
+    assert b"has left 2,000 tokens and log-probabilities unread" in received[-200:]
+
+
+def test_a_backlog_is_not_written_out_to_a_client_that_has_left(llm, client, monkeypatch):
+    written, around = [], Framing.around
+    monkeypatch.setattr(Framing, "around", lambda *arguments: written.append(0) or around(*arguments))
+    left = client.metric("gpullm:http_responses_total", status="499")
+    with unread_stream(client):
+        until(lambda: llm.activity.running)
+        until(lambda: not llm.activity.running)
+        before = len(written)
+    until(lambda: client.metric("gpullm:http_responses_total", status="499") > left)
+    assert len(written) - before < 200
