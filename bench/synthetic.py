@@ -21,7 +21,7 @@ import numpy as np
 from bench.shapes import SHAPES, Shape
 from gpullm import quant
 from gpullm.conversion import mixes
-from gpullm.files import Metadata, writer
+from gpullm.files import GgufFile, Metadata, writer
 
 _POOL_VALUES = 1 << 21
 _DISTINCT_BLOCKS = 4099  # a prime, so that rows which are drawn from them do not repeat
@@ -159,7 +159,7 @@ def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False)
         streams.append(writer.TensorStream(tensor, dtype, dimensions, chunks))
     # The `gguf` package encodes metadata but cannot stream a tensor, and gpullm's writer is the other way round.
     finish(_begin(path, metadata))
-    writer.write(path, writer.read_entries(path), streams, gguf.GGUF_DEFAULT_ALIGNMENT)
+    writer.write(path, GgufFile(path).entries(), streams, gguf.GGUF_DEFAULT_ALIGNMENT)
     return path
 
 

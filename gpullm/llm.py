@@ -13,6 +13,7 @@ import numpy as np
 
 from gpullm.arguments import flag, real_number, require_text, whole_number
 from gpullm.backends import MAX_THREADS, Devices, WrongKernelError
+from gpullm.backends.cores import usable_cores
 from gpullm.chat import Chat, ChatTemplate, stored_templates
 from gpullm.conversion import locate
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob, checked_wishes
@@ -25,7 +26,7 @@ from gpullm.engine.requests import Prompt, Requests, checked_params, completion
 from gpullm.engine.runner import Runner
 from gpullm.engine.wishes import Wishes
 from gpullm.errors import UnsupportedError
-from gpullm.files import GgufFile, Metadata
+from gpullm.files import ModelFile, weights_digest
 from gpullm.models import Adapter, Model, load_model
 from gpullm.progress import Progress, cancellable, no_progress
 from gpullm.ranks import joining, read_launch
@@ -66,7 +67,7 @@ class LLM:
             vocabulary.
         chat_template: The text of a Jinja template, to use in place of the file's.
         metadata_overrides: GGUF keys, with values to use in place of the file's.
-        mmap: Map the file while loading. Otherwise it is read.
+        mmap: Map the file while loading, where the system can hold off its writers. Otherwise it is read.
         mlock: Keep the weights that are on the CPU from being swapped out.
         progress: Called as `progress(stage, done, total)` while downloading, converting, loading, compiling and
             checking kernels. An exception from it abandons that work, and so does returning False, with a
@@ -140,22 +141,22 @@ class LLM:
             )
             with group.one_first_on_each_machine() if group else nullcontext():
                 path = locate(model, progress)
-            with closing(GgufFile(path, is_mapped=mmap)) as file:
-                self._metadata = Metadata({**file.metadata, **overrides})
-                loaded = load_model(file, self._metadata)
+            with closing(ModelFile(path, overrides, is_mapped=mmap)) as file:
+                self._metadata, loaded = file.metadata, load_model(file)
                 if draft is not None and not loaded.is_causal:
                     raise UnsupportedError(f"this {loaded.architecture} is an encoder, which has no use for a draft")
                 self._tokenizer = Tokenizer(self._metadata)
                 samplers = Samplers(self._metadata, self._tokenizer)
                 sources = [chat_template] if chat_template else stored_templates(self._metadata)
+                loaded.digest = weights_digest(file, progress, threads or usable_cores())
                 make_runner = partial(rank_runner, group) if group else _runner_on_fit_devices
                 runners = [make_runner(loaded, devices, wishes, progress, mlock=mlock)]
             on_failure.callback(runners[0].close)
             draft = None if group and group.rank else draft  # rank 0 has all of it
             drafter: Drafter | None = PromptLookup() if draft == "lookup" else None
             if draft is not None and not drafter:
-                with closing(GgufFile(locate(draft, progress), is_mapped=mmap)) as draft_file:
-                    smaller = load_model(draft_file, draft_file.metadata)
+                with closing(ModelFile(locate(draft, progress), is_mapped=mmap)) as draft_file:
+                    smaller = load_model(draft_file)
                     check_draft(loaded, smaller)
                     runners.append(Runner(smaller, devices, wishes.for_draft(), progress, mlock=mlock))
                 drafter = DraftModel(runners[1], loaded.vocabulary)
@@ -168,7 +169,7 @@ class LLM:
         templates, seconds = [ChatTemplate(one, self._tokenizer) for one in sources], time.perf_counter() - started
         self._requests = Requests(self._engine, self._tokenizer, samplers, templates, seconds, memory)
         self._batches = Batches(self._requests)
-        for key in overrides.keys() - file.metadata.keys() - self._metadata.consulted:
+        for key in file.new_keys - self._metadata.consulted:
             logger.warning("the override of %s has no effect: the file has no such key, and gpullm reads none", key)
 
     @property

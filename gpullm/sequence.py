@@ -46,7 +46,7 @@ class TokenSequence:
                     origin._on_engine(partial(memory.fork, origin._state, self._state))
                 return
             requests.require_logits()
-            file = states.StateFile(origin, self._runner, **self._fingerprints()) if origin else None
+            file = states.StateFile(origin, self._runner, self._origin()) if origin else None
             self._engine.call(partial(memory.open, self._state))
             if file:
                 self._engine.call(partial(file.restore, self._state))
@@ -136,7 +136,7 @@ class TokenSequence:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a state file for `LLM.sequence(state=path)`. An older file stays whole until the new one is."""
-        save = partial(states.save, self._runner, self._state, user_path(path), **self._fingerprints())
+        save = partial(states.save, self._runner, self._state, user_path(path), self._origin())
         with self._turn():
             self._catch_up()
             self._on_engine(save)
@@ -219,9 +219,8 @@ class TokenSequence:
             self._catch_up()
             self._on_engine(rearrange)
 
-    def _fingerprints(self) -> dict[str, str]:
-        adapters = ", ".join(sorted(adaptation.fingerprint for adaptation in self._variant.adaptations))
-        return {"model": self._runner.model.fingerprint, "adapters": adapters}
+    def _origin(self) -> states.Origin:
+        return states.Origin.of(self._runner.model, self._variant.adaptations)
 
 
 def _integer(name: str, value: object, minimum: float = -np.inf, maximum: float = np.inf) -> int:

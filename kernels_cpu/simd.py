@@ -266,10 +266,9 @@ def _transposer(width: int) -> Any:
 
     @instruction(types.UniTuple(FLOATS, 4))
     def transpose(builder: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-        halves = [
-            [shuffled(builder, *pair, lanes(at, at + 1, at + 4, at + 5)) for pair in ((a, b), (c, d))] for at in (0, 2)
-        ]
-        columns = [shuffled(builder, *pair, lanes(at, at + 2, at + 4, at + 6)) for pair in halves for at in (0, 1)]
+        pairs = (a, b), (c, d)
+        halves = [[shuffled(builder, x, y, lanes(at, at + 1, at + 4, at + 5)) for x, y in pairs] for at in (0, 2)]
+        columns = [shuffled(builder, x, y, lanes(at, at + 2, at + 4, at + 6)) for x, y in halves for at in (0, 1)]
         return cgutils.pack_array(builder, columns)
 
     return transpose

@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ import pytest
 
 from bench.synthetic import Shape, write_model
 from gpullm import LLM, CancelledError, ModelError
+from gpullm.files.input_file import InputFile
 
 SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=401, context=40, experts=3, used_experts=2)
 
@@ -35,7 +37,7 @@ def test_reading_in_small_parts_without_mmap_changes_nothing(path, monkeypatch):
     expected = logits(path)
     monkeypatch.setattr("gpullm.files.reader._USUAL_HEADER_BYTES", 37)
     monkeypatch.setattr("gpullm.backends.buffers._UPLOAD_BYTES", 100)
-    monkeypatch.setattr("gpullm.files.reader.mmap", None)
+    monkeypatch.setattr("gpullm.files.input_file.mmap", None)
     assert np.array_equal(logits(path, mmap=False), expected)
 
 
@@ -48,10 +50,25 @@ def test_the_file_is_not_needed_once_it_is_loaded(path, mmap):
         assert np.array_equal(llm.sequence().append([5, 400]), expected)
 
 
-def test_without_mmap_a_file_that_shrinks_during_the_load_is_an_error(path, monkeypatch):
-    monkeypatch.setattr("gpullm.llm.Samplers", lambda *arguments: os.truncate(path, 20000))
-    with pytest.raises(ModelError, match=r"model\.gguf: the file was truncated while it was being read"):
-        LLM(path, device="cpu", mmap=False)
+@pytest.mark.parametrize("mmap", [True, False])
+@pytest.mark.parametrize(
+    "change", [lambda path: os.truncate(path, 20000), lambda path: path.write_bytes(path.read_bytes())]
+)
+def test_a_file_that_changes_during_the_load_is_an_error(path, monkeypatch, change, mmap):
+    os.utime(path, (0, 0))
+    monkeypatch.setattr("gpullm.llm.Samplers", lambda *arguments: change(path))
+    with pytest.raises(ModelError, match=r"model\.gguf: the file changed while it was being read"):
+        LLM(path, device="cpu", mmap=mmap)
+
+
+def test_a_part_that_is_being_read_cannot_be_truncated_away(path):
+    """Without a lease, or a copy, that would be a SIGBUS."""
+    file, expected = InputFile(path), path.read_bytes()
+    with ThreadPoolExecutor() as pool, file.reading(0, len(expected)) as data:
+        wait([pool.submit(os.truncate, path, 0)], timeout=0.1)
+        assert data.tobytes() == expected
+    with pytest.raises(ModelError, match="changed"), file.reading(0, 1):
+        pass
 
 
 def locked_bytes():

@@ -16,7 +16,7 @@ from gpullm.cli import options
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.conversion import locate
 from gpullm.engine import DevicePlan, checked_wishes, plan_model
-from gpullm.files import GgufFile, Metadata
+from gpullm.files import GgufFile, ModelFile
 from gpullm.models import load_model
 from gpullm.tokenizers import Tokenizer
 
@@ -37,14 +37,14 @@ def info(
     with closing(backends.Devices(placing.devices())) as chosen:
         wishes = checked_wishes(chosen, **placement)
         with ProgressDisplay() as progress:
-            file = GgufFile(locate(name, progress))
-        metadata = Metadata({**file.metadata, **overrides})
+            file = ModelFile(locate(name, progress), overrides)
+        metadata = file.metadata
         _table(("Key", "Value"), ((_printable(key), _shown(value)) for key, value in metadata.items()))
         if tensors:
             rows = ((_printable(x.name), x.dtype, list(x.shape), _size(x.size)) for x in file.tensors.values())
             _table(("Tensor", "Format", "Shape", "Size"), rows)
         _formats(file)
-        decoder = load_model(file, metadata)
+        decoder = load_model(file)
         Tokenizer(metadata)  # which `run` could refuse too
         plan, *_ = plan_model(decoder, chosen, wishes)
     print(f"A context of {plan.context_length:,} tokens, with a cache in {wishes.cache_type}:")

@@ -39,7 +39,8 @@ class Naming:
     override_kv: Annotated[
         list[str] | None,
         _option(
-            metavar="KEY=TYPE:VALUE", help="Replace a key of the metadata, with an int, float, bool or str. Repeatable."
+            metavar="KEY=TYPE:VALUE",
+            help="Set a key of the metadata to an int, float, bool or str. KEY=none removes it. Repeatable.",
         ),
     ] = None
 
@@ -221,6 +222,7 @@ def _override(setting: str) -> tuple[str, Any]:
         "float": float,
         "str": str,
         "bool": {"true": True, "false": False}.__getitem__,
+        "none": {"": None}.__getitem__,
     }
     try:
         return key, parsers[kind](value)

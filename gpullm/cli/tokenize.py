@@ -10,7 +10,6 @@ from gpullm.cli import options, reading
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.terminal import write_result
 from gpullm.conversion.sources import read_metadata
-from gpullm.files import Metadata
 from gpullm.tokenizers import Tokenizer
 
 
@@ -35,7 +34,7 @@ def tokenize(
         raise typer.BadParameter("give the text with only one of -p, -f and --stdin")
     text = reading.read_text(None) if stdin else reading.required_text(prompt, file)
     with ProgressDisplay() as progress:
-        tokenizer = Tokenizer(Metadata({**read_metadata(name, progress), **overrides}))
+        tokenizer = Tokenizer(read_metadata(name, progress).overridden(overrides))
     tokens = tokenizer.encode(text, add_special=bos, parse_special=parse_special)
     lines = [str(tokens)] if ids else [f"{token:6} -> {_spelled(tokenizer, token)}" for token in tokens]
     write_result("".join(f"{line}\n" for line in lines + [f"Total number of tokens: {len(tokens)}"] * show_count))

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gpullm import quant
+from gpullm.conversion.cached import FORMAT_VERSION
 from gpullm.conversion.families import family_of
 from gpullm.conversion.family import Family, Keys
 from gpullm.conversion.mixes import may_be_rounded
@@ -18,9 +19,6 @@ from gpullm.errors import Error, ModelError
 from gpullm.files import Metadata, writer
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
 from gpullm.progress import Progress
-
-FORMAT_VERSION = 1
-"""Stored as `gpullm.converter_version`, so that a later release knows what an earlier one wrote."""
 
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 

@@ -27,9 +27,12 @@ class Part:
         shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
 
         def read(rows: np.ndarray) -> np.ndarray:
-            whole = np.atleast_2d(checkpoint.mapped(name))
-            whole = whole.swapaxes(-1, -2) if transposed else whole
-            return np.ascontiguousarray(whole[np.unravel_index(rows, whole.shape[:-1])])
+            # A unit is a stored row, or else a stored matrix whose columns are the rows.
+            height = shape[-2] if transposed else 1
+            (units, within), size = np.divmod(rows, height), height * shape[-1]
+            first = int(units.min())
+            with checkpoint.reading(name, first * size, (int(units.max()) + 1) * size) as values:
+                return np.ascontiguousarray(values.reshape(-1, shape[-1], height)[units - first, :, within])
 
         return cls(name, checkpoint.dtypes[name], shape, read)
 

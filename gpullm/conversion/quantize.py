@@ -8,7 +8,6 @@ import numpy as np
 from gpullm import quant
 from gpullm.conversion.recoding import Options, Source, write_mix
 from gpullm.files import GgufFile
-from gpullm.files.writer import read_entries
 from gpullm.progress import Progress
 
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
@@ -19,7 +18,7 @@ def quantize(model: Path, output: Path, mix: str, options: Options, progress: Pr
     file = GgufFile(model)
     if output.exists() and any(map(output.samefile, file.paths)):
         raise ValueError(f"{output} is the input, which would be lost; choose another name for the output")
-    entries = {key: value for key, value in read_entries(file.paths[0]).items() if key not in _SPLIT_KEYS}
+    entries = {key: value for key, value in file.entries().items() if key not in _SPLIT_KEYS}
     sources = {
         name: Source(entry.dtype, entry.shape, partial(_read_rows, file, name)) for name, entry in file.tensors.items()
     }

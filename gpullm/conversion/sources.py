@@ -10,9 +10,10 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpullm.conversion import cached
 from gpullm.conversion.mixes import mix_named
 from gpullm.errors import ModelError
-from gpullm.files import GgufFile, Metadata
+from gpullm.files import Metadata, ModelFile
 from gpullm.files.hub_choice import is_file_name, is_sidecar
 from gpullm.progress import Progress
 from gpullm.storage import cache_root, user_path, written_atomically
@@ -45,7 +46,7 @@ def read_metadata(model: str | os.PathLike[str], progress: Progress) -> Metadata
     if path.is_dir():
         _require_config(path)
         return _folder_metadata(path)
-    with closing(GgufFile(path)) as file:
+    with closing(ModelFile(path)) as file:
         return file.metadata
 
 
@@ -93,10 +94,10 @@ def _from_folder(folder: Path, quantization: str | None, progress: Progress) -> 
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     mix = mix_named(quantization or _DEFAULT_TYPE)
     converted = cache_root() / "models" / f"folder-{_digest(folder.resolve())}" / f"{mix}-{_digest(stamps)}.gguf"
-    if not converted.exists():
-        _convert(folder, converted, mix, progress)
+    if not cached.is_current(converted, progress):
+        cached.renew(converted, lambda: _convert(folder, converted, mix, progress), progress)
         for outdated in set(converted.parent.glob(f"{mix}-*.gguf")) - {converted}:
-            outdated.unlink(missing_ok=True)
+            cached.remove(outdated)
     return converted
 
 
@@ -117,11 +118,17 @@ def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_
         in_repository = downloaded.as_posix().rpartition("/snapshots/")[2]
         if is_named or not is_sidecar(in_repository):  # a stored pointer may lead to a drafting head
             return downloaded
-    if converted.exists():
+    if cached.is_current(converted, progress):
         return converted
 
     from gpullm.files.hub import Repository
 
+    def convert(repository: Repository) -> None:
+        _convert(_download_checkpoint(repository), converted, mix_named(quantization or _DEFAULT_TYPE), progress)
+
+    if converted.exists() and needs_weights:
+        cached.renew(converted, lambda: convert(Repository(name, progress)), progress)
+        return converted
     repository = Repository(name, progress)
     if shards := [repository.download(file) for file in repository.gguf_files(quantization)]:
         # Without the pointer, the next load asks the hub again. It must, if this one could not see all the choices.
@@ -131,8 +138,7 @@ def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_
         return shards[0]
     if not needs_weights:
         return _download_settings(repository)
-    mix = mix_named(quantization or _DEFAULT_TYPE)
-    _convert(_download_checkpoint(repository), converted, mix, progress)
+    cached.renew(converted, lambda: convert(repository), progress)
     return converted
 
 

@@ -18,6 +18,7 @@ from gpullm.tokenizers.scheme import SPACE
 logger = logging.getLogger(__name__)
 
 _SPACES = {"Regex": " {2,}"}
+_TOKEN_FLAGS = "lstrip", "rstrip", "single_word"
 _MOST_TOKENS = 1 << 22
 _LITERAL = TokenType.CONTROL, TokenType.USER_DEFINED  # which are found in a text as they are written
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
@@ -55,9 +56,7 @@ class Vocabulary:
         if min(self.ids.values()) < 0:
             raise ModelError("tokenizer.json has a negative id")
 
-        self._strips = {side: [token["id"] for token in added if token.get(side)] for side in ("lstrip", "rstrip")}
-        if whole := [token["content"] for token in added if token.get("single_word")]:
-            logger.warning("%s: %s will be found inside words too, since GGUF cannot say otherwise", folder.name, whole)
+        self._flagged = {flag: [token["id"] for token in added if token.get(flag)] for flag in _TOKEN_FLAGS}
 
         self.tokens, self.types = [f"[PAD{index}]" for index in range(size)], [TokenType.UNUSED] * size
         for text, index in self.ids.items():
@@ -74,7 +73,7 @@ class Vocabulary:
             "token_type": self.types,
             "clean_spaces": _flag(self._settings.get("clean_up_tokenization_spaces")),
             "normalizer.nfc": bool(self._step("NFC")) or None,
-            **{f"{side}_token_ids": ids or None for side, ids in self._strips.items()},
+            **{f"{flag}_token_ids": ids or None for flag, ids in self._flagged.items()},
             **(own or self._of_its_kind()),
             **self._special_tokens(),
         }
@@ -116,6 +115,7 @@ class Vocabulary:
             ],
             "scores": [-float(ranks.get(text, len(merges))) for text in self.tokens],
             "add_space_prefix": self._adds_space(),
+            "metaspace.prepend_scheme": self._prepend_scheme(),
         }
 
     def _byte_level(self) -> dict[str, Any]:
@@ -147,6 +147,7 @@ class Vocabulary:
             "token_type": types,
             "unknown_token_id": unknown,
             "add_space_prefix": self._adds_space(),
+            "metaspace.prepend_scheme": "first" if self._prepend_scheme() == "first" else None,
             "remove_extra_whitespaces": bool(self._step("WhitespaceSplit"))
             or any(step.get("pattern") == _SPACES for step in self._steps),
             "precompiled_charsmap": base64.b64decode(self._step("Precompiled").get("precompiled_charsmap", "")) or None,
@@ -185,13 +186,12 @@ class Vocabulary:
                 listed = config.get(f"{role}_token_id")
                 listed = listed if isinstance(listed, list) else [listed]
                 indexes += [index for index in listed if type(index) is int and 0 <= index < len(self.tokens)]
-        # A chat model may end with any of several tokens, and GGUF has keys for three.
+        # A chat model may end with any of several tokens, and llama.cpp reads three. Ollama's key has them all.
         ends = list(dict.fromkeys(named["eos"][:1] + named.pop("eot") + named.pop("eos")))
-        if len(ends) > 3:
-            logger.warning("GGUF has room for three tokens that end generation, so %s are left out", ends[3:])
         found = {_ROLES[role]: indexes[0] for role, indexes in named.items() if indexes}
         found |= zip(("eos", "eot", "eom"), ends, strict=False)
         return {f"{role}_token_id": index for role, index in found.items()} | {
+            "eos_token_ids": ends if len(ends) > 3 else None,
             "add_bos_token": bool(first or self._settings.get("add_bos_token")),
             "add_eos_token": bool(last or self._settings.get("add_eos_token")),
             # Between two texts, an EOS comes first, so a separator is one token more than that.
@@ -234,6 +234,12 @@ class Vocabulary:
         metaspace = self._step("Metaspace")
         is_on = metaspace and metaspace.get("add_prefix_space", True) and metaspace.get("prepend_scheme") != "never"
         return bool(is_on or self._step("Prepend"))
+
+    def _prepend_scheme(self) -> str | None:
+        """Return where Metaspace adds a space. Without it, or after a Prepend, every text gets one."""
+        if self._step("Prepend") or not self._adds_space():
+            return None
+        return str(self._step("Metaspace").get("prepend_scheme", "always"))
 
     def _step(self, kind: str) -> dict[str, Any]:
         return next((step for step in self._steps if step["type"] == kind), {})

@@ -12,9 +12,11 @@ MOVES_AT_ONCE = 64
 
 class Moves(NamedTuple):
     in_annex: bool
+    is_long: bool = False
 
     def graph(self, cache: Cache) -> CacheMoves:
-        return CacheMoves(cache, (cache.annex if self.in_annex else cache.tokens).tensors.values(), MOVES_AT_ONCE)
+        tensors = (cache.annex if self.in_annex else cache.tokens).tensors.values()
+        return CacheMoves(cache, tensors, MOVES_AT_ONCE, is_long=self.is_long)
 
 
 class StateRows(NamedTuple):

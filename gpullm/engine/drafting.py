@@ -51,6 +51,7 @@ class DraftModel:
     def __init__(self, runner: Runner, vocabulary: int) -> None:
         """`vocabulary` is the size of the main model's."""
         self._runner, self._vocabulary = runner, min(vocabulary, runner.model.vocabulary)
+        self._variant = Variant(is_long=runner.memory.context_length > runner.model.short_positions)
         self._sequences: dict[Job, SequenceState] = {}
         self._known: dict[Job, int] = {}  # how many of a sequence's first tokens are the job's, and no guesses
 
@@ -85,6 +86,8 @@ class DraftModel:
                 self._sequences[job] = SequenceState()
                 memory.open(self._sequences[job], scope=())
                 memory.reuse(self._sequences[job], job.tokens[:-1])
+                if self._runner.rounds_by_step and len(wanted) == 1:
+                    self._prefill(job)
                 self._known[job] = len(self._sequences[job])
             sequence, known = self._sequences[job], self._known[job]
             while known < min(len(sequence), len(job.tokens) - 1) and sequence.tokens[known] == job.tokens[known]:
@@ -99,6 +102,13 @@ class DraftModel:
             self._known[job] = len(sequence)
         return tails
 
+    def _prefill(self, job: Job) -> None:
+        """Compute at once what the same request would find in the prefix cache, so that both get the same drafts."""
+        sequence, prefix = self._sequences[job], job.tokens[:-1]
+        sequence.landmarks.add(len(prefix))
+        while (missing := prefix[len(sequence) :][: BUCKETS[-1]]) and (tail := self._extend(job, missing, 0)):
+            self._guess({job: tail})
+
     def _extend(self, job: Job, tokens: Sequence[int], outputs: int) -> Tail | None:
         """None for what is beyond the draft model's cache, context or vocabulary."""
         memory, sequence = self._runner.memory, self._sequences[job]
@@ -108,7 +118,9 @@ class DraftModel:
         return Tail(sequence, len(tokens), outputs)
 
     def _guess(self, tails: Mapping[Job, Tail]) -> dict[Job, int]:
-        outcomes = self._runner.run(Variant(), [Work(tail, chains=[GREEDY] * tail.outputs) for tail in tails.values()])
+        outcomes = self._runner.run(
+            self._variant, [Work(tail, chains=[GREEDY] * tail.outputs) for tail in tails.values()]
+        )
         return {job: int(outcomes[tail.sequence].picks[0, 0]) for job, tail in tails.items() if tail.outputs}
 
 

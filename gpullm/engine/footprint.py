@@ -32,7 +32,8 @@ class Footprint:
         last: Task = "logits" if model.is_causal else "vectors"
         for task in (last,) if model.start_token is None else ("source", last):
             tokens = max(BUCKETS[-1], self.context if is_whole(model, task) else 0)
-            step, forward = build(model, cache, Bucket(tokens, MOST_OUTPUTS, Variant(task=task)))
+            # Decode attention needs room for its splits, which prefill attention does not.
+            step, forward = build(model, cache, Bucket(tokens, MOST_OUTPUTS, Variant(task=task), is_scattered=True))
             if task == "logits" and not forward.logits:
                 task = "vectors"
             self._largest.append(forward.logits if forward.logits and task == "logits" else forward.final)

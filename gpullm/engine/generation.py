@@ -55,6 +55,7 @@ class Generation(Job):
         # Without a prompt, the sequence's last token runs again for its logits, in the slot that it has.
         self._repeated = None if prompt else len(earlier) - 1
         self.done = len(earlier) - (not prompt)
+        self._other_positions -= len(earlier)
         self._prompt_tokens = len(prompt)
         self._cached_tokens: int | None = None
         self._drafted = self._accepted = 0
@@ -75,12 +76,14 @@ class Generation(Job):
         self._stopwatch.start()
 
     def prepare(self) -> None:
+        super().prepare()
         if places := self._extension.places(self.sequence):
             self.runner.rearrange(self.sequence, places)
             if self._inherited is not None:
                 self._inherited -= places[: self._inherited].count(None)
-        if self.done == self._repeated and self.runner.memory.is_shared(self.sequence.slots[-1]):
-            self.runner.rearrange(self.sequence, self.sequence.positions, owned=range(len(self.sequence))[-1:])
+        if self.done == self._repeated:
+            self.runner.memory.go_back(self.sequence, len(self.sequence) - 1)  # in case all of it has run again
+            self.runner.unshare(self.sequence, range(len(self.sequence))[-1:])
 
     def take(self, most_tokens: int, most_outputs: int) -> Tail:
         if self.done == self._repeated:
@@ -96,7 +99,9 @@ class Generation(Job):
     def draft_room(self) -> int:
         if self.backlog or self._transcript.finish_reason or self._extension.places(self.sequence):
             return 0
-        return min(self._draft_length, self._transcript.tokens_left - 1, self._extension.room(len(self.sequence)))
+        most = min(self._draft_length, self._transcript.tokens_left - 1, self._extension.room(len(self.sequence)))
+        short_left = self.runner.model.short_positions - self._other_positions - len(self.tokens)
+        return most if self._is_long() else int(max(0, min(most, short_left)))
 
     def work(self, tail: Tail, drafts: Sequence[int]) -> Work:
         if not tail.outputs:

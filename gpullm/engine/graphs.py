@@ -30,12 +30,12 @@ def is_whole(model: Model, task: Task) -> bool:
 
 
 def build(model: Model, cache: Cache, bucket: Bucket) -> tuple[CachedStep, Forward]:
-    adaptations, takes_vectors, _, task = bucket.variant
+    adaptations, takes_vectors, _, task, is_long = bucket.variant
     if is_whole(model, task):
         whole = WholeStep(cache, bucket.tokens, bucket.outputs)
         return whole, (model.forward if model.start_token is None else model.encode)(whole, adaptations)
     width = model.width if takes_vectors else None
-    step = CachedStep(cache, bucket.tokens, bucket.outputs, width, is_scattered=bucket.is_scattered)
+    step = CachedStep(cache, bucket.tokens, bucket.outputs, width, is_scattered=bucket.is_scattered, is_long=is_long)
     return step, model.forward(step, adaptations)
 
 

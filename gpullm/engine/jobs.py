@@ -42,10 +42,12 @@ class Job(ABC):
         self.is_borrowed = borrowed is not None
         self.sequence = SequenceState() if borrowed is None else borrowed
         self.done = 0  # how many of the tokens have slots
+        self._other_positions = self.sequence.positions[-1] + 1 if self.sequence.positions else 0  # beside its tokens
         self.is_cancelled = False
         self.is_suspect = False  # it was in a step that failed, and has not been in a good one since
         self.last_step = 0  # the latest that it was in
         self._inherited: int | None = None  # how many entries of a borrowed sequence are older than the job
+        self._reusable_stop = 0  # how many of the tokens the same request would find in the prefix cache
         self._source = 0  # how many of the tokens are for an encoder
         if runner.model.start_token is not None and variant.task == "logits" and not len(self.sequence):
             self._source, self.tokens = len(tokens), [*tokens, runner.model.start_token]
@@ -53,7 +55,8 @@ class Job(ABC):
     @property
     def variant(self) -> Variant:
         """Of its next step."""
-        return self._variant._replace(task="source") if self.done < self._source else self._variant
+        variant = self._variant._replace(is_long=True) if self._is_long() else self._variant
+        return variant._replace(task="source") if self.done < self._source else variant
 
     @property
     def company(self) -> Hashable:
@@ -90,10 +93,13 @@ class Job(ABC):
         else:
             # Each token of an encoder's input depends on all the others.
             adapters = tuple(adaptation.number for adaptation in self._variant.adaptations)
-            memory.open(sequence, (adapters, tuple(self.tokens[: self._source])))
-            memory.reuse(sequence, self.tokens[: self._reusable()], at_least=self._source)
+            memory.open(sequence, (adapters, self._is_long(), tuple(self.tokens[: self._source])))
+            sequence.is_long, self._reusable_stop = self._is_long(), self._reusable()
+            memory.reuse(sequence, self.tokens[: self._reusable_stop], at_least=self._source)
             self.done = len(sequence)
             sequence.landmarks.add(len(self.tokens) - _TURN_OPENING)
+            if self.runner.rounds_by_step:
+                sequence.landmarks.add(self._reusable_stop)
         sequence.marks |= ladder(len(sequence) + self.backlog)
 
     def stop(self) -> None:
@@ -105,8 +111,22 @@ class Job(ABC):
         if self._inherited is not None:
             self.runner.memory.truncate(self.sequence, self._inherited)
 
-    def prepare(self) -> None:  # noqa: B027
+    def prepare(self) -> None:
         """Edit the sequence before a step, if need be. This may be called again before the step comes."""
+        if self.sequence.is_long == self._is_long():
+            return
+        if self.is_borrowed:
+            self.runner.recompute(self.sequence, self.variant)
+        else:
+            self.stop()
+            self.start()
+
+    def repeatable_tokens(self, most: int) -> int:
+        """Return how many tokens its next step may take, if the same request is to give the same bits again.
+
+        That request will find a prefix in the cache and compute only the rest, so the rest gets a step of its own.
+        """
+        return min(most, self._reusable_stop - self.done) if self.done < self._reusable_stop else most
 
     def take(self, most_tokens: int, most_outputs: int) -> Tail:
         """Give slots to the tokens that the next step will run."""
@@ -142,6 +162,11 @@ class Job(ABC):
     def _reusable(self) -> int:
         """How many of the first tokens need no outputs."""
         return 0
+
+    def _is_long(self) -> bool:
+        """Whether the sequence, with all of the job's tokens so far, takes LongRoPE's long factors."""
+        reach = self._other_positions + min(len(self.tokens), self.runner.memory.context_length)
+        return reach > self.runner.model.short_positions
 
 
 class Evaluation(Job):
@@ -190,9 +215,7 @@ class CatchUp(Job):
         self.sequence.marks = ladder(len(self.tokens))
 
     def prepare(self) -> None:
-        # Other steps round differently, and a fork must not notice.
-        if any(map(self.runner.memory.is_shared, self.sequence.slots[self.done : len(self.tokens)])):
-            self.runner.rearrange(self.sequence, self.sequence.positions, owned=range(self.done, len(self.tokens)))
+        self.runner.unshare(self.sequence, range(self.done, len(self.tokens)))
 
     def take(self, most_tokens: int, most_outputs: int) -> Tail:
         length = min(self.backlog, most_tokens)
@@ -204,6 +227,9 @@ class CatchUp(Job):
 
     def record(self, work: Work, outcome: Outcome, cost: Cost) -> int | None:
         return None if self.backlog else self.done
+
+    def _is_long(self) -> bool:
+        return bool(self.sequence.is_long)
 
 
 class Scores(NamedTuple):
@@ -227,6 +253,7 @@ class Scoring(Job):
     def __init__(self, runner: Runner, tokens: list[int], variant: Variant, alternatives: int = 0) -> None:
         super().__init__(runner, tokens[:-1], variant, None)
         self._alternatives, self._scored = min(alternatives, runner.model.vocabulary), 0
+        self._other_positions = 1  # the last token is a part of the text, though it need not run
         best = (np.empty((len(self.tokens), self._alternatives), dtype) for dtype in (np.int32, np.float32))
         self.scores = Scores(tokens[1:], np.empty(len(self.tokens), np.float32), *best)
 

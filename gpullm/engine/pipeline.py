@@ -21,6 +21,7 @@ class Step:
 
     def __init__(self, tokens: int) -> None:
         self.tokens, self.outputs, self.variant = tokens, MOST_OUTPUTS, Variant()
+        self.is_repeatable = False  # whether it is to be cut as the same request's step would be the next time
         self.tails: dict[Job, Tail] = {}
         self.before: dict[Job, tuple[int, int]] = {}  # the `done` and the length to go back to if the step fails
         self.starts: dict[Job, int] = {}  # of the tails, which is before that length for tokens that run again
@@ -32,7 +33,8 @@ class Step:
     def add(self, job: Job, *, is_new: bool = False) -> None:
         # A new job may have found slots that this very step is to fill.
         self.before[job], self.variant = (0, 0) if is_new else (job.done, len(job.sequence)), job.variant
-        tail = self.tails[job] = job.take(max(self.tokens, job.least_tokens), self.outputs)
+        most = job.repeatable_tokens(self.tokens) if self.is_repeatable else self.tokens
+        tail = self.tails[job] = job.take(max(most, job.least_tokens), self.outputs)
         self.starts[job] = tail.entries.start
         self.tokens, self.outputs = self.tokens - tail.length, self.outputs - tail.outputs
 

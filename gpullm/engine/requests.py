@@ -47,7 +47,7 @@ class Requests:
         self.templates = templates
         self.engine, self.tokenizer, self._samplers = engine, tokenizer, samplers
         self._constraints = Constraints(tokenizer)
-        self._replies = {template: Replies(template.source, tokenizer) for template in templates}
+        self.replies = {template: Replies(template.source, tokenizer, template.sample_call) for template in templates}
         self._stopwatch = partial(Stopwatch, load_seconds, memory)
         self._adaptations: weakref.WeakKeyDictionary[Adapter, Adaptation] = weakref.WeakKeyDictionary()
 
@@ -165,7 +165,7 @@ class Requests:
             self._refuse_huge(unsealed(text) or prompt)
         if not isinstance(prompt, Chat):
             return self.tokens(prompt, earlier), None
-        return encode_sealed(self.tokenizer, text), self._replies[self.template(prompt)].start(prompt, unsealed(text))
+        return encode_sealed(self.tokenizer, text), self.replies[self.template(prompt)].start(prompt, unsealed(text))
 
     def _constraint(self, params: SamplingParams, reply: Reply | None) -> Constraint | None:
         schema, grammar, regex = sources = params.json_schema, params.grammar, params.regex

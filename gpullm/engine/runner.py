@@ -22,6 +22,7 @@ from gpullm.engine.work import Outcome, Variant, Work
 from gpullm.errors import CancelledError, UnsupportedError
 from gpullm.graph import Tensor, ordered
 from gpullm.memory import (
+    VECTOR,
     Batch,
     Cache,
     CachedStep,
@@ -78,15 +79,16 @@ class Runner:
         self.programs: OrderedDict[Bucket, Planned] = OrderedDict()  # the longest unused is first
         self.planning_seconds, self._most_programs = 0.0, _MOST_PROGRAMS
         self.is_abandoned: Callable[[], bool] = lambda: False  # asked while compiling, which may take many seconds
-        self._movers: dict[Shelf, tuple[CacheMoves, Program]] = {}
+        self._movers: dict[Moves, tuple[CacheMoves, Program]] = {}
 
         chosen, self._placement, footprint = self._plan(devices, wishes, mlock)
         self.tasks, self.vector_width = tuple(footprint.tasks), footprint.vector_width
         _, context, sequences, tokens, shares, self.shares = chosen
+        # On the CPU, a token's result does not depend on the size of its step.
+        self.rounds_by_step = any("cuda" in share.device for share in self.shares)
         # The simulator compiles for no card, and has no card to check.
-        self._is_on_card = any("cuda" in share.device for share in self.shares) and not simulated_gpus()
+        self._is_on_card = self.rounds_by_step and not simulated_gpus()
         self._is_loading = False
-        model.fit_context(context)
         # The host pays for a page only once it is used, so old prefixes must not creep through a pool nobody asked for.
         is_lazy = not wishes.cache_tokens and any(one.layers and "cuda" not in one.device for one in self.shares)
         annex_slots = footprint.annex_slots(sequences, tokens)
@@ -157,7 +159,7 @@ class Runner:
         self.require_edit(moves=is_moving, removes=None in places)
         # What can fail comes first, while nothing has changed.
         movers = {
-            shelf: self._mover(shelf)
+            shelf: self._mover(shelf, is_long=bool(sequence.is_long))
             for shelf in (self.cache.tokens, self.cache.annex)
             if shelf.tensors and (is_moving or (owned and shelf is self.cache.tokens))
         }
@@ -166,6 +168,26 @@ class Runner:
             own = moves if shelf is self.cache.tokens else annex_moves
             for start in range(0, len(own), MOVES_AT_ONCE):
                 program.run(graph.inputs(own[start : start + MOVES_AT_ONCE]), [0] * len(graph.outputs))
+
+    def unshare(self, sequence: SequenceState, entries: range) -> None:
+        """Give a sequence slots of its own for entries that are to run again, so that no fork notices."""
+        if any(map(self.memory.is_shared, sequence.slots[entries.start : entries.stop])):
+            self.rearrange(sequence, sequence.positions, owned=entries)
+
+    def recompute(self, sequence: SequenceState, variant: Variant) -> None:
+        """Run all of a caller's sequence again, for the other set of LongRoPE's factors. Other requests pause."""
+        if VECTOR in sequence.tokens:
+            raise UnsupportedError(
+                f"LongRoPE computes a sequence again when it passes {self.model.short_positions} positions, which "
+                "embeddings do not allow; stay on one side of that from the first call on"
+            )
+        self.memory.go_back(sequence, 0)
+        self.unshare(sequence, range(len(sequence)))
+        sequence.is_long, plain = None, Variant(variant.adaptations, is_long=variant.is_long)
+        for start in range(0, len(sequence), BUCKETS[-1]):
+            stop = min(len(sequence), start + BUCKETS[-1])
+            self.run(plain, [Work(Tail(sequence, stop - start, 0, short_by=len(sequence) - stop))])
+        sequence.is_long = variant.is_long
 
     def admit(self, adaptation: Adaptation) -> None:
         """Check an adapter against the model, and upload it."""
@@ -296,12 +318,11 @@ class Runner:
         is_scattered = variant.task == "logits" and _FEW_TOKENS < count <= _FEW_TOKENS * len(works)
         return Bucket(tokens, outputs, variant, alternatives, is_scattered)
 
-    def _mover(self, shelf: Shelf) -> tuple[CacheMoves, Program]:
-        if shelf not in self._movers:
-            blueprint = Moves(in_annex=shelf is self.cache.annex)
+    def _mover(self, shelf: Shelf, *, is_long: bool = False) -> tuple[CacheMoves, Program]:
+        if (blueprint := Moves(shelf is self.cache.annex, is_long)) not in self._movers:
             graph = blueprint.graph(self.cache)
-            self._movers[shelf] = graph, self.program(graph.outputs, blueprint)
-        return self._movers[shelf]
+            self._movers[blueprint] = graph, self.program(graph.outputs, blueprint)
+        return self._movers[blueprint]
 
     def _report(self, stage: str, done: int, total: int) -> None:
         if self.is_abandoned():

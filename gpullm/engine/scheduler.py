@@ -184,6 +184,7 @@ class Scheduler:
         company = self._next_company()
         waiting = [job for job in islice(self.waiting, _LOOK_AHEAD) if job.company == company]
         step, members = self._pipeline.portion([job for job in self.running if job.company == company], waiting)
+        step.is_repeatable = self._runner.rounds_by_step and len(self.running) + len(self.waiting) == 1
         # Those who decode go first, so that a long prompt never holds up a stream. A crowd takes turns.
         is_crowd = len(members) > MOST_OUTPUTS
         for job in sorted(members, key=lambda job: job.last_step if is_crowd else job.backlog > 1):

@@ -30,7 +30,7 @@ class Transcript:
             raise UnsupportedError("this model has no tokenizer, so it writes no text in which to find `stop`")
         self._unwanted_start = b"" if continues or constraint else b" "
         self._tokenizer, self._limit, self._constraint, self._reply = tokenizer, limit, constraint, reply
-        self._stream, self._alternatives = TextStream(params.stop), params.logprobs
+        self._stream, self._alternatives = TextStream(params.stop, tokenizer.control_tokens), params.logprobs
         self.count = 0
         self.finish_reason: FinishReason | None = None if limit else "length"
         self._texts: list[str] = []
@@ -53,7 +53,7 @@ class Transcript:
         if self._reply:
             self._reply.add(token, data, is_last=is_last)
             data = self._reply.parts.answer.flush().encode()
-        self._texts.append(self._stream.add(data, is_last=is_last))
+        self._texts.append(self._stream.add(data, token, is_last=is_last))
         self._tokens.append(token)
         if has_ended or self._stream.has_stopped:
             self.finish_reason = "tool_calls" if self._reply and self._reply.parts.call_count else "stop"

@@ -23,6 +23,7 @@ class Variant(NamedTuple):
     takes_vectors: bool = False
     hidden_layers: tuple[int, ...] = ()
     task: Task = "logits"
+    is_long: bool = False  # whether rope takes LongRoPE's long factors
 
 
 class Work(NamedTuple):

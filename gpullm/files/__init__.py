@@ -1,7 +1,7 @@
 """Model files: downloading, reading and writing them."""
 
-from gpullm.files.fingerprint import fingerprint
+from gpullm.files.fingerprint import fingerprint, weights_digest
 from gpullm.files.metadata import Metadata
-from gpullm.files.reader import GgufFile
+from gpullm.files.reader import GgufFile, ModelFile
 
-__all__ = ["GgufFile", "Metadata", "fingerprint"]
+__all__ = ["GgufFile", "Metadata", "ModelFile", "fingerprint", "weights_digest"]

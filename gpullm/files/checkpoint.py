@@ -3,6 +3,8 @@
 import codecs
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from gpullm.errors import ModelError, UnsupportedError
+from gpullm.files.input_file import InputFile
 
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
 _IN_HUB_CACHE = re.compile(r".*/models--.+?--([^/]+)/snapshots/[^/]+")
@@ -48,19 +51,22 @@ class Checkpoint(ModelFolder):
         shards = self.json("model.safetensors.index.json", required=False).get("weight_map", {})
         if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
             raise ModelError(f"{path}: the weight_map of model.safetensors.index.json does not name files")
-        self._places: dict[str, tuple[Path, int]] = {}
+        self._places: dict[str, tuple[InputFile, int]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
         for shard in (path / name for name in sorted(set(shards.values())) or ["model.safetensors"]):
             try:
                 # The library checks the header against the file, but does not tell where a tensor lies.
-                with safe_open(shard, "numpy") as checked, shard.open("rb") as file:
-                    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-                    for name in checked.keys():  # noqa: SIM118  (it is no mapping)
-                        self._places[name] = shard, file.tell() + header[name]["data_offsets"][0]
-                        self.shapes[name], self.dtypes[name] = tuple(header[name]["shape"]), header[name]["dtype"]
-            except (OSError, SafetensorError) as error:
+                file = InputFile(shard)
+                with safe_open(shard, "numpy") as checked:
+                    names = checked.keys()
+            except (OSError, SafetensorError, ModelError) as error:
                 raise ModelError(f"{shard}: missing, truncated or not safetensors ({error})") from None
+            size = int.from_bytes(file.read(0, 8).tobytes(), "little")
+            header = json.loads(file.read(8, size).tobytes())
+            for name in names:
+                self._places[name] = file, 8 + size + header[name]["data_offsets"][0]
+                self.shapes[name], self.dtypes[name] = tuple(header[name]["shape"]), header[name]["dtype"]
 
     def require(self, name: str, *dtypes: str) -> None:
         if name not in self.dtypes:
@@ -68,10 +74,12 @@ class Checkpoint(ModelFolder):
         if self.dtypes[name] not in dtypes:
             raise UnsupportedError(f"cannot convert {name}, which is {self.dtypes[name]} and not {' or '.join(dtypes)}")
 
-    def mapped(self, name: str) -> np.ndarray:
-        """The file is mapped only while the result lives, so pages do not add up."""
-        path, offset = self._places[name]
-        return np.asarray(np.memmap(path, _TYPES[self.dtypes[name]], "r", offset, self.shapes[name]))
+    @contextmanager
+    def reading(self, name: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Lend a run of a tensor's values for the time of a block."""
+        (file, offset), dtype = self._places[name], np.dtype(_TYPES[self.dtypes[name]])
+        with file.reading(offset + start * dtype.itemsize, (stop - start) * dtype.itemsize) as data:
+            yield data.view(dtype)
 
 
 def read_json(path: Path, kind: type = dict) -> Any:

@@ -1,18 +1,29 @@
-"""A short name for what a file computes, which takes milliseconds at any size."""
+"""What a model or an adapter is known by: a quick fingerprint, and a digest of all its weights."""
 
 import hashlib
 import json
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 
 from gpullm.files.metadata import Metadata
 from gpullm.files.reader import GgufFile
+from gpullm.progress import Progress, no_progress, track
+from gpullm.storage import cache_root, written_atomically
 
 _SAMPLE_BYTES = 2048
+_PIECE_BYTES = 1 << 24
+_BYTES_WORTH_PROGRESS = 1 << 30
+_MAX_THREADS = 8
+_SETTLING_SECONDS = 2  # some file systems give one time to all the writes within so long
+_MEMO_VERSION = 1
 
 
 def fingerprint(file: GgufFile, metadata: Metadata) -> str:
-    """Of the architecture's keys, and of each tensor's name, type, shape, and first, middle and last bytes.
+    """Return a hash of the architecture's keys, and of each tensor's name, type, shape, and a few of its bytes.
 
     State files hold it, so it must never change for a file that has one today.
     """
@@ -26,3 +37,43 @@ def fingerprint(file: GgufFile, metadata: Metadata) -> str:
             with file.reading(name, start, min(entry.size, start + _SAMPLE_BYTES)) as data:
                 digest.update(data.data)
     return digest.hexdigest()
+
+
+def weights_digest(file: GgufFile, progress: Progress = no_progress, threads: int = 1) -> str:
+    """Return a hash of every byte of every tensor. State files hold it, so it must never change either.
+
+    That takes one pass over the file, so the cache remembers it for as long as the file's inode, size and times stay.
+    """
+    stamps = [[one.st_dev, one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns] for one in file.statuses]
+    memo = cache_root() / "digests" / "{}-{}.json".format(*stamps[0])
+    with suppress(OSError, ValueError, TypeError):
+        version, known_stamps, digest = json.loads(memo.read_bytes())
+        if (version, known_stamps) == (_MEMO_VERSION, stamps):
+            return str(digest)
+    has_settled = all(time.time() - one.st_ctime > _SETTLING_SECONDS for one in file.statuses)
+    digest = _hash_weights(file, progress, threads)
+    if has_settled:
+        with suppress(OSError), written_atomically(memo) as partial:
+            partial.write_text(json.dumps([_MEMO_VERSION, stamps, digest]))
+    return digest
+
+
+def _hash_weights(file: GgufFile, progress: Progress, threads: int) -> str:
+    """Hash the CRC-32 of each piece, which is twice as fast as SHA-256. Tensors' names and order do not count."""
+
+    def checksum(name: str, start: int) -> int:
+        with file.reading(name, start, min(start + _PIECE_BYTES, file.tensors[name].size)) as data:
+            return zlib.crc32(data.data)
+
+    is_long = sum(entry.size for entry in file.tensors.values()) > _BYTES_WORTH_PROGRESS
+    pool = ThreadPoolExecutor(min(threads, _MAX_THREADS))  # each reserves an arena, which `ulimit -v` counts
+    try:
+        jobs = [
+            [pool.submit(checksum, name, start) for start in range(0, entry.size, _PIECE_BYTES)]
+            for name, entry in file.tensors.items()
+        ]
+        tracked = track(jobs, "Checking weights", progress if is_long else no_progress)
+        checksums = sorted([job.result() for job in pieces] for pieces in tracked)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return hashlib.sha256(json.dumps(checksums).encode()).hexdigest()

@@ -1,7 +1,6 @@
 """The header of one GGUF file. Nothing in it is trusted: every count and offset is checked against the file's size."""
 
 import math
-import mmap
 import struct
 from collections import Counter
 from itertools import pairwise
@@ -41,7 +40,7 @@ class IncompleteError(Exception):
     """The header goes on beyond the bytes that were given, though not beyond the file."""
 
 
-def parse(data: mmap.mmap | bytes, file_size: int) -> tuple[Metadata, list[TensorEntry]]:
+def parse(data: bytes, file_size: int) -> tuple[Metadata, list[TensorEntry]]:
     """`data` is the start of the file. Complaints leave out the file's name, which the caller adds."""
     if data[:4] != b"GGUF":
         raise ModelError(f"not a GGUF file{_what_else(data[:256])}")
@@ -82,7 +81,7 @@ def parse(data: mmap.mmap | bytes, file_size: int) -> tuple[Metadata, list[Tenso
     return metadata, tensors
 
 
-def stored_values(data: mmap.mmap) -> dict[str, bytes]:
+def stored_values(data: bytes) -> dict[str, bytes]:
     """Of a header that `parse` accepts: each key's type and value, as the bytes that they are."""
     cursor, values = _Cursor(data, len(data)), {}
     _version, _tensor_count, key_count = map(cursor.scalar, "IQQ")
@@ -130,7 +129,7 @@ def _what_else(start: bytes) -> str:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap | bytes, file_size: int) -> None:
+    def __init__(self, data: bytes, file_size: int) -> None:
         self._data, self._file_size = data, file_size
         self.position = 4
         self.place = "the header"

@@ -33,6 +33,10 @@ class Metadata(Mapping[str, Any]):
     def __repr__(self) -> str:
         return "{" + ", ".join(f"{key!r}: {reprlib.repr(value)}" for key, value in self.items()) + "}"
 
+    def overridden(self, overrides: Mapping[str, Any]) -> "Metadata":
+        """Return a copy with other values for some keys. A value of None removes its key."""
+        return Metadata({key: value for key, value in {**self, **overrides}.items() if value is not None})
+
     def integer(
         self, key: str, default: int | None = None, *, minimum: int = 1, maximum: int = 2**31 - 1, at: int | None = None
     ) -> int:

@@ -1,19 +1,19 @@
 """A GGUF model on disk, whole or in shards."""
 
-import mmap
 import os
 import re
-import stat
-import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gpullm.errors import ModelError
-from gpullm.files.header import IncompleteError, TensorEntry, parse
+from gpullm.errors import ModelError, UnsupportedError
+from gpullm.files.header import IncompleteError, TensorEntry, parse, stored_values
+from gpullm.files.input_file import InputFile
 from gpullm.files.metadata import Metadata
+from gpullm.files.ollama import translated
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf", re.DOTALL)
 
@@ -21,13 +21,15 @@ _USUAL_HEADER_BYTES = 16 << 20
 
 
 class GgufFile:
-    """Opens any shard. Files are mapped into memory, or without `is_mapped` are read a part at a time."""
+    """A GGUF file as it is stored, opened by any of its shards. `is_mapped` is as for an `InputFile`."""
 
     def __init__(self, path: Path, *, is_mapped: bool = True) -> None:
         shards = [_Shard(path, is_mapped)]
         if (count := shards[0].split_key("count", 1)) > 1:
             shards = [_sibling(path, index, count, is_mapped) for index in range(count)]
         self.paths = [shard.path for shard in shards]
+        self.statuses: list[os.stat_result] = [shard.status for shard in shards]
+        self.header = shards[0].header
         self.metadata: Metadata = shards[0].metadata
         self.tensors: dict[str, TensorEntry] = {}
         self._shards: dict[str, _Shard] = {}
@@ -41,76 +43,61 @@ class GgufFile:
                 f"{path}: the shards hold {len(self.tensors)} tensors, but split.tensors.count is {promised}"
             )
 
-    def data(self, name: str) -> np.ndarray:
-        """A tensor's bytes, as read-only uint8 `[..., bytes per row]`."""
-        entry = self.tensors[name]
-        return self._shards[name].read(entry.offset, entry.size).reshape(*entry.shape[:-1], -1)
+    def entries(self) -> dict[str, bytes]:
+        """Return each key's type and value, as the bytes that they are."""
+        return stored_values(self.header)
 
-    @contextmanager
-    def reading(self, name: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Some of a tensor's bytes. Afterwards their pages no longer count against this process."""
-        shard, offset = self._shards[name], self.tensors[name].offset + start
-        yield shard.read(offset, stop - start)
-        shard.release(offset, stop - start)
+    def data(self, name: str) -> np.ndarray:
+        """Return a copy of a tensor's bytes, as uint8 `[..., bytes per row]`."""
+        entry = self.tensors[name]
+        return self._shards[entry.name].read(entry.offset, entry.size).reshape(*entry.shape[:-1], -1)
+
+    def reading(self, name: str, start: int, stop: int) -> AbstractContextManager[np.ndarray]:
+        """Lend some of a tensor's bytes for the time of a block."""
+        entry = self.tensors[name]
+        return self._shards[entry.name].reading(entry.offset + start, stop - start)
 
     def close(self) -> None:
-        """Let go of the files. An array that is still held keeps its own mapping."""
+        """Let go of the files."""
         self._shards.clear()
+        self.header = b""
 
 
-class _Shard:
+class ModelFile(GgufFile):
+    """A GGUF file as a model reads it: with llama.cpp's names in place of Ollama's, and with a user's overrides.
+
+    `stored_metadata` has the overrides too, but is not translated.
+    """
+
+    def __init__(self, path: Path, overrides: Mapping[str, Any] | None = None, *, is_mapped: bool = True) -> None:
+        super().__init__(path, is_mapped=is_mapped)
+        try:
+            keys, self.tensors = translated(self.metadata, self.tensors)
+        except UnsupportedError as error:
+            self.close()
+            raise UnsupportedError(f"{path}: {error}") from None
+        overrides = overrides or {}
+        self.new_keys = overrides.keys() - keys.keys()  # overrides that replace nothing
+        stem = f"{keys.get('general.architecture')}."
+        self.has_translated_settings = any(key.startswith(stem) for key in keys.keys() ^ self.metadata.keys())
+        self.stored_metadata, self.metadata = self.metadata.overridden(overrides), Metadata(keys).overridden(overrides)
+
+
+class _Shard(InputFile):
     def __init__(self, path: Path, is_mapped: bool) -> None:
-        self.path, self._mapping = path, None
-        with self._naming_the_file():
-            status = path.stat()
-            if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
-                raise ModelError("not a regular file")
-            if not status.st_size:
-                raise ModelError("the file is empty")
-            self._descriptor = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-            if is_mapped:
-                self._mapping = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
-            self.metadata, self.tensors = self._header(status.st_size)
-
-    def split_key(self, name: str, default: int) -> int:
-        with self._naming_the_file():
-            return self.metadata.integer(f"split.{name}", default, minimum=0)
-
-    def read(self, offset: int, size: int) -> np.ndarray:
-        if self._mapping:
-            return np.frombuffer(self._mapping, np.uint8, size, offset)
-        with self._naming_the_file():
-            return self._copied(offset, size)
-
-    def release(self, offset: int, size: int) -> None:
-        if self._mapping and hasattr(mmap, "MADV_DONTNEED"):
-            slack = offset % mmap.PAGESIZE
-            self._mapping.madvise(mmap.MADV_DONTNEED, offset - slack, size + slack)
-
-    def _header(self, file_size: int) -> tuple[Metadata, list[TensorEntry]]:
+        super().__init__(path, is_mapped=is_mapped)
         size = _USUAL_HEADER_BYTES
         while True:
-            with suppress(IncompleteError):
-                return parse(self._mapping or self._copied(0, min(size, file_size)).tobytes(), file_size)
+            start = self.read(0, min(size, self.status.st_size)).tobytes()
+            with self.naming_errors(), suppress(IncompleteError):
+                self.metadata, self.tensors = parse(start, self.status.st_size)
+                break
             size *= 4
+        self.header = start[: self.tensors[0].offset] if self.tensors else start
 
-    def _copied(self, offset: int, size: int) -> np.ndarray:
-        data, done = np.empty(size, np.uint8), 0
-        while done < size:
-            if not (count := os.preadv(self._descriptor, [data[done:].data], offset + done)):
-                raise ModelError("the file was truncated while it was being read")
-            done += count
-        return data
-
-    @contextmanager
-    def _naming_the_file(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ModelError(f"{self.path}: {error.strerror}") from None
-        except ModelError as error:
-            raise ModelError(f"{self.path}: {error}") from None
+    def split_key(self, name: str, default: int) -> int:
+        with self.naming_errors():
+            return self.metadata.integer(f"split.{name}", default, minimum=0)
 
 
 def _sibling(path: Path, index: int, count: int, is_mapped: bool) -> _Shard:

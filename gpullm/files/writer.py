@@ -1,6 +1,5 @@
 """Writing a GGUF file as a stream, so that no tensor need be whole in memory."""
 
-import mmap
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,6 @@ import gguf
 import numpy as np
 
 from gpullm import quant
-from gpullm.files.header import stored_values
 from gpullm.storage import written_atomically
 
 Entries = Mapping[str, bytes]
@@ -22,12 +20,6 @@ class TensorStream(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     chunks: Iterable[np.ndarray]  # its bytes, in order
-
-
-def read_entries(path: Path) -> dict[str, bytes]:
-    """Of a file whose header is known to be sound."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return stored_values(data)
 
 
 def uint32(value: int) -> bytes:

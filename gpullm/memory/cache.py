@@ -10,8 +10,8 @@ from gpullm.graph import Tensor, placeholder, state
 from gpullm.graph.ops.indexing import get_rows, stored_rows, write_rows
 from gpullm.memory.state import Move
 
-Turn = Callable[[Tensor, Tensor], Tensor]
-"""From keys, and a distance for each, to the keys of the same tokens at positions that much later."""
+Turn = Callable[[Tensor, Tensor, bool], Tensor]
+"""The K-shift: from keys, a distance for each, and their sequence's `is_long`, to the keys at the later positions."""
 
 _TWO_KINDS = "a model cannot have both a window and a recurrent state"
 
@@ -67,14 +67,14 @@ class Cache:
 class CacheMoves:
     """The graph that makes up to so many moves in some tensors. Its `outputs` are there only for their effect."""
 
-    def __init__(self, cache: Cache, tensors: Iterable[Tensor], capacity: int) -> None:
+    def __init__(self, cache: Cache, tensors: Iterable[Tensor], capacity: int, *, is_long: bool = False) -> None:
         self._count = placeholder("I32", (1,), name="move count")
         self._fields = [placeholder("I32", (capacity,), length=self._count, name=name) for name in Move._fields]
         sources, targets, distances = self._fields
 
         def moved(tensor: Tensor) -> Tensor:
             turn = cache.turns.get(tensor)
-            return turn(get_rows(tensor, sources), distances) if turn else stored_rows(tensor, sources)
+            return turn(get_rows(tensor, sources), distances, is_long) if turn else stored_rows(tensor, sources)
 
         self.outputs = [write_rows(tensor, moved(tensor), targets) for tensor in tensors]
 

@@ -103,7 +103,7 @@ class Memory:
         self.open(copy)
         self._hold(source.slots)
         copy.slots, copy.tokens, copy.positions = list(source.slots), list(source.tokens), list(source.positions)
-        copy.second_part, copy.horizon = source.second_part, source.horizon
+        copy.second_part, copy.horizon, copy.is_long = source.second_part, source.horizon, source.is_long
         if self.annex:
             self.annex.hold(copy, source.held)
 

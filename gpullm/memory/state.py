@@ -19,6 +19,7 @@ class SequenceState:
     tokens: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
     second_part: int = 0  # where a decoder's tokens follow its encoder's, or the second text of a pair starts
+    is_long: bool | None = False  # whether its keys have LongRoPE's long factors; None if they must be computed again
     uploaded: int = 0  # how many of the first slots the table has
     published: int = 0  # how many of the first tokens `prefix` names
     prefix: Prefix | None = None  # None keeps the sequence out of the prefix index

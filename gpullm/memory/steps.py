@@ -21,10 +21,17 @@ class CachedStep:
     """For batches of up to so many tokens and outputs. An input exists only once the model has a use for it."""
 
     def __init__(
-        self, cache: Cache, tokens: int, outputs: int, vector_width: int | None = None, *, is_scattered: bool = False
+        self,
+        cache: Cache,
+        tokens: int,
+        outputs: int,
+        vector_width: int | None = None,
+        *,
+        is_scattered: bool = False,
+        is_long: bool = False,
     ) -> None:
         """With a `vector_width`, the step takes embeddings in place of tokens. `is_scattered` is as for `attend`."""
-        self._cache, self._capacity = cache, tokens
+        self._cache, self._capacity, self.is_long = cache, tokens, is_long
         self._attend = partial(attend, is_scattered=is_scattered, row_length=cache.row_length)
         self._most_keys = cache.row_length
         self._fills: dict[Tensor, Fill] = {}

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from gpullm.errors import ModelError
-from gpullm.files import GgufFile, Metadata
+from gpullm.files import ModelFile
 from gpullm.models import architectures
 from gpullm.models.adapters import Adaptation, Adapter
 from gpullm.models.model import Forward, Model
@@ -13,7 +13,8 @@ from gpullm.models.weights import EMBEDDING
 __all__ = ["EMBEDDING", "Adaptation", "Adapter", "Forward", "Model", "load_model"]
 
 
-def load_model(file: GgufFile, metadata: Metadata) -> Model:
+def load_model(file: ModelFile) -> Model:
+    metadata = file.metadata
     if (kind := metadata.text("general.type", "model")) == "state":
         raise ModelError("this file is a saved sequence; give the language model that it belongs to")
     name = metadata.text("general.architecture")
@@ -27,4 +28,4 @@ def load_model(file: GgufFile, metadata: Metadata) -> Model:
     if not file.tensors:
         raise ModelError("this file holds no weights; Tokenizer.from_file opens a vocabulary alone")
     model: type[Model] = importlib.import_module(f"{architectures.__name__}.{known[name]}").MODEL
-    return model(file, metadata)
+    return model(file)

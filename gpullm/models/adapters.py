@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpullm.errors import ModelError, UnsupportedError
-from gpullm.files import GgufFile, fingerprint
+from gpullm.files import GgufFile, fingerprint, weights_digest
 from gpullm.graph import Tensor, ops
 from gpullm.models.weights import EMBEDDING, Weights
 
@@ -41,6 +41,7 @@ class Adaptation:
         self._weights = Weights(file, implied_by="the model")
         self.number = next(_numbers)  # names it in the prefix index, which must not keep it alive
         self.fingerprint = f"{fingerprint(file, metadata)} {scale!r}"
+        self.digest = weights_digest(file)
 
     def embedding(self, x: Tensor, tokens: Tensor, vocabulary: int) -> Tensor:
         if not (rank := self._rank("token_embd")):

@@ -82,7 +82,7 @@ class Layer(Scope):
         if self.window and not self.settings.flag("attention.causal", True):
             raise UnsupportedError(f"{self.settings.name('attention.sliding_window')} needs causal attention")
         if rope:
-            q, k = rope(q, self.step.positions), rope(k, self.step.positions)
+            q, k = rope(q, self.step), rope(k, self.step)
         turn, scale, softcap = rope.turn if rope else None, self._scale, self._softcap
         return join_heads(
             self.step.attend(self.index, q, k, v, scale=scale, turn=turn, window=self.window, softcap=softcap, **extras)
@@ -90,7 +90,7 @@ class Layer(Scope):
 
     def attend_again(self, earlier: int, q: Tensor, *, rope: Rope) -> Tensor:
         """To an earlier layer's keys and values."""
-        q = rope(q, self.step.positions)
+        q = rope(q, self.step)
         return join_heads(self.step.attend_again(earlier, q, scale=self._scale, softcap=self._softcap))
 
     def attend_source(self, q: Tensor) -> Tensor:

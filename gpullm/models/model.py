@@ -1,11 +1,12 @@
 """The frame of every model: an embedding, a stack of blocks, and heads. An architecture fills in its block."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
-from gpullm.files import GgufFile, Metadata, fingerprint
+from gpullm.files import ModelFile, fingerprint
 from gpullm.graph import Tensor, ops
 from gpullm.graph.selection import select_rows
 from gpullm.models.adapters import Adaptation
@@ -17,6 +18,7 @@ from gpullm.models.step import Step
 from gpullm.models.weights import EMBEDDING, Weights
 
 _POOLINGS = {-1: None, 0: "none", 1: "mean", 2: "cls", 3: "last", 4: "rank"}
+_OTHER_MODELS = "v.", "a.", "mm.", "model.vision_tower.", "mtp."  # towers and drafting heads, in a file of Ollama's
 
 
 class Forward(NamedTuple):
@@ -35,9 +37,13 @@ class Model(ABC):
 
     longest_context: int | None = None  # where positions are learned
     start_token: int | None = None  # of the decoder, where there is an encoder too
+    digest = ""  # of all its weights, if whoever loads it has computed that
 
-    def __init__(self, file: GgufFile, metadata: Metadata) -> None:
-        self.metadata, self.weights, self.fingerprint = metadata, Weights(file), fingerprint(file, metadata)
+    def __init__(self, file: ModelFile) -> None:
+        self.metadata = metadata = file.metadata
+        self.weights, self.fingerprint = Weights(file), fingerprint(file, file.stored_metadata)
+        self.has_inferred_settings = file.has_translated_settings  # which the file does not have under their own keys
+        self._added_keys = file.new_keys
         self.settings = settings = Settings(metadata, self.defaults)
         self.architecture = settings.architecture
         self.trained_context = settings.integer("context_length")
@@ -51,15 +57,11 @@ class Model(ABC):
         self.layers = blocks - settings.integer("nextn_predict_layers", 0, minimum=0, maximum=blocks - 1)
         for index in range(self.layers, blocks):
             self.weights.skip(f"blk.{index}.")
-        self._is_long = False
+        self.weights.skip(*_OTHER_MODELS)
+        # With LongRoPE, a sequence that has more positions than this takes the long factors, for all of its tokens.
+        self.short_positions = original_context(settings) if LONG_FACTORS in self.weights else math.inf
         self._ropes: dict[tuple[int, bool], Rope] = {}
         self.prepare()
-
-    def fit_context(self, length: int) -> None:
-        """Choose LongRoPE's factors before the graphs that will run. Cached keys hold them, so one set serves all."""
-        if (LONG_FACTORS in self.weights and length > original_context(self.settings)) != self._is_long:
-            self._is_long, self._ropes = not self._is_long, {}
-            self.fingerprint = self.fingerprint.removesuffix(" long") + " long" * self._is_long
 
     def forward(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
         """The graph of one step. Building it checks the tensors that it reads against the metadata."""
@@ -75,7 +77,7 @@ class Model(ABC):
 
     def refuse_unused(self) -> None:
         """After its graphs were built, refuse a file with a key or a tensor that they should have read."""
-        self.settings.refuse_unread()
+        self.settings.refuse_unread(self._added_keys)
         self.weights.refuse_unused()
 
     # What an architecture may replace, in the order that it runs.
@@ -128,9 +130,7 @@ class Model(ABC):
         """Layers of one kind share theirs, and so one table of angles in a step."""
         if (kind := (layer.head_size, is_local := bool(layer.window))) not in self._ropes:
             options = {"is_local": is_local, "is_scaled": self.scales_local_rope or not is_local}
-            self._ropes[kind] = Rope.read(
-                self.settings, self.weights, layer.head_size, neox=self.neox, is_long=self._is_long, **options
-            )
+            self._ropes[kind] = Rope.read(self.settings, self.weights, layer.head_size, neox=self.neox, **options)
         return self._ropes[kind]
 
 

@@ -8,6 +8,7 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.graph import Tensor, constant
 from gpullm.graph.ops.rotary import rope_by, rope_frequencies, yarn_magnitude, yarn_ramp
 from gpullm.models.settings import Settings
+from gpullm.models.step import Step
 from gpullm.models.weights import Weights
 
 FACTORS, LONG_FACTORS = "rope_freqs.weight", "rope_factors_long.weight"
@@ -15,16 +16,20 @@ FACTORS, LONG_FACTORS = "rope_freqs.weight", "rope_factors_long.weight"
 
 @dataclass(frozen=True)
 class Rope:
+    """The rotation of queries and keys. Only with LongRoPE do a long sequence's frequencies differ."""
+
     frequencies: Tensor
+    long_frequencies: Tensor
     magnitude: float = 1.0
     neox: bool = False
 
-    def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
-        return rope_by(x, positions, self.frequencies, neox=self.neox, magnitude=self.magnitude)
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        frequencies = self.long_frequencies if step.is_long else self.frequencies
+        return rope_by(x, step.positions, frequencies, neox=self.neox, magnitude=self.magnitude)
 
-    def turn(self, rotated: Tensor, distances: Tensor) -> Tensor:
+    def turn(self, rotated: Tensor, distances: Tensor, is_long: bool) -> Tensor:
         """Rotate further. The magnitude is in there already."""
-        return rope_by(rotated, distances, self.frequencies, neox=self.neox)
+        return rope_by(rotated, distances, self.long_frequencies if is_long else self.frequencies, neox=self.neox)
 
     @classmethod
     def read(
@@ -36,21 +41,19 @@ class Rope:
         neox: bool = False,
         is_local: bool = False,
         is_scaled: bool = True,
-        is_long: bool = False,
     ) -> "Rope":
-        """A layer with a window `is_local`, and may have keys of its own. `is_long` chooses LongRoPE's factors."""
+        """A layer with a window `is_local`, and may have keys of its own."""
         base, rotated = settings.positive("rope.freq_base", 10000), "rope.dimension_count"
         if is_local:
             base = settings.positive("rope.freq_base_swa", base)
             rotated += "_swa" if settings.integer(f"{rotated}_swa", 0, minimum=0) else ""
         size = settings.integer(rotated, head_size, minimum=2, maximum=head_size)
-        frequencies, magnitude = rope_frequencies(size, base, 1, 0), 1.0
-        if is_scaled:
-            frequencies, magnitude = _scaled(settings, size, base)
-            frequencies /= _factors(settings, weights, size // 2, is_long)
-        if not ((frequencies >= 0) & (frequencies < 1e6)).all():
+        plain, magnitude = _scaled(settings, size, base) if is_scaled else (rope_frequencies(size, base, 1, 0), 1.0)
+        sets = [plain / factors for factors in _factors(settings, weights, size // 2)] if is_scaled else [plain]
+        if not all(((frequencies >= 0) & (frequencies < 1e6)).all() for frequencies in sets):
             raise ModelError(f"the keys under {settings.name('rope')} give frequencies that are negative or enormous")
-        return cls(constant(frequencies.astype(np.float32), name="rope frequencies"), magnitude, neox)
+        tensors = [constant(frequencies.astype(np.float32), name="rope frequencies") for frequencies in sets]
+        return cls(tensors[0], tensors[-1], magnitude, neox)
 
 
 def _scaled(settings: Settings, size: int, base: float) -> tuple[np.ndarray, float]:
@@ -77,8 +80,8 @@ def _yarn(settings: Settings, size: int, base: float, factor: float) -> tuple[np
     return ramp * settings.real(f"{stem}_ext_factor", 1), settings.positive(f"{stem}_attn_factor", implied)
 
 
-def _factors(settings: Settings, weights: Weights, pairs: int, is_long: bool) -> np.ndarray | float:
-    """What divides each pair's frequency: Llama 3 has one set, and LongRoPE one for short contexts and one for long."""
+def _factors(settings: Settings, weights: Weights, pairs: int) -> list[np.ndarray]:
+    """Return what divides each pair's frequency. LongRoPE has two sets: for short sequences, and for long ones."""
 
     def read(name: str) -> np.ndarray:
         if not ((factors := weights.values(name, pairs)) > 0).all():
@@ -87,8 +90,8 @@ def _factors(settings: Settings, weights: Weights, pairs: int, is_long: bool) ->
 
     if LONG_FACTORS in weights or settings.text("rope.scaling.type", "") == "longrope":
         long, short = map(read, (LONG_FACTORS, "rope_factors_short.weight"))
-        return long if is_long else short
-    return read(FACTORS) if FACTORS in weights else 1.0
+        return [short, long]
+    return [read(FACTORS) if FACTORS in weights else np.ones(pairs)]
 
 
 def original_context(settings: Settings) -> int:

@@ -90,12 +90,19 @@ class Scope:
             table = self.table(f"{name}.{suffix}", *stack, width, index=(..., columns))
             return stored_rows(table, route.ids) if route else table
 
-        y = multiply(self.matrix(name, *stack, outputs, x.width, rows=rows), x)
-        if is_scaled and self.has(name, "scale"):
-            y *= chosen("scale", 1, slice(None))
+        y = multiply(matrix := self.matrix(name, *stack, outputs, x.width, rows=rows), x)
+        scale = chosen("scale", 1, slice(None)) if is_scaled and self.has(name, "scale") else None
+        # Gemma 4 has learned a scale for each expert's output. That is no part of the matrix, so it covers a LoRA too.
+        is_learned = (
+            self.settings.architecture == "gemma4"
+            and matrix.dtype not in ("NVFP4", "F8_E4M3")
+            and name == "ffn_down_exps"
+        )
+        y = y * scale if scale and not is_learned else y
         for adaptation in self.adaptations:
             if change := adaptation.product(x, self.prefix + name, (*stack, outputs), self.index, multiply):
                 y += change[..., kept]
+        y = y * scale if scale and is_learned else y
         return y + chosen("bias", outputs, kept) if self.has(name, "bias") else y
 
     def head(self, x: Tensor, name: str) -> Tensor | None:

@@ -1,6 +1,7 @@
 """The metadata keys of a file's architecture, by their short names."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,22 @@ import numpy as np
 from gpullm.errors import UnsupportedError
 from gpullm.files import Metadata
 
+# Keys that may go unread, since the tensors say the same, or since they describe a part that the model lacks.
+_HARMLESS = re.compile(
+    r"""vocab_size | embedding_length_out | dense_[23]_feat_(in|out) | ssm\.inner_size | token_shift_count
+    | (expert_(shared_)?)?feed_forward_length | expert_(used_|shared_|group_used_)?count | expert_weights_scale
+    | attention\.(head_count(_kv)? | head_dim | (key|value)_length(_swa)? | layer_norm_(rms_)?epsilon)
+    | attention\.(sliding_window(_pattern)? | temperature_length) | full_attention_interval
+    | rope\.(freq_base|dimension_count)(_swa)? | rope\.scale_linear
+    | rope\.scaling\.(factor | finetuned | original_context_length)
+    | rope\.scaling\.yarn_(beta_fast | beta_slow | ext_factor | attn_factor | log_multiplier | truncate)
+    | classifier\.output_labels | normalize_embeddings | tensor_data_layout | decoder_start_token_id
+    # For images and sound. In text, all sections of M-RoPE hold the same position.
+    | (vision|audio|mm)\..* | (image|video|audio|vision_start|vision_end)_token_(id|index) | spatial_merge_size
+    | (rope\.)?(dimension_sections | mrope_sections? | mrope_interleaved)
+    """,
+    re.VERBOSE,
+)
 # Keys that change what a model computes, with the values at which they change nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1)),
@@ -17,10 +34,14 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("final_logit_softcapping", "router_logit_softcapping", "swiglu_clamp", "swiglu_clamp_exp"), (0,)),
     **dict.fromkeys(("moe_every_n_layers", "leading_dense_block_count"), (0,)),
     **dict.fromkeys(("expert_group_count", "expert_gating_func", "num_loops"), (0, 1)),
-    **dict.fromkeys(("expert_weights_norm", "attention.rope_pattern"), (1,)),
+    **dict.fromkeys(("expert_weights_norm", "norm_top_k_prob", "attention.rope_pattern"), (1,)),
+    **dict.fromkeys(("rope.scaling.attn_factor", "rope.scaling.mscale", "ssm.v_head_reordered"), (1,)),
+    **dict.fromkeys(("attn_logit_softcapping", "n_deepstack_layers", "swin_norm"), (0,)),
+    "rope.scaling.type": ("none",),
     "classifier.activation": ("tanh",),
     "classifier.pooling_type": (2,),
 }
+_FOREIGN_STEMS = ("prism.hadamard.",)  # of keys that change the model, and lack its architecture's name
 
 
 class Settings:
@@ -54,12 +75,21 @@ class Settings:
             return None
         return list(map(bool, self._metadata.numbers(self.name(key), self.integer("block_count"), 0)))
 
-    def refuse_unread(self) -> None:
-        """A key that nothing asked for may mean that the file computes something that this model does not."""
-        unknown = {self.name(key): values for key, values in _NEUTRAL.items()} | {"prism.hadamard.version": ()}
-        for key, neutral in unknown.items():
-            if key not in self._metadata or key in self._metadata.consulted:
+    def refuse_unread(self, added: Collection[str]) -> None:
+        """Refuse a key that nothing asked for, unless it is known to be harmless. The file may need what it says.
+
+        An unknown key that a user has `added` is only a mistake in an override.
+        """
+        for key, found in self._metadata.items():
+            short = key.removeprefix(self.name(""))
+            if key in self._metadata.consulted or (short == key and not key.startswith(_FOREIGN_STEMS)):
                 continue
-            found = self._metadata[key]  # a tuple is an array of strings or of arrays
-            if isinstance(found, tuple) or any(value not in neutral for value in np.ravel(found).tolist()):
-                raise UnsupportedError(f"the metadata key {key} asks for what gpullm's {self.architecture} does not do")
+            if key in added and short not in _NEUTRAL:
+                continue
+            # A tuple is an array of strings or of arrays.
+            values = [None] if isinstance(found, tuple) else np.ravel(found).tolist()
+            if not (_HARMLESS.fullmatch(short) or all(value in _NEUTRAL.get(short, ()) for value in values)):
+                raise UnsupportedError(
+                    f"the metadata key {key[:200]} asks for what gpullm's {self.architecture} does not do; to run the "
+                    "file without it, override it with None, or pass --override-kv KEY=none"
+                )

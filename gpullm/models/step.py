@@ -14,6 +14,7 @@ class Step(Protocol):
     vectors: Tensor | None  # if given, these stand in for the tokens' embeddings
     positions: Tensor
     output_rows: Tensor  # which tokens need logits or scores
+    is_long: bool  # whether its sequences take LongRoPE's long factors
 
     @property
     def segments(self) -> Tensor:
@@ -27,7 +28,7 @@ class Step(Protocol):
         v: Tensor,
         *,
         scale: float,
-        turn: Callable[[Tensor, Tensor], Tensor] | None,
+        turn: Callable[[Tensor, Tensor, bool], Tensor] | None,
         window: int | None = None,
         softcap: float = 0.0,
         sinks: Tensor | None = None,

@@ -69,6 +69,12 @@ class Weights:
         dtype = self._check(name, *shape)
         return decode(self._file.data(name), dtype).reshape(shape)
 
+    def some_rows(self, name: str, *shape: int, rows: range) -> np.ndarray:
+        """Return the values of a few rows of a matrix, without reading the rest."""
+        row_bytes = storage_bytes(dtype := self._check(name, *shape), shape[-1:])
+        with self._file.reading(name, rows.start * row_bytes, rows.stop * row_bytes) as data:
+            return decode(data.reshape(len(rows), -1).copy(), dtype)
+
     def skip(self, *prefixes: str) -> None:
         """Tensors whose names start so are known to have no effect."""
         self._skipped.update(prefixes)

@@ -12,7 +12,7 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.files.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, as_llama_cpp_reads
 from gpullm.tokenizers.merging import merge
-from gpullm.tokenizers.scheme import SPACE, Scheme
+from gpullm.tokenizers.scheme import SPACE, Scheme, leading_space
 from gpullm.tokenizers.vocabulary import Vocabulary
 from gpullm.tokenizers.words import SeamedWords, Words
 
@@ -23,6 +23,16 @@ _OTHERS = sorted(set(range(256)) - {*range(0x21, 0x7F), *range(0xA1, 0xAD), *ran
 _SPELLINGS = "".join(chr(256 + _OTHERS.index(byte) if byte in _OTHERS else byte) for byte in range(256))
 _BYTES = {character: bytes([byte]) for byte, character in enumerate(_SPELLINGS)}
 
+# Old files, and many of Ollama's, do not name their pre-tokenizer. These are known by one token at one id.
+_SIGNS = {
+    "llama-bpe": (128009, "<|eot_id|>"),
+    "qwen2": (151644, "<|im_start|>"),
+    "qwen35": (248045, "<|im_start|>"),
+    "gpt-4o": (200002, "<|return|>"),
+    "tekken": (3, "[INST]"),
+    "gpt-2": (50256, "<|endoftext|>"),
+}
+
 _LONGEST_PART = 256  # of a merge that could make a control token; a bound keeps the search for those linear
 
 
@@ -31,11 +41,13 @@ def spell_bytes(data: bytes) -> str:
 
 
 def gpt2(metadata: Metadata, vocabulary: Vocabulary) -> Scheme:
-    if not (name := metadata.text("tokenizer.ggml.pre", "")):
-        logger.warning("the file has no tokenizer.ggml.pre, so text may be split otherwise than in training")
-    if not (pre := PRE_TOKENIZERS.get(name or "default")):
+    if (name := metadata.text("tokenizer.ggml.pre", "")) in ("", "default"):
+        signs = (known for known, (token, text) in _SIGNS.items() if text in vocabulary.texts[token : token + 1])
+        name = next(signs, name)
+    if not (pre := PRE_TOKENIZERS.get(name)):
+        problem = f"unknown pre-tokenizer {name!r}" if name else "the file does not name its pre-tokenizer"
         raise UnsupportedError(
-            f"unknown pre-tokenizer {name!r}; to use a known one in its place, such as gpt-2, llama-bpe or qwen2, "
+            f"{problem}; to choose a known one, such as gpt-2, llama-bpe, qwen2 or llama.cpp's default, "
             "set tokenizer.ggml.pre with metadata_overrides or --override-kv"
         )
     vocabulary.assume({"bos": 11, "eos": 11} if pre.has_bos else {"eos": 11})
@@ -50,9 +62,7 @@ class BytePairs(Scheme):
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer, bytes_: Sequence[str]) -> None:
         """`bytes_` are the texts of the tokens for single bytes."""
         self.adds, self.opening = pre.adds, pre.opening
-        self.leading_space = metadata.text(key := "tokenizer.ggml.metaspace.prepend_scheme", "never")
-        if self.leading_space not in ("never", "first"):
-            raise UnsupportedError(f"{key} is {self.leading_space!r}, and for BPE the choices are never and first")
+        self.leading_space = leading_space(metadata, "never")
         self._ids, self._lost = vocabulary.ids, len(vocabulary.texts)  # an id for the bytes that have no token
         self._bytes = [self._ids.get(text, self._lost) for text in bytes_]
         self._lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase", pre.lowercase)

@@ -44,6 +44,7 @@ class Markers:
             metadata.ids(f"tokenizer.ggml.{side}_token_ids") or {literal[text] for text in named & literal.keys()}
             for side, named in (("lstrip", before), ("rstrip", after))
         )
+        self._whole_words = metadata.ids("tokenizer.ggml.single_word_token_ids")
 
     def split(self, text: str, parse_special: bool) -> list[str | int]:
         """Tokens, and the texts between them. Longer tokens are found first, wherever they are."""
@@ -73,7 +74,11 @@ class Markers:
             return
         done, at = 0, part.find(group.start)
         while at >= 0:
-            if (token := group.tokens.get(part[at : at + group.length])) is not None:
+            token = group.tokens.get(part[at : at + group.length])
+            if token in self._whole_words and not part.startswith(SEAL, at):
+                neighbours = part[max(0, at - 1) : at] + part[at + group.length : at + group.length + 1]
+                token = None if re.search(r"\w", neighbours) else token
+            if token is not None:
                 yield part[done:at].rstrip(_BLANKS) if token in self._swallow_before else part[done:at]
                 yield token
                 done = at + group.length

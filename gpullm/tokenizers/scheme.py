@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 
 from gpullm.errors import UnsupportedError
+from gpullm.files import Metadata
 
 SPACE = "▁"  # how most vocabularies write one
 
@@ -10,7 +11,8 @@ SPACE = "▁"  # how most vocabularies write one
 class Scheme(ABC):
     """How one kind of tokenizer treats ordinary text. `Tokenizer` puts the leading space and the special tokens."""
 
-    leading_space = "never"  # or before the "first" text only, or "always" after a special token too
+    # Or before the "first" text if that has none, before "each" text that has none, or "always" before each text.
+    leading_space = "never"
     opening: str | None = None  # the role of a token that starts every prompt, whatever the file says
     closing: str | None = None
     adds: tuple[str, ...] = ()  # which of `tokenizer.ggml.add_*_token` are on where the file does not say
@@ -21,6 +23,15 @@ class Scheme(ABC):
     def spell(self, text: str) -> bytes:
         """The bytes that a token stands for, given its text in the vocabulary."""
         return text.replace(SPACE, " ").encode("utf-8", "surrogateescape")
+
+
+def leading_space(metadata: Metadata, default: str) -> str:
+    """Return a scheme's `leading_space`, from the checkpoint's `prepend_scheme` if the file has that."""
+    if (key := "tokenizer.ggml.metaspace.prepend_scheme") not in metadata:
+        return default
+    if (scheme := metadata.text(key)) not in ("never", "first", "always"):
+        raise UnsupportedError(f"{key} is {scheme!r}, and the choices are never, first and always")
+    return "each" if scheme == "always" else scheme
 
 
 class NoText(Scheme):

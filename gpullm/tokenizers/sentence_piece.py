@@ -4,7 +4,7 @@ import numpy as np
 
 from gpullm.files import Metadata
 from gpullm.tokenizers.merging import merge
-from gpullm.tokenizers.scheme import SPACE, Scheme
+from gpullm.tokenizers.scheme import SPACE, Scheme, leading_space
 from gpullm.tokenizers.vocabulary import Vocabulary
 from gpullm.tokenizers.words import SeamedWords
 
@@ -14,7 +14,8 @@ class SentencePiece(Scheme):
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         vocabulary.assume({"unknown": 0, "bos": 1, "eos": 2})
-        self.leading_space = "always" if metadata.flag("tokenizer.ggml.add_space_prefix", True) else "never"
+        adds_space = metadata.flag("tokenizer.ggml.add_space_prefix", True)
+        self.leading_space = leading_space(metadata, "always") if adds_space else "never"
         self._ids = ids = vocabulary.ids
         scores = metadata.numbers("tokenizer.ggml.scores", len(vocabulary.texts), 0.0)
         ranks = np.unique(np.negative(scores), return_inverse=True)[1].tolist()  # equal scores get equal ranks

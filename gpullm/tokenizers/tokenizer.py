@@ -13,7 +13,7 @@ from gguf import TokenType
 
 from gpullm.arguments import require_text
 from gpullm.errors import ModelError, UnsupportedError
-from gpullm.files import GgufFile, Metadata
+from gpullm.files import Metadata, ModelFile
 from gpullm.storage import user_path
 from gpullm.tokenizers.byte_pairs import gemma4, gpt2
 from gpullm.tokenizers.infill import Infill, arrange
@@ -75,7 +75,7 @@ class Tokenizer:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
         """The vocabulary of a GGUF file, which need hold no weights."""
-        return cls(GgufFile(user_path(path)).metadata)
+        return cls(ModelFile(user_path(path)).metadata)
 
     def __len__(self) -> int:
         return len(self._texts)
@@ -149,8 +149,8 @@ class Tokenizer:
                 continue
             if leading_space == "always":
                 part = " " + part if index or not continues else part
-            elif leading_space == "first" and not (index or continues or part[0] in (" ", SPACE)):
-                part = " " + part
+            elif leading_space != "never" and part[0] not in (" ", SPACE):
+                part = " " + part if (leading_space == "each" if index else not continues) else part
             tokens += self._scheme.encode(unicodedata.normalize("NFC", part) if self._composes else part)
         return tokens
 

@@ -12,7 +12,7 @@ from gguf import TokenType
 from gpullm.errors import ModelError
 from gpullm.files import Metadata
 from gpullm.tokenizers.character_map import CharacterMap
-from gpullm.tokenizers.scheme import SPACE, Scheme
+from gpullm.tokenizers.scheme import SPACE, Scheme, leading_space
 from gpullm.tokenizers.vocabulary import Vocabulary
 from gpullm.tokenizers.words import SpacedWords, before_spaces
 
@@ -27,7 +27,7 @@ class Unigram(Scheme):
         self._map = CharacterMap(metadata)
         self._merges_spaces = metadata.flag("tokenizer.ggml.remove_extra_whitespaces", False)
         if metadata.flag("tokenizer.ggml.add_space_prefix", False) or self._merges_spaces:
-            self.leading_space = "always"
+            self.leading_space = leading_space(metadata, "always")
         scores = metadata.numbers("tokenizer.ggml.scores", len(vocabulary.texts), 0.0)
         if not math.isfinite(sum(scores)):
             raise ModelError("the metadata key tokenizer.ggml.scores must hold finite numbers")

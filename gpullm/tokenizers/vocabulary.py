@@ -1,5 +1,6 @@
 """A file's tokens, and which of them are special. Many files do not say, so some are known by their text."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -49,6 +50,13 @@ _FRAMED_ENDS = ("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>")
 # In a vocabulary with one of these, as Gemma 4's, `</s>` is only an HTML tag.
 _SIGNS_OF_HTML = "<|tool_response>", '<rfl:parameter name="'
 
+# No tokenizer makes these of plain text, so they are added tokens, although some exports give them the usual type.
+_TURN_MARKER = re.compile(
+    r'<[|｜]\w[^\s<>]*>|<\w[^\s<>]*[|｜]>|<\|"\|>|<(start|end)_of_\w+>|<bos>|\[/?(INST|SYSTEM_PROMPT|THINK|ARGS|CALL_ID|\w*TOOL\w*)\]'
+)
+_SHOWN_MARKER = re.compile("</?(think|tool_call|tool_response)>")
+_T5_PADDING = tuple(f"[PAD{token}]" for token in range(32000, 32100))
+
 MAX_TOKEN_BYTES = 1024  # llguidance panics on a longer token
 
 
@@ -63,7 +71,13 @@ class Vocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self.texts = metadata.token_texts()
         self.kinds = metadata.numbers("tokenizer.ggml.token_type", len(self.texts), TokenType.NORMAL)
+        if metadata.text("general.architecture", "") == "t5" and self.texts[32000:32100] == _T5_PADDING:
+            # llama.cpp's converter writes padding in place of T5's sentinels.
+            self.texts = (*self.texts[:32000], *(f"<extra_id_{99 - at}>" for at in range(100)), *self.texts[32100:])
+            self.kinds[32000:32100] = [TokenType.CONTROL] * 100
         self.ids = ids = dict(zip(self.texts, range(len(self.texts)), strict=True))
+        if "gpullm.converter_version" not in metadata:  # whose types are the checkpoint's own
+            self._retype_markers()
         self.roles: dict[str, int] = {}
         for role, (names, texts) in _ROLES.items():
             keys = [key for name in names.split() if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
@@ -79,6 +93,7 @@ class Vocabulary:
         self._ends, self._false_ends = {ids[text] for text in ends if text in ids}, set[int]()
         for token in self._ends:
             self.kinds[token] = TokenType.CONTROL
+        self._ends |= {token for token in metadata.ids("tokenizer.ggml.eos_token_ids") if 0 <= token < len(self.texts)}
         if "<|end|>" in ids and any(all(text in ids for text in texts) for texts in _FRAMED_ENDS):
             self._false_ends.add(ids["<|end|>"])
             shown.add("<|end|>")
@@ -111,3 +126,10 @@ class Vocabulary:
     def end_tokens(self) -> frozenset[int]:
         by_role = {self.roles[role] for role in _END_ROLES if role in self.roles}
         return frozenset((self._ends | by_role) - self._false_ends)
+
+    def _retype_markers(self) -> None:
+        for token in [token for token, text in enumerate(self.texts) if text[:1] in "<["]:
+            if self.kinds[token] == TokenType.NORMAL and _TURN_MARKER.fullmatch(self.texts[token]):
+                self.kinds[token] = TokenType.CONTROL
+            elif self.kinds[token] == TokenType.NORMAL and _SHOWN_MARKER.fullmatch(self.texts[token]):
+                self.kinds[token] = TokenType.USER_DEFINED

@@ -7,7 +7,7 @@ from bench.recorder import bound_launches
 from bench.synthetic import Shape, write_model
 from gpullm.backends import open_backend
 from gpullm.backends.bundles import results_of
-from gpullm.files import GgufFile
+from gpullm.files import ModelFile
 from gpullm.graph import constant, ops, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import stored_rows, write_rows
@@ -51,9 +51,9 @@ def step_kernels(path, usual, others, cache_type="F16", tokens=1, biased=(), **s
         for layer in range(2)
         for name in biased
     }
-    file = GgufFile(write_model(path, shape, lambda name: others.get(name.split(".")[-2], usual), tensors=biases))
+    file = ModelFile(write_model(path, shape, lambda name: others.get(name.split(".")[-2], usual), tensors=biases))
     step = CachedStep(Cache(cache_type, 64, row_length=64), tokens, 1, **step_options)
-    return kernels(load_model(file, file.metadata).forward(step).logits)
+    return kernels(load_model(file).forward(step).logits)
 
 
 @pytest.mark.parametrize(
@@ -281,8 +281,8 @@ def test_a_long_context_is_split_and_merged_alike_whichever_block_is_last(cuda, 
 )
 def test_the_kernels_in_a_layer_of_each_family(name, per_layer):
     """Qwen 3.5 has 13 in each of three layers, and 8 in the fourth."""
-    file = GgufFile(tiny.path(name))
-    model = load_model(file, file.metadata)
+    file = ModelFile(tiny.path(name))
+    model = load_model(file)
     step = CachedStep(Cache("F16", 1, row_length=64), 1, 1)
     ends = {"get_rows", "rope_table", "copy_rows"}
     in_layers = [kernel for kernel in kernels(model.forward(step).logits)[:-1] if kernel not in ends]

@@ -1,13 +1,15 @@
+import json
 import shutil
 from dataclasses import replace
 
 import gguf
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 
-from gpullm import LLM, ModelError, Tokenizer, UnsupportedError
+from gpullm import LLM, ModelError, SamplingParams, Tokenizer, UnsupportedError
 from gpullm.conversion import locate
 from gpullm.conversion.parts import Part
 from gpullm.files import GgufFile
@@ -16,7 +18,7 @@ from gpullm.progress import no_progress
 from gpullm.sampling.settings import file_settings
 from tests.checkpoints import logits_of, save_checkpoint
 from tests.comparing import relative_error
-from tests.conversion.cases import edit_json
+from tests.conversion.cases import CASES, edit_json
 
 SAMPLE = "Objects are 12345 things,  naïve 東京 🦙\n\tand so on."
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32, "mscale": 2.0, "mscale_all_dim": 0.5}
@@ -74,13 +76,14 @@ def test_the_default_is_q8_0_with_a_version_and_is_made_once(tmp_path):
     reader = gguf.GGUFReader(path)
     types = {tensor.name: tensor.tensor_type.name for tensor in reader.tensors}
     assert [types[f"blk.0.{name}.weight"] for name in ("attn_q", "attn_norm", "ffn_down")] == ["Q8_0", "F32", "F16"]
-    assert reader.fields["gpullm.converter_version"].contents() == 1
+    assert reader.fields["gpullm.converter_version"].contents() == 2
     assert set(stages) == {"Converting to Q8_0"}
     assert locate(folder, lambda *report: pytest.fail("converted again")) == path
     save_checkpoint(folder, rms_norm_eps=0.5)
-    assert list(path.parent.iterdir()) == [path]
+    assert set(path.parent.iterdir()) == {path, path.with_suffix(".json")}
     newer = locate(folder, no_progress)
-    assert list(path.parent.iterdir()) == [newer] != [path]
+    assert newer != path
+    assert set(path.parent.iterdir()) == {newer, newer.with_suffix(".json")}
 
 
 def test_every_end_token_of_the_configuration_is_kept(tmp_path):
@@ -162,3 +165,53 @@ def test_truncated_safetensors_and_unknown_types_are_named(tmp_path):
     (weights := folder / "model.safetensors").write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ModelError, match=r"model\.safetensors: missing, truncated"):
         locate(folder, no_progress)
+
+
+def test_a_damaged_conversion_is_made_again(tmp_path):
+    save_checkpoint(folder := tmp_path / "model")
+    sound = (path := locate(folder, no_progress)).read_bytes()
+    changed = [sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :] for at in (sound.index(b"</s>"), len(sound) // 2)]
+    for damaged in (b"", sound[: len(sound) // 2], *changed):
+        path.write_bytes(damaged)
+        assert locate(folder, no_progress).read_bytes() == sound
+
+
+@pytest.mark.parametrize(("name", "is_made_again"), [("mixtral", True), ("qwen2", False)])
+def test_a_conversion_of_version_1_is_made_again_only_if_it_may_lack_keys(tmp_path, monkeypatch, name, is_made_again):
+    CASES[name].save(folder := tmp_path / "model")
+    with monkeypatch.context() as patch:
+        patch.setattr("gpullm.conversion.convert.FORMAT_VERSION", 1)
+        (path := locate(folder, no_progress)).with_suffix(".json").unlink()
+
+    def unreachable(*arguments):
+        raise ModelError("the source is gone")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("gpullm.conversion.sources._convert", unreachable)
+        assert locate(folder, no_progress) == path
+    assert GgufFile(locate(folder, no_progress)).metadata["gpullm.converter_version"] == 1 + is_made_again
+
+
+def test_every_end_token_ends_generation(tmp_path):
+    save_checkpoint(folder := tmp_path / "model")
+    edit_json(folder / "generation_config.json", eos_token_id=(ends := [1, 20, 21, 22, 23]))
+    with LLM(folder, device="reference") as llm:
+        assert llm.tokenizer.end_tokens == set(ends)
+        assert llm.generate([5], SamplingParams(max_tokens=2, logit_bias={23: 1000})).finish_reason == "stop"
+
+
+@pytest.mark.parametrize("scheme", ["first", "always", "never", "prepend"])
+def test_spaces_around_added_tokens_are_the_checkpoint_s_own(tmp_path, scheme):
+    CASES["mixtral"].save(folder := tmp_path / "model")
+    theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+    theirs.normalizer = tokenizers.normalizers.Sequence(steps) if scheme == "prepend" else None
+    theirs.pre_tokenizer = (
+        None if scheme == "prepend" else tokenizers.pre_tokenizers.Metaspace("▁", scheme, split=False)
+    )
+    definition = json.loads(theirs.to_str())
+    next(token for token in definition["added_tokens"] if token["content"] == "<unk>")["single_word"] = True
+    (folder / "tokenizer.json").write_text(text := json.dumps(definition))
+    theirs, ours = tokenizers.Tokenizer.from_str(text), Tokenizer.from_file(locate(folder, no_progress))
+    for sample in ("<s>user\nhello</s>", "a<s> b </s>c", " a", "the <unk> the<unk> (<unk>)"):
+        assert ours.encode(sample, add_special=False) == theirs.encode(sample, add_special_tokens=False).ids, sample

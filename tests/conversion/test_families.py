@@ -42,9 +42,7 @@ def in_steps(sequence, tokens):
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_a_decoder_gives_transformers_logits(saved, load, converter, name):
-    # llama.cpp's converter names Phi-3's window, but not the layers that have it.
-    overrides = {"phi3.attention.sliding_window_pattern": 0} if (name, converter) == ("phi3", "theirs") else {}
-    with load(name, context_length=64, metadata_overrides=overrides) as llm, llm.sequence() as sequence:
+    with load(name, context_length=64) as llm, llm.sequence() as sequence:
         assert relative_error(in_steps(sequence, TOKENS), logits_of(saved(name)[1], TOKENS)) < 1e-4
 
 

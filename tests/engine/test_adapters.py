@@ -115,3 +115,13 @@ def test_mix_ups_are_named(load, path, lora, tmp_path):
         llm.sequence().generate([5], greedy(1, adapters=[adapter]))
     with pytest.raises(TypeError, match=r"what LLM\.load_adapter gives"):
         SamplingParams(adapters=[str(lora)])
+
+
+def test_gemma_4_s_scale_for_each_expert_covers_a_lora_too(load, tmp_path):
+    name, weights = "blk.0.ffn_down_exps.weight", tiny.weights("gemma4-experts")
+    pair = {key: x for key, x in lora_tensors(tiny.ROWS["gemma4-experts"].shape).items() if key.startswith(name)}
+    weights[name] += 2 * pair[f"{name}.lora_b"] @ pair[f"{name}.lora_a"]
+    merged = load(tiny.write(tmp_path / "merged.gguf", "gemma4-experts", tensors=weights), device="reference")
+    llm = load(tiny.path("gemma4-experts"), device="reference")
+    adapters = [llm.load_adapter(write_lora(tmp_path / "lora.gguf", pair, architecture="gemma4"))]
+    assert relative_error(llm.sequence(adapters=adapters).append([5, 6]), merged.sequence().append([5, 6])) < 1e-4

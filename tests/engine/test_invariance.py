@@ -1,4 +1,4 @@
-"""On the CPU, a token's logits are the same bit for bit however its step came about."""
+"""On the CPU, a token's logits are the same bit for bit however its step came about. On CUDA, a repeat's are."""
 
 from dataclasses import replace
 
@@ -91,3 +91,14 @@ def test_with_a_lora(load, tmp_path):
     whole = llm.sequence(adapters=adapters).append(IDS[:40], all_logits=True)
     sequence = llm.sequence(adapters=adapters)
     assert np.array_equal(whole, np.concatenate([sequence.append([token]) for token in IDS[:40]]))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("name", "has_draft"), [("llama", False), ("gemma4", False), ("mamba", False), ("llama", True)]
+)
+def test_on_cuda_a_request_that_is_repeated_gives_the_same_bits(load, name, has_draft):
+    llm = load(tiny.path(name), device="cuda", context_length=64, draft=tiny.path(name) if has_draft else None)
+    ((first,), (expected,)), ((second,), (actual,)) = (watched(llm, [IDS[:12]], greedy(3)) for _ in range(2))
+    assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 11)
+    assert np.array_equal(actual, expected)

@@ -1,4 +1,6 @@
 import errno
+import importlib
+import os
 from dataclasses import replace
 
 import gguf
@@ -8,6 +10,7 @@ import pytest
 from bench.synthetic import write_model
 from gpullm import LLM, ContextOverflowError, ModelError, UnsupportedError
 from gpullm.engine import states
+from gpullm.files import GgufFile, weights_digest
 from tests.comparing import relative_error
 from tests.engine.small import SHAPE, TOKENS, assert_nothing_is_held, lora_tensors, write_lora
 from tests.models import tiny
@@ -48,7 +51,7 @@ def test_the_gguf_package_reads_it(state):
     tensors = {tensor.name: tensor.data for tensor in reader.tensors}
     assert list(tensors) == ["tokens", "positions", "keys.0", "values.0", "keys.1", "values.1", "checksum"]
     assert (tensors["tokens"].tolist(), tensors["keys.1"].shape) == (TOKENS[:20], (20, 1, 32))
-    assert reader.fields["gpullm.state.version"].contents() == 1
+    assert reader.fields["gpullm.state.version"].contents() == states.VERSION
 
 
 def test_it_is_tied_to_its_model_and_adapters(load, path, state, tmp_path):
@@ -81,9 +84,9 @@ def test_what_cannot_be_restored_is_named(load, path, state, monkeypatch):
     with pytest.raises(ContextOverflowError, match="room for 10 more of its 30 tokens, not 20"):
         llm.sequence(state=state)
     with monkeypatch.context() as patch:
-        patch.setattr(states, "VERSION", 2)
+        patch.setattr(states, "VERSION", 3)
         held.save(state)
-    with pytest.raises(UnsupportedError, match="of version 2, and this gpullm reads up to 1"):
+    with pytest.raises(UnsupportedError, match="of version 3, and this gpullm reads up to 2"):
         llm.sequence(state=state)
     held.close()
     assert_nothing_is_held(llm)
@@ -101,22 +104,33 @@ def test_a_failed_save_leaves_the_old_file(load, state, monkeypatch):
     assert (state.read_bytes(), list(state.parent.iterdir())) == (before, [state])
 
 
-def test_a_wrong_count_of_source_tokens_is_noticed_though_no_checksum_covers_it(load, tmp_path):
-    (sequence := (llm := load(tiny.path("t5"), device="reference")).sequence()).append([5, 6, 7])
-    sequence.save(state := tmp_path / "state")
-    key = b"gpullm.state.source"
-    state.write_bytes(state.read_bytes().replace(key + states.writer.uint32(3), key + states.writer.uint32(2)))
-    with pytest.raises(ModelError, match="damaged: the decoder does not start after"):
-        llm.sequence(state=state)
+def test_it_is_tied_to_every_weight(load, tmp_path):
+    weights = tiny.weights("llama")
+    load(tiny.write(tmp_path / "a.gguf", "llama", tensors=weights)).sequence().save(state := tmp_path / "state")
+    load(tiny.write(tmp_path / "copy.gguf", "llama", tensors=weights)).sequence(state=state)
+    weights["token_embd.weight"][15, 3] += 0.01
+    with pytest.raises(ModelError, match="differs in some of its weights"):
+        load(tiny.write(tmp_path / "b.gguf", "llama", tensors=weights)).sequence(state=state)
 
 
-@pytest.mark.parametrize(("cache", "other"), [("f16", "BF16"), ("q4_0", "IQ4_NL")])
-@pytest.mark.parametrize("name", ["keys.0", "values.1"])
-def test_a_wrong_type_of_the_same_size_is_noticed_though_no_checksum_covers_it(load, tmp_path, cache, other, name):
-    (sequence := (llm := load(kv_cache_type=cache, device="reference")).sequence()).append([5, 6, 7])
-    sequence.save(state := tmp_path / "state")
-    entry = next(tensor for tensor in gguf.GGUFReader(state, "r+").tensors if tensor.name == name)
-    *_, type_code, _offset = entry.field.parts
-    type_code[0] = gguf.GGMLQuantizationType[other]
-    with pytest.raises(ModelError, match="damaged: its keys and values are not all of one type"):
-        llm.sequence(state=state)
+def test_a_model_s_digest_is_remembered_only_while_its_file_stays(path, tmp_path, monkeypatch):
+    fingerprints = importlib.import_module("gpullm.files.fingerprint")
+    monkeypatch.setenv("GPULLM_CACHE", str(tmp_path))
+    monkeypatch.setattr(fingerprints, "_SETTLING_SECONDS", -1)
+    (model := tmp_path / "model.gguf").write_bytes(data := path.read_bytes())
+    digest, status = weights_digest(GgufFile(model)), model.stat()
+    with monkeypatch.context() as patch:
+        patch.delattr(fingerprints, "_hash_weights")
+        assert weights_digest(GgufFile(model)) == digest
+    while model.stat().st_ctime_ns == status.st_ctime_ns:
+        model.write_bytes(data[:-3000] + b"edit" + data[-2996:])
+        os.utime(model, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert weights_digest(GgufFile(model)) != digest
+
+
+def test_no_changed_byte_of_the_header_goes_unnoticed(load, state):
+    llm, data = load(), state.read_bytes()
+    for at in range(data.index(b"checksum") + 32):
+        state.write_bytes(data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :])
+        with pytest.raises((ModelError, UnsupportedError, ContextOverflowError)):
+            llm.sequence(state=state)

@@ -7,7 +7,7 @@ import numpy as np
 from gguf import GGUFValueType
 
 from gpullm import quant
-from gpullm.files import GgufFile, writer
+from gpullm.files import GgufFile
 
 NUMBERS = {np.dtype(kind.name.lower()): kind for kind in GGUFValueType if kind.name not in ("STRING", "ARRAY")}
 
@@ -42,7 +42,7 @@ class Draft:
 
     @classmethod
     def read(cls, path):
-        file, stored = GgufFile(path, is_mapped=False), writer.read_entries(path)
+        file, stored = GgufFile(path, is_mapped=False), GgufFile(path).entries()
         scalars = {kind: dtype.type for dtype, kind in NUMBERS.items()}
         keys = {key: scalars.get(stored[key][0], lambda same: same)(value) for key, value in file.metadata.items()}
         tensors = [

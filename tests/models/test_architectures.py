@@ -91,7 +91,7 @@ def test_scaling_the_rope_of_the_wrong_layers_fails(name, model, monkeypatch):
         ("mistral3", {"attention.temperature_scale": 0.0}),
         ("gemma2", {"attn_logit_softcapping": 50.0}),
         ("gemma4", {"attention.shared_kv_layers": 0}),
-        ("phi3", {"attention.sliding_window_pattern": 0}),
+        ("phi3", {"attention.sliding_window": tiny.WINDOW}),
         ("phi3-long", {"rope.scaling.original_context_length": tiny.CONTEXT}),
         ("falcon-mamba", {"ssm.dt_b_c_rms": False}),
         ("rwkv6", {"rescale_every_n_layers": 0}),
@@ -122,3 +122,20 @@ def test_t5_s_buckets_are_those_of_transformers_at_any_distance(count, looks_ahe
     distances = np.arange(-300, 301 if looks_ahead else 1)
     theirs = T5Attention._relative_position_bucket(torch.tensor(distances), looks_ahead, count)
     assert np.array_equal(buckets(count, looks_ahead)[distances.clip(-128, 128) + 128], theirs)
+
+
+@pytest.mark.parametrize("has_copy", [False, True])
+def test_the_first_t5_from_llama_cpp_s_converter_gets_its_scale(tmp_path, has_copy):
+    tensors = {"output.weight": tiny.weights("t5-relu")["token_embd.weight"]} if has_copy else {}
+    path = tiny.write(tmp_path / "model.gguf", "t5-relu", keys={"gpullm.converter_version": None}, tensors=tensors)
+    assert relative_error(run("t5-relu", path) * tiny.WIDTH**0.5, expected("t5-relu")) < 1e-4
+
+
+def test_the_real_gpt_oss_does_not_round_yarn_s_ramp_though_its_file_does_not_say_so(tmp_path):
+    keys = {"rope.freq_base": 150000.0, "rope.scaling.factor": 32.0, "rope.scaling.original_context_length": 4096}
+    path = tiny.write(tmp_path / "model.gguf", "gpt-oss", keys=keys)
+    unsaid, exact, rounded = (
+        run("gpt-oss", path, metadata_overrides={"gpt-oss.rope.scaling.yarn_truncate": one})
+        for one in (None, False, True)
+    )
+    assert np.array_equal(unsaid, exact) and not np.array_equal(unsaid, rounded)

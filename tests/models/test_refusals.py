@@ -8,7 +8,7 @@ import pytest
 from gpullm import LLM, ModelError, UnsupportedError
 from gpullm.engine.graphs import Bucket, build
 from gpullm.engine.work import Variant
-from gpullm.files import GgufFile, Metadata
+from gpullm.files import ModelFile
 from gpullm.memory import Cache
 from gpullm.models import load_model
 from tests.models import tiny
@@ -17,7 +17,7 @@ TRIES = 12  # for each row, of all its tensors
 
 
 def trace(file):
-    model = load_model(file, Metadata(file.metadata))
+    model = load_model(file)
     for task in ("logits",) if model.start_token is None else ("source", "logits"):
         build(model, Cache("F32", 1), Bucket(variant=Variant(task=task)))
     model.refuse_unused()
@@ -29,7 +29,7 @@ def some(choices):
 
 @pytest.mark.parametrize("name", tiny.ROWS)
 def test_a_tensor_of_another_shape_is_named(name):
-    file = GgufFile(tiny.path(name))
+    file = ModelFile(tiny.path(name))
     unread = r"cross_attn_rel_b" + (r"|blk\.[23]\.attn_[kv]" if name == "gemma4" else "")
     for tensor in some([tensor for tensor in file.tensors if not re.search(unread, tensor)]):
         entry = file.tensors[tensor]
@@ -51,6 +51,8 @@ ONES = np.ones(tiny.WIDTH, np.float32)
         ("qwen3moe", {"expert_count": None}, {}, ModelError, "qwen3moe.expert_count is missing"),
         ("qwen3moe", {"expert_weights_norm": False}, {}, UnsupportedError, "expert_weights_norm asks for what"),
         ("qwen3moe", {"logit_scale": [[1], [1, 1]]}, {}, UnsupportedError, "logit_scale asks for what"),
+        ("llama", {"attention.new_trick": 1}, {}, UnsupportedError, "llama.attention.new_trick asks .* KEY=none"),
+        ("qwen35", {"ssm.v_head_reordered": False}, {}, UnsupportedError, "v_head_reordered asks for what"),
         ("qwen35", {"ssm.group_count": 3}, {}, ModelError, "group_count is 3, which does not divide 4"),
         ("qwen35", {"attention.recurrent_layers": [True]}, {}, ModelError, "recurrent_layers must be an array of 4"),
         ("qwen35", {"attention.sliding_window": 8}, {}, UnsupportedError, "both a window and a recurrent state"),
@@ -80,3 +82,9 @@ def test_a_fault_is_named_before_anything_is_loaded(tmp_path, name, keys, tensor
     path = tiny.write(tmp_path / "model.gguf", name, keys=keys, tensors=tensors)
     with pytest.raises(error, match=message):
         LLM(path, device="cpu", progress=lambda *report: pytest.fail("began to load"))
+
+
+def test_an_unknown_key_can_be_removed_and_a_harmless_one_need_not_be(tmp_path):
+    path = tiny.write(tmp_path / "model.gguf", "llama", keys={"new_trick": 1, "rope.scaling.finetuned": True})
+    with LLM(path, device="reference", metadata_overrides={"llama.new_trick": None}) as llm:
+        assert "llama.new_trick" not in llm.metadata

@@ -28,7 +28,7 @@ class Row(NamedTuple):
     task: str = "logits"  # or "vectors" or "scores"
 
     def metadata(self, keys):
-        return {f"{self.shape.architecture}.{key}": value for key, value in keys.items()}
+        return {key if key.startswith("gpullm.") else f"{self.shape.architecture}.{key}": x for key, x in keys.items()}
 
 
 def _sized(kind, layers=2, **sizes):
@@ -51,7 +51,7 @@ _EXPERTS = {"experts": 5, "used_experts": 2}
 _YARN = _scaling("yarn", factor=8.0, original_context_length=64)
 _GEMMA4 = {"rope.freq_base": 1e6, "rope.freq_base_swa": 300.0, "final_logit_softcapping": 3.0}
 _LONG_ROPE = dict.fromkeys(("rope_factors_long.weight", "rope_factors_short.weight"), (12,))
-_PHI = {"rope.dimension_count": 24, "rope.scaling.attn_factor": 1.19, "attention.sliding_window": WINDOW}
+_PHI = {"rope.dimension_count": 24, "rope.scaling.attn_factor": 1.19, "attention.sliding_window": 4 * CONTEXT}
 _AS_LLAMA_CPP = {"hidden_activation": "gelu_new"}  # which it runs whatever the file says
 _CLASSIFIER = {"cls.weight": (WIDTH, WIDTH), "cls.bias": (WIDTH,), "cls.output.weight": (1, WIDTH)}
 
@@ -85,7 +85,7 @@ ROWS = {
     "gemma4": Row(_gemma(shapes.Gemma4, 4, period=2, sharing_layers=2, layer_input=32), _GEMMA4),
     "gemma4-experts": Row(_gemma(shapes.Gemma4, heads=4, key_heads=4, period=2, wide_key_heads=2, **_EXPERTS), _GEMMA4),
     "phi3": Row(_sized(shapes.Phi3), _PHI | {"rope.scaling.original_context_length": CONTEXT}, _LONG_ROPE),
-    "phi3-long": Row(_sized(shapes.Phi3), _PHI | {"rope.scaling.original_context_length": 16}, _LONG_ROPE),
+    "phi3-long": Row(_sized(shapes.Phi3), _PHI | {"rope.scaling.original_context_length": 4}, _LONG_ROPE),
     "gpt2": Row(_sized(shapes.Gpt2, key_heads=4, tied=True)),
     "gpt-oss": Row(_narrow(shapes.GptOss, window=WINDOW, **_EXPERTS), _YARN),
     "mamba": Row(_headless(shapes.Mamba, feed_forward=0)),
@@ -104,6 +104,7 @@ ROWS = {
     "t5": Row(_t5(decoder_layers=2)),
     "t5-relu": Row(
         _t5(3, decoder_layers=1, is_gated=False, tied=True, buckets=8),
+        {"gpullm.converter_version": 2},  # which says that the scale is in the last norm, as llama.cpp takes it to be
         extras={"enc.blk.2.attn_rel_b.weight": (8, 2), "dec.blk.0.cross_attn_rel_b.weight": (8, 2)},
     ),
 }

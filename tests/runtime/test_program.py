@@ -7,7 +7,7 @@ from bench.recorder import Recorder
 from bench.synthetic import Shape, random_matrix, write_model
 from gpullm.backends import open_backend
 from gpullm.backends.cuda import CudaBackend
-from gpullm.files import GgufFile
+from gpullm.files import ModelFile
 from gpullm.graph import constant, ops, placeholder
 from gpullm.memory import Cache, CachedStep
 from gpullm.models import load_model
@@ -19,8 +19,8 @@ SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=300, context=64, tied=
 
 
 def model_program(path, backend, layers):
-    file = GgufFile(write_model(path, replace(SHAPE, layers=layers), "Q8_0"))
-    logits = load_model(file, file.metadata).forward(CachedStep(Cache("F16", 64, row_length=64), 16, 1)).logits
+    file = ModelFile(write_model(path, replace(SHAPE, layers=layers), "Q8_0"))
+    logits = load_model(file).forward(CachedStep(Cache("F16", 64, row_length=64), 16, 1)).logits
     return Program([logits], Placement(backend))
 
 

@@ -26,7 +26,7 @@ STORED = Path(__file__).with_suffix(".json")
 # For each case: the scheme, and the keys that it changes.
 VARIANTS = {scheme: (scheme, {}) for scheme in SCHEMES} | {
     "gpt2 with both ends": ("gpt2", {"add_bos_token": True, "add_eos_token": True}),
-    "gpt2 without pre": ("gpt2", {"pre": None}),
+    "gpt2 without pre": ("gpt2", {"pre": "default"}),
     "gemma4 that says no BOS": ("gemma4", {"add_bos_token": False}),
     "gemma4 with a first space": ("gemma4", {"metaspace.prepend_scheme": "first"}),
     "llama without a first space": ("llama", {"add_space_prefix": False}),

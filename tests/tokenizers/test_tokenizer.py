@@ -2,9 +2,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from gguf import TokenType
 
 from bench.vocabularies import SCHEMES
 from gpullm import ModelError, Tokenizer, UnsupportedError
+from gpullm.files import GgufFile, Metadata
 from gpullm.tokenizers import words
 from tests.tokenizers.llama_cpp_ids import family, made_for
 from tests.tokenizers.samples import TEXTS, make_tokenizer, random_texts, small
@@ -133,9 +135,25 @@ def test_a_byte_without_a_token_is_warned_of(model, caplog):
     assert "no token for the byte 0x63" in caplog.text
 
 
-def test_a_missing_pre_tokenizer_is_warned_of(caplog):
-    assert tiny(pre=None).encode("ab") == [6]
-    assert "no tokenizer.ggml.pre" in caplog.text
+def test_a_missing_pre_tokenizer_is_known_by_the_vocabulary_or_else_refused(test_data):
+    metadata, text = GgufFile(test_data / "vocabs" / "gpt-2.gguf").metadata, "It's 1234567 (so)."
+    for name in (None, "default"):
+        assert Tokenizer(metadata.overridden({"tokenizer.ggml.pre": name})).encode(text) == Tokenizer(metadata).encode(
+            text
+        )
+    with pytest.raises(UnsupportedError, match=r"does not name its pre-tokenizer.*metadata_overrides"):
+        tiny(pre=None)
+
+
+@pytest.mark.parametrize("text", ["<start_of_turn>", "<|im_start|>", "<|turn>", "<turn|>", "[INST]", "<｜User｜>"])
+def test_a_turn_marker_is_a_control_token_whatever_its_type(text):
+    keys = small("llama", (text, "<think>", "<b>"))
+    kinds = np.array(keys["token_type"])
+    tokens = [keys["tokens"].index(one) for one in (text, "<think>", "<b>")]
+    kinds[tokens] = TokenType.NORMAL
+    tokenizer = make_tokenizer(keys, token_type=kinds)
+    assert [token in tokenizer.encode(f"{text}<think><b>") for token in tokens] == [True, True, False]
+    assert [token in tokenizer.encode(f"{text}<think>", parse_special=False) for token in tokens[:2]] == [False, True]
 
 
 def test_rwkv_refuses_a_byte_without_a_token_unless_it_has_an_unknown_one():
@@ -149,7 +167,7 @@ def test_rwkv_refuses_a_byte_without_a_token_unless_it_has_an_unknown_one():
     [
         ({"pre": "other"}, UnsupportedError, "unknown pre-tokenizer 'other'.*metadata_overrides"),
         ({"model": "other"}, UnsupportedError, "unknown tokenizer 'other'"),
-        ({"metaspace.prepend_scheme": "always"}, UnsupportedError, "prepend_scheme is 'always'"),
+        ({"metaspace.prepend_scheme": "last"}, UnsupportedError, "prepend_scheme is 'last'"),
         ({"tokens": ()}, ModelError, "tokens must be an array of at least one string"),
         ({"eos_token_id": 10}, ModelError, "eos_token_id must be a whole number from 0 to 9"),
         ({"fim_sep_token_id": 10}, ModelError, "fim_sep_token_id must be a whole number from 0 to 9"),
@@ -182,3 +200,9 @@ def test_bad_arguments_are_named():
         tiny().encode_pair("a", None)
     with pytest.raises(ValueError, match="token id -1 at position 1 is out of range"):
         tiny().decode([4, -1])
+
+
+def test_t5_s_sentinels_are_there_though_llama_cpp_s_converter_writes_padding():
+    tokens = ("<pad>", "</s>", "<unk>", "▁", *map(str, range(4, 32000)), *(f"[PAD{at}]" for at in range(32000, 32128)))
+    keys = {"tokenizer.ggml.model": "t5", "tokenizer.ggml.tokens": tokens, "general.architecture": "t5"}
+    assert Tokenizer(Metadata(keys)).encode("<extra_id_0><extra_id_99>") == [32099, 32000, 1]

@@ -21,7 +21,7 @@ class Phi3(Family):
             "rope.dimension_count": self.rope.rotated(self.head_size),
             "rope.scaling.original_context_length": original,
         }
-        if 0 < keys["attention.sliding_window"] < keys["context_length"]:  # without this, readers ignore the window
+        if 0 < keys["attention.sliding_window"] < keys["context_length"]:
             keys["attention.sliding_window_pattern"] = [True] * self.layers
         if self.rope.scaling != "default":
             stretch = max(1, self.rope.given.positive("factor", config.integer("max_position_embeddings") / original))

@@ -37,6 +37,8 @@ class Leader(Member):
         self._orders, self._numbers = _Orders(group), itertools.count()
         super().__init__(group, model, devices, wishes, progress, mlock=mlock)
         self.stages = group.size if group.split_mode == "layer" else 1
+        # The order in which a ring adds up three or more terms depends on the tensor's size.
+        self.rounds_by_step |= group.split_mode == "row" and group.size > 2
 
     def program(self, outputs: Sequence[Tensor], blueprint: Blueprint | None = None) -> Program:
         assert blueprint, "the other ranks could not build this graph"

@@ -32,7 +32,7 @@ class Member(Runner):
     ) -> None:
         """Within `group.together`. Rank 0's wishes hold for all."""
         self.group, self.messages = group, group.messages
-        (fingerprint, wished), *others = self.messages.share([model.fingerprint, wishes])
+        (fingerprint, wished), *others = self.messages.share([model.fingerprint + model.digest, wishes])
         if strangers := [str(rank) for rank, other in enumerate(others, 1) if other[0] != fingerprint]:
             raise ModelError(f"the model of rank {', '.join(strangers)} has other weights or settings than rank 0's")
         super().__init__(model, devices, Wishes(*wished), progress, mlock=mlock)
@@ -69,7 +69,7 @@ def describe_blueprint(blueprint: Blueprint) -> list[Any]:
 def rebuild_blueprint(description: Sequence[Any], adaptations: Mapping[int, Adaptation]) -> Blueprint:
     kind, fields = description
     if "variant" in fields:
-        numbers, takes_vectors, layers, task = fields["variant"]
-        fields["variant"] = Variant(tuple(adaptations[one] for one in numbers), takes_vectors, tuple(layers), task)
+        numbers, takes_vectors, layers, *rest = fields["variant"]
+        fields["variant"] = Variant(tuple(adaptations[one] for one in numbers), takes_vectors, tuple(layers), *rest)
     blueprint: Blueprint = _BLUEPRINTS[kind](**fields)
     return blueprint

@@ -10,6 +10,18 @@ class GptOss(Decoder):
 
     defaults = {"attention.sliding_window_pattern": 2}
 
+    def prepare(self) -> None:
+        # OpenAI's models do not round the ends of YaRN's ramp, which most of their files leave unsaid.
+        yarn = (
+            self.settings.real(f"rope.{key}", 0)
+            for key in ("freq_base", "scaling.factor", "scaling.original_context_length")
+        )
+        if (
+            tuple(yarn) == (150000, 32, 4096)
+            and self.settings.name(key := "rope.scaling.yarn_truncate") not in self.metadata
+        ):
+            self.settings.defaults[key], self.has_inferred_settings = False, True
+
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         q, k, v = layer.qkv(layer.rms_norm(x, "attn_norm"))
         sinks = layer.table("attn_sinks.weight", layer.heads)

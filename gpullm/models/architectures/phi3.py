@@ -9,8 +9,11 @@ class Phi3(Llama):
     """A Llama whose Q, K and V are one matrix, as are its gate and its up. The long ones have LongRoPE."""
 
     neox = True
-    # Files name a window whether or not the model was trained with it, so as in llama.cpp no layer has it.
-    defaults = {"attention.sliding_window_pattern": 1}
+
+    def prepare(self) -> None:
+        # The long models name a window beyond their context, which is no reason for a sliding-window cache.
+        if self.settings.integer("attention.sliding_window", 0, minimum=0) >= self.trained_context:
+            self.settings.defaults["attention.sliding_window_pattern"] = 1
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         gate, up = layer.split_linear(x, "ffn_up", layer.feed_forward, layer.feed_forward)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from gpullm.errors import ModelError
 from gpullm.graph import Tensor, ops
 from gpullm.models.adapters import Adaptation
@@ -28,6 +30,8 @@ class T5(Decoder):
         self.layers = self.settings.integer("decoder_block_count", self.layers, maximum=4096)
         self.start_token = self.settings.integer("decoder_start_token_id", 0, minimum=0, maximum=self.vocabulary - 1)
         self.weights.skip("dec.blk.0.cross_attn_rel_b.")  # the first checkpoints have it, and never read it
+        # The first T5 ties its output to its embedding, and scales it. Our converter puts that scale in the last norm.
+        self.scales_output = "gpullm.converter_version" not in self.metadata and self._has_one_matrix()
 
     def encode(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
         top = Scope(self.settings, self.weights, step, adaptations, self.layers)
@@ -70,7 +74,19 @@ class T5(Decoder):
         return x + (layer.gated_ffn(normed, ops.geglu) if layer.has("ffn_gate") else layer.ffn(normed, ops.relu))
 
     def finish(self, x: Tensor, top: Scope) -> Tensor:
-        return top.rms_norm(x, "dec.output_norm")
+        x = top.rms_norm(x, "dec.output_norm")
+        return ops.scale(x, self.width**-0.5) if self.scales_output else x
+
+    def _has_one_matrix(self) -> bool:
+        """Whether the output matrix is the embedding. A file may have it twice, and in two formats."""
+        if self.is_tied:
+            return True
+        shape, rows = (self.vocabulary, self.width), range(min(self.vocabulary, 64))
+        embedding, output = (
+            self.weights.some_rows(f"{name}.weight", *shape, rows=rows) for name in ("token_embd", "output")
+        )
+        with np.errstate(all="ignore"):
+            return bool(np.linalg.norm(output - embedding) < 0.5 * np.linalg.norm(embedding))
 
 
 MODEL = T5

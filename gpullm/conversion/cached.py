@@ -1,0 +1,79 @@
+"""The converted models in the cache. Each has a record beside it, by which damage is noticed."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from contextlib import closing, suppress
+from pathlib import Path
+
+from gpullm.errors import ModelError
+from gpullm.files import GgufFile, Metadata, weights_digest
+from gpullm.progress import Progress
+from gpullm.storage import written_atomically
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+"""Stored as `gpullm.converter_version`, so that a later release knows what an earlier one wrote."""
+
+_RECORD_VERSION = 1
+
+
+def is_current(path: Path, progress: Progress) -> bool:
+    """Whether a converted model is there, is undamaged, and holds all that today's converter would write."""
+    metadata = _verified(path, progress)
+    return metadata is not None and not _may_lack_keys(metadata)
+
+
+def renew(path: Path, convert: Callable[[], None], progress: Progress) -> None:
+    """Convert a model, and record it. An undamaged file of an older version stays if its source is gone."""
+    try:
+        convert()
+    except ModelError as error:
+        if _verified(path, progress) is None:
+            raise
+        logger.warning("%s is from an older converter, and could not be converted again: %s", path, error)
+        return
+    with closing(GgufFile(path)) as file:
+        _write_record(path, _record(file, progress))
+
+
+def remove(path: Path) -> None:
+    for file in (path, _record_path(path)):
+        file.unlink(missing_ok=True)
+
+
+def _verified(path: Path, progress: Progress) -> Metadata | None:
+    """Return an undamaged file's metadata. A file that has no record yet gets one."""
+    try:
+        with closing(GgufFile(path)) as file:
+            actual = _record(file, progress)
+    except ModelError:
+        return None
+    try:
+        return file.metadata if _record_path(path).read_bytes() == actual else None
+    except OSError:
+        _write_record(path, actual)
+        return file.metadata
+
+
+def _may_lack_keys(metadata: Metadata) -> bool:
+    """Version 1 kept only three end tokens, and did not say where SentencePiece adds its space."""
+    if metadata.integer("gpullm.converter_version", 1) >= FORMAT_VERSION:
+        return False
+    return "tokenizer.ggml.eom_token_id" in metadata or metadata.flag("tokenizer.ggml.add_space_prefix", False)
+
+
+def _record(file: GgufFile, progress: Progress) -> bytes:
+    digests = {"header": hashlib.sha256(file.header).hexdigest(), "weights": weights_digest(file, progress)}
+    return json.dumps({"version": _RECORD_VERSION, **digests}).encode()
+
+
+def _record_path(path: Path) -> Path:
+    return path.with_suffix(".json")
+
+
+def _write_record(path: Path, record: bytes) -> None:
+    with suppress(OSError), written_atomically(_record_path(path)) as partial:  # a cache may be read-only
+        partial.write_bytes(record)
