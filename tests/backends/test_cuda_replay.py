@@ -74,7 +74,7 @@ def test_once_each_bucket_has_run_no_length_or_depth_prepares_a_kernel(tmp_path)
     params = SamplingParams(max_tokens=2, ignore_eos=True)
     with LLM(write_model(tmp_path / "model.gguf", shape, "Q4_0"), device="cuda") as llm:
         log = llm._engine.devices.chosen[0].device.log
-        for length in (1, 4, 16, 17, 65):
+        for length in (1, 5, 17, 18, 66):
             llm.generate([3 + length] * length, params)
         assert "prepare" in {kind for kind, _ in log}
         log.clear()

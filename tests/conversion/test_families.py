@@ -83,8 +83,6 @@ def test_an_encoder_decoder_gives_transformers_logits(saved, load, converter, na
     source, model = TOKENS[::-1] * 4, saved(name)[1]  # longer than the farthest bucket's distance
     with torch.no_grad():
         expected = model(torch.tensor([source]), decoder_input_ids=torch.tensor([[0, *TOKENS]])).logits[0].numpy()
-    if (name, converter) == ("t5", "theirs"):  # which leaves out the first T5's scaling of its logits
-        expected *= model.config.d_model**0.5
     with load(name) as llm, llm.sequence() as sequence:
         assert relative_error(np.concatenate([sequence.append(source), in_steps(sequence, TOKENS)]), expected) < 1e-4
 

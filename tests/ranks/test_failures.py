@@ -16,7 +16,7 @@ MODEL = "qwen2"
 
 def held_stream(llm, monkeypatch):
     """A request that has given a token, and whose next step is about to begin."""
-    stream, gate = llm.stream(IDS[:5], greedy(400)), Gate(llm, monkeypatch)
+    stream, gate = llm.stream(IDS[:1], greedy(400)), Gate(llm, monkeypatch)
     with ThreadPoolExecutor(1) as reader:
         first = reader.submit(next, stream)
         gate.wait()

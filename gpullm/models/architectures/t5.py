@@ -31,7 +31,9 @@ class T5(Decoder):
         self.start_token = self.settings.integer("decoder_start_token_id", 0, minimum=0, maximum=self.vocabulary - 1)
         self.weights.skip("dec.blk.0.cross_attn_rel_b.")  # the first checkpoints have it, and never read it
         # The first T5 ties its output to its embedding, and scales it. Our converter puts that scale in the last norm.
-        self.scales_output = "gpullm.converter_version" not in self.metadata and self._has_one_matrix()
+        # T5 1.1 has a gated feed-forward and no scale, even where transformers has tied its matrices.
+        is_first = "dec.blk.0.ffn_gate.weight" not in self.weights
+        self.scales_output = is_first and "gpullm.converter_version" not in self.metadata and self._has_one_matrix()
 
     def encode(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
         top = Scope(self.settings, self.weights, step, adaptations, self.layers)
