@@ -25,7 +25,7 @@ from gpullm.engine.graphs import BUCKETS
 from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import write_rows
-from gpullm.graph.ops.sampling import pick
+from gpullm.graph.ops.sampling import SETTINGS, sample
 from gpullm.quant import CACHE_TYPES, FORMATS
 from kernels_cuda import tuning
 from kernels_cuda.launches import Launch, RawLaunch
@@ -81,7 +81,8 @@ def launches(chip: int, arguments: argparse.Namespace) -> Iterator[Launch]:
             yield from bound_launches(chip, outputs)
     for dtype in arguments.expanded_formats:
         yield from expanded_product(chip, dtype)
-    yield from bound_launches(chip, [pick(*(placeholder("F32", shape) for shape in ((1, 128256), (1, 7), (1, 4))))])
+    logits, settings, adjustments = (placeholder("F32", (1, width)) for width in (128256, len(SETTINGS), 4))
+    yield from bound_launches(chip, [sample(logits, settings, adjustments, placeholder("I32", (1, 128256 // 32)))])
     if arguments.public_ops != "none":
         yield from public_ops(chip, every_variant=arguments.public_ops == "all")
 

@@ -30,7 +30,7 @@ from bench.standin.interpreter import KernelLaunch
 from bench.synthetic import write_for_timing
 from gpullm import LLM
 from gpullm.benchmark import Bench, Workload, room_for
-from gpullm.benchmark.workloads import MOST_SEQUENCES
+from gpullm.benchmark.workloads import MAX_SEQUENCES
 
 TARGET_SECONDS = {1: 1 / 340, 32: 32 / 4000}  # of a step on an H100, by its sequences. Others lie on the same line.
 
@@ -76,7 +76,7 @@ def _pretending(execute: Callable[[KernelLaunch], None]) -> Callable[[KernelLaun
     def pretend(launch: KernelLaunch) -> None:
         if launch.entry.name in ("count_up", "running_sum"):
             execute(launch)
-        elif launch.entry.name == "pick":
+        elif launch.entry.name == "sample":
             picks = np.tile(np.array([_PICKED_TOKEN, 1], np.int32), launch.grid[0])
             ctypes.memmove(int.from_bytes(launch.parameters[:8], "little"), picks.ctypes.data, picks.nbytes)
 
@@ -89,8 +89,8 @@ def main() -> None:
     parser.add_argument("--chip", type=int, choices=CHIPS, help="The compute capability, times ten. By default 90.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     arguments = parser.parse_args()
-    if not 1 <= arguments.sequences <= MOST_SEQUENCES:
-        parser.error(f"--sequences must be from 1 to {MOST_SEQUENCES}, not {arguments.sequences}")
+    if not 1 <= arguments.sequences <= MAX_SEQUENCES:
+        parser.error(f"--sequences must be from 1 to {MAX_SEQUENCES}, not {arguments.sequences}")
     if not (card := process.card) or arguments.chip not in (None, card.chip):
         environment = process.environment(arguments.chip or process.DEFAULT_CHIP)
         os.execve(sys.executable, [sys.executable, "-m", "bench.cuda_step", *sys.argv[1:]], environment)

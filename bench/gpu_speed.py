@@ -56,7 +56,7 @@ def contests(folder: Path, kinds: Collection[str], bandwidth: float) -> Iterator
     rows, columns = (256, 256) if is_tiny else (14336, 4096)
     for tokens in [1] * ("mat-vec" in kinds) + ([5] if is_tiny else [8, 32, 512]) * ("products" in kinds):
         yield _product_contest(rows, columns, tokens, bandwidth)
-    attentions = [Attention(20, heads=2, key_heads=1, size=64)] if is_tiny else [Attention(512), Attention(4096)]
+    attentions = [Attention(20, heads=2, kv_heads=1, size=64)] if is_tiny else [Attention(512), Attention(4096)]
     for work in attentions * ("attention" in kinds):
         timers = {OURS: partial(our_attention, work), "SDPA": partial(torch_peers.sdpa, work)}
         entries = {name: Entry(timer, work.operations / 1e12) for name, timer in timers.items()}

@@ -29,7 +29,7 @@ from gpullm.graph.ops.attention import attend
 from gpullm.runtime import Placement, Program
 
 _SHORTEST_ROUND = 0.01  # seconds: long beside starting a GPU and waiting for it
-_MOST_TOKENS_BOUND_BY_MEMORY = 16  # beyond this, fewer copies do, and keep a round short
+_MAX_TOKENS_BOUND_BY_MEMORY = 16  # beyond this, fewer copies do, and keep a round short
 
 
 class Products:
@@ -43,7 +43,7 @@ class Products:
         self._copies = [constant(data, dtype) for _ in range(copies_to_outgrow_caches(backend.name, data.nbytes))]
 
     def timer(self, tokens: int) -> Timer:
-        matrices = self._copies[: math.ceil(len(self._copies) * min(1, _MOST_TOKENS_BOUND_BY_MEMORY / tokens))]
+        matrices = self._copies[: math.ceil(len(self._copies) * min(1, _MAX_TOKENS_BOUND_BY_MEMORY / tokens))]
         # Each has an input of its own, so that no back end can make one product of them, or share a part of the work.
         xs, inputs = _activations(len(matrices), tokens, matrices[0].width)
         return _timer(list(map(ops.mul_mat, matrices, xs)), inputs, self._placement)
@@ -56,7 +56,7 @@ class Attention(NamedTuple):
     depth: int = 0
     sequences: int = 1
     heads: int = 32
-    key_heads: int = 8
+    kv_heads: int = 8
     size: int = 128
 
     @property
@@ -65,12 +65,12 @@ class Attention(NamedTuple):
         return 4 * self.sequences * pairs * self.heads * self.size
 
     def cache_bytes(self, dtype: str) -> int:
-        return 2 * quant.storage_bytes(dtype, (self.sequences * (self.depth + self.tokens), self.key_heads, self.size))
+        return 2 * quant.storage_bytes(dtype, (self.sequences * (self.depth + self.tokens), self.kv_heads, self.size))
 
     def timer(self, backend: Backend, dtype: str) -> Timer:
         length, is_decoding = self.depth + self.tokens, self.tokens == 1
         slots, tokens = self.sequences * length, self.sequences * self.tokens
-        cache = _random_rows(dtype, slots * self.key_heads, self.size).reshape(slots, self.key_heads, -1)
+        cache = _random_rows(dtype, slots * self.kv_heads, self.size).reshape(slots, self.kv_heads, -1)
         count = copies_to_outgrow_caches(backend.name, self.cache_bytes(dtype)) if is_decoding else 1
         queries, inputs = _activations(count, tokens, self.heads, self.size)
         spans = placeholder("I32", (queries[0].shape[0], 2), length=queries[0].length)

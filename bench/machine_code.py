@@ -23,7 +23,7 @@ ONE_BLOCK_TO_A_ROW = (
     "reduce_rows",
     "sort",
     "select_best",
-    "pick",
+    "sample",
     "stage_halves",
     "route",
 )

@@ -28,7 +28,7 @@ from gpullm.files import GgufFile
 from gpullm.progress import no_progress
 
 USUAL = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q4_0")
-SHAPE = synthetic.Shape(8, 512, 1536, heads=8, key_heads=2, vocabulary=2048, context=2048)
+SHAPE = synthetic.Shape(8, 512, 1536, heads=8, kv_heads=2, vocabulary=2048, context=2048)
 
 
 def quantize_with_llama_cpp(model: Path, output: Path, mix: str, options: Options) -> None:

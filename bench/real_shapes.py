@@ -16,7 +16,7 @@ from gpullm.graph.ops.rotary import rope_by
 class Attention:
     size: int
     heads: int = 32
-    key_heads: int = 8
+    kv_heads: int = 8
     cache_type: str = "F16"
     norms: int = 0  # of Q, K and V, in that order
     softcap: float = 0.0
@@ -25,7 +25,7 @@ class Attention:
 
     def __call__(self, tokens: int) -> Tensor:
         """From Q, K and V, with their rope and the writes to the cache."""
-        parts = [_rows(tokens, count, self.size) for count in (self.heads, self.key_heads, self.key_heads)]
+        parts = [_rows(tokens, count, self.size) for count in (self.heads, self.kv_heads, self.kv_heads)]
         for at in range(self.norms):
             parts[at] = ops.rms_norm(parts[at]) * zeros(self.size) if at < 2 else ops.rms_norm(parts[at])
         slots, spans = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))

@@ -35,6 +35,9 @@ class Recorder:
     def reading(self, buffer: torch.Tensor) -> AbstractContextManager[np.ndarray]:
         raise NotImplementedError("nothing runs on a recorder")
 
+    def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
+        raise NotImplementedError("nothing runs on a recorder")
+
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()
         self.launches.append(launch)

@@ -25,7 +25,7 @@ class Shape:
     width: int
     feed_forward: int
     heads: int
-    key_heads: int
+    kv_heads: int
     vocabulary: int
     context: int
     tied: bool = False
@@ -60,7 +60,7 @@ class Shape:
             "embedding_length": self.width,
             "feed_forward_length": self.feed_forward,
             "attention.head_count": self.heads,
-            "attention.head_count_kv": self.key_heads,
+            "attention.head_count_kv": self.kv_heads,
             "attention.layer_norm_rms_epsilon": 1e-5,
             "attention.key_length": self.head_size or None,
             "attention.value_length": self.head_size or None,
@@ -84,9 +84,9 @@ class Shape:
     def block(self, index: int) -> Tensors:
         return self.vectors("attn_norm") | self.attention() | self.vectors("ffn_norm") | self.ffn()
 
-    def attention(self, size: int = 0, key_heads: int = 0) -> Tensors:
+    def attention(self, size: int = 0, kv_heads: int = 0) -> Tensors:
         size = size or self.head_size or self.width // self.heads
-        queries, keys = self.heads * size, ((key_heads or self.key_heads) * size, self.width)
+        queries, keys = self.heads * size, ((kv_heads or self.kv_heads) * size, self.width)
         return {"attn_q": (queries, self.width), "attn_k": keys, "attn_v": keys, "attn_output": (self.width, queries)}
 
     def head_norms(self, size: int = 0) -> Tensors:
@@ -200,7 +200,7 @@ class Gemma3(Gemma2):
 
 @dataclass(frozen=True)
 class Gemma4(Shape):
-    """`head_size` and `key_heads` are those of layers with a window. The others have heads that are twice as long."""
+    """`head_size` and `kv_heads` are those of layers with a window. The others have heads that are twice as long."""
 
     architecture = "gemma4"
 
@@ -256,7 +256,7 @@ class Gemma4(Shape):
         return (index + 1) % self.period > 0
 
     def _key_heads(self, index: int) -> int:
-        return self.key_heads if self._is_local(index) else self.wide_key_heads or self.key_heads
+        return self.kv_heads if self._is_local(index) else self.wide_key_heads or self.kv_heads
 
     def _feed_forward(self, index: int) -> int:
         return self.feed_forward * (1 if index < self.layers - self.sharing_layers else 2)
@@ -266,7 +266,7 @@ class Phi3(Shape):
     architecture = "phi3"
 
     def block(self, index: int) -> Tensors:
-        rows = self.width + 2 * self.width // self.heads * self.key_heads
+        rows = self.width + 2 * self.width // self.heads * self.kv_heads
         fused = {"attn_qkv": (rows, self.width), "ffn_up": (2 * self.feed_forward, self.width)}
         return self.vectors("attn_norm", "ffn_norm") | self.plain() | fused | {"attn_output": (self.width, self.width)}
 
@@ -427,10 +427,10 @@ class Rwkv6(WithLayerNorms):
 
 
 SHAPES = {
-    "tiny": Shape(2, 128, 160, heads=2, key_heads=1, vocabulary=333, context=1024),
-    "llama-3.2-1b": Shape(16, 2048, 8192, heads=32, key_heads=8, vocabulary=128256, context=8192, tied=True),
-    "llama-2-7b": Shape(32, 4096, 11008, heads=32, key_heads=32, vocabulary=32000, context=4096),
-    "llama-3-8b": Shape(32, 4096, 14336, heads=32, key_heads=8, vocabulary=128256, context=8192),
+    "tiny": Shape(2, 128, 160, heads=2, kv_heads=1, vocabulary=333, context=1024),
+    "llama-3.2-1b": Shape(16, 2048, 8192, heads=32, kv_heads=8, vocabulary=128256, context=8192, tied=True),
+    "llama-2-7b": Shape(32, 4096, 11008, heads=32, kv_heads=32, vocabulary=32000, context=4096),
+    "llama-3-8b": Shape(32, 4096, 14336, heads=32, kv_heads=8, vocabulary=128256, context=8192),
     "qwen3.5-0.8b": Qwen35(24, 1024, 3584, 8, 2, vocabulary=248320, context=8192, tied=True, head_size=256),
     # There is no real one so small. It has Qwen3-30B-A3B's vocabulary and size of head, and as many experts in use.
     "qwen3moe-1b": Qwen3Moe(12, 1024, 512, 16, 4, 151936, 8192, tied=True, experts=48, used_experts=8, head_size=128),

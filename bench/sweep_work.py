@@ -74,7 +74,7 @@ class Attention(NamedTuple):
     depth: int
     sequences: int = 1
     heads: int = 32
-    key_heads: int = 8
+    kv_heads: int = 8
     size: int = 128
     is_biased: bool = False
     times: int = 1
@@ -85,14 +85,14 @@ class Attention(NamedTuple):
 
     @property
     def touched_bytes(self) -> int:
-        cache = quant.storage_bytes(self.dtype, (self._slots, self.key_heads, self.size))
+        cache = quant.storage_bytes(self.dtype, (self._slots, self.kv_heads, self.size))
         return 2 * cache + 8 * self.sequences * self.tokens * self.heads * self.size
 
     def graph(self, copies: int) -> Graph:
         random, length = np.random.default_rng(0), self.depth + self.tokens
         inputs = Inputs(tokens := self.sequences * self.tokens)
         distinct = random_matrix(random, self.dtype, _DISTINCT_ROWS, self.size)
-        keys, values = distinct[random.integers(_DISTINCT_ROWS, size=(2, self._slots, self.key_heads))]
+        keys, values = distinct[random.integers(_DISTINCT_ROWS, size=(2, self._slots, self.kv_heads))]
         q = random.standard_normal((tokens, self.heads, self.size), np.float32)
         starts = np.arange(0, self._slots, length, dtype=np.int32).repeat(self.tokens)
         stops = starts + np.tile(np.arange(self.depth + 1, length + 1, dtype=np.int32), self.sequences)
@@ -134,7 +134,7 @@ class Inputs:
 def layer(shape_name: str, dtype: str, tokens: int) -> list[Product]:
     """For one token Q, K and V are one launch, and so are gate and up."""
     shape = SHAPES[shape_name]
-    width, key_width, inner = shape.width, shape.width // shape.heads * shape.key_heads, shape.feed_forward
+    width, key_width, inner = shape.width, shape.width // shape.heads * shape.kv_heads, shape.feed_forward
     if tokens == 1:
         matrices = [(width + 2 * key_width, width, 1), (width, width, 1), (2 * inner, width, 1)]
     else:
@@ -148,7 +148,7 @@ def real_work() -> Iterator[Work]:
     """A row's turn comes with the first work that reads it, and it is timed on all that do."""
     yield from layer("llama-2-7b", "Q4_0", 1) + layer("llama-2-7b", "Q4_0", 512)
     yield from layer("llama-3-8b", "Q4_K", 32) + layer("llama-3-8b", "Q4_K", 1)
-    yield from (Attention("F16", 1, 1024, sequences=32), Attention("F16", 1, 256, key_heads=32))
+    yield from (Attention("F16", 1, 1024, sequences=32), Attention("F16", 1, 256, kv_heads=32))
     yield from (Attention("F16", 1, 4096), Attention("F16", 512, 0), Attention("F16", 512, 1024))
     yield from (Product("Q6_K", tokens, 4096, 14336) for tokens in (32, 1))
     yield from layer("llama-3-8b", "Q4_K", 512) + layer("llama-3-8b", "Q4_K", 8)
@@ -156,7 +156,7 @@ def real_work() -> Iterator[Work]:
     yield from (Product("Q6_K", 512, 4096, 14336), Product("Q4_K", 64, 14336, 4096), Product("Q4_0", 64, 11008, 4096))
     yield from (Product(dtype, tokens, 14336, 4096) for dtype in ("Q8_0", "F16") for tokens in (1, 512))
     yield from (Product("Q4_K", tokens, 2048, 4096, experts=8) for tokens in (512, 32))
-    yield from (Attention("F16", 512, 512, size=64), Attention("F16", 512, 512, heads=8, key_heads=4, size=256))
+    yield from (Attention("F16", 512, 512, size=64), Attention("F16", 512, 512, heads=8, kv_heads=4, size=256))
     yield from (Attention("Q8_0", 512, 512), Attention("F16", 16, 1024), Attention("Q8_0", 16, 1024))
     yield from (Product(dtype, 100, 11008, 4096) for dtype in ("Q4_0", "Q4_K"))  # short prompts have the same bucket
     # These ask the most of registers and shared memory.

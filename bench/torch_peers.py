@@ -24,7 +24,7 @@ class Llama:
 
     def __init__(self, shape: Shape, sequences: int, context: int) -> None:
         self._shape, self._head_size = shape, shape.width // shape.heads
-        width, key_width = shape.width, self._head_size * shape.key_heads
+        width, key_width = shape.width, self._head_size * shape.kv_heads
         self.embedding, self.output = _random(shape.vocabulary, width), _matrix(shape.vocabulary, width)
         sizes = (
             (width + 2 * key_width, width),
@@ -34,7 +34,7 @@ class Llama:
         )
         self.layers = [[_matrix(*size) for size in sizes] for _ in range(shape.layers)]
         self._norm = torch.ones_like(self.output[0])
-        self._caches = _random(shape.layers, 2, sequences, shape.key_heads, context, self._head_size)
+        self._caches = _random(shape.layers, 2, sequences, shape.kv_heads, context, self._head_size)
         frequencies = 10000.0 ** -(torch.arange(0, self._head_size, 2) / self._head_size)
         angles = torch.outer(torch.arange(context).float(), frequencies)
         self._turns = torch.polar(torch.ones_like(angles), angles).to(self.output.device)
@@ -45,9 +45,9 @@ class Llama:
         x, new = functional.embedding(tokens, self.embedding), slice(start, start + count)
         for (qkv, attention_output, gate_up, down), (keys, values) in zip(self.layers, self._caches, strict=True):
             heads = functional.linear(self._normalized(x), qkv).unflatten(-1, (-1, self._head_size)).transpose(1, 2)
-            turning, v = heads.split([shape.heads + shape.key_heads, shape.key_heads], dim=1)
+            turning, v = heads.split([shape.heads + shape.kv_heads, shape.kv_heads], dim=1)
             pairs = torch.view_as_complex(turning.float().unflatten(-1, (-1, 2))) * self._turns[new]
-            q, k = torch.view_as_real(pairs).flatten(-2).to(x.dtype).split([shape.heads, shape.key_heads], dim=1)
+            q, k = torch.view_as_real(pairs).flatten(-2).to(x.dtype).split([shape.heads, shape.kv_heads], dim=1)
             keys[:, :, new], values[:, :, new] = k, v
             attended = _attend(q, keys[:, :, : new.stop], values[:, :, : new.stop])
             x = x + functional.linear(attended.transpose(1, 2).flatten(2), attention_output)
@@ -99,7 +99,7 @@ def int4_product(x: torch.Tensor, rows: int) -> Callable[[], torch.Tensor]:
 def sdpa(work: Attention) -> Timer:
     """Of a prefill from an empty cache, with whichever of its kernels torch chooses."""
     assert not work.depth
-    counts = work.heads, work.key_heads, work.key_heads
+    counts = work.heads, work.kv_heads, work.kv_heads
     q, k, v = (_random(work.sequences, heads, work.tokens, work.size).half() for heads in counts)
     return _timer([partial(_attend, q, k, v)])
 

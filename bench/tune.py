@@ -54,7 +54,7 @@ CHOICES = {
 }
 
 _ROUNDS, _ROUND_SECONDS = 5, 0.004
-_MOST_COPIES = 128
+_MAX_COPIES = 128
 
 
 def neighbours(use: Settings) -> list[Settings]:
@@ -104,7 +104,7 @@ class Trial:
     def __init__(self, backend: CudaBackend, work: Work) -> None:
         self._backend, self._work, self._placement = backend, work, Placement(backend)
         copies = math.ceil(probes.uncached_bytes(backend.name) / 4 / work.touched_bytes)
-        self._graph, self._expected = work.graph(min(copies, _MOST_COPIES)), work.expected()
+        self._graph, self._expected = work.graph(min(copies, _MAX_COPIES)), work.expected()
 
     def seconds(self, timer: Timer) -> float:
         """For a layer, with the table that is being tried. Infinite if the result is wrong."""

@@ -172,23 +172,23 @@ def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
     @inline
     def kernel(
         task: Task, output: Pointer, q: Pointer, keys: Pointer, values: Pointer, table: Pointer, spans: Pointer,
-        length: Pointer, key_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
+        length: Pointer, kv_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
         bias: Pointer, bias_heads: int, bias_width: int, row_length: int,
     ) -> None:  # fmt: skip
         offsets = as_longs(task.scratch)
-        scores = as_floats(offsets + (1 + key_heads) * BLOCK_KEYS)
+        scores = as_floats(offsets + (1 + kv_heads) * BLOCK_KEYS)
         fades, spare = scores + BUNDLE * BLOCK_KEYS, scores + BUNDLE * BLOCK_KEYS + LANES
-        runnings, heads, stride = spare + 2 * widened_floats, key_heads * group, SPLITS * (size + 2)
+        runnings, heads, stride = spare + 2 * widened_floats, kv_heads * group, SPLITS * (size + 2)
         units = 0  # a unit is one key head in one split that has keys
         for token in range(length[0]):
-            units += key_heads * splits_of(spans + 2 * token, row_length).used
+            units += kv_heads * splits_of(spans + 2 * token, row_length).used
         own, unit = share(task, units), 0
         for token in range(length[0]):
             first, final = spans[2 * token], spans[2 * token + 1]
             origin, split_keys, used = splits_of(spans + 2 * token, row_length)
             for split in range(used):
-                low, high = max(0, own.start - unit), min(key_heads, own.stop - unit)
-                unit += key_heads
+                low, high = max(0, own.start - unit), min(kv_heads, own.stop - unit)
+                unit += kv_heads
                 if low >= high:
                     continue
                 states, has_sink = output + token * heads * stride + split * (size + 2), has_sinks and split == 0
@@ -199,7 +199,7 @@ def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
                 cursor, stop = max(first, origin + split * split_keys), min(final, origin + (split + 1) * split_keys)
                 while cursor < stop:
                     count = min(stop, block_stop(cursor, first, row_length)) - cursor
-                    block = _Block(table + cursor, count, final - cursor, offsets, key_heads)
+                    block = _Block(table + cursor, count, final - cursor, offsets, kv_heads)
                     _locate(block, low, high, size)
                     for key_head in range(low, high):
                         coming = offsets + (1 + key_head - low) * BLOCK_KEYS

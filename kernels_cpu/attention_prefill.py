@@ -178,17 +178,17 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
     @inline
     def kernel(
         task: Task, output: Pointer, q: Pointer, keys: Pointer, values: Pointer, table: Pointer, spans: Pointer,
-        length: Pointer, key_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
+        length: Pointer, kv_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
         bias: Pointer, bias_heads: int, bias_width: int, row_length: int,
     ) -> None:  # fmt: skip
         key_block = as_floats(task.scratch)
         value_block, scores = key_block + BLOCK_KEYS * padded, key_block + 2 * BLOCK_KEYS * padded
         states = scores + BLOCK_KEYS * LANES
         tiles = (length[0] + LANES - 1) // LANES
-        for unit in share(task, tiles * key_heads):
+        for unit in share(task, tiles * kv_heads):
             # The last tokens see the most keys. They go first, so that the short tasks even out the end.
-            first, key_head = (tiles - 1 - unit // key_heads) * LANES, unit % key_heads
-            tokens, token_stride = min(LANES, length[0] - first), key_heads * group * size
+            first, key_head = (tiles - 1 - unit // kv_heads) * LANES, unit % kv_heads
+            tokens, token_stride = min(LANES, length[0] - first), kv_heads * group * size
             origin = first * token_stride + key_head * group * size
             lanes = _lanes_of(as_words(states + group * state_size), spans + 2 * first, tokens, row_length)
             for at in range(0, group * state_size, LANES):
@@ -210,8 +210,8 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
                 count = min(stop, block_stop(cursor, start, row_length)) - cursor
                 for head in range(group if _mark_ended_splits(lanes, tokens, cursor) else 0):
                     merge_split(states + head * state_size, load(lanes.is_due, LANES))
-                gather(key_block, keys, key_head, key_heads, table + cursor, count, stop - cursor)
-                gather(value_block, values, key_head, key_heads, table + cursor, count, stop - cursor)
+                gather(key_block, keys, key_head, kv_heads, table + cursor, count, stop - cursor)
+                gather(value_block, values, key_head, kv_heads, table + cursor, count, stop - cursor)
                 for head in range(group):
                     score(scores, states + head * state_size, key_block, count, scale)
                     cap(scores, count * LANES, softcap)

@@ -167,11 +167,11 @@ def _scan(
 @inline
 def _delta_rule(
     results: Pointer, strip: _Strip, token: int, q: Pointer, k: Pointer, v: Pointer, decay: Pointer, rate: Pointer,
-    key_heads: int,
+    kv_heads: int,
 ) -> None:  # fmt: skip
     """The query meets the old state while the key does, which keeps twice as many sums in flight."""
-    key_head, gate = strip.head % key_heads, token * strip.heads + strip.head
-    query, key = _head_of(strip, q, token, key_head, key_heads), _head_of(strip, k, token, key_head, key_heads)
+    key_head, gate = strip.head % kv_heads, token * strip.heads + strip.head
+    query, key = _head_of(strip, q, token, key_head, kv_heads), _head_of(strip, k, token, key_head, kv_heads)
     changes, overlaps = _new_vectors(splat(0.0)), splat(0.0)
     for row in range(0, strip.rows, LANES):
         overlaps += load(query + row, strip.rows - row) * load(key + row, strip.rows - row)

@@ -1,4 +1,4 @@
-"""The next token, as the `pick` op defines it. A task takes whole rows, and nothing is sorted.
+"""The next token, as the `sample` op defines it. A task takes whole rows, and nothing is sorted.
 
 Every filter keeps the best so many tokens, so together they are one `limit`: the largest of `sorting`'s keys that is
 still in. Scratch holds a key for each token, and then the adjusted logits.
@@ -16,7 +16,7 @@ from kernels_cpu.simd import max_lanes, maximum, splat, sum_lanes, where_less
 from kernels_cpu.sizes import LANES
 from kernels_cpu.sorting import key_of, sink
 
-_SETTINGS, _ADJUSTMENT = 7, 4  # floats in a row of each
+_SETTINGS, _ADJUSTMENT = 8, 4  # floats in a row of each
 _TOKEN = 0x7FFFFFFF  # the bits of a key that hold it
 _NO_LIMIT = (1 << 63) - 1
 
@@ -34,6 +34,15 @@ def _adjust(logits: Pointer, adjustments: Pointer, count: int) -> None:
         repeat, subtracted = adjustments[_ADJUSTMENT * index + 2], adjustments[_ADJUSTMENT * index + 3]
         biased = logits[token] + bias
         logits[token] = (biased / repeat if biased > 0 else biased * repeat) - subtracted
+
+
+@inline
+def _mask(logits: Pointer, width: int, bitmask: Pointer) -> None:
+    for start in range(0, width, 32):
+        word = bitmask[start >> 5]
+        for bit in range(0 if word == -1 else min(32, width - start)):
+            if not word >> bit & 1:
+                logits[start + bit] = -math.inf
 
 
 @inline
@@ -122,7 +131,7 @@ def _draw(keys: Pointer, count: int, logits: Pointer, peak: float, temperature: 
 
 
 @inline
-def _sample(keys: Pointer, logits: Pointer, width: int, peak: float, settings: Pointer) -> int:
+def _filter_and_draw(keys: Pointer, logits: Pointer, width: int, peak: float, settings: Pointer) -> int:
     top_k, top_p, min_p, temperature, draw = int(settings[0]), settings[1], settings[2], settings[3], settings[4]
     limit, least = _NO_LIMIT, peak + math.log(min_p)
     if temperature <= 0:
@@ -139,8 +148,15 @@ def _sample(keys: Pointer, logits: Pointer, width: int, peak: float, settings: P
 
 
 @inline
-def pick(
-    task: Task, output: Pointer, x: Pointer, all_settings: Pointer, adjustments: Pointer, length: Pointer, width: int
+def sample(
+    task: Task,
+    output: Pointer,
+    x: Pointer,
+    all_settings: Pointer,
+    adjustments: Pointer,
+    bitmasks: Pointer,
+    length: Pointer,
+    width: int,
 ) -> None:
     keys = as_longs(task.scratch)
     logits = as_floats(keys + width)
@@ -149,6 +165,9 @@ def pick(
         for start in range(0, width, LANES):
             store(logits + start, load(x + row * width + start, width - start), width - start)
         _adjust(logits, adjustments + int(settings[5]) * _ADJUSTMENT, int(settings[6]))
+        if settings[7] >= 0:
+            _mask(logits, width, bitmasks + int(settings[7]) * ((width + 31) // 32))
         peak = _peak(logits, width)
         is_sound = math.isfinite(peak)
-        output[2 * row], output[2 * row + 1] = _sample(keys, logits, width, peak, settings) if is_sound else 0, is_sound
+        output[2 * row] = _filter_and_draw(keys, logits, width, peak, settings) if is_sound else 0
+        output[2 * row + 1] = is_sound

@@ -10,8 +10,8 @@ from kernels_cuda.encoding import encoder_defines
 from kernels_cuda.grids import whole_warps
 from kernels_cuda.launches import C_TYPES, Argument, Defines, RawKernel, RawLaunch, TritonKernel, TritonLaunch
 
-_MOST_SHARED_FLOATS = 10 << 10  # of the 48 KiB that a kernel may declare
-_MOST_COLUMNS_IN_A_BUNDLE = 64  # for one lane, over all its heads; each takes two registers
+_MAX_SHARED_FLOATS = 10 << 10  # of the 48 KiB that a kernel may declare
+_MAX_COLUMNS_IN_A_BUNDLE = 64  # for one lane, over all its heads; each takes two registers
 
 
 class Scoring(NamedTuple):
@@ -49,18 +49,18 @@ def rotate_and_store(
     epsilon: float = 0.0,
 ) -> RawLaunch:
     """`table` is what `rope_table` gave. With an encoding, the keys and values are the bytes of that format."""
-    (tokens, heads, size), key_heads = q.shape, k.shape[1]
+    (tokens, heads, size), kv_heads = q.shape, k.shape[1]
     defines = ("CACHE", C_TYPES[keys.dtype]), ("QUANTIZED", int(encoding is not None)), ("NORMS", norms)
     kernel = RawKernel("rotate_and_store", (*defines, *(encoder_defines(encoding) if encoding else ())))
-    arguments = output, keys, values, q, k, v, slots, table, table.shape[-1], length, heads, key_heads, size, int(neox)
+    arguments = output, keys, values, q, k, v, slots, table, table.shape[-1], length, heads, kv_heads, size, int(neox)
     norming: tuple[Argument, ...] = *(norm_weights or (q, k)), epsilon
-    return RawLaunch(kernel, (tokens, heads + 2 * key_heads), whole_warps(size), (*arguments, *norming))
+    return RawLaunch(kernel, (tokens, heads + 2 * kv_heads), whole_warps(size), (*arguments, *norming))
 
 
-def partials_shape(chip: int, tokens: int, heads: int, size: int, *, key_heads: int) -> tuple[int, ...]:
+def partials_shape(chip: int, tokens: int, heads: int, size: int, *, kv_heads: int) -> tuple[int, ...]:
     """Of the scratch that `splits` needs. Its third axis is the splits, of which many tokens need fewer."""
     use = tuning.choose(chip, "attention_splits", tokens=tokens)
-    count = min(use["most_splits"], -(-use["blocks"] // (tokens * key_heads)))
+    count = min(use["most_splits"], -(-use["blocks"] // (tokens * kv_heads)))
     return tokens, heads, count, -(-size // 4) * 4 + 4
 
 
@@ -76,17 +76,17 @@ def splits(
     *operands: torch.Tensor,
 ) -> RawLaunch:
     """With a recipe, the keys and values are the bytes of that format."""
-    (tokens, heads, size), key_heads = q.shape, operands[0].shape[1]
+    (tokens, heads, size), kv_heads = q.shape, operands[0].shape[1]
     columns = 8 if size <= 256 else 16
-    bundle = max(n for n in range(1, _MOST_COLUMNS_IN_A_BUNDLE // columns + 1) if heads // key_heads % n == 0)
+    bundle = max(n for n in range(1, _MAX_COLUMNS_IN_A_BUNDLE // columns + 1) if heads // kv_heads % n == 0)
     # At the end each thread puts its columns in shared memory, and each team of four or more its weights.
-    most_threads = _MOST_SHARED_FLOATS // (bundle * (columns + 1)) // 32 * 32
+    most_threads = _MAX_SHARED_FLOATS // (bundle * (columns + 1)) // 32 * 32
     threads = min(most_threads, tuning.choose(chip, "attention_splits", tokens=tokens)["threads"])
     cache = ("CACHE", C_TYPES[operands[0].dtype]), ("QUANTIZED", int(recipe is not None))
     defines: Defines = (*cache, ("SIZE", size), ("HEADS", bundle), ("THREADS", threads), *scoring.switches)
     grid = partials.shape[2], heads // bundle, tokens
     written = output, partials, zeroed_counters(tokens * heads // bundle)
-    arguments: tuple[Argument, ...] = *written, q, *operands, length, heads, key_heads, *scoring.arguments(q)
+    arguments: tuple[Argument, ...] = *written, q, *operands, length, heads, kv_heads, *scoring.arguments(q)
     return RawLaunch(RawKernel("attention_splits", defines, recipe), grid, threads, arguments)
 
 
@@ -104,7 +104,7 @@ def many_tokens(
     # Any other cache passes through registers to become float16. So does a bias, with an address for each score.
     is_converted, is_biased = keys.dtype != torch.float16, scoring.bias is not None
     use = tuning.choose(chip, "attention", tokens=tokens, size=padded, converted=is_converted, biased=is_biased)
-    shape = ("HEADS", heads), ("KEY_HEADS", keys.shape[1]), ("SIZE", size), ("PADDED", padded)
+    shape = ("HEADS", heads), ("KV_HEADS", keys.shape[1]), ("SIZE", size), ("PADDED", padded)
     block_bytes = ("BLOCK_BYTES", layout.block_bytes(recipe) if recipe else 0)
     constants = (*shape, ("TOKENS", use["tokens"]), ("KEYS", use["keys"]), block_bytes, *scoring.switches)
     kernel = TritonKernel("attention", constants, use["warps"], use["stages"], recipe, registers=255, reads_tiles=False)

@@ -36,6 +36,9 @@ class Device(Protocol):
     def reading(self, buffer: torch.Tensor) -> AbstractContextManager[np.ndarray]:
         """Waits for the queued work, and lends the buffer's contents."""
 
+    def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
+        """Queue a copy of the buffer, and return the function that waits for it and not for any later work."""
+
     def prepare(self, launch: Launch) -> Callable[[], None]:
         """Check and compile a launch, and give the function that queues it. Several threads may call this at once."""
 

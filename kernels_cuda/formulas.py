@@ -9,7 +9,7 @@ import torch
 from kernels_cuda.grids import element_types, flat, whole_warps
 from kernels_cuda.launches import Argument, Defines, RawKernel, RawLaunch
 
-MOST_OPERANDS = MOST_NUMBERS = 4
+MAX_OPERANDS = MAX_NUMBERS = 4
 
 Step = tuple[str, int, tuple[float, ...]]
 """An op, how many values it takes from a stack, and its numbers. One that takes none loads the next operand."""
@@ -22,7 +22,7 @@ class Strided(NamedTuple):
 
 def fits(steps: Sequence[Step]) -> bool:
     operands, numbers = sum(takes == 0 for _, takes, _ in steps), sum(len(numbers) for _, _, numbers in steps)
-    return operands <= MOST_OPERANDS and numbers <= MOST_NUMBERS
+    return operands <= MAX_OPERANDS and numbers <= MAX_NUMBERS
 
 
 def launch(
@@ -36,12 +36,12 @@ def launch(
 ) -> RawLaunch:
     """`sizes` are the `Axes` of the result, and `width` is that of a norm's rows. Numbers are no part of the kernel."""
     numbers = [number for _, _, own in steps for number in own]
-    padded = [*operands, *[operands[0]] * (MOST_OPERANDS - len(operands))]
+    padded = [*operands, *[operands[0]] * (MAX_OPERANDS - len(operands))]
     arguments: tuple[Argument, ...] = (
         *output,
         *(part for operand in padded for part in (operand.values, operand.strides)),
         *(length, axes, sizes),
-        *(*numbers, *[0.0] * (MOST_NUMBERS - len(numbers))),
+        *(*numbers, *[0.0] * (MAX_NUMBERS - len(numbers))),
     )
     texts, count = _texts(steps), math.prod(sizes[:axes])
     defines: Defines = (*element_types(output.values, operands[0].values), ("OPERANDS", len(operands)), *texts.items())

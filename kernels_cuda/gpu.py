@@ -119,6 +119,21 @@ class Gpu:
                     target.copy_(_host_bytes(len(part)).copy_(part))
         yield host.numpy()
 
+    def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
+        if len(buffer) > _LARGEST_PINNED:
+            with self.reading(buffer) as unpinned:
+                return unpinned.view
+        with self._current():
+            host = _host_bytes(len(buffer)).copy_(buffer, non_blocking=True)
+            arrival = self._stream.record_event()
+
+        def wait() -> np.ndarray:
+            with self._guarded():
+                arrival.synchronize()
+            return host.numpy().copy()  # so that the caller's result does not hold pinned memory
+
+        return wait
+
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()
         return self._prepare_raw(launch) if isinstance(launch, RawLaunch) else self._prepare_triton(launch)

@@ -13,7 +13,7 @@ from kernels_cuda.layout import SLICE, TILE_ROWS, Recipe
 
 _PLACES = ("FIRST", "SECOND", "THIRD")
 _RECORD_BYTES = 48
-_MOST_PANEL_BYTES = 43 << 10  # of the 48 KiB that a kernel may declare
+_MAX_PANEL_BYTES = 43 << 10  # of the 48 KiB that a kernel may declare
 _FEWEST_THREADS = 64
 _WIDEST_BLOCK = 256  # columns
 
@@ -120,6 +120,6 @@ def _narrowed(use: tuning.Settings, row_blocks: int, turns: int) -> tuning.Setti
 def _panel_columns(recipes: Sequence[Recipe], columns: int, threads: int) -> int:
     """How many activations shared memory holds at once. No more than are needed, since the rest of it is L1."""
     slice_bytes = sum({_RECORD_BYTES if recipe.codes else 4 * SLICE for recipe in recipes})
-    most = _MOST_PANEL_BYTES // slice_bytes * SLICE // _WIDEST_BLOCK * _WIDEST_BLOCK
+    most = _MAX_PANEL_BYTES // slice_bytes * SLICE // _WIDEST_BLOCK * _WIDEST_BLOCK
     step = SLICE * threads  # panels come in few sizes, so that most shapes share a kernel
     return min(most, -(-columns // step) * step)

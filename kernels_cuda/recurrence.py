@@ -7,18 +7,18 @@ import torch
 from kernels_cuda.launches import Argument, RawKernel, RawLaunch
 
 _LONGEST_REACH = 16
-_MOST_ROWS = 256  # beyond it, a state's columns do not fit in a warp's registers
+_MAX_ROWS = 256  # beyond it, a state's columns do not fit in a warp's registers
 _GROUPS = _BLOCK_COLUMNS = 16  # as in state_tile.cuh
 
 _ENOUGH_BLOCKS = 2048  # to fill any chip. More would only be started for nothing when a step has few runs.
-_SHORTEST_STRETCH, _MOST_STRETCHES = 16, 8
+_SHORTEST_STRETCH, _MAX_STRETCHES = 16, 8
 
 
 def fits(op: str, rows: int, columns: int) -> bool:
     """Whether there is a kernel for states that end in these axes."""
     if op == "ssm_conv":
         return rows < _LONGEST_REACH
-    return rows <= _MOST_ROWS and rows % _GROUPS == columns % _BLOCK_COLUMNS == 0
+    return rows <= _MAX_ROWS and rows % _GROUPS == columns % _BLOCK_COLUMNS == 0
 
 
 def carry(op: str, output: torch.Tensor, walk: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> RawLaunch:
@@ -26,9 +26,9 @@ def carry(op: str, output: torch.Tensor, walk: Sequence[torch.Tensor], inputs: S
     rows, width = states.shape[-2], output[0].numel()
     if op == "ssm_conv":
         kernel, blocks = RawKernel(op, (("REACH", rows + 1),)), -(-width // 32)
-        warps = min(_MOST_STRETCHES, -(-len(output) // _SHORTEST_STRETCH))
+        warps = min(_MAX_STRETCHES, -(-len(output) // _SHORTEST_STRETCH))
     else:
         kernel, blocks, warps = RawKernel(op, (("SIZE", rows),)), width // _BLOCK_COLUMNS, 2
-    key_heads = inputs[0].shape[1:2] if op == "gated_delta_net" else ()
-    arguments: tuple[Argument, ...] = output, *walk, output.shape[1], *inputs, *key_heads
+    kv_heads = inputs[0].shape[1:2] if op == "gated_delta_net" else ()
+    arguments: tuple[Argument, ...] = output, *walk, output.shape[1], *inputs, *kv_heads
     return RawLaunch(kernel, (blocks, min(len(runs), -(-_ENOUGH_BLOCKS // blocks))), 32 * warps, arguments)

@@ -50,18 +50,19 @@ def sort(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, descend
     return by_row(RawKernel("select_best"), length, (output, x), x, output.shape[-1])
 
 
-def pick(
-    most_adjustments: int,
+def sample(
+    max_adjustments: int,
     output: torch.Tensor,
     lists: torch.Tensor,
     length: torch.Tensor,
     logits: torch.Tensor,
     settings: torch.Tensor,
     adjustments: torch.Tensor,
+    bitmasks: torch.Tensor,
 ) -> RawLaunch:
     """`lists` is scratch as large as the logits, for the candidates."""
-    kernel = RawKernel("pick", (("MOST_ADJUSTMENTS", most_adjustments),))
-    return by_row(kernel, length, (output, lists, logits, settings, adjustments), logits)
+    kernel = RawKernel("sample", (("MAX_ADJUSTMENTS", max_adjustments),))
+    return by_row(kernel, length, (output, lists, logits, settings, adjustments, bitmasks), logits)
 
 
 def rope_table(

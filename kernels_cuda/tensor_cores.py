@@ -14,8 +14,8 @@ from kernels_cuda.matrix import Matrix
 _STEP = 4 * SLICE  # the columns that mmq multiplies at a time
 _LEAST_STEPS_IN_A_SPLIT = 4  # with fewer, its pipeline would never fill
 _EXPANDED_ROWS = 32  # for one block
-_MOST_EXPANDED = 1 << 27  # weights: a layer's matrices, but not a vocabulary's
-_MOST_FETCHED_BESIDE_A_LARGE_TILE = 128  # bytes for a slice, as F32 has; TQ1_0 has more, and spills
+_MAX_EXPANDED = 1 << 27  # weights: a layer's matrices, but not a vocabulary's
+_MAX_FETCHED_BESIDE_A_LARGE_TILE = 128  # bytes for a slice, as F32 has; TQ1_0 has more, and spills
 _SCALE_HALVES = 64  # room for a token's scale after its halves, which keeps the rows on cache lines
 
 
@@ -43,7 +43,7 @@ def lookup_table(recipe: Recipe) -> list[int]:
 def route_shape(chip: int, recipe: Recipe, pairs: int, experts: int) -> tuple[int, int]:
     """Of what `route` writes. A tile has room for an expert's fair share, and each expert may leave one part full."""
     looks_up = any(operation == "lookup" for steps, _ in recipe.codes for operation, _, _ in steps)
-    is_costly = looks_up or _gathers(recipe) or printing.fetched_bytes(recipe) > _MOST_FETCHED_BESIDE_A_LARGE_TILE
+    is_costly = looks_up or _gathers(recipe) or printing.fetched_bytes(recipe) > _MAX_FETCHED_BESIDE_A_LARGE_TILE
     largest = 64 if is_costly and not has_wgmma(chip) else 128  # such a decoder leaves `mma` too few registers for more
     capacity = min(largest, max(16, 1 << (pairs // experts).bit_length()))
     return pairs // capacity + min(experts, pairs), 1 + capacity
@@ -83,7 +83,7 @@ def mmq(
 def expanded_shape(chip: int, recipe: Recipe, rows: int, columns: int) -> tuple[int, int] | None:
     """Of what `expand` writes, if the table prefers that and `gemm` to `mmq`, and the matrix is not too large."""
     shape = rows, halves_width(columns) - _SCALE_HALVES
-    return shape if _mmq_settings(chip, recipe, rows)["expands"] and math.prod(shape) <= _MOST_EXPANDED else None
+    return shape if _mmq_settings(chip, recipe, rows)["expands"] and math.prod(shape) <= _MAX_EXPANDED else None
 
 
 def expand(chip: int, table: torch.Tensor, output: torch.Tensor, matrix: Matrix) -> TritonLaunch:

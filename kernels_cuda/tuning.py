@@ -20,7 +20,7 @@ from typing import NamedTuple, Self
 
 OLDEST_CHIP = 80  # compute capability, times ten. Triton does not use the tensor cores of older ones.
 
-MOST_TOKENS_IN_A_SMALL_BATCH = 64
+MAX_TOKENS_IN_A_SMALL_BATCH = 64
 MAX_HEAD_SIZE = 512  # beyond it, a head does not fit in a warp's registers
 MAX_EXPERTS = 4096  # routing counts them in shared memory
 MAX_ROWS = 16 * 65535  # of a matrix, whose tiles are a grid's second axis

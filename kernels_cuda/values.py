@@ -6,7 +6,7 @@ from kernels_cuda import layout
 from kernels_cuda.grids import across, element_types, flat
 from kernels_cuda.launches import RawKernel, RawLaunch
 
-_MOST_THREADS_IN_A_ROW = 1 << 20
+_MAX_THREADS_IN_A_ROW = 1 << 20
 
 
 def copy_rows(
@@ -22,7 +22,7 @@ def copy_rows(
     kernel = RawKernel("copy_rows", (*element_types(target, source), ("SCATTERS", int(scatters))))
     width = (source if scatters else target).numel() // indexes.numel()
     return across(
-        kernel, indexes.numel(), min(width, _MOST_THREADS_IN_A_ROW), target, source, indexes, length, *addressing, width
+        kernel, indexes.numel(), min(width, _MAX_THREADS_IN_A_ROW), target, source, indexes, length, *addressing, width
     )
 
 

@@ -15,7 +15,7 @@ GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    shape = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=400, context=40)
+    shape = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=400, context=40)
     return write_model(tmp_path_factory.mktemp("models") / "model.gguf", shape, "Q8_0")
 
 

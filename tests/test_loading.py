@@ -15,7 +15,7 @@ from bench.synthetic import Shape, write_model
 from gpullm import LLM, CancelledError, ModelError
 from gpullm.files.input_file import InputFile
 
-SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=401, context=40, experts=3, used_experts=2)
+SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=401, context=40, experts=3, used_experts=2)
 
 
 @pytest.fixture
@@ -124,7 +124,7 @@ with LLM(sys.argv[1], device="cpu", mmap=sys.argv[2] == "True", context_length=6
 
 def test_peak_memory_is_near_the_weights(tmp_path):
     """Of 560 MB of weights, a ragged embedding is most. Holding it twice, even briefly, would break the bound."""
-    shape = Shape(1, 2048, 2048, heads=32, key_heads=8, vocabulary=250_001, context=600, tied=True)
+    shape = Shape(1, 2048, 2048, heads=32, kv_heads=8, vocabulary=250_001, context=600, tied=True)
     path = write_model(tmp_path / "large.gguf", shape, "Q8_0")
     for mmap in (True, False):
         cache_bytes, peak = map(int, subprocess.check_output([sys.executable, "-c", PEAK, path, str(mmap)]).split())

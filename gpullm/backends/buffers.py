@@ -43,6 +43,9 @@ class DeviceMemory(Protocol):
     def reading(self, buffer: Buffer) -> AbstractContextManager[np.ndarray]:
         """The buffer's contents once the queued work is done, as host bytes that are only lent."""
 
+    def download(self, buffer: Buffer) -> Callable[[], np.ndarray]:
+        """Queue a copy of the buffer, and return the function that waits for it and not for any later work."""
+
 
 @dataclass(frozen=True)
 class BufferType:
@@ -103,6 +106,9 @@ class HostMemory:
         return nullcontext(buffer)
 
     reading = writing
+
+    def download(self, buffer: np.ndarray) -> Callable[[], np.ndarray]:
+        return buffer.copy().view
 
 
 def lock_in_memory(buffer: np.ndarray) -> None:

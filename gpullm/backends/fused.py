@@ -7,7 +7,7 @@ from gpullm.backends.bundles import Result, bundle
 from gpullm.backends.lowering import EXPERT_PRODUCTS
 from gpullm.graph import Tensor
 
-MOST_PRODUCTS = 3
+MAX_PRODUCTS = 3
 
 
 def products(members: Sequence[Tensor], gate: Tensor | None = None) -> Tensor:

@@ -132,14 +132,17 @@ def _sort(output: Operand, x: Operand, *, descending: bool) -> None:
     _write(output, np.lexsort([-key if descending else key for key in keys])[..., : output.tensor.width])
 
 
-def _pick(rows: np.ndarray, settings: np.ndarray, adjustments: np.ndarray) -> np.ndarray:
+def _sample(rows: np.ndarray, settings: np.ndarray, adjustments: np.ndarray, bitmasks: np.ndarray) -> np.ndarray:
     picks = np.zeros((len(rows), 2))
-    for at, (logits, (top_k, top_p, min_p, temperature, draw, first, count)) in enumerate(
+    for at, (logits, (top_k, top_p, min_p, temperature, draw, first, count, bitmask)) in enumerate(
         zip(rows, settings, strict=True)
     ):
         for token, bias, repeat, subtracted in adjustments[int(first) : int(first + count)]:
             biased = logits[int(token)] + bias
             logits[int(token)] = (biased / repeat if biased > 0 else biased * repeat) - subtracted
+        if bitmask >= 0:
+            tokens = np.arange(len(logits))
+            logits[bitmasks[int(bitmask)].astype(np.int64)[tokens // 32] >> tokens % 32 & 1 == 0] = -math.inf
         if not np.isfinite(logits.max()):
             continue
         left = np.argsort(-logits, kind="stable")[: int(top_k) or None]
@@ -171,12 +174,12 @@ def _attention(
 ) -> None:
     keys, values, table, spans, *others = operands
     given = dict(zip(extras, map(_read, others), strict=True))
-    queries, (key_heads, size) = _read(q), keys.tensor.shape[1:]
+    queries, (kv_heads, size) = _read(q), keys.tensor.shape[1:]
     # Without sinks, one that is far below every score gives zeros to a token that sees no key.
     sinks = np.maximum(given.get("sinks", np.full(q.tensor.shape[1], -math.inf)), -1e30)
     for token, (start, stop) in enumerate(_read(spans)):
         slots = _read(table, slice(start, stop))
-        products = queries[token].reshape(key_heads, -1, size) @ _read(keys, slots).transpose(1, 2, 0)
+        products = queries[token].reshape(kv_heads, -1, size) @ _read(keys, slots).transpose(1, 2, 0)
         scores = products.reshape(-1, len(slots)) * scale
         scores = softcap * np.tanh(scores / softcap) if softcap else scores
         scores += given["bias"][token, :, : len(slots)] if "bias" in given else 0
@@ -289,7 +292,7 @@ _OPS: dict[str, Callable[..., None]] = {
     "sum_rows": _on_values(lambda x, factor: x.sum(axis=-1, keepdims=True) * factor),
     "max_rows": _on_values(lambda x: x.max(axis=-1, keepdims=True)),
     "sort": _sort,
-    "pick": _on_values(_pick),
+    "sample": _on_values(_sample),
     "rope": _on_values(_rope),
     "mul_mat": lambda output, matrix, x: _write(output, _times(matrix, _read(x))),
     "mul_mat_id": _mul_mat_id,

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpullm.benchmark.workloads import Step
-from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS
+from gpullm.engine.graphs import BUCKETS, MAX_OUTPUTS
 from gpullm.engine.runner import Runner
 from gpullm.graph import Tensor, ops, ordered
 from gpullm.memory import CachedStep, SequenceState, Tail
@@ -27,7 +27,7 @@ class Meter:
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._graph = CachedStep(runner.cache, BUCKETS[-1], MOST_OUTPUTS)
+        self._graph = CachedStep(runner.cache, BUCKETS[-1], MAX_OUTPUTS)
         forward = runner.model.forward(self._graph)
         self._nodes = [node for node in ordered([forward.logits or forward.final]) if node.is_computed]
         self._stacks = {node.inputs[0] for node in self._nodes if node.op == "mul_mat_id"}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpullm.engine.embedding import checked_output
-from gpullm.engine.graphs import MOST_OUTPUTS
+from gpullm.engine.graphs import MAX_OUTPUTS
 from gpullm.errors import UnsupportedError
 from gpullm.llm import LLM
 from gpullm.models import Adapter
@@ -73,8 +73,8 @@ def compare(llm: LLM, base: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] 
     with llm.sequence(adapters=adapters) as ours, base.sequence() as theirs:
         for sequence in (ours, theirs):
             sequence.append(chunk[:half])
-        for start in range(half, len(chunk) - 1, MOST_OUTPUTS):
-            targets = chunk[start + 1 : start + 1 + MOST_OUTPUTS]
+        for start in range(half, len(chunk) - 1, MAX_OUTPUTS):
+            targets = chunk[start + 1 : start + 1 + MAX_OUTPUTS]
             given, rows = chunk[start : start + len(targets)], np.arange(len(targets))
             model, truth = (_log_softmax(sequence.append(given, all_logits=True)) for sequence in (ours, theirs))
             divergences = (np.exp(truth) * (truth - model)).sum(axis=1)

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS
+from gpullm.engine.graphs import BUCKETS, MAX_OUTPUTS
 
-MOST_SEQUENCES = MOST_OUTPUTS
+MAX_SEQUENCES = MAX_OUTPUTS
 """More would take turns, and not be decoded together."""
 
 

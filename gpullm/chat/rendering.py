@@ -19,7 +19,7 @@ import jinja2.parser
 import jinja2.sandbox
 from jinja2 import nodes
 
-MOST_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 
 # A literal that a template gives to one of these is looked for in the messages, and is not written.
 _SEARCHES = {"count", "endswith", "find", "index", "partition", "replace", "rfind", "rsplit", "split", "startswith"}
@@ -101,7 +101,7 @@ def _render(template: jinja2.Template, variables: dict[str, Any], most_character
 
 def main() -> None:
     _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
-    resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES if hard_limit < 0 else min(MOST_BYTES, hard_limit), hard_limit))
+    resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES if hard_limit < 0 else min(MAX_BYTES, hard_limit), hard_limit))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # in silence, if the caller has gone
     if not (first := sys.stdin.readline()).endswith("\n"):  # it was interrupted as it started this process
@@ -114,7 +114,7 @@ def main() -> None:
             template = template or _compile(*setting)
             answer = "text", _render(template, variables, most_characters)
         except MemoryError:
-            answer = "broken", f"it needs more than {MOST_BYTES >> 20} MiB"
+            answer = "broken", f"it needs more than {MAX_BYTES >> 20} MiB"
         except RecursionError as error:
             answer = "endless", str(error)
         except Exception as error:

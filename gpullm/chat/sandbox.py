@@ -16,9 +16,9 @@ from gpullm.errors import ModelError
 from gpullm.tokenizers.sealing import SEAL
 
 # Of the processor's time. Some templates take time that grows with the square of the number of messages.
-_SECONDS, _SECONDS_FOR_A_MESSAGE, _MOST_SECONDS = 2, 0.01, 10
+_SECONDS, _SECONDS_FOR_A_MESSAGE, _MAX_SECONDS = 2, 0.01, 10
 _CHARACTERS, _GROWTH = 1_000_000, 16
-_MOST_PROCESSES = 3
+_MAX_PROCESSES = 3
 
 
 class TemplateRecursionError(ModelError):
@@ -30,7 +30,7 @@ class Sandbox:
 
     def __init__(self, source: str, control_texts: Sequence[str]) -> None:
         setting = json.dumps([source, control_texts, SEAL])
-        self._workers = [_Worker(setting) for _ in range(_MOST_PROCESSES)]
+        self._workers = [_Worker(setting) for _ in range(_MAX_PROCESSES)]
         self._idle: LifoQueue[_Worker] = LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -38,7 +38,7 @@ class Sandbox:
     def render(self, variables: Mapping[str, Any]) -> str:
         """With the control tokens that the template wrote sealed. Its refusal is a `ValueError`."""
         text = json.dumps(variables)
-        seconds = min(_SECONDS + _SECONDS_FOR_A_MESSAGE * len(variables["messages"]), _MOST_SECONDS)
+        seconds = min(_SECONDS + _SECONDS_FOR_A_MESSAGE * len(variables["messages"]), _MAX_SECONDS)
         worker = self._idle.get()
         try:
             line, status = worker.exchange(f"[{text}, {seconds}, {_CHARACTERS + _GROWTH * len(text)}]")

@@ -12,7 +12,7 @@ from typer import Option
 from gpullm.cli.reading import either
 from gpullm.llm import LLM
 from gpullm.models import Adapter
-from gpullm.sampling.params import MOST_DRAFT_TOKENS
+from gpullm.sampling.params import MAX_DRAFT_TOKENS
 from gpullm.storage import user_path
 
 _adapter = partial(Option, rich_help_panel="Adapters (each flag is repeatable, and takes a list with commas)")
@@ -68,7 +68,7 @@ class Drafting:
             "--draft-max",
             "--spec-draft-n-max",
             min=0,
-            max=MOST_DRAFT_TOKENS,
+            max=MAX_DRAFT_TOKENS,
             help="The longest guess.",
             show_default="8",
         ),

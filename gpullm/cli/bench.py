@@ -9,7 +9,7 @@ from typer import Option
 
 from gpullm.backends import MAX_THREADS
 from gpullm.backends.cores import usable_cores
-from gpullm.benchmark import MOST_SEQUENCES, Bench, Workload, measure_ceilings, room_for
+from gpullm.benchmark import MAX_SEQUENCES, Bench, Workload, measure_ceilings, room_for
 from gpullm.benchmark.records import Record, describe, record
 from gpullm.cli import bench_output, options, ranks
 from gpullm.cli.progress import ProgressDisplay
@@ -17,7 +17,7 @@ from gpullm.llm import LLM
 from gpullm.progress import track
 from gpullm.ranks import read_launch
 
-_MOST_TOKENS = 1 << 24
+_MAX_TOKENS = 1 << 24
 
 Counts = list[str] | None
 
@@ -47,10 +47,10 @@ def bench(
     An option that takes N,... takes a list, and may be repeated. Every combination gets a row.
     """
     workloads = _workloads(
-        _numbers("--n-prompt", prompts, 512, 0, _MOST_TOKENS),
-        _numbers("--n-gen", decodes, 128, 0, _MOST_TOKENS),
-        _numbers("--n-depth", depths, 0, 0, _MOST_TOKENS),
-        _numbers("--sequences", batches, 1, 1, MOST_SEQUENCES),
+        _numbers("--n-prompt", prompts, 512, 0, _MAX_TOKENS),
+        _numbers("--n-gen", decodes, 128, 0, _MAX_TOKENS),
+        _numbers("--n-depth", depths, 0, 0, _MAX_TOKENS),
+        _numbers("--sequences", batches, 1, 1, MAX_SEQUENCES),
     )
     cores = read_launch().own_cores if loading.split_mode else usable_cores()
     thread_counts = _numbers("--threads", threads, cores, 1, MAX_THREADS)

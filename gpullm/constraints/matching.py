@@ -1,6 +1,7 @@
 """A grammar that llguidance has compiled, and one request's way through it."""
 
 import re
+import time
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -72,12 +73,18 @@ class Constraint:
         self._readings = [compiled.matcher()]
         self._allowed: np.ndarray | None = None
         self._has_ended = False
+        self.mask_seconds = 0.0  # the processor time that the latest mask took
 
     def allowed(self) -> np.ndarray:
         """bool `[len(tokenizer)]`. The end tokens are allowed exactly when the text may end here."""
         if self.is_stuck:
             raise self._failure("no token of this model can continue the text")
         return self._mask()[:-1].copy()
+
+    def bitmask(self) -> bytes:
+        """Return `allowed` as a bit for each token, from the lowest, padded to whole 32-bit words."""
+        bits = np.packbits(self.allowed(), bitorder="little").tobytes()
+        return bits + bytes(-len(bits) % 4)
 
     def accept(self, token: int) -> None:
         """Take a token that is allowed. Any other raises `ValueError`, and changes nothing."""
@@ -107,10 +114,12 @@ class Constraint:
     def _mask(self) -> np.ndarray:
         """The allowed tokens, and after them whether the text may end."""
         if self._allowed is None:
+            start = time.thread_time()
             mask = self._compute_mask()
             if self._error():
                 self._start_over()
                 mask = self._compute_mask()
+            self.mask_seconds = time.thread_time() - start
             if error := self._error():
                 raise self._failure(_cause(error))
             self._allowed = mask

@@ -27,7 +27,7 @@ _TOWERS = r"visual\.|vision|audio|multi_modal_projector"
 _EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
 # transformers 5 keeps a layer's experts in one tensor, which `gguf` knows for only some architectures.
 _STACK = re.compile(r"\.experts\.(gate_up|gate|up|down)_proj(\.weight|\.bias|\.scale)?$")
-_MOST_LAYERS = 4096
+_MAX_LAYERS = 4096
 
 
 class Family:
@@ -60,7 +60,7 @@ class Family:
             raise UnsupportedError(f"cannot convert a {folder.config['model_type']} around a {given['model_type']}")
         given |= {usual: given[other] for other, usual in self.aliases.items() if other in given}
         self.config = Metadata({key: value for key, value in {**defaults, **given}.items() if value is not None})
-        self.layers = self.config.integer("num_hidden_layers", maximum=_MOST_LAYERS)
+        self.layers = self.config.integer("num_hidden_layers", maximum=_MAX_LAYERS)
         self.saved_class = str((folder.config.get("architectures") or [""])[0])
         self.is_tied = any(config.get("tie_word_embeddings") for config in (folder.config, self.config))
         quantization = self.config.get("quantization_config")

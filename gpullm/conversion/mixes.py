@@ -144,14 +144,14 @@ def choose_types(
 
 def _wanted_types(mix_name: str, names: list[str], metadata: Metadata) -> dict[str, str]:
     architecture = metadata.text("general.architecture")
-    layers, experts, heads, key_heads = (
+    layers, experts, heads, kv_heads = (
         metadata.integer(f"{architecture}.{key}", 0, minimum=0, at=0)
         for key in ("block_count", "expert_count", "attention.head_count", "attention.head_count_kv")
     )
     is_falcon = architecture == "falcon"
     mix = (is_falcon and _FOR_FALCON.get(mix_name)) or MIXES[mix_name]
     # Of the Llamas with 80 layers, the one without grouped heads has 65B weights.
-    is_70b = layers == _LAYERS_AT_70B.get(architecture) and (architecture != "llama" or 0 < key_heads < heads)
+    is_70b = layers == _LAYERS_AT_70B.get(architecture) and (architecture != "llama" or 0 < kv_heads < heads)
     rules = {"values": mix.values, "down": mix.down, "attention_output": mix.attention_output}
     if experts == 8:
         richer = {"Q5_K": _always} if mix_name in _RICHER_WITH_EIGHT_EXPERTS else {}
@@ -164,7 +164,7 @@ def _wanted_types(mix_name: str, names: list[str], metadata: Metadata) -> dict[s
     for name, role in roles.items():
         # A layer with experts may have several matrices that project down.
         rank = _file_order(name)[0] if role == "down" and experts > 1 else seen[role]
-        place = Place(rank, totals[role], shares_heads=0 < 4 * key_heads <= heads)
+        place = Place(rank, totals[role], shares_heads=0 < 4 * kv_heads <= heads)
         dtype = next((dtype for dtype, holds in rules.get(role, {}).items() if holds(place)), mix.base)
         wanted[name] = "Q5_K" if is_70b and role == "values" and dtype in ("Q3_K", "Q4_K") else dtype
         seen[role] += 1

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 _SPACES = {"Regex": " {2,}"}
 _TOKEN_FLAGS = "lstrip", "rstrip", "single_word"
-_MOST_TOKENS = 1 << 22
+_MAX_TOKENS = 1 << 22
 _LITERAL = TokenType.CONTROL, TokenType.USER_DEFINED  # which are found in a text as they are written
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 # Many tokenizers leave such markers, those for filling in the middle among them, unmarked as special.
@@ -40,7 +40,7 @@ class Vocabulary:
         self._folder, self._config = folder, config
         self._definition = definition = folder.json("tokenizer.json")
         self._settings = folder.json("tokenizer_config.json", required=False)
-        self._model, size = definition["model"], config.integer("vocab_size", maximum=_MOST_TOKENS)
+        self._model, size = definition["model"], config.integer("vocab_size", maximum=_MAX_TOKENS)
         self._steps = list(_steps(definition["normalizer"], definition["pre_tokenizer"]))
         listed = self._model["vocab"]
         self.ids: dict[str, int] = (

@@ -15,7 +15,7 @@ from gpullm.engine.work import Variant
 from gpullm.errors import ContextOverflowError, UnsupportedError
 from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
-from gpullm.sampling.params import MOST_ALTERNATIVES, checked_adapters
+from gpullm.sampling.params import MAX_ALTERNATIVES, checked_adapters
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -56,7 +56,7 @@ class Batches:
             raise UnsupportedError(
                 "an encoder-decoder does not predict its input; append that to a sequence, and then the output to score"
             )
-        most = whole_number("alternatives", alternatives, 0, MOST_ALTERNATIVES) or 0
+        most = whole_number("alternatives", alternatives, 0, MAX_ALTERNATIVES) or 0
 
         def job(number: int, prompt: Prompt) -> Scoring:
             if not (tokens := self._requests.bounded_tokens(prompt)):

@@ -13,7 +13,7 @@ from gpullm.memory import SequenceState, Tail
 from gpullm.models import Model
 
 _MATCH_LENGTHS = (6, 4, 3, 2)
-_MOST_EXTRA_TOKENS = 512  # the models of one family pad their vocabulary to different sizes
+_MAX_EXTRA_TOKENS = 512  # the models of one family pad their vocabulary to different sizes
 
 
 class Drafter(Protocol):
@@ -131,5 +131,5 @@ def check_draft(model: Model, smaller: Model) -> None:
             raise UnsupportedError(f"a draft model is for two decoders, and {one.architecture} has an encoder")
     main, draft = model.metadata.token_texts(), smaller.metadata.token_texts()
     differing = abs(len(main) - len(draft)) + sum(one != other for one, other in zip(main, draft, strict=False))
-    if differing > min(_MOST_EXTRA_TOKENS, len(main) // 8):
+    if differing > min(_MAX_EXTRA_TOKENS, len(main) // 8):
         raise ModelError(f"the draft model has another vocabulary: {differing:,} of its tokens differ")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpullm.backends import Backend, is_gpu
-from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS, Bucket, build, is_whole
+from gpullm.engine.graphs import BUCKETS, MAX_OUTPUTS, Bucket, build, is_whole
 from gpullm.engine.wishes import Wishes
 from gpullm.engine.work import Task, Variant
 from gpullm.errors import UnsupportedError
@@ -33,7 +33,7 @@ class Footprint:
         for task in (last,) if model.start_token is None else ("source", last):
             tokens = max(BUCKETS[-1], self.context if is_whole(model, task) else 0)
             # Decode attention needs room for its splits, which prefill attention does not.
-            step, forward = build(model, cache, Bucket(tokens, MOST_OUTPUTS, Variant(task=task), is_scattered=True))
+            step, forward = build(model, cache, Bucket(tokens, MAX_OUTPUTS, Variant(task=task), is_scattered=True))
             if task == "logits" and not forward.logits:
                 task = "vectors"
             self._largest.append(forward.logits if forward.logits and task == "logits" else forward.final)

@@ -15,9 +15,8 @@ from gpullm.engine.stopwatch import Stopwatch
 from gpullm.engine.transcript import Transcript
 from gpullm.engine.work import Cost, Outcome, Variant, Work
 from gpullm.errors import ModelError
-from gpullm.graph.ops.sampling import MOST_ADJUSTMENTS
 from gpullm.memory import VECTOR, SequenceState, Tail
-from gpullm.sampling import CommonChain, Sampler, SamplingParams
+from gpullm.sampling import DeviceSampling, Sampler, SamplingParams
 
 _USUAL_DRAFT = 8
 
@@ -141,15 +140,11 @@ class Generation(Job):
         is_resumed = self._cached_tokens is not None
         return min(len(self.tokens), self._extension.room(0)) - 1 if self._params.cache_prompt or is_resumed else 0
 
-    def _chains(self, drafts: Sequence[int]) -> list[CommonChain]:
+    def _chains(self, drafts: Sequence[int]) -> list[DeviceSampling]:
         """For the device to pick with. Empty, if the host must."""
-        chains = []
-        for assumed in range(len(drafts) + 1):
-            chain = self._sampler.common_chain(drafts[:assumed])
-            if chain is None or len(chain.tokens) > MOST_ADJUSTMENTS:
-                return []
-            chains.append(chain)
-        return chains
+        if not self._sampler.runs_on_device(1 + len(drafts)):
+            return []
+        return [self._sampler.device_sampling(drafts[:assumed]) for assumed in range(len(drafts) + 1)]
 
     def _pick_tokens(self, work: Work, outcome: Outcome) -> None:
         first_draft = len(self.sequence) - (work.tail.outputs - 1)

@@ -10,7 +10,7 @@ from gpullm.models import Forward, Model
 BUCKETS = (1, 4, 16, 64, 512)
 """The capacities that Programs are planned for. Unused capacity is not computed, so they only choose kernels."""
 
-MOST_OUTPUTS = 128
+MAX_OUTPUTS = 128
 """The tokens that get logits in one step. With a large vocabulary, those are most of a device's working memory."""
 
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS
+from gpullm.engine.graphs import BUCKETS, MAX_OUTPUTS
 from gpullm.engine.jobs import Job
 from gpullm.engine.work import Cost, Outcome, Variant, Work
 from gpullm.memory import SequenceState, Tail
@@ -20,7 +20,7 @@ class Step:
     """The jobs of one step, and how much more it can take."""
 
     def __init__(self, tokens: int) -> None:
-        self.tokens, self.outputs, self.variant = tokens, MOST_OUTPUTS, Variant()
+        self.tokens, self.outputs, self.variant = tokens, MAX_OUTPUTS, Variant()
         self.is_repeatable = False  # whether it is to be cut as the same request's step would be the next time
         self.tails: dict[Job, Tail] = {}
         self.before: dict[Job, tuple[int, int]] = {}  # the `done` and the length to go back to if the step fails

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gpullm.engine.work import GREEDY, Outcome, Work
-from gpullm.graph import Tensor, ops, placeholder
+from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops.rows import max_rows
-from gpullm.graph.ops.sampling import MOST_ADJUSTMENTS, pick
+from gpullm.graph.ops.sampling import MAX_ADJUSTMENTS, sample
 
-_SETTINGS = 7  # in a row, as `pick` lists them
+_SETTINGS = 8  # in a row, as `sample` lists them
 
 
 class Readout:
@@ -18,9 +18,12 @@ class Readout:
     def __init__(self, logits: Tensor, hidden_states: Sequence[Tensor], *, alternatives: int | None) -> None:
         rows, length = logits.shape[0], logits.length
         self._settings = placeholder("F32", (rows, _SETTINGS), length=length, name="sampler settings")
-        self._adjustments = placeholder("F32", (rows * MOST_ADJUSTMENTS, 4), name="logit adjustments")
+        self._adjustments = placeholder("F32", (rows * MAX_ADJUSTMENTS, 4), name="logit adjustments")
         self._targets = placeholder("I32", (rows, 1), length=length, name="targets")
-        named = {"logits": logits, "picks": pick(logits, self._settings, self._adjustments)}
+        named = {
+            "logits": logits,
+            "picks": sample(logits, self._settings, self._adjustments, state("I32", (1, -(-logits.width // 32)))),
+        }
         if alternatives is not None:
             peaks = max_rows(logits)
             normalizers = named["normalizers"] = peaks + ops.log(ops.sum_rows(ops.exp(logits - peaks)))
@@ -61,9 +64,11 @@ class Readout:
         settings: list[tuple[float, ...]] = []
         adjustments, first = [np.empty((0, 4), np.float32)], 0
         for work in works:
-            for top_k, top_p, min_p, temperature, draw, tokens, changes in work.chains or [GREEDY] * work.tail.outputs:
+            for top_k, top_p, min_p, temperature, draw, tokens, changes, _ in (
+                work.chains or [GREEDY] * work.tail.outputs
+            ):
                 # An infinite temperature would make NaN of a banned token's weight.
-                settings.append((top_k, top_p, min_p, min(max(temperature, 0), 1e38), draw, first, len(tokens)))
+                settings.append((top_k, top_p, min_p, min(max(temperature, 0), 1e38), draw, first, len(tokens), -1))
                 if len(tokens):
                     adjustments.append(np.column_stack([tokens.astype(np.float32), changes]))
                     first += len(tokens)

@@ -14,7 +14,7 @@ from gpullm.backends import Devices
 from gpullm.backends.discovery import simulated_gpus
 from gpullm.engine.blueprints import MOVES_AT_ONCE, Blueprint, Moves
 from gpullm.engine.footprint import Footprint
-from gpullm.engine.graphs import BUCKETS, MOST_OUTPUTS, Bucket, build, is_whole, readout_of
+from gpullm.engine.graphs import BUCKETS, MAX_OUTPUTS, Bucket, build, is_whole, readout_of
 from gpullm.engine.planning import Plan, Planner
 from gpullm.engine.readout import Effects, Readout, Rows
 from gpullm.engine.wishes import Wishes
@@ -38,10 +38,10 @@ from gpullm.memory import (
 from gpullm.models import Adaptation, Model
 from gpullm.progress import Progress
 from gpullm.runtime import Placement, Program
-from gpullm.sampling.params import MOST_ALTERNATIVES
+from gpullm.sampling.params import MAX_ALTERNATIVES
 
-_ALTERNATIVES = (0, 5, 20, MOST_ALTERNATIVES)  # that Programs are planned for
-_MOST_PROGRAMS = 64
+_ALTERNATIVES = (0, 5, 20, MAX_ALTERNATIVES)  # that Programs are planned for
+_MAX_PROGRAMS = 64
 _MORE_FOR_EACH_ADAPTER = 24
 _FEW_TOKENS = 4
 _IDLE_CONTEXTS_ON_HOST = 2
@@ -77,7 +77,7 @@ class Runner:
         # A callback may refer to the model's owner, whom the engine's thread must not keep alive.
         self._progress = weakref.ref(progress)
         self.programs: OrderedDict[Bucket, Planned] = OrderedDict()  # the longest unused is first
-        self.planning_seconds, self._most_programs = 0.0, _MOST_PROGRAMS
+        self.planning_seconds, self._most_programs = 0.0, _MAX_PROGRAMS
         self.is_abandoned: Callable[[], bool] = lambda: False  # asked while compiling, which may take many seconds
         self._movers: dict[Moves, tuple[CacheMoves, Program]] = {}
 
@@ -116,7 +116,7 @@ class Runner:
         return self.start(variant, works)()
 
     def start(self, variant: Variant, works: Sequence[Work]) -> Callable[[], dict[SequenceState, Outcome]]:
-        """One step, of up to `MOST_OUTPUTS` outputs, and of up to `BUCKETS[-1]` tokens or one whole text.
+        """One step, of up to `MAX_OUTPUTS` outputs, and of up to `BUCKETS[-1]` tokens or one whole text.
 
         Gives the function that waits for the later `stages`, if there are any, and gives the outcomes.
         """
@@ -128,7 +128,7 @@ class Runner:
             inputs = step.inputs(batch) | readout.inputs(works)
             if step.vectors:
                 inputs[step.vectors] = np.concatenate([work.vectors for work in works if work.vectors is not None])
-            finish = program.start(inputs, readout.fetched(works))
+            finish = program.start(inputs, readout.fetched(works)).result
         return lambda: dict(zip((tail.sequence for tail in tails), readout.outcomes(works, finish()), strict=True))
 
     @contextmanager
@@ -301,7 +301,7 @@ class Runner:
             variant, context = Variant(adaptations, task=task), self.memory.context_length
             longest = [context] if is_whole(self.model, task) and context > BUCKETS[-1] else []
             for tokens in reversed([*BUCKETS, *longest]):
-                outputs = min(tokens, MOST_OUTPUTS) if task in ("logits", "scores") else 1
+                outputs = min(tokens, MAX_OUTPUTS) if task in ("logits", "scores") else 1
                 if task == "logits" and tokens > _FEW_TOKENS:
                     buckets.append(Bucket(tokens, outputs, variant, is_scattered=True))
                 buckets += [Bucket(tokens, outputs, variant), Bucket(tokens, 1, variant)]
@@ -312,7 +312,7 @@ class Runner:
     def _bucket(self, variant: Variant, works: Sequence[Work]) -> Bucket:
         count = sum(work.tail.length for work in works)
         tokens = _round_up((*BUCKETS, self.memory.context_length), count)
-        outputs = min(tokens, MOST_OUTPUTS) if sum(work.tail.outputs for work in works) > 1 else 1
+        outputs = min(tokens, MAX_OUTPUTS) if sum(work.tail.outputs for work in works) > 1 else 1
         asked = [work.alternatives for work in works if work.alternatives is not None]
         alternatives = _round_up(_ALTERNATIVES, max(asked)) if asked else None
         is_scattered = variant.task == "logits" and _FEW_TOKENS < count <= _FEW_TOKENS * len(works)

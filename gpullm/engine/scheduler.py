@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from gpullm.engine.drafting import Drafter
-from gpullm.engine.graphs import MOST_OUTPUTS
+from gpullm.engine.graphs import MAX_OUTPUTS
 from gpullm.engine.jobs import Job, Report
 from gpullm.engine.pipeline import Flight, Pipeline, Step
 from gpullm.engine.runner import Runner
@@ -186,7 +186,7 @@ class Scheduler:
         step, members = self._pipeline.portion([job for job in self.running if job.company == company], waiting)
         step.is_repeatable = self._runner.rounds_by_step and len(self.running) + len(self.waiting) == 1
         # Those who decode go first, so that a long prompt never holds up a stream. A crowd takes turns.
-        is_crowd = len(members) > MOST_OUTPUTS
+        is_crowd = len(members) > MAX_OUTPUTS
         for job in sorted(members, key=lambda job: job.last_step if is_crowd else job.backlog > 1):
             if step.has_room_for(job):
                 with self._failing_alone(job):

@@ -7,9 +7,9 @@ import numpy as np
 
 from gpullm.memory import Tail
 from gpullm.models import Adaptation
-from gpullm.sampling import CommonChain
+from gpullm.sampling import DeviceSampling
 
-GREEDY = CommonChain(0, 1, 0, 0, 0, np.empty(0, np.int32), np.empty((0, 3), np.float32))
+GREEDY = DeviceSampling(0, 1, 0, 0, 0, np.empty(0, np.int32), np.empty((0, 3), np.float32))
 
 Task = Literal["logits", "vectors", "scores", "source"]
 """What a step gives: the next token's logits, each token's final state, a classifier's scores, or only a cache of an
@@ -30,7 +30,7 @@ class Work(NamedTuple):
     tail: Tail
     vectors: np.ndarray | None = None
     wants_logits: bool = False
-    chains: Sequence[CommonChain] = ()  # for each output, how the device is to pick a token
+    chains: Sequence[DeviceSampling] = ()  # for each output, how the device is to pick a token
     alternatives: int | None = None  # a number asks for log-probabilities, with at least so many of the best tokens
     targets: Sequence[int] = ()  # for each output, a token to give the log-probability of
 

@@ -92,6 +92,10 @@ class Tensor:
         return bool(self.inputs) and self.op not in ("reshape", "view")
 
     @property
+    def is_late_input(self) -> bool:
+        return "is_late" in self.options
+
+    @property
     def is_alias(self) -> bool:
         """Whether this node lives in its first input's memory."""
         return self.op in ("reshape", "view", "set_rows")
@@ -144,6 +148,8 @@ def state(dtype: str, shape: tuple[int, ...], *, name: str = "", layer: int | No
     return Tensor("state", dtype, shape, name=name, layer=layer)
 
 
-def placeholder(dtype: str, shape: tuple[int, ...], *, length: Tensor | None = None, name: str = "") -> Tensor:
-    """A leaf that each step writes anew."""
-    return Tensor("input", dtype, shape, length=length, name=name)
+def placeholder(
+    dtype: str, shape: tuple[int, ...], *, length: Tensor | None = None, name: str = "", is_late: bool = False
+) -> Tensor:
+    """Return a leaf that each step writes anew. A late one may be written while the nodes before it already run."""
+    return Tensor("input", dtype, shape, options={"is_late": True} if is_late else {}, length=length, name=name)

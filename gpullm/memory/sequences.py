@@ -12,7 +12,7 @@ from gpullm.memory.prefixes import Prefix, PrefixIndex
 from gpullm.memory.slots import SlotPool
 from gpullm.memory.state import VECTOR, Move, SequenceState, Tail
 
-MOST_POSITION = 2**24  # that an edit may give; rotary angles are float32, which has no more whole numbers
+MAX_POSITION = 2**24  # that an edit may give; rotary angles are float32, which has no more whole numbers
 
 _WORTH_A_WAIT = 8  # tokens that need not be computed twice, for a step's delay
 
@@ -212,8 +212,8 @@ class Memory:
         slots = list(sequence.slots)
         changed = [(place, at) for place, at in kept if place != sequence.positions[at] or at in owned]
         for place, at in changed:
-            if not 0 <= place <= max(MOST_POSITION, sequence.positions[at]):
-                raise ValueError(f"a position would become {place}, and they must be from 0 to {MOST_POSITION}")
+            if not 0 <= place <= max(MAX_POSITION, sequence.positions[at]):
+                raise ValueError(f"a position would become {place}, and they must be from 0 to {MAX_POSITION}")
         shared = [at for _, at in changed if self.is_shared(slots[at])]
         removed = [slot for slot, place in zip(slots, places, strict=True) if place is None]
         self.require_room(len(shared) - sum(not self.is_shared(slot) for slot in removed))

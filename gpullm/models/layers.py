@@ -34,7 +34,7 @@ class Layer(Scope):
         return self.settings.integer("attention.head_count", at=self.index)
 
     @cached_property
-    def key_heads(self) -> int:
+    def kv_heads(self) -> int:
         key = "attention.head_count_kv"
         if self.heads % (count := self.settings.integer(key, self.heads, at=self.index)):
             raise ModelError(f"{self.settings.name(key)} is {count}, which does not divide {self.heads}")
@@ -69,7 +69,7 @@ class Layer(Scope):
 
     def qkv(self, x: Tensor, *, queries: int = 1) -> tuple[Tensor, Tensor, Tensor]:
         """Each is `[tokens, its heads, head size]`. A head of `q` is `queries` times as long."""
-        size, keys = self.head_size, self.key_heads * self.head_size
+        size, keys = self.head_size, self.kv_heads * self.head_size
         q, k, v = self.linears(x, "attn_qkv", {"attn_q": self.heads * queries * size, "attn_k": keys, "attn_v": keys})
         return split_heads(q, queries * size), split_heads(k, size), split_heads(v, size)
 

@@ -24,8 +24,9 @@ class Frame:
     def __init__(self, backend: Backend, timeline: Sequence[Tensor], residents: Residents) -> None:
         """`timeline` is all that happens on the device, in order: leaves, kernels, sends and receives."""
         self._backend, self._residents, self.memory = backend, residents, backend.buffer_type.memory
-        # The inputs lie side by side, so that a step uploads them in one piece.
-        inputs = [node for node in timeline if node.op == "input"]
+        # The inputs lie side by side, so that a step uploads them in one piece. The largest are last, since only the
+        # last one's unused capacity can be left out.
+        inputs = sorted((node for node in timeline if node.op == "input"), key=lambda x: (x.is_late_input, x.nbytes))
         input_offsets, input_bytes = pack([node.nbytes for node in inputs], ALIGNMENT)
         self._input_offsets = dict(zip(inputs, input_offsets, strict=True))
         # Kernels always read a length from memory, so tensors that are always full get one too.
@@ -50,11 +51,13 @@ class Frame:
         return [Call(Operand(node, memory, self._length(node)), inputs)]
 
     def upload(self, inputs: Mapping[Tensor, np.ndarray]) -> None:
-        if self._input_offsets:
-            with self.memory.writing(self._inputs) as host:
-                for tensor, offset in self._input_offsets.items():
-                    data = inputs[tensor].reshape(-1).view(np.uint8)
-                    host[offset : offset + tensor.nbytes][: data.size] = data
+        """Upload those of the inputs that this device reads: the early ones, the late ones, or all."""
+        parts = [(at, inputs[x].reshape(-1).view(np.uint8)) for x, at in self._input_offsets.items() if x in inputs]
+        if parts := [(at, data) for at, data in parts if data.size]:
+            start, stop = parts[0][0], parts[-1][0] + parts[-1][1].size
+            with self.memory.writing(self._inputs[start:stop]) as host:
+                for at, data in parts:
+                    host[at - start :][: data.size] = data
 
     def source(self, node: Tensor, shape: tuple[int, ...]) -> Buffer:
         """What a send or an all-reduce reads, for as many entries as `shape` has."""

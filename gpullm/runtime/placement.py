@@ -59,7 +59,8 @@ class Placement:
         for node, layer in layers_of(nodes).items():
             # What lies between two products with experts stays with them, and saves two transfers.
             is_between = node.inputs and among_cpu_experts.issuperset(node.inputs)
-            if is_between or (node.op in EXPERT_PRODUCTS and layer in self._cpu_experts):
+            has_experts = node.op in EXPERT_PRODUCTS and not node.inputs[0].options.get("stacks_dense_adapters")
+            if is_between or (has_experts and layer in self._cpu_experts):
                 among_cpu_experts.add(node)
                 sites[node] = self._cpu
             else:

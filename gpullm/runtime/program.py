@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,14 +14,20 @@ from gpullm.graph.ops.exchanges import is_exchange
 from gpullm.graph.tensor import NUMPY_TYPES
 from gpullm.progress import Progress, no_progress
 from gpullm.runtime.frame import Frame, entries_in_use
-from gpullm.runtime.partition import partition
+from gpullm.runtime.partition import Segment, partition
 from gpullm.runtime.placement import Placement
 from gpullm.runtime.residents import residents_of
 
 Inputs = Mapping[Tensor, np.ndarray]
-Finish = Callable[[], list[np.ndarray]]
 
 _LENGTHS_KEPT = 4  # for which each exchange stays bound
+
+
+class Run(NamedTuple):
+    """A run of a Program that has started."""
+
+    resume: Callable[[], object]  # queues the rest of it, unless that is queued already
+    result: Callable[[], list[np.ndarray]]  # resumes it, and waits for its outputs
 
 
 class Program:
@@ -35,9 +42,15 @@ class Program:
         placement: Placement,
         progress: Progress = no_progress,
         exchanges: Sequence[Tensor] = (),
+        *,
+        defers_late_inputs: bool = False,
     ) -> None:
-        """The `exchanges` with other ranks are made in this order, whether or not the outputs need them."""
+        """The `exchanges` with other ranks are made in this order, whether or not the outputs need them.
+
+        With `defers_late_inputs`, a run pauses before its late inputs. No other run may start until it is resumed.
+        """
         self.segments, self._wire = partition(outputs, placement, exchanges), placement.wire
+        self._late_segment = _cut_before_late_inputs(self.segments) if defers_late_inputs else None
         timelines: dict[Backend, list[Tensor]] = defaultdict(list)
         for backend, nodes, sends in self.segments:
             timelines[backend] += [*(node for node in nodes if node.op != "receive"), *(send.node for send in sends)]
@@ -66,35 +79,52 @@ class Program:
 
         With `fetched`, only so many of each output's first entries come back. The devices are done when this returns.
         """
-        return self._run(slice(None), inputs, fetched)
+        return self.start(inputs, fetched).result()
 
-    def start(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> Finish:
-        """As `run`, up to the `pause` if there is one. Gives the function that finishes it, and gives the outputs."""
+    def start(self, inputs: Inputs, fetched: Sequence[int] | None = None, late: Callable[[], Inputs] = dict) -> Run:
+        """Queue a run up to its `pause`, or all of it. `late` is asked for the late inputs once they are needed."""
+        if self.pause is not None:
+            self._queue(slice(self.pause), inputs, inputs, None)
+
+        @cache
+        def resume() -> list[Callable[[], np.ndarray]]:
+            given = {**inputs, **(added := late())}
+            # While it waited for another rank, this Program may have been started again, with other inputs.
+            return self._queue(slice(self.pause, None), given, added if self._late_segment else given, fetched)
+
         if self.pause is None:
-            return self._run(slice(None), inputs, fetched).copy
-        self._run(slice(self.pause), inputs, None)
-        return partial(self._run, slice(self.pause, None), inputs, fetched)
+            resume()
+        return Run(resume, lambda: [wait() for wait in resume()])
 
     @cached_property
     def pause(self) -> int | None:
-        """The first segment that waits for another rank, if other runs may come between the earlier ones and it.
+        """The segment before which a run pauses: the first with deferred inputs, or that waits for another rank.
 
-        They may if the rest needs nothing that they overwrite, which is the arena and the cache, and sends nothing.
+        In the second case other runs come in between. So the rest must send nothing, and need nothing that they
+        overwrite, which is the arena and the KV cache.
         """
+        if self._late_segment:
+            return self._late_segment
         ends = [sends[-1].node if sends else None for _, _, sends in self.segments]
         if (first := next((at for at, end in enumerate(ends) if end and end.op == "receive"), None)) is None:
             return None
         rest = {node for _, nodes, sends in self.segments[first:] for node in (*nodes, *(one.node for one in sends))}
         read = {source.owner for node in rest for source in node.inputs}
-        needs_earlier = any(x.op == "state" or (x not in rest and x.op not in ("input", "constant")) for x in read)
+        needs_earlier = any(
+            x.layer is not None if x.op == "state" else x not in rest and x.op not in ("input", "constant")
+            for x in read
+        )
         return None if needs_earlier or any(is_exchange(node) and node.inputs for node in rest) else first
 
-    def _run(self, part: slice, inputs: Inputs, fetched: Sequence[int] | None) -> list[np.ndarray]:
+    def _queue(
+        self, part: slice, inputs: Inputs, uploaded: Inputs, fetched: Sequence[int] | None
+    ) -> list[Callable[[], np.ndarray]]:
+        """Queue some segments, and return for each of their outputs the function that waits for it."""
         if self._wire and part.start is None:
             self._wire.next_run()
         for frame in self.frames.values():
-            frame.upload(inputs)
-        outputs: list[np.ndarray] = []
+            frame.upload(uploaded)
+        outputs: list[Callable[[], np.ndarray]] = []
         for (backend, _, sends), replay in zip(self.segments[part], self._replays[part], strict=True):
             if replay:
                 replay()
@@ -105,18 +135,32 @@ class Program:
                     continue
                 frame = self.frames[backend]
                 shape = (fetched[len(outputs)] if fetched and not destination else entries, *node.shape[1:])
-                # Each read waits for the device, so of those that bring nothing, only a segment's last is made.
-                if not (shape[0] or destination or node is sends[-1].node):
-                    outputs.append(_as_array(np.empty(0, np.uint8), node.dtype, shape))
+                if destination:
+                    there, arrival = self.frames[destination[0]], destination[1]
+                    with (
+                        frame.memory.reading(frame.source(node, shape)) as data,
+                        there.memory.writing(there.target(arrival, shape)) as host,
+                    ):
+                        host[:] = data
                     continue
-                with frame.memory.reading(frame.source(node, shape)) as data:
-                    if destination:
-                        there, arrival = self.frames[destination[0]], destination[1]
-                        with there.memory.writing(there.target(arrival, shape)) as host:
-                            host[:] = data
-                    else:
-                        outputs.append(_as_array(data, node.dtype, shape))
+                # Of the downloads that bring nothing, a segment's last is still made, to wait for the device.
+                is_made = shape[0] or node is sends[-1].node
+                wait = frame.memory.download(frame.source(node, shape)) if is_made else np.empty(0, np.uint8).view
+                outputs.append(partial(_as_array, wait, node.dtype, shape))
         return outputs
+
+
+def _cut_before_late_inputs(segments: list[Segment]) -> int | None:
+    """Give the nodes of the last segment that depend on late inputs one of their own. Return its index, if any do."""
+    (backend, nodes, sends), late = segments[-1], set[Tensor | None]()
+    for node in nodes:
+        if node.is_late_input or not late.isdisjoint((*node.inputs, node.length)):
+            late.add(node)
+    if not late:
+        return None
+    early = Segment(backend, [node for node in nodes if node not in late], [])
+    segments[-1:] = early, Segment(backend, [node for node in nodes if node in late], sends)
+    return len(segments) - 1
 
 
 def _bind_exchange(wire: Wire, frame: Frame, node: Tensor, entries: int) -> Callable[[], None]:
@@ -128,9 +172,9 @@ def _bind_exchange(wire: Wire, frame: Frame, node: Tensor, entries: int) -> Call
     return wire.bind_all_reduce(frame.source(node, shape), frame.target(node, shape))
 
 
-def _as_array(data: np.ndarray, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-    """In NumPy's type if there is one. BF16 is widened, and any other format stays `[..., bytes per row]`."""
+def _as_array(wait: Callable[[], np.ndarray], dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Return a download in NumPy's type. BF16 is widened, and any other format stays `[..., bytes per row]`."""
     if dtype in NUMPY_TYPES:
-        return data.view(NUMPY_TYPES[dtype]).reshape(shape).copy()
-    rows = data.reshape(*shape[:-1], quant.storage_bytes(dtype, shape[-1:]))
-    return quant.decode(rows, dtype) if dtype == "BF16" else rows.copy()
+        return wait().view(NUMPY_TYPES[dtype]).reshape(shape)
+    rows = wait().reshape(*shape[:-1], quant.storage_bytes(dtype, shape[-1:]))
+    return quant.decode(rows, dtype) if dtype == "BF16" else rows

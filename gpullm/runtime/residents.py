@@ -48,10 +48,10 @@ class Residents:
         return sum(map(len, self._arenas.values()))
 
     def write(self, leaf: Tensor, start: int, values: np.ndarray) -> None:
-        """Into a state of one axis, on each device that has it."""
+        """Write values into a state, from a flat index, on each device that has it."""
         for buffer_type, buffer in self._buffers.get(leaf, {}).items():
             with buffer_type.memory.writing(buffer[start * values.itemsize :][: values.nbytes]) as host:
-                host[:] = values.view(np.uint8)
+                host[:] = values.reshape(-1).view(np.uint8)
 
     def arena(self, buffer_type: BufferType, size: int) -> Buffer:
         """A Program keeps nothing here from step to step. If a larger one is asked for, older Programs keep theirs."""

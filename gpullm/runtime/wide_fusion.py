@@ -79,7 +79,7 @@ def _side_by_side(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]
     for node in ordered(outputs):
         if node.op == "mul_mat" or (node.op == "mul_mat_add" and node.inputs[2].op == "constant"):
             readers[node.inputs[1]].append(node)
-    most = fused.MOST_PRODUCTS
+    most = fused.MAX_PRODUCTS
     groups = [nodes[start : start + most] for nodes in readers.values() for start in range(0, len(nodes), most)]
     group_of = {node: group for group in groups if len(group) > 1 and supports(fused.products(group)) for node in group}
     parts: dict[Tensor, Tensor] = {}

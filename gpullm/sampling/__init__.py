@@ -1,6 +1,6 @@
 """From logits to the next token."""
 
 from gpullm.sampling.params import SamplingParams
-from gpullm.sampling.sampler import CommonChain, Sampler, Samplers
+from gpullm.sampling.sampler import DeviceSampling, Sampler, Samplers
 
-__all__ = ["CommonChain", "Sampler", "Samplers", "SamplingParams"]
+__all__ = ["DeviceSampling", "Sampler", "Samplers", "SamplingParams"]

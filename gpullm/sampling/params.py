@@ -14,13 +14,13 @@ from gpullm.models import Adapter
 from gpullm.sampling.candidates import HUGE
 from gpullm.sampling.order import sampler_names, switched_on
 
-MOST_ALTERNATIVES = 64
-MOST_DRAFT_TOKENS = 64
+MAX_ALTERNATIVES = 64
+MAX_DRAFT_TOKENS = 64
 USUAL_SELF_EXTEND_WIDTH = 512
 
 _STRONGEST = 1e6  # keeps a penalty, times any count or logit, finite in float32
-_MOST_STOPS = 1024
-_MOST_BREAKERS, _LONGEST_BREAKER = 64, 256
+_MAX_STOPS = 1024
+_MAX_BREAKERS, _LONGEST_BREAKER = 64, 256
 
 
 class _Biases(Mapping[int, float]):
@@ -73,8 +73,8 @@ def _texts(name: str, value: object) -> tuple[str, ...]:
 
 
 def _stops(name: str, value: object) -> tuple[str, ...]:
-    if len(texts := _texts(name, value)) > _MOST_STOPS:
-        raise ValueError(f"{name} may hold at most {_MOST_STOPS} strings, not {len(texts)}")
+    if len(texts := _texts(name, value)) > _MAX_STOPS:
+        raise ValueError(f"{name} may hold at most {_MAX_STOPS} strings, not {len(texts)}")
     return texts
 
 
@@ -82,8 +82,8 @@ def _breakers(name: str, value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
     texts = tuple(dict.fromkeys(_texts(name, value)))
-    if len(texts) > _MOST_BREAKERS or any(len(text) > _LONGEST_BREAKER for text in texts):
-        raise ValueError(f"{name} may hold at most {_MOST_BREAKERS} strings of {_LONGEST_BREAKER} characters")
+    if len(texts) > _MAX_BREAKERS or any(len(text) > _LONGEST_BREAKER for text in texts):
+        raise ValueError(f"{name} may hold at most {_MAX_BREAKERS} strings of {_LONGEST_BREAKER} characters")
     for text in texts:
         require_unicode(name, text)
     return texts
@@ -194,10 +194,10 @@ class SamplingParams:
     grammar: str | None = field(default=None, metadata=_check(_text))
     regex: str | None = field(default=None, metadata=_check(_text))
 
-    logprobs: int | None = field(default=None, metadata=_check(whole_number, 0, MOST_ALTERNATIVES))
+    logprobs: int | None = field(default=None, metadata=_check(whole_number, 0, MAX_ALTERNATIVES))
     adapters: Sequence[Adapter] = field(default=(), metadata=_check(checked_adapters))
     cache_prompt: bool = field(default=True, metadata=_check(flag))
-    draft_tokens: int | None = field(default=None, metadata=_check(whole_number, 0, MOST_DRAFT_TOKENS))
+    draft_tokens: int | None = field(default=None, metadata=_check(whole_number, 0, MAX_DRAFT_TOKENS))
     context_shift: bool = field(default=False, metadata=_check(flag))
     n_keep: int | None = field(default=None, metadata=_check(whole_number, -1))
     self_extend: int | None = field(default=None, metadata=_check(whole_number, 1))

@@ -25,6 +25,10 @@ class Penalties(Stage):
         rows = [self._row(token, self._counts[token]) for token in self._slots]
         self._rows = np.array(rows, np.float32).reshape(-1, 3)
 
+    @property
+    def table_size(self) -> int:
+        return len(self._slots)
+
     def __call__(self, candidates: Candidates) -> Candidates:
         positions, present = candidates.find(self._tokens[: len(self._slots)])
         _, repeat, subtracted = self._rows[: len(self._slots)][present].T

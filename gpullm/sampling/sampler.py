@@ -12,6 +12,7 @@ import numpy as np
 from gpullm.constraints import Constraint
 from gpullm.errors import ModelError
 from gpullm.files import Metadata
+from gpullm.graph.ops.sampling import MAX_ADJUSTMENTS
 from gpullm.sampling.candidates import Candidates, Stage
 from gpullm.sampling.dry import Breakers, Dry
 from gpullm.sampling.filters import DynamicTemperature, MinP, Temperature, TopK, TopNSigma, TopP, Typical, Xtc
@@ -27,13 +28,13 @@ from gpullm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_ONLY_BANNED = (
+    "no token can be picked, since the grammar, schema or regex allows only what logit_bias or ignore_eos bans"
+)
 
-class CommonChain(NamedTuple):
-    """One pick, as data: the adjustments, top-k, top-p, min-p and the temperature, in that order.
 
-    An adjustment is `l += bias; l = l / repeat if l > 0 else l * repeat; l -= subtracted`. Of equal logits, the lower
-    id is the better. The pick is the first survivor, in order of id, whose cumulative weight exceeds `draw * total`.
-    """
+class DeviceSampling(NamedTuple):
+    """How the device is to sample one token: the arguments of the `sample` op, which says what they mean."""
 
     top_k: int  # 0 is off
     top_p: float  # 1 is off
@@ -42,6 +43,7 @@ class CommonChain(NamedTuple):
     draw: float  # in [0, 1), and exact in float32
     tokens: np.ndarray  # int32 [n], distinct
     adjustments: np.ndarray  # float32 [n, 3]: bias, repeat, subtracted
+    bitmask: bytes | None = None  # of the tokens that a constraint allows
 
 
 class Sampler:
@@ -64,8 +66,7 @@ class Sampler:
         self._biased.flags.writeable = self._bias_rows.flags.writeable = False
         self._banned = self._biased[self._bias_rows[:, 0] == -np.inf]
         self._penalties = stages[0] if stages and isinstance(stages[0], Penalties) else None
-        is_plain = constraint is None and processor is None
-        self._common = _common_values(stages[1:] if self._penalties else stages, is_greedy) if is_plain else None
+        self._common = None if processor else _common_values(stages[1:] if self._penalties else stages, is_greedy)
 
     def sample(self, logits: np.ndarray) -> int:
         """Pick a token, without accepting it. This may change `logits`."""
@@ -93,12 +94,24 @@ class Sampler:
             stage.accept(token)
         self._draws.advance()
 
-    def common_chain(self, assumed: Sequence[int] = ()) -> CommonChain | None:
-        """The pick that would follow `assumed`, or None if the chain is of another kind. This changes nothing."""
-        if self._common is None:
-            return None
+    def runs_on_device(self, drafts: int = 0) -> bool:
+        """Return whether the device can sample the next token, even after one more is accepted, and so many drafts."""
+        if self._common is None or (drafts and self._constraint):
+            return False
+        return (self._penalties.table_size + 1 + drafts if self._penalties else len(self._biased)) <= MAX_ADJUSTMENTS
+
+    def device_sampling(self, assumed: Sequence[int] = ()) -> DeviceSampling:
+        """Return how to sample the token that would follow `assumed`, if it `runs_on_device`. This changes nothing."""
+        assert self._common
         tokens, rows = self._penalties.table(assumed) if self._penalties else (self._biased, self._bias_rows)
-        return CommonChain(*self._common, self._draws.peek(len(assumed)), tokens, rows)
+        bitmask = self._constraint.bitmask() if self._constraint else None
+        return DeviceSampling(*self._common, self._draws.peek(len(assumed)), tokens, rows, bitmask)
+
+    def device_failure(self) -> Exception:
+        """Return the reason why the device has found no token with a finite logit."""
+        if self._constraint and np.isin(np.flatnonzero(self._constraint.allowed()), self._banned).all():
+            return ValueError(_ONLY_BANNED)
+        return ModelError("no token can be picked, since the best logit is not finite; the weights may be damaged")
 
     def _prepared(self, logits: np.ndarray) -> np.ndarray:
         """After the biases, the constraint and the processor. The best of them is finite."""
@@ -113,8 +126,8 @@ class Sampler:
             allowed = self._constraint.allowed()
             logits = np.where(allowed, logits, -np.inf)
             if logits.max() == -np.inf:
-                reason = "only what logit_bias or ignore_eos bans" if allowed[self._banned].any() else "none"
-                raise ValueError(f"no token can be picked, since the grammar, schema or regex allows {reason}")
+                none = "no token can be picked, since the grammar, schema or regex allows none"
+                raise ValueError(_ONLY_BANNED if allowed[self._banned].any() else none)
         if self._processor is not None:
             logits = self._processor(logits)
             logits[self._banned] = -np.inf

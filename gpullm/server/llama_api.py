@@ -15,7 +15,7 @@ from pydantic import Field
 import gpullm
 from gpullm.engine import Timings, Usage
 from gpullm.sampling import SamplingParams
-from gpullm.sampling.params import MOST_ALTERNATIVES
+from gpullm.sampling.params import MAX_ALTERNATIVES
 from gpullm.server import limits
 from gpullm.server.bodies import Fields, Many, Sampling, parsed, token_limit
 from gpullm.server.cutoff import Cutoff
@@ -46,7 +46,7 @@ class Generation(Sampling):
     n_predict: int | None = None
     max_tokens: int | None = None
     n_cmpl: int = 1
-    n_probs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+    n_probs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
     n_indent: int = Field(0, ge=0, le=2**16)
     t_max_predict_ms: float = 0
     logit_bias: Any = None

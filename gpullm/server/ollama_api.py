@@ -20,7 +20,7 @@ import gpullm
 from gpullm.chat import Chat, ToolCall
 from gpullm.engine.requests import Prompt
 from gpullm.errors import ContextOverflowError
-from gpullm.sampling.params import MOST_ALTERNATIVES
+from gpullm.sampling.params import MAX_ALTERNATIVES
 from gpullm.server import limits
 from gpullm.server.bodies import ANY_OBJECT, Fields, Many, Neutral, Sampling, Texts, parsed, token_limit, with_schema
 from gpullm.server.failures import Failure, mistake
@@ -65,7 +65,7 @@ class Generation(Named):
     format: Any = ""
     think: Any = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
 
     def prompted(self, service: Service) -> Prompt | None:
         """None asks only for the model to be loaded."""

@@ -17,7 +17,7 @@ from pydantic import Field
 from gpullm.chat import Chat, ToolCall
 from gpullm.engine import TokenLogprob, Usage
 from gpullm.sampling import SamplingParams
-from gpullm.sampling.params import MOST_ALTERNATIVES
+from gpullm.sampling.params import MAX_ALTERNATIVES
 from gpullm.server import limits
 from gpullm.server.bodies import ANY_OBJECT, Fields, Many, Sampling, parsed, token_limit, with_schema
 from gpullm.server.failures import Failure, mistake
@@ -104,7 +104,7 @@ class ChatRequest(Generation):
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MOST_ALTERNATIVES)
+    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
 
     def chat(self) -> Chat:
         require_affordable("tools", self.tools)

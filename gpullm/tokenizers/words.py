@@ -8,7 +8,7 @@ from operator import iadd
 
 import numpy as np
 
-_MOST_WORDS, _LONGEST_WORD = 1 << 16, 64
+_MAX_WORDS, _LONGEST_WORD = 1 << 16, 64
 _PAIRS = 1 << 22
 _APART = "\ud800"  # half of a UTF-16 pair is in no token, so it can stand between them
 
@@ -22,7 +22,7 @@ class Words(dict[str, Sequence[int]]):
     def __missing__(self, word: str) -> Sequence[int]:
         tokens = tuple(self._encode_word(self._prefix + word))  # which the garbage collector stops walking
         if len(word) <= _LONGEST_WORD:
-            if len(self) >= _MOST_WORDS:
+            if len(self) >= _MAX_WORDS:
                 self.clear()
             self[word] = tokens
         return tokens

@@ -74,6 +74,10 @@ class SimulatedGpu:
         yield host
         host[:] = POISON  # on a GPU, the next transfer may use it
 
+    def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
+        with self.reading(buffer) as host:
+            return host.copy().view
+
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()
         for argument in launch.arguments:

@@ -75,7 +75,7 @@ __device__ __forceinline__ float own_score(float* products) {
 extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
     float* __restrict__ output, float* partials, int* arrivals, const float* __restrict__ q,
     const CACHE* __restrict__ keys, const CACHE* __restrict__ values, const int* __restrict__ table,
-    const int* __restrict__ spans, const int* length, int heads, int key_heads, float scale, float softcap,
+    const int* __restrict__ spans, const int* length, int heads, int kv_heads, float scale, float softcap,
     const float* __restrict__ sinks, const float* __restrict__ bias, int bias_heads, int bias_width) {
     __shared__ Partial team_partials[HEADS][TEAMS];
     __shared__ bool is_last;
@@ -87,9 +87,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
     const int splits = (span - 1) / split_keys + 1, count = min(split_keys, span - split * split_keys);
     if (split >= splits) return;
     const long long first_row = (long long)token * heads + first_head;
-    const int key_head = first_head / (heads / key_heads), own_key = team * KEYS + own_squad();
+    const int key_head = first_head / (heads / kv_heads), own_key = team * KEYS + own_squad();
     table += span_start + split * split_keys;
-    const CacheHead own_keys = {keys + key_head * ROW_ELEMENTS, (unsigned)key_heads * ROW_ELEMENTS};
+    const CacheHead own_keys = {keys + key_head * ROW_ELEMENTS, (unsigned)kv_heads * ROW_ELEMENTS};
     const CacheHead own_values = {values + key_head * ROW_ELEMENTS, own_keys.stride};
 
     // Rows are asked for as soon as their registers are free, a pass before their use, and slots a pass before that.

@@ -11,10 +11,10 @@ struct Inputs {
 extern "C" __global__ void __launch_bounds__(THREADS) gated_delta_net(
     float* __restrict__ output, float* states, const int* runs, const int* __restrict__ saves, const int* run_count,
     int heads, const float* __restrict__ q, const float* __restrict__ k, const float* __restrict__ v,
-    const float* __restrict__ decay, const float* __restrict__ rate, int key_heads) {
+    const float* __restrict__ decay, const float* __restrict__ rate, int kv_heads) {
     const Share own = {heads, SIZE};
     const auto fetch = [&](long long token) -> Inputs {
-        const long long key_head = token * key_heads + own.head() % key_heads, head = token * heads + own.head();
+        const long long key_head = token * kv_heads + own.head() % kv_heads, head = token * heads + own.head();
         return {own.rows_of(q, key_head), own.rows_of(k, key_head), own.columns_of(v, token), decay[head], rate[head]};
     };
     // The query meets the old state while the key does, so a token waits for one round of shuffles and not two.

@@ -15,13 +15,13 @@ constexpr int MAX_SIZE = 512;
 extern "C" __global__ void __launch_bounds__(MAX_SIZE) rotate_and_store(
     float* __restrict__ output, CACHE* keys, CACHE* values, const float* __restrict__ q, const float* __restrict__ k,
     const float* __restrict__ v, const int* slots, const float* __restrict__ table, int pairs, const int* length,
-    int heads, int key_heads, int size, int neox, const float* q_weight, const float* k_weight, float epsilon) {
+    int heads, int kv_heads, int size, int neox, const float* q_weight, const float* k_weight, float epsilon) {
     const int token = blockIdx.x, column = threadIdx.x;
     if (token >= *length) return;
-    const bool is_query = blockIdx.y < heads, is_value = blockIdx.y >= heads + key_heads;
-    const int head = blockIdx.y - (is_query ? 0 : is_value ? heads + key_heads : heads);
-    const long long start = ((long long)token * (is_query ? heads : key_heads) + head) * size;
-    const long long row = (long long)slots[token] * key_heads + head;
+    const bool is_query = blockIdx.y < heads, is_value = blockIdx.y >= heads + kv_heads;
+    const int head = blockIdx.y - (is_query ? 0 : is_value ? heads + kv_heads : heads);
+    const long long start = ((long long)token * (is_query ? heads : kv_heads) + head) * size;
+    const long long row = (long long)slots[token] * kv_heads + head;
 
     const float* source = (is_query ? q : is_value ? v : k) + start;
     if (NORMS > (is_query ? 0 : is_value ? 2 : 1)) {

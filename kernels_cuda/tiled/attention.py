@@ -37,18 +37,18 @@ def _load_heads(
     key_head: tl.tensor,
     decode: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> tl.tensor:
     """The slot comes last in each address, which is then a single multiply-add."""
     if decode is None:
         columns = tl.arange(0, PADDED)[None, :]
-        pointers = (cache + key_head * SIZE + columns) + slots[:, None] * (KEY_HEADS * SIZE)
+        pointers = (cache + key_head * SIZE + columns) + slots[:, None] * (KV_HEADS * SIZE)
         return tl.load(pointers) if SIZE == PADDED else tl.load(pointers, columns < SIZE, other=0)
     else:
         blocks, head_bytes = tl.arange(0, PADDED // 32)[None, :], SIZE // 32 * BLOCK_BYTES
-        pointers = (cache + key_head * head_bytes + blocks * BLOCK_BYTES) + slots[:, None] * (KEY_HEADS * head_bytes)
+        pointers = (cache + key_head * head_bytes + blocks * BLOCK_BYTES) + slots[:, None] * (KV_HEADS * head_bytes)
         return tl.reshape(decode(pointers, blocks < SIZE // 32), (slots.shape[0], PADDED))
 
 
@@ -86,7 +86,7 @@ def attention(
     SINKS: tl.constexpr,
     BIASED: tl.constexpr,
     HEADS: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -104,7 +104,7 @@ def attention(
         queries, query_factor = _halves(tl.load(q + offsets, in_use[:, None] & in_head, other=0), 1)
         # A factor above zero can wait until the largest score is known, and then shares its instruction with that.
         queries, score_factor = tl.where(scale < 0, -queries, queries), query_factor * tl.abs(scale) * LOG2_E
-        key_head = head // (HEADS // KEY_HEADS)
+        key_head = head // (HEADS // KV_HEADS)
 
         end = tl.max(stops)
         run_stop = end * 0
@@ -127,7 +127,7 @@ def attention(
                 indexes = first_key + tl.arange(0, KEYS)
                 # Past the run's end its last key stands in, so that the loads need no masks.
                 slots = tl.load(table + tl.minimum(indexes, run_stop - 1)).to(tl.int64)
-                key_tile = _load_heads(keys, slots, key_head, decode, BLOCK_BYTES, KEY_HEADS, SIZE, PADDED)
+                key_tile = _load_heads(keys, slots, key_head, decode, BLOCK_BYTES, KV_HEADS, SIZE, PADDED)
                 key_tile, key_factor = _halves(key_tile, None)
                 if PADDED > 256:  # as the first operand, such wide queries would hold half the registers
                     scores = tl.trans(tl.dot(key_tile, tl.trans(queries)))
@@ -147,7 +147,7 @@ def attention(
                 new_peaks = tl.maximum(peaks, tl.max(scores, 1, keep_dims=True) * factor)
                 fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores * factor - new_peaks)
                 peaks, sums = new_peaks, sums * fade + tl.sum(weights, 1, keep_dims=True)
-                value_tile = _load_heads(values, slots, key_head, decode, BLOCK_BYTES, KEY_HEADS, SIZE, PADDED)
+                value_tile = _load_heads(values, slots, key_head, decode, BLOCK_BYTES, KV_HEADS, SIZE, PADDED)
                 value_tile, value_factor = _halves(value_tile, None)
                 totals = tl.dot(weights.to(tl.float16), value_tile, totals * (fade / value_factor))
                 totals *= value_factor

@@ -45,7 +45,7 @@ def assert_agrees(output, make, cuda, tolerance):
 
 
 def step_kernels(path, usual, others, cache_type="F16", tokens=1, biased=(), **step_options):
-    shape = Shape(2, 256, 256, heads=4, key_heads=2, vocabulary=300, context=64)
+    shape = Shape(2, 256, 256, heads=4, kv_heads=2, vocabulary=300, context=64)
     biases = {
         f"blk.{layer}.{name}.bias": np.ones(shape.tensors()[f"blk.0.{name}.weight"][0], np.float32)
         for layer in range(2)

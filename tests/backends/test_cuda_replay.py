@@ -17,7 +17,7 @@ simulated = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason
 @pytest.fixture
 def path(tmp_path):
     return write_model(
-        tmp_path / "model.gguf", Shape(2, 128, 160, heads=2, key_heads=1, vocabulary=270, context=64), "Q4_0"
+        tmp_path / "model.gguf", Shape(2, 128, 160, heads=2, kv_heads=1, vocabulary=270, context=64), "Q4_0"
     )
 
 
@@ -70,7 +70,7 @@ def test_a_decode_step_is_one_upload_one_replay_and_one_small_read(path):
 
 @simulated
 def test_once_each_bucket_has_run_no_length_or_depth_prepares_a_kernel(tmp_path):
-    shape = Shape(1, 64, 64, heads=1, key_heads=1, vocabulary=270, context=512)
+    shape = Shape(1, 64, 64, heads=1, kv_heads=1, vocabulary=270, context=512)
     params = SamplingParams(max_tokens=2, ignore_eos=True)
     with LLM(write_model(tmp_path / "model.gguf", shape, "Q4_0"), device="cuda") as llm:
         log = llm._engine.devices.chosen[0].device.log

@@ -5,13 +5,13 @@ from bench.kernel_speed import Attention
 
 
 def test_attention_counts_each_query_with_the_keys_up_to_its_own():
-    work = Attention(tokens=3, depth=10, sequences=2, heads=4, key_heads=2, size=32)
+    work = Attention(tokens=3, depth=10, sequences=2, heads=4, kv_heads=2, size=32)
     assert work.operations == 2 * (11 + 12 + 13) * 4 * 32 * 2 * 2
     assert work.cache_bytes("Q8_0") == 2 * 13 * 2 * 34 * 2
 
 
 def test_the_tables_have_a_figure_for_each_format_and_size(monkeypatch, capsys):
-    heads = {"heads": 4, "key_heads": 2, "size": 16}
+    heads = {"heads": 4, "kv_heads": 2, "size": 16}
     works = {"Few": Attention(1, 30, sequences=5, **heads), "Many": Attention(20, 7, **heads)}
     monkeypatch.setattr(kernel_speed, "ATTENTIONS", works)
     monkeypatch.setattr("gpullm.backends.cpu.probes.uncached_bytes", lambda: 1 << 16)

@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.parametrize("device", ["cuda"]),
 ]
 
-MAT_VEC, ATTENTION = Product("Q4_0", 1, 40, 4096), Attention("F16", 1, 150, heads=4, key_heads=2, size=64)
+MAT_VEC, ATTENTION = Product("Q4_0", 1, 40, 4096), Attention("F16", 1, 150, heads=4, kv_heads=2, size=64)
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from bench.synthetic import Shape, write_model
 from gpullm import LLM, ModelError
 from gpullm.benchmark import Bench, Ceilings, Measurement, Workload, room_for
 
-SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=900, context=1024)
+SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=900, context=1024)
 
 # Values. Q8_0 has 34 bytes for 32 of them.
 ATTENTION, FEED_FORWARD, OUTPUT = 2 * 64 * 64 + 2 * 32 * 64, 3 * 96 * 64, 900 * 64

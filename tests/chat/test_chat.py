@@ -102,7 +102,7 @@ def test_a_template_that_always_thinks_can_be_stopped():
 )
 def test_a_broken_template_is_named_and_does_not_stop_plain_completion(template, message, monkeypatch):
     if "takes more" in message:
-        monkeypatch.setattr("gpullm.chat.sandbox._MOST_SECONDS", 0.3)
+        monkeypatch.setattr("gpullm.chat.sandbox._MAX_SECONDS", 0.3)
     with load(template) as llm:
         with pytest.raises(ModelError, match=f"the chat template cannot be rendered: .*{message}"):
             llm.generate(Chat(HELLO))

@@ -17,7 +17,7 @@ QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
 
 @pytest.fixture(scope="module")
 def llm(tmp_path_factory):
-    shape = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=400, context=400)
+    shape = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=400, context=400)
     path = write_model(tmp_path_factory.mktemp("models") / "model.gguf", shape, "Q8_0")
     with LLM(path, device="cpu", chat_template=f"{{# {HERMES.source} #}}{{{{ messages[-1].content }}}}") as loaded:
         yield loaded

@@ -6,7 +6,7 @@ import pytest
 from bench.synthetic import Shape, write_model
 from gpullm.cli import main
 
-SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=900, context=64)
+SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=900, context=64)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from gpullm.benchmark import Ceilings
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    shape = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=900, context=64)
+    shape = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=900, context=64)
     return write_model(tmp_path_factory.mktemp("models") / "model.gguf", shape, "Q8_0")
 
 

@@ -7,7 +7,7 @@ import torch
 from bench.synthetic import Shape, write_model
 from gpullm import LLM
 
-SHAPE = Shape(5, 64, 96, heads=2, key_heads=1, vocabulary=900, context=64, experts=4, used_experts=2)
+SHAPE = Shape(5, 64, 96, heads=2, kv_heads=1, vocabulary=900, context=64, experts=4, used_experts=2)
 
 
 @pytest.fixture

@@ -31,11 +31,9 @@ _EXPERTS = {
 }
 
 
-def _model(
-    architecture, layers, key_heads, *, width=256, feed_forward=256, tied=False, experts=0, layer=None, extra=()
-):
+def _model(architecture, layers, kv_heads, *, width=256, feed_forward=256, tied=False, experts=0, layer=None, extra=()):
     """Its metadata, and its tensors' shapes. Only the length of a row matters, so there are few rows."""
-    shape = Shape(layers, width, feed_forward, 8, key_heads, vocabulary=2, context=64, tied=tied)
+    shape = Shape(layers, width, feed_forward, 8, kv_heads, vocabulary=2, context=64, tied=tied)
     shapes = {name: (2, size[1]) if len(size) == 2 else size for name, size in shape.tensors().items()}
     if layer:
         shapes = {
@@ -47,7 +45,7 @@ def _model(
         "context_length": 64,
         "embedding_length": width,
         "attention.head_count": 8,
-        "attention.head_count_kv": key_heads,
+        "attention.head_count_kv": kv_heads,
         "attention.layer_norm_epsilon": 1e-5,
         "attention.layer_norm_rms_epsilon": 1e-5,
         **({"expert_count": experts, "expert_used_count": 2} if experts else {}),
@@ -57,17 +55,17 @@ def _model(
 
 
 MODELS = {
-    "grouped": _model("llama", 34, key_heads=2),
-    "tied-and-ragged": _model("llama", 13, key_heads=4, width=576, feed_forward=100, tied=True),
-    "65b": _model("llama", 80, key_heads=8),
-    "70b": _model("llama", 80, key_heads=1),
-    "eight-experts": _model("llama", 9, key_heads=2, experts=8, layer={**_EXPERTS, "attn_v": (2, 256)}),
-    "many-experts": _model("llama", 17, key_heads=8, experts=64, layer={**_EXPERTS, "attn_qkv": (2, 256)}),
-    "falcon": _model("falcon", 32, key_heads=1, layer={"ffn_down": (2, 256), "attn_qkv": (2, 256)}),
+    "grouped": _model("llama", 34, kv_heads=2),
+    "tied-and-ragged": _model("llama", 13, kv_heads=4, width=576, feed_forward=100, tied=True),
+    "65b": _model("llama", 80, kv_heads=8),
+    "70b": _model("llama", 80, kv_heads=1),
+    "eight-experts": _model("llama", 9, kv_heads=2, experts=8, layer={**_EXPERTS, "attn_v": (2, 256)}),
+    "many-experts": _model("llama", 17, kv_heads=8, experts=64, layer={**_EXPERTS, "attn_qkv": (2, 256)}),
+    "falcon": _model("falcon", 32, kv_heads=1, layer={"ffn_down": (2, 256), "attn_qkv": (2, 256)}),
     "odd-ones": _model(
         "llama",
         8,
-        key_heads=8,
+        kv_heads=8,
         extra={**{f"{name}.weight": (2, 256) for name in _ODD_ONES}, "cls.weight": (1, 256), "cls.bias": (2, 256)},
     ),
 }

@@ -11,7 +11,7 @@ from gpullm import SamplingParams
 from tests.comparing import relative_error
 from tests.models import tiny
 
-SHAPE = Shape(2, 64, 96, heads=2, key_heads=1, vocabulary=300, context=64)
+SHAPE = Shape(2, 64, 96, heads=2, kv_heads=1, vocabulary=300, context=64)
 TOKENS = np.random.default_rng(0).integers(3, SHAPE.vocabulary, 2000).tolist()
 IDS = [3 + token % (tiny.VOCABULARY - 3) for token in TOKENS]  # for the tiny models of each architecture
 

@@ -73,7 +73,7 @@ def _write_missing():
         row, extras = tiny.ROWS[row], {}
         for number, extra in enumerate(row.extras if keys else ()):  # LongRoPE's factors
             extras[extra] = np.linspace(1, 9 - 7 * number, 12, dtype=np.float32)
-        heads = {"heads": 1, "key_heads": 1, "head_size": 32, "feed_forward": 32} if row.shape.heads else {}
+        heads = {"heads": 1, "kv_heads": 1, "head_size": 32, "feed_forward": 32} if row.shape.heads else {}
         shape = replace(row.shape, width=32, **heads)
         if not (model := FOLDER / f"{name}.model").exists():
             write_model(model, shape, "F16", metadata=row.metadata(row.keys | keys), tensors=extras)

@@ -52,7 +52,7 @@ def test_fused_products_keep_to_their_registers():
 @pytest.mark.parametrize(("cache_type", "wide_loads"), [("F16", 8), ("Q8_0", 6), ("Q4_0", 4)])
 def test_attention_reads_each_key_head_once_and_widely(cache_type, wide_loads):
     """In a pass a lane gets 32 values of the keys and 32 of the values. That is one block of each, and one slot."""
-    launches = launches_of(CHIP, [Attention(128, heads=32, key_heads=8, cache_type=cache_type)(1)])
+    launches = launches_of(CHIP, [Attention(128, heads=32, kv_heads=8, cache_type=cache_type)(1)])
     splits, bundles, _ = launches["attention_splits"].grid
     assert bundles == 8
     assert splits * bundles >= MULTIPROCESSORS
@@ -64,7 +64,7 @@ def test_attention_reads_each_key_head_once_and_widely(cache_type, wide_loads):
 
 
 def test_the_widest_bundle_of_heads_keeps_to_its_registers():
-    launch = launches_of(CHIP, [Attention(128, heads=64, key_heads=8)(1)])["attention_splits"]
+    launch = launches_of(CHIP, [Attention(128, heads=64, kv_heads=8)(1)])["attention_splits"]
     assert launch.grid[1] == 8
     sound_code(launch, disassembles=False)
 

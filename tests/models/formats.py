@@ -15,7 +15,7 @@ from gpullm.files import GgufFile
 STORED = Path(__file__).with_suffix(".npz")
 
 # The vocabulary is no whole number of tiles, and the feed-forward no whole number of mmq's steps.
-SHAPE = Shape(3, 256, 768, heads=4, key_heads=2, vocabulary=333, context=700)
+SHAPE = Shape(3, 256, 768, heads=4, kv_heads=2, vocabulary=333, context=700)
 TOKENS = np.random.default_rng(1).integers(3, SHAPE.vocabulary, 77).tolist()
 PREFILL = 73
 ROWS = [*range(0, PREFILL, 6), *range(PREFILL, len(TOKENS))]  # the positions whose logits are stored
@@ -45,7 +45,7 @@ MODELS = {
     "usual": (SHAPE, _USUAL, {}, {}),
     "rarer": (SHAPE, _RARER, {}, _SCALES | {"blk.1.attn_q.input_scale": np.ones(1, np.float32)}),
     "experts": (
-        Shape(2, 64, 96, heads=2, key_heads=1, vocabulary=333, context=256, experts=5, used_experts=2),
+        Shape(2, 64, 96, heads=2, kv_heads=1, vocabulary=333, context=256, experts=5, used_experts=2),
         ["F32"],
         {f"llama.rope.scaling.{key}": value for key, value in _YARN.items()},
         {"blk.1.ffn_up_exps.scale": np.linspace(0.5, 2, 5, dtype=np.float32)},

@@ -14,7 +14,7 @@ from gpullm.models.settings import Settings
 from tests.comparing import relative_error
 from tests.models import formats
 
-SMALL = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=270, context=700)
+SMALL = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=270, context=700)
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_mixed_formats_match_in_scattered_slots(models, llama_cpp, name, device)
 
 
 def test_a_quantized_cache_is_near_a_float_one(tmp_path, device):
-    path = write_model(tmp_path / "model.gguf", replace(SMALL, heads=2, key_heads=1), "F32")
+    path = write_model(tmp_path / "model.gguf", replace(SMALL, heads=2, kv_heads=1), "F32")
     results = []
     for options in ({"device": device, "kv_cache_type": "q8_0"}, {"device": "reference", "kv_cache_type": "f32"}):
         with LLM(path, **options) as llm, llm.sequence() as sequence:
@@ -120,7 +120,7 @@ def test_yarn_s_magnitude_is_applied_once(theirs, ours):
 
 @pytest.mark.parametrize("chunks", [[600], [1, 1, 2, 4, 5, 16, 17, 64, 65]], ids=["two-chunks", "every-bucket"])
 def test_any_chunking_beside_another_sequence_matches(tmp_path, device, chunks):
-    path = write_model(tmp_path / "model.gguf", replace(SMALL, layers=1, heads=2, key_heads=1), "F32")
+    path = write_model(tmp_path / "model.gguf", replace(SMALL, layers=1, heads=2, kv_heads=1), "F32")
     tokens = np.random.default_rng(0).integers(0, SMALL.vocabulary, sum(chunks))
     with LLM(path, device="reference", kv_cache_type="f32") as llm:
         expected = llm.sequence().append(tokens, all_logits=True)

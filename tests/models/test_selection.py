@@ -19,7 +19,7 @@ def tokens_by_matrix(llm):
 @pytest.mark.parametrize("experts", [0, 3])
 def test_a_prompt_runs_one_token_through_the_last_feed_forward(tmp_path, experts):
     shape = Shape(
-        2, 64, 96, heads=2, key_heads=1, vocabulary=300, context=64, experts=experts, used_experts=experts // 2
+        2, 64, 96, heads=2, kv_heads=1, vocabulary=300, context=64, experts=experts, used_experts=experts // 2
     )
     with LLM(write_model(tmp_path / "model.gguf", shape, "F32"), device="cpu", kv_cache_type="f32") as llm:
         whole = llm.sequence().append(np.arange(40), all_logits=True)

@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 def _sized(kind, layers=2, **sizes):
-    usual = {"feed_forward": 96, "heads": 4, "key_heads": 2, "vocabulary": VOCABULARY, "context": CONTEXT}
+    usual = {"feed_forward": 96, "heads": 4, "kv_heads": 2, "vocabulary": VOCABULARY, "context": CONTEXT}
     return kind(layers, WIDTH, **usual | sizes)
 
 
@@ -40,12 +40,12 @@ def _scaling(kind, **keys):
     return {f"rope.scaling.{key}": value for key, value in {"type": kind, **keys}.items()}
 
 
-_narrow = partial(_sized, heads=2, key_heads=1, head_size=32)  # whose heads together are not as wide as the model
+_narrow = partial(_sized, heads=2, kv_heads=1, head_size=32)  # whose heads together are not as wide as the model
 _gemma = partial(_narrow, tied=True, window=WINDOW)
 _hybrid = partial(_sized, head_size=32, state_size=32, state_heads=4, state_key_heads=2)
-_headless = partial(_sized, heads=0, key_heads=0)
-_bert = _sized(shapes.Bert, key_heads=4)
-_t5 = partial(_narrow, shapes.T5, key_heads=2)
+_headless = partial(_sized, heads=0, kv_heads=0)
+_bert = _sized(shapes.Bert, kv_heads=4)
+_t5 = partial(_narrow, shapes.T5, kv_heads=2)
 
 _EXPERTS = {"experts": 5, "used_experts": 2}
 _YARN = _scaling("yarn", factor=8.0, original_context_length=64)
@@ -83,10 +83,10 @@ ROWS = {
     "gemma2": Row(_gemma(shapes.Gemma2), {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": Row(_gemma(shapes.Gemma3, 6), {"rope.freq_base": 1e6, **_scaling("linear", factor=8.0)}),
     "gemma4": Row(_gemma(shapes.Gemma4, 4, period=2, sharing_layers=2, layer_input=32), _GEMMA4),
-    "gemma4-experts": Row(_gemma(shapes.Gemma4, heads=4, key_heads=4, period=2, wide_key_heads=2, **_EXPERTS), _GEMMA4),
+    "gemma4-experts": Row(_gemma(shapes.Gemma4, heads=4, kv_heads=4, period=2, wide_key_heads=2, **_EXPERTS), _GEMMA4),
     "phi3": Row(_sized(shapes.Phi3), _PHI | {"rope.scaling.original_context_length": CONTEXT}, _LONG_ROPE),
     "phi3-long": Row(_sized(shapes.Phi3), _PHI | {"rope.scaling.original_context_length": 4}, _LONG_ROPE),
-    "gpt2": Row(_sized(shapes.Gpt2, key_heads=4, tied=True)),
+    "gpt2": Row(_sized(shapes.Gpt2, kv_heads=4, tied=True)),
     "gpt-oss": Row(_narrow(shapes.GptOss, window=WINDOW, **_EXPERTS), _YARN),
     "mamba": Row(_headless(shapes.Mamba, feed_forward=0)),
     "falcon-mamba": Row(_headless(shapes.Mamba, feed_forward=0), {"ssm.dt_b_c_rms": True}),
@@ -100,7 +100,7 @@ ROWS = {
         _CLASSIFIER | {"cls.output.bias": (1,)},
         "scores",
     ),
-    "nomic-bert": Row(_sized(shapes.NomicBert, key_heads=4), {"pooling_type": 1, "rope.freq_base": 1e3}, {}, "vectors"),
+    "nomic-bert": Row(_sized(shapes.NomicBert, kv_heads=4), {"pooling_type": 1, "rope.freq_base": 1e3}, {}, "vectors"),
     "t5": Row(_t5(decoder_layers=2)),
     "t5-relu": Row(
         _t5(3, decoder_layers=1, is_gated=False, tied=True, buckets=8),

@@ -23,7 +23,7 @@ from tests.engine.small import (
 )
 from tests.models import tiny
 
-DENSE = Shape(3, tiny.WIDTH, 96, heads=6, key_heads=3, head_size=32, vocabulary=tiny.VOCABULARY, context=tiny.CONTEXT)
+DENSE = Shape(3, tiny.WIDTH, 96, heads=6, kv_heads=3, head_size=32, vocabulary=tiny.VOCABULARY, context=tiny.CONTEXT)
 SHAPES = {"dense": DENSE, "experts": replace(DENSE, experts=5, used_experts=2)}
 RECURRENT = [name for name in tiny.ROWS if name.startswith(("qwen35", "mamba", "falcon", "rwkv"))]
 
@@ -160,7 +160,7 @@ def test_every_rank_checks_its_card_for_the_model_and_for_an_adapter(split, alon
 
 @pytest.mark.parametrize("mode", ["layer", "row"])
 def test_a_rank_uploads_only_its_share(split, alone, mode, tmp_path):
-    path = write_model(tmp_path / "model.gguf", replace(DENSE, layers=4, heads=4, key_heads=4, feed_forward=256), "F32")
+    path = write_model(tmp_path / "model.gguf", replace(DENSE, layers=4, heads=4, kv_heads=4, feed_forward=256), "F32")
     whole = layer_bytes(alone(path))
     for shares, part in (([1, 1], 0.5), ([1, 3], 0.25)):
         with split(path, mode, 2, tensor_split=shares) as llm:

@@ -16,7 +16,7 @@ from tests.comparing import relative_error
 
 pytestmark = pytest.mark.cuda
 
-SHAPE = Shape(3, 32, 64, heads=1, key_heads=1, vocabulary=270, context=32)
+SHAPE = Shape(3, 32, 64, heads=1, kv_heads=1, vocabulary=270, context=32)
 MODELS = {
     "dense": SHAPE,
     "tied": replace(SHAPE, tied=True),

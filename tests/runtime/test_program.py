@@ -15,7 +15,7 @@ from gpullm.runtime import Placement, Program
 from tests.backends.guards import address
 from tests.comparing import compute, relative_error
 
-SHAPE = Shape(2, 64, 96, heads=4, key_heads=2, vocabulary=300, context=64, tied=True)
+SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=300, context=64, tied=True)
 
 
 def model_program(path, backend, layers):

@@ -25,7 +25,7 @@ def samplers_for(width):
 def picks(device, logits, samplers):
     rows = placeholder("F32", logits.shape)
     readout = Readout(rows, [], alternatives=None)
-    works = [Work(Tail(None, 1, 1), chains=[sampler.common_chain()]) for sampler in samplers]
+    works = [Work(Tail(None, 1, 1), chains=[sampler.device_sampling()]) for sampler in samplers]
     program = Program(readout.outputs, Placement(open_backend(device)))
     after, picked = program.run({rows: logits} | readout.inputs(works))
     assert np.array_equal(after, logits, equal_nan=True)
@@ -75,12 +75,12 @@ def test_a_row_without_a_finite_best_fails_alone(device):
 
 def test_the_common_chain_leaves_the_logits_on_the_device(tmp_path, monkeypatch):
     path = write_model(
-        tmp_path / "model.gguf", Shape(1, 64, 96, heads=2, key_heads=1, vocabulary=300, context=16), "F32"
+        tmp_path / "model.gguf", Shape(1, 64, 96, heads=2, kv_heads=1, vocabulary=300, context=16), "F32"
     )
     params, sizes = SamplingParams(max_tokens=6, seed=3, repeat_penalty=1.5, ignore_eos=True), []
     with LLM(path, device="cpu") as on_cpu, LLM(path, device="cuda") as llm:
         device = llm._engine.devices.chosen[0].device
-        reading = device.reading
-        monkeypatch.setattr(device, "reading", lambda buffer: sizes.append(len(buffer)) or reading(buffer))
+        download = device.download
+        monkeypatch.setattr(device, "download", lambda buffer: sizes.append(len(buffer)) or download(buffer))
         assert llm.generate([1, 5], params).tokens == on_cpu.generate([1, 5], params).tokens
     assert sum(sizes) == 6 * 8

@@ -54,7 +54,7 @@ def test_the_coin_of_xtc_has_its_probability_and_is_not_the_draw():
 @pytest.mark.parametrize("top_k", [0, -1, 9999])
 def test_top_k_can_be_off(top_k):
     assert set(draws([0.3, 0.4, 0.3], **OFF | {"top_k": top_k})) == {0, 1, 2}
-    assert start(top_k=top_k).common_chain().top_k == 0
+    assert start(top_k=top_k).device_sampling().top_k == 0
 
 
 @pytest.mark.parametrize(
@@ -218,7 +218,7 @@ def test_the_common_chain_gives_what_sample_gives_however_far_ahead(seed):
     expected, sampler = run(start(prompt, seed=seed, **options), rows), start(prompt, seed=seed, **options)
     for done, token in enumerate(expected):
         for position in range(done, min(done + 5, len(rows))):
-            chain = sampler.common_chain(expected[done:position])
+            chain = sampler.device_sampling(expected[done:position])
             assert (chain.tokens.dtype, chain.adjustments.dtype) == (np.int32, np.float32)
             assert len(set(chain.tokens)) == len(chain.tokens) and float(np.float32(chain.draw)) == chain.draw < 1
             assert evaluate(chain, rows[position]) == expected[position]
@@ -228,15 +228,15 @@ def test_the_common_chain_gives_what_sample_gives_however_far_ahead(seed):
 @pytest.mark.parametrize(
     "options",
     [
-        *({"constraint": Only(1)}, {"logits_processor": max}, {"dry_multiplier": 1}, {"mirostat": 2}, {"min_keep": 2}),
+        *({"logits_processor": max}, {"dry_multiplier": 1}, {"mirostat": 2}, {"min_keep": 2}),
         *({"typical_p": 0.5}, {"top_n_sigma": 1}, {"xtc_probability": 0.1}, {"dynatemp_range": 0.1}),
         *({"samplers": order, "repeat_penalty": 1.1} for order in ("ke", "etk", "emp", "ei", "ee")),
     ],
 )
 def test_other_chains_are_not_common(options):
-    assert start(**options).common_chain() is None
+    assert not start(**options).runs_on_device()
 
 
 def test_a_sampler_that_does_nothing_leaves_the_chain_common():
-    assert start(samplers="xpkdte", top_p=1, min_keep=1).common_chain()[:4] == (40, 1, 0, 0.8)
-    assert start(temperature=0, typical_p=0.5, mirostat=1).common_chain()[:4] == (0, 1, 0, 0)
+    assert start(samplers="xpkdte", top_p=1, min_keep=1).device_sampling()[:4] == (40, 1, 0, 0.8)
+    assert start(temperature=0, typical_p=0.5, mirostat=1).device_sampling()[:4] == (0, 1, 0, 0)

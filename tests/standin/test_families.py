@@ -27,7 +27,7 @@ def test_every_family_of_kernels_gives_right_results(card, monkeypatch):
     executed, execute = set(), card.execute
     monkeypatch.setattr(card, "execute", lambda launch: executed.add(launch.entry.name) or execute(launch))
     assert relative_error(run("llama", device="cuda"), expected("llama")) < 3e-3
-    assert {"mat_vec", "small_batch", "attention", "attention_splits", "rotate_and_store", "pick"} <= executed
+    assert {"mat_vec", "small_batch", "attention", "attention_splits", "rotate_and_store", "sample"} <= executed
 
     # What a Llama does not use is checked against the reference.
     backend = open_backend("cuda")

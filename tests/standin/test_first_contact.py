@@ -216,7 +216,7 @@ def test_damaged_or_empty_weights_neither_fail_the_card_nor_pass_it():
 def test_after_a_fatal_error_every_request_gets_a_device_error(plant):
     with LLM(tiny.path("llama"), device="cuda") as llm:
         assert (len(llm.generate(PROMPT, GREEDY).tokens), llm.failure) == (3, None)
-        plant("pick", Status.ILLEGAL_ADDRESS)
+        plant("sample", Status.ILLEGAL_ADDRESS)
         with pytest.raises(DeviceError, match=r"cuda:0 \(stand-in.* failed: .*a planted fault.* restarted"):
             llm.generate_batch([PROMPT[:9], PROMPT[9:]], GREEDY)
         assert isinstance(llm.failure, DeviceError)
@@ -238,7 +238,7 @@ def test_the_server_s_health_shows_a_fatal_error(plant):
 
     with LLM(tiny.path("llama"), device="cuda") as llm, serving(llm) as client:
         assert client.get("/health").json() == {"status": "ok"}
-        plant("pick", Status.ILLEGAL_ADDRESS)
+        plant("sample", Status.ILLEGAL_ADDRESS)
         replies = [client.post("/completion", json={"prompt": [5], "n_predict": 2}) for _ in range(2)]
         for reply in (*replies, client.get("/health")):
             assert (reply.status_code, "a planted fault" in reply.json()["error"]["message"]) == (503, True)

@@ -11,7 +11,7 @@ from gpullm import LLM, Infill, SamplingParams, UnsupportedError
 from tests.tokenizers.llama_cpp_ids import family
 from tests.tokenizers.samples import small
 
-SHAPE = Shape(1, 32, 32, heads=1, key_heads=1, vocabulary=300, context=64)
+SHAPE = Shape(1, 32, 32, heads=1, kv_heads=1, vocabulary=300, context=64)
 
 
 def load(folder, keys):

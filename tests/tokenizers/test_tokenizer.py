@@ -55,7 +55,7 @@ def test_random_text_comes_back(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_threads_share_a_tokenizer_while_it_forgets_words(scheme, monkeypatch):
     expected = list(map(make_tokenizer(small(scheme)).encode, TEXTS))
-    monkeypatch.setattr(words, "_MOST_WORDS", 5)
+    monkeypatch.setattr(words, "_MAX_WORDS", 5)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(make_tokenizer(small(scheme)).encode, TEXTS)) == expected
 

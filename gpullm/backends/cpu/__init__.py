@@ -35,7 +35,7 @@ _LAUNCHERS: dict[str, Callable[..., Launch]] = {
     "sum_rows": rows.reduce,
     "max_rows": rows.reduce,
     "sort": rows.sort,
-    "pick": rows.pick,
+    "sample": rows.sample,
     "get_rows": products.get_rows,
     "quantize": products.quantize,
     "route": products.route,

@@ -8,11 +8,11 @@ from gpullm.quant import FLOAT_TYPES, FORMATS
 from kernels_cpu import sizes
 from kernels_cpu.team import Arguments, Launch
 
-_MOST_TOKENS_IN_SPLITS = 4  # chosen on a Zen 2 with 2 threads
+_MAX_TOKENS_IN_SPLITS = 4  # chosen on a Zen 2 with 2 threads
 
 
 def lower(node: Tensor) -> Tensor:
-    if node.shape[0] > _MOST_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
+    if node.shape[0] > _MAX_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
         return node
     return lowering.attention_in_splits(node, sizes.SPLITS)
 
@@ -40,16 +40,16 @@ def attend(
 ) -> Launch:
     """The operands are the keys, the values, the slot table, the spans, and then the extras."""
     (tokens, heads, size), keys = q.tensor.shape, operands[0].tensor
-    key_heads, given = keys.shape[1], dict(zip(extras, operands[4:], strict=True))
+    kv_heads, given = keys.shape[1], dict(zip(extras, operands[4:], strict=True))
     bias: Arguments = (array(given["bias"]), *given["bias"].tensor.shape[1:]) if "bias" in given else (array(q), 0, 0)
     scoring: Arguments = scale, softcap, *repeating(given.get("sinks"), q), *bias, row_length
-    arguments: Arguments = *map(array, (output, q, *operands[:4])), length(q), key_heads, heads // key_heads, *scoring
+    arguments: Arguments = *map(array, (output, q, *operands[:4])), length(q), kv_heads, heads // kv_heads, *scoring
     constants = size, None if keys.dtype in FLOAT_TYPES else FORMATS[keys.dtype].recipe
-    group = heads // key_heads
+    group = heads // kv_heads
     if output.tensor.op == "flash_attn_ext":
-        count, scratch_bytes = -(-tokens // sizes.LANES) * key_heads, sizes.prefill_scratch_bytes(size, group)
+        count, scratch_bytes = -(-tokens // sizes.LANES) * kv_heads, sizes.prefill_scratch_bytes(size, group)
         return Launch("attention_prefill.many_tokens", arguments, count, constants, scratch_bytes)
-    count, scratch_bytes = min(tokens * key_heads * sizes.SPLITS, 2 * threads), sizes.decode_scratch_bytes(size, heads)
+    count, scratch_bytes = min(tokens * kv_heads * sizes.SPLITS, 2 * threads), sizes.decode_scratch_bytes(size, heads)
     bundles = -(-group // sizes.BUNDLE)
     bundle = -(-group // bundles)
     return Launch("attention_decode.splits", arguments, count, (*constants, bundle), scratch_bytes)

@@ -14,7 +14,7 @@ def carry(threads: int, output: Operand, *operands: Operand) -> Launch:
         # Few tasks, so that each streams long rows.
         arguments, count = (*walk, columns, *map(array, inputs)), min(threads, tasks(threads, node.size * rows))
         return Launch("recurrence.ssm_conv", arguments, count, (rows + 1,), 4 * (columns + sizes.LANES), written=2)
-    key_heads = inputs[0].tensor.shape[1:2] if node.op == "gated_delta_net" else ()
-    arguments, strip = (*walk, heads, rows, columns, *map(array, inputs), *key_heads), sizes.strip_columns()
+    kv_heads = inputs[0].tensor.shape[1:2] if node.op == "gated_delta_net" else ()
+    arguments, strip = (*walk, heads, rows, columns, *map(array, inputs), *kv_heads), sizes.strip_columns()
     count = min(tasks(threads, node.size * rows), heads * -(-columns // strip))
     return Launch(f"recurrence.{node.op}", arguments, count, (columns % strip > 0,), 4 * rows * strip, written=2)

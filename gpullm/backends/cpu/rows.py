@@ -76,7 +76,7 @@ def sort(threads: int, output: Operand, x: Operand, *, descending: bool) -> Laun
     return Launch("sorting.first_in_order", arguments, tasks(threads, 8 * x.tensor.size), scratch_bytes=8 * count)
 
 
-def pick(threads: int, output: Operand, logits: Operand, settings: Operand, adjustments: Operand) -> Launch:
+def sample(threads: int, output: Operand, logits: Operand, *tables: Operand) -> Launch:
     rows, width = logits.tensor.shape
-    arguments: Arguments = *map(array, (output, logits, settings, adjustments)), length(logits), width
-    return Launch("sampling.pick", arguments, min(rows, 2 * threads), scratch_bytes=12 * width)
+    arguments: Arguments = *map(array, (output, logits, *tables)), length(logits), width
+    return Launch("sampling.sample", arguments, min(rows, 2 * threads), scratch_bytes=12 * width)

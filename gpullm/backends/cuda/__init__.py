@@ -28,7 +28,7 @@ from kernels_cuda.launches import Launch
 logger = logging.getLogger(__name__)
 
 # A captured all-reduce has one size, and sums unused capacity too. Beyond this, a launch costs less than that would.
-_MOST_CAPTURED_TOKENS = 64
+_MAX_CAPTURED_TOKENS = 64
 _MAX_COMPILERS = 16  # threads
 
 
@@ -87,7 +87,7 @@ class CudaBackend:
 
     def supports(self, node: Tensor) -> bool:
         if node.op == "all_reduce":
-            return self.wire is not None and node.shape[0] <= _MOST_CAPTURED_TOKENS
+            return self.wire is not None and node.shape[0] <= _MAX_CAPTURED_TOKENS
         if node.op in lowering.MATRIX_PRODUCTS:
             *experts, rows, _ = node.inputs[0].shape
             return rows <= tuning.MAX_ROWS and all(count <= tuning.MAX_EXPERTS for count in experts)
@@ -116,7 +116,7 @@ class CudaBackend:
             return attention.lower(self.device.chip, node)
         if node.op == "rope_and_store":
             return attention.lower_rope_and_store(node)
-        if node.op == "pick":
+        if node.op == "sample":
             return with_scratch(node, "I32", node.inputs[0].shape)
         return lowering.rope_by_table(node) if node.op == "rope" else node
 

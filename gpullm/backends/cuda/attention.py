@@ -15,13 +15,13 @@ from kernels_cuda import attention
 from kernels_cuda.device import Device
 from kernels_cuda.launches import Launch
 
-_MOST_TOKENS_IN_SPLITS = 4  # of one sequence. More share their keys well enough to fill the tensor cores' tiles.
+_MAX_TOKENS_IN_SPLITS = 4  # of one sequence. More share their keys well enough to fill the tensor cores' tiles.
 
 
 def lower(chip: int, node: Tensor) -> Tensor:
-    if node.shape[0] > _MOST_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
+    if node.shape[0] > _MAX_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
         return node
-    partials = attention.partials_shape(chip, *node.shape, key_heads=node.inputs[1].shape[1])
+    partials = attention.partials_shape(chip, *node.shape, kv_heads=node.inputs[1].shape[1])
     return with_scratch(replace(node, op="attention_splits"), "F32", partials)
 
 

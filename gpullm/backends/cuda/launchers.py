@@ -12,7 +12,7 @@ from gpullm.backends.protocol import Call
 from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.indexing import row_addressing
 from gpullm.graph.ops.recurrence import RECURRENT
-from gpullm.graph.ops.sampling import MOST_ADJUSTMENTS
+from gpullm.graph.ops.sampling import MAX_ADJUSTMENTS
 from gpullm.quant import FORMATS
 from gpullm.quant.encodings import ENCODINGS
 from kernels_cuda import encoding, formulas, linear, matrix, recurrence, rows, tensor_cores, values
@@ -49,7 +49,7 @@ class Launchers:
             "rotate_and_store": attention.rotate_and_store,
             **dict.fromkeys(("gather", "set_rows", "saved_states"), _indexed),
             **dict.fromkeys(RECURRENT, _recurrent),
-            "pick": _pick,
+            "sample": _sample,
             "decode": _decode,
             "encode": lambda call: encoding.encode(ENCODINGS[call.output.tensor.dtype], *arguments_of(call)),
         }
@@ -70,8 +70,8 @@ def _plain(call: Call) -> Launch:
     return _PLAIN[call.output.tensor.op](*arguments_of(call), **call.output.tensor.options)
 
 
-def _pick(call: Call) -> Launch:
-    return rows.pick(MOST_ADJUSTMENTS, *arguments_of(call))
+def _sample(call: Call) -> Launch:
+    return rows.sample(MAX_ADJUSTMENTS, *arguments_of(call))
 
 
 def _recurrent(call: Call) -> Launch:

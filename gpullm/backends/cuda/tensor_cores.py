@@ -25,7 +25,7 @@ def lower(chip: int, node: Tensor) -> Tensor:
     if node.op in lowering.EXPERT_PRODUCTS:
         return lowering.with_route(node, tensor_cores.route_shape(chip, recipe, node.rows, weights.shape[0]))
     tokens, rows = node.shape
-    if tokens <= tuning.MOST_TOKENS_IN_A_SMALL_BATCH:
+    if tokens <= tuning.MAX_TOKENS_IN_A_SMALL_BATCH:
         splits = tensor_cores.split_count(chip, recipe, tokens, *weights.shape)
         return with_scratch(node, "F32", (tokens, splits, rows)) if splits > 1 else node
     if shape := tensor_cores.expanded_shape(chip, recipe, *weights.shape):
@@ -51,7 +51,7 @@ class TensorCoreProducts:
             return tensor_cores.expand(chip, table, output, weights)
         if node.op in lowering.EXPERT_PRODUCTS:
             return tensor_cores.mmq(chip, table, output, length, weights, x, *last[1:], route=last[0])
-        if len(output) > tuning.MOST_TOKENS_IN_A_SMALL_BATCH:
+        if len(output) > tuning.MAX_TOKENS_IN_A_SMALL_BATCH:
             return tensor_cores.mmq(chip, table, output, length, weights, x, *last)
         partials = scratch[0] if scratch else None
         return tensor_cores.small_batch(chip, table, self._zeros, output, partials, length, weights, x, *last)

@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from gpullm.models import Adaptation, Model
 from gpullm.progress import Progress
 from gpullm.ranks.reasons import rebuild_error
 from gpullm.runtime import Placement, Program
-from gpullm.runtime.program import Finish, Inputs
+from gpullm.runtime.program import Inputs, Run
 from gpullm.runtime.splits import Share
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 # A GPU loads kernels in a Program's first run and captures them in its second, and either waits for pending sends.
 _RUNS_THAT_MUST_BE_ALONE = 2
+
+Finish = Callable[[], list[np.ndarray]]
 
 
 class Leader(Member):
@@ -145,10 +147,7 @@ class _LeadingProgram(Program):
         self._share, self._orders, self._number, self._inputs = share, orders, number, inputs
         self._runs = 0
 
-    def run(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> list[np.ndarray]:
-        return self.start(inputs, fetched)()
-
-    def start(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> Finish:
+    def start(self, inputs: Inputs, fetched: Sequence[int] | None = None, late: Callable[[], Inputs] = dict) -> Run:
         orders, outputs = self._orders, self._share.outputs
         if fetched:
             fetched = [count for count, pieces in zip(fetched, outputs, strict=True) for _ in pieces]
@@ -158,7 +157,7 @@ class _LeadingProgram(Program):
             if self.pause is None or self._runs <= _RUNS_THAT_MUST_BE_ALONE:
                 orders.finish()
             orders.tell(["run", self._number], (inputs[tensor] for tensor in self._inputs))
-            orders.unfinished.append(rest := cache(super().start(inputs, fetched)))
+            orders.unfinished.append(rest := cache(super().start(inputs, fetched, late).result))
 
         def finish() -> list[np.ndarray]:
             with orders.together():
@@ -166,7 +165,7 @@ class _LeadingProgram(Program):
                 arrays = iter(rest())
             return [_joined([next(arrays) for _ in pieces]) for pieces in outputs]
 
-        return finish
+        return Run(lambda: None, finish)
 
 
 def _joined(pieces: Sequence[np.ndarray]) -> np.ndarray:

@@ -55,7 +55,7 @@ class Member(Runner):
 
 def inputs_of(outputs: Sequence[Tensor]) -> list[Tensor]:
     """In an order that all ranks agree on."""
-    return [node for node in ordered(outputs) if node.op == "input"]
+    return [node for node in ordered(outputs) if node.op == "input" and not node.is_late_input]
 
 
 def describe_blueprint(blueprint: Blueprint) -> list[Any]:

@@ -43,8 +43,8 @@ def flash_attn_ext(
     q = floats(_OP, q, axes=[3, 4])
     k, v = (checks.tensor(_OP, x, axes=[len(q.shape)]) for x in (k, v))
     *batch, tokens, heads, size = q.shape
-    keys, key_heads = k.shape[-3:-1]
-    if k.shape != (*batch, keys, key_heads, size) or v.shape[:-1] != k.shape[:-1] or heads % key_heads:
+    keys, kv_heads = k.shape[-3:-1]
+    if k.shape != (*batch, keys, kv_heads, size) or v.shape[:-1] != k.shape[:-1] or heads % kv_heads:
         raise ValueError(f"{_OP}: {q} cannot attend to {k} and {v}")
     if sinks is not None and (sinks := floats(_OP, sinks)).shape != (heads,):
         raise ValueError(f"{_OP}: {sinks} is not one sink for each of {heads} heads")
@@ -62,7 +62,7 @@ def flash_attn_ext(
         if spans[:, 0].any():  # a bias counts from the start of its span
             bias, spans[:, 0] = hide_outside(bias, keys - tokens - reach + 1, keys), 0
         bias = reshape(permute(bias, *range(len(batch)), -2, -3, -1), -1, bias_heads, keys)
-    table = np.arange(k.rows // key_heads, dtype=np.int32)
+    table = np.arange(k.rows // kv_heads, dtype=np.int32)
     spans = (table[::keys, None, None] + spans).reshape(-1, 2).astype(np.int32)
 
     # The kernels have one size, and one type of cache.

@@ -72,7 +72,7 @@ def indexes(op: str, x: object, *, below: int | None = None) -> Tensor:
             pending += source.inputs[_MOVES[source.op]]
             continue
         else:  # a place in a row, or a count of its entries
-            extremes, verb = (0, source.inputs[0].width - (source.op in ("sort", "pick"))), "may be"
+            extremes, verb = (0, source.inputs[0].width - (source.op in ("sort", "sample"))), "may be"
         for index in extremes:
             if below and not 0 <= index < below:
                 raise ValueError(f"{op}: an index {verb} {index}, and there are {below} to choose from")

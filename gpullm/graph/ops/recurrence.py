@@ -50,10 +50,10 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor
     `[size, size]`, by key and then by value. It is multiplied by `exp(decay)`, and then gains
     `outer(k, rate * (v - k @ state))`. The result is `q @ state / sqrt(size)`.
     """
-    (tokens, heads, size), (_, key_heads, _) = (checks.tensor("gated_delta_net", x, axes=[3]).shape for x in (v, k))
-    if heads % key_heads:
+    (tokens, heads, size), (_, kv_heads, _) = (checks.tensor("gated_delta_net", x, axes=[3]).shape for x in (v, k))
+    if heads % kv_heads:
         raise ValueError(f"gated_delta_net: the heads of {v} are not a multiple of those of {k}")
-    operands = {"q": (q, (tokens, key_heads, size)), "k": (k, (tokens, key_heads, size)), "v": (v, v.shape)}
+    operands = {"q": (q, (tokens, kv_heads, size)), "k": (k, (tokens, kv_heads, size)), "v": (v, v.shape)}
     operands |= {"decay": (decay, (tokens, heads)), "rate": (rate, (tokens, heads))}
     return _carried("gated_delta_net", v, operands, recurrence, heads, size, size)
 

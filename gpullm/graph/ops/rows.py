@@ -11,7 +11,7 @@ from gpullm.graph.ops.elementwise import scale as scaled
 from gpullm.graph.ops.views import broadcast_to, floats, node, reshape
 from gpullm.graph.tensor import MAX_AXES, Tensor, constant
 
-MOST_SELECTED = 64
+MAX_SELECTED = 64
 """Up to this many, the best of a row are picked one by one. For more, the row is sorted."""
 
 
@@ -115,7 +115,7 @@ def argsort(x: Tensor, *, descending: bool = False) -> Tensor:
 def top_k(x: Tensor, k: int) -> Tensor:
     """The indexes of each row's `k` largest values, largest first: the start of `argsort(x, descending=True)`."""
     x = floats("top_k", x)
-    if checks.integer("top_k", "k", k, maximum=x.width) > MOST_SELECTED:
+    if checks.integer("top_k", "k", k, maximum=x.width) > MAX_SELECTED:
         return argsort(x, descending=True)[..., :k]
     return along_rows("sort", x, dtype="I32", width=int(k), descending=True)
 

@@ -54,14 +54,14 @@ class Gemma4(Gemma2):
         q = layer.rms_norm(projected[0] if projected else layer.project(x, "attn_q", layer.heads), "attn_q_norm")
         if layer.index >= self.caching:
             return layer.attend_again(self.cache_for(layer), q, rope=self.rope(layer))
-        k, v = projected[1:] or [layer.project(x, "attn_k", layer.key_heads)] * 2
+        k, v = projected[1:] or [layer.project(x, "attn_k", layer.kv_heads)] * 2
         k, v = layer.rms_norm(k, "attn_k_norm"), ops.rms_norm(v, epsilon=layer.epsilon)
         return layer.attend(q, k, v, rope=self.rope(layer))
 
     def cache_for(self, layer: Layer) -> int:
         """The last layer of its kind that has one."""
         for earlier in (Layer.of(layer, index) for index in reversed(range(self.caching))):
-            if (earlier.window, earlier.key_heads) == (layer.window, layer.key_heads):
+            if (earlier.window, earlier.kv_heads) == (layer.window, layer.kv_heads):
                 return earlier.index
         raise ModelError(f"{self.settings.name('attention.shared_kv_layers')} leaves layer {layer.index} no cache")
 

@@ -33,19 +33,19 @@ class Qwen35(Decoder):
 
     def delta_net(self, x: Tensor, layer: Layer) -> Tensor:
         """The converter has ordered the value heads so that they take the key heads in turn."""
-        size, key_heads, heads = (
+        size, kv_heads, heads = (
             self.settings.integer(f"ssm.{key}") for key in ("state_size", "group_count", "time_step_rank")
         )
-        if heads % key_heads:
-            raise ModelError(f"{self.settings.name('ssm.group_count')} is {key_heads}, which does not divide {heads}")
-        keys, values = key_heads * size, heads * size
+        if heads % kv_heads:
+            raise ModelError(f"{self.settings.name('ssm.group_count')} is {kv_heads}, which does not divide {heads}")
+        keys, values = kv_heads * size, heads * size
         qkv, gate = layer.linears(x, "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values})
         rate, step = layer.linears(x, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
         decay = ops.softplus(step + layer.table("ssm_dt.bias", heads)) * layer.table("ssm_a", heads)
 
         qkv = split_heads(layer.convolve(qkv, "ssm_conv1d"), size)
-        q, k = (_unit(ops.silu(qkv[:, first : first + key_heads]), layer.epsilon) for first in (0, key_heads))
-        v = ops.silu(qkv[:, 2 * key_heads :])
+        q, k = (_unit(ops.silu(qkv[:, first : first + kv_heads]), layer.epsilon) for first in (0, kv_heads))
+        v = ops.silu(qkv[:, 2 * kv_heads :])
         y = gated_delta_net(q, k, v, decay, ops.sigmoid(rate), layer.state("memory", heads, size, size))
         return layer.linear(ops.swiglu(gate, join_heads(layer.rms_norm(y, "ssm_norm"))), "ssm_out")
 

@@ -41,7 +41,7 @@ class T5(Decoder):
         hidden_states = self.run(self.encoder_block, x, top, self.encoder_layers, "enc.blk")
         source = top.rms_norm(hidden_states[-1], "enc.output_norm")
         for layer in (Layer.of(top, index, "dec.blk") for index in range(self.layers)):
-            k, v = (layer.project(source, name, layer.key_heads) for name in ("cross_attn_k", "cross_attn_v"))
+            k, v = (layer.project(source, name, layer.kv_heads) for name in ("cross_attn_k", "cross_attn_v"))
             step.store_source(layer.index, k, v)
         return Forward(hidden_states, source, None, None)
 

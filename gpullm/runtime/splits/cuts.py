@@ -16,7 +16,7 @@ from gpullm.graph.ops.recurrence import RECURRENT
 from gpullm.runtime.splits.slicing import PRODUCTS, Cut, needs, splits_blocks
 
 _VECTOR = 32  # kernels pad a row to a multiple of this
-_MOST_SUGGESTED_RANKS = 16
+_MAX_SUGGESTED_RANKS = 16
 
 
 class Cuts(NamedTuple):
@@ -37,7 +37,7 @@ def choose_cuts(nodes: Sequence[Tensor], shares: Sequence[float], *, blocks: int
     ]
     cuts = _cut_columns(products, shares)
     if isinstance(cuts, Tensor):
-        counts = range(2, _MOST_SUGGESTED_RANKS + 1)
+        counts = range(2, _MAX_SUGGESTED_RANKS + 1)
         able = [str(count) for count in counts if isinstance(_cut_columns(products, [1] * count), Cuts)]
         block = quant.block_values(cuts.dtype)
         rules = "between heads" + f" and between its blocks of {block} columns" * (block > 1)

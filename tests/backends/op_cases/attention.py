@@ -33,7 +33,7 @@ def rope(make, *, size, pairs, neox):
     return rope_by(x, positions, constant(frequencies), neox=neox), expected
 
 
-def attention(make, *, dtype, heads, key_heads, size, lengths, window=None):
+def attention(make, *, dtype, heads, kv_heads, size, lengths, window=None):
     """The tokens are the ends of sequences of the given lengths, whose slots are scattered through the cache.
 
     Where no token's span reaches, the table names slots that are far out of bounds, or that were never written.
@@ -55,9 +55,9 @@ def attention(make, *, dtype, heads, key_heads, size, lengths, window=None):
 
     caches, cache_values = [], []
     for _ in range(2):
-        rows, values = make.fixed(len(slots), key_heads, size)
-        caches.append(write_rows(state(dtype, (slot_count, key_heads, size)), rows, constant(slots)))
-        cache_values.append(torch.zeros(slot_count, key_heads, size, dtype=torch.float64))
+        rows, values = make.fixed(len(slots), kv_heads, size)
+        caches.append(write_rows(state(dtype, (slot_count, kv_heads, size)), rows, constant(slots)))
+        cache_values.append(torch.zeros(slot_count, kv_heads, size, dtype=torch.float64))
         cache_values[-1][slots] = values.to(TORCH_TYPES[dtype]).double()
     q, queries = make.rows(heads, size, spread=2)
     expected = [
@@ -164,7 +164,7 @@ for scaling in ROPE_SCALINGS:
     add(scaled_rope, WHOLE, scaling=scaling)
 
 for dtype in FLOAT_TYPES:
-    add(attention, [(1, 1)], dtype=dtype, heads=6, key_heads=2, size=64, lengths=[333])
+    add(attention, [(1, 1)], dtype=dtype, heads=6, kv_heads=2, size=64, lengths=[333])
     add(
         attention,
         [(37, 64)],
@@ -173,16 +173,16 @@ for dtype in FLOAT_TYPES:
         repeats=False,
         dtype=dtype,
         heads=6,
-        key_heads=2,
+        kv_heads=2,
         size=64,
         lengths=[150],
     )
 # Each head size costs the simulator and the CPU two more kernels, so the smallest runs only on a card or its stand-in.
-for heads, key_heads, size in ((2, 2, 128), (10, 1, 100), (2, 1, 256), *[(2, 1, 16)] * torch.cuda.is_available()):
-    options = {"dtype": "F16", "heads": heads, "key_heads": key_heads, "size": size}
+for heads, kv_heads, size in ((2, 2, 128), (10, 1, 100), (2, 1, 256), *[(2, 1, 16)] * torch.cuda.is_available()):
+    options = {"dtype": "F16", "heads": heads, "kv_heads": kv_heads, "size": size}
     add(attention, [(3, 4)], repeats=False, **options, lengths=[1, 140, 37])
     add(attention, [(9, 16)], FLOAT32, FLOAT16, repeats=False, **options, lengths=[3, 140, 37])
-add(attention, [(1, 1)], dtype="F16", heads=2, key_heads=1, size=64, lengths=[2500])
+add(attention, [(1, 1)], dtype="F16", heads=2, kv_heads=1, size=64, lengths=[2500])
 add(
     attention,
     [(4, 4), (150, 512)],
@@ -191,12 +191,12 @@ add(
     repeats=False,
     dtype="F16",
     heads=2,
-    key_heads=1,
+    kv_heads=1,
     size=64,
     lengths=[75, 90],
     window=8,
 )
-add(attention, [(2, 4)], repeats=False, dtype="F16", heads=2, key_heads=1, size=64, lengths=[300, 90], window=141)
+add(attention, [(2, 4)], repeats=False, dtype="F16", heads=2, kv_heads=1, size=64, lengths=[300, 90], window=141)
 add(attention_over_equal_keys, [(1, 1), (2, 16)], 1e-4, repeats=False)
 for dtype in ("F32", "BF16"):
     for where in "qkv":

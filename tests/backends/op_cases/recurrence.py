@@ -36,12 +36,12 @@ def scan(make, channels, size):
     return tensors, (size, channels), run
 
 
-def delta_rule(make, heads, key_heads, size):
+def delta_rule(make, heads, kv_heads, size):
     """As the paper writes it, with a Householder matrix for each token."""
-    q, k = (make.rows(key_heads, size, spread=size**-0.5) for _ in range(2))
+    q, k = (make.rows(kv_heads, size, spread=size**-0.5) for _ in range(2))
     decay, rate = (make.feed(sign * make.random.uniform(0, 1, (make.tokens, heads))) for sign in (-1, 1))
     tensors, (q, k, v, decay, rate) = zip(q, k, make.rows(heads, size), decay, rate, strict=True)
-    q, k = (x.repeat(1, heads // key_heads, 1)[..., None] for x in (q, k))
+    q, k = (x.repeat(1, heads // kv_heads, 1)[..., None] for x in (q, k))
 
     def run(old, tokens):
         results = []

@@ -1,4 +1,5 @@
-// The next token, one block to a row: adjustments, top-k, top-p, min-p, temperature and the draw. Nothing is sorted.
+// Samples the next token, one block to a row: adjustments, a grammar's bitmask, top-k, top-p, min-p, temperature and
+// the draw. Nothing is sorted.
 //
 // A thread owns the tokens t, t + threads, ..., and keeps a list of those that are still candidates in its own columns
 // of a row of `lists`. Each filter and the draw ask for the shortest prefix of some order that has a given weight,
@@ -12,13 +13,13 @@ constexpr int NONE = -1;
 constexpr int LOWEST = -0x7FFFFFFF;
 constexpr int BUCKETS = 1024;
 
-struct Settings { float top_k, top_p, min_p, temperature, draw, first_adjustment, adjustment_count; };
+struct Settings { float top_k, top_p, min_p, temperature, draw, first_adjustment, adjustment_count, bitmask; };
 struct Adjustment { float token, bias, repeat, subtracted; };
 
 // The adjusted logits, as a hash table with chains. The model's own stay as they are, for the log-probabilities.
 struct Adjusted {
-    int heads[BUCKETS], next[MOST_ADJUSTMENTS], tokens[MOST_ADJUSTMENTS];
-    float logits[MOST_ADJUSTMENTS];
+    int heads[BUCKETS], next[MAX_ADJUSTMENTS], tokens[MAX_ADJUSTMENTS];
+    float logits[MAX_ADJUSTMENTS];
 
     __device__ void fill(const float* row, const Adjustment* adjustments, int count) {
         for (int bucket = threadIdx.x; bucket < BUCKETS; bucket += blockDim.x) heads[bucket] = NONE;
@@ -101,16 +102,19 @@ struct Candidates {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(1024, 1) pick(
-    int* output, int* lists, const float* x, const float* all_settings, const float* adjustments, const int* length,
-    int inner, int width) {
+extern "C" __global__ void __launch_bounds__(1024, 1) sample(
+    int* output, int* lists, const float* x, const float* all_settings, const float* adjustments, const int* bitmasks,
+    const int* length, int inner, int width) {
     __shared__ Adjusted adjusted;
     __shared__ int partial[WARP];
     if (blockIdx.x >= *length * inner) return;
     x += (long long)blockIdx.x * width, lists += (long long)blockIdx.x * width, output += 2 * blockIdx.x;
     const Settings settings = ((const Settings*)all_settings)[blockIdx.x];
     adjusted.fill(x, (const Adjustment*)adjustments + (int)settings.first_adjustment, (int)settings.adjustment_count);
-    const auto logit = [&](int token) { return adjusted.logit(x, token); };
+    const int* bitmask = settings.bitmask < 0 ? nullptr : bitmasks + (int)settings.bitmask * ((width + 31) / 32);
+    const auto logit = [&](int token) {
+        return bitmask && !(bitmask[token / 32] >> token % 32 & 1) ? minus_infinity() : adjusted.logit(x, token);
+    };
     const auto is_better = [&](int one, int other) {
         return logit(one) > logit(other) || (logit(one) == logit(other) && one < other);
     };
