@@ -9,7 +9,7 @@ from gpullm.arguments import flag, require_unicode
 
 Message = dict[str, Any]
 
-DEEPEST = 64
+MAX_DEPTH = 64
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # with their keys
@@ -170,8 +170,8 @@ def _list(name: str, value: object) -> list[Any]:
 
 def _plain(name: str, value: Any, depth: int = 0) -> Any:
     """A copy in JSON's types. Clients' own message objects are Pydantic models."""
-    if depth > DEEPEST:
-        raise ValueError(f"{name} is nested more than {DEEPEST} deep")
+    if depth > MAX_DEPTH:
+        raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
         require_unicode(name, value)
     if isinstance(value, str | int | float | None):

@@ -4,7 +4,7 @@ import secrets
 import string
 from dataclasses import dataclass
 
-from gpullm.chat.scanner import BLANKS
+from gpullm.chat.scanner import WHITESPACE
 
 _ID_LENGTH = 9  # Mistral's templates refuse any other
 
@@ -19,39 +19,39 @@ class ToolCall:
     arguments: str  # JSON text
 
 
-class Passage:
+class TextBuffer:
     """Text that is given out as it comes, but for the blanks at its end, which a marker may yet claim."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
-        self._blanks: list[str] = []
+        self._whitespace: list[str] = []
 
     def add(self, text: str) -> None:
-        if kept := text.rstrip(BLANKS):
-            self.keep_blanks()
+        if kept := text.rstrip(WHITESPACE):
+            self.keep_whitespace()
             self._pieces.append(kept)
-        self._blanks.append(text[len(kept) :])
+        self._whitespace.append(text[len(kept) :])
 
-    def keep_blanks(self) -> None:
-        self._pieces += self._blanks
-        self._blanks = []
+    def keep_whitespace(self) -> None:
+        self._pieces += self._whitespace
+        self._whitespace = []
 
-    def drop_blanks(self) -> None:
-        self._blanks = []
+    def drop_whitespace(self) -> None:
+        self._whitespace = []
 
     def flush(self) -> str:
         text, self._pieces = "".join(self._pieces), []
         return text
 
 
-class Parts:
+class ReplyParts:
     def __init__(self) -> None:
-        self.reasoning, self.answer = Passage(), Passage()
+        self.reasoning, self.answer = TextBuffer(), TextBuffer()
         self.call_count = 0
         self._calls: dict[int, tuple[str, str, list[str]]] = {}
 
     def begin_call(self, name: str) -> None:
-        self.answer.drop_blanks()
+        self.answer.drop_whitespace()
         identifier = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
         self._calls[self.call_count] = identifier, name, []
         self.call_count += 1

@@ -3,9 +3,9 @@
 import enum
 from dataclasses import dataclass
 
-from gpullm.chat.parts import Parts
-from gpullm.chat.scanner import Reading, Scanner
-from gpullm.constraints.frames import Frame, either, quoted
+from gpullm.chat.parts import ReplyParts
+from gpullm.chat.scanner import Parsing, Scanner
+from gpullm.constraints.builder import GrammarBuilder, either, quoted
 
 
 class Phase(enum.Enum):
@@ -17,34 +17,34 @@ class Phase(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Tags:
+class ReasoningTags:
     opener: str
     closer: str
     label: str = ""  # after the opener
     gap: str = ""  # after the closer
     may_recur: bool = False  # whether the model also reasons, or closes its reasoning again, within its answer
 
-    def phase(self, prompt: str, said: str) -> Phase:
-        """`said` is the message that is continued. Earlier ones are not searched, since a user may write a tag."""
-        said, end = said.strip(), prompt.rstrip()
-        before = end.removesuffix(said).rstrip()
-        is_open = before.endswith(self.opener + self.label) or said.startswith(self.opener)
-        if is_open and self.closer not in said:
-            return Phase.REASONING if said.removeprefix(self.opener + self.label) else Phase.OPENED
+    def phase(self, prompt: str, prefill: str) -> Phase:
+        """`prefill` is the message that is continued. Earlier ones are not searched, since a user may write a tag."""
+        prefill, end = prefill.strip(), prompt.rstrip()
+        before = end.removesuffix(prefill).rstrip()
+        is_open = before.endswith(self.opener + self.label) or prefill.startswith(self.opener)
+        if is_open and self.closer not in prefill:
+            return Phase.REASONING if prefill.removeprefix(self.opener + self.label) else Phase.OPENED
         if prompt.endswith(self.closer):
             return Phase.CLOSED
-        return Phase.ANSWERING if said or end.endswith(self.closer) else Phase.UNDECIDED
+        return Phase.ANSWERING if prefill or end.endswith(self.closer) else Phase.UNDECIDED
 
-    def read(self, phase: Phase, scanner: Scanner, parts: Parts, *call_openers: str) -> Reading[str]:
+    def read(self, phase: Phase, scanner: Scanner, parts: ReplyParts, *call_openers: str) -> Parsing[str]:
         """Read the reasoning that a reply may start with. Return the opener of a call, if one has ended it."""
         if phase is Phase.UNDECIDED:
-            blanks = yield from scanner.blanks()
+            whitespace = yield from scanner.whitespace()
             if not (yield from scanner.take(self.opener)):
-                parts.answer.add(blanks)
+                parts.answer.add(whitespace)
                 return ""
             return (yield from self.read_opened(scanner, parts, *call_openers))
         if phase is Phase.OPENED:
-            yield from scanner.blanks()
+            yield from scanner.whitespace()
         if phase is Phase.CLOSED:
             yield from self._read_gap(scanner)
         return (
@@ -53,46 +53,46 @@ class Tags:
             else (yield from self._read_rest(scanner, parts, call_openers))
         )
 
-    def read_opened(self, scanner: Scanner, parts: Parts, *call_openers: str) -> Reading[str]:
+    def read_opened(self, scanner: Scanner, parts: ReplyParts, *call_openers: str) -> Parsing[str]:
         """As `read`, from after the opener."""
         while self.label and (yield from scanner.take(self.opener)):  # Gemma 4 sometimes opens a channel twice
             pass
         yield from scanner.drop(self.label)
-        yield from scanner.blanks()
+        yield from scanner.whitespace()
         return (yield from self._read_rest(scanner, parts, call_openers))
 
-    def rule(self, phase: Phase, frame: Frame, *, is_exact: bool) -> str:
+    def rule(self, phase: Phase, builder: GrammarBuilder, *, is_exact: bool) -> str:
         """What comes before the answer. Where that is free text, it takes in the gap too."""
         gap = quoted(self.gap) if is_exact and self.gap else ""
         if phase in (Phase.CLOSED, Phase.ANSWERING):
             return gap if phase is Phase.CLOSED else ""
-        rest = f"{frame.until(self.closer)} {gap}"
-        return f"({frame.marker(self.opener)} {rest})?" if phase is Phase.UNDECIDED else rest
+        rest = f"{builder.until(self.closer)} {gap}"
+        return f"({builder.marker(self.opener)} {rest})?" if phase is Phase.UNDECIDED else rest
 
-    def rule_up_to(self, call_opener: str, phase: Phase, frame: Frame) -> str:
+    def rule_up_to(self, call_opener: str, phase: Phase, builder: GrammarBuilder) -> str:
         """Return the rule for reasoning that a call's opener ends, or nothing if the reply can have no reasoning."""
         if phase in (Phase.CLOSED, Phase.ANSWERING):
             return ""
-        return f"{frame.marker(self.opener) if phase is Phase.UNDECIDED else ''} {frame.until(call_opener)}"
+        return f"{builder.marker(self.opener) if phase is Phase.UNDECIDED else ''} {builder.until(call_opener)}"
 
-    def recurring_rule(self, frame: Frame) -> str:
+    def recurring_rule(self, builder: GrammarBuilder) -> str:
         """Return the rule for free text with these tags in it. As text, they need none."""
-        tags = [frame.until(tag) for tag in (self.opener, self.closer) if self.may_recur and tag in frame.tokens]
+        tags = [builder.until(tag) for tag in (self.opener, self.closer) if self.may_recur and tag in builder.tokens]
         return f"{either(tags)}*" if tags else ""
 
-    def _read_rest(self, scanner: Scanner, parts: Parts, call_openers: tuple[str, ...]) -> Reading[str]:
+    def _read_rest(self, scanner: Scanner, parts: ReplyParts, call_openers: tuple[str, ...]) -> Parsing[str]:
         if (found := (yield from scanner.until(parts.reasoning.add, self.closer, *call_openers))) in call_openers:
             return found
         yield from self._read_gap(scanner)
         return ""
 
-    def _read_gap(self, scanner: Scanner) -> Reading[None]:
+    def _read_gap(self, scanner: Scanner) -> Parsing[None]:
         for character in self.gap:
             yield from scanner.take(character)
 
 
-TAGS = (
-    Tags("<|channel>", "<channel|>", label="thought", may_recur=True),  # Gemma 4
-    Tags("[THINK]", "[/THINK]"),  # Mistral
-    Tags("<think>", "</think>", gap="\n\n"),
+REASONING_TAGS = (
+    ReasoningTags("<|channel>", "<channel|>", label="thought", may_recur=True),  # Gemma 4
+    ReasoningTags("[THINK]", "[/THINK]"),  # Mistral
+    ReasoningTags("<think>", "</think>", gap="\n\n"),
 )

@@ -90,11 +90,11 @@ def _seal_literals(tree: nodes.Template, control_texts: list[str], seal: str) ->
         setattr(node, field, re.sub("|".join(patterns), lambda found: seal + found[0], getattr(node, field)))
 
 
-def _render(template: jinja2.Template, variables: dict[str, Any], most_characters: int) -> str:
+def _render(template: jinja2.Template, variables: dict[str, Any], max_characters: int) -> str:
     pieces, length, _Environment.given = [], 0, frozenset(_containers(variables))
     for piece in template.generate(variables):
-        if (length := length + len(piece)) > most_characters:
-            raise OverflowError(f"it writes more than {most_characters:,} characters")
+        if (length := length + len(piece)) > max_characters:
+            raise OverflowError(f"it writes more than {max_characters:,} characters")
         pieces.append(piece)
     return "".join(pieces)
 
@@ -106,13 +106,13 @@ def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # in silence, if the caller has gone
     if not (first := sys.stdin.readline()).endswith("\n"):  # it was interrupted as it started this process
         return
-    setting, template = json.loads(first), None
+    setup, template = json.loads(first), None
     for line in sys.stdin:
         try:
-            variables, seconds, most_characters = json.loads(line)
+            variables, seconds, max_characters = json.loads(line)
             signal.setitimer(signal.ITIMER_PROF, seconds)
-            template = template or _compile(*setting)
-            answer = "text", _render(template, variables, most_characters)
+            template = template or _compile(*setup)
+            answer = "text", _render(template, variables, max_characters)
         except MemoryError:
             answer = "broken", f"it needs more than {MAX_BYTES >> 20} MiB"
         except RecursionError as error:

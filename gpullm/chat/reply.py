@@ -6,13 +6,12 @@ import json
 from collections.abc import Callable, Mapping
 
 from gpullm.chat.chat import Chat
-from gpullm.chat.dialects import DIALECTS, Dialect
-from gpullm.chat.dialects.dialect import ANY_OBJECT, warn_of_loosening
-from gpullm.chat.dialects.literals import as_json
-from gpullm.chat.reasoning import TAGS, Tags
-from gpullm.chat.tools import SAMPLE_ARGUMENTS, SAMPLE_TOOL, Offer, Schema
+from gpullm.chat.reasoning import REASONING_TAGS, ReasoningTags
+from gpullm.chat.tool_parsers import TOOL_CALL_PARSERS, ToolCallParser
+from gpullm.chat.tool_parsers.base import ANY_OBJECT, as_json, warn_of_relaxation
+from gpullm.chat.tools import SAMPLE_ARGUMENTS, SAMPLE_TOOL, Schema, ToolSet
 from gpullm.constraints import Constraint
-from gpullm.constraints.loosening import loosenings
+from gpullm.constraints.relaxation import relaxations
 from gpullm.errors import UnsupportedError
 from gpullm.tokenizers import Tokenizer
 
@@ -20,46 +19,46 @@ from gpullm.tokenizers import Tokenizer
 class Reply:
     """One request's. What it has sorted out so far is in `parts`."""
 
-    def __init__(self, dialect: Dialect, tokens: Mapping[str, int]) -> None:
-        self._dialect, self.parts = dialect, dialect.parts
-        self._symbols = {token: dialect.scanner.symbols[marker] for marker, token in tokens.items()}
+    def __init__(self, parser: ToolCallParser, tokens: Mapping[str, int]) -> None:
+        self._parser, self.parts = parser, parser.parts
+        self._symbols = {token: parser.scanner.symbols[marker] for marker, token in tokens.items()}
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._reading = dialect.read()
+        self._parsing = parser.read()
 
     def constraint(self, start: Callable[..., Constraint | None], *, has_answer: bool) -> Constraint | None:
-        """`start` compiles a `frame`, around the request's own constraint if it `has_answer`."""
-        dialect, offer = self._dialect, self._dialect.offer
-        if not (offer.names or (has_answer and dialect.tags)):
+        """`start` compiles a `outer`, around the request's own constraint if it `has_answer`."""
+        parser, tools = self._parser, self._parser.tools
+        if not (tools.names or (has_answer and parser.tags)):
             return start()
-        if has_answer and offer.is_forced:
+        if has_answer and tools.is_forced:
             raise ValueError("a tool_choice that forces a call leaves no answer for json_schema, grammar or regex")
         try:
-            return start(frame=dialect.grammar(offer.schemas, has_answer=has_answer))
+            return start(outer=parser.grammar(tools.schemas, has_answer=has_answer))
         except (UnsupportedError, ValueError):
-            if offer.is_forced or not offer.schemas:
+            if tools.is_forced or not tools.schemas:
                 raise
         # Only llguidance has seen the fault. If it is in the request's own constraint, this raises it.
-        start(frame=dialect.grammar(dict.fromkeys(offer.schemas, ANY_OBJECT), has_answer=has_answer))
+        start(outer=parser.grammar(dict.fromkeys(tools.schemas, ANY_OBJECT), has_answer=has_answer))
         compiles = functools.partial(self._failure, start, has_answer)
-        schemas = {name: _strictest(name, schema, compiles) for name, schema in offer.schemas.items()}
+        schemas = {name: _strictest(name, schema, compiles) for name, schema in tools.schemas.items()}
         while failure := compiles(schemas):  # each is sound, but together they are too large
             enforced = [name for name, schema in schemas.items() if schema is not ANY_OBJECT]
             for name in sorted(enforced, key=lambda name: -len(repr(schemas[name])))[: 1 + len(schemas) // 4]:
                 schemas[name] = ANY_OBJECT
-                warn_of_loosening(name, failure)
-        return start(frame=dialect.grammar(schemas, has_answer=has_answer))
+                warn_of_relaxation(name, failure)
+        return start(outer=parser.grammar(schemas, has_answer=has_answer))
 
     def add(self, token: int, data: bytes, *, is_last: bool) -> None:
         symbol = self._symbols.get(token, "")
         text = self._decoder.decode(b"" if symbol else data, is_last or bool(symbol))
-        self._dialect.scanner.add(text + symbol, is_last=is_last)
-        next(self._reading, None)
+        self._parser.scanner.add(text + symbol, is_last=is_last)
+        next(self._parsing, None)
 
     def _failure(
         self, start: Callable[..., object], has_answer: bool, schemas: Mapping[str, Schema]
     ) -> Exception | None:
         try:
-            start(frame=self._dialect.grammar(schemas, has_answer=has_answer))
+            start(outer=self._parser.grammar(schemas, has_answer=has_answer))
         except (UnsupportedError, ValueError) as error:
             return error
         return None
@@ -69,8 +68,8 @@ def _strictest(name: str, schema: Schema, failure_of: Callable[[Mapping[str, Sch
     """Return the strictest form of a tool's schema that compiles."""
     if not (failure := failure_of({name: schema})):
         return schema
-    warn_of_loosening(name, failure)
-    return next((weaker for weaker in loosenings(schema) if not failure_of({name: weaker})), ANY_OBJECT)
+    warn_of_relaxation(name, failure)
+    return next((weaker for weaker in relaxations(schema) if not failure_of({name: weaker})), ANY_OBJECT)
 
 
 class Replies:
@@ -79,52 +78,52 @@ class Replies:
     def __init__(self, source: str, tokenizer: Tokenizer, sample_call: Callable[[], str | None] = lambda: None) -> None:
         """`sample_call` is as a `ChatTemplate` has it."""
         self._source, self._tokenizer, self._sample_call = source, tokenizer, sample_call
-        self._mentioned = [one for one in DIALECTS if all(sign in source for sign in one.signs)]
-        self._channels = next((one for one in self._mentioned if one.has_channels), None)
+        self._candidates = [one for one in TOOL_CALL_PARSERS if all(sign in source for sign in one.template_markers)]
+        self._channel_parser = next((one for one in self._candidates if one.has_channels), None)
 
     @property
     def has_calls(self) -> bool:
-        return self._calls is not None
+        return self._call_parser is not None
 
     @property
     def has_reasoning(self) -> bool:
-        return self._channels is not None or self._tags is not None
+        return self._channel_parser is not None or self._tags is not None
 
     def start(self, chat: Chat, prompt: str) -> Reply:
         """`prompt` is the chat as the template has rendered it."""
-        offer = Offer.of(chat.tools or [], chat.tool_choice, chat.parallel_tool_calls)
-        said = chat.messages[-1]["content"] if chat.continues else ""
-        if offer.names and not self._calls:
-            if offer.schemas:
+        tools = ToolSet.of(chat.tools or [], chat.tool_choice, chat.parallel_tool_calls)
+        prefill = chat.messages[-1]["content"] if chat.continues else ""
+        if tools.names and not self._call_parser:
+            if tools.schemas:
                 raise UnsupportedError(
                     "this chat template has no tool calls in a known dialect; give a chat_template that has "
                     "(Hermes or Qwen JSON, Qwen XML, Gemma 4, gpt-oss, Llama 3 or Mistral)"
                 )
-            offer = Offer.of([], "none", is_parallel=False)
-        dialect = (self._calls if offer.names else None) or self._channels or Dialect
-        markers = [*dialect.markers, *([self._tags.opener, self._tags.closer] if self._tags else [])]
+            tools = ToolSet.of([], "none", is_parallel=False)
+        parser = (self._call_parser if tools.names else None) or self._channel_parser or ToolCallParser
+        markers = [*parser.markers, *([self._tags.opener, self._tags.closer] if self._tags else [])]
         tokens = {marker: self._tokens[marker] for marker in markers if marker in self._tokens}
-        return Reply(dialect(offer, self._tags, tokens, prompt, said), tokens)
+        return Reply(parser(tools, self._tags, tokens, prompt, prefill), tokens)
 
     @functools.cached_property
-    def _calls(self) -> type[Dialect] | None:
+    def _call_parser(self) -> type[ToolCallParser] | None:
         """The dialect of the template's calls. A template that writes none is taken at its word."""
-        sample = self._sample_call() if self._mentioned else None
-        return next((one for one in self._mentioned if sample is None or _reads(one, sample)), None)
+        sample = self._sample_call() if self._candidates else None
+        return next((one for one in self._candidates if sample is None or _parses_sample(one, sample)), None)
 
     @functools.cached_property
-    def _tags(self) -> Tags | None:
-        if self._channels:
+    def _tags(self) -> ReasoningTags | None:
+        if self._channel_parser:
             return None
-        written = [tags for tags in TAGS if tags.opener in self._source or tags.closer in self._source]
-        return next(iter(written or [tags for tags in TAGS if tags.closer in self._tokens]), None)
+        written = [tags for tags in REASONING_TAGS if tags.opener in self._source or tags.closer in self._source]
+        return next(iter(written or [tags for tags in REASONING_TAGS if tags.closer in self._tokens]), None)
 
     @functools.cached_property
     def _tokens(self) -> dict[str, int]:
         """Of the markers that the vocabulary has whole."""
         tokenizer = self._tokenizer
-        markers = [marker for dialect in self._mentioned for marker in dialect.markers]
-        markers += [marker for tags in TAGS for marker in (tags.opener, tags.closer)]
+        markers = [marker for parser in self._candidates for marker in parser.markers]
+        markers += [marker for tags in REASONING_TAGS for marker in (tags.opener, tags.closer)]
         return {
             marker: token
             for marker in markers
@@ -133,9 +132,9 @@ class Replies:
         }
 
 
-def _reads(dialect: type[Dialect], sample: str) -> bool:
+def _parses_sample(parser: type[ToolCallParser], sample: str) -> bool:
     """Whether a dialect's parser finds the call of `SAMPLE_TOOL` in a text."""
-    reply = Reply(dialect(Offer.of([SAMPLE_TOOL], "auto", is_parallel=False), None, {}, "", ""), {})
+    reply = Reply(parser(ToolSet.of([SAMPLE_TOOL], "auto", is_parallel=False), None, {}, "", ""), {})
     reply.add(-1, sample.encode(), is_last=True)
     calls = [as_json(call.arguments) for call in reply.parts.flush_calls()]
     return [json.loads(call or "null") for call in calls] == [SAMPLE_ARGUMENTS]

@@ -16,7 +16,7 @@ from gpullm.errors import ModelError
 from gpullm.tokenizers.sealing import SEAL
 
 # Of the processor's time. Some templates take time that grows with the square of the number of messages.
-_SECONDS, _SECONDS_FOR_A_MESSAGE, _MAX_SECONDS = 2, 0.01, 10
+_SECONDS, _SECONDS_PER_MESSAGE, _MAX_SECONDS = 2, 0.01, 10
 _CHARACTERS, _GROWTH = 1_000_000, 16
 _MAX_PROCESSES = 3
 
@@ -29,8 +29,8 @@ class Sandbox:
     """Any thread may use it. A further process starts only while the others are busy, so a slow chat holds up none."""
 
     def __init__(self, source: str, control_texts: Sequence[str]) -> None:
-        setting = json.dumps([source, control_texts, SEAL])
-        self._workers = [_Worker(setting) for _ in range(_MAX_PROCESSES)]
+        setup = json.dumps([source, control_texts, SEAL])
+        self._workers = [_Worker(setup) for _ in range(_MAX_PROCESSES)]
         self._idle: LifoQueue[_Worker] = LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
@@ -38,7 +38,7 @@ class Sandbox:
     def render(self, variables: Mapping[str, Any]) -> str:
         """With the control tokens that the template wrote sealed. Its refusal is a `ValueError`."""
         text = json.dumps(variables)
-        seconds = min(_SECONDS + _SECONDS_FOR_A_MESSAGE * len(variables["messages"]), _MAX_SECONDS)
+        seconds = min(_SECONDS + _SECONDS_PER_MESSAGE * len(variables["messages"]), _MAX_SECONDS)
         worker = self._idle.get()
         try:
             line, status = worker.exchange(f"[{text}, {seconds}, {_CHARACTERS + _GROWTH * len(text)}]")
@@ -65,8 +65,8 @@ class Sandbox:
 class _Worker:
     """Its process starts at the first use, and again after it was ended."""
 
-    def __init__(self, setting: str) -> None:
-        self._setting = setting
+    def __init__(self, setup: str) -> None:
+        self._setup = setup
         self._process: subprocess.Popen[str] | None = None
 
     def close(self) -> None:
@@ -76,7 +76,7 @@ class _Worker:
     def exchange(self, request: str) -> tuple[str, int | None]:
         if not self._process or self._process.poll() is not None:
             self.close()
-            self._process, process, request = None, _start(), f"{self._setting}\n{request}"
+            self._process, process, request = None, _start(), f"{self._setup}\n{request}"
             self._end = weakref.finalize(self, _end, os.getpid(), process)
         else:
             process = self._process

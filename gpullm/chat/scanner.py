@@ -10,10 +10,10 @@ from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 _Result = TypeVar("_Result")
-Reading = Generator[None, None, _Result]
+Parsing = Generator[None, None, _Result]
 Sink = Callable[[str], object]
 
-BLANKS = " \t\r\n"
+WHITESPACE = " \t\r\n"
 _FIRST_SURROGATE = 0xD800
 
 
@@ -27,11 +27,11 @@ class Scanner:
     def __init__(self, token_markers: Iterable[str]) -> None:
         self.symbols = {marker: chr(_FIRST_SURROGATE + index) for index, marker in enumerate(token_markers)}
         self._spellings = {ord(symbol): marker for marker, symbol in self.symbols.items()}
-        self._text, self._position, self._is_whole = "", 0, False
+        self._text, self._position, self._is_complete = "", 0, False
         self._recorded: list[str] | None = None
 
     def add(self, text: str, *, is_last: bool) -> None:
-        self._text, self._position, self._is_whole = self._text[self._position :] + text, 0, is_last
+        self._text, self._position, self._is_complete = self._text[self._position :] + text, 0, is_last
 
     def record(self, start: str = "") -> None:
         """Keep what is read from here on, in case it turns out to be no more than text."""
@@ -42,47 +42,47 @@ class Scanner:
         pieces, self._recorded = self._recorded or [], None
         return "".join(pieces)
 
-    def is_over(self) -> Reading[bool]:
-        while self._position == len(self._text) and not self._is_whole:
+    def at_end(self) -> Parsing[bool]:
+        while self._position == len(self._text) and not self._is_complete:
             yield
         return self._position == len(self._text)
 
-    def sees(self, marker: str) -> Reading[bool]:
+    def peek(self, marker: str) -> Parsing[bool]:
         symbol = self.symbols.get(marker, marker)
-        while self._ends_within(symbol) and not self._is_whole:
+        while self._ends_within(symbol) and not self._is_complete:
             yield
         return self._text.startswith(symbol, self._position)
 
-    def take(self, *markers: str) -> Reading[str]:
+    def take(self, *markers: str) -> Parsing[str]:
         """The first of the markers that comes next, or ""."""
         for marker in markers:
-            if (yield from self.sees(marker)):
+            if (yield from self.peek(marker)):
                 self._advance(len(self.symbols.get(marker, marker)))
                 return marker
         return ""
 
-    def drop(self, marker: str) -> Reading[None]:
+    def drop(self, marker: str) -> Parsing[None]:
         """Pass over the marker if it comes next, even if the end of the text cuts it short."""
         if not (yield from self.take(marker)) and self._ends_within(self.symbols.get(marker, marker)):
             self._advance(len(self._text) - self._position)
 
-    def blanks(self) -> Reading[str]:
+    def whitespace(self) -> Parsing[str]:
         found = []
-        while not (yield from self.is_over()) and self._text[self._position] in BLANKS:
+        while not (yield from self.at_end()) and self._text[self._position] in WHITESPACE:
             found.append(self._advance(1))
         return "".join(found)
 
-    def expect(self, *markers: str) -> Reading[None]:
+    def expect(self, *markers: str) -> Parsing[None]:
         """Each of them in turn, with any blanks before it."""
         for marker in markers:
-            yield from self.blanks()
+            yield from self.whitespace()
             if not (yield from self.take(marker)):
                 raise MismatchError
 
-    def until(self, sink: Sink, *markers: str, is_due: bool = False) -> Reading[str]:
+    def until(self, sink: Sink, *markers: str, is_expected: bool = False) -> Parsing[str]:
         """Pass the text to `sink` as it comes, up to the first of the markers. Take that one, or "" at the end.
 
-        Where a marker `is_due`, the beginning of one at the very end is dropped.
+        Where a marker `is_expected`, the beginning of one at the very end is dropped.
         """
         symbols = tuple(self.symbols.get(marker, marker) for marker in markers)
         beginning = _beginnings(symbols)
@@ -92,17 +92,17 @@ class Scanner:
                 sink(self._advance(length))
             if found and (marker := (yield from self.take(*markers))):
                 return marker
-            if found and is_due and any(self._ends_within(symbol) for symbol in symbols):
+            if found and is_expected and any(self._ends_within(symbol) for symbol in symbols):
                 self._advance(len(self._text) - self._position)
             elif found:
                 sink(self._advance(1))
-            elif (yield from self.is_over()):
+            elif (yield from self.at_end()):
                 return ""
 
-    def word(self, *markers: str) -> Reading[tuple[str, str]]:
+    def collect(self, *markers: str) -> Parsing[tuple[str, str]]:
         """The text up to the first of the markers, and that marker."""
         pieces: list[str] = []
-        marker = yield from self.until(pieces.append, *markers, is_due=True)
+        marker = yield from self.until(pieces.append, *markers, is_expected=True)
         return "".join(pieces), marker
 
     def _ends_within(self, symbol: str) -> bool:

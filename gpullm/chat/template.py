@@ -1,5 +1,6 @@
 """A model's chat template: what it can render, and the prompt that it makes of a `Chat`."""
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -8,12 +9,11 @@ from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from gpullm.chat import mending
+from gpullm.chat import normalization
 from gpullm.chat.chat import EFFORTS, Chat, Message
-from gpullm.chat.mending import MENDS, Mend, said
+from gpullm.chat.normalization import REWRITES, Rewrite, new_message
 from gpullm.chat.sandbox import Sandbox, TemplateRecursionError
 from gpullm.chat.tools import SAMPLE_ARGUMENTS, SAMPLE_TOOL
-from gpullm.chat.tracers import Traced
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.tokenizers import Tokenizer
@@ -24,16 +24,57 @@ logger = logging.getLogger(__name__)
 _END = "\ud801"  # of a message that is to be continued
 _ROLES_WITH_PARTS = (), ("user",), ("system", "user", "assistant", "tool")
 _REFUSED = "all of it"
-_QUESTION = said("user", "Qa")
+_QUESTION = new_message("user", "Qa")
 _CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": SAMPLE_ARGUMENTS}}
-_RESULT: Message = said("tool", "Qr") | {"tool_call_id": _CALL["id"]}
+_RESULT: Message = new_message("tool", "Qr") | {"tool_call_id": _CALL["id"]}
+_TRACER = re.compile("Qz[0-9]+zQ")
+_PRINTED_PART = re.compile(r"""["']type["']: ?["'](text|thinking)["'], ?["'](text|thinking)["']: ?["']Qz""")
 
 
-class _Form(NamedTuple):
+class TracedChat:
+    """The copy of a conversation. Its reasoning is not traced, since templates leave that out on purpose."""
+
+    def __init__(self, messages: list[Message]) -> None:
+        self._numbers = itertools.count()
+        self._places: dict[str, str] = {}  # what each tracer stands for
+        self.messages = [self._copy(f"messages[{at}]", message) for at, message in enumerate(messages)]
+
+    def omission(self, text: str) -> str:
+        """Return what the rendered copy lacks, or nothing."""
+        if _PRINTED_PART.search(text):
+            return "the text of a list of parts"
+        found = {tracer[0]: tracer.start() for tracer in _TRACER.finditer(text)}
+        if lost := next((place for tracer, place in self._places.items() if tracer not in found), ""):
+            return lost
+        # Gemma 4 writes the text of a call's message after the results, and then ends the turn that has to go on.
+        caller = next((one for one in reversed(self.messages) if one["role"] != "tool"), {})
+        if "tool_calls" in caller and found.get(caller["content"], 0) > found.get(
+            self.messages[-1]["content"], len(text)
+        ):
+            return "the start of the reply"
+        return ""
+
+    def _copy(self, place: str, message: Message) -> Message:
+        copy = message | {"content": message["content"].strip() and self._tracer(f"the content of {place}")}
+        if "reasoning_content" in message:
+            copy["reasoning_content"] = "Hm."
+        if "tool_calls" in message:
+            copy["tool_calls"] = [
+                call | {"function": call["function"] | {"arguments": {"x": self._tracer(f"a tool call of {place}")}}}
+                for call in message["tool_calls"]
+            ]
+        return copy
+
+    def _tracer(self, place: str) -> str:
+        self._places[tracer := f"Qz{next(self._numbers)}zQ"] = place
+        return tracer
+
+
+class _TemplateInput(NamedTuple):
     """How a conversation is given to a template."""
 
     variables: dict[str, Any]  # with the tools
-    mends: Collection[Mend] = ()
+    rewrites: Collection[Rewrite] = ()
     roles_with_parts: Collection[str] = ()
 
 
@@ -65,11 +106,11 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """Return the prompt, with its control tokens sealed. It holds every message, or else this raises."""
-        messages = mending.with_call_ids(list(map(dict, chat.messages)))
+        messages = normalization.with_call_ids(list(map(dict, chat.messages)))
         if chat.continues:
             messages[-1] = messages[-1] | {"content": messages[-1]["content"] + _END}
         try:
-            text = self._render_whole(chat, messages)
+            text = self._render_losslessly(chat, messages)
         except ModelError as error:
             with suppress(ValueError):
                 self._run([_QUESTION], {})  # which raises if the template is broken for any conversation
@@ -85,7 +126,7 @@ class ChatTemplate:
     def sample_call(self) -> str | None:
         """Return what the template writes for a call of `SAMPLE_TOOL`, or None if it writes no calls."""
         tools = {"tools": [SAMPLE_TOOL]}
-        calling = [_QUESTION, said("assistant", "") | {"tool_calls": [_CALL]}, _RESULT]
+        calling = [_QUESTION, new_message("assistant", "") | {"tool_calls": [_CALL]}, _RESULT]
         prompt, whole = self._try([_QUESTION], tools), self._try(calling, tools)
         if SAMPLE_ARGUMENTS["x"] not in whole or '"tool_calls"' in whole:  # or only dumps their message as JSON
             return None
@@ -95,52 +136,54 @@ class ChatTemplate:
     def close(self) -> None:
         self._sandbox.close()
 
-    def _render_whole(self, chat: Chat, messages: list[Message]) -> str:
+    def _render_losslessly(self, chat: Chat, messages: list[Message]) -> str:
         variables = self._reasoning(chat.reasoning) | {"add_generation_prompt": not chat.continues}
-        plain = _Form(variables | dict(chat.template_variables or {}) | {"tools": chat.tools})
-        traced = Traced(messages)
-        if "messages" not in self.source or not (loss := self._loss(traced, plain)):
+        plain = _TemplateInput(variables | dict(chat.template_variables or {}) | {"tools": chat.tools})
+        traced = TracedChat(messages)
+        if "messages" not in self.source or not (omission := self._omission(traced, plain)):
             return self._render(messages, plain)
-        for start in self._starts(traced, plain):
-            if (mends := self._needed_mends(traced, start)) is not None:
-                return self._render(messages, start._replace(mends=mends))
+        for start in self._base_inputs(traced, plain):
+            if (rewrites := self._needed_rewrites(traced, start)) is not None:
+                return self._render(messages, start._replace(rewrites=rewrites))
         text = self._render(messages, plain)  # which raises the template's own refusal, if it has one
-        if loss == _REFUSED:  # it refuses only the tracers, as one does that parses a result as JSON
+        if omission == _REFUSED:  # it refuses only the tracers, as one does that parses a result as JSON
             return text
-        raise ValueError(f"the chat template leaves out {loss}, however the conversation is given to it")
+        raise ValueError(f"the chat template leaves out {omission}, however the conversation is given to it")
 
-    def _starts(self, traced: Traced, plain: _Form) -> Iterator[_Form]:
+    def _base_inputs(self, traced: TracedChat, plain: _TemplateInput) -> Iterator[_TemplateInput]:
         """Yield the ways of giving tools and contents in which the template shows at least a lone question."""
-        question = Traced(
+        question = TracedChat(
             [next((one for one in traced.messages if one["role"] == "user" and one["content"]), _QUESTION)]
         )
         tools = plain.variables["tools"]
         simpler = (
-            [list(map(simplify, tools)) for simplify in (mending.plain_tool, mending.flat_tool)] if tools else [[]]
+            [list(map(simplify, tools)) for simplify in (normalization.plain_tool, normalization.flat_tool)]
+            if tools
+            else [[]]
         )
         for given in (tools, *simpler):
             for roles in _ROLES_WITH_PARTS:
-                if not self._loss(question, form := _Form(plain.variables | {"tools": given}, (), roles)):
+                if not self._omission(question, form := _TemplateInput(plain.variables | {"tools": given}, (), roles)):
                     yield form
 
-    def _needed_mends(self, traced: Traced, form: _Form) -> list[Mend] | None:
+    def _needed_rewrites(self, traced: TracedChat, form: _TemplateInput) -> list[Rewrite] | None:
         """Take ever more drastic mends until nothing is lost, and then leave out those that were of no use."""
-        losses: dict[str, str] = {}  # most mends do not change a given conversation
+        omissions: dict[str, str] = {}  # most mends do not change a given conversation
 
-        def is_enough(mends: list[Mend]) -> bool:
-            if (key := repr(mending.mended(traced.messages, mends))) not in losses:
-                losses[key] = self._loss(traced, form._replace(mends=mends))
-            return not losses[key]
+        def is_enough(rewrites: list[Rewrite]) -> bool:
+            if (key := repr(normalization.normalized(traced.messages, rewrites))) not in omissions:
+                omissions[key] = self._omission(traced, form._replace(rewrites=rewrites))
+            return not omissions[key]
 
-        taken = next(filter(is_enough, ([*MENDS[:count]] for count in range(len(MENDS) + 1))), None)
-        for mend in reversed(taken or ()):
-            if is_enough(fewer := [other for other in taken or () if other is not mend]):
+        taken = next(filter(is_enough, ([*REWRITES[:count]] for count in range(len(REWRITES) + 1))), None)
+        for rewrite in reversed(taken or ()):
+            if is_enough(fewer := [other for other in taken or () if other is not rewrite]):
                 taken = fewer
         return taken
 
-    def _loss(self, traced: Traced, form: _Form) -> str:
+    def _omission(self, traced: TracedChat, form: _TemplateInput) -> str:
         try:
-            return traced.loss(self._render(traced.messages, form))
+            return traced.omission(self._render(traced.messages, form))
         except (ValueError, TemplateRecursionError):
             return _REFUSED
 
@@ -164,14 +207,18 @@ class ChatTemplate:
         return next((choice for choice in choices if self._try([_QUESTION], choice)), switches)
 
     @cached_property
-    def _show_reasoning(self) -> Callable[[Message], Message]:
+    def _reasoning_rewrite(self) -> Callable[[Message], Message]:
         """The way of giving a message its reasoning in which the template writes that for a call, if there is one."""
-        caller = said("assistant", "Qb") | {"reasoning_content": "Qc", "tool_calls": [_CALL]}
-        for way in (mending.reasoning_as_key, mending.reasoning_as_key_or_text, mending.reasoning_as_part):
+        caller = new_message("assistant", "Qb") | {"reasoning_content": "Qc", "tool_calls": [_CALL]}
+        for way in (
+            normalization.reasoning_as_key,
+            normalization.reasoning_as_key_or_text,
+            normalization.reasoning_as_part,
+        ):
             texts = [self._try([_QUESTION, way(caller | {"content": text}), _RESULT], {}) for text in ("", "Qb")]
             if all("Qc" in text and "'Qc'" not in text and '"Qc"' not in text for text in texts):
                 return way
-        return mending.reasoning_as_key
+        return normalization.reasoning_as_key
 
     def _try(self, messages: list[Message], variables: dict[str, Any]) -> str:
         """Return the text of a made-up conversation, or nothing if the template fails on it."""
@@ -180,11 +227,11 @@ class ChatTemplate:
         except (ValueError, ModelError):
             return ""
 
-    def _render(self, messages: list[Message], form: _Form) -> str:
-        messages = mending.mended(messages, form.mends)
-        messages = [self._show_reasoning(one) if one.get("reasoning_content") else one for one in messages]
+    def _render(self, messages: list[Message], form: _TemplateInput) -> str:
+        messages = normalization.normalized(messages, form.rewrites)
+        messages = [self._reasoning_rewrite(one) if one.get("reasoning_content") else one for one in messages]
         fields = {key: value for key, value in form.variables.items() if isinstance(value, str)}
-        return self._run(mending.with_parts(messages, form.roles_with_parts, fields), form.variables)
+        return self._run(normalization.with_parts(messages, form.roles_with_parts, fields), form.variables)
 
     def _run(self, messages: list[Message], variables: dict[str, Any]) -> str:
         usual = {"tools": None, "documents": None, "add_generation_prompt": True}

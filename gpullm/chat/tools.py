@@ -23,7 +23,7 @@ _UNWRITABLE = re.compile(r'["\\<>{}\[\]\x00-\x1f]|^\s|\s$')
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolSet:
     """`schemas` has the parameters of each tool that may be called. Under "none" there are only `names`."""
 
     names: Sequence[str]

@@ -39,8 +39,8 @@ class Item(NamedTuple):
     """Something, repeated. A string is the name of a rule."""
 
     atom: str | Text | Characters | Tokens
-    least: int = 1
-    most: int | None = 1
+    min_count: int = 1
+    max_count: int | None = 1
 
 
 Rules = dict[str, list[list[Item]]]
@@ -174,14 +174,14 @@ class _Reader:
             if self._take(sign):
                 return counts
         self._expect("{")
-        least = self._count()
-        if least is None:
+        min_count = self._count()
+        if min_count is None:
             self._fail("expected a count")
-        most = self._count() if self._take(",") else least
-        if most is not None and most < least:
+        max_count = self._count() if self._take(",") else min_count
+        if max_count is not None and max_count < min_count:
             self._fail("the second count is below the first")
         self._expect("}")
-        return least, most
+        return min_count, max_count
 
     def _count(self) -> int | None:
         self._skip()

@@ -10,10 +10,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from gpullm.constraints import formats
-from gpullm.constraints.keywords import check_keywords
+from gpullm.constraints.keywords import check_keywords, resolve
 from gpullm.constraints.patterns import MAX_COUNT, translate_pattern
-from gpullm.constraints.references import resolve
-from gpullm.constraints.unions import Prover
+from gpullm.constraints.unions import DisjointnessProver
 from gpullm.errors import UnsupportedError
 
 # llguidance follows schemas, properties and items by recursion, and a stack overflow would end the process.
@@ -27,9 +26,9 @@ MAX_ONE_OF = 400
 _MAX_DIVISOR_DIGITS = 5
 
 # llguidance holds numbers as doubles.
-_LARGEST = 2**53 - 1
+_MAX_SAFE_INTEGER = 2**53 - 1
 _COUNTS = {"Length": MAX_COUNT, "Items": MAX_ITEMS, "Properties": MAX_PROPERTIES}
-WHITE_SPACE = r" |\n( {0,32}|\t{0,8})"
+WHITESPACE_PATTERN = r" |\n( {0,32}|\t{0,8})"
 
 
 def schema_text(schema: object) -> str:
@@ -63,7 +62,7 @@ def json_lark(rewritten: dict[str, Any]) -> str:
     """The body of a rule."""
     # With \u, an unlisted property could respell a listed name and replace its value. Few constants need it.
     needs_codes = re.search(r"(?<!\\)\\u|\x7f", json.dumps(rewritten, ensure_ascii=False))
-    options = {"whitespace_pattern": WHITE_SPACE, "json_allowed_escapes": 'nrbtf\\"' + "u" * bool(needs_codes)}
+    options = {"whitespace_pattern": WHITESPACE_PATTERN, "json_allowed_escapes": 'nrbtf\\"' + "u" * bool(needs_codes)}
     return "%json " + json.dumps(rewritten | {"x-guidance": options})
 
 
@@ -71,7 +70,7 @@ def _too_deep() -> UnsupportedError:
     return UnsupportedError(f"json_schema nests more than {MAX_NESTING} levels")
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     pointer: str = "#"
     depth: int = 0
     is_alone: bool = True
@@ -80,11 +79,11 @@ class _Place(NamedTuple):
     """The discriminators of the unions that this value is a branch of."""
     is_rebased: bool = False
 
-    def branch(self, *steps: object) -> "_Place":
+    def branch(self, *steps: object) -> "_Location":
         pointer = "/".join([self.pointer, *map(str, steps)])
         return self._replace(pointer=pointer if len(pointer) < 120 else "..." + pointer[-117:], depth=self.depth + 1)
 
-    def child(self, *steps: object) -> "_Place":
+    def child(self, *steps: object) -> "_Location":
         return self.branch(*steps)._replace(tags=())
 
     def refuse(self, reason: str) -> UnsupportedError:
@@ -97,40 +96,40 @@ class _Rewriter:
         self._names: dict[tuple[object, ...], str] = {}
         self._schemas = 0
         self._definitions: dict[str, Any] = {}
-        self._exclusive: list[tuple[_Place, Any, list[Any], list[Any]]] = []
+        self._exclusive: list[tuple[_Location, Any, list[Any], list[Any]]] = []
 
     def rewrite(self) -> dict[str, Any]:
-        rewritten = {"allOf": [self._schema(self._root, _Place())], "$defs": self._definitions}
-        prover = Prover(rewritten, self._root if isinstance(self._root, dict) else {})
-        for place, shared, branches, originals in self._exclusive:
+        rewritten = {"allOf": [self._schema(self._root, _Location())], "$defs": self._definitions}
+        prover = DisjointnessProver(rewritten, self._root if isinstance(self._root, dict) else {})
+        for location, shared, branches, originals in self._exclusive:
             if len(branches) > MAX_ONE_OF:
-                raise place.refuse(f"oneOf has more than {MAX_ONE_OF} branches; use anyOf or enum")
+                raise location.refuse(f"oneOf has more than {MAX_ONE_OF} branches; use anyOf or enum")
             for index, branch in enumerate(branches):
-                rivals = originals[:index] + originals[index + 1 :]
-                if not all(prover.excludes([shared, branch], rival) for rival in rivals):
-                    raise place.refuse("the branches of oneOf may overlap; use anyOf, or give each a required const")
+                alternatives = originals[:index] + originals[index + 1 :]
+                if not all(prover.excludes([shared, branch], other) for other in alternatives):
+                    raise location.refuse("the branches of oneOf may overlap; use anyOf, or give each a required const")
         return rewritten
 
-    def _schema(self, schema: Any, place: _Place) -> Any:
+    def _schema(self, schema: Any, location: _Location) -> Any:
         if isinstance(schema, bool):
             return schema
         if not isinstance(schema, dict):
-            raise ValueError(f"json_schema, at {place.pointer}: a schema must be an object or a boolean")
-        if place.depth > MAX_NESTING:
+            raise ValueError(f"json_schema, at {location.pointer}: a schema must be an object or a boolean")
+        if location.depth > MAX_NESTING:
             raise _too_deep()
         self._schemas += 1
         if self._schemas > MAX_SCHEMAS:
             raise UnsupportedError(f"json_schema has more than {MAX_SCHEMAS:,} parts")
         schema = self._without_property_names(schema)
-        check_keywords(schema, place.pointer)
+        check_keywords(schema, location.pointer)
         if schema is not self._root and "$id" in schema and not str(schema["$id"]).startswith("#"):
-            place = place._replace(is_rebased=True)
-        if _descriptions(schema) > 1:
-            place = place._replace(is_alone=False)
+            location = location._replace(is_rebased=True)
+        if _schema_count(schema) > 1:
+            location = location._replace(is_alone=False)
         if isinstance(tag := schema.get("discriminator"), dict) and isinstance(tag.get("propertyName"), str):
-            place = place._replace(tags=tuple(sorted({*place.tags, tag["propertyName"]})))
+            location = location._replace(tags=tuple(sorted({*location.tags, tag["propertyName"]})))
 
-        own = self._bounds(schema, place) | self._array(schema, place) | self._object(schema, place)
+        own = self._bounds(schema, location) | self._array(schema, location) | self._object(schema, location)
         if "type" in schema and not self._repeats_type(schema):
             own["type"] = schema["type"]
         is_closed = own.get("additionalProperties") is False and "patternProperties" not in own
@@ -144,17 +143,17 @@ class _Rewriter:
             if keyword == "properties":
                 parts.append(own)
             elif keyword == "format":
-                parts += self._format(value, place)
+                parts += self._format(value, location)
             elif keyword == "$ref":
-                parts.append(self._reference(value, place))
+                parts.append(self._reference(value, location))
             elif keyword in ("const", "enum"):
-                _check_constants(value, place)
+                _check_constants(value, location)
                 parts.append({"enum": [value] if keyword == "const" else value})
             elif keyword in ("allOf", "anyOf", "oneOf"):
-                branches = [self._schema(branch, place.branch(keyword, index)) for index, branch in enumerate(value)]
+                branches = [self._schema(branch, location.branch(keyword, index)) for index, branch in enumerate(value)]
                 parts += branches if keyword == "allOf" else [{"anyOf": branches}]
                 if keyword == "oneOf":
-                    self._exclusive.append((place, own, branches, value))
+                    self._exclusive.append((location, own, branches, value))
         return {"allOf": parts} if len(parts) > 1 else parts[0] if parts else True
 
     def _repeats_type(self, schema: dict[str, Any]) -> bool:
@@ -162,18 +161,18 @@ class _Rewriter:
         target = resolve(self._root, schema["$ref"]) if "$ref" in schema else None
         return isinstance(target, dict) and "$ref" not in target and target.get("type") == schema["type"]
 
-    def _reference(self, reference: str, place: _Place) -> dict[str, str]:
-        if place.is_rebased:
-            raise place.refuse("a $ref under a nested $id cannot be followed")
+    def _reference(self, reference: str, location: _Location) -> dict[str, str]:
+        if location.is_rebased:
+            raise location.refuse("a $ref under a nested $id cannot be followed")
         target = resolve(self._root, reference)
-        key = id(target), place.is_alone, place.tags
+        key = id(target), location.is_alone, location.tags
         if key not in self._names:
             name = self._names[key] = str(len(self._names))
-            inside = place._replace(pointer=reference[-120:], depth=place.depth + 1)
+            inside = location._replace(pointer=reference[-120:], depth=location.depth + 1)
             self._definitions[name] = self._schema(target, inside)
         return {"$ref": f"#/$defs/{self._names[key]}"}
 
-    def _format(self, name: str, place: _Place) -> list[dict[str, str]]:
+    def _format(self, name: str, location: _Location) -> list[dict[str, str]]:
         patterns = formats.CLASS_PATTERNS if self._is_class else formats.PATTERNS
         if name in patterns:
             return [{"pattern": translate_pattern(f"^({patterns[name]})$")}]
@@ -181,50 +180,52 @@ class _Rewriter:
             return [{"format": name}]
         # To a validator an unknown format is an annotation, but Pydantic checks its own.
         if self._is_class and name not in formats.FREE_TEXT:
-            raise place.refuse(f"the format {name!r:.60} cannot be enforced")
+            raise location.refuse(f"the format {name!r:.60} cannot be enforced")
         return []
 
-    def _bounds(self, schema: dict[str, Any], place: _Place) -> dict[str, Any]:
+    def _bounds(self, schema: dict[str, Any], location: _Location) -> dict[str, Any]:
         bounds: dict[str, Any] = {}
         for noun, limit in _COUNTS.items():
             if schema.get(f"min{noun}", 0) > limit:
-                raise place.refuse(f"min{noun} is above {limit:,}")
+                raise location.refuse(f"min{noun} is above {limit:,}")
             bounds |= {key: min(int(schema[key]), limit) for key in (f"min{noun}", f"max{noun}") if key in schema}
         for keyword, sign in (("minimum", 1), ("maximum", -1)):
             for key, bound in _range_end(schema, keyword, sign).items():
-                if sign * bound > _LARGEST:
-                    raise place.refuse(f"the {keyword} is beyond 2**53")
-                bounds[key] = max(-_LARGEST, min(bound, _LARGEST))
+                if sign * bound > _MAX_SAFE_INTEGER:
+                    raise location.refuse(f"the {keyword} is beyond 2**53")
+                bounds[key] = max(-_MAX_SAFE_INTEGER, min(bound, _MAX_SAFE_INTEGER))
         if "multipleOf" in schema:
             bounds["multipleOf"] = divisor = schema["multipleOf"]
             if len(str(divisor).partition("e")[0].strip("0.").replace(".", "")) > _MAX_DIVISOR_DIGITS:
-                raise place.refuse(f"multipleOf has more than {_MAX_DIVISOR_DIGITS} significant digits")
+                raise location.refuse(f"multipleOf has more than {_MAX_DIVISOR_DIGITS} significant digits")
         return bounds
 
-    def _array(self, schema: dict[str, Any], place: _Place) -> dict[str, Any]:
+    def _array(self, schema: dict[str, Any], location: _Location) -> dict[str, Any]:
         first, rest = (
             ("items", "additionalItems") if isinstance(schema.get("items"), list) else ("prefixItems", "items")
         )
         array: dict[str, Any] = {}
         if first in schema:
             if len(schema[first]) > MAX_ITEMS:
-                raise place.refuse(f"there are more than {MAX_ITEMS:,} {first}")
-            array["prefixItems"] = [self._schema(item, place.child(first, at)) for at, item in enumerate(schema[first])]
+                raise location.refuse(f"there are more than {MAX_ITEMS:,} {first}")
+            array["prefixItems"] = [
+                self._schema(item, location.child(first, at)) for at, item in enumerate(schema[first])
+            ]
         if rest in schema:
-            array["items"] = self._schema(schema[rest], place.child(rest))
+            array["items"] = self._schema(schema[rest], location.child(rest))
         return array
 
-    def _object(self, schema: dict[str, Any], place: _Place) -> dict[str, Any]:
+    def _object(self, schema: dict[str, Any], location: _Location) -> dict[str, Any]:
         listed, patterns = schema.get("properties", {}), schema.get("patternProperties", {})
         # Pydantic leaves a discriminator with a default out of `required`, yet cannot read the union without it.
-        required = list(dict.fromkeys([*schema.get("required", ()), *(tag for tag in place.tags if tag in listed)]))
+        required = list(dict.fromkeys([*schema.get("required", ()), *(tag for tag in location.tags if tag in listed)]))
         names = {*listed, *required}
         if len(names) > MAX_PROPERTIES or len(patterns) > MAX_NESTING:
-            raise place.refuse(f"there are more than {MAX_PROPERTIES:,} properties or {MAX_NESTING} patterns")
+            raise location.refuse(f"there are more than {MAX_PROPERTIES:,} properties or {MAX_NESTING} patterns")
         if schema.get("minProperties", 0) > len(required) + 1:
-            raise place.refuse("minProperties cannot be enforced, since a model may repeat a name")
+            raise location.refuse("minProperties cannot be enforced, since a model may repeat a name")
         result: dict[str, Any] = {"required": required} if required else {}
-        inside = place._replace(is_alone=place.is_alone and not (listed and patterns))
+        inside = location._replace(is_alone=location.is_alone and not (listed and patterns))
         if "properties" in schema:
             result["properties"] = {
                 name: self._schema(value, inside.child("properties", name)) for name, value in listed.items()
@@ -235,11 +236,11 @@ class _Rewriter:
                 for pattern, value in patterns.items()
             }
             if len(result["patternProperties"]) < len(patterns):
-                raise place.refuse("two patternProperties are the same regex")
+                raise location.refuse("two patternProperties are the same regex")
         if "additionalProperties" in schema:
-            rest = self._schema(schema["additionalProperties"], place.child("additionalProperties"))
+            rest = self._schema(schema["additionalProperties"], location.child("additionalProperties"))
             result["additionalProperties"] = rest
-        elif place.is_alone and (patterns or "properties" in schema):
+        elif location.is_alone and (patterns or "properties" in schema):
             # Whoever lists properties wants those, and a model that may invent more seldom stops.
             needs_others = len(names) > len(listed) if patterns else len(names) < schema.get("minProperties", 0)
             if needs_others:
@@ -280,13 +281,13 @@ def _range_end(schema: dict[str, Any], keyword: str, sign: int) -> dict[str, flo
     if exclusive is None:
         return end
     # llguidance admits 1 between an exclusive 1 and 1.5, but not between 1.000001 and 1.5.
-    if 0 <= sign * exclusive <= _LARGEST and exclusive % 1 == 0:
+    if 0 <= sign * exclusive <= _MAX_SAFE_INTEGER and exclusive % 1 == 0:
         step = max(1e-6, abs(exclusive) * 1e-14) if exclusive else 1e-30
         end[keyword] = sign * max(sign * exclusive + min(step, 1), sign * end.get(keyword, exclusive))
     return end | {exclusive_keyword: exclusive}
 
 
-def _descriptions(schema: dict[str, Any]) -> int:
+def _schema_count(schema: dict[str, Any]) -> int:
     """How many schemas meet here that may each say what an object or array holds."""
     own = (
         "properties",
@@ -301,11 +302,11 @@ def _descriptions(schema: dict[str, Any]) -> int:
     return any(key in schema for key in own) + sum(key in schema for key in joined) + len(schema.get("allOf", ()))
 
 
-def _check_constants(value: Any, place: _Place) -> None:
+def _check_constants(value: Any, location: _Location) -> None:
     if isinstance(value, list | dict):
         if len(value) > MAX_PROPERTIES and isinstance(value, dict):
-            raise place.refuse(f"a constant has more than {MAX_PROPERTIES:,} properties")
+            raise location.refuse(f"a constant has more than {MAX_PROPERTIES:,} properties")
         for child in value.values() if isinstance(value, dict) else value:
-            _check_constants(child, place)
-    elif isinstance(value, int | float) and not abs(value) <= _LARGEST:
-        raise place.refuse(f"the constant {value!r:.60} is beyond 2**53")
+            _check_constants(child, location)
+    elif isinstance(value, int | float) and not abs(value) <= _MAX_SAFE_INTEGER:
+        raise location.refuse(f"the constant {value!r:.60} is beyond 2**53")

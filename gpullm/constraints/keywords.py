@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote
 
 from gpullm.errors import UnsupportedError
 
@@ -51,17 +52,37 @@ _VALUES: list[tuple[str, str, Callable[[Any], bool]]] = [
 _CHECKS = {keyword: (wanted, check) for keywords, wanted, check in _VALUES for keyword in keywords.split()}
 
 
-def check_keywords(schema: dict[str, Any], place: str) -> None:
+def check_keywords(schema: dict[str, Any], location: str) -> None:
     """Of one schema, and not of those inside it. Unknown keywords are annotations, as they are to a validator."""
     for keyword, value in schema.items():
         if keyword in _CHECKS and not _CHECKS[keyword][1](value):
-            raise ValueError(f"json_schema, at {place}: {keyword} must be {_CHECKS[keyword][0]}, not {value!r:.60}")
+            raise ValueError(f"json_schema, at {location}: {keyword} must be {_CHECKS[keyword][0]}, not {value!r:.60}")
     for keyword in schema:
-        if keyword in _UNSUPPORTED and not _is_idle(keyword, schema):
-            raise UnsupportedError(f"json_schema, at {place}: {keyword} cannot be enforced")
+        if keyword in _UNSUPPORTED and not _is_no_op(keyword, schema):
+            raise UnsupportedError(f"json_schema, at {location}: {keyword} cannot be enforced")
 
 
-def _is_idle(keyword: str, schema: dict[str, Any]) -> bool:
+def _is_no_op(keyword: str, schema: dict[str, Any]) -> bool:
     if keyword == "uniqueItems":
         return schema[keyword] is False or schema.get("maxItems", math.inf) <= 1
     return keyword == "propertyNames" and schema[keyword] in (True, {}, {"type": "string"})
+
+
+def resolve(root: Any, reference: str) -> Any:
+    document, _, pointer = reference.partition("#")
+    if document and document != str(root.get("$id", "")).partition("#")[0]:
+        raise UnsupportedError(
+            f"json_schema refers to {reference[:100]!r}, but only a $ref within the schema is followed"
+        )
+    if pointer and not pointer.startswith("/"):
+        raise UnsupportedError(
+            f"json_schema refers to the $anchor {reference[:100]!r}; use a pointer like #/$defs/name"
+        )
+    target = root
+    for step in unquote(pointer).split("/")[1:]:
+        children = {str(index): child for index, child in enumerate(target)} if isinstance(target, list) else target
+        key = step.replace("~1", "/").replace("~0", "~")
+        if not isinstance(children, dict) or key not in children:
+            raise ValueError(f"json_schema refers to {reference[:100]!r}, which it does not have")
+        target = children[key]
+    return target

@@ -14,7 +14,7 @@ import numpy as np
 from gpullm.constraints.gbnf import Characters, Item, Rules, Text, Tokens
 from gpullm.constraints.patterns import MAX_REPEATS, literal
 from gpullm.constraints.recursion import without_right_recursion
-from gpullm.constraints.vocabulary import STAND_INS, Vocabulary
+from gpullm.constraints.vocabulary import PLACEHOLDERS, GuidanceVocabulary
 from gpullm.errors import UnsupportedError
 
 # llguidance follows rules by recursion, and a stack overflow would end the process.
@@ -25,11 +25,11 @@ _SURROGATES = 0xD800, 0xDFFF
 
 
 def token_references(rules: Rules) -> list[Tokens]:
-    atoms = (item.atom for rule in rules.values() for items in rule for item in items if item.most != 0)
+    atoms = (item.atom for rule in rules.values() for items in rule for item in items if item.max_count != 0)
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Tokens)))
 
 
-def grammar_lark(rules: Rules, stand_ins: Mapping[Tokens, str]) -> str:
+def grammar_lark(rules: Rules, placeholders: Mapping[Tokens, str]) -> str:
     """The body of the first rule, and then the other rules."""
     names_tokens = bool(token_references(rules))
     rules = _reachable(without_right_recursion(rules))
@@ -42,7 +42,7 @@ def grammar_lark(rules: Rules, stand_ins: Mapping[Tokens, str]) -> str:
         return f"/{regex}/" if is_one_lexeme else lexemes.setdefault(regex, f"c{len(lexemes)}")
 
     def spell(item: Item) -> str:
-        if item.most == 0:
+        if item.max_count == 0:
             return '""'
         match item.atom:
             case str(name):
@@ -55,8 +55,8 @@ def grammar_lark(rules: Rules, stand_ins: Mapping[Tokens, str]) -> str:
             case Characters() as characters:
                 atom = lexeme(_class(characters))
             case Tokens() as tokens:
-                atom = stand_ins[tokens]
-        return atom if item[1:] == (1, 1) else f"({atom}){{{item.least},{item.most or ''}}}"
+                atom = placeholders[tokens]
+        return atom if item[1:] == (1, 1) else f"({atom}){{{item.min_count},{item.max_count or ''}}}"
 
     lines = [names["root"]]
     for name, rule in rules.items():
@@ -119,13 +119,15 @@ def _class(characters: Characters) -> str:
     return "(?s:.)"
 
 
-def split_tokens(references: list[Tokens], vocabulary: Vocabulary) -> tuple[np.ndarray, np.ndarray, dict[Tokens, str]]:
+def split_tokens(
+    references: list[Tokens], vocabulary: GuidanceVocabulary
+) -> tuple[np.ndarray, np.ndarray, dict[Tokens, str]]:
     """Split the tokens into sets that no reference tells apart, since llguidance gives a token to one lexeme only.
 
-    It gives `token_sets` and `named` as `Compiled` describes them, and the Lark for each reference.
+    It gives `token_sets` and `named` as `CompiledGrammar` describes them, and the Lark for each reference.
     """
-    too_many = UnsupportedError(f"grammar tells apart more than {STAND_INS} tokens or sets of tokens")
-    if len(references) > 2 * STAND_INS:
+    too_many = UnsupportedError(f"grammar tells apart more than {PLACEHOLDERS} tokens or sets of tokens")
+    if len(references) > 2 * PLACEHOLDERS:
         raise too_many
     matches = np.zeros((len(references), vocabulary.size), bool)
     for row, reference in zip(matches, references, strict=True):
@@ -140,13 +142,13 @@ def split_tokens(references: list[Tokens], vocabulary: Vocabulary) -> tuple[np.n
         if not row.any():
             raise ValueError("grammar asks for an end token, but those are allowed only once the grammar is complete")
         token_sets = np.unique(2 * token_sets + row, return_inverse=True)[1]
-    if token_sets.max() >= STAND_INS:
+    if token_sets.max() >= PLACEHOLDERS:
         raise too_many
     token_sets[~matches.any(axis=0)] = -1
-    stand_ins = {
+    placeholders = {
         reference: "("
-        + " | ".join(f"<[{vocabulary.first_stand_in + index}]>" for index in np.unique(token_sets[row]))
+        + " | ".join(f"<[{vocabulary.first_placeholder + index}]>" for index in np.unique(token_sets[row]))
         + ")"
         for row, reference in zip(matches, references, strict=True)
     }
-    return token_sets, named, stand_ins
+    return token_sets, named, placeholders

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpullm.constraints.vocabulary import Vocabulary
+from gpullm.constraints.vocabulary import GuidanceVocabulary
 from gpullm.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
 # After `!<token>`, a token may count both as that and as text, and llguidance follows one reading only.
-_MAX_READINGS = 16
+_MAX_MATCHERS = 16
 
-_MISTAKES = re.compile("^error: (?!exceed)|[Uu]nsatisfiable", re.MULTILINE)
+_SYNTAX_ERRORS = re.compile("^error: (?!exceed)|[Uu]nsatisfiable", re.MULTILINE)
 
 
-class Compiled:
+class CompiledGrammar:
     """A Lark grammar. In it, stand-in `i` means the tokens whose entry in `token_sets` is `i`.
 
     Where `named` is set, a token counts only as a member of its set, and not as text.
@@ -30,7 +30,7 @@ class Compiled:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        vocabulary: GuidanceVocabulary,
         kind: str,
         lark: str,
         token_sets: np.ndarray | None = None,
@@ -38,9 +38,9 @@ class Compiled:
     ) -> None:
         self.vocabulary, self.kind, self.token_sets, self.named = vocabulary, kind, token_sets, named
         self._lark = _OPTIONS + lark
-        self.renew()
+        self.recompile()
 
-    def renew(self) -> None:
+    def recompile(self) -> None:
         """Compile again. All copies of a matcher share one lexer, whose states only grow, until it refuses to work."""
         from llguidance import LLMatcher, LLParserLimits
 
@@ -55,7 +55,7 @@ class Compiled:
         matcher = LLMatcher(self.vocabulary.native, self._lark, log_level=0, limits=limits)
         if matcher.is_error():
             error = matcher.get_error()
-            if _MISTAKES.search(error):
+            if _SYNTAX_ERRORS.search(error):
                 raise ValueError(f"{self.kind} is not valid: {_cause(error)}")
             raise UnsupportedError(f"{self.kind} cannot be enforced: {_cause(error)}")
         self._matcher = matcher
@@ -67,10 +67,10 @@ class Compiled:
 class Constraint:
     """What one request may generate. It sees the generated tokens, and not the prompt."""
 
-    def __init__(self, compiled: Compiled) -> None:
+    def __init__(self, compiled: CompiledGrammar) -> None:
         self._compiled, self._vocabulary = compiled, compiled.vocabulary
         self._tokens: list[int] = []
-        self._readings = [compiled.matcher()]
+        self._matchers = [compiled.matcher()]
         self._allowed: np.ndarray | None = None
         self._has_ended = False
         self.mask_seconds = 0.0  # the processor time that the latest mask took
@@ -131,14 +131,14 @@ class Constraint:
     def _compute_mask(self) -> np.ndarray:
         vocabulary, token_sets = self._vocabulary, self._compiled.token_sets
         bits = np.zeros(vocabulary.native.vocab_size, bool)
-        for matcher in [] if self._has_ended else self._readings:
+        for matcher in [] if self._has_ended else self._matchers:
             words = np.frombuffer(matcher.compute_bitmask(), np.uint8)
             if not matcher.is_error():
                 bits |= np.unpackbits(words, count=len(bits), bitorder="little").view(bool)
         mask = bits[: vocabulary.end + 1]
         if token_sets is not None:
             mask[:-1][self._compiled.named] = False
-            mask[:-1] |= (token_sets >= 0) & bits[vocabulary.first_stand_in + token_sets]
+            mask[:-1] |= (token_sets >= 0) & bits[vocabulary.first_placeholder + token_sets]
         mask[-1] |= self._has_ended
         mask[vocabulary.end_tokens] = mask[-1]
         return mask
@@ -146,32 +146,32 @@ class Constraint:
     def _advance(self, token: int) -> None:
         token_sets, named = self._compiled.token_sets, self._compiled.named
         if token_sets is None or named is None:
-            self._readings[0].consume_token(token)
+            self._matchers[0].consume_token(token)
             return
-        meanings = [self._vocabulary.first_stand_in + int(token_sets[token])] if token_sets[token] >= 0 else []
+        meanings = [self._vocabulary.first_placeholder + int(token_sets[token])] if token_sets[token] >= 0 else []
         meanings += [] if named[token] else [token]
-        if len(meanings) == len(self._readings) == 1:
-            self._readings[0].consume_token(meanings[0])
+        if len(meanings) == len(self._matchers) == 1:
+            self._matchers[0].consume_token(meanings[0])
             return
-        readings = [
+        matchers = [
             _after(matcher, meaning)
-            for matcher in self._readings
+            for matcher in self._matchers
             for meaning in meanings
             if matcher.validate_tokens([meaning])
         ]
         # The token was allowed, so with no reading llguidance has given up. Only consuming it brings out the error.
-        self._readings = readings[:_MAX_READINGS] or [_after(self._readings[0], meanings[0])]
+        self._matchers = matchers[:_MAX_MATCHERS] or [_after(self._matchers[0], meanings[0])]
 
     def _start_over(self) -> None:
         """Other requests, or earlier steps of this one, may have used up the lexer's states."""
-        self._compiled.renew()
-        self._readings = [self._compiled.matcher()]
+        self._compiled.recompile()
+        self._matchers = [self._compiled.matcher()]
         for token in self._tokens:
             self._advance(token)
 
     def _error(self) -> str:
         """Why llguidance gave up, unless it only found no token to allow."""
-        errors = (matcher.get_error() for matcher in self._readings)
+        errors = (matcher.get_error() for matcher in self._matchers)
         return next((error for error in errors if error and "NoExtensionBias" not in error), "")
 
 

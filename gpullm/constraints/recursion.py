@@ -29,7 +29,7 @@ def without_right_recursion(rules: Rules) -> Rules:
                     exits.append([lead, *items])
                     continue
                 leads[f"{name} to {called}"].append([lead, *items[:-1]])
-                if items[-1].least == 0:
+                if items[-1].min_count == 0:
                     exits.append([lead, *items[:-1]])
         if exits:
             result |= {name: exits, **leads}
@@ -37,7 +37,7 @@ def without_right_recursion(rules: Rules) -> Rules:
 
 
 def _tail_call(items: list[Item]) -> str | None:
-    return items[-1].atom if items and items[-1].most == 1 and isinstance(items[-1].atom, str) else None
+    return items[-1].atom if items and items[-1].max_count == 1 and isinstance(items[-1].atom, str) else None
 
 
 def _cycle(name: str, tail_calls: dict[str, dict[str, None]]) -> list[str]:

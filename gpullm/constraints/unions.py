@@ -6,7 +6,7 @@ llguidance tries that too, but does not look through a `$ref`, and Pydantic puts
 import math
 from typing import Any
 
-from gpullm.constraints.references import resolve
+from gpullm.constraints.keywords import resolve
 
 _MAX_DEPTH = 20
 _MAX_STEPS = 300_000
@@ -21,50 +21,50 @@ _TYPES = {
 }
 
 
-class Prover:
+class DisjointnessProver:
     def __init__(self, rewritten: dict[str, Any], original: Any) -> None:
         self._rewritten, self._original = rewritten, original
         self._ignores_beside_ref = "draft-0" in str(original.get("$schema"))
         self._steps = 0
 
-    def excludes(self, parts: list[Any], rival: Any, depth: int = 0) -> bool:
-        """True only if no value satisfies both all `parts`, of the rewritten schema, and `rival`, of the original."""
+    def excludes(self, parts: list[Any], other: Any, depth: int = 0) -> bool:
+        """True only if no value satisfies both all `parts`, of the rewritten schema, and `other`, of the original."""
         self._steps += 1
-        if rival is False or False in parts:
+        if other is False or False in parts:
             return True
-        if rival is True or depth > _MAX_DEPTH or self._steps > _MAX_STEPS:
+        if other is True or depth > _MAX_DEPTH or self._steps > _MAX_STEPS:
             return False
         parts = [part for part in parts if part is not True]
         for index, part in enumerate(parts):
             others = parts[:index] + parts[index + 1 :]
             if "$ref" in part:
-                return self.excludes([*others, resolve(self._rewritten, part["$ref"])], rival, depth + 1)
+                return self.excludes([*others, resolve(self._rewritten, part["$ref"])], other, depth + 1)
             if "allOf" in part:
-                return self.excludes([*others, *part["allOf"]], rival, depth + 1)
+                return self.excludes([*others, *part["allOf"]], other, depth + 1)
             if "anyOf" in part:
-                return all(self.excludes([*others, branch], rival, depth + 1) for branch in part["anyOf"])
+                return all(self.excludes([*others, branch], other, depth + 1) for branch in part["anyOf"])
 
         def excludes(schema: Any) -> bool:
             return self.excludes(parts, schema, depth + 1)
 
-        if "$ref" in rival and excludes(resolve(self._original, rival["$ref"])):
+        if "$ref" in other and excludes(resolve(self._original, other["$ref"])):
             return True
-        if "$ref" in rival and self._ignores_beside_ref:
+        if "$ref" in other and self._ignores_beside_ref:
             return False
-        types = set(_TYPES.values()).intersection(*map(_types, parts)) & _types(rival)
+        types = set(_TYPES.values()).intersection(*map(_types, parts)) & _types(other)
         return (
             not types
-            or any(_values_differ(part, rival) for part in parts)
-            or (types == {"number"} and any(_is_below(part, rival) or _is_below(rival, part) for part in parts))
-            or (types == {"object"} and self._objects_differ(parts, rival, depth))
-            or any(map(excludes, rival.get("allOf", ())))
-            or any(key in rival and all(map(excludes, rival[key])) for key in ("anyOf", "oneOf"))
+            or any(_values_differ(part, other) for part in parts)
+            or (types == {"number"} and any(_is_below(part, other) or _is_below(other, part) for part in parts))
+            or (types == {"object"} and self._objects_differ(parts, other, depth))
+            or any(map(excludes, other.get("allOf", ())))
+            or any(key in other and all(map(excludes, other[key])) for key in ("anyOf", "oneOf"))
         )
 
-    def _objects_differ(self, parts: list[Any], rival: Any, depth: int) -> bool:
-        names = [name for schema in (*parts, rival) for name in schema.get("required", ())]
+    def _objects_differ(self, parts: list[Any], other: Any, depth: int) -> bool:
+        names = [name for schema in (*parts, other) for name in schema.get("required", ())]
         return any(
-            self.excludes([_property(part, name) for part in parts], _property(rival, name), depth + 1)
+            self.excludes([_property(part, name) for part in parts], _property(other, name), depth + 1)
             for name in dict.fromkeys(names)
         )
 

@@ -14,20 +14,20 @@ import numpy as np
 from gpullm.errors import UnsupportedError
 from gpullm.tokenizers import Tokenizer
 
-STAND_INS = 256
+PLACEHOLDERS = 256
 
 # llguidance marks its special tokens with this byte, which UTF-8 never uses.
 _MARKER = b"\xff"
 
 
-class Vocabulary:
+class GuidanceVocabulary:
     def __init__(self, tokenizer: Tokenizer) -> None:
         try:
             import llguidance
         except ImportError as error:
             raise UnsupportedError("json_schema, grammar and regex need the llguidance package") from error
         self.tokenizer, self.size = tokenizer, len(tokenizer)
-        self.end, self.first_stand_in = self.size, self.size + 1
+        self.end, self.first_placeholder = self.size, self.size + 1
         self.end_tokens = sorted(tokenizer.end_tokens)
         pieces = list(map(tokenizer.token_bytes, range(self.size)))
         self.is_text = np.array([bool(piece) for piece in pieces])
@@ -35,7 +35,7 @@ class Vocabulary:
         pieces = [
             piece if text and _MARKER not in piece else b"" for piece, text in zip(pieces, self.is_text, strict=True)
         ]
-        pieces += [b"%b<%d>" % (_MARKER, index) for index in range(1 + STAND_INS)]
+        pieces += [b"%b<%d>" % (_MARKER, index) for index in range(1 + PLACEHOLDERS)]
         described = _Described(tokens=pieces, eos_token_id=self.end, bos_token_id=None)
         self.native = llguidance.LLTokenizer(cast(Any, llguidance.TokenizerWrapper(described)))
 

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 """Stored as `gpullm.converter_version`, so that a later release knows what an earlier one wrote."""
 
-_RECORD_VERSION = 1
+_MANIFEST_VERSION = 1
 
 
 def is_current(path: Path, progress: Progress) -> bool:
@@ -26,7 +26,7 @@ def is_current(path: Path, progress: Progress) -> bool:
     return metadata is not None and not _may_lack_keys(metadata)
 
 
-def renew(path: Path, convert: Callable[[], None], progress: Progress) -> None:
+def reconvert(path: Path, convert: Callable[[], None], progress: Progress) -> None:
     """Convert a model, and record it. An undamaged file of an older version stays if its source is gone."""
     try:
         convert()
@@ -36,11 +36,11 @@ def renew(path: Path, convert: Callable[[], None], progress: Progress) -> None:
         logger.warning("%s is from an older converter, and could not be converted again: %s", path, error)
         return
     with closing(GgufFile(path)) as file:
-        _write_record(path, _record(file, progress))
+        _write_manifest(path, _manifest(file, progress))
 
 
 def remove(path: Path) -> None:
-    for file in (path, _record_path(path)):
+    for file in (path, _manifest_path(path)):
         file.unlink(missing_ok=True)
 
 
@@ -48,13 +48,13 @@ def _verified(path: Path, progress: Progress) -> Metadata | None:
     """Return an undamaged file's metadata. A file that has no record yet gets one."""
     try:
         with closing(GgufFile(path)) as file:
-            actual = _record(file, progress)
+            actual = _manifest(file, progress)
     except ModelError:
         return None
     try:
-        return file.metadata if _record_path(path).read_bytes() == actual else None
+        return file.metadata if _manifest_path(path).read_bytes() == actual else None
     except OSError:
-        _write_record(path, actual)
+        _write_manifest(path, actual)
         return file.metadata
 
 
@@ -65,15 +65,15 @@ def _may_lack_keys(metadata: Metadata) -> bool:
     return "tokenizer.ggml.eom_token_id" in metadata or metadata.flag("tokenizer.ggml.add_space_prefix", False)
 
 
-def _record(file: GgufFile, progress: Progress) -> bytes:
+def _manifest(file: GgufFile, progress: Progress) -> bytes:
     digests = {"header": hashlib.sha256(file.header).hexdigest(), "weights": weights_digest(file, progress)}
-    return json.dumps({"version": _RECORD_VERSION, **digests}).encode()
+    return json.dumps({"version": _MANIFEST_VERSION, **digests}).encode()
 
 
-def _record_path(path: Path) -> Path:
+def _manifest_path(path: Path) -> Path:
     return path.with_suffix(".json")
 
 
-def _write_record(path: Path, record: bytes) -> None:
-    with suppress(OSError), written_atomically(_record_path(path)) as partial:  # a cache may be read-only
-        partial.write_bytes(record)
+def _write_manifest(path: Path, manifest: bytes) -> None:
+    with suppress(OSError), written_atomically(_manifest_path(path)) as partial:  # a cache may be read-only
+        partial.write_bytes(manifest)

@@ -12,9 +12,9 @@ from gpullm import quant
 from gpullm.conversion.cached import FORMAT_VERSION
 from gpullm.conversion.families import family_of
 from gpullm.conversion.family import Family, Keys
+from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.conversion.mixes import may_be_rounded
-from gpullm.conversion.parts import Part
-from gpullm.conversion.recoding import Options, Source, write_mix
+from gpullm.conversion.recoding import Options, SourceTensor, write_mix
 from gpullm.errors import Error, ModelError
 from gpullm.files import Metadata, writer
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
@@ -25,11 +25,11 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetit
 
 def convert(checkpoint: Checkpoint, output: Path, mix: str, options: Options, progress: Progress) -> None:
     """Matrices take their types from the mix, unless they come quantized. The rest is F32."""
-    with _blaming(checkpoint):
+    with _naming_errors(checkpoint):
         family = family_of(checkpoint)
         metadata = _metadata(family)
         entries = {key: writer.encoded(value) for key, value in metadata.items()}
-        sources = {name: _source(name, part, mix) for name, part in family.tensors(checkpoint).items()}
+        sources = {name: _source(name, tensor, mix) for name, tensor in family.tensors(checkpoint).items()}
     write_mix(output, mix, metadata, entries, sources, options, partial(progress, f"Converting to {mix}"))
 
 
@@ -42,7 +42,7 @@ def lossless_type(checkpoint: Checkpoint) -> str:
 
 def converted_metadata(folder: ModelFolder) -> Metadata:
     """It needs no weights, and refuses what cannot be converted as far as can be told without them."""
-    with _blaming(folder):
+    with _naming_errors(folder):
         return Metadata({key: _as_read(value) for key, value in _metadata(family_of(folder)).items()})
 
 
@@ -53,7 +53,7 @@ def _as_read(value: object) -> object:
 
 
 @contextmanager
-def _blaming(folder: ModelFolder) -> Iterator[None]:
+def _naming_errors(folder: ModelFolder) -> Iterator[None]:
     try:
         yield
     except Error as error:
@@ -86,10 +86,10 @@ def _sampling(folder: ModelFolder) -> Keys:
     return {"top_k": top_k} | {key: given.real(entry) for entry, key in _SAMPLING.items() if entry in given}
 
 
-def _source(name: str, part: Part, mix: str) -> Source:
-    is_float = part.dtype in quant.FLOAT_TYPES
-    if is_float and (mix == "F32" or not may_be_rounded(name, part.shape)):
-        part = part.mapped(np.asarray)
-    return Source(
-        part.dtype, part.shape, lambda start, stop: part.read(np.arange(start, stop)).view(np.uint8), not is_float
+def _source(name: str, tensor: LazyTensor, mix: str) -> SourceTensor:
+    is_float = tensor.dtype in quant.FLOAT_TYPES
+    if is_float and (mix == "F32" or not may_be_rounded(name, tensor.shape)):
+        tensor = tensor.mapped(np.asarray)
+    return SourceTensor(
+        tensor.dtype, tensor.shape, lambda start, stop: tensor.read(np.arange(start, stop)).view(np.uint8), not is_float
     )

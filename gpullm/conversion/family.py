@@ -5,18 +5,19 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import cached_property
+from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 import gguf
 import numpy as np
+from gguf import PoolingType
 
-from gpullm.conversion.parts import Part, joined
-from gpullm.conversion.pooling import declared_pooling
+from gpullm.conversion.lazy_tensor import LazyTensor, joined
 from gpullm.conversion.rope import RopeSettings
-from gpullm.conversion.vocabulary import Vocabulary
+from gpullm.conversion.vocabulary import TokenizerConverter
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
-from gpullm.files.checkpoint import Checkpoint, ModelFolder
+from gpullm.files.checkpoint import Checkpoint, ModelFolder, read_json
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,12 @@ _EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
 # transformers 5 keeps a layer's experts in one tensor, which `gguf` knows for only some architectures.
 _STACK = re.compile(r"\.experts\.(gate_up|gate|up|down)_proj(\.weight|\.bias|\.scale)?$")
 _MAX_LAYERS = 4096
+_FLAG = "pooling_mode_"  # older files have one for each mode
+_MODES = {
+    **dict.fromkeys(("mean", "mean_tokens"), PoolingType.MEAN),
+    **dict.fromkeys(("cls", "cls_token"), PoolingType.CLS),
+    "lasttoken": PoolingType.LAST,
+}
 
 
 class Family:
@@ -48,7 +55,7 @@ class Family:
     """Into a name that the `gguf` package knows."""
     transposed: ClassVar[str] = "^$"
     redundant: ClassVar[str] = r"rotary_emb\.inv_freq$"
-    left_out: ClassVar[Mapping[str, str]] = {}
+    skipped: ClassVar[Mapping[str, str]] = {}
     """With what to call them in the log."""
 
     def __init__(self, folder: ModelFolder) -> None:
@@ -73,11 +80,11 @@ class Family:
 
     @property
     def head_size(self) -> int:
-        width, heads = map(self.config.integer, ("hidden_size", "num_attention_heads"))
-        return self.config.integer("head_dim", width // heads, maximum=1 << 16)
+        hidden_size, heads = map(self.config.integer, ("hidden_size", "num_attention_heads"))
+        return self.config.integer("head_dim", hidden_size // heads, maximum=1 << 16)
 
     @property
-    def feed_forward(self) -> int | None:
+    def intermediate_size(self) -> int | None:
         return self.config.integer("intermediate_size")
 
     @cached_property
@@ -89,15 +96,15 @@ class Family:
         return declared_pooling(self.folder)
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.folder, self.config)
+    def vocabulary(self) -> TokenizerConverter:
+        return TokenizerConverter(self.folder, self.config)
 
     def sizes(self) -> Keys:
         return {
             "block_count": self.layers,
             "context_length": self.config.integer("max_position_embeddings"),
             "embedding_length": self.config.integer("hidden_size"),
-            "feed_forward_length": self.feed_forward,
+            "feed_forward_length": self.intermediate_size,
             "attention.head_count": self.config.integer("num_attention_heads"),
             "attention.head_count_kv": self.optional("num_key_value_heads"),
             "attention.key_length": self.optional("head_dim"),
@@ -120,15 +127,15 @@ class Family:
         """The keys that begin with `tokenizer.`, without it."""
         return self.vocabulary.keys()
 
-    def adapt(self, name: str, part: Part) -> dict[str, Part]:
+    def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         """What a tensor becomes. `name` is GGUF's, without its `blk.N.`, and so are those of the result."""
         if name != "ffn_gate_up_exps.weight":
-            return {name: part}
-        part.require(part.outputs % 2 == 0, "an even number of rows")
-        gate, up = np.arange(part.outputs).reshape(2, -1)
-        return {"ffn_gate_exps.weight": part.take(gate), "ffn_up_exps.weight": part.take(up)}
+            return {name: tensor}
+        tensor.require(tensor.outputs % 2 == 0, "an even number of rows")
+        gate, up = np.arange(tensor.outputs).reshape(2, -1)
+        return {"ffn_gate_exps.weight": tensor.take(gate), "ffn_up_exps.weight": tensor.take(up)}
 
-    def finish(self, tensors: dict[str, Part]) -> None:
+    def finish(self, tensors: dict[str, LazyTensor]) -> None:
         """Changes that are not to one tensor alone."""
         if "output.weight" not in tensors and not self.is_tied and not self.pooling:
             raise ModelError("there is no lm_head.weight, and config.json does not tie it")
@@ -145,19 +152,19 @@ class Family:
             raise ModelError(f"layer_types must say {kind} or full_attention for each of {self.layers} layers")
         return [found == kind for found in types]
 
-    def tensors(self, checkpoint: Checkpoint) -> dict[str, Part]:
+    def tensors(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
         """By their names in GGUF."""
         architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
-        known, tensors = gguf.get_tensor_name_map(architecture, 1), dict[str, Part]()
-        for original, part in self._wanted(checkpoint).items():
+        known, tensors = gguf.get_tensor_name_map(architecture, 1), dict[str, LazyTensor]()
+        for original, tensor in self._wanted(checkpoint).items():
             for pattern, replacement in self.renames.items():
                 original = re.sub(pattern, replacement, original)
             stem, name = _gguf_name(known, original)
             if not name:
-                raise ModelError(f"a {self.architecture} has no tensor like {part.origin}")
-            for new_name, new_part in self.adapt(name, part).items():
-                if (first := tensors.setdefault(stem + new_name, new_part)) is not new_part:
-                    raise ModelError(f"{first.origin} and {part.origin} are both {stem + new_name}")
+                raise ModelError(f"a {self.architecture} has no tensor like {tensor.origin}")
+            for new_name, new_tensor in self.adapt(name, tensor).items():
+                if (first := tensors.setdefault(stem + new_name, new_tensor)) is not new_tensor:
+                    raise ModelError(f"{first.origin} and {tensor.origin} are both {stem + new_name}")
         if "token_embd.weight" not in tensors:
             raise ModelError("there are no token embeddings among the tensors")
         layers = {found[1] for name in tensors if (found := re.match(r"(?:enc\.)?blk\.([0-9]+)", name))}
@@ -170,31 +177,31 @@ class Family:
         self.finish(tensors)
         return tensors
 
-    def _wanted(self, checkpoint: Checkpoint) -> dict[str, Part]:
+    def _wanted(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
         """The language model's tensors, named as if it stood alone, and with each layer's experts in one stack."""
-        left_out = {_TOWERS: "the vision and audio towers", **self.left_out}
-        parts, stacks = {}, defaultdict[str, dict[int, Part]](dict)
+        skipped = {_TOWERS: "the vision and audio towers", **self.skipped}
+        tensors, stacks = {}, defaultdict[str, dict[int, LazyTensor]](dict)
         for stored in checkpoint.shapes:
-            if re.search("|".join([self.redundant, *left_out]), stored):
+            if re.search("|".join([self.redundant, *skipped]), stored):
                 continue
             name = stored.replace("language_model.", "")
-            part = self.stored(checkpoint, stored)
+            tensor = self.stored(checkpoint, stored)
             if expert := _EXPERT.fullmatch(name):
-                stacks[expert[1] + expert[3]][int(expert[2])] = part
+                stacks[expert[1] + expert[3]][int(expert[2])] = tensor
             else:
-                parts[name] = part
+                tensors[name] = tensor
         for name, stack in stacks.items():
             if sorted(stack) != list(range(len(stack))) or len(stack) != self.settings().get("expert_count"):
                 raise ModelError(f"{name} is there for {len(stack)} experts, which are not those of config.json")
-            parts[name] = joined([stack[index] for index in range(len(stack))], stacked=True)
-        for pattern, what in left_out.items():
+            tensors[name] = joined([stack[index] for index in range(len(stack))], stacked=True)
+        for pattern, what in skipped.items():
             if count := sum(bool(re.search(pattern, name)) for name in checkpoint.shapes):
                 logger.warning("%s: leaving out %s (%d tensors)", self.folder.name, what, count)
-        return parts
+        return tensors
 
-    def stored(self, checkpoint: Checkpoint, name: str) -> Part:
+    def stored(self, checkpoint: Checkpoint, name: str) -> LazyTensor:
         checkpoint.require(name, "F32", "F16", "BF16")
-        return Part.stored(checkpoint, name, transposed=bool(re.search(self.transposed, name)))
+        return LazyTensor.stored(checkpoint, name, transposed=bool(re.search(self.transposed, name)))
 
 
 def _gguf_name(known: gguf.TensorNameMap, original: str) -> tuple[str, str]:
@@ -209,6 +216,24 @@ def _gguf_name(known: gguf.TensorNameMap, original: str) -> tuple[str, str]:
     return f"{before}blk.{int(layer[1])}." if layer else "", after
 
 
-def _are_equal(one: Part, other: Part) -> bool:
+def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
     runs = np.array_split(np.arange(one.rows), -(-one.rows // 256))
     return one.shape == other.shape and all(one.read(rows).tobytes() == other.read(rows).tobytes() for rows in runs)
+
+
+def declared_pooling(folder: ModelFolder) -> PoolingType | None:
+    listing, pooling = folder.path / "modules.json", None
+    for module in read_json(listing, list) if listing.exists() else ():
+        kind, place = module["type"].rpartition(".")[2], PurePosixPath(module["path"])
+        if kind == "Pooling":
+            if place.is_absolute() or ".." in place.parts:
+                raise ModelError(f"modules.json names {place}, which is outside the model's folder")
+            settings = folder.json(f"{place}/config.json")
+            flags = [key.removeprefix(_FLAG) for key, value in settings.items() if value and key.startswith(_FLAG)]
+            modes = settings.get("pooling_mode") or flags
+            mode = modes if isinstance(modes, str) else " and ".join(modes)
+            if not (pooling := _MODES.get(mode)):
+                raise UnsupportedError(f"cannot convert pooling by {mode!r}; the choices are mean, cls and lasttoken")
+        elif kind not in ("Transformer", "Normalize"):  # to normalise is the caller's choice
+            raise UnsupportedError(f"cannot convert the {kind} module in modules.json")
+    return pooling

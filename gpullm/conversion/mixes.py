@@ -12,50 +12,50 @@ from gpullm.errors import UnsupportedError
 from gpullm.files import Metadata
 
 
-class Place(NamedTuple):
-    """A matrix is number `rank` of `total` that have its role."""
+class MatrixPosition(NamedTuple):
+    """A matrix is number `index` of `total` that have its role."""
 
-    rank: int
+    index: int
     total: int
-    shares_heads: bool  # whether the model has at least four query heads for each head of keys
+    has_gqa: bool  # whether the model has at least four query heads for each head of keys
 
 
-Condition = Callable[[Place], bool]
-Rules = Mapping[str, Condition]
+Condition = Callable[[MatrixPosition], bool]
+TypeRules = Mapping[str, Condition]
 """The first type whose condition holds."""
 
-_NO_RULES: Rules = {}
+_NO_RULES: TypeRules = {}
 
 
 class Mix(NamedTuple):
     """A type for most matrices, and the exceptions for three roles."""
 
     base: str
-    values: Rules = _NO_RULES
-    down: Rules = _NO_RULES
-    attention_output: Rules = _NO_RULES
+    values: TypeRules = _NO_RULES
+    down: TypeRules = _NO_RULES
+    attention_output: TypeRules = _NO_RULES
     dense: str | None = None  # the type of all but the experts, which leaves no room for rules
 
 
-def _always(place: Place) -> bool:
+def _always(position: MatrixPosition) -> bool:
     return True
 
 
-def _shared_heads(place: Place) -> bool:
-    return place.shares_heads
+def _has_gqa(position: MatrixPosition) -> bool:
+    return position.has_gqa
 
 
 def _first(count: int) -> Condition:
-    return lambda place: place.rank < count
+    return lambda position: position.index < count
 
 
-def _first_part(parts: int) -> Condition:
-    return lambda place: place.rank < place.total // parts
+def _first_fraction(parts: int) -> Condition:
+    return lambda position: position.index < position.total // parts
 
 
-def _ends_and_every_third(place: Place) -> bool:
-    start, stop = place.total // 8, 7 * place.total // 8
-    return place.rank not in range(start, stop) or place.rank in range(start + 2, stop, 3)
+def _ends_and_every_third(position: MatrixPosition) -> bool:
+    start, stop = position.total // 8, 7 * position.total // 8
+    return position.index not in range(start, stop) or position.index in range(start + 2, stop, 3)
 
 
 MIXES = {
@@ -63,24 +63,24 @@ MIXES = {
     "Q5_K_M": Mix("Q5_K", {"Q6_K": _ends_and_every_third}, {"Q6_K": _ends_and_every_third}),
     "Q5_K_S": Mix("Q5_K"),
     "Q4_K_M": Mix("Q4_K", {"Q6_K": _ends_and_every_third}, {"Q6_K": _ends_and_every_third}),
-    "Q4_K_S": Mix("Q4_K", {"Q5_K": _first(4)}, {"Q5_K": _first_part(8)}),
-    "IQ4_NL": Mix("IQ4_NL", {"Q5_K": _shared_heads}, {"Q5_K": _first_part(8)}),
-    "IQ4_XS": Mix("IQ4_XS", {"Q5_K": _shared_heads}, {"Q5_K": _first_part(8)}),
+    "Q4_K_S": Mix("Q4_K", {"Q5_K": _first(4)}, {"Q5_K": _first_fraction(8)}),
+    "IQ4_NL": Mix("IQ4_NL", {"Q5_K": _has_gqa}, {"Q5_K": _first_fraction(8)}),
+    "IQ4_XS": Mix("IQ4_XS", {"Q5_K": _has_gqa}, {"Q5_K": _first_fraction(8)}),
     "Q3_K_L": Mix("Q3_K", {"Q5_K": _always}, {"Q5_K": _always}, {"Q5_K": _always}),
     "Q3_K_M": Mix(
-        "Q3_K", {"Q5_K": _first(2), "Q4_K": _always}, {"Q5_K": _first_part(16), "Q4_K": _always}, {"Q4_K": _always}
+        "Q3_K", {"Q5_K": _first(2), "Q4_K": _always}, {"Q5_K": _first_fraction(16), "Q4_K": _always}, {"Q4_K": _always}
     ),
     "Q3_K_S": Mix("Q3_K"),
-    "Q2_K": Mix("Q2_K", {"Q4_K": _shared_heads, "Q3_K": _always}, {"Q3_K": _always}, {"Q3_K": _always}),
+    "Q2_K": Mix("Q2_K", {"Q4_K": _has_gqa, "Q3_K": _always}, {"Q3_K": _always}, {"Q3_K": _always}),
     "MXFP4_MOE": Mix("MXFP4", dense="Q8_0"),
 }
 _ALIASES = {"Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}
 
 _FOR_FALCON = {
-    "Q4_K_M": MIXES["Q4_K_M"]._replace(down={"Q6_K": _first_part(16), "Q5_K": _ends_and_every_third}),
+    "Q4_K_M": MIXES["Q4_K_M"]._replace(down={"Q6_K": _first_fraction(16), "Q5_K": _ends_and_every_third}),
     "Q4_K_S": MIXES["Q4_K_S"]._replace(down={}),
     "Q3_K_L": MIXES["Q3_K_L"]._replace(down={"Q4_K": _always}, attention_output={"Q4_K": _always}),
-    "Q3_K_M": Mix("Q3_K", MIXES["Q3_K_M"].values, {"Q5_K": _first_part(16), "Q4_K": _ends_and_every_third}),
+    "Q3_K_M": Mix("Q3_K", MIXES["Q3_K_M"].values, {"Q5_K": _first_fraction(16), "Q4_K": _ends_and_every_third}),
     "Q2_K": MIXES["Q2_K"]._replace(attention_output={}),
 }
 # With eight experts, attention is so small a part of the model that more bits for it cost little.
@@ -100,7 +100,7 @@ _ROLES = {
 }
 
 # Matrices that are tiny, that steer the rest, or that no matrix product reads.
-_LEFT_ALONE = (
+_NEVER_QUANTIZED = (
     r"_norm\.weight",
     r"ffn_gate_(inp|tid2eid)\.weight|engram_gate\.weight|indexer\.[kq]_proj\.weight",  # routers and gates
     r"^(position_embd|token_types)\.weight|attn_rel_b\.weight|\.position_embd|\.rel_pos",  # positions
@@ -111,7 +111,7 @@ _LEFT_ALONE = (
 )
 
 
-class Choice(NamedTuple):
+class TypeChoice(NamedTuple):
     dtype: str
     wanted: str  # differs if the rows do not fit it
 
@@ -130,7 +130,7 @@ def file_type(mix: str) -> int:
 
 def choose_types(
     mix: str, shapes: Mapping[str, tuple[int, ...]], metadata: Metadata, *, pure: bool = False
-) -> dict[str, Choice]:
+) -> dict[str, TypeChoice]:
     """For the tensors that a mix applies to. With `pure`, they all want its base type."""
     names = sorted((name for name in shapes if _is_weight_matrix(name, shapes[name])), key=_file_order)
     if pure or mix in quant.FLOAT_TYPES:
@@ -139,7 +139,7 @@ def choose_types(
         wanted = {name: MIXES[mix].base if re.search(r"_(ch)?exps\.", name) else dense for name in names}
     else:
         wanted = _wanted_types(mix, names, metadata)
-    return {name: Choice(_fitting(dtype, shapes[name][-1]), dtype) for name, dtype in wanted.items()}
+    return {name: TypeChoice(_with_fallback(dtype, shapes[name][-1]), dtype) for name, dtype in wanted.items()}
 
 
 def _wanted_types(mix_name: str, names: list[str], metadata: Metadata) -> dict[str, str]:
@@ -163,9 +163,9 @@ def _wanted_types(mix_name: str, names: list[str], metadata: Metadata) -> dict[s
     totals, seen, wanted = {**Counter(roles.values()), "down": layers}, Counter[str](), {}
     for name, role in roles.items():
         # A layer with experts may have several matrices that project down.
-        rank = _file_order(name)[0] if role == "down" and experts > 1 else seen[role]
-        place = Place(rank, totals[role], shares_heads=0 < 4 * kv_heads <= heads)
-        dtype = next((dtype for dtype, holds in rules.get(role, {}).items() if holds(place)), mix.base)
+        index = _file_order(name)[0] if role == "down" and experts > 1 else seen[role]
+        position = MatrixPosition(index, totals[role], has_gqa=0 < 4 * kv_heads <= heads)
+        dtype = next((dtype for dtype, holds in rules.get(role, {}).items() if holds(position)), mix.base)
         wanted[name] = "Q5_K" if is_70b and role == "values" and dtype in ("Q3_K", "Q4_K") else dtype
         seen[role] += 1
     return wanted
@@ -178,7 +178,7 @@ def may_be_rounded(name: str, shape: tuple[int, ...]) -> bool:
 
 def _is_weight_matrix(name: str, shape: tuple[int, ...]) -> bool:
     has_rows = any(size > 1 for size in shape[:-1])
-    return has_rows and name.endswith("weight") and not re.search("|".join(_LEFT_ALONE), name)
+    return has_rows and name.endswith("weight") and not re.search("|".join(_NEVER_QUANTIZED), name)
 
 
 def _file_order(name: str) -> tuple[int, str]:
@@ -186,5 +186,5 @@ def _file_order(name: str) -> tuple[int, str]:
     return int(layer[1]) if layer else -1, name
 
 
-def _fitting(dtype: str, columns: int) -> str:
+def _with_fallback(dtype: str, columns: int) -> str:
     return next(fit for fit in (dtype, _FALLBACKS.get(dtype, dtype), "F16") if not columns % quant.block_values(fit))

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gpullm import quant
-from gpullm.conversion.recoding import Options, Source, write_mix
+from gpullm.conversion.recoding import Options, SourceTensor, write_mix
 from gpullm.files import GgufFile
 from gpullm.progress import Progress
 
@@ -20,7 +20,8 @@ def quantize(model: Path, output: Path, mix: str, options: Options, progress: Pr
         raise ValueError(f"{output} is the input, which would be lost; choose another name for the output")
     entries = {key: value for key, value in file.entries().items() if key not in _SPLIT_KEYS}
     sources = {
-        name: Source(entry.dtype, entry.shape, partial(_read_rows, file, name)) for name, entry in file.tensors.items()
+        name: SourceTensor(entry.dtype, entry.shape, partial(_read_rows, file, name))
+        for name, entry in file.tensors.items()
     }
     write_mix(output, mix, file.metadata, entries, sources, options, partial(progress, f"Quantizing to {mix}"))
 

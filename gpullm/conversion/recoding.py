@@ -14,7 +14,7 @@ import numpy as np
 from gpullm import quant
 from gpullm.backends.cores import usable_cores
 from gpullm.backends.cpu.encoding import HostEncoder
-from gpullm.conversion.mixes import Choice, choose_types, file_type
+from gpullm.conversion.mixes import TypeChoice, choose_types, file_type
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata, writer
 from gpullm.quant.encoder import has_finite_scales
@@ -26,7 +26,7 @@ _VALUES_AT_A_TIME = 1 << 20
 _INTEGER_TYPES = ("I8", "I16", "I32", "I64")  # tables of indexes, whatever their names
 
 
-class Source(NamedTuple):
+class SourceTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     read_rows: Callable[[int, int], np.ndarray]  # from a start to a stop, as uint8 [rows, bytes]
@@ -44,7 +44,7 @@ def write_mix(
     mix: str,
     metadata: Metadata,
     entries: writer.Entries,
-    sources: Mapping[str, Source],
+    sources: Mapping[str, SourceTensor],
     options: Options,
     report: Callable[[int, int], object],
 ) -> None:
@@ -61,7 +61,7 @@ def write_mix(
     }
     done, total = 0, sum(math.prod(source.shape) for source in sources.values())
 
-    def chunks(name: str, source: Source, dtype: str) -> Iterator[np.ndarray]:
+    def chunks(name: str, source: SourceTensor, dtype: str) -> Iterator[np.ndarray]:
         nonlocal done
         rows, columns = math.prod(source.shape[:-1]), source.shape[-1]
         for start in range(0, rows, count := max(1, _VALUES_AT_A_TIME // columns)):
@@ -115,7 +115,7 @@ def _is_finite(data: np.ndarray, dtype: str) -> bool:
     return dtype not in quant.FORMATS or bool(np.isfinite(quant.decode(data, dtype)).all())
 
 
-def _warn_of_fallbacks(choices: Sequence[Choice]) -> None:
+def _warn_of_fallbacks(choices: Sequence[TypeChoice]) -> None:
     if fallbacks := Counter(choice for choice in choices if choice.dtype != choice.wanted):
         logger.warning(
             "%d of %d matrices have rows that are no whole number of their type's blocks, and take another: %s",

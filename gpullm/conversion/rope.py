@@ -14,7 +14,7 @@ _ALSO_AT_THE_TOP = ("rope_theta", "partial_rotary_factor", "original_max_positio
 
 
 class RopeSettings:
-    """Where layers differ, `given` is for those with full attention, and `windowed` for the others."""
+    """Where layers differ, `given` is for those with full attention, and `sliding` for the others."""
 
     def __init__(self, config: Metadata, scalings: Collection[str]) -> None:
         nested = config.get("rope_parameters") or {}
@@ -26,19 +26,19 @@ class RopeSettings:
             **config.get("rope_scaling", {}),
         }
         self.given = Metadata({key: value for key, value in given.items() if value is not None})
-        self.windowed = Metadata(nested.get("sliding_attention", {}))
+        self.sliding = Metadata(nested.get("sliding_attention", {}))
         self.scaling = self.given.text("rope_type", self.given.text("type", "default"))
         self.base = self.given.positive("rope_theta")
         if self.scaling not in scalings:
             raise UnsupportedError(f"cannot convert the rope scaling {self.scaling!r}")
-        if (scaling := self.windowed.text("rope_type", "default")) != "default":
+        if (scaling := self.sliding.text("rope_type", "default")) != "default":
             raise UnsupportedError(f"cannot convert the rope scaling {scaling!r} for layers with a window")
 
     @property
     def original_context(self) -> int:
         return self.given.integer("original_max_position_embeddings")
 
-    def rotated(self, head_size: int) -> int:
+    def rotary_dim(self, head_size: int) -> int:
         return int(head_size * self.given.positive("partial_rotary_factor", 1))
 
     def keys(self) -> dict[str, Any]:

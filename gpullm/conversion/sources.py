@@ -95,7 +95,7 @@ def _from_folder(folder: Path, quantization: str | None, progress: Progress) -> 
     mix = mix_named(quantization or _DEFAULT_TYPE)
     converted = cache_root() / "models" / f"folder-{_digest(folder.resolve())}" / f"{mix}-{_digest(stamps)}.gguf"
     if not cached.is_current(converted, progress):
-        cached.renew(converted, lambda: _convert(folder, converted, mix, progress), progress)
+        cached.reconvert(converted, lambda: _convert(folder, converted, mix, progress), progress)
         for outdated in set(converted.parent.glob(f"{mix}-*.gguf")) - {converted}:
             cached.remove(outdated)
     return converted
@@ -127,7 +127,7 @@ def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_
         _convert(_download_checkpoint(repository), converted, mix_named(quantization or _DEFAULT_TYPE), progress)
 
     if converted.exists() and needs_weights:
-        cached.renew(converted, lambda: convert(Repository(name, progress)), progress)
+        cached.reconvert(converted, lambda: convert(Repository(name, progress)), progress)
         return converted
     repository = Repository(name, progress)
     if shards := [repository.download(file) for file in repository.gguf_files(quantization)]:
@@ -138,7 +138,7 @@ def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_
         return shards[0]
     if not needs_weights:
         return _download_settings(repository)
-    cached.renew(converted, lambda: convert(repository), progress)
+    cached.reconvert(converted, lambda: convert(repository), progress)
     return converted
 
 

@@ -13,7 +13,7 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.files.checkpoint import ModelFolder
 from gpullm.files.pre_tokenizers import DIGIT, GPT2_WORDS, PRE_TOKENIZERS
-from gpullm.tokenizers.scheme import SPACE
+from gpullm.tokenizers.base import SPACE
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ _ROLES = {
 }
 
 
-class Vocabulary:
+class TokenizerConverter:
     def __init__(self, folder: ModelFolder, config: Metadata) -> None:
         if not (folder.path / "tokenizer.json").exists():
             raise ModelError("there is no tokenizer.json; transformers writes one when it saves the tokenizer")
@@ -74,7 +74,7 @@ class Vocabulary:
             "clean_spaces": _flag(self._settings.get("clean_up_tokenization_spaces")),
             "normalizer.nfc": bool(self._step("NFC")) or None,
             **{f"{flag}_token_ids": ids or None for flag, ids in self._flagged.items()},
-            **(own or self._of_its_kind()),
+            **(own or self._model_keys()),
             **self._special_tokens(),
         }
         return {f"ggml.{key}": value for key, value in keys.items()} | self._chat_templates()
@@ -91,7 +91,7 @@ class Vocabulary:
         ]:
             raise UnsupportedError(f"cannot convert a tokenizer that prepares text by {others}")
 
-    def _of_its_kind(self) -> dict[str, Any]:
+    def _model_keys(self) -> dict[str, Any]:
         model = self._model
         # Old files leave the type to be told from the fields.
         kind = model.get("type") or ("BPE" if "merges" in model else "Unigram" if "unk_id" in model else "WordPiece")
@@ -133,7 +133,7 @@ class Vocabulary:
         if not names or not self._step("ByteLevel"):
             raise UnsupportedError(f"cannot convert a tokenizer that prepares text by {patterns}")
         whole_words = self._model.get("ignore_merges", False)
-        name = min(names, key=lambda name: (name not in _USUAL, PRE_TOKENIZERS[name].whole_words_first != whole_words))
+        name = min(names, key=lambda name: (name not in _USUAL, PRE_TOKENIZERS[name].ignore_merges != whole_words))
         return {"model": "gpt2", "pre": name, "merges": [" ".join(merge) for merge in self.merges()]}
 
     def _unigram(self) -> dict[str, Any]:

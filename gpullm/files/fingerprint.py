@@ -15,7 +15,7 @@ from gpullm.progress import Progress, no_progress, track
 from gpullm.storage import cache_root, written_atomically
 
 _SAMPLE_BYTES = 2048
-_PIECE_BYTES = 1 << 24
+_CHUNK_BYTES = 1 << 24
 _BYTES_WORTH_PROGRESS = 1 << 30
 _MAX_THREADS = 8
 _SETTLING_SECONDS = 2  # some file systems give one time to all the writes within so long
@@ -62,14 +62,14 @@ def _hash_weights(file: GgufFile, progress: Progress, threads: int) -> str:
     """Hash the CRC-32 of each piece, which is twice as fast as SHA-256. Tensors' names and order do not count."""
 
     def checksum(name: str, start: int) -> int:
-        with file.reading(name, start, min(start + _PIECE_BYTES, file.tensors[name].size)) as data:
+        with file.reading(name, start, min(start + _CHUNK_BYTES, file.tensors[name].size)) as data:
             return zlib.crc32(data.data)
 
     is_long = sum(entry.size for entry in file.tensors.values()) > _BYTES_WORTH_PROGRESS
     pool = ThreadPoolExecutor(min(threads, _MAX_THREADS))  # each reserves an arena, which `ulimit -v` counts
     try:
         jobs = [
-            [pool.submit(checksum, name, start) for start in range(0, entry.size, _PIECE_BYTES)]
+            [pool.submit(checksum, name, start) for start in range(0, entry.size, _CHUNK_BYTES)]
             for name, entry in file.tensors.items()
         ]
         tracked = track(jobs, "Checking weights", progress if is_long else no_progress)

@@ -36,22 +36,22 @@ class TensorEntry(NamedTuple):
     size: int
 
 
-class IncompleteError(Exception):
+class IncompleteHeaderError(Exception):
     """The header goes on beyond the bytes that were given, though not beyond the file."""
 
 
 def parse(data: bytes, file_size: int) -> tuple[Metadata, list[TensorEntry]]:
     """`data` is the start of the file. Complaints leave out the file's name, which the caller adds."""
     if data[:4] != b"GGUF":
-        raise ModelError(f"not a GGUF file{_what_else(data[:256])}")
+        raise ModelError(f"not a GGUF file{_format_hint(data[:256])}")
     cursor = _Cursor(data, file_size)
     version = cursor.scalar("I")
     if version not in (2, 3):
         kind = "a big-endian GGUF file" if version in (2 << 24, 3 << 24) else f"GGUF version {version}"
         raise ModelError(f"{kind}; only little-endian versions 2 and 3 are read")
-    tensor_count = cursor.count("tensors", smallest=24, most=MAX_ENTRIES)
+    tensor_count = cursor.count("tensors", min_bytes=24, max_total=MAX_ENTRIES)
     entries: dict[str, Any] = {}
-    for _ in range(cursor.count("metadata keys", smallest=13, most=MAX_ENTRIES)):
+    for _ in range(cursor.count("metadata keys", min_bytes=13, max_total=MAX_ENTRIES)):
         key = cursor.name("key", MAX_KEY_BYTES)
         if key in entries:
             raise ModelError(f"the metadata key {key[:200]!r} appears twice")
@@ -113,7 +113,7 @@ def _tensor_entry(cursor: "_Cursor", alignment: int) -> TensorEntry:
     return TensorEntry(name, dtype, shape, offset, quant.storage_bytes(dtype, shape))
 
 
-def _what_else(start: bytes) -> str:
+def _format_hint(start: bytes) -> str:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(b"version https://git-lfs"):
         return " but a Git LFS pointer; fetch the real file with `git lfs pull`"
@@ -141,11 +141,11 @@ class _Cursor:
     def string(self) -> str:
         return self._strings(1)[0]
 
-    def name(self, what: str, most_bytes: int) -> str:
+    def name(self, what: str, max_bytes: int) -> str:
         start, text = self.position + 8, self.string()
-        if not 0 < (size := self.position - start) <= most_bytes:
+        if not 0 < (size := self.position - start) <= max_bytes:
             raise ModelError(
-                f"{self.place} has the {what} {text[:80]!r} of {size:,} bytes, and GGUF allows 1 to {most_bytes:,}"
+                f"{self.place} has the {what} {text[:80]!r} of {size:,} bytes, and GGUF allows 1 to {max_bytes:,}"
             )
         return text
 
@@ -155,14 +155,14 @@ class _Cursor:
             raise ModelError(f"{self.place} has the unknown value type {kind}")
         return kind
 
-    def count(self, things: str, *, smallest: int, most: float = math.inf) -> int:
-        """A number of things of at least `smallest` bytes each, which the file must hold. `most` bounds their total."""
+    def count(self, things: str, *, min_bytes: int, max_total: float = math.inf) -> int:
+        """Read a count of items of at least `min_bytes` each, which must fit the file. `max_total` bounds its sum."""
         count: int = self.scalar("Q")
-        if count * smallest > self._file_size - self.position:
+        if count * min_bytes > self._file_size - self.position:
             raise ModelError(f"truncated or damaged: {self.place} counts {count:,} {things}, more than the file holds")
         self._totals[things] += count
-        if (total := self._totals[things]) > most:
-            raise ModelError(f"{self.place} brings the count of {things} to {total:,}, and the limit is {most:,}")
+        if (total := self._totals[things]) > max_total:
+            raise ModelError(f"{self.place} brings the count of {things} to {total:,}, and the limit is {max_total:,}")
         return count
 
     def value(self, kind: int, depth: int = 0) -> Any:
@@ -176,10 +176,10 @@ class _Cursor:
         if depth > MAX_ARRAY_NESTING:
             raise ModelError(f"{self.place} nests arrays more than {MAX_ARRAY_NESTING} deep")
         if kind in _SCALARS:
-            return self._numbers(kind, self.count("numbers", smallest=_SCALARS[kind].itemsize))
+            return self._numbers(kind, self.count("numbers", min_bytes=_SCALARS[kind].itemsize))
         if kind == _STRING:
-            return tuple(self._strings(self.count("strings", smallest=8, most=MAX_STRINGS)))
-        return tuple(self.value(kind, depth) for _ in range(self.count("arrays", smallest=12, most=MAX_ENTRIES)))
+            return tuple(self._strings(self.count("strings", min_bytes=8, max_total=MAX_STRINGS)))
+        return tuple(self.value(kind, depth) for _ in range(self.count("arrays", min_bytes=12, max_total=MAX_ENTRIES)))
 
     def _numbers(self, kind: int, count: int) -> np.ndarray:
         start = self._advance(count * _SCALARS[kind].itemsize)
@@ -206,5 +206,5 @@ class _Cursor:
         if self.position > self._file_size:
             raise ModelError(f"truncated or damaged: the file ends inside {self.place}")
         if self.position > len(self._data):
-            raise IncompleteError
+            raise IncompleteHeaderError
         return start

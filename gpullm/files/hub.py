@@ -32,7 +32,7 @@ class Repository:
     def __init__(self, name: str, progress: Progress) -> None:
         self.name, self._progress = name, progress
         self._commit: str | None = None  # of the first file, so that a push meanwhile cannot scatter the others
-        with self._explained("no such file or folder, and the hub did not provide it"):
+        with self._translating_errors("no such file or folder, and the hub did not provide it"):
             files, self.is_cached_only = _list_files(name)
         self._files = sorted(files)
 
@@ -54,9 +54,9 @@ class Repository:
         return files if any(file.endswith(".safetensors") for file in files) else []
 
     def download(self, file: str) -> Path:
-        relay, start = _Relay(f"Downloading {file}", self._progress), time.time()
+        relay, start = _ProgressRelay(f"Downloading {file}", self._progress), time.time()
         try:
-            with self._explained(f"cannot download {file}"), warnings.catch_warnings():
+            with self._translating_errors(f"cannot download {file}"), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Not enough free disk space")  # the error will say so
                 path = Path(
                     huggingface_hub.hf_hub_download(
@@ -71,11 +71,11 @@ class Repository:
             if relay.failure:  # Xet reports from a thread of its own, where an exception need not end the download
                 raise relay.failure from None
         self._commit = path.parents[file.count("/")].name
-        _remove_attempts(path, before=start)
+        _remove_partial_downloads(path, before=start)
         return path
 
     @contextmanager
-    def _explained(self, failure: str) -> Iterator[None]:
+    def _translating_errors(self, failure: str) -> Iterator[None]:
         try:
             yield
         except errors.GatedRepoError:
@@ -91,7 +91,7 @@ class Repository:
             raise ModelError(f"{self.name}: {failure}: {_one_line(cause)}") from error
 
 
-class _Relay:
+class _ProgressRelay:
     """From the client's bars to a `Progress`. Xet has two for a file, of the bytes received and the bytes written."""
 
     def __init__(self, stage: str, progress: Progress) -> None:
@@ -150,7 +150,7 @@ def _one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or repr(error)
 
 
-def _remove_attempts(path: Path, before: float) -> None:
+def _remove_partial_downloads(path: Path, before: float) -> None:
     """The client starts each download of a file under a new name, and a process that is killed leaves it there."""
     with suppress(OSError):
         blob = path.parent / path.readlink()

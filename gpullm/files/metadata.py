@@ -8,7 +8,7 @@ import numpy as np
 
 from gpullm.errors import ModelError
 
-_LARGEST = float(np.finfo(np.float32).max)
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Metadata(Mapping[str, Any]):
@@ -52,7 +52,7 @@ class Metadata(Mapping[str, Any]):
     def real(self, key: str, default: float | None = None) -> float:
         """Within the range of float32, which is what kernels get."""
         value = self._value(key, default)
-        self._require(key, type(value) in (int, float) and abs(value) <= _LARGEST, "a finite number in float32")
+        self._require(key, type(value) in (int, float) and abs(value) <= _FLOAT32_MAX, "a finite number in float32")
         return float(value)
 
     def positive(self, key: str, default: float | None = None) -> float:

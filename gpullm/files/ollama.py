@@ -36,7 +36,7 @@ _TENSOR_NAMES = {
     **{name: {"ssm_dt$": "ssm_dt.bias"} for name in ("qwen35", "qwen35moe")},
 }
 _TOKEN_ARRAYS = "tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type"
-_GEMMA3_SIGNS = (
+_GEMMA3_OLLAMA_KEYS = (
     *("gemma3.rope.global.freq_base", "gemma3.rope.local.freq_base", "gemma3.mm.tokens_per_image"),
     *("gemma3.vision.block_count", "tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"),
 )
@@ -51,7 +51,7 @@ _GEMMA3_TEMPLATE = """\
 {%- if add_generation_prompt %}{{ '<start_of_turn>model\\n' }}{% endif %}"""  # noqa: E501
 
 
-def translated(stored: Mapping[str, Any], tensors: Tensors) -> tuple[Keys, dict[str, TensorEntry]]:
+def translate(stored: Mapping[str, Any], tensors: Tensors) -> tuple[Keys, dict[str, TensorEntry]]:
     """Return a file's keys and tensors under the usual names, with what Ollama's engine assumes filled in.
 
     Any other file comes back as it is. Values are not checked here, since their readers do that.
@@ -100,7 +100,7 @@ def _complete_gpt_oss(keys: Keys, tensors: Tensors) -> None:
 
 def _complete_gemma3(keys: Keys, tensors: Tensors) -> None:
     epsilon, has_tower = "gemma3.attention.layer_norm_rms_epsilon", any(name.startswith("v.") for name in tensors)
-    if not (tensors and (has_tower or epsilon not in keys or any(key in keys for key in _GEMMA3_SIGNS))):
+    if not (tensors and (has_tower or epsilon not in keys or any(key in keys for key in _GEMMA3_OLLAMA_KEYS))):
         return
     keys.setdefault(epsilon, 1e-6)
     keys.setdefault("gemma3.rope.freq_base", keys.get("gemma3.rope.global.freq_base", 1e6))

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from gpullm.errors import ModelError, UnsupportedError
-from gpullm.files.header import IncompleteError, TensorEntry, parse, stored_values
+from gpullm.files.header import IncompleteHeaderError, TensorEntry, parse, stored_values
 from gpullm.files.input_file import InputFile
 from gpullm.files.metadata import Metadata
-from gpullm.files.ollama import translated
+from gpullm.files.ollama import translate
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf", re.DOTALL)
 
@@ -72,7 +72,7 @@ class ModelFile(GgufFile):
     def __init__(self, path: Path, overrides: Mapping[str, Any] | None = None, *, is_mapped: bool = True) -> None:
         super().__init__(path, is_mapped=is_mapped)
         try:
-            keys, self.tensors = translated(self.metadata, self.tensors)
+            keys, self.tensors = translate(self.metadata, self.tensors)
         except UnsupportedError as error:
             self.close()
             raise UnsupportedError(f"{path}: {error}") from None
@@ -89,7 +89,7 @@ class _Shard(InputFile):
         size = _USUAL_HEADER_BYTES
         while True:
             start = self.read(0, min(size, self.status.st_size)).tobytes()
-            with self.naming_errors(), suppress(IncompleteError):
+            with self.naming_errors(), suppress(IncompleteHeaderError):
                 self.metadata, self.tensors = parse(start, self.status.st_size)
                 break
             size *= 4

@@ -1,7 +1,7 @@
 """The small algebra in which weight formats are described.
 
 A `Word` is 32 unsigned bits and a `Real` is a float32. Neither holds a value: using them records an expression, which
-`trace` flattens to a straight line of `Step`s. Each target then says what a word is (a NumPy array, a SIMD vector with
+`trace` flattens to a list of `RecipeStep`s. Each target then says what a word is (a NumPy array, a SIMD vector with
 one row to a lane, a CUDA register, a Triton tile) and gives these operations their meaning:
 
     cell            the block's cell number `immediate`, widened with zeros
@@ -29,14 +29,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 
-class Step(NamedTuple):
+class RecipeStep(NamedTuple):
     operation: str
     operands: tuple[int, ...]  # indexes of earlier steps
     immediate: Any
 
 
 class Routine(NamedTuple):
-    steps: tuple[Step, ...]
+    steps: tuple[RecipeStep, ...]
     results: tuple[int, ...]  # indexes of steps
 
 
@@ -120,12 +120,12 @@ def _real(value: Real | float) -> Real:
 
 def trace(results: Sequence[Expression]) -> Routine:
     """Flatten expressions to the steps that they need, in order of use, with each distinct step once."""
-    indexes: dict[Step, int] = {}
+    indexes: dict[RecipeStep, int] = {}
     visited: dict[Expression, int] = {}
 
     def visit(expression: Expression) -> int:
         if expression not in visited:
-            step = Step(expression.operation, tuple(map(visit, expression.operands)), expression.immediate)
+            step = RecipeStep(expression.operation, tuple(map(visit, expression.operands)), expression.immediate)
             visited[expression] = indexes.setdefault(step, len(indexes))
         return visited[expression]
 

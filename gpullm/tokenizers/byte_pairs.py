@@ -11,10 +11,10 @@ import tokenizers
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.files.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, as_llama_cpp_reads
+from gpullm.tokenizers.base import SPACE, TokenizerModel, leading_space
 from gpullm.tokenizers.merging import merge
-from gpullm.tokenizers.scheme import SPACE, Scheme, leading_space
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.words import SeamedWords, Words
+from gpullm.tokenizers.word_cache import BoundaryWordCache, WordCache
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ _SPELLINGS = "".join(chr(256 + _OTHERS.index(byte) if byte in _OTHERS else byte)
 _BYTES = {character: bytes([byte]) for byte, character in enumerate(_SPELLINGS)}
 
 # Old files, and many of Ollama's, do not name their pre-tokenizer. These are known by one token at one id.
-_SIGNS = {
+_SIGNATURES = {
     "llama-bpe": (128009, "<|eot_id|>"),
     "qwen2": (151644, "<|im_start|>"),
     "qwen35": (248045, "<|im_start|>"),
@@ -33,38 +33,38 @@ _SIGNS = {
     "gpt-2": (50256, "<|endoftext|>"),
 }
 
-_LONGEST_PART = 256  # of a merge that could make a control token; a bound keeps the search for those linear
+_MAX_PART_LENGTH = 256  # of a merge that could make a control token; a bound keeps the search for those linear
 
 
 def spell_bytes(data: bytes) -> str:
     return codecs.charmap_decode(data, "strict", _SPELLINGS)[0]
 
 
-def gpt2(metadata: Metadata, vocabulary: Vocabulary) -> Scheme:
+def gpt2(metadata: Metadata, vocabulary: Vocabulary) -> TokenizerModel:
     if (name := metadata.text("tokenizer.ggml.pre", "")) in ("", "default"):
-        signs = (known for known, (token, text) in _SIGNS.items() if text in vocabulary.texts[token : token + 1])
-        name = next(signs, name)
+        matches = (known for known, (token, text) in _SIGNATURES.items() if text in vocabulary.texts[token : token + 1])
+        name = next(matches, name)
     if not (pre := PRE_TOKENIZERS.get(name)):
         problem = f"unknown pre-tokenizer {name!r}" if name else "the file does not name its pre-tokenizer"
         raise UnsupportedError(
             f"{problem}; to choose a known one, such as gpt-2, llama-bpe, qwen2 or llama.cpp's default, "
             "set tokenizer.ggml.pre with metadata_overrides or --override-kv"
         )
-    vocabulary.assume({"bos": 11, "eos": 11} if pre.has_bos else {"eos": 11})
-    return (ByteLevel if pre.alphabet == "bytes" else CharacterLevel)(metadata, vocabulary, pre)
+    vocabulary.set_default_roles({"bos": 11, "eos": 11} if pre.has_bos else {"eos": 11})
+    return (ByteLevelBpe if pre.alphabet == "bytes" else CharacterLevelBpe)(metadata, vocabulary, pre)
 
 
-def gemma4(metadata: Metadata, vocabulary: Vocabulary) -> Scheme:
-    return CharacterLevel(metadata, vocabulary, PRE_TOKENIZERS["gemma4"])
+def gemma4(metadata: Metadata, vocabulary: Vocabulary) -> TokenizerModel:
+    return CharacterLevelBpe(metadata, vocabulary, PRE_TOKENIZERS["gemma4"])
 
 
-class BytePairs(Scheme):
+class Bpe(TokenizerModel):
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer, bytes_: Sequence[str]) -> None:
         """`bytes_` are the texts of the tokens for single bytes."""
-        self.adds, self.opening = pre.adds, pre.opening
+        self.adds, self.first_role = pre.adds, pre.first_role
         self.leading_space = leading_space(metadata, "never")
-        self._ids, self._lost = vocabulary.ids, len(vocabulary.texts)  # an id for the bytes that have no token
-        self._bytes = [self._ids.get(text, self._lost) for text in bytes_]
+        self._ids, self._missing = vocabulary.ids, len(vocabulary.texts)  # an id for the bytes that have no token
+        self._bytes = [self._ids.get(text, self._missing) for text in bytes_]
         self._lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase", pre.lowercase)
         self._rewrite = pre.rewrite and (regex.compile(pre.rewrite[0]), pre.rewrite[1])
         self._patterns = [regex.compile(f"({as_llama_cpp_reads(pattern)})", regex.V1) for pattern in pre.patterns]
@@ -81,63 +81,63 @@ class BytePairs(Scheme):
             words = [part for word in words if word for part in pattern.split(word, concurrent=False)]
         return words
 
-    def _without_lost(self, tokens: list[int], text: str) -> list[int]:
-        if self._lost not in tokens:
+    def _without_missing(self, tokens: list[int], text: str) -> list[int]:
+        if self._missing not in tokens:
             return tokens
-        byte = next(byte for byte in text.encode() if self._bytes[byte] == self._lost)
+        byte = next(byte for byte in text.encode() if self._bytes[byte] == self._missing)
         logger.warning("the vocabulary has no token for the byte %#04x, which is left out", byte)
-        return [token for token in tokens if token != self._lost]
+        return [token for token in tokens if token != self._missing]
 
 
-class ByteLevel(BytePairs):
+class ByteLevelBpe(Bpe):
     """As in GPT-2, Llama 3 and Qwen. The `tokenizers` library does the merging."""
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> None:
         super().__init__(metadata, vocabulary, pre, _SPELLINGS)
-        self._whole_words = self._ids if pre.whole_words_first else {}
+        self._whole_words = self._ids if pre.ignore_merges else {}
         merges = _ranked_merges(metadata, vocabulary)
         parts = " ".join(merges).split(" ") if merges else []
         if len(parts) != 2 * len(merges):
             raise ModelError("each of tokenizer.ggml.merges must be two tokens with a space between them")
         # The library panics if a merge is longer than every token, so the stand-in for a lost byte is longer still.
-        lost = " " * 4 * max(map(len, merges), default=1)
-        ids = {vocabulary.texts[token]: token for token in vocabulary.control} | self._ids | {lost: self._lost}
+        missing = " " * 4 * max(map(len, merges), default=1)
+        ids = {vocabulary.texts[token]: token for token in vocabulary.control} | self._ids | {missing: self._missing}
         pairs = list(zip(parts[::2], parts[1::2], strict=True))
         try:
-            self._merger = tokenizers.models.BPE(ids, pairs, unk_token=lost, cache_capacity=0)
+            self._bpe = tokenizers.models.BPE(ids, pairs, unk_token=missing, cache_capacity=0)
         except (TypeError, ValueError):
             raise ModelError("tokenizer.ggml.tokens or its merges hold a token that is not valid UTF-8") from None
         except Exception as error:  # which is all that the library raises
             raise ModelError(f"tokenizer.ggml.merges joins or makes what is no token ({error})") from None
-        self._words = Words(self._encode_word)
+        self._words = WordCache(self._encode_word)
 
     def encode(self, text: str) -> list[int]:
         return self._words.encode(filter(None, self._split(self._normalize(text))))
 
-    def spell(self, text: str) -> bytes:
+    def piece_bytes(self, text: str) -> bytes:
         return b"".join(_BYTES.get(character) or character.encode() for character in text)
 
     def _encode_word(self, word: str) -> list[int]:
         if (spelled := spell_bytes(word.encode())) in self._whole_words:
             return [self._whole_words[spelled]]
-        return self._without_lost([token.id for token in self._merger.tokenize(spelled)], word)
+        return self._without_missing([token.id for token in self._bpe.tokenize(spelled)], word)
 
 
-class CharacterLevel(BytePairs):
+class CharacterLevelBpe(Bpe):
     """As in Gemma 4. A character that has no token is given as its bytes."""
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> None:
         super().__init__(metadata, vocabulary, pre, [f"<0x{byte:02X}>" for byte in range(256)])
         self._ranks, self._whole = _ranked_merges(metadata, vocabulary), "\n" * pre.whole_newlines
-        self._unknown = vocabulary.needed("unknown") if pre.uses_unknown else None
+        self._unknown = vocabulary.required("unknown") if pre.uses_unknown else None
         self._space = SPACE if pre.alphabet == "marked spaces" else " "
         self._drops_spaces = pre.drops_spaces
-        self._runs = SeamedWords(self._encode_run, self._ids)  # the patterns of these look no further than a run
+        self._runs = BoundaryWordCache(self._encode_run, self._ids)  # the patterns of these look no further than a run
 
     def encode(self, text: str) -> list[int]:
         return self._runs.encode(self._normalize(text.replace(self._space, " ")).replace(" ", self._space))
 
-    def spell(self, text: str) -> bytes:
+    def piece_bytes(self, text: str) -> bytes:
         return text.replace(self._space, " ").encode("utf-8", "surrogateescape")
 
     def _encode_run(self, run: str) -> list[int]:
@@ -149,7 +149,7 @@ class CharacterLevel(BytePairs):
                 if piece in ids:
                     tokens.append(ids[piece])
                 elif self._unknown is None:
-                    tokens += self._without_lost([self._bytes[byte] for byte in piece.encode()], piece)
+                    tokens += self._without_missing([self._bytes[byte] for byte in piece.encode()], piece)
                 else:
                     tokens.append(self._unknown)
         return tokens
@@ -161,6 +161,6 @@ def _ranked_merges(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, int]
     if len(ranks := dict(zip(merges, count()))) < len(merges):
         ranks = dict(zip(dict.fromkeys(merges), count()))
     for text in map(vocabulary.texts.__getitem__, vocabulary.control):
-        for cut in range(1, min(len(text), _LONGEST_PART)):
+        for cut in range(1, min(len(text), _MAX_PART_LENGTH)):
             ranks.pop(f"{text[:cut]} {text[cut:]}", None)
     return ranks

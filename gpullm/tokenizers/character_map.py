@@ -35,13 +35,13 @@ class CharacterMap:
         self._root = self._child(0) if data else 0
         self._step = functools.lru_cache(1 << 16)(self._follow)
         firsts = [step for character in _ASCII if (step := self._follow(self._root, character))]
-        self._spares_ascii = not any(
+        self._keeps_ascii = not any(
             replacement is not None or any(self._follow(node, character) for character in _ASCII)
             for node, replacement in firsts
         )
 
     def apply(self, text: str) -> str:
-        if self._spares_ascii and text.isascii() and text.isprintable():
+        if self._keeps_ascii and text.isascii() and text.isprintable():
             return text
         parts, start = [], 0
         while start < len(text):

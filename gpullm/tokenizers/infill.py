@@ -36,7 +36,7 @@ class Infill:
         object.__setattr__(self, "suffix_first", flag("suffix_first", self.suffix_first))
 
 
-def arrange(infill: Infill, roles: Mapping[str, int], encode: Callable[[str], list[int]]) -> list[int]:
+def encode_infill(infill: Infill, roles: Mapping[str, int], encode: Callable[[str], list[int]]) -> list[int]:
     """[repository] name ([separator] name text)* [separator] name [prefix] text [suffix] text [middle]"""
     if missing := [part for part in ("prefix", "suffix", "middle") if f"fim_{part}" not in roles]:
         raise UnsupportedError(f"this model cannot fill a gap: it has no {missing[0]} token for fill-in-the-middle")

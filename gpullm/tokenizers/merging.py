@@ -8,44 +8,44 @@ from collections.abc import Mapping
 from heapq import heapify, heappop, heappush
 from itertools import pairwise
 
-_NEVER = 1 << 29  # above any rank, and still a small integer to Python
+_NO_RANK = 1 << 29  # above any rank, and still a small integer to Python
 _SHORT = 24
-_STRETCH = 1024
+_CHUNK = 1024
 
 
 def merge(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
     """`ranks` is asked for two neighbours with `between` between them."""
-    return (_by_scanning if len(word) <= _SHORT else _by_stretches)(word, ranks, between)
+    return (_by_scanning if len(word) <= _SHORT else _by_chunks)(word, ranks, between)
 
 
 def _by_scanning(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
     """It takes quadratic time, but on a usual word less than a queue does."""
     rank_of, pieces = ranks.get, list(word)
-    with_next = [rank_of(pair, _NEVER) for pair in map(between.join, pairwise(word))]
-    with_next.append(_NEVER)
-    while (best := min(with_next)) != _NEVER:
+    with_next = [rank_of(pair, _NO_RANK) for pair in map(between.join, pairwise(word))]
+    with_next.append(_NO_RANK)
+    while (best := min(with_next)) != _NO_RANK:
         at = with_next.index(best)
         pieces[at] = joined = pieces[at] + pieces.pop(at + 1)
         del with_next[at]
         if at + 1 < len(pieces):
-            with_next[at] = rank_of(f"{joined}{between}{pieces[at + 1]}", _NEVER)
+            with_next[at] = rank_of(f"{joined}{between}{pieces[at + 1]}", _NO_RANK)
         if at:
-            with_next[at - 1] = rank_of(f"{pieces[at - 1]}{between}{joined}", _NEVER)
+            with_next[at - 1] = rank_of(f"{pieces[at - 1]}{between}{joined}", _NO_RANK)
     return pieces
 
 
-def _by_stretches(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
+def _by_chunks(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
     """One queue for a word of megabytes would take gigabytes, and more than linear time.
 
     Pieces are right if each two neighbours, merged alone, come out as they are. So a stretch is merged with the last
     few pieces, and once the first of those has stayed as it was, so have all before it.
     """
     pieces: list[str] = []
-    for start in range(0, len(word), _STRETCH):
+    for start in range(0, len(word), _CHUNK):
         overlap = 2
         while True:
             kept = max(len(pieces) - overlap, 0)
-            ending = _by_queue("".join(pieces[kept:]) + word[start : start + _STRETCH], ranks, between)
+            ending = _by_queue("".join(pieces[kept:]) + word[start : start + _CHUNK], ranks, between)
             if not kept or ending[0] == pieces[kept]:
                 break
             overlap *= 2

@@ -6,35 +6,37 @@ from gguf import TokenType
 
 from gpullm.errors import UnsupportedError
 from gpullm.files import Metadata
-from gpullm.tokenizers.matching import NO_TOKEN, LongestFirst
-from gpullm.tokenizers.scheme import Scheme
+from gpullm.tokenizers.base import TokenizerModel
+from gpullm.tokenizers.longest_match import NO_TOKEN, LongestMatch
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.words import SpacedWords, before_spaces
+from gpullm.tokenizers.word_cache import SpaceWordCache, before_spaces
 
 _ESCAPE = re.compile(rb"((?:\\x[0-9a-fA-F]{2})+)|\\(.)", re.DOTALL)
 _LETTERS = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
-class Rwkv(Scheme):
+class Rwkv(TokenizerModel):
     """It works on strings with one character for each byte."""
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         unused = set(vocabulary.of_kind(TokenType.UNUSED))
         ids = {
-            self.spell(text).decode("latin-1"): token for text, token in vocabulary.ids.items() if token not in unused
+            self.piece_bytes(text).decode("latin-1"): token
+            for text, token in vocabulary.ids.items()
+            if token not in unused
         }
-        self._longest_first, self._unknown = LongestFirst(ids), vocabulary.roles.get("unknown")
-        self._words = SpacedWords(self._encode_word, before_spaces(ids, " "))
+        self._longest_match, self._unknown = LongestMatch(ids), vocabulary.roles.get("unknown")
+        self._words = SpaceWordCache(self._encode_word, before_spaces(ids, " "))
 
     def encode(self, text: str) -> list[int]:
         return self._words.encode(text.encode().decode("latin-1"))
 
-    def spell(self, text: str) -> bytes:
+    def piece_bytes(self, text: str) -> bytes:
         data = text.encode("utf-8", "surrogateescape")
         return _ESCAPE.sub(_unescaped, data) if "\\" in text else data
 
     def _encode_word(self, word: str) -> list[int]:
-        if NO_TOKEN not in (tokens := self._longest_first(word)):
+        if NO_TOKEN not in (tokens := self._longest_match(word)):
             return tokens
         if self._unknown is None:
             raise UnsupportedError(f"the vocabulary has no token for a byte of {word[:40].encode('latin-1')!r}")

@@ -3,25 +3,25 @@
 import numpy as np
 
 from gpullm.files import Metadata
+from gpullm.tokenizers.base import SPACE, TokenizerModel, leading_space
 from gpullm.tokenizers.merging import merge
-from gpullm.tokenizers.scheme import SPACE, Scheme, leading_space
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.words import SeamedWords
+from gpullm.tokenizers.word_cache import BoundaryWordCache
 
 
-class SentencePiece(Scheme):
+class SentencePiece(TokenizerModel):
     adds = ("bos",)
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
-        vocabulary.assume({"unknown": 0, "bos": 1, "eos": 2})
+        vocabulary.set_default_roles({"unknown": 0, "bos": 1, "eos": 2})
         adds_space = metadata.flag("tokenizer.ggml.add_space_prefix", True)
         self.leading_space = leading_space(metadata, "always") if adds_space else "never"
         self._ids = ids = vocabulary.ids
         scores = metadata.numbers("tokenizer.ggml.scores", len(vocabulary.texts), 0.0)
         ranks = np.unique(np.negative(scores), return_inverse=True)[1].tolist()  # equal scores get equal ranks
         self._ranks = {text: ranks[token] for text, token in ids.items()}
-        self._bytes = [ids.get(f"<0x{byte:02X}>", vocabulary.needed("unknown")) for byte in range(256)]
-        self._words = SeamedWords(self._encode_word, ids)
+        self._bytes = [ids.get(f"<0x{byte:02X}>", vocabulary.required("unknown")) for byte in range(256)]
+        self._words = BoundaryWordCache(self._encode_word, ids)
 
     def encode(self, text: str) -> list[int]:
         return self._words.encode(text.replace(" ", SPACE))

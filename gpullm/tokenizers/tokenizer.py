@@ -15,17 +15,17 @@ from gpullm.arguments import require_text
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata, ModelFile
 from gpullm.storage import user_path
+from gpullm.tokenizers.base import SPACE, NoTokenizer, TokenizerModel
 from gpullm.tokenizers.byte_pairs import gemma4, gpt2
-from gpullm.tokenizers.infill import Infill, arrange
-from gpullm.tokenizers.markers import Markers
+from gpullm.tokenizers.infill import Infill, encode_infill
 from gpullm.tokenizers.rwkv import Rwkv
-from gpullm.tokenizers.scheme import SPACE, NoText, Scheme
 from gpullm.tokenizers.sentence_piece import SentencePiece
+from gpullm.tokenizers.special_tokens import SpecialTokenSplitter
 from gpullm.tokenizers.unigram import Unigram
 from gpullm.tokenizers.vocabulary import MAX_TOKEN_BYTES, Vocabulary, check_token_length
 from gpullm.tokenizers.word_piece import WordPiece
 
-_SCHEMES: dict[str, Callable[[Metadata, Vocabulary], Scheme]] = {
+_MODELS: dict[str, Callable[[Metadata, Vocabulary], TokenizerModel]] = {
     "llama": SentencePiece,
     "gpt2": gpt2,
     "whitespace": gpt2,
@@ -33,8 +33,8 @@ _SCHEMES: dict[str, Callable[[Metadata, Vocabulary], Scheme]] = {
     "bert": WordPiece,
     "t5": Unigram,
     "rwkv": Rwkv,
-    "none": lambda *_: NoText(),
-    "no_vocab": lambda *_: NoText(),
+    "none": lambda *_: NoTokenizer(),
+    "no_vocab": lambda *_: NoTokenizer(),
 }
 _HIDDEN = (TokenType.CONTROL, TokenType.UNKNOWN)
 _RERANK_KEY = "tokenizer.chat_template.rerank"
@@ -46,29 +46,33 @@ class Tokenizer:
     def __init__(self, metadata: Metadata) -> None:
         if not isinstance(metadata, Metadata):
             raise TypeError("get a tokenizer from Tokenizer.from_file(path), or from LLM.tokenizer")
-        if (kind := metadata.text("tokenizer.ggml.model")) not in _SCHEMES:
-            raise UnsupportedError(f"unknown tokenizer {kind!r}; the choices are {', '.join(_SCHEMES)}")
+        if (kind := metadata.text("tokenizer.ggml.model")) not in _MODELS:
+            raise UnsupportedError(f"unknown tokenizer {kind!r}; the choices are {', '.join(_MODELS)}")
         vocabulary = Vocabulary(metadata)
-        self._scheme = scheme = _SCHEMES[kind](metadata, vocabulary)
-        self._texts, self._kinds, self._markers = vocabulary.texts, vocabulary.kinds, Markers(metadata, vocabulary)
+        self._model = model = _MODELS[kind](metadata, vocabulary)
+        self._texts, self._kinds, self._splitter = (
+            vocabulary.texts,
+            vocabulary.kinds,
+            SpecialTokenSplitter(metadata, vocabulary),
+        )
         self.special_tokens: Mapping[str, int] = MappingProxyType(vocabulary.roles)
-        self.control_tokens: Mapping[str, int] = MappingProxyType(self._markers.control)
+        self.control_tokens: Mapping[str, int] = MappingProxyType(self._splitter.control)
         self.bos_token, self.eos_token = vocabulary.roles.get("bos"), vocabulary.roles.get("eos")
         self.end_tokens = vocabulary.end_tokens()
-        self.has_text = not isinstance(scheme, NoText)
+        self.has_text = not isinstance(model, NoTokenizer)
         for token, text in enumerate(self._texts):
             if len(text) > MAX_TOKEN_BYTES // 4:  # no character is more than four bytes
                 check_token_length(len(self._piece(token, special=False)))
 
         def added(name: str, role: str) -> list[int]:
-            is_added = metadata.flag(f"tokenizer.ggml.add_{name}_token", name in scheme.adds)
-            return [vocabulary.needed(role)] if is_added else []
+            is_added = metadata.flag(f"tokenizer.ggml.add_{name}_token", name in model.adds)
+            return [vocabulary.required(role)] if is_added else []
 
-        self._opening = [vocabulary.needed(scheme.opening)] if scheme.opening else added("bos", "bos")
-        self._closing = [vocabulary.needed(scheme.closing)] if scheme.closing else added("eos", "eos")
-        self._between = self._closing
-        if not scheme.closing and "separator" in vocabulary.roles:
-            self._between = self._closing + added("sep", "separator")
+        self._leading = [vocabulary.required(model.first_role)] if model.first_role else added("bos", "bos")
+        self._trailing = [vocabulary.required(model.last_role)] if model.last_role else added("eos", "eos")
+        self._between = self._trailing
+        if not model.last_role and "separator" in vocabulary.roles:
+            self._between = self._trailing + added("sep", "separator")
         self._rerank_template = metadata.text(_RERANK_KEY, "")
         self._composes = metadata.flag("tokenizer.ggml.normalizer.nfc", False)
 
@@ -89,14 +93,14 @@ class Tokenizer:
         """
         if isinstance(text, Infill):
             plain = partial(self.encode, add_special=False, parse_special=False)
-            return (self._opening if add_special else []) + arrange(text, self.special_tokens, plain)
+            return (self._leading if add_special else []) + encode_infill(text, self.special_tokens, plain)
         require_text("the text", text)
-        tokens = self._encode_parts(self._markers.split(text, parse_special), continues)
+        tokens = self._encode_parts(self._splitter.split(text, parse_special), continues)
         if add_special:
             # A prompt from a chat template may bring its own BOS, and two of them harm the model's answers.
-            if tokens[:1] != self._opening:
-                tokens[:0] = self._opening
-            tokens += self._closing
+            if tokens[:1] != self._leading:
+                tokens[:0] = self._leading
+            tokens += self._trailing
         return tokens
 
     def encode_pair(self, first: str, second: str) -> tuple[list[int], int]:
@@ -107,9 +111,9 @@ class Tokenizer:
         require_text("the first text", first)
         require_text("the second text", second)
         if not self._rerank_template:
-            head, tail = (self._encode_parts(self._markers.split(text, False)) for text in (first, second))
-            head = self._opening + head + self._between
-            return head + tail + self._closing, len(head)
+            head, tail = (self._encode_parts(self._splitter.split(text, False)) for text in (first, second))
+            head = self._leading + head + self._between
+            return head + tail + self._trailing, len(head)
         before, found, _ = self._rerank_template.partition("{document}")
         if not found or "{query}" not in self._rerank_template:
             raise ModelError(f"the metadata key {_RERANK_KEY} must hold {{query}} and {{document}}")
@@ -123,7 +127,7 @@ class Tokenizer:
             raise UnsupportedError("this model has no tokenizer, so its tokens stand for no text")
         checked = token_array(tokens, len(self)).tolist()
         pieces = [self._piece(token, special) for token in checked]
-        if self._scheme.leading_space != "never" and len(checked) > (first := int(checked[:1] == [self.bos_token])):
+        if self._model.leading_space != "never" and len(checked) > (first := int(checked[:1] == [self.bos_token])):
             pieces[first] = pieces[first].removeprefix(b" ")
         return b"".join(pieces).decode("utf-8", "replace")
 
@@ -138,11 +142,11 @@ class Tokenizer:
             return text.encode("utf-8", "surrogateescape")
         if kind == TokenType.BYTE and (byte := re.fullmatch("<0x([0-9A-Fa-f]{2})>", text)):
             return bytes.fromhex(byte[1])
-        return b"" if kind in (*_HIDDEN, TokenType.UNUSED) else self._scheme.spell(text)
+        return b"" if kind in (*_HIDDEN, TokenType.UNUSED) else self._model.piece_bytes(text)
 
     def _encode_parts(self, parts: list[str | int], continues: bool = False) -> list[int]:
         tokens: list[int] = []
-        leading_space = self._scheme.leading_space
+        leading_space = self._model.leading_space
         for index, part in enumerate(parts):
             if isinstance(part, int):
                 tokens.append(part)
@@ -151,16 +155,16 @@ class Tokenizer:
                 part = " " + part if index or not continues else part
             elif leading_space != "never" and part[0] not in (" ", SPACE):
                 part = " " + part if (leading_space == "each" if index else not continues) else part
-            tokens += self._scheme.encode(unicodedata.normalize("NFC", part) if self._composes else part)
+            tokens += self._model.encode(unicodedata.normalize("NFC", part) if self._composes else part)
         return tokens
 
     def _encode_template(self, template: str, query: str, document: str) -> list[int]:
         """The template's own control tokens are found before the texts go in, and the rest is encoded as one."""
         parts: list[str | int] = []
-        for part in self._markers.split(template, True):
+        for part in self._splitter.split(template, True):
             if isinstance(part, str):
                 filled = re.sub("{query}|{document}", lambda name: query if name[0] == "{query}" else document, part)
-                parts += self._markers.split(filled, False)
+                parts += self._splitter.split(filled, False)
             else:
                 parts.append(part)
         return self._encode_parts(parts)
@@ -168,8 +172,8 @@ class Tokenizer:
 
 def encode_sealed(tokenizer: Tokenizer, text: str) -> list[int]:
     """A rendered chat. It gets one BOS if either the template or the model asks for it, and no EOS."""
-    tokens = tokenizer._encode_parts(tokenizer._markers.split_sealed(text))
-    return tokens if tokens[:1] == tokenizer._opening else tokenizer._opening + tokens
+    tokens = tokenizer._encode_parts(tokenizer._splitter.split_sealed(text))
+    return tokens if tokens[:1] == tokenizer._leading else tokenizer._leading + tokens
 
 
 def token_array(tokens: Iterable[int], vocabulary: int) -> np.ndarray:

@@ -11,19 +11,19 @@ from gguf import TokenType
 
 from gpullm.errors import ModelError
 from gpullm.files import Metadata
+from gpullm.tokenizers.base import SPACE, TokenizerModel, leading_space
 from gpullm.tokenizers.character_map import CharacterMap
-from gpullm.tokenizers.scheme import SPACE, Scheme, leading_space
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.words import SpacedWords, before_spaces
+from gpullm.tokenizers.word_cache import SpaceWordCache, before_spaces
 
 _UNREACHABLE = " ", 0.0  # no space is left in a text by the time that it is cut
 
 
-class Unigram(Scheme):
+class Unigram(TokenizerModel):
     adds = ("eos",)
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
-        vocabulary.assume({"eos": 1, "unknown": 2})
+        vocabulary.set_default_roles({"eos": 1, "unknown": 2})
         self._map = CharacterMap(metadata)
         self._merges_spaces = metadata.flag("tokenizer.ggml.remove_extra_whitespaces", False)
         if metadata.flag("tokenizer.ggml.add_space_prefix", False) or self._merges_spaces:
@@ -37,12 +37,12 @@ class Unigram(Scheme):
         for token in vocabulary.control.union(vocabulary.of_kind(TokenType.BYTE, TokenType.UNUSED)):
             scored[token] = _UNREACHABLE
         try:
-            self._cutter = tokenizers.models.Unigram(scored, vocabulary.needed("unknown"))
+            self._unigram = tokenizers.models.Unigram(scored, vocabulary.required("unknown"))
         except (TypeError, ValueError):
             raise ModelError("tokenizer.ggml.tokens holds a token that is not valid UTF-8") from None
         # Words can be taken one by one if no token reaches over a space, not even the unknown one.
         are_apart = SPACE in vocabulary.ids and not before_spaces(vocabulary.ids, SPACE)
-        self._encode = SpacedWords(self._encode_run).encode if are_apart else self._encode_run
+        self._encode = SpaceWordCache(self._encode_run).encode if are_apart else self._encode_run
 
     def encode(self, text: str) -> list[int]:
         return self._encode(text)
@@ -52,4 +52,4 @@ class Unigram(Scheme):
         if self._merges_spaces:
             ending, *words = run.split(" ")
             run = " ".join([ending, *filter(None, words)])
-        return [token.id for token in self._cutter.tokenize(run.replace(" ", SPACE))]
+        return [token.id for token in self._unigram.tokenize(run.replace(" ", SPACE))]

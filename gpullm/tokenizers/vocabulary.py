@@ -43,12 +43,12 @@ _END_TEXTS = {
     *("</s>", "<eos>", "[EOS]", "[e~[", "<turn|>", "<|eot|>", "<|eom_id|>", "<|ifm|im_end|>"),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
 }
-_FURTHER_END_TEXTS = {"flint": ("<|user|>", "<|observation|>")}  # by `tokenizer.ggml.pre`
+_EXTRA_END_TEXTS = {"flint": ("<|user|>", "<|observation|>")}  # by `tokenizer.ggml.pre`
 # gpt-oss and Solar frame the messages inside one turn with these, which a reader of the output needs to see.
-_FRAME_TEXTS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
-_FRAMED_ENDS = ("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>")
+_CHANNEL_TEXTS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+_CHANNEL_ENDS = ("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>")
 # In a vocabulary with one of these, as Gemma 4's, `</s>` is only an HTML tag.
-_SIGNS_OF_HTML = "<|tool_response>", '<rfl:parameter name="'
+_HTML_INDICATORS = "<|tool_response>", '<rfl:parameter name="'
 
 # No tokenizer makes these of plain text, so they are added tokens, although some exports give them the usual type.
 _TURN_MARKER = re.compile(
@@ -88,18 +88,18 @@ class Vocabulary:
                 if token in by_text:  # a key alone may name ordinary text, as RWKV's does for the end of a turn
                     self.kinds[token] = TokenType.CONTROL
 
-        ends = _END_TEXTS.union(_FURTHER_END_TEXTS.get(metadata.text("tokenizer.ggml.pre", ""), ()))
-        shown = {text for text in _FRAME_TEXTS if text in ids}
+        ends = _END_TEXTS.union(_EXTRA_END_TEXTS.get(metadata.text("tokenizer.ggml.pre", ""), ()))
+        shown = {text for text in _CHANNEL_TEXTS if text in ids}
         self._ends, self._false_ends = {ids[text] for text in ends if text in ids}, set[int]()
         for token in self._ends:
             self.kinds[token] = TokenType.CONTROL
         self._ends |= {token for token in metadata.ids("tokenizer.ggml.eos_token_ids") if 0 <= token < len(self.texts)}
-        if "<|end|>" in ids and any(all(text in ids for text in texts) for texts in _FRAMED_ENDS):
+        if "<|end|>" in ids and any(all(text in ids for text in texts) for texts in _CHANNEL_ENDS):
             self._false_ends.add(ids["<|end|>"])
             shown.add("<|end|>")
             if self.roles["eot"] == ids["<|end|>"]:
                 del self.roles["eot"]
-        if "</s>" in ids and any(text in ids for text in _SIGNS_OF_HTML):
+        if "</s>" in ids and any(text in ids for text in _HTML_INDICATORS):
             self._false_ends.add(ids["</s>"])
             self.kinds[ids["</s>"]] = TokenType.NORMAL
 
@@ -113,11 +113,11 @@ class Vocabulary:
     def of_kind(self, *kinds: TokenType) -> list[int]:
         return list(np.flatnonzero(np.isin(self.kinds, kinds)).tolist())
 
-    def assume(self, defaults: Mapping[str, int]) -> None:
+    def set_default_roles(self, defaults: Mapping[str, int]) -> None:
         """For the roles that the file does not fill. An id beyond the vocabulary fills none."""
         self.roles = {role: token for role, token in defaults.items() if token < len(self.texts)} | self.roles
 
-    def needed(self, role: str) -> int:
+    def required(self, role: str) -> int:
         if role not in self.roles:
             key = f"tokenizer.ggml.{_ROLES[role][0].split()[0]}_token_id"
             raise ModelError(f"{key} is needed but missing, and its default is no token")

@@ -7,10 +7,10 @@ import string
 import unicodedata
 
 from gpullm.files import Metadata
-from gpullm.tokenizers.matching import NO_TOKEN, LongestFirst
-from gpullm.tokenizers.scheme import SPACE, Scheme
+from gpullm.tokenizers.base import SPACE, TokenizerModel
+from gpullm.tokenizers.longest_match import NO_TOKEN, LongestMatch
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.words import SpacedWords, Words
+from gpullm.tokenizers.word_cache import SpaceWordCache, WordCache
 
 _IDEOGRAPHS = (
     *((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF)),
@@ -18,16 +18,16 @@ _IDEOGRAPHS = (
 )
 
 
-class WordPiece(Scheme):
-    leading_space, opening, closing = "always", "bos", "separator"
+class WordPiece(TokenizerModel):
+    leading_space, first_role, last_role = "always", "bos", "separator"
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
-        vocabulary.assume({"unknown": 100, "bos": 101, "separator": 102})
+        vocabulary.set_default_roles({"unknown": 100, "bos": 101, "separator": 102})
         lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase", True)
         self._normal = _NormalForms(lowercase, metadata.flag("tokenizer.ggml.normalizer.strip_accents", lowercase))
-        self._longest_first, self._unknown = LongestFirst(vocabulary.ids), vocabulary.needed("unknown")
-        self._longest_word = metadata.integer("tokenizer.ggml.max_word_length", 2**31 - 1)
-        self._runs, self._words = SpacedWords(self._encode_run), Words(self._encode_word, SPACE)
+        self._longest_match, self._unknown = LongestMatch(vocabulary.ids), vocabulary.required("unknown")
+        self._max_word_length = metadata.integer("tokenizer.ggml.max_word_length", 2**31 - 1)
+        self._runs, self._words = SpaceWordCache(self._encode_run), WordCache(self._encode_word, SPACE)
 
     def encode(self, text: str) -> list[int]:
         return self._runs.encode(text)
@@ -37,7 +37,7 @@ class WordPiece(Scheme):
         return self._words.encode(filter(None, words), self._encode_word(ending) if ending else ())
 
     def _encode_word(self, word: str) -> list[int]:
-        if len(word) - 1 > self._longest_word or NO_TOKEN in (tokens := self._longest_first(word)):
+        if len(word) - 1 > self._max_word_length or NO_TOKEN in (tokens := self._longest_match(word)):
             return [self._unknown]
         return tokens
 

@@ -7,14 +7,17 @@ from typing import NamedTuple
 from gguf import TokenType
 
 from gpullm import Chat
-from gpullm.chat.dialects import DIALECTS
-from gpullm.chat.reasoning import TAGS
+from gpullm.chat.reasoning import REASONING_TAGS
 from gpullm.chat.reply import Replies
+from gpullm.chat.tool_parsers import TOOL_CALL_PARSERS
 from gpullm.constraints import Constraints
 from tests.constraints.walking import END, FIRST_BYTE, TOKENS, make_tokenizer
 
 MARKERS = sorted(
-    {*(text for one in DIALECTS for text in one.markers), *(t for x in TAGS for t in (x.opener, x.closer))}
+    {
+        *(text for one in TOOL_CALL_PARSERS for text in one.markers),
+        *(t for x in REASONING_TAGS for t in (x.opener, x.closer)),
+    }
 )
 KINDS = {"control": TokenType.CONTROL, "user": TokenType.USER_DEFINED, "text": None}
 # These reach across the end of a marker, or of the arguments.

@@ -66,12 +66,12 @@ def _with_stacked_experts(folder, model):
 
 def _with_next_token_layer(folder, model):
     """Qwen 3.5 comes with one more layer, for drafts, which transformers ignores."""
-    weights, width = safetensors.torch.load_file(folder / "model.safetensors"), SIZES["hidden_size"]
+    weights, hidden_size = safetensors.torch.load_file(folder / "model.safetensors"), SIZES["hidden_size"]
     last = f"layers.{model.config.get_text_config().num_hidden_layers - 1}."
     draft = {f"mtp.layers.0.{name.partition(last)[2]}": weights[name].clone() for name in weights if last in name}
     norms = "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"
-    draft |= {f"mtp.{name}.weight": torch.ones(width) for name in norms}
-    draft["mtp.fc.weight"] = torch.ones(width, 2 * width)
+    draft |= {f"mtp.{name}.weight": torch.ones(hidden_size) for name in norms}
+    draft["mtp.fc.weight"] = torch.ones(hidden_size, 2 * hidden_size)
     safetensors.torch.save_file(weights | draft, folder / "model.safetensors")
 
 

@@ -31,9 +31,11 @@ _EXPERTS = {
 }
 
 
-def _model(architecture, layers, kv_heads, *, width=256, feed_forward=256, tied=False, experts=0, layer=None, extra=()):
+def _model(
+    architecture, layers, kv_heads, *, hidden_size=256, feed_forward=256, tied=False, experts=0, layer=None, extra=()
+):
     """Its metadata, and its tensors' shapes. Only the length of a row matters, so there are few rows."""
-    shape = Shape(layers, width, feed_forward, 8, kv_heads, vocabulary=2, context=64, tied=tied)
+    shape = Shape(layers, hidden_size, feed_forward, 8, kv_heads, vocabulary=2, context=64, tied=tied)
     shapes = {name: (2, size[1]) if len(size) == 2 else size for name, size in shape.tensors().items()}
     if layer:
         shapes = {
@@ -43,7 +45,7 @@ def _model(architecture, layers, kv_heads, *, width=256, feed_forward=256, tied=
     settings = {
         "block_count": layers,
         "context_length": 64,
-        "embedding_length": width,
+        "embedding_length": hidden_size,
         "attention.head_count": 8,
         "attention.head_count_kv": kv_heads,
         "attention.layer_norm_epsilon": 1e-5,
@@ -56,7 +58,7 @@ def _model(architecture, layers, kv_heads, *, width=256, feed_forward=256, tied=
 
 MODELS = {
     "grouped": _model("llama", 34, kv_heads=2),
-    "tied-and-ragged": _model("llama", 13, kv_heads=4, width=576, feed_forward=100, tied=True),
+    "tied-and-ragged": _model("llama", 13, kv_heads=4, hidden_size=576, feed_forward=100, tied=True),
     "65b": _model("llama", 80, kv_heads=8),
     "70b": _model("llama", 80, kv_heads=1),
     "eight-experts": _model("llama", 9, kv_heads=2, experts=8, layer={**_EXPERTS, "attn_v": (2, 256)}),

@@ -11,7 +11,7 @@ import transformers
 
 from gpullm import LLM, ModelError, SamplingParams, Tokenizer, UnsupportedError
 from gpullm.conversion import locate
-from gpullm.conversion.parts import Part
+from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.files import GgufFile
 from gpullm.files.checkpoint import Checkpoint
 from gpullm.progress import no_progress
@@ -116,7 +116,7 @@ def test_experts_give_the_same_tensors_saved_one_by_one_or_in_stacks(tmp_path, s
 @pytest.mark.parametrize("name", ["mixtral", "qwen35moe", "gpt-oss", "gpt-oss-mxfp4", "qwen35", "gpt2"])
 def test_tensors_are_read_a_few_rows_at_a_time(tmp_path, monkeypatch, saved, ours, name):
     """Pieces of seven rows or so straddle every seam between experts, heads and joined matrices."""
-    expected, sizes, stored = ours(name).read_bytes(), [], Part.stored
+    expected, sizes, stored = ours(name).read_bytes(), [], LazyTensor.stored
 
     def watched(*arguments, **options):
         part = stored(*arguments, **options)
@@ -127,7 +127,7 @@ def test_tensors_are_read_a_few_rows_at_a_time(tmp_path, monkeypatch, saved, our
 
         return replace(part, read=read)
 
-    monkeypatch.setattr(Part, "stored", watched)
+    monkeypatch.setattr(LazyTensor, "stored", watched)
     monkeypatch.setattr("gpullm.conversion.recoding._VALUES_AT_A_TIME", 700)
     assert locate(f"{saved(name)[0]}:F32", no_progress).read_bytes() == expected
     assert max(sizes) <= 700

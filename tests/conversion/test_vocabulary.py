@@ -6,7 +6,7 @@ import transformers
 from gpullm import Tokenizer, UnsupportedError
 from gpullm.conversion.convert import convert
 from gpullm.conversion.recoding import Options
-from gpullm.conversion.vocabulary import Vocabulary
+from gpullm.conversion.vocabulary import TokenizerConverter
 from gpullm.files import Metadata
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
 from gpullm.progress import no_progress
@@ -42,7 +42,7 @@ def test_added_tokens_and_long_words_give_transformers_ids(saved, tmp_path, name
 
 def keys_of(folder):
     edit_json(folder / "config.json")
-    return Vocabulary(ModelFolder(folder), Metadata({"vocab_size": VOCABULARY})).keys()
+    return TokenizerConverter(ModelFolder(folder), Metadata({"vocab_size": VOCABULARY})).keys()
 
 
 @pytest.mark.parametrize("name", BYTE_LEVEL)

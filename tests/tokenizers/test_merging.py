@@ -18,7 +18,7 @@ def by_definition(word, ranks, between):
 @pytest.mark.parametrize("stretch", [1, 7, 1024])
 @pytest.mark.parametrize("between", ["", " "])
 def test_short_and_long_words_are_merged_as_defined_with_ties_and_ranks_in_any_order(between, stretch, monkeypatch):
-    monkeypatch.setattr(merging, "_STRETCH", stretch)
+    monkeypatch.setattr(merging, "_CHUNK", stretch)
     draw = random.Random(0)
     parts = ["".join(part) for size in (1, 2, 3) for part in product("ab", repeat=size)]
     for length in range(100):
@@ -28,7 +28,7 @@ def test_short_and_long_words_are_merged_as_defined_with_ties_and_ranks_in_any_o
 
 
 def test_a_word_s_last_character_can_change_all_its_pieces(monkeypatch):
-    monkeypatch.setattr(merging, "_STRETCH", 10)
+    monkeypatch.setattr(merging, "_CHUNK", 10)
     word = "".join(map(chr, range(200, 301)))
     ranks = {left + right: -at for at, (left, right) in enumerate(pairwise(word))}
     assert merge(word, ranks, "") == by_definition(word, ranks, "")

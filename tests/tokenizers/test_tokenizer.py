@@ -7,7 +7,7 @@ from gguf import TokenType
 from bench.vocabularies import SCHEMES
 from gpullm import ModelError, Tokenizer, UnsupportedError
 from gpullm.files import GgufFile, Metadata
-from gpullm.tokenizers import words
+from gpullm.tokenizers import word_cache
 from tests.tokenizers.llama_cpp_ids import family, made_for
 from tests.tokenizers.samples import TEXTS, make_tokenizer, random_texts, small
 
@@ -55,7 +55,7 @@ def test_random_text_comes_back(scheme):
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_threads_share_a_tokenizer_while_it_forgets_words(scheme, monkeypatch):
     expected = list(map(make_tokenizer(small(scheme)).encode, TEXTS))
-    monkeypatch.setattr(words, "_MAX_WORDS", 5)
+    monkeypatch.setattr(word_cache, "_MAX_WORDS", 5)
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(make_tokenizer(small(scheme)).encode, TEXTS)) == expected
 

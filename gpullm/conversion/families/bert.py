@@ -5,7 +5,7 @@ from functools import cached_property
 from gguf import PoolingType
 
 from gpullm.conversion.family import Family, Keys
-from gpullm.conversion.parts import Part
+from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.errors import ModelError, UnsupportedError
 
 _HEAD = ("cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias")
@@ -25,7 +25,7 @@ class Bert(Family):
         r"^classifier\.": "cls.output.",
     }
     redundant = r"embeddings\.(position|token_type)_ids$"
-    left_out = {r"^cls\.": "the heads for pre-training"}
+    skipped = {r"^cls\.": "the heads for pre-training"}
 
     @cached_property
     def pooling(self) -> PoolingType | None:
@@ -47,7 +47,7 @@ class Bert(Family):
     def tokenizer(self) -> Keys:
         return super().tokenizer() | {"ggml.token_type_count": self.config.integer("type_vocab_size", 2)}
 
-    def finish(self, tensors: dict[str, Part]) -> None:
+    def finish(self, tensors: dict[str, LazyTensor]) -> None:
         if self.pooling != PoolingType.RANK and "cls.output.weight" not in tensors:
             for name in _HEAD:
                 tensors.pop(name, None)

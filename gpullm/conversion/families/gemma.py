@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from gpullm.conversion.family import Family, Keys
-from gpullm.conversion.parts import Part
+from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.errors import UnsupportedError
 
 _DEFAULTS = {
@@ -26,22 +26,24 @@ class Gemma2(Family):
 
     def settings(self) -> Keys:
         # The scale of attention has no key. Readers take it from the head size, but for the model of 27B.
-        width, heads, scalar = map(self.config.integer, ("hidden_size", "num_attention_heads", "query_pre_attn_scalar"))
-        if scalar != (implied := width // heads if self.layers == self.layers_at_27b else self.head_size):
+        hidden_size, heads, scalar = map(
+            self.config.integer, ("hidden_size", "num_attention_heads", "query_pre_attn_scalar")
+        )
+        if scalar != (implied := hidden_size // heads if self.layers == self.layers_at_27b else self.head_size):
             raise UnsupportedError(f"cannot convert a query_pre_attn_scalar of {scalar}, where GGUF implies {implied}")
-        windowed = self.layers_of_type("sliding_attention", self.config.integer("sliding_window_pattern", self.period))
-        is_usual = windowed == [(index + 1) % self.period > 0 for index in range(self.layers)]
+        sliding = self.layers_of_type("sliding_attention", self.config.integer("sliding_window_pattern", self.period))
+        is_usual = sliding == [(index + 1) % self.period > 0 for index in range(self.layers)]
         return super().settings() | {
             "attention.sliding_window": self.config.integer("sliding_window"),
-            "attention.sliding_window_pattern": None if is_usual else windowed,
-            **self.further_settings(),
+            "attention.sliding_window_pattern": None if is_usual else sliding,
+            **self.extra_settings(),
         }
 
-    def further_settings(self) -> Keys:
+    def extra_settings(self) -> Keys:
         return {key: self.config.positive(key) for key in ("attn_logit_softcapping", "final_logit_softcapping")}
 
-    def adapt(self, name: str, part: Part) -> dict[str, Part]:
-        return {name: part.mapped(lambda weight: weight + 1) if name.endswith("norm.weight") else part}
+    def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
+        return {name: tensor.mapped(lambda weight: weight + 1) if name.endswith("norm.weight") else tensor}
 
 
 class Gemma3(Gemma2):
@@ -54,9 +56,9 @@ class Gemma3(Gemma2):
     period = 6
     layers_at_27b = 62
 
-    def further_settings(self) -> Keys:
+    def extra_settings(self) -> Keys:
         local_base = self.config.positive("rope_local_base_freq", 10000)
         return {
-            "rope.freq_base_swa": self.rope.windowed.positive("rope_theta", local_base),
+            "rope.freq_base_swa": self.rope.sliding.positive("rope_theta", local_base),
             "final_logit_softcapping": self.config.real("final_logit_softcapping", 0) or None,
         }

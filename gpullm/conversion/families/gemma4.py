@@ -6,13 +6,21 @@ import numpy as np
 from gguf import TokenType
 
 from gpullm.conversion.family import Family, Keys
-from gpullm.conversion.parts import Part
+from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.errors import UnsupportedError
 
 _DEFAULTS = {"num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True}
 # A reader of the model's replies has to see these, so they are no control tokens.
-_SHOWN = ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
-_AT_REST = 1e30  # a divisor that stops a pair from turning
+_VISIBLE_TOKENS = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
+_NO_ROTATION = 1e30  # a divisor that stops a pair from turning
 
 
 class Gemma4(Family):
@@ -31,11 +39,11 @@ class Gemma4(Family):
     }
 
     @cached_property
-    def windowed(self) -> list[bool]:
+    def sliding(self) -> list[bool]:
         return [*self.layers_of_type("sliding_attention", 6)[:-1], False]
 
     @cached_property
-    def full_heads(self) -> tuple[int, int]:
+    def global_kv_heads(self) -> tuple[int, int]:
         """The size and the number of the key heads, in layers without a window."""
         config, usual = self.config, (self.head_size, self.config.integer("num_key_value_heads"))
         if "per_layer_config" not in config:
@@ -43,13 +51,13 @@ class Gemma4(Family):
             return config.integer("global_head_dim", 512), count or usual[1]
         changes = {int(index): change for index, change in config["per_layer_config"].items() if change}
         last = changes.get(self.layers - 1, {})
-        expected = {index: last for index, is_windowed in enumerate(self.windowed) if last and not is_windowed}
+        expected = {index: last for index, is_sliding in enumerate(self.sliding) if last and not is_sliding}
         if changes != expected or not set(last) <= {"head_dim", "num_key_value_heads"}:
             raise UnsupportedError("cannot convert a per_layer_config that sets more than the heads of full attention")
         return int(last.get("head_dim", usual[0])), int(last.get("num_key_value_heads", usual[1]))
 
     def settings(self) -> Keys:
-        config, (size, count) = self.config, self.full_heads
+        config, (size, count) = self.config, self.global_kv_heads
         shared = config.integer("num_kv_shared_layers", 0, minimum=0, maximum=self.layers - 1)
         keys = super().settings() | {
             **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), size),
@@ -57,17 +65,19 @@ class Gemma4(Family):
                 ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"), self.head_size
             ),
             "attention.sliding_window": config.integer("sliding_window"),
-            "attention.sliding_window_pattern": self.windowed,
+            "attention.sliding_window_pattern": self.sliding,
             "attention.shared_kv_layers": shared,
             "embedding_length_per_layer_input": config.integer("hidden_size_per_layer_input", 0, minimum=0),
             "final_logit_softcapping": config.real("final_logit_softcapping", 0) or None,
-            "rope.freq_base_swa": self.rope.windowed.positive("rope_theta"),
+            "rope.freq_base_swa": self.rope.sliding.positive("rope_theta"),
         }
         if count != (usual := config.integer("num_key_value_heads")):
-            keys["attention.head_count_kv"] = [usual if is_windowed else count for is_windowed in self.windowed]
+            keys["attention.head_count_kv"] = [usual if is_sliding else count for is_sliding in self.sliding]
         if config.flag("use_double_wide_mlp", False):
-            width = config.integer("intermediate_size")
-            keys["feed_forward_length"] = [width] * (self.layers - shared) + [2 * width] * shared
+            intermediate_size = config.integer("intermediate_size")
+            keys["feed_forward_length"] = [intermediate_size] * (self.layers - shared) + [
+                2 * intermediate_size
+            ] * shared
         if config.flag("enable_moe_block", False):
             keys |= self.experts() | {"expert_feed_forward_length": config.integer("moe_intermediate_size")}
         return keys
@@ -75,7 +85,7 @@ class Gemma4(Family):
     def tokenizer(self) -> Keys:
         vocabulary, generation = self.vocabulary, self.folder.json("generation_config.json", required=False)
         vocabulary.allow_steps("Replace", "Split")
-        shown = {vocabulary.ids.get(text) for text in _SHOWN}
+        shown = {vocabulary.ids.get(text) for text in _VISIBLE_TOKENS}
         own = {
             "model": "gemma4",
             "merges": [" ".join(merge) for merge in vocabulary.merges()],
@@ -85,11 +95,13 @@ class Gemma4(Family):
         }
         return vocabulary.keys(own) | {"ggml.add_bos_token": True}
 
-    def adapt(self, name: str, part: Part) -> dict[str, Part]:
-        return {name: part}  # the experts' gates stay with their ups
+    def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
+        return {name: tensor}  # the experts' gates stay with their ups
 
-    def finish(self, tensors: dict[str, Part]) -> None:
+    def finish(self, tensors: dict[str, LazyTensor]) -> None:
         super().finish(tensors)
-        size = self.full_heads[0]
-        turning = np.arange(size // 2) < self.rope.rotated(size) // 2
-        tensors["rope_freqs.weight"] = Part.vector(np.where(turning, self.rope.given.positive("factor", 1), _AT_REST))
+        size = self.global_kv_heads[0]
+        is_rotated = np.arange(size // 2) < self.rope.rotary_dim(size) // 2
+        tensors["rope_freqs.weight"] = LazyTensor.vector(
+            np.where(is_rotated, self.rope.given.positive("factor", 1), _NO_ROTATION)
+        )

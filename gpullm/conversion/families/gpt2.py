@@ -22,7 +22,7 @@ class Gpt2(Family):
     redundant = r"\.attn\.(masked_)?bias$"  # the causal mask
 
     @property
-    def feed_forward(self) -> int:
+    def intermediate_size(self) -> int:
         return self.config.integer("n_inner", 4 * self.config.integer("hidden_size"))
 
     def settings(self) -> Keys:

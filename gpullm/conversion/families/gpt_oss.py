@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpullm.conversion.family import Family, Keys
-from gpullm.conversion.parts import Part
+from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.errors import UnsupportedError
 from gpullm.files.checkpoint import Checkpoint
 
@@ -27,25 +27,27 @@ class GptOss(Family):
             "attention.sliding_window": self.config.integer("sliding_window"),
         }
 
-    def stored(self, checkpoint: Checkpoint, name: str) -> Part:
+    def stored(self, checkpoint: Checkpoint, name: str) -> LazyTensor:
         return _mxfp4(checkpoint, name) if name.endswith("_proj_blocks") else super().stored(checkpoint, name)
 
-    def adapt(self, name: str, part: Part) -> dict[str, Part]:
+    def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         """Gates and ups alternate."""
         if not name.startswith("ffn_gate_up_exps."):
-            return {name: part}
-        take, count = (part.take_columns, part.shape[-1]) if name.endswith(".bias") else (part.take, part.outputs)
-        part.require(count % 2 == 0, "as many gates as ups")
+            return {name: tensor}
+        take, count = (
+            (tensor.take_columns, tensor.shape[-1]) if name.endswith(".bias") else (tensor.take, tensor.outputs)
+        )
+        tensor.require(count % 2 == 0, "as many gates as ups")
         halves = ("gate", "up")
         return {name.replace("gate_up", half): take(np.arange(start, count, 2)) for start, half in enumerate(halves)}
 
 
-def _mxfp4(checkpoint: Checkpoint, name: str) -> Part:
+def _mxfp4(checkpoint: Checkpoint, name: str) -> LazyTensor:
     """A checkpoint's byte holds two neighbours. GGUF's holds values `i` and `i + 16`, in a block led by its scale."""
     scales_name = name.removesuffix("blocks") + "scales"
     for tensor in (name, scales_name):
         checkpoint.require(tensor, "U8")
-    blocks, scales = Part.stored(checkpoint, name), Part.stored(checkpoint, scales_name)
+    blocks, scales = LazyTensor.stored(checkpoint, name), LazyTensor.stored(checkpoint, scales_name)
     blocks.require(blocks.shape == (*scales.shape, 16), "16 bytes for each scale")
     in_row = scales.shape[-1]
 
@@ -54,4 +56,4 @@ def _mxfp4(checkpoint: Checkpoint, name: str) -> Part:
         codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(-1, 2, 16)
         return np.hstack([scales.read(rows).reshape(-1, 1), codes[:, 0] | codes[:, 1] << 4]).reshape(len(rows), -1)
 
-    return Part(name, "MXFP4", (*scales.shape[:-1], 32 * in_row), read)
+    return LazyTensor(name, "MXFP4", (*scales.shape[:-1], 32 * in_row), read)

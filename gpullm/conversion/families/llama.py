@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpullm.conversion.family import Family, Keys
-from gpullm.conversion.parts import Part
+from gpullm.conversion.lazy_tensor import LazyTensor
 
 _MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
 
@@ -19,29 +19,29 @@ class Llama(Family):
     rope_scalings = (*Family.rope_scalings, "llama3")
 
     def settings(self) -> Keys:
-        windowed = self.layers_of_type("sliding_attention", 1)
+        sliding = self.layers_of_type("sliding_attention", 1)
         return super().settings() | {
             "vocab_size": self.config.integer("vocab_size"),
             "attention.key_length": self.head_size,
             "attention.value_length": self.head_size,
             "attention.sliding_window": self.optional("sliding_window"),
-            "attention.sliding_window_pattern": windowed if "layer_types" in self.config else None,
+            "attention.sliding_window_pattern": sliding if "layer_types" in self.config else None,
             "rope.dimension_count": self.head_size,
             **(self.experts() if self.config["model_type"] == "mixtral" else {}),
         }
 
-    def adapt(self, name: str, part: Part) -> dict[str, Part]:
+    def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         if name.startswith(("attn_q.", "attn_k.")):
             # transformers rotates row `i` of a head with row `i + size / 2`. GGUF's Llama wants them side by side.
             size = self.head_size
-            part.require(size % 2 == 0 and part.outputs % size == 0, f"heads of {size}")
-            part = part.take(np.arange(part.outputs).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel())
-        return super().adapt(name, part)
+            tensor.require(size % 2 == 0 and tensor.outputs % size == 0, f"heads of {size}")
+            tensor = tensor.take(np.arange(tensor.outputs).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel())
+        return super().adapt(name, tensor)
 
-    def finish(self, tensors: dict[str, Part]) -> None:
+    def finish(self, tensors: dict[str, LazyTensor]) -> None:
         super().finish(tensors)
         if self.rope.scaling == "llama3":
-            tensors["rope_freqs.weight"] = Part.vector(self.rope.llama3_divisors(self.head_size))
+            tensors["rope_freqs.weight"] = LazyTensor.vector(self.rope.llama3_divisors(self.head_size))
 
 
 class Mistral3(Llama):

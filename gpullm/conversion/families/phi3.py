@@ -3,7 +3,7 @@
 import math
 
 from gpullm.conversion.family import Family, Keys
-from gpullm.conversion.parts import Part
+from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.errors import ModelError
 
 
@@ -18,7 +18,7 @@ class Phi3(Family):
             "attention.layer_norm_rms_epsilon": config.positive("rms_norm_eps"),
             "attention.sliding_window": config.integer("sliding_window", 0, minimum=0),
             "rope.freq_base": self.rope.base,
-            "rope.dimension_count": self.rope.rotated(self.head_size),
+            "rope.dimension_count": self.rope.rotary_dim(self.head_size),
             "rope.scaling.original_context_length": original,
         }
         if 0 < keys["attention.sliding_window"] < keys["context_length"]:
@@ -29,9 +29,9 @@ class Phi3(Family):
             keys["rope.scaling.attn_factor"] = self.rope.given.positive("attention_factor", implied)
         return keys
 
-    def finish(self, tensors: dict[str, Part]) -> None:
+    def finish(self, tensors: dict[str, LazyTensor]) -> None:
         super().finish(tensors)
         for length in ("long", "short") if self.rope.scaling != "default" else ():
-            tensors[f"rope_factors_{length}.weight"] = factors = Part.vector(self.rope.given[f"{length}_factor"])
-            if factors.outputs != (pairs := self.rope.rotated(self.head_size) // 2):
+            tensors[f"rope_factors_{length}.weight"] = factors = LazyTensor.vector(self.rope.given[f"{length}_factor"])
+            if factors.outputs != (pairs := self.rope.rotary_dim(self.head_size) // 2):
                 raise ModelError(f"{length}_factor has {factors.outputs} entries, for {pairs} pairs")

@@ -6,7 +6,7 @@ import numpy as np
 from gguf import PoolingType
 
 from gpullm.conversion.family import Family, Keys
-from gpullm.conversion.parts import Part
+from gpullm.conversion.lazy_tensor import LazyTensor
 
 _ANSWERS = ["yes", "no"]
 _QUESTION = (  # what Qwen 3's rerankers were trained on
@@ -43,18 +43,18 @@ class Qwen3(Qwen2):
         templates = {"chat_templates": ["rerank"], "chat_template.rerank": _QUESTION}
         return super().tokenizer() | (templates if self.pooling == PoolingType.RANK else {})
 
-    def finish(self, tensors: dict[str, Part]) -> None:
+    def finish(self, tensors: dict[str, LazyTensor]) -> None:
         super().finish(tensors)
         if self.pooling == PoolingType.RANK:
             head = tensors.pop("output.weight", tensors["token_embd.weight"])
             tensors["cls.output.weight"] = head.take(np.array([self.vocabulary.ids[answer] for answer in _ANSWERS]))
 
 
-class Qwen3Experts(Qwen2):
+class Qwen3Moe(Qwen2):
     architecture = "qwen3moe"
     model_types = {"qwen3_moe": {"num_key_value_heads": 4, "norm_topk_prob": False}}
     fixed = {**Qwen2.fixed, "norm_topk_prob": [True], "decoder_sparse_step": [1], "mlp_only_layers": [[]]}
 
     def settings(self) -> Keys:
-        width = self.config.integer("moe_intermediate_size")
-        return super().settings() | self.experts() | {"expert_feed_forward_length": width}
+        intermediate_size = self.config.integer("moe_intermediate_size")
+        return super().settings() | self.experts() | {"expert_feed_forward_length": intermediate_size}

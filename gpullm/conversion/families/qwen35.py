@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpullm.conversion.family import Family, Keys
-from gpullm.conversion.parts import Part, joined
+from gpullm.conversion.lazy_tensor import LazyTensor, joined
 from gpullm.errors import ModelError
 
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
@@ -11,7 +11,7 @@ _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
 
 class Qwen35Base(Family):
     renames = {r"\.dt_bias$": ".dt_proj.bias"}
-    left_out = {r"(^|\.)mtp\.": "the layers that predict further tokens"}
+    skipped = {r"(^|\.)mtp\.": "the layers that predict further tokens"}
 
     def settings(self) -> Keys:
         integer = self.config.integer
@@ -25,33 +25,33 @@ class Qwen35Base(Family):
             "attention.head_count_kv": integer("num_key_value_heads"),
             "attention.recurrent_layers": self.layers_of_type("linear_attention", interval),
             "full_attention_interval": interval,
-            "rope.dimension_count": self.rope.rotated(self.head_size),
+            "rope.dimension_count": self.rope.rotary_dim(self.head_size),
             "rope.dimension_sections": [*self.rope.given.get("mrope_section", (11, 11, 10)), 0, 0, 0][:4],
         }
 
-    def adapt(self, name: str, part: Part) -> dict[str, Part]:
+    def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         size = self.config.integer("linear_value_head_dim")
         if name == "ssm_a":
-            part = part.mapped(lambda logarithm: -np.exp(logarithm))
+            tensor = tensor.mapped(lambda logarithm: -np.exp(logarithm))
         elif name == "ssm_conv1d.weight":
-            part = part.squeezed()
+            tensor = tensor.squeezed()
         elif name.endswith("norm.weight") and name != "ssm_norm.weight":
-            part = part.mapped(lambda weight: weight + 1)
+            tensor = tensor.mapped(lambda weight: weight + 1)
 
         if name in ("attn_qkv.weight", "ssm_conv1d.weight", "attn_gate.weight"):
-            part = part.take(self._value_heads_in_turn(part, part.outputs, size))
+            tensor = tensor.take(self._value_head_order(tensor, tensor.outputs, size))
         elif name in ("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias"):
-            part = part.take(self._value_heads_in_turn(part, part.outputs, 1))
+            tensor = tensor.take(self._value_head_order(tensor, tensor.outputs, 1))
         elif name == "ssm_out.weight":
-            part = part.take_columns(self._value_heads_in_turn(part, part.shape[-1], size))
-        return super().adapt(name, part)
+            tensor = tensor.take_columns(self._value_head_order(tensor, tensor.shape[-1], size))
+        return super().adapt(name, tensor)
 
-    def _value_heads_in_turn(self, part: Part, length: int, size: int) -> np.ndarray:
+    def _value_head_order(self, tensor: LazyTensor, length: int, size: int) -> np.ndarray:
         """The order of an axis that ends with the value heads. transformers keeps those of one key head together, and
         GGUF deals them out, so that value head `i` has key head `i % key heads`."""
         keys, values = map(self.config.integer, ("linear_num_key_heads", "linear_num_value_heads"))
         start = length - values * size
-        part.require(start >= 0 and values % keys == 0, f"{values} heads of {size}, in {keys} groups")
+        tensor.require(start >= 0 and values % keys == 0, f"{values} heads of {size}, in {keys} groups")
         heads = np.arange(start, length).reshape(keys, -1, size).swapaxes(0, 1)
         return np.concatenate([np.arange(start), heads.ravel()])
 
@@ -60,7 +60,7 @@ class Qwen35(Qwen35Base):
     architecture = "qwen35"
     model_types = dict.fromkeys(("qwen3_5", "qwen3_5_text"), _DEFAULTS)
 
-    def finish(self, tensors: dict[str, Part]) -> None:
+    def finish(self, tensors: dict[str, LazyTensor]) -> None:
         """Matrices with the same input are stored as one."""
         super().finish(tensors)
         for layer in (name.removesuffix("ssm_a") for name in list(tensors) if name.endswith(".ssm_a")):
@@ -74,12 +74,12 @@ class Qwen35(Qwen35Base):
                 tensors[f"{layer}{whole}.weight"] = joined([tensors.pop(name) for name in names])
 
 
-class Qwen35Experts(Qwen35Base):
+class Qwen35Moe(Qwen35Base):
     architecture = "qwen35moe"
     model_types = dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _DEFAULTS)
 
     @property
-    def feed_forward(self) -> int | None:
+    def intermediate_size(self) -> int | None:
         return self.optional("intermediate_size")
 
     def settings(self) -> Keys:

@@ -1,7 +1,7 @@
 """T5 and Flan-T5."""
 
 from gpullm.conversion.family import Family, Keys
-from gpullm.conversion.parts import Part
+from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.errors import UnsupportedError
 
 
@@ -32,7 +32,7 @@ class T5(Family):
             "decoder_start_token_id": integer("decoder_start_token_id", 0, minimum=0),
         }
 
-    def finish(self, tensors: dict[str, Part]) -> None:
+    def finish(self, tensors: dict[str, LazyTensor]) -> None:
         """The first T5 scales the decoder's output. GGUF has no key for that, so its last norm takes the scale."""
         super().finish(tensors)
         if self.config.flag("scale_decoder_outputs", self.config.flag("tie_word_embeddings", True)):

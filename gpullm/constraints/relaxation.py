@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from gpullm.constraints.json_schema import MAX_NESTING, rewritten_schema, schema_text
-from gpullm.constraints.references import resolve
+from gpullm.constraints.keywords import resolve
 from gpullm.errors import UnsupportedError
 
 _MAPS = "properties", "patternProperties", "$defs", "definitions"
@@ -12,26 +12,26 @@ _LISTS = "anyOf", "allOf", "prefixItems"
 _SINGLES = "items", "additionalItems", "additionalProperties"
 _ANNOTATIONS = "description", "title", "default", "examples"
 # What only JSON's notation can enforce, and what llguidance refuses in some combinations.
-_INTRICATE = "patternProperties", "minProperties", "maxProperties", "allOf"
-_OUTLINE = "type", "properties", "required", "items", "additionalProperties"
+_COMPLEX = "patternProperties", "minProperties", "maxProperties", "allOf"
+_STRUCTURAL = "type", "properties", "required", "items", "additionalProperties"
 
 
-def loosenings(schema: Mapping[str, Any]) -> Iterator[Any]:
+def relaxations(schema: Mapping[str, Any]) -> Iterator[Any]:
     """Yield the schema without the keywords that fail alone, then without the intricate ones, then as an outline."""
-    for degree in range(3):
-        yield _loosened(schema, schema, degree, 0)
+    for level in range(3):
+        yield _relaxed(schema, schema, level, 0)
 
 
-def _loosened(schema: Any, root: Mapping[str, Any], degree: int, depth: int) -> Any:
+def _relaxed(schema: Any, root: Mapping[str, Any], level: int, depth: int) -> Any:
     def inner(part: Any) -> Any:
-        return _loosened(part, root, degree, depth + 2)
+        return _relaxed(part, root, level, depth + 2)
 
     if not isinstance(schema, dict) or depth > MAX_NESTING - 10:
         return schema is not False
     kept: dict[str, Any] = {}
     for keyword, value in schema.items():
         keyword = "anyOf" if keyword == "oneOf" and "anyOf" not in schema else keyword
-        if (degree > 0 and keyword in _INTRICATE) or (degree > 1 and keyword not in _OUTLINE):
+        if (level > 0 and keyword in _COMPLEX) or (level > 1 and keyword not in _STRUCTURAL):
             continue
         if keyword in _MAPS and isinstance(value, dict):
             kept[keyword] = {name: inner(part) for name, part in value.items()}
@@ -46,7 +46,7 @@ def _loosened(schema: Any, root: Mapping[str, Any], degree: int, depth: int) -> 
         key in schema and key not in kept for key in ("patternProperties", "allOf", "$ref", "if", "dependentSchemas")
     ):
         kept["additionalProperties"] = True
-    if degree > 1 and any(key in schema for key in ("anyOf", "oneOf")):
+    if level > 1 and any(key in schema for key in ("anyOf", "oneOf")):
         kept["additionalProperties"] = True
     if "prefixItems" in schema and "prefixItems" not in kept:
         kept.pop("items", None)

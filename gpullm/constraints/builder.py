@@ -20,7 +20,7 @@ _PARAMETER_BITS = 64
 ANY_BYTES = "(~/[a&&b]/)"
 
 
-class Frame:
+class GrammarBuilder:
     """Writes Lark. A marker that is in `tokens` is that token and never text, and any other is text.
 
     llguidance's lexer takes the longest lexeme and never goes back, so text and the marker after it are one lexeme,
@@ -38,7 +38,7 @@ class Frame:
         return "".join(f"{head}: {body}\n" for head, body in self._rules.items())
 
     @contextlib.contextmanager
-    def all_or_nothing(self) -> Iterator[None]:
+    def transaction(self) -> Iterator[None]:
         """An error takes back the rules that were written. They still count for the limit, which bounds the work."""
         rules, names = len(self._rules), len(self._names)
         try:
@@ -88,8 +88,11 @@ class Frame:
         as the `others` do, and further required ones come last.
         """
         ranked = sorted(entries, key=lambda entry: not entry[1])
-        tracked, required = [rule for rule, _ in ranked[:_PARAMETER_BITS]], sum(is_due for _, is_due in ranked)
-        repeated = [*(rule for rule, is_due in ranked[_PARAMETER_BITS:] if not is_due), *others]
+        tracked, required = (
+            [rule for rule, _ in ranked[:_PARAMETER_BITS]],
+            sum(is_required for _, is_required in ranked),
+        )
+        repeated = [*(rule for rule, is_required in ranked[_PARAMETER_BITS:] if not is_required), *others]
         last = " ".join(f"{separator} {rule}" for rule, _ in ranked[_PARAMETER_BITS:required]) or '""'
         if not (tracked or repeated):
             return '""'

@@ -8,19 +8,19 @@ from gpullm.files import Metadata
 SPACE = "▁"  # how most vocabularies write one
 
 
-class Scheme(ABC):
+class TokenizerModel(ABC):
     """How one kind of tokenizer treats ordinary text. `Tokenizer` puts the leading space and the special tokens."""
 
     # Or before the "first" text if that has none, before "each" text that has none, or "always" before each text.
     leading_space = "never"
-    opening: str | None = None  # the role of a token that starts every prompt, whatever the file says
-    closing: str | None = None
+    first_role: str | None = None  # the role of a token that starts every prompt, whatever the file says
+    last_role: str | None = None
     adds: tuple[str, ...] = ()  # which of `tokenizer.ggml.add_*_token` are on where the file does not say
 
     @abstractmethod
     def encode(self, text: str) -> list[int]: ...
 
-    def spell(self, text: str) -> bytes:
+    def piece_bytes(self, text: str) -> bytes:
         """The bytes that a token stands for, given its text in the vocabulary."""
         return text.replace(SPACE, " ").encode("utf-8", "surrogateescape")
 
@@ -34,7 +34,7 @@ def leading_space(metadata: Metadata, default: str) -> str:
     return "each" if scheme == "always" else scheme
 
 
-class NoText(Scheme):
+class NoTokenizer(TokenizerModel):
     """For models of sound, images or the like, whose tokens are only numbers."""
 
     def encode(self, text: str) -> list[int]:

@@ -2,34 +2,34 @@
 
 import json
 
-from gpullm.chat.dialects.dialect import Dialect
-from gpullm.chat.scanner import MismatchError, Reading
+from gpullm.chat.scanner import MismatchError, Parsing
+from gpullm.chat.tool_parsers.base import ToolCallParser
 from gpullm.chat.tools import Schema
-from gpullm.constraints.frames import either, quoted
-from gpullm.constraints.values import JsonValues
+from gpullm.constraints.builder import either, quoted
+from gpullm.constraints.value_rules import JsonValueRules
 
 SPACE = r"/\n? {0,8}/"
 _TYPE = f'("\\"type\\":" " "? "\\"function\\"," {SPACE})?'  # as in OpenAI's own calls
 _KEYS = '"arguments"', '"parameters"'
 
 
-class JsonDialect(Dialect):
-    def read_named(self) -> Reading[None]:
+class JsonToolCallParser(ToolCallParser):
+    def read_named(self) -> Parsing[None]:
         """Read `"name": "…", "arguments": {…}`, between the braces of a call."""
-        yield from self.scanner.blanks()
+        yield from self.scanner.whitespace()
         if (yield from self.scanner.take('"type"')):
             yield from self.scanner.expect(":", '"function"', ",")
         yield from self.scanner.expect('"name"', ":", '"')
-        name = self.require_tool((yield from self.scanner.word('"'))[0])
+        name = self.require_tool((yield from self.scanner.collect('"'))[0])
         yield from self.scanner.expect(",")
-        yield from self.scanner.blanks()
+        yield from self.scanner.whitespace()
         if not (yield from self.scanner.take(*_KEYS)):
             raise MismatchError
         yield from self.scanner.expect(":")
         yield from self.read_arguments(name)
-        yield from self.scanner.blanks()
+        yield from self.scanner.whitespace()
 
-    def read_arguments(self, name: str) -> Reading[None]:
+    def read_arguments(self, name: str) -> Parsing[None]:
         """An object, passed on as it was written. It is enough to count its braces, outside strings."""
         scanner, add = self.scanner, self.parts.add_arguments
         yield from scanner.expect("{")
@@ -41,25 +41,25 @@ class JsonDialect(Dialect):
             if found == '"':
                 yield from self._read_string()
 
-    def _read_string(self) -> Reading[None]:
+    def _read_string(self) -> Parsing[None]:
         while found := (yield from self.scanner.until(self.parts.add_arguments, '"', "\\\\", '\\"')):
             self.parts.add_arguments(found)
             if found == '"':
                 return
 
     def arguments_rule(self, schema: Schema) -> str:
-        return JsonValues(self.frame, schema).rule()
+        return JsonValueRules(self.builder, schema).rule()
 
     def named_rule(self, name: str) -> str:
         """Return the rule for all that comes before the arguments."""
-        return f"{self.frame.lexeme(name_lexeme(name))} {self.key_rule()}"
+        return f"{self.builder.lexeme(name_lexeme(name))} {self.key_rule()}"
 
     def key_rule(self) -> str:
         """Return the rule for what lies between the name and the arguments."""
-        return self.frame.lexeme(f'" "? "," {SPACE} {either(map(quoted, _KEYS))} " "? ":" {SPACE}')
+        return self.builder.lexeme(f'" "? "," {SPACE} {either(map(quoted, _KEYS))} " "? ":" {SPACE}')
 
     def closing_rule(self) -> str:
-        return self.frame.lexeme(f'{SPACE} "}}"')
+        return self.builder.lexeme(f'{SPACE} "}}"')
 
 
 def name_lexeme(name: str) -> str:

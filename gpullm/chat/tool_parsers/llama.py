@@ -3,23 +3,23 @@
 {"name": "weather", "parameters": {"city": "Oslo"}}
 """
 
-from gpullm.chat.dialects.json_calls import JsonDialect, name_lexeme
-from gpullm.chat.scanner import Reading
+from gpullm.chat.scanner import Parsing
+from gpullm.chat.tool_parsers.json_calls import JsonToolCallParser, name_lexeme
 from gpullm.chat.tools import Schema
-from gpullm.constraints.frames import ANY_BYTES, ANY_TEXT, either
+from gpullm.constraints.builder import ANY_BYTES, ANY_TEXT, either
 
 _TAG = "<|python_tag|>"
 _LINES = r"/\n{0,2}/"  # as after reasoning
 
 
-class Llama(JsonDialect):
-    signs = "<|start_header_id|>", "ipython", '"parameters"'
+class LlamaParser(JsonToolCallParser):
+    template_markers = "<|start_header_id|>", "ipython", '"parameters"'
     markers = (_TAG,)
 
     def openers(self) -> tuple[str, ...]:
         return _TAG, "{"
 
-    def read_call(self, opener: str) -> Reading[None]:
+    def read_call(self, opener: str) -> Parsing[None]:
         if opener == _TAG:
             yield from self.scanner.expect("{")
         yield from self.read_named()
@@ -27,19 +27,19 @@ class Llama(JsonDialect):
 
     def free_rule(self) -> str:
         """Other JSON is an answer. It is a call from where it has named a tool."""
-        if not self.offer.schemas:
-            named = either(map(name_lexeme, self.offer.names))
-            return self.frame.lexeme(f"{ANY_TEXT} & ~({ANY_BYTES} {named} {ANY_BYTES})")
-        calls = [f"{self.frame.lazy(f'{ANY_TEXT} {name_lexeme(name)}')} {rule}" for name, rule in self._rules.items()]
-        tagged = [f"{self.frame.until(_TAG)} {self.calls_rule()}"] if _TAG in self.frame.tokens else []
+        if not self.tools.schemas:
+            named = either(map(name_lexeme, self.tools.names))
+            return self.builder.lexeme(f"{ANY_TEXT} & ~({ANY_BYTES} {named} {ANY_BYTES})")
+        calls = [f"{self.builder.lazy(f'{ANY_TEXT} {name_lexeme(name)}')} {rule}" for name, rule in self._rules.items()]
+        tagged = [f"{self.builder.until(_TAG)} {self.calls_rule()}"] if _TAG in self.builder.tokens else []
         return either([ANY_TEXT, f"{either(calls)} {self.closing_rule()}", *tagged])
 
     def exact_calls_rule(self, has_answer: bool) -> str:
         """Only the tag can tell a call from an answer that must be JSON too."""
-        return f"({self.frame.until(_TAG, _LINES)}){'' if has_answer else '?'} {self.calls_rule()}"
+        return f"({self.builder.until(_TAG, _LINES)}){'' if has_answer else '?'} {self.calls_rule()}"
 
     def calls_rule(self) -> str:
-        calls = (f"{self.frame.lexeme(f'{_LINES} {name_lexeme(name)}')} {rule}" for name, rule in self._rules.items())
+        calls = (f"{self.builder.lexeme(f'{_LINES} {name_lexeme(name)}')} {rule}" for name, rule in self._rules.items())
         return f"{either(calls)} {self.closing_rule()}"
 
     def call_rule(self, name: str, schema: Schema) -> str:

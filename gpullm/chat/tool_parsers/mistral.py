@@ -5,57 +5,57 @@
 [TOOL_CALLS]weather[ARGS]{"city": "Oslo"}
 """
 
-from gpullm.chat.dialects.json_calls import SPACE, JsonDialect
-from gpullm.chat.scanner import MismatchError, Reading
+from gpullm.chat.scanner import MismatchError, Parsing
+from gpullm.chat.tool_parsers.json_calls import SPACE, JsonToolCallParser
 from gpullm.chat.tools import Schema
-from gpullm.constraints.frames import quoted
+from gpullm.constraints.builder import quoted
 
 _OPENER, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
 _ID = "[A-Za-z0-9_-]{1,64}"
 
 
-class MistralList(JsonDialect):
+class MistralListParser(JsonToolCallParser):
     opener = _OPENER
-    signs = markers = (_OPENER,)
+    template_markers = markers = (_OPENER,)
 
-    def read_call(self, opener: str) -> Reading[None]:
+    def read_call(self, opener: str) -> Parsing[None]:
         scanner = self.scanner
         yield from scanner.expect("[")
         while True:
             yield from scanner.expect("{")
             yield from self.read_named()
             if (yield from scanner.take(",")):
-                yield from scanner.word("}")  # the id
+                yield from scanner.collect("}")  # the id
             else:
                 yield from scanner.expect("}")
-            yield from scanner.blanks()
+            yield from scanner.whitespace()
             if (yield from scanner.take(",", "]")) != ",":
                 return
             scanner.record()
 
     def calls_rule(self) -> str:
-        end = self.frame.lexeme(f'("," {SPACE} /"id": ?("{_ID}"|[0-9]{{1,20}})/)? {SPACE} "}}"')
-        call = self.frame.rule(f"{self.any_call_rule()} {end}")
-        more = f"""({self.frame.lexeme(f'"," {SPACE}')} {call})*""" if self.offer.is_parallel else ""
-        return f"""{self.frame.lexeme(f'" "? "[" {SPACE}')} {call} {more} {self.frame.lexeme(f'{SPACE} "]"')}"""
+        end = self.builder.lexeme(f'("," {SPACE} /"id": ?("{_ID}"|[0-9]{{1,20}})/)? {SPACE} "}}"')
+        call = self.builder.rule(f"{self.any_call_rule()} {end}")
+        more = f"""({self.builder.lexeme(f'"," {SPACE}')} {call})*""" if self.tools.is_parallel else ""
+        return f"""{self.builder.lexeme(f'" "? "[" {SPACE}')} {call} {more} {self.builder.lexeme(f'{SPACE} "]"')}"""
 
     def call_rule(self, name: str, schema: Schema) -> str:
         return f"{self.named_rule(name)} {self.arguments_rule(schema)}"
 
 
-class MistralArgs(JsonDialect):
+class MistralArgsParser(JsonToolCallParser):
     opener = _OPENER
-    signs = _OPENER, _ARGS
+    template_markers = _OPENER, _ARGS
     markers = _OPENER, _CALL_ID, _ARGS
 
-    def read_call(self, opener: str) -> Reading[None]:
-        name, found = yield from self.scanner.word(_ARGS, _CALL_ID)
+    def read_call(self, opener: str) -> Parsing[None]:
+        name, found = yield from self.scanner.collect(_ARGS, _CALL_ID)
         if found == _CALL_ID:
-            _, found = yield from self.scanner.word(_ARGS)
+            _, found = yield from self.scanner.collect(_ARGS)
         if not found:
             raise MismatchError
         yield from self.read_arguments(name.strip())
 
     def call_rule(self, name: str, schema: Schema) -> str:
-        identity = f"({self.frame.marker(_CALL_ID)} /{_ID}/)?"
-        return f"{quoted(name)} {identity} {self.frame.marker(_ARGS)} {self.arguments_rule(schema)}"
+        identity = f"({self.builder.marker(_CALL_ID)} /{_ID}/)?"
+        return f"{quoted(name)} {identity} {self.builder.marker(_ARGS)} {self.arguments_rule(schema)}"

@@ -11,9 +11,9 @@ from typing import Any
 
 from gpullm.chat.chat import Message
 
-Mend = Callable[[list[Message]], list[Message]]
+Rewrite = Callable[[list[Message]], list[Message]]
 
-_BETWEEN = "\n\n"
+_SEPARATOR = "\n\n"
 _OTHER = {"user": "assistant", "assistant": "user"}
 
 
@@ -22,7 +22,7 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
 
     A result without an id is for the first open call, of its tool if it names that.
     """
-    numbers, mended, unanswered = itertools.count(), [], dict[str, str]()
+    numbers, normalized, unanswered = itertools.count(), [], dict[str, str]()
     for message in messages:
         if "tool_calls" in message:
             calls = [{"id": f"call{next(numbers):05}", **call} for call in message["tool_calls"]]
@@ -32,14 +32,14 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
                 named = (one for one, name in unanswered.items() if name == message.get("name"))
                 message = message | {"tool_call_id": next(itertools.chain(named, unanswered))}
             unanswered.pop(message["tool_call_id"], None)
-        mended.append(message)
-    return mended
+        normalized.append(message)
+    return normalized
 
 
-def mended(messages: list[Message], mends: Collection[Mend]) -> list[Message]:
-    """Apply some of `MENDS`, in an order in which none undoes another."""
-    for mend in _IN_ORDER:
-        messages = mend(messages) if mend in mends else messages
+def normalized(messages: list[Message], rewrites: Collection[Rewrite]) -> list[Message]:
+    """Apply some of `REWRITES`, in an order in which none undoes another."""
+    for rewrite in _APPLY_ORDER:
+        messages = rewrite(messages) if rewrite in rewrites else messages
     return messages
 
 
@@ -61,7 +61,7 @@ def reasoning_as_key(message: Message) -> Message:
 def reasoning_as_key_or_text(message: Message) -> Message:
     """The same, for gpt-oss. Its template takes text beside a call for reasoning, and refuses to have both."""
     if message["content"] and "tool_calls" in message:
-        return message | {"content": message["reasoning_content"] + _BETWEEN + message["content"]}
+        return message | {"content": message["reasoning_content"] + _SEPARATOR + message["content"]}
     return reasoning_as_key(message)
 
 
@@ -80,23 +80,23 @@ def _one_system_message(messages: list[Message]) -> list[Message]:
 
 
 def _system_as_user(messages: list[Message]) -> list[Message]:
-    return _one_user_message_a_turn([one | {"role": "user"} if one["role"] == "system" else one for one in messages])
+    return _merged_user_messages([one | {"role": "user"} if one["role"] == "system" else one for one in messages])
 
 
-def _one_user_message_a_turn(messages: list[Message]) -> list[Message]:
+def _merged_user_messages(messages: list[Message]) -> list[Message]:
     runs = itertools.groupby(messages, lambda message: message["role"] == "user")
     return [message for is_user, run in runs for message in ([_joined(list(run))] if is_user else run)]
 
 
-def _taking_turns(messages: list[Message]) -> list[Message]:
+def _alternating_roles(messages: list[Message]) -> list[Message]:
     """Give an empty message to whoever missed a turn."""
     turns, due = [], "user"
     for message in messages:
         if message["role"] in _OTHER and "tool_calls" not in message:
-            turns += [said(due, "")] * (message["role"] != due)
+            turns += [new_message(due, "")] * (message["role"] != due)
             due = _OTHER[message["role"]]
         elif "tool_calls" in message and due == "user":
-            turns.append(said("user", ""))
+            turns.append(new_message("user", ""))
             due = "assistant"
         turns.append(message)
     return turns
@@ -137,7 +137,7 @@ def _arguments_as_text(messages: list[Message]) -> list[Message]:
     ]
 
 
-def _one_call_a_message(messages: list[Message]) -> list[Message]:
+def _one_call_per_message(messages: list[Message]) -> list[Message]:
     """Follow each call with its own result."""
 
     def apart() -> Iterator[Message]:
@@ -155,7 +155,7 @@ def _one_call_a_message(messages: list[Message]) -> list[Message]:
             for call in calls:
                 yield message | {"tool_calls": [call]}
                 yield from results.pop(call["id"], ())
-                message = said("assistant", "")
+                message = new_message("assistant", "")
             yield from itertools.chain(*results.values())
 
     return list(apart())
@@ -166,7 +166,7 @@ def _text_before_calls(messages: list[Message]) -> list[Message]:
 
     def apart(message: Message) -> list[Message]:
         is_both = message["content"] and "tool_calls" in message
-        return [said("assistant", message["content"]), message | {"content": ""}] if is_both else [message]
+        return [new_message("assistant", message["content"]), message | {"content": ""}] if is_both else [message]
 
     return [part for message in messages for part in apart(message)]
 
@@ -176,12 +176,14 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
 
     def as_text(message: Message, tool: str) -> Message:
         if message["role"] == "tool":
-            return said("user", f"The result of {tool or message.get('name') or 'the call'}:\n{message['content']}")
+            return new_message(
+                "user", f"The result of {tool or message.get('name') or 'the call'}:\n{message['content']}"
+            )
         calls = [_json(call["function"]) for call in message.get("tool_calls", ())]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": "\n".join(filter(None, [message["content"], *calls]))}
 
-    return _one_user_message_a_turn([as_text(*pair) for pair in _with_tool_names(messages)])
+    return _merged_user_messages([as_text(*pair) for pair in _with_tool_names(messages)])
 
 
 def _with_tool_names(messages: Iterable[Message]) -> Iterator[tuple[Message, str]]:
@@ -193,25 +195,25 @@ def _with_tool_names(messages: Iterable[Message]) -> Iterator[tuple[Message, str
 
 
 def _joined(messages: list[Message]) -> Message:
-    return (messages or [{}])[-1] | {"content": _BETWEEN.join(filter(None, (one["content"] for one in messages)))}
+    return (messages or [{}])[-1] | {"content": _SEPARATOR.join(filter(None, (one["content"] for one in messages)))}
 
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def said(role: str, content: str) -> Message:
+def new_message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-MENDS: tuple[Mend, ...] = (
+REWRITES: tuple[Rewrite, ...] = (
     _short_call_ids,
     _named_results,
     _empty_reasoning,
-    _one_call_a_message,
+    _one_call_per_message,
     _one_system_message,
-    _one_user_message_a_turn,
-    _taking_turns,
+    _merged_user_messages,
+    _alternating_roles,
     _no_empty_messages,
     _text_before_calls,
     _system_as_user,
@@ -220,9 +222,9 @@ MENDS: tuple[Mend, ...] = (
 )
 """From the mildest to the most drastic."""
 
-_IN_ORDER = (
-    *(_calls_as_text, _text_before_calls, _one_call_a_message, _named_results, _short_call_ids, _arguments_as_text),
-    *(_one_system_message, _system_as_user, _one_user_message_a_turn, _taking_turns, _no_empty_messages),
+_APPLY_ORDER = (
+    *(_calls_as_text, _text_before_calls, _one_call_per_message, _named_results, _short_call_ids, _arguments_as_text),
+    *(_one_system_message, _system_as_user, _merged_user_messages, _alternating_roles, _no_empty_messages),
     _empty_reasoning,
 )
 

@@ -7,7 +7,7 @@ from gpullm.tokenizers.vocabulary import check_token_length
 NO_TOKEN = -1
 
 
-class LongestFirst:
+class LongestMatch:
     """A table of every start of a token serves as a trie, and most of it is already built."""
 
     def __init__(self, ids: Mapping[str, int]) -> None:

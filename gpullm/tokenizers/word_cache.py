@@ -8,12 +8,12 @@ from operator import iadd
 
 import numpy as np
 
-_MAX_WORDS, _LONGEST_WORD = 1 << 16, 64
+_MAX_WORDS, _MAX_WORD_LENGTH = 1 << 16, 64
 _PAIRS = 1 << 22
-_APART = "\ud800"  # half of a UTF-16 pair is in no token, so it can stand between them
+_SEPARATOR = "\ud800"  # half of a UTF-16 pair is in no token, so it can stand between them
 
 
-class Words(dict[str, Sequence[int]]):
+class WordCache(dict[str, Sequence[int]]):
     """Each word's tokens. A known word costs one look-up, without the bookkeeping of `functools.lru_cache`."""
 
     def __init__(self, encode_word: Callable[[str], Sequence[int]], prefix: str = "") -> None:
@@ -21,7 +21,7 @@ class Words(dict[str, Sequence[int]]):
 
     def __missing__(self, word: str) -> Sequence[int]:
         tokens = tuple(self._encode_word(self._prefix + word))  # which the garbage collector stops walking
-        if len(word) <= _LONGEST_WORD:
+        if len(word) <= _MAX_WORD_LENGTH:
             if len(self) >= _MAX_WORDS:
                 self.clear()
             self[word] = tokens
@@ -31,7 +31,7 @@ class Words(dict[str, Sequence[int]]):
         return reduce(iadd, map(self.__getitem__, words), list(earlier))
 
 
-class SeamedWords:
+class BoundaryWordCache:
     """Cuts a text wherever no token has the two characters side by side.
 
     It is slower than to cut at spaces, but finds many more repeats in code and in Chinese, which pays if a new word
@@ -39,19 +39,19 @@ class SeamedWords:
     """
 
     def __init__(self, encode_word: Callable[[str], Sequence[int]], tokens: Iterable[str]) -> None:
-        self._words, self._is_joined = Words(encode_word), np.zeros(_PAIRS, bool)
-        self._is_joined[_pair_hashes(_APART.join(tokens))] = True  # a collision only loses a cut
+        self._words, self._is_joined = WordCache(encode_word), np.zeros(_PAIRS, bool)
+        self._is_joined[_pair_hashes(_SEPARATOR.join(tokens))] = True  # a collision only loses a cut
 
     def encode(self, text: str) -> list[int]:
         cuts = (~self._is_joined.take(_pair_hashes(text))).nonzero()[0] + 1
         return self._words.encode([text[start:end] for start, end in pairwise([0, *cuts.tolist(), len(text)])])
 
 
-class SpacedWords:
+class SpaceWordCache:
     """Cuts a text before each space, unless that follows a `joining` character. No token may reach over a cut."""
 
     def __init__(self, encode_word: Callable[[str], Sequence[int]], joining: str = "") -> None:
-        self._first, self._later = Words(encode_word), Words(encode_word, " ")
+        self._first, self._later = WordCache(encode_word), WordCache(encode_word, " ")
         self._split: Callable[[str], list[str]] = partial(str.split, sep=" ")
         if joining:
             self._split = re.compile(f" (?<![{re.escape(joining)}] )").split
@@ -63,7 +63,7 @@ class SpacedWords:
 
 def before_spaces(tokens: Iterable[str], space: str) -> str:
     """The characters that some token has before a space, which it writes as `space`."""
-    found = re.findall(f"{space}(?<=([^{_APART}]){space})", _APART.join(tokens))
+    found = re.findall(f"{space}(?<=([^{_SEPARATOR}]){space})", _SEPARATOR.join(tokens))
     return "".join(set(found)).replace(space, " ")
 
 

@@ -11,7 +11,7 @@ from gpullm.files.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
-class Part:
+class LazyTensor:
     """Rows are numbered through all axes but the last, so a vector is one row."""
 
     origin: str  # what to call it in an error
@@ -20,7 +20,7 @@ class Part:
     read: Callable[[np.ndarray], np.ndarray]  # from the numbers of rows to [rows, columns]
 
     @classmethod
-    def stored(cls, checkpoint: Checkpoint, name: str, *, transposed: bool = False) -> "Part":
+    def stored(cls, checkpoint: Checkpoint, name: str, *, transposed: bool = False) -> "LazyTensor":
         shape = checkpoint.shapes[name]
         if len(shape) < 1 + transposed or not all(shape):
             raise ModelError(f"{name} has the shape {list(shape)}, which no weight has")
@@ -37,7 +37,7 @@ class Part:
         return cls(name, checkpoint.dtypes[name], shape, read)
 
     @classmethod
-    def vector(cls, values: Sequence[float] | np.ndarray) -> "Part":
+    def vector(cls, values: Sequence[float] | np.ndarray) -> "LazyTensor":
         row = np.array(values, np.float32).reshape(1, -1)
         return cls("config.json", "F32", row.shape[1:], lambda rows: row)
 
@@ -54,7 +54,7 @@ class Part:
         if not holds:
             raise ModelError(f"{self.origin} has the shape {list(self.shape)}, but config.json implies {wanted}")
 
-    def take(self, indexes: np.ndarray) -> "Part":
+    def take(self, indexes: np.ndarray) -> "LazyTensor":
         """These outputs, of every matrix in a stack."""
         if len(self.shape) == 1:
             return self.take_columns(indexes)
@@ -66,32 +66,34 @@ class Part:
 
         return replace(self, shape=(*self.shape[:-2], len(indexes), self.shape[-1]), read=read)
 
-    def take_columns(self, indexes: np.ndarray) -> "Part":
+    def take_columns(self, indexes: np.ndarray) -> "LazyTensor":
         self.require(indexes.max() < self.shape[-1], f"at least {indexes.max() + 1} columns")
         return replace(self, shape=(*self.shape[:-1], len(indexes)), read=lambda rows: self.read(rows).take(indexes, 1))
 
-    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "Part":
+    def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "LazyTensor":
         """Value by value, in float32."""
         return replace(self, dtype="F32", read=lambda rows: function(self.read(rows).astype(np.float32)))
 
-    def squeezed(self) -> "Part":
+    def squeezed(self) -> "LazyTensor":
         return replace(self, shape=(*(size for size in self.shape[:-1] if size > 1), self.shape[-1]))
 
 
-def joined(parts: Sequence[Part], *, stacked: bool = False) -> Part:
+def joined(tensors: Sequence[LazyTensor], *, stacked: bool = False) -> LazyTensor:
     """Matrices one below the other, or on a new axis."""
-    first, ends = parts[0], np.cumsum([part.rows for part in parts])
+    first, ends = tensors[0], np.cumsum([tensor.rows for tensor in tensors])
     shared = slice(0 if stacked else 1, None)
-    for part in parts:
-        part.require(len(part.shape) == 2 and part.shape[shared] == first.shape[shared], f"one like {first.origin}")
-    if len({part.dtype for part in parts}) > 1:
-        parts = [part.mapped(np.asarray) for part in parts]
+    for tensor in tensors:
+        tensor.require(
+            len(tensor.shape) == 2 and tensor.shape[shared] == first.shape[shared], f"one like {first.origin}"
+        )
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        tensors = [tensor.mapped(np.asarray) for tensor in tensors]
 
     def read(rows: np.ndarray) -> np.ndarray:
         owners = np.searchsorted(ends, rows, "right")
         starts = np.flatnonzero(np.diff(owners, prepend=-1))
         runs = zip(owners[starts], np.split(rows, starts[1:]), strict=True)
-        return np.concatenate([parts[owner].read(run - ends[owner] + parts[owner].rows) for owner, run in runs])
+        return np.concatenate([tensors[owner].read(run - ends[owner] + tensors[owner].rows) for owner, run in runs])
 
-    shape = (len(parts), *first.shape) if stacked else (int(ends[-1]), first.shape[-1])
-    return Part(first.origin, parts[0].dtype, shape, read)
+    shape = (len(tensors), *first.shape) if stacked else (int(ends[-1]), first.shape[-1])
+    return LazyTensor(first.origin, tensors[0].dtype, shape, read)

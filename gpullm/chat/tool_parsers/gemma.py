@@ -5,34 +5,33 @@
 
 import re
 
-from gpullm.chat.dialects.dialect import Dialect
-from gpullm.chat.dialects.literals import NAME, as_json, escaped, other_name
-from gpullm.chat.scanner import Reading
+from gpullm.chat.scanner import Parsing
+from gpullm.chat.tool_parsers.base import NAME, ToolCallParser, as_json, escaped, other_name
 from gpullm.chat.tools import Schema
-from gpullm.constraints.frames import either, quoted
-from gpullm.constraints.shapes import Shape, string_lexeme
-from gpullm.constraints.values import Values
+from gpullm.constraints.builder import either, quoted
+from gpullm.constraints.schema_cases import SchemaCase, string_lexeme
+from gpullm.constraints.value_rules import ValueRules
 
 _CLOSER, _QUOTE = "<tool_call|>", '<|"|>'
 
 
-class Gemma(Dialect):
+class GemmaParser(ToolCallParser):
     opener = "<|tool_call>"
-    signs = opener, _QUOTE
+    template_markers = opener, _QUOTE
     markers = opener, _CLOSER, _QUOTE
 
-    def read_call(self, opener: str) -> Reading[None]:
+    def read_call(self, opener: str) -> Parsing[None]:
         scanner, add = self.scanner, self.parts.add_arguments
         yield from self.read_head("call:", "{")
         depth, found = 1, "{"
         while depth and found not in ("", _CLOSER):
-            word, found = yield from scanner.word(_QUOTE, _CLOSER, *"{}[],:")
+            word, found = yield from scanner.collect(_QUOTE, _CLOSER, *"{}[],:")
             word = word.strip()
             if word := word.strip("\"'") if found == ":" else word:
                 add((found != ":" and as_json(word)) or f'"{escaped(word)}' + '"' * bool(found))
             if found == _QUOTE:
                 add('"')
-                found = yield from scanner.until(lambda text: add(escaped(text)), _QUOTE, is_due=True)
+                found = yield from scanner.until(lambda text: add(escaped(text)), _QUOTE, is_expected=True)
                 add('"' if found else "")
             elif found != _CLOSER:
                 add(found + " " * (found in (",", ":")))
@@ -40,12 +39,14 @@ class Gemma(Dialect):
         yield from scanner.drop(_CLOSER)
 
     def call_rule(self, name: str, schema: Schema) -> str:
-        return f"{quoted(f'call:{name}')} {_GemmaValues(self.frame, schema).rule()} {self.frame.marker(_CLOSER)}"
+        return (
+            f"{quoted(f'call:{name}')} {_GemmaValueRules(self.builder, schema).rule()} {self.builder.marker(_CLOSER)}"
+        )
 
 
-class _GemmaValues(Values):
-    def shape(self, shape: Shape, depth: int) -> str:
-        return self._string(string_lexeme(shape)) if shape["type"] == "string" else super().shape(shape, depth)
+class _GemmaValueRules(ValueRules):
+    def case(self, case: SchemaCase, depth: int) -> str:
+        return self._string(string_lexeme(case)) if case["type"] == "string" else super().case(case, depth)
 
     def name(self, name: str) -> str:
         """The model sometimes puts a name in quotes, of any kind."""
@@ -53,7 +54,7 @@ class _GemmaValues(Values):
         return either([*plain, self._string(quoted(name))])
 
     def other_name(self, listed: list[str]) -> str:
-        return self.frame.lexeme(other_name(listed))
+        return self.builder.lexeme(other_name(listed))
 
     def _string(self, lexeme: str) -> str:
-        return f"{self.frame.marker(_QUOTE)} {self.frame.until(_QUOTE, lexeme)}"
+        return f"{self.builder.marker(_QUOTE)} {self.builder.until(_QUOTE, lexeme)}"

@@ -12,11 +12,11 @@ from gpullm.files import Metadata
 from gpullm.tokenizers.sealing import SEAL, unsealed
 from gpullm.tokenizers.vocabulary import Vocabulary
 
-_BLANKS = " \t\n\v\f\r"
-_WITH_GREEDY_MASK = {"jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert", "nomic-bert-moe", "jina-bert-v3"}
+_WHITESPACE = " \t\n\v\f\r"
+_WITH_LSTRIP_MASK = {"jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert", "nomic-bert-moe", "jina-bert-v3"}
 
 
-class _Group(NamedTuple):
+class _TokenGroup(NamedTuple):
     """Markers of one length that start alike, such as Gemma's thousands of `<unusedN>`. One search finds them all."""
 
     size: int  # in bytes, which is what orders them
@@ -25,7 +25,7 @@ class _Group(NamedTuple):
     tokens: dict[str, int]
 
 
-class Markers:
+class SpecialTokenSplitter:
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         texts = vocabulary.texts
         own = {texts[token]: token for token in reversed(vocabulary.of_kind(TokenType.USER_DEFINED))}
@@ -37,10 +37,10 @@ class Markers:
         # Some tokens swallow the white space beside them. Only our converter says which, and llama.cpp goes by names.
         name = metadata.text("general.name", "").lower()
         kinds = {metadata.text("tokenizer.ggml.pre", ""), metadata.text("general.architecture", "")}
-        before = {"<mask>"} if kinds & _WITH_GREEDY_MASK else set()
+        before = {"<mask>"} if kinds & _WITH_LSTRIP_MASK else set()
         before |= {"[MASK]"} if "modern-bert" in name else set()
         after = literal.keys() - {"<unk>", "<s>", "<|endoftext|>"} if re.search("phi-?3", name) else set()
-        self._swallow_before, self._swallow_after = (
+        self._lstrip, self._rstrip = (
             metadata.ids(f"tokenizer.ggml.{side}_token_ids") or {literal[text] for text in named & literal.keys()}
             for side, named in (("lstrip", before), ("rstrip", after))
         )
@@ -55,12 +55,12 @@ class Markers:
         return [x for part in parts for x in (self.split(unsealed(part), False) if isinstance(part, str) else [part])]
 
     @cached_property
-    def _sealed_groups(self) -> dict[str, list[_Group]]:
+    def _sealed_groups(self) -> dict[str, list[_TokenGroup]]:
         return _grouped({SEAL + text: token for text, token in self.control.items()})
 
-    def _split(self, text: str, all_groups: dict[str, list[_Group]]) -> list[str | int]:
+    def _split(self, text: str, all_groups: dict[str, list[_TokenGroup]]) -> list[str | int]:
         parts: list[str | int] = [text] if text else []
-        found: list[_Group] = []
+        found: list[_TokenGroup] = []
         for start, groups in all_groups.items():
             if start in text:
                 found += [group for group in groups if group.start in text]
@@ -68,7 +68,7 @@ class Markers:
             parts = [piece for part in parts for piece in self._split_at(part, group) if piece != ""]
         return parts
 
-    def _split_at(self, part: str | int, group: _Group) -> Iterator[str | int]:
+    def _split_at(self, part: str | int, group: _TokenGroup) -> Iterator[str | int]:
         if isinstance(part, int):
             yield part
             return
@@ -79,22 +79,22 @@ class Markers:
                 neighbours = part[max(0, at - 1) : at] + part[at + group.length : at + group.length + 1]
                 token = None if re.search(r"\w", neighbours) else token
             if token is not None:
-                yield part[done:at].rstrip(_BLANKS) if token in self._swallow_before else part[done:at]
+                yield part[done:at].rstrip(_WHITESPACE) if token in self._lstrip else part[done:at]
                 yield token
                 done = at + group.length
-                while token in self._swallow_after and done < len(part) and part[done] in _BLANKS:
+                while token in self._rstrip and done < len(part) and part[done] in _WHITESPACE:
                     done += 1
             at = part.find(group.start, max(done, at + 1))
         yield part[done:]
 
 
-def _grouped(markers: dict[str, int]) -> dict[str, list[_Group]]:
+def _grouped(markers: dict[str, int]) -> dict[str, list[_TokenGroup]]:
     """By their first two characters, so that most texts are searched for only a few."""
     alike: dict[tuple[str, int, int], dict[str, int]] = {}
     for text, token in sorted(markers.items(), key=lambda marker: marker[1]):
         if text:
             alike.setdefault((text[:2], len(text.encode(errors="replace")), len(text)), {})[text] = token
-    groups: dict[str, list[_Group]] = {}
+    groups: dict[str, list[_TokenGroup]] = {}
     for (start, size, length), tokens in alike.items():
-        groups.setdefault(start, []).append(_Group(size, length, commonprefix(list(tokens)), tokens))  # noqa: RUF071
+        groups.setdefault(start, []).append(_TokenGroup(size, length, commonprefix(list(tokens)), tokens))  # noqa: RUF071
     return groups

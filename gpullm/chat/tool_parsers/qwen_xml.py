@@ -13,13 +13,12 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gpullm.chat.dialects.dialect import GAP, Dialect
-from gpullm.chat.dialects.literals import as_json, escaped, other_name
-from gpullm.chat.scanner import Reading
+from gpullm.chat.scanner import Parsing
+from gpullm.chat.tool_parsers.base import GAP, ToolCallParser, as_json, escaped, other_name
 from gpullm.chat.tools import Schema
-from gpullm.constraints.frames import ANY_BYTES, ANY_TEXT, either, quoted
-from gpullm.constraints.shapes import Shape, Shapes, members, string_lexeme, type_of
-from gpullm.constraints.values import JsonValues
+from gpullm.constraints.builder import ANY_BYTES, ANY_TEXT, either, quoted
+from gpullm.constraints.schema_cases import SchemaCase, SchemaCases, members, string_lexeme, type_of
+from gpullm.constraints.value_rules import JsonValueRules
 from gpullm.errors import UnsupportedError
 
 _CLOSER, _FUNCTION, _PARAMETER = "</tool_call>", "<function=", "<parameter="
@@ -27,37 +26,37 @@ _END = "\n</parameter>\n"  # only on a line of its own, since a value may be XML
 _AS_PYTHON = {True: "True", False: "False", None: "None"}  # which is how the templates write them
 
 
-class QwenXml(Dialect):
+class QwenXmlParser(ToolCallParser):
     opener = "<tool_call>"
-    signs = opener, _FUNCTION, _PARAMETER
+    template_markers = opener, _FUNCTION, _PARAMETER
     markers = opener, _CLOSER
 
     def openers(self) -> tuple[str, ...]:
         """Qwen 3 Coder often leaves out the first tag."""
-        return self.opener, *map(_head, self.offer.schemas)
+        return self.opener, *map(_head, self.tools.schemas)
 
-    def read_call(self, opener: str) -> Reading[None]:
+    def read_call(self, opener: str) -> Parsing[None]:
         scanner, add = self.scanner, self.parts.add_arguments
         if opener == self.opener:
             name = yield from self.read_head(_FUNCTION, ">")
         else:
             self.begin_call(name := opener[len(_FUNCTION) : -1])
-        separator, types_of = "", _types(self.offer.schemas[name])
-        yield from scanner.blanks()
+        separator, types_of = "", _types(self.tools.schemas[name])
+        yield from scanner.whitespace()
         while (yield from scanner.take(_PARAMETER)):
-            key, found = yield from scanner.word(">")
+            key, found = yield from scanner.collect(">")
             add(f'{separator}"{escaped(key)}' + '": ' * bool(found))
             if not found or not (yield from self._read_value(types_of(key))):
                 return
             separator = ", "
-            yield from scanner.blanks()
+            yield from scanner.whitespace()
         if (yield from scanner.take("</function>")):
             add("}")
-            yield from scanner.blanks()
+            yield from scanner.whitespace()
         for marker in (_CLOSER, "</function>", _PARAMETER):
             yield from scanner.drop(marker)
 
-    def _read_value(self, types: set[str]) -> Reading[bool]:
+    def _read_value(self, types: set[str]) -> Parsing[bool]:
         """Whether it was whole."""
         add = self.parts.add_arguments
         if (yield from self.scanner.take(_END)):  # an empty value, without its line
@@ -66,10 +65,10 @@ class QwenXml(Dialect):
         yield from self.scanner.take("\n")
         if types == {"string"}:
             add('"')
-            found = yield from self.scanner.until(lambda text: add(escaped(text)), _END, is_due=True)
+            found = yield from self.scanner.until(lambda text: add(escaped(text)), _END, is_expected=True)
             add('"' if found else "")
         else:
-            text, found = yield from self.scanner.word(_END)
+            text, found = yield from self.scanner.collect(_END)
             value = as_json(text)
             if not found and "string" not in types:
                 value = text
@@ -79,9 +78,9 @@ class QwenXml(Dialect):
         return bool(found)
 
     def free_rule(self) -> str:
-        if not self.offer.schemas:
+        if not self.tools.schemas:
             return super().free_rule()
-        bare = (f"{self.frame.until(_head(name))} {rule}" for name, rule in self._rules.items())
+        bare = (f"{self.builder.until(_head(name))} {rule}" for name, rule in self._rules.items())
         return either([super().free_rule(), self._bare_calls_rule(bare)])
 
     def exact_calls_rule(self, has_answer: bool) -> str:
@@ -90,45 +89,45 @@ class QwenXml(Dialect):
 
     def any_call_rule(self) -> str:
         call = either(f"{quoted(_head(name))} {rule}" for name, rule in self._rules.items())
-        return self.frame.rule(f"{GAP} {call} {GAP} {self.frame.marker(_CLOSER)}")
+        return self.builder.rule(f"{GAP} {call} {GAP} {self.builder.marker(_CLOSER)}")
 
     def call_rule(self, name: str, schema: Schema) -> str:
         """From after the function's tag."""
-        values = JsonValues(self.frame, schema)
-        objects = either(self._object(values, shape) for shape in values.shapes.some(values.shapes.root))
+        values = JsonValueRules(self.builder, schema)
+        objects = either(self._object(values, case) for case in values.cases.nonempty(values.cases.root))
         return rf'"\n" {objects} "</function>"'
 
     def _bare_calls_rule(self, calls: Iterable[str]) -> str:
-        return f"{either(calls)} {GAP} ({self.frame.marker(_CLOSER)} {self.further_calls_rule()})?"
+        return f"{either(calls)} {GAP} ({self.builder.marker(_CLOSER)} {self.further_calls_rule()})?"
 
-    def _object(self, values: JsonValues, shape: Shape) -> str:
-        shapes = values.shapes
-        (listed, others), entries, unlisted = members(shape), [], []
+    def _object(self, values: JsonValueRules, case: SchemaCase) -> str:
+        cases = values.cases
+        (listed, others), entries, unlisted = members(case), [], []
         for name, schema, is_required in listed:
             if ">" in name:
                 raise UnsupportedError(f"the name {name!r:.60} cannot be written in a tag")
-            if is_required or shapes.of(schema):
+            if is_required or cases.of(schema):
                 parameter = f"{_tag_line(name)} {self._value(values, schema)}"
-                entries.append((self.frame.rule(parameter), is_required))
-        if shapes.of(others):
-            head = self.frame.lexeme(f'"{_PARAMETER}" {other_name(name for name, _, _ in listed)} ">\\n"')
-            unlisted.append(self.frame.rule(f"{head} {self._value(values, others)}"))
-        return self.frame.any_order(entries, unlisted)
+                entries.append((self.builder.rule(parameter), is_required))
+        if cases.of(others):
+            head = self.builder.lexeme(f'"{_PARAMETER}" {other_name(name for name, _, _ in listed)} ">\\n"')
+            unlisted.append(self.builder.rule(f"{head} {self._value(values, others)}"))
+        return self.builder.any_order(entries, unlisted)
 
-    def _value(self, values: JsonValues, schema: Any) -> str:
+    def _value(self, values: JsonValueRules, schema: Any) -> str:
         """Return the rule for a value, with its end."""
-        frame, end, choices = self.frame, quoted(_END), []
-        for shape in values.shapes.some(schema):
-            if shape["type"] == "string":
-                if (text := string_lexeme(shape)) == ANY_TEXT:  # which takes in every other choice
-                    return frame.lazy(f"{quoted(_END[1:])} | {ANY_TEXT} {end}")
-                choices.append(frame.lazy(f"{_line_value(text)} {end}"))
-            elif shape["type"] in ("null", "boolean"):
-                constants = shape.get("enum", [None] if shape["type"] == "null" else [True, False])
+        builder, end, choices = self.builder, quoted(_END), []
+        for case in values.cases.nonempty(schema):
+            if case["type"] == "string":
+                if (text := string_lexeme(case)) == ANY_TEXT:  # which takes in every other choice
+                    return builder.lazy(f"{quoted(_END[1:])} | {ANY_TEXT} {end}")
+                choices.append(builder.lazy(f"{_line_value(text)} {end}"))
+            elif case["type"] in ("null", "boolean"):
+                constants = case.get("enum", [None] if case["type"] == "null" else [True, False])
                 words = (quoted(word) for value in constants for word in (json.dumps(value), _AS_PYTHON[value]))
-                choices.append(frame.lazy(f"{either(words)} {end}"))
+                choices.append(builder.lazy(f"{either(words)} {end}"))
             else:
-                choices.append(f"{frame.rule(values.shape(shape, 0))} {end}")
+                choices.append(f"{builder.rule(values.case(case, 0))} {end}")
         return either(choices)
 
 
@@ -158,13 +157,13 @@ def _types(schema: Schema) -> Callable[[str], set[str]]:
     def derived(key: str) -> set[str]:
         parameters = (one.get("properties", {}).get(key, one.get("additionalProperties", True)) for one in objects)
         try:
-            return {shape["type"] for parameter in parameters for shape in shapes.of(parameter)}
+            return {case["type"] for parameter in parameters for case in cases.of(parameter)}
         except UnsupportedError:
             return declared(key)
 
     try:
-        shapes = Shapes(schema)
-        objects = shapes.of(shapes.root)
+        cases = SchemaCases(schema)
+        objects = cases.of(cases.root)
     except (UnsupportedError, ValueError):
         return declared
     return derived

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from gpullm.constraints import formats
-from gpullm.constraints.frames import ANY_TEXT, either, quoted
+from gpullm.constraints.builder import ANY_TEXT, either, quoted
 from gpullm.constraints.json_schema import MAX_NESTING, json_lark, rewritten_schema, schema_text
 from gpullm.constraints.patterns import translate_pattern
 from gpullm.errors import UnsupportedError
 
-MAX_SHAPES = 1000
+MAX_CASES = 1000
 
-Shape = dict[str, Any]
+SchemaCase = dict[str, Any]
 """A schema with a single `type`, and no `$ref`, `allOf` or `anyOf` at its top."""
 
 _TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
@@ -21,27 +21,27 @@ _GROUPS = {"properties", "patternProperties", "additionalProperties"}, {"prefixI
 _OF_CONTAINERS = set[str]().union(*_GROUPS, {"required", "minProperties", "maxProperties", "minItems", "maxItems"})
 
 
-class Shapes:
+class SchemaCases:
     """`root` is the schema as `rewritten_schema` leaves it. `of` takes that, or any schema inside it."""
 
     def __init__(self, schema: object) -> None:
         self.root = rewritten_schema(schema_text(schema))
         self._steps = 0
 
-    def of(self, schema: Any) -> list[Shape]:
+    def of(self, schema: Any) -> list[SchemaCase]:
         """A value fits the schema if it fits one of these."""
         self._steps = 0
-        return [shape for plain in self._plain(schema, 0) for shape in _by_type(plain)]
+        return [case for plain in self._plain(schema, 0) for case in _by_type(plain)]
 
-    def some(self, schema: Any) -> list[Shape]:
+    def nonempty(self, schema: Any) -> list[SchemaCase]:
         """For a value that must be there."""
-        if not (shapes := self.of(schema)):
+        if not (cases := self.of(schema)):
             raise ValueError("the schema requires a value, and admits none")
-        return shapes
+        return cases
 
-    def as_json(self, shape: Any) -> str:
+    def as_json(self, case: Any) -> str:
         """Return the body of a rule for a shape or a schema, for llguidance's own compiler."""
-        return json_lark({"allOf": [shape], "$defs": self.root["$defs"] if "$ref" in repr(shape) else {}})
+        return json_lark({"allOf": [case], "$defs": self.root["$defs"] if "$ref" in repr(case) else {}})
 
     def _plain(self, schema: Any, depth: int) -> list[dict[str, Any]]:
         if isinstance(schema, bool):
@@ -64,36 +64,36 @@ class Shapes:
 
     def _count(self, steps: int) -> None:
         self._steps += steps
-        if self._steps > MAX_SHAPES:
-            raise UnsupportedError(f"a value has more than {MAX_SHAPES:,} alternatives, which only JSON can enforce")
+        if self._steps > MAX_CASES:
+            raise UnsupportedError(f"a value has more than {MAX_CASES:,} alternatives, which only JSON can enforce")
 
 
 def type_of(value: object) -> str:
     return _TYPES.get(type(value), "object")
 
 
-def string_lexeme(shape: Shape) -> str:
+def string_lexeme(case: SchemaCase) -> str:
     """The string's own characters, with no quotes or escapes."""
-    parts = [either(map(quoted, shape["enum"]))] if "enum" in shape else []
-    if "minLength" in shape or "maxLength" in shape:
-        parts.append(f"/(?s:.{{{shape.get('minLength', 0)},{shape.get('maxLength', '')}}})/")
-    if "format" in shape:
-        parts.append(f"/{translate_pattern(formats.BUILT_IN[shape['format']])}/")
-    if pattern := shape.get("pattern"):
+    parts = [either(map(quoted, case["enum"]))] if "enum" in case else []
+    if "minLength" in case or "maxLength" in case:
+        parts.append(f"/(?s:.{{{case.get('minLength', 0)},{case.get('maxLength', '')}}})/")
+    if "format" in case:
+        parts.append(f"/{translate_pattern(formats.BUILT_IN[case['format']])}/")
+    if pattern := case.get("pattern"):
         # One anchor counts for all the branches, which can only admit less.
         before, after = ("" if anchor in pattern else ANY_TEXT for anchor in "^$")
         parts.append(f"({before} /{pattern}/ {after})")
     return f"({' & '.join(parts)})" if parts else ANY_TEXT
 
 
-def members(shape: Shape) -> tuple[list[tuple[str, Any, bool]], Any]:
+def members(case: SchemaCase) -> tuple[list[tuple[str, Any, bool]], Any]:
     """An object's names, each with its schema and whether it is required, and the schema for any other name."""
-    if "enum" in shape:
-        return [(name, {"enum": [value]}, True) for name, value in shape["enum"][0].items()], False
-    required, others = shape.get("required", []), shape.get("additionalProperties", True)
-    if "patternProperties" in shape or "maxProperties" in shape or shape.get("minProperties", 0) > len(required):
+    if "enum" in case:
+        return [(name, {"enum": [value]}, True) for name, value in case["enum"][0].items()], False
+    required, others = case.get("required", []), case.get("additionalProperties", True)
+    if "patternProperties" in case or "maxProperties" in case or case.get("minProperties", 0) > len(required):
         raise UnsupportedError("patternProperties and counts of properties can be enforced only in JSON")
-    listed = shape.get("properties", {})
+    listed = case.get("properties", {})
     listed = listed | {name: others for name in required if name not in listed}
     return [(name, schema, name in required) for name, schema in listed.items()], others
 
@@ -115,7 +115,7 @@ def _merged(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _by_type(schema: dict[str, Any]) -> Iterator[Shape]:
+def _by_type(schema: dict[str, Any]) -> Iterator[SchemaCase]:
     types = _types(schema)
     for name in types:
         if "enum" not in schema:

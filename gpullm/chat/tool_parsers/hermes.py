@@ -5,29 +5,29 @@
 </tool_call>
 """
 
-from gpullm.chat.dialects.dialect import GAP
-from gpullm.chat.dialects.json_calls import JsonDialect
-from gpullm.chat.scanner import Reading
+from gpullm.chat.scanner import Parsing
+from gpullm.chat.tool_parsers.base import GAP
+from gpullm.chat.tool_parsers.json_calls import JsonToolCallParser
 from gpullm.chat.tools import Schema
 
 _CLOSER = "</tool_call>"
 
 
-class Hermes(JsonDialect):
+class HermesParser(JsonToolCallParser):
     opener = "<tool_call>"
-    signs = opener, '"arguments'
+    template_markers = opener, '"arguments'
     markers = opener, _CLOSER
 
-    def read_call(self, opener: str) -> Reading[None]:
+    def read_call(self, opener: str) -> Parsing[None]:
         yield from self.scanner.expect("{")
         yield from self.read_named()
         yield from self.scanner.take("}")
-        yield from self.scanner.blanks()
+        yield from self.scanner.whitespace()
         yield from self.scanner.drop(_CLOSER)
 
     def any_call_rule(self) -> str:
-        return self.frame.rule(
-            f"{GAP} {super().any_call_rule()} {self.closing_rule()} {GAP} {self.frame.marker(_CLOSER)}"
+        return self.builder.rule(
+            f"{GAP} {super().any_call_rule()} {self.closing_rule()} {GAP} {self.builder.marker(_CLOSER)}"
         )
 
     def call_rule(self, name: str, schema: Schema) -> str:

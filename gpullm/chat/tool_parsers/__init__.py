@@ -1,0 +1,22 @@
+"""The ways in which models write tool calls. Each can read its calls, and write the grammar for them."""
+
+from gpullm.chat.tool_parsers.base import ToolCallParser
+from gpullm.chat.tool_parsers.gemma import GemmaParser
+from gpullm.chat.tool_parsers.harmony import HarmonyParser
+from gpullm.chat.tool_parsers.hermes import HermesParser
+from gpullm.chat.tool_parsers.llama import LlamaParser
+from gpullm.chat.tool_parsers.mistral import MistralArgsParser, MistralListParser
+from gpullm.chat.tool_parsers.qwen_xml import QwenXmlParser
+
+# A template speaks the first whose signs are all in its source, and that can read the calls that it writes.
+TOOL_CALL_PARSERS = (
+    HarmonyParser,
+    GemmaParser,
+    QwenXmlParser,
+    HermesParser,
+    MistralArgsParser,
+    MistralListParser,
+    LlamaParser,
+)
+
+__all__ = ["TOOL_CALL_PARSERS", "ToolCallParser"]

@@ -1,0 +1,190 @@
+"""What most dialects share: reasoning between tags, then an answer, then calls that each begin with a marker."""
+
+import itertools
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from typing import ClassVar, NoReturn
+
+from gpullm.chat.parts import ReplyParts
+from gpullm.chat.reasoning import Phase, ReasoningTags
+from gpullm.chat.scanner import MismatchError, Parsing, Scanner
+from gpullm.chat.tools import Schema, ToolSet
+from gpullm.constraints.builder import ANSWER, ANY_TEXT, GrammarBuilder, either, quoted
+from gpullm.constraints.relaxation import relaxations
+from gpullm.errors import UnsupportedError
+
+logger = logging.getLogger(__name__)
+
+GAP = r"/[ \n]{1,2}[ \t]{0,20}/?"
+ANY_OBJECT = {"type": "object"}
+NAME = r"[\w$@.-]+"
+_FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
+
+
+class ToolCallParser:
+    """One reply's parser and grammar. This base knows no calls, and serves the templates that have none."""
+
+    template_markers: ClassVar[tuple[str, ...]] = ()
+    opener: ClassVar[str] = ""
+    markers: ClassVar[tuple[str, ...]] = ()  # those that a vocabulary may have as tokens
+    has_channels: ClassVar[bool] = False  # whether its markers matter even without tools
+
+    def __init__(
+        self, tools: ToolSet, tags: ReasoningTags | None, tokens: Mapping[str, int], prompt: str, prefill: str
+    ) -> None:
+        self.tools, self.tags = tools, tags
+        self.phase = tags.phase(prompt, prefill) if tags else Phase.ANSWERING
+        self.scanner, self.parts, self.builder = Scanner(tokens), ReplyParts(), GrammarBuilder(tokens)
+        self._rules: dict[str, str] = {}  # of each tool, in the latest grammar
+
+    def read(self) -> Parsing[None]:
+        scanner, answer, tags = self.scanner, self.parts.answer, self.tags
+        openers = self.openers() if self.tools.schemas else ()
+        in_reasoning = (self.opener,) if self.opener in openers else ()
+        stray = (tags.opener, tags.closer) if tags and tags.may_recur else ()
+        found = (yield from tags.read(self.phase, scanner, self.parts, *in_reasoning)) if tags else ""
+        if not openers:
+            answer.keep_whitespace()
+        while found := found or (
+            yield from scanner.until(answer.add if openers else self.add_answer, *openers, *stray)
+        ):
+            opener, found = found, ""
+            if opener in openers:
+                yield from self.try_call(self.read_call(opener), opener)
+            elif tags and opener == tags.opener:
+                found = yield from tags.read_opened(scanner, self.parts, *in_reasoning)
+        answer.keep_whitespace()
+
+    def openers(self) -> tuple[str, ...]:
+        """Return the markers with which a call may begin in the answer."""
+        return (self.opener,)
+
+    def read_call(self, opener: str) -> Parsing[None]:
+        """Read a call, from after one of the `openers`."""
+        raise NotImplementedError
+
+    def try_call(self, call: Parsing[None], start: str = "") -> Parsing[None]:
+        """What turns out to be no call is a part of the answer."""
+        self.scanner.record(start)
+        try:
+            yield from call
+        except MismatchError:
+            self.parts.answer.add(self.scanner.recorded())
+        else:
+            yield from self.scanner.whitespace()
+
+    def add_answer(self, text: str) -> None:
+        self.parts.answer.add(text)
+        self.parts.answer.keep_whitespace()
+
+    def require_tool(self, name: str) -> str:
+        if name not in self.tools.schemas:
+            raise MismatchError
+        return name
+
+    def begin_call(self, name: str) -> None:
+        self.require_tool(name)
+        self.scanner.recorded()
+        self.parts.begin_call(name)
+        self.parts.add_arguments("{")
+
+    def read_head(self, before: str, after: str) -> Parsing[str]:
+        """Begin the call whose name stands between these."""
+        yield from self.scanner.expect(before)
+        name, found = yield from self.scanner.collect(after)
+        if not found:
+            raise MismatchError
+        self.begin_call(name)
+        return name
+
+    def grammar(self, schemas: Mapping[str, Schema], *, has_answer: bool) -> GrammarBuilder:
+        """Return the grammar of a reply that may call these tools. With `has_answer`, its text has a constraint too."""
+        self.builder = GrammarBuilder(self.builder.tokens)
+        self._rules = {name: self._tool_rule(name, schema) for name, schema in schemas.items()}
+        self.builder.define("start", self.reply_rule(has_answer))
+        return self.builder
+
+    def reply_rule(self, has_answer: bool) -> str:
+        is_exact, tags = has_answer or self.tools.is_forced, self.tags
+        if is_exact:
+            calls = [self.exact_calls_rule(has_answer)] if self.tools.schemas else []
+            reply = either(calls if self.tools.is_forced else [ANSWER, *calls])
+        else:
+            reply = f"{tags.recurring_rule(self.builder) if tags else ''} {self.free_rule()}"
+        if not tags:
+            return reply
+        reply = f"{tags.rule(self.phase, self.builder, is_exact=is_exact)} {reply}"
+        unclosed = tags.rule_up_to(self.opener, self.phase, self.builder) if self.opener and self.tools.schemas else ""
+        return either([reply, f"{unclosed} {self.calls_rule()}"]) if unclosed else reply
+
+    def exact_calls_rule(self, has_answer: bool) -> str:
+        """Return the rule for calls with no text before them."""
+        return f"{self.builder.marker(self.opener)} {self.calls_rule()}"
+
+    def free_rule(self) -> str:
+        """Any text, and then perhaps calls."""
+        if not self.tools.schemas:
+            return self.builder.without(self.opener)
+        return either([ANY_TEXT, f"{self.builder.until(self.opener)} {self.calls_rule()}"])
+
+    def calls_rule(self) -> str:
+        """Return the rule for the calls, from after the first opener."""
+        return f"{self.any_call_rule()} {self.further_calls_rule()}"
+
+    def further_calls_rule(self) -> str:
+        """Return the rule for what follows a call. Some models end with a line break, which must not force another."""
+        more = f"({GAP} {self.builder.marker(self.opener)} {self.any_call_rule()})* {GAP}"
+        return more if self.tools.is_parallel else ""
+
+    def any_call_rule(self) -> str:
+        return self.builder.rule(either(self._rules.values()))
+
+    def call_rule(self, name: str, schema: Schema) -> str:
+        raise NotImplementedError
+
+    def _tool_rule(self, name: str, schema: Schema) -> str:
+        """Return a tool's rule. Unless its call is forced, what cannot be enforced of its schema is left out."""
+        failure = None
+        for candidate in itertools.chain([schema], relaxations(schema), [ANY_OBJECT]):
+            try:
+                with self.builder.transaction():
+                    rule = self.builder.rule(self.call_rule(name, candidate))
+            except (UnsupportedError, ValueError) as error:
+                failure = failure or error
+                if self.tools.is_forced or candidate is ANY_OBJECT:
+                    raise type(error)(f"the parameters of the tool {name!r:.80}: {error}") from None
+                continue
+            break
+        if failure:
+            warn_of_relaxation(name, failure)
+        return rule
+
+
+def warn_of_relaxation(tool: str, cause: Exception) -> None:
+    logger.warning("the arguments of the tool %.80r are held only to a part of its schema: %s", tool, cause)
+
+
+def escaped(text: str) -> str:
+    """As the inside of a JSON string."""
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def as_json(text: str) -> str | None:
+    """The text, if it is JSON or one of Python's three constants."""
+    text = _FROM_PYTHON.get(text.strip(), text.strip())
+    try:
+        json.loads(text, parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        return None
+    return text
+
+
+def other_name(listed: Iterable[str]) -> str:
+    """A lexeme for the names that a schema does not list."""
+    names = [quoted(name) for name in listed]
+    return f"(/{NAME}/ & ~{either(names)})" if names else f"/{NAME}/"
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
