@@ -1,4 +1,4 @@
-"""Checks of what callers pass in. Each names the argument, and gives back a plain Python value."""
+"""Argument validation. Each check names the argument in its error, and returns a plain Python value."""
 
 import math
 import numbers
@@ -8,7 +8,7 @@ import numpy as np
 
 
 def whole_number(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> int | None:
-    """None passes, since it always means that gpullm chooses."""
+    """Return `value` as an int within the bounds. None passes, since it always means that gpullm chooses."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -18,6 +18,7 @@ def whole_number(name: str, value: object, minimum: float = -math.inf, maximum: 
 
 
 def real_number(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> float | None:
+    """Return `value` as a finite float within the bounds. None passes."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -29,18 +30,20 @@ def real_number(name: str, value: object, minimum: float = -math.inf, maximum: f
 
 
 def flag(name: str, value: object) -> bool:
+    """Return a Python or NumPy boolean as a bool, and reject anything else."""
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {type(value).__name__}")
     return bool(value)
 
 
 def require_unicode(name: str, text: str) -> None:
-    """A Python string may hold half of a UTF-16 pair, which no UTF-8 can."""
+    """Reject text with a lone surrogate, which a Python string can hold and UTF-8 cannot."""
     if surrogate := re.search("[\ud800-\udfff]", text):
         raise ValueError(f"{name} is not valid Unicode: it has {surrogate[0]!a} at position {surrogate.start()}")
 
 
 def require_text(name: str, text: object) -> None:
+    """Reject anything but a string of valid Unicode."""
     if not isinstance(text, str):
         raise TypeError(f"{name} must be a string, not {type(text).__name__}")
     if not text.isascii():

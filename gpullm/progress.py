@@ -1,4 +1,4 @@
-"""How long work reports back, since the library itself prints nothing."""
+"""Progress callbacks for long work, since the library itself prints nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -8,15 +8,15 @@ from gpullm.errors import CancelledError
 Item = TypeVar("Item")
 
 Progress = Callable[[str, int, int], object]
-"""Called with a stage's description, the units done and the units in all. An exception from it abandons the work."""
+"""A callback that takes a stage's description, the units done and the total. An exception from it aborts the work."""
 
 
 def no_progress(stage: str, done: int, total: int) -> None:
-    """The `Progress` of a caller who is not watching."""
+    """Ignore a progress report."""
 
 
 def cancellable(progress: Progress) -> Progress:
-    """A caller's callback, which as in llama.cpp may also stop the work by returning False."""
+    """Wrap a caller's callback so that, as in llama.cpp, returning False cancels the work."""
 
     def report(stage: str, done: int, total: int) -> None:
         if progress(stage, done, total) is False:
@@ -26,7 +26,7 @@ def cancellable(progress: Progress) -> Progress:
 
 
 def track(items: Sequence[Item], stage: str, progress: Progress) -> Iterator[Item]:
-    """Yield the items, and report before each and after the last. No items, no reports."""
+    """Yield the items, reporting before each and after the last. An empty sequence reports nothing."""
     for done, item in enumerate(items):
         progress(stage, done, len(items))
         yield item

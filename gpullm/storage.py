@@ -1,4 +1,4 @@
-"""Where gpullm keeps what it derives, and how it writes there."""
+"""The on-disk cache of converted models and compiled kernels, and atomic file writes."""
 
 import atexit
 import fcntl
@@ -17,14 +17,14 @@ logger = logging.getLogger(__name__)
 
 
 def cache_root() -> Path:
-    """The folder for converted models and compiled kernels. It may not exist yet."""
+    """Return the folder for converted models and compiled kernels. It may not exist yet."""
     if chosen := os.environ.get("GPULLM_CACHE"):
         return user_path(chosen)
     return user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "gpullm"
 
 
 def kernel_cache(device: str) -> Path:
-    """A writable folder for a device's compiled kernels: a temporary one if the cache cannot be written."""
+    """Return a writable folder for a device's compiled kernels: a temporary one if the cache cannot be written."""
     folder = cache_root() / "kernels" / device
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def _temporary_cache(wanted: Path, reason: str) -> Path:
 
 @contextmanager
 def written_atomically(path: Path) -> Iterator[Path]:
-    """Yield an empty file to write to. It takes the place of `path` only when the block ends well.
+    """Yield an empty file to write to, which replaces `path` only if the block raises no exception.
 
     A writer that is killed outright leaves its partial file behind, and the next one in that folder removes it.
     """
@@ -71,10 +71,10 @@ def written_atomically(path: Path) -> Iterator[Path]:
 
 
 def _claim(partial: Path) -> BinaryIO:
-    """Create it, under a lock that ends with the process, however that ends."""
+    """Create the partial file, under a lock that is released however the process ends."""
     while True:
         file = partial.open("wb")
-        with suppress(OSError):  # where there are no locks, nothing is taken for abandoned either
+        with suppress(OSError):  # without locks, no file is treated as abandoned either
             fcntl.flock(file, fcntl.LOCK_EX)
         if partial.exists():  # another writer may have removed it before it was locked
             return file
@@ -89,5 +89,5 @@ def _remove_abandoned(folder: Path) -> None:
 
 
 def user_path(name: str | os.PathLike[str]) -> Path:
-    """With `~` expanded. `Path.expanduser` raises for a name such as `~$notes.txt`."""
+    """Return a path with `~` expanded. `Path.expanduser` would raise for a name such as `~$notes.txt`."""
     return Path(os.path.expanduser(name))  # noqa: PTH111

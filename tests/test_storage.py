@@ -1,3 +1,5 @@
+"""Tests of the cache folders and of atomic writes."""
+
 import errno
 import signal
 import subprocess

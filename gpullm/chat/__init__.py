@@ -1,4 +1,4 @@
-"""Conversations: from messages to a prompt, and from what the model says to an answer, its reasoning and its calls."""
+"""Chat support: renders messages to a prompt, and parses the output into answer, reasoning and tool calls."""
 
 from gpullm.chat.chat import Chat
 from gpullm.chat.parts import ToolCall

@@ -1,4 +1,4 @@
-"""A conversation as a prompt, checked and brought into one form. Nothing here depends on a model."""
+"""The `Chat` prompt type, which validates messages and tools into one canonical form. It depends on no model."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -47,7 +47,7 @@ class Chat:
         if not messages:
             raise ValueError("messages is empty")
         if flag("continues", self.continues) and (messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]):
-            raise ValueError("continues needs a last message that is the assistant's, without tool calls")
+            raise ValueError("continues requires the last message to be an assistant message without tool calls")
         if not isinstance(self.reasoning, bool | None) and self.reasoning not in EFFORTS:
             raise ValueError(f"reasoning must be True, False or one of {', '.join(EFFORTS)}, not {self.reasoning!r}")
         variables = _dict("template_variables", _plain("template_variables", self.template_variables or {}))
@@ -65,7 +65,7 @@ class Chat:
 
 
 def _message(name: str, given: object) -> Message:
-    """Keys that it does not know are kept for the template."""
+    """Return a message in canonical form. Unknown keys are kept for the template."""
     message = {key: value for key, value in _dict(name, given).items() if value is not None}
     if not isinstance(role := message.get("role"), str) or role not in _ROLES:
         raise ValueError(f"{name}.role must be one of {', '.join(_ROLES)}, not {role!r}")
@@ -81,7 +81,7 @@ def _message(name: str, given: object) -> Message:
     older = [message.pop("function_call")] if "function_call" in message else []
     if calls := _list(f"{name}.tool_calls", message.pop("tool_calls", None)) or older:
         if role != "assistant":
-            raise ValueError(f"{name} has tool_calls, but is not the assistant's")
+            raise ValueError(f"{name} has tool_calls, but is not an assistant message")
         message["tool_calls"] = [_call(f"{name}.tool_calls[{at}]", call) for at, call in enumerate(calls)]
     return message
 
@@ -91,7 +91,7 @@ def _from_parts(name: str, parts: list[Any]) -> Message:
     others, texts, thoughts = Message(), [], []
     for at, part in enumerate(parts):
         if (kind := _dict(place := f"{name}[{at}]", part).get("type")) == "thinking":
-            thought = part.get("thinking")  # which at Mistral is a list of parts again
+            thought = part.get("thinking")  # which in Mistral's API is another list of parts
             thoughts.append(
                 _from_parts(place, thought)["content"] if isinstance(thought, list) else _text(place, thought)
             )
@@ -104,7 +104,10 @@ def _from_parts(name: str, parts: list[Any]) -> Message:
 
 
 def _call(name: str, given: object) -> dict[str, Any]:
-    """Templates want the arguments as a dict, where OpenAI has JSON text. That of a call that was cut off is kept."""
+    """Return a tool call with its arguments as a dict, which templates want where OpenAI has JSON text.
+
+    The invalid JSON of a truncated call is kept, under `invalid_json`.
+    """
     call = _dict(name, given)
     function = _dict(f"{name}.function", call.get("function", call))
     if isinstance(arguments := function.get("arguments") or {}, str):
@@ -140,7 +143,7 @@ def _choice(choice: object, names: list[str]) -> str | dict[str, Any]:
     if not isinstance(choice, Mapping) or not isinstance(function := choice.get("function"), Mapping):
         raise ValueError('tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name"}}')
     if (name := _name("tool_choice", function)) not in names:
-        raise ValueError(f"tool_choice names {name!r}, which is none of the tools")
+        raise ValueError(f"tool_choice names {name!r}, which is not one of the tools")
     return {"type": "function", "function": {"name": name}}
 
 
@@ -169,7 +172,7 @@ def _list(name: str, value: object) -> list[Any]:
 
 
 def _plain(name: str, value: Any, depth: int = 0) -> Any:
-    """A copy in JSON's types. Clients' own message objects are Pydantic models."""
+    """Return a deep copy in JSON types. Clients' own message objects are Pydantic models, which are dumped."""
     if depth > MAX_DEPTH:
         raise ValueError(f"{name} is nested more than {MAX_DEPTH} deep")
     if isinstance(value, str):
@@ -181,5 +184,5 @@ def _plain(name: str, value: Any, depth: int = 0) -> Any:
     if hasattr(value, "model_dump") and not isinstance(value, type):
         value = value.model_dump(exclude_none=True)
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise TypeError(f"{name} must hold only what JSON can, and has a {type(value).__name__} that it cannot")
+        raise TypeError(f"{name} must hold only what JSON can represent, but contains a {type(value).__name__}")
     return {_plain(name, key): _plain(name, item, depth + 1) for key, item in value.items()}

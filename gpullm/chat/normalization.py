@@ -1,6 +1,6 @@
 """Message normalization: rewrites of a conversation, or of a tool, for the templates that cannot render it as it is.
 
-Each rewrite keeps every text. `ChatTemplate` applies only those that its template needs for the conversation at hand.
+No rewrite loses text. `ChatTemplate` applies only those that its template needs for the conversation at hand.
 """
 
 import hashlib
@@ -18,9 +18,9 @@ _OTHER = {"user": "assistant", "assistant": "user"}
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
-    """Give every call and result an id, which Ollama's clients do not.
+    """Give every tool call and result an id, since Ollama's clients send none.
 
-    A result without an id is for the first open call, of its tool if it names that.
+    A result without an id answers the first open call, preferring one of the tool that it names.
     """
     numbers, normalized, unanswered = itertools.count(), [], dict[str, str]()
     for message in messages:
@@ -36,7 +36,7 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
     return normalized
 
 
-def normalized(messages: list[Message], rewrites: Collection[Rewrite]) -> list[Message]:
+def normalize(messages: list[Message], rewrites: Collection[Rewrite]) -> list[Message]:
     """Apply some of `REWRITES`, in an order in which none undoes another."""
     for rewrite in _APPLY_ORDER:
         messages = rewrite(messages) if rewrite in rewrites else messages
@@ -59,7 +59,10 @@ def reasoning_as_key(message: Message) -> Message:
 
 
 def reasoning_as_key_or_text(message: Message) -> Message:
-    """The same, for gpt-oss. Its template takes text beside a call for reasoning, and refuses to have both."""
+    """Give the reasoning as `reasoning_as_key` does, or as text where a call has text too.
+
+    gpt-oss's template treats text beside a call as reasoning, and refuses to have both.
+    """
     if message["content"] and "tool_calls" in message:
         return message | {"content": message["reasoning_content"] + _SEPARATOR + message["content"]}
     return reasoning_as_key(message)
@@ -89,7 +92,7 @@ def _merged_user_messages(messages: list[Message]) -> list[Message]:
 
 
 def _alternating_roles(messages: list[Message]) -> list[Message]:
-    """Give an empty message to whoever missed a turn."""
+    """Insert empty messages so that user and assistant alternate."""
     turns, due = [], "user"
     for message in messages:
         if message["role"] in _OTHER and "tool_calls" not in message:
@@ -187,7 +190,7 @@ def _calls_as_text(messages: list[Message]) -> list[Message]:
 
 
 def _with_tool_names(messages: Iterable[Message]) -> Iterator[tuple[Message, str]]:
-    """Yield each message with the name of the tool whose result it is, or with nothing."""
+    """Yield each message with the name of the tool whose result it is, or with ""."""
     names: dict[str, str] = {}
     for message in messages:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
@@ -203,6 +206,7 @@ def _json(value: object) -> str:
 
 
 def new_message(role: str, content: str) -> Message:
+    """Return a message with only a role and content."""
     return {"role": role, "content": content}
 
 
@@ -220,7 +224,7 @@ REWRITES: tuple[Rewrite, ...] = (
     _arguments_as_text,
     _calls_as_text,
 )
-"""From the mildest to the most drastic."""
+"""The rewrites, from the mildest to the most drastic."""
 
 _APPLY_ORDER = (
     *(_calls_as_text, _text_before_calls, _one_call_per_message, _named_results, _short_call_ids, _arguments_as_text),
@@ -230,7 +234,7 @@ _APPLY_ORDER = (
 
 
 def plain_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
-    """Give a tool a description and parameters, and each default as text, which gpt-oss's template joins to text."""
+    """Give a tool a description, parameters, and defaults as strings, which gpt-oss's template concatenates."""
 
     def plain(schema: Any) -> Any:
         if not isinstance(schema, dict):
@@ -246,7 +250,7 @@ def plain_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def flat_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
-    """Give each parameter only a type and a description. What else its schema says is written out in the latter."""
+    """Reduce each parameter to a type and a description, which spells out the rest of its schema."""
 
     def described(schema: Mapping[str, Any], *said_otherwise: str) -> str:
         rest = {key: value for key, value in schema.items() if key not in ("description", *said_otherwise)}

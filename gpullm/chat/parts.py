@@ -1,4 +1,4 @@
-"""What a reply is sorted into: reasoning, an answer and calls."""
+"""The parts of a parsed reply: reasoning, answer and tool calls."""
 
 import secrets
 import string
@@ -11,7 +11,10 @@ _ID_LENGTH = 9  # Mistral's templates refuse any other
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCall:
-    """In a chunk, only a call's first entry has its `id` and `name`, and `arguments` is what is new of them."""
+    """A call of a tool by the model.
+
+    In a streamed chunk, only a call's first entry has its `id` and `name`, and `arguments` holds only the new text.
+    """
 
     index: int  # among the calls of one completion
     id: str
@@ -20,46 +23,55 @@ class ToolCall:
 
 
 class TextBuffer:
-    """Text that is given out as it comes, but for the blanks at its end, which a marker may yet claim."""
+    """A buffer of streamed text that holds back trailing whitespace, which may yet belong to a marker."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
         self._whitespace: list[str] = []
 
     def add(self, text: str) -> None:
+        """Append text, holding back its trailing whitespace."""
         if kept := text.rstrip(WHITESPACE):
             self.keep_whitespace()
             self._pieces.append(kept)
         self._whitespace.append(text[len(kept) :])
 
     def keep_whitespace(self) -> None:
+        """Release the held-back whitespace as text."""
         self._pieces += self._whitespace
         self._whitespace = []
 
     def drop_whitespace(self) -> None:
+        """Discard the held-back whitespace."""
         self._whitespace = []
 
     def flush(self) -> str:
+        """Return the text released since the last flush."""
         text, self._pieces = "".join(self._pieces), []
         return text
 
 
 class ReplyParts:
+    """The reasoning, answer and tool calls that a parser has produced and the caller has not yet flushed."""
+
     def __init__(self) -> None:
         self.reasoning, self.answer = TextBuffer(), TextBuffer()
         self.call_count = 0
         self._calls: dict[int, tuple[str, str, list[str]]] = {}
 
     def begin_call(self, name: str) -> None:
+        """Start a call with a random id, and drop the answer's whitespace before it."""
         self.answer.drop_whitespace()
         identifier = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(_ID_LENGTH))
         self._calls[self.call_count] = identifier, name, []
         self.call_count += 1
 
     def add_arguments(self, text: str) -> None:
+        """Append JSON text to the latest call's arguments."""
         self._calls.setdefault(self.call_count - 1, ("", "", []))[2].append(text)
 
     def flush_calls(self) -> list[ToolCall]:
+        """Return the tool-call deltas since the last flush."""
         calls, self._calls = self._calls, {}
         return [
             ToolCall(index=index, id=identifier, name=name, arguments="".join(pieces))

@@ -1,4 +1,4 @@
-"""The markers between which models reason, and where a prompt leaves off among them."""
+"""The reasoning parser: the tags between which models think, and where a prompt leaves off among them."""
 
 import enum
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from gpullm.constraints.builder import GrammarBuilder, either, quoted
 
 
 class Phase(enum.Enum):
+    """The position of a prompt's end relative to the reasoning block."""
+
     UNDECIDED = enum.auto()  # the model may reason first, or not
     OPENED = enum.auto()
     REASONING = enum.auto()  # some of it is in the prompt
@@ -18,6 +20,8 @@ class Phase(enum.Enum):
 
 @dataclass(frozen=True)
 class ReasoningTags:
+    """One model family's reasoning tags, with their parser and grammar rules."""
+
     opener: str
     closer: str
     label: str = ""  # after the opener
@@ -25,7 +29,10 @@ class ReasoningTags:
     may_recur: bool = False  # whether the model also reasons, or closes its reasoning again, within its answer
 
     def phase(self, prompt: str, prefill: str) -> Phase:
-        """`prefill` is the message that is continued. Earlier ones are not searched, since a user may write a tag."""
+        """Return the phase in which a prompt ends.
+
+        `prefill` is the message that is continued. Earlier ones are not searched, since a user may write a tag.
+        """
         prefill, end = prefill.strip(), prompt.rstrip()
         before = end.removesuffix(prefill).rstrip()
         is_open = before.endswith(self.opener + self.label) or prefill.startswith(self.opener)
@@ -54,7 +61,7 @@ class ReasoningTags:
         )
 
     def read_opened(self, scanner: Scanner, parts: ReplyParts, *call_openers: str) -> Parsing[str]:
-        """As `read`, from after the opener."""
+        """Read reasoning as `read` does, from after the opener."""
         while self.label and (yield from scanner.take(self.opener)):  # Gemma 4 sometimes opens a channel twice
             pass
         yield from scanner.drop(self.label)
@@ -62,7 +69,7 @@ class ReasoningTags:
         return (yield from self._read_rest(scanner, parts, call_openers))
 
     def rule(self, phase: Phase, builder: GrammarBuilder, *, is_exact: bool) -> str:
-        """What comes before the answer. Where that is free text, it takes in the gap too."""
+        """Return the rule for what comes before the answer. An answer that is free text covers the gap itself."""
         gap = quoted(self.gap) if is_exact and self.gap else ""
         if phase in (Phase.CLOSED, Phase.ANSWERING):
             return gap if phase is Phase.CLOSED else ""

@@ -1,7 +1,7 @@
-"""Renders one Jinja template as transformers does, as a process of its own. It imports nothing of gpullm.
+"""The subprocess that renders one Jinja template as transformers does. It imports nothing from gpullm.
 
 Jinja's sandbox keeps a template from Python's objects, but not from filling the memory or from running for ever inside
-one filter. The kernel can. Each line of input and output is JSON: first the template, and then requests.
+one filter. OS limits do. Each line of input and output is JSON: first the template, and then requests.
 """
 
 import datetime
@@ -27,7 +27,7 @@ _ROLE = re.compile("system|user|assistant|tool", re.IGNORECASE)
 
 
 class _Generation(jinja2.ext.Extension):
-    """Marks the assistant's words, for training."""
+    """The `{% generation %}` tag, which marks the assistant's text for training and has no effect here."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -100,6 +100,7 @@ def _render(template: jinja2.Template, variables: dict[str, Any], max_characters
 
 
 def main() -> None:
+    """Set the process's limits, and answer render requests until the input ends."""
     _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (MAX_BYTES if hard_limit < 0 else min(MAX_BYTES, hard_limit), hard_limit))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process

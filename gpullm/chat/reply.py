@@ -1,4 +1,4 @@
-"""From the tokens that a chat model writes to its reasoning, its answer and its calls."""
+"""Streaming parsing of a chat model's output tokens into reasoning, answer and tool calls."""
 
 import codecs
 import functools
@@ -17,7 +17,7 @@ from gpullm.tokenizers import Tokenizer
 
 
 class Reply:
-    """One request's. What it has sorted out so far is in `parts`."""
+    """The output parser of one request. What it has parsed so far is in `parts`."""
 
     def __init__(self, parser: ToolCallParser, tokens: Mapping[str, int]) -> None:
         self._parser, self.parts = parser, parser.parts
@@ -26,7 +26,10 @@ class Reply:
         self._parsing = parser.read()
 
     def constraint(self, start: Callable[..., Constraint | None], *, has_answer: bool) -> Constraint | None:
-        """`start` compiles a `outer`, around the request's own constraint if it `has_answer`."""
+        """Return the constraint for this reply, relaxing the tool schemas that do not compile.
+
+        `start` compiles an `outer` grammar, which wraps the request's own constraint if it `has_answer`.
+        """
         parser, tools = self._parser, self._parser.tools
         if not (tools.names or (has_answer and parser.tags)):
             return start()
@@ -37,11 +40,11 @@ class Reply:
         except (UnsupportedError, ValueError):
             if tools.is_forced or not tools.schemas:
                 raise
-        # Only llguidance has seen the fault. If it is in the request's own constraint, this raises it.
+        # Only llguidance has detected the error. If it is in the request's own constraint, this raises it.
         start(outer=parser.grammar(dict.fromkeys(tools.schemas, ANY_OBJECT), has_answer=has_answer))
         compiles = functools.partial(self._failure, start, has_answer)
         schemas = {name: _strictest(name, schema, compiles) for name, schema in tools.schemas.items()}
-        while failure := compiles(schemas):  # each is sound, but together they are too large
+        while failure := compiles(schemas):  # each compiles alone, but together they are too large
             enforced = [name for name, schema in schemas.items() if schema is not ANY_OBJECT]
             for name in sorted(enforced, key=lambda name: -len(repr(schemas[name])))[: 1 + len(schemas) // 4]:
                 schemas[name] = ANY_OBJECT
@@ -49,6 +52,7 @@ class Reply:
         return start(outer=parser.grammar(schemas, has_answer=has_answer))
 
     def add(self, token: int, data: bytes, *, is_last: bool) -> None:
+        """Parse one more generated token, whose bytes are `data`."""
         symbol = self._symbols.get(token, "")
         text = self._decoder.decode(b"" if symbol else data, is_last or bool(symbol))
         self._parser.scanner.add(text + symbol, is_last=is_last)
@@ -73,30 +77,32 @@ def _strictest(name: str, schema: Schema, failure_of: Callable[[Mapping[str, Sch
 
 
 class Replies:
-    """How one model writes under one template: its dialect of tool calls, and the tags around its reasoning."""
+    """The output format of one model under one template: its tool-call parser and its reasoning tags."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, sample_call: Callable[[], str | None] = lambda: None) -> None:
-        """`sample_call` is as a `ChatTemplate` has it."""
+        """Find the candidate parsers for a template's source. `sample_call` is `ChatTemplate.sample_call`."""
         self._source, self._tokenizer, self._sample_call = source, tokenizer, sample_call
         self._candidates = [one for one in TOOL_CALL_PARSERS if all(sign in source for sign in one.template_markers)]
         self._channel_parser = next((one for one in self._candidates if one.has_channels), None)
 
     @property
     def has_calls(self) -> bool:
+        """Whether the template writes tool calls in a format that has a parser."""
         return self._call_parser is not None
 
     @property
     def has_reasoning(self) -> bool:
+        """Whether the model has reasoning tags or a reasoning channel."""
         return self._channel_parser is not None or self._tags is not None
 
     def start(self, chat: Chat, prompt: str) -> Reply:
-        """`prompt` is the chat as the template has rendered it."""
+        """Return the parser for a reply to `chat`, which the template has rendered as `prompt`."""
         tools = ToolSet.of(chat.tools or [], chat.tool_choice, chat.parallel_tool_calls)
         prefill = chat.messages[-1]["content"] if chat.continues else ""
         if tools.names and not self._call_parser:
             if tools.schemas:
                 raise UnsupportedError(
-                    "this chat template has no tool calls in a known dialect; give a chat_template that has "
+                    "this chat template has no tool calls in a supported format; pass a chat_template that has "
                     "(Hermes or Qwen JSON, Qwen XML, Gemma 4, gpt-oss, Llama 3 or Mistral)"
                 )
             tools = ToolSet.of([], "none", is_parallel=False)
@@ -107,7 +113,7 @@ class Replies:
 
     @functools.cached_property
     def _call_parser(self) -> type[ToolCallParser] | None:
-        """The dialect of the template's calls. A template that writes none is taken at its word."""
+        """The parser of the template's tool calls. For a template that writes no calls, its markers alone decide."""
         sample = self._sample_call() if self._candidates else None
         return next((one for one in self._candidates if sample is None or _parses_sample(one, sample)), None)
 
@@ -120,7 +126,7 @@ class Replies:
 
     @functools.cached_property
     def _tokens(self) -> dict[str, int]:
-        """Of the markers that the vocabulary has whole."""
+        """The ids of the markers that are single tokens in the vocabulary."""
         tokenizer = self._tokenizer
         markers = [marker for parser in self._candidates for marker in parser.markers]
         markers += [marker for tags in REASONING_TAGS for marker in (tags.opener, tags.closer)]
@@ -133,7 +139,7 @@ class Replies:
 
 
 def _parses_sample(parser: type[ToolCallParser], sample: str) -> bool:
-    """Whether a dialect's parser finds the call of `SAMPLE_TOOL` in a text."""
+    """Return whether a parser finds the call of `SAMPLE_TOOL` in a text."""
     reply = Reply(parser(ToolSet.of([SAMPLE_TOOL], "auto", is_parallel=False), None, {}, "", ""), {})
     reply.add(-1, sample.encode(), is_last=True)
     calls = [as_json(call.arguments) for call in reply.parts.flush_calls()]

@@ -1,4 +1,7 @@
-"""A template comes with a downloaded file, so it runs in a process that has limits on its time and memory."""
+"""The sandbox for chat templates.
+
+A template comes with a downloaded file, so it runs in a subprocess with limits on its CPU time and memory.
+"""
 
 import json
 import os
@@ -15,7 +18,7 @@ from typing import Any
 from gpullm.errors import ModelError
 from gpullm.tokenizers.sealing import SEAL
 
-# Of the processor's time. Some templates take time that grows with the square of the number of messages.
+# CPU time limits. Some templates take time quadratic in the number of messages.
 _SECONDS, _SECONDS_PER_MESSAGE, _MAX_SECONDS = 2, 0.01, 10
 _CHARACTERS, _GROWTH = 1_000_000, 16
 _MAX_PROCESSES = 3
@@ -26,7 +29,10 @@ class TemplateRecursionError(ModelError):
 
 
 class Sandbox:
-    """Any thread may use it. A further process starts only while the others are busy, so a slow chat holds up none."""
+    """A pool of processes that render one template.
+
+    Thread-safe. Another process starts only while the others are busy, so a slow render blocks no other.
+    """
 
     def __init__(self, source: str, control_texts: Sequence[str]) -> None:
         setup = json.dumps([source, control_texts, SEAL])
@@ -36,7 +42,7 @@ class Sandbox:
             self._idle.put(worker)
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        """With the control tokens that the template wrote sealed. Its refusal is a `ValueError`."""
+        """Return the rendered text, with the template's own control tokens sealed. A refusal raises `ValueError`."""
         text = json.dumps(variables)
         seconds = min(_SECONDS + _SECONDS_PER_MESSAGE * len(variables["messages"]), _MAX_SECONDS)
         worker = self._idle.get()
@@ -58,12 +64,13 @@ class Sandbox:
         )
 
     def close(self) -> None:
+        """End the processes. A later render starts one again."""
         for worker in self._workers:
             worker.close()
 
 
 class _Worker:
-    """Its process starts at the first use, and again after it was ended."""
+    """One render process, which starts at first use and restarts after it has ended."""
 
     def __init__(self, setup: str) -> None:
         self._setup = setup
@@ -74,6 +81,7 @@ class _Worker:
             self._end()
 
     def exchange(self, request: str) -> tuple[str, int | None]:
+        """Send a request, and return the response line with the process's exit status, if it has ended."""
         if not self._process or self._process.poll() is not None:
             self.close()
             self._process, process, request = None, _start(), f"{self._setup}\n{request}"

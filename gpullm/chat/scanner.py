@@ -1,7 +1,7 @@
-"""Reading a text that is still being written.
+"""An incremental scanner for text that is still being generated.
 
-A parser is a generator, which yields whenever it needs more text than there is. So it reads like one for a whole text,
-and cannot tell how the text was cut. Each character is looked at a bounded number of times.
+A parser is a generator, which yields whenever it needs more text than there is. So it reads like a parser of whole
+texts, and cannot tell how the text was chunked. Each character is looked at a bounded number of times.
 """
 
 import functools
@@ -22,7 +22,10 @@ class MismatchError(Exception):
 
 
 class Scanner:
-    """A marker that is a token arrives as a lone surrogate, which no text holds. Parsers see only its spelling."""
+    """A cursor over streamed text.
+
+    A marker that is a token arrives as a lone surrogate, which no text holds. Parsers see only its spelling.
+    """
 
     def __init__(self, token_markers: Iterable[str]) -> None:
         self.symbols = {marker: chr(_FIRST_SURROGATE + index) for index, marker in enumerate(token_markers)}
@@ -31,30 +34,33 @@ class Scanner:
         self._recorded: list[str] | None = None
 
     def add(self, text: str, *, is_last: bool) -> None:
+        """Append newly generated text. `is_last` says that no more will come."""
         self._text, self._position, self._is_complete = self._text[self._position :] + text, 0, is_last
 
     def record(self, start: str = "") -> None:
-        """Keep what is read from here on, in case it turns out to be no more than text."""
+        """Keep what is read from here on, in case it turns out to be plain text."""
         self._recorded = [start]
 
     def recorded(self) -> str:
-        """What was read since `record`, which ends here."""
+        """Stop recording, and return what was read since `record`."""
         pieces, self._recorded = self._recorded or [], None
         return "".join(pieces)
 
     def at_end(self) -> Parsing[bool]:
+        """Return whether the text has ended, waiting until that is known."""
         while self._position == len(self._text) and not self._is_complete:
             yield
         return self._position == len(self._text)
 
     def peek(self, marker: str) -> Parsing[bool]:
+        """Return whether the marker comes next, without consuming it."""
         symbol = self.symbols.get(marker, marker)
         while self._ends_within(symbol) and not self._is_complete:
             yield
         return self._text.startswith(symbol, self._position)
 
     def take(self, *markers: str) -> Parsing[str]:
-        """The first of the markers that comes next, or ""."""
+        """Consume and return the first of the markers that comes next, or return ""."""
         for marker in markers:
             if (yield from self.peek(marker)):
                 self._advance(len(self.symbols.get(marker, marker)))
@@ -62,27 +68,28 @@ class Scanner:
         return ""
 
     def drop(self, marker: str) -> Parsing[None]:
-        """Pass over the marker if it comes next, even if the end of the text cuts it short."""
+        """Skip the marker if it comes next, even if the end of the text truncates it."""
         if not (yield from self.take(marker)) and self._ends_within(self.symbols.get(marker, marker)):
             self._advance(len(self._text) - self._position)
 
     def whitespace(self) -> Parsing[str]:
+        """Consume and return any whitespace."""
         found = []
         while not (yield from self.at_end()) and self._text[self._position] in WHITESPACE:
             found.append(self._advance(1))
         return "".join(found)
 
     def expect(self, *markers: str) -> Parsing[None]:
-        """Each of them in turn, with any blanks before it."""
+        """Consume each marker in turn, with any whitespace before it, or raise `MismatchError`."""
         for marker in markers:
             yield from self.whitespace()
             if not (yield from self.take(marker)):
                 raise MismatchError
 
     def until(self, sink: Sink, *markers: str, is_expected: bool = False) -> Parsing[str]:
-        """Pass the text to `sink` as it comes, up to the first of the markers. Take that one, or "" at the end.
+        """Stream text to `sink` up to the first of the markers. Consume and return that marker, or "" at the end.
 
-        Where a marker `is_expected`, the beginning of one at the very end is dropped.
+        With `is_expected`, a partial marker at the very end is dropped.
         """
         symbols = tuple(self.symbols.get(marker, marker) for marker in markers)
         beginning = _beginnings(symbols)
@@ -100,7 +107,7 @@ class Scanner:
                 return ""
 
     def collect(self, *markers: str) -> Parsing[tuple[str, str]]:
-        """The text up to the first of the markers, and that marker."""
+        """Consume and return the text up to the first of the markers, and that marker."""
         pieces: list[str] = []
         marker = yield from self.until(pieces.append, *markers, is_expected=True)
         return "".join(pieces), marker

@@ -1,4 +1,4 @@
-"""A model's chat template: what it can render, and the prompt that it makes of a `Chat`."""
+"""Chat templates: rendering a `Chat` to a prompt, with the message normalization that the template needs."""
 
 import itertools
 import logging
@@ -21,7 +21,7 @@ from gpullm.tokenizers.sealing import SEAL, unsealed
 
 logger = logging.getLogger(__name__)
 
-_END = "\ud801"  # of a message that is to be continued
+_END = "\ud801"  # marks the end of a message that is to be continued
 _ROLES_WITH_PARTS = (), ("user",), ("system", "user", "assistant", "tool")
 _REFUSED = "all of it"
 _QUESTION = new_message("user", "Qa")
@@ -32,7 +32,10 @@ _PRINTED_PART = re.compile(r"""["']type["']: ?["'](text|thinking)["'], ?["'](tex
 
 
 class TracedChat:
-    """The copy of a conversation. Its reasoning is not traced, since templates leave that out on purpose."""
+    """A copy of a conversation in which each text is a unique word, so that a render shows what a template drops.
+
+    Reasoning is not traced, since templates leave it out on purpose.
+    """
 
     def __init__(self, messages: list[Message]) -> None:
         self._numbers = itertools.count()
@@ -40,7 +43,7 @@ class TracedChat:
         self.messages = [self._copy(f"messages[{at}]", message) for at, message in enumerate(messages)]
 
     def omission(self, text: str) -> str:
-        """Return what the rendered copy lacks, or nothing."""
+        """Return a description of what the rendered copy lacks, or ""."""
         if _PRINTED_PART.search(text):
             return "the text of a list of parts"
         found = {tracer[0]: tracer.start() for tracer in _TRACER.finditer(text)}
@@ -71,7 +74,7 @@ class TracedChat:
 
 
 class _TemplateInput(NamedTuple):
-    """How a conversation is given to a template."""
+    """The way in which a conversation is passed to a template."""
 
     variables: dict[str, Any]  # with the tools
     rewrites: Collection[Rewrite] = ()
@@ -79,7 +82,7 @@ class _TemplateInput(NamedTuple):
 
 
 def stored_templates(metadata: Metadata) -> list[str]:
-    """The sources of the file's own: the usual one, then the one for tools."""
+    """Return the sources of a file's chat templates: the default one, then the one for tool use."""
     sources = []
     for key in ("tokenizer.chat_template", "tokenizer.chat_template.tool_use"):
         try:
@@ -90,7 +93,7 @@ def stored_templates(metadata: Metadata) -> list[str]:
 
 
 class ChatTemplate:
-    """A Jinja chat template. Any thread may use it.
+    """A Jinja chat template. Thread-safe.
 
     It costs nothing until it is used, so a broken one does not stop plain completion.
     """
@@ -105,7 +108,7 @@ class ChatTemplate:
         }
 
     def render(self, chat: Chat) -> str:
-        """Return the prompt, with its control tokens sealed. It holds every message, or else this raises."""
+        """Return the prompt, with its control tokens sealed. Raises if the prompt would omit any message."""
         messages = normalization.with_call_ids(list(map(dict, chat.messages)))
         if chat.continues:
             messages[-1] = messages[-1] | {"content": messages[-1]["content"] + _END}
@@ -118,7 +121,7 @@ class ChatTemplate:
         if chat.continues:
             text, found, _ = text.partition(_END)
             if not found:
-                raise UnsupportedError("the chat template does not write the last message, so that cannot be continued")
+                raise UnsupportedError("the chat template does not render the last message, so it cannot be continued")
         elif chat.reasoning is False and text.rstrip().endswith("<think>"):  # a template without a switch
             text += f"\n{self._sealed('</think>')}\n\n"
         return text
@@ -134,6 +137,7 @@ class ChatTemplate:
         return whole[len(shared) :].partition(_RESULT["content"])[0]
 
     def close(self) -> None:
+        """End the sandbox's processes."""
         self._sandbox.close()
 
     def _render_losslessly(self, chat: Chat, messages: list[Message]) -> str:
@@ -148,10 +152,10 @@ class ChatTemplate:
         text = self._render(messages, plain)  # which raises the template's own refusal, if it has one
         if omission == _REFUSED:  # it refuses only the tracers, as one does that parses a result as JSON
             return text
-        raise ValueError(f"the chat template leaves out {omission}, however the conversation is given to it")
+        raise ValueError(f"the chat template leaves out {omission}, even after message normalization")
 
     def _base_inputs(self, traced: TracedChat, plain: _TemplateInput) -> Iterator[_TemplateInput]:
-        """Yield the ways of giving tools and contents in which the template shows at least a lone question."""
+        """Yield the forms of tools and content with which the template renders at least a single user message."""
         question = TracedChat(
             [next((one for one in traced.messages if one["role"] == "user" and one["content"]), _QUESTION)]
         )
@@ -167,11 +171,11 @@ class ChatTemplate:
                     yield form
 
     def _needed_rewrites(self, traced: TracedChat, form: _TemplateInput) -> list[Rewrite] | None:
-        """Take ever more drastic mends until nothing is lost, and then leave out those that were of no use."""
-        omissions: dict[str, str] = {}  # most mends do not change a given conversation
+        """Add ever more drastic rewrites until nothing is omitted, and then drop those that were not needed."""
+        omissions: dict[str, str] = {}  # most rewrites do not change a given conversation
 
         def is_enough(rewrites: list[Rewrite]) -> bool:
-            if (key := repr(normalization.normalized(traced.messages, rewrites))) not in omissions:
+            if (key := repr(normalization.normalize(traced.messages, rewrites))) not in omissions:
                 omissions[key] = self._omission(traced, form._replace(rewrites=rewrites))
             return not omissions[key]
 
@@ -195,7 +199,7 @@ class ChatTemplate:
         switches = {"enable_thinking": bool(reasoning), "thinking": bool(reasoning)}
         if reasoning is True:
             return switches
-        # A template that refuses this effort gets the nearest that it takes, and of two the higher.
+        # A template that refuses this effort gets the nearest that it accepts, and the higher one on a tie.
         known = [
             one for one in EFFORTS if one in ("low", "medium", "high") or re.search(f"['\"]{one}['\"]", self.source)
         ]
@@ -208,7 +212,7 @@ class ChatTemplate:
 
     @cached_property
     def _reasoning_rewrite(self) -> Callable[[Message], Message]:
-        """The way of giving a message its reasoning in which the template writes that for a call, if there is one."""
+        """The rewrite under which the template renders a tool call's reasoning, or else the default one."""
         caller = new_message("assistant", "Qb") | {"reasoning_content": "Qc", "tool_calls": [_CALL]}
         for way in (
             normalization.reasoning_as_key,
@@ -221,14 +225,14 @@ class ChatTemplate:
         return normalization.reasoning_as_key
 
     def _try(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """Return the text of a made-up conversation, or nothing if the template fails on it."""
+        """Render a probe conversation, and return "" if the template fails on it."""
         try:
             return unsealed(self._run(messages, variables))
         except (ValueError, ModelError):
             return ""
 
     def _render(self, messages: list[Message], form: _TemplateInput) -> str:
-        messages = normalization.normalized(messages, form.rewrites)
+        messages = normalization.normalize(messages, form.rewrites)
         messages = [self._reasoning_rewrite(one) if one.get("reasoning_content") else one for one in messages]
         fields = {key: value for key, value in form.variables.items() if isinstance(value, str)}
         return self._run(normalization.with_parts(messages, form.roles_with_parts, fields), form.variables)

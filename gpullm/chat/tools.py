@@ -1,4 +1,4 @@
-"""What a request allows the model to call."""
+"""The tools that a request allows the model to call."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,15 +16,18 @@ SAMPLE_TOOL: dict[str, Any] = {
         "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": ""}}, "required": ["x"]},
     },
 }
-"""A tool by whose call a template shows how it writes calls."""
+"""A probe tool. Rendering a call of it shows a template's tool-call format."""
 
-# These would end a name early in one dialect or another.
+# These would end a name early in at least one tool-call format.
 _UNWRITABLE = re.compile(r'["\\<>{}\[\]\x00-\x1f]|^\s|\s$')
 
 
 @dataclass(frozen=True)
 class ToolSet:
-    """`schemas` has the parameters of each tool that may be called. Under "none" there are only `names`."""
+    """A request's tools, with its `tool_choice` applied.
+
+    `schemas` has the parameters of each tool that may be called. Under "none" there are only `names`.
+    """
 
     names: Sequence[str]
     schemas: Mapping[str, Schema]
@@ -33,10 +36,10 @@ class ToolSet:
 
     @classmethod
     def of(cls, tools: Sequence[Mapping[str, Any]], choice: str | Mapping[str, Any], is_parallel: bool) -> Self:
-        """From what a `Chat` has checked. A tool that is asked for by name is called once."""
+        """Build the set from a `Chat`'s validated fields. A tool that is chosen by name is called once."""
         names = [tool["function"]["name"] for tool in tools]
         if unwritable := next(filter(_UNWRITABLE.search, names), None):
-            raise ValueError(f"the tool {unwritable!r:.80} has a quote, bracket or blank that no call can hold")
+            raise ValueError(f"the tool name {unwritable!r:.80} has a quote, bracket or space that no call can hold")
         schemas = {tool["function"]["name"]: _parameters(tool["function"]) for tool in tools if choice != "none"}
         if isinstance(choice, str):
             return cls(names, schemas, choice == "required", is_parallel)
@@ -45,7 +48,7 @@ class ToolSet:
 
 
 def _parameters(function: Mapping[str, Any]) -> Schema:
-    """A tool that says nothing of its arguments takes none."""
+    """Return a tool's parameter schema. A tool that does not describe its arguments takes none."""
     schema = function.get("parameters") or {}
     if schema.keys() <= {"type", "title", "description", "required", "$schema"}:
         return {"properties": {}, **schema, "type": "object"}

@@ -1,4 +1,4 @@
-"""Structured output: which tokens may come next, under a JSON Schema, a GBNF grammar or a regex."""
+"""Structured output: token masks for decoding under a JSON Schema, a GBNF grammar or a regex."""
 
 from gpullm.constraints.compiling import Constraints
 from gpullm.constraints.matching import Constraint

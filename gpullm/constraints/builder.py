@@ -1,4 +1,4 @@
-"""A grammar for what stands around an answer or in its place, such as a chat model's reasoning and tool calls."""
+"""A builder for the grammar around an answer or in its place, such as a chat model's reasoning and tool calls."""
 
 import contextlib
 import itertools
@@ -16,14 +16,14 @@ ANSWER = "answer"
 
 _PARAMETER_BITS = 64
 
-# llguidance sees at once that the opposite of this is empty. For that of `ANY_TEXT` it searches, through every count.
+# llguidance sees at once that the complement of this is empty. For that of `ANY_TEXT` it searches every count.
 ANY_BYTES = "(~/[a&&b]/)"
 
 
 class GrammarBuilder:
-    """Writes Lark. A marker that is in `tokens` is that token and never text, and any other is text.
+    """A builder of Lark grammars. A marker in `tokens` matches only that token, and any other matches as text.
 
-    llguidance's lexer takes the longest lexeme and never goes back, so text and the marker after it are one lexeme,
+    llguidance's lexer takes the longest lexeme and never backtracks, so text and the marker after it are one lexeme,
     which is lazy: it ends as soon as it can.
     """
 
@@ -35,11 +35,12 @@ class GrammarBuilder:
 
     @property
     def lark(self) -> str:
+        """The source of the grammar."""
         return "".join(f"{head}: {body}\n" for head, body in self._rules.items())
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        """An error takes back the rules that were written. They still count for the limit, which bounds the work."""
+        """Roll back the block's rules on an error. They still count toward the size limit, which bounds the work."""
         rules, names = len(self._rules), len(self._names)
         try:
             yield
@@ -49,11 +50,12 @@ class GrammarBuilder:
             raise
 
     def declare(self) -> str:
-        """The name for a rule that is defined later, so that it can refer to itself."""
+        """Reserve a name for a rule that is defined later, so that it can refer to itself."""
         self._declared += 1
         return f"part{self._declared}"
 
     def define(self, head: str, body: str) -> str:
+        """Add a rule, and return its name."""
         self._written += len(body)
         if self._written > MAX_CHARACTERS:
             raise UnsupportedError(f"the grammar of the tools has more than {MAX_CHARACTERS:,} characters")
@@ -61,24 +63,29 @@ class GrammarBuilder:
         return head
 
     def rule(self, body: str) -> str:
+        """Return the name of a rule with this body, which equal bodies share."""
         return self._named("rule", body)
 
     def lexeme(self, expression: str) -> str:
+        """Return the name of a greedy lexeme for an expression."""
         return self._named("lexeme", expression)
 
     def lazy(self, expression: str) -> str:
+        """Return the name of a lexeme that ends at its shortest match."""
         return self._named("lazy", expression)
 
     def marker(self, marker: str) -> str:
+        """Return the rule for a marker, as a token or as text."""
         return token_rule(self.tokens[marker]) if marker in self.tokens else self.lazy(quoted(marker))
 
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
-        """Text that matches a lexeme, and then the marker, which the text does not hold."""
+        """Return the rule for text that matches a lexeme and does not contain the marker, followed by the marker."""
         if marker in self.tokens:
             return f"{self.without(marker, text)} {self.marker(marker)}"
         return self.lazy(f"{text if text == ANY_TEXT else excluding(text, marker)} {quoted(marker)}")
 
     def without(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Return a lexeme for text that does not contain the marker."""
         return self.lexeme(text if marker in self.tokens else excluding(text, marker))
 
     def any_order(self, entries: Sequence[tuple[str, bool]], others: Sequence[str] = (), separator: str = "") -> str:
@@ -113,16 +120,20 @@ class GrammarBuilder:
 
 
 def token_rule(token: int) -> str:
+    """Return the name of the rule that matches one token id."""
     return f"token{token}"
 
 
 def quoted(text: str) -> str:
+    """Return text as a Lark string literal."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def either(alternatives: Iterable[str]) -> str:
+    """Return the alternation of Lark expressions."""
     return f"({' | '.join(alternatives)})"
 
 
 def excluding(text: str, marker: str) -> str:
+    """Return an expression for the matches of `text` that do not contain the marker."""
     return f"(({text}) & ~({ANY_BYTES} {quoted(marker)} {ANY_BYTES}))"

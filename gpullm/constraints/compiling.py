@@ -1,4 +1,4 @@
-"""From what a request asks for to a constraint, compiling each one once."""
+"""Compilation of a request's schema, grammar or regex to a `Constraint`, with an LRU cache."""
 
 import functools
 import threading
@@ -21,7 +21,7 @@ _CACHE_SIZE = 32
 
 
 class Constraints:
-    """The constraints of one model. Any thread may use it, and it costs nothing until the first constraint."""
+    """The constraint compiler of one model. Thread-safe, and free until the first constraint."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         vocabulary = functools.cache(lambda: GuidanceVocabulary(tokenizer))
@@ -37,9 +37,11 @@ class Constraints:
         regex: str | None,
         outer: GrammarBuilder | None = None,
     ) -> Constraint | None:
-        """A constraint for one request, or None if it asks for none. A frame says where in the text the others apply.
+        """Return a constraint for one request, or None if it asks for none.
 
-        A mistake raises `ValueError`, and a sound schema, grammar or regex that cannot be enforced `UnsupportedError`.
+        An `outer` grammar says where in the text the schema, grammar or regex applies.
+
+        An invalid source raises `ValueError`, and a valid one that cannot be enforced raises `UnsupportedError`.
         """
         sources = {"json_schema": json_schema, "grammar": grammar, "regex": regex}
         given = [kind for kind, source in sources.items() if source is not None]

@@ -38,7 +38,7 @@ PATTERNS = {
     },
 }
 
-# Pydantic calls all its URL types "uri", and most users mean one of the web.
+# Pydantic calls all its URL types "uri", and most users mean a web URL.
 CLASS_PATTERNS = PATTERNS | {"uri": rf"https?://{_DOMAIN}(:[1-9]\d{{0,3}})?(/{_PATH})?"}
 
 # The formats for which Pydantic takes any string.

@@ -1,4 +1,4 @@
-"""Reads GBNF, llama.cpp's notation for grammars."""
+"""A parser for GBNF, llama.cpp's grammar notation."""
 
 import re
 import sys
@@ -10,33 +10,39 @@ from gpullm.errors import UnsupportedError
 from gpullm.tokenizers import Tokenizer
 
 MAX_DEPTH = 256
-# llguidance takes quadratic time over a row of optional items.
+# llguidance takes quadratic time over a sequence of optional items.
 MAX_SEQUENCE = 2000
 MAX_ITEMS = 50_000
 
 Ranges = tuple[tuple[int, int], ...]
-"""Inclusive at both ends."""
+"""Ranges that are inclusive at both ends."""
 
 
 @dataclass(frozen=True)
 class Text:
+    """A string literal."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Characters:
+    """A character class, as ranges of code points."""
+
     ranges: Ranges
     is_negated: bool
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """A token reference, as ranges of token ids."""
+
     ranges: Ranges
     is_negated: bool
 
 
 class Item(NamedTuple):
-    """Something, repeated. A string is the name of a rule."""
+    """An atom with its repeat counts. A string atom is the name of a rule."""
 
     atom: str | Text | Characters | Tokens
     min_count: int = 1
@@ -57,6 +63,7 @@ _REPEATS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 def read_gbnf(text: str, tokenizer: Tokenizer) -> Rules:
+    """Parse a grammar to its rules. A syntax error raises `ValueError` with its line."""
     return _Reader(text.removeprefix("\ufeff"), tokenizer).rules()
 
 
@@ -160,7 +167,7 @@ class _Reader:
             ranges = tuple((int(part.split("-")[0]), int(part.split("-")[-1])) for part in ids[1].split(","))
             if not all(first <= last < len(self._tokenizer) for first, last in ranges):
                 self._position = ids.start()
-                self._fail(f"token ids must rise, and lie between 0 and {len(self._tokenizer) - 1}")
+                self._fail(f"token id ranges must ascend, and lie between 0 and {len(self._tokenizer) - 1}")
             return Tokens(ranges, is_negated)
         text = self._match(_TOKEN_TEXT) or self._fail("expected <token> or <[id]>")
         tokens = self._tokenizer.encode(text[0], add_special=False)
@@ -192,7 +199,7 @@ class _Reader:
         return int(digits[0]) if digits else None
 
     def _skip(self) -> None:
-        """Outside parentheses, a line break ends the rule."""
+        """Skip whitespace and comments, but not line breaks outside parentheses, where they end the rule."""
         self._match(_SPACE_OR_LINES if self._depth else _SPACE)
 
     def _next(self) -> str:

@@ -1,4 +1,4 @@
-"""Rewrites a JSON Schema into one that llguidance enforces faithfully.
+"""The rewriting of a JSON Schema into one that llguidance enforces faithfully.
 
 The result may admit fewer values than the user's schema, and never more. Each of its schemas is a boolean, or a `$ref`,
 `allOf`, `anyOf` or `enum` alone, or else has none of those.
@@ -32,7 +32,7 @@ WHITESPACE_PATTERN = r" |\n( {0,32}|\t{0,8})"
 
 
 def schema_text(schema: object) -> str:
-    """A snapshot of the schema, and its key in the cache."""
+    """Return the schema as JSON text, which is both a snapshot and its cache key."""
     if not isinstance(schema, Mapping | bool):
         raise TypeError(f"json_schema must be a dict or a Pydantic class, not {type(schema).__name__}")
 
@@ -50,6 +50,7 @@ def schema_text(schema: object) -> str:
 
 
 def rewritten_schema(text: str, *, is_class: bool = False) -> dict[str, Any]:
+    """Parse and rewrite a schema. `is_class` says that it comes from a Pydantic class."""
     depth = 0
     for bracket in re.findall(r'"(?:[^"\\]|\\.)*+"|([\[\]{}])', text):
         depth += (bracket in ("[", "{")) - (bracket in ("]", "}"))
@@ -59,7 +60,7 @@ def rewritten_schema(text: str, *, is_class: bool = False) -> dict[str, Any]:
 
 
 def json_lark(rewritten: dict[str, Any]) -> str:
-    """The body of a rule."""
+    """Return the body of a Lark rule for a rewritten schema."""
     # With \u, an unlisted property could respell a listed name and replace its value. Few constants need it.
     needs_codes = re.search(r"(?<!\\)\\u|\x7f", json.dumps(rewritten, ensure_ascii=False))
     options = {"whitespace_pattern": WHITESPACE_PATTERN, "json_allowed_escapes": 'nrbtf\\"' + "u" * bool(needs_codes)}
@@ -71,6 +72,8 @@ def _too_deep() -> UnsupportedError:
 
 
 class _Location(NamedTuple):
+    """A position in the user's schema, with what the enclosing schemas imply for it."""
+
     pointer: str = "#"
     depth: int = 0
     is_alone: bool = True
@@ -157,7 +160,10 @@ class _Rewriter:
         return {"allOf": parts} if len(parts) > 1 else parts[0] if parts else True
 
     def _repeats_type(self, schema: dict[str, Any]) -> bool:
-        """llguidance cannot recurse through a `$ref` that has keywords beside it."""
+        """Return whether `type` only repeats that of the `$ref`, so that it can be dropped.
+
+        llguidance cannot recurse through a `$ref` that has keywords beside it.
+        """
         target = resolve(self._root, schema["$ref"]) if "$ref" in schema else None
         return isinstance(target, dict) and "$ref" not in target and target.get("type") == schema["type"]
 
@@ -252,7 +258,7 @@ class _Rewriter:
         return result
 
     def _without_property_names(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """A map whose keys are an enum or a pattern, as Pydantic writes one, can be said with other keywords."""
+        """Restate a `propertyNames` enum or pattern, as Pydantic writes for a map, with other keywords."""
         names = schema.get("propertyNames")
         if not isinstance(names, dict) or schema.keys() & {"properties", "patternProperties"}:
             return schema
@@ -272,7 +278,7 @@ class _Rewriter:
 
 
 def _range_end(schema: dict[str, Any], keyword: str, sign: int) -> dict[str, float]:
-    """The `minimum` (sign 1) or `maximum` (sign -1), and its exclusive form as a number."""
+    """Return the `minimum` (sign 1) or `maximum` (sign -1), and its exclusive form as a number."""
     exclusive_keyword = f"exclusive{keyword.title()}"
     end = {keyword: schema[keyword]} if keyword in schema else {}
     exclusive = schema.get(exclusive_keyword, False)
@@ -288,7 +294,7 @@ def _range_end(schema: dict[str, Any], keyword: str, sign: int) -> dict[str, flo
 
 
 def _schema_count(schema: dict[str, Any]) -> int:
-    """How many schemas meet here that may each say what an object or array holds."""
+    """Count the schemas that apply here and may each describe an object's or array's contents."""
     own = (
         "properties",
         "patternProperties",

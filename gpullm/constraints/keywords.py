@@ -1,4 +1,4 @@
-"""JSON Schema's keywords: what value each takes, and which cannot be enforced."""
+"""JSON Schema's keywords: the value that each takes, which cannot be enforced, and how `$ref` resolves."""
 
 import math
 from collections.abc import Callable
@@ -53,7 +53,10 @@ _CHECKS = {keyword: (wanted, check) for keywords, wanted, check in _VALUES for k
 
 
 def check_keywords(schema: dict[str, Any], location: str) -> None:
-    """Of one schema, and not of those inside it. Unknown keywords are annotations, as they are to a validator."""
+    """Validate one schema's keywords, but not its subschemas.
+
+    Unknown keywords are annotations, as they are to a validator.
+    """
     for keyword, value in schema.items():
         if keyword in _CHECKS and not _CHECKS[keyword][1](value):
             raise ValueError(f"json_schema, at {location}: {keyword} must be {_CHECKS[keyword][0]}, not {value!r:.60}")
@@ -69,6 +72,7 @@ def _is_no_op(keyword: str, schema: dict[str, Any]) -> bool:
 
 
 def resolve(root: Any, reference: str) -> Any:
+    """Return the schema that a `$ref` points to within `root`. Nothing is ever fetched."""
     document, _, pointer = reference.partition("#")
     if document and document != str(root.get("$id", "")).partition("#")[0]:
         raise UnsupportedError(

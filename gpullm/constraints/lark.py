@@ -1,6 +1,6 @@
-"""Writes a GBNF grammar in llguidance's Lark, with the same language.
+"""The translation of a GBNF grammar to llguidance's Lark, with the same language.
 
-GBNF has no lexer. llguidance has one, which takes the longest lexeme and never goes back, so that `[a-z]+ "x"` as two
+GBNF has no lexer. llguidance has one, which takes the longest lexeme and never backtracks, so `[a-z]+ "x"` as two
 lexemes matches nothing. Two forms are safe from that: one lexeme for the whole text, which is the faster but cannot
 recurse or name tokens, and one lexeme for each character.
 """
@@ -25,12 +25,13 @@ _SURROGATES = 0xD800, 0xDFFF
 
 
 def token_references(rules: Rules) -> list[Tokens]:
+    """Return the distinct token references of a grammar."""
     atoms = (item.atom for rule in rules.values() for items in rule for item in items if item.max_count != 0)
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, Tokens)))
 
 
 def grammar_lark(rules: Rules, placeholders: Mapping[Tokens, str]) -> str:
-    """The body of the first rule, and then the other rules."""
+    """Return the body of the first rule, and then the other rules."""
     names_tokens = bool(token_references(rules))
     rules = _reachable(without_right_recursion(rules))
     is_one_lexeme = not names_tokens and _fits_one_lexeme(rules)
@@ -38,7 +39,7 @@ def grammar_lark(rules: Rules, placeholders: Mapping[Tokens, str]) -> str:
     lexemes: dict[str, str] = {}
 
     def lexeme(regex: str) -> str:
-        """As a rule, or else each use would count against llguidance's 65,000 symbols."""
+        """Return a regex inline, or as a shared rule so that each use is not one of llguidance's 65,000 symbols."""
         return f"/{regex}/" if is_one_lexeme else lexemes.setdefault(regex, f"c{len(lexemes)}")
 
     def spell(item: Item) -> str:
@@ -70,7 +71,7 @@ def _calls(rule: list[list[Item]]) -> Iterator[str]:
 
 
 def _reachable(rules: Rules) -> Rules:
-    """In the order in which llguidance visits them, so that the depth here is the depth there."""
+    """Return the rules reachable from root, in llguidance's order, so that the depth here is the depth there."""
     reached, stack = {"root": rules["root"]}, [_calls(rules["root"])]
     while stack:
         if (name := next(stack[-1], None)) is None:
@@ -84,7 +85,7 @@ def _reachable(rules: Rules) -> Rules:
 
 
 def _fits_one_lexeme(rules: Rules) -> bool:
-    """Without recursion, and small enough with every rule written out in place."""
+    """Return whether the grammar has no recursion, and is small enough with every rule inlined."""
     calls = {name: list(_calls(rule)) for name, rule in rules.items()}
     chains: dict[str, int] = {}
     sizes: dict[str, int] = {}
@@ -100,7 +101,7 @@ def _fits_one_lexeme(rules: Rules) -> bool:
 
 def _literal(character: str) -> str:
     if _SURROGATES[0] <= ord(character) <= _SURROGATES[1]:
-        raise ValueError(f"grammar has {character!a}, which is half of a UTF-16 pair; write the character with \\U")
+        raise ValueError(f"grammar has {character!a}, which is a lone surrogate; write the character with \\U")
     return literal(character)
 
 
@@ -124,7 +125,7 @@ def split_tokens(
 ) -> tuple[np.ndarray, np.ndarray, dict[Tokens, str]]:
     """Split the tokens into sets that no reference tells apart, since llguidance gives a token to one lexeme only.
 
-    It gives `token_sets` and `named` as `CompiledGrammar` describes them, and the Lark for each reference.
+    Returns `token_sets` and `named` as `CompiledGrammar` describes them, and the Lark for each reference.
     """
     too_many = UnsupportedError(f"grammar tells apart more than {PLACEHOLDERS} tokens or sets of tokens")
     if len(references) > 2 * PLACEHOLDERS:

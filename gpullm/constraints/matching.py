@@ -1,4 +1,4 @@
-"""A grammar that llguidance has compiled, and one request's way through it."""
+"""Grammars compiled by llguidance, and the per-request state that computes token masks from them."""
 
 import re
 import time
@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 # another text, with a space in front or a byte left out. So every spelling is allowed, as in llama.cpp.
 _OPTIONS = '%llguidance {"no_forcing": true}\n'
 
-# After `!<token>`, a token may count both as that and as text, and llguidance follows one reading only.
+# After `!<token>`, a token may count both as that and as text, and llguidance follows only one in each matcher.
 _MAX_MATCHERS = 16
 
 _SYNTAX_ERRORS = re.compile("^error: (?!exceed)|[Uu]nsatisfiable", re.MULTILINE)
 
 
 class CompiledGrammar:
-    """A Lark grammar. In it, stand-in `i` means the tokens whose entry in `token_sets` is `i`.
+    """A compiled Lark grammar. In it, placeholder `i` means the tokens whose entry in `token_sets` is `i`.
 
     Where `named` is set, a token counts only as a member of its set, and not as text.
     """
@@ -41,7 +41,7 @@ class CompiledGrammar:
         self.recompile()
 
     def recompile(self) -> None:
-        """Compile again. All copies of a matcher share one lexer, whose states only grow, until it refuses to work."""
+        """Compile again. All copies of a matcher share one lexer, whose states only grow until it hits its limit."""
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(
@@ -61,11 +61,12 @@ class CompiledGrammar:
         self._matcher = matcher
 
     def matcher(self) -> "LLMatcher":
+        """Return a new matcher at the start of the grammar."""
         return self._matcher.deep_copy()
 
 
 class Constraint:
-    """What one request may generate. It sees the generated tokens, and not the prompt."""
+    """The grammar state of one request. It sees the generated tokens, and not the prompt."""
 
     def __init__(self, compiled: CompiledGrammar) -> None:
         self._compiled, self._vocabulary = compiled, compiled.vocabulary
@@ -73,10 +74,10 @@ class Constraint:
         self._matchers = [compiled.matcher()]
         self._allowed: np.ndarray | None = None
         self._has_ended = False
-        self.mask_seconds = 0.0  # the processor time that the latest mask took
+        self.mask_seconds = 0.0  # the CPU time that the latest mask took
 
     def allowed(self) -> np.ndarray:
-        """bool `[len(tokenizer)]`. The end tokens are allowed exactly when the text may end here."""
+        """Return the token mask, bool `[len(tokenizer)]`. End tokens are allowed exactly when the text may end here."""
         if self.is_stuck:
             raise self._failure("no token of this model can continue the text")
         return self._mask()[:-1].copy()
@@ -87,7 +88,7 @@ class Constraint:
         return bits + bytes(-len(bits) % 4)
 
     def accept(self, token: int) -> None:
-        """Take a token that is allowed. Any other raises `ValueError`, and changes nothing."""
+        """Advance by an allowed token. Any other raises `ValueError`, and changes nothing."""
         if not (0 <= token < self._vocabulary.size and self._mask()[token]):
             raise ValueError(f"{self._compiled.kind} does not allow the token {token} here")
         if token in self._vocabulary.tokenizer.end_tokens:
@@ -112,7 +113,7 @@ class Constraint:
         return not self._mask().any()
 
     def _mask(self) -> np.ndarray:
-        """The allowed tokens, and after them whether the text may end."""
+        """Return the token mask, with one more entry that says whether the text may end."""
         if self._allowed is None:
             start = time.thread_time()
             mask = self._compute_mask()
@@ -159,18 +160,18 @@ class Constraint:
             for meaning in meanings
             if matcher.validate_tokens([meaning])
         ]
-        # The token was allowed, so with no reading llguidance has given up. Only consuming it brings out the error.
+        # The token was allowed, so if no matcher takes it, llguidance has failed. Consuming it exposes the error.
         self._matchers = matchers[:_MAX_MATCHERS] or [_after(self._matchers[0], meanings[0])]
 
     def _start_over(self) -> None:
-        """Other requests, or earlier steps of this one, may have used up the lexer's states."""
+        """Recompile and replay the tokens, since other requests or earlier steps may have filled the lexer."""
         self._compiled.recompile()
         self._matchers = [self._compiled.matcher()]
         for token in self._tokens:
             self._advance(token)
 
     def _error(self) -> str:
-        """Why llguidance gave up, unless it only found no token to allow."""
+        """Return why llguidance failed, unless it only found no token to allow."""
         errors = (matcher.get_error() for matcher in self._matchers)
         return next((error for error in errors if error and "NoExtensionBias" not in error), "")
 
@@ -182,7 +183,7 @@ def _after(matcher: "LLMatcher", token: int) -> "LLMatcher":
 
 
 def _cause(error: str) -> str:
-    """The one line of llguidance's message that says what is wrong. The rest quotes the Lark grammar."""
+    """Return the one line of llguidance's message that says what is wrong. The rest quotes the Lark grammar."""
     if parse_error := re.search("^error: (.*)", error, re.MULTILINE):
         return parse_error[1]
     if re.search("fuel|too big|too many (items|states|expr)|items; max", error.partition("\n")[0], re.IGNORECASE):

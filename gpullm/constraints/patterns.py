@@ -1,4 +1,4 @@
-r"""Regular expressions as Python and JavaScript write them, respelled for llguidance, which reads Rust's syntax.
+r"""The translation of Python and JavaScript regular expressions to the Rust syntax that llguidance reads.
 
 Validators disagree on `\d`, `\w` and `\s`: to some they are ASCII, to others they span Unicode. A text must satisfy
 both, so a class is ASCII where it admits characters, and Unicode where it excludes them.
@@ -10,7 +10,7 @@ from gpullm.errors import UnsupportedError
 
 MAX_DEPTH = 50
 MAX_COUNT = 1_000_000
-# llguidance takes quadratic time over a row of optional parts.
+# llguidance takes quadratic time over a sequence of optional parts.
 MAX_REPEATS = 2000
 
 _NARROW = {"d": "0-9", "w": "0-9A-Za-z_", "s": r"\x20\t\n\r\f\v"}
@@ -34,7 +34,7 @@ _MEMBERS = re.compile(rf"({_ESCAPE}|.)(?:-({_ESCAPE}|.))?", re.DOTALL)
 
 
 def translate_pattern(pattern: str) -> str:
-    """The result has no slash or line break, so it fits between Lark's slashes."""
+    """Return a regex in Rust's syntax. It has no slash or line break, so it fits between Lark's slashes."""
     pieces, depth, repeats, previous = [], 0, 0, ""
     for part in _PARTS.finditer(pattern):
         text = part[0]
@@ -74,7 +74,7 @@ def translate_pattern(pattern: str) -> str:
 
 
 def literal(character: str) -> str:
-    """A character that means itself, inside a class or outside."""
+    """Escape a character so that it matches itself, inside a class or outside."""
     return character if character.isascii() and character.isalnum() else rf"\x{{{ord(character):X}}}"
 
 

@@ -10,6 +10,7 @@ _MAX_PLACES = 6
 
 
 def class_schema(model: Any) -> Any:
+    """Return the tightened JSON Schema of a Pydantic class."""
     # The signature leads to Pydantic's generator without an import of Pydantic.
     parameter = inspect.signature(model.model_json_schema).parameters.get("schema_generator")
     try:
@@ -25,7 +26,7 @@ def class_schema(model: Any) -> Any:
 def _generator(base: Any) -> type:
     class Generator(base):
         def decimal_schema(self, schema: dict[str, Any]) -> dict[str, Any]:
-            """A number, since a string would have to hold one."""
+            """Describe a decimal as a number only, since a string would have to contain one."""
             keywords = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
             keywords["multiple_of"] = "multipleOf"
             parts = [{keyword: float(schema[key]) for key, keyword in keywords.items() if schema.get(key) is not None}]

@@ -1,4 +1,4 @@
-"""Turns right recursion into left recursion.
+"""The rewriting of right recursion as left recursion.
 
 GBNF forbids left recursion, so its users write `list ::= item "," list | item`. An Earley parser, which llguidance is,
 pays for that at every step, in proportion to the length of the list so far. Left recursion costs it nothing.
@@ -12,7 +12,10 @@ _MAX_SEARCHED = 200
 
 
 def without_right_recursion(rules: Rules) -> Rules:
-    """The same language. For each rule of a cycle, a new rule matches the text that leads up to a call of it."""
+    """Return rules for the same language with left recursion in place of right recursion.
+
+    For each rule of a cycle, a new rule matches the text that leads up to a call of it.
+    """
     tail_calls = {name: dict.fromkeys(filter(None, map(_tail_call, rule))) for name, rule in rules.items()}
     result = dict(rules)
     for name in rules:
@@ -41,7 +44,7 @@ def _tail_call(items: list[Item]) -> str | None:
 
 
 def _cycle(name: str, tail_calls: dict[str, dict[str, None]]) -> list[str]:
-    """The rules on the ways from `name` back to it, by tail calls alone."""
+    """Return the rules on the paths from `name` back to itself by tail calls alone."""
     callers: dict[str, list[str]] = {name: []}
     reached = [name]
     for caller in reached:

@@ -1,4 +1,4 @@
-"""Weaker forms of a JSON Schema that cannot be enforced as it is. Each admits every value that the schema admits."""
+"""Relaxations of a JSON Schema that cannot be enforced as it is. Each admits every value that the schema admits."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ _STRUCTURAL = "type", "properties", "required", "items", "additionalProperties"
 
 
 def relaxations(schema: Mapping[str, Any]) -> Iterator[Any]:
-    """Yield the schema without the keywords that fail alone, then without the intricate ones, then as an outline."""
+    """Yield the schema without the keywords that fail alone, then without the complex ones, then only its structure."""
     for level in range(3):
         yield _relaxed(schema, schema, level, 0)
 

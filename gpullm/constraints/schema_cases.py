@@ -1,4 +1,4 @@
-"""A JSON Schema taken apart, for the notations that write its values in something other than JSON."""
+"""The expansion of a JSON Schema into single-type cases, for notations that llguidance's JSON compiler cannot write."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,25 +22,25 @@ _OF_CONTAINERS = set[str]().union(*_GROUPS, {"required", "minProperties", "maxPr
 
 
 class SchemaCases:
-    """`root` is the schema as `rewritten_schema` leaves it. `of` takes that, or any schema inside it."""
+    """An expander of one schema. `root` is the result of `rewritten_schema`, and `of` takes that or any subschema."""
 
     def __init__(self, schema: object) -> None:
         self.root = rewritten_schema(schema_text(schema))
         self._steps = 0
 
     def of(self, schema: Any) -> list[SchemaCase]:
-        """A value fits the schema if it fits one of these."""
+        """Return a schema's cases. A value fits the schema if it fits one of them."""
         self._steps = 0
         return [case for plain in self._plain(schema, 0) for case in _by_type(plain)]
 
     def nonempty(self, schema: Any) -> list[SchemaCase]:
-        """For a value that must be there."""
+        """Return the cases of a required value, and raise `ValueError` if there are none."""
         if not (cases := self.of(schema)):
             raise ValueError("the schema requires a value, and admits none")
         return cases
 
     def as_json(self, case: Any) -> str:
-        """Return the body of a rule for a shape or a schema, for llguidance's own compiler."""
+        """Return the body of a rule for a case or a schema, for llguidance's own compiler."""
         return json_lark({"allOf": [case], "$defs": self.root["$defs"] if "$ref" in repr(case) else {}})
 
     def _plain(self, schema: Any, depth: int) -> list[dict[str, Any]]:
@@ -69,11 +69,12 @@ class SchemaCases:
 
 
 def type_of(value: object) -> str:
+    """Return the JSON Schema type of a parsed JSON value."""
     return _TYPES.get(type(value), "object")
 
 
 def string_lexeme(case: SchemaCase) -> str:
-    """The string's own characters, with no quotes or escapes."""
+    """Return a lexeme for a string's own characters, with no quotes or escapes."""
     parts = [either(map(quoted, case["enum"]))] if "enum" in case else []
     if "minLength" in case or "maxLength" in case:
         parts.append(f"/(?s:.{{{case.get('minLength', 0)},{case.get('maxLength', '')}}})/")
@@ -87,7 +88,7 @@ def string_lexeme(case: SchemaCase) -> str:
 
 
 def members(case: SchemaCase) -> tuple[list[tuple[str, Any, bool]], Any]:
-    """An object's names, each with its schema and whether it is required, and the schema for any other name."""
+    """Return an object's names, each with its schema and whether it is required, and the schema for any other name."""
     if "enum" in case:
         return [(name, {"enum": [value]}, True) for name, value in case["enum"][0].items()], False
     required, others = case.get("required", []), case.get("additionalProperties", True)

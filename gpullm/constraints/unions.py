@@ -1,4 +1,4 @@
-"""Proves that a `oneOf` may be generated as an `anyOf`: that no output of one branch is valid under another.
+"""A proof that a `oneOf` may be generated as an `anyOf`, because no output of one branch is valid under another.
 
 llguidance tries that too, but does not look through a `$ref`, and Pydantic puts one in every branch.
 """
@@ -22,13 +22,15 @@ _TYPES = {
 
 
 class DisjointnessProver:
+    """A conservative check that two schemas share no value, with bounded depth and work."""
+
     def __init__(self, rewritten: dict[str, Any], original: Any) -> None:
         self._rewritten, self._original = rewritten, original
         self._ignores_beside_ref = "draft-0" in str(original.get("$schema"))
         self._steps = 0
 
     def excludes(self, parts: list[Any], other: Any, depth: int = 0) -> bool:
-        """True only if no value satisfies both all `parts`, of the rewritten schema, and `other`, of the original."""
+        """Return True only if no value fits both all `parts`, of the rewritten schema, and `other`, of the original."""
         self._steps += 1
         if other is False or False in parts:
             return True

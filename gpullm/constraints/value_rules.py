@@ -17,7 +17,10 @@ _ANY_NAME = r"""/"([^"\\\x00-\x1f\x7f]|\\[nrbtf\\"])*"/"""
 
 
 class ValueRules:
-    """Writes the rules for one schema's objects and arrays. A subclass is a notation, and writes names and scalars."""
+    """A builder of the rules for one schema's objects and arrays.
+
+    A subclass is a notation, and writes names and scalars.
+    """
 
     def __init__(self, builder: GrammarBuilder, schema: object) -> None:
         self.builder, self.cases = builder, SchemaCases(schema)
@@ -35,9 +38,11 @@ class ValueRules:
         return self._rules[key]
 
     def body(self, schema: Any, depth: int) -> str:
+        """Return the body of a schema's rule: the alternation of its cases."""
         return either([self.case(case, depth) for case in self.cases.nonempty(schema)])
 
     def case(self, case: SchemaCase, depth: int) -> str:
+        """Return the rule for one case of a schema."""
         if case["type"] == "object":
             return self._enclosed("{", self._members(case, depth), "}")
         if case["type"] == "array":
@@ -45,9 +50,11 @@ class ValueRules:
         return self.builder.rule(self.cases.as_json(case))
 
     def name(self, name: str) -> str:
+        """Return the rule for a listed property name."""
         raise NotImplementedError
 
     def other_name(self, listed: list[str]) -> str:
+        """Return the rule for any property name but the listed ones."""
         raise NotImplementedError
 
     def _enclosed(self, opener: str, inside: str, closer: str) -> str:
@@ -93,7 +100,10 @@ class ValueRules:
 
 
 class JsonValueRules(ValueRules):
-    """JSON. Where there is no order to free, or only llguidance's compiler can enforce a schema, that is used."""
+    """The rules for JSON notation.
+
+    llguidance's own compiler is used where there are no properties to reorder, or where only it can enforce a schema.
+    """
 
     def body(self, schema: Any, depth: int) -> str:
         try:
@@ -116,6 +126,6 @@ class JsonValueRules(ValueRules):
 
 
 def _may_list_properties(case: SchemaCase) -> bool:
-    """Whether the shape, or a schema inside it, may be of an object that names its properties."""
+    """Return whether the case, or a schema inside it, may describe an object that names its properties."""
     is_container = case["type"] in ("object", "array") and "enum" not in case
     return is_container and any(f"'{keyword}'" in repr(case) for keyword in ("properties", "required", "$ref"))

@@ -1,9 +1,9 @@
 """A tokenizer as llguidance sees it.
 
-    | the model's tokens | the end | STAND_INS stand-ins |
+    | the model's tokens | the end | PLACEHOLDERS placeholders |
 
 Of the model's tokens it knows only those that are text. One added token stands for all the end tokens, of which a model
-may have none. Each stand-in is for a set of tokens that a grammar names.
+may have none. Each placeholder stands for a set of tokens that a grammar names.
 """
 
 from types import SimpleNamespace
@@ -21,6 +21,8 @@ _MARKER = b"\xff"
 
 
 class GuidanceVocabulary:
+    """A model's vocabulary in that layout. `native` is the `LLTokenizer`."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         try:
             import llguidance
@@ -42,5 +44,5 @@ class GuidanceVocabulary:
 
 class _Described(SimpleNamespace):
     def __call__(self, text: bytes) -> list[int]:
-        """llguidance encodes only the text that it forces, and every grammar turns forcing off."""
+        """Return no tokens: llguidance encodes only text that it forces, and every grammar turns forcing off."""
         return []

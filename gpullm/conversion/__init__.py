@@ -1,4 +1,4 @@
-"""Making GGUF files: from checkpoints, from other GGUF files, and from whatever a user calls a model."""
+"""Writing GGUF files, from Hugging Face checkpoints or other GGUF files, and resolving model names to them."""
 
 from gpullm.conversion.sources import locate
 

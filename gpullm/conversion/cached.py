@@ -1,4 +1,4 @@
-"""The converted models in the cache. Each has a record beside it, by which damage is noticed."""
+"""The cache of converted models. Each has a manifest of checksums beside it, which detects corruption."""
 
 import hashlib
 import json
@@ -21,13 +21,13 @@ _MANIFEST_VERSION = 1
 
 
 def is_current(path: Path, progress: Progress) -> bool:
-    """Whether a converted model is there, is undamaged, and holds all that today's converter would write."""
+    """Return whether a converted model exists, is intact, and holds all that the current converter would write."""
     metadata = _verified(path, progress)
     return metadata is not None and not _may_lack_keys(metadata)
 
 
 def reconvert(path: Path, convert: Callable[[], None], progress: Progress) -> None:
-    """Convert a model, and record it. An undamaged file of an older version stays if its source is gone."""
+    """Convert a model, and write its manifest. An intact file of an older version stays if its source is gone."""
     try:
         convert()
     except ModelError as error:
@@ -40,12 +40,13 @@ def reconvert(path: Path, convert: Callable[[], None], progress: Progress) -> No
 
 
 def remove(path: Path) -> None:
+    """Delete a converted model and its manifest."""
     for file in (path, _manifest_path(path)):
         file.unlink(missing_ok=True)
 
 
 def _verified(path: Path, progress: Progress) -> Metadata | None:
-    """Return an undamaged file's metadata. A file that has no record yet gets one."""
+    """Return a file's metadata if it is intact, or None. A file that has no manifest yet gets one."""
     try:
         with closing(GgufFile(path)) as file:
             actual = _manifest(file, progress)
@@ -59,7 +60,10 @@ def _verified(path: Path, progress: Progress) -> Metadata | None:
 
 
 def _may_lack_keys(metadata: Metadata) -> bool:
-    """Version 1 kept only three end tokens, and did not say where SentencePiece adds its space."""
+    """Return whether an older converter may have left out keys.
+
+    Version 1 kept only three end tokens, and did not say where SentencePiece adds its space.
+    """
     if metadata.integer("gpullm.converter_version", 1) >= FORMAT_VERSION:
         return False
     return "tokenizer.ggml.eom_token_id" in metadata or metadata.flag("tokenizer.ggml.add_space_prefix", False)

@@ -1,4 +1,4 @@
-"""From a transformers checkpoint to a GGUF file that llama.cpp also reads, a few rows at a time and without torch."""
+"""Conversion of a transformers checkpoint to a GGUF file that llama.cpp also reads, in chunks and without torch."""
 
 import struct
 from collections.abc import Iterator
@@ -24,7 +24,10 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetit
 
 
 def convert(checkpoint: Checkpoint, output: Path, mix: str, options: Options, progress: Progress) -> None:
-    """Matrices take their types from the mix, unless they come quantized. The rest is F32."""
+    """Write a checkpoint as a GGUF file.
+
+    Matrices take their types from the mix, unless they come quantized. The rest is F32.
+    """
     with _naming_errors(checkpoint):
         family = family_of(checkpoint)
         metadata = _metadata(family)
@@ -34,14 +37,17 @@ def convert(checkpoint: Checkpoint, output: Path, mix: str, options: Options, pr
 
 
 def lossless_type(checkpoint: Checkpoint) -> str:
-    """The float type that holds all of the checkpoint's matrices as they are."""
+    """Return the float type that holds all of the checkpoint's matrices without rounding."""
     types = {checkpoint.dtypes[name] for name, shape in checkpoint.shapes.items() if len(shape) > 1}
     types &= set(quant.FLOAT_TYPES)
     return types.pop() if len(types) == 1 else "F32"
 
 
 def converted_metadata(folder: ModelFolder) -> Metadata:
-    """It needs no weights, and refuses what cannot be converted as far as can be told without them."""
+    """Return the metadata that conversion would write, without reading weights.
+
+    It rejects what cannot be converted, as far as that can be told without them.
+    """
     with _naming_errors(folder):
         return Metadata({key: _as_read(value) for key, value in _metadata(family_of(folder)).items()})
 
@@ -79,7 +85,7 @@ def _metadata(family: Family) -> Metadata:
 
 
 def _sampling(folder: ModelFolder) -> Keys:
-    """What the model's makers recommend."""
+    """Return the sampling defaults that generation_config.json recommends."""
     generation = folder.json("generation_config.json", required=False)
     given = Metadata({entry: value for entry, value in generation.items() if value is not None})
     top_k = max(0, given.integer("top_k", minimum=-1)) if "top_k" in given else None

@@ -1,4 +1,4 @@
-"""What the converters of all families share. As it stands, `Family` converts a plain decoder with rotary positions."""
+"""The base class of the converters, and the reading of sentence-transformers' pooling settings."""
 
 import logging
 import re
@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 
 import gguf
 import numpy as np
-from gguf import PoolingType
 
 from gpullm.conversion.lazy_tensor import LazyTensor, joined
 from gpullm.conversion.rope import RopeSettings
@@ -22,22 +21,24 @@ from gpullm.files.checkpoint import Checkpoint, ModelFolder, read_json
 logger = logging.getLogger(__name__)
 
 Keys = dict[str, Any]
-"""Metadata. An `int` is stored as uint32 and a `float` as float32, and None is left out."""
+"""GGUF metadata. An `int` is stored as uint32 and a `float` as float32, and None is left out."""
 
 _TOWERS = r"visual\.|vision|audio|multi_modal_projector"
 _EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
 # transformers 5 keeps a layer's experts in one tensor, which `gguf` knows for only some architectures.
 _STACK = re.compile(r"\.experts\.(gate_up|gate|up|down)_proj(\.weight|\.bias|\.scale)?$")
 _MAX_LAYERS = 4096
-_FLAG = "pooling_mode_"  # older files have one for each mode
-_MODES = {
-    **dict.fromkeys(("mean", "mean_tokens"), PoolingType.MEAN),
-    **dict.fromkeys(("cls", "cls_token"), PoolingType.CLS),
-    "lasttoken": PoolingType.LAST,
+_POOLING_FLAG = "pooling_mode_"  # older files have one for each mode
+_POOLING_MODES = {
+    **dict.fromkeys(("mean", "mean_tokens"), gguf.PoolingType.MEAN),
+    **dict.fromkeys(("cls", "cls_token"), gguf.PoolingType.CLS),
+    "lasttoken": gguf.PoolingType.LAST,
 }
 
 
 class Family:
+    """A converter from one family of checkpoints to a GGUF architecture. The base converts a plain RoPE decoder."""
+
     architecture: ClassVar[str]
     model_types: ClassVar[Mapping[str, Mapping[str, Any]]]
     """Each `model_type` of config.json, with what transformers assumes for the entries that are left out."""
@@ -46,17 +47,17 @@ class Family:
     fixed: ClassVar[Mapping[str, Collection[Any]]] = {"hidden_act": ["silu"]}
     """Entries for which GGUF has no key, with the values that the architecture implies."""
     aliases: ClassVar[Mapping[str, str]] = {}
-    """Other names for entries, with the usual ones."""
+    """Other names of config.json entries, mapped to the usual ones."""
     rope_scalings: ClassVar[Collection[str]] = ("default", "linear", "yarn")
     quantizations: ClassVar[Collection[str]] = ()
 
     # These are regular expressions, for the checkpoint's names of tensors.
     renames: ClassVar[Mapping[str, str]] = {}
-    """Into a name that the `gguf` package knows."""
+    """Substitutions that give a name that the `gguf` package knows."""
     transposed: ClassVar[str] = "^$"
     redundant: ClassVar[str] = r"rotary_emb\.inv_freq$"
     skipped: ClassVar[Mapping[str, str]] = {}
-    """With what to call them in the log."""
+    """Tensors that are not converted, with what to call them in the log."""
 
     def __init__(self, folder: ModelFolder) -> None:
         self.folder = folder
@@ -80,26 +81,32 @@ class Family:
 
     @property
     def head_size(self) -> int:
+        """The size of an attention head."""
         hidden_size, heads = map(self.config.integer, ("hidden_size", "num_attention_heads"))
         return self.config.integer("head_dim", hidden_size // heads, maximum=1 << 16)
 
     @property
     def intermediate_size(self) -> int | None:
+        """The hidden size of the MLP, if there is a dense one."""
         return self.config.integer("intermediate_size")
 
     @cached_property
     def rope(self) -> RopeSettings:
+        """The RoPE settings of config.json."""
         return RopeSettings(self.config, self.rope_scalings)
 
     @cached_property
     def pooling(self) -> gguf.PoolingType | None:
+        """The pooling of an embedder or reranker, or None for a generative model."""
         return declared_pooling(self.folder)
 
     @cached_property
     def vocabulary(self) -> TokenizerConverter:
+        """The converter of the checkpoint's tokenizer."""
         return TokenizerConverter(self.folder, self.config)
 
     def sizes(self) -> Keys:
+        """Return the keys for the model's dimensions, and its pooling type."""
         return {
             "block_count": self.layers,
             "context_length": self.config.integer("max_position_embeddings"),
@@ -113,22 +120,23 @@ class Family:
         }
 
     def experts(self) -> Keys:
+        """Return the keys for the number of experts, in all and per token."""
         return {
             "expert_count": self.optional("num_local_experts") or self.config.integer("num_experts"),
             "expert_used_count": self.config.integer("num_experts_per_tok"),
         }
 
     def settings(self) -> Keys:
-        """The keys that begin with the architecture's name, without it."""
+        """Return the keys that begin with the architecture's name, without that prefix."""
         epsilon = self.config.positive("rms_norm_eps")
         return self.sizes() | self.rope.keys() | {"attention.layer_norm_rms_epsilon": epsilon}
 
     def tokenizer(self) -> Keys:
-        """The keys that begin with `tokenizer.`, without it."""
+        """Return the keys that begin with `tokenizer.`, without that prefix."""
         return self.vocabulary.keys()
 
     def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
-        """What a tensor becomes. `name` is GGUF's, without its `blk.N.`, and so are those of the result."""
+        """Return the tensors that one tensor becomes. `name` and the result's names are GGUF's, without `blk.N.`."""
         if name != "ffn_gate_up_exps.weight":
             return {name: tensor}
         tensor.require(tensor.outputs % 2 == 0, "an even number of rows")
@@ -136,15 +144,19 @@ class Family:
         return {"ffn_gate_exps.weight": tensor.take(gate), "ffn_up_exps.weight": tensor.take(up)}
 
     def finish(self, tensors: dict[str, LazyTensor]) -> None:
-        """Changes that are not to one tensor alone."""
+        """Apply, in place, the checks and changes that involve more than one tensor."""
         if "output.weight" not in tensors and not self.is_tied and not self.pooling:
             raise ModelError("there is no lm_head.weight, and config.json does not tie it")
 
     def optional(self, key: str) -> int | None:
+        """Return an integer of config.json, or None if it is absent."""
         return self.config.integer(key) if key in self.config else None
 
     def layers_of_type(self, kind: str, period: int) -> list[bool]:
-        """Where config.json lists no types, all layers have this one but the last of each period."""
+        """Return whether each layer has this type.
+
+        If config.json lists no types, all have it but the last of each period.
+        """
         if "layer_types" not in self.config:
             return [(index + 1) % period > 0 for index in range(self.layers)]
         types = self.config.texts("layer_types")
@@ -153,7 +165,7 @@ class Family:
         return [found == kind for found in types]
 
     def tensors(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
-        """By their names in GGUF."""
+        """Return the converted tensors by their GGUF names. Their data is read later."""
         architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
         known, tensors = gguf.get_tensor_name_map(architecture, 1), dict[str, LazyTensor]()
         for original, tensor in self._wanted(checkpoint).items():
@@ -178,7 +190,7 @@ class Family:
         return tensors
 
     def _wanted(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
-        """The language model's tensors, named as if it stood alone, and with each layer's experts in one stack."""
+        """Return the language model's tensors, named as if it stood alone, with each layer's experts stacked."""
         skipped = {_TOWERS: "the vision and audio towers", **self.skipped}
         tensors, stacks = {}, defaultdict[str, dict[int, LazyTensor]](dict)
         for stored in checkpoint.shapes:
@@ -192,7 +204,7 @@ class Family:
                 tensors[name] = tensor
         for name, stack in stacks.items():
             if sorted(stack) != list(range(len(stack))) or len(stack) != self.settings().get("expert_count"):
-                raise ModelError(f"{name} is there for {len(stack)} experts, which are not those of config.json")
+                raise ModelError(f"{name} exists for {len(stack)} experts, which does not match config.json")
             tensors[name] = joined([stack[index] for index in range(len(stack))], stacked=True)
         for pattern, what in skipped.items():
             if count := sum(bool(re.search(pattern, name)) for name in checkpoint.shapes):
@@ -200,12 +212,16 @@ class Family:
         return tensors
 
     def stored(self, checkpoint: Checkpoint, name: str) -> LazyTensor:
+        """Return one tensor of the checkpoint, transposed if the family stores it so."""
         checkpoint.require(name, "F32", "F16", "BF16")
         return LazyTensor.stored(checkpoint, name, transposed=bool(re.search(self.transposed, name)))
 
 
 def _gguf_name(known: gguf.TensorNameMap, original: str) -> tuple[str, str]:
-    """Cut after the layer's number. `known` is for layer 0 alone, since it takes seconds to make for many."""
+    """Return a tensor's GGUF name, split after the layer number.
+
+    `known` covers only layer 0, since it takes seconds to build for many.
+    """
     layer = re.search(r"\.([0-9]+)\.", original)
     if layer and (stack := _STACK.search(original)):
         return f"blk.{int(layer[1])}.", f"ffn_{stack[1]}_exps{stack[2] or '.weight'}"
@@ -221,7 +237,8 @@ def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
     return one.shape == other.shape and all(one.read(rows).tobytes() == other.read(rows).tobytes() for rows in runs)
 
 
-def declared_pooling(folder: ModelFolder) -> PoolingType | None:
+def declared_pooling(folder: ModelFolder) -> gguf.PoolingType | None:
+    """Return the pooling that a sentence-transformers checkpoint declares in modules.json, or None."""
     listing, pooling = folder.path / "modules.json", None
     for module in read_json(listing, list) if listing.exists() else ():
         kind, place = module["type"].rpartition(".")[2], PurePosixPath(module["path"])
@@ -229,10 +246,12 @@ def declared_pooling(folder: ModelFolder) -> PoolingType | None:
             if place.is_absolute() or ".." in place.parts:
                 raise ModelError(f"modules.json names {place}, which is outside the model's folder")
             settings = folder.json(f"{place}/config.json")
-            flags = [key.removeprefix(_FLAG) for key, value in settings.items() if value and key.startswith(_FLAG)]
+            flags = [
+                key.removeprefix(_POOLING_FLAG) for key, on in settings.items() if on and key.startswith(_POOLING_FLAG)
+            ]
             modes = settings.get("pooling_mode") or flags
             mode = modes if isinstance(modes, str) else " and ".join(modes)
-            if not (pooling := _MODES.get(mode)):
+            if not (pooling := _POOLING_MODES.get(mode)):
                 raise UnsupportedError(f"cannot convert pooling by {mode!r}; the choices are mean, cls and lasttoken")
         elif kind not in ("Transformer", "Normalize"):  # to normalise is the caller's choice
             raise UnsupportedError(f"cannot convert the {kind} module in modules.json")

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, rearranged without being read: each step only says where a row of its result comes from."""
+"""Lazy views of a checkpoint's tensors. Each transform only says where a row of its result comes from."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,15 +12,19 @@ from gpullm.files.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """Rows are numbered through all axes but the last, so a vector is one row."""
+    """A tensor whose rows are read on demand.
+
+    Rows are numbered through all axes but the last, so a vector is one row.
+    """
 
     origin: str  # what to call it in an error
     dtype: str
     shape: tuple[int, ...]
-    read: Callable[[np.ndarray], np.ndarray]  # from the numbers of rows to [rows, columns]
+    read: Callable[[np.ndarray], np.ndarray]  # from row indexes to [rows, columns]
 
     @classmethod
     def stored(cls, checkpoint: Checkpoint, name: str, *, transposed: bool = False) -> "LazyTensor":
+        """Return a checkpoint's tensor, optionally with its last two axes swapped."""
         shape = checkpoint.shapes[name]
         if len(shape) < 1 + transposed or not all(shape):
             raise ModelError(f"{name} has the shape {list(shape)}, which no weight has")
@@ -38,24 +42,27 @@ class LazyTensor:
 
     @classmethod
     def vector(cls, values: Sequence[float] | np.ndarray) -> "LazyTensor":
+        """Return an F32 vector of values that come from config.json."""
         row = np.array(values, np.float32).reshape(1, -1)
         return cls("config.json", "F32", row.shape[1:], lambda rows: row)
 
     @property
     def rows(self) -> int:
+        """The number of rows, over all leading axes."""
         return math.prod(self.shape[:-1])
 
     @property
     def outputs(self) -> int:
-        """The rows of a matrix, or the entries of its bias."""
+        """The number of output features: the rows of a matrix, or the entries of its bias."""
         return self.shape[-2:][0]
 
     def require(self, holds: bool, wanted: str) -> None:
+        """Raise a shape mismatch unless `holds`. `wanted` describes what config.json implies."""
         if not holds:
             raise ModelError(f"{self.origin} has the shape {list(self.shape)}, but config.json implies {wanted}")
 
     def take(self, indexes: np.ndarray) -> "LazyTensor":
-        """These outputs, of every matrix in a stack."""
+        """Select these output features, from every matrix in a stack."""
         if len(self.shape) == 1:
             return self.take_columns(indexes)
         self.require(indexes.max() < self.outputs, f"at least {indexes.max() + 1} rows")
@@ -67,19 +74,21 @@ class LazyTensor:
         return replace(self, shape=(*self.shape[:-2], len(indexes), self.shape[-1]), read=read)
 
     def take_columns(self, indexes: np.ndarray) -> "LazyTensor":
+        """Select these indexes of the last axis."""
         self.require(indexes.max() < self.shape[-1], f"at least {indexes.max() + 1} columns")
         return replace(self, shape=(*self.shape[:-1], len(indexes)), read=lambda rows: self.read(rows).take(indexes, 1))
 
     def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "LazyTensor":
-        """Value by value, in float32."""
+        """Apply an element-wise function, in float32."""
         return replace(self, dtype="F32", read=lambda rows: function(self.read(rows).astype(np.float32)))
 
     def squeezed(self) -> "LazyTensor":
+        """Drop the leading axes of size 1."""
         return replace(self, shape=(*(size for size in self.shape[:-1] if size > 1), self.shape[-1]))
 
 
 def joined(tensors: Sequence[LazyTensor], *, stacked: bool = False) -> LazyTensor:
-    """Matrices one below the other, or on a new axis."""
+    """Concatenate matrices by rows, or stack them on a new axis."""
     first, ends = tensors[0], np.cumsum([tensor.rows for tensor in tensors])
     shared = slice(0 if stacked else 1, None)
     for tensor in tensors:

@@ -1,4 +1,4 @@
-"""Which type each tensor of a file gets. The choices are llama.cpp's, so that a name like Q4_K_M means the same."""
+"""Quantization mixes: which type each tensor gets. The rules are llama.cpp's, so a name like Q4_K_M means the same."""
 
 import re
 from collections import Counter
@@ -13,16 +13,16 @@ from gpullm.files import Metadata
 
 
 class MatrixPosition(NamedTuple):
-    """A matrix is number `index` of `total` that have its role."""
+    """The position of a matrix, `ordinal`, among the `total` that have its role."""
 
-    index: int
+    ordinal: int
     total: int
-    has_gqa: bool  # whether the model has at least four query heads for each head of keys
+    has_gqa: bool  # whether the model has at least four query heads for each KV head
 
 
 Condition = Callable[[MatrixPosition], bool]
 TypeRules = Mapping[str, Condition]
-"""The first type whose condition holds."""
+"""Types with their conditions. The first that holds applies."""
 
 _NO_RULES: TypeRules = {}
 
@@ -46,16 +46,16 @@ def _has_gqa(position: MatrixPosition) -> bool:
 
 
 def _first(count: int) -> Condition:
-    return lambda position: position.index < count
+    return lambda position: position.ordinal < count
 
 
 def _first_fraction(parts: int) -> Condition:
-    return lambda position: position.index < position.total // parts
+    return lambda position: position.ordinal < position.total // parts
 
 
 def _ends_and_every_third(position: MatrixPosition) -> bool:
     start, stop = position.total // 8, 7 * position.total // 8
-    return position.index not in range(start, stop) or position.index in range(start + 2, stop, 3)
+    return position.ordinal not in range(start, stop) or position.ordinal in range(start + 2, stop, 3)
 
 
 MIXES = {
@@ -87,7 +87,7 @@ _FOR_FALCON = {
 _RICHER_WITH_EIGHT_EXPERTS = ("Q4_K_M", "Q4_K_S", "IQ4_NL", "IQ4_XS", "Q3_K_M", "Q3_K_S", "Q2_K")
 _LAYERS_AT_70B = {"llama": 80, "qwen2": 80, "deci": 80, "olmo": 80, "jais2": 68}
 
-# For rows that are no whole number of a type's blocks. After these comes F16.
+# For row lengths that are not a multiple of a type's block size. After these comes F16.
 _FALLBACKS = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0", "Q3_K": "Q4_0", "Q2_K": "Q4_0", "IQ4_XS": "IQ4_NL"}
 
 _ROLES = {
@@ -99,7 +99,7 @@ _ROLES = {
     "down": r"ffn_down",
 }
 
-# Matrices that are tiny, that steer the rest, or that no matrix product reads.
+# Matrices that are tiny, that steer the rest, or that no matmul reads.
 _NEVER_QUANTIZED = (
     r"_norm\.weight",
     r"ffn_gate_(inp|tid2eid)\.weight|engram_gate\.weight|indexer\.[kq]_proj\.weight",  # routers and gates
@@ -112,12 +112,14 @@ _NEVER_QUANTIZED = (
 
 
 class TypeChoice(NamedTuple):
+    """The type that a tensor gets, and the one that the mix asked for."""
+
     dtype: str
-    wanted: str  # differs if the rows do not fit it
+    wanted: str  # differs if `dtype` is a fallback
 
 
 def mix_named(text: str) -> str:
-    """The key of `MIXES` for what a user wrote."""
+    """Return the key of `MIXES` for a user's spelling of a type."""
     name = _ALIASES.get(text.upper(), text.upper())
     if name not in MIXES:
         raise UnsupportedError(f"cannot write the type {text}; the choices are {', '.join(MIXES)}")
@@ -125,13 +127,14 @@ def mix_named(text: str) -> str:
 
 
 def file_type(mix: str) -> int:
+    """Return the value of `general.file_type` for a mix."""
     return gguf.LlamaFileType["ALL_F32" if mix == "F32" else f"MOSTLY_{mix}"].value
 
 
 def choose_types(
     mix: str, shapes: Mapping[str, tuple[int, ...]], metadata: Metadata, *, pure: bool = False
 ) -> dict[str, TypeChoice]:
-    """For the tensors that a mix applies to. With `pure`, they all want its base type."""
+    """Choose a type for each tensor that a mix applies to. With `pure`, they all ask for its base type."""
     names = sorted((name for name in shapes if _is_weight_matrix(name, shapes[name])), key=_file_order)
     if pure or mix in quant.FLOAT_TYPES:
         wanted = dict.fromkeys(names, MIXES[mix].base)
@@ -150,7 +153,7 @@ def _wanted_types(mix_name: str, names: list[str], metadata: Metadata) -> dict[s
     )
     is_falcon = architecture == "falcon"
     mix = (is_falcon and _FOR_FALCON.get(mix_name)) or MIXES[mix_name]
-    # Of the Llamas with 80 layers, the one without grouped heads has 65B weights.
+    # Of the Llamas with 80 layers, the one without GQA is the 65B.
     is_70b = layers == _LAYERS_AT_70B.get(architecture) and (architecture != "llama" or 0 < kv_heads < heads)
     rules = {"values": mix.values, "down": mix.down, "attention_output": mix.attention_output}
     if experts == 8:
@@ -162,7 +165,7 @@ def _wanted_types(mix_name: str, names: list[str], metadata: Metadata) -> dict[s
     roles = {name: next((role for role in _ROLES if re.search(_ROLES[role], name)), "") for name in names}
     totals, seen, wanted = {**Counter(roles.values()), "down": layers}, Counter[str](), {}
     for name, role in roles.items():
-        # A layer with experts may have several matrices that project down.
+        # A layer with experts may have several down projections.
         index = _file_order(name)[0] if role == "down" and experts > 1 else seen[role]
         position = MatrixPosition(index, totals[role], has_gqa=0 < 4 * kv_heads <= heads)
         dtype = next((dtype for dtype, holds in rules.get(role, {}).items() if holds(position)), mix.base)
@@ -172,7 +175,7 @@ def _wanted_types(mix_name: str, names: list[str], metadata: Metadata) -> dict[s
 
 
 def may_be_rounded(name: str, shape: tuple[int, ...]) -> bool:
-    """Whether readers take the tensor in other types than F32."""
+    """Return whether readers accept the tensor in types other than F32."""
     return _is_weight_matrix(name, shape) or name == "per_layer_model_proj.weight"
 
 

@@ -1,4 +1,4 @@
-"""From one GGUF model to another, with the same metadata and another mix of types."""
+"""Quantization of a GGUF model to another mix of types, with the same metadata."""
 
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
 def quantize(model: Path, output: Path, mix: str, options: Options, progress: Progress) -> None:
-    """`model` may be any shard of a split one. The output is always one file."""
+    """Write a GGUF model in another mix. `model` may be any shard of a split one, and the output is one file."""
     file = GgufFile(model)
     if output.exists() and any(map(output.samefile, file.paths)):
         raise ValueError(f"{output} is the input, which would be lost; choose another name for the output")

@@ -1,4 +1,4 @@
-"""Tensors on their way into a new file: read, checked and encoded a few rows at a time."""
+"""The streaming writer behind conversion and quantization: reads, checks and encodes tensors in chunks of rows."""
 
 import logging
 import math
@@ -27,6 +27,8 @@ _INTEGER_TYPES = ("I8", "I16", "I32", "I64")  # tables of indexes, whatever thei
 
 
 class SourceTensor(NamedTuple):
+    """A tensor to be written, with a reader for its rows."""
+
     dtype: str
     shape: tuple[int, ...]
     read_rows: Callable[[int, int], np.ndarray]  # from a start to a stop, as uint8 [rows, bytes]
@@ -34,6 +36,8 @@ class SourceTensor(NamedTuple):
 
 
 class Options(NamedTuple):
+    """The options of `gpullm convert` and `gpullm quantize`."""
+
     threads: int | None = None
     pure: bool = False
     allow_requantize: bool = False
@@ -48,7 +52,10 @@ def write_mix(
     options: Options,
     report: Callable[[int, int], object],
 ) -> None:
-    """`entries` are `metadata` as it is to be stored. `report` takes the values done and the values in all."""
+    """Write a GGUF file with the types of a mix.
+
+    `entries` are `metadata` as it is to be stored. `report` takes the number of values done and the total.
+    """
     kept = {name for name, source in sources.items() if source.is_final or source.dtype in _INTEGER_TYPES}
     shapes = {name: source.shape for name, source in sources.items() if name not in kept}
     choices = choose_types(mix, shapes, metadata, pure=options.pure)
@@ -88,7 +95,7 @@ def _check_change(name: str, old: str, new: str, options: Options) -> None:
         raise UnsupportedError(f"the tensor {name!r} is {old}, which gpullm cannot read")
     if not options.allow_requantize:
         raise ModelError(
-            f"the tensor {name!r} is already {old}, and to quantize it again adds the errors; "
+            f"the tensor {name!r} is already {old}, and requantizing it compounds the error; "
             "start from an F16 or BF16 file, or pass --allow-requantize"
         )
 
@@ -100,7 +107,7 @@ def _recoded(name: str, data: np.ndarray, old: str, new: str, encoder: HostEncod
         return data
     values = encoder.decode(data, old)
     encoded = encoder.encode(values, new)
-    if not _is_finite(encoded, new):  # which every weight that is not finite leads to
+    if not _is_finite(encoded, new):  # as any non-finite weight also causes
         if not np.isfinite(values).all():
             raise ModelError(f"the tensor {name!r} has a weight that is NaN or infinite")
         raise ModelError(f"the tensor {name!r} has a weight of {np.abs(values).max():.3g}, too large for {new}")
@@ -118,7 +125,8 @@ def _is_finite(data: np.ndarray, dtype: str) -> bool:
 def _warn_of_fallbacks(choices: Sequence[TypeChoice]) -> None:
     if fallbacks := Counter(choice for choice in choices if choice.dtype != choice.wanted):
         logger.warning(
-            "%d of %d matrices have rows that are no whole number of their type's blocks, and take another: %s",
+            "%d of %d matrices have a row length that is not a multiple of the block size, "
+            "so they use a fallback type: %s",
             fallbacks.total(),
             len(choices),
             ", ".join(f"{count} {dtype} for {wanted}" for (dtype, wanted), count in fallbacks.most_common()),

@@ -1,4 +1,4 @@
-"""From config.json's rotary positions, in their old spellings and their new, to GGUF's."""
+"""The translation of config.json's RoPE settings, in their old and new spellings, to GGUF keys."""
 
 import math
 from collections.abc import Collection
@@ -14,7 +14,10 @@ _ALSO_AT_THE_TOP = ("rope_theta", "partial_rotary_factor", "original_max_positio
 
 
 class RopeSettings:
-    """Where layers differ, `given` is for those with full attention, and `sliding` for the others."""
+    """A checkpoint's RoPE parameters.
+
+    Where layers differ, `given` is for full attention and `sliding` for sliding-window layers.
+    """
 
     def __init__(self, config: Metadata, scalings: Collection[str]) -> None:
         nested = config.get("rope_parameters") or {}
@@ -32,16 +35,19 @@ class RopeSettings:
         if self.scaling not in scalings:
             raise UnsupportedError(f"cannot convert the rope scaling {self.scaling!r}")
         if (scaling := self.sliding.text("rope_type", "default")) != "default":
-            raise UnsupportedError(f"cannot convert the rope scaling {scaling!r} for layers with a window")
+            raise UnsupportedError(f"cannot convert the rope scaling {scaling!r} for sliding-window layers")
 
     @property
     def original_context(self) -> int:
+        """The context length before RoPE scaling."""
         return self.given.integer("original_max_position_embeddings")
 
     def rotary_dim(self, head_size: int) -> int:
+        """Return how many of a head's dimensions RoPE rotates."""
         return int(head_size * self.given.positive("partial_rotary_factor", 1))
 
     def keys(self) -> dict[str, Any]:
+        """Return the `rope.*` keys for the base and the scaling."""
         scaling: dict[str, Any] = {}
         if self.scaling in ("linear", "yarn"):
             scaling = {"type": self.scaling, "factor": self.given.positive("factor")}
@@ -50,8 +56,11 @@ class RopeSettings:
         return {"rope.freq_base": self.base} | {f"rope.scaling.{key}": value for key, value in scaling.items()}
 
     def llama3_divisors(self, head_size: int) -> np.ndarray:
-        """Pairs that turn few times in the original context are slowed by the factor, those that turn many times are
-        left alone, and those between are blended."""
+        """Return the frequency divisors of Llama 3's RoPE scaling.
+
+        Pairs that rotate few times in the original context are slowed by the factor, those that rotate many times are
+        left alone, and those between are blended.
+        """
         turns = self.original_context * self.base ** -(np.arange(0, head_size, 2) / head_size) / math.tau
         few, many, factor = map(self.given.positive, ("low_freq_factor", "high_freq_factor", "factor"))
         return 1 / np.interp(turns, [few, many], [1 / factor, 1])

@@ -1,4 +1,4 @@
-"""From what a user calls a model to a GGUF file, or a checkpoint, on this machine.
+"""The resolution of a model's name to a local GGUF file or checkpoint.
 
 What only a download or a conversion needs is imported when it is, so that a plain load starts quickly.
 """
@@ -29,7 +29,7 @@ _HUB_NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
 
 
 def locate(model: str | os.PathLike[str], progress: Progress) -> Path:
-    """A GGUF file, a folder of safetensors, or `owner/repo`. The disk comes first.
+    """Return the GGUF file for a path, a folder of safetensors, or `owner/repo`. Local paths take precedence.
 
     The last two take `:QUANT`, and a repository also takes `:FILE.gguf`, which may be a glob.
     """
@@ -40,7 +40,7 @@ def locate(model: str | os.PathLike[str], progress: Progress) -> Path:
 
 
 def read_metadata(model: str | os.PathLike[str], progress: Progress) -> Metadata:
-    """Of what `locate` would give, but a checkpoint's weights are neither downloaded nor converted for it."""
+    """Return the metadata of what `locate` would give, without downloading or converting a checkpoint's weights."""
     place, quantization = parse_name(model)
     path = _from_hub(place, quantization, progress, needs_weights=False) if isinstance(place, str) else place
     if path.is_dir():
@@ -51,7 +51,7 @@ def read_metadata(model: str | os.PathLike[str], progress: Progress) -> Metadata
 
 
 def parse_name(model: str | os.PathLike[str]) -> tuple[Path | str, str | None]:
-    """A path that exists or a name on the hub, and the tag after it: a type, in capitals, or a file's name."""
+    """Split a name into an existing path or a hub repository, and its tag: an upper-case type or a file name."""
     if not (parts := _WITH_QUANTIZATION.fullmatch(os.fspath(model))):
         raise ModelError("the model's name is empty")
     whole, name = user_path(model), user_path(parts["name"])
@@ -68,13 +68,13 @@ def parse_name(model: str | os.PathLike[str]) -> tuple[Path | str, str | None]:
 
 
 def checkpoint_folder(place: Path | str, progress: Progress) -> Path:
-    """Of a result of `parse_name`. One on the hub is downloaded."""
+    """Return the checkpoint's folder for a result of `parse_name`, downloading it if it is on the hub."""
     if isinstance(place, str):
         from gpullm.files.hub import Repository
 
         return _download_checkpoint(Repository(place, progress))
     if not place.is_dir():
-        raise ModelError(f"{place} is no folder of safetensors; `gpullm quantize` takes a GGUF file")
+        raise ModelError(f"{place} is not a folder of safetensors; `gpullm quantize` takes a GGUF file")
     _require_config(place)
     return place
 
@@ -106,9 +106,11 @@ def _digest(value: object) -> str:
 
 
 def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_weights: bool = True) -> Path:
-    """After the first time this needs no network, and does not even import the hub's client.
+    """Return the local file for a hub model.
 
-    Without the need for weights, a checkpoint that has not been converted gives its folder.
+    After the first time this needs no network, and does not even import the hub's client.
+
+    Without `needs_weights`, a checkpoint that has not been converted gives its folder.
     """
     folder = cache_root() / "models" / name.replace("/", "--")
     is_named = is_file_name(quantization)
@@ -116,7 +118,7 @@ def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_
     converted, pointer = folder / f"{key or _DEFAULT_TYPE}.gguf", folder / f"{key or 'default'}.path"
     if pointer.exists() and (downloaded := Path(os.fsdecode(pointer.read_bytes()))).exists():
         in_repository = downloaded.as_posix().rpartition("/snapshots/")[2]
-        if is_named or not is_sidecar(in_repository):  # a stored pointer may lead to a drafting head
+        if is_named or not is_sidecar(in_repository):  # a stored pointer may lead to a draft head
             return downloaded
     if cached.is_current(converted, progress):
         return converted
@@ -151,7 +153,7 @@ def _download_checkpoint(repository: "Repository") -> Path:
 
 
 def _download_settings(repository: "Repository") -> Path:
-    """All of a checkpoint but its weights."""
+    """Download all of a checkpoint but its weights, and return its folder."""
     if not (files := repository.checkpoint_files()):
         raise ModelError(f"{repository.name} has no safetensors to convert")
     config = repository.download("config.json")

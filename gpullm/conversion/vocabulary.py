@@ -1,4 +1,4 @@
-"""From a checkpoint's tokenizer.json to the `tokenizer.*` keys of GGUF."""
+"""The conversion of a checkpoint's tokenizer.json to GGUF's `tokenizer.*` keys."""
 
 import base64
 import json
@@ -22,7 +22,7 @@ _TOKEN_FLAGS = "lstrip", "rstrip", "single_word"
 _MAX_TOKENS = 1 << 22
 _LITERAL = TokenType.CONTROL, TokenType.USER_DEFINED  # which are found in a text as they are written
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
-# Many tokenizers leave such markers, those for filling in the middle among them, unmarked as special.
+# Many tokenizers leave such markers, those for fill-in-the-middle among them, unmarked as special.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<｜.*｜>|<unused.*>|<(pad|mask|2mass)>|\[@BOS@\]")
 # Of the names that share a pattern, those that llama.cpp's converter gives to these families.
 _USUAL = ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "gpt-4o", "tekken")
@@ -34,6 +34,8 @@ _ROLES = {
 
 
 class TokenizerConverter:
+    """A reader of a checkpoint's tokenizer files that gives their GGUF keys."""
+
     def __init__(self, folder: ModelFolder, config: Metadata) -> None:
         if not (folder.path / "tokenizer.json").exists():
             raise ModelError("there is no tokenizer.json; transformers writes one when it saves the tokenizer")
@@ -67,7 +69,10 @@ class TokenizerConverter:
             self.types[token["id"]] = TokenType.CONTROL if is_control else TokenType.USER_DEFINED
 
     def keys(self, own: dict[str, Any] | None = None) -> dict[str, Any]:
-        """`own` describes a kind of tokenizer that tokenizer.json cannot tell from another."""
+        """Return the keys, without `tokenizer.`.
+
+        `own` describes a kind of tokenizer that tokenizer.json cannot tell from another.
+        """
         keys = {
             "tokens": self.tokens,
             "token_type": self.types,
@@ -80,10 +85,14 @@ class TokenizerConverter:
         return {f"ggml.{key}": value for key, value in keys.items()} | self._chat_templates()
 
     def merges(self) -> list[list[str]]:
+        """Return the BPE merges as pairs, in rank order."""
         return [merge.split(" ") if isinstance(merge, str) else merge for merge in self._model["merges"]]
 
     def allow_steps(self, *kinds: str) -> None:
-        """Of the steps that have a pattern, GGUF can express only those for spaces."""
+        """Reject normalizer and pre-tokenizer steps of other kinds.
+
+        Of the steps that have a pattern, GGUF can express only those for spaces.
+        """
         if others := [
             f"{step['type']} {step.get('pattern', '')}".strip()
             for step in self._steps
@@ -154,7 +163,10 @@ class TokenizerConverter:
         }
 
     def _word_piece(self) -> dict[str, Any]:
-        """GGUF marks the pieces that begin a word, and not those that continue one."""
+        """Return the keys of a WordPiece tokenizer.
+
+        GGUF marks the pieces that begin a word, and not those that continue one.
+        """
         self.allow_steps("BertNormalizer", "BertPreTokenizer", "Lowercase", "NFD", "StripAccents")
         normalizer, mark = self._step("BertNormalizer"), self._model["continuing_subword_prefix"]
         if not normalizer.get("handle_chinese_chars", True):
@@ -174,7 +186,10 @@ class TokenizerConverter:
         }
 
     def _special_tokens(self) -> dict[str, Any]:
-        """The tokens that the tokenizer adds to a text come first, then those that it names, then the model's."""
+        """Return the special-token keys.
+
+        The tokens that the tokenizer adds to a text take precedence, then those that it names, then the model's.
+        """
         first, between, last = self._added_around()
         named = {role: list[int]() for role in _ROLES} | {"bos": first[:], "sep": between[:], "eos": last[:]}
         generation = self._folder.json("generation_config.json", required=False)
@@ -199,7 +214,7 @@ class TokenizerConverter:
         }
 
     def _added_around(self) -> tuple[list[int], list[int], list[int]]:
-        """The tokens before a text, between two texts, and after one."""
+        """Return the tokens before a text, between two texts, and after one."""
         for step in _steps(self._definition["post_processor"]):
             if step["type"] in ("BertProcessing", "RobertaProcessing"):
                 return [step["cls"][1]], [step["sep"][1]] * (1 + (step["type"] != "BertProcessing")), [step["sep"][1]]
@@ -211,7 +226,7 @@ class TokenizerConverter:
         return [], [], []
 
     def _runs(self, template: list[dict[str, Any]]) -> list[list[int]]:
-        """A template's tokens, cut where a text goes."""
+        """Return a post-processor template's tokens, split where a text goes."""
         runs: list[list[int]] = [[]]
         for item in template:
             if "SpecialToken" in item:
@@ -250,7 +265,7 @@ def _flag(value: object) -> bool | None:
 
 
 def _steps(*stages: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """The stages of a tokenizer's pipeline, with sequences flattened."""
+    """Yield the stages of a tokenizer's pipeline, with sequences flattened."""
     for stage in filter(None, stages):
         if stage["type"] == "Sequence":
             yield from _steps(

@@ -20,7 +20,7 @@ _IN_HUB_CACHE = re.compile(r".*/models--.+?--([^/]+)/snapshots/[^/]+")
 
 
 class ModelFolder:
-    """All but the weights."""
+    """A checkpoint's folder, with access to everything but the weights."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -29,11 +29,12 @@ class ModelFolder:
         self.name = downloaded[1] if downloaded else path.resolve().name
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
+        """Return a JSON file's object. A missing file that is not `required` gives an empty one."""
         path = self.path / name
         return dict(read_json(path)) if required or path.exists() else {}
 
     def text(self, name: str) -> str:
-        """Empty if there is no such file."""
+        """Return a text file's content, or "" if there is no such file."""
         if not (path := self.path / name).exists():
             return ""
         try:
@@ -46,6 +47,8 @@ class ModelFolder:
 
 
 class Checkpoint(ModelFolder):
+    """A checkpoint's folder with its safetensors weights, in one file or in shards."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         shards = self.json("model.safetensors.index.json", required=False).get("weight_map", {})
@@ -69,6 +72,7 @@ class Checkpoint(ModelFolder):
                 self.shapes[name], self.dtypes[name] = tuple(header[name]["shape"]), header[name]["dtype"]
 
     def require(self, name: str, *dtypes: str) -> None:
+        """Raise unless the tensor exists and has one of these types."""
         if name not in self.dtypes:
             raise ModelError(f"there is no tensor {name}")
         if self.dtypes[name] not in dtypes:
@@ -76,13 +80,14 @@ class Checkpoint(ModelFolder):
 
     @contextmanager
     def reading(self, name: str, start: int, stop: int) -> Iterator[np.ndarray]:
-        """Lend a run of a tensor's values for the time of a block."""
+        """Yield a range of a tensor's values, valid only within the block."""
         (file, offset), dtype = self._places[name], np.dtype(_TYPES[self.dtypes[name]])
         with file.reading(offset + start * dtype.itemsize, (stop - start) * dtype.itemsize) as data:
             yield data.view(dtype)
 
 
 def read_json(path: Path, kind: type = dict) -> Any:
+    """Return a JSON file's content, which must be of this kind, or raise `ModelError`."""
     try:
         content = json.loads(path.read_bytes())  # given bytes, it knows a BOM and UTF-16
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What a model or an adapter is known by: a quick fingerprint, and a digest of all its weights."""
+"""The identity of a model or an adapter: a quick fingerprint, and a digest of all its weights."""
 
 import hashlib
 import json
@@ -18,14 +18,14 @@ _SAMPLE_BYTES = 2048
 _CHUNK_BYTES = 1 << 24
 _BYTES_WORTH_PROGRESS = 1 << 30
 _MAX_THREADS = 8
-_SETTLING_SECONDS = 2  # some file systems give one time to all the writes within so long
+_SETTLING_SECONDS = 2  # some file systems have timestamps this coarse
 _MEMO_VERSION = 1
 
 
 def fingerprint(file: GgufFile, metadata: Metadata) -> str:
     """Return a hash of the architecture's keys, and of each tensor's name, type, shape, and a few of its bytes.
 
-    State files hold it, so it must never change for a file that has one today.
+    State files hold it, so it must never change for a file that already has one.
     """
     stems = f"{metadata.text('general.architecture')}.", "adapter.lora."
     settings = {key: value for key, value in metadata.items() if key.startswith(stems)}
@@ -59,7 +59,7 @@ def weights_digest(file: GgufFile, progress: Progress = no_progress, threads: in
 
 
 def _hash_weights(file: GgufFile, progress: Progress, threads: int) -> str:
-    """Hash the CRC-32 of each piece, which is twice as fast as SHA-256. Tensors' names and order do not count."""
+    """Hash the CRC-32 of each chunk, which is twice as fast as SHA-256. Tensors' names and order do not count."""
 
     def checksum(name: str, start: int) -> int:
         with file.reading(name, start, min(start + _CHUNK_BYTES, file.tensors[name].size)) as data:

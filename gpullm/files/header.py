@@ -1,4 +1,4 @@
-"""The header of one GGUF file. Nothing in it is trusted: every count and offset is checked against the file's size."""
+"""The GGUF header parser. Nothing in a header is trusted: every count and offset is checked against the file's size."""
 
 import math
 import struct
@@ -29,6 +29,8 @@ _RETIRED_TYPES = {
 
 
 class TensorEntry(NamedTuple):
+    """A tensor's type, shape and position in its file."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]  # in NumPy's order, the reverse of the file's
@@ -41,7 +43,10 @@ class IncompleteHeaderError(Exception):
 
 
 def parse(data: bytes, file_size: int) -> tuple[Metadata, list[TensorEntry]]:
-    """`data` is the start of the file. Complaints leave out the file's name, which the caller adds."""
+    """Return the metadata and the tensors from `data`, the start of a file.
+
+    Errors leave out the file's name, which the caller adds.
+    """
     if data[:4] != b"GGUF":
         raise ModelError(f"not a GGUF file{_format_hint(data[:256])}")
     cursor = _Cursor(data, file_size)
@@ -82,7 +87,7 @@ def parse(data: bytes, file_size: int) -> tuple[Metadata, list[TensorEntry]]:
 
 
 def stored_values(data: bytes) -> dict[str, bytes]:
-    """Of a header that `parse` accepts: each key's type and value, as the bytes that they are."""
+    """Return each key's type and value as raw bytes, from a header that `parse` accepts."""
     cursor, values = _Cursor(data, len(data)), {}
     _version, _tensor_count, key_count = map(cursor.scalar, "IQQ")
     for _ in range(key_count):
@@ -106,7 +111,7 @@ def _tensor_entry(cursor: "_Cursor", alignment: int) -> TensorEntry:
         raise ModelError(f"the tensor {name!r} has the shape {list(shape)}, which is empty")
     if shape[-1] % quant.block_values(dtype):
         raise ModelError(
-            f"the tensor {name!r} has the shape {list(shape)}, which is not a whole number of {dtype} blocks"
+            f"the tensor {name!r} has the shape {list(shape)}, whose rows are not a multiple of the {dtype} block size"
         )
     if offset % alignment:
         raise ModelError(f"the tensor {name!r} is at offset {offset}, which is not a multiple of {alignment}")

@@ -1,4 +1,4 @@
-"""Files from the Hugging Face hub, through its own client and cache."""
+"""Downloads from the Hugging Face hub, through its own client and cache."""
 
 import errno
 import io
@@ -29,9 +29,11 @@ _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EAC
 
 
 class Repository:
+    """A model repository on the hub, or its cached files if the hub cannot be reached."""
+
     def __init__(self, name: str, progress: Progress) -> None:
         self.name, self._progress = name, progress
-        self._commit: str | None = None  # of the first file, so that a push meanwhile cannot scatter the others
+        self._commit: str | None = None  # pinned by the first download, so that a concurrent push cannot mix commits
         with self._translating_errors("no such file or folder, and the hub did not provide it"):
             files, self.is_cached_only = _list_files(name)
         self._files = sorted(files)
@@ -49,11 +51,12 @@ class Repository:
         raise ModelError(f"{self.name} has no {tag or 'default'} model; {holder} {found}")
 
     def checkpoint_files(self) -> list[str]:
-        """What conversion needs besides config.json. Empty if there are no safetensors."""
+        """Return the files that conversion needs besides config.json, or none if there are no safetensors."""
         files = [file for file in self._files if _CHECKPOINT_FILE.fullmatch(file)]
         return files if any(file.endswith(".safetensors") for file in files) else []
 
     def download(self, file: str) -> Path:
+        """Download a file unless it is cached, and return its path."""
         relay, start = _ProgressRelay(f"Downloading {file}", self._progress), time.time()
         try:
             with self._translating_errors(f"cannot download {file}"), warnings.catch_warnings():
@@ -92,7 +95,10 @@ class Repository:
 
 
 class _ProgressRelay:
-    """From the client's bars to a `Progress`. Xet has two for a file, of the bytes received and the bytes written."""
+    """An adapter from the client's progress bars to a `Progress`.
+
+    Xet has two bars for a file: bytes received and bytes written.
+    """
 
     def __init__(self, stage: str, progress: Progress) -> None:
         self._stage, self._progress = stage, progress
@@ -103,7 +109,7 @@ class _ProgressRelay:
         relay = self
 
         class Bar(tqdm):
-            """The client reports only to a tqdm. This one draws nowhere."""
+            """A tqdm that draws nothing. The client reports only to a tqdm."""
 
             def __init__(self, *, total: int | None = None, initial: int = 0, **style: Any) -> None:
                 super().__init__(total=total, initial=initial, file=io.StringIO(), disable=False)
@@ -125,7 +131,7 @@ class _ProgressRelay:
 
 
 def _list_files(name: str) -> tuple[list[str], bool]:
-    """Return a repository's files, and whether they are only those in the client's cache, for want of the hub."""
+    """Return a repository's files, and whether they are only the cached ones because the hub is unreachable."""
     try:
         return huggingface_hub.list_repo_files(name), False
     except errors.RepositoryNotFoundError:  # the hub's own answer, which covers a gated one too
@@ -134,7 +140,9 @@ def _list_files(name: str) -> tuple[list[str], bool]:
         if not (files := _cached_files(name)):
             raise
         if not isinstance(error, errors.OfflineModeIsEnabled):
-            logger.warning("the hub did not answer (%s), so %s means what its cache has", _one_line(error), name)
+            logger.warning(
+                "the hub did not answer (%s), so %s is resolved from the local cache", _one_line(error), name
+            )
         return files, True
 
 
@@ -151,7 +159,7 @@ def _one_line(error: BaseException) -> str:
 
 
 def _remove_partial_downloads(path: Path, before: float) -> None:
-    """The client starts each download of a file under a new name, and a process that is killed leaves it there."""
+    """Delete the partial files of killed processes, since the client starts each download under a new name."""
     with suppress(OSError):
         blob = path.parent / path.readlink()
         for attempt in blob.parent.glob(f"{blob.name}.*.incomplete"):

@@ -1,4 +1,4 @@
-"""Chooses which of a repository's GGUF files a tag means. It needs only their names, and no client for the hub."""
+"""The choice of a repository's GGUF files for a tag. It needs only their names, and no hub client."""
 
 import re
 from collections.abc import Iterable
@@ -16,16 +16,17 @@ Models = dict[str, list[str]]
 
 
 def is_file_name(tag: str | None) -> bool:
-    """Whether a tag is a file's name or a glob, and not a type such as Q4_K_M."""
+    """Return whether a tag is a file's name or a glob, and not a type such as Q4_K_M."""
     return bool(tag and tag.endswith(".gguf"))
 
 
 def is_sidecar(file: str) -> bool:
-    """Whether a file is a vision projector, an importance matrix or a drafting head, which lie beside the models."""
+    """Return whether a file is a vision projector, an importance matrix or a draft head, and so not a model."""
     return bool(_SIDECAR.search(file))
 
 
 def models_in(files: Iterable[str]) -> Models:
+    """Group the GGUF files by model, with the shards of one model together."""
     models: Models = {}
     for file in sorted(file for file in files if file.endswith(".gguf")):
         shard = SHARD_NAME.fullmatch(file)
@@ -51,7 +52,7 @@ def choose(repository: str, files: Iterable[str], tag: str | None) -> list[str]:
     if whole := next((copy for copy in copies if len(copy) == _shard_count(copy[0])), None):
         return whole
     have, count = len(copies[0]), _shard_count(copies[0][0])
-    raise ModelError(f"{repository}: only {have} of the {count} shards of {stems[0]} can be had")
+    raise ModelError(f"{repository}: only {have} of the {count} shards of {stems[0]} are available")
 
 
 def _named(models: Models, pattern: str) -> list[str]:

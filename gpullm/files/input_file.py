@@ -1,4 +1,4 @@
-"""Reading a large file that another program may overwrite meanwhile."""
+"""Safe reads of a large file that another program may overwrite meanwhile."""
 
 import fcntl
 import mmap
@@ -18,8 +18,8 @@ from gpullm.errors import ModelError
 class InputFile:
     """An open file, whose reads either give the bytes that it had when it was opened or raise a `ModelError`.
 
-    Touching a mapping beyond a truncated file's end kills the process. So a part is lent from the mapping only under a
-    lease, for which Linux makes any writer wait. Where the system grants none, the part is copied.
+    Touching a mapping beyond a truncated file's end kills the process. So the mapping is read only under a file lease,
+    which makes any writer wait on Linux. Where the system grants none, the bytes are copied.
     """
 
     def __init__(self, path: Path, *, is_mapped: bool = True) -> None:
@@ -47,7 +47,7 @@ class InputFile:
 
     @contextmanager
     def reading(self, offset: int, size: int) -> Iterator[np.ndarray]:
-        """Lend some bytes for the time of a block. Afterwards their pages no longer count against this process."""
+        """Yield a range of bytes, valid only within the block. Afterwards their pages no longer count toward RSS."""
         with ExitStack() as lease:
             if not (self._mapping and self._take_lease(lease)):
                 yield self.read(offset, size)
@@ -86,6 +86,6 @@ class InputFile:
 
 
 def _give_up_lease(descriptor: int) -> None:
-    """Closing the descriptor is not enough, since a forked child may have a copy of it."""
+    """Release a lease. Closing the descriptor is not enough, since a forked child may have a copy of it."""
     with suppress(OSError):  # the kernel has taken it away already
         fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)

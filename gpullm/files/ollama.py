@@ -122,7 +122,7 @@ def _complete_gemma4(keys: Keys, tensors: Tensors) -> None:
 
 
 def _complete_qwen35(keys: Keys, tensors: Tensors) -> None:
-    """A recurrent layer is marked as one that has no KV heads."""
+    """Derive which layers are recurrent. Ollama marks them as having no KV heads."""
     stem = f"{keys['general.architecture']}.attention"
     if isinstance(heads := keys.get(f"{stem}.head_count_kv"), np.ndarray) and not heads.all():
         keys.setdefault(f"{stem}.recurrent_layers", heads == 0)

@@ -1,4 +1,4 @@
-"""What the values of `tokenizer.ggml.pre` stand for: how text is cut into words before BPE.
+"""The pre-tokenizers that `tokenizer.ggml.pre` names: how text is split into words before BPE.
 
 The patterns are for the `regex` package. Those of the models that conversion knows are spelled as in tokenizer.json,
 since it recognises them by that, and takes the first name that fits. The others cut where llama.cpp cuts, and take
@@ -9,15 +9,17 @@ from typing import Literal, NamedTuple
 
 
 class PreTokenizer(NamedTuple):
+    """One pre-tokenizer's split patterns, and the tokenizer settings that its name implies."""
+
     patterns: tuple[str, ...]  # each cuts the pieces that the last one left, and keeps both matches and gaps
     alphabet: Literal["bytes", "characters", "marked spaces"] = "bytes"  # the last is characters, with ▁ for a space
     ignore_merges: bool = False  # a word that is a token is taken as it is, without merging
-    whole_newlines: bool = False  # only a run of newlines is
+    whole_newlines: bool = False  # the same, but only for a run of newlines
     rewrite: tuple[str, str] | None = None  # a pattern and its replacement, before any cut
     uses_unknown: bool = False  # for a character without a token, in place of its bytes
     drops_spaces: bool = False
     first_role: str | None = None  # "bos", if a prompt starts with it even where the file says not to
-    # Where the file does not say:
+    # Defaults for the keys that a file lacks:
     adds: tuple[str, ...] = ()
     has_bos: bool = True
     lowercase: bool = False
@@ -36,7 +38,7 @@ _ASCII_CASE_FORMS = {
 
 
 def as_llama_cpp_reads(pattern: str) -> str:
-    """It knows the case of ASCII letters only."""
+    """Return a pattern as llama.cpp interprets it, with case known only for ASCII letters."""
     for spelled, read in _ASCII_CASE_FORMS.items():
         pattern = pattern.replace(spelled, read)
     return pattern
@@ -61,7 +63,7 @@ def _words(
     punctuation: str = _PUNCTUATION,
     whitespace: str = _WHITESPACE,
 ) -> str:
-    """Most patterns are Qwen 2's, with a part or two changed."""
+    """Return Qwen 2's pattern with some parts replaced, which is what most patterns are."""
     return "|".join((letters, digits, punctuation, whitespace))
 
 
@@ -159,12 +161,12 @@ PRE_TOKENIZERS: dict[str, PreTokenizer] = {
             (_THREE_DIGITS, _HAN_AND_KANA, _DEEPSEEK_WORDS + r"| ?[\p{P}\p{S}]+|[\r\n]|\s+(?!\S)|\s+", DIGIT)
         ),
         "afmoe": PreTokenizer((_AFTER_THOUSANDS, _AFMOE_ASIAN, f"{_DEEPSEEK_WORDS}|{_SYMBOLS}|{_WHITESPACE}")),
-        # With few cuts
+        # With few splits
         "bloom gpt3-finnish poro-chat": PreTokenizer((_BLOOM,)),
         "viking": PreTokenizer((_BLOOM, DIGIT)),
         "superbpe": PreTokenizer((_DIGITS, _SUPERBPE_THOUSANDS)),
         "zonos3": PreTokenizer((r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]{2,}[\r\n/]*| +(?!\S)",)),
-        # Of characters
+        # Character-level
         "gemma4 granite-embed-multi-311m": PreTokenizer(
             (_LINES,), "marked spaces", whole_newlines=True, first_role="bos"
         ),

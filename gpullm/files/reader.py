@@ -44,7 +44,7 @@ class GgufFile:
             )
 
     def entries(self) -> dict[str, bytes]:
-        """Return each key's type and value, as the bytes that they are."""
+        """Return each key's type and value as raw bytes."""
         return stored_values(self.header)
 
     def data(self, name: str) -> np.ndarray:
@@ -53,12 +53,12 @@ class GgufFile:
         return self._shards[entry.name].read(entry.offset, entry.size).reshape(*entry.shape[:-1], -1)
 
     def reading(self, name: str, start: int, stop: int) -> AbstractContextManager[np.ndarray]:
-        """Lend some of a tensor's bytes for the time of a block."""
+        """Yield a range of a tensor's bytes, valid only within the block."""
         entry = self.tensors[name]
         return self._shards[entry.name].reading(entry.offset + start, stop - start)
 
     def close(self) -> None:
-        """Let go of the files."""
+        """Release the files."""
         self._shards.clear()
         self.header = b""
 

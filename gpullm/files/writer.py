@@ -1,4 +1,4 @@
-"""Writing a GGUF file as a stream, so that no tensor need be whole in memory."""
+"""A streaming GGUF writer, which never needs a whole tensor in memory."""
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,6 +16,8 @@ Entries = Mapping[str, bytes]
 
 
 class TensorStream(NamedTuple):
+    """A tensor to be written, with its data as an iterable of chunks."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -23,15 +25,20 @@ class TensorStream(NamedTuple):
 
 
 def uint32(value: int) -> bytes:
+    """Serialize a metadata value as a uint32."""
     return struct.pack("<II", gguf.GGUFValueType.UINT32, value)
 
 
 def text(value: str) -> bytes:
+    """Serialize a metadata value as a string."""
     return struct.pack("<I", gguf.GGUFValueType.STRING) + _string(value)
 
 
 def encoded(value: Any) -> bytes:
-    """With the types that llama.cpp expects: uint32 alone and int32 in a list, float32, and bytes as uint8."""
+    """Serialize a metadata value with the type that llama.cpp expects.
+
+    An int is uint32 alone and int32 in a list, a float is float32, and bytes are uint8.
+    """
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if type(value) is int:
         return uint32(value)
@@ -43,7 +50,7 @@ def encoded(value: Any) -> bytes:
 
 
 def write(path: Path, entries: Entries, tensors: Sequence[TensorStream], alignment: int) -> None:
-    """Atomically. `alignment` is what the entries say, or GGUF's default."""
+    """Write a GGUF file atomically. `alignment` must be what the entries say, or GGUF's default."""
     with written_atomically(path) as partial, partial.open("wb") as file:
         file.write(struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(entries)))
         for key, value in entries.items():

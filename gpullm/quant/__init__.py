@@ -9,7 +9,7 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 """The types that kernels load and store as they are. Every other format is read through its recipe."""
 
 CACHE_TYPES = (*FLOAT_TYPES, "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL")
-"""What every device can both encode and attend to."""
+"""The KV cache types, which every device can both encode and attend to."""
 
 __all__ = [
     "CACHE_TYPES",

@@ -30,18 +30,25 @@ from typing import Any, NamedTuple
 
 
 class RecipeStep(NamedTuple):
+    """One operation of a traced expression."""
+
     operation: str
     operands: tuple[int, ...]  # indexes of earlier steps
     immediate: Any
 
 
 class Routine(NamedTuple):
+    """A straight-line program, with the steps that are its results."""
+
     steps: tuple[RecipeStep, ...]
     results: tuple[int, ...]  # indexes of steps
 
 
 class Table(tuple[tuple[int, ...], ...]):
-    """What `gather` picks from. Hundreds of steps name one, and they are hashed and printed for each kernel's key."""
+    """A lookup table for `gather`, with a cached digest.
+
+    Hundreds of steps name one, and they are hashed and printed for each kernel's cache key.
+    """
 
     @cached_property
     def _digest(self) -> str:
@@ -56,12 +63,16 @@ class Table(tuple[tuple[int, ...], ...]):
 
 @dataclass(frozen=True, eq=False)
 class Expression:
+    """A node of a recorded expression, compared by identity."""
+
     operation: str
     operands: tuple[Expression, ...] = ()
     immediate: Any = None
 
 
 class Real(Expression):
+    """A float32 expression."""
+
     def __mul__(self, other: Real | float) -> Real:
         return Real("real_multiply", (self, _real(other)))
 
@@ -70,6 +81,8 @@ class Real(Expression):
 
 
 class Word(Expression):
+    """A uint32 expression."""
+
     def __and__(self, other: Word | int) -> Word:
         return Word("and", (self, _word(other)))
 
@@ -92,21 +105,27 @@ class Word(Expression):
         return Word("shift_right", (self,), bits) if bits else self
 
     def lookup(self, table: Sequence[int]) -> Word:
+        """Replace each byte, 0 to 15, with that entry of a table."""
         return Word("lookup", (self,), tuple(entry & 0xFF for entry in table))
 
     def negated(self, signs: Word, start: int) -> Word:
+        """Negate each byte whose bit of `signs` is set. The four bits begin at `start`."""
         return Word("negate", (self, signs), start)
 
     def gather(self, table: Table, part: int = 0) -> Word:
+        """Return word `part` of the table entry that this word indexes."""
         return Word("gather", (self,), (table, part))
 
     def byte(self, index: int, *, signed: bool = False) -> Real:
+        """Return one byte as a real."""
         return Real("signed_byte" if signed else "unsigned_byte", (self,), index)
 
     def as_half(self) -> Real:
+        """Reinterpret the low 16 bits as an IEEE half."""
         return Real("half", (self,))
 
     def as_float(self) -> Real:
+        """Reinterpret all 32 bits as an IEEE float."""
         return Real("float", (self,))
 
 

@@ -1,4 +1,4 @@
-"""Formats on the host: their sizes, and decoding with NumPy."""
+"""The sizes of the weight formats, and their dequantization with NumPy."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -50,12 +50,12 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def block_values(dtype: str) -> int:
-    """The number of values that a row's length must be a multiple of."""
+    """Return a type's block size: the number of values that a row's length must be a multiple of."""
     return _SIZES[dtype][0]
 
 
 def storage_bytes(dtype: str, shape: Sequence[int]) -> int:
-    """The size of a tensor as GGUF stores it."""
+    """Return the size of a tensor as GGUF stores it."""
     values, size = _SIZES[dtype]
     return math.prod(shape) // values * size
 
@@ -75,7 +75,7 @@ def evaluate(routine: Routine, recipe: Recipe, blocks: np.ndarray) -> list[np.nd
 
 @np.errstate(all="ignore")  # damaged scales give NaN or infinity, which is for the caller to judge
 def decode(data: np.ndarray, dtype: str) -> np.ndarray:
-    """uint8 `[..., bytes]` to float32 `[..., values]`."""
+    """Dequantize uint8 `[..., bytes]` to float32 `[..., values]`."""
     quant = FORMATS[dtype]
     recipe = quant.recipe
     if isinstance(quant, FloatFormat):

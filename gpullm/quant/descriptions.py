@@ -19,7 +19,7 @@ Description = Callable[..., Iterator[Group]]
 
 
 def _e4m3_magnitude(seven_bits: Word) -> Real:
-    """As a half with the same fields, which is 2**8 times too small. That holds for subnormals too."""
+    """Return an E4M3's magnitude as a half with the same fields, which is 2**8 times too small, subnormals included."""
     return (seven_bits << 7).as_half()
 
 
@@ -40,14 +40,18 @@ HALF = Field(width=2, cells=1)
 
 
 def words(count: int) -> Field:
+    """Return a field of 32-bit cells."""
     return Field(width=4, cells=count)
 
 
 def shorts(count: int) -> Field:
+    """Return a field of 16-bit cells."""
     return Field(width=2, cells=count)
 
 
 def block_format(name: str, *fields: Field, codes: tuple[int, int]) -> Callable[[Description], Description]:
+    """Register the decorated description in `FORMATS`. `codes` is the inclusive range of its codes."""
+
     def register(describe: Description) -> Description:
         FORMATS[name] = BlockFormat(name, fields, codes, describe)
         return describe
@@ -273,19 +277,22 @@ def iq1_s(scale: Words, low: Words, details: Words) -> Iterator[Group]:
 
 @cache
 def _grid(quant: Any, factor: int = 1, lift: int = 0) -> Table:
-    """The `gguf` package's grid: the words of each point, with four values to a word."""
+    """Return the `gguf` package's grid: the words of each point, with four values to a word."""
     quant.init_grid()
     points = (np.asarray(quant.grid) * factor + lift).astype(np.uint8).reshape(quant.grid_shape)
     return Table(map(tuple, points.view("<u4").tolist()))
 
 
 def _points(indexes: Words, grid: Table) -> list[Word]:
-    """Two words for each index, from a grid whose points have 8 values."""
+    """Return two words for each index, from a grid whose points have 8 values."""
     return [index.gather(grid, part) for index in indexes for part in range(2)]
 
 
 def _nudged(index: Word, is_down: Word) -> list[Word]:
-    """IQ1's values are -1, 0 or 1, moved up or down by an eighth. These codes are 9 more than 8 times that."""
+    """Return the codes of an IQ1 grid point.
+
+    IQ1's values are -1, 0 or 1, moved up or down by an eighth. These codes are 9 more than 8 times that.
+    """
     return [word ^ is_down * (2 * EACH_BYTE) for word in _points([index], _grid(gguf.quants.IQ1_S, 8, 10))]
 
 
@@ -294,18 +301,18 @@ def _odd(number: Word) -> Real:
 
 
 def _signed(magnitudes: Words, signs: Word) -> list[Word]:
-    """One bit for each value."""
+    """Apply one sign bit to each value."""
     return [word.negated(signs, 4 * index) for index, word in enumerate(magnitudes)]
 
 
 def _signed_by_sevens(magnitudes: Words, signs: Word) -> list[Word]:
-    """Four runs of seven bits, each for 8 values."""
+    """Apply signs that are stored as four runs of seven bits, each for 8 values."""
     halves = signs & 0x3FFF | signs << 2 & 0x3FFF0000
     return _signed(magnitudes, _with_parity(halves & 0x007F007F | halves << 1 & 0x7F007F00))
 
 
 def _with_parity(sevens: Word) -> Word:
-    """Each byte has seven signs. The eighth makes the number of minuses even."""
+    """Complete each byte's seven signs with an eighth that makes the number of minuses even."""
     parity = sevens ^ sevens << 4
     parity ^= parity << 2
     return sevens | (parity ^ parity << 1) & 0x80808080

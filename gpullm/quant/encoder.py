@@ -1,4 +1,4 @@
-"""Encoding with NumPy: the reference for the devices' kernels, and like them blind to the format.
+"""Quantization with NumPy: the reference for the devices' kernels, and like them generic over the format.
 
 1. Each group gets a step and an offset that put its ends on a target. A search tries every target: it rounds the
    values to levels, fits step and offset to those by least squares, and keeps the fit with the least error.
@@ -30,12 +30,13 @@ Arrays = tuple[np.ndarray, ...]
 
 
 def check_encodable(dtype: str) -> None:
+    """Raise `UnsupportedError` unless gpullm can quantize to this type."""
     if dtype not in ENCODABLE:
         raise UnsupportedError(f"cannot encode {dtype}; the choices are {', '.join(ENCODABLE)}")
 
 
 def encode(values: np.ndarray, dtype: str) -> np.ndarray:
-    """float32 `[..., values]` to uint8 `[..., bytes]`.
+    """Quantize float32 `[..., values]` to uint8 `[..., bytes]`.
 
     A block whose scale is a half decodes to nothing finite if that overflows, or if one of its values is not finite.
     """
@@ -56,22 +57,23 @@ def encode(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def encoded_shape(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
+    """Return the shape in bytes of an encoded tensor. Its row length must be a multiple of the block size."""
     if shape[-1] % block_values(dtype):
         raise ValueError(
-            f"a row of {shape[-1]} values is not a whole number of {dtype} blocks of {block_values(dtype)}"
+            f"a row of {shape[-1]} values is not a multiple of the {dtype} block size, {block_values(dtype)}"
         )
     return *shape[:-1], storage_bytes(dtype, shape[-1:])
 
 
 def has_finite_scales(data: np.ndarray, dtype: str) -> bool:
-    """Whether the halves of these blocks are all finite, which is much quicker to see than by decoding them."""
+    """Return whether these blocks' F16 scales are all finite, which is much quicker than decoding them."""
     packing = ENCODINGS[dtype].packing
     high_bytes = [byte for byte, terms in enumerate(packing) if terms[0].shift == 8]
     return not (data.reshape(-1, len(packing))[:, high_bytes] & 0x7C == 0x7C).any()
 
 
 def _numbers(x: np.ndarray, encoding: Encoding) -> np.ndarray:
-    """int32 `[number, block]`, in the order of `packing.Numbers`."""
+    """Return the blocks' codes and scales as int32 `[number, block]`, in the order of `packing.Numbers`."""
     origin, span = _ends(x, encoding)
     poison = (x - x).sum(0)  # zero, unless a value is not finite
     if encoding.searches:
@@ -94,7 +96,7 @@ def _numbers(x: np.ndarray, encoding: Encoding) -> np.ndarray:
 
 
 def _ends(x: np.ndarray, encoding: Encoding) -> Arrays:
-    """The first end of each group, and the distance to the second."""
+    """Return the first end of each group, and the distance to the second."""
     if encoding.anchor == "range":
         lowest = np.minimum(x.min(0), 0) if encoding.sub_scales else x.min(0)  # a minimum can only be subtracted
         return lowest, x.max(0) - lowest
@@ -103,7 +105,7 @@ def _ends(x: np.ndarray, encoding: Encoding) -> Arrays:
 
 
 class _Groups:
-    """Values with their weights. Errors leave out the weighted sum of the values' squares, which no choice changes."""
+    """Groups of values with their weights. Errors omit the weighted sum of the values' squares, which is constant."""
 
     def __init__(self, x: np.ndarray, encoding: Encoding) -> None:
         self._x, self._encoding = x, encoding
@@ -143,7 +145,7 @@ class _Groups:
         return self._error(sums, step, offset), step, offset
 
     def _sums(self, step: np.ndarray, offset: np.ndarray) -> Arrays:
-        """The weighted sums of the nearest levels, of their squares, and of their products with the values."""
+        """Return the weighted sums of the nearest levels, of their squares, and of their products with the values."""
         levels = _nearest((self._x - offset) * _reciprocal(step), self._encoding, self._encoding.levels)
         weighted = self._weights * levels
         return weighted.sum(0), (weighted * levels).sum(0), (weighted * self._x).sum(0)
@@ -155,13 +157,13 @@ class _Groups:
 
 
 def _best(candidates: Iterable[Arrays]) -> Arrays:
-    """For each group, the first candidate with the least error. The error leads a candidate, and is left out."""
+    """Return, for each group, the first candidate with the least error. The error leads a candidate, and is dropped."""
     errors, *choices = map(np.array, zip(*candidates, strict=True))
     return tuple(np.take_along_axis(choice, errors.argmin(0)[None], 0)[0] for choice in choices)
 
 
 def _nearest(positions: np.ndarray, encoding: Encoding, table: Iterable[int]) -> np.ndarray:
-    """The entry of `table` for the level that is nearest to each position."""
+    """Return the entry of `table` for the level that is nearest to each position."""
     entries, levels = np.array(table, np.float32), encoding.levels
     if encoding.thresholds:
         indexes = np.zeros(positions.shape, np.uint8)
@@ -174,13 +176,20 @@ def _nearest(positions: np.ndarray, encoding: Encoding, table: Iterable[int]) ->
 
 
 def _common_scale(wanted: np.ndarray, encoding: Encoding) -> np.ndarray:
-    """Half a subnormal half is added, so that a tiny scale is rounded up and its largest sub-scale is not cut off."""
+    """Return the F16 scale that a block's groups share.
+
+    Half the smallest F16 subnormal is added, so that a tiny scale is rounded up and its largest sub-scale is not
+    clipped.
+    """
     scale = _peak(wanted)[None] / encoding.largest_sub_scale
     return (scale + np.copysign(np.float32(2**-25), scale)).astype(np.float16).astype(np.float32)
 
 
 def _stored_scale(step: np.ndarray, encoding: Encoding) -> Arrays:
-    """The scale's bits, and the step to find levels by. ggml's formulas find them before they round to a half."""
+    """Return the scale's bits, and the step to find levels by.
+
+    ggml's formulas find them before they round to a half.
+    """
     if encoding.scale_type == "E8M0":  # rounded down; this and the next are stored doubled, since FP4's levels are
         exponent = step.view(np.int32) >> 23 & 0xFF
         return exponent + (exponent > 0), (exponent << 23).view(np.float32)
@@ -200,7 +209,7 @@ def _pack(numbers: np.ndarray, encoding: Encoding) -> np.ndarray:
 
 
 def _e4m3_bits(values: np.ndarray) -> np.ndarray:
-    """To nearest, ties to even, and saturating."""
+    """Round to E4M3: to nearest, ties to even, and saturating."""
     magnitude = np.fmin(np.abs(values), 448)
     exponent = np.maximum((magnitude.view(np.int32) >> 23) - 127, -6)
     bits = (exponent + 6) * 8 + np.rint(np.ldexp(magnitude, 3 - exponent)) + 128 * np.signbit(values)
@@ -216,10 +225,10 @@ def _peak(values: np.ndarray) -> np.ndarray:
 
 
 def _reciprocal(values: np.ndarray) -> np.ndarray:
-    """Zero where it would overflow."""
+    """Return `1 / values`, or zero where that would overflow."""
     return np.where(np.abs(values) >= np.finfo(np.float32).tiny, 1 / values, 0)
 
 
 def _clamped(values: np.ndarray, lowest: int, highest: int) -> np.ndarray:
-    """Unlike `np.clip`, it lets no NaN through."""
+    """Clamp values. Unlike `np.clip`, this lets no NaN through."""
     return np.fmin(np.fmax(values, lowest), highest)

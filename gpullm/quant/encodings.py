@@ -1,4 +1,6 @@
-"""How each block format is encoded, as plain data. `encoder.py` gives the method, and the devices' kernels follow it.
+"""The quantization parameters of each block format, as plain data.
+
+`encoder.py` gives the method, and the devices' kernels follow it.
 
 A value becomes `step * level + offset`, where a group of values shares the step and the offset. An entry here says
 which levels there are, where the ends of a group land among them, and how the numbers are packed.
@@ -26,6 +28,8 @@ Target = tuple[float, float]
 
 @dataclass(frozen=True)
 class Encoding:
+    """The levels, search targets and byte layout with which one format is quantized."""
+
     name: str
     layout: Callable[[Numbers], Bytes]
     anchor: Anchor
@@ -39,23 +43,30 @@ class Encoding:
 
     @property
     def values(self) -> int:
+        """The block size."""
         return block_values(self.name)
 
     @property
     def searches(self) -> bool:
+        """Whether several targets are tried."""
         return len(self.targets) > 1
 
     @cached_property
     def numbers(self) -> Numbers:
+        """The indexes of a block's codes and scales."""
         return Numbers.of(self.values, self.values // self.group)
 
     @cached_property
     def packing(self) -> Bytes:
+        """The terms that make up each byte of a block."""
         return self.layout(self.numbers)
 
     @cached_property
     def thresholds(self) -> tuple[float, ...]:
-        """From where each level but the first is the nearest, with ties toward zero. Empty if no level is skipped."""
+        """The position from which each level but the first is the nearest, with ties toward zero.
+
+        It is empty if no level is skipped.
+        """
         if isinstance(self.levels, range):
             return ()
         middles = np.array([low + high for low, high in pairwise(self.levels)], np.float32) / 2
@@ -63,9 +74,10 @@ class Encoding:
 
     @property
     def rounding(self) -> tuple[float, float, int]:
-        """Without thresholds, a position's level is `trunc(position + (below if it is negative else above)) - lift`.
+        """The constants `(below, above, lift)` that round a position to a level where there are no thresholds.
 
-        That breaks ties as ggml does, which matters since they are common among weights that were once 16 bits wide.
+        The level is `trunc(position + (below if it is negative else above)) - lift`. That breaks ties as ggml does,
+        which matters since they are common among weights that were once 16 bits wide.
         """
         if self.anchor == "magnitude":
             almost_half = 0.5 - 2**-25
@@ -75,6 +87,7 @@ class Encoding:
 
     @property
     def largest_sub_scale(self) -> int:
+        """The sub-scale with the largest magnitude, with its sign."""
         return max(self.sub_scales, key=abs)
 
 
@@ -82,6 +95,8 @@ ENCODINGS: dict[str, Encoding] = {}
 
 
 def encoding(name: str, anchor: Anchor, levels: Sequence[int], targets: Iterable[Target], **details: Any) -> Any:
+    """Register the decorated byte layout in `ENCODINGS`. `details` are further fields of `Encoding`."""
+
     def register(layout: Callable[[Numbers], Bytes]) -> None:
         defaults: dict[str, Any] = {"codes": range(len(levels)), "group": block_values(name)}
         ENCODINGS[name] = Encoding(name, layout, anchor, levels, tuple(targets), **defaults | details)

@@ -21,7 +21,7 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class Group:
-    """16 or 32 consecutive values: `scale * sub_scale * (code - zero) - minimum_scale * minimum`.
+    """A group of 16 or 32 consecutive values: `scale * sub_scale * (code - zero) - minimum_scale * minimum`.
 
     `codes` has four one-byte codes to a word. `sub_scale` and `minimum` are whole numbers, kept apart from the block's
     float scales so that a kernel may sum several groups in integers. No format has both a zero and a minimum.
@@ -43,12 +43,13 @@ class Group:
         return self.minimum_scale * self.minimum if self.minimum_scale and self.minimum else self.minimum_scale
 
     def values(self, *, signed: bool) -> Iterator[Real]:
+        """Yield the expression for each dequantized value."""
         for code in (word.byte(index, signed=signed) for word in self.codes for index in range(4)):
             value = self._step * (code - self.zero if self.zero else code)
             yield value - self._floor if self._floor else value
 
     def affine(self) -> tuple[Real, ...]:
-        """`(scale,)` or `(scale, offset)`, such that a value is `scale * code + offset`."""
+        """Return `(scale,)` or `(scale, offset)`, such that a value is `scale * code + offset`."""
         if self.zero:
             return self._step, self._step * -self.zero
         return (self._step, self._floor * -1) if self._floor else (self._step,)
@@ -72,7 +73,7 @@ class Recipe(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockFormat:
-    """Integer codes with shared scales. `describe` takes the block's fields, and yields its groups in order."""
+    """A format of integer codes with shared scales. `describe` takes a block's fields, and yields its groups."""
 
     name: str
     fields: tuple[Field, ...]
@@ -81,6 +82,7 @@ class BlockFormat:
 
     @cached_property
     def recipe(self) -> Recipe:
+        """The description, traced to plain data."""
         words = _cell_words()
         groups = list(self.describe(*(list(islice(words, field.cells)) for field in self.fields)))
         in_slice = SLICE // (4 * len(groups[0].codes))
@@ -97,7 +99,7 @@ class BlockFormat:
 
 @dataclass(frozen=True)
 class FloatFormat:
-    """One cell to a value."""
+    """A format with one cell for each value."""
 
     name: str
     width: int
@@ -105,6 +107,7 @@ class FloatFormat:
 
     @cached_property
     def recipe(self) -> Recipe:
+        """The conversion of one slice, traced to plain data."""
         values = trace([self.widen(word) for word in islice(_cell_words(), SLICE)])
         return Recipe(self.name, _cells([Field(self.width, SLICE)]), (values,))
 

@@ -1,4 +1,4 @@
-"""How the whole numbers of a block become its bytes, as plain data: a byte is a sum of terms, rounded up."""
+"""The packing of a block's integers into its bytes, as plain data: a byte is a sum of terms, rounded up."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from gpullm.quant.bit_fields import runs
 
 
 class Term(NamedTuple):
-    """`(numbers[number] >> shift & mask) * weight`"""
+    """One term of a byte: `(numbers[number] >> shift & mask) * weight`."""
 
     number: int
     shift: int
@@ -19,7 +19,7 @@ Bytes = list[list[Term]]
 
 
 class Numbers(NamedTuple):
-    """The places of a block's numbers, which every encoder lists in this order."""
+    """The indexes of a block's integers, which every encoder lists in this order."""
 
     codes: range
     steps: range  # for each group: its sub-scale, or the bits of its scale in a format that has no sub-scales
@@ -29,16 +29,21 @@ class Numbers(NamedTuple):
 
     @classmethod
     def of(cls, values: int, groups: int) -> "Numbers":
+        """Return the indexes for a block of so many values and groups."""
         middle, end = values + groups, values + 2 * groups
         return cls(range(values), range(values, middle), range(middle, end), end, end + 1)
 
 
 def halves(*numbers: int) -> Bytes:
+    """Pack 16-bit numbers, little-endian."""
     return [[Term(number, shift, 0xFF, 1)] for number in numbers for shift in (0, 8)]
 
 
 def planes(numbers: Sequence[int], width: int, *, run: int = 1, shift: int = 0) -> Bytes:
-    """`width` bits of each number, from bit `shift`. They fill the lowest bits of a run of bytes, then the next."""
+    """Pack `width` bits of each number, from bit `shift`.
+
+    They fill the lowest bits of a run of bytes, then the next.
+    """
     return [
         [Term(number, shift, (1 << width) - 1, 1 << width * place) for place, number in enumerate(part[byte::run])]
         for part in runs(numbers, run * 8 // width)
@@ -47,7 +52,7 @@ def planes(numbers: Sequence[int], width: int, *, run: int = 1, shift: int = 0) 
 
 
 def base_three(numbers: Sequence[int], *, run: int) -> Bytes:
-    """Each of `run` bytes is a fraction of 256, whose digits are every `run`th number."""
+    """Pack ternary digits. Each of `run` bytes is a fraction of 256, whose digits are every `run`th number."""
     return [
         [Term(number, 0, 3, 256 / 3**place) for place, number in enumerate(numbers[byte::run], start=1)]
         for byte in range(run)
@@ -55,7 +60,10 @@ def base_three(numbers: Sequence[int], *, run: int) -> Bytes:
 
 
 def six_bit_factors(block: Numbers) -> Bytes:
-    """Groups 0 to 3 have a byte for each factor. Groups 4 to 7 have a nibble, and the two bits that those left over."""
+    """Pack the 6-bit sub-scales and minimums of Q4_K and Q5_K.
+
+    Groups 0 to 3 have a byte for each factor. Groups 4 to 7 have a nibble, and the two bits that those left over.
+    """
     firsts = [
         [Term(factors[group], 0, 63, 1), Term(factors[group + 4], 4, 3, 64)]
         for factors in (block.steps, block.minimums)

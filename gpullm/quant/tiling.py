@@ -19,6 +19,7 @@ Pieces = Sequence[Sequence[int]]
 
 
 def tiled_bytes(rows: int, row_bytes: int, pieces: Pieces) -> int:
+    """Return the size of a repacked matrix, with its padding."""
     block_bytes = sum(map(len, pieces))
     return -(-rows // TILE_ROWS) * TILE_ROWS * -(-row_bytes // block_bytes) * block_bytes
 
@@ -40,7 +41,7 @@ def tile(matrix: np.ndarray, pieces: Pieces, output: np.ndarray) -> None:
 
 
 def _widest_unit(sources: np.ndarray) -> int:
-    """The most bytes that can move together, aligned, everywhere in the permutation."""
+    """Return the most bytes that can move together, aligned, everywhere in the permutation."""
     for unit in (8, 4, 2):
         runs = sources.reshape(-1, unit)
         if np.array_equal(runs, runs[:, :1] // unit * unit + np.arange(unit)):

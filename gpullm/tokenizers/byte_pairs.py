@@ -37,10 +37,12 @@ _MAX_PART_LENGTH = 256  # of a merge that could make a control token; a bound ke
 
 
 def spell_bytes(data: bytes) -> str:
+    """Return bytes in GPT-2's byte-to-Unicode spelling."""
     return codecs.charmap_decode(data, "strict", _SPELLINGS)[0]
 
 
 def gpt2(metadata: Metadata, vocabulary: Vocabulary) -> TokenizerModel:
+    """Build the BPE model for a file's pre-tokenizer, which is inferred from the vocabulary if it is not named."""
     if (name := metadata.text("tokenizer.ggml.pre", "")) in ("", "default"):
         matches = (known for known, (token, text) in _SIGNATURES.items() if text in vocabulary.texts[token : token + 1])
         name = next(matches, name)
@@ -55,12 +57,15 @@ def gpt2(metadata: Metadata, vocabulary: Vocabulary) -> TokenizerModel:
 
 
 def gemma4(metadata: Metadata, vocabulary: Vocabulary) -> TokenizerModel:
+    """Build Gemma 4's character-level BPE model."""
     return CharacterLevelBpe(metadata, vocabulary, PRE_TOKENIZERS["gemma4"])
 
 
 class Bpe(TokenizerModel):
+    """The normalization and pre-tokenization that the BPE models share."""
+
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer, bytes_: Sequence[str]) -> None:
-        """`bytes_` are the texts of the tokens for single bytes."""
+        """Compile the pre-tokenizer. `bytes_` are the texts of the tokens for single bytes."""
         self.adds, self.first_role = pre.adds, pre.first_role
         self.leading_space = leading_space(metadata, "never")
         self._ids, self._missing = vocabulary.ids, len(vocabulary.texts)  # an id for the bytes that have no token
@@ -75,7 +80,7 @@ class Bpe(TokenizerModel):
         return self._rewrite[0].sub(self._rewrite[1], text) if self._rewrite else text
 
     def _split(self, text: str) -> list[str]:
-        """Some of the words are empty."""
+        """Pre-tokenize a text into words, some of which are empty."""
         words: list[str] = self._patterns[0].split(text, concurrent=False)
         for pattern in self._patterns[1:]:
             words = [part for word in words if word for part in pattern.split(word, concurrent=False)]
@@ -90,7 +95,7 @@ class Bpe(TokenizerModel):
 
 
 class ByteLevelBpe(Bpe):
-    """As in GPT-2, Llama 3 and Qwen. The `tokenizers` library does the merging."""
+    """Byte-level BPE, as in GPT-2, Llama 3 and Qwen. The `tokenizers` library does the merging."""
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> None:
         super().__init__(metadata, vocabulary, pre, _SPELLINGS)
@@ -99,7 +104,7 @@ class ByteLevelBpe(Bpe):
         parts = " ".join(merges).split(" ") if merges else []
         if len(parts) != 2 * len(merges):
             raise ModelError("each of tokenizer.ggml.merges must be two tokens with a space between them")
-        # The library panics if a merge is longer than every token, so the stand-in for a lost byte is longer still.
+        # The library panics if a merge is longer than every token, so the missing-byte placeholder is longer still.
         missing = " " * 4 * max(map(len, merges), default=1)
         ids = {vocabulary.texts[token]: token for token in vocabulary.control} | self._ids | {missing: self._missing}
         pairs = list(zip(parts[::2], parts[1::2], strict=True))
@@ -108,7 +113,7 @@ class ByteLevelBpe(Bpe):
         except (TypeError, ValueError):
             raise ModelError("tokenizer.ggml.tokens or its merges hold a token that is not valid UTF-8") from None
         except Exception as error:  # which is all that the library raises
-            raise ModelError(f"tokenizer.ggml.merges joins or makes what is no token ({error})") from None
+            raise ModelError(f"tokenizer.ggml.merges joins or makes a string that is not a token ({error})") from None
         self._words = WordCache(self._encode_word)
 
     def encode(self, text: str) -> list[int]:
@@ -124,7 +129,7 @@ class ByteLevelBpe(Bpe):
 
 
 class CharacterLevelBpe(Bpe):
-    """As in Gemma 4. A character that has no token is given as its bytes."""
+    """Character-level BPE, as in Gemma 4. A character that has no token falls back to its bytes."""
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> None:
         super().__init__(metadata, vocabulary, pre, [f"<0x{byte:02X}>" for byte in range(256)])
@@ -156,7 +161,7 @@ class CharacterLevelBpe(Bpe):
 
 
 def _ranked_merges(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, int]:
-    """In order, without repeats, and without those that would make a control token of text."""
+    """Return each merge's rank, without duplicates or the merges that would turn text into a control token."""
     merges = metadata.texts("tokenizer.ggml.merges")
     if len(ranks := dict(zip(merges, count()))) < len(merges):
         ranks = dict(zip(dict.fromkeys(merges), count()))

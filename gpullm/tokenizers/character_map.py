@@ -23,6 +23,8 @@ _ASCII = "".join(map(chr, range(0x20, 0x7F)))
 
 
 class CharacterMap:
+    """The normalizer in `tokenizer.ggml.precompiled_charsmap`."""
+
     def __init__(self, metadata: Metadata) -> None:
         data = metadata.blob(_KEY)
         size = int.from_bytes(data[:4], "little")
@@ -41,6 +43,7 @@ class CharacterMap:
         )
 
     def apply(self, text: str) -> str:
+        """Return the normalized text."""
         if self._keeps_ascii and text.isascii() and text.isprintable():
             return text
         parts, start = [], 0
@@ -55,7 +58,7 @@ class CharacterMap:
         return "".join(parts)
 
     def _follow(self, node: int, character: str) -> tuple[int, str | None] | None:
-        """The node after a character, and the replacement if a rule ends there."""
+        """Return the node after a character, and the replacement if a rule ends there."""
         units = self._units
         for byte in character.encode():
             index = node ^ byte

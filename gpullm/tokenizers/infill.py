@@ -1,4 +1,4 @@
-"""The prompt that asks a code model to fill a gap."""
+"""Fill-in-the-middle (FIM) prompts for code models."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -12,7 +12,7 @@ _SNIPPET = "\n\n--- snippet ---\n\n"  # what llama-server puts before a file, fo
 
 @dataclass(frozen=True)
 class Infill:
-    """Asks for the text between `prefix` and `suffix`. Nothing in it becomes a control token.
+    """A prompt that asks for the text between `prefix` and `suffix`. Nothing in it becomes a control token.
 
     `files` are other files of the `repository`, as a mapping or as pairs of a name and a text, and `filename` names the
     one with the gap. Some models were trained with the `suffix_first`.
@@ -37,7 +37,10 @@ class Infill:
 
 
 def encode_infill(infill: Infill, roles: Mapping[str, int], encode: Callable[[str], list[int]]) -> list[int]:
-    """[repository] name ([separator] name text)* [separator] name [prefix] text [suffix] text [middle]"""
+    """Return the tokens of a fill-in-the-middle prompt.
+
+    The layout is `[repository] name ([separator] name text)* [separator] name [prefix] text [suffix] text [middle]`.
+    """
     if missing := [part for part in ("prefix", "suffix", "middle") if f"fim_{part}" not in roles]:
         raise UnsupportedError(f"this model cannot fill a gap: it has no {missing[0]} token for fill-in-the-middle")
     for option, role in (("repository", "repository"), ("filename", "separator")):

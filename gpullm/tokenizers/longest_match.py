@@ -1,4 +1,4 @@
-"""Greedy matching, as WordPiece and RWKV do it."""
+"""Greedy longest-match tokenization, as in WordPiece and RWKV."""
 
 from collections.abc import Mapping
 
@@ -8,7 +8,7 @@ NO_TOKEN = -1
 
 
 class LongestMatch:
-    """A table of every start of a token serves as a trie, and most of it is already built."""
+    """A longest-match tokenizer. A table of every token prefix serves as a trie, and most of it is already built."""
 
     def __init__(self, ids: Mapping[str, int]) -> None:
         check_token_length(max(map(len, ids), default=0))  # the table grows with its square
@@ -18,7 +18,7 @@ class LongestMatch:
                 starts[text] = NO_TOKEN
 
     def __call__(self, word: str) -> list[int]:
-        """The longest token that starts the word, and so on. A character that starts none gives `NO_TOKEN`."""
+        """Return the longest token that starts the word, and so on. A character that starts none gives `NO_TOKEN`."""
         find, tokens, start, length = self._starts.get, [], 0, len(word)
         if word and (token := find(word, NO_TOKEN)) != NO_TOKEN:
             return [token]

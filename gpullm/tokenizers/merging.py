@@ -1,4 +1,4 @@
-"""The heart of BPE: join the two neighbours that rank first, the leftmost of equals, until no two have a rank.
+"""The BPE merge loop: join the best-ranked adjacent pair, the leftmost on a tie, until no pair has a rank.
 
 The `tokenizers` library does this faster, but is slow to load merges, of which Gemma 4 has very many. It also wants a
 list of them, which SentencePiece's files do not have.
@@ -14,12 +14,12 @@ _CHUNK = 1024
 
 
 def merge(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
-    """`ranks` is asked for two neighbours with `between` between them."""
+    """Return a word's pieces after all merges. A pair's key in `ranks` is its two pieces joined by `between`."""
     return (_by_scanning if len(word) <= _SHORT else _by_chunks)(word, ranks, between)
 
 
 def _by_scanning(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
-    """It takes quadratic time, but on a usual word less than a queue does."""
+    """Merge by scanning for the best pair. That is quadratic, but faster than a heap on a typical word."""
     rank_of, pieces = ranks.get, list(word)
     with_next = [rank_of(pair, _NO_RANK) for pair in map(between.join, pairwise(word))]
     with_next.append(_NO_RANK)
@@ -35,9 +35,9 @@ def _by_scanning(word: str, ranks: Mapping[str, int], between: str) -> list[str]
 
 
 def _by_chunks(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
-    """One queue for a word of megabytes would take gigabytes, and more than linear time.
+    """Merge a long word in chunks. One heap for megabytes would take gigabytes, and more than linear time.
 
-    Pieces are right if each two neighbours, merged alone, come out as they are. So a stretch is merged with the last
+    Pieces are right if each two neighbours, merged alone, come out as they are. So a chunk is merged with the last
     few pieces, and once the first of those has stayed as it was, so have all before it.
     """
     pieces: list[str] = []

@@ -16,7 +16,7 @@ _LETTERS = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
 
 
 class Rwkv(TokenizerModel):
-    """It works on strings with one character for each byte."""
+    """The RWKV tokenizer model. It works on strings with one character for each byte."""
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         unused = set(vocabulary.of_kind(TokenType.UNUSED))

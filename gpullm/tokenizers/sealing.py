@@ -1,11 +1,12 @@
-"""A prompt in which only the control tokens that bear a seal count, and the text of any other stays text.
+"""Protection against control-token injection: in a rendered chat, only the control tokens that bear a seal count.
 
-The seal is half of a UTF-16 pair, which no checked text of a user's can hold. A template can therefore cut, join and
-rewrite such texts as it likes, and they never come to make a control token.
+The text of any other stays text. The seal is a lone surrogate, which no validated user text can hold. A template can
+therefore cut, join and rewrite user text as it likes, and it never becomes a control token.
 """
 
 SEAL = "\ud800"
 
 
 def unsealed(text: str) -> str:
+    """Return the text without its seals."""
     return text.replace(SEAL, "")

@@ -10,6 +10,8 @@ from gpullm.tokenizers.word_cache import BoundaryWordCache
 
 
 class SentencePiece(TokenizerModel):
+    """The tokenizer model for GGUF's `llama`, with byte fallback."""
+
     adds = ("bos",)
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:

@@ -1,4 +1,4 @@
-"""Finding the special tokens that are written out in a text, before any scheme sees it."""
+"""The splitting of a text at the special tokens written out in it, before the tokenizer model sees it."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _WITH_LSTRIP_MASK = {"jina-v2-de", "jina-v2-es", "jina-v2-code", "mmbert", "nomi
 
 
 class _TokenGroup(NamedTuple):
-    """Markers of one length that start alike, such as Gemma's thousands of `<unusedN>`. One search finds them all."""
+    """Special tokens of one length and prefix, such as Gemma's thousands of `<unusedN>`. One search finds them all."""
 
     size: int  # in bytes, which is what orders them
     length: int
@@ -26,6 +26,8 @@ class _TokenGroup(NamedTuple):
 
 
 class SpecialTokenSplitter:
+    """A finder of control and user-defined tokens in text, which honours lstrip, rstrip and single_word."""
+
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
         texts = vocabulary.texts
         own = {texts[token]: token for token in reversed(vocabulary.of_kind(TokenType.USER_DEFINED))}
@@ -34,7 +36,7 @@ class SpecialTokenSplitter:
         self.control = {text: token for text, token in literal.items() if text and token in vocabulary.control}
         self._groups = {True: _grouped(literal), False: _grouped(plain)}
 
-        # Some tokens swallow the white space beside them. Only our converter says which, and llama.cpp goes by names.
+        # Some tokens strip the whitespace beside them. Only our converter says which, and llama.cpp goes by names.
         name = metadata.text("general.name", "").lower()
         kinds = {metadata.text("tokenizer.ggml.pre", ""), metadata.text("general.architecture", "")}
         before = {"<mask>"} if kinds & _WITH_LSTRIP_MASK else set()
@@ -47,10 +49,11 @@ class SpecialTokenSplitter:
         self._whole_words = metadata.ids("tokenizer.ggml.single_word_token_ids")
 
     def split(self, text: str, parse_special: bool) -> list[str | int]:
-        """Tokens, and the texts between them. Longer tokens are found first, wherever they are."""
+        """Return the special tokens and the texts between them. Longer tokens match first, wherever they are."""
         return self._split(text, self._groups[parse_special])
 
     def split_sealed(self, text: str) -> list[str | int]:
+        """Split a rendered chat, in which only sealed control tokens count."""
         parts = self._split(text, self._sealed_groups)
         return [x for part in parts for x in (self.split(unsealed(part), False) if isinstance(part, str) else [part])]
 
@@ -89,7 +92,7 @@ class SpecialTokenSplitter:
 
 
 def _grouped(markers: dict[str, int]) -> dict[str, list[_TokenGroup]]:
-    """By their first two characters, so that most texts are searched for only a few."""
+    """Group tokens by their first two characters, so that most texts are searched for only a few."""
     alike: dict[tuple[str, int, int], dict[str, int]] = {}
     for text, token in sorted(markers.items(), key=lambda marker: marker[1]):
         if text:

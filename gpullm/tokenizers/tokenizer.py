@@ -1,4 +1,4 @@
-"""What all schemes share: the special tokens in and around a text, and the way back from ids to text."""
+"""The `Tokenizer`, with what all tokenizer models share: special tokens and detokenization."""
 
 import os
 import re
@@ -41,7 +41,7 @@ _RERANK_KEY = "tokenizer.chat_template.rerank"
 
 
 class Tokenizer:
-    """A model's vocabulary. Get one from `LLM.tokenizer` or `Tokenizer.from_file`. Any thread may use it."""
+    """A model's tokenizer. Get one from `LLM.tokenizer` or `Tokenizer.from_file`. Thread-safe."""
 
     def __init__(self, metadata: Metadata) -> None:
         if not isinstance(metadata, Metadata):
@@ -50,11 +50,8 @@ class Tokenizer:
             raise UnsupportedError(f"unknown tokenizer {kind!r}; the choices are {', '.join(_MODELS)}")
         vocabulary = Vocabulary(metadata)
         self._model = model = _MODELS[kind](metadata, vocabulary)
-        self._texts, self._kinds, self._splitter = (
-            vocabulary.texts,
-            vocabulary.kinds,
-            SpecialTokenSplitter(metadata, vocabulary),
-        )
+        self._texts, self._kinds = vocabulary.texts, vocabulary.kinds
+        self._splitter = SpecialTokenSplitter(metadata, vocabulary)
         self.special_tokens: Mapping[str, int] = MappingProxyType(vocabulary.roles)
         self.control_tokens: Mapping[str, int] = MappingProxyType(self._splitter.control)
         self.bos_token, self.eos_token = vocabulary.roles.get("bos"), vocabulary.roles.get("eos")
@@ -78,7 +75,7 @@ class Tokenizer:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
-        """The vocabulary of a GGUF file, which need hold no weights."""
+        """Load the tokenizer of a GGUF file, which need hold no weights."""
         return cls(ModelFile(user_path(path)).metadata)
 
     def __len__(self) -> int:
@@ -87,9 +84,11 @@ class Tokenizer:
     def encode(
         self, text: str | Infill, *, add_special: bool = True, parse_special: bool = True, continues: bool = False
     ) -> list[int]:
-        """`add_special` adds BOS and EOS as the model asks. Without `parse_special`, text is no control token.
+        """Return the token ids of a text or an infill prompt.
 
-        A text that `continues` another does not get the space that some schemes put in front.
+        `add_special` adds BOS and EOS as the model asks. Without `parse_special`, no text becomes a control token.
+
+        A text that `continues` another does not get the space that some tokenizers put in front.
         """
         if isinstance(text, Infill):
             plain = partial(self.encode, add_special=False, parse_special=False)
@@ -104,7 +103,7 @@ class Tokenizer:
         return tokens
 
     def encode_pair(self, first: str, second: str) -> tuple[list[int], int]:
-        """A query and a document as a cross-encoder takes them, and the index at which the document starts.
+        """Return a query and a document as a cross-encoder takes them, and the index at which the document starts.
 
         Neither text becomes a control token.
         """
@@ -122,7 +121,10 @@ class Tokenizer:
         return tokens, [*shared, False].index(False)
 
     def decode(self, tokens: Iterable[int], *, special: bool = False) -> str:
-        """Control tokens appear only with `special`. Bytes that are not UTF-8 become U+FFFD."""
+        """Return the text of token ids.
+
+        Control tokens appear only with `special`. Bytes that are not UTF-8 become U+FFFD.
+        """
         if not self.has_text:
             raise UnsupportedError("this model has no tokenizer, so its tokens stand for no text")
         checked = token_array(tokens, len(self)).tolist()
@@ -132,7 +134,7 @@ class Tokenizer:
         return b"".join(pieces).decode("utf-8", "replace")
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
-        """What one token adds to a text. It may be only a part of a character."""
+        """Return the bytes that one token adds to a text. They may be only a part of a character."""
         is_plain = type(token) is int and 0 <= token < len(self)  # as for each generated token, which must be quick
         return self._piece(token if is_plain else int(token_array([token], len(self))[0]), special)
 
@@ -159,7 +161,10 @@ class Tokenizer:
         return tokens
 
     def _encode_template(self, template: str, query: str, document: str) -> list[int]:
-        """The template's own control tokens are found before the texts go in, and the rest is encoded as one."""
+        """Encode a rerank template.
+
+        Its own control tokens are found before the texts go in, and the rest is encoded as one.
+        """
         parts: list[str | int] = []
         for part in self._splitter.split(template, True):
             if isinstance(part, str):
@@ -171,13 +176,16 @@ class Tokenizer:
 
 
 def encode_sealed(tokenizer: Tokenizer, text: str) -> list[int]:
-    """A rendered chat. It gets one BOS if either the template or the model asks for it, and no EOS."""
+    """Return the ids of a rendered chat. It gets one BOS if the template or the model asks for it, and no EOS."""
     tokens = tokenizer._encode_parts(tokenizer._splitter.split_sealed(text))
     return tokens if tokens[:1] == tokenizer._leading else tokenizer._leading + tokens
 
 
 def token_array(tokens: Iterable[int], vocabulary: int) -> np.ndarray:
-    """A user's token ids as int32, checked. Kernels check no bounds, so every id comes through here."""
+    """Validate a user's token ids, and return them as int32.
+
+    Kernels check no bounds, so every id comes through here.
+    """
     if isinstance(tokens, str | bytes | bytearray | Set | Mapping) or not isinstance(tokens, Iterable):
         raise TypeError(f"tokens must be a list of ids, not {type(tokens).__name__}")
     listed = tokens.tolist() if isinstance(tokens, np.ndarray) and tokens.ndim else list(tokens)

@@ -20,6 +20,8 @@ _UNREACHABLE = " ", 0.0  # no space is left in a text by the time that it is cut
 
 
 class Unigram(TokenizerModel):
+    """The tokenizer model for GGUF's `t5`."""
+
     adds = ("eos",)
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:

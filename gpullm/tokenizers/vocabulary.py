@@ -44,7 +44,7 @@ _END_TEXTS = {
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
 }
 _EXTRA_END_TEXTS = {"flint": ("<|user|>", "<|observation|>")}  # by `tokenizer.ggml.pre`
-# gpt-oss and Solar frame the messages inside one turn with these, which a reader of the output needs to see.
+# gpt-oss and Solar delimit the messages inside one turn with these, which the output parser needs to see.
 _CHANNEL_TEXTS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _CHANNEL_ENDS = ("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>")
 # In a vocabulary with one of these, as Gemma 4's, `</s>` is only an HTML tag.
@@ -61,12 +61,13 @@ MAX_TOKEN_BYTES = 1024  # llguidance panics on a longer token
 
 
 def check_token_length(length: int) -> None:
+    """Raise `ModelError` for a token longer than `MAX_TOKEN_BYTES`."""
     if length > MAX_TOKEN_BYTES:
         raise ModelError(f"tokenizer.ggml.tokens has one of length {length:,}, and the limit is {MAX_TOKEN_BYTES:,}")
 
 
 class Vocabulary:
-    """`ids` has the tokens that plain text may become, which are all but the `control` ones."""
+    """A file's tokens with their types and roles. `ids` has those that plain text may become: all but `control`."""
 
     def __init__(self, metadata: Metadata) -> None:
         self.texts = metadata.token_texts()
@@ -111,19 +112,22 @@ class Vocabulary:
                 del ids[self.texts[token]]
 
     def of_kind(self, *kinds: TokenType) -> list[int]:
+        """Return the ids of the tokens of these types."""
         return list(np.flatnonzero(np.isin(self.kinds, kinds)).tolist())
 
     def set_default_roles(self, defaults: Mapping[str, int]) -> None:
-        """For the roles that the file does not fill. An id beyond the vocabulary fills none."""
+        """Set default ids for the roles that the file does not fill. An id beyond the vocabulary is ignored."""
         self.roles = {role: token for role, token in defaults.items() if token < len(self.texts)} | self.roles
 
     def required(self, role: str) -> int:
+        """Return the token of a role, or raise `ModelError` if there is none."""
         if role not in self.roles:
             key = f"tokenizer.ggml.{_ROLES[role][0].split()[0]}_token_id"
             raise ModelError(f"{key} is needed but missing, and its default is no token")
         return self.roles[role]
 
     def end_tokens(self) -> frozenset[int]:
+        """Return the tokens that end generation."""
         by_role = {self.roles[role] for role in _END_ROLES if role in self.roles}
         return frozenset((self._ends | by_role) - self._false_ends)
 

@@ -1,4 +1,4 @@
-"""Most words of a text have been met before, so every scheme encodes word by word and remembers the results."""
+"""Word caches. Most words of a text have been seen before, so every tokenizer model encodes word by word."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -10,11 +10,11 @@ import numpy as np
 
 _MAX_WORDS, _MAX_WORD_LENGTH = 1 << 16, 64
 _PAIRS = 1 << 22
-_SEPARATOR = "\ud800"  # half of a UTF-16 pair is in no token, so it can stand between them
+_SEPARATOR = "\ud800"  # a lone surrogate is in no token, so it can separate them
 
 
 class WordCache(dict[str, Sequence[int]]):
-    """Each word's tokens. A known word costs one look-up, without the bookkeeping of `functools.lru_cache`."""
+    """A cache of each word's tokens. A hit costs one look-up, without the bookkeeping of `functools.lru_cache`."""
 
     def __init__(self, encode_word: Callable[[str], Sequence[int]], prefix: str = "") -> None:
         self._encode_word, self._prefix = encode_word, prefix
@@ -28,13 +28,14 @@ class WordCache(dict[str, Sequence[int]]):
         return tokens
 
     def encode(self, words: Iterable[str], earlier: Sequence[int] = ()) -> list[int]:
+        """Return the `earlier` tokens followed by those of the words."""
         return reduce(iadd, map(self.__getitem__, words), list(earlier))
 
 
 class BoundaryWordCache:
-    """Cuts a text wherever no token has the two characters side by side.
+    """A word cache that splits a text wherever no token has the two characters side by side.
 
-    It is slower than to cut at spaces, but finds many more repeats in code and in Chinese, which pays if a new word
+    It is slower than splitting at spaces, but finds many more repeats in code and in Chinese, which pays if a new word
     costs much.
     """
 
@@ -43,12 +44,13 @@ class BoundaryWordCache:
         self._is_joined[_pair_hashes(_SEPARATOR.join(tokens))] = True  # a collision only loses a cut
 
     def encode(self, text: str) -> list[int]:
+        """Split a text into words, and return their tokens."""
         cuts = (~self._is_joined.take(_pair_hashes(text))).nonzero()[0] + 1
         return self._words.encode([text[start:end] for start, end in pairwise([0, *cuts.tolist(), len(text)])])
 
 
 class SpaceWordCache:
-    """Cuts a text before each space, unless that follows a `joining` character. No token may reach over a cut."""
+    """A word cache that splits before each space that follows no `joining` character. No token may span a split."""
 
     def __init__(self, encode_word: Callable[[str], Sequence[int]], joining: str = "") -> None:
         self._first, self._later = WordCache(encode_word), WordCache(encode_word, " ")
@@ -57,12 +59,13 @@ class SpaceWordCache:
             self._split = re.compile(f" (?<![{re.escape(joining)}] )").split
 
     def encode(self, text: str) -> list[int]:
+        """Split a text into words, and return their tokens."""
         words = iter(self._split(text))
         return self._later.encode(words, self._first[next(words)])
 
 
 def before_spaces(tokens: Iterable[str], space: str) -> str:
-    """The characters that some token has before a space, which it writes as `space`."""
+    """Return the characters that some token has before a space, which it writes as `space`."""
     found = re.findall(f"{space}(?<=([^{_SEPARATOR}]){space})", _SEPARATOR.join(tokens))
     return "".join(set(found)).replace(space, " ")
 

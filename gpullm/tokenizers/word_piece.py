@@ -19,6 +19,8 @@ _IDEOGRAPHS = (
 
 
 class WordPiece(TokenizerModel):
+    """The tokenizer model for GGUF's `bert`, with BERT's normalizer."""
+
     leading_space, first_role, last_role = "always", "bos", "separator"
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary) -> None:
@@ -43,7 +45,7 @@ class WordPiece(TokenizerModel):
 
 
 class _NormalForms(dict[int, str]):
-    """For `str.translate`, filled as characters are met. One that is a word alone gets a space on each side."""
+    """A lazily filled table for `str.translate`. A character that is a word alone gets a space on each side."""
 
     def __init__(self, lowercase: bool, strip_accents: bool) -> None:
         self._lowercase, self._strip_accents = lowercase, strip_accents

@@ -1,4 +1,4 @@
-"""Replies in every dialect, on small vocabularies that have the markers as control tokens, as other tokens, or not."""
+"""Replies in every tool-call format, on small vocabularies with the markers as control tokens, other tokens or text."""
 
 import functools
 import re
@@ -37,8 +37,11 @@ def tool(name, parameters=None):
 TOOLS = [tool("weather", WEATHER), tool("now")]
 
 
-class Language(NamedTuple):
-    """`source` stands for a template. `calls` asks for the weather in Oslo, and `second` then for the time."""
+class SampleFormat(NamedTuple):
+    """One format's sample output.
+
+    `source` stands for a template. `calls` asks for the weather in Oslo, and `second` then for the time.
+    """
 
     source: str
     thought: str
@@ -48,49 +51,49 @@ class Language(NamedTuple):
 
 
 _THOUGHT, _JSON = "<think>\nHm.\n</think>\n\n", '{"city": "Oslo", "days": 3}'
-LANGUAGES = {
-    "hermes": Language(
+SAMPLE_FORMATS = {
+    "hermes": SampleFormat(
         '<think> <tool_call> "arguments"',
         _THOUGHT,
         f'<tool_call>\n{{"name": "weather", "arguments": {_JSON}}}\n</tool_call>',
         '\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
     ),
-    "xml": Language(
+    "xml": SampleFormat(
         "<think> <tool_call> <function= <parameter=",
         _THOUGHT,
         "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
         "</function>\n</tool_call>",
         "\n<tool_call>\n<function=now>\n</function>\n</tool_call>",
     ),
-    "gemma": Language(
+    "gemma": SampleFormat(
         '<|channel> <|tool_call> <|"|>',
         "<|channel>thought\nHm.\n<channel|>",
         '<|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:3}<tool_call|>',
         "<|tool_call>call:now{}<tool_call|>",
     ),
-    "harmony": Language(
+    "harmony": SampleFormat(
         "<|start|> <|channel|> <|message|>",
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant",
         f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{_JSON}",
         before_answer="<|channel|>final<|message|>",
     ),
-    "llama": Language(
+    "llama": SampleFormat(
         '<think> <|start_header_id|> ipython "parameters"',
         _THOUGHT,
         f'<|python_tag|>{{"name": "weather", "parameters": {_JSON}}}',
     ),
-    "mistral list": Language(
+    "mistral list": SampleFormat(
         "[THINK] [TOOL_CALLS]",
         "[THINK]Hm.[/THINK]",
         f'[TOOL_CALLS][{{"name": "weather", "arguments": {_JSON}, "id": "a1b2c3d4e"}}]',
     ),
-    "mistral ids": Language(
+    "mistral ids": SampleFormat(
         "[THINK] [TOOL_CALLS] [CALL_ID] [ARGS]",
         "[THINK]Hm.[/THINK]",
         f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{_JSON}",
         "[TOOL_CALLS]now[CALL_ID]a1b2c3d4f[ARGS]{}",
     ),
-    "mistral": Language(
+    "mistral": SampleFormat(
         "[THINK] [TOOL_CALLS] [ARGS]",
         "[THINK]Hm.[/THINK]",
         f"[TOOL_CALLS]weather[ARGS]{_JSON}",
@@ -149,7 +152,9 @@ class Request:
         return bool(constraint.allowed()[END])
 
     def read(self, text, random=None, joining=0.8):
-        """Token by token, or with the bytes of ordinary tokens joined at random, each with the chance `joining`."""
+        """Parse a reply token by token, or with the bytes of ordinary tokens joined at random, each with the chance
+        `joining`.
+        """
         tokenizer, reply, pieces = self.model.tokenizer, self._start(), []
         for token in self.model.encode(text) if isinstance(text, str) else text:
             is_marker = tokenizer.token_bytes(token, special=True).decode(errors="replace") in MARKERS
@@ -171,7 +176,10 @@ class Request:
         return Said(reasoning, answer, calls)
 
     def walk(self, random):
-        """The tokens of a random reply that the grammar allows. Phrases that end a part are likely, so that it ends."""
+        """Return the tokens of a random reply that the grammar allows.
+
+        Phrases that end a part are likely, so that it ends.
+        """
         constraint, tokens = self.constraint(), []
         phrases = [
             self.model.encode(text)

@@ -1,4 +1,4 @@
-"""`Chat` and its sandbox, through a model."""
+"""Tests of `Chat` and its sandbox, through a model."""
 
 import datetime
 from concurrent.futures import ThreadPoolExecutor
@@ -167,7 +167,7 @@ def test_a_conversation_that_is_too_much_for_a_sound_template_is_the_caller_s_mi
         ([{"role": "user", "content": 5}], {}, TypeError, "content must be a string"),
         ([{"role": "user", "content": "\ud800<s>"}], {}, ValueError, "not valid Unicode"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, ValueError, "takes only text"),
-        ([{"role": "user", "when": datetime.date.today()}], {}, TypeError, "has a date"),
+        ([{"role": "user", "when": datetime.date.today()}], {}, TypeError, "contains a date"),
         (calling('{"a": "\\ud800"}'), {}, ValueError, "not valid Unicode"),
         (calling('{"a": ' + "[" * 70 + "]" * 70 + "}"), {}, ValueError, "more than 64 deep"),
         (calling([1]), {}, TypeError, "arguments must be a dict"),
@@ -175,9 +175,9 @@ def test_a_conversation_that_is_too_much_for_a_sound_template_is_the_caller_s_mi
         (HELLO, {"tools": [{"name": "f"}] * 2}, ValueError, "the same name"),
         (HELLO, {"tool_choice": "required"}, ValueError, "there are no tools"),
         (HELLO, {"tool_choice": "f"}, ValueError, "tool_choice must be"),
-        (HELLO, {"tool_choice": {"function": {"name": "g"}}}, ValueError, "'g', which is none of the tools"),
+        (HELLO, {"tool_choice": {"function": {"name": "g"}}}, ValueError, "'g', which is not one of the tools"),
         (HELLO, {"reasoning": "hard"}, ValueError, "reasoning must be"),
-        (HELLO, {"continues": True}, ValueError, "continues needs"),
+        (HELLO, {"continues": True}, ValueError, "continues requires"),
         (HELLO, {"template_variables": {"messages": []}}, ValueError, "cannot set messages"),
     ],
 )
@@ -238,7 +238,7 @@ def test_a_template_may_change_its_own_lists():
 
 
 @pytest.mark.parametrize(("opener", "is_known"), [("<tool_call>", True), ("<tool_calls>", False)])
-def test_a_dialect_is_known_by_the_calls_that_a_template_writes(opener, is_known):
+def test_a_tool_call_parser_is_chosen_by_the_calls_that_a_template_writes(opener, is_known):
     template = """{# <tool_call> <function= <parameter= "arguments" #}{% for x in messages %}{{ x.content }}
     {% for call in x.tool_calls %}OPENER{{ call.function | tojson }}{% endfor %}{% endfor %}"""
     chat = Chat(HELLO, tools=[{"name": "f"}], tool_choice="required", parallel_tool_calls=False)
@@ -246,5 +246,5 @@ def test_a_dialect_is_known_by_the_calls_that_a_template_writes(opener, is_known
         if is_known:
             assert '"name"' in llm.tokenizer.decode(llm.generate(chat, SamplingParams(seed=0)).tokens)
         else:
-            with pytest.raises(UnsupportedError, match="no tool calls in a known dialect"):
+            with pytest.raises(UnsupportedError, match="no tool calls in a supported format"):
                 llm.generate(chat)

@@ -1,3 +1,5 @@
+"""Tests of parsing replies into reasoning, answer and tool calls."""
+
 import json
 import re
 from random import Random
@@ -6,30 +8,30 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from gpullm import UnsupportedError
-from tests.chat.replies import KINDS, LANGUAGES, Request, tool
+from tests.chat.replies import KINDS, SAMPLE_FORMATS, Request, tool
 from tests.constraints.walking import FIRST_BYTE
 
 OSLO, NOW = ("weather", '{"city": "Oslo", "days": 3}'), ("now", "{}")
-HERMES, XML, HARMONY, LLAMA = (LANGUAGES[name] for name in ("hermes", "xml", "harmony", "llama"))
+HERMES, XML, HARMONY, LLAMA = (SAMPLE_FORMATS[name] for name in ("hermes", "xml", "harmony", "llama"))
 
-every_language = pytest.mark.parametrize("language", LANGUAGES.values(), ids=LANGUAGES)
+every_language = pytest.mark.parametrize("sample_format", SAMPLE_FORMATS.values(), ids=SAMPLE_FORMATS)
 
 
 @every_language
 @pytest.mark.parametrize("kind", KINDS)
-def test_reasoning_answers_and_calls_come_apart(language, kind):
-    request, answer = Request(language.source, kind), "Så  <b>{[東京\n"
-    assert request.read(language.thought + language.before_answer + answer) == ("Hm.", answer, [])
-    assert request.read(language.before_answer + " " + answer) == ("", " " + answer, [])
-    assert request.read(language.thought + language.calls) == ("Hm.", "", [OSLO])
-    if language.second:
-        assert request.read("Wait.\n" + language.calls + language.second) == ("", "Wait.", [OSLO, NOW])
+def test_reasoning_answers_and_calls_come_apart(sample_format, kind):
+    request, answer = Request(sample_format.source, kind), "Så  <b>{[東京\n"
+    assert request.read(sample_format.thought + sample_format.before_answer + answer) == ("Hm.", answer, [])
+    assert request.read(sample_format.before_answer + " " + answer) == ("", " " + answer, [])
+    assert request.read(sample_format.thought + sample_format.calls) == ("Hm.", "", [OSLO])
+    if sample_format.second:
+        assert request.read("Wait.\n" + sample_format.calls + sample_format.second) == ("", "Wait.", [OSLO, NOW])
 
 
 @every_language
-def test_a_call_that_is_cut_off_is_text_or_else_the_beginning_of_the_call(language):
-    request = Request(language.source)
-    tokens = request.model.encode(language.calls)
+def test_a_call_that_is_cut_off_is_text_or_else_the_beginning_of_the_call(sample_format):
+    request = Request(sample_format.source)
+    tokens = request.model.encode(sample_format.calls)
     for length in range(len(tokens)):
         _, text, calls = request.read(tokens[:length])
         if calls:
@@ -41,14 +43,14 @@ def test_a_call_that_is_cut_off_is_text_or_else_the_beginning_of_the_call(langua
 
 
 @every_language
-def test_a_call_of_no_tool_is_text(language):
-    call = language.calls.replace("weather", "whether")
-    assert Request(language.source).read(call) == ("", call, [])
+def test_a_call_of_no_tool_is_text(sample_format):
+    call = sample_format.calls.replace("weather", "whether")
+    assert Request(sample_format.source).read(call) == ("", call, [])
 
 
 @every_language
-def test_without_tools_a_call_is_text(language):
-    assert Request(language.source, "text", tools=[]).read(language.calls) == ("", language.calls, [])
+def test_without_tools_a_call_is_text(sample_format):
+    assert Request(sample_format.source, "text", tools=[]).read(sample_format.calls) == ("", sample_format.calls, [])
 
 
 def test_text_around_a_broken_call_is_kept():
@@ -203,16 +205,16 @@ def test_what_a_real_template_writes_is_allowed_and_read_back(test_data, name, e
 @pytest.mark.parametrize(
     "name", ["HuggingFaceTB-SmolLM3-3B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "google-gemma-2-2b-it"]
 )
-def test_tools_are_refused_where_the_template_has_no_known_dialect(test_data, name):
+def test_tools_are_refused_where_the_template_has_no_supported_format(test_data, name):
     source = (test_data / "templates" / f"{name}.jinja").read_text("utf-8")
-    with pytest.raises(UnsupportedError, match="no tool calls in a known dialect"):
+    with pytest.raises(UnsupportedError, match="no tool calls in a supported format"):
         Request(source).read("")
     expected = ("", HERMES.thought + "b", []) if "gemma" in name else ("Hm.", "b", [])
     assert Request(source, "text", choice="none").read(HERMES.thought + "b") == expected
 
 
-def is_taken(language, kind, text, expected, **options):
-    request = Request(language.source, kind, **options)
+def is_taken(sample_format, kind, text, expected, **options):
+    request = Request(sample_format.source, kind, **options)
     return request.allows(text) and request.read(text) == request.read(text, Random(0)) == expected
 
 
@@ -220,9 +222,9 @@ def is_taken(language, kind, text, expected, **options):
 @pytest.mark.parametrize("choice", ["auto", "required"])
 @pytest.mark.parametrize("name", ["hermes", "xml", "gemma", "mistral", "mistral list"])
 def test_a_call_may_begin_before_the_reasoning_is_closed(name, choice, kind):
-    language = LANGUAGES[name]
-    text = language.thought.partition("Hm.")[0] + "Hm.\n" + language.calls
-    assert is_taken(language, kind, text, ("Hm.", "", [OSLO]), choice=choice)
+    sample_format = SAMPLE_FORMATS[name]
+    text = sample_format.thought.partition("Hm.")[0] + "Hm.\n" + sample_format.calls
+    assert is_taken(sample_format, kind, text, ("Hm.", "", [OSLO]), choice=choice)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -250,8 +252,8 @@ def test_a_call_may_begin_before_the_reasoning_is_closed(name, choice, kind):
     ],
 )
 def test_the_other_forms_of_call_that_llama_cpp_takes(name, old, new, text, kind):
-    assert old in LANGUAGES[name].calls
-    request, written = Request(LANGUAGES[name].source, kind), LANGUAGES[name].calls.replace(old, new)
+    assert old in SAMPLE_FORMATS[name].calls
+    request, written = Request(SAMPLE_FORMATS[name].source, kind), SAMPLE_FORMATS[name].calls.replace(old, new)
     said = request.read(written)
     assert request.allows(written) and request.read(written, Random(0)) == said
     assert (said.text, [(name, json.loads(x)) for name, x in said.calls]) == (text, [("weather", json.loads(OSLO[1]))])

@@ -1,4 +1,4 @@
-"""Replies through the engine: a small model is made to say a script, and SmolLM2 to call a tool."""
+"""Tests of replies through the engine: a small model is made to say a script, and SmolLM2 to call a tool."""
 
 import json
 
@@ -8,9 +8,9 @@ import pytest
 
 from bench.synthetic import Shape, write_model
 from gpullm import LLM, Chat, SamplingParams
-from tests.chat.replies import LANGUAGES, TOOLS, tool
+from tests.chat.replies import SAMPLE_FORMATS, TOOLS, tool
 
-HERMES = LANGUAGES["hermes"]
+HERMES = SAMPLE_FORMATS["hermes"]
 SCRIPT = f"{HERMES.thought}Wait, é.\n{HERMES.calls}{HERMES.second}"
 QUESTION = [{"role": "user", "content": "What is the weather in Oslo?"}]
 

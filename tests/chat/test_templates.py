@@ -52,7 +52,7 @@ CONVERSATIONS = {
 
 @pytest.fixture(scope="module")
 def opened(test_data):
-    """From a template's name to it, on a vocabulary in which all that looks like a marker is a control token."""
+    """Return a loader of templates by name, on a vocabulary in which all likely markers are control tokens."""
     assert {path.stem for path in (test_data / "templates").glob("*.jinja")} >= set(NAMES)
 
     @cache
@@ -129,7 +129,7 @@ def test_gpt_oss_takes_defaults_that_are_no_strings(opened):
 
 
 def random_conversation(random):
-    """One that OpenAI takes, and the words that are in it."""
+    """Return a conversation that OpenAI accepts, and the words in it."""
     numbers, words, messages = count(), [], []
 
     def word():

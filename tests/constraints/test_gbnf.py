@@ -1,3 +1,5 @@
+"""Tests of GBNF parsing, and of the language that the translated grammar accepts."""
+
 import itertools
 import random
 
@@ -56,7 +58,7 @@ TERMINALS = {'"a"': {"a"}, '"b"': {"b"}, '"ab"': {"ab"}, '"aab"': {"aab"}, '""':
 
 
 def short_texts(rules):
-    """Every text of up to LONGEST letters that the rules derive, by expanding until nothing is new."""
+    """Return every text of up to LONGEST letters that the rules derive, by expanding until nothing is new."""
 
     def join(left, right):
         return {first + second for first in left for second in right if len(first + second) <= LONGEST}
@@ -116,9 +118,9 @@ def test_right_recursion_does_not_grow_the_parser_s_rows(monkeypatch):
         ('root ::= "a"{3,2}', "below the first"),
         ('root ::= "a"{,2}', "expected a count"),
         ("root ::= [z-a]", "holds no character"),
-        (r'root ::= "\ud83d"', "half of a UTF-16 pair"),
+        (r'root ::= "\ud83d"', "a lone surrogate"),
         ("root ::= <nothing>", "not one token"),
-        ("root ::= <[9999]>", "token ids"),
+        ("root ::= <[9999]>", "token id ranges must ascend"),
         ('root ::= "a" <|im_end|>', "end token"),
         ("root ::= root", "matches no text"),
     ],

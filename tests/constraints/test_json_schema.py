@@ -1,3 +1,5 @@
+"""Tests of decoding under JSON Schemas and Pydantic classes."""
+
 import copy
 import datetime
 import decimal

@@ -1,3 +1,5 @@
+"""Tests of token masks, end tokens and llguidance's limits."""
+
 import json
 import string
 import sys

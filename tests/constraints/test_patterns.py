@@ -1,3 +1,5 @@
+"""Tests of regex constraints."""
+
 import re
 
 import pytest

@@ -40,7 +40,10 @@ def start(constraints=None, **source):
 
 
 def accepts(text, **source):
-    """`text` is a string, which is fed byte by byte, or a list of tokens by their texts in the vocabulary."""
+    """Return whether a constraint accepts a text.
+
+    `text` is a string, which is fed byte by byte, or a list of tokens by their texts in the vocabulary.
+    """
     constraint = start(**source)
     tokens = [FIRST_BYTE + byte for byte in text.encode()] if isinstance(text, str) else [IDS[name] for name in text]
     for token in tokens:

@@ -36,7 +36,7 @@ def edit_json(path, **changes):
 
 
 def add_pooling(folder, **settings):
-    """As sentence-transformers saves it."""
+    """Add a pooling module as sentence-transformers saves it."""
     modules = [("", "Transformer"), ("1_Pooling", "Pooling"), ("2_Normalize", "Normalize")]
     listing = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in modules]
     (folder / "modules.json").write_text(json.dumps(listing))

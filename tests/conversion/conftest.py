@@ -1,3 +1,5 @@
+"""Fixtures for saved checkpoints and their conversions."""
+
 import json
 import os
 import subprocess
@@ -17,7 +19,7 @@ from tests.conversion.vocabularies import BYTE_LEVEL
 
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
-    """From the name of a case to its folder and its model, which no test may change."""
+    """Return a function from a case's name to its folder and its model, which no test may change."""
 
     @cache
     def save(name):
@@ -40,7 +42,7 @@ def ours(saved):
 
 @pytest.fixture(scope="session")
 def theirs(saved):
-    """From the name of a case to the F32 file that llama.cpp's converter makes of it."""
+    """Return a function from a case's name to the F32 file that llama.cpp's converter makes of it."""
     if not (source := os.environ.get("GPULLM_TEST_LLAMA_CPP")):
         pytest.skip("GPULLM_TEST_LLAMA_CPP is not set")
     command = [sys.executable, Path(__file__).with_name("llama_cpp_converter.py"), source]

@@ -34,7 +34,7 @@ _EXPERTS = {
 def _model(
     architecture, layers, kv_heads, *, hidden_size=256, feed_forward=256, tied=False, experts=0, layer=None, extra=()
 ):
-    """Its metadata, and its tensors' shapes. Only the length of a row matters, so there are few rows."""
+    """Return a model's metadata and tensor shapes. Only the length of a row matters, so there are few rows."""
     shape = Shape(layers, hidden_size, feed_forward, 8, kv_heads, vocabulary=2, context=64, tied=tied)
     shapes = {name: (2, size[1]) if len(size) == 2 else size for name, size in shape.tensors().items()}
     if layer:

@@ -1,3 +1,5 @@
+"""Tests of checkpoint conversion and of the cache of converted models."""
+
 import json
 import shutil
 from dataclasses import replace

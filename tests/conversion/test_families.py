@@ -26,7 +26,10 @@ def converter(request):
 
 @pytest.fixture
 def load(request, converter):
-    """Ours run on the reference, which compiles nothing. So does MXFP4, for which the CPU rounds activations."""
+    """Load a converted model.
+
+    Ours run on the reference, which compiles nothing. So does MXFP4, for which the CPU rounds activations.
+    """
     converted = request.getfixturevalue(converter)
 
     def loaded(name, **options):

@@ -23,7 +23,10 @@ def load(checkpoint):
 
 @pytest.fixture
 def error(checkpoint):
-    """Of the logits after a whole text. The first tokens are left out, since `greedy` bans the end tokens."""
+    """Return the error of the logits after a whole text.
+
+    The first tokens are left out, since `greedy` bans the end tokens.
+    """
     return lambda logits, tokens: relative_error(
         logits[..., 3:].reshape(1, -1), logits_of(checkpoint[1], tokens)[-1:, 3:]
     )

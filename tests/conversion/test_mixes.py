@@ -1,3 +1,5 @@
+"""Tests of the quantization mixes against llama.cpp's choices."""
+
 import json
 
 import numpy as np

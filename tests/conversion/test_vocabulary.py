@@ -1,3 +1,5 @@
+"""Tests of the conversion of tokenizer.json."""
+
 import shutil
 
 import pytest

@@ -1,3 +1,5 @@
+"""Tests of the GGUF reader on valid, sharded and damaged files."""
+
 import os
 import struct
 
@@ -140,7 +142,7 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
         (b"tensor.1", 0, "<I", 5, "'tensor.1' has 5 axes"),
         (b"tensor.1", 4, "<Q", 0, "'tensor.1' has the shape .* empty"),
         (b"tensor.1", 12, "<Q", 2**62, "truncated.* 'tensor.1'"),
-        (b"tensor.1", 20, "<I", 12, "'tensor.1' .* not a whole number of Q4_K blocks"),
+        (b"tensor.1", 20, "<I", 12, "'tensor.1' .* not a multiple of the Q4_K block size"),
         (b"tensor.1", 20, "<I", 31, "'tensor.1' has the retired type Q4_0_4_4"),
         (b"tensor.1", 20, "<I", 38, "'tensor.1' has the retired type IQ4_NL_8_8"),
         (b"tensor.1", 20, "<I", 999, "'tensor.1' has the unknown type 999"),

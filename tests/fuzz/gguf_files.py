@@ -30,7 +30,10 @@ _ADAPTER_KEYS = {"adapter.type": "lora", "adapter.lora.alpha": np.float32(1)}
 
 
 def case(random, folder, *, may_compile=True):
-    """Unless it `may_compile`, sizes and formats that would need kernels of their own go to the reference."""
+    """Run one fuzz case.
+
+    Unless it `may_compile`, sizes and formats that would need kernels of their own go to the reference.
+    """
     name, kind = random.choice(list(tiny.ROWS)), random.choice(["model"] * 8 + ["shards", "adapter"])
     dtype, scheme = random.choice(["F32", "F32", "Q8_0"]), random.choice(SCHEMES)
     if kind == "adapter":
@@ -83,7 +86,7 @@ def _use(model, adapter, options, params):
 
 
 def _resize(random, draft, shape):
-    """One size changes in the keys and in all the tensors, so that they still agree."""
+    """Change one size in the keys and in all the tensors, so that they still agree."""
     field = random.choice([name for name, size in vars(shape).items() if type(size) is int and size])
     size = random.choice([1, 2, 3, 5, 8] + [17, 33, 64, 100] * (getattr(shape, field) > 8))
     resized = dataclasses.replace(shape, **{field: size})
@@ -135,7 +138,7 @@ def _shards(draft):
 
 @cache
 def _vocabulary(scheme):
-    """Keys that take the place of a tiny model's own."""
+    """Return keys that take the place of a tiny model's own."""
     keys = vocabulary(scheme, [(" ", "a"), ("a", "b"), (" a", "b")])
     spare = tiny.VOCABULARY - len(keys["tokens"])
     keys["tokens"] += [f"[{index}]" for index in range(spare)]
@@ -165,7 +168,9 @@ def _tokenizer_keys(scheme):
 
 
 def _asked_for(load):
-    """The keys that loading reads, whether or not the file has them, each with a value of the type that it wants."""
+    """Return the keys that loading reads, whether or not the file has them, each with a value of the type that it
+    wants.
+    """
     with ExitStack() as patches:
         spies = {
             reader: patches.enter_context(

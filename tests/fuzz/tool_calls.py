@@ -1,8 +1,8 @@
-"""Damaged replies in every dialect. They must read the same whole, token by token, and in random pieces."""
+"""Damaged replies in every tool-call format. They must parse the same whole, token by token, and in random chunks."""
 
 import re
 
-from tests.chat.replies import KINDS, LANGUAGES, MARKERS, WEATHER, Request, tool
+from tests.chat.replies import KINDS, MARKERS, SAMPLE_FORMATS, WEATHER, Request, tool
 from tests.constraints.walking import FIRST_BYTE
 
 _PIECE = re.compile(r"<[^<>]*>|\[\w+\]|\w+|(?s:.)")
@@ -34,9 +34,14 @@ _PROPERTIES = [
 
 
 def case(random, folder=None, *, may_compile=True):
-    name, kind = random.choice(list(LANGUAGES)), random.choice(list(KINDS))
-    language, other = LANGUAGES[name], random.choice(list(LANGUAGES.values()))
-    parts = [language.thought, language.before_answer + "Wait.\n", language.calls, language.second or language.calls]
+    name, kind = random.choice(list(SAMPLE_FORMATS)), random.choice(list(KINDS))
+    sample_format, other = SAMPLE_FORMATS[name], random.choice(list(SAMPLE_FORMATS.values()))
+    parts = [
+        sample_format.thought,
+        sample_format.before_answer + "Wait.\n",
+        sample_format.calls,
+        sample_format.second or sample_format.calls,
+    ]
     pieces = _PIECE.findall("".join(part for part in parts if random.random() < 0.7))
     spare = [*pieces, *MARKERS, *_ODDITIES, other.calls]
     for _ in range(random.choice([0, 1, 1, 2, 3, 8])):
@@ -52,13 +57,13 @@ def case(random, folder=None, *, may_compile=True):
         key: random.choice([usual, random.choice(_PROPERTIES)]) for key, usual in WEATHER["properties"].items()
     }
     tools = random.choice([[], *[[tool("weather", WEATHER | {"properties": properties}), tool("now")]] * 9])
-    before = language.thought[: random.choice([0, 0, 0, random.randrange(len(language.thought) + 1)])]
+    before = sample_format.thought[: random.choice([0, 0, 0, random.randrange(len(sample_format.thought) + 1)])]
     options = {
         "choice": random.choice(["auto"] * 8 + ["none"]),
         "prompt": before,
         "said": random.choice(["", "", before]),
     }
-    request, text = Request(language.source, kind, tools=tools, **options), "".join(pieces)[:15_000]
+    request, text = Request(sample_format.source, kind, tools=tools, **options), "".join(pieces)[:15_000]
     tokens = request.model.encode(text)
     if random.random() < 0.2:  # any token, or a byte that breaks a character
         stray = random.choice([random.randrange(len(request.model.tokenizer)), FIRST_BYTE + random.randrange(128, 256)])

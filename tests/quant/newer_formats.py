@@ -15,7 +15,7 @@ STORED = Path(__file__).with_name("llama_cpp_values.npz")
 
 
 def blocks(dtype):
-    """Every byte of F8_E4M3, or 64 blocks of random bytes."""
+    """Return every byte of F8_E4M3, or 64 blocks of random bytes."""
     if dtype == "F8_E4M3":
         return np.arange(256, dtype=np.uint8).reshape(2, -1)
     return np.random.default_rng(0).integers(0, 256, (2, 32 * 18), np.uint8)

@@ -92,7 +92,7 @@ def test_f8_rounds_to_even_and_saturates(place):
 
 
 def test_a_row_must_be_whole_blocks():
-    with pytest.raises(ValueError, match="a row of 48 values is not a whole number of Q4_0 blocks"):
+    with pytest.raises(ValueError, match="a row of 48 values is not a multiple of the Q4_0 block size"):
         quant.encode(np.zeros((2, 48)), "Q4_0")
 
 

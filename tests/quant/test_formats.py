@@ -1,3 +1,5 @@
+"""Tests of the weight formats' descriptions, dequantization and repacking."""
+
 import gguf
 import numpy as np
 import pytest

@@ -73,7 +73,7 @@ def digest(value):
 
 
 def variant(name, texts=TEXTS):
-    """The keys, and the texts on which gpullm means to follow llama.cpp."""
+    """Return the keys, and the texts on which gpullm means to follow llama.cpp."""
     scheme, changes = VARIANTS[name]
     keys = small(scheme, texts=texts) | changes
     return keys, ["".join(filter(_is_read_as_bert_does, text)) for text in texts] if scheme == "bert" else texts
@@ -113,7 +113,7 @@ def relabelled(keys, name):
 
 
 def made_for(name, texts=TEXTS):
-    """With two tokens that no merge makes, which only the pre-tokenizers that take whole words reach."""
+    """Return a vocabulary with two tokens that no merge makes, which only pre-tokenizers that ignore merges reach."""
     keys = small("gpt2" if PRE_TOKENIZERS[name].alphabet == "bytes" else "gemma4", texts=texts)
     tokens, kinds = [*keys["tokens"], "Ġsure", "\n" * 5], np.append(keys["token_type"], [TokenType.NORMAL] * 2)
     return relabelled(keys, name) | {"tokens": tokens, "token_type": kinds, "scores": None}
@@ -125,7 +125,7 @@ def real_file(name):
 
 @functools.cache
 def real(folder, file):
-    """The keys of GPT-2's vocabulary, or of Llama 2's with the merges that its scores imply."""
+    """Return the keys of GPT-2's vocabulary, or of Llama 2's with the merges that its scores imply."""
     metadata = GgufFile(folder / "vocabs" / f"{file}.gguf").metadata
     names = "tokens", "token_type", "merges", "bos_token_id", "eos_token_id", "unknown_token_id"
     keys = {name: metadata.get(f"tokenizer.ggml.{name}") for name in names}

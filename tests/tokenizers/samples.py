@@ -35,7 +35,7 @@ TEXTS = "", *WRITTEN, *random_texts(0, 30)
 
 @functools.cache
 def substring_merges(texts):
-    """They make a token of any two or three characters of the texts, so that a wrong cut soon changes the ids."""
+    """Return merges that make a token of any two or three characters of the texts, so that a wrong split shows."""
     pairs = [pair for text in texts for pair in pairwise(text.replace("▁", " ").replace("\0", ""))]
     triples = [(left, middle, right) for (left, middle), (again, right) in pairwise(pairs) if middle == again]
     merges = [*pairs, *((a + b, c) for a, b, c in triples), *((a, b + c) for a, b, c in triples)]

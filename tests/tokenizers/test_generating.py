@@ -1,4 +1,4 @@
-"""Each scheme under a model with random weights."""
+"""Tests of each tokenizer model under a language model with random weights."""
 
 import dataclasses
 import re

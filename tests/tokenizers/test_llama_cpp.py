@@ -1,3 +1,5 @@
+"""Tests of token ids against llama.cpp's."""
+
 import functools
 
 import numpy as np
@@ -53,7 +55,7 @@ def test_each_pre_tokenizer_on_a_real_vocabulary(name, test_data):
 
 @functools.cache
 def within_reach(folder, file):
-    """llama.cpp had the whole vocabulary. Leaving out the tokens that no text holds makes it quick to load often."""
+    """Drop the tokens that no text holds, so that the vocabulary loads quickly. llama.cpp had the whole of it."""
     keys, text = cases.real(folder, file), " ".join(TEXTS)
     forms = (
         text,

@@ -1,3 +1,5 @@
+"""Tests of the BPE merge loop."""
+
 import random
 from itertools import pairwise, product
 

@@ -1,3 +1,5 @@
+"""Tests of encoding, decoding and special tokens."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Tests of the Unigram tokenizer against SentencePiece."""
+
 import io
 import random
 
@@ -13,7 +15,7 @@ COMPATIBILITY = "ﬁne ① ㌔ ½ Ａ ｶﾞ e\u0301 \u1112\u1161\u11ab x\u00a8y
 
 
 def trained(**options):
-    """SentencePiece's own tokenizer, and the keys that llama.cpp's converter would write for it."""
+    """Return SentencePiece's own tokenizer, and the keys that llama.cpp's converter would write for it."""
     file = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter([*WRITTEN[:6], COMPATIBILITY]),

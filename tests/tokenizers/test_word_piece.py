@@ -1,3 +1,5 @@
+"""Tests of the WordPiece tokenizer."""
+
 import pytest
 import tokenizers
 

@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls. Each can read its calls, and write the grammar for them."""
+"""Tool-call parsers, one for each model family's format. Each parses its calls and builds the grammar for them."""
 
 from gpullm.chat.tool_parsers.base import ToolCallParser
 from gpullm.chat.tool_parsers.gemma import GemmaParser
@@ -8,7 +8,7 @@ from gpullm.chat.tool_parsers.llama import LlamaParser
 from gpullm.chat.tool_parsers.mistral import MistralArgsParser, MistralListParser
 from gpullm.chat.tool_parsers.qwen_xml import QwenXmlParser
 
-# A template speaks the first whose signs are all in its source, and that can read the calls that it writes.
+# A template gets the first parser whose `template_markers` are all in its source and that can parse its sample call.
 TOOL_CALL_PARSERS = (
     HarmonyParser,
     GemmaParser,

@@ -1,4 +1,7 @@
-"""What most dialects share: reasoning between tags, then an answer, then calls that each begin with a marker."""
+"""The base tool-call parser, and helpers for formats whose arguments must be converted to JSON.
+
+Most formats share one layout: reasoning between tags, then an answer, then calls that each begin with a marker.
+"""
 
 import itertools
 import json
@@ -23,10 +26,14 @@ _FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
 
 
 class ToolCallParser:
-    """One reply's parser and grammar. This base knows no calls, and serves the templates that have none."""
+    """The streaming parser and the grammar of one reply.
 
-    template_markers: ClassVar[tuple[str, ...]] = ()
-    opener: ClassVar[str] = ""
+    This base class knows no tool calls, and serves the templates that have none. `prefill` is the text of an assistant
+    message that the reply continues.
+    """
+
+    template_markers: ClassVar[tuple[str, ...]] = ()  # strings that identify this format in a template's source
+    opener: ClassVar[str] = ""  # the marker that begins a call
     markers: ClassVar[tuple[str, ...]] = ()  # those that a vocabulary may have as tokens
     has_channels: ClassVar[bool] = False  # whether its markers matter even without tools
 
@@ -36,9 +43,10 @@ class ToolCallParser:
         self.tools, self.tags = tools, tags
         self.phase = tags.phase(prompt, prefill) if tags else Phase.ANSWERING
         self.scanner, self.parts, self.builder = Scanner(tokens), ReplyParts(), GrammarBuilder(tokens)
-        self._rules: dict[str, str] = {}  # of each tool, in the latest grammar
+        self._rules: dict[str, str] = {}  # each tool's rule in the latest grammar
 
     def read(self) -> Parsing[None]:
+        """Parse the whole reply into `parts`, as the scanner receives it."""
         scanner, answer, tags = self.scanner, self.parts.answer, self.tags
         openers = self.openers() if self.tools.schemas else ()
         in_reasoning = (self.opener,) if self.opener in openers else ()
@@ -65,7 +73,7 @@ class ToolCallParser:
         raise NotImplementedError
 
     def try_call(self, call: Parsing[None], start: str = "") -> Parsing[None]:
-        """What turns out to be no call is a part of the answer."""
+        """Run a call's parser. If the text turns out not to be a call, add it to the answer."""
         self.scanner.record(start)
         try:
             yield from call
@@ -75,22 +83,25 @@ class ToolCallParser:
             yield from self.scanner.whitespace()
 
     def add_answer(self, text: str) -> None:
+        """Add text to the answer, without holding back its trailing whitespace."""
         self.parts.answer.add(text)
         self.parts.answer.keep_whitespace()
 
     def require_tool(self, name: str) -> str:
+        """Return the name if that tool may be called, and otherwise raise `MismatchError`."""
         if name not in self.tools.schemas:
             raise MismatchError
         return name
 
     def begin_call(self, name: str) -> None:
+        """Start emitting a call of this tool. What has been read can no longer fall back to answer text."""
         self.require_tool(name)
         self.scanner.recorded()
         self.parts.begin_call(name)
         self.parts.add_arguments("{")
 
     def read_head(self, before: str, after: str) -> Parsing[str]:
-        """Begin the call whose name stands between these."""
+        """Begin the call whose name stands between `before` and `after`, and return the name."""
         yield from self.scanner.expect(before)
         name, found = yield from self.scanner.collect(after)
         if not found:
@@ -106,6 +117,7 @@ class ToolCallParser:
         return self.builder
 
     def reply_rule(self, has_answer: bool) -> str:
+        """Return the start rule: reasoning, and then an answer or calls."""
         is_exact, tags = has_answer or self.tools.is_forced, self.tags
         if is_exact:
             calls = [self.exact_calls_rule(has_answer)] if self.tools.schemas else []
@@ -123,7 +135,7 @@ class ToolCallParser:
         return f"{self.builder.marker(self.opener)} {self.calls_rule()}"
 
     def free_rule(self) -> str:
-        """Any text, and then perhaps calls."""
+        """Return the rule for unconstrained text, optionally followed by calls."""
         if not self.tools.schemas:
             return self.builder.without(self.opener)
         return either([ANY_TEXT, f"{self.builder.until(self.opener)} {self.calls_rule()}"])
@@ -138,9 +150,11 @@ class ToolCallParser:
         return more if self.tools.is_parallel else ""
 
     def any_call_rule(self) -> str:
+        """Return the rule for one call of any tool."""
         return self.builder.rule(either(self._rules.values()))
 
     def call_rule(self, name: str, schema: Schema) -> str:
+        """Return the rule for a call of one tool."""
         raise NotImplementedError
 
     def _tool_rule(self, name: str, schema: Schema) -> str:
@@ -162,16 +176,17 @@ class ToolCallParser:
 
 
 def warn_of_relaxation(tool: str, cause: Exception) -> None:
-    logger.warning("the arguments of the tool %.80r are held only to a part of its schema: %s", tool, cause)
+    """Warn that a tool's schema is only partly enforced."""
+    logger.warning("the arguments of the tool %.80r are constrained by only a part of its schema: %s", tool, cause)
 
 
 def escaped(text: str) -> str:
-    """As the inside of a JSON string."""
+    """Return the text escaped as the inside of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def as_json(text: str) -> str | None:
-    """The text, if it is JSON or one of Python's three constants."""
+    """Return the text as JSON if it is valid JSON or Python's True, False or None, and otherwise None."""
     text = _FROM_PYTHON.get(text.strip(), text.strip())
     try:
         json.loads(text, parse_constant=_refuse)
@@ -181,7 +196,7 @@ def as_json(text: str) -> str | None:
 
 
 def other_name(listed: Iterable[str]) -> str:
-    """A lexeme for the names that a schema does not list."""
+    """Return a lexeme for the names that a schema does not list."""
     names = [quoted(name) for name in listed]
     return f"(/{NAME}/ & ~{either(names)})" if names else f"/{NAME}/"
 

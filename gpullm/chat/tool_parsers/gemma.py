@@ -1,4 +1,4 @@
-"""Gemma 4. Its notation is JSON with bare names and a token for the quote, so with no escapes.
+"""The tool-call parser for Gemma 4, whose notation is JSON with bare names, a token for the quote, and no escapes.
 
 <|tool_call>call:weather{city:<|"|>Oslo<|"|>,days:3}<tool_call|>
 """
@@ -16,6 +16,8 @@ _CLOSER, _QUOTE = "<tool_call|>", '<|"|>'
 
 
 class GemmaParser(ToolCallParser):
+    """A parser that converts Gemma 4's arguments to JSON as they stream."""
+
     opener = "<|tool_call>"
     template_markers = opener, _QUOTE
     markers = opener, _CLOSER, _QUOTE
@@ -49,7 +51,7 @@ class _GemmaValueRules(ValueRules):
         return self._string(string_lexeme(case)) if case["type"] == "string" else super().case(case, depth)
 
     def name(self, name: str) -> str:
-        """The model sometimes puts a name in quotes, of any kind."""
+        """Return the rule for a property name. The model sometimes puts a name in quotes, of any kind."""
         plain = [quoted(f"{quote}{name}{quote}") for quote in ("", '"', "'") if re.fullmatch(NAME, name)]
         return either([*plain, self._string(quoted(name))])
 

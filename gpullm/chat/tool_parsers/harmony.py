@@ -1,4 +1,4 @@
-"""gpt-oss. A reply is a row of messages, each on a channel, and ends with the answer or with one call.
+"""The parser for gpt-oss's Harmony format: messages on channels, ending with the answer or with one tool call.
 
 <|channel|>analysis<|message|>I need the weather.<|end|>
 <|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "Oslo"}
@@ -25,6 +25,8 @@ _BARE_HEADER = re.compile(r"(<\|channel\|>\w{0,10})?")
 
 
 class HarmonyParser(JsonToolCallParser):
+    """A parser that sends the analysis channel to the reasoning, and a message with a recipient to a call."""
+
     template_markers = _START, _CHANNEL, _MESSAGE
     markers = _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END
     has_channels = True
@@ -59,7 +61,7 @@ class HarmonyParser(JsonToolCallParser):
             raise MismatchError
         if recipient := _RECIPIENT.search(header):
             name = recipient[1].rstrip()
-            name = name if name in self.tools.schemas else name.rpartition(" ")[0].rstrip()  # less the body's type
+            name = name if name in self.tools.schemas else name.rpartition(" ")[0].rstrip()  # without the body's type
             yield from self.read_arguments(name)
             yield from self.scanner.whitespace()
             yield from self.scanner.take(_END)
@@ -98,6 +100,6 @@ class HarmonyParser(JsonToolCallParser):
         return f"({recipient} {channel} | {channel} {recipient}) {self._body_rule()} {self.arguments_rule(schema)}"
 
     def _body_rule(self) -> str:
-        """From the end of a header's channel and recipient."""
+        """Return the rule for the end of a header, after its channel and recipient."""
         constrain, message = self.builder.marker(_CONSTRAIN), self.builder.marker(_MESSAGE)
         return self.builder.rule(f"(/ {{1,4}}{_TYPE}/ | / {{1,4}}/? {constrain} / ?{_TYPE}/)? {message}")

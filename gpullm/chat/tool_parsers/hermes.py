@@ -1,4 +1,4 @@
-"""Hermes, Qwen 2.5 and Qwen 3.
+"""The tool-call parser for Hermes, Qwen 2.5 and Qwen 3.
 
 <tool_call>
 {"name": "weather", "arguments": {"city": "Oslo"}}
@@ -14,6 +14,8 @@ _CLOSER = "</tool_call>"
 
 
 class HermesParser(JsonToolCallParser):
+    """A parser for JSON calls between `<tool_call>` tags."""
+
     opener = "<tool_call>"
     template_markers = opener, '"arguments'
     markers = opener, _CLOSER

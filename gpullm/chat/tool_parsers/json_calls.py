@@ -1,4 +1,4 @@
-"""What the dialects share that write a call, or its arguments, as JSON."""
+"""The base of the parsers whose format writes a call, or its arguments, as JSON."""
 
 import json
 
@@ -14,6 +14,8 @@ _KEYS = '"arguments"', '"parameters"'
 
 
 class JsonToolCallParser(ToolCallParser):
+    """A parser that streams JSON arguments through unchanged."""
+
     def read_named(self) -> Parsing[None]:
         """Read `"name": "…", "arguments": {…}`, between the braces of a call."""
         yield from self.scanner.whitespace()
@@ -30,7 +32,7 @@ class JsonToolCallParser(ToolCallParser):
         yield from self.scanner.whitespace()
 
     def read_arguments(self, name: str) -> Parsing[None]:
-        """An object, passed on as it was written. It is enough to count its braces, outside strings."""
+        """Read a JSON object, and emit it as written. Counting its braces outside strings is enough."""
         scanner, add = self.scanner, self.parts.add_arguments
         yield from scanner.expect("{")
         self.begin_call(name)
@@ -48,6 +50,7 @@ class JsonToolCallParser(ToolCallParser):
                 return
 
     def arguments_rule(self, schema: Schema) -> str:
+        """Return the rule for JSON arguments, with their properties in any order."""
         return JsonValueRules(self.builder, schema).rule()
 
     def named_rule(self, name: str) -> str:
@@ -59,8 +62,10 @@ class JsonToolCallParser(ToolCallParser):
         return self.builder.lexeme(f'" "? "," {SPACE} {either(map(quoted, _KEYS))} " "? ":" {SPACE}')
 
     def closing_rule(self) -> str:
+        """Return the rule for a call's closing brace."""
         return self.builder.lexeme(f'{SPACE} "}}"')
 
 
 def name_lexeme(name: str) -> str:
+    """Return the lexeme for a call from its opening brace to the end of the tool's name."""
     return rf'"{{" {SPACE} {_TYPE} "\"name\"" " "? ":" " "? {quoted(json.dumps(name, ensure_ascii=False))}'

@@ -1,4 +1,4 @@
-"""Llama 3.1 to 3.3. A reply may end in one call, and nothing need mark that.
+"""The tool-call parser for Llama 3.1 to 3.3. A reply may end in one call, which needs no marker.
 
 {"name": "weather", "parameters": {"city": "Oslo"}}
 """
@@ -13,6 +13,8 @@ _LINES = r"/\n{0,2}/"  # as after reasoning
 
 
 class LlamaParser(JsonToolCallParser):
+    """A parser for a JSON call that is bare or follows `<|python_tag|>`."""
+
     template_markers = "<|start_header_id|>", "ipython", '"parameters"'
     markers = (_TAG,)
 
@@ -26,7 +28,7 @@ class LlamaParser(JsonToolCallParser):
         yield from self.scanner.take("}")
 
     def free_rule(self) -> str:
-        """Other JSON is an answer. It is a call from where it has named a tool."""
+        """Return the rule for free text, in which JSON is an answer until it names a tool, and then a call."""
         if not self.tools.schemas:
             named = either(map(name_lexeme, self.tools.names))
             return self.builder.lexeme(f"{ANY_TEXT} & ~({ANY_BYTES} {named} {ANY_BYTES})")
@@ -35,7 +37,10 @@ class LlamaParser(JsonToolCallParser):
         return either([ANY_TEXT, f"{either(calls)} {self.closing_rule()}", *tagged])
 
     def exact_calls_rule(self, has_answer: bool) -> str:
-        """Only the tag can tell a call from an answer that must be JSON too."""
+        """Return the rule for a call with no text before it.
+
+        Only the tag can tell a call from an answer that must be JSON too.
+        """
         return f"({self.builder.until(_TAG, _LINES)}){'' if has_answer else '?'} {self.calls_rule()}"
 
     def calls_rule(self) -> str:
@@ -43,5 +48,5 @@ class LlamaParser(JsonToolCallParser):
         return f"{either(calls)} {self.closing_rule()}"
 
     def call_rule(self, name: str, schema: Schema) -> str:
-        """From after the name."""
+        """Return the rule for a call, from after the tool's name."""
         return f"{self.key_rule()} {self.arguments_rule(schema)}"

@@ -1,4 +1,4 @@
-"""Mistral's models, from the oldest form to the newest. The ids that they make up are replaced by ours.
+"""The tool-call parsers for Mistral's formats, from oldest to newest. The model's call ids are replaced by ours.
 
 [TOOL_CALLS][{"name": "weather", "arguments": {"city": "Oslo"}, "id": "a1b2c3d4e"}]
 [TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo"}
@@ -15,6 +15,8 @@ _ID = "[A-Za-z0-9_-]{1,64}"
 
 
 class MistralListParser(JsonToolCallParser):
+    """A parser for a JSON list of calls after one `[TOOL_CALLS]`."""
+
     opener = _OPENER
     template_markers = markers = (_OPENER,)
 
@@ -44,6 +46,8 @@ class MistralListParser(JsonToolCallParser):
 
 
 class MistralArgsParser(JsonToolCallParser):
+    """A parser for calls that each have a name, an optional `[CALL_ID]`, and `[ARGS]`."""
+
     opener = _OPENER
     template_markers = _OPENER, _ARGS
     markers = _OPENER, _CALL_ID, _ARGS

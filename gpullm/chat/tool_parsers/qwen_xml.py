@@ -1,4 +1,4 @@
-"""Qwen 3 Coder and Qwen 3.5. Strings have no quotes, so only the tool's schema can tell 750 from "750".
+"""The tool-call parser for Qwen 3 Coder and Qwen 3.5.
 
 <tool_call>
 <function=weather>
@@ -27,12 +27,17 @@ _AS_PYTHON = {True: "True", False: "False", None: "None"}  # which is how the te
 
 
 class QwenXmlParser(ToolCallParser):
+    """A parser that converts XML parameters to JSON.
+
+    Strings have no quotes, so only the tool's schema can tell 750 from "750".
+    """
+
     opener = "<tool_call>"
     template_markers = opener, _FUNCTION, _PARAMETER
     markers = opener, _CLOSER
 
     def openers(self) -> tuple[str, ...]:
-        """Qwen 3 Coder often leaves out the first tag."""
+        """Return `<tool_call>` and each function's tag, since Qwen 3 Coder often leaves out the former."""
         return self.opener, *map(_head, self.tools.schemas)
 
     def read_call(self, opener: str) -> Parsing[None]:
@@ -57,7 +62,7 @@ class QwenXmlParser(ToolCallParser):
             yield from scanner.drop(marker)
 
     def _read_value(self, types: set[str]) -> Parsing[bool]:
-        """Whether it was whole."""
+        """Emit a parameter's value as JSON, and return whether it was complete."""
         add = self.parts.add_arguments
         if (yield from self.scanner.take(_END)):  # an empty value, without its line
             add('""')
@@ -92,7 +97,7 @@ class QwenXmlParser(ToolCallParser):
         return self.builder.rule(f"{GAP} {call} {GAP} {self.builder.marker(_CLOSER)}")
 
     def call_rule(self, name: str, schema: Schema) -> str:
-        """From after the function's tag."""
+        """Return the rule for a call, from after the function's tag."""
         values = JsonValueRules(self.builder, schema)
         objects = either(self._object(values, case) for case in values.cases.nonempty(values.cases.root))
         return rf'"\n" {objects} "</function>"'
@@ -119,7 +124,7 @@ class QwenXmlParser(ToolCallParser):
         builder, end, choices = self.builder, quoted(_END), []
         for case in values.cases.nonempty(schema):
             if case["type"] == "string":
-                if (text := string_lexeme(case)) == ANY_TEXT:  # which takes in every other choice
+                if (text := string_lexeme(case)) == ANY_TEXT:  # which subsumes every other choice
                     return builder.lazy(f"{quoted(_END[1:])} | {ANY_TEXT} {end}")
                 choices.append(builder.lazy(f"{_line_value(text)} {end}"))
             elif case["type"] in ("null", "boolean"):
@@ -145,7 +150,10 @@ def _head(name: str) -> str:
 
 
 def _types(schema: Schema) -> Callable[[str], set[str]]:
-    """Those that each parameter may have. Of a schema that cannot be enforced, only the parameter's `type` is read."""
+    """Return a function from a parameter's name to the types that it may have.
+
+    If the schema cannot be enforced, only the parameter's `type` is read.
+    """
 
     def declared(key: str) -> set[str]:
         try:
@@ -170,6 +178,6 @@ def _types(schema: Schema) -> Callable[[str], set[str]]:
 
 
 def _fits(value: object, types: set[str]) -> bool:
-    """Whether a text that reads as this value is meant as that, and not as a string."""
+    """Return whether a text that parses as this value means that value, and not a string."""
     name = type_of(value)
     return "string" not in types or (name != "string" and name in types) or (name == "integer" and "number" in types)

@@ -1,4 +1,4 @@
-"""BERT and Nomic BERT, as embedders and as rerankers."""
+"""Converters for BERT and Nomic BERT, as embedders and as rerankers."""
 
 from functools import cached_property
 
@@ -12,7 +12,10 @@ _HEAD = ("cls.weight", "cls.bias", "cls.output.weight", "cls.output.bias")
 
 
 class Bert(Family):
-    """A classifier reads the pooler's output, so it keeps the pooler, as `cls`. An embedder has no use for it."""
+    """The converter for BERT.
+
+    A classifier reads the pooler's output, so it keeps the pooler as `cls`. An embedder drops it.
+    """
 
     architecture = "bert"
     model_types = {"bert": {}}
@@ -58,6 +61,8 @@ class Bert(Family):
 
 
 class NomicBert(Bert):
+    """The converter for Nomic BERT, which has RoPE and SwiGLU, and no classifier."""
+
     architecture = "nomic-bert"
     model_types = {"nomic_bert": {"rope_theta": 1000.0, "max_position_embeddings": 2048}}
     fixed = {

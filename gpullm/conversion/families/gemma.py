@@ -1,4 +1,4 @@
-"""Gemma 2 and Gemma 3."""
+"""Converters for Gemma 2 and Gemma 3."""
 
 from typing import ClassVar
 
@@ -18,6 +18,8 @@ _DEFAULTS = {
 
 
 class Gemma2(Family):
+    """The converter for Gemma 2. It folds the `1 +` of Gemma's RMSNorm into the weights."""
+
     architecture = "gemma2"
     model_types = {"gemma2": _DEFAULTS | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}}
     fixed = {"hidden_activation": ["gelu_pytorch_tanh"], "use_bidirectional_attention": [False]}
@@ -25,7 +27,7 @@ class Gemma2(Family):
     layers_at_27b: ClassVar[int] = 46
 
     def settings(self) -> Keys:
-        # The scale of attention has no key. Readers take it from the head size, but for the model of 27B.
+        # The attention scale has no GGUF key. Readers derive it from the head size, except in the 27B model.
         hidden_size, heads, scalar = map(
             self.config.integer, ("hidden_size", "num_attention_heads", "query_pre_attn_scalar")
         )
@@ -40,6 +42,7 @@ class Gemma2(Family):
         }
 
     def extra_settings(self) -> Keys:
+        """Return the keys in which Gemma 2 and Gemma 3 differ."""
         return {key: self.config.positive(key) for key in ("attn_logit_softcapping", "final_logit_softcapping")}
 
     def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
@@ -47,6 +50,8 @@ class Gemma2(Family):
 
 
 class Gemma3(Gemma2):
+    """The converter for Gemma 3, whose sliding-window layers have their own RoPE base."""
+
     architecture = "gemma3"
     model_types = dict.fromkeys(
         ("gemma3", "gemma3_text"),

@@ -1,4 +1,4 @@
-"""Gemma 4, dense or with experts. Its layers with full attention have heads of their own size and number."""
+"""The converter for Gemma 4, dense or MoE."""
 
 from functools import cached_property
 
@@ -10,7 +10,7 @@ from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.errors import UnsupportedError
 
 _DEFAULTS = {"num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True}
-# A reader of the model's replies has to see these, so they are no control tokens.
+# The output parser has to see these, so they are not control tokens.
 _VISIBLE_TOKENS = (
     "<|channel>",
     "<channel|>",
@@ -20,10 +20,12 @@ _VISIBLE_TOKENS = (
     "<tool_response|>",
     '<|"|>',
 )
-_NO_ROTATION = 1e30  # a divisor that stops a pair from turning
+_NO_ROTATION = 1e30  # a RoPE frequency divisor that stops a pair from rotating
 
 
 class Gemma4(Family):
+    """The converter for a model whose full-attention layers have their own head size and number of KV heads."""
+
     architecture = "gemma4"
     model_types = {
         **dict.fromkeys(("gemma4", "gemma4_text"), _DEFAULTS | {"hidden_size_per_layer_input": 256}),
@@ -40,11 +42,12 @@ class Gemma4(Family):
 
     @cached_property
     def sliding(self) -> list[bool]:
+        """Whether each layer has sliding-window attention. The last never has."""
         return [*self.layers_of_type("sliding_attention", 6)[:-1], False]
 
     @cached_property
     def global_kv_heads(self) -> tuple[int, int]:
-        """The size and the number of the key heads, in layers without a window."""
+        """The head size and the number of KV heads in full-attention layers."""
         config, usual = self.config, (self.head_size, self.config.integer("num_key_value_heads"))
         if "per_layer_config" not in config:
             count = config.get("attention_k_eq_v") and self.optional("num_global_key_value_heads")
@@ -96,7 +99,7 @@ class Gemma4(Family):
         return vocabulary.keys(own) | {"ggml.add_bos_token": True}
 
     def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
-        return {name: tensor}  # the experts' gates stay with their ups
+        return {name: tensor}  # the experts' gate and up projections stay fused
 
     def finish(self, tensors: dict[str, LazyTensor]) -> None:
         super().finish(tensors)

@@ -1,9 +1,11 @@
-"""GPT-2."""
+"""The converter for GPT-2."""
 
 from gpullm.conversion.family import Family, Keys
 
 
 class Gpt2(Family):
+    """The converter for a model whose Conv1D weights are stored transposed."""
+
     architecture = "gpt2"
     model_types = {"gpt2": {"tie_word_embeddings": True}}
     fixed = {

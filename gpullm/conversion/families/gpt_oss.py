@@ -1,4 +1,4 @@
-"""gpt-oss, whose experts come as floats or in MXFP4."""
+"""The converter for gpt-oss."""
 
 import numpy as np
 
@@ -9,6 +9,8 @@ from gpullm.files.checkpoint import Checkpoint
 
 
 class GptOss(Family):
+    """The converter for a model whose experts come as floats or in MXFP4."""
+
     architecture = "gpt-oss"
     model_types = {"gpt_oss": {"head_dim": 64, "num_key_value_heads": 8, "rope_theta": 150_000.0}}
     fixed = {"swiglu_limit": [7], "swiglu_alpha": [1.702]}
@@ -31,7 +33,7 @@ class GptOss(Family):
         return _mxfp4(checkpoint, name) if name.endswith("_proj_blocks") else super().stored(checkpoint, name)
 
     def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
-        """Gates and ups alternate."""
+        """Split the experts' gate and up projections, which are interleaved."""
         if not name.startswith("ffn_gate_up_exps."):
             return {name: tensor}
         take, count = (
@@ -43,7 +45,10 @@ class GptOss(Family):
 
 
 def _mxfp4(checkpoint: Checkpoint, name: str) -> LazyTensor:
-    """A checkpoint's byte holds two neighbours. GGUF's holds values `i` and `i + 16`, in a block led by its scale."""
+    """Return MXFP4 weights repacked in GGUF's layout.
+
+    A checkpoint's byte holds two neighbours. GGUF's holds values `i` and `i + 16`, in a block led by its scale.
+    """
     scales_name = name.removesuffix("blocks") + "scales"
     for tensor in (name, scales_name):
         checkpoint.require(tensor, "U8")

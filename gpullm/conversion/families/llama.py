@@ -1,4 +1,4 @@
-"""Llama, Mistral and Mixtral, and Mistral 3 with or without its vision tower."""
+"""Converters for Llama, Mistral and Mixtral, and for Mistral 3 with or without its vision tower."""
 
 import numpy as np
 
@@ -9,6 +9,8 @@ _MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
 
 
 class Llama(Family):
+    """The converter for GGUF's `llama`. It permutes the Q and K rows for interleaved RoPE."""
+
     architecture = "llama"
     model_types = {
         "llama": {"max_position_embeddings": 2048},
@@ -45,6 +47,8 @@ class Llama(Family):
 
 
 class Mistral3(Llama):
+    """The converter for Mistral 3 and Ministral 3, which scales attention by position."""
+
     architecture = "mistral3"
     model_types = {"mistral3": {}, "ministral3": {"num_key_value_heads": 8, "head_dim": 128}}
     wraps = {"mistral": _MISTRAL}

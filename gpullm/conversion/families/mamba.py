@@ -1,4 +1,4 @@
-"""Mamba, as transformers saves it."""
+"""The converter for Mamba."""
 
 import numpy as np
 
@@ -7,6 +7,8 @@ from gpullm.conversion.lazy_tensor import LazyTensor
 
 
 class Mamba(Family):
+    """The converter for Mamba as transformers saves it. `A_log` is stored as `-exp(A_log)`."""
+
     architecture = "mamba"
     model_types = {"mamba": {"tie_word_embeddings": True, "time_step_rank": "auto"}}
     fixed = {**Family.fixed, "expand": [2], "use_bias": [False], "use_conv_bias": [True]}

@@ -1,4 +1,4 @@
-"""Phi-3, 3.5 and 4."""
+"""The converter for Phi-3, 3.5 and 4."""
 
 import math
 
@@ -8,6 +8,8 @@ from gpullm.errors import ModelError
 
 
 class Phi3(Family):
+    """The converter for GGUF's `phi3`. LongRoPE's factors become two tensors."""
+
     architecture = "phi3"
     model_types = {"phi3": {"original_max_position_embeddings": 4096}}
     rope_scalings = ("default", "longrope", "su", "yarn")  # the last two are older names for the second

@@ -1,4 +1,4 @@
-"""Qwen 2, 2.5 and 3, with Qwen 3's experts, embedders and rerankers."""
+"""Converters for Qwen 2, 2.5 and 3, with Qwen 3's MoE models, embedders and rerankers."""
 
 from functools import cached_property
 
@@ -18,13 +18,18 @@ _QUESTION = (  # what Qwen 3's rerankers were trained on
 
 
 class Qwen2(Family):
+    """The converter for Qwen 2 and 2.5."""
+
     architecture = "qwen2"
     model_types = {"qwen2": {"num_key_value_heads": 32}}
     fixed = {**Family.fixed, "use_sliding_window": [False]}
 
 
 class Qwen3(Qwen2):
-    """A reranker is a language model that answers yes or no. Only its name or its README says that it is one."""
+    """The converter for Qwen 3.
+
+    A reranker is a language model that answers yes or no, and only its name or its README says that it is one.
+    """
 
     architecture = "qwen3"
     model_types = {"qwen3": {"num_key_value_heads": 32, "head_dim": 128}}
@@ -51,6 +56,8 @@ class Qwen3(Qwen2):
 
 
 class Qwen3Moe(Qwen2):
+    """The converter for Qwen 3's mixture-of-experts models."""
+
     architecture = "qwen3moe"
     model_types = {"qwen3_moe": {"num_key_value_heads": 4, "norm_topk_prob": False}}
     fixed = {**Qwen2.fixed, "norm_topk_prob": [True], "decoder_sparse_step": [1], "mlp_only_layers": [[]]}

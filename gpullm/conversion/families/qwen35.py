@@ -1,4 +1,4 @@
-"""Qwen 3.5, in which most layers are gated delta nets."""
+"""Converters for Qwen 3.5, in which most layers are Gated DeltaNets."""
 
 import numpy as np
 
@@ -10,8 +10,10 @@ _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
 
 
 class Qwen35Base(Family):
+    """The conversion that the dense and MoE models share."""
+
     renames = {r"\.dt_bias$": ".dt_proj.bias"}
-    skipped = {r"(^|\.)mtp\.": "the layers that predict further tokens"}
+    skipped = {r"(^|\.)mtp\.": "the multi-token prediction layers"}
 
     def settings(self) -> Keys:
         integer = self.config.integer
@@ -47,8 +49,11 @@ class Qwen35Base(Family):
         return super().adapt(name, tensor)
 
     def _value_head_order(self, tensor: LazyTensor, length: int, size: int) -> np.ndarray:
-        """The order of an axis that ends with the value heads. transformers keeps those of one key head together, and
-        GGUF deals them out, so that value head `i` has key head `i % key heads`."""
+        """Return the permutation of an axis that ends with the value heads.
+
+        transformers keeps those of one key head together. GGUF interleaves them, so that value head `i` has key head `i
+        % key heads`.
+        """
         keys, values = map(self.config.integer, ("linear_num_key_heads", "linear_num_value_heads"))
         start = length - values * size
         tensor.require(start >= 0 and values % keys == 0, f"{values} heads of {size}, in {keys} groups")
@@ -57,11 +62,13 @@ class Qwen35Base(Family):
 
 
 class Qwen35(Qwen35Base):
+    """The converter for the dense models."""
+
     architecture = "qwen35"
     model_types = dict.fromkeys(("qwen3_5", "qwen3_5_text"), _DEFAULTS)
 
     def finish(self, tensors: dict[str, LazyTensor]) -> None:
-        """Matrices with the same input are stored as one."""
+        """Fuse the matrices that have the same input."""
         super().finish(tensors)
         for layer in (name.removesuffix("ssm_a") for name in list(tensors) if name.endswith(".ssm_a")):
             for whole, halves in (
@@ -75,6 +82,8 @@ class Qwen35(Qwen35Base):
 
 
 class Qwen35Moe(Qwen35Base):
+    """The converter for the mixture-of-experts models, which also have a shared expert."""
+
     architecture = "qwen35moe"
     model_types = dict.fromkeys(("qwen3_5_moe", "qwen3_5_moe_text"), _DEFAULTS)
 

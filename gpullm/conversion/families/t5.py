@@ -1,4 +1,4 @@
-"""T5 and Flan-T5."""
+"""The converter for T5 and Flan-T5."""
 
 from gpullm.conversion.family import Family, Keys
 from gpullm.conversion.lazy_tensor import LazyTensor
@@ -6,6 +6,8 @@ from gpullm.errors import UnsupportedError
 
 
 class T5(Family):
+    """The converter for the whole encoder-decoder model."""
+
     architecture = "t5"
     model_types = {"t5": {"max_position_embeddings": 512, "tie_word_embeddings": True}}
     fixed = {"feed_forward_proj": ["relu", "gated-gelu"], "relative_attention_max_distance": [128]}
@@ -33,7 +35,7 @@ class T5(Family):
         }
 
     def finish(self, tensors: dict[str, LazyTensor]) -> None:
-        """The first T5 scales the decoder's output. GGUF has no key for that, so its last norm takes the scale."""
+        """Fold the original T5's output scale into the decoder's last norm, since GGUF has no key for it."""
         super().finish(tensors)
         if self.config.flag("scale_decoder_outputs", self.config.flag("tie_word_embeddings", True)):
             scale, name = self.config.integer("hidden_size") ** -0.5, "dec.output_norm.weight"
