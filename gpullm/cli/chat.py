@@ -18,7 +18,7 @@ from gpullm.cli import options, reading
 from gpullm.cli.additions import Adapting, Drafting, Templating, chat_option
 from gpullm.cli.conversation import Conversation
 from gpullm.cli.progress import ProgressDisplay
-from gpullm.cli.sampling import Constraining, Sampling
+from gpullm.cli.sampling import GenerationOptions, SamplerOptions
 from gpullm.cli.terminal import Keyboard, Multiline, Screen
 from gpullm.cli.timings import Tally
 from gpullm.engine import Chunk
@@ -39,8 +39,8 @@ Ctrl-C stops a reply. At the prompt, Ctrl-C or Ctrl-D leaves."""
 def chat(
     running: options.Running,
     templating: Templating,
-    sampling: Sampling,
-    constraining: Constraining,
+    generation: GenerationOptions,
+    samplers: SamplerOptions,
     adapting: Adapting,
     drafting: Drafting,
     system: Annotated[str | None, Option("-sys", "--system-prompt", help="In place of the template's own.")] = None,
@@ -67,7 +67,7 @@ def chat(
     From a pipe, each line is a message. Answers go to standard output, and reasoning to standard error.
     """
     name, keywords = running.name(), templating.keywords() | {"draft": drafting.draft}
-    params = SamplingParams(**sampling.keywords(), **constraining.keywords(), draft_tokens=drafting.draft_tokens)
+    params = SamplingParams(**generation.keywords(), **samplers.keywords(), draft_tokens=drafting.draft_tokens)
     system = reading.either(system, system_file, "-sys or -sysf")
     first = reading.required_text(prompt, file) if single_turn else reading.either(prompt, file, "-p or -f")
     if single_turn and (multiline or history_file):

@@ -15,7 +15,7 @@ from gpullm.cli import options, reading
 from gpullm.cli.additions import Adapting, Drafting
 from gpullm.cli.continuation import WAYS_ON, Continuation, has_encoder
 from gpullm.cli.progress import ProgressDisplay
-from gpullm.cli.sampling import Constraining, Sampling
+from gpullm.cli.sampling import GenerationOptions, SamplerOptions
 from gpullm.cli.terminal import Keyboard, Multiline, Screen
 from gpullm.errors import UnsupportedError
 from gpullm.sampling import SamplingParams
@@ -122,8 +122,8 @@ class Extending:
 @options.with_shared
 def run(
     running: options.Running,
-    sampling: Sampling,
-    constraining: Constraining,
+    generation: GenerationOptions,
+    samplers: SamplerOptions,
     turns: Turns,
     caching: Caching,
     extending: Extending,
@@ -147,7 +147,7 @@ def run(
     name = running.name()
     if escape:
         prompt = prompt and _unescaped(prompt)
-        sampling = replace(sampling, stop=list(map(_unescaped, sampling.stop or ())))
+        generation = replace(generation, stop=list(map(_unescaped, generation.stop or ())))
         turns = replace(
             turns,
             reverse_prompts=list(map(_unescaped, turns.reverse_prompts or ())),
@@ -155,8 +155,8 @@ def run(
             in_suffix=_unescaped(turns.in_suffix),
         )
     params = SamplingParams(
-        **replace(sampling, stop=(sampling.stop or []) + (turns.reverse_prompts or [])).keywords(),
-        **constraining.keywords(),
+        **replace(generation, stop=(generation.stop or []) + (turns.reverse_prompts or [])).keywords(),
+        **samplers.keywords(),
         **extending.keywords(),
         draft_tokens=drafting.draft_tokens,
     )

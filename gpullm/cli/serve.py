@@ -12,7 +12,7 @@ from typer import Option
 from gpullm.cli import options, reading
 from gpullm.cli.additions import Adapting, Drafting, Templating
 from gpullm.cli.progress import ProgressDisplay
-from gpullm.cli.sampling import Constraining, Sampling
+from gpullm.cli.sampling import GenerationOptions, SamplerOptions
 from gpullm.conversion.sources import parse_name
 from gpullm.errors import UnsupportedError
 from gpullm.files.reader import SHARD_NAME
@@ -32,8 +32,8 @@ Names = list[str] | None
 def serve(
     running: options.Running,
     templating: Templating,
-    sampling: Sampling,
-    constraining: Constraining,
+    generation: GenerationOptions,
+    samplers: SamplerOptions,
     adapting: Adapting,
     drafting: Drafting,
     host: Annotated[str, Option(help="Any but a loopback address needs --api-key or --no-api-key.")] = "127.0.0.1",
@@ -63,7 +63,7 @@ def serve(
     access = server.Access(host, keys=keys, is_public=no_api_key, hosts=allow_host or (), origins=allow_origin or ())
     name = running.name()
     names = alias or [_public_name(name)]
-    defaults = SamplingParams(**sampling.keywords(), **constraining.keywords(), draft_tokens=drafting.draft_tokens)
+    defaults = SamplingParams(**generation.keywords(), **samplers.keywords(), draft_tokens=drafting.draft_tokens)
     keywords = templating.keywords() | {
         "draft": drafting.draft,
         "max_sequences": parallel,

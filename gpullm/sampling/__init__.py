@@ -1,4 +1,4 @@
-"""From logits to the next token."""
+"""The sampling of the next token from a model's logits."""
 
 from gpullm.sampling.params import SamplingParams
 from gpullm.sampling.sampler import DeviceSampling, Sampler, Samplers

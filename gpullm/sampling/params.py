@@ -1,30 +1,30 @@
-"""What a request may say about how to generate."""
+"""`SamplingParams`, with the one declaration of each sampler parameter."""
 
 import copy
 import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpullm.arguments import flag, real_number, require_unicode, whole_number
 from gpullm.models import Adapter
 from gpullm.sampling.candidates import HUGE
-from gpullm.sampling.order import sampler_names, switched_on
+from gpullm.sampling.stages import DEFAULT_ORDER, enabled_samplers, sampler_names
 
 MAX_ALTERNATIVES = 64
 MAX_DRAFT_TOKENS = 64
 USUAL_SELF_EXTEND_WIDTH = 512
 
-_STRONGEST = 1e6  # keeps a penalty, times any count or logit, finite in float32
+_MAX_STRENGTH = 1e6  # keeps a penalty, times any count or logit, finite in float32
 _MAX_STOPS = 1024
-_MAX_BREAKERS, _LONGEST_BREAKER = 64, 256
+_MAX_BREAKERS, _MAX_BREAKER_LENGTH = 64, 256
 
 
 class _Biases(Mapping[int, float]):
-    """Read-only like `MappingProxyType`, which can be neither hashed nor pickled."""
+    """A read-only mapping that, unlike `MappingProxyType`, can be hashed and pickled."""
 
     def __init__(self, entries: dict[int, float]) -> None:
         self._entries = entries
@@ -82,8 +82,8 @@ def _breakers(name: str, value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
     texts = tuple(dict.fromkeys(_texts(name, value)))
-    if len(texts) > _MAX_BREAKERS or any(len(text) > _LONGEST_BREAKER for text in texts):
-        raise ValueError(f"{name} may hold at most {_MAX_BREAKERS} strings of {_LONGEST_BREAKER} characters")
+    if len(texts) > _MAX_BREAKERS or any(len(text) > _MAX_BREAKER_LENGTH for text in texts):
+        raise ValueError(f"{name} may hold at most {_MAX_BREAKERS} strings of {_MAX_BREAKER_LENGTH} characters")
     for text in texts:
         require_unicode(name, text)
     return texts
@@ -113,6 +113,7 @@ def _schema(name: str, value: object) -> object:
 
 
 def checked_adapters(name: str, value: object) -> tuple[Adapter, ...]:
+    """Return None, one adapter or a list of distinct adapters as a tuple, and raise for anything else."""
     adapters = (value,) if isinstance(value, Adapter) else () if value is None else value
     if not isinstance(adapters, Sequence) or not all(isinstance(adapter, Adapter) for adapter in adapters):
         raise TypeError(f"{name} must be a list of what LLM.load_adapter gives")
@@ -122,72 +123,148 @@ def checked_adapters(name: str, value: object) -> tuple[Adapter, ...]:
 
 
 def _check(function: Callable[..., object], *bounds: float) -> dict[str, Any]:
-    """A field's metadata. The field keeps what `function(name, value, *bounds)` returns."""
+    """Return the metadata of a field that stores the result of `function(name, value, *bounds)`."""
     return {"check": lambda name, value: function(name, value, *bounds)}
+
+
+class SamplerParameter(NamedTuple):
+    """What the defaults, the command line and the server need to know of a sampler's parameter."""
+
+    default: Any  # llama.cpp's, for when neither the request nor the model file has a value
+    help: str
+    flags: str  # separated by spaces; if empty, the flag is the field's name with dashes
+    gguf_key: str  # what follows `general.sampling.`, if a model file can set it
+
+
+def _sampler(
+    default: object, help: str, check: Callable[..., object], *bounds: float, flags: str = "", gguf: str = ""
+) -> Any:
+    """Declare a sampler's parameter. The field itself defaults to None, which means unset."""
+    parameter = SamplerParameter(default, help, flags, gguf)
+    return field(default=None, metadata=_check(check, *bounds) | {"sampler": parameter})
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """A sampler left at None takes the file's `general.sampling.*` value, or else llama.cpp's default.
+    """The parameters of one generation request.
+
+    The samplers' parameters, from `temperature` to `samplers`, have llama-server's names and meanings, which
+    docs/sampling.md lists. One that is None takes the model file's `general.sampling.*` value, or else llama.cpp's
+    default.
 
     Attributes:
-        max_tokens: The most tokens to generate. With None, go on until the model stops or the context is full.
-        temperature: Divides the logits, after the filters. At 0 or less, the likeliest token is taken. Default 0.8.
-        top_k: Keep this many tokens. At 0 or less, keep all. Default 40.
-        top_p: Keep the fewest likeliest tokens whose probabilities reach this sum. Default 0.95.
-        min_p: Keep the tokens that are at least this likely, relative to the likeliest. Default 0.05.
-        seed: Makes the random draws repeatable. As in llama.cpp, -1 is a random one.
+        max_tokens: The maximum number of tokens to generate. None goes on until the model stops or the context is full.
+        seed: Makes the random draws repeatable. As in llama.cpp, -1 chooses a random seed.
         stop: End before the first of these strings, which is left out of the text.
-        ignore_eos: Never pick a token that ends generation.
+        ignore_eos: Never sample a token that ends generation.
         logit_bias: Numbers to add to the logits of these token ids. Minus infinity bans a token.
-        samplers: The samplers to run, in order, by llama.cpp's names.
         logits_processor: Called with the int32 ids so far and the float32 logits. Returns the logits to use.
         json_schema: A dict or a Pydantic class that the text must follow. Or give a GBNF `grammar`, or a `regex`.
-        logprobs: Give each token's log-probability, with so many of the best alternatives.
-        adapters: From `LLM.load_adapter`, for this request alone.
-        cache_prompt: Reuse what earlier requests computed of the prompt.
-        draft_tokens: The longest draft, if the model has a `draft`. 0 is off. Default 8.
+        logprobs: Return each token's log-probability, with this many of the likeliest alternatives.
+        adapters: Adapters from `LLM.load_adapter`, which apply to this request alone.
+        cache_prompt: Reuse the part of the prompt that is in the prefix cache.
+        draft_tokens: The maximum draft length, if the model has a `draft`. 0 disables drafting. Default 8.
         context_shift: When the context is full, drop the older half of what follows the first `n_keep` tokens, and go
             on. An `n_keep` of -1 is the whole prompt.
-        self_extend: Let so many neighbours share a position, in each finished run of `self_extend_width` tokens.
+        self_extend: Let this many neighbours share a position, in each finished run of `self_extend_width` tokens.
             That is 512 by default.
-
-    The other samplers have llama-server's names and meanings, which docs/sampling.md lists.
     """
 
     max_tokens: int | None = field(default=None, metadata=_check(whole_number, 0))
-    temperature: float | None = field(default=None, metadata=_check(real_number))
-    top_k: int | None = field(default=None, metadata=_check(whole_number))
-    top_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
-    min_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
     seed: int | None = field(default=None, metadata=_check(whole_number, -1))
     stop: str | Sequence[str] = field(default=(), metadata=_check(_stops))
     ignore_eos: bool = field(default=False, metadata=_check(flag))
     logit_bias: Mapping[int, float] | None = field(default=None, metadata=_check(_biases))
-
-    repeat_penalty: float | None = field(default=None, metadata=_check(real_number, 1 / _STRONGEST, _STRONGEST))
-    repeat_last_n: int | None = field(default=None, metadata=_check(whole_number, -1))
-    frequency_penalty: float | None = field(default=None, metadata=_check(real_number, -_STRONGEST, _STRONGEST))
-    presence_penalty: float | None = field(default=None, metadata=_check(real_number, -_STRONGEST, _STRONGEST))
-    dry_multiplier: float | None = field(default=None, metadata=_check(real_number, 0))
-    dry_base: float | None = field(default=None, metadata=_check(real_number, 1))
-    dry_allowed_length: int | None = field(default=None, metadata=_check(whole_number, 0, 2**31 - 1))
-    dry_penalty_last_n: int | None = field(default=None, metadata=_check(whole_number, -1))
-    dry_sequence_breakers: Sequence[str] | None = field(default=None, metadata=_check(_breakers))
-
-    top_n_sigma: float | None = field(default=None, metadata=_check(real_number))
-    typical_p: float | None = field(default=None, metadata=_check(real_number, 0, 1))
-    xtc_probability: float | None = field(default=None, metadata=_check(real_number, 0, 1))
-    xtc_threshold: float | None = field(default=None, metadata=_check(real_number, 0, 1))
-    dynatemp_range: float | None = field(default=None, metadata=_check(real_number, 0, _STRONGEST))
-    dynatemp_exponent: float | None = field(default=None, metadata=_check(real_number, 0))
-    mirostat: int | None = field(default=None, metadata=_check(whole_number, 0, 2))
-    mirostat_tau: float | None = field(default=None, metadata=_check(real_number, 0, _STRONGEST))
-    mirostat_eta: float | None = field(default=None, metadata=_check(real_number, 0, _STRONGEST))
-    min_keep: int | None = field(default=None, metadata=_check(whole_number, 0))
-    samplers: str | Sequence[str] | None = field(default=None, metadata=_check(sampler_names))
     logits_processor: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = field(
         default=None, metadata=_check(_function)
+    )
+
+    temperature: float | None = _sampler(
+        0.8, "Divide the logits by X. 0 is greedy.", real_number, gguf="temp", flags="--temp --temperature"
+    )
+    top_k: int | None = _sampler(40, "Keep the N likeliest tokens. 0 keeps all.", whole_number, gguf="top_k")
+    top_p: float | None = _sampler(
+        0.95, "Keep the fewest tokens whose probabilities reach X. 1 keeps all.", real_number, 0, 1, gguf="top_p"
+    )
+    min_p: float | None = _sampler(
+        0.05, "Keep tokens at least X times as likely as the best. 0 keeps all.", real_number, 0, 1, gguf="min_p"
+    )
+    typical_p: float | None = _sampler(
+        1.0,
+        "Keep typical tokens up to a probability of X. 1 keeps all.",
+        real_number,
+        0,
+        1,
+        flags="--typical --typical-p",
+    )
+    top_n_sigma: float | None = _sampler(
+        -1.0, "Keep logits within X sigmas of the best. -1 keeps all.", real_number, flags="--top-nsigma --top-n-sigma"
+    )
+    min_keep: int | None = _sampler(
+        0, "Make typical, top-p, min-p and XTC sampling keep at least N tokens.", whole_number, 0
+    )
+    repeat_penalty: float | None = _sampler(
+        1.0,
+        "Penalize the logits of recent tokens by this factor. 1 disables it.",
+        real_number,
+        1 / _MAX_STRENGTH,
+        _MAX_STRENGTH,
+        gguf="penalty_repeat",
+    )
+    repeat_last_n: int | None = _sampler(
+        64, "Penalize the last N tokens. -1 means the whole context.", whole_number, -1, gguf="penalty_last_n"
+    )
+    presence_penalty: float | None = _sampler(
+        0.0, "Subtract X once from the logit of each recent token.", real_number, -_MAX_STRENGTH, _MAX_STRENGTH
+    )
+    frequency_penalty: float | None = _sampler(
+        0.0, "Subtract X from a recent token's logit for each occurrence.", real_number, -_MAX_STRENGTH, _MAX_STRENGTH
+    )
+    dry_multiplier: float | None = _sampler(
+        0.0, "Set the strength of DRY, which penalizes repeated phrases. 0 disables it.", real_number, 0
+    )
+    dry_base: float | None = _sampler(
+        1.75, "Multiply the DRY penalty by X for each further repeated token.", real_number, 1
+    )
+    dry_allowed_length: int | None = _sampler(
+        2, "Exempt repeats of fewer than N tokens from DRY.", whole_number, 0, 2**31 - 1
+    )
+    dry_penalty_last_n: int | None = _sampler(
+        64, "Let DRY search the last N tokens. -1 means the whole context.", whole_number, -1
+    )
+    dry_sequence_breakers: Sequence[str] | None = _sampler(
+        ("\n", ":", '"', "*"),
+        "End a DRY phrase at this text. Repeat the flag for several, or pass none for no breakers.",
+        _breakers,
+        flags="--dry-sequence-breaker",
+    )
+    xtc_probability: float | None = _sampler(
+        0.0, "Exclude the top choices (XTC) with probability X.", real_number, 0, 1, gguf="xtc_probability"
+    )
+    xtc_threshold: float | None = _sampler(
+        0.1, "Count tokens of probability X or more as top choices.", real_number, 0, 1, gguf="xtc_threshold"
+    )
+    dynatemp_range: float | None = _sampler(
+        0.0, "Let the entropy move the temperature by up to X either way.", real_number, 0, _MAX_STRENGTH
+    )
+    dynatemp_exponent: float | None = _sampler(
+        1.0, "Raise that normalized entropy to the power X.", real_number, 0, flags="--dynatemp-exp"
+    )
+    mirostat: int | None = _sampler(
+        0, "Use Mirostat version 1 or 2. 0 disables it.", whole_number, 0, 2, gguf="mirostat"
+    )
+    mirostat_tau: float | None = _sampler(
+        5.0, "Aim for X bits of entropy.", real_number, 0, _MAX_STRENGTH, gguf="mirostat_tau", flags="--mirostat-ent"
+    )
+    mirostat_eta: float | None = _sampler(
+        0.1, "Set Mirostat's learning rate.", real_number, 0, _MAX_STRENGTH, gguf="mirostat_eta", flags="--mirostat-lr"
+    )
+    samplers: str | Sequence[str] | None = _sampler(
+        DEFAULT_ORDER,
+        "Run these samplers in this order. Give names, as in 'top_k;temp', or letters, as in kt.",
+        sampler_names,
+        gguf="sequence",
+        flags="--samplers --sampler-seq --sampling-seq",
     )
 
     json_schema: Mapping[str, Any] | type | None = field(default=None, hash=False, metadata=_check(_schema))
@@ -210,7 +287,7 @@ class SamplingParams:
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} cannot be used together")
         if self.samplers is not None:
-            for name, key in switched_on(vars(self)).items():
+            for name, key in enabled_samplers(vars(self)).items():
                 if name not in self.samplers:
                     raise ValueError(f"{key}={getattr(self, key)} would have no effect, as samplers leaves out {name}")
         if self.n_keep and not self.context_shift:
@@ -222,3 +299,8 @@ class SamplingParams:
             raise ValueError("context_shift and self_extend cannot be used together")
         if width % factor:
             raise ValueError(f"self_extend_width must be a multiple of self_extend ({factor}), not {width}")
+
+
+SAMPLER_PARAMETERS: dict[str, SamplerParameter] = {
+    entry.name: entry.metadata["sampler"] for entry in fields(SamplingParams) if "sampler" in entry.metadata
+}

@@ -1,4 +1,4 @@
-"""One request's chain of samplers, and what the requests of one model share."""
+"""One request's sampler, and the factory that makes them for a model."""
 
 import functools
 import logging
@@ -13,17 +13,22 @@ from gpullm.constraints import Constraint
 from gpullm.errors import ModelError
 from gpullm.files import Metadata
 from gpullm.graph.ops.sampling import MAX_ADJUSTMENTS
-from gpullm.sampling.candidates import Candidates, Stage
-from gpullm.sampling.dry import Breakers, Dry
-from gpullm.sampling.filters import DynamicTemperature, MinP, Temperature, TopK, TopNSigma, TopP, Typical, Xtc
-from gpullm.sampling.infill import GapFilling
-from gpullm.sampling.mirostat import MirostatOne, MirostatTwo
-from gpullm.sampling.order import switched_on
+from gpullm.sampling.candidates import HUGE, Candidates, RandomStream
+from gpullm.sampling.mirostat import MirostatV1, MirostatV2
 from gpullm.sampling.params import SamplingParams
-from gpullm.sampling.penalties import Penalties
-from gpullm.sampling.processor import Processor
 from gpullm.sampling.settings import Settings, file_settings, request_settings
-from gpullm.sampling.stream import RandomStream
+from gpullm.sampling.stages import (
+    SAMPLERS,
+    MinP,
+    Penalties,
+    Stage,
+    StageInputs,
+    Temperature,
+    TopK,
+    TopP,
+    clamp_temperature,
+    enabled_samplers,
+)
 from gpullm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -34,7 +39,7 @@ _ONLY_BANNED = (
 
 
 class DeviceSampling(NamedTuple):
-    """How the device is to sample one token: the arguments of the `sample` op, which says what they mean."""
+    """The arguments with which the device samples one token. The `sample` op says what they mean."""
 
     top_k: int  # 0 is off
     top_p: float  # 1 is off
@@ -46,15 +51,44 @@ class DeviceSampling(NamedTuple):
     bitmask: bytes | None = None  # of the tokens that a constraint allows
 
 
+class LogitsProcessor:
+    """A user's `logits_processor` function, and the token history that it is called with."""
+
+    def __init__(self, function: Callable[[np.ndarray, np.ndarray], np.ndarray], history: Sequence[int]) -> None:
+        self._function, self._tokens, self._count = function, np.array(history, np.int32), len(history)
+
+    def __call__(self, logits: np.ndarray) -> np.ndarray:
+        """Return the function's result as a copy, since the chain changes it and the user may keep the original."""
+        tokens = self._tokens[: self._count]
+        tokens.flags.writeable = False
+        returned = self._function(tokens, logits)
+        if (result := np.asarray(returned)).dtype.kind not in "fiu":
+            raise TypeError(f"logits_processor must return an array of numbers, not {type(returned).__name__}")
+        if result.shape != logits.shape:
+            raise ValueError(f"logits_processor must return the shape {logits.shape}, not {result.shape}")
+        # Processors ban with the least float and force with the greatest, which a penalty would make overflow.
+        with np.errstate(over="ignore"):
+            result = np.minimum(result.astype(np.float32, copy=False), HUGE)
+        result[result < -HUGE] = -np.inf
+        return result
+
+    def accept(self, token: int) -> None:
+        """Append a token to the history."""
+        if self._count == len(self._tokens):
+            self._tokens = np.pad(self._tokens, (0, self._count + 1))
+        self._tokens[self._count] = token
+        self._count += 1
+
+
 class Sampler:
-    """One request's. `Samplers.start` makes it."""
+    """Samples the tokens of one request. `Samplers.start` makes it."""
 
     def __init__(
         self,
         *,
         biases: Mapping[int, float],
         constraint: Constraint | None,
-        processor: Processor | None,
+        processor: LogitsProcessor | None,
         stages: Sequence[Stage],
         is_greedy: bool,
         draws: RandomStream,
@@ -66,25 +100,28 @@ class Sampler:
         self._biased.flags.writeable = self._bias_rows.flags.writeable = False
         self._banned = self._biased[self._bias_rows[:, 0] == -np.inf]
         self._penalties = stages[0] if stages and isinstance(stages[0], Penalties) else None
-        self._common = None if processor else _common_values(stages[1:] if self._penalties else stages, is_greedy)
+        filters = stages[1:] if self._penalties else stages
+        self._device_values = None if processor else _device_values(filters, is_greedy)
 
     def sample(self, logits: np.ndarray) -> int:
-        """Pick a token, without accepting it. This may change `logits`."""
+        """Return the next token, without accepting it. This may change `logits`."""
         candidates = self.candidates(logits)
         if self._is_greedy:
             return int(candidates.logits.argmax())
-        return candidates.pick(self._draws.peek())
+        return candidates.sample(self._draws.peek())
 
     def candidates(self, logits: np.ndarray) -> Candidates:
-        """What `sample` picks from."""
-        candidates = Candidates.of_vocabulary(self._prepared(logits))
-        with np.errstate(over="ignore"):  # what overflows is a hopeless token's logit, or a penalty that is then capped
+        """Return the candidates that remain after every stage, which `sample` draws from."""
+        candidates = Candidates.of_vocabulary(self._preprocess(logits))
+        with np.errstate(
+            over="ignore"
+        ):  # what overflows is a negligible token's logit, or a penalty that is then capped
             for stage in self._stages:
                 candidates = stage(candidates)
         return candidates
 
     def accept(self, token: int) -> None:
-        """Make `token` the next one, however it was picked."""
+        """Make `token` the next one, whether it was sampled here, on the device or not at all."""
         token = int(token)
         if self._constraint is not None:
             self._constraint.accept(token)
@@ -95,17 +132,17 @@ class Sampler:
         self._draws.advance()
 
     def runs_on_device(self, drafts: int = 0) -> bool:
-        """Return whether the device can sample the next token, even after one more is accepted, and so many drafts."""
-        if self._common is None or (drafts and self._constraint):
+        """Return whether the device can sample the next token, even after 1 + `drafts` more are accepted."""
+        if self._device_values is None or (drafts and self._constraint):
             return False
         return (self._penalties.table_size + 1 + drafts if self._penalties else len(self._biased)) <= MAX_ADJUSTMENTS
 
     def device_sampling(self, assumed: Sequence[int] = ()) -> DeviceSampling:
         """Return how to sample the token that would follow `assumed`, if it `runs_on_device`. This changes nothing."""
-        assert self._common
+        assert self._device_values
         tokens, rows = self._penalties.table(assumed) if self._penalties else (self._biased, self._bias_rows)
         bitmask = self._constraint.bitmask() if self._constraint else None
-        return DeviceSampling(*self._common, self._draws.peek(len(assumed)), tokens, rows, bitmask)
+        return DeviceSampling(*self._device_values, self._draws.peek(len(assumed)), tokens, rows, bitmask)
 
     def device_failure(self) -> Exception:
         """Return the reason why the device has found no token with a finite logit."""
@@ -113,8 +150,8 @@ class Sampler:
             return ValueError(_ONLY_BANNED)
         return ModelError("no token can be picked, since the best logit is not finite; the weights may be damaged")
 
-    def _prepared(self, logits: np.ndarray) -> np.ndarray:
-        """After the biases, the constraint and the processor. The best of them is finite."""
+    def _preprocess(self, logits: np.ndarray) -> np.ndarray:
+        """Return the logits after the biases, the constraint and the processor. Their maximum is finite."""
         if len(self._biased):
             with np.errstate(invalid="ignore"):
                 logits[self._biased] += self._bias_rows[:, 0]
@@ -138,32 +175,31 @@ class Sampler:
         return logits
 
 
-def _common_values(stages: Sequence[Stage], is_greedy: bool) -> tuple[int, float, float, float] | None:
-    """Top-k, top-p, min-p and the temperature, if the stages are nothing but some of those, in that order."""
+def _device_values(stages: Sequence[Stage], is_greedy: bool) -> tuple[int, float, float, float] | None:
+    """Return top-k, top-p, min-p and the temperature, if the stages are only some of those, in that order."""
     top_k, top_p, min_p, temperature, rest = 0, 1.0, 0.0, 0.0 if is_greedy else 1.0, list(stages)
     if rest and isinstance(stage := rest[0], TopK):
-        top_k, rest = stage.count, rest[1:]
-    if rest and isinstance(stage := rest[0], TopP) and stage.min_keep <= 1:
-        top_p, rest = stage.mass, rest[1:]
-    if rest and isinstance(stage := rest[0], MinP) and stage.min_keep <= 1:
-        min_p, rest = stage.ratio, rest[1:]
-    if rest and isinstance(stage := rest[0], Temperature):
-        temperature, rest = stage.divisor, rest[1:]
+        top_k, rest = stage.settings.top_k, rest[1:]
+    if rest and isinstance(stage := rest[0], TopP) and stage.settings.min_keep <= 1:
+        top_p, rest = stage.settings.top_p, rest[1:]
+    if rest and isinstance(stage := rest[0], MinP) and stage.settings.min_keep <= 1:
+        min_p, rest = stage.settings.min_p, rest[1:]
+    if rest and isinstance(stage := rest[0], Temperature) and not stage.settings.dynatemp_range:
+        temperature, rest = clamp_temperature(stage.settings.temperature), rest[1:]
     return None if rest else (top_k, top_p, min_p, temperature)
 
 
 class Samplers:
-    """One model's. Making it checks the file's defaults. Any thread may call `start`."""
+    """Makes the samplers of one model's requests. It checks the file's defaults when it is built. Thread-safe."""
 
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._defaults = tokenizer, file_settings(metadata)
         self._suppressed = _suppressed_tokens(metadata, len(tokenizer))
-        self._infill = GapFilling(tokenizer)
-        self._breakers = functools.lru_cache(maxsize=8)(functools.partial(Breakers, tokenizer))
+        self._per_model = functools.lru_cache(maxsize=8)(lambda make, *args: make(tokenizer, *args))
         self._has_warned = False
 
     def start(self, params: SamplingParams, history: Sequence[int], constraint: Constraint | None = None) -> Sampler:
-        """`history` is the prompt, whose ids are already checked."""
+        """Return the sampler for a request. `history` is the prompt, whose ids are already checked."""
         settings, biases = request_settings(params, self._defaults), self._biases(params)
         if settings.mirostat and not self._has_warned:
             self._warn_of_replaced(params, settings)
@@ -171,10 +207,10 @@ class Samplers:
         return Sampler(
             biases=biases,
             constraint=constraint,
-            processor=None if params.logits_processor is None else Processor(params.logits_processor, history),
-            stages=self._stages(settings, history, biases, seed),
-            is_greedy=settings.is_greedy,
-            draws=RandomStream(b"pick", seed),
+            processor=None if params.logits_processor is None else LogitsProcessor(params.logits_processor, history),
+            stages=self._stages(StageInputs(settings, history, biases, seed, self._per_model)),
+            is_greedy=settings.temperature <= 0,
+            draws=RandomStream(b"pick", seed),  # seeded outputs depend on this name
         )
 
     def _biases(self, params: SamplingParams) -> dict[int, float]:
@@ -187,38 +223,20 @@ class Samplers:
             raise ValueError("no token can be picked, since logit_bias or ignore_eos bans every one")
         return biases
 
-    def _stages(self, settings: Settings, history: Sequence[int], biases: dict[int, float], seed: int) -> list[Stage]:
-        makers: dict[str, Callable[[], Stage]] = {
-            "penalties": lambda: Penalties(settings, history, biases),
-            "dry": lambda: Dry(settings, history, self._breakers(settings.dry_sequence_breakers)),
-            "top_n_sigma": lambda: TopNSigma(settings.top_n_sigma),
-            "top_k": lambda: TopK(settings.top_k),
-            "typ_p": lambda: Typical(settings.typical_p, settings.min_keep),
-            "top_p": lambda: TopP(settings.top_p, settings.min_keep),
-            "min_p": lambda: MinP(settings.min_p, settings.min_keep),
-            "xtc": lambda: Xtc(
-                settings.xtc_probability, settings.xtc_threshold, settings.min_keep, RandomStream(b"xtc", seed)
-            ),
-            "temperature": lambda: (
-                DynamicTemperature(settings.temperature, settings.dynatemp_range, settings.dynatemp_exponent)
-                if settings.dynatemp_range
-                else Temperature(settings.temperature)
-            ),
-            "infill": lambda: self._infill,
-        }
+    def _stages(self, inputs: StageInputs) -> list[Stage]:
+        settings = inputs.settings
         is_narrow = settings.top_k < len(self._tokenizer)
-        stages = [makers[name]() for name in settings.samplers if name != "top_k" or is_narrow]
+        stages = [SAMPLERS[name].stage(inputs) for name in settings.samplers if name != "top_k" or is_narrow]
         if settings.mirostat:
-            kind = MirostatOne if settings.mirostat == 1 else MirostatTwo
-            stages.append(kind(settings.mirostat_tau, settings.mirostat_eta))
+            stages.append(MirostatV1(inputs) if settings.mirostat == 1 else MirostatV2(inputs))
         return stages
 
     def _warn_of_replaced(self, params: SamplingParams, settings: Settings) -> None:
-        if replaced := [key for name, key in switched_on(vars(params)).items() if name not in settings.samplers]:
-            logger.warning("mirostat takes the place of %s, unless `samplers` is given too", " and ".join(replaced))
+        if replaced := [key for name, key in enabled_samplers(vars(params)).items() if name not in settings.samplers]:
+            logger.warning("mirostat replaces %s, unless `samplers` is given too", " and ".join(replaced))
             self._has_warned = True
 
 
 def _suppressed_tokens(metadata: Metadata, vocabulary: int) -> list[int]:
-    """Those that the file says are never to be generated. A list may name ids of a larger vocabulary."""
+    """Return the tokens that the model file bans. Its list may name ids of a larger vocabulary."""
     return [token for token in sorted(metadata.ids("tokenizer.ggml.suppress_tokens")) if 0 <= token < vocabulary]

@@ -4,18 +4,17 @@ import asyncio
 import codecs
 import math
 from collections.abc import Mapping, Set
-from dataclasses import fields
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from fastapi import Depends, Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from gpullm.sampling.settings import Settings
+from gpullm.sampling.params import SAMPLER_PARAMETERS
 from gpullm.server import limits
 from gpullm.server.failures import Failure, mistake
 
-_SAMPLING = {entry.name for entry in fields(Settings)} | {"seed", "stop", "ignore_eos", "cache_prompt", "draft_tokens"}
+_SAMPLING = {*SAMPLER_PARAMETERS, "seed", "stop", "ignore_eos", "cache_prompt", "draft_tokens"}
 CONSTRAINTS = {"json_schema", "grammar", "regex"}
 ANY_OBJECT = {"type": "object"}
 

@@ -19,8 +19,8 @@ from gpullm.errors import ContextOverflowError, ModelError
 from gpullm.files import Metadata
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
-from gpullm.sampling.order import sampler_names, switched_on
 from gpullm.sampling.settings import file_settings, request_settings
+from gpullm.sampling.stages import enabled_samplers, sampler_names
 from gpullm.server import limits
 from gpullm.server.bodies import CONSTRAINTS
 from gpullm.server.failures import Failure, mistake
@@ -56,7 +56,7 @@ class Service:
         for name in constraints:
             require_affordable(name, given[name])
         if (samplers := sampler_names("samplers", given.get("samplers"))) is not None:
-            while left_out := [key for name, key in switched_on(values).items() if name not in samplers]:
+            while left_out := [key for name, key in enabled_samplers(values).items() if name not in samplers]:
                 values |= dict.fromkeys(left_out)
         return SamplingParams(**{**values, **given})
 

@@ -18,7 +18,11 @@ def test_the_help_explains_each_flag(command_line, name):
 
 def test_the_help_gives_values_and_defaults(command_line):
     words = " ".join(command_line("run", "-h")[1].split())
-    for part in ("--top-k N Keep so many tokens; 0 is off. Default: 40.", "--log-colors on|off|auto", "--file FILE"):
+    for part in (
+        "--top-k N Keep the N likeliest tokens. 0 keeps all. Default: 40.",
+        "--log-colors on|off|auto",
+        "--file FILE",
+    ):
         assert part in words
 
 

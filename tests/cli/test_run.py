@@ -11,9 +11,9 @@ import pytest
 from gpullm import LLM, SamplingParams, Tokenizer, TokenSequence
 from gpullm.cli import logs
 from gpullm.cli.progress import ProgressDisplay
-from gpullm.cli.sampling import Sampling
+from gpullm.cli.sampling import SamplerOptions
 from gpullm.files import GgufFile
-from gpullm.sampling.settings import Settings
+from gpullm.sampling.params import SAMPLER_PARAMETERS
 from tests.cli.conftest import SHAPE
 from tests.engine import small
 from tests.models import tiny
@@ -171,8 +171,8 @@ def test_only_a_slow_stage_is_shown(monkeypatch, capsys):
 
 
 def test_every_sampler_has_a_flag():
-    assert {field.name for field in fields(Settings)} <= {field.name for field in fields(Sampling)}
-    assert Sampling(dry_sequence_breakers=["none"]).keywords()["dry_sequence_breakers"] == ()
+    assert SAMPLER_PARAMETERS.keys() == {field.name for field in fields(SamplerOptions)}
+    assert SamplerOptions(dry_sequence_breakers=["none"]).keywords()["dry_sequence_breakers"] == ()
 
 
 def test_a_value_may_look_like_a_flag(gpullm, path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpullm.sampling.dry import echo_lengths
+from gpullm.sampling.dry import suffix_match_lengths
 from tests.sampling.vocabulary import IDS, SIZE, start
 
 
@@ -10,12 +10,12 @@ def adjusted(sampler):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_echo_lengths_are_those_of_a_plain_comparison(seed):
+def test_suffix_match_lengths_are_those_of_a_plain_comparison(seed):
     random = np.random.default_rng(seed)
     for count in (0, 1, 2, 3, 16, 17, 70):
         tokens = np.resize(random.integers(0, 2, random.integers(1, 4**seed + 1)), count).tolist()
         expected = [max(n for n in range(i + 1) if tokens[i - n : i] == tokens[count - n :]) for i in range(count)]
-        assert echo_lengths(np.array(tokens, np.int32)).tolist() == expected
+        assert suffix_match_lengths(np.array(tokens, np.int32)).tolist() == expected
 
 
 @pytest.mark.parametrize("span", [-1, 1, 3, 12])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from gpullm.sampling.candidates import leading
+from gpullm.sampling.candidates import top_indices
 from tests.sampling.vocabulary import EOS, EOT, IDS, SIZE, start
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -16,14 +16,14 @@ def left(logits, **options):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_the_leading_values_are_those_that_a_stable_sort_puts_first(seed):
+def test_the_top_indices_are_those_that_a_stable_sort_puts_first(seed):
     random = np.random.default_rng(seed)
     values = random.normal(0, 3, random.integers(9000, 20000)).round(seed % 3).astype(np.float32)
     values[random.random(len(values)) < (0.999 if seed % 2 else 0)] = -np.inf
     values[-1] = 20
     ranked = np.argsort(-values, kind="stable")
     for count in (1, 2, 40, 1024, 1025, len(values) - 1, len(values) + 1):
-        assert np.array_equal(leading(values, count), np.sort(ranked[:count]))
+        assert np.array_equal(top_indices(values, count), np.sort(ranked[:count]))
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,7 @@ def test_a_draw_depends_on_the_seed_and_its_number_alone():
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_mirostat_learns_only_from_a_pick_that_is_accepted(version):
+def test_mirostat_learns_only_from_a_sample_that_is_accepted(version):
     logits = -1.2 * np.log(np.arange(1, SIZE + 1, dtype=np.float32))
     sampler = start(mirostat=version, mirostat_tau=2, mirostat_eta=1, temperature=1)
     first = len(sampler.candidates(logits).tokens)
@@ -153,7 +153,7 @@ def test_a_processor_can_force_a_token_but_not_lift_a_ban():
         ([1], {"logits_processor": lambda *_: None}, TypeError, "not NoneType"),
     ],
 )
-def test_nothing_to_pick_is_an_error_that_names_the_cause(temperature, probabilities, options, error, message):
+def test_nothing_to_sample_is_an_error_that_names_the_cause(temperature, probabilities, options, error, message):
     with pytest.raises(error, match=message):
         draws(probabilities, 1, temperature=temperature, **options)
 
@@ -165,7 +165,7 @@ def test_a_bias_that_cannot_work_is_refused_at_the_start(bias):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_any_chain_picks_an_allowed_token(seed):
+def test_any_chain_samples_an_allowed_token(seed):
     random = np.random.default_rng(seed)
     choices = {
         **{"temperature": [0, 1e-300, 0.7, 1e300], "top_k": [0, 1, 5], "top_p": [0, 0.9, 1], "min_p": [0, 1e-300, 1]},

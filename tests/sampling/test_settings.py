@@ -14,8 +14,9 @@ def of_file(**values):
 def test_every_key_that_llama_cpp_reads_is_a_default():
     shared = {"top_k": 3, "top_p": 0.5, "min_p": 0.2, "xtc_probability": 0.3, "xtc_threshold": 0.4}
     shared |= {"mirostat": 2, "mirostat_tau": 4.0, "mirostat_eta": 0.25}
+    renamed = {"temperature": 0.6, "repeat_last_n": -1, "repeat_penalty": 1.2, "samplers": ("temperature", "top_k")}
     assert of_file(**shared, temp=0.6, penalty_last_n=-1, penalty_repeat=1.2, sequence="temp;top-k") == Settings(
-        **shared, temperature=0.6, repeat_last_n=-1, repeat_penalty=1.2, samplers=("temperature", "top_k")
+        **vars(of_file()) | shared | renamed
     )
 
 
