@@ -1,6 +1,5 @@
 """The one place where the command line turns a user's file or pipe into text, whichever editor or shell wrote it."""
 
-import codecs
 import fcntl
 import io
 import json
@@ -82,8 +81,8 @@ def _decoded(path: Path | None) -> Iterator[io.TextIOWrapper]:
         binary = user_path(path).open("rb") if path else cast(io.BufferedReader, sys.stdin.buffer)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    is_wide = binary.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    stream = io.TextIOWrapper(binary, "utf-16" if is_wide else "utf-8-sig")
+    # Three bytes hold a BOM. Given four, `detect_encoding` would also guess at UTF-32, and at UTF-16 without a BOM.
+    stream = io.TextIOWrapper(binary, json.detect_encoding(binary.peek(3)[:3]))
     try:
         yield stream
     except UnicodeDecodeError as error:

@@ -70,6 +70,15 @@ def test_a_pipe_that_is_not_read_is_warned_of(monkeypatch, caplog):
         assert reading.required_text("given", None) == "given" and "is not read" in caplog.text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_short_line_is_read_while_the_pipe_is_still_open(monkeypatch, encoding):
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as pipe, os.fdopen(writer, "wb", buffering=0) as source:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        source.write("a\n".encode(encoding))
+        assert next(reading.piped_lines()) == "a"
+
+
 def test_a_single_turn_takes_the_whole_pipe(chat, prompts):
     assert chat("-st", "--chat-template-kwargs", '{"mark": "!"}', stdin=b"1\n/exit\n")[:2] == (0, "ok\n")
     assert prompts == ["u:1|/exit|a:!"]

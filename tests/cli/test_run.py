@@ -83,9 +83,11 @@ def test_each_flag_reaches_the_sampler(gpullm, path, flags, options):
     assert output == expected(path, seed=3, **options) != usual(path, seed=3)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_prompt_file_or_pipe_may_come_from_any_editor(gpullm, path, tmp_path, encoding):
-    (file := tmp_path / "prompt.txt").write_text(PROMPT + "\n", encoding, newline="\r\n")
+@pytest.mark.parametrize(
+    ("bom", "encoding"), [("", "utf-8"), *(("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be"))]
+)
+def test_a_prompt_file_or_pipe_may_come_from_any_editor(gpullm, path, tmp_path, bom, encoding):
+    (file := tmp_path / "prompt.txt").write_text(bom + PROMPT + "\n", encoding, newline="\r\n")
     assert gpullm(path, "-f", file, "-n", 12, "--temp", 0)[1] == usual(path, temperature=0)
     assert gpullm(path, "-n", 12, "--temp", 0, stdin=file.read_bytes())[1] == usual(path, temperature=0)
 
@@ -198,7 +200,7 @@ def test_a_constraint_s_file_may_come_from_any_editor(gpullm, path, tmp_path, en
     assert gpullm(path, "-p", "a", flag, file)[1] == '"é"\n'
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"])
 def test_another_encoding_is_refused_and_not_misread(refusal, path, encoding):
     text = "naïve" if encoding == "cp1252" else "plain"
     assert "save it as UTF-8" in refusal("run", path, stdin=text.encode(encoding))
