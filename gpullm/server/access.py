@@ -1,4 +1,4 @@
-"""Who may use the server.
+"""The checks of who may use the server: API keys, `Host` and `Origin`.
 
 A web page can reach loopback through its visitor's browser. It then either names itself in `Origin`, or has pointed
 its own domain at this machine, which shows in `Host`.
@@ -11,7 +11,7 @@ import secrets
 import socket
 from collections.abc import Mapping, Sequence
 
-from gpullm.server.failures import Failure
+from gpullm.server.errors import ApiError
 
 _AUTHORITY = r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[a-z0-9._-]+))(?::[0-9]{1,5})?"
 
@@ -40,27 +40,30 @@ class Access:
         self._origins = {origin.lower().removesuffix("/") for origin in origins}
 
     def allows_origin(self, origin: str) -> bool:
+        """Return whether pages from `origin` may call the server. Those on loopback always may."""
         scheme, _, authority = origin.partition("://")
         is_local = scheme in ("http", "https") and _is_loopback(_host_in(authority))
         return is_local or not self._origins.isdisjoint(("*", origin.lower()))
 
     def check_source(self, headers: Mapping[str, str]) -> None:
+        """Raise a 403 unless the `Host` and `Origin` headers are allowed."""
         host, origin = _host_in(headers.get("host", "")), headers.get("origin")
-        # Only a name can be pointed here by a stranger.
+        # DNS rebinding needs a name, so any IP address is safe.
         if not (_is_loopback(host) or _address(host) or self._hosts & {"*", host}):
-            raise Failure(403, f"the host {headers.get('host')!r} is not allowed; see --allow-host", code="host")
+            raise ApiError(403, f"the host {headers.get('host')!r} is not allowed; see --allow-host", code="host")
         if origin is not None and not self.allows_origin(origin):
-            raise Failure(403, f"the origin {origin!r} is not allowed; see --allow-origin", code="origin")
+            raise ApiError(403, f"the origin {origin!r} is not allowed; see --allow-origin", code="origin")
 
     def check_key(self, headers: Mapping[str, str]) -> None:
+        """Raise a 401 if the server has API keys and the request brings none of them."""
         scheme, _, token = headers.get("authorization", "").partition(" ")
         given = _digest(token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", ""))
         if self._digests and not any(secrets.compare_digest(given, digest) for digest in self._digests):
-            raise Failure(401, "the API key is missing or wrong", code="invalid_api_key")
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
 
 def _digest(key: str) -> bytes:
-    """Of one length, so that the time of a comparison does not tell a key's."""
+    """Hash a key to a fixed length, so that the time of a comparison does not reveal the key's length."""
     return hashlib.sha256(key.encode()).digest()
 
 

@@ -12,14 +12,16 @@ from starlette.types import ASGIApp
 
 from gpullm.server import limits, llama_api, ollama_api, openai_api
 from gpullm.server.access import Access
-from gpullm.server.failures import Failure
+from gpullm.server.errors import ApiError
 from gpullm.server.gateway import Gateway
-from gpullm.server.places import Places
+from gpullm.server.limits import AdmissionLimit
 from gpullm.server.responses import Json
 from gpullm.server.service import Service
 
 
 class _Cors(CORSMiddleware):
+    """CORS middleware that asks `Access` which origins are allowed."""
+
     def __init__(self, app: ASGIApp, access: Access) -> None:
         super().__init__(app, allow_methods=("GET", "POST"), allow_headers=("*",))
         self._access = access
@@ -29,7 +31,10 @@ class _Cors(CORSMiddleware):
 
 
 def listen(access: Access, port: int) -> socket.socket:
-    """Apart from the server, so that a port that is taken is found before the model is loaded."""
+    """Open the listening socket.
+
+    It is separate from the server, so that a taken port is found before the model loads.
+    """
     family = socket.AF_INET6 if ":" in access.host else socket.AF_INET
     try:
         listener = socket.create_server((access.host, port), family=family, backlog=2048)
@@ -44,7 +49,7 @@ def listen(access: Access, port: int) -> socket.socket:
 
 
 def web_server(service: Service, access: Access, *, queue: int = 256, drain_seconds: int = 30) -> uvicorn.Server:
-    """Its `run([listener])` serves until SIGTERM or Ctrl-C, and then lets the requests that it has finish.
+    """Return a server whose `run([listener])` serves until SIGTERM or Ctrl-C, and then drains its requests.
 
     Args:
         service: The model.
@@ -52,12 +57,12 @@ def web_server(service: Service, access: Access, *, queue: int = 256, drain_seco
         queue: How many completions it takes beyond those that the model can run at once.
         drain_seconds: How long they have to finish.
     """
-    # Without the pages of documentation, which load their scripts from elsewhere.
+    # The documentation pages are off, since they load their scripts from elsewhere.
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={HTTPException: _no_route})
-    app.state.service, service.places = service, Places(service.llm.max_sequences + queue)
+    app.state.service, service.admission = service, AdmissionLimit(service.llm.max_sequences + queue)
     for api in (openai_api, ollama_api, llama_api):
         app.include_router(api.router)
-    app.add_middleware(Gateway, access, service.places, service.metrics, _error)
+    app.add_middleware(Gateway, access, service.admission, service.metrics, _error)
     app.add_middleware(_Cors, access)
     settings: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "proxy_headers": False}
     # Longer than clients keep an idle connection, or one could be closed just as it is used again.
@@ -66,10 +71,10 @@ def web_server(service: Service, access: Access, *, queue: int = 256, drain_seco
 
 
 async def _no_route(request: Request, error: HTTPException) -> Any:
-    raise Failure(error.status_code, f"there is no route {request.method} {request.scope['path']}")
+    raise ApiError(error.status_code, f"there is no route {request.method} {request.scope['path']}")
 
 
-def _error(path: str, failure: Failure) -> Json:
+def _error(path: str, failure: ApiError) -> Json:
     if path.startswith("/api/"):
         return ollama_api.error(failure)
     return openai_api.error(failure) if path.startswith("/v1/") else llama_api.error(failure)

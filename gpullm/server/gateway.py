@@ -1,4 +1,4 @@
-"""What every request passes through: the checks of access and size, its place in the queue, and its cancellation."""
+"""The middleware that every request passes through: access and size checks, admission, and cancellation."""
 
 import asyncio
 import logging
@@ -12,10 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gpullm.server import limits
 from gpullm.server.access import Access
-from gpullm.server.failures import Failure, as_failure
+from gpullm.server.errors import ApiError, as_api_error
+from gpullm.server.limits import AdmissionLimit
 from gpullm.server.metrics import Metrics
-from gpullm.server.places import Places
-from gpullm.server.responses import Json, whole
+from gpullm.server.responses import Json, json_response
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _SECONDS_FOR_LAST_EVENT = 1  # a client that has stopped reading must not keep t
 _HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
-class _Reply:
+class _TrackedSend:
     """A `Send` that remembers how far the response has got, and gives up on a client that does not read it."""
 
     def __init__(self, send: Send) -> None:
@@ -40,6 +40,7 @@ class _Reply:
 
     @property
     def status(self) -> int:
+        """The status that was sent, or 499 if the response is incomplete."""
         return self._status if self.is_complete else _CLIENT_LEFT
 
     async def __call__(self, message: Message) -> None:
@@ -57,69 +58,74 @@ class _Reply:
 
 
 class Gateway:
-    """ASGI middleware. `error` gives a failure in the form of the API that a path belongs to."""
+    """The ASGI middleware. `error` formats an `ApiError` for the API that a path belongs to."""
 
     def __init__(
-        self, app: ASGIApp, access: Access, places: Places, metrics: Metrics, error: Callable[[str, Failure], Json]
+        self,
+        app: ASGIApp,
+        access: Access,
+        admission: AdmissionLimit,
+        metrics: Metrics,
+        error: Callable[[str, ApiError], Json],
     ) -> None:
         self._app, self._access, self._metrics, self._error = app, access, metrics, error
-        self._places = places
+        self._admission = admission
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = _Reply(send)
+        tracked = _TrackedSend(send)
         try:
             with suppress(ClientDisconnect):
-                await self._serve(Request(scope, receive), reply)
+                await self._serve(Request(scope, receive), tracked)
         except asyncio.CancelledError:  # by uvicorn, which would log a traceback for each
-            await self._refuse(Failure(503, "the server is shutting down"), scope, receive, reply)
+            await self._refuse(ApiError(503, "the server is shutting down"), scope, receive, tracked)
         except Exception as error:
-            await self._refuse(as_failure(error), scope, receive, reply)
+            await self._refuse(as_api_error(error), scope, receive, tracked)
         finally:
             # Not the path itself, of which a client could make up any number.
             route = getattr(scope.get("route"), "path", "none")
-            self._metrics.add_response(route, reply.status, reply.latency, reply.elapsed)
-            logger.info("%s %a: %d in %.3f s", scope["method"], scope["path"], reply.status, reply.elapsed)
+            self._metrics.add_response(route, tracked.status, tracked.latency, tracked.elapsed)
+            logger.info("%s %a: %d in %.3f s", scope["method"], scope["path"], tracked.status, tracked.elapsed)
 
-    async def _serve(self, request: Request, reply: _Reply) -> None:
+    async def _serve(self, request: Request, tracked: _TrackedSend) -> None:
         self._access.check_source(request.headers)
         if request.scope["path"] not in _WITHOUT_KEY:
             self._access.check_key(request.headers)
         if request.method != "POST":
-            return await self._app(request.scope, request.receive, reply)
-        with self._places.holding(1):
+            return await self._app(request.scope, request.receive, tracked)
+        with self._admission.admit(1):
             request.state.body = await _body(request)
-            await _while_connected(self._app(request.scope, request.receive, reply), request.receive)
+            await _while_connected(self._app(request.scope, request.receive, tracked), request.receive)
 
-    async def _refuse(self, failure: Failure, scope: Scope, receive: Receive, reply: _Reply) -> None:
-        if reply.latency is None:
-            response = whole(self._error(scope["path"], failure), failure.status)
+    async def _refuse(self, failure: ApiError, scope: Scope, receive: Receive, tracked: _TrackedSend) -> None:
+        if tracked.latency is None:
+            response = json_response(self._error(scope["path"], failure), failure.status)
             response.headers.update(_HEADERS.get(failure.status, {}))
-            await response(scope, receive, reply)
-        elif (framing := scope["state"].get("framing")) and not reply.is_complete:
-            last = framing.around(self._error(scope["path"], failure))
+            await response(scope, receive, tracked)
+        elif (framing := scope["state"].get("framing")) and not tracked.is_complete:
+            last = framing.frame(self._error(scope["path"], failure))
             with suppress(TimeoutError, ClientDisconnect):
                 async with asyncio.timeout(_SECONDS_FOR_LAST_EVENT):
-                    await reply({"type": "http.response.body", "body": last})
+                    await tracked({"type": "http.response.body", "body": last})
 
 
 async def _body(request: Request) -> bytes:
-    too_large = Failure(413, f"the body is larger than the limit of {limits.BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+    too_large = ApiError(413, f"the body is larger than the limit of {limits.MAX_BODY_BYTES:,} bytes")
+    if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     try:
         async with asyncio.timeout(limits.BODY_SECONDS):
             async for part in request.stream():
-                if len(body) + len(part) > limits.BODY_BYTES:
+                if len(body) + len(part) > limits.MAX_BODY_BYTES:
                     raise too_large
                 body += part
     except TimeoutError:
-        raise Failure(408, f"the body did not arrive within {limits.BODY_SECONDS} seconds") from None
+        raise ApiError(408, f"the body did not arrive within {limits.BODY_SECONDS} seconds") from None
     return bytes(body)
 
 
 async def _while_connected(work: Awaitable[None], receive: Receive) -> None:
-    """After the body, the only message that can come is that the client has left."""
+    """Await `work`, and cancel it if the client disconnects, which is the only message that can follow the body."""
     working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
     try:
         await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)

@@ -1,12 +1,45 @@
-"""What one request may cost. docs/limits.md states each of these."""
+"""The limits on one request, and on how many the server admits. docs/limits.md states each of them."""
 
-BODY_BYTES = 8 * 2**20
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from gpullm.server.errors import ApiError
+
+MAX_BODY_BYTES = 8 * 2**20
 BODY_SECONDS = 60
 WRITE_SECONDS = 30  # for a client to take the next part of a response
-BACKLOG = 2**17  # tokens and log-probabilities that a stream's client has not taken yet
-NESTING = 64
-COMPLETIONS = 128  # the prompts, times `n`
-MESSAGES = 10_000
-ECHOED_LOGPROBS = 2**21  # of prompts' tokens and their alternatives, in all choices
-TEXTS = 2048  # to embed or rerank
-CONSTRAINT_CHARACTERS = 200_000  # of a schema, a grammar, a regex, or all the tools
+MAX_BACKLOG = 2**17  # tokens and log-probabilities that a stream's client has not taken yet
+MAX_NESTING = 64
+MAX_COMPLETIONS = 128  # the prompts, times `n`
+MAX_MESSAGES = 10_000
+MAX_ECHOED_LOGPROBS = 2**21  # of prompts' tokens and their alternatives, in all choices
+MAX_TEXTS = 2048  # to embed or rerank
+MAX_CONSTRAINT_CHARACTERS = 200_000  # of a schema, a grammar, a regex, or all the tools
+
+
+class AdmissionLimit:
+    """Bounds the work that is running or queued.
+
+    A request counts as one on arrival, and as one more for each further completion once its body has said how many.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._admitted = capacity, 0
+
+    @contextmanager
+    def admit(self, count: int, *, held: int = 0) -> Iterator[None]:
+        """Count `count` completions, of which `held` are counted already, for the length of a `with` block.
+
+        This raises a 429 only if the limit is already reached. Otherwise a large `n` might never be admitted.
+        """
+        if count > held and self._admitted - held >= self._capacity:
+            raise ApiError(
+                429,
+                f"the server is at its admission limit of {self._capacity} completions; try again",
+                code="queue_full",
+            )
+        self._admitted += count - held
+        try:
+            yield
+        finally:
+            self._admitted -= count - held

@@ -3,27 +3,29 @@
 import asyncio
 import math
 import re
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
+import numpy as np
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import Field
 
 import gpullm
 from gpullm.engine import Timings, Usage
+from gpullm.errors import UnsupportedError
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import MAX_ALTERNATIVES
 from gpullm.server import limits
-from gpullm.server.bodies import Fields, Many, Sampling, parsed, token_limit
-from gpullm.server.cutoff import Cutoff
-from gpullm.server.failures import Failure, mistake
+from gpullm.server.bodies import FailFastList, RequestBody, SamplingBody, parsed_body, token_limit
+from gpullm.server.errors import ApiError, field_error
 from gpullm.server.metrics import decode_seconds
 from gpullm.server.openai_api import ChatRequest, input_usage, logprob_record
-from gpullm.server.responses import EVENTS, Json, Stream, large, whole
-from gpullm.server.service import Piece, Served, Service, choices, require_count
+from gpullm.server.responses import EVENTS, Json, StreamResponse, json_response, json_response_in_thread
+from gpullm.server.service import Output, Service, ServiceDependency, expand_tasks, require_count
 from gpullm.tokenizers import Infill, Tokenizer
 
 router = APIRouter()
@@ -31,8 +33,10 @@ router = APIRouter()
 _RANDOM_SEED = 2**32 - 1  # -1, as `/props` of llama-server gives it
 
 
-class Generation(Sampling):
-    harmless = frozenset(
+class GenerationRequest(SamplingBody):
+    """The fields that `/completion` and `/infill` share."""
+
+    ignored = frozenset(
         {"id_slot", "slot_id", "n_cache_reuse", "sse_ping_interval", "t_max_prompt_ms"}
         | {"n_keep", "n_discard"}  # for a shift of the context, which never happens here
         | {"tfs_z", "penalize_nl"}  # retired
@@ -52,12 +56,14 @@ class Generation(Sampling):
     logit_bias: Any = None
     stream: bool = False
     return_tokens: bool = False
-    response_fields: Many[str] = Field([], max_length=256)
+    response_fields: FailFastList[str] = Field([], max_length=256)
 
     def prompts(self, service: Service) -> list[list[int]]:
+        """Return the tokens of each prompt."""
         raise NotImplementedError
 
     def params(self, service: Service) -> SamplingParams:
+        """Translate the request to `SamplingParams`."""
         given = self.sampling() | token_limit("max_tokens", self.max_tokens) | token_limit("n_predict", self.n_predict)
         if given.get("seed") == _RANDOM_SEED:
             given["seed"] = -1
@@ -67,39 +73,46 @@ class Generation(Sampling):
             given["logit_bias"] = dict(_biases(self.logit_bias, service.llm.tokenizer))
         return service.params({**given, "logprobs": self.n_probs or None})
 
-    def answers(self, service: Service) -> list["_Answer"]:
-        name, prompts = service.named(self.model), self.prompts(service)
-        tasks = choices(prompts, self.params(service), self.n_cmpl, "n_cmpl")
+    def build_choices(self, service: Service) -> list["_Choice"]:
+        """Return `n_cmpl` choices for each prompt."""
+        name, prompts = service.resolve_name(self.model), self.prompts(service)
+        tasks = expand_tasks(prompts, self.params(service), self.n_cmpl, "n_cmpl")
         return [
-            _Answer(service, self, {"index": index, "model": name}, prompts[index // self.n_cmpl], params)
+            _Choice(service, self, {"index": index, "model": name}, prompts[index // self.n_cmpl], params)
             for index, (_, params) in enumerate(tasks)
         ]
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
+    """The body of `/completion`."""
+
     prompt: Any
 
     def prompts(self, service: Service) -> list[list[int]]:
         are_several = isinstance(self.prompt, list) and not any(isinstance(part, int) for part in self.prompt)
         prompts = self.prompt if are_several else [self.prompt]
-        require_count("prompt", len(prompts), limits.COMPLETIONS, "completions")
+        require_count("prompt", len(prompts), limits.MAX_COMPLETIONS, "completions")
         for prompt in prompts:
             parts = prompt if isinstance(prompt, list) else [prompt]
             service.refuse_huge("".join(part for part in parts if isinstance(part, str)))
         return [_tokens("prompt", prompt, service.llm.tokenizer, add_special=True) for prompt in prompts]
 
 
-class OtherFile(Fields):
-    harmless = frozenset({"time"})
+class ExtraFile(RequestBody):
+    """Another file of the project, which an infill request gives as context."""
+
+    ignored = frozenset({"time"})
 
     text: str
     filename: str = "tmp"
 
 
-class InfillRequest(Generation):
+class InfillRequest(GenerationRequest):
+    """The body of `/infill`."""
+
     input_prefix: str
     input_suffix: str
-    input_extra: Many[OtherFile] = []
+    input_extra: FailFastList[ExtraFile] = []
     prompt: str = ""
 
     def prompts(self, service: Service) -> list[list[int]]:
@@ -109,7 +122,9 @@ class InfillRequest(Generation):
         return [service.tokenize(Infill(self.input_prefix, self.input_suffix, files=files)) + begun]
 
 
-class TokenizeRequest(Fields):
+class TokenizeRequest(RequestBody):
+    """The body of `/tokenize`."""
+
     model: str = ""
     content: Any = ""
     add_special: bool = False
@@ -117,42 +132,50 @@ class TokenizeRequest(Fields):
     with_pieces: bool = False
 
 
-class DetokenizeRequest(Fields):
+class DetokenizeRequest(RequestBody):
+    """The body of `/detokenize`."""
+
     model: str = ""
-    tokens: Many[int] = []
+    tokens: FailFastList[int] = []
 
 
-class RerankRequest(Fields):
+class RerankRequest(RequestBody):
+    """The body of `/rerank`."""
+
     model: str = ""
     query: str
-    documents: Many[str]
+    documents: FailFastList[str]
     top_n: int | None = Field(None, ge=0)
     return_documents: bool = False
 
 
-def error(failure: Failure) -> Json:
+def error(failure: ApiError) -> Json:
+    """Return an error in llama-server's format."""
     kind = "exceed_context_size_error" if failure.code == "context_length_exceeded" else failure.kind
     return {"error": {"code": failure.status, "message": failure.message, "type": kind}}
 
 
 @router.get("/health")
 @router.get("/v1/health")
-async def health(service: Served) -> Response:
-    if failure := service.llm.failure:
-        raise Failure(503, str(failure))
-    return whole({"status": "ok"})
+async def health(service: ServiceDependency) -> Response:
+    """Answer 200, or 503 once the engine has failed."""
+    if cause := service.llm.failure:
+        raise ApiError(503, str(cause))
+    return json_response({"status": "ok"})
 
 
 @router.get("/metrics")
-async def metrics(service: Served) -> Response:
+async def metrics(service: ServiceDependency) -> Response:
+    """Return the metrics in Prometheus's text format."""
     return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/props")
-async def properties(service: Served) -> Response:
+async def properties(service: ServiceDependency) -> Response:
+    """Describe the model and the server's default settings."""
     llm = service.llm
     ends = {"bos_token": llm.tokenizer.bos_token, "eos_token": llm.tokenizer.eos_token}
-    return whole(
+    return json_response(
         {
             "default_generation_settings": {
                 "n_ctx": llm.context_length,
@@ -171,18 +194,25 @@ async def properties(service: Served) -> Response:
 
 @router.post("/completion")
 @router.post("/completions")
-async def completion(service: Served, request: Annotated[CompletionRequest, parsed(CompletionRequest)]) -> Response:
+async def completion(
+    service: ServiceDependency, request: Annotated[CompletionRequest, parsed_body(CompletionRequest)]
+) -> Response:
+    """Continue one or more prompts, with no chat template."""
     return await _respond(service, request)
 
 
 @router.post("/infill")
-async def infill(service: Served, request: Annotated[InfillRequest, parsed(InfillRequest)]) -> Response:
+async def infill(service: ServiceDependency, request: Annotated[InfillRequest, parsed_body(InfillRequest)]) -> Response:
+    """Fill in the middle between a prefix and a suffix."""
     return await _respond(service, request)
 
 
 @router.post("/tokenize")
-async def tokenize(service: Served, request: Annotated[TokenizeRequest, parsed(TokenizeRequest)]) -> Response:
-    service.named(request.model)
+async def tokenize(
+    service: ServiceDependency, request: Annotated[TokenizeRequest, parsed_body(TokenizeRequest)]
+) -> Response:
+    """Return the tokens of a text, with their pieces on request."""
+    service.resolve_name(request.model)
     tokenizer = service.llm.tokenizer
 
     def with_piece(token: int) -> Json:
@@ -195,26 +225,35 @@ async def tokenize(service: Served, request: Annotated[TokenizeRequest, parsed(T
         tokens = _tokens("content", request.content, tokenizer, request.add_special, request.parse_special)
         return {"tokens": list(map(with_piece, tokens)) if request.with_pieces else tokens}
 
-    return await large(content)
+    return await json_response_in_thread(content)
 
 
 @router.post("/detokenize")
-async def detokenize(service: Served, request: Annotated[DetokenizeRequest, parsed(DetokenizeRequest)]) -> Response:
-    service.named(request.model)
-    return await large(lambda: {"content": service.llm.tokenizer.decode(request.tokens, special=True)})
+async def detokenize(
+    service: ServiceDependency, request: Annotated[DetokenizeRequest, parsed_body(DetokenizeRequest)]
+) -> Response:
+    """Return the text of tokens, control tokens included."""
+    service.resolve_name(request.model)
+    return await json_response_in_thread(
+        lambda: {"content": service.llm.tokenizer.decode(request.tokens, special=True)}
+    )
 
 
 @router.post("/apply-template")
-async def apply_template(service: Served, request: Annotated[ChatRequest, parsed(ChatRequest)]) -> Response:
-    service.named(request.model)
-    return await large(lambda: {"prompt": service.llm.render(request.chat())})
+async def apply_template(
+    service: ServiceDependency, request: Annotated[ChatRequest, parsed_body(ChatRequest)]
+) -> Response:
+    """Return the prompt that a chat request would render to."""
+    service.resolve_name(request.model)
+    return await json_response_in_thread(lambda: {"prompt": service.llm.render(request.chat())})
 
 
 @router.post("/rerank")
 @router.post("/v1/rerank")
-async def rerank(service: Served, request: Annotated[RerankRequest, parsed(RerankRequest)]) -> Response:
-    name, query, documents = service.named(request.model), request.query, request.documents
-    require_count("documents", len(documents), limits.TEXTS, "texts")
+async def rerank(service: ServiceDependency, request: Annotated[RerankRequest, parsed_body(RerankRequest)]) -> Response:
+    """Return the documents in order of their relevance to the query."""
+    name, query, documents = service.resolve_name(request.model), request.query, request.documents
+    require_count("documents", len(documents), limits.MAX_TEXTS, "texts")
     scores = (await service.llm.arerank(query, documents)).tolist()
 
     def result(index: int) -> Json:
@@ -226,100 +265,149 @@ async def rerank(service: Served, request: Annotated[RerankRequest, parsed(Reran
         tokens = sum(len(service.llm.tokenizer.encode_pair(query, document)[0]) for document in documents)
         return {"object": "list", "model": name, "results": list(map(result, best)), "usage": input_usage(tokens)}
 
-    return await large(content)
+    return await json_response_in_thread(content)
 
 
-class _Answer:
-    """One completion of a request: its task, and the objects that its pieces become."""
+class EarlyStop:
+    """Ends one completion for an editor, at a line that is less indented or that comes too late.
+
+    It forces the end as the completion's logits processor. `trim` then removes what was generated of the last line.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        indent: The spaces or tabs that each line after the first must start with, unless it is blank.
+        seconds: The time from the first token after which the next line break is the last. 0 is no limit.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, indent: int, seconds: float) -> None:
+        if not tokenizer.end_tokens:
+            raise UnsupportedError("n_indent and t_max_predict_ms need a model that has a token to end a text with")
+        self._tokenizer, self._seconds = tokenizer, seconds or math.inf
+        self._outdented = re.compile(rf"\n[ \t]{{0,{indent - 1}}}(?=[^ \t\r\n])" if indent else "(?!)")
+        self._deadline: float | None = None
+        self._generated_line = self._kept_line = ""  # each from its line break on
+        self._is_cut = self.is_reached = False
+
+    def __call__(self, tokens: np.ndarray, logits: np.ndarray) -> np.ndarray:
+        if self._deadline is None:
+            self._deadline = time.monotonic() + self._seconds
+            return logits
+        latest = self._tokenizer.token_bytes(int(tokens[-1])).decode(errors="replace")
+        text = self._generated_line + latest
+        self._generated_line = _last_line(text)
+        if self._outdented.search(text) or ("\n" in latest and time.monotonic() > self._deadline):
+            self.is_reached = True
+            logits[:] = -math.inf
+            logits[list(self._tokenizer.end_tokens)] = 0
+        return logits
+
+    def trim(self, latest: str) -> str:
+        """Return the part of the completion's next text that comes before the end."""
+        if self._is_cut:
+            return ""
+        text, start = self._kept_line + latest, len(self._kept_line)
+        self._kept_line = _last_line(text)
+        self._is_cut = bool(found := self._outdented.search(text))
+        return text[start : found.end()] if found else latest
+
+
+class _Choice:
+    """One completion of a request: its task, and the JSON that its outputs become."""
 
     def __init__(
-        self, service: Service, request: Generation, head: Json, prompt: list[int], params: SamplingParams
+        self, service: Service, request: GenerationRequest, head: Json, prompt: list[int], params: SamplingParams
     ) -> None:
         self._service, self._request, self._head, self._tokenizer = service, request, head, service.llm.tokenizer
         self._generated: list[int] = []
-        self._cutoff = None
+        self._early_stop = None
         if request.n_indent or request.t_max_predict_ms > 0:
             if params.ignore_eos or any(one is not None for one in (params.json_schema, params.grammar, params.regex)):
                 raise ValueError("n_indent and t_max_predict_ms cannot end a text under a constraint or ignore_eos")
-            self._cutoff = Cutoff(self._tokenizer, request.n_indent, max(request.t_max_predict_ms, 0) / 1000)
-        self.prompt, self.params = prompt, replace(params, logits_processor=self._cutoff) if self._cutoff else params
+            self._early_stop = EarlyStop(self._tokenizer, request.n_indent, max(request.t_max_predict_ms, 0) / 1000)
+        self.prompt, self.params = (
+            prompt,
+            replace(params, logits_processor=self._early_stop) if self._early_stop else params,
+        )
 
-    def of(self, piece: Piece) -> Json:
+    def to_json(self, output: Output) -> Json:
+        """Return the response, or the stream event, for the next output."""
         request = self._request
-        self._generated += piece.tokens
+        self._generated += output.tokens
         content = {
             **self._head,
-            "content": self._cutoff.kept(piece.text) if self._cutoff else piece.text,
-            "tokens": piece.tokens if request.stream or request.return_tokens else [],
-            "stop": bool(piece.finish_reason),
+            "content": self._early_stop.trim(output.text) if self._early_stop else output.text,
+            "tokens": output.tokens if request.stream or request.return_tokens else [],
+            "stop": bool(output.finish_reason),
             "tokens_predicted": len(self._generated),
             "tokens_evaluated": len(self.prompt),
         }
-        if piece.logprobs is not None:
-            content["completion_probabilities"] = [logprob_record(self._service, record) for record in piece.logprobs]
-        if not (piece.usage and piece.timings):
+        if output.logprobs is not None:
+            content["completion_probabilities"] = [logprob_record(self._service, record) for record in output.logprobs]
+        if not (output.usage and output.timings):
             return content
         is_full = len(self.prompt) + len(self._generated) == self._service.llm.context_length
         content |= {
-            **self._ending(piece),
-            "truncated": is_full and piece.finish_reason == "length",
-            "tokens_cached": piece.usage.cached_tokens,
+            **self._stop_fields(output),
+            "truncated": is_full and output.finish_reason == "length",
+            "tokens_cached": output.usage.cached_tokens,
             "generation_settings": _settings(self._service, self.params),
-            "timings": _timings(piece.usage, piece.timings),
+            "timings": _timings(output.usage, output.timings),
         }
         if self._tokenizer.has_text and (not request.response_fields or "prompt" in request.response_fields):
             content["prompt"] = self._tokenizer.decode(self.prompt, special=True)
-        return dict(_chosen(content, request.response_fields)) if request.response_fields else content
+        return dict(_select_fields(content, request.response_fields)) if request.response_fields else content
 
-    def _ending(self, piece: Piece) -> Json:
-        if piece.finish_reason == "length" or (self._cutoff and self._cutoff.is_reached):
+    def _stop_fields(self, output: Output) -> Json:
+        if output.finish_reason == "length" or (self._early_stop and self._early_stop.is_reached):
             return {"stop_type": "limit", "stopping_word": ""}
-        said = (token for token in self._generated if token not in self._tokenizer.end_tokens)
-        text = b"".join(self._tokenizer.token_bytes(one, special=True) for one in said).decode(errors="replace")
+        generated = (token for token in self._generated if token not in self._tokenizer.end_tokens)
+        text = b"".join(self._tokenizer.token_bytes(one, special=True) for one in generated).decode(errors="replace")
         word = min((word for word in self.params.stop if word in text), key=text.index, default="")
         return {"stop_type": "word" if word else "eos", "stopping_word": word}
 
 
-async def _respond(service: Service, request: Generation) -> Response:
-    answers = await asyncio.to_thread(request.answers, service)
-    tasks = [(answer.prompt, answer.params) for answer in answers]
+async def _respond(service: Service, request: GenerationRequest) -> Response:
+    choices = await asyncio.to_thread(request.build_choices, service)
+    tasks = [(choice.prompt, choice.params) for choice in choices]
 
     async def events() -> AsyncGenerator[Json, None]:
         async with aclosing(service.stream(tasks)) as chunks:
             async for index, chunk in chunks:
                 if not chunk.finish_reason:
-                    yield answers[index].of(chunk)
+                    yield choices[index].to_json(chunk)
                     continue
                 # Clients take no text from the last event, which spells out the whole prompt.
                 if chunk.tokens:
-                    yield answers[index].of(replace(chunk, finish_reason=None, usage=None))
-                yield await asyncio.to_thread(answers[index].of, replace(chunk, text="", tokens=[], logprobs=None))
+                    yield choices[index].to_json(replace(chunk, finish_reason=None, usage=None))
+                yield await asyncio.to_thread(choices[index].to_json, replace(chunk, text="", tokens=[], logprobs=None))
 
     if request.stream:
-        return Stream(events(), EVENTS, error)
-    results = list(zip(answers, await service.generate(tasks), strict=True))
-    return await large(lambda: [_Answer.of(*each) for each in results] if results[1:] else _Answer.of(*results[0]))
+        return StreamResponse(events(), EVENTS, error)
+    results = list(zip(choices, await service.generate(tasks), strict=True))
+    return await json_response_in_thread(
+        lambda: [_Choice.to_json(*each) for each in results] if results[1:] else _Choice.to_json(*results[0])
+    )
 
 
 def _tokens(field: str, text: object, tokenizer: Tokenizer, add_special: bool, parse_special: bool = True) -> list[int]:
-    """Of a string, or of a list of strings and ids, which gets a BOS only if it starts with a string."""
+    """Tokenize a string, or a list of strings and ids, which gets a BOS only if it starts with a string."""
     tokens: list[int] = []
-    for place, part in enumerate(text if isinstance(text, list) else [text]):
+    for index, part in enumerate(text if isinstance(text, list) else [text]):
         if isinstance(part, str):
-            tokens += tokenizer.encode(part, add_special=add_special and not place, parse_special=parse_special)
+            tokens += tokenizer.encode(part, add_special=add_special and not index, parse_special=parse_special)
         elif type(part) is int and isinstance(text, list) and 0 <= part < len(tokenizer):
             tokens.append(part)
         else:
-            raise mistake(field, f"{field} must be a string, or a list of strings and ids under {len(tokenizer)}")
+            raise field_error(field, f"{field} must be a string, or a list of strings and ids under {len(tokenizer)}")
     return tokens
 
 
 def _biases(given: object, tokenizer: Tokenizer) -> Iterator[tuple[int, object]]:
-    """From pairs or an object. A text stands for each of its tokens, and `false` is a ban."""
+    """Yield (token, bias) from pairs or an object. A text stands for each of its tokens, and `false` is a ban."""
     if isinstance(given, dict):
         given = [[int(key) if re.fullmatch("[0-9]{1,10}", key) else key, bias] for key, bias in given.items()]
     if not isinstance(given, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in given):
-        raise mistake("logit_bias", "logit_bias must be a list of pairs of a token and a bias")
+        raise field_error("logit_bias", "logit_bias must be a list of pairs of a token and a bias")
     for text, bias in given:
         if isinstance(text, str):
             text = tokenizer.encode(text, add_special=False, parse_special=False, continues=True)
@@ -327,8 +415,8 @@ def _biases(given: object, tokenizer: Tokenizer) -> Iterator[tuple[int, object]]
             yield token, -math.inf if bias is False else bias
 
 
-def _chosen(content: Json, paths: list[str]) -> Iterator[tuple[str, object]]:
-    """A path such as `timings/prompt_n` is its own key. One that leads nowhere is left out."""
+def _select_fields(content: Json, paths: list[str]) -> Iterator[tuple[str, object]]:
+    """Yield the value at each path, such as `timings/prompt_n`, keyed by the path. A missing one is left out."""
     for path in paths:
         with suppress(KeyError, TypeError):
             value: Any = content
@@ -360,3 +448,9 @@ def _timings(usage: Usage, timings: Timings) -> Json:
     if usage.drafted_tokens:
         content |= {"draft_n": usage.drafted_tokens, "draft_n_accepted": usage.accepted_tokens}
     return content
+
+
+def _last_line(text: str) -> str:
+    """Return the last line from its line break on, or nothing once it has text and so a settled indent."""
+    _, line_break, line = text.rpartition("\n")
+    return line_break + line if line_break and not line.strip(" \t") else ""

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Those that llama-server also has carry its names, so that its dashboards work."""
+"""The server's Prometheus metrics. Those that llama-server also has carry its names, so that its dashboards work."""
 
 from collections.abc import Iterator
 
@@ -13,6 +13,8 @@ _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics(Collector):
+    """The counters and histograms of one server, and a collector of its engine's activity."""
+
     def __init__(self, llm: LLM) -> None:
         self._llm, self.registry = llm, CollectorRegistry()
         self.registry.register(self)
@@ -24,18 +26,25 @@ class Metrics(Collector):
             return Histogram(name, meaning, labels, registry=self.registry, buckets=_SECONDS)
 
         self.generated = counter("llamacpp:tokens_predicted", "Tokens generated.")
-        self._computed = counter("llamacpp:prompt_tokens", "Tokens of prompts that were computed.")
-        self._cached = counter("gpullm:cached_tokens", "Tokens of prompts that were found in the cache.")
+        self._computed = counter("llamacpp:prompt_tokens", "Prompt tokens that were computed.")
+        self._cached = counter("gpullm:cached_tokens", "Prompt tokens found in the prefix cache.")
         self._prompt_seconds = counter("llamacpp:prompt_seconds", "Time spent on prompts, summed over requests.")
-        self._decode_seconds = counter("llamacpp:tokens_predicted_seconds", "Time spent generating, likewise.")
-        self._drafted = counter("llamacpp:spec_decode_num_draft_tokens", "Tokens guessed by speculative decoding.")
-        self._accepted = counter("llamacpp:spec_decode_num_accepted_tokens", "Guesses that were right.")
+        self._decode_seconds = counter(
+            "llamacpp:tokens_predicted_seconds", "Time spent generating, summed over requests."
+        )
+        self._drafted = counter("llamacpp:spec_decode_num_draft_tokens", "Tokens drafted by speculative decoding.")
+        self._accepted = counter("llamacpp:spec_decode_num_accepted_tokens", "Draft tokens that were accepted.")
         self._waiting = histogram("gpullm:waiting_seconds", "How long a completion waited for its steps.")
-        self._responses = counter("gpullm:http_responses", "A status of 499 is a client that left.", "route", "status")
-        self._latency = histogram("gpullm:http_first_byte_seconds", "For a stream, to its first token.", "route")
-        self._duration = histogram("gpullm:http_duration_seconds", "To the last byte.", "route")
+        self._responses = counter(
+            "gpullm:http_responses", "HTTP responses. Status 499 means that the client left.", "route", "status"
+        )
+        self._latency = histogram(
+            "gpullm:http_first_byte_seconds", "Time to the first byte, which for a stream is its first token.", "route"
+        )
+        self._duration = histogram("gpullm:http_duration_seconds", "Time to the last byte of a response.", "route")
 
     def add_completion(self, usage: Usage, timings: Timings) -> None:
+        """Record a finished completion."""
         self._computed.inc(usage.prompt_tokens - usage.cached_tokens)
         self._cached.inc(usage.cached_tokens)
         self._drafted.inc(usage.drafted_tokens)
@@ -45,6 +54,7 @@ class Metrics(Collector):
         self._waiting.observe(timings.waiting)
 
     def add_response(self, route: str, status: int, latency: float | None, duration: float) -> None:
+        """Record an HTTP response. `latency` is None if nothing was sent."""
         self._responses.labels(route, status).inc()
         self._duration.labels(route).observe(duration)
         if latency is not None:
@@ -52,12 +62,16 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         activity = self._llm.activity
-        yield GaugeMetricFamily("llamacpp:requests_processing", "Requests that hold a cache.", activity.running)
-        yield GaugeMetricFamily("llamacpp:requests_deferred", "Requests that wait for one.", activity.waiting)
+        yield GaugeMetricFamily("llamacpp:requests_processing", "Requests that are running.", activity.running)
+        yield GaugeMetricFamily(
+            "llamacpp:requests_deferred", "Requests that wait for room in the KV cache.", activity.waiting
+        )
         yield CounterMetricFamily("llamacpp:n_decode", "Steps of the model.", activity.steps)
-        yield CounterMetricFamily("gpullm:preemptions", "Requests that gave up their cache.", activity.preemptions)
+        yield CounterMetricFamily(
+            "gpullm:preemptions", "Requests that were preempted from the KV cache.", activity.preemptions
+        )
 
 
 def decode_seconds(timings: Timings) -> float:
-    """What clients divide the generated tokens by."""
+    """Return the generation time that clients divide the generated tokens by."""
     return timings.drafting + timings.decode + timings.sampling

@@ -1,4 +1,4 @@
-"""Ollama's API. The model is loaded once and for all, so what would manage or reload models does not."""
+"""Ollama's API. The model is loaded once, so the routes and fields that would manage or reload models do not."""
 
 import asyncio
 import hashlib
@@ -22,25 +22,37 @@ from gpullm.engine.requests import Prompt
 from gpullm.errors import ContextOverflowError
 from gpullm.sampling.params import MAX_ALTERNATIVES
 from gpullm.server import limits
-from gpullm.server.bodies import ANY_OBJECT, Fields, Many, Neutral, Sampling, Texts, parsed, token_limit, with_schema
-from gpullm.server.failures import Failure, mistake
+from gpullm.server.bodies import (
+    ANY_OBJECT,
+    FailFastList,
+    NeutralValues,
+    RequestBody,
+    SamplingBody,
+    Texts,
+    parsed_body,
+    token_limit,
+    with_schema,
+)
+from gpullm.server.errors import ApiError, field_error
 from gpullm.server.metrics import decode_seconds
 from gpullm.server.openai_api import logprob_record
-from gpullm.server.responses import LINES, Json, Stream, large, whole
-from gpullm.server.service import Piece, Served, Service, Task, require_affordable
+from gpullm.server.responses import LINES, Json, StreamResponse, json_response, json_response_in_thread
+from gpullm.server.service import Output, Service, ServiceDependency, Task, require_constraint_size
 from gpullm.tokenizers import Infill
 
 router = APIRouter()
 
 _API_VERSION = "0.12.11"  # clients choose features by it
 _NEVER = "9999-01-01T00:00:00Z"
-_LONGEST_SHOWN_ARRAY = 256  # without `verbose`, which also gives the vocabulary
+_MAX_SHOWN_ARRAY = 256  # without `verbose`, which also gives the vocabulary
 
-Said = Callable[[Piece], Json]
+FormatOutput = Callable[[Output], Json]
 
 
-class Options(Sampling):
-    harmless = frozenset(
+class Options(SamplingBody):
+    """The `options` object."""
+
+    ignored = frozenset(
         {"num_gpu", "main_gpu", "num_thread", "num_batch", "numa", "use_mmap", "use_mlock"}  # for loading
         | {"low_vram", "f16_kv", "vocab_only", "logits_all", "embedding_only", "num_gqa"}  # retired
         | {"penalize_newline", "tfs_z", "rope_frequency_base", "rope_frequency_scale"}  # retired too
@@ -51,15 +63,19 @@ class Options(Sampling):
     num_ctx: int | None = Field(default=None, ge=0)
 
 
-class Named(Fields):
-    harmless = frozenset({"keep_alive"})
+class ModelRequest(RequestBody):
+    """The fields of every request that runs the model."""
+
+    ignored = frozenset({"keep_alive"})
 
     model: str = ""
     options: Options = Options()
 
 
-class Generation(Named):
-    unsupported: ClassVar[Neutral] = {"shift": (False,), "truncate": (False,)}
+class GenerationRequest(ModelRequest):
+    """The fields that `/api/generate` and `/api/chat` share."""
+
+    unsupported: ClassVar[NeutralValues] = {"shift": (False,), "truncate": (False,)}
 
     stream: bool = True
     format: Any = ""
@@ -67,20 +83,21 @@ class Generation(Named):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
 
-    def prompted(self, service: Service) -> Prompt | None:
-        """None asks only for the model to be loaded."""
+    def build_prompt(self, service: Service) -> Prompt | None:
+        """Return the prompt, or None if the request only asks for the model to be loaded."""
         raise NotImplementedError
 
     def task(self, service: Service) -> Task | None:
+        """Return the prompt and its parameters, limited to `num_ctx`, or None if there is no prompt."""
         given = self.options.sampling() | token_limit("num_predict", self.options.num_predict)
         if not (self.format in ("", "json") or isinstance(self.format, dict)):
-            raise mistake("format", 'format must be "json" or a JSON Schema')
+            raise field_error("format", 'format must be "json" or a JSON Schema')
         if self.format != "":
             given = with_schema(given, "format", ANY_OBJECT if self.format == "json" else self.format)
         if self.top_logprobs and not self.logprobs:
-            raise mistake("top_logprobs", "top_logprobs needs logprobs to be true")
+            raise field_error("top_logprobs", "top_logprobs needs logprobs to be true")
         params = service.params({**given, "logprobs": self.top_logprobs if self.logprobs else None})
-        if (prompt := self.prompted(service)) is None:
+        if (prompt := self.build_prompt(service)) is None:
             return None
         if (context := self.options.num_ctx) and context < service.llm.context_length:
             if (length := len(service.tokenize(prompt))) >= context:
@@ -92,49 +109,56 @@ class Generation(Named):
         return prompt, params
 
 
-class GenerateRequest(Generation):
-    unsupported = {**Generation.unsupported, "template": ("",), "images": ([],), "context": ([],)}
+class GenerateRequest(GenerationRequest):
+    """The body of `/api/generate`."""
+
+    unsupported = {**GenerationRequest.unsupported, "template": ("",), "images": ([],), "context": ([],)}
 
     prompt: str = ""
     suffix: str = ""
     system: str = ""
     raw: bool = False
 
-    def prompted(self, service: Service) -> Prompt | None:
+    def build_prompt(self, service: Service) -> Prompt | None:
         if not (self.prompt or self.suffix):
             return None
         if self.raw and self.suffix:
-            raise mistake("suffix", "suffix cannot be used with raw")
+            raise field_error("suffix", "suffix cannot be used with raw")
         if not (self.raw or self.suffix or service.llm.chat_template is None):
             system = [{"role": "system", "content": self.system}] if self.system else []
             return Chat([*system, {"role": "user", "content": self.prompt}], reasoning=self.think)
         if field := "system" if self.system else "think" if self.think else None:
-            raise mistake(field, f"{field} needs a chat template, and neither raw nor suffix")
+            raise field_error(field, f"{field} needs a chat template, and neither raw nor suffix")
         return Infill(self.prompt, self.suffix) if self.suffix else self.prompt
 
 
-class Message(Fields):
-    unsupported: ClassVar[Neutral] = {"images": ([],)}
+class Message(RequestBody):
+    """One message of a chat, in Ollama's format."""
+
+    unsupported: ClassVar[NeutralValues] = {"images": ([],)}
 
     role: str
     content: str = ""
     thinking: str = Field("", serialization_alias="reasoning_content")
-    tool_calls: Many[Json] = []
+    tool_calls: FailFastList[Json] = []
     tool_name: str = Field("", serialization_alias="name")
     tool_call_id: str = ""
 
     def in_openai_form(self) -> Json:
+        """Return the message under OpenAI's field names, which `Chat` takes."""
         return {"content": "", **self.model_dump(by_alias=True, exclude_defaults=True)}
 
 
-class ChatRequest(Generation):
-    messages: Many[Message] = Field([], max_length=limits.MESSAGES)
-    tools: Many[Json] = []
+class ChatRequest(GenerationRequest):
+    """The body of `/api/chat`."""
 
-    def prompted(self, service: Service) -> Prompt | None:
+    messages: FailFastList[Message] = Field([], max_length=limits.MAX_MESSAGES)
+    tools: FailFastList[Json] = []
+
+    def build_prompt(self, service: Service) -> Prompt | None:
         if not self.messages:
             return None
-        require_affordable("tools", self.tools)
+        require_constraint_size("tools", self.tools)
         last = self.messages[-1]
         return Chat(
             [message.in_openai_form() for message in self.messages],
@@ -144,17 +168,23 @@ class ChatRequest(Generation):
         )
 
 
-class EmbedRequest(Named):
+class EmbedRequest(ModelRequest):
+    """The body of `/api/embed`."""
+
     input: Texts = []
     truncate: bool = False
     dimensions: int | None = None
 
 
-class EmbeddingsRequest(Named):
+class EmbeddingsRequest(ModelRequest):
+    """The body of `/api/embeddings`."""
+
     prompt: str = ""
 
 
-class ShowRequest(Fields):
+class ShowRequest(RequestBody):
+    """The body of `/api/show`."""
+
     unsupported = {"system": ("",), "template": ("",), "options": ({},)}
 
     model: str = ""
@@ -162,45 +192,51 @@ class ShowRequest(Fields):
     verbose: bool = False
 
 
-def error(failure: Failure) -> Json:
+def error(failure: ApiError) -> Json:
+    """Return an error in Ollama's format."""
     return {"error": failure.message}
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
 async def heartbeat() -> Response:
+    """Answer the probe with which clients check that the server is up."""
     return PlainTextResponse("gpullm is running")
 
 
 @router.get("/api/version")
 async def version() -> Response:
-    return whole({"version": _API_VERSION, "gpullm": gpullm.__version__})
+    """Return the Ollama version that is imitated, and gpullm's own."""
+    return json_response({"version": _API_VERSION, "gpullm": gpullm.__version__})
 
 
 @router.get("/api/tags")
-async def tags(service: Served) -> Response:
-    return whole({"models": [{**entry, "modified_at": _time(service.started)} for entry in _entries(service)]})
+async def tags(service: ServiceDependency) -> Response:
+    """List the model under each of its names."""
+    return json_response({"models": [{**entry, "modified_at": _time(service.started)} for entry in _entries(service)]})
 
 
 @router.get("/api/ps")
-async def loaded(service: Served) -> Response:
+async def loaded(service: ServiceDependency) -> Response:
+    """List the model as loaded, with its GPU memory and context length."""
     on_gpus = sum(share.weight_bytes for share in service.llm.placement if share.device.startswith("cuda"))
     state = {"expires_at": _NEVER, "size_vram": on_gpus, "context_length": service.llm.context_length}
-    return whole({"models": [entry | state for entry in _entries(service)]})
+    return json_response({"models": [entry | state for entry in _entries(service)]})
 
 
 @router.post("/api/show")
-async def show(service: Served, request: Annotated[ShowRequest, parsed(ShowRequest)]) -> Response:
-    service.named(request.model or request.name)
+async def show(service: ServiceDependency, request: Annotated[ShowRequest, parsed_body(ShowRequest)]) -> Response:
+    """Return the model's metadata, template and capabilities."""
+    service.resolve_name(request.model or request.name)
     llm, capabilities = service.llm, await asyncio.to_thread(_capabilities, service)
 
     def shown(value: object) -> object:
         if not isinstance(value, tuple | np.ndarray):
             return _printable(value)
-        if len(value) > _LONGEST_SHOWN_ARRAY and not request.verbose:
+        if len(value) > _MAX_SHOWN_ARRAY and not request.verbose:
             return None
         return value.tolist() if isinstance(value, np.ndarray) else list(map(shown, value))
 
-    return await large(
+    return await json_response_in_thread(
         lambda: {
             # Continue offers infill only if it finds this name from Ollama's templates. Here it is a Jinja comment.
             "template": (llm.chat_template or "") + "{# .Suffix #}" * ("insert" in capabilities),
@@ -215,49 +251,57 @@ async def show(service: Served, request: Annotated[ShowRequest, parsed(ShowReque
 
 
 @router.post("/api/generate")
-async def generate(service: Served, request: Annotated[GenerateRequest, parsed(GenerateRequest)]) -> Response:
-    def said(piece: Piece) -> Json:
-        return {"response": piece.text, **_thinking(piece)}
+async def generate(
+    service: ServiceDependency, request: Annotated[GenerateRequest, parsed_body(GenerateRequest)]
+) -> Response:
+    """Answer a prompt, through the chat template unless it is `raw` or has a `suffix`."""
 
-    return await _respond(service, request, said, {"response": ""})
+    def format_output(output: Output) -> Json:
+        return {"response": output.text, **_thinking(output)}
+
+    return await _respond(service, request, format_output, {"response": ""})
 
 
 @router.post("/api/chat")
-async def chat(service: Served, request: Annotated[ChatRequest, parsed(ChatRequest)]) -> Response:
+async def chat(service: ServiceDependency, request: Annotated[ChatRequest, parsed_body(ChatRequest)]) -> Response:
+    """Generate the assistant's next message."""
     parts: list[ToolCall] = []
 
-    def said(piece: Piece) -> Json:
-        message = {"role": "assistant", "content": piece.text, **_thinking(piece)}
-        parts.extend(piece.tool_calls)
-        if piece.finish_reason and (calls := list(_whole_calls(parts))):
+    def format_output(output: Output) -> Json:
+        message = {"role": "assistant", "content": output.text, **_thinking(output)}
+        parts.extend(output.tool_calls)
+        if output.finish_reason and (calls := list(_complete_calls(parts))):
             message["tool_calls"] = calls
         return {"message": message}
 
-    return await _respond(service, request, said, {"message": {"role": "assistant", "content": ""}})
+    return await _respond(service, request, format_output, {"message": {"role": "assistant", "content": ""}})
 
 
 @router.post("/api/embed")
-async def embed(service: Served, request: Annotated[EmbedRequest, parsed(EmbedRequest)]) -> Response:
-    name, started = service.named(request.model), time.perf_counter()
+async def embed(service: ServiceDependency, request: Annotated[EmbedRequest, parsed_body(EmbedRequest)]) -> Response:
+    """Return a normalized vector for each text."""
+    name, started = service.resolve_name(request.model), time.perf_counter()
     if request.input in ([], [""]):
-        return whole({"model": name, "embeddings": []})
+        return json_response({"model": name, "embeddings": []})
     vectors, tokens = await service.embed(
         request.input, request.dimensions, context=request.options.num_ctx, truncate=request.truncate
     )
     durations = {"total_duration": _nanoseconds(time.perf_counter() - started), "load_duration": 0}
-    return await large(
+    return await json_response_in_thread(
         lambda: {"model": name, "embeddings": vectors.tolist(), "prompt_eval_count": tokens, **durations}
     )
 
 
 @router.post("/api/embeddings")
-async def embeddings(service: Served, request: Annotated[EmbeddingsRequest, parsed(EmbeddingsRequest)]) -> Response:
-    """The older route, whose vector is not scaled to length 1."""
-    service.named(request.model)
+async def embeddings(
+    service: ServiceDependency, request: Annotated[EmbeddingsRequest, parsed_body(EmbeddingsRequest)]
+) -> Response:
+    """Return one vector that is not normalized, as this older route does."""
+    service.resolve_name(request.model)
     if not request.prompt:
-        return whole({"embedding": []})
+        return json_response({"embedding": []})
     vectors, _ = await service.embed([request.prompt], None, normalize=False, context=request.options.num_ctx)
-    return whole({"embedding": vectors[0].tolist()})
+    return json_response({"embedding": vectors[0].tolist()})
 
 
 @router.post("/api/pull")
@@ -266,56 +310,57 @@ async def embeddings(service: Served, request: Annotated[EmbeddingsRequest, pars
 @router.post("/api/copy")
 @router.delete("/api/delete")
 @router.api_route("/api/blobs/{digest}", methods=["HEAD", "POST"])
-async def manage(service: Served) -> Response:
-    raise Failure(400, f"gpullm does not manage models: it serves {service.name!r}, which it was started with")
+async def manage(service: ServiceDependency) -> Response:
+    """Refuse the routes that would manage models."""
+    raise ApiError(400, f"gpullm does not manage models: it serves {service.name!r}, which it was started with")
 
 
-async def _respond(service: Service, request: Generation, said: Said, nothing: Json) -> Response:
-    """`nothing` is what `said` gives for a piece that says nothing."""
-    name = service.named(request.model)
+async def _respond(service: Service, request: GenerationRequest, format_output: FormatOutput, empty: Json) -> Response:
+    """Run a request, streamed or not. `empty` is what `format_output` returns for an output with no content."""
+    name = service.resolve_name(request.model)
 
     def line(content: Json, ending: Json) -> Json:
         return {"model": name, "created_at": _time(), **content, "done": bool(ending), **ending}
 
-    def content_of(piece: Piece) -> Json:
-        records = [logprob_record(service, record) for record in piece.logprobs or ()]
-        return {**said(piece), "logprobs": records} if records else said(piece)
+    def content_of(output: Output) -> Json:
+        records = [logprob_record(service, record) for record in output.logprobs or ()]
+        return {**format_output(output), "logprobs": records} if records else format_output(output)
 
     async def lines(task: Task) -> AsyncGenerator[Json, None]:
         async with aclosing(service.stream([task])) as chunks:
             async for _, chunk in chunks:
-                if (content := content_of(chunk)) != nothing:
+                if (content := content_of(chunk)) != empty:
                     yield line(content, {})
         # Some clients take nothing from the last line but its counts.
-        yield line(nothing, _summary(chunk))
+        yield line(empty, _summary(chunk))
 
     if (task := await asyncio.to_thread(request.task, service)) is None:
-        return whole(line(nothing, {"done_reason": "load"}))
+        return json_response(line(empty, {"done_reason": "load"}))
     if request.stream:
-        return Stream(lines(task), LINES, error)
+        return StreamResponse(lines(task), LINES, error)
     (completion,) = await service.generate([task])
-    return await large(lambda: line(content_of(completion), _summary(completion)))
+    return await json_response_in_thread(lambda: line(content_of(completion), _summary(completion)))
 
 
-def _summary(piece: Piece) -> Json:
-    assert piece.usage and piece.timings
+def _summary(output: Output) -> Json:
+    assert output.usage and output.timings
     return {
-        "done_reason": "length" if piece.finish_reason == "length" else "stop",
-        "total_duration": _nanoseconds(piece.timings.total),
-        "load_duration": _nanoseconds(piece.timings.planning),
-        "prompt_eval_count": piece.usage.prompt_tokens,
-        "prompt_eval_duration": _nanoseconds(piece.timings.prompt),
-        "eval_count": piece.usage.completion_tokens,
-        "eval_duration": _nanoseconds(decode_seconds(piece.timings)),
+        "done_reason": "length" if output.finish_reason == "length" else "stop",
+        "total_duration": _nanoseconds(output.timings.total),
+        "load_duration": _nanoseconds(output.timings.planning),
+        "prompt_eval_count": output.usage.prompt_tokens,
+        "prompt_eval_duration": _nanoseconds(output.timings.prompt),
+        "eval_count": output.usage.completion_tokens,
+        "eval_duration": _nanoseconds(decode_seconds(output.timings)),
     }
 
 
-def _thinking(piece: Piece) -> Json:
-    return {"thinking": piece.reasoning} if piece.reasoning else {}
+def _thinking(output: Output) -> Json:
+    return {"thinking": output.reasoning} if output.reasoning else {}
 
 
-def _whole_calls(parts: Iterable[ToolCall]) -> Iterator[Json]:
-    """Arguments are an object here, so a call that the limit on tokens cut short has no form, and is left out."""
+def _complete_calls(parts: Iterable[ToolCall]) -> Iterator[Json]:
+    """Yield the complete tool calls. Arguments are an object here, so a call that was cut short is left out."""
     by_index: dict[int, list[ToolCall]] = {}
     for part in parts:
         by_index.setdefault(part.index, []).append(part)
@@ -340,7 +385,10 @@ def _capabilities(service: Service) -> list[str]:
 
 
 def _entries(service: Service) -> list[Json]:
-    """The digest is of the model's description, since one of its weights would mean reading them all."""
+    """Return an entry for each name.
+
+    The digest is of the description, since hashing the weights would read them all.
+    """
     size, details = sum(share.weight_bytes for share in service.llm.placement), _details(service)
     digest = hashlib.sha256(repr((service.name, size, details)).encode()).hexdigest()
     return [{"name": name, "model": name, "size": size, "digest": digest, "details": details} for name in service.names]
@@ -360,7 +408,7 @@ def _details(service: Service) -> Json:
 
 
 def _printable(value: object) -> object:
-    """A file's strings need not be UTF-8."""
+    """Replace the invalid bytes of a string, since those in a model file need not be UTF-8."""
     return value.encode(errors="surrogateescape").decode(errors="replace") if isinstance(value, str) else value
 
 

@@ -19,46 +19,73 @@ from gpullm.engine import TokenLogprob, Usage
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import MAX_ALTERNATIVES
 from gpullm.server import limits
-from gpullm.server.bodies import ANY_OBJECT, Fields, Many, Sampling, parsed, token_limit, with_schema
-from gpullm.server.failures import Failure, mistake
-from gpullm.server.responses import EVENTS, Json, Stream, large, whole
-from gpullm.server.service import Piece, Served, Service, Task, choices, require_affordable, require_count
+from gpullm.server.bodies import (
+    ANY_OBJECT,
+    FailFastList,
+    RequestBody,
+    SamplingBody,
+    parsed_body,
+    token_limit,
+    with_schema,
+)
+from gpullm.server.errors import ApiError, field_error
+from gpullm.server.responses import EVENTS, Json, StreamResponse, json_response, json_response_in_thread
+from gpullm.server.service import (
+    Output,
+    Service,
+    ServiceDependency,
+    Task,
+    expand_tasks,
+    require_constraint_size,
+    require_count,
+)
 from gpullm.tokenizers import Infill
 
 router = APIRouter(prefix="/v1")
 
 _EVENTS = EVENTS._replace(ending=b"data: [DONE]\n\n")
-_USUAL_COMPLETION = 16  # tokens, as OpenAI has it
+_DEFAULT_MAX_TOKENS = 16  # tokens, as OpenAI has it
 
-Choice = Callable[[int, Piece], Json]
+FormatChoice = Callable[[int, Output], Json]
 
 
-class StreamOptions(Fields):
-    harmless = frozenset({"include_obfuscation"})
+class StreamOptions(RequestBody):
+    """The `stream_options` object."""
+
+    ignored = frozenset({"include_obfuscation"})
 
     include_usage: bool = False
 
 
-class NamedSchema(Fields):
-    harmless = frozenset({"name", "description", "strict"})  # it is always strict, and the model is not shown it
+class NamedSchema(RequestBody):
+    """The `json_schema` object of a `response_format`."""
+
+    ignored = frozenset({"name", "description", "strict"})  # it is always strict, and the model is not shown it
 
     content: Json = Field({}, alias="schema")
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestBody):
+    """The `response_format` object."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     content: Json | None = Field(None, alias="schema")  # where llama-server also takes it
 
-    def wanted(self) -> Json | None:
+    def requested_schema(self) -> Json | None:
+        """Return the schema that the output must follow, or None for plain text."""
         schema = self.json_schema.content if self.json_schema else self.content
         if (self.type == "json_schema" and schema is None) or (self.type == "text" and schema is not None):
-            raise mistake("response_format", "response_format needs the type json_schema and a json_schema together")
+            raise field_error(
+                "response_format", "response_format needs the type json_schema and a json_schema together"
+            )
         return ANY_OBJECT if self.type == "json_object" and schema is None else schema
 
 
-class Generation(Sampling):
-    harmless = frozenset(
+class GenerationRequest(SamplingBody):
+    """The fields that chat completions and completions share."""
+
+    ignored = frozenset(
         {"user", "store", "metadata", "service_tier", "safety_identifier", "prediction", "id_slot"}
         | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
@@ -72,32 +99,35 @@ class Generation(Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    def params(self, service: Service, logprobs: int | None, usual_limit: int | None = None) -> SamplingParams:
+    def params(self, service: Service, logprobs: int | None, default_limit: int | None = None) -> SamplingParams:
+        """Translate the request to `SamplingParams`. `default_limit` applies if nothing else sets `max_tokens`."""
         given = self.sampling() | token_limit(
-            "max_tokens", usual_limit if service.defaults.max_tokens is None else None
+            "max_tokens", default_limit if service.defaults.max_tokens is None else None
         )
         given |= token_limit("max_tokens", self.max_tokens)
         given |= token_limit("max_completion_tokens", self.max_completion_tokens)
         if self.logit_bias:
             if not all(re.fullmatch("[0-9]{1,10}", token) for token in self.logit_bias):
-                raise mistake("logit_bias", "the keys of logit_bias must be token ids")
+                raise field_error("logit_bias", "the keys of logit_bias must be token ids")
             # As at OpenAI, -100 is a ban.
             biases = self.logit_bias.items()
             given["logit_bias"] = {int(token): -math.inf if bias == -100 else bias for token, bias in biases}
-        if self.response_format and (schema := self.response_format.wanted()) is not None:
+        if self.response_format and (schema := self.response_format.requested_schema()) is not None:
             given = with_schema(given, "response_format", schema)
         return service.params({**given, "logprobs": logprobs})
 
 
-class ChatRequest(Generation):
+class ChatRequest(GenerationRequest):
+    """The body of `/v1/chat/completions`."""
+
     unsupported = {
         "modalities": (["text"],),
         "verbosity": ("medium",),
         **dict.fromkeys(("audio", "web_search_options", "functions", "function_call", "chat_template"), ()),
     }
 
-    messages: Many[Json] = Field(max_length=limits.MESSAGES)
-    tools: Many[Json] | None = None
+    messages: FailFastList[Json] = Field(max_length=limits.MAX_MESSAGES)
+    tools: FailFastList[Json] | None = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
@@ -107,12 +137,13 @@ class ChatRequest(Generation):
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
 
     def chat(self) -> Chat:
-        require_affordable("tools", self.tools)
+        """Translate the messages, tools and reasoning fields to a `Chat`."""
+        require_constraint_size("tools", self.tools)
         variables = dict(self.chat_template_kwargs)
         # The parser of the reply must know of these too, so they are not left to the template.
         switch, effort = variables.pop("enable_thinking", None), variables.pop("reasoning_effort", None)
         if not isinstance(switch, bool | None):
-            raise mistake("chat_template_kwargs", "enable_thinking must be true or false")
+            raise field_error("chat_template_kwargs", "enable_thinking must be true or false")
         effort = self.reasoning_effort or effort
         return Chat(
             self.messages,
@@ -125,12 +156,17 @@ class ChatRequest(Generation):
         )
 
     def tasks(self, service: Service) -> list[Task]:
+        """Return a task for each of the `n` choices."""
         if self.top_logprobs and not self.logprobs:
-            raise mistake("top_logprobs", "top_logprobs needs logprobs to be true")
-        return choices([self.chat()], self.params(service, self.top_logprobs if self.logprobs else None), self.n, "n")
+            raise field_error("top_logprobs", "top_logprobs needs logprobs to be true")
+        return expand_tasks(
+            [self.chat()], self.params(service, self.top_logprobs if self.logprobs else None), self.n, "n"
+        )
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
+    """The body of `/v1/completions`."""
+
     prompt: Any
     suffix: str = ""
     echo: bool = False
@@ -138,23 +174,27 @@ class CompletionRequest(Generation):
     best_of: int = 1
 
     def prompts(self) -> list[Any]:
+        """Return the prompts, each a string or a list of token ids."""
         are_several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         prompts = self.prompt if are_several else [self.prompt]
         if not all(isinstance(prompt, str | list) for prompt in prompts):
-            raise mistake("prompt", "prompt must be a string, a list of token ids, or a list of either")
+            raise field_error("prompt", "prompt must be a string, a list of token ids, or a list of either")
         return list(prompts)
 
     def tasks(self, service: Service) -> list[Task]:
+        """Return `n` tasks for each prompt."""
         if self.best_of not in (1, self.n):
-            raise mistake("best_of", "best_of is not supported, unless it is the same as n")
+            raise field_error("best_of", "best_of is not supported, unless it is the same as n")
         if self.suffix and self.echo:
-            raise mistake("echo", "echo and suffix cannot be used together")
+            raise field_error("echo", "echo and suffix cannot be used together")
         prompts = [Infill(prompt, self.suffix) if self.suffix else prompt for prompt in self.prompts()]
-        return choices(prompts, self.params(service, self.logprobs, _USUAL_COMPLETION), self.n, "n")
+        return expand_tasks(prompts, self.params(service, self.logprobs, _DEFAULT_MAX_TOKENS), self.n, "n")
 
 
-class EmbeddingRequest(Fields):
-    harmless = frozenset({"user"})
+class EmbeddingRequest(RequestBody):
+    """The body of `/v1/embeddings`."""
+
+    ignored = frozenset({"user"})
 
     model: str = ""
     input: Any
@@ -162,61 +202,71 @@ class EmbeddingRequest(Fields):
     dimensions: int | None = None
 
     def texts(self) -> list[str]:
+        """Return `input` as a list of strings. Token ids are refused."""
         texts = self.input if isinstance(self.input, list) else [self.input]
         if any(isinstance(text, int | list) for text in texts):
-            raise mistake(
+            raise field_error(
                 "input",
                 "input must be text, since a client's token ids mean other text to this model; "
                 "in LangChain, pass check_embedding_ctx_length=False",
             )
         if not all(isinstance(text, str) for text in texts):
-            raise mistake("input", "input must be a string or a list of strings")
+            raise field_error("input", "input must be a string or a list of strings")
         return texts
 
 
-def error(failure: Failure) -> Json:
+def error(failure: ApiError) -> Json:
+    """Return an error in OpenAI's format."""
     return {"error": {"message": failure.message, "type": failure.kind, "param": failure.field, "code": failure.code}}
 
 
 @router.get("/models")
-async def models(service: Served) -> Response:
-    return whole({"object": "list", "data": [_model(service, name) for name in service.names]})
+async def models(service: ServiceDependency) -> Response:
+    """List the model under each of its names."""
+    return json_response({"object": "list", "data": [_model(service, name) for name in service.names]})
 
 
 @router.get("/models/{name:path}")
-async def model(service: Served, name: str) -> Response:
-    return whole(_model(service, service.named(name)))
+async def model(service: ServiceDependency, name: str) -> Response:
+    """Describe the model under one of its names."""
+    return json_response(_model(service, service.resolve_name(name)))
 
 
 @router.post("/chat/completions")
-async def chat_completions(service: Served, request: Annotated[ChatRequest, parsed(ChatRequest)]) -> Response:
+async def chat_completions(
+    service: ServiceDependency, request: Annotated[ChatRequest, parsed_body(ChatRequest)]
+) -> Response:
+    """Generate the assistant's next message."""
     head = _head("chatcmpl", "chat.completion.chunk" if request.stream else "chat.completion", service, request)
-    tasks, begun = await asyncio.to_thread(request.tasks, service), set()
+    tasks, started = await asyncio.to_thread(request.tasks, service), set()
 
-    def choice(index: int, piece: Piece) -> Json:
+    def choice(index: int, output: Output) -> Json:
         message: Json = {}
-        if index not in begun:
-            begun.add(index)
-            message = {"role": "assistant", "content": None if piece.tool_calls else ""}
-        if piece.text:
-            message["content"] = piece.text
-        if piece.reasoning:
-            message["reasoning_content"] = piece.reasoning
-        if piece.tool_calls:
-            message["tool_calls"] = [_tool_call(call, request.stream) for call in piece.tool_calls]
-        records = [logprob_record(service, record) for record in piece.logprobs or ()]
+        if index not in started:
+            started.add(index)
+            message = {"role": "assistant", "content": None if output.tool_calls else ""}
+        if output.text:
+            message["content"] = output.text
+        if output.reasoning:
+            message["reasoning_content"] = output.reasoning
+        if output.tool_calls:
+            message["tool_calls"] = [_tool_call(call, request.stream) for call in output.tool_calls]
+        records = [logprob_record(service, record) for record in output.logprobs or ()]
         return {
             "index": index,
             "delta" if request.stream else "message": message,
-            "logprobs": None if piece.logprobs is None else {"content": records, "refusal": None},
-            "finish_reason": piece.finish_reason,
+            "logprobs": None if output.logprobs is None else {"content": records, "refusal": None},
+            "finish_reason": output.finish_reason,
         }
 
     return await _respond(service, request, head, tasks, choice)
 
 
 @router.post("/completions")
-async def completions(service: Served, request: Annotated[CompletionRequest, parsed(CompletionRequest)]) -> Response:
+async def completions(
+    service: ServiceDependency, request: Annotated[CompletionRequest, parsed_body(CompletionRequest)]
+) -> Response:
+    """Continue one or more prompts, with no chat template."""
     head = _head("cmpl", "text_completion", service, request)
     tasks = await asyncio.to_thread(request.tasks, service)
     texts = await _CompletionTexts.start(service, request, tasks[0][1])
@@ -224,8 +274,11 @@ async def completions(service: Served, request: Annotated[CompletionRequest, par
 
 
 @router.post("/embeddings")
-async def embeddings(service: Served, request: Annotated[EmbeddingRequest, parsed(EmbeddingRequest)]) -> Response:
-    name = service.named(request.model)
+async def embeddings(
+    service: ServiceDependency, request: Annotated[EmbeddingRequest, parsed_body(EmbeddingRequest)]
+) -> Response:
+    """Return a vector for each text, as floats or base64."""
+    name = service.resolve_name(request.model)
     vectors, tokens = await service.embed(await asyncio.to_thread(request.texts), request.dimensions)
 
     def content() -> Json:
@@ -234,15 +287,16 @@ async def embeddings(service: Served, request: Annotated[EmbeddingRequest, parse
         data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
         return {"object": "list", "model": name, "data": data, "usage": input_usage(tokens)}
 
-    return await large(content)
+    return await json_response_in_thread(content)
 
 
 def input_usage(tokens: int) -> Json:
+    """Return the `usage` of a request that generates nothing."""
     return {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
 def logprob_record(service: Service, record: TokenLogprob) -> Json:
-    """Ollama and llama-server have taken over this form. The id is llama-server's addition."""
+    """Return a log-probability in OpenAI's format, which Ollama and llama-server share. The id is llama-server's."""
 
     def entry(one: TokenLogprob) -> Json:
         text = service.token_text(one.token)
@@ -251,7 +305,7 @@ def logprob_record(service: Service, record: TokenLogprob) -> Json:
     return {**entry(record), "top_logprobs": list(map(entry, record.alternatives))}
 
 
-class _Scored:
+class _LogprobColumns:
     """The log-probabilities of one text, in the columns that `/v1/completions` has for them."""
 
     def __init__(self, service: Service, offset: int) -> None:
@@ -259,7 +313,7 @@ class _Scored:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def columns(self, records: Sequence[TokenLogprob], *, special: bool = False) -> dict[str, list[Any]]:
-        """Of its next tokens. With `special`, control tokens take room in the text."""
+        """Return the columns for the text's next tokens. With `special`, control tokens take room in the text."""
         text_of, bytes_of = self._service.token_text, self._service.llm.tokenizer.token_bytes
         offsets, best = [], []
         for record in records:
@@ -278,14 +332,15 @@ class _Scored:
 
 
 class _CompletionTexts:
-    """The choices of `/v1/completions`. With `echo`, the first piece of each has its prompt in front."""
+    """The choices of `/v1/completions`. With `echo`, the first output of each has its prompt in front."""
 
     def __init__(self, service: Service, count: int, echoes: Sequence[tuple[str, Json]]) -> None:
         each = [echo for echo in echoes for _ in range(count)]
-        self._echoes, self._scored = dict(enumerate(each)), [_Scored(service, len(text)) for text, _ in each]
+        self._echoes, self._columns = dict(enumerate(each)), [_LogprobColumns(service, len(text)) for text, _ in each]
 
     @classmethod
     async def start(cls, service: Service, request: CompletionRequest, params: SamplingParams) -> "_CompletionTexts":
+        """Prepare the choices, tokenizing and scoring the prompts if the request has `echo`."""
         llm, prompts = service.llm, request.prompts()
         if not request.echo:
             return cls(service, request.n, [("", {})] * len(prompts))
@@ -293,7 +348,7 @@ class _CompletionTexts:
         scores: Sequence[list[TokenLogprob] | None] = [None] * len(prompts)
         if params.logprobs is not None:
             count = sum(map(len, tokens)) * request.n * (1 + params.logprobs)
-            require_count("echo", max(count, 1), limits.ECHOED_LOGPROBS, "log-probabilities")
+            require_count("echo", max(count, 1), limits.MAX_ECHOED_LOGPROBS, "log-probabilities")
             # This leaves the prompts in the cache, so generating runs only their last tokens.
             scores = await llm.alogprobs(tokens, alternatives=params.logprobs, adapters=params.adapters)
         echoes = await asyncio.to_thread(
@@ -301,13 +356,13 @@ class _CompletionTexts:
         )
         return cls(service, request.n, echoes)
 
-    def choice(self, index: int, piece: Piece) -> Json:
+    def choice(self, index: int, output: Output) -> Json:
         text, before = self._echoes.pop(index, ("", {}))
         logprobs = None
-        if piece.logprobs is not None:
-            columns = self._scored[index].columns(piece.logprobs)
+        if output.logprobs is not None:
+            columns = self._columns[index].columns(output.logprobs)
             logprobs = {name: before.get(name, []) + column for name, column in columns.items()}
-        return {"index": index, "text": text + piece.text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        return {"index": index, "text": text + output.text, "logprobs": logprobs, "finish_reason": output.finish_reason}
 
 
 def _echo(service: Service, prompt: object, tokens: list[int], scores: list[TokenLogprob] | None) -> tuple[str, Json]:
@@ -315,7 +370,7 @@ def _echo(service: Service, prompt: object, tokens: list[int], scores: list[Toke
     text = prompt if isinstance(prompt, str) else tokenizer.decode(tokens, special=True) if tokenizer.has_text else ""
     if scores is None:
         return text, {}
-    scored = _Scored(service, 0)
+    scored = _LogprobColumns(service, 0)
     columns = scored.columns([TokenLogprob(token=tokens[0], bytes=b"", logprob=0), *scores], special=True)
     columns["token_logprobs"][0] = columns["top_logprobs"][0] = None
     # The tokens may spell more than the text: a BOS, or a space before the first word.
@@ -323,16 +378,20 @@ def _echo(service: Service, prompt: object, tokens: list[int], scores: list[Toke
     return text, {**columns, "text_offset": [max(offset - surplus, 0) for offset in columns["text_offset"]]}
 
 
-async def _respond(service: Service, request: Generation, head: Json, tasks: list[Task], choice: Choice) -> Response:
+async def _respond(
+    service: Service, request: GenerationRequest, head: Json, tasks: list[Task], choice: FormatChoice
+) -> Response:
     if request.stream:
-        return Stream(_events(service, request, head, tasks, choice), _EVENTS, error)
+        return StreamResponse(_events(service, request, head, tasks, choice), _EVENTS, error)
     results = await service.generate(tasks)
     usage = _usage({index: result.usage for index, result in enumerate(results)}, request.n)
-    return await large(lambda: {**head, "choices": [choice(*each) for each in enumerate(results)], "usage": usage})
+    return await json_response_in_thread(
+        lambda: {**head, "choices": [choice(*each) for each in enumerate(results)], "usage": usage}
+    )
 
 
 async def _events(
-    service: Service, request: Generation, head: Json, tasks: list[Task], choice: Choice
+    service: Service, request: GenerationRequest, head: Json, tasks: list[Task], choice: FormatChoice
 ) -> AsyncGenerator[Json, None]:
     usages, has_usage = {}, request.stream_options.include_usage
     head = {**head, "usage": None} if has_usage else head
@@ -346,13 +405,13 @@ async def _events(
         yield {**head, "choices": [], "usage": _usage(usages, request.n)}
 
 
-def _head(prefix: str, kind: str, service: Service, request: Generation) -> Json:
-    name = service.named(request.model)
+def _head(prefix: str, kind: str, service: Service, request: GenerationRequest) -> Json:
+    name = service.resolve_name(request.model)
     return {"id": f"{prefix}-{secrets.token_hex(12)}", "object": kind, "created": int(time.time()), "model": name}
 
 
 def _usage(usages: dict[int, Usage], count: int) -> Json:
-    """A prompt counts once, however many choices it has."""
+    """Return the total `usage`. A prompt counts once, however many choices it has."""
     firsts = [usage for index, usage in usages.items() if index % count == 0]
     prompt, generated = sum(one.prompt_tokens for one in firsts), sum(one.completion_tokens for one in usages.values())
     return {
@@ -364,14 +423,14 @@ def _usage(usages: dict[int, Usage], count: int) -> Json:
 
 
 def _tool_call(call: ToolCall, is_streamed: bool) -> Json:
-    place = {"index": call.index} if is_streamed else {}
+    position = {"index": call.index} if is_streamed else {}
     if not call.id:
-        return {**place, "function": {"arguments": call.arguments}}
-    return {**place, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        return {**position, "function": {"arguments": call.arguments}}
+    return {**position, "id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _finite(logprob: float) -> float:
-    """JSON has no infinity. This is what OpenAI gives an impossible token."""
+    """Replace minus infinity, which JSON lacks, with the value that OpenAI gives an impossible token."""
     return logprob if logprob > -9999 else -9999.0
 
 

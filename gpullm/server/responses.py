@@ -1,4 +1,4 @@
-"""JSON on the wire: whole, as server-sent events, or a line at a time."""
+"""JSON responses: whole, as server-sent events, or a line at a time."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -10,17 +10,20 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from gpullm.server.failures import Failure, as_failure
+from gpullm.server.errors import ApiError, as_api_error
 
 Json = dict[str, Any]
 
 
 class Framing(NamedTuple):
+    """The wire format of a stream of JSON objects."""
+
     media_type: str
     pattern: bytes  # around each object
     ending: bytes = b""  # after the last, unless that is an error
 
-    def around(self, content: Json) -> bytes:
+    def frame(self, content: Json) -> bytes:
+        """Encode one object of the stream."""
         return self.pattern % _encoded(content)
 
 
@@ -28,38 +31,41 @@ EVENTS = Framing("text/event-stream", b"data: %b\n\n")
 LINES = Framing("application/x-ndjson", b"%b\n")
 
 
-def whole(content: object, status: int = 200) -> Response:
+def json_response(content: object, status: int = 200) -> Response:
+    """Return `content` as one JSON response."""
     return Response(_encoded(content), status, media_type="application/json")
 
 
-async def large(content: Callable[[], object]) -> Response:
-    """For what is long enough to hold up the streams while it is put together."""
-    return await asyncio.to_thread(lambda: whole(content()))
+async def json_response_in_thread(content: Callable[[], object]) -> Response:
+    """Build and encode a response in a thread, for content that is large enough to stall the streams."""
+    return await asyncio.to_thread(lambda: json_response(content()))
 
 
-class Stream(Response):
-    """Sends nothing before its first object, so that a request that fails at once still gets its status."""
+class StreamResponse(Response):
+    """A stream of JSON objects. It sends nothing before the first, so that an early failure still gets its status."""
 
-    def __init__(self, objects: AsyncGenerator[Json, None], framing: Framing, error: Callable[[Failure], Json]) -> None:
+    def __init__(
+        self, objects: AsyncGenerator[Json, None], framing: Framing, error: Callable[[ApiError], Json]
+    ) -> None:
         self._objects, self._framing, self._error = objects, framing, error
         self.media_type, self.status_code, self.background = framing.media_type, 200, None
         self.init_headers({"cache-control": "no-cache", "x-accel-buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        around, ending = self._framing.around, self._framing.ending
+        frame, ending = self._framing.frame, self._framing.ending
         async with aclosing(self._objects) as objects:
             item: Json | None = await anext(objects)
             scope["state"]["framing"] = self._framing  # for the gateway, should it have to end the stream
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             try:
                 while item is not None:
-                    await send({"type": "http.response.body", "body": around(item), "more_body": True})
+                    await send({"type": "http.response.body", "body": frame(item), "more_body": True})
                     await asyncio.sleep(0)  # with a backlog nothing else here waits, not even once the client has left
                     item = await anext(objects, None)
             except ClientDisconnect:
                 raise
             except Exception as error:
-                ending = around(self._error(as_failure(error)))
+                ending = frame(self._error(as_api_error(error)))
         await send({"type": "http.response.body", "body": ending})
 
 

@@ -26,7 +26,7 @@ PREFIX, SUFFIX, MIDDLE = range(SHAPE.vocabulary - 3, SHAPE.vocabulary)
 
 
 def write_small(path):
-    """With a chat template, and the tokens to fill a gap."""
+    """Write a small model with a chat template and fill-in-the-middle tokens."""
     shape = replace(SHAPE, context=CONTEXT)
     tokens = [*shape.tokenizer()["tokens"][:PREFIX], "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     metadata = {"tokenizer.ggml.tokens": tokens, "tokenizer.chat_template": TEMPLATE}
@@ -44,7 +44,7 @@ class Client(httpx.Client):
         return response.json()
 
     def events(self, route, **body):
-        """The objects of a stream of either kind, and `[DONE]` as it is."""
+        """Return the objects of a stream of either kind, and `[DONE]` as it is."""
         response = self.post(route, json={**body, "stream": True})
         assert response.status_code == 200, response.text
         prefix, separator = ("", "\n") if route.startswith("/api/") else ("data: ", "\n\n")

@@ -27,7 +27,7 @@ TOOL = {"type": "function", "function": {"name": "look_up", "parameters": City.m
 
 
 def clients(server):
-    """Neither may go through a proxy that the environment names."""
+    """Keep both clients from using a proxy that the environment names."""
     options = {"api_key": "none", "max_retries": 0, "http_client": openai.DefaultHttpxClient(trust_env=False)}
     return openai.OpenAI(base_url=f"{server.url}/v1", **options), ollama.Client(server.url, trust_env=False)
 

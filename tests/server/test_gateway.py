@@ -1,4 +1,4 @@
-"""Access, limits, cancelling, and bodies that are not as they should be."""
+"""Tests of access, limits, cancellation and malformed bodies."""
 
 import asyncio
 import copy
@@ -76,7 +76,7 @@ ODD_VALUES = [
 
 @contextmanager
 def sent(client, route, body, length=None):
-    """A request whose client leaves when the block ends."""
+    """Send a request whose client leaves when the block ends."""
     data = json.dumps(body).encode()
     with socket.create_connection(("127.0.0.1", client.port), timeout=60) as connection:
         head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n"
@@ -129,7 +129,7 @@ def test_no_mutation_of_a_body_gives_a_5xx_or_the_message_of_a_python_fault(llm,
         (b'{"content":' + b"[" * 64 + b"]" * 64 + b"}", 400, "more than 64 levels"),
         (b'{"content": 1e999}', 400, "64 bits"),
         (b'\xef\xbb\xbf{"content": ""}', 200, "tokens"),
-        (b" " * (limits.BODY_BYTES + 1), 413, "8,388,608"),
+        (b" " * (limits.MAX_BODY_BYTES + 1), 413, "8,388,608"),
         (iter([b" " * 2**20] * 9), 413, "8,388,608"),
     ],
     ids=range(9),
@@ -189,7 +189,7 @@ def test_a_full_queue_gives_a_429_until_a_client_leaves(llm, monkeypatch):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_each_completion_takes_a_place_and_any_number_may_take_the_last(llm, monkeypatch, stream):
+def test_each_completion_counts_toward_the_admission_limit_and_any_number_may_reach_it(llm, monkeypatch, stream):
     gate, body = Gate(llm, monkeypatch), {"prompt": "a", "n": llm.max_sequences + 1, "stream": stream}
     with serving(llm, queue=0) as client, ExitStack() as stack:
         stack.callback(gate.open)
@@ -324,13 +324,13 @@ def test_an_address_that_others_can_reach_needs_a_key_or_consent(host):
 
 @contextmanager
 def unread_stream(client):
-    """One that is far longer than the buffers between the server and a client."""
+    """Send a request whose response is far longer than the buffers between the server and a client."""
     body = {"prompt": "a", "stream": True, "ignore_eos": True, "n_probs": 64, "n_cmpl": 8}
     with sent(client, "/completion", body) as connection:
         yield connection
 
 
-def test_a_client_that_does_not_read_loses_its_place(llm, monkeypatch):
+def test_a_client_that_does_not_read_stops_counting_toward_the_admission_limit(llm, monkeypatch):
     monkeypatch.setattr(limits, "WRITE_SECONDS", 1)
     with serving(llm, queue=0) as client, unread_stream(client):
         until(lambda: client.post("/tokenize", json={}).status_code == 429)
@@ -339,7 +339,7 @@ def test_a_client_that_does_not_read_loses_its_place(llm, monkeypatch):
 
 
 def test_a_stream_that_falls_far_behind_is_cancelled_and_ends_in_an_error(llm, client, monkeypatch):
-    monkeypatch.setattr(limits, "BACKLOG", 2000)
+    monkeypatch.setattr(limits, "MAX_BACKLOG", 2000)
     with unread_stream(client) as connection:
         until(lambda: llm.activity.running)
         until(lambda: not llm.activity.running)
@@ -350,8 +350,8 @@ def test_a_stream_that_falls_far_behind_is_cancelled_and_ends_in_an_error(llm, c
 
 
 def test_a_backlog_is_not_written_out_to_a_client_that_has_left(llm, client, monkeypatch):
-    written, around = [], Framing.around
-    monkeypatch.setattr(Framing, "around", lambda *arguments: written.append(0) or around(*arguments))
+    written, frame = [], Framing.frame
+    monkeypatch.setattr(Framing, "frame", lambda *arguments: written.append(0) or frame(*arguments))
     left = client.metric("gpullm:http_responses_total", status="499")
     with unread_stream(client):
         until(lambda: llm.activity.running)

@@ -1,9 +1,9 @@
-"""What all three APIs do alike, against the library."""
+"""Tests of what all three APIs do alike, against the library."""
 
 import pytest
 
 from gpullm import Chat, SamplingParams
-from gpullm.server.bodies import CONSTRAINTS, Sampling
+from gpullm.server.bodies import CONSTRAINTS, SamplingBody
 from tests.server.serving import HELLO, serving
 
 INFILL = {"input_prefix": "a", "input_suffix": "b"}
@@ -67,14 +67,14 @@ def test_each_sampler_changes_the_text_as_in_the_library_whether_streamed_or_not
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_shared_field_reaches_the_library_s_checks_and_any_other_is_refused(client, route):
-    for name in [*Sampling.passed_on, "adapters", "logits_processor", "context_shift", "made_up"]:
+    for name in [*SamplingBody.forwarded, "adapters", "logits_processor", "context_shift", "made_up"]:
         response = client.post(route, json=body_for(route, **{name: [[1]]}))
         assert response.status_code == 400 and name in response.text
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_null_is_unset(client, route):
-    body = body_for(route, **dict.fromkeys(Sampling.passed_on) | {"temperature": 0})
+    body = body_for(route, **dict.fromkeys(SamplingBody.forwarded) | {"temperature": 0})
     texts = [
         found(client.ask(route, **one, stream=False, model=None), ROUTES[route][1])
         for one in (body, body_for(route, temperature=0))

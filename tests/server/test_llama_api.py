@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from gpullm import Infill, SamplingParams
-from gpullm.server.cutoff import Cutoff
+from gpullm.server.llama_api import EarlyStop
 from tests.server.serving import CONTEXT, NAME, TEMPLATE
 
 
@@ -39,9 +39,9 @@ def test_a_completion_ends_at_a_line_that_is_less_indented_or_too_late(client):
 def test_what_is_kept_does_not_depend_on_the_pieces(llm):
     text, random = "f(\n    a,\n\n  \n\t\t\t\tb\n  c\n    d", np.random.default_rng(0)
     for _ in range(50):
-        cutoff, cuts = Cutoff(llm.tokenizer, 4, 0), sorted(random.integers(0, len(text), 6))
+        early_stop, cuts = EarlyStop(llm.tokenizer, 4, 0), sorted(random.integers(0, len(text), 6))
         pieces = [text[start:stop] for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert "".join(map(cutoff.kept, pieces)) == text[: text.index("c")]
+        assert "".join(map(early_stop.trim, pieces)) == text[: text.index("c")]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The command, as a process of its own."""
+"""Tests of `gpullm serve` as a process of its own."""
 
 import json
 import re
