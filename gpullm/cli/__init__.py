@@ -12,11 +12,10 @@ from gpullm.cli import logs
 from gpullm.cli.bench import bench
 from gpullm.cli.chat import chat
 from gpullm.cli.command import Command
-from gpullm.cli.convert import convert
+from gpullm.cli.convert import convert, quantize
 from gpullm.cli.embed import embed
 from gpullm.cli.info import devices, info
 from gpullm.cli.perplexity import perplexity
-from gpullm.cli.quantize import quantize
 from gpullm.cli.run import run
 from gpullm.cli.serve import serve
 from gpullm.cli.tokenize import tokenize
@@ -35,7 +34,8 @@ for command in (run, chat, serve, bench, perplexity, embed, tokenize, convert, q
 
 @app.callback(invoke_without_command=True)
 def _top(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
     """Run GGUF language models on NVIDIA GPUs and on CPUs."""
     if version:
@@ -46,14 +46,14 @@ def _top(
 
 
 def main() -> None:
-    """A user's mistake is one line and a non-zero exit, with no traceback."""
+    """Run a command and exit. A user's mistake gives one line and a non-zero status, with no traceback."""
     # As an exception, so that a half-written file is removed.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     with logs.installed():
         try:
             sys.exit(app(prog_name="gpullm", standalone_mode=False))
         except (gpullm.Error, ValueError, OSError) as error:
-            logger.debug("this is where it failed", exc_info=True)
+            logger.debug("the traceback of the error follows", exc_info=True)
             message, status = str(error), 1
         except typer.TyperException as error:
             message, status = f"{error.format_message()} (see --help)", 2

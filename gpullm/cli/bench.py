@@ -1,4 +1,4 @@
-"""`gpullm bench`: time prefill and decode."""
+"""The `gpullm bench` command, which times prefill and decode."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,25 +26,34 @@ def _counts(*flags: str, help: str, default: str, panel: str | None = None) -> A
     return Option(*flags, metavar="N,...", help=help, show_default=default, rich_help_panel=panel)
 
 
-@options.with_shared
+@options.with_option_groups
 def bench(
-    loading: options.Loading,
+    model: options.LoadOptions,
     prompts: Annotated[
-        Counts, _counts("-p", "--n-prompt", help="Tokens to prefill; 0 for none.", default="512")
+        Counts, _counts("-p", "--n-prompt", help="Prefill N tokens. 0 skips prefill.", default="512")
     ] = None,
-    decodes: Annotated[Counts, _counts("-n", "--n-gen", help="Tokens to decode; 0 for none.", default="128")] = None,
-    depths: Annotated[Counts, _counts("-d", "--n-depth", help="Tokens in the cache beforehand.", default="0")] = None,
-    batches: Annotated[Counts, _counts("-npl", "--sequences", help="How many decode together.", default="1")] = None,
+    decodes: Annotated[Counts, _counts("-n", "--n-gen", help="Decode N tokens. 0 skips decode.", default="128")] = None,
+    depths: Annotated[
+        Counts, _counts("-d", "--n-depth", help="Start with N tokens in the KV cache.", default="0")
+    ] = None,
+    batches: Annotated[
+        Counts, _counts("-npl", "--sequences", help="Decode a batch of N sequences.", default="1")
+    ] = None,
     threads: Annotated[
-        Counts, _counts("-t", "--threads", help="For the CPU.", default="the usable cores", panel=options.PANEL)
+        Counts,
+        _counts("-t", "--threads", help="Use N CPU threads.", default="one per usable core", panel=options.PANEL),
     ] = None,
-    repetitions: Annotated[int, Option("-r", "--repetitions", min=1, help="Of each row, after a warm-up.")] = 5,
-    output: Annotated[Literal["md", "json", "csv"], Option("-o", "--output", help="md is a table.")] = "md",
+    repetitions: Annotated[
+        int, Option("-r", "--repetitions", min=1, help="Time each row N times, after a warm-up.")
+    ] = 5,
+    output: Annotated[
+        Literal["md", "json", "csv"], Option("-o", "--output", help="Print a Markdown table, JSON or CSV.")
+    ] = "md",
     profile: Annotated[bool, Option("--profile", help="Also show where each row's time goes, op by op.")] = False,
 ) -> None:
-    """Time prefill and decode, beside the device's measured limits.
+    """Time prefill and decode against the hardware's limits.
 
-    An option that takes N,... takes a list, and may be repeated. Every combination gets a row.
+    An option marked N,... takes a comma-separated list, and may be repeated. Every combination gets a row.
     """
     workloads = _workloads(
         _numbers("--n-prompt", prompts, 512, 0, _MAX_TOKENS),
@@ -52,27 +61,27 @@ def bench(
         _numbers("--n-depth", depths, 0, 0, _MAX_TOKENS),
         _numbers("--sequences", batches, 1, 1, MAX_SEQUENCES),
     )
-    cores = read_launch().own_cores if loading.split_mode else usable_cores()
+    cores = read_launch().own_cores if model.split_mode else usable_cores()
     thread_counts = _numbers("--threads", threads, cores, 1, MAX_THREADS)
-    if profile and loading.split_mode:
+    if profile and model.split_mode:
         raise typer.BadParameter("--profile times the ops of one process, so leave out --split-mode")
     if profile and output == "csv":
         raise typer.BadParameter("a profile does not fit in CSV; use -o md or -o json")
-    name, keywords = loading.name(), loading.keywords() | _room(workloads, loading.context)
+    name, keywords = model.name(), model.keywords() | _cache_options(workloads, model.context)
 
     def records() -> Iterator[Record]:
         for count in thread_counts:
-            with LLM(name, threads=count, progress=progress, **keywords) as llm, ranks.ending_with_the_others(llm):
-                # What limits several ranks is also their wire, and which of them work at the same time.
-                limiting = [] if loading.split_mode else [share.device for share in llm.placement]
-                devices = track(limiting, "Measuring the limits", progress)
-                prefill_count = loading.prefill_threads or count
+            with LLM(name, threads=count, progress=progress, **keywords) as llm, ranks.exit_on_rank_failure(llm):
+                # Several ranks are also limited by their interconnect, and by which of them work at the same time.
+                measured = [] if model.split_mode else [share.device for share in llm.placement]
+                devices = track(measured, "Measuring the limits", progress)
+                prefill_count = model.prefill_threads or count
                 ceilings = {device: measure_ceilings(device, max(count, prefill_count)) for device in devices}
                 setting, timer = describe(name, llm, ceilings, count, prefill_count), Bench(llm, progress)
                 for workload in workloads:
                     yield record(setting, timer.measure(workload, repetitions, is_profiled=profile), ceilings)
 
-    if ranks.is_follower(loading.split_mode):
+    if ranks.is_follower(model.split_mode):
         for count in thread_counts:
             ranks.follow(name, keywords | {"threads": count})
         return
@@ -80,11 +89,13 @@ def bench(
         bench_output.WRITERS[output](records())
 
 
-def _numbers(flag: str, lists: Counts, default: int, least: int, most: int) -> list[int]:
+def _numbers(flag: str, lists: Counts, default: int, minimum: int, maximum: int) -> list[int]:
     words = [word.strip() for text in lists or [str(default)] for word in text.split(",")]
     for word in words:
-        if not re.fullmatch("[0-9]{1,9}", word) or not least <= int(word) <= most:
-            raise typer.BadParameter(f"{flag} takes numbers from {least} to {most}, with commas between, not {word!r}")
+        if not re.fullmatch("[0-9]{1,9}", word) or not minimum <= int(word) <= maximum:
+            raise typer.BadParameter(
+                f"{flag} takes numbers from {minimum} to {maximum}, with commas between, not {word!r}"
+            )
     return list(map(int, words))
 
 
@@ -100,10 +111,10 @@ def _workloads(prompts: list[int], decodes: list[int], depths: list[int], batche
     return workloads
 
 
-def _room(workloads: Sequence[Workload], context: int) -> dict[str, Any]:
+def _cache_options(workloads: Sequence[Workload], context: int) -> dict[str, Any]:
     room = room_for(workloads)
     if room["context_length"] * room["max_sequences"] >= 2**31:
-        raise typer.BadParameter("so many sequences at such a depth are more than a cache can hold")
+        raise typer.BadParameter("--sequences and --n-depth ask for more tokens than a KV cache can hold")
     if not context:
         return room
     if context < room["context_length"]:

@@ -1,4 +1,4 @@
-"""The forms in which `gpullm bench` prints its records. A table and CSV get each row as soon as it is measured."""
+"""The output formats of `gpullm bench`. A table and CSV get each row as soon as it is measured."""
 
 import csv
 import json
@@ -10,27 +10,28 @@ from typing import Any
 
 from gpullm.benchmark.records import Record
 
-# Rows are printed before the widest is known, so the heads are padded to what their columns may need.
-_HEADS = ("Work   ", "Tokens", " Depth", "Sequences", "Tokens/s", " Slowest", " Fastest", "Bandwidth", "Matrix rate")
+# Rows are printed before the widest is known, so the headers are padded to what their columns may need.
+_HEADERS = ("Work   ", "Tokens", " Depth", "Sequences", "Tokens/s", " Slowest", " Fastest", "Bandwidth", "Matrix rate")
+_PARALLELISM = {"row": "tensor parallel", "layer": "pipeline parallel"}
 
 
 def _markdown(records: Iterable[Record]) -> None:
-    """A table for each count of threads, under the limits that were measured with it."""
+    """Print a table for each thread count, under the limits that were measured with it."""
     for number, (_, group) in enumerate(groupby(records, lambda record: (record["threads"], record["devices"]))):
         first, rows, profiled = tee(group, 3)
-        print("\n" * bool(number) + "\n".join(_setting(next(first))) + "\n")
-        _table(_HEADS, map(_cells, rows), texts=1)
+        print("\n" * bool(number) + "\n".join(_preamble(next(first))) + "\n")
+        _table(_HEADERS, map(_cells, rows), text_columns=1)
         for row in profiled:
             if "profile" in row:
                 _profile(row)
 
 
-def _setting(record: Record) -> Iterator[str]:
-    yield f"{record['model']}: {record['weight_bytes'] / 1e6:,.1f} MB of weights, and a cache in {record['cache_type']}"
+def _preamble(record: Record) -> Iterator[str]:
+    yield f"{record['model']}: {record['weight_bytes'] / 1e6:,.1f} MB of weights, {record['cache_type']} KV cache"
     threads = " and in batches ".join(map(str, dict.fromkeys((record["threads"], record["prefill_threads"]))))
     if record["split_mode"]:
         names = ", ".join(device["name"] for device in record["devices"])
-        yield f"- split by {record['split_mode']} over ranks on {names}; threads of each: {threads}"
+        yield f"- {_PARALLELISM[record['split_mode']]} over ranks on {names}; threads of each: {threads}"
     for device in () if record["split_mode"] else record["devices"]:
         bandwidth, floats, integers = (
             device[f"{name}_per_second"] / 1e9 for name in ("bytes", "float_operations", "integer_operations")
@@ -53,12 +54,12 @@ def _cells(record: Record) -> list[str]:
 
 
 def _profile(record: Record) -> None:
-    in_ops, whole = sum(op["seconds"] for op in record["profile"]), statistics.median(record["seconds"])
+    in_ops, total = sum(op["seconds"] for op in record["profile"]), statistics.median(record["seconds"])
     if record["work"] == "prefill":
         title = f"A prefill of {record['tokens']}"
     else:
-        title, whole = f"A step of the decode of {record['sequences']} x {record['tokens']}", whole / record["tokens"]
-    print(f"\n{title} at a depth of {record['depth']} takes {1e3 * whole:.2f} ms; its ops, {1e3 * in_ops:.2f} ms.\n")
+        title, total = f"A step of the decode of {record['sequences']} x {record['tokens']}", total / record["tokens"]
+    print(f"\n{title} at a depth of {record['depth']} takes {1e3 * total:.2f} ms; its ops, {1e3 * in_ops:.2f} ms.\n")
     rows = [
         [
             *(str(op[key]) for key in ("device", "op", "operands", "calls")),
@@ -68,17 +69,24 @@ def _profile(record: Record) -> None:
         ]
         for op in record["profile"]
     ]
-    heads = "Device", "Op", "Operands", "Calls", "Each, us", "All, ms", "Share"
-    _table([head.ljust(max(map(len, cells))) for head, *cells in zip(heads, *rows, strict=True)], rows, texts=3)
+    headers = "Device", "Op", "Operands", "Calls", "Each, us", "All, ms", "Share"
+    _table(
+        [header.ljust(max(map(len, cells))) for header, *cells in zip(headers, *rows, strict=True)],
+        rows,
+        text_columns=3,
+    )
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], *, texts: int) -> None:
-    """As wide as the heads. The first so many columns are text, and the others numbers."""
-    rule = ["-" * len(head) if column < texts else "-" * (len(head) - 1) + ":" for column, head in enumerate(heads)]
-    for cells in chain([[head.strip() for head in heads], rule], rows):
+def _table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int) -> None:
+    """Print a table as wide as its headers. The first `text_columns` are aligned left, and the others right."""
+    rule = [
+        "-" * len(header) if column < text_columns else "-" * (len(header) - 1) + ":"
+        for column, header in enumerate(headers)
+    ]
+    for cells in chain([[header.strip() for header in headers], rule], rows):
         padded = (
-            cell.ljust(len(head)) if column < texts else cell.rjust(len(head))
-            for column, (cell, head) in enumerate(zip(cells, heads, strict=True))
+            cell.ljust(len(header)) if column < text_columns else cell.rjust(len(header))
+            for column, (cell, header) in enumerate(zip(cells, headers, strict=True))
         )
         print(f"| {' | '.join(padded)} |", flush=True)
 
@@ -102,7 +110,7 @@ def _csv(records: Iterable[Record]) -> None:
 
 
 def _flat(record: Record) -> dict[str, Any]:
-    """The same columns for any model and devices. A cell with several values has semicolons between them."""
+    """Return the same columns for any model and devices. A cell with several values has semicolons between them."""
     cells = dict(record)
     devices, versions = cells.pop("devices"), cells.pop("versions")
     cells |= {f"device_{key}": [one[key] for one in devices if one[key] is not None] for key in devices[0]}

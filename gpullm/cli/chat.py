@@ -1,4 +1,4 @@
-"""`gpullm chat`: a conversation, through the model's chat template."""
+"""The `gpullm chat` command, which holds a conversation through the model's chat template."""
 
 import errno
 import json
@@ -15,12 +15,11 @@ import typer
 from typer import Option
 
 from gpullm.cli import options, reading
-from gpullm.cli.additions import Adapting, Drafting, Templating, chat_option
 from gpullm.cli.conversation import Conversation
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.sampling import GenerationOptions, SamplerOptions
-from gpullm.cli.terminal import Keyboard, Multiline, Screen
-from gpullm.cli.timings import Tally
+from gpullm.cli.terminal import InputReader, Multiline, Terminal
+from gpullm.cli.timings import TimingTotals
 from gpullm.engine import Chunk
 from gpullm.errors import Error, UnsupportedError
 from gpullm.llm import LLM
@@ -32,157 +31,175 @@ logger = logging.getLogger(__name__)
 _REASONING = {"auto": None, "on": True, "off": False, "low": "low", "medium": "medium", "high": "high"}
 _KEYS = """Enter sends. Alt-Enter, or a backslash and Enter, starts a new line.
 Up and Ctrl-R bring back earlier input, and Tab completes a command.
-Ctrl-C stops a reply. At the prompt, Ctrl-C or Ctrl-D leaves."""
+Ctrl-C stops a reply. At the prompt, Ctrl-C or Ctrl-D exits."""
 
 
-@options.with_shared
+@options.with_option_groups
 def chat(
-    running: options.Running,
-    templating: Templating,
+    model: options.RunOptions,
+    template: options.TemplateOptions,
     generation: GenerationOptions,
     samplers: SamplerOptions,
-    adapting: Adapting,
-    drafting: Drafting,
-    system: Annotated[str | None, Option("-sys", "--system-prompt", help="In place of the template's own.")] = None,
-    system_file: Annotated[Path | None, Option("-sysf", "--system-prompt-file", help="The same, from a file.")] = None,
-    prompt: Annotated[str | None, Option("-p", "--prompt", help="Your first message.")] = None,
-    file: Annotated[Path | None, Option("-f", "--file", help="The same, from a file.")] = None,
+    adapter_options: options.AdapterOptions,
+    speculation: options.DraftOptions,
+    system: Annotated[
+        str | None, Option("-sys", "--system-prompt", help="Use this system prompt instead of the template's.")
+    ] = None,
+    system_file: Annotated[
+        Path | None, Option("-sysf", "--system-prompt-file", help="Read the system prompt from a file.")
+    ] = None,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="Send this as the first message.")] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="Read the first message from a file.")] = None,
     single_turn: Annotated[
-        bool, Option("-st", "--single-turn", help="Answer -p, -f or all of standard input, and leave.")
+        bool, Option("-st", "--single-turn", help="Answer -p, -f or all of standard input, and exit.")
     ] = False,
     multiline: Multiline = False,
     history_file: Annotated[Path | None, Option(help="Keep what you type in this file, for later chats.")] = None,
-    context_shift: Annotated[bool, Option(help="Forget the oldest messages when the context fills.")] = True,
-    show_timings: Annotated[bool, Option(help="Give the speed of each reply.")] = False,
+    context_shift: Annotated[bool, Option(help="Drop the oldest messages when the context fills.")] = True,
+    show_timings: Annotated[bool, Option(help="Report the speed of each reply.")] = False,
     reasoning: Annotated[
         Literal["auto", "on", "off", "low", "medium", "high"],
-        chat_option("-rea", "--reasoning", "--reasoning-effort", help="Whether the model thinks first, or how hard."),
+        options.chat_option(
+            "-rea",
+            "--reasoning",
+            "--reasoning-effort",
+            help="Switch the model's reasoning on or off, or set its effort.",
+        ),
     ] = "auto",
     chat_template_kwargs: Annotated[
-        str | None, chat_option(metavar="JSON", help="Further variables for the template, as an object.")
+        str | None, options.chat_option(metavar="JSON", help="Pass the variables in this JSON object to the template.")
     ] = None,
 ) -> None:
-    """Talk with a model. Type /help there for the keys and the commands.
+    """Chat with a model.
 
-    From a pipe, each line is a message. Answers go to standard output, and reasoning to standard error.
+    Type /help in the chat to list its keys and commands. From a pipe, each line is a message. Answers go to standard
+    output, and reasoning to standard error.
     """
-    name, keywords = running.name(), templating.keywords() | {"draft": drafting.draft}
-    params = SamplingParams(**generation.keywords(), **samplers.keywords(), draft_tokens=drafting.draft_tokens)
-    system = reading.either(system, system_file, "-sys or -sysf")
-    first = reading.required_text(prompt, file) if single_turn else reading.either(prompt, file, "-p or -f")
+    name, keywords = model.name(), template.keywords() | {"draft": speculation.draft}
+    params = SamplingParams(**generation.keywords(), **samplers.keywords(), draft_tokens=speculation.draft_tokens)
+    system = reading.text_or_file(system, system_file, "-sys or -sysf")
+    first = reading.required_text(prompt, file) if single_turn else reading.text_or_file(prompt, file, "-p or -f")
     if single_turn and (multiline or history_file):
         raise typer.BadParameter("-mli and --history-file would have no effect with -st")
     variables = reading.json_object(chat_template_kwargs, "--chat-template-kwargs") if chat_template_kwargs else None
     if history_file:
         (history_file := user_path(history_file)).touch(0o600)  # which also fails now, and not at the first message
-    screen = Screen()
-    with ProgressDisplay(after_bar=screen.redraw) as progress, running.load(progress, name, **keywords) as llm:
+    terminal = Terminal()
+    with ProgressDisplay(after_bar=terminal.redraw) as progress, model.load(progress, name, **keywords) as llm:
         if llm.chat_template is None:
             raise UnsupportedError("this model has no chat template; give --chat-template-file, or use `gpullm run`")
-        params = replace(params, adapters=adapting.load(llm))
-        conversation = Conversation(llm, params, may_forget=context_shift, template_variables=variables)
-        talk = _Talk(llm, conversation, screen, shows_timings=show_timings)
+        params = replace(params, adapters=adapter_options.load(llm))
+        conversation = Conversation(llm, params, context_shift=context_shift, template_variables=variables)
+        loop = _ChatLoop(llm, conversation, terminal, shows_timings=show_timings)
         conversation.system = system
-        talk.set_reasoning(reasoning)
+        loop.set_reasoning(reasoning)
         if single_turn:
-            talk.show(conversation.ask(first or ""))
+            loop.show(conversation.ask(first or ""))
         else:
-            talk.hold(first, Keyboard(screen, is_multiline=multiline, history=history_file, commands=talk.names))
+            loop.run(first, InputReader(terminal, is_multiline=multiline, history=history_file, commands=loop.names))
 
 
 class _Command(NamedTuple):
+    """A slash command of the chat."""
+
     argument: str
     help: str
-    act: Callable[[str], object]
+    action: Callable[[str], object]
 
 
-class _Talk:
+class _ChatLoop:
     """Reads messages and commands, and shows the replies."""
 
-    def __init__(self, llm: LLM, conversation: Conversation, screen: Screen, *, shows_timings: bool) -> None:
-        self._llm, self._conversation, self._shows_timings, self._screen = llm, conversation, shows_timings, screen
+    def __init__(self, llm: LLM, conversation: Conversation, terminal: Terminal, *, shows_timings: bool) -> None:
+        self._llm, self._conversation, self._shows_timings, self._terminal = llm, conversation, shows_timings, terminal
         self._attached: list[str] = []
         self._takes_commands = False
         self._commands = {
-            "/regen": _Command("", "Answer the last message again", lambda _: self.show(conversation.ask_again())),
+            "/regen": _Command("", "Answer the last message again", lambda _: self.show(conversation.regenerate())),
             "/continue": _Command(
-                "", "Go on with a reply that was cut short", lambda _: self.show(conversation.go_on())
+                "", "Continue a reply that was cut short", lambda _: self.show(conversation.continue_reply())
             ),
             "/undo": _Command("", "Take back the last message and its reply", self._undo),
-            "/clear": _Command("", "Start afresh, with the same system prompt", self._clear),
+            "/clear": _Command("", "Clear the conversation, but keep the system prompt", self._clear),
             "/system": _Command("[TEXT]", "Set the system prompt, or go back to the template's", self._set_system),
-            "/reasoning": _Command("MODE", f"Think first: {', '.join(_REASONING)}", self.set_reasoning),
+            "/reasoning": _Command("MODE", f"Set the reasoning mode: {', '.join(_REASONING)}", self.set_reasoning),
             "/read": _Command("FILE", "Put a text file before the next message", self._attach),
             "/save": _Command("FILE", "Write the messages to a new file, as JSON", self._save),
-            "/help": _Command("", "Show this", self._help),
-            "/exit": _Command("", "Leave", self._exit),
+            "/help": _Command("", "Show this help", self._help),
+            "/exit": _Command("", "Exit the chat", self._exit),
         }
         self.names = list(self._commands)
 
-    def hold(self, first: str | None, keyboard: Keyboard) -> None:
-        """A person is told of a mistake and carries on. A pipe, whose later lines rest on it, does not."""
+    def run(self, first: str | None, reader: InputReader) -> None:
+        """Handle messages and commands until the input ends.
 
-        def attempt(act: Callable[[str], None], text: str) -> None:
+        At a terminal, a mistake is reported and the chat goes on. In a pipe, whose later lines depend on it, it is
+        fatal.
+        """
+
+        def attempt(action: Callable[[str], None], text: str) -> None:
             try:
-                act(text)
+                action(text)
             except (KeyboardInterrupt, Error, ValueError) as error:
-                if not keyboard.is_person:
+                if not reader.is_interactive:
                     raise
                 if not isinstance(error, KeyboardInterrupt):
                     logger.error("%s", error)
 
         self._takes_commands = True
-        if keyboard.is_person:
-            logger.info("A context of %d tokens. /help lists the keys and the commands.", self._llm.context_length)
+        if reader.is_interactive:
+            logger.info("The context holds %d tokens. /help lists the keys and the commands.", self._llm.context_length)
         if first:
             attempt(self._ask, first)
         while True:
-            if keyboard.is_person:
-                self._screen.aside("\n> ")
-            if (text := keyboard.read()) is None:
+            if reader.is_interactive:
+                self._terminal.write_stderr("\n> ")
+            if (text := reader.read()) is None:
                 return
             if text.strip():
-                attempt(self._obey if re.match(r"/[a-z]+(\s|$)", text) else self._ask, text)
+                attempt(self._run_command if re.match(r"/[a-z]+(\s|$)", text) else self._ask, text)
 
     def show(self, reply: Generator[Chunk, None, None]) -> None:
+        """Print a reply as it streams, with its reasoning on standard error."""
         is_reasoning, has_begun = False, False
         try:
             with closing(reply):
                 for chunk in reply:
-                    self._screen.aside(chunk.reasoning, is_dim=True)
+                    self._terminal.write_stderr(chunk.reasoning, is_dim=True)
                     is_reasoning, has_begun = is_reasoning or bool(chunk.reasoning), True
                     if chunk.text and is_reasoning:
-                        self._screen.end_line()
-                        self._screen.aside("\n")
+                        self._terminal.end_line()
+                        self._terminal.write_stderr("\n")
                         is_reasoning = False
-                    self._screen.say(chunk.text)
+                    self._terminal.write_output(chunk.text)
         finally:
             if has_begun:
-                self._screen.say("\n")
-            self._screen.end_line()
+                self._terminal.write_output("\n")
+            self._terminal.end_line()
         if chunk.finish_reason == "length":
-            self._explain_cut(chunk)
+            self._warn_of_truncation(chunk)
         if self._shows_timings:
-            (tally := Tally(self._llm)).add(chunk)
-            logger.info("%s", tally.summary())
+            (totals := TimingTotals(self._llm)).add(chunk)
+            logger.info("%s", totals.summary())
 
     def set_reasoning(self, mode: str) -> None:
+        """Set the reasoning mode, with a warning if the template ignores it."""
         if mode not in _REASONING:
             raise ValueError(f"/reasoning takes one of {', '.join(_REASONING)}, not {mode!r}")
-        if mode != "auto" and not self._conversation.heeds_reasoning():
+        if mode != "auto" and not self._conversation.supports_reasoning_switch():
             logger.warning("this model's template has no switch for reasoning, so %s changes nothing", mode)
         self._conversation.reasoning = _REASONING[mode]
 
-    def _explain_cut(self, last: Chunk) -> None:
+    def _warn_of_truncation(self, last: Chunk) -> None:
         assert last.usage
         if last.usage.prompt_tokens + last.usage.completion_tokens < self._llm.context_length:
-            cause, way_on = "-n", "/continue goes on"
-        elif self._conversation.can_forget:
-            cause, way_on = "a full context", "/continue forgets older messages and goes on"
+            cause, hint = "-n", "/continue goes on"
+        elif self._conversation.can_shift:
+            cause, hint = "a full context", "/continue forgets older messages and goes on"
         else:
-            cause, way_on = "a full context", "ask something else, /clear, or start again with a larger -c"
-        is_hinted = self._takes_commands and (self._conversation.can_go_on or "/continue" not in way_on)
-        logger.warning("the reply was cut short by %s%s", cause, f"; {way_on}" * is_hinted)
+            cause, hint = "a full context", "ask something else, /clear, or start again with a larger -c"
+        is_hinted = self._takes_commands and (self._conversation.can_continue or "/continue" not in hint)
+        logger.warning("the reply was cut short by %s%s", cause, f"; {hint}" * is_hinted)
 
     def _ask(self, text: str) -> None:
         count = len(self._conversation.exchanges)
@@ -192,13 +209,13 @@ class _Talk:
             if len(self._conversation.exchanges) > count:  # otherwise they wait for the next try, or for /clear
                 self._attached = []
 
-    def _obey(self, line: str) -> None:
+    def _run_command(self, line: str) -> None:
         name, *rest = line.strip().split(maxsplit=1)
         if not (command := self._commands.get(name)):
             raise ValueError(f"there is no command {name}; see /help, or start with a space to send this as it is")
         if bool(rest) != bool(command.argument) and not command.argument.startswith("["):
             raise ValueError(f"{name} takes {command.argument or 'nothing after it'}")
-        command.act("".join(rest))
+        command.action("".join(rest))
 
     def _undo(self, _: str) -> None:
         self._conversation.undo()
@@ -207,7 +224,7 @@ class _Talk:
     def _clear(self, _: str) -> None:
         self._conversation.keep(0)
         self._attached = []
-        logger.info("The conversation starts afresh.")
+        logger.info("The conversation is cleared.")
 
     def _set_system(self, text: str) -> None:
         self._conversation.system = text or None
@@ -228,7 +245,7 @@ class _Talk:
 
     def _help(self, _: str) -> None:
         lines = [f"{f'{name} {command.argument}':17}{command.help}" for name, command in self._commands.items()]
-        self._screen.aside("\n".join([*lines, "", _KEYS, ""]))
+        self._terminal.write_stderr("\n".join([*lines, "", _KEYS, ""]))
 
     def _exit(self, _: str) -> None:
         raise typer.Exit

@@ -1,4 +1,4 @@
-"""Where Typer's habits do not suit many flags in llama.cpp's spellings: in parsing them, and in listing them."""
+"""The parsing and listing of flags, where Typer's own do not suit llama.cpp's many spellings."""
 
 import inspect
 import re
@@ -13,9 +13,13 @@ _PLACEHOLDERS = {int: "N", float: "X", Path: "FILE", str: "TEXT"}
 
 
 class Command(TyperCommand):
+    """A Typer command that refuses unknown single-dash flags and prints compact help."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """llama.cpp has flags such as `-fa`, which the parser would take for `-f a` and then complain of a file."""
-        takes_value = {flag: not getattr(one, "is_flag", False) for one in self.params for flag in one.opts}
+        """Refuse an unknown flag such as llama.cpp's `-fa`, which the parser would otherwise read as `-f a`."""
+        takes_value = {
+            flag: not getattr(parameter, "is_flag", False) for parameter in self.params for flag in parameter.opts
+        }
         words = iter(args)
         for word in words:
             if word.startswith("-") and takes_value.get(word):
@@ -25,15 +29,19 @@ class Command(TyperCommand):
         return super().parse_args(ctx, args)
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        """Under their panels' names, and with no columns of types and ranges to crowd out the words."""
+        """List the options under their panels' names, without the columns of types and ranges."""
         parameters: list[Any] = self.get_params(ctx)
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
-        for one in parameters:
-            if one.param_type_name == "argument":
-                sections["Arguments"].append((one.metavar or one.name, one.help))
+        for parameter in parameters:
+            if parameter.param_type_name == "argument":
+                sections["Arguments"].append((parameter.metavar or parameter.name, parameter.help))
             else:
-                flags = ", ".join(one.opts + one.secondary_opts) + ("" if one.is_flag else f" {self._placeholder(one)}")
-                sections.setdefault(one.rich_help_panel or "Options", []).append((flags, " ".join(_described(one))))
+                flags = ", ".join(parameter.opts + parameter.secondary_opts) + (
+                    "" if parameter.is_flag else f" {self._placeholder(parameter)}"
+                )
+                sections.setdefault(parameter.rich_help_panel or "Options", []).append(
+                    (flags, " ".join(_help_sentences(parameter)))
+                )
         for title, rows in sections.items():
             if rows:
                 with formatter.section(typer.style(title, bold=True)):
@@ -48,14 +56,17 @@ class Command(TyperCommand):
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:
-    """`str` and `None` of `list[str] | None`, and the choices of a `Literal`."""
+    """Yield the innermost types or values, such as `str` and `None` of `list[str]
+
+    None`, or a `Literal`'s choices.
+    """
     for part in get_args(annotation):
         yield from _leaves(part)
     if not get_args(annotation):
         yield annotation
 
 
-def _described(option: Any) -> Iterator[str]:
+def _help_sentences(option: Any) -> Iterator[str]:
     yield option.help
     if isinstance(option.show_default, str):
         yield f"Default: {option.show_default}."
@@ -64,4 +75,4 @@ def _described(option: Any) -> Iterator[str]:
     elif not option.is_flag and option.default not in (None, ""):
         yield f"Default: {option.default}."
     if option.envvar:
-        yield f"Or set {option.envvar}."
+        yield f"It can also be set with {option.envvar}."

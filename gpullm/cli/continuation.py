@@ -1,4 +1,4 @@
-"""The text behind `gpullm run`, which the user and the model add to in turn, and its cache on the disk."""
+"""The text behind `gpullm run`, which the user and the model extend in turn, and its prompt cache."""
 
 import logging
 from collections.abc import Generator
@@ -7,7 +7,7 @@ from dataclasses import replace
 from operator import eq
 from pathlib import Path
 
-from gpullm.cli.timings import Tally
+from gpullm.cli.timings import TimingTotals
 from gpullm.engine import Chunk
 from gpullm.engine.graphs import BUCKETS
 from gpullm.errors import ContextOverflowError, ModelError
@@ -17,7 +17,7 @@ from gpullm.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
-WAYS_ON = "use a larger -c, or --context-shift"
+FULL_CONTEXT_HINT = "use a larger -c, or --context-shift"
 
 
 class Continuation:
@@ -26,8 +26,8 @@ class Continuation:
     def __init__(
         self, llm: LLM, prompt: list[int] | None, params: SamplingParams, cache: Path | None, progress: Progress
     ) -> None:
-        """Without a prompt it goes on from the end of the cache."""
-        self._llm, self._progress, self.tally = llm, progress, Tally(llm)
+        """Start from what `prompt` shares with the cache. Without a prompt, go on from the end of the cache."""
+        self._llm, self._progress, self.totals = llm, progress, TimingTotals(llm)
         try:
             self._sequence = sequence = llm.sequence(state=cache, adapters=params.adapters)
         except (ModelError, ContextOverflowError) as error:
@@ -37,7 +37,7 @@ class Continuation:
         prompt = sequence.tokens if prompt is None else prompt
         sequence.remove([*map(eq, sequence.tokens, prompt), False].index(False))
         self._pending = prompt[len(sequence) :]
-        self.tally.add_cached(len(sequence))
+        self.totals.add_cached(len(sequence))
         self._params = replace(params, n_keep=len(prompt)) if params.n_keep == -1 else params
         logger.debug("the prompt is %s, of which %d tokens are cached", prompt, len(sequence))
 
@@ -45,15 +45,17 @@ class Continuation:
         return len(self._sequence) + len(self._pending)
 
     @property
-    def is_computed(self) -> bool:
+    def is_prefilled(self) -> bool:
+        """Whether every token has run through the model."""
         return not self._pending
 
     @property
     def is_full(self) -> bool:
+        """Whether the context has no room left and may not shift."""
         return len(self) >= self._llm.context_length and not self._params.context_shift
 
     def add(self, typed: str, *, before: str = "", after: str = "") -> None:
-        """Only what is around the typed text may hold control tokens."""
+        """Append the user's text. Only `before` and `after` may hold control tokens."""
         is_plain = self._encode(typed) == self._encode(typed, parse_special=False)
         # In one piece if it can be, since a space at the end of a prefix belongs to the token of the next word.
         pieces = [(before + typed + after, True)] if is_plain else [(before, True), (typed, False), (after, True)]
@@ -63,33 +65,37 @@ class Continuation:
     def add_tokens(self, tokens: list[int]) -> None:
         self._pending += tokens
 
-    def compute(self, *, leaving: int = 0) -> None:
-        """Run what is pending a step at a time, to show progress, until no more than so many tokens are left."""
+    def prefill(self, *, leaving: int = 0) -> None:
+        """Run the pending tokens a step at a time, to show progress, until at most `leaving` are left."""
         self._require_room()
         total = len(self._pending)
         try:
             while len(self._pending) > leaving:
                 self._progress("Reading the prompt", total - len(self._pending), total)
-                self.tally.add(
+                self.totals.add(
                     self._sequence.generate(self._pending[: BUCKETS[-1]], replace(self._params, max_tokens=0))
                 )
                 del self._pending[: BUCKETS[-1]]
         finally:
             self._progress("Reading the prompt", total, total)
 
-    def speak(self) -> Generator[Chunk, None, None]:
-        """A stream that is cut short leaves nothing in the sequence, so what it gave is pending until it ends."""
-        self.compute(leaving=len(self) if has_encoder(self._llm) else BUCKETS[-1])
+    def generate(self) -> Generator[Chunk, None, None]:
+        """Yield the chunks of the model's next turn.
+
+        A stream that is cut short leaves nothing in the sequence, so its tokens stay pending until it ends.
+        """
+        self.prefill(leaving=len(self) if has_encoder(self._llm) else BUCKETS[-1])
         with closing(self._sequence.stream(self._pending, self._params)) as chunks:
             for chunk in chunks:
                 self._pending = [] if chunk.finish_reason else self._pending + chunk.tokens
                 if chunk.finish_reason:
-                    self.tally.add(chunk)
+                    self.totals.add(chunk)
                 yield chunk
 
     def save(self, path: Path) -> None:
+        """Prefill what is pending, if it fits, and write the sequence's state to `path`."""
         if self._pending and not self.is_full:
-            self.compute()
+            self.prefill()
         try:
             self._sequence.save(path)
         except OSError as error:
@@ -105,10 +111,10 @@ class Continuation:
         if self.is_full:
             raise ContextOverflowError(
                 f"the prompt has {len(self)} tokens, which leaves no room in the context of "
-                f"{self._llm.context_length}; {WAYS_ON}"
+                f"{self._llm.context_length}; {FULL_CONTEXT_HINT}"
             )
 
 
 def has_encoder(llm: LLM) -> bool:
-    """Then the prompt is the encoder's input, which comes whole and only once."""
+    """Return whether the model is an encoder-decoder, whose prompt must come whole and only once."""
     return llm._engine.runner.model.start_token is not None

@@ -1,4 +1,4 @@
-"""The messages behind `gpullm chat`, and what of them the model still sees."""
+"""The messages behind `gpullm chat`, and which of them still fit in the context."""
 
 import logging
 from collections.abc import Generator
@@ -17,55 +17,63 @@ Message = dict[str, Any]
 
 
 class Conversation:
-    """Exchanges of a question and its reply. A reply that is stopped before its first word makes none."""
+    """A list of exchanges, each a question and its reply. A reply that is stopped before its first word adds none."""
 
     def __init__(
-        self, llm: LLM, params: SamplingParams, *, may_forget: bool, template_variables: dict[str, Any] | None
+        self, llm: LLM, params: SamplingParams, *, context_shift: bool, template_variables: dict[str, Any] | None
     ) -> None:
-        self._llm, self._params, self._may_forget, self._variables = llm, params, may_forget, template_variables
+        self._llm, self._params, self._context_shift, self._variables = llm, params, context_shift, template_variables
         self.system: str | None = None
         self.reasoning: bool | str | None = None
         self.exchanges: list[tuple[Message, Message]] = []
-        self._forgotten = 0  # of the first exchanges
+        self._dropped = 0  # of the first exchanges
 
     @property
     def messages(self) -> list[Message]:
-        """With those that the model has forgotten."""
+        """All messages, including those that were dropped from the context."""
         return self._messages(self.exchanges)
 
     @property
-    def can_forget(self) -> bool:
-        """Any exchange before the last."""
-        return self._may_forget and self._forgotten < len(self.exchanges) - 1
+    def can_shift(self) -> bool:
+        """Whether an exchange before the last can still be dropped from the context."""
+        return self._context_shift and self._dropped < len(self.exchanges) - 1
 
     @property
-    def can_go_on(self) -> bool:
-        """A constraint would start over, and a template would close a thought."""
+    def can_continue(self) -> bool:
+        """Whether the last reply can be continued.
+
+        A constraint would start over, and a template would end reasoning.
+        """
         _, reply = self._last()
         is_constrained = (self._params.json_schema, self._params.grammar, self._params.regex) != (None, None, None)
         return not is_constrained and bool(reply["content"] or "reasoning_content" not in reply)
 
     def keep(self, count: int) -> None:
-        """Only so many of the first exchanges."""
+        """Delete all but the first `count` exchanges."""
         del self.exchanges[count:]
-        self._forgotten = min(self._forgotten, max(0, count - 1))
+        self._dropped = min(self._dropped, max(0, count - 1))
 
     def ask(self, text: str) -> Generator[Chunk, None, None]:
+        """Stream the reply to a new message."""
         return self._reply(len(self.exchanges), {"role": "user", "content": text})
 
-    def ask_again(self) -> Generator[Chunk, None, None]:
+    def regenerate(self) -> Generator[Chunk, None, None]:
+        """Stream a new reply to the last message, replacing the old one."""
         return self._reply(len(self.exchanges) - 1, self._last()[0])
 
-    def go_on(self) -> Generator[Chunk, None, None]:
-        if not self.can_go_on:
+    def continue_reply(self) -> Generator[Chunk, None, None]:
+        """Stream the rest of the last reply."""
+        if not self.can_continue:
             raise ValueError("a reply cannot be continued in its reasoning, or under a constraint; use /regen")
         return self._reply(len(self.exchanges) - 1, *self._last())
 
     def undo(self) -> None:
+        """Delete the last exchange."""
         self._last()
         self.keep(len(self.exchanges) - 1)
 
-    def heeds_reasoning(self) -> bool:
+    def supports_reasoning_switch(self) -> bool:
+        """Return whether the reasoning mode changes what the template renders."""
         question = [{"role": "user", "content": "?"}]
         chats = (Chat(question, reasoning=mode, template_variables=self._variables) for mode in (False, "high"))
         return len(set(map(self._llm.render, chats))) > 1
@@ -75,42 +83,48 @@ class Conversation:
             raise ValueError("nothing has been said yet")
         return self.exchanges[-1]
 
-    def _reply(self, place: int, question: Message, begun: Message | None = None) -> Generator[Chunk, None, None]:
-        """What was said is kept even if the stream is closed early."""
-        chat = self._fitted(place, [question, begun] if begun else [question])
-        reply = dict(begun or {"role": "assistant", "content": ""})
+    def _reply(
+        self, index: int, question: Message, partial_reply: Message | None = None
+    ) -> Generator[Chunk, None, None]:
+        """Stream a reply into the exchange at `index`. The text so far is kept even if the stream is closed early."""
+        chat = self._fit_to_context(index, [question, partial_reply] if partial_reply else [question])
+        reply = dict(partial_reply or {"role": "assistant", "content": ""})
         with closing(self._llm.stream(chat, self._params)) as chunks:
             for chunk in chunks:
                 reply["content"] += chunk.text
                 if chunk.reasoning:
                     reply["reasoning_content"] = reply.get("reasoning_content", "") + chunk.reasoning
                 if chunk.text or chunk.reasoning or chunk.finish_reason:
-                    self.exchanges[place:] = [(question, reply)]
+                    self.exchanges[index:] = [(question, reply)]
                 yield chunk
 
-    def _fitted(self, place: int, newest: list[Message]) -> Chat:
-        """Forgetting changes the prompt's start, so all of it is computed again. Hence it frees half of the context."""
-        context, first = self._llm.context_length, min(self._forgotten, place)
+    def _fit_to_context(self, index: int, newest: list[Message]) -> Chat:
+        """Return the chat to send, without the oldest exchanges if the context is nearly full.
+
+        Dropping any changes the prompt's start, so all of it is computed again. Half of the context is therefore freed
+        at once.
+        """
+        context, first = self._llm.context_length, min(self._dropped, index)
 
         def chat(start: int) -> Chat:
-            return self._chat(self.exchanges[start:place], newest)
+            return self._chat(self.exchanges[start:index], newest)
 
         def length(start: int) -> int:
             return len(self._llm.tokenize(chat(start)))
 
-        wanted_room = min(context // 4, self._params.max_tokens or context)
-        if (needed := length(first)) + wanted_room > context and self._may_forget:
-            start = next((at for at in range(first, place) if length(at) <= context // 2), place)
+        reply_room = min(context // 4, self._params.max_tokens or context)
+        if (needed := length(first)) + reply_room > context and self._context_shift:
+            start = next((at for at in range(first, index) if length(at) <= context // 2), index)
             if (needed := length(start)) < context and start > first:
                 logger.warning(
                     "the context of %d tokens is nearly full, so the model forgets the oldest %d of %d exchanges",
-                    *(context, start - first, place - first),
+                    *(context, start - first, index - first),
                 )
-                first = self._forgotten = start
+                first = self._dropped = start
         if needed >= context:
-            way_on = "use /clear or /undo" if first < place and not self._may_forget else "say less"
+            hint = "use /clear or /undo" if first < index and not self._context_shift else "say less"
             raise ContextOverflowError(
-                f"this takes {needed} tokens, and the context is {context}; {way_on}, or start again with a larger -c"
+                f"this takes {needed} tokens, and the context is {context}; {hint}, or start again with a larger -c"
             )
         return chat(first)
 

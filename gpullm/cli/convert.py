@@ -1,24 +1,47 @@
-"""`gpullm convert`: write a transformers checkpoint as GGUF."""
+"""The commands that write a GGUF file: `gpullm convert` from a checkpoint, and `gpullm quantize` from another one."""
 
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from gpullm.backends import MAX_THREADS
 from gpullm.cli import options
 from gpullm.cli.progress import ProgressDisplay
-from gpullm.cli.writing import TYPES, Pure, Threads, check_output, writing
-from gpullm.conversion.mixes import mix_named
+from gpullm.conversion.mixes import MIXES, mix_named
 from gpullm.conversion.sources import CHECKPOINT_SUFFIXES, checkpoint_folder, parse_name
+from gpullm.errors import ModelError
+from gpullm.files.reader import SHARD_NAME
+
+logger = logging.getLogger(__name__)
+
+_TYPES = ", ".join(MIXES)
+_DEFAULT_TYPE = "Q4_K_M"
+
+Threads = Annotated[
+    int | None,
+    Option("-t", "--threads", min=1, max=MAX_THREADS, help="Use N threads. The default is one per usable core."),
+]
+Pure = Annotated[bool, Option("--pure", help="Quantize every matrix to the main type, instead of mixing types.")]
 
 
-@options.with_shared
+@options.with_option_groups
 def convert(
-    model: Annotated[str | None, Argument(help="A folder of safetensors, or owner/repo.")] = None,
-    model_option: options.ModelOption = None,
-    outfile: Annotated[Path | None, Option("-o", "--outfile", help="By default NAME-TYPE.gguf, here.")] = None,
-    outtype: Annotated[str, Option(help=f"{TYPES}, or auto for the checkpoint's own floats.")] = "auto",
+    model: Annotated[
+        str | None, Argument(help="The checkpoint is a safetensors folder, or owner/repo on Hugging Face.")
+    ] = None,
+    model_option: options.ModelFlag = None,
+    outfile: Annotated[
+        Path | None, Option("-o", "--outfile", help="Write to this file. The default is NAME-TYPE.gguf in this folder.")
+    ] = None,
+    outtype: Annotated[
+        str, Option(help=f"Write this type: {_TYPES}. auto keeps the checkpoint's float type.")
+    ] = "auto",
     threads: Threads = None,
     pure: Pure = False,
 ) -> None:
@@ -26,18 +49,75 @@ def convert(
     from gpullm.conversion import convert, recoding
     from gpullm.files.checkpoint import Checkpoint
 
-    place, suffix = parse_name(options.one_model(model, model_option))
+    source, suffix = parse_name(options.model_name(model, model_option))
     mixes = {mix_named(text) for text in (suffix, outtype) if text is not None and text.lower() != "auto"}
     if len(mixes) > 1:
         raise typer.BadParameter(f"the model's name asks for {suffix}, and --outtype for {outtype}")
     if outfile:
-        check_output(outfile)  # before the download
+        _check_output(outfile)  # before the download
     with ProgressDisplay() as progress:
-        checkpoint = Checkpoint(checkpoint_folder(place, progress))
+        checkpoint = Checkpoint(checkpoint_folder(source, progress))
     mix = mixes.pop() if mixes else convert.lossless_type(checkpoint)
-    name = place.resolve().name if isinstance(place, Path) else place.partition("/")[2]
+    name = source.resolve().name if isinstance(source, Path) else source.partition("/")[2]
     path = outfile or Path(f"{name}-{mix}.gguf")
     if path.suffix in CHECKPOINT_SUFFIXES and path.exists():
         raise ValueError(f"{path} is a file of a checkpoint, which would be lost; choose another name for the output")
-    with writing(path) as progress:
+    with _writing(path) as progress:
         convert.convert(checkpoint, path, mix, recoding.Options(threads, pure), progress)
+
+
+@options.with_option_groups
+def quantize(
+    model: Annotated[str | None, Argument(help="The model is a GGUF file, or any shard of a split one.")] = None,
+    output: Annotated[
+        str | None, Argument(help="Write to this file. The default is NAME-TYPE.gguf beside the model.")
+    ] = None,
+    mix: Annotated[
+        str | None, Argument(metavar="type", help=f"Quantize to this type: {_TYPES}. The default is {_DEFAULT_TYPE}.")
+    ] = None,
+    model_option: options.ModelFlag = None,
+    threads: Threads = None,
+    allow_requantize: Annotated[
+        bool, Option("--allow-requantize", help="Accept weights that are quantized already, at a cost in quality.")
+    ] = False,
+    pure: Pure = False,
+) -> None:
+    """Quantize a GGUF model.
+
+    The output file may be left out, as in `gpullm quantize model.gguf Q8_0`.
+    """
+    from gpullm.conversion import quantize, recoding
+
+    if model_option is not None and mix is None:  # the arguments then start with the output
+        model, output, mix = None, model, output
+    source = Path(options.model_name(model, model_option))
+    if output is not None and mix is None and re.fullmatch(r"\w+", output):
+        output, mix = None, output
+    mix = mix_named(_DEFAULT_TYPE if mix is None else mix)
+    path = _default_output(source, mix) if output is None else Path(output)
+    with _writing(path) as progress:
+        quantize.quantize(source, path, mix, recoding.Options(threads, pure, allow_requantize), progress)
+
+
+def _default_output(model: Path, mix: str) -> Path:
+    stem = shard["stem"] if (shard := SHARD_NAME.fullmatch(model.name)) else model.name.removesuffix(".gguf")
+    name = re.sub(rf"[-.]({'|'.join(MIXES)})$", "", stem, flags=re.IGNORECASE)
+    return model.parent / f"{name}-{mix}.gguf"
+
+
+def _check_output(output: Path) -> None:
+    """Refuse an output that is a folder or a device, since the new file replaces whatever has its name."""
+    if output.exists() and not output.is_file():
+        raise ValueError(f"{output} is not a regular file; give the name of the GGUF file to write")
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[ProgressDisplay]:
+    """Show the progress of writing `output`, and then report its size."""
+    _check_output(output)
+    try:
+        with ProgressDisplay() as progress:
+            yield progress
+    except OSError as error:
+        raise ModelError(f"cannot write {output}: {error.strerror or error}") from None
+    logger.info("Wrote %s (%s MiB)", output, f"{output.stat().st_size / 2**20:,.1f}")

@@ -1,4 +1,4 @@
-"""`gpullm embed`: turn texts into vectors."""
+"""The `gpullm embed` command, which turns texts into vectors."""
 
 import json
 from pathlib import Path
@@ -9,65 +9,74 @@ import typer
 from typer import Option
 
 from gpullm.cli import options, reading
-from gpullm.cli.additions import Adapting
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.errors import ContextOverflowError
 from gpullm.llm import LLM
 from gpullm.progress import track
 
-_TEXTS_AT_ONCE = 64
+_BATCH_SIZE = 64
 
 
-@options.with_shared
+@options.with_option_groups
 def embed(
-    running: options.Running,
-    adapting: Adapting,
-    prompts: Annotated[list[str] | None, Option("-p", "--prompt", help="Texts, one to a line. Repeatable.")] = None,
-    file: Annotated[Path | None, Option("-f", "--file", help="Read them from a file.")] = None,
+    model: options.RunOptions,
+    adapter_options: options.AdapterOptions,
+    prompts: Annotated[
+        list[str] | None, Option("-p", "--prompt", help="Embed each line of this text. May be repeated.")
+    ] = None,
+    file: Annotated[Path | None, Option("-f", "--file", help="Read the texts from a file.")] = None,
     separator: Annotated[
-        str, Option("--embd-separator", help="What divides the texts; '' for none.", show_default="a newline")
+        str,
+        Option(
+            "--embd-separator",
+            help="Split the input into texts at this string. '' makes it one text.",
+            show_default="a newline",
+        ),
     ] = "\n",
     pooling: Annotated[
         Literal["mean", "cls", "last", "none"] | None,
-        Option(help="none gives a vector for each token.", show_default="the model's"),
+        Option(help="Pool the tokens' vectors this way. none prints one per token.", show_default="the model's"),
     ] = None,
     norm: Annotated[
         int,
         Option(
-            "--embd-normalize", min=-1, help="Scale to 1 in this p-norm; 0 makes the largest 32760, and -1 is none."
+            "--embd-normalize",
+            min=-1,
+            help="Normalize in this p-norm. 0 scales the largest value to 32760, and -1 does not normalize.",
         ),
     ] = 2,
     output_format: Annotated[
         Literal["raw", "array", "json", "json+"],
         Option(
             "--embd-output-format",
-            help="raw is a line of numbers for each, array a JSON list, json is OpenAI's, and json+ adds cosines.",
+            help="Print lines of numbers (raw), a JSON list (array), OpenAI's JSON, or that with cosines (json+).",
         ),
     ] = "raw",
 ) -> None:
-    """Give a vector for each line of a text.
+    """Print an embedding for each line of a text.
 
-    They come from -p, from -f or on standard input. One that is longer than the context is an error, and is never cut.
+    The text comes from -p, -f or standard input. A line that is longer than the context is an error, and is never
+    truncated.
     """
-    name = running.name()
+    name = model.name()
     sources = [reading.required_text(prompt, file) for prompt in prompts or ()] or [reading.required_text(None, file)]
     texts = [text for source in sources for text in (source.split(separator) if separator else [source])]
     while texts and not texts[-1].strip():  # blank ones elsewhere stay, so that each row is that of its line
         texts.pop()
     if not texts:
         raise typer.BadParameter("there is no text to embed")
-    with ProgressDisplay() as progress, running.load(progress, name, max_sequences=None) as llm:
-        adapters = adapting.load(llm)
+    with ProgressDisplay() as progress, model.load(progress, name, max_sequences=None) as llm:
+        adapters = adapter_options.load(llm)
         tokens = [_tokens(llm, number, texts[number]) for number in track(range(len(texts)), "Tokenizing", progress)]
         parts = [
-            llm.embed(tokens[start : start + _TEXTS_AT_ONCE], normalize=False, pooling=pooling, adapters=adapters)
-            for start in track(range(0, len(tokens), _TEXTS_AT_ONCE), "Embedding", progress)
+            llm.embed(tokens[start : start + _BATCH_SIZE], normalize=False, pooling=pooling, adapters=adapters)
+            for start in track(range(0, len(tokens), _BATCH_SIZE), "Embedding", progress)
         ]
     _write(_normalized(np.concatenate(parts), norm), output_format)
 
 
 def _tokens(llm: LLM, number: int, text: str) -> list[int]:
-    """Checked here, so that a mistake is found before any work, and is counted from 1 as lines are."""
+    """Tokenize and check a text, so that a mistake is found before any work and is numbered from 1 as lines are."""
     if not (tokens := llm.tokenizer.encode(text)):
         raise ValueError(f"text {number + 1} is empty, and this model has no vector for that")
     if len(tokens) > llm.context_length:
@@ -100,5 +109,5 @@ def _write(vectors: np.ndarray, output_format: str) -> None:
 
 
 def _shortest(vector: np.ndarray) -> list[float]:
-    """With just the digits that tell each float32 from its neighbours."""
+    """Return the values with just the digits that tell each float32 from its neighbours."""
     return list(map(float, vector.astype(str)))

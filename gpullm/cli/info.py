@@ -1,4 +1,4 @@
-"""`gpullm info` and `gpullm devices`: what is in a model, what this machine has, and how the one fits the other."""
+"""The `gpullm info` and `gpullm devices` commands, which show a model, the devices, and how it fits on them."""
 
 import reprlib
 from collections import Counter
@@ -20,46 +20,50 @@ from gpullm.files import GgufFile, ModelFile
 from gpullm.models import load_model
 from gpullm.tokenizers import Tokenizer
 
-_SHOWN_ENTRIES = 6
-_SHOWN_CHARACTERS = 100
+_MAX_ENTRIES = 6
+_MAX_CHARACTERS = 100
 
 
-@options.with_shared
+@options.with_option_groups
 def info(
-    placing: options.Placing, tensors: Annotated[bool, Option("--tensors", help="List every tensor too.")] = False
+    model: options.PlacementOptions,
+    tensors: Annotated[bool, Option("--tensors", help="List every tensor too.")] = False,
 ) -> None:
     """Show a model's metadata, and how it would fit in memory.
 
-    That is on each device, for `run` with the same options. No weight is read. If the model cannot run or does not
-    fit, the error follows the metadata.
+    The memory on each device is what `gpullm run` would use with the same options. No weights are read. If the model
+    cannot run or does not fit, the error follows the metadata.
     """
-    name, overrides, placement = placing.name(), placing.overrides(), placing.wishes()
-    with closing(backends.Devices(placing.devices())) as chosen:
+    name, overrides, placement = model.name(), model.overrides(), model.wishes()
+    with closing(backends.Devices(model.devices())) as chosen:
         wishes = checked_wishes(chosen, **placement)
         with ProgressDisplay() as progress:
             file = ModelFile(locate(name, progress), overrides)
         metadata = file.metadata
-        _table(("Key", "Value"), ((_printable(key), _shown(value)) for key, value in metadata.items()))
+        _table(("Key", "Value"), ((_printable(key), _format_value(value)) for key, value in metadata.items()))
         if tensors:
-            rows = ((_printable(x.name), x.dtype, list(x.shape), _size(x.size)) for x in file.tensors.values())
+            rows = ((_printable(x.name), x.dtype, list(x.shape), _format_size(x.size)) for x in file.tensors.values())
             _table(("Tensor", "Format", "Shape", "Size"), rows)
         _formats(file)
         decoder = load_model(file)
         Tokenizer(metadata)  # which `run` could refuse too
         plan, *_ = plan_model(decoder, chosen, wishes)
-    print(f"A context of {plan.context_length:,} tokens, with a cache in {wishes.cache_type}:")
-    _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_share, plan.shares.values()))
+    print(f"A context of {plan.context_length:,} tokens, with a KV cache in {wishes.cache_type}:")
+    _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_device_row, plan.shares.values()))
 
 
-@options.with_shared
+@options.with_option_groups
 def devices() -> None:
-    """Show the CPU and each GPU. That is their free memory, or why CUDA cannot be used."""
+    """Show the CPU and each GPU.
+
+    Each is listed with its free memory, or with the reason why CUDA cannot be used.
+    """
     for found in backends.devices():
         if found.problem:
             print(f"{found.name}: {found.problem}")
         else:
             print(f"{found.name}: {found.description}")
-            print(f"  memory: {_size(found.free_bytes)} free of {_size(found.total_bytes)}")
+            print(f"  memory: {_format_size(found.free_bytes)} free of {_format_size(found.total_bytes)}")
             print(f"  features: {' '.join(found.features) or 'none that the kernels use'}")
 
 
@@ -70,13 +74,13 @@ def _formats(file: GgufFile) -> None:
     if totals:
         totals["All"] = sum(totals.values(), Counter())
         rows = [
-            (dtype, x["tensors"], f"{x['values']:,}", _size(x["size"]), f"{8 * x['size'] / x['values']:.2f}")
+            (dtype, x["tensors"], f"{x['values']:,}", _format_size(x["size"]), f"{8 * x['size'] / x['values']:.2f}")
             for dtype, x in totals.items()
         ]
         _table(("Format", "Tensors", "Values", "Size", "Bits a value"), rows)
 
 
-def _share(share: DevicePlan) -> tuple[str, ...]:
+def _device_row(share: DevicePlan) -> tuple[str, ...]:
     parts = {
         "embedding": share.has_embedding,
         f"layers {_ranges(share.layers)}": share.layers,
@@ -85,7 +89,7 @@ def _share(share: DevicePlan) -> tuple[str, ...]:
     }
     sizes = share.weight_bytes, share.cache_bytes, share.working_bytes
     held = ", ".join(part for part, is_here in parts.items() if is_here)
-    return share.device, held, *map(_size, (*sizes, sum(sizes), share.free_bytes))
+    return share.device, held, *map(_format_size, (*sizes, sum(sizes), share.free_bytes))
 
 
 def _ranges(numbers: Sequence[int]) -> str:
@@ -93,27 +97,27 @@ def _ranges(numbers: Sequence[int]) -> str:
     return " and ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def _shown(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, np.ndarray | tuple):
-        first = value[:_SHOWN_ENTRIES].tolist() if isinstance(value, np.ndarray) else value[:_SHOWN_ENTRIES]
-        rest = f", ... {len(value):,} in all" if len(value) > _SHOWN_ENTRIES else ""
+        first = value[:_MAX_ENTRIES].tolist() if isinstance(value, np.ndarray) else value[:_MAX_ENTRIES]
+        rest = f", ... {len(value):,} in all" if len(value) > _MAX_ENTRIES else ""
         return f"[{', '.join(map(reprlib.repr, first))}{rest}]"
     return f"{value:.7g}" if isinstance(value, float) else _printable(str(value))
 
 
 def _printable(text: str) -> str:
-    """A file's text must not move the cursor or break a line."""
-    shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:_SHOWN_CHARACTERS])
-    return shown + (f"... {len(text):,} characters in all" if len(text) > _SHOWN_CHARACTERS else "")
+    """Escape and shorten a file's text, so that it cannot move the cursor or break a line."""
+    shown = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text[:_MAX_CHARACTERS])
+    return shown + (f"... {len(text):,} characters in all" if len(text) > _MAX_CHARACTERS else "")
 
 
-def _size(size: int) -> str:
+def _format_size(size: int) -> str:
     unit, name = (2**30, "GiB") if size >= 2**30 else (2**20, "MiB") if size >= 2**20 else (2**10, "KiB")
     return f"{size / unit:.1f} {name}"
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [heads, *([str(cell) for cell in row] for row in rows)]
+def _table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [headers, *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -1,4 +1,4 @@
-"""What a command says beside its results: how much, how it looks, and where else it goes."""
+"""The command line's logging: its level, format and destinations."""
 
 import logging
 import os
@@ -25,8 +25,8 @@ _LEVELS = {
 _COLOURS = {logging.DEBUG: "bright_black", logging.WARNING: "yellow", logging.ERROR: "red", logging.CRITICAL: "red"}
 
 
-class _Lines(logging.Formatter):
-    """`gpullm: warning: ...`. Plain information has no label."""
+class _Formatter(logging.Formatter):
+    """Formats lines as `gpullm: warning: ...`. Lines at the info level have no label."""
 
     default_msec_format = "%s.%03d"
 
@@ -41,8 +41,8 @@ class _Lines(logging.Formatter):
         return (f"{self.formatTime(record)} " if self._has_time else "") + label + super().format(record)
 
 
-class _StandardError(logging.Handler):
-    """Looks the stream up for each line, since a progress bar replaces it to keep such lines above itself."""
+class _StderrHandler(logging.Handler):
+    """Writes to the current `sys.stderr`, which a progress bar replaces to keep log lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -51,12 +51,12 @@ class _StandardError(logging.Handler):
             self.handleError(record)
 
 
-_console = _StandardError()
+_console = _StderrHandler()
 
 
 @dataclass(frozen=True)
-class Logging:
-    """Every command has these."""
+class LogOptions:
+    """The logging options, which every command has."""
 
     verbosity: Annotated[
         str,
@@ -65,16 +65,19 @@ class Logging:
             "--verbosity",
             "--log-verbosity",
             metavar="LEVEL",
-            help="error, warning, info or debug; or 1 to 4. Progress and timings are info.",
+            help="Log at this level: error, warning, info or debug, or 1 to 4. Progress and timings are info.",
         ),
     ] = "info"
-    verbose: Annotated[bool, _option("-v", "--verbose", help="The same as -lv debug.")] = False
-    log_disable: Annotated[bool, _option("-q", "--log-disable", help="The same as -lv error.")] = False
-    log_colors: Annotated[Literal["on", "off", "auto"], _option(help="auto is on for a terminal.")] = "auto"
+    verbose: Annotated[bool, _option("-v", "--verbose", help="Log everything, like -lv debug.")] = False
+    log_disable: Annotated[bool, _option("-q", "--log-disable", help="Log only errors, like -lv error.")] = False
+    log_colors: Annotated[Literal["on", "off", "auto"], _option(help="Colour the log. auto does so on a terminal.")] = (
+        "auto"
+    )
     log_timestamps: Annotated[bool, _option("--log-timestamps", help="Start each line with the time.")] = False
     log_file: Annotated[Path | None, _option(help="Also append the log to this file, with times.")] = None
 
     def apply(self) -> None:
+        """Set the log level and format, and open the log file."""
         if self.verbose + self.log_disable + (self.verbosity != "info") > 1:
             raise typer.BadParameter("give only one of -lv, -v and --log-disable")
         name = "debug" if self.verbose else "error" if self.log_disable else self.verbosity.lower()
@@ -82,28 +85,32 @@ class Logging:
             raise typer.BadParameter(f"-lv takes error, warning, info, debug or 1 to 4, not {self.verbosity!r}")
         logging.getLogger("gpullm").setLevel(_LEVELS[name])
         logging.getLogger().setLevel(max(_LEVELS[name], logging.WARNING))  # numba's debugging runs to megabytes
-        has_colour = shows_colour() if self.log_colors == "auto" else self.log_colors == "on"
-        _console.setFormatter(_Lines(has_time=self.log_timestamps, has_colour=has_colour))
+        has_colour = use_colour() if self.log_colors == "auto" else self.log_colors == "on"
+        _console.setFormatter(_Formatter(has_time=self.log_timestamps, has_colour=has_colour))
         if self.log_file:
             try:
                 file = logging.FileHandler(user_path(self.log_file), encoding="utf-8", errors="backslashreplace")
             except OSError as error:
                 raise ValueError(f"cannot write the log to {self.log_file}: {error.strerror}") from None
-            file.setFormatter(_Lines(has_time=True))
+            file.setFormatter(_Formatter(has_time=True))
             logging.getLogger().addHandler(file)
 
 
-def shows_colour() -> bool:
+def use_colour() -> bool:
+    """Return whether standard error is a terminal that should get colour."""
     return sys.stderr.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 @contextmanager
 def installed() -> Iterator[None]:
-    """The defaults, for mistakes that come before a command's flags are read. Afterwards all is as it was."""
+    """Install the default logging for the length of a `with` block, and then restore what was there.
+
+    The defaults report the mistakes that come before a command's flags are read.
+    """
     root, ours = logging.getLogger(), logging.getLogger("gpullm")
     handlers, levels = set(root.handlers), {logger: logger.level for logger in (root, ours)}
     root.addHandler(_console)
-    Logging().apply()
+    LogOptions().apply()
     try:
         yield
     finally:

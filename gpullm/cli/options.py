@@ -1,4 +1,4 @@
-"""The options that say which model to load, and where. Several commands share them."""
+"""The option groups that several commands share: the model, its placement, adapters, a draft and a chat template."""
 
 import inspect
 import logging
@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -14,50 +15,70 @@ from typer import Argument, Option
 
 from gpullm.backends import MAX_THREADS
 from gpullm.cli import ranks
-from gpullm.cli.logs import Logging
+from gpullm.cli.logs import LogOptions
+from gpullm.cli.reading import text_or_file
 from gpullm.llm import LLM
+from gpullm.models import Adapter
 from gpullm.progress import Progress
+from gpullm.sampling.params import MAX_DRAFT_TOKENS
+from gpullm.storage import user_path
 
 logger = logging.getLogger(__name__)
 
 PANEL = "Model"
 
 _option = partial(Option, rich_help_panel=PANEL)
+_adapter = partial(Option, rich_help_panel="Adapters (each flag may be repeated, and takes a comma-separated list)")
+_draft = partial(Option, rich_help_panel="Speculative decoding")
+chat_option = partial(Option, rich_help_panel="Chat template")
+
+Files = list[str] | None
 
 # A list, so that a second model is refused and does not quietly replace the first.
-ModelOption = Annotated[
-    list[str] | None, Option("-m", "--model", "-hf", metavar="MODEL", help="The model, as an option.")
+ModelFlag = Annotated[
+    list[str] | None,
+    Option("-m", "--model", "-hf", metavar="MODEL", help="Name the model with a flag instead of the argument."),
 ]
 
 
 @dataclass(frozen=True)
-class Naming:
-    """Which model, and what to take its metadata for."""
+class ModelOptions:
+    """The options that name a model and override its metadata."""
 
-    model: Annotated[str | None, Argument(help="A GGUF file, a folder of safetensors, or owner/repo[:QUANT].")] = None
-    model_option: ModelOption = None
+    model: Annotated[
+        str | None,
+        Argument(help="The model is a GGUF file, a safetensors folder, or owner/repo[:QUANT] on Hugging Face."),
+    ] = None
+    model_option: ModelFlag = None
     override_kv: Annotated[
         list[str] | None,
         _option(
             metavar="KEY=TYPE:VALUE",
-            help="Set a key of the metadata to an int, float, bool or str. KEY=none removes it. Repeatable.",
+            help="Set a metadata key to an int, float, bool or str. KEY=none removes it. May be repeated.",
         ),
     ] = None
 
     def name(self) -> str:
-        return one_model(self.model, self.model_option)
+        """Return the model's name, which must be given exactly once."""
+        return model_name(self.model, self.model_option)
 
     def overrides(self) -> dict[str, Any]:
+        """Return the parsed `--override-kv` settings."""
         return dict(map(_override, self.override_kv or ()))
 
 
 @dataclass(frozen=True)
-class Placing(Naming):
-    """What decides the memory that a model takes on each device."""
+class PlacementOptions(ModelOptions):
+    """The options that decide how much memory a model takes on each device."""
 
     device: Annotated[
         str,
-        _option("-dev", "--device", metavar="NAME,...", help="auto, cpu, cuda, cuda:N or reference; or cuda:1,cuda:0."),
+        _option(
+            "-dev",
+            "--device",
+            metavar="NAME,...",
+            help="Run on auto, cpu, cuda, cuda:N or reference, or on a list such as cuda:1,cuda:0.",
+        ),
     ] = "auto"
     gpu_layers: Annotated[
         str,
@@ -66,18 +87,31 @@ class Placing(Naming):
             "--gpu-layers",
             "--n-gpu-layers",
             metavar="N",
-            help="How many layers go to GPUs: a number, all or auto.",
+            help="Offload this many layers to GPUs. Give a number, all or auto.",
         ),
     ] = "auto"
     tensor_split: Annotated[
-        str | None, _option("-ts", "--tensor-split", metavar="X,...", help="Each device's share of them, as in 3,1.")
+        str | None,
+        _option(
+            "-ts",
+            "--tensor-split",
+            metavar="X,...",
+            help="Divide the offloaded layers among the devices in these proportions, as in 3,1.",
+        ),
     ] = None
-    cpu_moe: Annotated[bool, _option("-cmoe", "--cpu-moe", help="Keep all experts on the CPU.")] = False
+    cpu_moe: Annotated[bool, _option("-cmoe", "--cpu-moe", help="Keep all MoE experts on the CPU.")] = False
     cpu_moe_layers: Annotated[
-        int | None, _option("-ncmoe", "--n-cpu-moe", min=0, help="Or those of the first N layers.")
+        int | None,
+        _option("-ncmoe", "--n-cpu-moe", min=0, help="Keep the MoE experts of the first N layers on the CPU."),
     ] = None
     context: Annotated[
-        int, _option("-c", "--ctx-size", min=0, help="In tokens; 0 for the model's, or for what a measurement needs.")
+        int,
+        _option(
+            "-c",
+            "--ctx-size",
+            min=0,
+            help="Set the context length in tokens. 0 uses the trained length, or what a measurement needs.",
+        ),
     ] = 0
     cache_types: Annotated[
         list[str] | None,
@@ -86,23 +120,25 @@ class Placing(Naming):
             "-ctv",
             "--cache-type",
             metavar="TYPE",
-            help="Of both keys and values: f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.",
+            help="Store both K and V of the KV cache as f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.",
             show_default="f16",
         ),
     ] = None
 
     @property
     def cache_type(self) -> str:
+        """The one type of both keys and values."""
         chosen, *others = sorted({name.lower() for name in self.cache_types or ["f16"]})
         if others:
             raise typer.BadParameter(f"keys and values share one type, so give {chosen} or {others[0]}, not both")
         return chosen
 
     def devices(self) -> list[str]:
+        """Return the device names that `--device` lists."""
         return [name.strip() for name in self.device.split(",")]
 
     def wishes(self) -> dict[str, Any]:
-        """As `LLM` names them, for a command that runs one sequence."""
+        """Return these options as keyword arguments of `LLM`, for a command that runs one sequence."""
         layers, split = self.gpu_layers, self.tensor_split
         if self.cpu_moe and self.cpu_moe_layers is not None:
             raise typer.BadParameter("give --cpu-moe or --n-cpu-moe, not both")
@@ -124,24 +160,36 @@ class Placing(Naming):
 
 
 @dataclass(frozen=True)
-class Loading(Placing):
-    """For a command that also reads the weights."""
+class LoadOptions(PlacementOptions):
+    """The options of a command that also reads the weights."""
 
     split_mode: Annotated[
         Literal["layer", "row"] | None,
-        _option("-sm", "--split-mode", help="Under torchrun: how its processes share the model, with one device each."),
+        _option(
+            "-sm",
+            "--split-mode",
+            help="Under torchrun, run pipeline parallel (layer) or tensor parallel (row), one device per rank.",
+        ),
     ] = None
     prefill_threads: Annotated[
         int | None,
         _option(
-            "-tb", "--threads-batch", min=1, max=MAX_THREADS, help="For steps of several tokens. By default as -t."
+            "-tb",
+            "--threads-batch",
+            min=1,
+            max=MAX_THREADS,
+            help="Use N CPU threads for prefill and batches. The default is that of -t.",
         ),
     ] = None
-    mmap: Annotated[bool, _option("--mmap/--no-mmap", help="Map the file while loading, or read it.")] = True
-    mlock: Annotated[bool, _option("--mlock", help="Keep the weights from being swapped out.")] = False
+    mmap: Annotated[
+        bool, _option("--mmap/--no-mmap", help="Memory-map the model file while loading, instead of reading it.")
+    ] = True
+    mlock: Annotated[bool, _option("--mlock", help="Lock the weights in RAM, so that they are not swapped out.")] = (
+        False
+    )
 
     def keywords(self) -> dict[str, Any]:
-        """Of `LLM`."""
+        """Return keyword arguments for `LLM`."""
         return {
             "device": self.devices(),
             "split_mode": self.split_mode,
@@ -154,11 +202,14 @@ class Loading(Placing):
 
 
 @dataclass(frozen=True)
-class Running(Loading):
-    """For a command that loads its model once."""
+class RunOptions(LoadOptions):
+    """The options of a command that loads its model once."""
 
     threads: Annotated[
-        int | None, _option("-t", "--threads", min=1, max=MAX_THREADS, help="By default, the usable cores.")
+        int | None,
+        _option(
+            "-t", "--threads", min=1, max=MAX_THREADS, help="Use N CPU threads. The default is one per usable core."
+        ),
     ] = None
 
     def keywords(self) -> dict[str, Any]:
@@ -166,49 +217,130 @@ class Running(Loading):
 
     @contextmanager
     def load(self, progress: Progress, name: str | None = None, **changes: Any) -> Iterator[LLM]:
-        """`changes` are further keywords of `LLM`, or replace those of the flags."""
+        """Load the model for the length of a `with` block.
+
+        `changes` add to or replace the keyword arguments of `LLM`.
+        """
         name = self.name() if name is None else name
-        with LLM(name, progress=progress, **self.keywords() | changes) as llm, ranks.ending_with_the_others(llm):
+        with LLM(name, progress=progress, **self.keywords() | changes) as llm, ranks.exit_on_rank_failure(llm):
             logger.debug("loaded %s, with a context of %d tokens", name, llm.context_length)
             for share in llm.placement:
                 logger.debug("%s", share)
             yield llm
 
 
-def with_shared(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer knows only flat signatures, so this spells out each parameter that is a dataclass as that class's fields.
+@dataclass(frozen=True)
+class AdapterOptions:
+    """The options for LoRA adapters and control vectors."""
 
-    It also adds the options for logging, and applies them before anything else. A rank other than 0 only follows, and
-    so touches no input, file or port of the command's.
+    lora: Annotated[Files, _adapter(metavar="FILE", help="Apply a LoRA adapter from a GGUF file.")] = None
+    lora_scaled: Annotated[Files, _adapter(metavar="FILE:SCALE", help="Apply a LoRA adapter at this scale.")] = None
+    control_vector: Annotated[Files, _adapter(metavar="FILE", help="Apply a control vector from a GGUF file.")] = None
+    control_vector_scaled: Annotated[
+        Files, _adapter(metavar="FILE:SCALE", help="Apply a control vector at this scale.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        for path, _ in self._files():  # fail before the model is loaded
+            if not path.exists():
+                raise ValueError(f"{path}: no such adapter file")
+
+    def load(self, llm: LLM) -> list[Adapter]:
+        """Load every adapter into `llm`, at its scale."""
+        return [llm.load_adapter(path, scale=scale) for path, scale in self._files()]
+
+    def _files(self) -> Iterator[tuple[Path, float]]:
+        for name in _split_lists(self.lora, self.control_vector):
+            yield user_path(name), 1.0
+        for setting in _split_lists(self.lora_scaled, self.control_vector_scaled):
+            name, _, scale = setting.rpartition(":")
+            try:
+                yield user_path(name), float(scale)
+            except ValueError:
+                raise typer.BadParameter(f"a scaled adapter is FILE:SCALE, as in a.gguf:0.5, not {setting!r}") from None
+
+
+@dataclass(frozen=True)
+class DraftOptions:
+    """The options for speculative decoding: `LLM(draft=...)` and `SamplingParams(draft_tokens=...)`."""
+
+    draft: Annotated[
+        str | None,
+        _draft(
+            "-md",
+            "--model-draft",
+            "--spec-draft-model",
+            metavar="MODEL",
+            help="Draft tokens with this smaller model, or pass lookup to draft from the text so far.",
+        ),
+    ] = None
+    draft_tokens: Annotated[
+        int | None,
+        _draft(
+            "--draft-max",
+            "--spec-draft-n-max",
+            min=0,
+            max=MAX_DRAFT_TOKENS,
+            help="Draft at most N tokens per step.",
+            show_default="8",
+        ),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if self.draft_tokens and self.draft is None:
+            raise typer.BadParameter("--draft-max needs a draft, from -md")
+
+
+@dataclass(frozen=True)
+class TemplateOptions:
+    """The options that replace the model's chat template."""
+
+    chat_template: Annotated[str | None, chat_option(help="Use this Jinja chat template instead of the model's.")] = (
+        None
+    )
+    chat_template_file: Annotated[Path | None, chat_option(help="Read the chat template from a file.")] = None
+
+    def keywords(self) -> dict[str, Any]:
+        """Return keyword arguments for `LLM`."""
+        text = text_or_file(self.chat_template, self.chat_template_file, "--chat-template or --chat-template-file")
+        return {"chat_template": text}
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Expand each dataclass parameter of a command into its fields, since Typer knows only flat signatures.
+
+    This also adds the logging options, and applies them before anything else. A rank other than 0 only follows, and so
+    touches none of the command's input, files or ports.
     """
     parameters = inspect.signature(command).parameters
     groups: dict[str, Any] = {name: one.annotation for name, one in parameters.items() if is_dataclass(one.annotation)}
 
     def flat(**values: Any) -> None:
-        def gathered(group: Any) -> Any:
+        def build(group: Any) -> Any:
             return group(**{field.name: values.pop(field.name) for field in fields(group)})
 
-        gathered(Logging).apply()
-        arguments = {name: gathered(group) for name, group in groups.items()}
-        running = next((one for one in arguments.values() if isinstance(one, Running)), None)
-        if running and ranks.is_follower(running.split_mode):
-            ranks.follow(running.name(), running.keywords())
+        build(LogOptions).apply()
+        arguments = {name: build(group) for name, group in groups.items()}
+        run = next((one for one in arguments.values() if isinstance(one, RunOptions)), None)
+        if run and ranks.is_follower(run.split_mode):
+            ranks.follow(run.name(), run.keywords())
         else:
             command(**arguments, **values)
 
-    spelled = [
+    flattened = [
         field
         for name, one in parameters.items()
         for field in (inspect.signature(groups[name]).parameters.values() if name in groups else [one])
     ]
     flat.__name__, flat.__doc__ = command.__name__, command.__doc__
     flat.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-        [one.replace(kind=one.KEYWORD_ONLY) for one in (*spelled, *inspect.signature(Logging).parameters.values())]
+        [one.replace(kind=one.KEYWORD_ONLY) for one in (*flattened, *inspect.signature(LogOptions).parameters.values())]
     )
     return flat
 
 
-def one_model(argument: str | None, option: list[str] | None) -> str:
+def model_name(argument: str | None, option: list[str] | None) -> str:
+    """Return the one model that the argument or `-m` names."""
     if len(names := [name for name in (argument, *(option or ())) if name is not None]) != 1:
         raise typer.BadParameter("give one model, as the first argument or with -m")
     return names[0]
@@ -230,3 +362,9 @@ def _override(setting: str) -> tuple[str, Any]:
         raise typer.BadParameter(
             f"--override-kv takes KEY=TYPE:VALUE, such as llama.context_length=int:4096, not {setting!r}"
         ) from None
+
+
+def _split_lists(*options: Files) -> Iterator[str]:
+    for text in (text for option in options for text in option or ()):
+        is_one_file = Path(text).is_file() or Path(text.rpartition(":")[0]).is_file()  # its name may have a comma
+        yield from [text] if is_one_file else text.split(",")

@@ -1,4 +1,4 @@
-"""`gpullm perplexity`: how well a model predicts a text, alone or beside another."""
+"""The `gpullm perplexity` command, which measures how well a model predicts a text, alone or against a base model."""
 
 import json
 import logging
@@ -13,7 +13,6 @@ from typer import Option
 from gpullm.benchmark import perplexity as method
 from gpullm.benchmark.perplexity import SHORTEST_CHUNK, Comparison, Estimate, mean, perplexity_of
 from gpullm.cli import options, reading
-from gpullm.cli.additions import Adapting
 from gpullm.cli.continuation import has_encoder
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.errors import UnsupportedError
@@ -21,9 +20,9 @@ from gpullm.progress import track
 
 logger = logging.getLogger(__name__)
 
-_USUAL_CHUNK = 512
+_DEFAULT_CHUNK = 512
 
-Figures = dict[str, Estimate | float]
+Metrics = dict[str, Estimate | float]
 
 _LABELS = {
     "perplexity": "Perplexity",
@@ -39,45 +38,49 @@ _LABELS = {
 }
 
 
-@options.with_shared
+@options.with_option_groups
 def perplexity(
-    running: options.Running,
-    adapting: Adapting,
-    file: Annotated[Path | None, Option("-f", "--file", help="The text, such as WikiText-2's wiki.test.raw.")] = None,
-    prompt: Annotated[str | None, Option("-p", "--prompt", help="Or the text itself.")] = None,
-    most_chunks: Annotated[int, Option("--chunks", min=-1, help="Stop after so many; -1 for all.")] = -1,
+    model: options.RunOptions,
+    adapter_options: options.AdapterOptions,
+    file: Annotated[
+        Path | None, Option("-f", "--file", help="Score this file, such as WikiText-2's wiki.test.raw.")
+    ] = None,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="Score this text.")] = None,
+    max_chunks: Annotated[int, Option("--chunks", min=-1, help="Stop after N chunks. -1 scores all.")] = -1,
     base_name: Annotated[
         str | None,
         Option(
             "--kl-divergence-base",
             metavar="MODEL",
-            help="Also give the KL divergence from this model, such as the same one in F16. Both are loaded at once.",
+            help="Also report the KL divergence from this model, such as the F16 original. Both are loaded at once.",
         ),
     ] = None,
-    output: Annotated[Literal["text", "json"], Option("-o", "--output", help="The format of the result.")] = "text",
+    output: Annotated[
+        Literal["text", "json"], Option("-o", "--output", help="Print the result in this format.")
+    ] = "text",
 ) -> None:
     """Measure how well a model predicts a text.
 
-    The text comes from -f, from -p or on standard input. As in llama.cpp, it is cut into chunks of -c tokens, 512 by
+    The text comes from -f, -p or standard input. As in llama.cpp, it is cut into chunks of -c tokens, 512 by
     default, and the second half of each is scored.
     """
-    name, length = running.name(), running.context or _USUAL_CHUNK
-    if length < SHORTEST_CHUNK or not most_chunks:
+    name, length = model.name(), model.context or _DEFAULT_CHUNK
+    if length < SHORTEST_CHUNK or not max_chunks:
         raise typer.BadParameter(f"-c must be at least {SHORTEST_CHUNK}, and --chunks at least 1")
-    if base_name is not None and running.split_mode:
+    if base_name is not None and model.split_mode:
         raise typer.BadParameter("--kl-divergence-base needs both models in one process, so leave out --split-mode")
     text = reading.required_text(prompt, file)
     with ProgressDisplay() as progress, ExitStack() as models:
-        llm = models.enter_context(running.load(progress, name, context_length=length))
+        llm = models.enter_context(model.load(progress, name, context_length=length))
         if has_encoder(llm):
             raise UnsupportedError("an encoder-decoder does not predict its input, so it has no perplexity on a text")
-        adapters, base = adapting.load(llm), None
-        chunks = method.chunks_of(text, llm.tokenizer, length)[: None if most_chunks == -1 else most_chunks]
+        adapters, base = adapter_options.load(llm), None
+        chunks = method.chunks_of(text, llm.tokenizer, length)[: None if max_chunks == -1 else max_chunks]
         if base_name is not None:
-            # With a cache that is not quantized, so that the loss from one that is can be measured.
-            cache_type = "f32" if running.cache_type == "f32" else "f16"
+            # The base's KV cache is never quantized, so that the loss from quantizing one can be measured.
+            cache_type = "f32" if model.cache_type == "f32" else "f16"
             base = models.enter_context(
-                running.load(progress, base_name, context_length=length, kv_cache_type=cache_type)
+                model.load(progress, base_name, context_length=length, kv_cache_type=cache_type)
             )
             method.require_same_vocabulary(llm, base)
 
@@ -90,12 +93,14 @@ def perplexity(
                 so_far = perplexity_of(np.concatenate(scores)).value
                 logger.info("%.4f after %d of %d chunks", so_far, number + 1, len(chunks))
     logprobs = np.concatenate(scores)
-    figures = {"perplexity": perplexity_of(logprobs)} | (_beside_base(method.joined(comparisons)) if base else {})
+    metrics = {"perplexity": perplexity_of(logprobs)} | (
+        _comparison_metrics(method.joined(comparisons)) if base else {}
+    )
     counts = {"chunks": len(chunks), "chunk_length": length, "scored_tokens": len(logprobs)}
-    print(_as_json(figures, counts) if output == "json" else _as_text(figures, counts))
+    print(_as_json(metrics, counts) if output == "json" else _as_text(metrics, counts))
 
 
-def _beside_base(found: Comparison) -> Figures:
+def _comparison_metrics(found: Comparison) -> Metrics:
     changes = np.exp(found.logprobs) - np.exp(found.base_logprobs)
     return {
         "base_perplexity": perplexity_of(found.base_logprobs),
@@ -110,17 +115,17 @@ def _beside_base(found: Comparison) -> Figures:
     }
 
 
-def _as_json(figures: Figures, counts: dict[str, int]) -> str:
+def _as_json(metrics: Metrics, counts: dict[str, int]) -> str:
     flat: dict[str, float] = dict(counts)
-    for key, figure in figures.items():
-        flat |= {key: figure.value, f"{key}_error": figure.error} if isinstance(figure, Estimate) else {key: figure}
+    for key, metric in metrics.items():
+        flat |= {key: metric.value, f"{key}_error": metric.error} if isinstance(metric, Estimate) else {key: metric}
     return json.dumps(flat)
 
 
-def _as_text(figures: Figures, counts: dict[str, int]) -> str:
+def _as_text(metrics: Metrics, counts: dict[str, int]) -> str:
     rows = {
-        _LABELS[key]: f"{figure.value:.6g} +/- {figure.error:.3g}" if isinstance(figure, Estimate) else f"{figure:.6g}"
-        for key, figure in figures.items()
+        _LABELS[key]: f"{metric.value:.6g} +/- {metric.error:.3g}" if isinstance(metric, Estimate) else f"{metric:.6g}"
+        for key, metric in metrics.items()
     }
     rows["Scored"] = "{scored_tokens} tokens, in {chunks} chunks of {chunk_length}".format_map(counts)
     return "\n".join(f"{label:{max(map(len, rows))}}  {shown}" for label, shown in rows.items())

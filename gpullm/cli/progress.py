@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and a line for each stage elsewhere."""
+"""The progress display on standard error: a bar on a terminal, and a line for each stage elsewhere."""
 
 import logging
 import sys
@@ -18,9 +18,10 @@ class ProgressDisplay:
     """A `Progress` callback. Leaving its context takes down a bar that an error or Ctrl-C left standing."""
 
     def __init__(self, *, is_animated: bool = True, after_bar: Callable[[], None] = lambda: None) -> None:
-        """Without animation, a bar is drawn only when there is progress, and no thread runs beside the work.
+        """Set how bars are drawn.
 
-        A bar wipes the cursor's row, which `after_bar` may put back: kernels can compile after a reply's first word.
+        Without animation, a bar is drawn only when there is progress, and no thread runs beside the work. A bar wipes
+        the cursor's row, which `after_bar` may put back: kernels can compile after a reply's first word.
         """
         self._is_animated, self._after_bar = is_animated, after_bar
         self._stage, self._since, self._is_shown = "", 0.0, False

@@ -1,4 +1,4 @@
-"""A command under torchrun. Rank 0 carries it out, the others follow, and all of them end when one is lost."""
+"""Support for commands under torchrun. Rank 0 runs the command, the others follow, and all exit when one is lost."""
 
 import logging
 import os
@@ -21,18 +21,19 @@ _SECONDS_FOR_RANK_0 = 30  # after which torchrun kills what it has asked to end
 
 
 def is_follower(split_mode: str | None) -> bool:
+    """Return whether this process is a rank other than 0 of a tensor-parallel or pipeline-parallel run."""
     if not split_mode and os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("RANK") == "1":
         logger.warning("without --split-mode, each of torchrun's processes runs the whole model by itself")
     return bool(split_mode and read_launch().rank)
 
 
 def follow(name: str, keywords: dict[str, Any]) -> None:
-    """Until rank 0 closes the model."""
+    """Load this rank's part of the model, and run rank 0's steps until it closes the model."""
     launch = read_launch()
     with (
         ProgressDisplay() as display,
         LLM(name, progress=None if launch.local_rank else display, **keywords) as llm,
-        ending_with_the_others(llm),
+        exit_on_rank_failure(llm),
     ):
         # On rank 0's machine, Ctrl-C and SIGTERM reach all ranks at once, and a server first ends its requests.
         grace = _SECONDS_FOR_RANK_0 if launch.rank == launch.local_rank else 0
@@ -51,8 +52,11 @@ def follow(name: str, keywords: dict[str, Any]) -> None:
 
 
 @contextmanager
-def ending_with_the_others(llm: LLM) -> Iterator[None]:
-    """A lost rank is reported at once, since torchrun is about to end this one. It also ends a command that is idle."""
+def exit_on_rank_failure(llm: LLM) -> Iterator[None]:
+    """End the command, even an idle one, when a rank is lost.
+
+    The loss is reported at once, since torchrun is about to end this process.
+    """
     if not (group := llm._engine.group):
         yield
         return

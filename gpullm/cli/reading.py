@@ -1,4 +1,4 @@
-"""The one place where the command line turns a user's file or pipe into text, whichever editor or shell wrote it."""
+"""The one place where the command line decodes a user's file or pipe, whichever editor or shell wrote it."""
 
 import fcntl
 import io
@@ -21,28 +21,28 @@ _STANDARD_INPUT = "standard input"
 
 
 def read_text(path: Path | None) -> str:
-    """Of a file, or else standard input. Editors and `echo` end a text with a newline, which is no part of it."""
-    with _decoded(path) as stream:
-        return _checked(stream.read(), path).removesuffix("\n")
+    """Return the text of a file, or of standard input for None, without the final newline that editors add."""
+    with _open_text(path) as stream:
+        return _refuse_nul(stream.read(), path).removesuffix("\n")
 
 
 def piped_lines() -> Iterator[str]:
-    """Each as soon as it arrives, without its newline."""
-    with _decoded(None) as stream:
+    """Yield each line of standard input as soon as it arrives, without its newline."""
+    with _open_text(None) as stream:
         for line in stream:
-            yield _checked(line, None).removesuffix("\n")
+            yield _refuse_nul(line, None).removesuffix("\n")
 
 
-def either(text: str | None, path: Path | None, flags: str) -> str | None:
-    """From a pair of options such as `--grammar or --grammar-file`."""
+def text_or_file(text: str | None, path: Path | None, flags: str) -> str | None:
+    """Return the text from one of a pair of options, such as `--grammar or --grammar-file`, or None."""
     if text is not None and path is not None:
         raise typer.BadParameter(f"give {flags}, not both")
     return text if path is None else read_text(path)
 
 
 def required_text(text: str | None, path: Path | None) -> str:
-    """From `-p`, `-f` or a pipe."""
-    if (given := either(text, path, "-p or -f")) is not None:
+    """Return the text from `-p`, `-f` or a pipe."""
+    if (given := text_or_file(text, path, "-p or -f")) is not None:
         if _has_input_waiting():
             logger.warning("%s is not read, since -p or -f gives the text", _STANDARD_INPUT)
         return given
@@ -52,10 +52,12 @@ def required_text(text: str | None, path: Path | None) -> str:
 
 
 def is_piped() -> bool:
+    """Return whether standard input is open and is not a terminal."""
     return sys.stdin is not None and not sys.stdin.isatty()
 
 
 def json_object(text: str, source: object) -> dict[str, Any]:
+    """Parse a JSON object. Errors name `source`."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -66,7 +68,7 @@ def json_object(text: str, source: object) -> dict[str, Any]:
 
 
 def _has_input_waiting() -> bool:
-    """Scripts often leave an empty pipe open, which reading would wait on for ever."""
+    """Return whether a pipe has bytes, without reading it: scripts often leave an empty one open for ever."""
     try:
         return is_piped() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
     except (OSError, ValueError):
@@ -74,7 +76,7 @@ def _has_input_waiting() -> bool:
 
 
 @contextmanager
-def _decoded(path: Path | None) -> Iterator[io.TextIOWrapper]:
+def _open_text(path: Path | None) -> Iterator[io.TextIOWrapper]:
     if path is None and sys.stdin is None:
         raise ValueError(f"{_STANDARD_INPUT} is closed")
     try:
@@ -86,14 +88,14 @@ def _decoded(path: Path | None) -> Iterator[io.TextIOWrapper]:
     try:
         yield stream
     except UnicodeDecodeError as error:
-        place = error.object[max(0, error.start - 20) : error.end]
-        raise _undecodable(path, f"see the end of {place!r}") from None
+        excerpt = error.object[max(0, error.start - 20) : error.end]
+        raise _undecodable(path, f"see the end of {excerpt!r}") from None
     finally:
         stream.close() if path or binary.closed else stream.detach()
 
 
-def _checked(text: str, path: Path | None) -> str:
-    """UTF-16 without its BOM is often valid UTF-8, with a zero after each letter."""
+def _refuse_nul(text: str, path: Path | None) -> str:
+    """Return `text` unless it has a NUL. UTF-16 without its BOM is often valid UTF-8, with one after each letter."""
     if "\0" in text:
         raise _undecodable(path, "it has zero bytes")
     return text

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from gpullm.cli.reading import either, json_object
+from gpullm.cli.reading import json_object, text_or_file
 from gpullm.sampling.params import SAMPLER_PARAMETERS, SamplingParams
 
 _generation = partial(Option, rich_help_panel="Generation")
@@ -54,24 +54,25 @@ class GenerationOptions:
 
     def keywords(self) -> dict[str, Any]:
         """Return keyword arguments for `SamplingParams`."""
-        schema = either(self.json_schema, self.json_schema_file, "--json-schema or --json-schema-file")
+        schema = text_or_file(self.json_schema, self.json_schema_file, "--json-schema or --json-schema-file")
         return {
             "max_tokens": None if self.max_tokens == -1 else self.max_tokens,
             "seed": self.seed,
             "stop": self.stop or (),
             "ignore_eos": self.ignore_eos,
             "logit_bias": dict(map(_bias, self.logit_bias)) if self.logit_bias else None,
-            "grammar": either(self.grammar, self.grammar_file, "--grammar or --grammar-file"),
+            "grammar": text_or_file(self.grammar, self.grammar_file, "--grammar or --grammar-file"),
             "json_schema": None if schema is None else json_object(schema, self.json_schema_file or "--json-schema"),
-            "regex": either(self.regex, self.regex_file, "--regex or --regex-file"),
+            "regex": text_or_file(self.regex, self.regex_file, "--regex or --regex-file"),
         }
 
 
 def _sampler_field(entry: Field[Any]) -> tuple[str, Any, None]:
     """Return the name, annotation and default of the option for a sampler's parameter."""
     parameter = SAMPLER_PARAMETERS[entry.name]
-    default = parameter.default
-    shown = ", ".join(map(repr, default)) if isinstance(default, tuple) else f"{default:g}"
+    shown = str(default := parameter.default)
+    if isinstance(default, tuple):
+        shown = ";".join(default) if entry.name == "samplers" else ", ".join(map(repr, default))
     option = _sampler(*parameter.flags.split(), help=parameter.help, show_default=shown)
     return entry.name, Annotated[_OPTION_TYPES.get(entry.type, entry.type), option], None
 

@@ -1,4 +1,4 @@
-"""A person at a terminal, or a pipe in their place: what is shown to them, and what they type."""
+"""The output and input of the interactive commands, at a terminal or through pipes."""
 
 import re
 import shutil
@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 from rich.cells import cell_len, chop_cells
 
-from gpullm.cli.logs import shows_colour
+from gpullm.cli.logs import use_colour
 from gpullm.cli.reading import is_piped, piped_lines
 
 Multiline = Annotated[
     bool,
     typer.Option(
-        "-mli", "--multiline-input", help="Enter starts a new line of input, and a backslash and Enter sends it."
+        "-mli", "--multiline-input", help="Make Enter start a new line. A backslash and Enter then sends the input."
     ),
 ]
 
@@ -24,55 +24,61 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def write_result(text: str) -> None:
-    """As UTF-8, since a model may say what the locale's encoding cannot."""
+    """Write to standard output as UTF-8, since the locale's encoding may not hold a model's text."""
     sys.stdout.buffer.write(text.encode())
     sys.stdout.buffer.flush()
 
 
-class Screen:
-    """The model's words go to standard output, and all else to standard error. On a terminal they share lines."""
+class Terminal:
+    """Writes the model's text to standard output and all else to standard error, and tracks the line they share."""
 
     def __init__(self) -> None:
         self.line = ""  # what is on the terminal before its cursor
 
-    def say(self, text: str) -> None:
+    def write_output(self, text: str) -> None:
+        """Write the model's text, with control characters escaped if it goes to a terminal."""
         if sys.stdout.isatty():
-            text = self._noted(text)
+            text = self._sanitize(text)
         write_result(text)
 
-    def aside(self, text: str, *, is_dim: bool = False) -> None:
-        if text := self._noted(text):
-            sys.stderr.write(typer.style(text, dim=True) if is_dim and shows_colour() else text)
+    def write_stderr(self, text: str, *, is_dim: bool = False) -> None:
+        """Write text that is not a result, such as a prompt or reasoning."""
+        if text := self._sanitize(text):
+            sys.stderr.write(typer.style(text, dim=True) if is_dim and use_colour() else text)
             sys.stderr.flush()
 
     def end_line(self) -> None:
+        """Start a new line unless the cursor is already at the start of one."""
         if self.line:
-            self.aside("\n")
+            self.write_stderr("\n")
 
     def redraw(self) -> None:
-        """The cursor's row, after something else has used it."""
+        """Draw the cursor's row again, after a progress bar has used it."""
         rows = chop_cells(self.line, shutil.get_terminal_size().columns)
         print(*rows[-1:], end="", file=sys.stderr, flush=True)
 
-    def _noted(self, text: str) -> str:
-        """A model's text must not move the cursor, or give the terminal other orders."""
+    def _sanitize(self, text: str) -> str:
+        """Escape control characters, so that a model cannot command the terminal, and record the current line."""
         text = _CONTROLS.sub(lambda control: "" if control[0] == "\r" else repr(control[0])[1:-1], text)
         self.line = (self.line + text).rpartition("\n")[2]
         return text
 
 
-class Keyboard:
-    """Gives one input after another. A line that ends in a backslash goes on, or with `is_multiline` any other does."""
+class InputReader:
+    """Reads one input after another, from a line editor or a pipe.
+
+    An input goes on after a line that ends in a backslash, or with `is_multiline` after any other line.
+    """
 
     def __init__(
-        self, screen: Screen, *, is_multiline: bool, history: Path | None = None, commands: Sequence[str] = ()
+        self, terminal: Terminal, *, is_multiline: bool, history: Path | None = None, commands: Sequence[str] = ()
     ) -> None:
-        self._screen, self._is_multiline, self._lines = screen, is_multiline, piped_lines()
-        self.is_person = sys.stdin is not None and not is_piped()
-        self._edit = self._editor(history, commands) if self.is_person and sys.stderr.isatty() else None
+        self._terminal, self._is_multiline, self._lines = terminal, is_multiline, piped_lines()
+        self.is_interactive = sys.stdin is not None and not is_piped()
+        self._edit = self._editor(history, commands) if self.is_interactive and sys.stderr.isatty() else None
 
     def read(self) -> str | None:
-        """None at the end of the input."""
+        """Return the next input, or None at the end."""
         if self._edit:
             return self._edit()
         lines = []
@@ -80,8 +86,8 @@ class Keyboard:
             lines.append(line.removesuffix("\\"))
             if not self._goes_on(line):
                 break
-        if self.is_person:
-            self._screen.line = ""
+        if self.is_interactive:
+            self._terminal.line = ""
         return "\n".join(lines) if lines else None
 
     def _goes_on(self, line: str) -> bool:
@@ -125,9 +131,9 @@ class Keyboard:
 
         def edit() -> str | None:
             # The editor draws its whole line, so it takes over what is there already.
-            if cell_len(self._screen.line) > shutil.get_terminal_size().columns // 2:
-                self._screen.end_line()
-            lead, self._screen.line = self._screen.line, ""
+            if cell_len(self._terminal.line) > shutil.get_terminal_size().columns // 2:
+                self._terminal.end_line()
+            lead, self._terminal.line = self._terminal.line, ""
             print(end="\r", file=sys.stderr, flush=True)
             try:
                 return session.prompt(lead)

@@ -242,19 +242,25 @@ class SamplingParams:
         0.0, "Exclude the top choices (XTC) with probability X.", real_number, 0, 1, gguf="xtc_probability"
     )
     xtc_threshold: float | None = _sampler(
-        0.1, "Count tokens of probability X or more as top choices.", real_number, 0, 1, gguf="xtc_threshold"
+        0.1, "Set the probability at which XTC counts a top choice.", real_number, 0, 1, gguf="xtc_threshold"
     )
     dynatemp_range: float | None = _sampler(
         0.0, "Let the entropy move the temperature by up to X either way.", real_number, 0, _MAX_STRENGTH
     )
     dynatemp_exponent: float | None = _sampler(
-        1.0, "Raise that normalized entropy to the power X.", real_number, 0, flags="--dynatemp-exp"
+        1.0, "Set the exponent of the dynamic temperature.", real_number, 0, flags="--dynatemp-exp"
     )
     mirostat: int | None = _sampler(
         0, "Use Mirostat version 1 or 2. 0 disables it.", whole_number, 0, 2, gguf="mirostat"
     )
     mirostat_tau: float | None = _sampler(
-        5.0, "Aim for X bits of entropy.", real_number, 0, _MAX_STRENGTH, gguf="mirostat_tau", flags="--mirostat-ent"
+        5.0,
+        "Set Mirostat's target entropy, in bits.",
+        real_number,
+        0,
+        _MAX_STRENGTH,
+        gguf="mirostat_tau",
+        flags="--mirostat-ent",
     )
     mirostat_eta: float | None = _sampler(
         0.1, "Set Mirostat's learning rate.", real_number, 0, _MAX_STRENGTH, gguf="mirostat_eta", flags="--mirostat-lr"

@@ -16,7 +16,7 @@ def small_model(tmp_path_factory):
 
 @pytest.fixture
 def refusal(command_line):
-    """Gives the one line of a command that must fail."""
+    """Return a function that runs a command that must fail, and returns its one error line."""
 
     def run(*arguments, **options):
         status, output, errors = command_line(*arguments, **options)
@@ -29,7 +29,7 @@ def refusal(command_line):
 
 @pytest.fixture
 def command_line(monkeypatch, capfd):
-    """Gives the exit status, the output and the errors."""
+    """Return a function that runs a command, and returns its exit status, output and errors."""
 
     def run(*arguments, stdin=b""):
         monkeypatch.setattr(sys, "argv", ["gpullm", *map(str, arguments)])

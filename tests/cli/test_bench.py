@@ -109,7 +109,7 @@ def test_a_simulated_gpu_says_that_its_figures_mean_nothing(command_line, path, 
         ("-pg 4,4", "No such option: -pg"),
         ("-ngl 1,2", "--gpu-layers takes a number"),
         ("-d 16000000 -npl 128", "MiB free"),
-        ("-d 16777216 -npl 128", "more than a cache can hold"),
+        ("-d 16777216 -npl 128", "more tokens than a KV cache can hold"),
     ],
 )
 def test_a_mistake_is_one_clear_line(bench, flags, message):

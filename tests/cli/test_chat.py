@@ -23,19 +23,19 @@ def flags(small_model):
 
 @pytest.fixture
 def chat(command_line, flags):
-    """Whatever it is asked, it answers `ok`."""
+    """Return a chat command that answers `ok` to everything."""
     return partial(command_line, *flags, "--regex", "ok")
 
 
 @pytest.fixture
 def as_if_unconstrained(monkeypatch):
-    """The regex is only there to make the replies known."""
-    monkeypatch.setattr("gpullm.cli.conversation.Conversation.can_go_on", True)
+    """Allow /continue despite the regex, which is only there to make the replies known."""
+    monkeypatch.setattr("gpullm.cli.conversation.Conversation.can_continue", True)
 
 
 @pytest.fixture
 def prompts(monkeypatch):
-    """What the model was given, with a bar for each newline."""
+    """Record the prompts that the model is given, with a bar for each newline."""
     given, stream = [], LLM.stream
 
     def watched(llm, chat, params):

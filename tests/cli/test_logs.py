@@ -9,7 +9,7 @@ TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3} "
 
 @pytest.fixture
 def gpullm(command_line, small_model):
-    """It warns of its full context."""
+    """Return a command that warns of its full context."""
     return partial(command_line, "run", small_model, "-dev", "cpu", "-p", "a", "-c", 8, "--ignore-eos")
 
 

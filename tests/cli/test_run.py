@@ -219,11 +219,11 @@ def test_adapters_add_up_with_their_scales(gpullm, path, tmp_path):
         assert output == expected(path, adapters=adapters, temperature=0) != usual(path, temperature=0)
 
 
-def test_the_report_counts_a_draft_s_guesses(gpullm, path):
+def test_the_report_counts_the_accepted_draft_tokens(gpullm, path):
     flags = path, "-p", "ab" * 5, "--regex", "(ab){10}", "-md", "lookup", "--draft-max", 4
     _, output, errors = gpullm(*flags)
     assert output == "ab" * 10 + "\n"
-    assert re.search(r"20 generated \(.*/s, [1-9]\d* of \d+ guesses right\)\nseconds: load .* total", errors)
+    assert re.search(r"20 generated \(.*/s, [1-9]\d* of \d+ draft tokens accepted\)\nseconds: load .* total", errors)
     assert "generated" not in gpullm(*flags, "--no-perf")[2]
 
 
@@ -293,7 +293,7 @@ def test_a_reverse_prompt_is_shown_and_a_stop_string_is_not(gpullm, path):
 
 @pytest.fixture
 def transcript(gpullm, path, tmp_path):
-    """Gives the output of an interactive run, and the text that the model had by its end."""
+    """Return the output of an interactive run, and the text that the model had by its end."""
 
     def run(*flags, stdin):
         cache = tmp_path / "transcript"

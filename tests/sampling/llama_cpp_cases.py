@@ -36,7 +36,7 @@ class Case:
         return ascii(dataclasses.astuple(self))
 
     def inputs(self):
-        """The prompt, then the logits and the token of each step."""
+        """Return the prompt, then the logits and the token of each step."""
         # NumPy promises that this generator's numbers never change.
         random, text = np.random.RandomState(zlib.crc32(self.name.encode())), []
         words = [IDS[word] for word in self.words]
@@ -151,7 +151,7 @@ def cases():
 
 
 def _native_chain(llama, vocabulary, case):
-    """As llama-server builds it, with its defaults, but without the last draw."""
+    """Return the chain as llama-server builds it, with its defaults, but without the last draw."""
     option = case.options.get
     keep, temperature = option("min_keep", 0), option("temperature", 0.8)
     breakers = [text.encode() for text in option("dry_sequence_breakers", ["\n", ":", '"', "*"])]
@@ -197,7 +197,7 @@ def _native_chain(llama, vocabulary, case):
 
 
 def _native_steps(llama, vocabulary, case):
-    """For each step, the tokens that are left and not banned, by id; their logits; and the token that is accepted."""
+    """Run a case, giving for each step the unbanned tokens left, by id, their logits, and the accepted token."""
     chain, (prompt, steps) = _native_chain(llama, vocabulary, case), case.inputs()
     for token in prompt:
         llama.llama_sampler_accept(chain, token)
@@ -238,7 +238,7 @@ def _store():
 
 @functools.cache
 def stored():
-    """The steps of each case, by its name."""
+    """Return the steps of each case, by its name."""
     with np.load(STORED) as file:
         assert file["names"].tolist() == [case.name.encode() for case in cases()], "store the cases again"
         cuts = file["counts"].cumsum()[:-1]
