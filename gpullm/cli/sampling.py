@@ -37,7 +37,7 @@ class GenerationOptions:
             "-l",
             "--logit-bias",
             metavar="ID+BIAS",
-            help="Add to a token's logit, as in 15043+1.5, or ban it, as in 15043-inf. May be repeated.",
+            help="Bias a token, as in 15043+1.5. 15043-inf bans it. May be repeated.",
         ),
     ] = None
     grammar: Annotated[str | None, _constraint(help="Make the output follow this GBNF grammar.")] = None

@@ -190,12 +190,7 @@ class SamplingParams:
         0.05, "Keep tokens at least X times as likely as the best. 0 keeps all.", real_number, 0, 1, gguf="min_p"
     )
     typical_p: float | None = _sampler(
-        1.0,
-        "Keep typical tokens up to a probability of X. 1 keeps all.",
-        real_number,
-        0,
-        1,
-        flags="--typical --typical-p",
+        1.0, "Keep typical tokens up to probability X. 1 keeps all.", real_number, 0, 1, flags="--typical --typical-p"
     )
     top_n_sigma: float | None = _sampler(
         -1.0, "Keep logits within X sigmas of the best. -1 keeps all.", real_number, flags="--top-nsigma --top-n-sigma"

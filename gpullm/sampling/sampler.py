@@ -226,7 +226,7 @@ class Samplers:
     def _stages(self, inputs: StageInputs) -> list[Stage]:
         settings = inputs.settings
         is_narrow = settings.top_k < len(self._tokenizer)
-        stages = [SAMPLERS[name].stage(inputs) for name in settings.samplers if name != "top_k" or is_narrow]
+        stages = [SAMPLERS[name](inputs) for name in settings.samplers if name != "top_k" or is_narrow]
         if settings.mirostat:
             stages.append(MirostatV1(inputs) if settings.mirostat == 1 else MirostatV2(inputs))
         return stages

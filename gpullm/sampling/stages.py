@@ -1,8 +1,10 @@
-"""The samplers that run on the host, and their registry.
+"""The samplers that run on the host.
 
-To add one, write a `Stage` here under `@register`, and declare its parameters in `SamplingParams`. The order of the
+To add one, subclass `Stage` in this file, and declare its parameters in `SamplingParams`. The order of the
 classes in this file is the default order of the chain.
 """
+
+# ruff: noqa: RUF012 (`Stage` types the class attributes)
 
 import functools
 import math
@@ -10,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, islice
 from types import SimpleNamespace
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from gpullm.sampling.dry import Breakers, suffix_match_lengths
 from gpullm.tokenizers import Tokenizer
 
 _INFILL_THRESHOLD = 0.2
+
+Conditions = Mapping[str, Callable[[Any], bool]]
 
 
 class StageInputs(NamedTuple):
@@ -32,7 +36,21 @@ class StageInputs(NamedTuple):
 
 
 class Stage:
-    """One sampler in a request's chain."""
+    """One sampler in a request's chain. Its class attributes say how a request names it and switches it on.
+
+    Attributes:
+        names: Its name in `SamplingParams.samplers`, then any aliases. Case, dashes and underscores never matter.
+        letter: llama.cpp's abbreviation of that name.
+        on_if: Conditions on parameters, any of which switches it on. With none, it runs only if `samplers` names it.
+        off_if: Conditions that keep it off whatever `on_if` says.
+        runs_when_greedy: Whether it also runs at temperature 0.
+    """
+
+    names: tuple[str, ...]
+    letter = ""
+    on_if: Conditions = {}
+    off_if: Conditions = {}
+    runs_when_greedy = False
 
     def __init__(self, inputs: StageInputs) -> None:
         self.settings = inputs.settings
@@ -45,68 +63,21 @@ class Stage:
         """Record the token that came next."""
 
 
-Conditions = Mapping[str, Callable[[Any], bool]]
-StageType = TypeVar("StageType", bound=type[Stage])
-
-
-class SamplerSpec(NamedTuple):
-    """An entry of `SAMPLERS`. `register` explains the fields."""
-
-    stage: type[Stage]
-    letter: str
-    aliases: Sequence[str]
-    on_if: Conditions
-    off_if: Conditions
-    runs_when_greedy: bool
-
-
-SAMPLERS: dict[str, SamplerSpec] = {}
-
-
-def register(
-    name: str,
-    letter: str = "",
-    *,
-    aliases: Sequence[str] = (),
-    on_if: Conditions | None = None,
-    off_if: Conditions | None = None,
-    runs_when_greedy: bool = False,
-) -> Callable[[StageType], StageType]:
-    """Return a class decorator that adds a stage to `SAMPLERS`.
-
-    Args:
-        name: Its name in `SamplingParams.samplers`.
-        letter: llama.cpp's abbreviation of that name.
-        aliases: Other names. Case, dashes and underscores never matter.
-        on_if: Conditions on parameters, any of which switches it on. With none, it runs only if `samplers` names it.
-        off_if: Conditions that keep it off whatever `on_if` says.
-        runs_when_greedy: Whether it also runs at temperature 0.
-    """
-
-    def add(stage: StageType) -> StageType:
-        SAMPLERS[name] = SamplerSpec(stage, letter, aliases, on_if or {}, off_if or {}, runs_when_greedy)
-        return stage
-
-    return add
-
-
-@register(
-    "penalties",
-    "e",
-    on_if={
-        "repeat_penalty": lambda value: value != 1,
-        "frequency_penalty": lambda value: value != 0,
-        "presence_penalty": lambda value: value != 0,
-    },
-    off_if={"repeat_last_n": lambda value: value == 0},
-    runs_when_greedy=True,
-)
 class Penalties(Stage):
     """Applies the repeat, frequency and presence penalties.
 
     It keeps a table with a row (bias, repeat, subtracted) for each token that is in the window or has a bias. A new
     token changes at most two rows. The biases are there only for `table`: on the host they precede the chain.
     """
+
+    names, letter = ("penalties",), "e"
+    on_if = {
+        "repeat_penalty": lambda value: value != 1,
+        "frequency_penalty": lambda value: value != 0,
+        "presence_penalty": lambda value: value != 0,
+    }
+    off_if = {"repeat_last_n": lambda value: value == 0}
+    runs_when_greedy = True
 
     def __init__(self, inputs: StageInputs) -> None:
         super().__init__(inputs)
@@ -180,19 +151,17 @@ class Penalties(Stage):
         return tokens, rows
 
 
-@register(
-    "dry",
-    "d",
-    on_if={"dry_multiplier": lambda value: value > 0},
-    off_if={"dry_penalty_last_n": lambda value: value == 0},
-    runs_when_greedy=True,
-)
 class Dry(Stage):
     """Penalizes the tokens that would extend a repeated phrase ("don't repeat yourself").
 
     `_matches[i]` is how many tokens before `_window[i]` equal the last ones. It may count some that have left the
     window.
     """
+
+    names, letter = ("dry",), "d"
+    on_if = {"dry_multiplier": lambda value: value > 0}
+    off_if = {"dry_penalty_last_n": lambda value: value == 0}
+    runs_when_greedy = True
 
     def __init__(self, inputs: StageInputs) -> None:
         super().__init__(inputs)
@@ -237,9 +206,11 @@ class Dry(Stage):
             self._breaker = len(recent) - found[0], len(recent) - found[1]
 
 
-@register("top_n_sigma", "s", on_if={"top_n_sigma": lambda value: value > 0})
 class TopNSigma(Stage):
     """Keeps the logits within `top_n_sigma` standard deviations of the largest."""
+
+    names, letter = ("top_n_sigma",), "s"
+    on_if = {"top_n_sigma": lambda value: value > 0}
 
     def __call__(self, candidates: Candidates) -> Candidates:
         logits = candidates.logits
@@ -249,17 +220,21 @@ class TopNSigma(Stage):
         return candidates.with_logits(np.where(logits >= floor, logits, -np.inf))
 
 
-@register("top_k", "k", on_if={"top_k": lambda value: value > 0})
 class TopK(Stage):
     """Keeps the `top_k` likeliest tokens."""
+
+    names, letter = ("top_k",), "k"
+    on_if = {"top_k": lambda value: value > 0}
 
     def __call__(self, candidates: Candidates) -> Candidates:
         return candidates.top(self.settings.top_k)
 
 
-@register("typ_p", "y", aliases=("typ", "typical", "typical_p"), on_if={"typical_p": lambda value: value < 1})
 class Typical(Stage):
     """Keeps the tokens whose surprise is nearest to the entropy, until their probabilities pass `typical_p`."""
+
+    names, letter = ("typ_p", "typ", "typical", "typical_p"), "y"
+    on_if = {"typical_p": lambda value: value < 1}
 
     def __call__(self, candidates: Candidates) -> Candidates:
         weights, gaps = candidates.weights(), candidates.logits - np.float64(candidates.logits.max())
@@ -269,18 +244,22 @@ class Typical(Stage):
         return candidates.keep(top_indices(nearness, max(count, self.settings.min_keep)))
 
 
-@register("top_p", "p", aliases=("nucleus",), on_if={"top_p": lambda value: value < 1})
 class TopP(Stage):
     """Keeps the fewest likeliest tokens whose probabilities reach `top_p`."""
+
+    names, letter = ("top_p", "nucleus"), "p"
+    on_if = {"top_p": lambda value: value < 1}
 
     def __call__(self, candidates: Candidates) -> Candidates:
         count = _count_for_mass(candidates.logits, candidates.weights(), self.settings.top_p, "left")
         return candidates.top(max(count, self.settings.min_keep))
 
 
-@register("min_p", "m", on_if={"min_p": lambda value: value > 0})
 class MinP(Stage):
     """Keeps the tokens that are at least `min_p` times as likely as the likeliest."""
+
+    names, letter = ("min_p",), "m"
+    on_if = {"min_p": lambda value: value > 0}
 
     def __call__(self, candidates: Candidates) -> Candidates:
         settings = self.settings
@@ -288,11 +267,12 @@ class MinP(Stage):
         return candidates.keep(likely) if len(likely) >= settings.min_keep else candidates.top(settings.min_keep)
 
 
-@register(
-    "xtc", "x", on_if={"xtc_probability": lambda value: value > 0}, off_if={"xtc_threshold": lambda value: value > 0.5}
-)
 class Xtc(Stage):
     """Excludes top choices: at random, drops all tokens that reach `xtc_threshold` but the least likely of them."""
+
+    names, letter = ("xtc",), "x"
+    on_if = {"xtc_probability": lambda value: value > 0}
+    off_if = {"xtc_threshold": lambda value: value > 0.5}
 
     def __init__(self, inputs: StageInputs) -> None:
         super().__init__(inputs)
@@ -313,14 +293,11 @@ class Xtc(Stage):
         self._coins.advance()
 
 
-@register(
-    "temperature",
-    "t",
-    aliases=("temp",),
-    on_if={"temperature": lambda value: value != 1, "dynatemp_range": lambda value: value > 0},
-)
 class Temperature(Stage):
     """Divides the logits by the temperature. With `dynatemp_range`, that rises with the candidates' entropy."""
+
+    names, letter = ("temperature", "temp"), "t"
+    on_if = {"temperature": lambda value: value != 1, "dynatemp_range": lambda value: value > 0}
 
     def __call__(self, candidates: Candidates) -> Candidates:
         settings, temperature = self.settings, self.settings.temperature
@@ -335,9 +312,10 @@ class Temperature(Stage):
         return candidates.with_logits(candidates.logits / np.float64(clamp_temperature(temperature)))
 
 
-@register("infill", "i")
 class InfillFilter(Stage):
     """Continues a fill-in-the-middle completion only while the model is confident, and otherwise ends it."""
+
+    names, letter = ("infill",), "i"
 
     def __init__(self, inputs: StageInputs) -> None:
         super().__init__(inputs)
@@ -378,7 +356,8 @@ class InfillFilter(Stage):
         return merged
 
 
-DEFAULT_ORDER = tuple(name for name, spec in SAMPLERS.items() if spec.on_if)
+SAMPLERS = {stage.names[0]: stage for stage in Stage.__subclasses__()}
+DEFAULT_ORDER = tuple(name for name, stage in SAMPLERS.items() if stage.on_if)
 
 
 def enabled_samplers(values: Mapping[str, Any]) -> dict[str, str]:
@@ -387,14 +366,14 @@ def enabled_samplers(values: Mapping[str, Any]) -> dict[str, str]:
     def met(conditions: Conditions) -> list[str]:
         return [key for key, holds in conditions.items() if values[key] is not None and holds(values[key])]
 
-    return {name: key for name, spec in SAMPLERS.items() if not met(spec.off_if) for key in met(spec.on_if)}
+    return {name: key for name, stage in SAMPLERS.items() if not met(stage.off_if) for key in met(stage.on_if)}
 
 
 def canonical_name(spelling: str) -> str | None:
     """Return the name of the sampler that `spelling` stands for, or None if there is none."""
     key = spelling.strip().lower().replace("-", "").replace("_", "")
-    for name, spec in SAMPLERS.items():
-        if any(key == alias.replace("_", "") for alias in (name, *spec.aliases)):
+    for name, stage in SAMPLERS.items():
+        if any(key == alias.replace("_", "") for alias in stage.names):
             return name
     return None
 
@@ -404,7 +383,7 @@ def sampler_names(argument: str, value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
     if isinstance(value, str):
-        letters = {spec.letter: name for name, spec in SAMPLERS.items()}
+        letters = {stage.letter: name for name, stage in SAMPLERS.items()}
         are_letters = not canonical_name(value) and set(value) <= letters.keys()
         value = [letters[letter] for letter in value] if are_letters else value.split(";")
     if not isinstance(value, Sequence) or not all(isinstance(spelling, str) for spelling in value):
