@@ -18,18 +18,6 @@ class Result(NamedTuple):
         return memory[self.start :][: quant.storage_bytes(self.dtype, self.shape)]
 
 
-class Part(Tensor):
-    """One result of the bundle that is its input. Unlike a view, it has memory of its own to show to any kernel."""
-
-    @property
-    def is_computed(self) -> bool:
-        return False
-
-    @property
-    def is_alias(self) -> bool:
-        return True
-
-
 def bundle(
     op: str, results: Sequence[Result], inputs: Sequence[Tensor], options: Mapping[str, Any], like: Tensor
 ) -> Tensor:
@@ -44,7 +32,7 @@ def bundle(
 
 def part(bundled: Tensor, index: int) -> Tensor:
     result = bundled.options["results"][index]
-    return Part("part", result.dtype, result.shape, (bundled,), {"result": result}, bundled.length)
+    return Tensor("part", result.dtype, result.shape, (bundled,), {"result": result}, bundled.length)
 
 
 def with_scratch(node: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
@@ -63,6 +51,6 @@ def results_of(output: Operand) -> list[Operand]:
 
 def memory_of(tensor: Tensor, owners_memory: Buffer) -> Buffer:
     """What a tensor's layout counts from: all of its owner's memory, or of a bundle just its own result."""
-    while tensor.is_alias and not isinstance(tensor, Part):
+    while tensor.is_alias and tensor.op != "part":
         tensor = tensor.inputs[0]
-    return tensor.options["result"].within(owners_memory) if isinstance(tensor, Part) else owners_memory
+    return tensor.options["result"].within(owners_memory) if tensor.op == "part" else owners_memory

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from gpullm.backends.lowering import NORMS, geometry
+from gpullm.backends.lowering import geometry
 from gpullm.graph import Layout, Tensor
+from gpullm.graph.definitions import OPS
 from gpullm.graph.ops.views import broadcast_to, reshape, strided
 
 
@@ -32,8 +33,9 @@ class Formula(NamedTuple):
         if node.op == "formula":
             return cls(node.shape, node.options["steps"], node.inputs)
         numbers, count = tuple(node.options.values()), len(node.inputs)
-        if (norm := node.op.removesuffix("_mul")) != node.op:
-            return cls(node.shape, (_LOAD, Step(norm, 1, numbers), _LOAD, Step("mul", 2)), node.inputs)
+        if node.definition.fuses:
+            norm, consumer = node.definition.fuses
+            return cls(node.shape, (_LOAD, Step(norm, 1, numbers), _LOAD, Step(consumer, 2)), node.inputs)
         return cls(node.shape, (*[_LOAD] * count, Step(node.op, count, numbers)), node.inputs)
 
     def node(self, length: Tensor | None) -> Tensor:
@@ -41,7 +43,7 @@ class Formula(NamedTuple):
 
     @property
     def has_norm(self) -> bool:
-        return any(step.op in NORMS for step in self.steps)
+        return any(OPS[step.op].is_norm for step in self.steps if step.takes)
 
     def absorbing(self, position: int, source: Formula) -> Formula | None:
         """With `source` in place of the operand that is its result, reshaped or not. None if they cannot be one."""

@@ -8,21 +8,10 @@ from typing import NamedTuple
 from gpullm.graph import MAX_AXES, Tensor
 from gpullm.graph.ops.views import broadcast_layout, reshape
 
-EXPERT_PRODUCTS = ("mul_mat_id", "mul_mat_id_add")  # the second has a last input, with a bias for each expert
-MATRIX_PRODUCTS = ("mul_mat", "mul_mat_add", *EXPERT_PRODUCTS)
-MIXES = ("mix_experts", "mix_experts_add")
-NORMS = ("norm", "rms_norm", "l2_norm", "norm_mul", "rms_norm_mul")
-
-
-def reads_tiles(node: Tensor, position: int) -> bool:
-    """Whether this input is a constant matrix, which a back end may keep in a layout of its own."""
-    matrices: int = node.options.get("matrices", node.op in (*MATRIX_PRODUCTS, "get_rows"))  # a fused op has several
-    return position < matrices
-
 
 def streams_weights(node: Tensor, most_tokens: int) -> bool:
     """Whether so few tokens meet each matrix of a product that decoding it for each of them is the quicker way."""
-    is_sparse = node.op in EXPERT_PRODUCTS and node.rows <= node.inputs[0].shape[0]
+    is_sparse = "ids" in node.input_names and node.rows <= node.input("matrix").shape[0]
     return node.shape[0] <= most_tokens or is_sparse
 
 

@@ -31,11 +31,15 @@ class Call(NamedTuple):
     output: Operand
     inputs: tuple[Operand, ...]
 
+    def input(self, name: str) -> Operand:
+        """Return the operand that the op's definition gives this name."""
+        return self.inputs[self.output.tensor.input_names.index(name)]
+
 
 class Backend(Protocol):
     name: str
     buffer_type: BufferType  # for activations, state and small constants
-    matrix_buffer_type: BufferType  # for the inputs that `lowering.reads_tiles` names
+    matrix_buffer_type: BufferType  # for the input that an op's definition calls `repacked`
 
     @property
     def failure(self) -> str | None:

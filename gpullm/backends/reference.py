@@ -29,8 +29,9 @@ class ReferenceBackend:
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
         def run() -> None:
             with np.errstate(all="ignore"):
-                for output, inputs in calls:
-                    if _in_use(inputs[-1] if output.tensor.op == "set_rows" else output):
+                for call in calls:
+                    output, inputs = call
+                    if _in_use(call.input("indexes") if output.tensor.op == "set_rows" else output):
                         _OPS[output.tensor.op](output, *inputs, **output.tensor.options)
 
         return run

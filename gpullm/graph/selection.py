@@ -3,13 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.indexing import stored_rows
 from gpullm.graph.tensor import Tensor
 from gpullm.graph.traversal import ordered
-
-_NORMS = ("norm", "rms_norm", "l2_norm", "soft_max")
-_ROW_BY_ROW = {*ELEMENTWISE, *_NORMS, "sort", "rope", "mul_mat", "mul_mat_id", "mix_experts", "reshape", "view"}
 
 
 def select_rows(x: Tensor, rows: Tensor) -> Tensor:
@@ -39,12 +35,12 @@ def select_rows(x: Tensor, rows: Tensor) -> Tensor:
 def _needing_every_row(nodes: Sequence[Tensor], length: Tensor) -> Iterator[Tensor]:
     filled: set[Tensor] = set()  # the caches that an earlier attention has read
     for node in nodes:
-        if node.op == "flash_attn_ext" and node.inputs[1].owner.op == "state":
-            is_row_by_row = node.inputs[1] in filled
-            filled.add(node.inputs[1])
+        if node.definition.is_attention and (keys := node.input("keys")).owner.op == "state":
+            is_per_token = keys in filled
+            filled.add(keys)
         elif node.op == "gather":
-            is_row_by_row = node.options["batch_axes"] > 0 or node.inputs[0].op == "constant"
+            is_per_token = node.options["batch_axes"] > 0 or node.input("source").op == "constant"
         else:
-            is_row_by_row = node.op in _ROW_BY_ROW
-        if node.length is not length or not is_row_by_row:
+            is_per_token = node.definition.is_per_token
+        if node.length is not length or not is_per_token:
             yield node

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpullm import quant
+from gpullm.graph.definitions import OPS, OpDefinition
 
 MAX_AXES = 8
 
@@ -66,6 +67,23 @@ class Tensor:
     layer: int | None = None  # of a weight or a cache, by which it is placed
 
     @property
+    def definition(self) -> OpDefinition:
+        return OPS[self.op]
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        """The name that the op's definition gives to each of `inputs`."""
+        return OPS[self.op].name_inputs(len(self.inputs), self.options.get("extras"))
+
+    def input(self, name: str) -> Tensor:
+        """Return the input with this name, or the first of them if it is repeated."""
+        return self.inputs[self.input_names.index(name)]
+
+    def inputs_named(self, *names: str) -> tuple[Tensor, ...]:
+        """Return the inputs that have any of these names, in the node's order."""
+        return tuple(x for name, x in zip(self.input_names, self.inputs, strict=True) if name in names)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -89,7 +107,7 @@ class Tensor:
     @property
     def is_computed(self) -> bool:
         """Whether a kernel runs for this node."""
-        return bool(self.inputs) and self.op not in ("reshape", "view")
+        return bool(self.inputs) and not OPS[self.op].is_view
 
     @property
     def is_late_input(self) -> bool:
@@ -98,7 +116,12 @@ class Tensor:
     @property
     def is_alias(self) -> bool:
         """Whether this node lives in its first input's memory."""
-        return self.op in ("reshape", "view", "set_rows")
+        return OPS[self.op].is_alias
+
+    @property
+    def is_exchange(self) -> bool:
+        """Whether this node communicates with other ranks. A send or a receive without a peer stays in the process."""
+        return OPS[self.op].is_collective or "peer" in self.options
 
     @property
     def owner(self) -> Tensor:

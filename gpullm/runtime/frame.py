@@ -7,17 +7,11 @@ import numpy as np
 from gpullm import quant
 from gpullm.backends import ALIGNMENT, Backend, Buffer, Call, Operand
 from gpullm.backends.bundles import memory_of
-from gpullm.backends.lowering import NORMS
 from gpullm.graph import Tensor, ordered
 from gpullm.graph.ops.assembly import pieces
-from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.runtime.allocator import Lifetime, allocate, pack
 from gpullm.runtime.fusion import fuse, lower
 from gpullm.runtime.residents import Residents, allocate_together, resident_of
-
-# The input that each op may overwrite: no kernel reads a value of it after writing the result in the same place.
-_IN_PLACE = dict.fromkeys((*ELEMENTWISE, *NORMS, "formula", "soft_max", "rotate", "all_reduce"), 0)
-_IN_PLACE |= {"mul_mat_add": 2, "mix_experts_add": 3}
 
 
 class Frame:
@@ -88,8 +82,8 @@ def plan_arena(timeline: Sequence[Tensor]) -> tuple[dict[Tensor, int], int]:
     lifetimes: list[Lifetime] = []
     for time, node in enumerate(timeline):
         if node.op == "receive" or (node.is_computed and not node.is_alias and node.op != "send"):
-            others = list(node.inputs)
-            spare = others.pop(_IN_PLACE[node.op]) if node.op in _IN_PLACE else None
+            others, in_place = list(node.inputs), node.definition.in_place
+            spare = others.pop(node.input_names.index(in_place)) if in_place else None
             is_alike = spare and not spare.view and (spare.owner.dtype, spare.size) == (node.dtype, node.size)
             is_free = spare and is_alike and all(other.owner is not spare.owner for other in others)
             indexes[node] = len(lifetimes)

@@ -5,11 +5,9 @@ from dataclasses import replace
 
 from gpullm.backends import Backend
 from gpullm.graph import Tensor, rewrite
+from gpullm.graph.definitions import FUSED_OPS
 from gpullm.graph.ops.rows import repeats_along
 from gpullm.runtime.wide_fusion import count_uses, fuse_branches, fuse_formulas
-
-# A consumer, and the producer that absorbs it. The fused op takes the consumer's other operand as a last input.
-_FUSIONS = {("mul", "norm"), ("mul", "rms_norm"), ("add", "mul_mat"), ("add", "mul_mat_id"), ("add", "mix_experts")}
 
 
 def fuse(outputs: Sequence[Tensor], is_supported: Callable[[Tensor], bool]) -> list[Tensor]:
@@ -43,17 +41,17 @@ def _merge_equals(outputs: Sequence[Tensor]) -> list[Tensor]:
 def _fusions(node: Tensor, sole_use: Sequence[bool]) -> Iterator[Tensor]:
     for side, producer in enumerate(node.inputs):
         is_alike = (producer.shape, producer.length) == (node.shape, node.length)
-        is_absorbed = (node.op, producer.op) in _FUSIONS and sole_use[side] and is_alike
-        if is_absorbed and (last := _last_input(producer, node.inputs[1 - side])):
-            yield replace(producer, op=f"{producer.op}_{node.op}", inputs=(*producer.inputs, last))
+        op = FUSED_OPS.get((producer.op, node.op))
+        if op and sole_use[side] and is_alike and (last := _last_input(producer, node.inputs[1 - side])):
+            yield replace(producer, op=op, inputs=(*producer.inputs, last))
 
 
 def _last_input(producer: Tensor, other: Tensor) -> Tensor | None:
     """`other` as the fused op reads it, if it can. Experts take the table that their biases were gathered from."""
-    if producer.op != "mul_mat_id":
+    if not producer.definition.is_expert_matmul:
         return other if repeats_along(other, producer) else None
     experts, _, ids = producer.inputs
-    if other.op != "gather" or other.options["batch_axes"] or other.inputs[1] is not ids:
+    if other.op != "gather" or other.options["batch_axes"] or other.input("indexes") is not ids:
         return None
-    table = other.inputs[0]
+    table = other.input("source")
     return table if (table.dtype, table.shape) == ("F32", experts.shape[:2]) else None

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from gpullm.backends import Backend
 from gpullm.graph import Tensor, ordered
-from gpullm.graph.ops.exchanges import is_exchange
 from gpullm.runtime.crossing import localize
 from gpullm.runtime.fusion import fuse, lower
 from gpullm.runtime.placement import Placement
@@ -35,7 +34,7 @@ def partition(outputs: Sequence[Tensor], placement: Placement, exchanges: Sequen
     roots = fuse([*exchanges, *outputs], placement.may_fuse)
     segments: list[Segment] = []
     for backend, send in _sends(roots[len(exchanges) :], roots[: len(exchanges)], placement):
-        if not segments or segments[-1].backend is not backend or is_exchange(segments[-1].sends[-1].node):
+        if not segments or segments[-1].backend is not backend or segments[-1].sends[-1].node.is_exchange:
             segments.append(Segment(backend, [], []))
         segments[-1].sends.append(send)
     for backend in dict.fromkeys(segment.backend for segment in segments):
@@ -53,7 +52,7 @@ def _sends(outputs: Sequence[Tensor], exchanges: Sequence[Tensor], placement: Pl
     nodes = ordered([*exchanges, *outputs])
     sites = placement.sites(nodes)
     # Leaves and aliases are not sent, but made again on each device that reads them.
-    homes = {node: sites[node] for node in nodes if is_exchange(node) or (node.inputs and not node.is_alias)}
+    homes = {node: sites[node] for node in nodes if node.is_exchange or (node.inputs and not node.is_alias)}
     copies = localize(nodes, homes, ((output, sites[output]) for output in outputs), _arrival)
     sends: list[tuple[Backend, Send]] = []
 
@@ -64,7 +63,7 @@ def _sends(outputs: Sequence[Tensor], exchanges: Sequence[Tensor], placement: Pl
 
     turns = dict.fromkeys(outputs, len(exchanges)) | {exchange: turn for turn, exchange in enumerate(exchanges)}
     for node in sorted(homes, key=_earliest_turns(nodes, turns).__getitem__):
-        if is_exchange(node):
+        if node.is_exchange:
             sends.append((homes[node], Send(copies[node][homes[node]])))
         for reader, copy in copies[node].items():
             if reader is not homes[node]:

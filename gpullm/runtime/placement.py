@@ -10,11 +10,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from gpullm.backends import Backend, Wire
-from gpullm.backends.lowering import EXPERT_PRODUCTS
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.assembly import pieces
-from gpullm.graph.ops.exchanges import is_exchange
 from gpullm.progress import Progress
 from gpullm.runtime.residents import Residents
 
@@ -59,7 +57,9 @@ class Placement:
         for node, layer in layers_of(nodes).items():
             # What lies between two products with experts stays with them, and saves two transfers.
             is_between = node.inputs and among_cpu_experts.issuperset(node.inputs)
-            has_experts = node.op in EXPERT_PRODUCTS and not node.inputs[0].options.get("stacks_dense_adapters")
+            has_experts = node.definition.is_expert_matmul and not node.input("matrix").options.get(
+                "stacks_dense_adapters"
+            )
             if is_between or (has_experts and layer in self._cpu_experts):
                 among_cpu_experts.add(node)
                 sites[node] = self._cpu
@@ -68,7 +68,7 @@ class Placement:
         return sites
 
     def _able(self, node: Tensor, wanted: Backend) -> Backend:
-        if not node.is_computed or is_exchange(node) or _supports(wanted, node):
+        if not node.is_computed or node.is_exchange or _supports(wanted, node):
             return wanted
         lack = f"{wanted.name} cannot run {node.op} to {node.dtype} on {', '.join(map(repr, node.inputs))}"
         if caches := [x.owner for x in node.inputs if x.owner.op == "state" and x.owner.layer is not None]:

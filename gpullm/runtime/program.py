@@ -10,7 +10,6 @@ import numpy as np
 from gpullm import quant
 from gpullm.backends import Backend, Wire
 from gpullm.graph import Tensor
-from gpullm.graph.ops.exchanges import is_exchange
 from gpullm.graph.tensor import NUMPY_TYPES
 from gpullm.progress import Progress, no_progress
 from gpullm.runtime.frame import Frame, entries_in_use
@@ -71,7 +70,7 @@ class Program:
             node: lru_cache(_LENGTHS_KEPT)(partial(_bind_exchange, self._wire, self.frames[backend], node))
             for backend, _, sends in self.segments
             for node, _ in sends
-            if self._wire and is_exchange(node)
+            if self._wire and node.is_exchange
         }
 
     def run(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> list[np.ndarray]:
@@ -114,7 +113,7 @@ class Program:
             x.layer is not None if x.op == "state" else x not in rest and x.op not in ("input", "constant")
             for x in read
         )
-        return None if needs_earlier or any(is_exchange(node) and node.inputs for node in rest) else first
+        return None if needs_earlier or any(node.is_exchange and node.inputs for node in rest) else first
 
     def _queue(
         self, part: slice, inputs: Inputs, uploaded: Inputs, fetched: Sequence[int] | None

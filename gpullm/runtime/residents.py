@@ -11,7 +11,6 @@ import numpy as np
 
 from gpullm.backends import ALIGNMENT, HOST, Backend, Buffer, BufferType
 from gpullm.backends.buffers import lock_in_memory
-from gpullm.backends.lowering import reads_tiles
 from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
 from gpullm.progress import Progress, track
@@ -110,9 +109,10 @@ class Residents:
 
 def resident_of(node: Tensor, position: int, backend: Backend) -> Resident | None:
     """What one input of a node reads, unless the Program itself holds that."""
-    if (leaf := node.inputs[position].owner).op not in ("constant", "state"):
+    if not (leaf := node.inputs[position].owner).definition.is_persistent:
         return None
-    return leaf, backend.matrix_buffer_type if reads_tiles(node, position) else backend.buffer_type
+    is_repacked = (repacked := node.definition.repacked) and node.input_names[position] == repacked
+    return leaf, backend.matrix_buffer_type if is_repacked else backend.buffer_type
 
 
 def residents_of(nodes: Iterable[Tensor], backend: Backend) -> list[Resident]:

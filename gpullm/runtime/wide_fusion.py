@@ -10,9 +10,7 @@ from dataclasses import replace
 from gpullm.backends import fused
 from gpullm.backends.bundles import part
 from gpullm.backends.formulas import Formula
-from gpullm.backends.lowering import EXPERT_PRODUCTS, MATRIX_PRODUCTS, NORMS
 from gpullm.graph import Tensor, ordered, rewrite
-from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.views import reshape
 
 Supports = Callable[[Tensor], bool]
@@ -28,7 +26,7 @@ def fuse_branches(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]
 
     def joined(node: Tensor, original: Tensor) -> Tensor:
         is_sole = [uses[source] == 1 for source in original.inputs]
-        if node.op in ELEMENTWISE and is_sole == [True, True]:
+        if node.definition.is_elementwise and is_sole == [True, True]:
             return _gated(node, supports)
         if node.op == "flash_attn_ext" and all(is_sole[:3]):
             return _with_rope_and_store(node, supports)
@@ -57,7 +55,8 @@ def fuse_formulas(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]
 
 
 def _is_formula(node: Tensor) -> bool:
-    return node.op in (*ELEMENTWISE, *NORMS, "formula") and all(x.dtype == "F32" for x in (node, *node.inputs))
+    is_fusable = node.definition.is_elementwise or node.definition.is_norm or node.op == "formula"
+    return is_fusable and all(x.dtype == "F32" for x in (node, *node.inputs))
 
 
 def _through_reshapes(node: Tensor) -> list[Tensor]:
@@ -66,10 +65,10 @@ def _through_reshapes(node: Tensor) -> list[Tensor]:
 
 def _gated(node: Tensor, supports: Supports) -> Tensor:
     """An element-wise op of two products of one input, as in a gated feed-forward."""
-    if any(side.op not in MATRIX_PRODUCTS or side.shape != node.shape for side in node.inputs):
+    if any(not side.definition.is_matmul or side.shape != node.shape for side in node.inputs):
         return node
-    gate, up = (side.inputs[1 : 3 if side.op in EXPERT_PRODUCTS else 2] for side in node.inputs)
-    is_alike = gate == up and len({side.inputs[0].shape for side in node.inputs}) == 1
+    gate, up = (side.inputs_named("x", "ids") for side in node.inputs)
+    is_alike = gate == up and len({side.input("matrix").shape for side in node.inputs}) == 1
     return whole if is_alike and supports(whole := fused.products(node.inputs, node)) else node
 
 
@@ -77,8 +76,8 @@ def _side_by_side(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]
     """Products of one input, as Q, K and V are. All else that they read is constant, so none can wait for another."""
     readers: dict[Tensor, list[Tensor]] = defaultdict(list)
     for node in ordered(outputs):
-        if node.op == "mul_mat" or (node.op == "mul_mat_add" and node.inputs[2].op == "constant"):
-            readers[node.inputs[1]].append(node)
+        if node.op == "mul_mat" or (node.op == "mul_mat_add" and node.input("addend").op == "constant"):
+            readers[node.input("x")].append(node)
     most = fused.MAX_PRODUCTS
     groups = [nodes[start : start + most] for nodes in readers.values() for start in range(0, len(nodes), most)]
     group_of = {node: group for group in groups if len(group) > 1 and supports(fused.products(group)) for node in group}
@@ -86,7 +85,9 @@ def _side_by_side(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]
 
     def as_part(node: Tensor, original: Tensor) -> Tensor:
         if original not in parts and (group := group_of.get(original)):
-            whole = fused.products([replace(x, inputs=(x.inputs[0], node.inputs[1], *x.inputs[2:])) for x in group])
+            x = node.input("x")
+            members = [replace(one, inputs=(one.input("matrix"), x, *one.inputs_named("addend"))) for one in group]
+            whole = fused.products(members)
             parts.update((member, part(whole, at)) for at, member in enumerate(group))
         return parts.get(original, node)
 
@@ -98,11 +99,11 @@ def _with_rope_and_store(attention: Tensor, supports: Supports) -> Tensor:
 
     It then reads the states themselves, and runs after the writes because it needs their queries.
     """
-    q, *writes = attention.inputs[:3]
-    if q.op != "rope" or any(write.op != "set_rows" or write.inputs[0].op != "state" for write in writes):
+    q, *writes = attention.inputs_named("q", "keys", "values")
+    if q.op != "rope" or any(write.op != "set_rows" or write.input("target").op != "state" for write in writes):
         return attention
     (keys, k, slots), (values, v, value_slots) = (write.inputs for write in writes)
-    k, v = (rows.inputs[0] if rows.op == "encode" else rows for rows in (k, v))
+    k, v = (rows.input("x") if rows.op == "encode" else rows for rows in (k, v))
     has_one_rope = (k.op, k.inputs[1:], k.options) == (q.op, q.inputs[1:], q.options)
     has_one_row_each = slots is value_slots and slots.shape == q.shape[:1] and slots.length is q.length
     if not (has_one_rope and has_one_row_each and v.dtype == "F32"):

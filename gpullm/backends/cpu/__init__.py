@@ -9,8 +9,7 @@ from gpullm.backends.buffers import HOST, BufferType
 from gpullm.backends.cpu import attention, encoding, products, recurrence, rows
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
-from gpullm.graph.ops.elementwise import ELEMENTWISE
-from gpullm.graph.ops.recurrence import RECURRENT
+from gpullm.graph.definitions import ops_where
 from gpullm.progress import Progress, track
 from gpullm.quant import ENCODABLE
 from gpullm.storage import kernel_cache
@@ -19,11 +18,10 @@ from kernels_cpu.library import Library
 from kernels_cpu.team import SCHEDULER_KERNELS, Launch, Team
 
 _LAUNCHERS: dict[str, Callable[..., Launch]] = {
-    **dict.fromkeys(ELEMENTWISE, rows.elementwise),
-    **dict.fromkeys(lowering.NORMS, rows.normalize),
-    **dict.fromkeys(lowering.MATRIX_PRODUCTS, products.mul_mat),
-    **dict.fromkeys(lowering.MIXES, rows.mix_experts),
-    **dict.fromkeys(RECURRENT, recurrence.carry),
+    **dict.fromkeys(ops_where(lambda op: op.is_elementwise), rows.elementwise),
+    **dict.fromkeys(ops_where(lambda op: op.is_norm), rows.normalize),
+    **dict.fromkeys(ops_where(lambda op: op.is_matmul), products.mul_mat),
+    **dict.fromkeys(ops_where(lambda op: op.is_recurrent), recurrence.carry),
     "decode": rows.decode,
     "encode": encoding.encode,
     "gather": partial(rows.indexed, False),
@@ -31,6 +29,8 @@ _LAUNCHERS: dict[str, Callable[..., Launch]] = {
         True, threads, target, *others, **options
     ),
     "saved_states": lambda threads, output, _, states, slots: rows.indexed(False, threads, output, states, slots, 0),
+    "mix_experts": rows.mix_experts,
+    "mix_experts_add": rows.mix_experts,
     "soft_max": rows.soft_max,
     "sum_rows": rows.reduce,
     "max_rows": rows.reduce,
@@ -67,7 +67,7 @@ class CpuBackend:
         return node.op == "rope" or node.op in _LAUNCHERS
 
     def lower(self, node: Tensor) -> Tensor:
-        if node.op in lowering.MATRIX_PRODUCTS:
+        if node.definition.is_matmul:
             return products.lower(node)
         if node.op == "flash_attn_ext":
             return attention.lower(node)

@@ -16,7 +16,7 @@ def lower(node: Tensor) -> Tensor:
     if (recipe := FORMATS[matrix.dtype].recipe).codes:
         width, bounds_quads = x.width // sizes.SLICE * sizes.RECORD_BYTES, sizes.bounds_quads(recipe.code_range)
         node = lowering.with_staged_activations(node, "quantize", "I8", width, bounds_quads=bounds_quads)
-    if node.op in lowering.EXPERT_PRODUCTS and not lowering.streams_weights(node, most_tokens=1):
+    if node.definition.is_expert_matmul and not lowering.streams_weights(node, most_tokens=1):
         return lowering.with_route(node, (matrix.shape[0] + 1 + 2 * node.rows,), sharing=node.rows // x.rows)
     return node
 
@@ -33,10 +33,11 @@ def route(threads: int, output: Operand, ids: Operand, *, experts: int, sharing:
 def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others: Operand) -> Launch:
     """The others are, for experts, their ids or their route, and then any addend."""
     node = output.tensor
-    routing = others[0] if node.op in lowering.EXPERT_PRODUCTS else None
+    named = dict(zip(node.input_names, (matrix, x, *others), strict=True))
+    routing = named.get("ids")
     arguments: Arguments = (
         array(output),
-        *repeating(others[-1] if node.op.endswith("_add") else None, output),
+        *repeating(named.get("addend"), output),
         matrix.memory,
         array(x),
         length(x),

@@ -45,7 +45,7 @@ def indexed(
 
 def normalize(threads: int, output: Operand, x: Operand, weight: Operand | None = None, *, epsilon: float) -> Launch:
     arguments = array(output), array(x), *repeating(weight, x), *row_layout(x), epsilon
-    return Launch("rows.normalize", arguments, tasks(threads, x.tensor.size), (output.tensor.op.removesuffix("_mul"),))
+    return Launch("rows.normalize", arguments, tasks(threads, x.tensor.size), (output.tensor.definition.unfused,))
 
 
 def soft_max(threads: int, output: Operand, x: Operand, mask: Operand | None = None, *, scale: float) -> Launch:

@@ -17,7 +17,6 @@ from gpullm.backends.cuda.self_check import check_kernels
 from gpullm.backends.protocol import Call, Wire
 from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
-from gpullm.graph.ops.recurrence import RECURRENT
 from gpullm.progress import Progress, track
 from gpullm.quant import CACHE_TYPES
 from gpullm.storage import kernel_cache
@@ -88,15 +87,15 @@ class CudaBackend:
     def supports(self, node: Tensor) -> bool:
         if node.op == "all_reduce":
             return self.wire is not None and node.shape[0] <= _MAX_CAPTURED_TOKENS
-        if node.op in lowering.MATRIX_PRODUCTS:
-            *experts, rows, _ = node.inputs[0].shape
+        if node.definition.is_matmul:
+            *experts, rows, _ = node.input("matrix").shape
             return rows <= tuning.MAX_ROWS and all(count <= tuning.MAX_EXPERTS for count in experts)
         if node.op == "flash_attn_ext":
             return node.width <= tuning.MAX_HEAD_SIZE
-        if node.op in RECURRENT:
-            return recurrence.fits(node.op, *node.inputs[-3].shape[-2:])
+        if node.definition.is_recurrent:
+            return recurrence.fits(node.op, *node.input("states").shape[-2:])
         if node.op == "saved_states":  # only the device that ran the op has them
-            return self.supports(node.inputs[0])
+            return self.supports(node.input("result"))
         if node.op == "encode":
             return node.dtype in CACHE_TYPES
         if node.op == "products":
@@ -106,7 +105,7 @@ class CudaBackend:
         return node.op in ("rope", "rope_and_store") or node.op in self._launchers
 
     def lower(self, node: Tensor) -> Tensor:
-        if node.op in lowering.MATRIX_PRODUCTS:
+        if node.definition.is_matmul:
             if mat_vec.suits(node):
                 return mat_vec.lower(fused.products([node]))
             return tensor_cores.lower(self.device.chip, node)
@@ -117,7 +116,7 @@ class CudaBackend:
         if node.op == "rope_and_store":
             return attention.lower_rope_and_store(node)
         if node.op == "sample":
-            return with_scratch(node, "I32", node.inputs[0].shape)
+            return with_scratch(node, "I32", node.input("logits").shape)
         return lowering.rope_by_table(node) if node.op == "rope" else node
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
@@ -183,4 +182,4 @@ class CudaBackend:
     def _all_reduce(self, call: Call) -> Callable[[], None]:
         assert self.wire
         size = call.output.tensor.nbytes
-        return self.wire.bind_all_reduce(call.inputs[0].memory[:size], call.output.memory[:size])
+        return self.wire.bind_all_reduce(call.input("x").memory[:size], call.output.memory[:size])

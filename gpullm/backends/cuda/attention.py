@@ -21,7 +21,7 @@ _MAX_TOKENS_IN_SPLITS = 4  # of one sequence. More share their keys well enough 
 def lower(chip: int, node: Tensor) -> Tensor:
     if node.shape[0] > _MAX_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
         return node
-    partials = attention.partials_shape(chip, *node.shape, kv_heads=node.inputs[1].shape[1])
+    partials = attention.partials_shape(chip, *node.shape, kv_heads=node.input("keys").shape[1])
     return with_scratch(replace(node, op="attention_splits"), "F32", partials)
 
 
@@ -32,7 +32,7 @@ def lower_rope_and_store(node: Tensor) -> Tensor:
 
 
 def rotate_and_store(call: Call) -> Launch:
-    dtype = call.inputs[4].tensor.dtype
+    dtype = call.input("keys").tensor.dtype
     encoding = None if dtype in FLOAT_TYPES else ENCODINGS[dtype]
     return attention.rotate_and_store(encoding, *arguments_of(call), **call.output.tensor.options)
 
@@ -43,7 +43,7 @@ class Attention:
         self._counters: dict[int, torch.Tensor] = {}
 
     def launch(self, call: Call) -> Launch:
-        node, arguments, dtype = call.output.tensor, arguments_of(call), call.inputs[1].tensor.dtype
+        node, arguments, dtype = call.output.tensor, arguments_of(call), call.input("keys").tensor.dtype
         required = len(arguments) - len(node.options["extras"])
         extras = dict(zip(node.options["extras"], arguments[required:], strict=True))
         scoring = attention.Scoring(node.options["scale"], node.options["softcap"], **extras)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from gpullm import quant
-from gpullm.backends import lowering, reference
+from gpullm.backends import reference
 from gpullm.backends.bundles import results_of
 from gpullm.backends.cuda.operands import view_of
 from gpullm.backends.protocol import Call, Operand
@@ -18,8 +18,6 @@ from gpullm.graph import Tensor
 from kernels_cuda import matrix
 from kernels_cuda.device import Device
 from kernels_cuda.launches import Launch
-
-ATTENTION = ("flash_attn_ext", "attention_splits")
 
 # The activations are exact in int8 and in float16, so all that a matmul rounds is each weight, to float16. That moves a
 # result by 3e-4 of its row's norm times the activations' size, as a standard deviation.
@@ -32,7 +30,9 @@ _DEPTH = 300  # keys before the first token: several tiles, and several splits
 
 
 def is_compared(node: Tensor) -> bool:
-    return node.op in ATTENTION or (node.op in (*lowering.MATRIX_PRODUCTS, "products") and not _prepares(node))
+    return node.definition.is_attention or (
+        (node.definition.is_matmul or node.op == "products") and not _prepares(node)
+    )
 
 
 class Comparer:
@@ -48,7 +48,7 @@ class Comparer:
         None means that nothing was wrong, but that the weights could not have shown it, such as a LoRA's zeros.
         """
         trial = _Trial(self._device, self._launch, call.output.tensor.shape[0])
-        is_attention = call.output.tensor.op in ATTENTION
+        is_attention = call.output.tensor.definition.is_attention
         with np.errstate(all="ignore"):
             parts = _attention(trial, call) if is_attention else self._matmul(trial, call, program)
             # Where damaged weights leave no finite result to expect, no result is wrong.
@@ -69,9 +69,9 @@ class Comparer:
             matrices, (x, *others) = call.inputs[:count], call.inputs[count:]
             extras = dict(zip(node.options["extras"], others, strict=True))
         else:
-            matrices, x = (prepared.get("mul_mat", call.inputs[0]),), prepared["stage_halves"]
+            matrices, x = (prepared.get("mul_mat", call.input("matrix")),), prepared["stage_halves"]
             extras = {"ids": prepared["route"]} if "route" in prepared else {}
-            extras |= {"addend_0": call.inputs[-1]} if node.op.endswith("_add") else {}
+            extras |= {"addend_0": call.input("addend")} if "addend" in node.input_names else {}
 
         columns = matrices[0].tensor.width
         choices = random.integers(_VECTORS, size=(trial.tokens, x.tensor.size // x.tensor.shape[0] // columns))

@@ -9,9 +9,8 @@ from gpullm.backends.cuda.operands import ELEMENTS, arguments_of, length_of, vie
 from gpullm.backends.cuda.tensor_cores import TensorCoreProducts
 from gpullm.backends.formulas import Formula
 from gpullm.backends.protocol import Call
-from gpullm.graph.ops.elementwise import ELEMENTWISE
+from gpullm.graph.definitions import ops_where
 from gpullm.graph.ops.indexing import row_addressing
-from gpullm.graph.ops.recurrence import RECURRENT
 from gpullm.graph.ops.sampling import MAX_ADJUSTMENTS
 from gpullm.quant import FORMATS
 from gpullm.quant.encodings import ENCODINGS
@@ -21,7 +20,8 @@ from kernels_cuda.launches import Launch
 
 # These take the output, the length, the inputs and the options, just as the node has them.
 _PLAIN: dict[str, Callable[..., Launch]] = {
-    **dict.fromkeys(lowering.MIXES, rows.mix_experts),
+    "mix_experts": rows.mix_experts,
+    "mix_experts_add": rows.mix_experts,
     "soft_max": rows.soft_max,
     "sum_rows": partial(rows.reduce, False),
     "max_rows": partial(rows.reduce, True),
@@ -42,13 +42,14 @@ class Launchers:
         self._tensor_cores = TensorCoreProducts(device)
         self._by_op: dict[str, Callable[[Call], Launch]] = {
             **dict.fromkeys(_PLAIN, _plain),
-            **dict.fromkeys((*ELEMENTWISE, *lowering.NORMS, "formula"), _formula),
-            **dict.fromkeys(lowering.MATRIX_PRODUCTS, self._tensor_cores.launch),
+            **dict.fromkeys(ops_where(lambda op: op.is_elementwise or op.is_norm), _formula),
+            "formula": _formula,
+            **dict.fromkeys(ops_where(lambda op: op.is_matmul), self._tensor_cores.launch),
             "products": partial(mat_vec.launch, device.chip),
-            **dict.fromkeys(("flash_attn_ext", "attention_splits"), self._attention.launch),
+            **dict.fromkeys(ops_where(lambda op: op.is_attention), self._attention.launch),
             "rotate_and_store": attention.rotate_and_store,
             **dict.fromkeys(("gather", "set_rows", "saved_states"), _indexed),
-            **dict.fromkeys(RECURRENT, _recurrent),
+            **dict.fromkeys(ops_where(lambda op: op.is_recurrent), _recurrent),
             "sample": _sample,
             "decode": _decode,
             "encode": lambda call: encoding.encode(ENCODINGS[call.output.tensor.dtype], *arguments_of(call)),
@@ -76,12 +77,12 @@ def _sample(call: Call) -> Launch:
 
 def _recurrent(call: Call) -> Launch:
     *inputs, states, runs, saves = map(view_of, call.inputs)
-    walk = states, runs, saves, length_of(call.inputs[-2])
+    walk = states, runs, saves, length_of(call.input("runs"))
     return recurrence.carry(call.output.tensor.op, view_of(call.output), walk, inputs)
 
 
 def _decode(call: Call) -> Launch:
-    return values.decode(FORMATS[call.inputs[0].tensor.dtype].recipe, *arguments_of(call))
+    return values.decode(FORMATS[call.input("x").tensor.dtype].recipe, *arguments_of(call))
 
 
 def _formula(call: Call) -> Launch:

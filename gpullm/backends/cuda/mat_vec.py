@@ -13,9 +13,7 @@ from kernels_cuda.launches import Launch
 
 def suits(node: Tensor) -> bool:
     """Whether a matrix product, or several that were fused, meet few enough tokens."""
-    if "ids" in node.options.get("extras", ()):
-        node = replace(node, op="mul_mat_id")
-    return lowering.streams_weights(node, tuning.most_tokens_in_mat_vec(block_values(node.inputs[0].dtype) > 1))
+    return lowering.streams_weights(node, tuning.most_tokens_in_mat_vec(block_values(node.input("matrix").dtype) > 1))
 
 
 def lower(node: Tensor) -> Tensor:
@@ -23,10 +21,10 @@ def lower(node: Tensor) -> Tensor:
     count = node.options["matrices"]
     x, *extras = node.inputs[count:]
     norm = x.inputs[0] if x.op == "reshape" else x
-    if norm.op != "rms_norm_mul" or not norm.width == norm.inputs[1].size == x.width:
+    if norm.op != "rms_norm_mul" or not norm.width == norm.input("weight").size == x.width:
         return node
     options = {**node.options, **norm.options, "extras": (*node.options["extras"], "norm_weight")}
-    return replace(node, inputs=(*node.inputs[:count], norm.inputs[0], *extras, norm.inputs[1]), options=options)
+    return replace(node, inputs=(*node.inputs[:count], norm.input("x"), *extras, norm.input("weight")), options=options)
 
 
 def launch(chip: int, call: Call) -> Launch:

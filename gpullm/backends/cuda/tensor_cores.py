@@ -18,11 +18,11 @@ from kernels_cuda.launches import Launch
 
 
 def lower(chip: int, node: Tensor) -> Tensor:
-    weights = node.inputs[0]
+    weights = node.input("matrix")
     recipe = FORMATS[weights.dtype].recipe
     width = tensor_cores.halves_width(weights.width)
     node = lowering.with_staged_activations(node, "stage_halves", "F16", width, wgmma=tensor_cores.has_wgmma(chip))
-    if node.op in lowering.EXPERT_PRODUCTS:
+    if node.definition.is_expert_matmul:
         return lowering.with_route(node, tensor_cores.route_shape(chip, recipe, node.rows, weights.shape[0]))
     tokens, rows = node.shape
     if tokens <= tuning.MAX_TOKENS_IN_A_SMALL_BATCH:
@@ -30,7 +30,7 @@ def lower(chip: int, node: Tensor) -> Tensor:
         return with_scratch(node, "F32", (tokens, splits, rows)) if splits > 1 else node
     if shape := tensor_cores.expanded_shape(chip, recipe, *weights.shape):
         # As half of a product, it gets the matrix in tiles, and takes no memory until the activations are ready.
-        expanded = Tensor("mul_mat", "F16", shape, node.inputs[:2])
+        expanded = Tensor("mul_mat", "F16", shape, node.inputs_named("matrix", "x"))
         return replace(node, inputs=(expanded, *node.inputs[1:]), options={"expanded": weights.dtype})
     return node
 
@@ -49,7 +49,7 @@ class TensorCoreProducts:
         table = self._table_of(weights.recipe)
         if node.dtype == "F16":
             return tensor_cores.expand(chip, table, output, weights)
-        if node.op in lowering.EXPERT_PRODUCTS:
+        if node.definition.is_expert_matmul:
             return tensor_cores.mmq(chip, table, output, length, weights, x, *last[1:], route=last[0])
         if len(output) > tuning.MAX_TOKENS_IN_A_SMALL_BATCH:
             return tensor_cores.mmq(chip, table, output, length, weights, x, *last)

@@ -9,9 +9,6 @@ import numpy as np
 
 from gpullm.graph.tensor import Tensor
 
-# For each op that only moves values, the inputs that they come from.
-_MOVES = {"set_rows": slice(2), "paste": slice(None)} | dict.fromkeys(("reshape", "view", "cpy", "gather"), slice(1))
-
 
 def tensor(op: str, x: object, *, axes: Sequence[int] | None = None) -> Tensor:
     if not isinstance(x, Tensor):
@@ -68,11 +65,11 @@ def indexes(op: str, x: object, *, below: int | None = None) -> Tensor:
         seen.add(source)
         if (values := known_values(source)) is not None:
             extremes, verb = (int(values.min()), int(values.max())), "is"
-        elif source.op in _MOVES:
-            pending += source.inputs[_MOVES[source.op]]
+        elif copied := source.definition.copies:
+            pending += source.inputs_named(*copied)
             continue
         else:  # a place in a row, or a count of its entries
-            extremes, verb = (0, source.inputs[0].width - (source.op in ("sort", "sample"))), "may be"
+            extremes, verb = (0, source.inputs[0].width - source.definition.returns_columns), "may be"
         for index in extremes:
             if below and not 0 <= index < below:
                 raise ValueError(f"{op}: an index {verb} {index}, and there are {below} to choose from")

@@ -10,9 +10,6 @@ from gpullm.graph.ops import checks
 from gpullm.graph.ops.views import floats, strided
 from gpullm.graph.tensor import MAX_AXES, Layout, Tensor, constant
 
-ELEMENTWISE = {"cpy", "scale", "clamp", "leaky_relu", "swiglu_oai", "hide", "equal"}
-"""The ops that one strided kernel runs on each device. `_unary`, `_binary` and `_gated` add theirs."""
-
 
 def apply(op: str, *operands: Tensor, **numbers: float) -> Tensor:
     try:
@@ -24,7 +21,6 @@ def apply(op: str, *operands: Tensor, **numbers: float) -> Tensor:
 
 
 def _named(op: str, formula: str, function: Callable[..., Tensor]) -> None:
-    ELEMENTWISE.add(op)
     function.__name__ = function.__qualname__ = op
     function.__doc__ = formula
 

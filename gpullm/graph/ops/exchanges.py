@@ -21,8 +21,3 @@ def receive(like: Tensor, peer: int) -> Tensor:
 def all_reduce(x: Tensor, number: int) -> Tensor:
     """The sum of every rank's `x`, which has the same bits on all of them."""
     return node("all_reduce", "F32", x.shape, x, like=x, number=number)
-
-
-def is_exchange(tensor: Tensor) -> bool:
-    """A send or a receive without a peer is between the devices of one process."""
-    return tensor.op == "all_reduce" or "peer" in tensor.options

@@ -7,8 +7,6 @@ from gpullm.graph.ops import checks
 from gpullm.graph.ops.views import floats, node
 from gpullm.graph.tensor import Tensor
 
-RECURRENT = ("ssm_conv", "ssm_scan", "gated_delta_net", "rwkv_wkv6")
-
 
 class Recurrence(NamedTuple):
     """Where the runs of a step find their states, and where they leave them. The op writes `states` in place.
@@ -72,7 +70,7 @@ def rwkv_wkv6(r: Tensor, k: Tensor, v: Tensor, bonus: Tensor, decay: Tensor, rec
 
 def saved_states(result: Tensor, slots: Tensor) -> Tensor:
     """Those slots, as the op that gave `result` has left them."""
-    states = result.inputs[-3]
+    states = result.input("states")
     return node("saved_states", "F32", (*slots.shape, *states.shape[1:]), result, states, slots, like=slots)
 
 

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from gpullm import quant
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
-from gpullm.graph.ops.recurrence import RECURRENT
-from gpullm.runtime.splits.slicing import PRODUCTS, Cut, needs, splits_blocks
+from gpullm.runtime.splits.slicing import Cut, needs, splits_blocks
 
 _VECTOR = 32  # kernels pad a row to a multiple of this
 _MAX_SUGGESTED_RANKS = 16
@@ -29,11 +28,11 @@ class Cuts(NamedTuple):
 
 def choose_cuts(nodes: Sequence[Tensor], shares: Sequence[float], *, blocks: int, vocabulary: int) -> Cuts:
     """For the nodes of graphs that read every weight. Raises an `UnsupportedError` that says what would work."""
-    if any(node.op in RECURRENT for node in nodes):
+    if any(node.definition.is_recurrent for node in nodes):
         raise UnsupportedError('recurrent layers cannot be cut by rows; split_mode="layer" works for this model')
-    products = [node for node in nodes if node.op in PRODUCTS and node.inputs[0].layer in range(blocks)]
+    products = [node for node in nodes if node.definition.is_matmul and node.input("matrix").layer in range(blocks)]
     products = [
-        node for node in products if _states_under(node.inputs[1], Cut(-1, 0, node.inputs[1].width)) is not None
+        node for node in products if _states_under(node.input("x"), Cut(-1, 0, node.input("x").width)) is not None
     ]
     cuts = _cut_columns(products, shares)
     if isinstance(cuts, Tensor):
@@ -45,7 +44,7 @@ def choose_cuts(nodes: Sequence[Tensor], shares: Sequence[float], *, blocks: int
         raise UnsupportedError(
             f'{cuts} cannot be cut for {len(shares)} ranks, since cuts must fall {rules}. {instead} split_mode="layer"'
         )
-    for matrix in (node.inputs[0] for node in nodes if node.op in ("get_rows", "mul_mat")):
+    for matrix in (node.input("matrix") for node in nodes if node.op in ("get_rows", "mul_mat")):
         if matrix.shape[0] == vocabulary >= len(shares) and matrix.layer not in (None, *range(blocks)):
             cuts.vocabularies[matrix] = next(_divisions(-2, vocabulary, 1, shares))
     return cuts
@@ -81,7 +80,7 @@ def _divisions(axis: int, size: int, unit: int, shares: Sequence[float]) -> Iter
 
 def _states_under(node: Tensor, cut: Cut) -> dict[str, Cut] | None:
     """The cuts of the cache that a slice takes, or None if it cannot be computed from slices alone."""
-    if node.op in ("constant", "state"):
+    if node.definition.is_persistent:
         return None if splits_blocks(node, cut) else {node.name: cut} if node.op == "state" else {}
     if (wanted := needs(node, cut)) is None:
         return None

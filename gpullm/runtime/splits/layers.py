@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from gpullm.graph import Tensor, ordered
+from gpullm.graph.definitions import FUSED_OPS
 from gpullm.graph.ops.exchanges import receive, send
 from gpullm.runtime.crossing import localize
 from gpullm.runtime.placement import layers_of
@@ -20,7 +21,7 @@ class LayerSplit:
         # What has no layer, such as a slot table, each rank works out for itself.
         homes = {node: owner for node, owner in owners.items() if node.inputs and not node.is_alias}
         for node in list(homes):
-            if node.op == "mul" and node.inputs[0].op in ("norm", "rms_norm"):
+            if node.op == "mul" and (node.inputs[0].op, "mul") in FUSED_OPS:
                 homes[node.inputs[0]] = homes[node]  # or a block's input would cross twice, with and without its norm
         wanted = [(output, owners[output] if is_write(output) else 0) for output in outputs]
         copies = localize(nodes, homes, wanted, lambda node: receive(node, homes[node]))

@@ -15,12 +15,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from gpullm.graph import Tensor, constant, ops, ordered
-from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.exchanges import all_reduce, receive, send
 from gpullm.graph.ops.indexing import stored_rows
 from gpullm.runtime.splits.cuts import Cuts
 from gpullm.runtime.splits.share import Share, is_write
-from gpullm.runtime.splits.slicing import PRODUCTS, Cut, needs, piece_of, slice_of
+from gpullm.runtime.splits.slicing import Cut, needs, piece_of, slice_of
 from gpullm.runtime.wide_fusion import count_uses
 
 
@@ -60,12 +59,14 @@ class _Rewriting:
         self._exchanges: list[Tensor] = []
         self._uses, nodes = count_uses(outputs), ordered(outputs)
         # An adapter's product of the same input is cut like the model's own.
-        products = (node.inputs for node in nodes if node.op in PRODUCTS and node.inputs[0] in self._cuts.columns)
+        products = (
+            node.inputs for node in nodes if node.definition.is_matmul and node.input("matrix") in self._cuts.columns
+        )
         self._cut_inputs = {x: self._cuts.columns[matrix][self._rank] for matrix, x, *_ in products}
         for node in nodes:
             if term := self._term(node):
                 self._terms[node] = term
-            elif node.op == "mul_mat" and node.inputs[0] in self._cuts.vocabularies:
+            elif node.op == "mul_mat" and node.input("matrix") in self._cuts.vocabularies:
                 self._wholes[node] = self._logits(node)
             else:
                 inputs = tuple(map(self._whole, node.inputs))
@@ -82,7 +83,7 @@ class _Rewriting:
     def _slice(self, node: Tensor, cut: Cut) -> Tensor:
         if cut.shape(node) == node.shape:
             return self._whole(node)
-        if node.op in ("constant", "state"):
+        if node.definition.is_persistent:
             return self._split.piece(node, cut)
         if (node, cut) not in self._slices:
             if node in self._terms or (wanted := needs(node, cut)) is None:
@@ -90,17 +91,17 @@ class _Rewriting:
             else:
                 pairs = zip(node.inputs, wanted, strict=True)
                 inputs = [self._slice(source, own) if own else self._whole(source) for source, own in pairs]
-                inputs = inputs if node.op in ELEMENTWISE else [ops.cont(source) for source in inputs]
+                inputs = inputs if node.definition.is_elementwise else [ops.cont(source) for source in inputs]
                 self._slices[node, cut] = replace(node, shape=cut.shape(node), inputs=tuple(inputs))
         return self._slices[node, cut]
 
     def _term(self, node: Tensor) -> Tensor | None:
         """This rank's term, if the node is a sum over the ranks."""
-        if node.op in PRODUCTS and (cut := self._cut_inputs.get(node.inputs[1])):
+        if node.definition.is_matmul and (cut := self._cut_inputs.get(node.input("x"))):
             matrix, x, *ids = node.inputs
             inputs = self._slice(matrix, cut), ops.cont(self._slice(x, cut)), *map(self._whole, ids)
             return replace(node, inputs=inputs)
-        if node.op == "get_rows" and node.inputs[0] in self._cuts.vocabularies:
+        if node.op == "get_rows" and node.input("matrix") in self._cuts.vocabularies:
             return self._split.look_up(*map(self._whole, node.inputs))
         terms = [at for at, x in enumerate(node.inputs) if x in self._terms and self._uses[x] == 1]
         if not terms or not _is_linear(node, terms):
@@ -112,15 +113,14 @@ class _Rewriting:
 
     def _logits(self, product: Tensor) -> Tensor:
         """Only rank 0 has them, and only it runs what follows."""
-        cuts = [cut._replace(axis=-1) for cut in self._cuts.vocabularies[product.inputs[0]]]
-        matrix, x = self._slice(product.inputs[0], cuts[self._rank]._replace(axis=-2)), self._whole(product.inputs[1])
-        pieces = self._collect(
-            product, replace(product, shape=cuts[self._rank].shape(product), inputs=(matrix, x)), cuts
-        )
+        matrix, x = product.inputs
+        cuts = [cut._replace(axis=-1) for cut in self._cuts.vocabularies[matrix]]
+        inputs = self._slice(matrix, cuts[self._rank]._replace(axis=-2)), self._whole(x)
+        pieces = self._collect(product, replace(product, shape=cuts[self._rank].shape(product), inputs=inputs), cuts)
         return ops.concat(pieces, -1) if pieces else product
 
     def _output(self, node: Tensor) -> list[Tensor]:
-        if node.op == "gather" and (cuts := self._cuts.states.get(node.inputs[0].name)):
+        if node.op == "gather" and (cuts := self._cuts.states.get(node.input("source").name)):
             return self._collect(node, self._slice(node, cuts[self._rank]), cuts)
         whole = self._whole(node)
         return [] if self._rank else [whole]
@@ -144,6 +144,6 @@ def _is_linear(node: Tensor, positions: Sequence[int]) -> bool:
         return all(node.inputs[at].shape == node.shape for at in positions) and (node.op, len(positions)) != ("mul", 2)
     if node.op == "scale":
         return not node.options["bias"]
-    if node.op in PRODUCTS:
-        return positions == [1] and node.inputs[0].width < node.width  # the second of an adapter's two
-    return positions == [0] and node.op in ("reshape", "mix_experts")
+    if node.definition.is_matmul:
+        return positions == [1] and node.input("matrix").width < node.width  # the second of an adapter's two
+    return positions == [0] and node.definition.is_linear

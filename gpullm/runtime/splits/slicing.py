@@ -12,14 +12,10 @@ import numpy as np
 from gpullm import quant
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Layout, Tensor, constant
-from gpullm.graph.ops.elementwise import ELEMENTWISE
 from gpullm.graph.ops.views import ELEMENT_TYPES, node
 from gpullm.graph.tensor import Reader
 
-PRODUCTS = ("mul_mat", "mul_mat_id")
 HEADS = -2
-
-_ALONG_ROWS = ("norm", "rms_norm", "l2_norm", "rope", "encode", "decode")
 
 
 class Cut(NamedTuple):
@@ -35,22 +31,22 @@ class Cut(NamedTuple):
 
 def needs(tensor: Tensor, cut: Cut) -> list[Cut | None] | None:
     """The cut of each input that gives this one of a node, with None for all of it. None if no cuts do."""
-    op, inputs = tensor.op, tensor.inputs
+    op, definition, inputs = tensor.op, tensor.definition, tensor.inputs
     others: list[Cut | None] = [None] * (len(inputs) - 1)
-    if op in ELEMENTWISE:
+    if definition.is_elementwise:
         return [cut if _spans(x, cut.axis, tensor) else None for x in inputs]
-    if op in PRODUCTS and cut.axis == -1:
+    if definition.is_matmul and cut.axis == -1:
         return [cut._replace(axis=-2), *others]
-    if op in _ALONG_ROWS and cut.axis != -1:
+    if definition.is_per_row and cut.axis != -1:
         return [cut, *others]
-    if op == "gather" and not tensor.options["batch_axes"] and -cut.axis < len(inputs[0].shape):
+    if op == "gather" and not tensor.options["batch_axes"] and -cut.axis < len(tensor.input("source").shape):
         return [cut, None]
     if op == "set_rows" and cut.axis == HEADS:
         return [cut, cut, None]
     if op == "reshape" and (before := _before_reshape(tensor, cut)):
         return [before]
     if op == "flash_attn_ext" and cut.axis == HEADS and (keys := _key_heads(tensor, cut)):
-        extras = zip(tensor.options["extras"], inputs[5:], strict=True)
+        extras = ((name, tensor.input(name)) for name in tensor.options["extras"])
         own = (
             cut._replace(axis=-1) if name == "sinks" else cut if _spans(x, HEADS, tensor) else None
             for name, x in extras
@@ -104,7 +100,7 @@ def _before_reshape(tensor: Tensor, cut: Cut) -> Cut | None:
 
 def _key_heads(attention: Tensor, heads: Cut) -> Cut | None:
     """Kernels give each key head as many queries, so a cut takes whole groups of them, or a part of only one."""
-    group = attention.shape[HEADS] // attention.inputs[1].shape[HEADS]
+    group = attention.shape[HEADS] // attention.input("keys").shape[HEADS]
     keys = Cut(HEADS, heads.start // group, -(-heads.stop // group))
     return keys if keys.stop - keys.start == 1 or not (heads.start % group or heads.stop % group) else None
 
