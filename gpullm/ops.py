@@ -32,7 +32,7 @@ _NARROW_TYPES = {"bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
 
 
 def constant(array: Any, dtype: str | None = None) -> Tensor:
-    """A tensor with a copy of the values of a NumPy array, any DLPack array, a list or a number.
+    """Return a tensor with a copy of the values of a NumPy array, any DLPack array, a list or a number.
 
     Integers become I32 and float64 becomes F32. With a `dtype`, a uint8 array is `[..., bytes per row]` in that
     format, as `gguf.quants` has them, and any other array is converted to it.
@@ -52,7 +52,7 @@ def constant(array: Any, dtype: str | None = None) -> Tensor:
 
 
 def compute(tensor: Tensor, *, device: str = "auto", threads: int | None = None) -> np.ndarray:
-    """A tensor's values, computed on `"cpu"`, `"cuda"`, `"cuda:1"`, `"reference"` (NumPy) or `"auto"`.
+    """Return a tensor's values, computed on `"cpu"`, `"cuda"`, `"cuda:1"`, `"reference"` (NumPy) or `"auto"`.
 
     F32, F16 and I32 come back as they are, and BF16 as float32. Any other format comes back as its bytes, in the form
     that `constant` takes. What a GPU lacks runs on the CPU, with a warning.
@@ -61,7 +61,7 @@ def compute(tensor: Tensor, *, device: str = "auto", threads: int | None = None)
 
 
 def compute_all(tensors: Sequence[Tensor], *, device: str = "auto", threads: int | None = None) -> list[np.ndarray]:
-    """As `compute`, for several tensors. What they share is computed once."""
+    """Return the values of several tensors, as `compute` does. What they share is computed once."""
     if not isinstance(tensors, tuple | list):
         raise TypeError(f"compute_all takes a list of tensors, not {type(tensors).__name__}")
     if not isinstance(device, str):
@@ -72,7 +72,7 @@ def compute_all(tensors: Sequence[Tensor], *, device: str = "auto", threads: int
 
 
 def _host_array(array: Any) -> tuple[np.ndarray, str | None]:
-    """The values, or the bytes and the format of values that NumPy has no type for."""
+    """Return the values, or the bytes and the format of values that NumPy has no type for."""
     if isinstance(array, Tensor):
         raise TypeError(f"constant takes an array, and {array} is a tensor already")
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
@@ -107,6 +107,6 @@ def _exceeds_float16(leaf: Tensor) -> bool:
 
 
 def _converted(leaf: Tensor, dtype: str) -> np.ndarray:
-    """Bytes, by the reference's rules."""
+    """Return a constant's bytes in another type, converted by the reference's rules."""
     values = compute(_graph_ops.cpy(leaf, dtype), device="reference")
     return values if values.dtype == np.uint8 else quant.encode(values, dtype)

@@ -1,4 +1,4 @@
-"""Pieces of float arithmetic that several kernels share."""
+"""Vectorized exponentials, and the other float functions that several kernels share."""
 
 import math
 
@@ -18,7 +18,7 @@ _SERIES = tuple(Chebyshev.interpolate(np.exp, 5, np.log([0.5, 2]) / 2).convert(k
 
 @inline
 def _exp_over_power(x: Floats, exponents: Words) -> Floats:
-    """`e**x / 2**exponents`, where that is near 1."""
+    """Return `e**x / 2**exponents`, where that is near 1."""
     whole = to_floats(exponents)
     rest = x - whole * _LN2_HIGH - whole * _LN2_LOW
     return (((((rest * (1 / 720) + 1 / 120) * rest + 1 / 24) * rest + 1 / 6) * rest + 0.5) * rest + 1.0) * rest + 1.0
@@ -26,7 +26,10 @@ def _exp_over_power(x: Floats, exponents: Words) -> Floats:
 
 @inline
 def exp(x: Floats) -> Floats:
-    """Within 3e-7, relatively. It is zero below -80, so that no slow subnormal follows from it, and stops at e**88."""
+    """Return `e**x` within 3e-7, relatively.
+
+    It is zero below -80, so that no slow subnormal follows from it, and stops at e**88.
+    """
     bounded = where_less(88.0, x, 88.0, x)
     exponents = round_to_words(bounded * (1 / math.log(2)))
     return where_less(x, -80.0, 0.0, _exp_over_power(bounded, exponents) * power_of_two(exponents))
@@ -34,7 +37,7 @@ def exp(x: Floats) -> Floats:
 
 @inline
 def exp_unbounded(x: Floats) -> Floats:
-    """With subnormal and infinite results too. Its power of two comes as two factors, which a float can hold."""
+    """Return `e**x`, even if subnormal or infinite. Its power of two comes as two factors, which a float can hold."""
     bounded = where_less(89.0, x, 89.0, where_less(x, -104.0, 0.0, x))
     low = round_to_words(bounded * (0.5 / math.log(2)))
     high = round_to_words(bounded * (1 / math.log(2)) - to_floats(low))
@@ -43,7 +46,7 @@ def exp_unbounded(x: Floats) -> Floats:
 
 @inline
 def exp_below_zero(x: Floats) -> Floats:
-    """For a softmax, whose largest weight is 1: within 3e-7 of the truth, in fewer steps than `exp` takes."""
+    """Return `e**x` for a softmax, whose largest weight is 1. It is within 3e-7, in fewer steps than `exp` takes."""
     exponents = round_to_words(x * (1 / math.log(2)))
     rest = x - to_floats(exponents) * math.log(2)
     square = rest * rest
@@ -53,7 +56,7 @@ def exp_below_zero(x: Floats) -> Floats:
 
 @inline
 def expm1(x: Floats) -> Floats:
-    """Near zero, subtracting 1 from `exp` would leave few digits."""
+    """Return `e**x - 1`. Near zero, subtracting 1 from `exp` would leave few digits."""
     series = ((((((x * (1 / 5040) + 1 / 720) * x + 1 / 120) * x + 1 / 24) * x + 1 / 6) * x + 0.5) * x + 1.0) * x
     return where_less(magnitude(x), 0.35, series, exp(x) - 1.0)
 
@@ -73,7 +76,10 @@ def sigmoid(x: Floats) -> Floats:
 
 @inline
 def softplus(x: Floats) -> Floats:
-    """`log(1 + y)` is `2 * atanh(y / (2 + y))`, whose series is short for a `y` of at most 1."""
+    """Return `log(1 + e**x)`.
+
+    `log(1 + y)` is `2 * atanh(y / (2 + y))`, whose series is short for a `y` of at most 1.
+    """
     small = exp(magnitude(x) * -1.0)
     t = small / (small + 2.0)
     square = where_less(t, 1e-9, 0.0, t) * t  # or it could be subnormal
@@ -83,7 +89,7 @@ def softplus(x: Floats) -> Floats:
 
 @inline
 def normal_integral(x: Floats) -> Floats:
-    """The standard normal distribution up to `x`, within 1e-7: formula 26.2.17 of Abramowitz and Stegun."""
+    """Return the standard normal distribution up to `x`, within 1e-7: formula 26.2.17 of Abramowitz and Stegun."""
     t = splat(1.0) / (magnitude(x) * 0.2316419 + 1.0)
     series = ((((t * 1.330274429 - 1.821255978) * t + 1.781477937) * t - 0.356563782) * t + 0.319381530) * t
     tail = series * exp(x * x * -0.5) * (1 / math.sqrt(math.tau))

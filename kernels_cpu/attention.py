@@ -1,6 +1,8 @@
-"""What the two attention kernels share. Each is compiled for one head size and one type of cache.
+"""The parts that the decode and prefill attention kernels share.
 
-Both walk a slot table in blocks, use each block for every query head that shares the key head, and keep a running
+Each is compiled for one head size and one type of KV cache.
+
+Both walk a slot table in blocks, use each block for every query head that shares the KV head, and keep a running
 maximum, so that no row of scores is ever whole.
 
 Both also round alike, so a token's result is the same bit for bit whichever kernel computes it, and beside whichever
@@ -35,7 +37,7 @@ _SHORTEST_SPLIT = 4  # blocks; a shorter one costs more to merge than it saves
 
 
 class Splits(NamedTuple):
-    """How one token's span of the slot table is cut. The first and the last split may reach beyond the span."""
+    """The split-K division of one token's span of the slot table. The first and the last split may reach beyond it."""
 
     start: int
     keys: int  # in each split, which is a whole number of blocks
@@ -62,6 +64,7 @@ def block_stop(index: int, span_start: int, row_length: int) -> int:
 
 @inline
 def splits_of(span: Pointer, row_length: int) -> Splits:
+    """Return the splits of a token's span, which depend on no other token."""
     start = block_stop(span[0], span[0], row_length) - BLOCK_KEYS
     blocks = max(1, -((start - span[1]) // BLOCK_KEYS))
     each = max(_SHORTEST_SPLIT, -(-blocks // SPLITS))
@@ -70,13 +73,17 @@ def splits_of(span: Pointer, row_length: int) -> Splits:
 
 @inline
 def merged(first_peaks: Floats, first_sums: Floats, second_peaks: Floats, second_sums: Floats) -> Merged:
+    """Merge the online softmax statistics of two runs of keys."""
     peaks = maximum(first_peaks, second_peaks)
     first, second = exp_below_zero(first_peaks - peaks), exp_below_zero(second_peaks - peaks)
     return Merged(peaks, multiply_add(first_sums, first, second_sums * second), first, second)
 
 
 def gatherer(size: int, padded: int, recipe: Recipe | None) -> Any:
-    """Without a recipe, the cache's pointer has its float type."""
+    """Return a function that widens one head's rows of the KV cache to float32.
+
+    Without a recipe, the cache's pointer has its float type.
+    """
     if recipe:
         decode, slice_bytes = row_decoder(recipe, is_tiled=False), block_bytes(recipe)
         head_stride = size // SLICE * slice_bytes
@@ -110,11 +117,12 @@ def gatherer(size: int, padded: int, recipe: Recipe | None) -> Any:
 
 @inline
 def cap(scores: Pointer, count: int, softcap: float) -> None:
+    """Apply the softcap to scores in place, unless it is zero."""
     for at in range(0, count if softcap else 0, LANES):
         store(scores + at, tanh(load(scores + at, count - at) / softcap) * softcap, count - at)
 
 
 @inline
 def inverse(total: np.float32) -> np.float32:
-    """A token that sees no key gets zeros."""
+    """Return `1 / total`, or zero, so that a token that sees no key gets zeros."""
     return np.float32(0) if total == 0 else np.float32(1) / total

@@ -1,11 +1,11 @@
-"""Attention token by token, with the context cut into splits, and their merge.
+"""Split-K attention for decoding, token by token, and the merge of its splits.
 
 This reads far more than it computes. So a task keeps to whole rows of the cache where it can, multiplies keys and
-values as it loads them, and asks for the next block meanwhile. Query heads go in bundles of up to four, whose scores
+values as it loads them, and asks for the next block meanwhile. Query heads go in packs of up to four, whose scores
 lie side by side: a vector has four keys of four heads. Scratch holds:
 
     | the offsets of a block's rows, and of the next block's | scores [block, 4] | fades |
-    | quantized keys and values, widened | each bundle's maxima, and its sums of weights |
+    | quantized keys and values, widened | each pack's maxima, and its sums of weights |
 """
 
 from typing import Any, NamedTuple
@@ -27,10 +27,10 @@ from kernels_cpu.simd import (
     sum_of_quarters,
     transpose_within_quarters,
 )
-from kernels_cpu.sizes import BLOCK_KEYS, BUNDLE, LANES, SPLITS, Recipe
+from kernels_cpu.sizes import BLOCK_KEYS, LANES, PACK, SPLITS, Recipe
 from kernels_cpu.target import current_target
 
-_new_products = local_array(BUNDLE)
+_new_products = local_array(PACK)
 
 
 class _Block(NamedTuple):
@@ -68,14 +68,14 @@ def _locate(block: _Block, low: int, high: int, size: int) -> None:
 
 @inline
 def _weigh(scores: Pointer, count: int, running: Pointer, fades: Pointer) -> None:
-    """Turn a bundle's scores into weights, and give the factors by which its earlier outputs shrink."""
+    """Turn a pack's scores into weights, and write the factors by which its earlier outputs shrink."""
     old_peaks = peaks = load(running, LANES)
-    for at in range(0, BUNDLE * count, LANES):
-        peaks = maximum(peaks, within_row(load(scores + at, LANES), BUNDLE * count - at))
+    for at in range(0, PACK * count, LANES):
+        peaks = maximum(peaks, within_row(load(scores + at, LANES), PACK * count - at))
     peaks = max_of_quarters(peaks)
     fade, sums = exp_below_zero(old_peaks - peaks), splat(0.0)
-    for at in range(0, BUNDLE * count, LANES):
-        weights = exp_below_zero(within_row(load(scores + at, LANES), BUNDLE * count - at) - peaks)
+    for at in range(0, PACK * count, LANES):
+        weights = exp_below_zero(within_row(load(scores + at, LANES), PACK * count - at) - peaks)
         store(scores + at, weights, LANES)
         sums += weights
     store(running, peaks, LANES)
@@ -83,10 +83,13 @@ def _weigh(scores: Pointer, count: int, running: Pointer, fades: Pointer) -> Non
     store(fades, fade, LANES)
 
 
-def _products(size: int, bundle: int) -> tuple[Any, Any]:
-    """Where a bundle has fewer than `bundle` heads, its `last` stands in for the others."""
-    vectors = min(-(-size // LANES), 1 << max(1, current_target().spare_vectors // bundle).bit_length() - 1)
-    new_totals, is_ragged = local_array(bundle * vectors), size % (vectors * LANES) != 0
+def _products(size: int, pack: int) -> tuple[Any, Any]:
+    """Return the functions that score keys and sum values for a pack of heads.
+
+    Where a pack has fewer than `pack` heads, its `last` stands in for the others.
+    """
+    vectors = min(-(-size // LANES), 1 << max(1, current_target().spare_vectors // pack).bit_length() - 1)
+    new_totals, is_ragged = local_array(pack * vectors), size % (vectors * LANES) != 0
     lines = -(-size // (2 * LANES))  # the prefetches for a row
 
     @inline
@@ -99,12 +102,12 @@ def _products(size: int, bundle: int) -> tuple[Any, Any]:
                     prefetch(keys.cache + keys.coming[key + line // lines] + line % lines * 2 * LANES)
                 for at in range(column, column + LANES, 4):
                     part = load_quarters(keys.start + at, offsets, size - at)
-                    for head in range(bundle):
+                    for head in range(pack):
                         products[head] += part * load_quarter(queries + min(head, last) * size + at, size - at)
             total = splat(0.0)
             for chain in transpose_within_quarters(products[0], products[1], products[2], products[3]):
                 total = multiply_add(chain, scale, total)
-            store(scores + key * BUNDLE, total, LANES)
+            store(scores + key * PACK, total, LANES)
 
     @inline
     def add_values(outputs: Pointer, stride: int, last: int, fades: Pointer, weights: Pointer, values: _Rows) -> None:
@@ -116,10 +119,10 @@ def _products(size: int, bundle: int) -> tuple[Any, Any]:
                     if at % 2 == 0:
                         prefetch(values.cache + values.coming[key] + column + at * LANES)
                     part = load(row + at * LANES, left - at * LANES)
-                    for head in range(bundle):
+                    for head in range(pack):
                         place = head * vectors + at
-                        totals[place] = pin(totals[place] + part * weights[key * BUNDLE + head])
-            for head in range(bundle):
+                        totals[place] = pin(totals[place] + part * weights[key * PACK + head])
+            for head in range(pack):
                 for at in range(vectors if head <= last else 0):
                     output = outputs + head * stride + column + at * LANES
                     earlier = load(output, left - at * LANES)
@@ -129,7 +132,7 @@ def _products(size: int, bundle: int) -> tuple[Any, Any]:
 
 
 def _row_finder(size: int, recipe: Recipe | None) -> Any:
-    """Floats are read where they lie, and blocks are widened first."""
+    """Return a function that locates a block's rows. Floats are read where they lie, and blocks are widened first."""
     padded = -(-size // LANES) * LANES
     gather = gatherer(size, padded, recipe)
 
@@ -145,22 +148,25 @@ def _row_finder(size: int, recipe: Recipe | None) -> Any:
     return inline(widened if recipe else in_place)
 
 
-def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
-    """`output` is `[tokens, heads, SPLITS, size + 2]`: weighted values, the largest score, and the weights' sum."""
-    (score, add_values), rows_of = _products(size, bundle), _row_finder(size, recipe)
+def splits(size: int, recipe: Recipe | None, pack: int) -> Any:
+    """Return the kernel that attends within each split.
+
+    `output` is `[tokens, heads, SPLITS, size + 2]`: weighted values, the largest score, and the weights' sum.
+    """
+    (score, add_values), rows_of = _products(size, pack), _row_finder(size, recipe)
     widened_floats = BLOCK_KEYS * -(-size // LANES) * LANES
 
     @inline
     def running_of(runnings: Pointer, head: int, group: int) -> tuple[Pointer, int]:
-        """Its bundle's maxima and sums, and its first lane in them."""
-        member = head % group % bundle
+        """Its pack's maxima and sums, and its first lane in them."""
+        member = head % group % pack
         return runnings + (head - member) * 2 * LANES, member
 
     @inline
     def begin(states: Pointer, running: Pointer, member: int, sink: float, weight: float) -> None:
         for column in range(0, size, LANES):
             store(states + column, splat(0.0), size - column)
-        for lane in range(member, LANES, BUNDLE):
+        for lane in range(member, LANES, PACK):
             running[lane], running[LANES + lane] = max(sink, NO_SCORE), weight
 
     @inline
@@ -177,9 +183,9 @@ def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
     ) -> None:  # fmt: skip
         offsets = as_longs(task.scratch)
         scores = as_floats(offsets + (1 + kv_heads) * BLOCK_KEYS)
-        fades, spare = scores + BUNDLE * BLOCK_KEYS, scores + BUNDLE * BLOCK_KEYS + LANES
+        fades, spare = scores + PACK * BLOCK_KEYS, scores + PACK * BLOCK_KEYS + LANES
         runnings, heads, stride = spare + 2 * widened_floats, kv_heads * group, SPLITS * (size + 2)
-        units = 0  # a unit is one key head in one split that has keys
+        units = 0  # a unit is one KV head in one split that has keys
         for token in range(length[0]):
             units += kv_heads * splits_of(spans + 2 * token, row_length).used
         own, unit = share(task, units), 0
@@ -201,18 +207,18 @@ def splits(size: int, recipe: Recipe | None, bundle: int) -> Any:
                     count = min(stop, block_stop(cursor, first, row_length)) - cursor
                     block = _Block(table + cursor, count, final - cursor, offsets, kv_heads)
                     _locate(block, low, high, size)
-                    for key_head in range(low, high):
-                        coming = offsets + (1 + key_head - low) * BLOCK_KEYS
-                        key_rows = rows_of(keys, key_head, block, coming, spare)
-                        value_rows = rows_of(values, key_head, block, coming, spare + widened_floats)
-                        for head in range(key_head * group, (key_head + 1) * group, bundle):
-                            last = min(bundle, (key_head + 1) * group - head) - 1
+                    for kv_head in range(low, high):
+                        coming = offsets + (1 + kv_head - low) * BLOCK_KEYS
+                        key_rows = rows_of(keys, kv_head, block, coming, spare)
+                        value_rows = rows_of(values, kv_head, block, coming, spare + widened_floats)
+                        for head in range(kv_head * group, (kv_head + 1) * group, pack):
+                            last = min(pack, (kv_head + 1) * group - head) - 1
                             score(scores, q + (token * heads + head) * size, last, key_rows, scale)
-                            cap(scores, BUNDLE * count, softcap)
+                            cap(scores, PACK * count, softcap)
                             for member in range(last + 1 if bias_heads else 0):
                                 row = bias + (token * bias_heads + (head + member) % bias_heads) * bias_width
                                 for key in range(count):
-                                    scores[key * BUNDLE + member] += row[cursor + key - first]
+                                    scores[key * PACK + member] += row[cursor + key - first]
                             _weigh(scores, count, runnings + head * 2 * LANES, fades)
                             add_values(states + head * stride, stride, last, fades, scores, value_rows)
                     cursor += count

@@ -1,6 +1,6 @@
-"""Attention for many tokens of a sequence. A lane is a token, so the softmax needs no step across lanes.
+"""Flash attention for a prefill. A lane is a token, so the softmax needs no step across lanes.
 
-Both products are then one small GEMM on float32 scratch, which holds:
+Both matmuls are then one small GEMM on float32 scratch, which holds:
 
     | keys [block, padded] | values [block, padded] | scores [block, 16] | the state of each query head | `_Lanes` |
 """
@@ -30,7 +30,7 @@ _new_totals = local_array(_WIDTH)
 
 
 class _Lanes(NamedTuple):
-    """Where each token of a tile stands in the slot table. Each field points to 16 words."""
+    """The place of each token of a tile in the slot table. Each field points to 16 words."""
 
     starts: Pointer
     stops: Pointer
@@ -41,7 +41,10 @@ class _Lanes(NamedTuple):
 
 @inline
 def _add_products(totals: Pointer, vectors: Pointer, indexes: range, scalars: Pointer, step: int, apart: int) -> None:
-    """`totals[j] += vectors[i] * scalars[i * step + j * apart]`. Totals that nobody wants read spare scratch."""
+    """Compute `totals[j] += vectors[i] * scalars[i * step + j * apart]`.
+
+    Totals that nobody wants read spare scratch.
+    """
     for index in indexes:
         vector = load(vectors + index * LANES, LANES)
         for member in range(_WIDTH):
@@ -101,9 +104,10 @@ def _mark_ended_splits(lanes: _Lanes, tokens: int, cursor: int) -> bool:
 
 
 def many_tokens(size: int, recipe: Recipe | None) -> Any:
-    """A head's state is its queries `[padded, 16]`, and then two results: the present split's, and the earlier ones'.
+    """Return the prefill kernel.
 
-    A result is the weighted values `[padded, 16]`, the maxima, and the sums of weights.
+    A head's state is its queries `[padded, 16]`, and then two results: the present split's, and the earlier ones'. A
+    result is the weighted values `[padded, 16]`, the maxima, and the sums of weights.
     """
     padded = -(-size // LANES) * LANES
     gather = gatherer(size, padded, recipe)
@@ -187,14 +191,14 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
         tiles = (length[0] + LANES - 1) // LANES
         for unit in share(task, tiles * kv_heads):
             # The last tokens see the most keys. They go first, so that the short tasks even out the end.
-            first, key_head = (tiles - 1 - unit // kv_heads) * LANES, unit % kv_heads
+            first, kv_head = (tiles - 1 - unit // kv_heads) * LANES, unit % kv_heads
             tokens, token_stride = min(LANES, length[0] - first), kv_heads * group * size
-            origin = first * token_stride + key_head * group * size
+            origin = first * token_stride + kv_head * group * size
             lanes = _lanes_of(as_words(states + group * state_size), spans + 2 * first, tokens, row_length)
             for at in range(0, group * state_size, LANES):
                 store(states + at, splat(0.0), LANES)
             for head in range(group):
-                state, sink = states + head * state_size, sinks[key_head * group + head] if has_sinks else NO_SCORE
+                state, sink = states + head * state_size, sinks[kv_head * group + head] if has_sinks else NO_SCORE
                 store(state + total_at + peaks_at, splat(NO_SCORE), LANES)
                 store(state + split_at + peaks_at, splat(max(sink, NO_SCORE)), LANES)
                 store(state + split_at + sums_at, splat(1.0 if has_sinks else 0.0), LANES)
@@ -210,13 +214,13 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
                 count = min(stop, block_stop(cursor, start, row_length)) - cursor
                 for head in range(group if _mark_ended_splits(lanes, tokens, cursor) else 0):
                     merge_split(states + head * state_size, load(lanes.is_due, LANES))
-                gather(key_block, keys, key_head, kv_heads, table + cursor, count, stop - cursor)
-                gather(value_block, values, key_head, kv_heads, table + cursor, count, stop - cursor)
+                gather(key_block, keys, kv_head, kv_heads, table + cursor, count, stop - cursor)
+                gather(value_block, values, kv_head, kv_heads, table + cursor, count, stop - cursor)
                 for head in range(group):
                     score(scores, states + head * state_size, key_block, count, scale)
                     cap(scores, count * LANES, softcap)
                     if bias_heads:
-                        bias_row = bias + (first * bias_heads + (key_head * group + head) % bias_heads) * bias_width
+                        bias_row = bias + (first * bias_heads + (kv_head * group + head) % bias_heads) * bias_width
                         add_bias(scores, bias_row, bias_heads * bias_width, lanes, cursor, count)
                     attend(states + head * state_size + split_at, scores, value_block, lanes, cursor, count)
                 if (cursor := cursor + count) == stop:

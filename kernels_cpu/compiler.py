@@ -1,4 +1,4 @@
-"""From a numba function to a self-contained LLVM module with the one C signature that all kernels share."""
+"""The compiler from a numba function to a self-contained LLVM module with the C signature that all kernels share."""
 
 import importlib
 from types import SimpleNamespace
@@ -31,7 +31,7 @@ _C_LIBRARY = {
 
 
 class _UnloadedLibrary(codegen.JITCodeLibrary):
-    """Optimized, but never made into machine code.
+    """A code library that is optimized, but never made into machine code.
 
     numba would generate and load code for each part of a kernel, and again for each caller that inlines it. None of
     that is ever called.
@@ -51,13 +51,13 @@ class _UnloadedLibrary(codegen.JITCodeLibrary):
 
 
 class _PartLibrary(_UnloadedLibrary):
-    """Its own function is simplified, and the rest is left for the whole kernel.
+    """A code library that simplifies its own function, and leaves the rest for the whole kernel.
 
     numba would optimize a part in full again in each caller that inlines it, for code that is no faster.
     """
 
     def _optimize_final_module(self) -> None:
-        """The entry's library does this, once."""
+        """Do nothing, since the entry's library does this once."""
 
 
 class _EntryPipeline(compiler.Compiler):
@@ -73,7 +73,7 @@ class _PartPipeline(_EntryPipeline):
 
 
 class _PipelineChooser(event.Listener):
-    """Leaves numba's own functions alone, since the rest of the process shares them."""
+    """A listener that gives only our functions `_PartPipeline`, since the rest of the process shares numba's own."""
 
     def on_start(self, compiling: Any) -> None:
         dispatcher = compiling.data["dispatcher"]
@@ -81,10 +81,11 @@ class _PipelineChooser(event.Listener):
             dispatcher._compiler.pipeline_class = _PartPipeline
 
     def on_end(self, compiling: Any) -> None:
-        """Nothing is to be undone."""
+        """Do nothing, since there is nothing to undo."""
 
 
 def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:
+    """Return a kernel's optimized LLVM module. Raises `RuntimeError` if it calls more than the C library."""
     module_name, name = kernel.function.split(".")
     function = getattr(importlib.import_module(f"kernels_cpu.{module_name}"), name)
     if kernel.constants:
@@ -107,7 +108,10 @@ def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:
 
 
 def _unpacker(argument_types: tuple[str, ...]) -> Any:
-    """Arguments travel as 64-bit cells: an integer, a float64 or an address."""
+    """Return the instruction that unpacks a kernel's arguments.
+
+    Arguments travel as 64-bit cells: an integer, a float64 or an address.
+    """
     scalars = {"int": types.int64, "float": types.float32}
     unpacked = types.Tuple([scalars.get(name) or PointerType(name) for name in argument_types])
 

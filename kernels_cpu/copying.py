@@ -9,7 +9,7 @@ from kernels_cpu.sizes import LANES, SLICE, Recipe, block_bytes
 
 
 def indexed(scatters: bool, converts: bool) -> Any:
-    """Gathers or scatters rows of `width` elements, which without `converts` are bytes.
+    """Return the kernel that gathers or scatters rows of `width` elements, which without `converts` are bytes.
 
     Each leading entry has `inner` indexes. After each `run` of them, they count from `batch_rows` further on.
     """
@@ -34,7 +34,7 @@ def indexed(scatters: bool, converts: bool) -> Any:
 
 
 def decode_blocks(recipe: Recipe) -> Any:
-    """From blocks as a file has them. A leading entry has `inner` values."""
+    """Return the kernel that dequantizes blocks as a file has them. A leading entry has `inner` values."""
     decode, slices = row_decoder(recipe, is_tiled=False), len(recipe.codes)
     size = block_bytes(recipe)
 
@@ -49,6 +49,7 @@ def decode_blocks(recipe: Recipe) -> Any:
 
 
 def decode_floats(recipe: Recipe) -> Any:
+    """Return the kernel that widens a float format to float32."""
     decode, width = column_decoder(recipe), recipe.cells[0][1]
 
     @inline

@@ -1,4 +1,4 @@
-"""The CPU's reading of a weight format: a word is a vector, with one row of the tile in each lane.
+"""The CPU's decoder for any weight format, in which a word is a vector with one row of the tile in each lane.
 
 Where one row is wanted by itself, a word is a plain integer instead.
 """
@@ -29,7 +29,7 @@ class TileBlock:
         self._evaluator.gather_ahead(recipe.codes)
 
     def codes(self, index: int) -> Iterator[Codes]:
-        """A slice's 8 words."""
+        """Yield a slice's 8 words of codes."""
         (steps, results), evaluator = self._recipe.codes[index], self._evaluator
         for result in results[:8]:
             operation, operands, start = steps[result]
@@ -41,18 +41,22 @@ class TileBlock:
             evaluator.forget_cells()
 
     def factors(self, index: int, group: int) -> list[Any]:
-        """A group's scale, and its offset if that is a minimum."""
+        """Return a group's scale, and its offset if that is a minimum."""
         (steps, results), recipe = self._recipe.codes[index], self._recipe
         own = results[8 + group * (1 + recipe.has_offset) :][: 1 + has_minimum(recipe)]
         return [self._evaluator.value(steps, result) for result in own]
 
 
 def has_minimum(recipe: Recipe) -> bool:
+    """Return whether a format stores an offset for each group, and not just a fixed zero point."""
     return recipe.has_offset and not recipe.zero
 
 
 def row_decoder(recipe: Recipe, *, is_tiled: bool) -> Any:
-    """`decode(block, lane, index)`: the 32 values of one slice of one row. Outside a tile, the lane is zero."""
+    """Return `decode(block, lane, index)`, which gives the 32 values of one slice of one row.
+
+    Outside a tile, the lane is zero.
+    """
 
     @instruction(types.UniTuple(FLOATS, 2))
     def decode(builder: Any, block: Any, lane: Any, index: Any) -> Any:
@@ -76,7 +80,10 @@ def row_decoder(recipe: Recipe, *, is_tiled: bool) -> Any:
 
 
 def column_decoder(recipe: Recipe) -> Any:
-    """`decode(column)`, for a float format: its tiles are plain columns of 16, so the first value's steps serve all."""
+    """Return `decode(column)` for a float format.
+
+    Its tiles are plain columns of 16, so the first value's steps serve all.
+    """
     steps, results = recipe.values[0]
 
     @instruction(FLOATS)
@@ -87,7 +94,7 @@ def column_decoder(recipe: Recipe) -> Any:
 
 
 def _values(builder: Any, recipe: Recipe, codes: Any, factors: Sequence[Any], half: int) -> Any:
-    """One half of a slice, rounded exactly as the format's description says."""
+    """Return one half of a slice, rounded exactly as the format's description says."""
     chosen = shuffled(builder, codes, codes, range(half * LANES, (half + 1) * LANES))
     words = (builder.sext if recipe.code_range[0] < 0 else builder.zext)(chosen, WORDS.llvm)
     group = half * (recipe.groups - 1) * (1 + recipe.has_offset)
@@ -97,7 +104,7 @@ def _values(builder: Any, recipe: Recipe, codes: Any, factors: Sequence[Any], ha
 
 
 def _switch(builder: Any, index: Any, routines: Sequence[Any], emit: Callable[..., Any]) -> Any:
-    """What `emit` gives for routine `index`. With a constant index this folds away."""
+    """Return what `emit` gives for routine `index`. With a constant index this folds away."""
     done, impossible = builder.append_basic_block(), builder.append_basic_block()
     switch, arrivals = builder.switch(index, impossible), []
     with builder.goto_block(impossible):
@@ -127,7 +134,10 @@ def _load(builder: Any, block: Any, offset: Any, kind: Any) -> Any:
 
 
 class _Evaluator:
-    """Emits the steps that a value needs. Equal ones are emitted once, even if they are in different routines."""
+    """The emitter of the steps that a value needs.
+
+    Equal ones are emitted once, even if they are in different routines.
+    """
 
     def __init__(self, builder: Any, cell: Callable[[int], Any], word_type: Any) -> None:
         self._builder, self._operations = builder, _operations(builder, cell, word_type)
@@ -169,7 +179,7 @@ class _Evaluator:
                 builder.store(words, builder.gep(first, [INT64(part)]))
 
     def forget_cells(self) -> None:
-        """Loading a cell again is cheaper than keeping it in a register."""
+        """Drop the loaded cells, since loading one again is cheaper than keeping it in a register."""
         while self._cells:
             del self._values[self._cells.pop()]
 
@@ -230,7 +240,7 @@ def _negated(builder: Any, magnitudes: Any, bits: Any, start: int) -> Any:
 
 
 def _entry(builder: Any, index: Any, table: Table) -> Any:
-    """All its words, as one integer."""
+    """Load all the words of a table's entry, as one integer."""
     name = f"table_{hash(table) & 0xFFFFFFFFFFFF:x}"
     if (array := builder.module.globals.get(name)) is None:
         numbers = [sum(word << 32 * part for part, word in enumerate(words)) for words in table]
@@ -245,7 +255,7 @@ def _part_of_entry(builder: Any, index: Any, table: Table, part: int) -> Any:
 
 
 def _gathered(builder: Any, indexes: Any, table: Table) -> list[Any]:
-    """Every word of the entries, with one load for each lane. On a Zen 2 the gather instruction is no faster."""
+    """Return every word of the entries, with one load for each lane. On a Zen 2 the gather instruction is no faster."""
     # x86 can load a double straight into either half of a register.
     kind = ir.DoubleType() if len(table[0]) == 2 else INT32
 

@@ -1,4 +1,4 @@
-"""Kernels for each value by itself, over operands with any strides.
+"""The element-wise kernel, over operands with any strides.
 
 `geometry` has the number of axes and the values in one leading entry, then four rows: the axes' sizes, and the strides
 of the output, of `x` and of `y`. Each row starts with the last axis, and ends with the operand's offset.
@@ -94,6 +94,7 @@ def _start_of(row: int, axes: int, sizes: Pointer, strides: Pointer) -> int:
 
 
 def apply(op: str) -> Any:
+    """Return the kernel of one element-wise op."""
     function = _function(op)
 
     @inline

@@ -1,4 +1,6 @@
-"""Float32 to blocks, by the method of `gpullm.quant.encoder`. The format is data, in the tables of `encoding_tables`.
+"""Kernels that quantize float32, by the method of `gpullm.quant.encoder`.
+
+The format is data, in the tables of `encoding_tables`.
 
 Sixteen blocks are encoded at once, one to a lane, so no step looks across lanes. The scratch memory holds vectors:
 
@@ -30,7 +32,7 @@ class _Blocks(NamedTuple):
 
 
 def blocks(searches: bool) -> Any:
-    """The tensor is `[length[0], blocks_in_entry]` blocks."""
+    """Return the kernel that quantizes to a block format. The tensor is `[length[0], blocks_in_entry]` blocks."""
     fit = _by_search if searches else _by_formula
 
     @inline
@@ -57,7 +59,7 @@ def blocks(searches: bool) -> Any:
 
 @inline
 def floats(task: Task, output: Pointer, x: Pointer, length: Pointer, values_in_entry: int) -> None:
-    """From one float type to another, as the pointers' types ask."""
+    """Convert from one float type to another, as the pointers' types ask."""
     total = length[0] * values_in_entry
     for vector in share(task, (total + LANES - 1) // LANES):
         start = vector * LANES
@@ -66,6 +68,7 @@ def floats(task: Task, output: Pointer, x: Pointer, length: Pointer, values_in_e
 
 @inline
 def e4m3(task: Task, output: Pointer, x: Pointer, length: Pointer, values_in_entry: int) -> None:
+    """Convert float32 to F8_E4M3, saturating."""
     total = length[0] * values_in_entry
     for vector in share(task, (total + LANES - 1) // LANES):
         start = vector * LANES
@@ -118,7 +121,10 @@ def _by_search(blocks: _Blocks) -> None:
 
 @inline
 def _ends(blocks: _Blocks, group: int) -> tuple[Floats, Floats, Floats, Floats]:
-    """The first end, the distance to the second, the peak, and a poison that is zero unless a value is not finite."""
+    """Return a group's first end, the distance to its second, its peak, and a poison.
+
+    That is zero unless a value is not finite.
+    """
     settings, zero = blocks.settings, splat(0.0)
     lowest = highest = peak = _get(blocks.values, group * blocks.size)
     total = zero
@@ -163,7 +169,10 @@ def _search(blocks: _Blocks, group: int, origin: Floats, span: Floats) -> Pair:
 
 @inline
 def _common_scale(scale: Floats) -> Pair:
-    """Half a subnormal half is added, so that a tiny scale is rounded up and its largest sub-scale is not cut off."""
+    """Round a block's scale to a half.
+
+    Half a subnormal half is added, so that a tiny scale is rounded up and its largest sub-scale is not cut off.
+    """
     return to_half(scale + where_less(scale, 0.0, -(2.0**-25), 2.0**-25))
 
 
@@ -186,7 +195,7 @@ def _choose_factors(blocks: _Blocks, group: int, scale: Floats, minimum_scale: F
 
 @inline
 def _sums(blocks: _Blocks, group: int, step: Floats, offset: Floats) -> Sums:
-    """The weighted sums of 1, the values, their nearest levels, those squared, and those times the values."""
+    """Return the weighted sums of 1, the values, their nearest levels, those squared, and those times the values."""
     factor = _reciprocal(step)
     weight = total = levels = squares = products = splat(0.0)
     for place in _places(blocks, group):
@@ -203,7 +212,7 @@ def _sums(blocks: _Blocks, group: int, step: Floats, offset: Floats) -> Sums:
 
 @inline
 def _error(sums: Sums, step: Floats, offset: Floats) -> Floats:
-    """Less the weighted sum of the values' squares, which no choice changes."""
+    """Return the weighted squared error, less the weighted sum of the values' squares, which no choice changes."""
     weight, total, levels, squares, products = sums
     return step * (step * squares + (offset * levels - products) * 2.0) + offset * (offset * weight - total * 2.0)
 
@@ -227,7 +236,7 @@ def _settle(blocks: _Blocks, group: int, line: Pair, stored: Pair) -> None:
 
 @inline
 def _nearest(position: Floats, settings: Pointer, table: int) -> Floats:
-    """The entry of LEVELS or CODES for the nearest level."""
+    """Return the entry of LEVELS or CODES for the nearest level."""
     if settings[at.THRESHOLD_COUNT]:
         entry = splat(settings[table])
         for index in range(int(settings[at.THRESHOLD_COUNT])):
@@ -282,13 +291,13 @@ def _peak(earlier: Floats, later: Floats) -> Floats:
 
 @inline
 def _clamped(x: Floats, lowest: float, highest: float) -> Floats:
-    """It lets no NaN through."""
+    """Clamp `x`, and let no NaN through."""
     return _minimum(maximum(x, splat(lowest)), splat(highest))
 
 
 @inline
 def _reciprocal(x: Floats) -> Floats:
-    """Zero where it would overflow."""
+    """Return `1 / x`, or zero where that would overflow."""
     return where_less(magnitude(x), 2.0**-126, 0.0, splat(1.0) / x)
 
 

@@ -26,6 +26,7 @@ NUMBER, SHIFT, MASK, WEIGHT, TERM_CELLS = range(5)  # the weight's cell holds a 
 
 
 def settings(encoding: Any) -> np.ndarray:
+    """Return the float32 table of a format's sizes, levels and search targets."""
     table = np.zeros(TARGETS + 2 * len(encoding.targets), np.float32)
     runs = {
         VALUES: (encoding.values, encoding.group, len(encoding.packing)),
@@ -45,6 +46,7 @@ def settings(encoding: Any) -> np.ndarray:
 
 
 def packing(encoding: Any) -> np.ndarray:
+    """Return the int32 table that says how each byte of a block is summed from bit fields."""
     cells = []
     for terms in encoding.packing:
         cells.append(len(terms))
@@ -54,6 +56,9 @@ def packing(encoding: Any) -> np.ndarray:
 
 
 def scratch_bytes(encoding: Any) -> int:
-    """A vector for each value and its weight, each group's step and offset, each number, and one byte."""
+    """Return the scratch that the kernel needs.
+
+    It has a vector for each value and its weight, each group's step and offset, each number, and one byte.
+    """
     groups = encoding.values // encoding.group
     return 4 * LANES * (3 * encoding.values + 4 * groups + 3)

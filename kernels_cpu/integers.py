@@ -30,12 +30,13 @@ class Codes(NamedTuple):
     signs: Any = None
 
     def whole(self, builder: Any) -> Any:
+        """Return the codes as words of signed bytes, with any signs applied."""
         values = self.values if self.signs is None else _with_signs(builder, self.values, self.signs)
         return builder.bitcast(values, WORDS.llvm)
 
 
 class Multiplier:
-    """Dot products of activations with codes of one range."""
+    """The emitter of dot products of activations with codes of one range."""
 
     def __init__(self, code_range: tuple[int, int]) -> None:
         lowest, highest = code_range
@@ -48,13 +49,13 @@ class Multiplier:
         self._run = 2 if bounds_quads(code_range) else 1 << safe_words.bit_length() - 1
 
     def prepared(self, builder: Any, codes: Codes) -> Codes:
-        """The codes as `dots` takes them."""
+        """Return the codes as `dots` takes them."""
         if self._in_pairs:
             return codes
         return Codes(builder.xor(codes.whole(builder), filled(WORDS.llvm, self.lift * 0x01010101)))
 
     def dots(self, builder: Any, words: Iterable[Codes], count: int, tokens: Sequence[Any]) -> list[Any]:
-        """Each token's sum over `count` words. A token is the address of its activations, as int32."""
+        """Return each token's sum over `count` words. A token is the address of its activations, as int32."""
         totals, pairs = [filled(WORDS.llvm, 0)] * len(tokens), [filled(_SHORTS, 0)] * len(tokens)
         for word, codes in zip(range(count), words, strict=True):
             values, signs = builder.bitcast(codes.values, BYTES), codes.signs
@@ -77,7 +78,7 @@ class Multiplier:
 
 
 def multiply_add(builder: Any, totals: Any, codes: Any, activations: Any) -> Any:
-    """The step that `dots` repeats, by itself and on words."""
+    """Emit the step that `dots` repeats, by itself and on words."""
     add, kind = (_add_pairs, _SHORTS) if current_target().sums_in_pairs else (_add_fours, WORDS.llvm)
     operands = builder.bitcast(totals, kind), builder.bitcast(codes, BYTES), builder.bitcast(activations, BYTES)
     return builder.bitcast(add(builder, *operands), WORDS.llvm)
@@ -109,7 +110,7 @@ def _add_fours(builder: Any, totals: Any, codes: Any, activations: Any) -> Any:
 
 
 def signs_from_bits(builder: Any, bits: Any, start: int) -> Any:
-    """For `Codes`: each lane's four bytes are negative where its four bits from `start` are set."""
+    """Return signs for `Codes`: each lane's four bytes are negative where its four bits from `start` are set."""
     bits = builder.bitcast(bits, BYTES)
     copies = shuffled(builder, bits, bits, [at // 4 * 4 + start // 8 for at in range(BYTES.count)])
     own = builder.and_(copies, ir.Constant(BYTES, [1 << start % 8 + at % 4 for at in range(BYTES.count)]))
@@ -117,7 +118,7 @@ def signs_from_bits(builder: Any, bits: Any, start: int) -> Any:
 
 
 def _with_signs(builder: Any, values: Any, signs: Any) -> Any:
-    """Where a sign is zero, the result may be too."""
+    """Negate the bytes whose sign is negative. Where a sign is zero, the result may be too."""
     values = builder.bitcast(values, BYTES)
     if current_target().register_bits == 256:
         return _x86(builder, "psign.b", "", INT8, values, signs)
@@ -125,7 +126,7 @@ def _with_signs(builder: Any, values: Any, signs: Any) -> Any:
 
 
 def look_up_bytes(builder: Any, indexes: Any, table: tuple[int, ...]) -> Any:
-    """Each byte of `indexes`, 0 to 15, picks a byte of the table."""
+    """Return the byte of the table that each byte of `indexes`, 0 to 15, picks."""
     indexes, tables = builder.bitcast(indexes, BYTES), ir.Constant(BYTES, list(table) * (BYTES.count // 16))
     if current_target().has("avx2"):
         found = _x86(builder, "pshuf.b", "pshuf.b", INT8, tables, indexes)

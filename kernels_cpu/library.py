@@ -34,14 +34,20 @@ class Kernel(NamedTuple):
 
 
 class Library:
+    """The cache of compiled kernels, in a folder and in this process."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def needs_compiling(self, kernel: Kernel) -> bool:
+        """Return whether a kernel is neither loaded nor on disk."""
         return kernel not in _loaded and not self._path(kernel).exists()
 
     def address(self, kernel: Kernel) -> int:
-        """Of `void kernel(int64 *arguments, int64 task, int64 tasks, void *scratch)`."""
+        """Return a kernel's address, after compiling and loading it if need be.
+
+        It is `void kernel(int64 *arguments, int64 task, int64 tasks, void *scratch)`.
+        """
         with _lock:
             if kernel not in _loaded:
                 engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), current_target().machine())

@@ -15,7 +15,7 @@ def batched_product(
     task: Task, output: Pointer, matrices: Pointer, x: Pointer, choices: Pointer, length: Pointer, tokens: int,
     rows: int, columns: int,
 ) -> None:  # fmt: skip
-    """`output[b] = x[b] @ matrices[choices[b]].T`. Each tile of 16 rows is transposed into scratch once."""
+    """Compute `output[b] = x[b] @ matrices[choices[b]].T`. Each tile of 16 rows is transposed into scratch once."""
     panel, tiles, everyone = as_floats(task.scratch), tile_count(rows), Members(choices, tokens, False)
     for unit in share(task, length[0] * tiles):
         batch, tile = unit // tiles, unit % tiles
@@ -30,7 +30,7 @@ def batched_product(
 def solve_tri(
     task: Task, output: Pointer, triangles: Pointer, right: Pointer, length: Pointer, size: int, columns: int
 ) -> None:
-    """Forward substitution, with a right-hand side in each lane."""
+    """Solve by forward substitution, with a right-hand side in each lane."""
     tiles = tile_count(columns)
     for unit in share(task, length[0] * tiles):
         batch, left = unit // tiles, columns - unit % tiles * LANES

@@ -1,4 +1,4 @@
-"""What the matrix kernels share: their loops, which tokens meet which expert, and where results go.
+"""The parts that the matmul kernels share: their loops, which tokens meet which expert, and where results go.
 
 A plain matrix and a stack of experts run the same kernels. A pair is one token with one of its experts, and has one
 row of the output. For a stack, any residual has a row for each expert. A mat-vec reads each pair's expert from `ids`.
@@ -49,6 +49,7 @@ def _destination(output: Pointer, residual: Pointer, period: int, rows: int, exp
 
 @inline
 def write(destination: Destination, token: int, tile: int, totals: Floats) -> None:
+    """Store one tile of a token's results, plus any residual."""
     output, residual, period, rows = destination
     left = rows - tile * LANES
     if period:
@@ -57,7 +58,7 @@ def write(destination: Destination, token: int, tile: int, totals: Floats) -> No
 
 
 def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width: Any) -> Any:
-    """A mat-vec. `tile_products(totals, starts, x, columns)` multiplies one tile from each stream.
+    """Return a mat-vec kernel. `tile_products(totals, starts, x, columns)` multiplies one tile from each stream.
 
     A tile has `slice_bytes` for each 32 columns, and a row of `x` has `x_width(columns)` elements.
     """
@@ -85,7 +86,10 @@ def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width
 
 
 def panel_kernel(unpack: Any, product: Callable[[int], Any], widest: int, slice_bytes: int, x_width: Any) -> Any:
-    """A mat-mat. `unpack(panel, weights, columns)` decodes a tile into scratch, once for all the tokens."""
+    """Return a mat-mat kernel.
+
+    `unpack(panel, weights, columns)` decodes a tile into scratch, once for all the tokens.
+    """
     multiply = panel_multiplier(product, widest)
 
     @inline
@@ -119,7 +123,7 @@ def _tile_cost(members: Members) -> int:
 
 
 def panel_multiplier(product: Callable[[int], Any], widest: int) -> Any:
-    """Multiplies a panel by all the members, up to `widest` in one pass.
+    """Return a function that multiplies a panel by all the members, up to `widest` in one pass.
 
     `product(tokens)` gives `add(totals, panel, rows, index, columns)`, which adds one slice for so many rows of `x`.
     The first two passes also fetch the weights that are `coming`, so that reading overlaps with computing.
@@ -173,14 +177,14 @@ def _place(members: Members, member: int, side: int) -> int:
 
 @inline
 def members_of(route: Pointer, experts: int, expert: int, tokens: int) -> Members:
-    """No experts mean a plain matrix, and that the route is not read."""
+    """Return an expert's pairs. No experts mean a plain matrix, and that the route is not read."""
     start, stop = (route[expert], route[expert + 1]) if experts else (0, tokens)
     return Members(route + experts + 1 + 2 * start, stop - start, experts > 0)
 
 
 @inline
 def route(task: Task, output: Pointer, ids: Pointer, length: Pointer, used: int, sharing: int, experts: int) -> None:
-    """A counting sort of the pairs by expert, in one task. `sharing` pairs have the same row of x."""
+    """Sort the pairs by expert, with a counting sort in one task. `sharing` pairs have the same row of x."""
     pairs, places = length[0] * used, output + experts + 1
     for expert in range(experts + 1):
         output[expert] = 0

@@ -1,4 +1,4 @@
-"""Matrices in a float format. A tile is `[columns, 16 rows]`, with its columns padded to a whole slice."""
+"""Kernels for matrices in a float format. A tile is `[columns, 16 rows]`, with its columns padded to a whole slice."""
 
 from typing import Any
 
@@ -18,6 +18,7 @@ def _width(columns: int) -> int:
 
 
 def mat_vec(recipe: Recipe) -> Any:
+    """Return the matmul kernel for one token, which widens the weights as they stream past."""
     decode, column_bytes = column_decoder(recipe), LANES * recipe.cells[0][1]
 
     @inline
@@ -33,6 +34,8 @@ def mat_vec(recipe: Recipe) -> Any:
 
 
 def panel_product(tokens: int) -> Any:
+    """Return the inner loop of `matrix.panel_multiplier` for a float32 panel and so many tokens."""
+
     @inline
     def add(totals: Pointer, panel: Pointer, rows: Pointer, index: int, columns: int) -> None:
         for column in range(index * SLICE, min(columns, (index + 1) * SLICE)):
@@ -44,6 +47,7 @@ def panel_product(tokens: int) -> Any:
 
 
 def mat_mat(recipe: Recipe) -> Any:
+    """Return the matmul kernel for several tokens, which widens each tile once."""
     decode, column_bytes = column_decoder(recipe), LANES * recipe.cells[0][1]
 
     @inline
@@ -55,6 +59,7 @@ def mat_mat(recipe: Recipe) -> Any:
 
 
 def get_rows(recipe: Recipe) -> Any:
+    """Return the kernel that reads some rows of a repacked matrix as float32."""
     decode, column_bytes = column_decoder(recipe), LANES * recipe.cells[0][1]
 
     @inline

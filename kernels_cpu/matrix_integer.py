@@ -1,4 +1,4 @@
-"""Matrices in a block format, multiplied in integers. No kernel here knows any format."""
+"""Kernels for quantized matrices, which are multiplied in integers. No kernel here knows any format."""
 
 from functools import partial
 from typing import Any
@@ -25,7 +25,7 @@ def _largest_or_quad(low: Floats, high: Floats) -> np.float32:
 
 
 def quantize(bounds_quads: bool) -> Any:
-    """Float32 activations to records. A leading entry has `inner` values."""
+    """Return the kernel that quantizes float32 activations to records. A leading entry has `inner` values."""
     largest = _largest_or_quad if bounds_quads else largest_magnitude
 
     @inline
@@ -62,6 +62,7 @@ def _record_bytes(columns: int) -> int:
 
 
 def mat_vec(recipe: Recipe) -> Any:
+    """Return the matmul kernel for one token, which decodes the weights as they stream past."""
     add_block, slices, size = block_product(recipe), len(recipe.codes), LANES * block_bytes(recipe)
 
     @inline
@@ -75,6 +76,7 @@ def mat_vec(recipe: Recipe) -> Any:
 
 
 def mat_mat(recipe: Recipe) -> Any:
+    """Return the matmul kernel for several tokens, which unpacks each tile once."""
     unpack_block, slices, size = block_unpacker(recipe), len(recipe.codes), LANES * block_bytes(recipe)
     stride = slices * panel_stride(recipe)
 
@@ -89,6 +91,7 @@ def mat_mat(recipe: Recipe) -> Any:
 
 
 def get_rows(recipe: Recipe) -> Any:
+    """Return the kernel that dequantizes some rows of a repacked matrix."""
     decode, slices, size = row_decoder(recipe, is_tiled=True), len(recipe.codes), LANES * block_bytes(recipe)
 
     @inline

@@ -26,19 +26,20 @@ def _loaded_type(pointer: Any, *counts: Any) -> Any:
 
 @instruction(_loaded_type, needs_types=True)
 def load(operand_types: Any, builder: Any, pointer: Any, left: Any) -> Any:
+    """Load consecutive values, as `Words` from int32 and otherwise as `Floats`."""
     return _widened(builder, operand_types[0].element, _load_run(builder, pointer, left))
 
 
 @instruction(FLOATS)
 def load_quarter(builder: Any, pointer: Any, left: Any) -> Any:
-    """Four float32, repeated in each quarter of a vector."""
+    """Load four float32, repeated in each quarter of a vector."""
     quarter = _load_run(builder, pointer, left, 4)
     return shuffled(builder, quarter, quarter, [lane % 4 for lane in range(LANES)])
 
 
 @instruction(FLOATS, needs_types=True)
 def load_quarters(operand_types: Any, builder: Any, pointer: Any, offsets: Any, left: Any) -> Any:
-    """Four values from each of four rows, which start at the offsets."""
+    """Load four values from each of four rows, which start at the offsets."""
     rows = (builder.gep(pointer, [builder.load(builder.gep(offsets, [INT64(at)]))]) for at in range(4))
     a, b, c, d = (_load_run(builder, row, left, 4) for row in rows)
     joined = shuffled(builder, shuffled(builder, a, b, range(8)), shuffled(builder, c, d, range(8)), range(LANES))
@@ -47,7 +48,7 @@ def load_quarters(operand_types: Any, builder: Any, pointer: Any, offsets: Any, 
 
 @instruction(_loaded_type, needs_types=True)
 def load_every(operand_types: Any, builder: Any, pointer: Any, step: Any, left: Any) -> Any:
-    """Values that lie `step` apart."""
+    """Load values that lie `step` apart."""
     vector = ir.VectorType(pointer.type.pointee, LANES)
 
     def one_by_one() -> Any:
@@ -67,12 +68,16 @@ def load_every(operand_types: Any, builder: Any, pointer: Any, step: Any, left: 
 
 @instruction(types.void, needs_types=True)
 def store(operand_types: Any, builder: Any, pointer: Any, values: Any, left: Any) -> None:
-    """Floats are rounded to nearest. Words that are stored through a byte pointer keep their low byte."""
+    """Store consecutive values.
+
+    Floats are rounded to nearest. Words that are stored through a byte pointer keep their low byte.
+    """
     _store_run(builder, pointer, _narrowed(builder, operand_types[0].element, pointer, values), left)
 
 
 @instruction(types.void, needs_types=True)
 def store_every(operand_types: Any, builder: Any, pointer: Any, step: Any, values: Any, left: Any) -> None:
+    """Store values `step` apart, converted as by `store`."""
     values = _narrowed(builder, operand_types[0].element, pointer, values)
     with builder.if_else(builder.icmp_signed("==", step, INT64(1)), likely=True) as (together, apart):
         with together:
@@ -84,7 +89,7 @@ def store_every(operand_types: Any, builder: Any, pointer: Any, step: Any, value
 
 @instruction(types.void)
 def store_sums(builder: Any, pointer: Any, vectors: Any, factor: Any) -> None:
-    """Four floats: the sums of the lanes of four vectors, times a factor. Together that takes half the shuffles."""
+    """Store the sums of the lanes of four vectors, times a factor. Doing all four together halves the shuffles."""
 
     def folded(vector: Any, count: int) -> Any:
         while (half := vector.type.count // 2) >= count:
@@ -134,7 +139,7 @@ def _copy_lanes(builder: Any, target: Any, target_step: Any, source: Any, source
 
 
 def _either(builder: Any, condition: Any, likely: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
-    """The value that one of two branches emits."""
+    """Return the value that one of two branches emits."""
     arrivals = []
     with builder.if_else(condition, likely=True) as branches:
         for branch, emit in zip(branches, (likely, otherwise), strict=True):
@@ -161,7 +166,7 @@ def _narrowed(builder: Any, element: str, pointer: Any, values: Any) -> Any:
 
 
 def widen_halves(builder: Any, words: Any) -> Any:
-    """The low 16 bits of each word, read as an IEEE half."""
+    """Return the low 16 bits of each word, read as an IEEE half."""
     if _converts_halves():
         return builder.fpext(builder.bitcast(builder.trunc(words, _SIXTEEN_BITS), _HALVES), FLOATS.llvm)
     # Moved into a float's fields, a half is 2**112 times too small. That holds for subnormals too.
@@ -198,7 +203,10 @@ def _round_off(builder: Any, words: Any, bits: int) -> Any:
 
 
 def _converts_halves() -> bool:
-    """Elsewhere LLVM would call a helper for each value, which the process may not even have."""
+    """Return whether the processor converts halves itself.
+
+    Elsewhere LLVM would call a helper for each value, which the process may not even have.
+    """
     target = current_target()
     return target.has("f16c") or target.is_arm
 

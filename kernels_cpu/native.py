@@ -1,4 +1,4 @@
-"""What a kernel is made of, below the vectors: typed pointers, its share of the work, and a way to add instructions."""
+"""The primitives below the vectors: typed pointers, a task's share of the work, and a way to add instructions."""
 
 import inspect
 import operator
@@ -21,6 +21,8 @@ inline = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=Tr
 
 
 class PointerType(types.CPointer):
+    """The numba type of a `Pointer`, which tells float16 from bfloat16."""
+
     def __init__(self, element: str) -> None:
         self.element = element  # a NumPy type's name, where uint16 stands for bfloat16
         super().__init__(types.uint16 if element == "float16" else getattr(types, element))
@@ -99,7 +101,7 @@ def copy_bytes(builder: Any, target: Any, source: Any, count: Any) -> None:
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
-    """A hint to bring a cache line close. The address need not be valid."""
+    """Emit a hint to bring a cache line close. The address need not be valid."""
     locality = 4 - current_target().reading.cache_level
     read, keep, data = (ir.Constant(ir.IntType(32), flag) for flag in (0, locality, 1))
     address = builder.bitcast(pointer, ir.IntType(8).as_pointer())
@@ -110,7 +112,10 @@ prefetch = instruction(types.void)(emit_prefetch)
 
 
 def local_array(count: int) -> Any:
-    """`make(value)` gives a pointer to so many copies. Once the loops over it are unrolled, it lives in registers."""
+    """Return `make(value)`, which gives a pointer to `count` copies.
+
+    Once the loops over it are unrolled, it lives in registers.
+    """
 
     @instruction(types.CPointer)
     def make(builder: Any, value: Any) -> Any:
@@ -130,5 +135,5 @@ class Task(NamedTuple):
 
 @inline
 def share(task: Task, total: int) -> range:
-    """This task's run of `range(total)`."""
+    """Return this task's run of `range(total)`."""
     return range(total * task.number // task.parts, total * (task.number + 1) // task.parts)

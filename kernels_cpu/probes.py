@@ -25,17 +25,20 @@ def read(task: Task, output: Pointer, words: Pointer, vectors: int, streams: int
 
 
 def float_products(chains: int) -> Any:
-    """A round is one multiply-add in each lane of each chain."""
+    """Return the probe of float throughput. A round is one multiply-add in each lane of each chain."""
     return _chained(inline(lambda total, operand: total * operand + operand), as_floats, chains)
 
 
 def integer_products(chains: int) -> Any:
-    """A round is four multiply-adds of bytes in each lane of each chain."""
+    """Return the probe of int8 throughput. A round is four multiply-adds of bytes in each lane of each chain."""
     return _chained(inline(lambda total, operand: _multiply_add(total, total, operand)), as_words, chains)
 
 
 def _chained(step: Any, as_elements: Any, chains: int) -> Any:
-    """Independent totals in registers, each of which feeds its own next step, so that none can leave the loop."""
+    """Return a kernel with independent totals in registers.
+
+    Each feeds its own next step, so that none can leave the loop.
+    """
     new_array = local_array(chains)
 
     @inline

@@ -31,7 +31,7 @@ def _clear(floats: Pointer, count: int) -> None:
 
 
 def ssm_conv(reach: int) -> Any:
-    """Scratch holds a row of zeros."""
+    """Return the kernel of a causal convolution with `reach` taps. Its scratch holds a row of zeros."""
     new_window = local_array(reach)
 
     @inline
@@ -96,21 +96,21 @@ def _renew(strip: _Strip, row: int, at: int, values: Any) -> None:
 
 @inline
 def _own(strip: _Strip, x: Pointer, entry: int, at: int) -> Any:
-    """One vector of the strip's columns in `[entries, heads, columns]`."""
+    """Load one vector of the strip's columns in `[entries, heads, columns]`."""
     start = (entry * strip.heads + strip.head) * strip.columns + strip.column
     return load(x + start + at * LANES, strip.left - at * LANES)
 
 
 @inline
 def _of_token(strip: _Strip, x: Pointer, token: int, at: int) -> Any:
-    """As `_own`, and asks for a later token's. They lie too far apart for the processor to see a stream."""
+    """Load as `_own` does, and prefetch a later token's. They lie too far apart for the processor to see a stream."""
     prefetch(x + ((token + _TOKENS_AHEAD) * strip.heads + strip.head) * strip.columns + strip.column + at * LANES)
     return _own(strip, x, token, at)
 
 
 @inline
 def _head_of(strip: _Strip, x: Pointer, token: int, head: int, heads: int) -> Pointer:
-    """Its start in `[tokens, heads, rows]`. This too asks for a later token's."""
+    """Return a head's start in `[tokens, heads, rows]`, and prefetch a later token's."""
     start = x + (token * heads + head) * strip.rows
     for row in range(0, strip.rows, LANES):
         prefetch(start + _TOKENS_AHEAD * heads * strip.rows + row)
@@ -118,7 +118,10 @@ def _head_of(strip: _Strip, x: Pointer, token: int, head: int, heads: int) -> Po
 
 
 def _by_strips(advance: Any, is_ragged: bool) -> Any:
-    """States are `[slots, heads, rows, columns]`. `advance(results, strip, token, *inputs)` adds to zeroed results."""
+    """Return a kernel that advances states strip by strip.
+
+    States are `[slots, heads, rows, columns]`. `advance(results, strip, token, *inputs)` adds to zeroed results.
+    """
 
     @inline
     def kernel(
@@ -169,7 +172,10 @@ def _delta_rule(
     results: Pointer, strip: _Strip, token: int, q: Pointer, k: Pointer, v: Pointer, decay: Pointer, rate: Pointer,
     kv_heads: int,
 ) -> None:  # fmt: skip
-    """The query meets the old state while the key does, which keeps twice as many sums in flight."""
+    """Advance a strip by one token.
+
+    The query meets the old state while the key does, which keeps twice as many sums in flight.
+    """
     key_head, gate = strip.head % kv_heads, token * strip.heads + strip.head
     query, key = _head_of(strip, q, token, key_head, kv_heads), _head_of(strip, k, token, key_head, kv_heads)
     changes, overlaps = _new_vectors(splat(0.0)), splat(0.0)
@@ -208,12 +214,15 @@ def _wkv6(
 
 
 def ssm_scan(is_ragged: bool) -> Any:
+    """Return the kernel of Mamba's selective scan. `is_ragged` says that a state's last strip is not whole."""
     return _by_strips(_scan, is_ragged)
 
 
 def gated_delta_net(is_ragged: bool) -> Any:
+    """Return the kernel of the gated delta rule. `is_ragged` is as for `ssm_scan`."""
     return _by_strips(_delta_rule, is_ragged)
 
 
 def rwkv_wkv6(is_ragged: bool) -> Any:
+    """Return the kernel of RWKV 6's attention. `is_ragged` is as for `ssm_scan`."""
     return _by_strips(_wkv6, is_ragged)

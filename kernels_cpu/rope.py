@@ -1,4 +1,4 @@
-"""Rotary positions: one table of angles for each step, and a rotation by it for each layer."""
+"""The RoPE kernels: one table of angles for each step, and a rotation by it for each layer."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ from kernels_cpu.sizes import LANES
 def table(
     task: Task, output: Pointer, positions: Pointer, frequencies: Pointer, length: Pointer, pairs: int, magnitude: float
 ) -> None:
-    """`output` is `[tokens, 2, pairs]`: a token's cosines, then its sines."""
+    """Write each token's cosines and then its sines to `output`, which is `[tokens, 2, pairs]`."""
     for token in share(task, length[0]):
         for pair in range(pairs):
             angle = np.float64(np.float32(positions[token]) * frequencies[pair])
@@ -24,6 +24,8 @@ def table(
 
 
 def rotate(neox: bool) -> Any:
+    """Return the kernel that rotates each head by the table. With `neox`, a pair's values lie `pairs` apart."""
+
     @inline
     def kernel(
         task: Task, output: Pointer, x: Pointer, table: Pointer, pairs: int, length: Pointer, heads: int, size: int

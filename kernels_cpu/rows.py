@@ -36,6 +36,7 @@ _sum, _sum_of_squares = _summer(squares=False), _summer(squares=True)
 
 
 def normalize(op: str) -> Any:
+    """Return the kernel of `norm`, `rms_norm` or `l2_norm`, with an optional weight."""
     is_centered, is_unit = op == "norm", op == "l2_norm"
 
     @inline
@@ -59,12 +60,14 @@ def normalize(op: str) -> Any:
 
 @inline
 def sum_rows(task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int, width: int, factor: float) -> None:
+    """Write each row's sum, times a factor."""
     for row in share(task, length[0] * inner):
         output[row] = _sum(x + row * width, width, 0.0) * factor
 
 
 @inline
 def max_rows(task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int, width: int) -> None:
+    """Write each row's largest value, or NaN if it has one."""
     for row in share(task, length[0] * inner):
         peak = x[row * width]
         for column in range(1, width):
@@ -78,7 +81,7 @@ def soft_max(
     task: Task, output: Pointer, x: Pointer, mask: Pointer, period: int, length: Pointer, inner: int, width: int,
     scale: float,
 ) -> None:  # fmt: skip
-    """A period of zero means that there is no mask."""
+    """Write the softmax of each row of `x * scale + mask`. A period of zero means that there is no mask."""
     for row in share(task, length[0] * inner):
         result, mask_row = output + row * width, mask + row % max(period, 1) * width
         peaks = splat(-math.inf)
@@ -99,7 +102,10 @@ def mix_experts(
     task: Task, output: Pointer, results: Pointer, scores: Pointer, ids: Pointer, addend: Pointer, period: int,
     length: Pointer, experts: int, used: int, width: int,
 ) -> None:  # fmt: skip
-    """A period of zero means that there is no addend. Tasks share vectors, and not tokens, as there may be just one."""
+    """Sum each token's experts, weighted by the softmax of their scores.
+
+    A period of zero means that there is no addend. Tasks share vectors, and not tokens, as there may be just one.
+    """
     weights, vectors = as_floats(task.scratch), (width + LANES - 1) // LANES
     own = share(task, length[0] * vectors)
     for token in range(own.start // vectors, (own.stop + vectors - 1) // vectors):
@@ -118,13 +124,13 @@ def mix_experts(
 
 @inline
 def within_row(scores: Floats, left: int) -> Floats:
-    """Lanes past the row's end get a score that counts for nothing."""
+    """Return the scores with minus infinity in the lanes past the row's end."""
     return where_less(lane_numbers(), left, scores, -math.inf)
 
 
 @inline
 def exponentiate(scores: Pointer, width: int, peak: float) -> float:
-    """Replace each score by `exp(score - peak)`, and give their sum."""
+    """Replace each score by `exp(score - peak)`, and return their sum."""
     totals = splat(0.0)
     for column in range(0, width, LANES):
         left = width - column

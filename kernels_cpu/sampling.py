@@ -1,4 +1,4 @@
-"""The next token, as the `sample` op defines it. A task takes whole rows, and nothing is sorted.
+"""The kernel of the `sample` op. A task takes whole rows, and nothing is sorted.
 
 Every filter keeps the best so many tokens, so together they are one `limit`: the largest of `sorting`'s keys that is
 still in. Scratch holds a key for each token, and then the adjusted logits.
@@ -23,7 +23,7 @@ _NO_LIMIT = (1 << 63) - 1
 
 @inline
 def _key(logits: Pointer, token: int) -> int:
-    """The better a token, the smaller."""
+    """Return a token's sort key, which is smaller for a better token."""
     return key_of(as_words(logits)[token], token, -1)
 
 
@@ -47,7 +47,7 @@ def _mask(logits: Pointer, width: int, bitmask: Pointer) -> None:
 
 @inline
 def _peak(logits: Pointer, width: int) -> np.float32:
-    """NaN, if any logit is."""
+    """Return the largest logit, or NaN if any logit is NaN."""
     peaks, faults = splat(-math.inf), splat(0.0)
     for start in range(0, width, LANES):
         values = within_row(load(logits + start, width - start), width - start)
@@ -57,7 +57,7 @@ def _peak(logits: Pointer, width: int) -> np.float32:
 
 @inline
 def _keep_best(heap: Pointer, count: int, logits: Pointer, width: int) -> None:
-    """The keys of the `count` best tokens, with the worst of them first."""
+    """Fill the heap with the keys of the `count` best tokens, with the worst of them first."""
     for token in range(count - 1, -1, -1):
         sink(heap, count, token, _key(logits, token))
     for start in range(count, width, LANES):
@@ -69,7 +69,7 @@ def _keep_best(heap: Pointer, count: int, logits: Pointer, width: int) -> None:
 
 @inline
 def _collect(keys: Pointer, logits: Pointer, width: int, least: float, limit: int) -> int:
-    """In order of token, the keys that are within a limit and whose logit is at least `least`. Gives their number."""
+    """List the keys within `limit` whose logit is at least `least`, in order of token, and return their number."""
     count, least = 0, least if limit == _NO_LIMIT else max(least, logits[limit & _TOKEN])
     for start in range(0, width, LANES):
         if max_lanes(load(logits + start, width - start)) >= least:
@@ -97,7 +97,7 @@ def _whole_mass(logits: Pointer, width: int, peak: float) -> float:
 
 @inline
 def _nucleus(keys: Pointer, count: int, logits: Pointer, peak: float, wanted: float, limit: int) -> int:
-    """The first key in order at which the mass reaches `wanted`, or else `limit`. It is a quickselect."""
+    """Return the first key in order at which the mass reaches `wanted`, or else `limit`. It is a quickselect."""
     start, stop = 0, count
     while start < stop:
         middle, through = (start + stop) // 2, start
@@ -117,7 +117,10 @@ def _nucleus(keys: Pointer, count: int, logits: Pointer, peak: float, wanted: fl
 
 @inline
 def _draw(keys: Pointer, count: int, logits: Pointer, peak: float, temperature: float, draw: float) -> int:
-    """The weights take the place of the first logits. The keys are in order of token, so none is lost too early."""
+    """Draw one of the listed tokens.
+
+    The weights take the place of the first logits. The keys are in order of token, so none is lost too early.
+    """
     total, weights = 0.0, logits
     for index in range(count):
         weights[index] = math.exp((logits[keys[index] & _TOKEN] - peak) / temperature)
@@ -158,6 +161,7 @@ def sample(
     length: Pointer,
     width: int,
 ) -> None:
+    """Write each row's token, and whether its best logit is finite."""
     keys = as_longs(task.scratch)
     logits = as_floats(keys + width)
     for row in share(task, length[0]):

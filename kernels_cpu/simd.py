@@ -25,6 +25,8 @@ INT8, INT16, INT32, INT64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 
 
 class VectorType(types.Type):
+    """The numba type of an LLVM vector."""
+
     def __init__(self, name: str, element: Any, count: int) -> None:
         self.llvm = ir.VectorType(element, count)
         super().__init__(name)
@@ -41,16 +43,17 @@ WORDS = VectorType("Words", INT32, LANES)
 
 
 def filled(vector: Any, value: float) -> Any:
-    """A constant of an LLVM vector type."""
+    """Return a constant of an LLVM vector type."""
     return ir.Constant(vector, [value] * vector.count)
 
 
 def shuffled(builder: Any, first: Any, second: Any, indexes: Any) -> Any:
+    """Return the lanes that constant `indexes` pick from two vectors laid end to end."""
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(INT32, len(indexes)), list(indexes)))
 
 
 def repeated(builder: Any, scalar: Any) -> Any:
-    """A scalar in every lane. A vector stays as it is."""
+    """Return a scalar in every lane. A vector stays as it is."""
     if isinstance(scalar.type, ir.VectorType):
         return scalar
     empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
@@ -70,7 +73,7 @@ def by_registers(builder: Any, emit: Callable[..., Any], *operands: Any) -> Any:
 
 
 def pinned(builder: Any, vector: Any) -> Any:
-    """The same value, which must be in registers here and now. It costs no instruction.
+    """Return the same value, which must be in registers here and now. It costs no instruction.
 
     Integer sums may be reordered, and LLVM then computes all the products of a block before it adds any, and spills.
     A pin also keeps loads and prefetches in their places.
@@ -116,6 +119,7 @@ _define_operator(operator.truediv, operator.itruediv, "fdiv")
 
 @instruction(lambda scalar: FLOATS if scalar == types.float32 else WORDS)
 def splat(builder: Any, scalar: Any) -> Any:
+    """Return a scalar in every lane: `Floats` for a float, and `Words` for an integer."""
     return repeated(builder, builder.trunc(scalar, INT32) if scalar.type == INT64 else scalar)
 
 
@@ -135,7 +139,10 @@ maximum = instruction(FLOATS)(_larger)
 
 @instruction(FLOATS)
 def multiply_add(builder: Any, x: Any, factor: Any, addend: Any) -> Any:
-    """`x * factor + addend`. Where the addend is a product too, the operators let LLVM choose which one to fuse."""
+    """Return `x * factor + addend`.
+
+    Where the addend is a product too, the operators let LLVM choose which one to fuse.
+    """
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS.llvm, x, repeated(builder, factor), addend)
 
 
@@ -151,7 +158,7 @@ def max_lanes(builder: Any, x: Any) -> Any:
 
 @instruction(types.float32)
 def largest_magnitude(builder: Any, first: Any, second: Any) -> Any:
-    """Compared as integers, so that a NaN wins and is not lost."""
+    """Return the largest magnitude in two vectors. They are compared as integers, so that a NaN wins."""
 
     def larger(low: Any, high: Any) -> Any:
         return builder.select(builder.icmp_signed(">", low, high), low, high)
@@ -162,7 +169,7 @@ def largest_magnitude(builder: Any, first: Any, second: Any) -> Any:
 
 @instruction(FLOATS)
 def where_less(builder: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> Any:
-    """`chosen if left < right else otherwise`, lane by lane. Any operand may be a scalar."""
+    """Return `chosen if left < right else otherwise`, lane by lane. Any operand may be a scalar."""
     left, right = (repeated(builder, builder.trunc(x, INT32) if x.type == INT64 else x) for x in (left, right))
     compare = builder.icmp_signed if left.type == WORDS.llvm else builder.fcmp_ordered
     return builder.select(compare("<", left, right), repeated(builder, chosen), repeated(builder, otherwise))
@@ -179,7 +186,7 @@ def square_root(builder: Any, x: Any) -> Any:
 
 
 def each_lane(function: str) -> Any:
-    """A function of the C library, for ops that no model spends its time in."""
+    """Return an instruction that calls a C library function on each lane, for ops that no model spends its time in."""
 
     @instruction(FLOATS)
     def apply(builder: Any, x: Any) -> Any:
@@ -194,6 +201,7 @@ def each_lane(function: str) -> Any:
 
 @instruction(WORDS)
 def lane_numbers(builder: Any) -> Any:
+    """Return the words 0 to 15."""
     return ir.Constant(WORDS.llvm, list(range(LANES)))
 
 
@@ -204,34 +212,34 @@ def to_floats(builder: Any, words: Any) -> Any:
 
 @instruction(WORDS)
 def round_to_words(builder: Any, x: Any) -> Any:
-    """To nearest, for magnitudes under 2**22: adding 1.5 * 2**23 leaves the integer in the low bits."""
+    """Round to the nearest integer, for magnitudes under 2**22. Adding 1.5 * 2**23 leaves it in the low bits."""
     shifted = builder.fadd(x, filled(FLOATS.llvm, 1.5 * 2**23))
     return builder.sub(builder.bitcast(shifted, WORDS.llvm), filled(WORDS.llvm, 0x4B400000))
 
 
 @instruction(FLOATS)
 def power_of_two(builder: Any, exponents: Any) -> Any:
-    """For exponents from -126 to 127."""
+    """Return `2**exponents`, for exponents from -126 to 127."""
     biased = builder.add(exponents, filled(WORDS.llvm, 127))
     return builder.bitcast(builder.shl(biased, filled(WORDS.llvm, 23)), FLOATS.llvm)
 
 
 @instruction(types.UniTuple(FLOATS, 2))
 def unzip(builder: Any, low: Any, high: Any) -> Any:
-    """The even and the odd ones of 32 values."""
+    """Return the even and the odd ones of 32 values."""
     return cgutils.pack_array(builder, [shuffled(builder, low, high, range(side, 2 * LANES, 2)) for side in range(2)])
 
 
 @instruction(types.UniTuple(FLOATS, 2))
 def interleave(builder: Any, even: Any, odd: Any) -> Any:
-    """The reverse of `unzip`."""
+    """Return the 32 values that `unzip` would take apart into these two vectors."""
     order = [lane + side for lane in range(LANES) for side in (0, LANES)]
     return cgutils.pack_array(builder, [shuffled(builder, even, odd, half) for half in (order[:LANES], order[LANES:])])
 
 
 @instruction(FLOATS)
 def quad_sums(builder: Any, low: Any, high: Any) -> Any:
-    """Of 32 values, those of each quad (see `sizes.LARGEST_QUAD`) added up. Each sum is there twice."""
+    """Return the sum of each quad of 32 values (see `sizes.LARGEST_QUAD`). Each sum is there twice."""
     pairs = builder.fadd(*(shuffled(builder, low, high, range(side, 2 * LANES, 2)) for side in range(2)))
     return builder.fadd(pairs, shuffled(builder, pairs, pairs, [lane ^ 2 for lane in range(LANES)]))
 
@@ -244,13 +252,13 @@ def _fold_quarters(builder: Any, x: Any, combine: Callable[[Any, Any], Any]) -> 
 
 @instruction(FLOATS)
 def max_of_quarters(builder: Any, x: Any) -> Any:
-    """In each lane, the largest of the four lanes that are a multiple of four away."""
+    """Return in each lane the largest of the four lanes that are a multiple of four away."""
     return _fold_quarters(builder, x, lambda first, second: _larger(builder, first, second))
 
 
 @instruction(FLOATS)
 def sum_of_quarters(builder: Any, x: Any) -> Any:
-    """In each lane, `(a + c) + (b + d)` of the four lanes that are a multiple of four away."""
+    """Return in each lane `(a + c) + (b + d)` of the four lanes that are a multiple of four away."""
     return _fold_quarters(builder, x, builder.fadd)
 
 

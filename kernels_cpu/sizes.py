@@ -33,7 +33,7 @@ BLOCK_KEYS = 36 if current_target().spare_vectors == 6 else 32
 SPLITS = 8
 """The most splits that attention cuts a token's keys into."""
 
-BUNDLE = 4
+PACK = 4
 """The most query heads that decode attention multiplies by a key at once."""
 
 GEOMETRY_ROW = 9
@@ -67,7 +67,7 @@ def block_bytes(recipe: Recipe) -> int:
 
 
 def bounds_quads(code_range: tuple[int, int]) -> bool:
-    """Whether activations must be scaled so that the magnitudes in each quad add up to `LARGEST_QUAD` at most.
+    """Return whether activations must be scaled so that the magnitudes in each quad add up to `LARGEST_QUAD` at most.
 
     Where sums come in 16 bits, that lets one hold four products of 8-bit codes and not two, which saves a quarter of
     the multiplier's work. It adds 12% to the rounding error of normal activations, and 1 to 3% with heavy tails.
@@ -76,13 +76,19 @@ def bounds_quads(code_range: tuple[int, int]) -> bool:
 
 
 def pieces(recipe: Recipe) -> list[range]:
-    """Tiles interleave their rows cell by cell, so that one load gives a cell of all 16 rows."""
+    """Return the byte ranges of a block that a tile interleaves.
+
+    Tiles interleave their rows cell by cell, so that one load gives a cell of all 16 rows.
+    """
     return [range(offset, offset + width) for offset, width in map(recipe.cells.__getitem__, tile_offsets(recipe))]
 
 
 @cache
 def tile_offsets(recipe: Recipe) -> dict[int, int]:
-    """Where each cell lies in a tile's block. They are in order of first use, so that a mat-vec reads straight on."""
+    """Return where each cell lies in a tile's block.
+
+    They are in order of first use, so that a mat-vec reads straight on.
+    """
     routines = recipe.codes or recipe.values
     used = (cell for steps, _ in routines for operation, _, cell in steps if operation == "cell")
     order = list(dict.fromkeys([*used, *range(len(recipe.cells))]))
@@ -90,15 +96,17 @@ def tile_offsets(recipe: Recipe) -> dict[int, int]:
 
 
 def strip_columns() -> int:
-    """How many columns of a recurrent state advance together. Each of their vectors has two running sums."""
+    """Return how many columns of a recurrent state advance together. Each of their vectors has two running sums."""
     return LANES * (4 if current_target().spare_vectors >= 8 else 2)
 
 
 def prefill_scratch_bytes(head_size: int, group: int) -> int:
+    """Return the scratch of one thread in prefill attention, for a GQA group of so many query heads."""
     padded = -(-head_size // LANES) * LANES
     return 4 * (BLOCK_KEYS * (2 * padded + LANES) + group * LANES * (3 * padded + 4) + 5 * LANES)
 
 
 def decode_scratch_bytes(head_size: int, heads: int) -> int:
+    """Return the scratch of one thread in decode attention."""
     padded = -(-head_size // LANES) * LANES
-    return 4 * (BLOCK_KEYS * (2 + 2 * heads + BUNDLE + 2 * padded) + LANES + heads * 2 * LANES)
+    return 4 * (BLOCK_KEYS * (2 + 2 * heads + PACK + 2 * padded) + LANES + heads * 2 * LANES)

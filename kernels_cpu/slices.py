@@ -1,4 +1,4 @@
-"""The inner loops of the integer matrix products, as straight-line IR for one format and one processor.
+"""The inner loops of the integer matmuls, as straight-line IR for one format and one processor.
 
 A lane is a row, so nothing is ever summed across lanes. One word holds four codes of each of 16 rows, and four int8
 activations are broadcast against it. For several tokens a tile is first unpacked into a panel, with this for each
@@ -24,12 +24,12 @@ _FUSED = ["contract"]
 
 
 def panel_stride(recipe: Recipe) -> int:
-    """The int32 in one slice of a panel."""
+    """Return the number of int32 in one slice of a panel."""
     return LANES * (8 + recipe.groups * (1 + has_minimum(recipe)))
 
 
 def block_product(recipe: Recipe) -> Any:
-    """`add(total, block, records)`, for one token. It decodes in registers as the weights stream past."""
+    """Return `add(total, block, records)`, for one token. It decodes in registers as the weights stream past."""
     multiplier, slices, size = Multiplier(recipe.code_range), len(recipe.codes), LANES * block_bytes(recipe)
     ahead = AHEAD + _lead(recipe)
 
@@ -54,7 +54,7 @@ def block_product(recipe: Recipe) -> Any:
 
 
 def _lead(recipe: Recipe) -> int:
-    """How far, in bytes, decoding gets ahead of an even pace. A word may hold bits for several slices."""
+    """Return how far, in bytes, decoding gets ahead of an even pace. A word may hold bits for several slices."""
     if any(operation == "gather" for operation, _, _ in recipe.codes[0][0]):  # all its indexes are read first
         return LANES * block_bytes(recipe) // 64 * 64
     offsets, word_bytes, leads = tile_offsets(recipe), LANES * block_bytes(recipe) / (8 * len(recipe.codes)), [0.0]
@@ -66,7 +66,7 @@ def _lead(recipe: Recipe) -> int:
 
 
 def block_unpacker(recipe: Recipe) -> Any:
-    """`unpack(panel, block)`."""
+    """Return `unpack(panel, block)`, which decodes one block of a tile into a panel."""
     multiplier = Multiplier(recipe.code_range)
 
     @instruction(types.void)
@@ -86,7 +86,7 @@ def block_unpacker(recipe: Recipe) -> Any:
 
 
 def panel_product(recipe: Recipe, tokens: int) -> Any:
-    """For `matrix.panel_multiplier`."""
+    """Return the inner loop of `matrix.panel_multiplier` for this format and so many tokens."""
     factor_count = 1 + has_minimum(recipe)
 
     @instruction(types.void)

@@ -21,27 +21,27 @@ from kernels_cpu.simd import (
 
 @instruction(FLOATS)
 def bit_field(builder: Any, vector: Any, shift: Any, mask: Any) -> Any:
-    """`vector >> shift & mask`, of words or of the bits of floats."""
+    """Return `vector >> shift & mask`, of words or of the bits of floats."""
     shift, mask = (repeated(builder, builder.trunc(scalar, INT32)) for scalar in (shift, mask))
     return builder.sitofp(builder.and_(builder.lshr(builder.bitcast(vector, WORDS.llvm), shift), mask), FLOATS.llvm)
 
 
 @inline
 def to_half(x: Floats) -> tuple[Floats, Floats]:
-    """Its bits and its value. What is too large, or NaN, gets the bits of infinity."""
+    """Round to a half, and return its bits and its value. What is too large, or NaN, gets the bits of infinity."""
     return _rounded(x, 10, -14, 65536.0, 0x8000)
 
 
 @inline
 def to_e4m3(x: Floats) -> tuple[Floats, Floats]:
-    """Its bits and its value. It saturates."""
+    """Round to E4M3, saturating, and return its bits and its value."""
     bits, value = _rounded(x, 3, -6, 448.0, 0x80)
     return where_less(-1.0, magnitude(x), bits, 127.0), value  # only NaN fails the comparison
 
 
 @inline
 def to_e8m0(x: Floats) -> tuple[Floats, Floats]:
-    """The power of two that a magnitude rounds down to: the bits of twice that, and its value."""
+    """Round a magnitude down to a power of two, and return the bits of twice that, and its value."""
     exponent = bit_field(x, 23, 0xFF)
     return where_less(0.0, exponent, exponent + 1.0, 0.0), power_of_two(round_to_words(exponent - 127.0))
 
@@ -50,7 +50,7 @@ def to_e8m0(x: Floats) -> tuple[Floats, Floats]:
 def _rounded(
     x: Floats, mantissa_bits: int, least_exponent: int, largest: float, sign_bit: int
 ) -> tuple[Floats, Floats]:
-    """To nearest, ties to even. Counting in units of the last place carries into the exponent by itself."""
+    """Round to nearest, ties to even. Counting in units of the last place carries into the exponent by itself."""
     size, is_negative = magnitude(x), bit_field(x, 31, 1)
     size = where_less(size, largest, size, largest)
     exponent = maximum(bit_field(size, 23, 0xFF) - 127.0, splat(float(least_exponent)))

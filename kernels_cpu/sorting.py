@@ -1,4 +1,4 @@
-"""argsort, top_k and argmax: the first `count` indexes of each row's sorted order.
+"""The kernel of argsort, top_k and argmax, which finds the first `count` indexes of each row's sorted order.
 
 A key holds a value's rank above its index, so no two are equal, and equal values keep their order. A heap in scratch
 keeps the smallest keys so far, with the largest of them on top.
@@ -9,6 +9,7 @@ from kernels_cpu.native import Pointer, Task, as_longs, inline, share
 
 @inline
 def key_of(bits: int, index: int, direction: int) -> int:
+    """Return the sort key of the float with these bits at this index."""
     size = bits & 0x7FFFFFFF
     rank = 0x7FFFFFFF if size > 0x7F800000 else -size if bits < 0 else size  # NaN is the largest, and the zeros are one
     return (rank * direction << 32) + index
@@ -31,7 +32,10 @@ def sink(heap: Pointer, size: int, at: int, key: int) -> None:
 def first_in_order(
     task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int, width: int, count: int, direction: int
 ) -> None:
-    """`x` points at the floats' bits, and `direction` is 1 for ascending or -1."""
+    """Write the first `count` indexes of each row's sorted order.
+
+    `x` points at the floats' bits, and `direction` is 1 for ascending or -1.
+    """
     heap = as_longs(task.scratch)
     for row in share(task, length[0] * inner):
         values = x + row * width

@@ -8,7 +8,7 @@ from llvmlite import binding as llvm
 
 
 class Reading(NamedTuple):
-    """How a core reads memory fastest."""
+    """The way in which a core reads memory fastest."""
 
     streams: int  # that a mat-vec reads side by side
     ahead: int  # the bytes by which it prefetches in each, if at all
@@ -23,13 +23,14 @@ _ZEN_4 = Reading(streams=1, ahead=0, cache_level=2)
 
 
 class Target(NamedTuple):
-    """In LLVM's words."""
+    """A processor, as LLVM names it."""
 
     triple: str
     cpu: str
     features: str
 
     def has(self, feature: str) -> bool:
+        """Return whether the processor has a feature, by LLVM's name for it."""
         return f"+{feature}" in self.features.split(",")
 
     @property
@@ -68,6 +69,7 @@ class Target(NamedTuple):
         return _ZEN_4 if self.cpu.startswith("znver") and self.has("avx512f") else _ZEN_2
 
     def machine(self) -> llvm.TargetMachine:
+        """Return a new LLVM target machine that generates code for this processor."""
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         llvm.initialize_native_asmparser()
@@ -79,7 +81,10 @@ class Target(NamedTuple):
 
 @functools.cache
 def current_target() -> Target:
-    """This machine's, unless numba's own variables name another: `NUMBA_CPU_NAME=generic` gives the portable code."""
+    """Return the host's processor, unless numba's variables name another.
+
+    `NUMBA_CPU_NAME=generic` gives the portable code.
+    """
     triple = llvm.get_process_triple()
     if cpu := os.environ.get("NUMBA_CPU_NAME"):
         return Target(triple, cpu, os.environ.get("NUMBA_CPU_FEATURES", ""))

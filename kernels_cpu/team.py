@@ -1,4 +1,4 @@
-"""The thread team: runs a whole table of kernel calls with one native call on each thread, without the GIL."""
+"""The thread team, which runs a whole table of kernel calls with one native call on each thread, without the GIL."""
 
 import ctypes
 import os
@@ -51,7 +51,10 @@ class Team:
         self.close = weakref.finalize(self, _dismiss, os.getpid(), self._helpers, self._alarms, self._closed)
 
     def schedule(self, launches: Sequence[Launch], threads: int | None = None) -> Callable[[], None]:
-        """A function that runs the launches as if in order, by default on all threads. Only one may run at a time."""
+        """Return a function that runs the launches as if in order, by default on all threads.
+
+        Only one may run at a time.
+        """
         threads = threads or self.threads
         alarms = self._alarms[: threads - 1]
         self._start_helpers()
@@ -107,7 +110,7 @@ def _dismiss(
 
 
 def _barriers(launches: Sequence[Launch]) -> list[int]:
-    """For each launch, how many tasks must be finished first. Neighbours that share no written memory overlap."""
+    """Return for each launch how many tasks must be finished first. Neighbours that share no written memory overlap."""
     barriers: list[int] = []
     barrier = tasks = 0
     written: list[range] = []

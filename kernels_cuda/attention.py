@@ -7,15 +7,23 @@ import torch
 
 from kernels_cuda import layout, tuning
 from kernels_cuda.encoding import encoder_defines
-from kernels_cuda.grids import whole_warps
-from kernels_cuda.launches import C_TYPES, Argument, Defines, RawKernel, RawLaunch, TritonKernel, TritonLaunch
+from kernels_cuda.launches import (
+    C_TYPES,
+    Argument,
+    Defines,
+    RawKernel,
+    RawLaunch,
+    TritonKernel,
+    TritonLaunch,
+    whole_warps,
+)
 
 _MAX_SHARED_FLOATS = 10 << 10  # of the 48 KiB that a kernel may declare
-_MAX_COLUMNS_IN_A_BUNDLE = 64  # for one lane, over all its heads; each takes two registers
+_MAX_COLUMNS_IN_A_PACK = 64  # for one lane, over all its heads; each takes two registers
 
 
 class Scoring(NamedTuple):
-    """How products of queries and keys become scores. Kernels are compiled without the parts that are absent."""
+    """The way in which products of queries and keys become scores. Kernels are compiled without the absent parts."""
 
     scale: float
     softcap: float = 0.0
@@ -24,10 +32,12 @@ class Scoring(NamedTuple):
 
     @property
     def switches(self) -> tuple[tuple[str, int], ...]:
+        """The compile-time flags that say which parts are present."""
         present = {"CAPPED": self.softcap > 0, "SINKS": self.sinks is not None, "BIASED": self.bias is not None}
         return tuple((name, int(is_present)) for name, is_present in present.items())
 
     def arguments(self, stand_in: torch.Tensor) -> tuple[Argument, ...]:
+        """Return the kernel's scoring arguments, with `stand_in` for each tensor that is absent."""
         sinks, bias = (stand_in if x is None else x for x in (self.sinks, self.bias))
         return self.scale, self.softcap, sinks, bias, *bias.shape[1:]
 
@@ -48,7 +58,10 @@ def rotate_and_store(
     norms: int,
     epsilon: float = 0.0,
 ) -> RawLaunch:
-    """`table` is what `rope_table` gave. With an encoding, the keys and values are the bytes of that format."""
+    """Return the launch that applies RoPE to Q and K, and writes K and V to the KV cache.
+
+    `table` is what `rope_table` gave. With an encoding, the keys and values are the bytes of that format.
+    """
     (tokens, heads, size), kv_heads = q.shape, k.shape[1]
     defines = ("CACHE", C_TYPES[keys.dtype]), ("QUANTIZED", int(encoding is not None)), ("NORMS", norms)
     kernel = RawKernel("rotate_and_store", (*defines, *(encoder_defines(encoding) if encoding else ())))
@@ -58,7 +71,10 @@ def rotate_and_store(
 
 
 def partials_shape(chip: int, tokens: int, heads: int, size: int, *, kv_heads: int) -> tuple[int, ...]:
-    """Of the scratch that `splits` needs. Its third axis is the splits, of which many tokens need fewer."""
+    """Return the shape of the scratch that `splits` needs.
+
+    Its third axis is the splits, of which many tokens need fewer.
+    """
     use = tuning.choose(chip, "attention_splits", tokens=tokens)
     count = min(use["most_splits"], -(-use["blocks"] // (tokens * kv_heads)))
     return tokens, heads, count, -(-size // 4) * 4 + 4
@@ -75,17 +91,20 @@ def splits(
     q: torch.Tensor,
     *operands: torch.Tensor,
 ) -> RawLaunch:
-    """With a recipe, the keys and values are the bytes of that format."""
+    """Return the launch of split-K decode attention.
+
+    With a recipe, the keys and values are the bytes of that format.
+    """
     (tokens, heads, size), kv_heads = q.shape, operands[0].shape[1]
     columns = 8 if size <= 256 else 16
-    bundle = max(n for n in range(1, _MAX_COLUMNS_IN_A_BUNDLE // columns + 1) if heads // kv_heads % n == 0)
+    pack = max(n for n in range(1, _MAX_COLUMNS_IN_A_PACK // columns + 1) if heads // kv_heads % n == 0)
     # At the end each thread puts its columns in shared memory, and each team of four or more its weights.
-    most_threads = _MAX_SHARED_FLOATS // (bundle * (columns + 1)) // 32 * 32
-    threads = min(most_threads, tuning.choose(chip, "attention_splits", tokens=tokens)["threads"])
+    max_threads = _MAX_SHARED_FLOATS // (pack * (columns + 1)) // 32 * 32
+    threads = min(max_threads, tuning.choose(chip, "attention_splits", tokens=tokens)["threads"])
     cache = ("CACHE", C_TYPES[operands[0].dtype]), ("QUANTIZED", int(recipe is not None))
-    defines: Defines = (*cache, ("SIZE", size), ("HEADS", bundle), ("THREADS", threads), *scoring.switches)
-    grid = partials.shape[2], heads // bundle, tokens
-    written = output, partials, zeroed_counters(tokens * heads // bundle)
+    defines: Defines = (*cache, ("SIZE", size), ("HEADS", pack), ("THREADS", threads), *scoring.switches)
+    grid = partials.shape[2], heads // pack, tokens
+    written = output, partials, zeroed_counters(tokens * heads // pack)
     arguments: tuple[Argument, ...] = *written, q, *operands, length, heads, kv_heads, *scoring.arguments(q)
     return RawLaunch(RawKernel("attention_splits", defines, recipe), grid, threads, arguments)
 
@@ -99,6 +118,7 @@ def many_tokens(
     q: torch.Tensor,
     *operands: torch.Tensor,
 ) -> TritonLaunch:
+    """Return the launch of flash attention for a prefill. The recipe is as for `splits`."""
     (tokens, heads, size), keys = q.shape, operands[0]
     padded = max(16, 1 << (size - 1).bit_length())
     # Any other cache passes through registers to become float16. So does a bias, with an address for each score.

@@ -1,4 +1,4 @@
-"""Compiling for a real chip."""
+"""The compilation of CUDA C and Triton kernels for a real chip."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,10 @@ from kernels_cuda.launches import LaunchError, RawKernel, TritonLaunch, cached_f
 
 
 def compile_raw(kernel: RawKernel, chip: int, folder: Path) -> Path:
-    """A cubin, from NVRTC, which needs no GPU. The source includes nothing, so no headers are needed either."""
+    """Return the path of a kernel's cubin.
+
+    NVRTC needs no GPU, and the source includes nothing, so it needs no headers.
+    """
     from cupy_backends.cuda.libs import nvrtc
 
     # Line information changes no code. It puts the PTX in the cubin, for profilers and for the stand-in driver.
@@ -29,6 +32,6 @@ def compile_raw(kernel: RawKernel, chip: int, folder: Path) -> Path:
 
 
 def compile_triton(launch: TritonLaunch, folder: Path) -> Any:
-    """For the device that Triton's driver calls current. The result stays in Triton's own caches."""
+    """Compile a kernel for the device that Triton's driver calls current. The result stays in Triton's own caches."""
     function, options = launch.kernel.load(folder)
     return function.warmup(*launch.arguments, grid=launch.grid, **options)

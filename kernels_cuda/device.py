@@ -1,4 +1,4 @@
-"""What the CUDA back end asks of a device, whether real or simulated."""
+"""The interface that the CUDA back end needs from a device, whether real or simulated."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,11 +11,11 @@ from kernels_cuda.launches import Launch
 
 
 class UnavailableError(Exception):
-    """The device cannot be used. The message says why, in words for a user."""
+    """The error for a device that cannot be used. The message says why, in words for a user."""
 
 
 class Device(Protocol):
-    """Work is queued on one stream, and runs in order."""
+    """A GPU, whose work is queued on one stream and runs in order."""
 
     description: str
     identity: str  # the same in all processes of a machine, whatever they number it
@@ -28,25 +28,25 @@ class Device(Protocol):
     def free_bytes(self) -> int: ...
 
     def allocate(self, size: int) -> torch.Tensor:
-        """Undefined bytes. Raises `MemoryError`."""
+        """Return undefined bytes. Raises `MemoryError`."""
 
     def writing(self, buffer: torch.Tensor) -> AbstractContextManager[np.ndarray]:
-        """Host bytes to fill, whose upload is queued when the block ends."""
+        """Lend host bytes to fill, whose upload is queued when the block ends."""
 
     def reading(self, buffer: torch.Tensor) -> AbstractContextManager[np.ndarray]:
-        """Waits for the queued work, and lends the buffer's contents."""
+        """Wait for the queued work, and lend the buffer's contents."""
 
     def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
         """Queue a copy of the buffer, and return the function that waits for it and not for any later work."""
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
-        """Check and compile a launch, and give the function that queues it. Several threads may call this at once."""
+        """Check and compile a launch, and return the function that queues it. Several threads may call this at once."""
 
     def queue(self, work: Callable[[], None]) -> None:
         """Call a function that gives torch work for this device, such as a collective. That can be captured too."""
 
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
-        """Record launches that have each run before, without running them. Gives the function that replays them all."""
+        """Record launches that have each run before, without running them, and return a function that replays them."""
 
     def close(self) -> None:
         """End all replays, wait for the queued work, and give back memory that is no longer in use."""

@@ -1,4 +1,4 @@
-"""The launch that encodes float32 as blocks of 32 values."""
+"""The launcher that quantizes float32 to blocks of 32 values."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,12 +11,16 @@ _WARP = 32  # and the values in a block
 
 
 def encode(encoding: Any, output: torch.Tensor, length: torch.Tensor, x: torch.Tensor) -> RawLaunch:
+    """Return the launch that quantizes `x`, with one warp for each block."""
     blocks, kernel = x.numel() // _WARP, RawKernel("encode", encoder_defines(encoding))
     return RawLaunch(kernel, (blocks,), _WARP, (output, x, length, blocks // len(x)))
 
 
 def encoder_defines(encoding: Any) -> Defines:
-    """`encoding` is an entry of `gpullm.quant.encodings`, for a format that is laid out as `encode.cuh` draws it."""
+    """Return the macros that describe a format to the encoder.
+
+    `encoding` is an entry of `gpullm.quant.encodings`, for a format that is laid out as `encode.cuh` draws it.
+    """
     levels = encoding.levels
     defines = {
         "ANCHOR": encoding.anchor.upper(),

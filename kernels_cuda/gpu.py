@@ -24,11 +24,12 @@ from kernels_cuda.launches import Launch, LaunchError, RawKernel, RawLaunch, Tri
 from kernels_cuda.tensor_cores import has_wgmma
 
 # torch never gives pinned memory back, so what is larger than this passes through it in parts.
-_LARGEST_PINNED = 64 << 20
+_MAX_PINNED_BYTES = 64 << 20
 _FIRST_THREADS = 128
 
 
 def count() -> int:
+    """Return the number of GPUs, or raise an `UnavailableError` that says why there is none."""
     if torch.version.cuda is None:
         raise UnavailableError(f"torch {torch.__version__} was built without CUDA")
     if not torch.cuda.is_available():
@@ -81,7 +82,10 @@ class Gpu:
             return torch.cuda.mem_get_info(self._device)[1]
 
     def free_bytes(self) -> int:
-        """With what torch has cached and can give back, which leaves out the gaps between live tensors."""
+        """Return the free memory, with what torch has cached and can give back.
+
+        That leaves out the gaps between live tensors.
+        """
         with self._guarded():
             counts = torch.cuda.memory_stats(self._device)
             reserved, active, gaps = (
@@ -103,8 +107,8 @@ class Gpu:
             host = _host_bytes(len(buffer))
         yield host.numpy()
         with self._current():
-            for target, part in zip(buffer.split(_LARGEST_PINNED), host.split(_LARGEST_PINNED), strict=True):
-                target.copy_(part if len(host) <= _LARGEST_PINNED else part.pin_memory(), non_blocking=True)
+            for target, part in zip(buffer.split(_MAX_PINNED_BYTES), host.split(_MAX_PINNED_BYTES), strict=True):
+                target.copy_(part if len(host) <= _MAX_PINNED_BYTES else part.pin_memory(), non_blocking=True)
 
     @contextmanager
     def reading(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
@@ -112,15 +116,15 @@ class Gpu:
             host = _host_bytes(len(buffer))
             if not len(host):  # an empty copy would not wait
                 self._stream.synchronize()
-            elif len(host) <= _LARGEST_PINNED:
+            elif len(host) <= _MAX_PINNED_BYTES:
                 host.copy_(buffer)
             else:
-                for target, part in zip(host.split(_LARGEST_PINNED), buffer.split(_LARGEST_PINNED), strict=True):
+                for target, part in zip(host.split(_MAX_PINNED_BYTES), buffer.split(_MAX_PINNED_BYTES), strict=True):
                     target.copy_(_host_bytes(len(part)).copy_(part))
         yield host.numpy()
 
     def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
-        if len(buffer) > _LARGEST_PINNED:
+        if len(buffer) > _MAX_PINNED_BYTES:
             with self.reading(buffer) as unpinned:
                 return unpinned.view
         with self._current():
@@ -144,7 +148,10 @@ class Gpu:
             work()
 
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
-        """Launches allocate nothing and draw no random numbers, so they need none of torch's process-wide capture."""
+        """Capture the launches as a CUDA graph.
+
+        Launches allocate nothing and draw no random numbers, so they need none of torch's process-wide capture.
+        """
         self._queuing_stream = torch.cuda.ExternalStream(self._recorder.ptr, self._device)
         try:
             with self._current():
@@ -280,16 +287,19 @@ def _software() -> str:
 
 
 def _require_triton_cache(folder: Path) -> None:
-    """Triton cannot work without one, and its own is in the home folder, which may be read-only."""
+    """Move Triton's cache into `folder` if need be.
+
+    It cannot work without one, and its own is in the home folder, which may be read-only.
+    """
     own = Path(triton.knobs.cache.dir)
     if not os.access(next(path for path in (own, *own.parents) if os.access(path, os.F_OK)), os.W_OK):
         triton.knobs.cache.dir = str(folder / "triton")
 
 
 def _for_cupy(stream: torch.cuda.Stream) -> Any:
-    """Not every torch that we allow has the stream protocol itself."""
+    """Return a torch stream as CuPy's. Not every torch that we allow has the stream protocol itself."""
     return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream.cuda_stream)))
 
 
 def _host_bytes(size: int) -> torch.Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=size <= _LARGEST_PINNED)
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=size <= _MAX_PINNED_BYTES)

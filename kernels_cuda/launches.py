@@ -1,9 +1,14 @@
-"""A kernel with its grid and arguments, as plain data. A GPU, the simulator and the offline compiler all take these."""
+"""Launches: kernels with their grids and arguments, as plain data, and the grids that many launchers share.
+
+A GPU, the simulator and the offline compiler all take these. In every launcher, `length` is one int32 on the device:
+how many leading entries are in use.
+"""
 
 import functools
 import hashlib
 import importlib
 import importlib.util
+import math
 import re
 import uuid
 from collections.abc import Callable
@@ -31,6 +36,7 @@ C_TYPES = {
 
 _AXES = np.dtype([("cells", np.int64, 9)])
 _SOURCES = Path(__file__).with_name("source")
+_THREADS = 256
 
 
 class LaunchError(Exception):
@@ -38,6 +44,8 @@ class LaunchError(Exception):
 
 
 class Parameter(NamedTuple):
+    """One parameter of a CUDA C kernel, as its signature declares it."""
+
     name: str
     type: str  # of the value, or of what is pointed at
     is_pointer: bool
@@ -45,7 +53,7 @@ class Parameter(NamedTuple):
 
 
 class RawKernel(NamedTuple):
-    """The function of this name in `source/NAME.cu`."""
+    """A CUDA C kernel: the function of this name in `source/NAME.cu`, with its macros and formats."""
 
     name: str
     defines: Defines = ()
@@ -54,7 +62,7 @@ class RawKernel(NamedTuple):
 
     @property
     def source(self) -> str:
-        """Whole, with nothing left to include."""
+        """The whole source, with nothing left to include."""
         return _source(self)
 
     @property
@@ -63,13 +71,15 @@ class RawKernel(NamedTuple):
 
 
 class RawLaunch(NamedTuple):
+    """A CUDA C kernel with its grid and arguments."""
+
     kernel: RawKernel
     grid: tuple[int, ...]
     threads: int
     arguments: tuple[Argument, ...]
 
     def check(self) -> None:
-        """CuPy checks no argument, so this compares each with the kernel's signature."""
+        """Compare each argument with the kernel's signature, since CuPy checks none."""
         check_geometry(self.kernel.name, self.grid, self.threads)
         if len(self.arguments) != len(self.kernel.parameters):
             raise LaunchError(
@@ -91,12 +101,12 @@ class RawLaunch(NamedTuple):
                 raise LaunchError(f"{self.kernel.name} takes {wanted} {parameter.name}, not {given}")
 
     def values(self) -> tuple[np.generic | np.ndarray, ...]:
-        """The arguments at the widths that the kernel takes. CuPy would pass a Python number as 64 bits."""
+        """Return the arguments at the widths that the kernel takes. CuPy would pass a Python number as 64 bits."""
         return tuple(map(_value, self.arguments))
 
 
 class TritonKernel(NamedTuple):
-    """The function of this name in `tiled/NAME.py`. It takes its recipe's `decode`, or None."""
+    """A Triton kernel: the function of this name in `tiled/NAME.py`. It takes its recipe's `decode`, or None."""
 
     name: str
     constants: tuple[tuple[str, int], ...]
@@ -107,7 +117,10 @@ class TritonKernel(NamedTuple):
     reads_tiles: bool = True  # or blocks that lie as in a file
 
     def load(self, folder: Path) -> tuple[Any, dict[str, Any]]:
-        """The function and its keyword arguments. Triton reads source from files, so a decoder is written to one."""
+        """Return the function and its keyword arguments.
+
+        Triton reads source from files, so a decoder is written to one.
+        """
         options: dict[str, Any] = {**dict(self.constants), "num_warps": self.warps, "num_stages": self.stages}
         if self.registers:
             options["maxnreg"] = self.registers
@@ -116,6 +129,8 @@ class TritonKernel(NamedTuple):
 
 
 class TritonLaunch(NamedTuple):
+    """A Triton kernel with its grid and arguments."""
+
     kernel: TritonKernel
     grid: tuple[int, ...]
     arguments: tuple[Argument, ...]
@@ -128,13 +143,14 @@ Launch = RawLaunch | TritonLaunch
 
 
 def check_geometry(name: str, grid: tuple[int, ...], threads: int) -> None:
+    """Raise a `LaunchError` if a grid or a block is beyond a GPU's limits."""
     limits = (2**31 - 1, 65535, 65535)
     if not 1 <= threads <= 1024 or not all(1 <= size <= limit for size, limit in zip(grid, limits, strict=False)):
         raise LaunchError(f"{name}: a grid of {grid} with {threads} threads is beyond a GPU's limits")
 
 
 def cached_file(folder: Path, name: str, key: str, suffix: str, make: Callable[[Path], object]) -> Path:
-    """The file for `key`, made first if need be. It appears whole or not at all, even if processes race.
+    """Return the file for `key`, made first if need be. It appears whole or not at all, even if processes race.
 
     A loader may end the process on a damaged file, so each has its checksum in its name.
     """
@@ -203,3 +219,32 @@ def _decoder(recipe: Recipe, reads_tiles: bool, folder: Path) -> Any:
     module = importlib.util.module_from_spec(specification)
     specification.loader.exec_module(module)
     return module.decode
+
+
+def across(kernel: RawKernel, rows: int, width: int, *arguments: Argument) -> RawLaunch:
+    """Return a launch with one thread for each of `width` things in each row."""
+    threads = min(_THREADS, whole_warps(width))
+    return RawLaunch(kernel, (rows, -(-width // threads)), threads, arguments)
+
+
+def whole_warps(threads: int) -> int:
+    """Round a number of threads up to whole warps, but to no more than a block may have."""
+    return min(1024, -(-threads // 32) * 32)
+
+
+def repeating(other: torch.Tensor | None, stand_in: torch.Tensor) -> tuple[torch.Tensor, int]:
+    """Return a second operand and its number of rows.
+
+    Zero rows mean that there is none, and that the pointer is not used.
+    """
+    return (stand_in, 0) if other is None else (other, math.prod(other.shape[:-1]))
+
+
+def flat(kernel: RawKernel, count: int, *arguments: Argument) -> RawLaunch:
+    """Return a launch with one thread for each of so many things."""
+    return RawLaunch(kernel, (-(-count // _THREADS),), _THREADS, arguments)
+
+
+def element_types(target: torch.Tensor, source: torch.Tensor) -> tuple[tuple[str, str], ...]:
+    """Return the `TARGET` and `SOURCE` macros, which are the C types of two tensors."""
+    return ("TARGET", C_TYPES[target.dtype]), ("SOURCE", C_TYPES[source.dtype])

@@ -41,31 +41,33 @@ def block_bytes(recipe: Recipe) -> int:
 
 
 def block_count(recipe: Recipe, columns: int) -> int:
+    """Return the number of blocks in a row, of which the last may be padded."""
     return -(-columns // (SLICE * len(recipe.values)))
 
 
 def piece_widths(recipe: Recipe) -> list[int]:
+    """Return the bytes in each piece of a block."""
     size = block_bytes(recipe)
     assert size % 4 != 3, "the kernels load what follows the last whole word in one piece"
     return [16] * (size // 16) + [4] * (size % 16 // 4) + [size % 4] * (size % 4 > 0)
 
 
 def pieces(recipe: Recipe) -> list[list[int]]:
-    """For each piece, the offsets of its bytes in a block as the file has it."""
+    """Return for each piece the offsets of its bytes in a block as the file has it."""
     order = [offset + byte for offset, width in _sorted_cells(recipe) for byte in range(width)]
     widths = piece_widths(recipe)
     return [order[start : start + width] for start, width in zip(accumulate(widths, initial=0), widths, strict=False)]
 
 
 def cell_places(recipe: Recipe) -> list[tuple[int, int, int]]:
-    """For each cell: the word of the sorted block that holds it, the bit at which it starts, and its mask."""
+    """Return for each cell the word of the sorted block that holds it, the bit at which it starts, and its mask."""
     cells = _sorted_cells(recipe)
     starts = dict(zip(cells, accumulate((width for _, width in cells), initial=0), strict=False))
     return [(starts[cell] // 4, starts[cell] % 4 * 8, 256 ** cell[1] - 1) for cell in recipe.cells]
 
 
 def plain_loads(recipe: Recipe) -> tuple[int, list[list[int]]]:
-    """For blocks that lie as in a file: the bytes in an aligned load, and which loads make up each sorted word."""
+    """Return the bytes in an aligned load, and the loads that make up each sorted word, for blocks as in a file."""
     unit = min(2, *(width for _, width in recipe.cells))
     order = [offset // unit for piece in pieces(recipe) for offset in piece[::unit]]
     return unit, [order[start : start + 4 // unit] for start in range(0, len(order), 4 // unit)]

@@ -1,4 +1,4 @@
-"""Launches of the kernels that read a repacked matrix for one token at a time."""
+"""The launchers of mat-vec and the other CUDA C kernels that read matrices."""
 
 import math
 from collections.abc import Sequence
@@ -7,18 +7,20 @@ from typing import NamedTuple
 import torch
 
 from kernels_cuda import layout, tuning
-from kernels_cuda.grids import across, flat, repeating
-from kernels_cuda.launches import Argument, RawKernel, RawLaunch
+from kernels_cuda.launches import Argument, RawKernel, RawLaunch, across, flat, repeating
 from kernels_cuda.layout import SLICE, TILE_ROWS, Recipe
 
 _PLACES = ("FIRST", "SECOND", "THIRD")
 _RECORD_BYTES = 48
 _MAX_PANEL_BYTES = 43 << 10  # of the 48 KiB that a kernel may declare
-_FEWEST_THREADS = 64
+_MIN_THREADS = 64
 _WIDEST_BLOCK = 256  # columns
+_TILE = 64
 
 
 class Matrix(NamedTuple):
+    """A repacked matrix, or a stack of experts, in device memory."""
+
     tiles: torch.Tensor
     recipe: Recipe
     rows: int  # of one expert, in a stack of them
@@ -34,7 +36,9 @@ class Matrix(NamedTuple):
         return len(self.tiles) // (self.blocks * layout.block_bytes(self.recipe))
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
+    """One of the matmuls of a mat-vec launch."""
+
     output: torch.Tensor
     matrix: Matrix
     addend: torch.Tensor | None = None
@@ -48,7 +52,7 @@ class Norm(NamedTuple):
 
 
 class Gate(NamedTuple):
-    """An element-wise op that joins two products, which then have the same output."""
+    """An element-wise op that joins two matmuls, which then have the same output."""
 
     op: str
     first_option: float = 0.0
@@ -56,12 +60,16 @@ class Gate(NamedTuple):
 
 
 def get_rows(output: torch.Tensor, length: torch.Tensor, matrix: Matrix, indexes: torch.Tensor) -> RawLaunch:
+    """Return the launch that dequantizes some rows of a repacked matrix."""
     arguments = output, matrix.tiles, indexes, length, matrix.columns, matrix.blocks
     return across(RawKernel("get_rows", recipe=matrix.recipe), len(output), matrix.blocks, *arguments)
 
 
 def plain_matmul(output: torch.Tensor, matrix: Matrix, vectors: torch.Tensor) -> RawLaunch:
-    """Multiply each stored row by `[columns, count]` vectors. It gives `count` sums, and then its sum of squares."""
+    """Return the launch that multiplies each stored row by `[columns, count]` vectors.
+
+    It gives `count` sums, and then the row's sum of squares.
+    """
     kernel = RawKernel("plain_matmul", (("VECTORS", vectors.numel() // matrix.columns),), matrix.recipe)
     arguments = output, matrix.tiles, vectors, matrix.stored_rows, matrix.columns, matrix.blocks
     return flat(kernel, matrix.stored_rows, *arguments)
@@ -69,7 +77,7 @@ def plain_matmul(output: torch.Tensor, matrix: Matrix, vectors: torch.Tensor) ->
 
 def mat_vec(
     chip: int,
-    products: Sequence[Product],
+    matmuls: Sequence[Matmul],
     length: torch.Tensor,
     x: torch.Tensor,
     *,
@@ -77,10 +85,10 @@ def mat_vec(
     gate: Gate | None = None,
     ids: torch.Tensor | None = None,
 ) -> RawLaunch:
-    """Up to three products of the float32 activations `x`."""
-    output, first, _ = products[0]
-    absent = Product(output, first._replace(rows=0))
-    places = [*products, *[absent] * (len(_PLACES) - len(products))]
+    """Return the launch of up to three matmuls of the float32 activations `x`."""
+    output, first, _ = matmuls[0]
+    absent = Matmul(output, first._replace(rows=0))
+    places = [*matmuls, *[absent] * (len(_PLACES) - len(matmuls))]
     pairs, used = math.prod(output.shape[:-1]), 0 if ids is None else ids.shape[1]
     turns = sum(-(-place.matrix.rows // TILE_ROWS) for place in (places[:1] if gate else places))
     use = _narrowed(_settings(chip, first.recipe), first.blocks, turns * max(used, 1))
@@ -110,16 +118,33 @@ def _settings(chip: int, recipe: Recipe) -> tuning.Settings:
 
 
 def _narrowed(use: tuning.Settings, row_blocks: int, turns: int) -> tuning.Settings:
-    """Rows as short as an expert's would leave threads with nothing to load, so they get more and smaller blocks."""
+    """Return settings with more and smaller blocks if rows are so short, as an expert's, that threads would idle."""
     threads, blocks = use["threads"], use["blocks"]
-    while threads > _FEWEST_THREADS and 2 * row_blocks <= threads // TILE_ROWS * use["in_flight"] and turns > blocks:
+    while threads > _MIN_THREADS and 2 * row_blocks <= threads // TILE_ROWS * use["in_flight"] and turns > blocks:
         threads, blocks = threads // 2, 2 * blocks
     return {**use, "threads": threads, "blocks": blocks}
 
 
 def _panel_columns(recipes: Sequence[Recipe], columns: int, threads: int) -> int:
-    """How many activations shared memory holds at once. No more than are needed, since the rest of it is L1."""
+    """Return how many activations shared memory holds at once. No more than are needed, since the rest of it is L1."""
     slice_bytes = sum({_RECORD_BYTES if recipe.codes else 4 * SLICE for recipe in recipes})
-    most = _MAX_PANEL_BYTES // slice_bytes * SLICE // _WIDEST_BLOCK * _WIDEST_BLOCK
+    limit = _MAX_PANEL_BYTES // slice_bytes * SLICE // _WIDEST_BLOCK * _WIDEST_BLOCK
     step = SLICE * threads  # panels come in few sizes, so that most shapes share a kernel
-    return min(most, -(-columns // step) * step)
+    return min(limit, -(-columns // step) * step)
+
+
+def batched_product(
+    output: torch.Tensor, length: torch.Tensor, matrices: torch.Tensor, x: torch.Tensor, choices: torch.Tensor
+) -> RawLaunch:
+    """Return the launch of a batched matmul of plain float32 tensors."""
+    batches, tokens, rows = output.shape
+    arguments = output, matrices, x, choices, length, tokens, rows, x.shape[-1]
+    return RawLaunch(RawKernel("batched_product"), (batches * -(-tokens // _TILE) * -(-rows // _TILE),), 256, arguments)
+
+
+def solve_tri(output: torch.Tensor, length: torch.Tensor, triangles: torch.Tensor, right: torch.Tensor) -> RawLaunch:
+    """Return the launch that solves lower triangular systems, with a warp for each column."""
+    systems, size, columns = right.shape
+    return RawLaunch(
+        RawKernel("solve_tri"), (systems * columns,), 32, (output, triangles, right, length, size, columns)
+    )

@@ -1,4 +1,4 @@
-"""A weight format as source text: in CUDA C a word is a thread's register, and in Triton it is a tile.
+"""The printers of a weight format as source text. In CUDA C a word is a thread's register, and in Triton it is a tile.
 
 Nothing from a model file is ever printed. The text comes from the format's description alone.
 """
@@ -10,7 +10,7 @@ from itertools import accumulate
 from typing import Any
 
 from kernels_cuda.layout import TILE_ROWS, Recipe, block_bytes, cell_places, piece_widths, plain_loads
-from kernels_cuda.rolling import Step, roll
+from kernels_cuda.rolling import RolledStep, roll
 
 Words = tuple[int, ...]
 """For each slice of a block, one of the sorted block's words."""
@@ -63,7 +63,7 @@ _TRITON_START = (
 
 @cache
 def gathered_table(recipe: Recipe) -> tuple[int, ...]:
-    """The words of the one table that a format gathers from, if any."""
+    """Return the words of the one table that a format gathers from, if any."""
     tables = {immediate[0] for steps, _ in recipe.values for operation, _, immediate in steps if operation == "gather"}
     assert len(tables) <= 1
     return tuple(word for table in tables for entry in table for word in entry)
@@ -71,7 +71,7 @@ def gathered_table(recipe: Recipe) -> tuple[int, ...]:
 
 @cache
 def cuda_header(recipe: Recipe) -> str:
-    """The `format.cuh` that `blocks.cuh` includes. With a constant slice, each switch folds away."""
+    """Return the `format.cuh` that `blocks.cuh` includes. With a constant slice, each switch folds away."""
     lines = [
         f"// {recipe.name}",
         f"#define HAS_CODES {int(bool(recipe.codes))}",
@@ -109,7 +109,7 @@ def cuda_header(recipe: Recipe) -> str:
 
 @cache
 def triton_tile_decoder(recipe: Recipe) -> str:
-    """A module with the `decode` that `tiled/mmq.py` describes."""
+    """Return a module with the `decode` that `tiled/mmq.py` describes."""
     steps, results = _rolled(recipe)
     scales = {steps[result].operation for result in results[8 :: 1 + recipe.has_offset]}
     has_minimum = recipe.has_offset and not recipe.zero
@@ -123,7 +123,7 @@ def triton_tile_decoder(recipe: Recipe) -> str:
 
 @cache
 def triton_plain_decoder(recipe: Recipe) -> str:
-    """A module with the `decode` that `tiled/attention.py` describes, for a format of one slice that has no grid."""
+    """Return a module with the `decode` that `tiled/attention.py` describes, for a one-slice format with no grid."""
     steps, results = _rolled(recipe)
     body = [*_plain_loads(recipe, steps), *_rolled_assignments(recipe, steps)]
     return _triton_module(recipe, "blocks, mask", body, _values(recipe, results))
@@ -131,7 +131,7 @@ def triton_plain_decoder(recipe: Recipe) -> str:
 
 @cache
 def fetched_bytes(recipe: Recipe) -> int:
-    """What the tile decoder loads for one slice, which passes through shared memory."""
+    """Return the bytes that the tile decoder loads for one slice, which pass through shared memory."""
     steps, _ = _rolled(recipe)
     return 4 * (sum(map(len, _pieces_of(recipe, steps))) + sum(step.operation == "gather" for step in steps))
 
@@ -141,7 +141,7 @@ def _triton_module(recipe: Recipe, parameters: str, body: Sequence[str], values:
     return "\n".join([f'"""{recipe.name}"""', *_TRITON_START, f"def decode({parameters}):", *lines])
 
 
-def _rolled(recipe: Recipe) -> tuple[list[Step], list[int]]:
+def _rolled(recipe: Recipe) -> tuple[list[RolledStep], list[int]]:
     places, whole_words = cell_places(recipe), block_bytes(recipe) // 4
     return roll(recipe.codes or recipe.values, lambda cell: (places[cell][2], places[cell][0] == whole_words))
 
@@ -158,7 +158,10 @@ def _values(recipe: Recipe, results: Sequence[int]) -> str:
 
 
 def _values_in_pairs(recipe: Recipe, results: Sequence[int]) -> str:
-    """For a format whose scales are plain halves. Any other scale would lose digits or range in float16."""
+    """Return float16 decoding for a format whose scales are plain halves.
+
+    Any other scale would lose digits or range.
+    """
     codes = _joined([f"step_{result}" for result in results[:8]])
     scales = _for_each_word(recipe, [f"step_{at}.to(tl.float16)" for at in results[8 :: 1 + recipe.has_offset]])
     if recipe.code_range[0] < 0:
@@ -170,7 +173,7 @@ def _for_each_word(recipe: Recipe, factors: Sequence[str]) -> str:
     return _joined([factors[word * recipe.groups // 8] for word in range(8)])
 
 
-def _rolled_assignments(recipe: Recipe, steps: Sequence[Step]) -> list[str]:
+def _rolled_assignments(recipe: Recipe, steps: Sequence[RolledStep]) -> list[str]:
     places, lines = cell_places(recipe), {}
 
     def number(numbers: Sequence[int]) -> str:
@@ -208,13 +211,13 @@ def _word_name(words: Sequence[int]) -> str:
     return f"word_{'_'.join(map(str, words))}"
 
 
-def _words_of(recipe: Recipe, steps: Sequence[Step]) -> list[Words]:
-    """What the cells are read from."""
+def _words_of(recipe: Recipe, steps: Sequence[RolledStep]) -> list[Words]:
+    """Return the words that the cells are read from."""
     places = cell_places(recipe)
     return sorted({tuple(places[cell][0] for cell in step.immediates) for step in steps if step.operation == "cell"})
 
 
-def _plain_loads(recipe: Recipe, steps: Sequence[Step]) -> Iterator[str]:
+def _plain_loads(recipe: Recipe, steps: Sequence[RolledStep]) -> Iterator[str]:
     unit, loads = plain_loads(recipe)
     yield f"units = blocks.to(tl.pointer_type(tl.uint{8 * unit}))"
     for words in _words_of(recipe, steps):
@@ -223,8 +226,11 @@ def _plain_loads(recipe: Recipe, steps: Sequence[Step]) -> Iterator[str]:
         yield f"{_word_name(words)} = {' | '.join(parts)}"
 
 
-def _pieces_of(recipe: Recipe, steps: Sequence[Step]) -> list[tuple[Words, ...]]:
-    """Words that share a 16-byte piece in every slice are loaded together, and any other alone."""
+def _pieces_of(recipe: Recipe, steps: Sequence[RolledStep]) -> list[tuple[Words, ...]]:
+    """Group words into loads.
+
+    Words that share a 16-byte piece in every slice are loaded together, and any other alone.
+    """
     needed, in_quads = _words_of(recipe, steps), block_bytes(recipe) // 16 * 4
 
     def piece(words: Words) -> tuple[Words, ...]:
@@ -234,7 +240,7 @@ def _pieces_of(recipe: Recipe, steps: Sequence[Step]) -> list[tuple[Words, ...]]
     return list(dict.fromkeys(map(piece, needed)))
 
 
-def _tile_loads(recipe: Recipe, steps: Sequence[Step]) -> Iterator[str]:
+def _tile_loads(recipe: Recipe, steps: Sequence[RolledStep]) -> Iterator[str]:
     pieces, widths = _pieces_of(recipe, steps), piece_widths(recipe)
     # For each word of a block: which word of the tile that is for the first row, and the width of its piece.
     places = [
@@ -260,7 +266,10 @@ def _packed(table: tuple[int, ...]) -> str:
 
 
 def _joined(values: Sequence[str]) -> str:
-    """Each join adds a last axis of two, so the outermost one tells neighbours apart."""
+    """Return the text that joins values.
+
+    Each join adds a last axis of two, so the outermost one tells neighbours apart.
+    """
     return values[0] if len(values) == 1 else f"tl.join({_joined(values[::2])}, {_joined(values[1::2])})"
 
 

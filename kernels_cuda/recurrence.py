@@ -1,4 +1,4 @@
-"""Launches of the recurrent ops. `walk` is the states, the runs, the slots to save to, and the number of runs."""
+"""The launcher of the recurrent ops."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 
 from kernels_cuda.launches import Argument, RawKernel, RawLaunch
 
-_LONGEST_REACH = 16
+_MAX_REACH = 16
 _MAX_ROWS = 256  # beyond it, a state's columns do not fit in a warp's registers
 _GROUPS = _BLOCK_COLUMNS = 16  # as in state_tile.cuh
 
@@ -15,13 +15,17 @@ _SHORTEST_STRETCH, _MAX_STRETCHES = 16, 8
 
 
 def fits(op: str, rows: int, columns: int) -> bool:
-    """Whether there is a kernel for states that end in these axes."""
+    """Return whether there is a kernel for states that end in these axes."""
     if op == "ssm_conv":
-        return rows < _LONGEST_REACH
+        return rows < _MAX_REACH
     return rows <= _MAX_ROWS and rows % _GROUPS == columns % _BLOCK_COLUMNS == 0
 
 
-def carry(op: str, output: torch.Tensor, walk: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> RawLaunch:
+def launch(op: str, output: torch.Tensor, walk: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> RawLaunch:
+    """Return the launch of a recurrent op.
+
+    `walk` is the states, the runs, the slots to save to, and the run count.
+    """
     states, runs, *_ = walk
     rows, width = states.shape[-2], output[0].numel()
     if op == "ssm_conv":

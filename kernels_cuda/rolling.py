@@ -1,4 +1,4 @@
-"""Rolls the routines of a block's slices into one, so that neighbouring threads can decode different slices.
+"""The merging of a block's routines into one, so that neighbouring threads can decode different slices.
 
 The slices of a format take nearly the same steps, on other cells and with other shifts. So one routine serves them all
 if its immediates depend on the slice. Where the steps themselves differ, it takes both ways and selects.
@@ -11,8 +11,8 @@ _DIRECTIONS = {"shift_left": -1, "shift_right": 1}
 _VARYING = ("cell", "word", "negate", "signed_byte", "unsigned_byte")
 
 
-class Step(NamedTuple):
-    """One of the algebra's, or one of these.
+class RolledStep(NamedTuple):
+    """A step that serves all slices. Its operation is one of the algebra's, or one of these.
 
     shift   to the right by its immediate, or to the left if that is negative
     select  the first operand in the slices whose immediate is 1, and the second in the others
@@ -23,13 +23,16 @@ class Step(NamedTuple):
     immediates: tuple[Any, ...]  # for each slice
 
 
-def roll(routines: Sequence[Any], cell_kind: Callable[[int], Hashable]) -> tuple[list[Step], list[int]]:
-    """The steps and the results. Cells share a step only if they are of one kind."""
-    indexes: dict[Step, int] = {}
+def roll(routines: Sequence[Any], cell_kind: Callable[[int], Hashable]) -> tuple[list[RolledStep], list[int]]:
+    """Return the steps and the results of one routine for all slices.
+
+    Cells share a step only if they are of one kind.
+    """
+    indexes: dict[RolledStep, int] = {}
 
     def add(operation: str, operands: Sequence[int], immediates: Mapping[int, Any]) -> int:
         any_one = next(iter(immediates.values()))  # for the slices that never use this step
-        step = Step(operation, tuple(operands), tuple(immediates.get(at, any_one) for at in range(len(routines))))
+        step = RolledStep(operation, tuple(operands), tuple(immediates.get(at, any_one) for at in range(len(routines))))
         return indexes.setdefault(step, len(indexes))
 
     def kind(step: Any) -> Hashable:

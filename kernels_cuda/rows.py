@@ -1,18 +1,30 @@
-"""Launches of the kernels that work on one row at a time."""
+"""The launchers of the kernels that reduce, sort, rotate, move or dequantize rows."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 
-from kernels_cuda.grids import across, repeating, whole_warps
-from kernels_cuda.launches import C_TYPES, Argument, RawKernel, RawLaunch
+from kernels_cuda import layout
+from kernels_cuda.launches import (
+    C_TYPES,
+    Argument,
+    RawKernel,
+    RawLaunch,
+    across,
+    element_types,
+    flat,
+    repeating,
+    whole_warps,
+)
+
+_MAX_THREADS_IN_A_ROW = 1 << 20
 
 
 def by_row(
     kernel: RawKernel, length: torch.Tensor, tensors: Sequence[Argument], x: torch.Tensor, *more: float
 ) -> RawLaunch:
-    """One block for each row of `x`."""
+    """Return a launch with one block for each row of `x`."""
     inner, width = math.prod(x.shape[1:-1]), x.shape[-1]
     return RawLaunch(kernel, (len(x) * inner,), whole_warps(-(-width // 4)), (*tensors, length, inner, width, *more))
 
@@ -20,6 +32,7 @@ def by_row(
 def soft_max(
     output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, mask: torch.Tensor | None = None, *, scale: float
 ) -> RawLaunch:
+    """Return the launch of a softmax of each row, whose mask's rows repeat."""
     return by_row(RawKernel("soft_max"), length, (output, x, *repeating(mask, x)), x, scale)
 
 
@@ -31,6 +44,7 @@ def mix_experts(
     ids: torch.Tensor,
     addend: torch.Tensor | None = None,
 ) -> RawLaunch:
+    """Return the launch that sums each token's experts, and adds any addend."""
     tokens, used, width = results.shape
     arguments = output, results, scores, ids, *repeating(addend, scores), length, scores.shape[1], used, width
     return across(RawKernel("mix_experts"), tokens, width, *arguments)
@@ -39,12 +53,13 @@ def mix_experts(
 def reduce(
     largest: bool, output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, factor: float = 1.0
 ) -> RawLaunch:
+    """Return the launch that finds each row's `largest` value, or else its sum times `factor`."""
     kernel = RawKernel("reduce_rows", (("TARGET", C_TYPES[output.dtype]), ("LARGEST", int(largest))))
     return by_row(kernel, length, (output, x), x, factor)
 
 
 def sort(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, descending: bool) -> RawLaunch:
-    """An output that is narrower than `x` takes the largest values."""
+    """Return the launch of an argsort or a top-k. An output that is narrower than `x` takes the largest values."""
     if output.shape == x.shape:
         return by_row(RawKernel("sort"), length, (output, x), x, -1 if descending else 1)
     return by_row(RawKernel("select_best"), length, (output, x), x, output.shape[-1])
@@ -60,7 +75,10 @@ def sample(
     adjustments: torch.Tensor,
     bitmasks: torch.Tensor,
 ) -> RawLaunch:
-    """`lists` is scratch as large as the logits, for the candidates."""
+    """Return the launch that samples a token from each row.
+
+    `lists` is scratch as large as the logits, for the candidates.
+    """
     kernel = RawKernel("sample", (("MAX_ADJUSTMENTS", max_adjustments),))
     return by_row(kernel, length, (output, lists, logits, settings, adjustments, bitmasks), logits)
 
@@ -68,6 +86,7 @@ def sample(
 def rope_table(
     table: torch.Tensor, length: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, *, magnitude: float
 ) -> RawLaunch:
+    """Return the launch that computes each token's cosines and sines."""
     tokens, _, pairs = table.shape
     return across(RawKernel("rope_table"), tokens, pairs, table, positions, frequencies, length, pairs, magnitude)
 
@@ -75,6 +94,33 @@ def rope_table(
 def rotate(
     output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, table: torch.Tensor, *, neox: bool
 ) -> RawLaunch:
+    """Return the launch that applies RoPE from a `rope_table`."""
     tokens, heads, size = x.shape
     arguments = output, x, table, table.shape[-1], length, heads, size, int(neox)
     return across(RawKernel("rotate"), tokens, heads * -(-size // 2), *arguments)
+
+
+def copy_rows(
+    target: torch.Tensor,
+    length: torch.Tensor,
+    source: torch.Tensor,
+    indexes: torch.Tensor,
+    addressing: tuple[int, int, int],
+    *,
+    scatters: bool,
+) -> RawLaunch:
+    """Return the launch of a gather or a scatter.
+
+    The indexes pick the source's rows, or with `scatters` the target's.
+    """
+    kernel = RawKernel("copy_rows", (*element_types(target, source), ("SCATTERS", int(scatters))))
+    width = (source if scatters else target).numel() // indexes.numel()
+    return across(
+        kernel, indexes.numel(), min(width, _MAX_THREADS_IN_A_ROW), target, source, indexes, length, *addressing, width
+    )
+
+
+def decode(recipe: layout.Recipe, output: torch.Tensor, length: torch.Tensor, source: torch.Tensor) -> RawLaunch:
+    """Return the launch that dequantizes a tensor that is not repacked."""
+    count = source.numel() // layout.block_bytes(recipe) if recipe.codes else source.numel()
+    return flat(RawKernel("decode", recipe=recipe), count, output, source, length, count // len(output))

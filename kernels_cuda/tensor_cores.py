@@ -1,4 +1,4 @@
-"""Launches of matrix products on the tensor cores, and of the kernels that prepare their activations."""
+"""The launchers of matmuls on the tensor cores, and of the kernels that prepare their operands."""
 
 import math
 from collections.abc import Callable
@@ -6,13 +6,12 @@ from collections.abc import Callable
 import torch
 
 from kernels_cuda import layout, printing, tuning
-from kernels_cuda.grids import repeating, whole_warps
-from kernels_cuda.launches import RawKernel, RawLaunch, TritonKernel, TritonLaunch
+from kernels_cuda.launches import RawKernel, RawLaunch, TritonKernel, TritonLaunch, repeating, whole_warps
 from kernels_cuda.layout import SLICE, Recipe
 from kernels_cuda.matrix import Matrix
 
 _STEP = 4 * SLICE  # the columns that mmq multiplies at a time
-_LEAST_STEPS_IN_A_SPLIT = 4  # with fewer, its pipeline would never fill
+_MIN_STEPS_IN_A_SPLIT = 4  # with fewer, its pipeline would never fill
 _EXPANDED_ROWS = 32  # for one block
 _MAX_EXPANDED = 1 << 27  # weights: a layer's matrices, but not a vocabulary's
 _MAX_FETCHED_BESIDE_A_LARGE_TILE = 128  # bytes for a slice, as F32 has; TQ1_0 has more, and spills
@@ -20,15 +19,17 @@ _SCALE_HALVES = 64  # room for a token's scale after its halves, which keeps the
 
 
 def has_wgmma(chip: int) -> bool:
+    """Return whether a chip has Hopper's warpgroup matmul instructions."""
     return chip == 90
 
 
 def halves_width(columns: int) -> int:
-    """The halves that `stage_halves` writes for a token."""
+    """Return the number of halves that `stage_halves` writes for a token."""
     return -(-columns // _STEP) * _STEP + _SCALE_HALVES
 
 
 def stage_halves(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, wgmma: bool) -> RawLaunch:
+    """Return the launch that converts activations to scaled float16, in the order in which mmq decodes weights."""
     inner, columns, stride = math.prod(x.shape[1:-1]), x.shape[-1], output.shape[-1]
     kernel = RawKernel("stage_halves", (("TURN", 2 if wgmma else 4),))
     arguments = output, x, length, inner, columns, stride - _SCALE_HALVES, stride
@@ -36,12 +37,15 @@ def stage_halves(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *,
 
 
 def lookup_table(recipe: Recipe) -> list[int]:
-    """The words that mmq takes as its `table`."""
+    """Return the words that mmq takes as its `table`."""
     return [*range(4), *printing.gathered_table(recipe)]
 
 
 def route_shape(chip: int, recipe: Recipe, pairs: int, experts: int) -> tuple[int, int]:
-    """Of what `route` writes. A tile has room for an expert's fair share, and each expert may leave one part full."""
+    """Return the shape of what `route` writes.
+
+    A tile has room for an expert's fair share, and each expert may leave one part full.
+    """
     looks_up = any(operation == "lookup" for steps, _ in recipe.codes for operation, _, _ in steps)
     is_costly = looks_up or _gathers(recipe) or printing.fetched_bytes(recipe) > _MAX_FETCHED_BESIDE_A_LARGE_TILE
     largest = 64 if is_costly and not has_wgmma(chip) else 128  # such a decoder leaves `mma` too few registers for more
@@ -50,6 +54,7 @@ def route_shape(chip: int, recipe: Recipe, pairs: int, experts: int) -> tuple[in
 
 
 def route(output: torch.Tensor, length: torch.Tensor, ids: torch.Tensor, *, experts: int) -> RawLaunch:
+    """Return the launch that sorts the pairs of a token and an expert into mmq's tiles."""
     arguments = output, ids, length, ids.shape[1], experts, len(output), output.shape[1] - 1
     return RawLaunch(RawKernel("route", (("MAX_EXPERTS", tuning.MAX_EXPERTS),)), (1,), 1024, arguments)
 
@@ -65,7 +70,10 @@ def mmq(
     *,
     route: torch.Tensor | None = None,
 ) -> TritonLaunch:
-    """`x` is what `stage_halves` gave, and `table` is the format's `lookup_table`, as int32."""
+    """Return the launch of a matmul that dequantizes in registers.
+
+    `x` is what `stage_halves` gave, and `table` is the format's `lookup_table`, as int32.
+    """
     if route is None:
         use = _mmq_settings(chip, matrix.recipe, matrix.rows)
         schedule, tokens = (length, 1), len(output)
@@ -81,12 +89,13 @@ def mmq(
 
 
 def expanded_shape(chip: int, recipe: Recipe, rows: int, columns: int) -> tuple[int, int] | None:
-    """Of what `expand` writes, if the table prefers that and `gemm` to `mmq`, and the matrix is not too large."""
+    """Return the shape that `expand` writes, or None if the table prefers `mmq` or the matrix is too large."""
     shape = rows, halves_width(columns) - _SCALE_HALVES
     return shape if _mmq_settings(chip, recipe, rows)["expands"] and math.prod(shape) <= _MAX_EXPANDED else None
 
 
 def expand(chip: int, table: torch.Tensor, output: torch.Tensor, matrix: Matrix) -> TritonLaunch:
+    """Return the launch that dequantizes a whole matrix to float16, for `gemm`."""
     kernel = TritonKernel("expand", (*_decoding(chip, matrix.recipe), ("ROWS", _EXPANDED_ROWS)), 4, 1, matrix.recipe)
     grid = output.shape[1] // _STEP, -(-matrix.rows // _EXPANDED_ROWS)
     return TritonLaunch(kernel, grid, (output, matrix.tiles, table, matrix.rows, matrix.blocks))
@@ -101,7 +110,7 @@ def gemm(
     x: torch.Tensor,
     residual: torch.Tensor | None = None,
 ) -> TritonLaunch:
-    """As `mmq`, with what `expand` made of a matrix in this format."""
+    """Return a launch as `mmq` does, for what `expand` made of a matrix in this format."""
     use = _mmq_settings(chip, recipe, len(halves))
     kernel = TritonKernel("gemm", (("ROWS", use["rows"]), ("TOKENS", use["tokens"])), use["warps"], use["stages"])
     arguments = output, *repeating(residual, output), halves, x, length, len(halves), halves.shape[1], x.shape[-1]
@@ -109,10 +118,10 @@ def gemm(
 
 
 def split_count(chip: int, recipe: Recipe, tokens: int, rows: int, columns: int) -> int:
-    """How many ways `small_batch` cuts the columns, to come close to the number of blocks that fills the chip."""
+    """Return the split-K factor of `small_batch`, which comes close to the number of blocks that fills the chip."""
     use = _small_batch_settings(chip, recipe, tokens)
     return max(
-        1, min(use["blocks"] // math.prod(_tile_counts(use, tokens, rows)), columns // _STEP // _LEAST_STEPS_IN_A_SPLIT)
+        1, min(use["blocks"] // math.prod(_tile_counts(use, tokens, rows)), columns // _STEP // _MIN_STEPS_IN_A_SPLIT)
     )
 
 
@@ -127,9 +136,10 @@ def small_batch(
     x: torch.Tensor,
     residual: torch.Tensor | None = None,
 ) -> TritonLaunch:
-    """As `mmq`. With several splits, `partials` is `[tokens, splits, rows]`, and follows `output` in its memory.
+    """Return the launch of a split-K `mmq`.
 
-    `zeros` gives so many int32 on the device, which the kernel leaves at zero.
+    With several splits, `partials` is `[tokens, splits, rows]`, and follows `output` in its memory. `zeros` gives so
+    many int32 on the device, which the kernel leaves at zero.
     """
     use = _small_batch_settings(chip, matrix.recipe, len(output))
     tiles, written, partials_start, splits = _tile_counts(use, len(output), matrix.rows), output, 0, 1
@@ -150,7 +160,7 @@ def _small_batch_settings(chip: int, recipe: Recipe, tokens: int) -> tuning.Sett
 
 
 def _gathers(recipe: Recipe) -> bool:
-    """Whether the decoder reads a table in memory, whose addresses take registers from the tile."""
+    """Return whether the decoder reads a table in memory, whose addresses take registers from the tile."""
     return bool(printing.gathered_table(recipe))
 
 
@@ -159,7 +169,10 @@ def _tile_counts(use: tuning.Settings, tokens: int, rows: int) -> tuple[int, int
 
 
 def _kernel(name: str, chip: int, recipe: Recipe, use: tuning.Settings, *more: tuple[str, int]) -> TritonKernel:
-    """A row of a table serves many formats, so it has fewer stages for one whose slices would not fit."""
+    """Return the kernel for these settings.
+
+    A row of a table serves many formats, so it has fewer stages for one whose slices would not fit.
+    """
     weights, activations = use["rows"] * 4 * printing.fetched_bytes(recipe), use["tokens"] * _STEP * 2
     # Each stage but one has a buffer. `wgmma` still reads its activations during the next step, so they have one more.
     buffers = (tuning.shared_memory_bytes(chip) - activations * has_wgmma(chip)) // (weights + activations)

@@ -32,6 +32,8 @@ Settings = Mapping[str, int]
 
 
 class Row(NamedTuple):
+    """One row of a tuning table: the settings for the launches that are within its bounds."""
+
     up_to: Mapping[str, int]  # inclusive bounds on facts about a launch; a fact that is true or false is 1 or 0
     use: Settings
     microseconds: float | None = None  # what the sweep's work for this row took with these settings
@@ -39,6 +41,8 @@ class Row(NamedTuple):
 
 @dataclass
 class Table:
+    """One chip's tuned settings for each kernel."""
+
     timed_on: str
     rows: dict[str, list[Row]]  # for each kernel
 
@@ -48,6 +52,7 @@ class Table:
         return cls(kernels.pop("timed_on"), {kernel: [Row(**row) for row in rows] for kernel, rows in kernels.items()})
 
     def text(self) -> str:
+        """Return the table as the TOML that `read` takes."""
         lines = ["# Read by kernels_cuda/tuning.py, and rewritten by `python -m bench.tune`."]
         lines.append(f"timed_on = {json.dumps(self.timed_on)}")
         for kernel, rows in self.rows.items():
@@ -55,7 +60,7 @@ class Table:
         return "\n".join(lines) + "\n"
 
     def place(self, kernel: str, facts: Mapping[str, int]) -> int:
-        """Of the first row that holds. A kernel's last row has no bounds."""
+        """Return the index of the first row that holds. A kernel's last row has no bounds."""
         holds = [all(facts[name] <= bound for name, bound in row.up_to.items()) for row in self.rows[kernel]]
         return holds.index(True)
 
@@ -64,21 +69,23 @@ _tables: dict[int, Table] = {}
 
 
 def choose(chip: int, kernel: str, **facts: int) -> Settings:
-    """The settings for a launch. `facts` has every name that the kernel's rows may bound."""
+    """Return the settings for a launch. `facts` has every name that the kernel's rows may bound."""
     table = table_of(chip)
     return table.rows[kernel][table.place(kernel, facts)].use
 
 
 def table_of(chip: int) -> Table:
+    """Return a chip's table, which is read only once."""
     if chip not in _tables:
         _tables[chip] = Table.read(table_path(chip))
     return _tables[chip]
 
 
 def table_path(chip: int) -> Path:
-    """A chip without a table takes sm_80's if it has as much shared memory, else sm_89's, or sm_120's if it is newer.
+    """Return the file of a chip's table.
 
-    None takes sm_90's, whose tiles count on `wgmma`.
+    A chip without a table takes sm_80's if it has as much shared memory, else sm_89's, or sm_120's if it is newer. None
+    takes sm_90's, whose tiles count on `wgmma`.
     """
     own = TABLES / f"sm_{chip}.toml"
     stand_in = 80 if shared_memory_bytes(chip) >= shared_memory_bytes(80) else 120 if chip > 120 else 89
@@ -87,7 +94,7 @@ def table_path(chip: int) -> Path:
 
 @contextmanager
 def trying(chip: int, table: Table) -> Iterator[None]:
-    """Graphs that are lowered and bound within take their settings from this table."""
+    """Use this table for the graphs that are lowered and bound within the block."""
     usual, _tables[chip] = table_of(chip), table
     try:
         yield
@@ -95,13 +102,16 @@ def trying(chip: int, table: Table) -> Iterator[None]:
         _tables[chip] = usual
 
 
-def most_tokens_in_mat_vec(has_codes: bool) -> int:
-    """It reads the matrix again for each token. For float weights that buys sums with nothing rounded to float16."""
+def max_tokens_in_mat_vec(has_codes: bool) -> int:
+    """Return the most tokens that a matmul gives to mat-vec.
+
+    It reads the matrix again for each token. For float weights that buys sums with nothing rounded to float16.
+    """
     return 1 if has_codes else 4
 
 
 def shared_memory_bytes(chip: int) -> int:
-    """The most that one block may use. Consumer cards, and any chip that is not listed, have 99 KiB."""
+    """Return the most that one block may use. Consumer cards, and any chip that is not listed, have 99 KiB."""
     return {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(chip, 99) * 1024
 
 

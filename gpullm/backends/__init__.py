@@ -1,9 +1,9 @@
-"""Devices: the protocol that they share, and the NumPy, CPU and CUDA back ends."""
+"""The device back ends (NumPy, CPU and CUDA), and the protocol that they share."""
 
 from gpullm.backends.buffers import ALIGNMENT, HOST, Buffer, BufferType
 from gpullm.backends.discovery import MAX_THREADS, Devices, is_gpu, open_backend
 from gpullm.backends.inventory import DeviceInfo, devices
-from gpullm.backends.protocol import Backend, Call, Operand, Wire, WrongKernelError
+from gpullm.backends.protocol import Backend, Call, Communicator, Operand, WrongKernelError
 
 __all__ = [
     "ALIGNMENT",
@@ -13,10 +13,10 @@ __all__ = [
     "Buffer",
     "BufferType",
     "Call",
+    "Communicator",
     "DeviceInfo",
     "Devices",
     "Operand",
-    "Wire",
     "WrongKernelError",
     "devices",
     "is_gpu",

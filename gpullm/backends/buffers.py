@@ -30,18 +30,20 @@ _RESERVED_ADDRESS_SPACE = 512 << 20  # for the stacks and heaps of threads that 
 
 
 class DeviceMemory(Protocol):
+    """The allocator of one device, and the copies between its memory and the host's."""
+
     def total_bytes(self) -> int: ...
 
     def free_bytes(self) -> int: ...
 
     def allocate(self, size: int) -> Buffer:
-        """Aligned bytes with undefined contents, freed with their last reference. Raises `MemoryError`."""
+        """Return aligned bytes with undefined contents, freed with their last reference. Raises `MemoryError`."""
 
     def writing(self, buffer: Buffer) -> AbstractContextManager[np.ndarray]:
-        """Host bytes to fill. They are the buffer's contents for all work that is queued afterwards."""
+        """Lend host bytes to fill. They are the buffer's contents for all work that is queued afterwards."""
 
     def reading(self, buffer: Buffer) -> AbstractContextManager[np.ndarray]:
-        """The buffer's contents once the queued work is done, as host bytes that are only lent."""
+        """Wait for the queued work, and lend the buffer's contents as host bytes."""
 
     def download(self, buffer: Buffer) -> Callable[[], np.ndarray]:
         """Queue a copy of the buffer, and return the function that waits for it and not for any later work."""
@@ -49,17 +51,21 @@ class DeviceMemory(Protocol):
 
 @dataclass(frozen=True)
 class BufferType:
+    """A kind of device memory, with the layout that constants have in it."""
+
     name: str
     memory: DeviceMemory
     pieces: Callable[[Recipe], Pieces] | None = None  # for matrices in tiles; without it, bytes lie as in the file
 
     def size(self, tensor: Tensor) -> int:
+        """Return the bytes that a leaf takes in this layout, with the padding of its tiles."""
         if self.pieces is None:
             return tensor.nbytes
         rows, pieces = tensor.shape[-2], self.pieces(FORMATS[tensor.dtype].recipe)
         return tensor.rows // rows * tiled_bytes(rows, tensor.nbytes // tensor.rows, pieces)
 
     def store(self, tensor: Tensor, buffer: Buffer) -> None:
+        """Upload a constant in chunks, repacking it if this layout has tiles."""
         assert tensor.reader
         if self.pieces is None:
             for start in range(0, tensor.nbytes, _UPLOAD_BYTES):

@@ -1,4 +1,4 @@
-"""Reads the limits that Linux control groups put on this process."""
+"""The limits that Linux control groups (cgroups) put on this process."""
 
 from collections.abc import Iterator
 from contextlib import suppress

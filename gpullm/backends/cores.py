@@ -1,4 +1,4 @@
-"""How many threads the process can keep busy."""
+"""The CPU cores that this process may use, and their division among ranks."""
 
 import math
 import os
@@ -11,12 +11,15 @@ from gpullm.backends.control_groups import cpu_quotas
 
 
 def usable_cores(system: Path = Path("/")) -> int:
-    """The physical cores that this process may use. Two threads on one core only share its vector units."""
+    """Return the number of physical cores that this process may use.
+
+    Two threads on one core only share its vector units.
+    """
     return max(1, min([_allowed_cores(system), *map(math.ceil, cpu_quotas(system))]))
 
 
 def share_of_cores(number: int, count: int, system: Path = Path("/")) -> set[int]:
-    """The CPUs for one of so many processes: whole cores, of those that this one may use."""
+    """Return the CPUs for process `number` of `count`: whole cores, of those that this process may use."""
     allowed = os.sched_getaffinity(0)
     cores = _by_core(allowed, system) or [[cpu] for cpu in sorted(allowed)]
     if not (each := len(cores) // count):

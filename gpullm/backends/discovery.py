@@ -1,4 +1,7 @@
-"""From the name of a device to its back end. A kernel package is imported only when its device is chosen."""
+"""Device discovery, from a device's name to its back end.
+
+A kernel package is imported only when its device is chosen.
+"""
 
 import ctypes
 import logging
@@ -20,7 +23,10 @@ MAX_THREADS = 1024
 
 
 class Devices:
-    """The back ends that a `device` argument names, of which the first is the main one, and the CPU beside them."""
+    """The back ends that a `device` argument names, of which the first is the main one, and the CPU beside them.
+
+    A rank has an `own_gpu`, which is the only one that "auto" may take.
+    """
 
     def __init__(
         self,
@@ -30,7 +36,6 @@ class Devices:
         prefill_threads: int | None = None,
         own_gpu: int | None = None,
     ) -> None:
-        """A rank has an `own_gpu`, which is the only one that "auto" may take."""
         names = device_names(device)
         if not names or (len(names) > 1 and {"auto", "reference"} & set(names)):
             raise ValueError(f"a list for device names the CPU and GPUs, such as ['cuda:0', 'cuda:1'], not {names}")
@@ -46,7 +51,7 @@ class Devices:
             self.chosen.append(self.cpu)
 
     def add_gpu(self) -> bool:
-        """For "auto", take one more GPU if there is one. Each costs memory just by being opened."""
+        """Open one more GPU for "auto", and return whether there was one. Each costs memory just by being opened."""
         if gpu := next(self._spare_gpus, None):
             self.chosen.append(gpu)
         return gpu is not None
@@ -70,6 +75,7 @@ class Devices:
 
 
 def device_names(device: str | Sequence[str]) -> Sequence[str]:
+    """Return a `device` argument as a list of names, or raise a `TypeError`."""
     names = [device] if isinstance(device, str) else device
     if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"device must be a string or a list of them, not {device!r}")
@@ -77,10 +83,12 @@ def device_names(device: str | Sequence[str]) -> Sequence[str]:
 
 
 def is_gpu(backend: Backend) -> bool:
+    """Return whether a back end has memory of its own, apart from the host's."""
     return backend.buffer_type is not HOST
 
 
 def open_backend(device: str, *, threads: int | None = None, prefill_threads: int | None = None) -> Backend:
+    """Open the back end named `cpu`, `cuda`, `cuda:N` or `reference`. The CPU's threads default to its cores."""
     if device == "reference":
         return ReferenceBackend()
     if cuda := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", device):
@@ -95,7 +103,7 @@ def open_backend(device: str, *, threads: int | None = None, prefill_threads: in
 
 
 def gpu_count() -> int:
-    """At least one. Otherwise it raises a `DeviceError` that says why."""
+    """Return the number of GPUs. If there is none, raise a `DeviceError` that says why."""
     with _needing_cuda():
         from gpullm.backends.cuda import count_gpus
 
@@ -103,6 +111,7 @@ def gpu_count() -> int:
 
 
 def simulated_gpus() -> int:
+    """Return the number of GPUs that `GPULLM_SIMULATE_CUDA` asks to simulate, or 0."""
     setting = os.environ.get("GPULLM_SIMULATE_CUDA") or "0"
     if not setting.isdecimal():
         raise ValueError(f"GPULLM_SIMULATE_CUDA must be a number of devices, not {setting!r}")
@@ -110,7 +119,7 @@ def simulated_gpus() -> int:
 
 
 def _missing_driver() -> str | None:
-    """Why there is no GPU to try. This takes a moment, where asking torch takes seconds."""
+    """Return why there is no GPU to try. This takes a moment, where asking torch takes seconds."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return "CUDA_VISIBLE_DEVICES hides every GPU"
     try:
@@ -121,7 +130,7 @@ def _missing_driver() -> str | None:
 
 
 def _usable_gpus(only: int | None) -> Iterator[Backend]:
-    """Without a driver there is nothing to warn of."""
+    """Open and yield each GPU that works, and warn of the others. Without a driver there is nothing to warn of."""
     try:
         count = gpu_count() if simulated_gpus() or _missing_driver() is None else 0
     except DeviceError as error:

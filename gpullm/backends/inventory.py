@@ -1,4 +1,4 @@
-"""What this machine has to run on."""
+"""The inventory of devices that a model could run on."""
 
 import platform
 from contextlib import closing, suppress
@@ -18,6 +18,8 @@ _FEATURES = (
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceInfo:
+    """The name, memory and features of one device, or the reason why it cannot be used."""
+
     name: str  # as `LLM` takes it
     description: str = ""
     total_bytes: int = 0
@@ -27,7 +29,7 @@ class DeviceInfo:
 
 
 def devices() -> list[DeviceInfo]:
-    """The CPU, then each GPU. If CUDA cannot be used at all, one entry named `"cuda"` says why."""
+    """Describe the CPU, and then each GPU. If CUDA cannot be used at all, one entry named `"cuda"` says why."""
     try:
         return [cpu_info(), *map(_gpu, range(gpu_count()))]
     except DeviceError as error:
@@ -35,6 +37,7 @@ def devices() -> list[DeviceInfo]:
 
 
 def cpu_info() -> DeviceInfo:
+    """Describe the CPU: its model, its usable cores and memory, and the instructions that kernels use."""
     from kernels_cpu.target import current_target
 
     model = platform.machine()

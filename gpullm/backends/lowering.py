@@ -1,4 +1,4 @@
-"""What both compiled back ends do alike: cut one op into several kernels, and walk strided operands."""
+"""The lowering that both compiled back ends share, and the geometry by which their kernels walk strided operands."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from gpullm.graph import MAX_AXES, Tensor
 from gpullm.graph.ops.views import broadcast_layout, reshape
 
 
-def streams_weights(node: Tensor, most_tokens: int) -> bool:
-    """Whether so few tokens meet each matrix of a product that decoding it for each of them is the quicker way."""
+def streams_weights(node: Tensor, max_tokens: int) -> bool:
+    """Return whether a matmul has so few tokens for each matrix that a mat-vec for each token is the quicker way."""
     is_sparse = "ids" in node.input_names and node.rows <= node.input("matrix").shape[0]
-    return node.shape[0] <= most_tokens or is_sparse
+    return node.shape[0] <= max_tokens or is_sparse
 
 
 def with_staged_activations(node: Tensor, op: str, dtype: str, width: int, **options: int) -> Tensor:
-    """A matrix product that reads its activations as `op` prepares them. Products of one input share the result."""
+    """Return a matmul that reads its activations as `op` prepares them. Matmuls of one input share the result."""
     matrix, x, *others = node.inputs
     is_widened = x.op == "reshape" and x.inputs[0].shape == (x.shape[0], x.width)  # experts get an axis more
     rows = x.inputs[0] if is_widened else x
@@ -25,14 +25,14 @@ def with_staged_activations(node: Tensor, op: str, dtype: str, width: int, **opt
 
 
 def with_route(node: Tensor, shape: tuple[int, ...], **options: int) -> Tensor:
-    """`mul_mat_id` with its ids sorted by expert, so that each expert is decoded once for all of its tokens."""
+    """Return `mul_mat_id` with its ids sorted by expert, so that each expert is decoded once for all of its tokens."""
     experts, x, ids, *biases = node.inputs
     route = Tensor("route", "I32", shape, (ids,), {"experts": experts.shape[0], **options})
     return replace(node, inputs=(experts, x, route, *biases))
 
 
 def rope_by_table(node: Tensor) -> Tensor:
-    """A table of `[tokens, 2, pairs]` cosines and sines, which every layer shares, and a rotation by it."""
+    """Return RoPE as a rotation by a table of `[tokens, 2, pairs]` cosines and sines, which every layer shares."""
     x, positions, frequencies = node.inputs
     shape, magnitude = (x.shape[0], 2, frequencies.width), {"magnitude": node.options["magnitude"]}
     table = Tensor("rope_table", "F32", shape, (positions, frequencies), magnitude, x.length)
@@ -40,7 +40,7 @@ def rope_by_table(node: Tensor) -> Tensor:
 
 
 def attention_in_splits(node: Tensor, splits: int) -> Tensor:
-    """Attention token by token, with the context cut into splits so that even one is parallel, and then their merge.
+    """Return split-K attention and the merge of its splits, so that even one token runs in parallel.
 
     Each split gives a row: its weighted sum of values, then its largest score, then its sum of weights.
     """
@@ -50,7 +50,10 @@ def attention_in_splits(node: Tensor, splits: int) -> Tensor:
 
 
 class Geometry(NamedTuple):
-    """How an element-wise kernel walks its operands. A row has `MAX_AXES + 1` cells, last axis first."""
+    """The sizes and strides by which an element-wise kernel walks its operands.
+
+    A row has `MAX_AXES + 1` cells, last axis first.
+    """
 
     axes: int
     sizes: tuple[int, ...]  # ends with the values in one leading entry
@@ -58,7 +61,10 @@ class Geometry(NamedTuple):
 
 
 def geometry(shape: tuple[int, ...], operands: Sequence[Tensor]) -> Geometry:
-    """Axes that are one run in every operand become one axis, so dense operands of any shape have just one."""
+    """Return the geometry of operands that broadcast to `shape`.
+
+    Axes that are one run in every operand become one axis, so dense operands of any shape have just one.
+    """
     layouts = [broadcast_layout(operand, len(shape)) for operand in operands]
     sizes: list[int] = []
     steps: list[list[int]] = []

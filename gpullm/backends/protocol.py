@@ -1,4 +1,4 @@
-"""What the runtime asks of a device."""
+"""The interfaces that the runtime needs from a device and from the other ranks."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,7 +11,7 @@ from gpullm.progress import Progress
 
 
 class WrongKernelError(DeviceError):
-    """A device failed its self-check while a model was loading."""
+    """The error for a device that failed its self-check while a model was loading."""
 
     def __init__(self, message: str, device: str = "") -> None:
         super().__init__(message)
@@ -19,6 +19,8 @@ class WrongKernelError(DeviceError):
 
 
 class Operand(NamedTuple):
+    """A tensor that is bound to device memory."""
+
     tensor: Tensor
     memory: Buffer  # for a view, all of its owner's
     length: Buffer  # one int32 on the device: how many of the tensor's leading entries are in use
@@ -37,6 +39,8 @@ class Call(NamedTuple):
 
 
 class Backend(Protocol):
+    """A device as the runtime sees it, which lowers nodes to its kernels and binds those to memory."""
+
     name: str
     buffer_type: BufferType  # for activations, state and small constants
     matrix_buffer_type: BufferType  # for the input that an op's definition calls `repacked`
@@ -46,13 +50,16 @@ class Backend(Protocol):
         """The fatal error after which the device does nothing more, if it has had one."""
 
     def supports(self, node: Tensor) -> bool:
-        """Whether this node can run here. The runtime also asks about the fused nodes that it would like to make."""
+        """Return whether this node can run here.
+
+        The runtime also asks about the fused nodes that it would like to make.
+        """
 
     def lower(self, node: Tensor) -> Tensor:
-        """An equivalent in which every node is one kernel, so that the allocator sees all memory between kernels."""
+        """Return an equivalent graph with one kernel to a node, so that the allocator sees all memory between them."""
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
-        """Compile what the calls need, and give a function that runs them in order."""
+        """Compile what the calls need, and return a function that runs them in order."""
 
     def loading(self, progress: Progress) -> AbstractContextManager[None]:
         """Return a context in which `bind` may compile in the background. What it binds may run only afterwards."""
@@ -61,16 +68,23 @@ class Backend(Protocol):
         """Give back threads and cached device memory."""
 
 
-class Wire(Protocol):
-    """From one device to those of the other ranks. Each call takes effect in the order of that device's work."""
+class Communicator(Protocol):
+    """The channel from one device to those of the other ranks.
+
+    Each call takes effect in the order of that device's work.
+    """
 
     def next_run(self) -> None:
-        """Before a Program's exchanges, so that what was sent some runs ago can be let go."""
+        """Mark the start of a Program's exchanges, so that what was sent some runs ago can be released."""
 
     def send(self, source: Buffer, peer: int) -> None:
-        """It does not wait for the peer, and the source may be overwritten at once. To this rank, it does nothing."""
+        """Send bytes to a peer without waiting.
 
-    def receive(self, target: Buffer, peer: int) -> None: ...
+        The source may be overwritten at once. A send to this rank does nothing.
+        """
+
+    def receive(self, target: Buffer, peer: int) -> None:
+        """Fill `target` with the next bytes that the peer sends."""
 
     def bind_all_reduce(self, source: Buffer, target: Buffer) -> Callable[[], None]:
-        """The call that sums these float32 values over the ranks. The two may be the same memory."""
+        """Return the call that sums these float32 values over the ranks. The two may be the same memory."""

@@ -15,6 +15,8 @@ from gpullm.progress import Progress
 
 
 class ReferenceBackend:
+    """The `Backend` that runs each unfused op in NumPy, which the devices are tested against."""
+
     name = "reference"
     buffer_type = matrix_buffer_type = HOST
     failure = None
@@ -40,7 +42,7 @@ class ReferenceBackend:
         return nullcontext()
 
     def close(self) -> None:
-        """There is nothing to give back."""
+        """Do nothing, since this back end holds no threads or memory."""
 
 
 def _in_use(operand: Operand) -> int:
@@ -48,7 +50,7 @@ def _in_use(operand: Operand) -> int:
 
 
 def _stored(operand: Operand) -> np.ndarray:
-    """The entries in use as they lie in memory, with one opaque element for each block, or each value."""
+    """Return the entries in use as they lie in memory, with one opaque element for each block, or each value."""
     tensor, block = operand.tensor, quant.block_values(operand.tensor.dtype)
     elements = operand.memory.view(f"V{quant.storage_bytes(tensor.dtype, [block])}")
     if block > 1:
@@ -94,7 +96,7 @@ def _rows_at(indexes: Operand, batch_axes: int) -> tuple[np.ndarray, ...]:
 
 
 def _times(matrices: Operand, x: np.ndarray, *expert: int) -> np.ndarray:
-    """A few rows at a time, so that a matrix is never expanded whole."""
+    """Return `x @ matrix.T`, a few rows at a time, so that a matrix is never dequantized whole."""
     starts = range(0, matrices.tensor.shape[-2], 1024)
     return np.concatenate([x @ _read(matrices, (*expert, slice(at, at + 1024))).T for at in starts], axis=-1)
 
@@ -190,7 +192,10 @@ def _attention(
 
 
 def _recurrent(advance: Callable[..., tuple[np.ndarray, np.ndarray]]) -> Callable[..., None]:
-    """`advance` takes a state, the token's number and the whole inputs. It gives the result and the next state."""
+    """Return the op that runs `advance` over each run's tokens.
+
+    That takes a state, the token's number and the whole inputs, and returns the result and the next state.
+    """
 
     def run(output: Operand, *operands: Operand) -> None:
         *others, states, runs, saves = operands

@@ -1,4 +1,4 @@
-"""Graphs of immutable tensors: what a model computes, with no word of where or how."""
+"""Graphs of immutable tensors, which say what a model computes but not where or how."""
 
 from gpullm.graph.tensor import MAX_AXES, Layout, Tensor, constant, placeholder, state
 from gpullm.graph.traversal import ordered, rewrite

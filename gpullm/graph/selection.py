@@ -1,4 +1,4 @@
-"""Computing only the rows of a result that are wanted."""
+"""The pass that computes only the wanted rows of a result."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ from gpullm.graph.traversal import ordered
 
 
 def select_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """`x[rows]`, with the selection moved back through every op that treats each token by itself.
+    """Return `x[rows]`, with the selection moved back through every op that treats each token by itself.
 
     So after the last layer that adds to a cache, a prompt's tokens are computed only if they need logits.
     """

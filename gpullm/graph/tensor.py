@@ -22,17 +22,18 @@ Reader = Callable[[int, int], AbstractContextManager[np.ndarray]]
 
 
 class Layout(NamedTuple):
-    """Where a tensor's values lie in the memory that holds them, counted in values."""
+    """The offset and strides of a tensor's values in the memory that holds them, counted in values."""
 
     offset: int
     strides: tuple[int, ...]
 
     @classmethod
     def dense(cls, shape: tuple[int, ...]) -> Layout:
+        """Return the contiguous, row-major layout of a shape."""
         return cls(0, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     def select(self, memory: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """Those values of a flat array, without a copy."""
+        """Return the values that this layout picks from a flat array, without a copy."""
         strides = [stride * memory.itemsize for stride in self.strides]
         return np.ndarray(shape, memory.dtype, memory, self.offset * memory.itemsize, strides)
 
@@ -98,6 +99,7 @@ class Tensor:
 
     @property
     def rows(self) -> int:
+        """The number of rows, over all axes but the last."""
         return math.prod(self.shape[:-1])
 
     @property
@@ -111,6 +113,7 @@ class Tensor:
 
     @property
     def is_late_input(self) -> bool:
+        """Whether this is an input that may be written while the nodes before it already run."""
         return "is_late" in self.options
 
     @property
@@ -129,7 +132,7 @@ class Tensor:
         return self.inputs[0].owner if self.is_alias else self
 
     def read(self) -> np.ndarray:
-        """A constant's bytes, as uint8 `[..., bytes per row]`."""
+        """Return a constant's bytes, as uint8 `[..., bytes per row]`."""
         assert self.reader
         with self.reader(0, self.nbytes) as data:
             return data.reshape(*self.shape[:-1], -1)
@@ -149,7 +152,7 @@ class Tensor:
 
 
 def constant(array: np.ndarray, dtype: str | None = None, *, name: str = "", layer: int | None = None) -> Tensor:
-    """A leaf that is uploaded once. With a `dtype`, `array` is uint8 `[..., bytes per row]` in that format."""
+    """Return a leaf that is uploaded once. With a `dtype`, `array` is uint8 `[..., bytes per row]` in that format."""
     dtype = dtype or next(name for name, kind in NUMPY_TYPES.items() if kind == array.dtype)
     data = np.ascontiguousarray(array).view(np.uint8)
     block = quant.block_values(dtype)
@@ -164,7 +167,7 @@ def constant(array: np.ndarray, dtype: str | None = None, *, name: str = "", lay
 
 
 def state(dtype: str, shape: tuple[int, ...], *, name: str = "", layer: int | None = None) -> Tensor:
-    """A leaf that keeps what was written to it from step to step, for every Program. It starts out undefined.
+    """Return a leaf that keeps what was written to it from step to step, for every Program. It starts out undefined.
 
     Without a layer, each device that reads it has its own copy, and makes the same writes.
     """

@@ -1,4 +1,4 @@
-"""Walking and rewriting graphs."""
+"""The functions that walk and rewrite graphs."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,7 +7,7 @@ from gpullm.graph.tensor import Tensor
 
 
 def ordered(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Every node that the outputs need, by distance from the leaves, so that independent nodes are neighbours."""
+    """Return every node that the outputs need, by distance from the leaves, so independent nodes are neighbours."""
     depths: dict[Tensor, int] = {}
     pending = list(reversed(outputs))  # a model is deeper than Python's stack
     while pending:
@@ -21,7 +21,7 @@ def ordered(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def rewrite(outputs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-    """Rebuild a graph from the leaves up, and give its new outputs. Leaves keep their identity.
+    """Rebuild a graph from the leaves up, and return its new outputs. Leaves keep their identity.
 
     `rule` gets a node on its new inputs, then the original, and returns what stands for it.
     """

@@ -8,17 +8,21 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from gpullm.errors import UnsupportedError
-from gpullm.ranks.launch import Launch, read_launch
+from gpullm.ranks.launch import RankInfo, read_launch
 
 if TYPE_CHECKING:
     from gpullm.ranks.group import Group
 
-__all__ = ["Launch", "joining", "read_launch"]
+Launch = RankInfo
+__all__ = ["RankInfo", "joining", "read_launch"]
 
 
 @contextmanager
-def joining(launch: Launch | None, split_mode: str | None) -> Iterator["Group | None"]:
-    """Around the loading of a model, with the other ranks if there are any. What fails on one fails on all."""
+def joining(launch: RankInfo | None, split_mode: str | None) -> Iterator["Group | None"]:
+    """Join the other ranks, if there are any, and yield their group while a model loads.
+
+    What fails on one fails on all.
+    """
     if not (launch and split_mode):
         yield None
         return

@@ -1,4 +1,4 @@
-"""The ranks of one model, from when they meet until one of them ends."""
+"""The ranks of one model, from their rendezvous until one of them ends."""
 
 import copy
 import socket
@@ -10,40 +10,45 @@ from typing import Any
 from gpullm.backends import Backend, is_gpu
 from gpullm.backends.discovery import simulated_gpus
 from gpullm.errors import DeviceError
-from gpullm.ranks.launch import Launch
+from gpullm.ranks.heartbeat import Heartbeat
+from gpullm.ranks.launch import RankInfo
 from gpullm.ranks.links import Links
-from gpullm.ranks.meeting import meet
+from gpullm.ranks.meeting import join_rendezvous
 from gpullm.ranks.messages import Messages
 from gpullm.ranks.reasons import describe_error
-from gpullm.ranks.watch import Watch
 from gpullm.ranks.wires import DeviceWire, HostWire
 
-_SECONDS_TO_HEAR_WHY = 2  # a broken link may be noticed before the watch has its verdict
+_SECONDS_TO_HEAR_WHY = 2  # a broken process group may be noticed before the heartbeat has its verdict
 
 
 class Group:
-    def __init__(self, launch: Launch, split_mode: str) -> None:
+    """This rank's connections to the other ranks of one model. Its `verdict` is set when any of them ends."""
+
+    def __init__(self, launch: RankInfo, split_mode: str) -> None:
         self.launch, self.rank, self.size, self.split_mode = launch, launch.rank, launch.size, split_mode
         try:
             with ExitStack() as on_failure:
-                self._links = links = Links(meet(launch, split_mode), launch)
-                on_failure.callback(links.close)
-                self.messages = Messages(links.gloo("messages"))
+                self._process_groups = process_groups = Links(join_rendezvous(launch, split_mode), launch)
+                on_failure.callback(process_groups.close)
+                self.messages = Messages(process_groups.gloo("messages"))
                 peers = [0] if self.rank else range(1, self.size)
-                self._watch = Watch({peer: links.pair(peer or self.rank) for peer in peers}, launch.timeout)
+                self._watch = Heartbeat(
+                    {peer: process_groups.pair(peer or self.rank) for peer in peers}, launch.timeout
+                )
                 on_failure.pop_all()
         except (RuntimeError, OSError) as error:
             raise DeviceError(f"the ranks could not connect: {str(error).strip().splitlines()[0]}") from error
         self.verdict = self._watch.verdict
-        self.verdict.add_done_callback(lambda _: links.break_all())
+        self.verdict.add_done_callback(lambda _: process_groups.break_all())
 
     def require_whole(self) -> None:
+        """Raise the reason why the group has ended, if it has."""
         if self.verdict.done():
             raise copy.copy(self.verdict.result()) or DeviceError("rank 0 has closed the model") from None
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Around work that the others take part in. If it fails they are out of step, so that ends them all."""
+        """Guard work that the other ranks take part in. If it fails they are out of step, so that ends them all."""
         self.require_whole()
         try:
             yield
@@ -59,7 +64,10 @@ class Group:
 
     @contextmanager
     def one_first_on_each_machine(self) -> Iterator[None]:
-        """Around a download or a conversion, which the others then find done. Every rank calls it."""
+        """Let each machine's first rank run this block before its others.
+
+        They then find a download or a conversion done. Every rank calls it.
+        """
         if self.launch.local_rank:
             self.messages.share(None)
         yield
@@ -67,26 +75,30 @@ class Group:
             self.messages.share(None)
 
     def sharers(self, backend: Backend) -> int:
-        """How many ranks use this device's memory. Every rank calls it."""
+        """Return how many ranks use this device's memory. Every rank calls it."""
         device: Any = backend.buffer_type.memory
         place = [socket.gethostname(), device.identity if is_gpu(backend) else "host"]
         return self.messages.share(place).count(place)
 
     def open_wire(self, backend: Backend, *, is_shared: bool) -> HostWire | DeviceWire:
-        """Every rank calls it. NCCL is only for ranks that each have a GPU to themselves."""
+        """Return the communicator for this back end's tensors.
+
+        Every rank calls it. NCCL is only for ranks that each have a GPU to themselves.
+        """
         if not all(self.messages.share(is_gpu(backend) and not is_shared)):
-            return HostWire(self._links.gloo("tensors"), backend.buffer_type.memory)
+            return HostWire(self._process_groups.gloo("tensors"), backend.buffer_type.memory)
         gpu: Any = backend
         # A simulated GPU's memory is the host's, so gloo can stand in for NCCL.
-        link = self._links.gloo if simulated_gpus() else self._links.nccl
-        gpu.wire = DeviceWire(link("upward"), link("downward"), gpu.device.queue)
-        return gpu.wire
+        connect = self._process_groups.gloo if simulated_gpus() else self._process_groups.nccl
+        gpu.communicator = DeviceWire(connect("upward"), connect("downward"), gpu.device.queue)
+        return gpu.communicator
 
     def leave(self) -> None:
-        """From any thread. It ends the others too, and for them that is an error unless this is rank 0."""
+        """End the group, from any thread. For the other ranks that is an error, unless this is rank 0."""
         self._watch.end([DeviceError.__name__, f"rank {self.rank} has closed the model"] if self.rank else None)
 
     def close(self) -> None:
+        """Leave the group, wait for the heartbeat to stop, and abort the process groups."""
         self.leave()
         self._watch.join()
-        self._links.close()
+        self._process_groups.close()

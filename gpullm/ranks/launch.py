@@ -1,4 +1,4 @@
-"""What torchrun tells a process about its place among the others."""
+"""The environment by which torchrun tells a process its place among the others."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,11 +8,13 @@ from typing import NamedTuple
 from gpullm.backends.cores import share_of_cores, usable_cores
 from gpullm.backends.discovery import device_names
 
-_USUAL_TIMEOUT = 60
-_LONGEST_TIMEOUT = 86400
+_DEFAULT_TIMEOUT = 60
+_MAX_TIMEOUT = 86400
 
 
-class Launch(NamedTuple):
+class RankInfo(NamedTuple):
+    """This process's rank, the number of ranks, and the settings that come with them from the environment."""
+
     rank: int
     size: int
     local_rank: int  # among the ranks of this machine
@@ -22,11 +24,12 @@ class Launch(NamedTuple):
 
     @property
     def own_cores(self) -> int:
+        """This rank's equal share of its machine's cores."""
         return max(1, usable_cores() // self.local_size)
 
     @contextmanager
     def pinning(self) -> Iterator[None]:
-        """If that was asked for, the threads that start meanwhile stay on this rank's cores."""
+        """Pin the threads that start within this block to this rank's cores, if that was asked for."""
         if not self.is_pinned:
             yield
             return
@@ -40,7 +43,7 @@ class Launch(NamedTuple):
             os.sched_setaffinity(0, allowed)
 
     def own_device(self, device: str | Sequence[str]) -> str:
-        """A list has one for each rank."""
+        """Return this rank's device. A list has one for each rank, and "cuda" means the GPU of the local rank."""
         names = device_names(device)
         if len(names) not in (1, self.size):
             raise ValueError(f"with split_mode, device is one for all {self.size} ranks or one for each, not {names}")
@@ -48,7 +51,8 @@ class Launch(NamedTuple):
         return f"cuda:{self.local_rank}" if name == "cuda" else name
 
 
-def read_launch() -> Launch:
+def read_launch() -> RankInfo:
+    """Read this process's `RankInfo` from the environment. Raises `ValueError` outside torchrun."""
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise ValueError(
             "split_mode shares a model between processes, so start them with torchrun. "
@@ -56,13 +60,13 @@ def read_launch() -> Launch:
         )
     size = _number("WORLD_SIZE", 1, 1, 4096)
     rank, local_size = _number("RANK", 0, 0, size - 1), _number("LOCAL_WORLD_SIZE", 1, 1, size)
-    timeout = _number("GPULLM_RANK_TIMEOUT", _USUAL_TIMEOUT, 1, _LONGEST_TIMEOUT)
+    timeout = _number("GPULLM_RANK_TIMEOUT", _DEFAULT_TIMEOUT, 1, _MAX_TIMEOUT)
     local_rank = _number("LOCAL_RANK", 0, 0, local_size - 1)
-    return Launch(rank, size, local_rank, local_size, timeout, bool(_number("GPULLM_PIN_RANKS", 0, 0, 1)))
+    return RankInfo(rank, size, local_rank, local_size, timeout, bool(_number("GPULLM_PIN_RANKS", 0, 0, 1)))
 
 
-def _number(variable: str, default: int, least: int, most: int) -> int:
+def _number(variable: str, default: int, minimum: int, maximum: int) -> int:
     text = os.environ.get(variable) or str(default)
-    if not (text.isdecimal() and least <= int(text) <= most):
-        raise ValueError(f"{variable} must be a whole number from {least} to {most}, not {text!r}")
+    if not (text.isdecimal() and minimum <= int(text) <= maximum):
+        raise ValueError(f"{variable} must be a whole number from {minimum} to {maximum}, not {text!r}")
     return int(text)

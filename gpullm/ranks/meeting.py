@@ -1,4 +1,4 @@
-"""How ranks find one another, through torchrun's store, and make sure that they run the same code."""
+"""The rendezvous, at which ranks find one another through torchrun's store and check that they run the same code."""
 
 import hashlib
 import itertools
@@ -14,19 +14,19 @@ import torch
 from torch.distributed import PrefixStore, Store, rendezvous
 
 from gpullm.errors import DeviceError, UnsupportedError
-from gpullm.ranks.launch import Launch
+from gpullm.ranks.launch import RankInfo
 from gpullm.version import __version__
 
 _POLL_SECONDS = 0.01
 
-_meetings: Counter[str] = Counter()
+_rendezvous_counts: Counter[str] = Counter()
 
 
-def meet(launch: Launch, split_mode: str) -> Store:
-    """Gives a part of the store that is for this model alone."""
+def join_rendezvous(launch: RankInfo, split_mode: str) -> Store:
+    """Wait for all ranks, check that they agree, and return a part of the store that is for this model alone."""
     # The store outlives the ranks when torchrun starts them again.
-    _meetings[attempt := os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")] += 1
-    prefix = f"gpullm/{attempt}/{_meetings[attempt]}"
+    _rendezvous_counts[attempt := os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")] += 1
+    prefix = f"gpullm/{attempt}/{_rendezvous_counts[attempt]}"
     store = PrefixStore(prefix, _store(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], launch.timeout))
     own = {"gpullm": f"{__version__} (code {_digest()})", "torch": torch.__version__.partition("+")[0]}
     own["split_mode"] = split_mode
@@ -49,20 +49,26 @@ def meet(launch: Launch, split_mode: str) -> Store:
 
 @cache
 def _store(address: str, port: str, timeout: int) -> Store:
-    """Of those that the environment names. It is kept, since it may be the server."""
+    """Return the store that the environment names. It is cached, since it may be the server."""
     store: Store = next(rendezvous("env://", timeout=timedelta(seconds=timeout)))[0]
     return store
 
 
 @cache
 def _digest() -> str:
-    """Each rank builds the graphs for itself, and two checkouts of one version may build different ones."""
+    """Return a hash of gpullm's source.
+
+    Each rank builds the graphs for itself, and two checkouts of one version may build different ones.
+    """
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources).replace(b"\r", b"")).hexdigest()[:8]
 
 
-def _late_ranks(store: Store, word: str, launch: Launch) -> list[int]:
-    """The store's own wait would not let Ctrl-C through, nor say who is missing."""
+def _late_ranks(store: Store, word: str, launch: RankInfo) -> list[int]:
+    """Wait for each rank to set a key, and return those that did not.
+
+    The store's own wait would not let Ctrl-C through, nor say who is missing.
+    """
     deadline, missing = time.monotonic() + launch.timeout, list(range(launch.size))
     while (
         missing := [rank for rank in missing if not store.check([f"{word} {rank}"])]

@@ -1,4 +1,4 @@
-"""An error as plain data, for another rank to raise."""
+"""Errors as plain data, for another rank to raise."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ _KEPT_KINDS = (ModelError, UnsupportedError, ValueError, TypeError)  # any other
 
 
 def describe_error(error: BaseException, rank: int) -> list[str]:
+    """Return the name of an error's type and its message, which says on which rank it happened."""
     kind = next((kind for kind in _KEPT_KINDS if isinstance(error, kind)), DeviceError)
     if not isinstance(error, Exception):  # Ctrl-C, or an exit
         return [kind.__name__, f"rank {rank} was stopped"]
@@ -16,5 +17,6 @@ def describe_error(error: BaseException, rank: int) -> list[str]:
 
 
 def rebuild_error(description: Sequence[str]) -> Exception:
+    """Return the exception that `describe_error` described."""
     name, text = description
     return next((kind for kind in _KEPT_KINDS if kind.__name__ == name), DeviceError)(text)

@@ -1,4 +1,4 @@
-"""The two ways in which tensors get from one rank's device to another's."""
+"""The two communicators, which carry tensors from one rank's device to another's."""
 
 from collections.abc import Callable
 from contextvars import Context
@@ -11,19 +11,19 @@ from torch.distributed import AllreduceOptions
 
 from gpullm.backends import Buffer
 from gpullm.backends.buffers import DeviceMemory
-from gpullm.ranks.links import FOR_EVER, MAILBOX_BYTES, Link, Mailbox, Outbox, patience_of
+from gpullm.ranks.links import MAILBOX_BYTES, NO_TIMEOUT, Mailbox, Outbox, ProcessGroup, timeout_of
 
 _SEND_TAG, _SUM_TAG = range(2)
 
 
 class HostWire:
-    """Over gloo. A GPU's tensors pass through the host."""
+    """The `Communicator` over gloo. A GPU's tensors pass through the host."""
 
-    def __init__(self, link: Link, memory: DeviceMemory) -> None:
-        self._link, self._memory, self._rank = link, memory, link.rank()
-        peers = (peer for peer in range(link.size()) if peer != self._rank)
-        self._mailboxes = {peer: Mailbox(link, peer, _SUM_TAG, np.float32) for peer in peers}
-        self._outbox = Outbox(link.size())
+    def __init__(self, process_group: ProcessGroup, memory: DeviceMemory) -> None:
+        self._process_group, self._memory, self._rank = process_group, memory, process_group.rank()
+        peers = (peer for peer in range(process_group.size()) if peer != self._rank)
+        self._mailboxes = {peer: Mailbox(process_group, peer, _SUM_TAG, np.float32) for peer in peers}
+        self._outbox = Outbox(process_group.size())
         # NumPy keeps its warnings' settings in the context, which is far cheaper to enter than `errstate`.
         quiet: Any = Context()
         quiet.run(np.seterr, all="ignore")
@@ -34,14 +34,17 @@ class HostWire:
 
     def send(self, source: Buffer, peer: int) -> None:
         if peer != self._rank:
-            self._outbox.send(self._link, torch.from_numpy(self._copy_of(source)), peer, _SEND_TAG)
+            self._outbox.send(self._process_group, torch.from_numpy(self._copy_of(source)), peer, _SEND_TAG)
 
     def receive(self, target: Buffer, peer: int) -> None:
         with self._memory.writing(target) as host:
-            self._link.recv([torch.from_numpy(host)], peer, _SEND_TAG).wait(FOR_EVER)
+            self._process_group.recv([torch.from_numpy(host)], peer, _SEND_TAG).wait(NO_TIMEOUT)
 
     def bind_all_reduce(self, source: Buffer, target: Buffer) -> Callable[[], None]:
-        """Weights pass through the caches between two sums, and each line of Python then costs tenfold."""
+        """Return the call that sums these values, with all that it needs prepared ahead.
+
+        Weights pass through the CPU's caches between two sums, and each line of Python then costs tenfold.
+        """
         if isinstance(source, np.ndarray) and source.ctypes.data == target.ctypes.data:
             return self._bind_sum(source)
         return partial(self._sum_a_copy, source, target)
@@ -50,15 +53,15 @@ class HostWire:
         own = data.view(np.float32)
         tensors = [torch.from_numpy(own)]
         if own.nbytes > MAILBOX_BYTES:
-            return lambda: self._link.allreduce(tensors).wait()
-        send, mailboxes, rank, add = self._link.send, self._mailboxes, self._rank, self._add
+            return lambda: self._process_group.allreduce(tensors).wait()
+        send, mailboxes, rank, add = self._process_group.send, self._mailboxes, self._rank, self._add
 
         def sum_in_one_trip() -> None:
             """gloo's ring takes two trips for each further rank. All add in one order, and so get the same bits."""
             sendings = [send(tensors, peer, _SUM_TAG) for peer in mailboxes]
             terms = [mailbox.take()[: len(own)] for mailbox in mailboxes.values()]
             for sending in sendings:
-                sending.wait(FOR_EVER)
+                sending.wait(NO_TIMEOUT)
             terms.insert(rank, own)
             own[:] = reduce(add, terms)
 
@@ -75,10 +78,15 @@ class HostWire:
 
 
 class DeviceWire:
-    """Over NCCL, from GPU to GPU. Its work is queued on the device, and the host waits for none of it."""
+    """The `Communicator` over NCCL, from GPU to GPU.
 
-    def __init__(self, upward: Link, downward: Link, queue: Callable[[Callable[[], None]], None]) -> None:
-        """A link runs its work in order. With only one, two ranks that both send and then receive would be stuck."""
+    Its work is queued on the device, and the host waits for none of it. It has a process group for each direction,
+    since one runs its work in order. With only one, two ranks that both send and then receive would be stuck.
+    """
+
+    def __init__(
+        self, upward: ProcessGroup, downward: ProcessGroup, queue: Callable[[Callable[[], None]], None]
+    ) -> None:
         self._upward, self._downward, self._queue, self._rank = upward, downward, queue, upward.rank()
         self._outbox = Outbox(upward.size())
         self._on_own_stream: Any = AllreduceOptions()
@@ -88,13 +96,13 @@ class DeviceWire:
         self._queue(self._outbox.next_round)
 
     def send(self, source: Buffer, peer: int) -> None:
-        link = self._upward if peer > self._rank else self._downward
+        process_group = self._upward if peer > self._rank else self._downward
         if peer != self._rank:
-            self._queue(lambda: self._outbox.send(link, source.clone(), peer, _SEND_TAG))
+            self._queue(lambda: self._outbox.send(process_group, source.clone(), peer, _SEND_TAG))
 
     def receive(self, target: Buffer, peer: int) -> None:
-        link = self._upward if peer < self._rank else self._downward
-        self._queue(lambda: link.recv([target], peer, _SEND_TAG).wait(patience_of(link)))
+        process_group = self._upward if peer < self._rank else self._downward
+        self._queue(lambda: process_group.recv([target], peer, _SEND_TAG).wait(timeout_of(process_group)))
 
     def bind_all_reduce(self, source: Buffer, target: Buffer) -> Callable[[], None]:
         return partial(self._queue, partial(self._all_reduce, source, target))

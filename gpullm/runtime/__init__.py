@@ -1,6 +1,6 @@
-"""Turns graphs into Programs: fusion, placement, allocation and binding."""
+"""The runtime, which turns graphs into Programs by fusion, placement, allocation and binding."""
 
-from gpullm.runtime.frame import working_bytes
+from gpullm.runtime.bindings import working_bytes
 from gpullm.runtime.placement import Placement
 from gpullm.runtime.program import Program
 

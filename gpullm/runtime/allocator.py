@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Lifetime(NamedTuple):
+    """The size of a buffer, and the steps during which it is live."""
+
     size: int
     first: int  # the step that writes it
     last: int  # the last step that reads it
@@ -13,7 +15,7 @@ class Lifetime(NamedTuple):
 
 
 def allocate(lifetimes: Sequence[Lifetime], alignment: int) -> tuple[list[int], int]:
-    """Offsets for lifetimes given in order of `first`, and the arena's size.
+    """Return offsets for lifetimes given in order of `first`, and the arena's size.
 
     No two that are live at the same step overlap, except that one takes exactly the place of the one it `overwrites`
     if that ends there and has the same size. Any other takes the lowest gap that holds it.
@@ -38,7 +40,7 @@ def allocate(lifetimes: Sequence[Lifetime], alignment: int) -> tuple[list[int], 
 
 
 def pack(sizes: Sequence[int], alignment: int) -> tuple[list[int], int]:
-    """The same, for things that are all live at once."""
+    """Return the offsets of buffers that are all live at once, and their total size."""
     offsets, end = [], 0
     for size in sizes:
         offsets.append(-(-end // alignment) * alignment)

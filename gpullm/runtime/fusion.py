@@ -1,31 +1,40 @@
-"""From a model's graph to one in which each node is a kernel of a back end."""
+"""The fusion and lowering passes, after which each node of a graph is one kernel of a back end.
 
+`fuse` runs before placement, and `lower` after it, for one back end at a time. Each fusion is a pattern of ops. Where
+that does not match, or the back end lacks the fused op, the plain nodes stay.
+"""
+
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
-from gpullm.backends import Backend
-from gpullm.graph import Tensor, rewrite
+from gpullm.backends import Backend, fused
+from gpullm.backends.fused import FusedElementwise
+from gpullm.backends.multi_output import part
+from gpullm.graph import Tensor, ordered, rewrite
 from gpullm.graph.definitions import FUSED_OPS
 from gpullm.graph.ops.rows import repeats_along
-from gpullm.runtime.wide_fusion import count_uses, fuse_branches, fuse_formulas
+from gpullm.graph.ops.views import reshape
+
+Supports = Callable[[Tensor], bool]
 
 
-def fuse(outputs: Sequence[Tensor], is_supported: Callable[[Tensor], bool]) -> list[Tensor]:
-    """Gives the new outputs."""
+def fuse(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]:
+    """Fuse each producer with its only consumer where `FUSED_OPS` has an op for them, and return the new outputs."""
     uses = count_uses(outputs)
 
-    def fused(node: Tensor, original: Tensor) -> Tensor:
+    def absorb(node: Tensor, original: Tensor) -> Tensor:
         sole_use = [uses[source] == 1 for source in original.inputs]
-        return next(filter(is_supported, _fusions(node, sole_use)), node)
+        return next(filter(supports, _fusions(node, sole_use)), node)
 
-    return rewrite(outputs, fused)
+    return rewrite(outputs, absorb)
 
 
 def lower(outputs: Sequence[Tensor], backend: Backend) -> list[Tensor]:
-    """Join and cut ops into the back end's kernels, and compute nothing twice. Gives the new outputs."""
+    """Fuse and lower ops into the back end's kernels, merge equal nodes, and return the new outputs."""
     outputs = fuse_branches(_merge_equals(outputs), backend.supports)
     outputs = _merge_equals(rewrite(outputs, lambda node, original: backend.lower(node)))
-    return fuse_formulas(outputs, backend.supports)
+    return fuse_elementwise(outputs, backend.supports)
 
 
 def _merge_equals(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -47,7 +56,7 @@ def _fusions(node: Tensor, sole_use: Sequence[bool]) -> Iterator[Tensor]:
 
 
 def _last_input(producer: Tensor, other: Tensor) -> Tensor | None:
-    """`other` as the fused op reads it, if it can. Experts take the table that their biases were gathered from."""
+    """Return `other` as the fused op reads it, or None. Experts take the table that their biases were gathered from."""
     if not producer.definition.is_expert_matmul:
         return other if repeats_along(other, producer) else None
     experts, _, ids = producer.inputs
@@ -55,3 +64,104 @@ def _last_input(producer: Tensor, other: Tensor) -> Tensor | None:
         return None
     table = other.input("source")
     return table if (table.dtype, table.shape) == ("F32", experts.shape[:2]) else None
+
+
+def count_uses(outputs: Sequence[Tensor]) -> Counter[Tensor]:
+    """Return how often each node is read. Being an output counts too."""
+    return Counter([*outputs, *(source for node in ordered(outputs) for source in node.inputs)])
+
+
+def fuse_branches(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]:
+    """Fuse gated matmuls, matmuls of one input, and RoPE with the KV cache writes.
+
+    Equal nodes must have been merged, since branches are matched by the identity of what they share.
+    """
+    uses = count_uses(outputs)
+
+    def joined(node: Tensor, original: Tensor) -> Tensor:
+        is_sole = [uses[source] == 1 for source in original.inputs]
+        if node.definition.is_elementwise and is_sole == [True, True]:
+            return _gated(node, supports)
+        if node.op == "flash_attn_ext" and all(is_sole[:3]):
+            return _with_rope_and_store(node, supports)
+        return node
+
+    return _side_by_side(rewrite(outputs, joined), supports)
+
+
+def fuse_elementwise(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]:
+    """Fuse the element-wise ops and norms that no other kernel took over. Each absorbs those that only it reads."""
+    uses = count_uses(outputs)
+
+    def joined(node: Tensor, original: Tensor) -> Tensor:
+        if not _is_fusable(node):
+            return node
+        chain, result = FusedElementwise.of(node), node
+        for position in reversed(range(len(node.inputs))):  # so that those still to come keep their positions
+            *_, source = _through_reshapes(node.inputs[position])
+            if _is_fusable(source) and all(uses[x] == 1 for x in _through_reshapes(original.inputs[position])):
+                larger = chain.absorbing(position, FusedElementwise.of(source))
+                if larger and supports(whole := larger.node(node.length)):
+                    chain, result = larger, reshape(whole, node.shape)
+        return result
+
+    return rewrite(outputs, joined)
+
+
+def _is_fusable(node: Tensor) -> bool:
+    is_fusable = node.definition.is_elementwise or node.definition.is_norm or node.op == "formula"
+    return is_fusable and all(x.dtype == "F32" for x in (node, *node.inputs))
+
+
+def _through_reshapes(node: Tensor) -> list[Tensor]:
+    return [node, *_through_reshapes(node.inputs[0])] if node.op == "reshape" else [node]
+
+
+def _gated(node: Tensor, supports: Supports) -> Tensor:
+    """Fuse an element-wise op with its two matmuls of one input, as in a gated feed-forward."""
+    if any(not side.definition.is_matmul or side.shape != node.shape for side in node.inputs):
+        return node
+    gate, up = (side.inputs_named("x", "ids") for side in node.inputs)
+    is_alike = gate == up and len({side.input("matrix").shape for side in node.inputs}) == 1
+    return whole if is_alike and supports(whole := fused.matmuls(node.inputs, node)) else node
+
+
+def _side_by_side(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]:
+    """Fuse matmuls of one input, such as Q, K and V. All else that they read is constant, so none waits for another."""
+    readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+    for node in ordered(outputs):
+        if node.op == "mul_mat" or (node.op == "mul_mat_add" and node.input("addend").op == "constant"):
+            readers[node.input("x")].append(node)
+    limit = fused.MAX_MATMULS
+    groups = [nodes[start : start + limit] for nodes in readers.values() for start in range(0, len(nodes), limit)]
+    group_of = {node: group for group in groups if len(group) > 1 and supports(fused.matmuls(group)) for node in group}
+    parts: dict[Tensor, Tensor] = {}
+
+    def as_part(node: Tensor, original: Tensor) -> Tensor:
+        if original not in parts and (group := group_of.get(original)):
+            x = node.input("x")
+            members = [replace(one, inputs=(one.input("matrix"), x, *one.inputs_named("addend"))) for one in group]
+            whole = fused.matmuls(members)
+            parts.update((member, part(whole, at)) for at, member in enumerate(group))
+        return parts.get(original, node)
+
+    return rewrite(outputs, as_part)
+
+
+def _with_rope_and_store(attention: Tensor, supports: Supports) -> Tensor:
+    """Fuse the RoPE and the KV cache writes before attention.
+
+    The queries and the new keys must have one rope, and attention alone may read the writes. It then reads the states
+    themselves, and runs after the writes because it needs their queries.
+    """
+    q, *writes = attention.inputs_named("q", "keys", "values")
+    if q.op != "rope" or any(write.op != "set_rows" or write.input("target").op != "state" for write in writes):
+        return attention
+    (keys, k, slots), (values, v, value_slots) = (write.inputs for write in writes)
+    k, v = (rows.input("x") if rows.op == "encode" else rows for rows in (k, v))
+    has_one_rope = (k.op, k.inputs[1:], k.options) == (q.op, q.inputs[1:], q.options)
+    has_one_row_each = slots is value_slots and slots.shape == q.shape[:1] and slots.length is q.length
+    if not (has_one_rope and has_one_row_each and v.dtype == "F32"):
+        return attention
+    turned = fused.rope_and_store(q, k, v, keys, values, slots)
+    return replace(attention, inputs=(turned, keys, values, *attention.inputs[3:])) if supports(turned) else attention

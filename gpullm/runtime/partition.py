@@ -1,21 +1,27 @@
-"""From one graph to a graph for each back end, and the order in which their parts run.
+"""The partition of a graph into one for each back end, and the order in which their segments run.
 
-Where a value crosses devices, one graph ends in a `send` and the other has a `receive` as a leaf. The exchanges with
+In a transfer between devices, one graph ends in a `send` and the other has a `receive` as a leaf. The exchanges with
 other ranks are in the graph already, and keep the order that they are given in.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 from gpullm.backends import Backend
 from gpullm.graph import Tensor, ordered
-from gpullm.runtime.crossing import localize
 from gpullm.runtime.fusion import fuse, lower
 from gpullm.runtime.placement import Placement
 
+Site = TypeVar("Site")
+
 
 class Send(NamedTuple):
-    """Without a destination, it is an exchange with other ranks, or else an output for the caller."""
+    """A value that leaves a segment.
+
+    Without a destination, it is an exchange with other ranks, or else an output for the caller.
+    """
 
     node: Tensor
     destination: tuple[Backend, Tensor] | None = None  # the receiver and its leaf
@@ -30,7 +36,10 @@ class Segment(NamedTuple):
 
 
 def partition(outputs: Sequence[Tensor], placement: Placement, exchanges: Sequence[Tensor] = ()) -> list[Segment]:
-    """A node runs only when something that is about to be sent needs it, which keeps segments few."""
+    """Return the segments that compute the outputs, in order.
+
+    A node runs only when something that is about to be sent needs it, which keeps segments few.
+    """
     roots = fuse([*exchanges, *outputs], placement.may_fuse)
     segments: list[Segment] = []
     for backend, send in _sends(roots[len(exchanges) :], roots[: len(exchanges)], placement):
@@ -48,7 +57,7 @@ def partition(outputs: Sequence[Tensor], placement: Placement, exchanges: Sequen
 
 
 def _sends(outputs: Sequence[Tensor], exchanges: Sequence[Tensor], placement: Placement) -> list[tuple[Backend, Send]]:
-    """All sends with their senders, each after those that it depends on."""
+    """Return all sends with their senders, each after those that it depends on."""
     nodes = ordered([*exchanges, *outputs])
     sites = placement.sites(nodes)
     # Leaves and aliases are not sent, but made again on each device that reads them.
@@ -96,9 +105,42 @@ def _fill(segments: Sequence[Segment], backend: Backend) -> None:
 
 
 def _earliest_turns(nodes: Sequence[Tensor], roots: Mapping[Tensor, int]) -> dict[Tensor, int]:
-    """For each node, the lowest turn of a root that needs it."""
+    """Return for each node the lowest turn of a root that needs it."""
     turns = dict(roots)
     for node in reversed(nodes):
         for need in (*node.inputs, node.length) if node.length else node.inputs:
             turns[need] = min(turns[node], turns.get(need, turns[node]))
     return turns
+
+
+def localize(
+    nodes: Sequence[Tensor],
+    homes: Mapping[Tensor, Site],
+    wanted: Iterable[tuple[Tensor, Site]],
+    arrival: Callable[[Tensor], Tensor],
+) -> dict[Tensor, dict[Site, Tensor]]:
+    """Return what stands for each node at each site that needs it, where a site is a device or a rank.
+
+    Inputs come before their readers in `nodes`. Away from its home, a node is the leaf that `arrival` makes for it. One
+    without a home is made again at each site.
+    """
+    sites: dict[Tensor, dict[Site, None]] = defaultdict(dict)
+    for node, site in wanted:
+        sites[node][site] = None
+    for node in reversed(nodes):
+        for source in node.inputs:
+            sites[source] |= {homes[node]: None} if node in homes else sites[node]
+
+    copies: dict[Tensor, dict[Site, Tensor]] = {}
+
+    def rebuilt(node: Tensor, site: Site) -> Tensor:
+        inputs = tuple(copies[source][site] for source in node.inputs)
+        return node if inputs == node.inputs else replace(node, inputs=inputs)
+
+    for node in nodes:
+        if node in homes:
+            copies[node] = {site: arrival(node) for site in sites[node] if site != homes[node]}
+            copies[node][homes[node]] = rebuilt(node, homes[node])
+        else:
+            copies[node] = {site: rebuilt(node, site) for site in sites[node]}
+    return copies

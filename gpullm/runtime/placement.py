@@ -1,4 +1,4 @@
-"""Which back end runs each node. There are three rules:
+"""The choice of a back end for each node. There are three rules:
 
 1. Each layer has a back end, for its weights and its cache. Its experts may be on the CPU instead.
 2. A node runs where its weight or cache lives. Any other is in the layer of its latest input.
@@ -9,18 +9,21 @@ import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from gpullm.backends import Backend, Wire
+from gpullm.backends import Backend, Communicator
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.assembly import pieces
 from gpullm.progress import Progress
-from gpullm.runtime.residents import Residents
+from gpullm.runtime.residents import PersistentBuffers
 
 logger = logging.getLogger(__name__)
 
 
 class Placement:
-    """It outlasts Programs: all those of a model share its `residents`."""
+    """The assignment of a model's layers to back ends, and the persistent buffers that all its Programs share.
+
+    `main` takes whatever has no layer, or one that `layers` does not name. Exchanges with other ranks start there.
+    """
 
     def __init__(
         self,
@@ -30,12 +33,11 @@ class Placement:
         layers: Mapping[int, Backend] | None = None,
         cpu_experts: Collection[int] = (),
         locks_weights: bool = False,
-        wire: Wire | None = None,
+        wire: Communicator | None = None,
     ) -> None:
-        """`main` takes whatever has no layer, or one that `layers` does not name. The `wire` starts there."""
-        self.wire = wire
+        self.communicator = wire
         self._main, self._cpu, self._layers, self._cpu_experts = main, cpu or main, layers or {}, cpu_experts
-        self.residents = Residents(locks_weights)
+        self.residents = PersistentBuffers(locks_weights)
         self._warned: set[str] = set()
 
     @contextmanager
@@ -48,14 +50,15 @@ class Placement:
                 yield
 
     def may_fuse(self, node: Tensor) -> bool:
+        """Return whether every back end that might get this fused node supports it."""
         return all(backend.supports(node) for backend in {self._main, *self._layers.values()})
 
     def sites(self, nodes: Sequence[Tensor]) -> dict[Tensor, Backend]:
-        """For nodes in the order of `ordered`. Refuses a graph with a node that has nowhere to run."""
+        """Return the back end of each node, given in the order of `ordered`. Refuse one that has nowhere to run."""
         among_cpu_experts: set[Tensor] = set()
         sites: dict[Tensor, Backend] = {}
         for node, layer in layers_of(nodes).items():
-            # What lies between two products with experts stays with them, and saves two transfers.
+            # What lies between two expert matmuls stays with them, and saves two transfers.
             is_between = node.inputs and among_cpu_experts.issuperset(node.inputs)
             has_experts = node.definition.is_expert_matmul and not node.input("matrix").options.get(
                 "stacks_dense_adapters"
@@ -72,7 +75,7 @@ class Placement:
             return wanted
         lack = f"{wanted.name} cannot run {node.op} to {node.dtype} on {', '.join(map(repr, node.inputs))}"
         if caches := [x.owner for x in node.inputs if x.owner.op == "state" and x.owner.layer is not None]:
-            # A cache is too large to cross at each step.
+            # A cache is too large to transfer at each step.
             raise UnsupportedError(f"{wanted.name} cannot run {node.op} on heads of {caches[0].width}; use the CPU")
         if not _supports(self._cpu, node):
             raise UnsupportedError(lack)
@@ -83,7 +86,10 @@ class Placement:
 
 
 def layers_of(nodes: Sequence[Tensor]) -> dict[Tensor, int | None]:
-    """The second rule, for nodes in the order of `ordered`. One that no weight or cache has a part in has no layer."""
+    """Return each node's layer by the second rule, given the nodes in the order of `ordered`.
+
+    One that no weight or cache has a part in has no layer.
+    """
     place = {node: index for index, node in enumerate(nodes)}
     layers: dict[Tensor, int | None] = {}
     for node in nodes:

@@ -1,4 +1,4 @@
-"""A graph that was fused, placed, allocated and bound once, and is then only replayed."""
+"""Programs: graphs that are fused, placed, allocated and bound once, and then only replayed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpullm import quant
-from gpullm.backends import Backend, Wire
+from gpullm.backends import Backend, Communicator
 from gpullm.graph import Tensor
 from gpullm.graph.tensor import NUMPY_TYPES
 from gpullm.progress import Progress, no_progress
-from gpullm.runtime.frame import Frame, entries_in_use
+from gpullm.runtime.bindings import BufferBindings, entries_in_use
 from gpullm.runtime.partition import Segment, partition
 from gpullm.runtime.placement import Placement
 from gpullm.runtime.residents import residents_of
@@ -30,9 +30,10 @@ class Run(NamedTuple):
 
 
 class Program:
-    """A step is one upload to each device, one native call for each segment, and the transfers between those.
+    """A graph that is bound to its devices and ready to run.
 
-    It allocates no tensor. The Programs of one Placement share their arenas, so they must take turns.
+    A step is one upload to each device, one native call for each segment, and the transfers between those. It allocates
+    no tensor. The Programs of one Placement share their arenas, so they must take turns.
     """
 
     def __init__(
@@ -44,20 +45,23 @@ class Program:
         *,
         defers_late_inputs: bool = False,
     ) -> None:
-        """The `exchanges` with other ranks are made in this order, whether or not the outputs need them.
+        """Plan the graph, upload its weights and compile its kernels.
 
-        With `defers_late_inputs`, a run pauses before its late inputs. No other run may start until it is resumed.
+        The `exchanges` with other ranks are made in this order, whether or not the outputs need them. With
+        `defers_late_inputs`, a run pauses before its late inputs. No other run may start until it is resumed.
         """
-        self.segments, self._wire = partition(outputs, placement, exchanges), placement.wire
+        self.segments, self._communicator = partition(outputs, placement, exchanges), placement.communicator
         self._late_segment = _cut_before_late_inputs(self.segments) if defers_late_inputs else None
         timelines: dict[Backend, list[Tensor]] = defaultdict(list)
         for backend, nodes, sends in self.segments:
             timelines[backend] += [*(node for node in nodes if node.op != "receive"), *(send.node for send in sends)]
             for receiver, arrival in filter(None, (send.destination for send in sends)):
                 timelines[receiver].append(arrival)
-        wanted = [resident for backend, nodes in timelines.items() for resident in residents_of(nodes, backend)]
+        wanted = [key for backend, nodes in timelines.items() for key in residents_of(nodes, backend)]
         placement.residents.admit(wanted, progress)
-        self.frames = {backend: Frame(backend, nodes, placement.residents) for backend, nodes in timelines.items()}
+        self.frames = {
+            backend: BufferBindings(backend, nodes, placement.residents) for backend, nodes in timelines.items()
+        }
         self.calls = [
             [call for node in nodes if node.is_computed for call in self.frames[backend].calls(node)]
             for backend, nodes, _ in self.segments
@@ -67,16 +71,17 @@ class Program:
             for segment, calls in zip(self.segments, self.calls, strict=True)
         ]
         self._exchanges = {
-            node: lru_cache(_LENGTHS_KEPT)(partial(_bind_exchange, self._wire, self.frames[backend], node))
+            node: lru_cache(_LENGTHS_KEPT)(partial(_bind_exchange, self._communicator, self.frames[backend], node))
             for backend, _, sends in self.segments
             for node, _ in sends
-            if self._wire and node.is_exchange
+            if self._communicator and node.is_exchange
         }
 
     def run(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> list[np.ndarray]:
-        """Each input has its tensor's type, and only the entries in use. So have the outputs, as `_as_array` says.
+        """Run one step, and return its outputs.
 
-        With `fetched`, only so many of each output's first entries come back. The devices are done when this returns.
+        Each input has its tensor's type, and only the entries in use. So have the outputs, as `_as_array` says. With
+        `fetched`, only so many of each output's first entries come back. The devices are done when this returns.
         """
         return self.start(inputs, fetched).result()
 
@@ -119,10 +124,10 @@ class Program:
         self, part: slice, inputs: Inputs, uploaded: Inputs, fetched: Sequence[int] | None
     ) -> list[Callable[[], np.ndarray]]:
         """Queue some segments, and return for each of their outputs the function that waits for it."""
-        if self._wire and part.start is None:
-            self._wire.next_run()
-        for frame in self.frames.values():
-            frame.upload(uploaded)
+        if self._communicator and part.start is None:
+            self._communicator.next_run()
+        for bindings in self.frames.values():
+            bindings.upload(uploaded)
         outputs: list[Callable[[], np.ndarray]] = []
         for (backend, _, sends), replay in zip(self.segments[part], self._replays[part], strict=True):
             if replay:
@@ -132,19 +137,19 @@ class Program:
                 if exchange_of := self._exchanges.get(node):
                     exchange_of(entries)()
                     continue
-                frame = self.frames[backend]
+                bindings = self.frames[backend]
                 shape = (fetched[len(outputs)] if fetched and not destination else entries, *node.shape[1:])
                 if destination:
                     there, arrival = self.frames[destination[0]], destination[1]
                     with (
-                        frame.memory.reading(frame.source(node, shape)) as data,
+                        bindings.memory.reading(bindings.source(node, shape)) as data,
                         there.memory.writing(there.target(arrival, shape)) as host,
                     ):
                         host[:] = data
                     continue
                 # Of the downloads that bring nothing, a segment's last is still made, to wait for the device.
                 is_made = shape[0] or node is sends[-1].node
-                wait = frame.memory.download(frame.source(node, shape)) if is_made else np.empty(0, np.uint8).view
+                wait = bindings.memory.download(bindings.source(node, shape)) if is_made else np.empty(0, np.uint8).view
                 outputs.append(partial(_as_array, wait, node.dtype, shape))
         return outputs
 
@@ -162,13 +167,15 @@ def _cut_before_late_inputs(segments: list[Segment]) -> int | None:
     return len(segments) - 1
 
 
-def _bind_exchange(wire: Wire, frame: Frame, node: Tensor, entries: int) -> Callable[[], None]:
+def _bind_exchange(
+    communicator: Communicator, bindings: BufferBindings, node: Tensor, entries: int
+) -> Callable[[], None]:
     shape = (max(entries, 1), *node.shape[1:])  # an empty message would not tell a rank that the other is done
     if node.op == "send":
-        return partial(wire.send, frame.source(node, shape), node.options["peer"])
+        return partial(communicator.send, bindings.source(node, shape), node.options["peer"])
     if node.op == "receive":
-        return partial(wire.receive, frame.target(node, shape), node.options["peer"])
-    return wire.bind_all_reduce(frame.source(node, shape), frame.target(node, shape))
+        return partial(communicator.receive, bindings.target(node, shape), node.options["peer"])
+    return communicator.bind_all_reduce(bindings.source(node, shape), bindings.target(node, shape))
 
 
 def _as_array(wait: Callable[[], np.ndarray], dtype: str, shape: tuple[int, ...]) -> np.ndarray:

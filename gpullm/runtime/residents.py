@@ -1,4 +1,4 @@
-"""The memory that outlasts Programs: weights, caches, and on each device the one arena that they take turns in."""
+"""The persistent buffers, which outlast Programs: weights, caches, and the arena that they share on each device."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,18 +20,21 @@ logger = logging.getLogger(__name__)
 
 _LOADING_THREADS = 4  # enough to keep up with a fast disk
 
-Resident = tuple[Tensor, BufferType]
+PersistentLeaf = tuple[Tensor, BufferType]
 """A constant or a state, in one kind of memory."""
 
 
 class _Uploads(NamedTuple):
     pool: ThreadPoolExecutor
-    admitted: list[Resident]
+    admitted: list[PersistentLeaf]
     jobs: list[Future[None]]
 
 
-class Residents:
-    """A leaf keeps its memory for as long as it lives itself."""
+class PersistentBuffers:
+    """The device memory of a model's constants and states, and its arenas.
+
+    A leaf keeps its memory for as long as it lives itself.
+    """
 
     def __init__(self, locks_weights: bool) -> None:
         self._locks_weights = locks_weights
@@ -39,8 +42,8 @@ class Residents:
         self._arenas: dict[BufferType, Buffer] = {}
         self._uploads: _Uploads | None = None
 
-    def __getitem__(self, resident: Resident) -> Buffer:
-        return self._buffers[resident[0]][resident[1]]
+    def __getitem__(self, key: PersistentLeaf) -> Buffer:
+        return self._buffers[key[0]][key[1]]
 
     @property
     def arena_bytes(self) -> int:
@@ -53,18 +56,21 @@ class Residents:
                 host[:] = values.reshape(-1).view(np.uint8)
 
     def arena(self, buffer_type: BufferType, size: int) -> Buffer:
-        """A Program keeps nothing here from step to step. If a larger one is asked for, older Programs keep theirs."""
+        """Return a device's arena, of at least this size.
+
+        A Program keeps nothing here from step to step. If a larger one is asked for, older Programs keep theirs.
+        """
         if buffer_type not in self._arenas or len(self._arenas[buffer_type]) < size:
             (self._arenas[buffer_type],) = allocate_together(buffer_type, [size])
         return self._arenas[buffer_type]
 
-    def admit(self, wanted: Iterable[Resident], progress: Progress) -> None:
+    def admit(self, wanted: Iterable[PersistentLeaf], progress: Progress) -> None:
         """Give memory to all that have none yet, and only then upload the constants."""
-        groups: dict[tuple[BufferType, str], list[Resident]] = {}
+        groups: dict[tuple[BufferType, str], list[PersistentLeaf]] = {}
         for leaf, buffer_type in dict.fromkeys(wanted):
             if buffer_type not in self._buffers.get(leaf, ()):
                 groups.setdefault((buffer_type, leaf.op), []).append((leaf, buffer_type))
-        buffers: dict[Resident, Buffer] = {}
+        buffers: dict[PersistentLeaf, Buffer] = {}
         for (buffer_type, op), group in groups.items():
             sizes = [buffer_type.size(leaf) for leaf, _ in group]
             buffers.update(zip(group, allocate_together(buffer_type, sizes), strict=True))
@@ -107,21 +113,22 @@ class Residents:
             logger.warning("mlock failed (%s), so the weights may be swapped out; raise ulimit -l", error.strerror)
 
 
-def resident_of(node: Tensor, position: int, backend: Backend) -> Resident | None:
-    """What one input of a node reads, unless the Program itself holds that."""
+def persistent_leaf_of(node: Tensor, position: int, backend: Backend) -> PersistentLeaf | None:
+    """Return the constant or state that one input of a node reads, or None if the Program itself holds that input."""
     if not (leaf := node.inputs[position].owner).definition.is_persistent:
         return None
     is_repacked = (repacked := node.definition.repacked) and node.input_names[position] == repacked
     return leaf, backend.matrix_buffer_type if is_repacked else backend.buffer_type
 
 
-def residents_of(nodes: Iterable[Tensor], backend: Backend) -> list[Resident]:
-    found = (resident_of(node, position, backend) for node in nodes for position in range(len(node.inputs)))
+def residents_of(nodes: Iterable[Tensor], backend: Backend) -> list[PersistentLeaf]:
+    """Return the distinct constants and states that these nodes read, each with its buffer type."""
+    found = (persistent_leaf_of(node, position, backend) for node in nodes for position in range(len(node.inputs)))
     return list(dict.fromkeys(filter(None, found)))
 
 
 def allocate_together(buffer_type: BufferType, sizes: Sequence[int]) -> list[Buffer]:
-    """The parts of one allocation. One is quicker than many, and lets the host use huge pages."""
+    """Return buffers that are parts of one allocation. One is quicker than many, and lets the host use huge pages."""
     offsets, total = pack(sizes, ALIGNMENT)
     try:
         whole = buffer_type.memory.allocate(total)

@@ -24,6 +24,8 @@ _launching = threading.Lock()
 
 
 class SimulatedGpu:
+    """A `Device` that runs kernels on the CPU, poisons undefined memory, and refuses what a GPU would."""
+
     software = "the simulator"
     failure: str | None = None  # its faults end only the launch
 
@@ -126,7 +128,7 @@ class SimulatedGpu:
         return replay
 
     def close(self) -> None:
-        """Nothing is queued or cached here."""
+        """Do nothing, since nothing is queued or cached here."""
 
     def _run(self, launch: Launch) -> None:
         with _launching:

@@ -1,4 +1,4 @@
-"""Runs a Triton kernel under Triton's own interpreter, with each load and store checked."""
+"""The simulation of Triton kernels, under Triton's own interpreter, with each load and store checked."""
 
 import dataclasses
 import os
@@ -16,7 +16,10 @@ from kernels_cuda.launches import LaunchError, TritonLaunch
 
 
 def enable() -> None:
-    """Triton decides between compiling and interpreting as it is imported, for its own library too."""
+    """Make Triton interpret its kernels.
+
+    Triton decides between compiling and interpreting as it is imported, for its own library too.
+    """
     if "triton" not in sys.modules:
         os.environ["TRITON_INTERPRET"] = "1"
     import triton.language as tl
@@ -27,6 +30,7 @@ def enable() -> None:
 
 
 def run(launch: TritonLaunch, folder: Path) -> None:
+    """Interpret a launch, and raise a `LaunchError` for an access that is misaligned or out of bounds."""
     from triton.runtime import interpreter
     from triton.runtime.errors import InterpreterError
 
@@ -66,7 +70,10 @@ def run(launch: TritonLaunch, folder: Path) -> None:
 
 
 def _once_for_each_module(patch_language: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Triton searches its whole language for things to patch at each call of a function, though they stay patched."""
+    """Cache Triton's patching by module.
+
+    Triton searches its whole language for things to patch at each call of a function, though they stay patched.
+    """
     scopes: dict[str, Any] = {}
 
     def patch(function: Any) -> Any:

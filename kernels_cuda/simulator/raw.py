@@ -1,4 +1,4 @@
-"""Runs a raw kernel on the CPU, by compiling its own source with g++ under `cuda.h`."""
+"""The simulation of CUDA C kernels, whose own source is compiled with g++ under `cuda.h`."""
 
 import ctypes
 import functools
@@ -35,6 +35,7 @@ def has_compiler() -> bool:
 
 @functools.cache
 def load(kernel: RawKernel, folder: Path) -> ctypes.CDLL:
+    """Compile a kernel with bounds and alignment checks, or find it in the cache, and load it."""
     _runtime(folder)
     unpacked = (f"*({p.type}{'*' * p.is_pointer}*)arguments[{at}]" for at, p in enumerate(kernel.parameters))
     entry = f"""
@@ -49,6 +50,7 @@ def load(kernel: RawKernel, folder: Path) -> ctypes.CDLL:
 
 
 def run(launch: RawLaunch, folder: Path) -> None:
+    """Run a launch, and raise a `LaunchError` for any fault that the runtime finds."""
     module = ctypes.c_char.in_dll(load(launch.kernel, folder), "simulator_module")
     values = [np.array(value) for value in launch.values()]
     addresses = np.array([value.ctypes.data for value in values], np.int64)
@@ -67,7 +69,7 @@ def run(launch: RawLaunch, folder: Path) -> None:
 
 
 def _runtime(folder: Path) -> ctypes.CDLL:
-    """One for the process, wherever it was built, since every kernel finds its hooks by name."""
+    """Return the process's one runtime, wherever it was built, since every kernel finds its hooks by name."""
     if not _runtimes:
         source = _read("runtime.cpp").replace('#include "runtime.h"', _read("runtime.h"))
         _runtimes.append(ctypes.CDLL(str(_build("runtime", source, ("-O2",), folder)), ctypes.RTLD_GLOBAL))

@@ -1,12 +1,12 @@
-// Attention for a few tokens, with the context cut into splits. Grid: splits, bundles of heads, tokens.
+// Split-K attention for a few tokens. Grid: splits, packs of heads, tokens.
 //
-// A block reads its keys once for a bundle of HEADS query heads that share them. A team of lanes takes a few keys at a
+// A block reads its keys once for a pack of HEADS query heads of a GQA group. A team of lanes takes a few keys at a
 // time, as cache_rows.cuh describes, and keeps its own running softmax. A head's sink is the score that the first team
-// starts from. The block joins its teams, and the last block of a bundle to finish joins the splits. It takes them in
+// starts from. The block joins its teams, and the last block of a pack to finish joins the splits. It takes them in
 // their own order, so the result does not depend on which block that is.
 //
 // `partials` is scratch: a Partial for each token, head and split. `arrivals` counts the finished splits of each
-// bundle, and is all zeros between launches. Defined by the launcher: CACHE, SIZE, HEADS and THREADS, and whether the
+// pack, and is all zeros between launches. Defined by the launcher: CACHE, SIZE, HEADS and THREADS, and whether the
 // cache is QUANTIZED, the scores CAPPED or BIASED, and the heads have SINKS.
 #include "common.cuh"
 #include "cache_rows.cuh"
@@ -87,10 +87,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
     const int splits = (span - 1) / split_keys + 1, count = min(split_keys, span - split * split_keys);
     if (split >= splits) return;
     const long long first_row = (long long)token * heads + first_head;
-    const int key_head = first_head / (heads / kv_heads), own_key = team * KEYS + own_squad();
+    const int kv_head = first_head / (heads / kv_heads), own_key = team * KEYS + own_squad();
     table += span_start + split * split_keys;
-    const CacheHead own_keys = {keys + key_head * ROW_ELEMENTS, (unsigned)kv_heads * ROW_ELEMENTS};
-    const CacheHead own_values = {values + key_head * ROW_ELEMENTS, own_keys.stride};
+    const CacheHead own_keys = {keys + kv_head * ROW_ELEMENTS, (unsigned)kv_heads * ROW_ELEMENTS};
+    const CacheHead own_values = {values + kv_head * ROW_ELEMENTS, own_keys.stride};
 
     // Rows are asked for as soon as their registers are free, a pass before their use, and slots a pass before that.
     CacheRows key_rows, value_rows;

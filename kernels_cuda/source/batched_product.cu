@@ -1,5 +1,5 @@
-// output[b] = x[b] @ matrices[choices[b]].T, in plain float32. 16 by 16 threads take a tile of 64 by 64.
-// Grid: batches times tiles of tokens times tiles of rows.
+// A batched matmul: output[b] = x[b] @ matrices[choices[b]].T, in plain float32.
+// 16 by 16 threads take a tile of 64 by 64. Grid: batches times tiles of tokens times tiles of rows.
 #include "common.cuh"
 
 constexpr int SIDE = 16, EACH = 4, TILE = SIDE * EACH;

@@ -1,5 +1,5 @@
-// How a team of neighbouring lanes reads KEYS rows of the cache at once. Each lane ends up with the same COLUMNS
-// columns of every row.
+// The loads by which a team of neighbouring lanes reads KEYS rows of the KV cache. Each lane ends up with the same
+// COLUMNS columns of every row.
 //
 // The team is KEYS squads of SQUAD lanes, and each squad knows where one of the rows lies. A lane counts the rows from
 // its own squad's: its row `other` is that of the lane `other * SQUAD` away by exclusive or. So every exchange is a
@@ -14,7 +14,7 @@ template <class Value> __device__ __forceinline__ Value from_squad(int other, Va
     return other ? __shfl_xor_sync(ALL_LANES, value, other * SQUAD) : value;
 }
 
-// One key head's rows, which lie `stride` elements apart.
+// One KV head's rows, which lie `stride` elements apart.
 struct CacheHead {
     const CACHE* start;
     unsigned stride;

@@ -1,4 +1,5 @@
-// What every kernel may use. Nothing is included from the CUDA toolkit, whose headers a user may not have.
+// The types, conversions and reductions that every kernel may use. Nothing is included from the CUDA toolkit, whose
+// headers a user may not have.
 
 struct Half { unsigned short bits; };
 struct BFloat { unsigned short bits; };

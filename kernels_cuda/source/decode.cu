@@ -1,4 +1,4 @@
-// From a format as a file has it to float32. One thread to a block, or to a value of a float format.
+// Dequantizes a format as a file has it to float32. One thread to a block, or to a value of a float format.
 // A leading entry has `inner` of those.
 #include "common.cuh"
 #include "blocks.cuh"

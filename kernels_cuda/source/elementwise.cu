@@ -1,6 +1,6 @@
-// A formula of each value by itself. One thread to a value. Defined by the launcher: the text of the RESULT.
+// Computes a fused element-wise chain. One thread to a value. Defined by the launcher: the text of the RESULT.
 #include "common.cuh"
-#include "formula.cuh"
+#include "strided.cuh"
 
 extern "C" __global__ void elementwise(
     TARGET* output, Axes strides, const SOURCE* x_0, Axes strides_0, const SOURCE* x_1, Axes strides_1,

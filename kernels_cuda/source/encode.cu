@@ -1,4 +1,4 @@
-// Float32 to blocks of 32 values. Grid: the blocks, with one warp for each.
+// Quantizes float32 to blocks of 32 values. Grid: the blocks, with one warp for each.
 #include "common.cuh"
 #include "encode.cuh"
 

@@ -1,4 +1,4 @@
-// Rows of a repacked matrix, one thread to a block of the format. Grid: tokens, then runs of blocks.
+// Dequantizes rows of a repacked matrix, one thread to a block of the format. Grid: tokens, then runs of blocks.
 #include "common.cuh"
 #include "blocks.cuh"
 #include "tiles.cuh"

@@ -1,6 +1,6 @@
-// Up to three repacked matrices, each in its own format, times one token, with what comes before and after:
+// Multiplies up to three repacked matrices, each in its own format, by one token, with what comes before and after:
 //
-//     RMS norm -> int8 -> products -> + addends -> stored side by side, or gated into one
+//     RMS norm -> int8 -> matmuls -> + addends -> stored side by side, or gated into one
 //
 // Grid: pairs, then shares of the tiles, so that tokens meet a tile while it is in L2. A pair is a token with one of
 // the `used` experts that `ids` names, or with the matrices themselves if `used` is zero. It has a row of each output,
@@ -44,7 +44,7 @@ __device__ __forceinline__ float over_warps(const float* shares) {
     return total;
 }
 
-struct Product {
+struct Matmul {
     float* output;
     const unsigned char* matrix;
     int rows;
@@ -55,8 +55,8 @@ struct Product {
     __device__ int tiles() const { return (rows - 1u + TILE_ROWS) / TILE_ROWS; }
 };
 
-// One tile of one of the products.
-struct Task : Product {
+// One tile of one of the matmuls.
+struct Task : Matmul {
     int which, tile;
 
     __device__ int row() const { return tile * TILE_ROWS + threadIdx.x % TILE_ROWS; }
@@ -65,8 +65,8 @@ struct Task : Product {
         return matrix + (expert * tiles() + tile) * tile_bytes;
     }
 
-    __device__ Upcoming beginning(int expert, int most_bytes) const {
-        return {weights(expert), tile_bytes < most_bytes ? (int)tile_bytes : most_bytes};
+    __device__ Upcoming beginning(int expert, int max_bytes) const {
+        return {weights(expert), tile_bytes < max_bytes ? (int)tile_bytes : max_bytes};
     }
 
     // Matrices in the first one's format share its machine code.
@@ -92,9 +92,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, THREADS < 512 ? 512 / THRE
     const int expert = used ? ids[pair] : 0;
     x += (long long)(pair / sharing) * columns;
 
-    const Product first = {output_0, matrix_0, rows_0, addend_0, period_0, First::tile_bytes(columns)};
-    const Product second = {output_1, matrix_1, rows_1, addend_1, period_1, Second::tile_bytes(columns)};
-    const Product third = {output_2, matrix_2, rows_2, addend_2, period_2, Third::tile_bytes(columns)};
+    const Matmul first = {output_0, matrix_0, rows_0, addend_0, period_0, First::tile_bytes(columns)};
+    const Matmul second = {output_1, matrix_1, rows_1, addend_1, period_1, Second::tile_bytes(columns)};
+    const Matmul third = {output_2, matrix_2, rows_2, addend_2, period_2, Third::tile_bytes(columns)};
     const int turns = SIDES == 2 ? first.tiles() : first.tiles() + second.tiles() + third.tiles();
     const auto task_of = [&](int turn, int side) -> Task {
         if (SIDES == 2) return side ? Task{second, 1, turn} : Task{first, 0, turn};

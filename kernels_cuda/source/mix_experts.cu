@@ -1,4 +1,4 @@
-// The sum of a token's experts, weighted by the softmax of their scores. Grid: tokens, then runs of columns.
+// Sums a token's experts, weighted by the softmax of their scores. Grid: tokens, then runs of columns.
 // `addend` has `period` rows that repeat; with none, it is not read.
 #include "common.cuh"
 

@@ -1,9 +1,9 @@
-// A formula with a norm, an rms_norm or an l2_norm in it. One block to a row.
+// Computes a fused element-wise chain with a norm, an rms_norm or an l2_norm in it. One block to a row.
 //
 // Defined by the launcher: the text of what goes INTO the norm, and its EPSILON; whether rows are CENTERED first, and
 // whether they get UNIT length; and the text of the RESULT, in which that value has become `normed`.
 #include "common.cuh"
-#include "formula.cuh"
+#include "strided.cuh"
 
 extern "C" __global__ void normalize(
     TARGET* output, Axes strides, const SOURCE* x_0, Axes strides_0, const SOURCE* x_1, Axes strides_1,

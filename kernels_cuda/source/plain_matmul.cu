@@ -1,4 +1,4 @@
-// A repacked matrix times a few vectors, in the plainest way, to check the fast kernels against. A thread takes one
+// Multiplies a repacked matrix by a few vectors, in the plainest way, to check the fast kernels. A thread takes one
 // row, and gives its dot product with each vector and then its sum of squares. The rows of padding count too.
 #include "common.cuh"
 #include "blocks.cuh"

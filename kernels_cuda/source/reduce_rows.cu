@@ -1,4 +1,5 @@
-// The sum of each row times a factor, or its LARGEST value. One block to a row. Defined by the launcher, with TARGET.
+// Finds the sum of each row times a factor, or its largest value. One block to a row.
+// Defined by the launcher: the type TARGET, and whether it finds the LARGEST.
 #include "common.cuh"
 
 struct LargestOrNan {

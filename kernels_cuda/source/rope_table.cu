@@ -1,4 +1,4 @@
-// `table` is [tokens, 2, pairs]: a token's cosines, then its sines. Grid: tokens, then runs of pairs.
+// Writes RoPE's table of [tokens, 2, pairs]: a token's cosines, then its sines. Grid: tokens, then runs of pairs.
 #include "common.cuh"
 
 extern "C" __global__ void rope_table(

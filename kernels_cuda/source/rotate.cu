@@ -1,4 +1,4 @@
-// Rope, by the table that rope_table made. Grid: tokens, then runs of a token's values, two to a thread.
+// Applies RoPE, by the table that rope_table made. Grid: tokens, then runs of a token's values, two to a thread.
 // A thread has both values of a pair, so `output` may be `x`.
 #include "common.cuh"
 #include "rotation.cuh"

@@ -1,5 +1,5 @@
-// All that lies between Q, K and V and attention: any RMS norms of their heads, rope on the queries and the keys, and
-// both writes to the cache.
+// Does all that lies between Q, K and V and attention: any RMS norms of their heads, RoPE on the queries and the keys,
+// and both writes to the KV cache.
 // Grid: tokens, then the heads of Q, of K and of V. A thread has one column, so a warp has one block of a format.
 //
 // Defined by the launcher: the type CACHE, whether it is QUANTIZED, and if so what encode.cuh asks for; and how many

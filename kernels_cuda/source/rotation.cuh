@@ -1,4 +1,4 @@
-// Rope, for one head of one token.
+// The RoPE rotation of one head of one token.
 struct Rotation {
     const float* table;  // the token's cosines, then its sines, as rope_table made them
     int pairs;

@@ -1,4 +1,4 @@
-// top_k and argmax, one block to a row. Each pass finds the best value that comes after the last one found.
+// Computes top_k and argmax, one block to a row. Each pass finds the best value that comes after the last one found.
 #include "common.cuh"
 #include "rank.cuh"
 

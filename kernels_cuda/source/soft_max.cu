@@ -1,4 +1,4 @@
-// One block to a row. `mask` has `period` rows that repeat; with none, it is not read.
+// Computes a softmax, one block to a row. `mask` has `period` rows that repeat; with none, it is not read.
 #include "common.cuh"
 
 extern "C" __global__ void soft_max(

@@ -1,4 +1,5 @@
-// Forward substitution. A block is one warp, which takes one column of one system. Grid: systems times columns.
+// Solves lower triangular systems by forward substitution. A block is one warp, which takes one column of one system.
+// Grid: systems times columns.
 #include "common.cuh"
 
 extern "C" __global__ void solve_tri(

@@ -1,4 +1,5 @@
-// argsort, one block to a row: a bitonic network over the indexes, in place. `direction` is 1 for ascending, or -1.
+// Computes argsort, one block to a row, as a bitonic network over the indexes, in place.
+// `direction` is 1 for ascending, or -1.
 //
 // Each merge starts by comparing mirrored places, so that every comparison puts the earlier key first. Places past the
 // row's end then act as keys that come last, and a row needs no padding to a power of two.

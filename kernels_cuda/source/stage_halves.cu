@@ -1,4 +1,4 @@
-// Float32 activations to what mmq reads. One block to a row, `inner` to a token, whose `stride` halves become:
+// Converts float32 activations for mmq. One block to a row, `inner` to a token, whose `stride` halves become:
 //
 //     | `padded` halves, in the order in which mmq decodes weights | one float32 scale | unused |
 //

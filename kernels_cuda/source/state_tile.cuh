@@ -1,4 +1,4 @@
-// The frame of the recurrent ops whose state is a matrix of SIZE rows for each head: `[slots, heads, SIZE, columns]`.
+// The loop of the recurrent ops whose state is a matrix of SIZE rows for each head: `[slots, heads, SIZE, columns]`.
 // Grid: blocks of 16 columns, through all the heads, then shares of the runs. A block is two warps.
 //
 // Columns never meet, so a warp keeps eight of them in registers through a whole run, and needs no barrier. Its lanes

@@ -1,4 +1,4 @@
-// Reading a repacked matrix. layout.py draws it: a thread loads one block of one row, 16 bytes at a time, and the
+// The loads of a repacked matrix. layout.py draws it: a thread loads one block of one row, 16 bytes at a time, and the
 // 16 threads of a tile's rows read neighbouring addresses.
 constexpr int TILE_ROWS = 16;
 

@@ -16,7 +16,7 @@ LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in powers of two
 
 @triton.jit
 def _halves(loaded: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A tile as float16, and the power of two that was taken out of it so that it neither overflows nor vanishes.
+    """Return a tile as float16, and the power of two taken out of it so that it neither overflows nor vanishes.
 
     With an axis of 1 each row has its own, and with None the whole tile has one.
     """
@@ -34,21 +34,21 @@ def _halves(loaded: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 def _load_heads(
     cache: tl.tensor,
     slots: tl.tensor,
-    key_head: tl.tensor,
+    kv_head: tl.tensor,
     decode: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> tl.tensor:
-    """The slot comes last in each address, which is then a single multiply-add."""
+    """Load one KV head of these slots. The slot comes last in each address, which is then a single multiply-add."""
     if decode is None:
         columns = tl.arange(0, PADDED)[None, :]
-        pointers = (cache + key_head * SIZE + columns) + slots[:, None] * (KV_HEADS * SIZE)
+        pointers = (cache + kv_head * SIZE + columns) + slots[:, None] * (KV_HEADS * SIZE)
         return tl.load(pointers) if SIZE == PADDED else tl.load(pointers, columns < SIZE, other=0)
     else:
         blocks, head_bytes = tl.arange(0, PADDED // 32)[None, :], SIZE // 32 * BLOCK_BYTES
-        pointers = (cache + key_head * head_bytes + blocks * BLOCK_BYTES) + slots[:, None] * (KV_HEADS * head_bytes)
+        pointers = (cache + kv_head * head_bytes + blocks * BLOCK_BYTES) + slots[:, None] * (KV_HEADS * head_bytes)
         return tl.reshape(decode(pointers, blocks < SIZE // 32), (slots.shape[0], PADDED))
 
 
@@ -59,7 +59,7 @@ def _sees(starts: tl.tensor, stops: tl.tensor, indexes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _capped(scores: tl.tensor, cap: tl.tensor) -> tl.tensor:
-    """`cap * tanh(scores / cap)`. Near zero the series takes over, since the difference has lost its digits."""
+    """Return `cap * tanh(scores / cap)`. Near zero the series takes over, since the difference has lost its digits."""
     x = scores * (1 / cap)
     series = scores * (1 - x * x * (1 / 3 - x * x * (2 / 15)))
     return tl.where(tl.abs(x) < 0.125, series, cap * (2 / (1 + tl.exp2(x * (-2 * LOG2_E))) - 1))
@@ -92,6 +92,7 @@ def attention(
     TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """Attend with one head of a tile of tokens. Grid: heads, tiles of tokens."""
     token_count = tl.load(length)
     # The last tokens see the most keys. They go first, so that the short programs even out the end.
     first_token, head = (tl.num_programs(1) - 1 - tl.program_id(1)) * TOKENS, tl.program_id(0)
@@ -104,7 +105,7 @@ def attention(
         queries, query_factor = _halves(tl.load(q + offsets, in_use[:, None] & in_head, other=0), 1)
         # A factor above zero can wait until the largest score is known, and then shares its instruction with that.
         queries, score_factor = tl.where(scale < 0, -queries, queries), query_factor * tl.abs(scale) * LOG2_E
-        key_head = head // (HEADS // KV_HEADS)
+        kv_head = head // (HEADS // KV_HEADS)
 
         end = tl.max(stops)
         run_stop = end * 0
@@ -127,7 +128,7 @@ def attention(
                 indexes = first_key + tl.arange(0, KEYS)
                 # Past the run's end its last key stands in, so that the loads need no masks.
                 slots = tl.load(table + tl.minimum(indexes, run_stop - 1)).to(tl.int64)
-                key_tile = _load_heads(keys, slots, key_head, decode, BLOCK_BYTES, KV_HEADS, SIZE, PADDED)
+                key_tile = _load_heads(keys, slots, kv_head, decode, BLOCK_BYTES, KV_HEADS, SIZE, PADDED)
                 key_tile, key_factor = _halves(key_tile, None)
                 if PADDED > 256:  # as the first operand, such wide queries would hold half the registers
                     scores = tl.trans(tl.dot(key_tile, tl.trans(queries)))
@@ -147,7 +148,7 @@ def attention(
                 new_peaks = tl.maximum(peaks, tl.max(scores, 1, keep_dims=True) * factor)
                 fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores * factor - new_peaks)
                 peaks, sums = new_peaks, sums * fade + tl.sum(weights, 1, keep_dims=True)
-                value_tile = _load_heads(values, slots, key_head, decode, BLOCK_BYTES, KV_HEADS, SIZE, PADDED)
+                value_tile = _load_heads(values, slots, kv_head, decode, BLOCK_BYTES, KV_HEADS, SIZE, PADDED)
                 value_tile, value_factor = _halves(value_tile, None)
                 totals = tl.dot(weights.to(tl.float16), value_tile, totals * (fade / value_factor))
                 totals *= value_factor

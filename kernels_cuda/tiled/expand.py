@@ -1,4 +1,4 @@
-"""A repacked matrix as float16 `[rows, whole steps]`, with its columns in the order of `stage_halves.cu`.
+"""The dequantization of a repacked matrix to float16 `[rows, whole steps]`, in the column order of `stage_halves.cu`.
 
 With `gemm.py` it does mmq's job. It decodes each weight once however many tokens there are, but writes and reads two
 bytes for it. The tables say which way is quicker. Grid: steps, rows.
@@ -23,6 +23,7 @@ def expand(
     ROWS: tl.constexpr,
     WGMMA: tl.constexpr,
 ) -> None:
+    """Dequantize one step of `ROWS` rows."""
     step, row_numbers = tl.program_id(0), (tl.program_id(1) * ROWS + tl.arange(0, ROWS))[:, None]
     turns, lanes = count(table, ROWS)
     weights = decode_step(matrix, table, turns, lanes, rows, blocks, step, decode, BLOCK_BYTES, SLICES, ROWS, WGMMA)

@@ -1,4 +1,4 @@
-"""What `expand.py` made, times many tokens: a plain product of halves, with both operands in shared memory."""
+"""A plain float16 GEMM of what `expand.py` made with many tokens, with both operands in shared memory."""
 
 import triton
 import triton.language as tl
@@ -21,6 +21,7 @@ def gemm(
     ROWS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
+    """Compute one tile of `ROWS` by `TOKENS`. Grid: tokens, rows."""
     token_count, tokens = tl.load(length), tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     if tl.program_id(0) * TOKENS < token_count:
         weight_rows = halves + tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), rows - 1) * columns

@@ -1,4 +1,4 @@
-"""A repacked matrix times many tokens, on the tensor cores, for any weight format.
+"""The matmul of a repacked matrix with many tokens, on the tensor cores, for any weight format.
 
 It computes W·xᵀ, since only the first operand of `wgmma` may come from registers. In that operand four neighbouring
 threads share a row and take turns, a few columns each. So a step decodes four slices of each row, one to a thread, and
@@ -21,7 +21,7 @@ from kernels_cuda.tiled.words import IS_INTERPRETED
 
 @triton.jit
 def count(table: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The turns, and each row's number modulo 4.
+    """Return the turns, and each row's number modulo 4.
 
     Triton decodes in the dot's own layout only what it can trace back to loads, and so not to an `arange`.
     """
@@ -44,7 +44,7 @@ def decode_step(
     ROWS: tl.constexpr,
     WGMMA: tl.constexpr,
 ) -> tl.tensor:
-    """`[ROWS, 128]` halves in the activations' order, of the rows that the grid's second axis gives this program."""
+    """Return `[ROWS, 128]` halves in the activations' order, for this program's rows on the grid's second axis."""
     first_tile, tile_words = tl.program_id(1) * (ROWS // 16), blocks * (4 * BLOCK_BYTES)
     words = matrix.to(tl.pointer_type(tl.uint32)) + first_tile.to(tl.int64) * tile_words
     last_tile = (rows - 1) // 16 - first_tile  # it stands in for those past it, so that rows need no mask
@@ -84,7 +84,7 @@ def multiply(
     ROWS: tl.constexpr,
     WGMMA: tl.constexpr,
 ) -> tl.tensor:
-    """This program's rows times its tokens, over some of the steps.
+    """Return this program's rows times its tokens, over some of the steps.
 
     `token_rows` points at each token's activations, and `mask` is None or says which of those to read.
     """
@@ -115,7 +115,10 @@ def finish(
     in_use: tl.tensor,
     rows: tl.tensor,
 ) -> None:
-    """`residual` has `period` rows (none, one, or one for each token), and may be `output`."""
+    """Scale and store a tile of results, plus the residual.
+
+    `residual` has `period` rows (none, one, or one for each token), and may be `output`.
+    """
     row_numbers = (tl.program_id(1) * totals.shape[0] + tl.arange(0, totals.shape[0]))[:, None]
     totals *= tl.load(scales.to(tl.pointer_type(tl.float32)), in_use)[None, :]
     inside = (row_numbers < rows) & in_use[None, :]
@@ -147,6 +150,7 @@ def mmq(
     WGMMA: tl.constexpr,
     ROUTED: tl.constexpr,
 ) -> None:
+    """Compute one tile of `ROWS` by `TOKENS`. Grid: tokens, rows."""
     if ROUTED:
         expert = tl.load(schedule + tl.program_id(0) * (TOKENS + 1))
         tokens = tl.load(schedule + tl.program_id(0) * (TOKENS + 1) + 1 + tl.arange(0, TOKENS))

@@ -1,4 +1,4 @@
-"""A repacked matrix times a few dozen tokens, on the tensor cores. Grid: tokens, rows, splits.
+"""The split-K matmul of a repacked matrix with a few dozen tokens, on the tensor cores. Grid: tokens, rows, splits.
 
 So few tokens give mmq too few programs to keep memory busy, so here each takes only a split of the columns. It leaves
 its sums in `[tokens, splits, rows]`, which starts `partials_start` floats after `output`, and counts itself in
@@ -33,6 +33,7 @@ def small_batch(
     TOKENS: tl.constexpr,
     WGMMA: tl.constexpr,
 ) -> None:
+    """Compute one split of one tile, and add up the tile's splits if this is the last to arrive."""
     token_count, tokens = tl.load(length), tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     if tl.program_id(0) * TOKENS < token_count:
         in_use, token_rows = tokens < token_count, x + tokens * stride

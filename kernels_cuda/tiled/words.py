@@ -1,4 +1,4 @@
-"""What generated decoders call. A word is a uint32 tile of `[rows, 4 slices]`."""
+"""The functions that generated decoders call. A word is a uint32 tile of `[rows, 4 slices]`."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ _SCALE_PAIR = tl.constexpr("""{
 
 @triton.jit
 def by_slice(turns: tl.tensor, is_late: tl.tensor, VALUES: tl.constexpr) -> tl.tensor:
-    """One of eight values for each of a step's four `turns`: of the last four, if the step `is_late` in its block.
+    """Return one of eight values for each of a step's four `turns`: of the last four, if it `is_late` in its block.
 
     Only that last choice stays inside the loop. With `tl.where` it would keep the decoding out of the dot's layout.
     """
@@ -28,7 +28,7 @@ def by_slice(turns: tl.tensor, is_late: tl.tensor, VALUES: tl.constexpr) -> tl.t
 def locate(
     step: tl.tuple, ROWS: tl.constexpr, WORDS: tl.constexpr, SLICES: tl.constexpr, BLOCK_BYTES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """For pieces of so many words: pointers to their blocks, their rows' places in a tile, their turns, and a mask.
+    """Return for pieces of `WORDS` words: pointers to their blocks, their rows in a tile, their turns, and a mask.
 
     These are flat. Such a load lies in shared memory in the order of the threads, who read it with no bank conflict.
     """
@@ -41,7 +41,7 @@ def locate(
 
 @triton.jit
 def load_quad(pointers: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
-    """The four words of a 16-byte piece."""
+    """Load the four words of a 16-byte piece."""
     words = tl.load(tl.max_contiguous(tl.multiple_of(pointers, 16), 4), mask, other=0)
     even, odd = tl.split(tl.reshape(words, (words.shape[0] // 16, 4, 2, 2)))
     first, third = tl.split(even)
@@ -51,12 +51,13 @@ def load_quad(pointers: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def load_word(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load a piece of one word for each row and slice."""
     return tl.reshape(tl.load(pointers, mask, other=0), (pointers.shape[0] // 4, 4))
 
 
 @triton.jit
 def permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
-    """Each of the four low nibbles of `selectors`, 0 to 7, picks one of the eight bytes of two words.
+    """Return the bytes of two words that the four low nibbles of `selectors`, each 0 to 7, pick.
 
     This is one instruction, which the compiler does not find by itself and the interpreter does not have.
     A constant word goes in `low`, since the assembler would otherwise move each selector through a register.
@@ -76,7 +77,7 @@ def permute(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
 def look_up(
     indexes: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr, THIRD: tl.constexpr, FOURTH: tl.constexpr
 ) -> tl.tensor:
-    """Each byte of `indexes`, 0 to 15, picks one of the 16 bytes of the four constants."""
+    """Return the one of the four constants' 16 bytes that each byte of `indexes`, 0 to 15, picks."""
     nibbles = permute(indexes | indexes >> 4, 0, 0x4420)
     low, high = permute(FIRST, SECOND, nibbles & 0x7777), permute(THIRD, FOURTH, nibbles & 0x7777)
     return permute(low, high, 0x3210 | (nibbles & 0x8888) >> 1)
@@ -84,7 +85,7 @@ def look_up(
 
 @triton.jit
 def scaled_in_pairs(codes: tl.tensor, scales: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
-    """`(code - ZERO) * scale` in float16, for each byte, over two more axes. Each instruction makes two values.
+    """Return `(code - ZERO) * scale` in float16, for each byte, over two more axes. Each instruction makes two values.
 
     Under the byte 0x64, a code is the half `1024 + code`. So only the product is rounded, as it would be from float32.
     """
@@ -100,7 +101,7 @@ def scaled_in_pairs(codes: tl.tensor, scales: tl.tensor, ZERO: tl.constexpr) -> 
 
 @triton.jit
 def scaled(codes: tl.tensor, scales: tl.tensor, offsets: tl.tensor) -> tl.tensor:
-    """`code * scale + offset` in float32, for each byte below 128, over two more axes.
+    """Return `code * scale + offset` in float32, for each byte below 128, over two more axes.
 
     Under the byte 0x43, such a code is the float `128 + code`. Converting it would take a slow instruction.
     """
@@ -114,7 +115,7 @@ def scaled(codes: tl.tensor, scales: tl.tensor, offsets: tl.tensor) -> tl.tensor
 
 @triton.jit
 def scaled_signed(codes: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """The same for signed bytes, which go in the low bits of 2**23."""
+    """Return `code * scale` in float32 for each signed byte, which goes in the low bits of 2**23."""
     codes ^= 0x80808080
     first = (permute(0x4B00, codes, 0x1004).to(tl.float32, bitcast=True) - (2**23 + 128)) * scales
     second = (permute(0x4B00, codes, 0x1005).to(tl.float32, bitcast=True) - (2**23 + 128)) * scales

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpullm.backends.bundles import results_of
+from gpullm.backends.multi_output import results_of
 from gpullm.graph import ops
 from gpullm.quant import storage_bytes
 from gpullm.runtime import Placement, Program, working_bytes

@@ -1,3 +1,5 @@
+"""The count of usable cores follows the affinity, the topology and the cgroup quotas."""
+
 import os
 
 import pytest

@@ -6,7 +6,7 @@ import pytest
 from bench.recorder import bound_launches
 from bench.synthetic import Shape, write_model
 from gpullm.backends import open_backend
-from gpullm.backends.bundles import results_of
+from gpullm.backends.multi_output import results_of
 from gpullm.files import ModelFile
 from gpullm.graph import constant, ops, state
 from gpullm.graph.ops.attention import attend
@@ -97,7 +97,7 @@ def normed(make, columns):
     ("formats", "columns", "tolerance"),
     [(("Q4_K", "F16", "Q6_K"), 768, INT8), (("Q4_0",) * 3, 4384, INT8), (("F32",) * 2, 203, FLOAT32)],
 )
-def test_products_side_by_side(cuda, monkeypatch, formats, columns, tolerance, blocks):
+def test_matmuls_side_by_side(cuda, monkeypatch, formats, columns, tolerance, blocks):
     """The results feed kernels that read them dense, as views, and in place."""
     settle(monkeypatch, blocks=blocks)
     make = Maker(1, 1)
@@ -119,7 +119,7 @@ def test_other_settings_that_a_sweep_may_choose(cuda, monkeypatch, threads):
     assert_agrees(ops.flash_attn_ext(ops.reshape(q, 1, 8, 32), keys, values, scale=0.003), make, cuda, FLOAT32)
 
 
-def test_each_of_four_products_can_be_an_output(cuda):
+def test_each_of_four_matmuls_can_be_an_output(cuda):
     make = Maker(1, 1)
     x = make.rows(64)[0]
     outputs = [ops.mul_mat(make.matrix("F32", rows, 64)[0], x) for rows in (5, 40, 16, 9)]
@@ -136,7 +136,7 @@ def test_each_of_four_products_can_be_an_output(cuda):
     ],
 )
 @pytest.mark.parametrize("is_routed", [False, True])
-def test_gated_products(cuda, monkeypatch, gate, formats, tolerance, is_routed):
+def test_gated_matmuls(cuda, monkeypatch, gate, formats, tolerance, is_routed):
     settle(monkeypatch, blocks=5)
     make = Maker(3, 4) if is_routed else Maker(1, 1)
     x = normed(make, 160)
@@ -161,7 +161,7 @@ def test_a_row_wider_than_shared_memory(cuda, monkeypatch, dtype, columns, toler
     assert_agrees(output, make, cuda, tolerance)
 
 
-def test_products_that_do_not_match_stay_apart(cuda):
+def test_matmuls_that_do_not_match_stay_apart(cuda):
     make = Maker(1, 1)
     x, (first, second) = normed(make, 64), (make.matrix("F32", 64, 64)[0] for _ in range(2))
     gate, ids = ops.mul_mat(first, x), [make.feed([[chosen]])[0] for chosen in range(2)]
@@ -195,7 +195,7 @@ def test_chains_around_a_norm_are_one_kernel(cuda):
 
 
 def attention_after_rope(make, cache_type, size, pairs, neox, *, key_neox=None, epsilons=()):
-    """Six heads over two key heads. The tokens are one sequence, in scattered slots. `epsilons` are those of norms."""
+    """Six heads over two KV heads. The tokens are one sequence, in scattered slots. `epsilons` are those of norms."""
     heads = [make.rows(count, size)[0] for count in (6, 2, 2)]
     for at, epsilon in enumerate(epsilons):
         heads[at] = ops.rms_norm(heads[at], epsilon=epsilon)

@@ -1,3 +1,5 @@
+"""Tests of the capture and replay of CUDA graphs."""
+
 import os
 
 import numpy as np

@@ -94,7 +94,7 @@ def test_the_last_expert_is_read_and_no_other(backend, dtype, capacity, monkeypa
         store(buffer_type, *((last, buffer[-last.nbytes :]) if tensor is stack else (tensor, buffer)))
 
     monkeypatch.setattr(BufferType, "store", store_the_last)
-    monkeypatch.setattr("gpullm.backends.lowering.streams_weights", lambda node, most_tokens: capacity == 1)
+    monkeypatch.setattr("gpullm.backends.lowering.streams_weights", lambda node, max_tokens: capacity == 1)
     x = RANDOM.standard_normal((capacity, columns), np.float32)
     product = ops.mul_mat_id(stack, constant(x), constant(np.full((capacity, 1), experts - 1, np.int32)))
     assert relative_error(compute(product, backend)[:, 0], x @ dequantize(last.read(), dtype).T) < 1.5e-2

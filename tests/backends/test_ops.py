@@ -1,3 +1,5 @@
+"""Every back end computes each op case as the reference does, and the reference as torch does."""
+
 import numpy as np
 import pytest
 
@@ -129,6 +131,6 @@ def test_a_masked_logit_without_a_label_adds_no_loss(backend):
 
 
 def test_a_row_may_be_longer_than_a_grid(backend, monkeypatch):
-    monkeypatch.setattr("kernels_cuda.values._MAX_THREADS_IN_A_ROW", 300)
+    monkeypatch.setattr("kernels_cuda.rows._MAX_THREADS_IN_A_ROW", 300)
     stack = np.arange(2 * 40 * 50, dtype=np.float32).reshape(2, 40, 50)
     assert np.array_equal(compute(ops.get_rows(constant(stack), ops.constant([1])), backend), stack[1:])

@@ -1,4 +1,4 @@
-"""Matrix products as another processor would get them: `python -m tests.kernels_cpu.foreign TRIPLE CPU FEATURES`.
+"""Matmuls as another processor would get them: `python -m tests.kernels_cpu.foreign TRIPLE CPU FEATURES`.
 
 It prints that processor's assembly. It also runs the very same IR here, and compares the results with the
 reference. Instructions that this processor lacks are replaced by plain arithmetic with the same meaning.
@@ -86,7 +86,7 @@ def emulated(module):
     return module
 
 
-def check_products():
+def check_matmuls():
     """Unsigned codes, and signed ones from a table. Eleven tokens fill a pass of any width, and leave a ragged one."""
     from bench.synthetic import random_matrix
     from gpullm import ops
@@ -115,7 +115,7 @@ def main():
         return module if set(foreign.features.split(",")) <= set(host.features.split(",")) else emulated(module)
 
     library.current_target, compiler.compile_kernel = lambda: host, compile_for_both
-    check_products()
+    check_matmuls()
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+"""Tests of the disk cache of compiled CPU kernels."""
+
 import os
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Tests of the thread team that runs CPU kernels."""
+
 import numpy as np
 import pytest
 

@@ -43,19 +43,19 @@ def test_mat_vec_can_keep_memory_busy(dtype):
     assert loads_in(before_any_product) == loads_in(loop)
 
 
-def test_fused_products_keep_to_their_registers():
+def test_fused_matmuls_keep_to_their_registers():
     for graph in projections("Q4_K", "Q4_K", "Q6_K"), [ops.swiglu(*projections("Q5_0", "F16"))]:
         (launch,) = launches_of(CHIP, graph).values()
         sound_code(launch)
 
 
 @pytest.mark.parametrize(("cache_type", "wide_loads"), [("F16", 8), ("Q8_0", 6), ("Q4_0", 4)])
-def test_attention_reads_each_key_head_once_and_widely(cache_type, wide_loads):
+def test_attention_reads_each_kv_head_once_and_widely(cache_type, wide_loads):
     """In a pass a lane gets 32 values of the keys and 32 of the values. That is one block of each, and one slot."""
     launches = launches_of(CHIP, [Attention(128, heads=32, kv_heads=8, cache_type=cache_type)(1)])
-    splits, bundles, _ = launches["attention_splits"].grid
-    assert bundles == 8
-    assert splits * bundles >= MULTIPROCESSORS
+    splits, packs, _ = launches["attention_splits"].grid
+    assert packs == 8
+    assert splits * packs >= MULTIPROCESSORS
     sass = sound_code(launches["attention_splits"]).sass
     assert sorted(loads_in(inner_loop(sass))) == [WIDE_LOAD] * wide_loads + ["LDG.E.CONSTANT"]
     # The simulator has no weak ordering, so only this shows that the merge is fenced, and reads past L1.
@@ -63,7 +63,7 @@ def test_attention_reads_each_key_head_once_and_widely(cache_type, wide_loads):
     sound_code(launches["rotate_and_store"], disassembles=False)
 
 
-def test_the_widest_bundle_of_heads_keeps_to_its_registers():
+def test_the_widest_pack_of_heads_keeps_to_its_registers():
     launch = launches_of(CHIP, [Attention(128, heads=64, kv_heads=8)(1)])["attention_splits"]
     assert launch.grid[1] == 8
     sound_code(launch, disassembles=False)

@@ -1,3 +1,5 @@
+"""Tests of the matmuls on the tensor cores."""
+
 import math
 import os
 
@@ -7,7 +9,7 @@ import pytest
 from bench.op_examples import zeros
 from bench.recorder import bound_launches
 from bench.synthetic import dequantize, random_matrix
-from gpullm.backends.bundles import results_of
+from gpullm.backends.multi_output import results_of
 from gpullm.graph import constant, ops, placeholder
 from gpullm.progress import no_progress
 from gpullm.runtime import Placement, Program, working_bytes
@@ -45,7 +47,7 @@ def test_chips_without_wgmma_take_their_columns_in_another_order(backend, dtype)
     assert_rounded_once(random_matrix(np.random.default_rng(0), dtype, 19, 256), dtype, backend)
 
 
-def product_launch(chip, dtype, tokens, rows=4096):
+def matmul_launch(chip, dtype, tokens, rows=4096):
     *_, launch = bound_launches(chip, [ops.mul_mat(zeros(rows, 4096, dtype=dtype), placeholder("F32", (tokens, 4096)))])
     return launch
 
@@ -54,14 +56,14 @@ def product_launch(chip, dtype, tokens, rows=4096):
 @pytest.mark.parametrize(("chip", "multiprocessors"), [(80, 108), (90, 132)])
 def test_a_small_batch_has_its_own_kernel_whose_splits_fill_the_chip(device, chip, multiprocessors, tokens):
     for dtype, rows in ("Q4_0", 4096), ("Q4_K", 4096), ("Q6_K", 1024):
-        launch = product_launch(chip, dtype, tokens, rows)
+        launch = matmul_launch(chip, dtype, tokens, rows)
         assert launch.kernel.name == "small_batch"
         assert math.prod(launch.grid) >= (multiprocessors if rows == 4096 else 128)
 
 
 def test_other_sizes_take_other_kernels(device):
     cases = ("Q4_0", 1), ("Q4_0", 65), ("F16", 4), ("F16", 5)
-    names = [product_launch(90, dtype, tokens, rows=64).kernel.name for dtype, tokens in cases]
+    names = [matmul_launch(90, dtype, tokens, rows=64).kernel.name for dtype, tokens in cases]
     assert names == ["mat_vec", "mmq", "mat_vec", "small_batch"]
 
 

@@ -1,3 +1,5 @@
+"""Tests of the Triton attention kernel."""
+
 import numpy as np
 import pytest
 

@@ -1,3 +1,5 @@
+"""Tests of the tuning tables."""
+
 import pytest
 
 from kernels_cuda import tuning

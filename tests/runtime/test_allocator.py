@@ -1,3 +1,5 @@
+"""Tests of the arena allocator."""
+
 from itertools import combinations
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Tests of how Programs are planned, placed and run."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -91,11 +93,11 @@ def test_live_tensors_never_overlap_however_a_graph_is_split(seed):
         nodes.append(makers[random.integers(len(makers))](first, second, weight))
     layers = {0: cpu, 1: CudaBackend("first", Recorder(90)), 2: CudaBackend("second", Recorder(90))}
     program = Program(nodes[-5:], Placement(cpu, layers=layers))
-    writers = {backend: np.full(frame.arena_bytes, None) for backend, frame in program.frames.items()}
+    writers = {backend: np.full(bindings.arena_bytes, None) for backend, bindings in program.frames.items()}
 
     def cells(backend, node):
-        frame = program.frames[backend]
-        start = address(frame._buffers[node]) - address(frame._residents.arena(backend.buffer_type, 0))
+        bindings = program.frames[backend]
+        start = address(bindings._buffers[node]) - address(bindings._persistent.arena(backend.buffer_type, 0))
         return writers[backend][start : start + node.nbytes]
 
     def check_inputs(backend, node):

@@ -1,4 +1,4 @@
-"""The CPU back end: binds each node to a kernel of `kernels_cpu`, and runs them all on a thread team."""
+"""The CPU back end, which binds each node to a kernel of `kernels_cpu` and runs them all on a thread team."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -6,7 +6,7 @@ from functools import partial
 
 from gpullm.backends import lowering
 from gpullm.backends.buffers import HOST, BufferType
-from gpullm.backends.cpu import attention, encoding, products, recurrence, rows
+from gpullm.backends.cpu import attention, encoding, matmul, rows
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
 from gpullm.graph.definitions import ops_where
@@ -20,8 +20,8 @@ from kernels_cpu.team import SCHEDULER_KERNELS, Launch, Team
 _LAUNCHERS: dict[str, Callable[..., Launch]] = {
     **dict.fromkeys(ops_where(lambda op: op.is_elementwise), rows.elementwise),
     **dict.fromkeys(ops_where(lambda op: op.is_norm), rows.normalize),
-    **dict.fromkeys(ops_where(lambda op: op.is_matmul), products.mul_mat),
-    **dict.fromkeys(ops_where(lambda op: op.is_recurrent), recurrence.carry),
+    **dict.fromkeys(ops_where(lambda op: op.is_matmul), matmul.mul_mat),
+    **dict.fromkeys(ops_where(lambda op: op.is_recurrent), rows.recurrent),
     "decode": rows.decode,
     "encode": encoding.encode,
     "gather": partial(rows.indexed, False),
@@ -36,11 +36,11 @@ _LAUNCHERS: dict[str, Callable[..., Launch]] = {
     "max_rows": rows.reduce,
     "sort": rows.sort,
     "sample": rows.sample,
-    "get_rows": products.get_rows,
-    "quantize": products.quantize,
-    "route": products.route,
-    "batched_product": products.batched,
-    "solve_tri": products.solve_tri,
+    "get_rows": matmul.get_rows,
+    "quantize": matmul.quantize,
+    "route": matmul.route,
+    "batched_product": matmul.batched,
+    "solve_tri": matmul.solve_tri,
     "rope_table": attention.rope_table,
     "rotate": attention.rotate,
     "flash_attn_ext": attention.attend,
@@ -50,13 +50,14 @@ _LAUNCHERS: dict[str, Callable[..., Launch]] = {
 
 
 class CpuBackend:
+    """The `Backend` of the CPU. Steps of more than one token run on `prefill_threads`, and others on `threads`."""
+
     name = "cpu"
     buffer_type = HOST
     matrix_buffer_type = BufferType("cpu-repacked", HOST.memory, sizes.pieces)
     failure = None
 
     def __init__(self, threads: int, prefill_threads: int) -> None:
-        """The second count is for steps of more than one token."""
         self.threads, self.prefill_threads = threads, prefill_threads
         self._library = Library(kernel_cache("cpu"))
         self._team = Team(max(threads, prefill_threads), self._library)
@@ -68,7 +69,7 @@ class CpuBackend:
 
     def lower(self, node: Tensor) -> Tensor:
         if node.definition.is_matmul:
-            return products.lower(node)
+            return matmul.lower(node)
         if node.op == "flash_attn_ext":
             return attention.lower(node)
         return lowering.rope_by_table(node) if node.op == "rope" else node

@@ -1,4 +1,4 @@
-"""Launches of rope and attention."""
+"""The CPU's launchers for RoPE and attention."""
 
 from gpullm.backends import lowering
 from gpullm.backends.cpu.operands import array, length, repeating, row_layout, tasks
@@ -12,17 +12,20 @@ _MAX_TOKENS_IN_SPLITS = 4  # chosen on a Zen 2 with 2 threads
 
 
 def lower(node: Tensor) -> Tensor:
+    """Return split-K attention for a decode batch or a few tokens, and otherwise the node itself."""
     if node.shape[0] > _MAX_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
         return node
     return lowering.attention_in_splits(node, sizes.SPLITS)
 
 
 def rope_table(threads: int, output: Operand, positions: Operand, frequencies: Operand, *, magnitude: float) -> Launch:
+    """Return the launch that computes each token's cosines and sines."""
     arguments = array(output), array(positions), array(frequencies), length(output), frequencies.tensor.width, magnitude
     return Launch("rope.table", arguments, tasks(threads, output.tensor.size))
 
 
 def rotate(threads: int, output: Operand, x: Operand, table: Operand, *, neox: bool) -> Launch:
+    """Return the launch that applies RoPE from a `rope_table`."""
     arguments = array(output), array(x), array(table), table.tensor.width, *row_layout(x)
     return Launch("rope.rotate", arguments, tasks(threads, x.tensor.size), (neox,))
 
@@ -38,7 +41,10 @@ def attend(
     row_length: int,
     **hints: bool,
 ) -> Launch:
-    """The operands are the keys, the values, the slot table, the spans, and then the extras."""
+    """Return the launch of prefill attention, or of split-K decode attention.
+
+    The operands are the keys, the values, the slot table, the spans, and then the extras.
+    """
     (tokens, heads, size), keys = q.tensor.shape, operands[0].tensor
     kv_heads, given = keys.shape[1], dict(zip(extras, operands[4:], strict=True))
     bias: Arguments = (array(given["bias"]), *given["bias"].tensor.shape[1:]) if "bias" in given else (array(q), 0, 0)
@@ -50,11 +56,12 @@ def attend(
         count, scratch_bytes = -(-tokens // sizes.LANES) * kv_heads, sizes.prefill_scratch_bytes(size, group)
         return Launch("attention_prefill.many_tokens", arguments, count, constants, scratch_bytes)
     count, scratch_bytes = min(tokens * kv_heads * sizes.SPLITS, 2 * threads), sizes.decode_scratch_bytes(size, heads)
-    bundles = -(-group // sizes.BUNDLE)
-    bundle = -(-group // bundles)
-    return Launch("attention_decode.splits", arguments, count, (*constants, bundle), scratch_bytes)
+    packs = -(-group // sizes.PACK)
+    pack = -(-group // packs)
+    return Launch("attention_decode.splits", arguments, count, (*constants, pack), scratch_bytes)
 
 
 def merge(threads: int, output: Operand, parts: Operand) -> Launch:
+    """Return the launch that merges the partial results of split-K attention."""
     arguments = array(output), array(parts), *row_layout(output)
     return Launch("attention_decode.merge", arguments, tasks(threads, parts.tensor.size))

@@ -1,4 +1,4 @@
-"""Encoding on the CPU: the `encode` op's launch, and the same kernels for arrays on their way to a file."""
+"""Quantization on the CPU: the `encode` op's launcher, and the same kernels for arrays on their way to a file."""
 
 import functools
 
@@ -18,11 +18,12 @@ _VALUES_PER_TASK = 4096  # sixteen of the largest blocks, which the kernels take
 
 
 def encode(threads: int, output: Operand, x: Operand) -> Launch:
+    """Return the launch that converts F32 to the output's format."""
     return _launch(threads, output.tensor.dtype, output.memory, array(x).reshape(x.tensor.shape[0], -1), length(output))
 
 
 class HostEncoder:
-    """`quant.encode` and `quant.decode`, with a thread team. For one caller at a time, who closes it."""
+    """A multi-threaded `quant.encode` and `quant.decode`. It is not thread-safe, and its caller must close it."""
 
     def __init__(self, threads: int) -> None:
         self._team = Team(threads, Library(kernel_cache("cpu")))

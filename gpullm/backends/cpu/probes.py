@@ -1,4 +1,4 @@
-"""Work that shows the most that a number of threads can read and multiply."""
+"""Microbenchmarks of the CPU's peak memory bandwidth and arithmetic throughput."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -13,7 +13,7 @@ from kernels_cpu.sizes import LANES
 from kernels_cpu.target import current_target
 from kernels_cpu.team import Launch, Team
 
-_LEAST_READ_BYTES = 512 << 20
+_MIN_READ_BYTES = 512 << 20
 _ROUNDS = 1 << 20  # of a task's multiply-adds: a few milliseconds
 _TASKS_PER_THREAD = 4  # so that quick cores can cover for slow ones
 
@@ -23,16 +23,16 @@ _READ_PATTERNS = ((1, 2048), (2, 0), (4, 512), (8, 256))
 
 
 def uncached_bytes() -> int:
-    """Far more than all the processor's caches hold, if memory allows."""
+    """Return a size that is far more than all the processor's caches hold, if memory allows."""
     caches = {
         (size.parent.name, size.with_name("shared_cpu_list").read_text()): int(size.read_text().strip("K\n")) << 10
         for size in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*/size")
     }
-    return min(max(_LEAST_READ_BYTES, 8 * sum(caches.values())), HOST.memory.free_bytes() // 2)
+    return min(max(_MIN_READ_BYTES, 8 * sum(caches.values())), HOST.memory.free_bytes() // 2)
 
 
 def probes(threads: int) -> Iterator[tuple[str, int, Callable[[], None]]]:
-    """Each is a resource, the amount of it that one run uses, and the run."""
+    """Yield each probe: a resource, the amount of it that one run uses, and the run."""
     tasks = threads * _TASKS_PER_THREAD
     output = np.empty(tasks * LANES, np.int32)
     with closing(Team(threads, Library(kernel_cache("cpu")))) as team:

@@ -1,4 +1,4 @@
-"""Launches of the kernels that map, move, reduce or sort values."""
+"""The CPU's launchers for the kernels that map, move, reduce, sort or scan values."""
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from kernels_cpu.team import Arguments, Launch
 
 
 def elementwise(threads: int, output: Operand, x: Operand, y: Operand | None = None, **numbers: float) -> Launch:
+    """Return the launch of one element-wise op or copy, on operands with any strides."""
     node, operands = output.tensor, (output, x, y or x)
     axes, counts, strides = lowering.geometry(node.shape, [operand.tensor for operand in operands])
     geometry = np.concatenate([(axes, counts[-1]), counts, *strides], dtype=np.int64)
@@ -23,6 +24,7 @@ def elementwise(threads: int, output: Operand, x: Operand, y: Operand | None = N
 
 
 def decode(threads: int, output: Operand, source: Operand) -> Launch:
+    """Return the launch that dequantizes a tensor that is not repacked."""
     node, recipe = output.tensor, FORMATS[source.tensor.dtype].recipe
     kernel = "copying.decode_blocks" if recipe.codes else "copying.decode_floats"
     arguments = array(output), source.memory, length(output), entry_size(output)
@@ -32,6 +34,7 @@ def decode(threads: int, output: Operand, source: Operand) -> Launch:
 def indexed(
     scatters: bool, threads: int, output: Operand, source: Operand, indexes: Operand, batch_axes: int
 ) -> Launch:
+    """Return the launch that gathers rows by index, or with `scatters` writes them."""
     (table, rows), converts = (
         (output, source) if scatters else (source, output),
         output.tensor.dtype != source.tensor.dtype,
@@ -44,11 +47,13 @@ def indexed(
 
 
 def normalize(threads: int, output: Operand, x: Operand, weight: Operand | None = None, *, epsilon: float) -> Launch:
+    """Return the launch of a norm, with the multiplication by its weight if that was fused."""
     arguments = array(output), array(x), *repeating(weight, x), *row_layout(x), epsilon
     return Launch("rows.normalize", arguments, tasks(threads, x.tensor.size), (output.tensor.definition.unfused,))
 
 
 def soft_max(threads: int, output: Operand, x: Operand, mask: Operand | None = None, *, scale: float) -> Launch:
+    """Return the launch of a softmax of each row, whose mask's rows repeat."""
     arguments = array(output), array(x), *repeating(mask, x), *row_layout(x), scale
     return Launch("rows.soft_max", arguments, tasks(threads, x.tensor.size))
 
@@ -56,6 +61,7 @@ def soft_max(threads: int, output: Operand, x: Operand, mask: Operand | None = N
 def mix_experts(
     threads: int, output: Operand, results: Operand, scores: Operand, ids: Operand, addend: Operand | None = None
 ) -> Launch:
+    """Return the launch that sums each token's experts, with the residual if that was fused."""
     _, used, width = results.tensor.shape
     operands: Arguments = *map(array, (output, results, scores, ids)), *repeating(addend, scores)
     arguments, count = (
@@ -66,17 +72,35 @@ def mix_experts(
 
 
 def reduce(threads: int, output: Operand, x: Operand, **factor: float) -> Launch:
+    """Return the launch of `sum_rows` or `max_rows`."""
     arguments: Arguments = array(output), array(x), *row_layout(x), *factor.values()
     return Launch(f"rows.{output.tensor.op}", arguments, tasks(threads, x.tensor.size))
 
 
 def sort(threads: int, output: Operand, x: Operand, *, descending: bool) -> Launch:
+    """Return the launch that finds as many of each row's sorted indexes as the output has room for."""
     count = output.tensor.width
     arguments = array(output), x.memory.view(np.int32), *row_layout(x), count, -1 if descending else 1
     return Launch("sorting.first_in_order", arguments, tasks(threads, 8 * x.tensor.size), scratch_bytes=8 * count)
 
 
 def sample(threads: int, output: Operand, logits: Operand, *tables: Operand) -> Launch:
+    """Return the launch that samples a token from each row of logits."""
     rows, width = logits.tensor.shape
     arguments: Arguments = *map(array, (output, logits, *tables)), length(logits), width
     return Launch("sampling.sample", arguments, min(rows, 2 * threads), scratch_bytes=12 * width)
+
+
+def recurrent(threads: int, output: Operand, *operands: Operand) -> Launch:
+    """Return the launch of a recurrent op, which writes both its output and its states."""
+    node, (*inputs, states, runs, saves) = output.tensor, operands
+    heads, rows, columns = (1, *states.tensor.shape[1:])[-3:]
+    walk: Arguments = *map(array, (output, states, runs, saves)), length(runs)
+    if node.op == "ssm_conv":
+        # Few tasks, so that each streams long rows.
+        arguments, count = (*walk, columns, *map(array, inputs)), min(threads, tasks(threads, node.size * rows))
+        return Launch("recurrence.ssm_conv", arguments, count, (rows + 1,), 4 * (columns + sizes.LANES), written=2)
+    kv_heads = inputs[0].tensor.shape[1:2] if node.op == "gated_delta_net" else ()
+    arguments, strip = (*walk, heads, rows, columns, *map(array, inputs), *kv_heads), sizes.strip_columns()
+    count = min(tasks(threads, node.size * rows), heads * -(-columns // strip))
+    return Launch(f"recurrence.{node.op}", arguments, count, (columns % strip > 0,), 4 * rows * strip, written=2)

@@ -1,4 +1,4 @@
-"""The CUDA back end: binds each node to a launch of `kernels_cuda`, and replays them as one captured graph."""
+"""The CUDA back end, which binds each node to a launch of `kernels_cuda` and replays them as one CUDA graph."""
 
 import logging
 import os
@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 
 from gpullm.backends import fused, lowering
 from gpullm.backends.buffers import BufferType
-from gpullm.backends.bundles import with_scratch
 from gpullm.backends.cores import usable_cores
 from gpullm.backends.cuda import attention, mat_vec, tensor_cores
 from gpullm.backends.cuda.launchers import Launchers
 from gpullm.backends.cuda.self_check import check_kernels
-from gpullm.backends.protocol import Call, Wire
+from gpullm.backends.multi_output import with_scratch
+from gpullm.backends.protocol import Call, Communicator
 from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
 from gpullm.progress import Progress, track
 from gpullm.quant import CACHE_TYPES
 from gpullm.storage import kernel_cache
-from kernels_cuda import formulas, layout, recurrence, tuning
+from kernels_cuda import elementwise, layout, recurrence, tuning
 from kernels_cuda.device import Device, UnavailableError
 from kernels_cuda.launches import Launch
 
@@ -32,6 +32,7 @@ _MAX_COMPILERS = 16  # threads
 
 
 def count_gpus() -> int:
+    """Return the number of real GPUs, or raise a `DeviceError` that says why CUDA cannot be used."""
     from kernels_cuda import gpu
 
     try:
@@ -41,6 +42,7 @@ def count_gpus() -> int:
 
 
 def open_device(index: int, simulated_devices: int) -> Device:
+    """Open a GPU, which is a simulated one if there are any `simulated_devices`."""
     try:
         if simulated_devices:
             from kernels_cuda.simulator import SimulatedGpu
@@ -62,7 +64,7 @@ def _chip_to_act_as() -> int | None:
 
 @dataclass
 class _Load:
-    """What has been bound since a model began to load."""
+    """The kernels and Programs that have been bound since a model began to load."""
 
     pool: ThreadPoolExecutor
     compiling: dict[object, Future[object]] = field(default_factory=dict)  # by kernel
@@ -71,12 +73,14 @@ class _Load:
 
 
 class CudaBackend:
+    """The `Backend` of one GPU, real or simulated."""
+
     def __init__(self, name: str, device: Device) -> None:
         self.name, self.device = name, device
         self.buffer_type = BufferType(name, device)
         self.matrix_buffer_type = BufferType(f"{name}-repacked", device, layout.pieces)
         self.captures = True  # without it, every step launches its kernels one by one
-        self.wire: Wire | None = None  # one that queues its work on this device, and so can be captured
+        self.communicator: Communicator | None = None  # its work is queued on this device, so it can be captured
         self._launchers = Launchers(device)
         self._load: _Load | None = None
 
@@ -86,7 +90,7 @@ class CudaBackend:
 
     def supports(self, node: Tensor) -> bool:
         if node.op == "all_reduce":
-            return self.wire is not None and node.shape[0] <= _MAX_CAPTURED_TOKENS
+            return self.communicator is not None and node.shape[0] <= _MAX_CAPTURED_TOKENS
         if node.definition.is_matmul:
             *experts, rows, _ = node.input("matrix").shape
             return rows <= tuning.MAX_ROWS and all(count <= tuning.MAX_EXPERTS for count in experts)
@@ -101,13 +105,13 @@ class CudaBackend:
         if node.op == "products":
             return mat_vec.suits(node)
         if node.op == "formula":
-            return formulas.fits(node.options["steps"])
+            return elementwise.fits(node.options["steps"])
         return node.op in ("rope", "rope_and_store") or node.op in self._launchers
 
     def lower(self, node: Tensor) -> Tensor:
         if node.definition.is_matmul:
             if mat_vec.suits(node):
-                return mat_vec.lower(fused.products([node]))
+                return mat_vec.lower(fused.matmuls([node]))
             return tensor_cores.lower(self.device.chip, node)
         if node.op == "products":
             return mat_vec.lower(node)
@@ -155,7 +159,7 @@ class CudaBackend:
             load.pool.shutdown(cancel_futures=True)
 
     def close(self) -> None:
-        self.wire = None
+        self.communicator = None
         self._launchers.close()
         try:
             self.device.close()
@@ -180,6 +184,6 @@ class CudaBackend:
         return run
 
     def _all_reduce(self, call: Call) -> Callable[[], None]:
-        assert self.wire
+        assert self.communicator
         size = call.output.tensor.nbytes
-        return self.wire.bind_all_reduce(call.input("x").memory[:size], call.output.memory[:size])
+        return self.communicator.bind_all_reduce(call.input("x").memory[:size], call.output.memory[:size])

@@ -1,4 +1,4 @@
-"""Runs a model's own matmul or attention launch on made-up inputs, and compares the result with a plain kernel's.
+"""The comparison of a model's own matmul and attention launches with plain ones, on made-up inputs.
 
 The launch is the very one that steps will make: the same kernel, grid and sizes, and for a matmul the same weights. It
 works in its own part of the arena, which holds nothing between steps. No constant and no KV cache is written.
@@ -11,8 +11,8 @@ import torch
 
 from gpullm import quant
 from gpullm.backends import reference
-from gpullm.backends.bundles import results_of
 from gpullm.backends.cuda.operands import view_of
+from gpullm.backends.multi_output import results_of
 from gpullm.backends.protocol import Call, Operand
 from gpullm.graph import Tensor
 from kernels_cuda import matrix
@@ -30,6 +30,7 @@ _DEPTH = 300  # keys before the first token: several tiles, and several splits
 
 
 def is_compared(node: Tensor) -> bool:
+    """Return whether the self-check compares this node's launch."""
     return node.definition.is_attention or (
         (node.definition.is_matmul or node.op == "products") and not _prepares(node)
     )
@@ -88,7 +89,7 @@ class Comparer:
 
         expectations = []
         for at, weights in enumerate(matrices):
-            products, norms = self._plain_products(weights)
+            products, norms = self._plain_matmul(weights)
             norms = np.where(norms < np.finfo(np.float16).max, norms, np.inf)  # such a row may overflow on any card
             trial.is_telling &= bool(((norms > 0) & (norms < np.inf)).any())
             expected = products[experts, choices] * factors.astype(np.float32)
@@ -105,8 +106,8 @@ class Comparer:
             for output, (expected, slack) in zip(outputs, expectations, strict=False)  # any other output is scratch
         ]
 
-    def _plain_products(self, weights: Operand) -> tuple[np.ndarray, np.ndarray]:
-        """Return the products with `_vectors` as `[experts, vectors, rows]`, and the norms as `[experts, rows]`."""
+    def _plain_matmul(self, weights: Operand) -> tuple[np.ndarray, np.ndarray]:
+        """Return the matmul with `_vectors` as `[experts, vectors, rows]`, and the norms as `[experts, rows]`."""
         if (address := weights.memory.data_ptr()) not in self._plain:
             tiles, device = view_of(weights), self._device
             vectors = _uploaded(device, _vectors(tiles.columns).T)
@@ -120,7 +121,7 @@ class Comparer:
 
 
 class _Trial:
-    """Runs a few calls with the inputs that it is given, for fewer tokens than fill their last tile."""
+    """A run of a few calls on the inputs that it is given, for fewer tokens than fill their last tile."""
 
     def __init__(self, device: Device, launch: Callable[[Call], Launch], capacity: int) -> None:
         self._device, self._launch = device, launch
@@ -210,7 +211,7 @@ def _attention(trial: _Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
 
 
 def _prepares(node: Tensor) -> bool:
-    """Whether a node only readies an operand for the tensor cores, and so is compared as a part of its matmul."""
+    """Return whether a node only readies an operand for the tensor cores, and so is compared with its matmul."""
     return node.op in ("stage_halves", "route") or (node.op == "mul_mat" and node.dtype == "F16")
 
 

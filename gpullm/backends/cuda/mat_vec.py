@@ -1,4 +1,4 @@
-"""Matrix products of one token at a time, which stream the weights."""
+"""The CUDA lowering and launcher for matmuls of very few tokens (mat-vec), which stream the weights."""
 
 from dataclasses import replace
 
@@ -12,12 +12,12 @@ from kernels_cuda.launches import Launch
 
 
 def suits(node: Tensor) -> bool:
-    """Whether a matrix product, or several that were fused, meet few enough tokens."""
-    return lowering.streams_weights(node, tuning.most_tokens_in_mat_vec(block_values(node.input("matrix").dtype) > 1))
+    """Return whether a matmul, or several that were fused, have few enough tokens for the mat-vec kernel."""
+    return lowering.streams_weights(node, tuning.max_tokens_in_mat_vec(block_values(node.input("matrix").dtype) > 1))
 
 
 def lower(node: Tensor) -> Tensor:
-    """`products` take over the norm before them. If something else reads that norm too, it stays for that."""
+    """Fuse the RMS norm before them into fused matmuls. If something else reads that norm too, it stays for that."""
     count = node.options["matrices"]
     x, *extras = node.inputs[count:]
     norm = x.inputs[0] if x.op == "reshape" else x
@@ -28,16 +28,17 @@ def lower(node: Tensor) -> Tensor:
 
 
 def launch(chip: int, call: Call) -> Launch:
+    """Return the launch of up to three matmuls of one input, with their norm, addends and gate."""
     options, inputs, outputs = call.output.tensor.options, list(map(view_of, call.inputs)), outputs_of(call)
     count = options["matrices"]
     extras = dict(zip(options["extras"], inputs[count + 1 :], strict=True))
-    products = [
-        matrix.Product(outputs[0 if options["gate"] else at], inputs[at], extras.get(f"addend_{at}"))
+    matmuls = [
+        matrix.Matmul(outputs[0 if options["gate"] else at], inputs[at], extras.get(f"addend_{at}"))
         for at in range(count)
     ]
     return matrix.mat_vec(
         chip,
-        products,
+        matmuls,
         length_of(call.output),
         inputs[count],
         norm=matrix.Norm(extras["norm_weight"], options["epsilon"]) if "norm_weight" in extras else None,

@@ -1,4 +1,4 @@
-"""Work that shows the most that a GPU can read and multiply. It is torch's own, so it owes our kernels nothing."""
+"""Microbenchmarks of a GPU's peak memory bandwidth and arithmetic throughput. They use torch's kernels, not ours."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,16 +13,20 @@ _REPEATS = 16  # which make a run long beside the cost of starting it and of wai
 
 
 def torch_device(name: str) -> torch.device:
+    """Return the torch device that holds a GPU's memory, which for a simulated one is the CPU."""
     return torch.device("cpu" if simulated_gpus() else name)
 
 
 def uncached_bytes(name: str) -> int:
-    """Far more than the GPU's cache holds, if memory allows. The simulator has no cache, and is slow."""
+    """Return a size that is far more than the GPU's cache holds, if memory allows.
+
+    The simulator has no cache, and is slow.
+    """
     return 1 << 16 if simulated_gpus() else min(_UNCACHED_BYTES, torch.cuda.mem_get_info(name)[0] * 3 // 4)
 
 
 def probes(name: str) -> Iterator[tuple[str, int, Callable[[], None]]]:
-    """Each is a resource, the amount of it that one run uses, and the run."""
+    """Yield each probe: a resource, the amount of it that one run uses, and the run."""
     yield from _reads(name)
     yield from _products(name)
 

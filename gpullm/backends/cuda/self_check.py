@@ -40,6 +40,7 @@ class Verdicts:
             return {}
 
     def add(self, found: dict[str, float]) -> None:
+        """Add results to the file. If that cannot be written, only warn."""
         contents = {"setting": self._setting, "wrong_shares": self.read() | found}
         try:
             with written_atomically(self.path) as partial:

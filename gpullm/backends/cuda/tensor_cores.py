@@ -1,4 +1,4 @@
-"""Matrix products of several tokens, which run on the tensor cores."""
+"""The CUDA lowering and launcher for matmuls of several tokens, which run on the tensor cores."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from gpullm.backends import lowering
-from gpullm.backends.bundles import with_scratch
 from gpullm.backends.cuda.operands import length_of, outputs_of, view_of
+from gpullm.backends.multi_output import with_scratch
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
 from gpullm.quant import FORMATS
@@ -18,6 +18,7 @@ from kernels_cuda.launches import Launch
 
 
 def lower(chip: int, node: Tensor) -> Tensor:
+    """Return a matmul on float16 activations, with its route, its split-K scratch or its dequantized matrix."""
     weights = node.input("matrix")
     recipe = FORMATS[weights.dtype].recipe
     width = tensor_cores.halves_width(weights.width)
@@ -29,18 +30,21 @@ def lower(chip: int, node: Tensor) -> Tensor:
         splits = tensor_cores.split_count(chip, recipe, tokens, *weights.shape)
         return with_scratch(node, "F32", (tokens, splits, rows)) if splits > 1 else node
     if shape := tensor_cores.expanded_shape(chip, recipe, *weights.shape):
-        # As half of a product, it gets the matrix in tiles, and takes no memory until the activations are ready.
+        # As half of a matmul, it gets the matrix in tiles, and takes no memory until the activations are ready.
         expanded = Tensor("mul_mat", "F16", shape, node.inputs_named("matrix", "x"))
         return replace(node, inputs=(expanded, *node.inputs[1:]), options={"expanded": weights.dtype})
     return node
 
 
-class TensorCoreProducts:
+class TensorCoreMatmuls:
+    """The launcher of tensor-core matmuls, which owns their lookup tables and split-K counters."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
         self._uploads: dict[str | int, torch.Tensor] = {}
 
     def launch(self, call: Call) -> Launch:
+        """Return the launch of the kernel that `lower` chose for this call."""
         (output, *scratch), length = outputs_of(call), length_of(call.output)
         weights, x, *last = map(view_of, call.inputs)
         chip, node = self._device.chip, call.output.tensor
@@ -60,7 +64,7 @@ class TensorCoreProducts:
         self._uploads.clear()
 
     def _table_of(self, recipe: layout.Recipe) -> torch.Tensor:
-        """Triton has no constant arrays."""
+        """Return a format's lookup table in device memory, since Triton has no constant arrays."""
         return self._uploaded(recipe.name, tensor_cores.lookup_table(recipe))
 
     def _zeros(self, count: int) -> torch.Tensor:

@@ -13,7 +13,10 @@ from gpullm.graph.tensor import Layout, Tensor, constant, placeholder
 
 
 def paste(shape: Sequence[int], parts: Sequence[tuple[Tensor, Layout]]) -> Tensor:
-    """Each part goes to its place, over those before it. Together they must cover the result."""
+    """Return a tensor that is assembled from parts.
+
+    Each part goes to its place, over those before it. Together they must cover the result.
+    """
     tensors, places = zip(*parts, strict=True)
     checks.integer("the result", "an axis", max(shape))
     checks.whole("paste", *(x for x in tensors if x.shape[0] != shape[0]))
@@ -22,13 +25,13 @@ def paste(shape: Sequence[int], parts: Sequence[tuple[Tensor, Layout]]) -> Tenso
 
 
 def pieces(pasted: Tensor) -> Iterator[Tensor]:
-    """The copies that make up a `paste`. Each is a view of its memory."""
+    """Yield the copies that make up a `paste`. Each is a view of its memory."""
     for part, place in zip(pasted.inputs, pasted.options["places"], strict=True):
         yield Tensor("cpy", pasted.dtype, part.shape, (part,), length=pasted.length, view=place)
 
 
 def onto(value: float, shape: Sequence[int], x: Tensor, place: Layout) -> Tensor:
-    """`x` at a place in a tensor that otherwise holds `value`."""
+    """Return `x` at a place in a tensor that otherwise holds `value`."""
     filler = np.array([value], np.int32) if x.dtype == "I32" else quant.encode(np.array([value]), x.dtype)
     background = broadcast_to("pad", constant(filler, x.dtype), shape)
     return paste(shape, [(background, Layout.dense(tuple(shape))), (x, place)])
@@ -49,7 +52,10 @@ def concat(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def pad(x: Tensor, widths: int | Sequence[int | Sequence[int]], *, value: float = 0) -> Tensor:
-    """`widths` has a `(before, after)` for each axis. As in NumPy, one number stands for both, or for all."""
+    """Pad `x` with `value`.
+
+    `widths` has a `(before, after)` for each axis. As in NumPy, one number stands for both, or for all.
+    """
     addressable("pad", x)
     value = checks.integer("pad", "value", value, -(2**31)) if x.dtype == "I32" else checks.real("pad", "value", value)
     each = widths if isinstance(widths, tuple | list) else [widths] * len(x.shape)
@@ -83,7 +89,7 @@ def repeat(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def acc(x: Tensor, patch: Tensor, index: Any) -> Tensor:
-    """A copy of `x` with `x[index] += patch`. Write the index with `np.s_`, as in `np.s_[1:3, ::2]`."""
+    """Return a copy of `x` with `x[index] += patch`. Write the index with `np.s_`, as in `np.s_[1:3, ::2]`."""
     x = floats("acc", x)
     checks.whole("acc", x)
     shape, place = region("acc", placeholder("F32", x.shape), index)
@@ -92,7 +98,7 @@ def acc(x: Tensor, patch: Tensor, index: Any) -> Tensor:
 
 
 def arange(start: float, stop: float | None = None, step: float = 1.0) -> Tensor:
-    """F32 values from `start` up to `stop`, or from 0 up to `start`."""
+    """Return F32 values from `start` up to `stop`, or from 0 up to `start`."""
     bounds = (0, start) if stop is None else (start, stop)
     start, stop, step = (checks.real("arange", "an argument", value, -3e38, 3e38) for value in (*bounds, step))
     if not step or not 0 < (stop - start) / step < 2**31:

@@ -27,10 +27,10 @@ def flash_attn_ext(
     sinks: Tensor | None = None,
     max_bias: float = 0.0,
 ) -> Tensor:
-    """`softmax(q @ k.T * scale + mask) @ v`, for `[tokens, heads, size]`, or for a batch of those.
+    """Return `softmax(q @ k.T * scale + mask) @ v`, for `[tokens, heads, size]`, or for a batch of those.
 
     Args:
-        k, v: `[keys, key heads, size]`, in any format. Consecutive heads share a key head. The size of `v` may differ.
+        k, v: `[keys, KV heads, size]`, in any format. Consecutive heads share a KV head (GQA). `v` may differ in size.
         mask: Added to the scores. It broadcasts to `[batch, heads, tokens, keys]`. A token that it leaves no key gets
             zeros.
         scale: By default `size ** -0.5`.
@@ -92,7 +92,7 @@ def attend(
     is_scattered: bool = False,
     row_length: int = 0,
 ) -> Tensor:
-    """Attention of `[tokens, heads, size]` over caches of `[slots, key heads, size]`, through a slot table.
+    """Return attention of `[tokens, heads, size]` over KV caches of `[slots, KV heads, size]`, through a slot table.
 
     Token `t` attends to the slots `table[spans[t, 0] : spans[t, 1]]`, of which there must be at least one. That one
     rule gives causality, windows and separate sequences, with no mask. `bias` is `[tokens, heads or 1, keys]`, counted

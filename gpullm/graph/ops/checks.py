@@ -1,4 +1,4 @@
-"""What shape rules ask of their arguments. Every complaint names its op."""
+"""The argument checks of the ops' shape rules. Every error names its op."""
 
 import math
 import numbers
@@ -11,6 +11,7 @@ from gpullm.graph.tensor import Tensor
 
 
 def tensor(op: str, x: object, *, axes: Sequence[int] | None = None) -> Tensor:
+    """Return `x` if it is a tensor, with one of the given numbers of `axes`."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{op} takes tensors, not {type(x).__name__}; ops.constant makes one")
     if axes is not None and len(x.shape) not in axes:
@@ -20,6 +21,7 @@ def tensor(op: str, x: object, *, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def integer(op: str, name: str, value: object, minimum: float = 1, maximum: float = 2**31 - 1) -> int:
+    """Return `value` as an int if it is an integer within these inclusive bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{op}: {name} must be an integer, not {type(value).__name__}")
     if not minimum <= int(value) <= maximum:
@@ -28,7 +30,7 @@ def integer(op: str, name: str, value: object, minimum: float = 1, maximum: floa
 
 
 def integers(op: str, name: str, value: Any, count: int, minimum: int = 1) -> tuple[int, ...]:
-    """One for each of `count` axes, or one for all."""
+    """Return an integer for each of `count` axes, from a sequence of them or from one for all."""
     values = value if isinstance(value, tuple | list) else [value] * count
     if len(values) != count:
         raise ValueError(f"{op}: {name} must have {count} entries, not {len(values)}")
@@ -36,6 +38,7 @@ def integers(op: str, name: str, value: Any, count: int, minimum: int = 1) -> tu
 
 
 def real(op: str, name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> float:
+    """Return `value` as a float if it is a number within these inclusive bounds."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: {name} must be a number, not {type(value).__name__}")
     if not minimum <= float(value) <= maximum:
@@ -44,17 +47,22 @@ def real(op: str, name: str, value: object, minimum: float = -math.inf, maximum:
 
 
 def positive(op: str, name: str, value: object) -> float:
+    """Return `value` as a float if it is finite and above zero."""
     if not 0 < (number := real(op, name, value)) < math.inf:
         raise ValueError(f"{op}: {name} must be finite and above zero, not {value}")
     return number
 
 
 def axis_of(op: str, x: Tensor, axis: object) -> int:
+    """Return an axis of `x` counted from the first, where a negative one counts from the last."""
     return integer(op, "axis", axis, -len(x.shape), len(x.shape) - 1) % len(x.shape)
 
 
 def indexes(op: str, x: object, *, below: int | None = None) -> Tensor:
-    """Kernels check no bounds, so what can be known of an index is checked here. A step's inputs are trusted."""
+    """Return `x` if it is I32, and no index is known to be negative or to reach `below`.
+
+    Kernels check no bounds, so what can be known of an index is checked here. A step's inputs are trusted.
+    """
     checked = tensor(op, x)
     if checked.dtype != "I32":
         raise TypeError(f"{op} needs integers, not {checked}")
@@ -77,14 +85,14 @@ def indexes(op: str, x: object, *, below: int | None = None) -> Tensor:
 
 
 def known_values(x: Tensor) -> np.ndarray | None:
-    """Of an I32 constant, or of a view of one."""
+    """Return the values of an I32 constant or of a view of one, and None for any other tensor."""
     if x.owner.op != "constant":
         return None
     return x.layout.select(x.owner.read().reshape(-1).view(np.int32), x.shape)
 
 
 def whole(op: str, *tensors: Tensor) -> None:
-    """For an op that mixes the entries of the first axis, which it cannot do if only some are in use."""
+    """Refuse tensors whose first axis is only partly in use, for an op that mixes the entries of that axis."""
     for x in tensors:
         if x.length:
             raise ValueError(f"{op} cannot rearrange the first axis of {x}, whose length varies")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpullm.graph.ops import checks
 from gpullm.graph.ops.assembly import onto, pad
-from gpullm.graph.ops.products import float_product
+from gpullm.graph.ops.products import float_matmul
 from gpullm.graph.ops.rows import max_rows, mean, sum_rows
 from gpullm.graph.ops.views import floats, permute, reshape, strided, transpose
 from gpullm.graph.tensor import Layout, Tensor
@@ -14,7 +14,7 @@ Sizes = int | Sequence[int]
 
 
 def im2col(x: Tensor, kernel: Sizes, *, stride: Sizes = 1, padding: Sizes = 0, dilation: Sizes = 1) -> Tensor:
-    """Each window of `[batch, channels, height, width]` as a row: `[batch, rows, columns, channels * window]`.
+    """Return each window of `[batch, channels, height, width]` as a row: `[batch, rows, columns, channels * window]`.
 
     `[batch, channels, length]` gives `[batch, windows, channels * window]`. A convolution is `mul_mat` of these rows.
     """
@@ -26,7 +26,7 @@ def im2col(x: Tensor, kernel: Sizes, *, stride: Sizes = 1, padding: Sizes = 0, d
 
 
 def pool_2d(x: Tensor, kind: str, kernel: Sizes, *, stride: Sizes | None = None, padding: Sizes = 0) -> Tensor:
-    """The `"max"` or `"avg"` of each window in the last two axes. By default, windows do not overlap.
+    """Return the `"max"` or `"avg"` of each window in the last two axes. By default, windows do not overlap.
 
     Padding counts as zeros in an average, and not at all in a maximum.
     """
@@ -41,7 +41,7 @@ def pool_2d(x: Tensor, kind: str, kernel: Sizes, *, stride: Sizes | None = None,
 def _windows(
     op: str, x: Tensor, axes: int, kernel: Sizes, stride: Sizes, padding: Sizes, dilation: Sizes, filler: float
 ) -> Tensor:
-    """The last `axes` become the windows' places, and as many more follow for the values in a window."""
+    """Return a view in which the last `axes` are the windows' places, and as many more are a window's values."""
     sizes, steps = checks.integers(op, "kernel", kernel, axes), checks.integers(op, "stride", stride, axes)
     gaps, margins = checks.integers(op, "dilation", dilation, axes), checks.integers(op, "padding", padding, axes, 0)
     padded = pad(x, [(margin, margin) for margin in (0,) * (len(x.shape) - axes) + margins], value=filler)
@@ -55,7 +55,10 @@ def _windows(
 
 
 def conv_transpose_1d(kernel: Tensor, x: Tensor, *, stride: int = 1, padding: int = 0, dilation: int = 1) -> Tensor:
-    """`kernel` is `[channels, outputs, taps]`. `[channels, length]`, or a batch of those, becomes `[outputs, ...]`."""
+    """Return the transposed convolution of `x` with `kernel`.
+
+    `kernel` is `[channels, outputs, taps]`. `[channels, length]`, or a batch of those, becomes `[outputs, ...]`.
+    """
     op = "conv_transpose_1d"
     kernel, x = floats(op, kernel, axes=[3]), floats(op, x, axes=[2, 3])
     stride, dilation = checks.integer(op, "stride", stride), checks.integer(op, "dilation", dilation)
@@ -71,7 +74,7 @@ def conv_transpose_1d(kernel: Tensor, x: Tensor, *, stride: int = 1, padding: in
     runs = -(-reach // stride)
     taps_last = Layout(0, (1, runs * stride * channels, dilation * channels))
     spread = reshape(onto(0, (outputs, runs * stride, channels), kernel, taps_last), -1, channels)
-    products = reshape(float_product(op, spread, transpose(x)), -1, length, outputs, runs, stride)
+    products = reshape(float_matmul(op, spread, transpose(x)), -1, length, outputs, runs, stride)
     shape = (products.shape[0], outputs, (length + runs - 1) * stride, runs)
     per_entry, per_output, per_place, _ = Layout.dense(shape).strides
     shifted = Layout(0, (per_entry, stride * per_place, per_output, stride * per_place + 1, per_place))

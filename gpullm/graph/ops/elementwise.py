@@ -1,4 +1,4 @@
-"""Ops on each value by itself. They read views as they are, broadcast as NumPy does, and give F32."""
+"""Element-wise ops. They read views as they are, broadcast as NumPy does, and return F32."""
 
 import math
 import numbers
@@ -12,6 +12,7 @@ from gpullm.graph.tensor import MAX_AXES, Layout, Tensor, constant
 
 
 def apply(op: str, *operands: Tensor, **numbers: float) -> Tensor:
+    """Return the node of an element-wise op on operands that broadcast together. The `numbers` are its options."""
     try:
         shape = np.broadcast_shapes(*(x.shape for x in operands))
     except ValueError:
@@ -20,25 +21,25 @@ def apply(op: str, *operands: Tensor, **numbers: float) -> Tensor:
     return Tensor(op, "F32", shape, operands, numbers, next((x.length for x in operands if x.length), None))
 
 
-def _named(op: str, formula: str, function: Callable[..., Tensor]) -> None:
+def _named(op: str, doc: str, function: Callable[..., Tensor]) -> None:
     function.__name__ = function.__qualname__ = op
-    function.__doc__ = formula
+    function.__doc__ = f"Return {doc}"
 
 
-def _unary(op: str, formula: str) -> Callable[[Tensor], Tensor]:
+def _unary(op: str, doc: str) -> Callable[[Tensor], Tensor]:
     def function(x: Tensor) -> Tensor:
         return apply(op, floats(op, x))
 
-    _named(op, formula, function)
+    _named(op, doc, function)
     return function
 
 
-def _binary(op: str, formula: str) -> Callable[[Tensor | float, Tensor | float], Tensor]:
+def _binary(op: str, doc: str) -> Callable[[Tensor | float, Tensor | float], Tensor]:
     def function(x: Tensor | float, y: Tensor | float) -> Tensor:
         operands = (constant(np.array([z], np.float32)) if isinstance(z, numbers.Real) else z for z in (x, y))
         return apply(op, *(floats(op, operand) for operand in operands))
 
-    _named(op, formula, function)
+    _named(op, doc, function)
     return function
 
 
@@ -66,16 +67,16 @@ div = _binary("div", "`x / y`.")
 
 abs = _unary("abs", "`|x|`.")
 neg = _unary("neg", "`-x`.")
-sgn = _unary("sgn", "-1, 0 or 1.")
+sgn = _unary("sgn", "the sign: -1, 0 or 1.")
 step = _unary("step", "1 where `x > 0`, and 0 elsewhere.")
-floor = _unary("floor", "The largest whole number that is not above `x`.")
+floor = _unary("floor", "the largest whole number that is not above `x`.")
 sqr = _unary("sqr", "`x * x`.")
-sqrt = _unary("sqrt", "The square root.")
+sqrt = _unary("sqrt", "the square root.")
 exp = _unary("exp", "`e ** x`.")
-log = _unary("log", "The natural logarithm.")
-sin = _unary("sin", "The sine.")
-cos = _unary("cos", "The cosine.")
-tanh = _unary("tanh", "The hyperbolic tangent.")
+log = _unary("log", "the natural logarithm.")
+sin = _unary("sin", "the sine.")
+cos = _unary("cos", "the cosine.")
+tanh = _unary("tanh", "the hyperbolic tangent.")
 relu = _unary("relu", "`max(x, 0)`.")
 elu = _unary("elu", "`x` where it is positive, and `exp(x) - 1` elsewhere.")
 sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
@@ -95,37 +96,43 @@ geglu_quick = _gated("geglu_quick", "gelu_quick")
 
 
 def swiglu_oai(gate: Tensor, up: Tensor | None = None, *, alpha: float = 1.702, limit: float = 7.0) -> Tensor:
-    """gpt-oss's gate: `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)`, where `g` is `min(gate, limit)`."""
+    """Return gpt-oss's gate: `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + 1)`.
+
+    Here `g` is `min(gate, limit)`.
+    """
     alpha, limit = checks.real("swiglu_oai", "alpha", alpha), checks.real("swiglu_oai", "limit", limit, 0)
     return apply("swiglu_oai", *_gate_and_up("swiglu_oai", gate, up), alpha=alpha, limit=limit)
 
 
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
-    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    """Return `x` where it is positive, and `negative_slope * x` elsewhere."""
     return apply("leaky_relu", floats("leaky_relu", x), slope=checks.real("leaky_relu", "the slope", negative_slope))
 
 
 def scale(x: Tensor, factor: float, bias: float = 0.0) -> Tensor:
-    """`x * factor + bias`."""
+    """Return `x * factor + bias`."""
     factor, bias = checks.real("scale", "factor", factor), checks.real("scale", "bias", bias)
     return apply("scale", floats("scale", x), factor=factor, bias=bias)
 
 
 def clamp(x: Tensor, low: float = -math.inf, high: float = math.inf) -> Tensor:
-    """`min(max(x, low), high)`. NaN stays NaN."""
+    """Return `min(max(x, low), high)`. NaN stays NaN."""
     low = checks.real("clamp", "low", low)
     return apply("clamp", floats("clamp", x), low=low, high=checks.real("clamp", "high", high, low))
 
 
 def diag_mask_inf(x: Tensor, n_past: int = 0) -> Tensor:
-    """Minus infinity wherever a value's column is beyond its row plus `n_past`."""
+    """Return `x` with minus infinity wherever a value's column is beyond its row plus `n_past`."""
     x = floats("diag_mask_inf", x, axes=range(2, MAX_AXES + 1))
     n_past = checks.integer("diag_mask_inf", "n_past", n_past, 0)
     return hide_outside(x, -x.shape[-2], n_past)
 
 
 def hide_outside(x: Tensor, lowest: int, highest: int) -> Tensor:
-    """Minus infinity wherever column minus row is outside these bounds. One flag for each diagonal says where."""
+    """Return `x` with minus infinity wherever column minus row is outside these bounds.
+
+    One flag for each diagonal says where.
+    """
     rows, columns = x.shape[-2:]
     diagonals = np.arange(1 - rows, columns)
     flags = constant(((diagonals < lowest) | (diagonals > highest)).astype(np.float32))

@@ -11,7 +11,7 @@ from gpullm.graph.tensor import MAX_AXES, Tensor, constant, state
 
 
 def get_rows(matrix: Tensor, indexes: Tensor) -> Tensor:
-    """`matrix[indexes]`, as F32, or as I32 from integers.
+    """Return `matrix[indexes]`, as F32, or as I32 from integers.
 
     If `matrix` has more than two axes, all axes of `indexes` but the last are a batch: `matrix[b][indexes[b]]`.
     """
@@ -28,13 +28,13 @@ def get_rows(matrix: Tensor, indexes: Tensor) -> Tensor:
 
 
 def stored_rows(source: Tensor, indexes: Tensor) -> Tensor:
-    """`source[indexes]` for one axis of indexes, bit for bit and in its own type."""
+    """Return `source[indexes]` for one axis of indexes, bit for bit and in its own type."""
     shape = (*indexes.shape, *source.shape[1:])
     return node("gather", source.dtype, shape, source, indexes, like=indexes, batch_axes=0)
 
 
 def set_rows(target: Tensor, rows: Tensor, indexes: Tensor) -> Tensor:
-    """A copy of `target` with `target[indexes] = rows`, converted to its type. The indexes must be distinct.
+    """Return a copy of `target` with `target[indexes] = rows`, converted to its type. The indexes must be distinct.
 
     All axes of `indexes` but the last are a batch, as for `get_rows`.
     """
@@ -47,7 +47,7 @@ def set_rows(target: Tensor, rows: Tensor, indexes: Tensor) -> Tensor:
 
 
 def write_rows(target: Tensor, rows: Tensor, indexes: Tensor) -> Tensor:
-    """`set_rows` in place, in a state. What reads the result runs after the write."""
+    """Write rows into a state in place, as `set_rows` does into a copy. What reads the result runs after the write."""
     assert target.owner.op == "state"
     batch = _batch_axes("set_rows", target, indexes)
     checks.indexes("set_rows", indexes, below=target.shape[batch])
@@ -60,7 +60,7 @@ def write_rows(target: Tensor, rows: Tensor, indexes: Tensor) -> Tensor:
 
 
 def row_addressing(source: Tensor, indexes: Tensor, batch_axes: int) -> tuple[int, int, int]:
-    """For the kernels: the indexes in a leading entry, those in a batch, and the rows from one batch to the next."""
+    """Return the number of indexes in a leading entry and in a batch, and the rows from one batch to the next."""
     return math.prod(indexes.shape[1:]), indexes.width, source.shape[batch_axes] if batch_axes else 0
 
 

@@ -1,4 +1,4 @@
-"""Linear algebra.
+"""Matmuls and the other linear algebra.
 
 A constant matrix is repacked once and stays in its format. Any other is decoded, and multiplied in plain float32.
 """
@@ -17,7 +17,7 @@ _MATRICES = range(2, MAX_AXES + 1)
 
 
 def mul_mat(matrix: Tensor, x: Tensor) -> Tensor:
-    """`x @ matrix.T`. For a constant matrix, a device may round to int8 or float16 first; it sums in float32.
+    """Return `x @ matrix.T`. For a constant matrix, a device may round to int8 or float16 first; it sums in float32.
 
     Leading axes are a batch. Where `x` has several entries for each of the matrix's, consecutive ones share it.
     """
@@ -28,22 +28,23 @@ def mul_mat(matrix: Tensor, x: Tensor) -> Tensor:
     if len(x.shape) == 1:
         return mul_mat(matrix, reshape(x, 1, -1))[..., 0, :]
     if not _is_repacked(matrix) or (len(matrix.shape) > 2 and matrix.dtype in (*quant.FLOAT_TYPES, "I32")):
-        return float_product("mul_mat", matrix, x)
+        return float_matmul("mul_mat", matrix, x)
     rows, columns = matrix.shape[-2:]
     if len(matrix.shape) == 2:
         tokens = reshape(x, -1, columns)
-        product = node("mul_mat", "F32", (tokens.rows, rows), _weights("mul_mat", matrix), tokens, like=tokens)
-        return reshape(product, *x.shape[:-1], rows)
+        result = node("mul_mat", "F32", (tokens.rows, rows), _weights("mul_mat", matrix), tokens, like=tokens)
+        return reshape(result, *x.shape[:-1], rows)
     x, choices = _pair_batches("mul_mat", matrix, x)
     ids = constant(choices.repeat(x.shape[-2]).reshape(-1, 1))
     return reshape(mul_mat_id(reshape(matrix, -1, rows, columns), reshape(x, -1, columns), ids), *x.shape[:-1], rows)
 
 
 def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
-    """`result[t, u] = experts[ids[t, u]] @ x[t, u]`. Only the chosen experts are read.
+    """Multiply by a mixture of experts: `result[t, u] = experts[ids[t, u]] @ x[t, u]`.
 
-    `experts` is `[experts, rows, columns]` and `ids` is `[tokens, used]`. `x` is `[tokens, used, columns]`, or it has
-    one row for all of a token's experts: `[tokens, 1, columns]` or `[tokens, columns]`.
+    Only the chosen experts are read. `experts` is `[experts, rows, columns]` and `ids` is `[tokens, used]`. `x` is
+    `[tokens, used, columns]`, or it has one row for all of a token's experts: `[tokens, 1, columns]` or
+    `[tokens, columns]`.
     """
     count, rows, columns = checks.tensor("mul_mat_id", experts, axes=[3]).shape
     tokens, used = checks.indexes("mul_mat_id", checks.tensor("mul_mat_id", ids, axes=[2]), below=count).shape
@@ -58,7 +59,7 @@ def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
 
 
 def mix_experts(results: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
-    """The sum over `u` of `results[t, u]`, weighted by the softmax of `scores[t, ids[t]]`.
+    """Return the sum over `u` of `results[t, u]`, weighted by the softmax of `scores[t, ids[t]]`.
 
     `results` is `[tokens, used, width]`, as `mul_mat_id` gives them, and `scores` is `[tokens, experts]`.
     """
@@ -70,15 +71,18 @@ def mix_experts(results: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
 
 
 def out_prod(x: Tensor, y: Tensor) -> Tensor:
-    """`y.T @ x`: the sum of the outer products of their rows. Batches are as for `mul_mat`."""
+    """Return `y.T @ x`: the sum of the outer products of their rows. Batches are as for `mul_mat`."""
     x, y = floats("out_prod", x, axes=_MATRICES), floats("out_prod", y, axes=_MATRICES)
     if x.shape[-2] != y.shape[-2]:
         raise ValueError(f"out_prod: {x} and {y} have different numbers of rows")
-    return float_product("out_prod", transpose(x), transpose(y))
+    return float_matmul("out_prod", transpose(x), transpose(y))
 
 
 def solve_tri(triangle: Tensor, right: Tensor, *, lower: bool = True) -> Tensor:
-    """The `x` for which `triangle @ x` is `right`: `[..., n, n]` and `[..., n, k]`. The other half is not read."""
+    """Return the `x` for which `triangle @ x` is `right`: `[..., n, n]` and `[..., n, k]`.
+
+    The other half is not read.
+    """
     triangle, right = floats("solve_tri", triangle, axes=_MATRICES), floats("solve_tri", right, axes=_MATRICES)
     if triangle.shape != (*right.shape[:-1], right.shape[-2]):
         raise ValueError(f"solve_tri: {triangle} is not a square for each matrix of {right}")
@@ -88,20 +92,20 @@ def solve_tri(triangle: Tensor, right: Tensor, *, lower: bool = True) -> Tensor:
     return reshape(node("solve_tri", "F32", systems.shape, triangle, systems, like=systems), right.shape)
 
 
-def float_product(op: str, matrix: Tensor, x: Tensor) -> Tensor:
-    """`mul_mat`, with no rounding of its operands."""
+def float_matmul(op: str, matrix: Tensor, x: Tensor) -> Tensor:
+    """Return `mul_mat` in plain float32, with no rounding of its operands."""
     x, choices = _pair_batches(op, matrix, x)
     matrices, batches = (reshape(operand, -1, *operand.shape[-2:]) for operand in (floats(op, matrix), x))
     return reshape(_batched(matrices, batches, constant(choices)), *x.shape[:-1], -1)
 
 
 def _batched(matrices: Tensor, x: Tensor, choices: Tensor) -> Tensor:
-    """`result[b] = x[b] @ matrices[choices[b]].T`."""
+    """Return `result[b] = x[b] @ matrices[choices[b]].T`."""
     return node("batched_product", "F32", (*x.shape[:2], matrices.shape[1]), matrices, x, choices, like=x)
 
 
 def _pair_batches(op: str, matrix: Tensor, x: Tensor) -> tuple[Tensor, np.ndarray]:
-    """`x` with the batch of the result, and the matrix that each of its entries meets."""
+    """Return `x` with the batch of the result, and the matrix that each of its entries meets."""
     axes = max(len(matrix.shape), len(x.shape))
     matrices, entries = ((1,) * (axes - len(operand.shape)) + operand.shape[:-2] for operand in (matrix, x))
     choices = np.arange(math.prod(matrices), dtype=np.int32).reshape(matrices)

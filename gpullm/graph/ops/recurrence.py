@@ -9,7 +9,7 @@ from gpullm.graph.tensor import Tensor
 
 
 class Recurrence(NamedTuple):
-    """Where the runs of a step find their states, and where they leave them. The op writes `states` in place.
+    """The slots where the runs of a step find and leave their recurrent states. The op writes `states` in place.
 
     No two tokens save to one slot, and none saves to a slot that a run starts from, except that run's own last token.
     """
@@ -20,7 +20,7 @@ class Recurrence(NamedTuple):
 
 
 def ssm_conv(x: Tensor, taps: Tensor, recurrence: Recurrence) -> Tensor:
-    """A causal convolution of each channel of `[tokens, channels]` with its column of `[reach, channels]`.
+    """Return a causal convolution of each channel of `[tokens, channels]` with its column of `[reach, channels]`.
 
     The last tap is for the token itself. The state is the `[reach - 1, channels]` latest inputs, oldest first.
     """
@@ -30,7 +30,7 @@ def ssm_conv(x: Tensor, taps: Tensor, recurrence: Recurrence) -> Tensor:
 
 
 def ssm_scan(x: Tensor, steps: Tensor, a: Tensor, b: Tensor, c: Tensor, recurrence: Recurrence) -> Tensor:
-    """Mamba's selective scan. `x` and `steps` are `[tokens, channels]`, and `b` and `c` are `[tokens, size]`.
+    """Run Mamba's selective scan. `x` and `steps` are `[tokens, channels]`, and `b` and `c` are `[tokens, size]`.
 
     The state, like `a`, is `[size, channels]`. It becomes `state * exp(step * a) + outer(b, step * x)`, and the result
     is `c @ state`.
@@ -42,7 +42,7 @@ def ssm_scan(x: Tensor, steps: Tensor, a: Tensor, b: Tensor, c: Tensor, recurren
 
 
 def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, recurrence: Recurrence) -> Tensor:
-    """The gated delta rule. `v` is `[tokens, heads, size]`, and `decay` and `rate` are `[tokens, heads]`.
+    """Run the gated delta rule. `v` is `[tokens, heads, size]`, and `decay` and `rate` are `[tokens, heads]`.
 
     `q` and `k` are `[tokens, key heads, size]`, and head `h` uses key head `h % key heads`. Each head's state is
     `[size, size]`, by key and then by value. It is multiplied by `exp(decay)`, and then gains
@@ -57,7 +57,7 @@ def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor
 
 
 def rwkv_wkv6(r: Tensor, k: Tensor, v: Tensor, bonus: Tensor, decay: Tensor, recurrence: Recurrence) -> Tensor:
-    """RWKV 6's attention. `bonus` is `[heads, size]`, and the others are `[tokens, heads, size]`.
+    """Run RWKV 6's attention. `bonus` is `[heads, size]`, and the others are `[tokens, heads, size]`.
 
     Each head's state is `[size, size]`, by key and then by value. The result is `r @ (state + outer(bonus * k, v))`,
     and the state then becomes `decay[:, None] * state + outer(k, v)`.
@@ -69,7 +69,7 @@ def rwkv_wkv6(r: Tensor, k: Tensor, v: Tensor, bonus: Tensor, decay: Tensor, rec
 
 
 def saved_states(result: Tensor, slots: Tensor) -> Tensor:
-    """Those slots, as the op that gave `result` has left them."""
+    """Return these slots of the states, as the recurrent op that gave `result` has left them."""
     states = result.input("states")
     return node("saved_states", "F32", (*slots.shape, *states.shape[1:]), result, states, slots, like=slots)
 
@@ -77,7 +77,10 @@ def saved_states(result: Tensor, slots: Tensor) -> Tensor:
 def _carried(
     op: str, like: Tensor, operands: Mapping[str, tuple[Tensor, tuple[int, ...]]], recurrence: Recurrence, *shape: int
 ) -> Tensor:
-    """Each operand comes with the shape that it must have, and `shape` is that of one state."""
+    """Check and return the node of a recurrent op.
+
+    Each operand comes with the shape that it must have, and `shape` is that of one state.
+    """
     states, runs, saves = recurrence
     inputs = [floats(op, x) for x, _ in operands.values()]
     assert states.owner.op == "state" and states.dtype == "F32" and not states.view

@@ -1,4 +1,7 @@
-"""Rotary positions. Every kind of scaling comes down to a frequency for each pair, and one magnitude."""
+"""Rotary position embeddings (RoPE).
+
+Every kind of scaling comes down to a frequency for each pair, and one magnitude.
+"""
 
 import math
 
@@ -62,14 +65,14 @@ def rope_by(x: Tensor, positions: Tensor, frequencies: Tensor, *, neox: bool = F
 
 
 def rope_frequencies(dimensions: int, base: float, scale: float, spared: np.ndarray | float) -> np.ndarray:
-    """`spared` is how far each pair escapes the scale, from 0 to 1."""
+    """Return each pair's angle per position. `spared` is how far each pair escapes the scale, from 0 to 1."""
     return base ** -(np.arange(dimensions // 2) * 2 / dimensions) * (scale + (1 - scale) * spared)
 
 
 def yarn_ramp(
     dimensions: int, base: float, context: int, fast: float, slow: float, *, rounds: bool = True
 ) -> np.ndarray:
-    """1 for the pairs that turn more than `fast` times in the original context, down to 0 for fewer than `slow`."""
+    """Return 1 for pairs that turn over `fast` times in the original context, down to 0 for fewer than `slow`."""
     if base <= 1:
         raise ValueError(f"rope: YaRN needs a base above 1, not {base}")
     first, last = (dimensions / 2 * math.log(context / math.tau / turns, base) for turns in (fast, slow))
@@ -79,5 +82,5 @@ def yarn_ramp(
 
 
 def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
-    """For a context that is `factor` times the original one."""
+    """Return YaRN's attention factor for a context that is `factor` times the original one."""
     return 1 + 0.1 * weight * math.log(factor)

@@ -16,34 +16,37 @@ MAX_SELECTED = 64
 
 
 def along_rows(op: str, x: Tensor, *others: Tensor, dtype: str = "F32", width: int = 0, **options: Any) -> Tensor:
-    """Kernels take the first axis for the one whose length may vary, so a lone row gets one more."""
+    """Return the node of an op along the last axis.
+
+    Kernels take the first axis for the one whose length may vary, so a lone row gets one more.
+    """
     rows = x if len(x.shape) > 1 else reshape(x, 1, -1)
     result = node(op, dtype, (*rows.shape[:-1], width or x.width), rows, *others, like=rows, **options)
     return reshape(result, *x.shape[:-1], -1)
 
 
 def repeats_along(other: Tensor, x: Tensor) -> bool:
-    """Whether `other` is whole rows that repeat through `x`, which is all the broadcasting that row kernels do."""
+    """Return whether `other` is whole rows that repeat through `x`. Row kernels do no other broadcasting."""
     return other.view is None and other.shape == x.shape[-len(other.shape) :]
 
 
 def norm(x: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    """Each row less its mean, over `sqrt(variance + epsilon)`."""
+    """Return each row less its mean, over `sqrt(variance + epsilon)`."""
     return _normalized("norm", x, epsilon)
 
 
 def rms_norm(x: Tensor, *, epsilon: float = 1e-6) -> Tensor:
-    """Each row over `sqrt(mean(row ** 2) + epsilon)`."""
+    """Return each row over `sqrt(mean(row ** 2) + epsilon)`."""
     return _normalized("rms_norm", x, epsilon)
 
 
 def l2_norm(x: Tensor, *, epsilon: float = 1e-12) -> Tensor:
-    """Each row over `max(its length, epsilon)`."""
+    """Return each row over `max(its length, epsilon)`."""
     return _normalized("l2_norm", x, epsilon)
 
 
 def group_norm(x: Tensor, groups: int, *, epsilon: float = 1e-5) -> Tensor:
-    """`norm` over each group of channels of `[batch, channels, ...]`."""
+    """Return `norm` over each group of channels of `[batch, channels, ...]`."""
     x = floats("group_norm", x, axes=range(2, MAX_AXES + 1))
     if x.shape[1] % checks.integer("group_norm", "groups", groups):
         raise ValueError(f"group_norm: the {x.shape[1]} channels of {x} are not {groups} equal groups")
@@ -56,7 +59,7 @@ def _normalized(op: str, x: Tensor, epsilon: float) -> Tensor:
 
 
 def soft_max(x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, max_bias: float = 0.0) -> Tensor:
-    """The softmax of each row of `x * scale + mask`.
+    """Return the softmax of each row of `x * scale + mask`.
 
     With `max_bias`, `x` is `[..., heads, tokens, keys]`, and each head's mask is multiplied by its ALiBi slope.
     """
@@ -68,7 +71,7 @@ def soft_max(x: Tensor, mask: Tensor | None = None, *, scale: float = 1.0, max_b
 
 
 def with_alibi(op: str, mask: Tensor | None, scores: tuple[int, ...], max_bias: float) -> Tensor | None:
-    """The mask for scores of `[..., heads, tokens, keys]`, as F32."""
+    """Return the F32 mask for scores of `[..., heads, tokens, keys]`, times the ALiBi slopes of any `max_bias`."""
     if not checks.real(op, "max_bias", max_bias, 0):
         return None if mask is None else floats(op, mask)
     if mask is None or len(scores) < 3:
@@ -80,40 +83,40 @@ def with_alibi(op: str, mask: Tensor | None, scores: tuple[int, ...], max_bias: 
 
 
 def sum_rows(x: Tensor) -> Tensor:
-    """The sum of each row, as `[..., 1]`."""
+    """Return the sum of each row, as `[..., 1]`."""
     return along_rows("sum_rows", floats("sum_rows", x), width=1, factor=1.0)
 
 
 def mean(x: Tensor) -> Tensor:
-    """The mean of each row, as `[..., 1]`."""
+    """Return the mean of each row, as `[..., 1]`."""
     x = floats("mean", x)
     return along_rows("sum_rows", x, width=1, factor=1 / x.width)
 
 
 def max_rows(x: Tensor) -> Tensor:
-    """The largest of each row, as `[..., 1]`. NaN wins."""
+    """Return the largest of each row, as `[..., 1]`. NaN wins."""
     return along_rows("max_rows", floats("max_rows", x), width=1)
 
 
 def sum(x: Tensor) -> Tensor:
-    """The sum of all values, as `[1]`."""
+    """Return the sum of all values, as `[1]`."""
     return sum_rows(reshape(floats("sum", x), -1))
 
 
 def count_equal(x: Tensor, y: Tensor) -> Tensor:
-    """How many integers of two tensors are equal, as I32 `[1]`."""
+    """Return how many integers of two tensors are equal, as I32 `[1]`."""
     if checks.indexes("count_equal", x).shape != checks.indexes("count_equal", y).shape:
         raise ValueError(f"count_equal: the shapes of {x} and {y} differ")
     return along_rows("sum_rows", reshape(apply("equal", x, y), -1), dtype="I32", width=1, factor=1.0)
 
 
 def argsort(x: Tensor, *, descending: bool = False) -> Tensor:
-    """The indexes that sort each row. Equal values keep their order, and NaN is the largest."""
+    """Return the indexes that sort each row. Equal values keep their order, and NaN is the largest."""
     return along_rows("sort", floats("argsort", x), dtype="I32", descending=flag("descending", descending))
 
 
 def top_k(x: Tensor, k: int) -> Tensor:
-    """The indexes of each row's `k` largest values, largest first: the start of `argsort(x, descending=True)`."""
+    """Return the indexes of each row's `k` largest values, largest first, as `argsort(x, descending=True)` starts."""
     x = floats("top_k", x)
     if checks.integer("top_k", "k", k, maximum=x.width) > MAX_SELECTED:
         return argsort(x, descending=True)[..., :k]
@@ -121,6 +124,6 @@ def top_k(x: Tensor, k: int) -> Tensor:
 
 
 def argmax(x: Tensor) -> Tensor:
-    """The index of each row's first largest value. The last axis is dropped, unless it is the only one."""
+    """Return the index of each row's first largest value. The last axis is dropped, unless it is the only one."""
     x = floats("argmax", x)
     return reshape(top_k(x, 1), x.shape[:-1] or (1,))

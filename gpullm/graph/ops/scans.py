@@ -1,6 +1,6 @@
 """The recurrent ops for users: one sequence or a batch of them, with the state as a plain tensor.
 
-Each gives its result and the state after the last token. Without a `state`, it starts from zeros.
+Each returns its result and the state after the last token. Without a `state`, it starts from zeros.
 """
 
 import math
@@ -17,7 +17,7 @@ from gpullm.graph.tensor import Tensor, constant
 
 
 def ssm_conv(x: Tensor, taps: Tensor, state: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """A causal convolution of each channel of `[tokens, channels]` with its column of `[reach, channels]`.
+    """Return a causal convolution of each channel of `[tokens, channels]` with its column of `[reach, channels]`.
 
     The last tap is for the token itself. The state is the `[reach - 1, channels]` latest inputs, oldest first.
     """
@@ -30,7 +30,7 @@ def ssm_conv(x: Tensor, taps: Tensor, state: Tensor | None = None) -> tuple[Tens
 def ssm_scan(
     x: Tensor, steps: Tensor, a: Tensor, b: Tensor, c: Tensor, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Mamba's selective scan. `x` and `steps` are `[tokens, channels]`, and `b` and `c` are `[tokens, size]`.
+    """Run Mamba's selective scan. `x` and `steps` are `[tokens, channels]`, and `b` and `c` are `[tokens, size]`.
 
     The state, like `a`, is `[size, channels]`. No softplus is applied to the steps.
     """
@@ -41,7 +41,7 @@ def ssm_scan(
 def gated_delta_net(
     q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The gated delta rule, for `[tokens, heads, size]`. `decay`, a logarithm, and `rate` are `[tokens, heads]`.
+    """Run the gated delta rule, for `[tokens, heads, size]`. `decay`, a logarithm, and `rate` are `[tokens, heads]`.
 
     `q` and `k` may have fewer heads, which repeat. The state is `[heads, size, size]`, by key and then by value.
     """
@@ -52,7 +52,7 @@ def gated_delta_net(
 def rwkv_wkv6(
     r: Tensor, k: Tensor, v: Tensor, bonus: Tensor, decay: Tensor, state: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """RWKV 6's attention, for `[tokens, heads, size]`. `bonus` is `[heads, size]`, and `decay` is a factor.
+    """Run RWKV 6's attention, for `[tokens, heads, size]`. `bonus` is `[heads, size]`, and `decay` is a factor.
 
     The state is `[heads, size, size]`, by key and then by value.
     """

@@ -9,7 +9,7 @@ from gpullm.graph.tensor import Tensor
 
 
 def cross_entropy_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """The mean over rows of `-sum(labels * log_softmax(logits))`, as `[1]`. The labels are probabilities."""
+    """Return the mean over rows of `-sum(labels * log_softmax(logits))`, as `[1]`. The labels are probabilities."""
     logits, labels = floats("cross_entropy_loss", logits), floats("cross_entropy_loss", labels)
     if logits.shape != labels.shape:
         raise ValueError(f"cross_entropy_loss: the shapes of {logits} and {labels} differ")
@@ -32,7 +32,7 @@ def opt_step_adamw(
     epsilon: float = 1e-8,
     weight_decay: float = 0.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The new weights, first moments and second moments. `step` counts from 1."""
+    """Take one AdamW step, and return the new weights, first moments and second moments. `step` counts from 1."""
     op = "opt_step_adamw"
     weights, gradients, first, second = (floats(op, x) for x in (weights, gradients, first_moments, second_moments))
     if not weights.shape == gradients.shape == first.shape == second.shape:

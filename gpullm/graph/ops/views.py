@@ -18,12 +18,12 @@ ELEMENT_TYPES = (*quant.FLOAT_TYPES, "I32")
 
 
 def node(op: str, dtype: str, shape: Sequence[int], *inputs: Tensor, like: Tensor, **options: Any) -> Tensor:
-    """A kernel that reads dense inputs, and has as many entries in use as `like`."""
+    """Return the node of a kernel that reads dense inputs, and has as many entries in use as `like`."""
     return Tensor(op, dtype, tuple(shape), tuple(map(cont, inputs)), options, like.length)
 
 
 def cont(x: Tensor) -> Tensor:
-    """The same values, dense. Ops that need this do it themselves."""
+    """Return the same values, dense. Ops that need this do it themselves."""
     return Tensor("cpy", x.dtype, x.shape, (x,), length=x.length) if checks.tensor("cont", x).view else x
 
 
@@ -48,6 +48,7 @@ def cpy(x: Tensor, dtype: str) -> Tensor:
 
 
 def type_name(op: str, dtype: object) -> str:
+    """Return the name of a known type in upper case, and refuse any other."""
     if not isinstance(dtype, str):
         raise TypeError(f"{op}: a type is a name such as 'F16' or 'Q4_K', not {type(dtype).__name__}")
     if dtype.upper() not in (*quant.FORMATS, "I32"):
@@ -56,7 +57,7 @@ def type_name(op: str, dtype: object) -> str:
 
 
 def floats(op: str, x: object, *, axes: Sequence[int] | None = None) -> Tensor:
-    """An operand as F32. A view stays a view."""
+    """Return an operand as F32. A view stays a view."""
     checked = checks.tensor(op, x, axes=axes)
     if checked.dtype == "I32":
         raise TypeError(f"{op} takes floats, not {checked}; ops.cpy converts it to F32")
@@ -64,7 +65,7 @@ def floats(op: str, x: object, *, axes: Sequence[int] | None = None) -> Tensor:
 
 
 def reshape(x: Tensor, *shape: int | Sequence[int]) -> Tensor:
-    """As in NumPy: one size may be -1."""
+    """Return the same values in another shape. As in NumPy, one size may be -1."""
     checks.tensor("reshape", x)
     sizes = [checks.integer("reshape", "a size", size, -1, math.inf) for size in _unpacked(shape)]
     if sizes.count(-1) == 1 and 0 not in sizes:
@@ -77,13 +78,13 @@ def reshape(x: Tensor, *shape: int | Sequence[int]) -> Tensor:
         return x
     if sizes[0] != x.shape[0]:
         checks.whole("reshape", x)
-    if x.op == "constant" and x.dtype not in ELEMENT_TYPES:  # products read a format only from a constant itself
+    if x.op == "constant" and x.dtype not in ELEMENT_TYPES:  # matmuls read a format only from a constant itself
         return replace(x, shape=tuple(sizes))
     return node("reshape", x.dtype, sizes, x.inputs[0] if x.op == "reshape" else x, like=x)
 
 
 def view(x: Tensor, index: Any) -> Tensor:
-    """`x[index]`, with NumPy's basic indexing: integers, slices with any step, `...` and `None`.
+    """Return `x[index]`, with NumPy's basic indexing: integers, slices with any step, `...` and `None`.
 
     Of a format in blocks, only a constant can be indexed, and its rows are cut only between blocks.
     """
@@ -101,7 +102,7 @@ def view(x: Tensor, index: Any) -> Tensor:
 
 
 def region(op: str, x: Tensor, index: Any) -> tuple[tuple[int, ...], Layout]:
-    """The shape and the place of `x[index]`."""
+    """Return the shape and the place of `x[index]`."""
     entries = list(index) if isinstance(index, tuple) else [index]
     at_dots = [at for at, entry in enumerate(entries) if entry is Ellipsis]
     spare = len(x.shape) - sum(entry is not None and entry is not Ellipsis for entry in entries)
@@ -128,7 +129,7 @@ def region(op: str, x: Tensor, index: Any) -> tuple[tuple[int, ...], Layout]:
 
 
 def permute(x: Tensor, *axes: int | Sequence[int]) -> Tensor:
-    """Axis `i` of the result is axis `axes[i]` of `x`, as in NumPy's `transpose`."""
+    """Reorder the axes. Axis `i` of the result is axis `axes[i]` of `x`, as in NumPy's `transpose`."""
     order = [checks.axis_of("permute", checks.tensor("permute", x), axis) for axis in _unpacked(axes)]
     if sorted(order) != list(range(len(checks.tensor("permute", x).shape))):
         raise ValueError(f"permute: {order} does not name each axis of {x} once")
@@ -143,6 +144,7 @@ def transpose(x: Tensor) -> Tensor:
 
 
 def broadcast_to(op: str, x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return a view of `x` that repeats it to `shape`, by NumPy's rules."""
     if len(x.shape) > len(shape) or any(
         have not in (1, want) for have, want in zip(x.shape[::-1], shape[::-1], strict=False)
     ):
@@ -151,13 +153,13 @@ def broadcast_to(op: str, x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def broadcast_layout(x: Tensor, axes: int) -> Layout:
-    """That of `x` among operands with so many axes. Along those where it has one entry, it stands still."""
+    """Return the layout of `x` among operands with so many axes. Where it has one entry, its stride is zero."""
     strides = (stride if size > 1 else 0 for size, stride in zip(x.shape, x.layout.strides, strict=True))
     return Layout(x.layout.offset, (0,) * (axes - len(x.shape)) + tuple(strides))
 
 
 def strided(x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
-    """Any view of the memory that holds `x`. The caller sees to it that the view stays inside."""
+    """Return any view of the memory that holds `x`. The caller sees to it that the view stays inside."""
     shape = tuple(shape)
     if len(shape) > MAX_AXES:
         raise ValueError(f"a tensor has at most {MAX_AXES} axes, not {len(shape)}")
@@ -171,6 +173,7 @@ def strided(x: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
 
 
 def addressable(op: str, x: object) -> Tensor:
+    """Return `x` if it is a tensor whose values can be addressed one by one, and refuse a quantized one."""
     if (checked := checks.tensor(op, x)).dtype not in ELEMENT_TYPES:
         raise TypeError(f"{op} cannot move the single values of {checked}; convert it with ops.cpy first")
     return checked

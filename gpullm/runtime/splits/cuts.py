@@ -1,7 +1,7 @@
-"""Where a row split cuts a model. It is read from the model's graph, so no architecture need say.
+"""The choice of where tensor parallelism cuts a model. It is read from the graph, so no architecture need say.
 
-A product is cut along its columns if each slice of its input can be computed by itself, from slices of other weights.
-That holds for the product after attention, and for the last of a feed-forward or of its experts.
+A matmul is cut along its columns if each slice of its input can be computed by itself, from slices of other weights.
+That holds for the matmul after attention, and for the last of a feed-forward or of its experts.
 """
 
 import math
@@ -19,25 +19,28 @@ _MAX_SUGGESTED_RANKS = 16
 
 
 class Cuts(NamedTuple):
-    """Each has a cut for each rank."""
+    """Every rank's cut of each tensor that is sharded."""
 
-    columns: dict[Tensor, list[Cut]]  # of the matrices whose products are summed over the ranks
+    columns: dict[Tensor, list[Cut]]  # of the matrices whose matmuls are summed over the ranks
     vocabularies: dict[Tensor, list[Cut]]  # of the matrices with a row for each token
-    states: dict[str, list[Cut]]  # by name. Ranks have the same key head if they share its queries.
+    states: dict[str, list[Cut]]  # by name. Ranks have the same KV head if they share its queries.
 
 
 def choose_cuts(nodes: Sequence[Tensor], shares: Sequence[float], *, blocks: int, vocabulary: int) -> Cuts:
-    """For the nodes of graphs that read every weight. Raises an `UnsupportedError` that says what would work."""
+    """Return the cuts for the nodes of graphs that read every weight, in proportion to `shares`.
+
+    If there are none, raise an `UnsupportedError` that says what would work.
+    """
     if any(node.definition.is_recurrent for node in nodes):
         raise UnsupportedError('recurrent layers cannot be cut by rows; split_mode="layer" works for this model')
-    products = [node for node in nodes if node.definition.is_matmul and node.input("matrix").layer in range(blocks)]
-    products = [
-        node for node in products if _states_under(node.input("x"), Cut(-1, 0, node.input("x").width)) is not None
+    matmuls = [node for node in nodes if node.definition.is_matmul and node.input("matrix").layer in range(blocks)]
+    matmuls = [
+        node for node in matmuls if _states_under(node.input("x"), Cut(-1, 0, node.input("x").width)) is not None
     ]
-    cuts = _cut_columns(products, shares)
+    cuts = _cut_columns(matmuls, shares)
     if isinstance(cuts, Tensor):
         counts = range(2, _MAX_SUGGESTED_RANKS + 1)
-        able = [str(count) for count in counts if isinstance(_cut_columns(products, [1] * count), Cuts)]
+        able = [str(count) for count in counts if isinstance(_cut_columns(matmuls, [1] * count), Cuts)]
         block = quant.block_values(cuts.dtype)
         rules = "between heads" + f" and between its blocks of {block} columns" * (block > 1)
         instead = f"Equal shares on {', '.join(able)} ranks would work, and so would" if able else "Use"
@@ -50,10 +53,10 @@ def choose_cuts(nodes: Sequence[Tensor], shares: Sequence[float], *, blocks: int
     return cuts
 
 
-def _cut_columns(products: Sequence[Tensor], shares: Sequence[float]) -> Cuts | Tensor:
-    """Or else the matrix that cannot be cut."""
+def _cut_columns(matmuls: Sequence[Tensor], shares: Sequence[float]) -> Cuts | Tensor:
+    """Return the cuts of these matmuls' columns, or else the matrix that cannot be cut."""
     cuts = Cuts({}, {}, {})
-    for matrix, x, *_ in (product.inputs for product in products):
+    for matrix, x, *_ in (matmul.inputs for matmul in matmuls):
         block = quant.block_values(matrix.dtype)
         # The finest division is the most even one.
         units = [unit for unit in range(block, x.width // len(shares) + 1, block) if x.width % unit == 0]
@@ -79,7 +82,7 @@ def _divisions(axis: int, size: int, unit: int, shares: Sequence[float]) -> Iter
 
 
 def _states_under(node: Tensor, cut: Cut) -> dict[str, Cut] | None:
-    """The cuts of the cache that a slice takes, or None if it cannot be computed from slices alone."""
+    """Return the cuts of the cache that a slice takes, or None if it cannot be computed from slices alone."""
     if node.definition.is_persistent:
         return None if splits_blocks(node, cut) else {node.name: cut} if node.op == "state" else {}
     if (wanted := needs(node, cut)) is None:
@@ -95,7 +98,10 @@ def _states_under(node: Tensor, cut: Cut) -> dict[str, Cut] | None:
 
 
 def spread(ends: Sequence[int], count: int) -> list[int]:
-    """The ends of runs that cover so many things, moved as little as leaves no run empty. There are enough things."""
+    """Return the ends of runs that cover `count` things, moved as little as leaves no run empty.
+
+    There must be enough things.
+    """
     moved: list[int] = []
     for at, end in enumerate(ends):
         moved.append(min(max(end, moved[-1] + 1 if moved else 1), count - (len(ends) - 1 - at)))

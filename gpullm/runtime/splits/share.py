@@ -1,4 +1,4 @@
-"""What both kinds of split give."""
+"""The interface that pipeline and tensor parallelism share."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -20,9 +20,12 @@ class Share(NamedTuple):
 
 
 class Split(Protocol):
+    """A way to divide graphs among ranks."""
+
     def share(self, outputs: Sequence[Tensor]) -> Share:
-        """Every rank gives it the same graph."""
+        """Return this rank's part of a graph. Every rank gives it the same graph."""
 
 
 def is_write(output: Tensor) -> bool:
+    """Return whether an output only writes to a cache."""
     return output.owner.op == "state"

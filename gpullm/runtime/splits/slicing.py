@@ -1,4 +1,4 @@
-"""Computing only a slice of a tensor: which slices of its inputs that takes, down to the weights and the cache."""
+"""The rules for computing a slice of a tensor from slices of its inputs, down to the weights and the KV cache."""
 
 import math
 from collections.abc import Iterator
@@ -19,18 +19,24 @@ HEADS = -2
 
 
 class Cut(NamedTuple):
+    """A range along one axis of a tensor."""
+
     axis: int  # counted from the last, as broadcasting aligns them
     start: int
     stop: int
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        """Return the shape of this cut of a tensor."""
         sizes = list(tensor.shape)
         sizes[self.axis] = self.stop - self.start
         return tuple(sizes)
 
 
 def needs(tensor: Tensor, cut: Cut) -> list[Cut | None] | None:
-    """The cut of each input that gives this one of a node, with None for all of it. None if no cuts do."""
+    """Return the cut of each input that this cut of a node needs, with None for a whole input.
+
+    If no cuts of the inputs give it, return None.
+    """
     op, definition, inputs = tensor.op, tensor.definition, tensor.inputs
     others: list[Cut | None] = [None] * (len(inputs) - 1)
     if definition.is_elementwise:
@@ -45,7 +51,7 @@ def needs(tensor: Tensor, cut: Cut) -> list[Cut | None] | None:
         return [cut, cut, None]
     if op == "reshape" and (before := _before_reshape(tensor, cut)):
         return [before]
-    if op == "flash_attn_ext" and cut.axis == HEADS and (keys := _key_heads(tensor, cut)):
+    if op == "flash_attn_ext" and cut.axis == HEADS and (keys := _kv_heads(tensor, cut)):
         extras = ((name, tensor.input(name)) for name in tensor.options["extras"])
         own = (
             cut._replace(axis=-1) if name == "sinks" else cut if _spans(x, HEADS, tensor) else None
@@ -56,11 +62,12 @@ def needs(tensor: Tensor, cut: Cut) -> list[Cut | None] | None:
 
 
 def splits_blocks(tensor: Tensor, cut: Cut) -> bool:
+    """Return whether a cut falls inside a block of a quantized format."""
     return cut.axis == -1 and any(end % quant.block_values(tensor.dtype) for end in (cut.start, cut.stop))
 
 
 def piece_of(leaf: Tensor, cut: Cut) -> Tensor:
-    """A constant or a state as a smaller one. A constant's other bytes are never uploaded."""
+    """Return a constant or a state as a smaller one. A constant's other bytes are never uploaded."""
     if splits_blocks(leaf, cut):
         raise UnsupportedError(f"{leaf} cannot be shared between ranks, since column {cut.stop} is inside a block")
     piece = replace(leaf, shape=cut.shape(leaf))
@@ -72,7 +79,7 @@ def piece_of(leaf: Tensor, cut: Cut) -> Tensor:
 
 
 def slice_of(whole: Tensor, cut: Cut) -> Tensor:
-    """Taken from a tensor that is computed in full."""
+    """Return a cut of a tensor that is computed in full."""
     if whole.dtype in ELEMENT_TYPES:
         return whole[(..., slice(cut.start, cut.stop), *[slice(None)] * (-1 - cut.axis))]
     # Blocks cannot be viewed, but the heads of each token can be gathered.
@@ -83,7 +90,7 @@ def slice_of(whole: Tensor, cut: Cut) -> Tensor:
 
 
 def _spans(operand: Tensor, axis: int, result: Tensor) -> bool:
-    """Whether it has that axis, and is not broadcast along it."""
+    """Return whether an operand has this axis of the result, and is not broadcast along it."""
     return -axis <= len(operand.shape) and operand.shape[axis] == result.shape[axis]
 
 
@@ -98,8 +105,11 @@ def _before_reshape(tensor: Tensor, cut: Cut) -> Cut | None:
     return None
 
 
-def _key_heads(attention: Tensor, heads: Cut) -> Cut | None:
-    """Kernels give each key head as many queries, so a cut takes whole groups of them, or a part of only one."""
+def _kv_heads(attention: Tensor, heads: Cut) -> Cut | None:
+    """Return the KV heads that these query heads read, or None.
+
+    Kernels give each KV head as many queries, so a cut takes whole GQA groups, or a part of only one.
+    """
     group = attention.shape[HEADS] // attention.input("keys").shape[HEADS]
     keys = Cut(HEADS, heads.start // group, -(-heads.stop // group))
     return keys if keys.stop - keys.start == 1 or not (heads.start % group or heads.stop % group) else None
@@ -107,7 +117,7 @@ def _key_heads(attention: Tensor, heads: Cut) -> Cut | None:
 
 @contextmanager
 def _reading_runs(reader: Reader, first: int, last: int, period: int, start: int, stop: int) -> Iterator[np.ndarray]:
-    """From the bytes `first` to `last` of each `period`, laid end to end."""
+    """Lend a range of the bytes `first` to `last` of each `period`, laid end to end."""
     (run, offset), size = divmod(start, last - first), stop - start
     if offset + size <= last - first:
         with reader(run * period + first + offset, run * period + first + offset + size) as data:

@@ -1,3 +1,5 @@
+"""Op cases for RoPE and attention."""
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -128,7 +130,7 @@ def flash_attn_ext(
     sinks=False,
     **options,
 ):
-    """Four heads over two key heads, against the formula in torch. With a mask, the first token sees no key."""
+    """Four heads over two KV heads, against the formula in torch. With a mask, the first token sees no key."""
     q, queries = make.fixed(*batch, tokens, 4, size, spread=2)
     (k, key_values), (v, values) = (
         make.fixed(*batch, keys, 2, width) if dtype == "F32" else make.matrix(dtype, *batch, keys, 2, width)

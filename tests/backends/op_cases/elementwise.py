@@ -1,3 +1,5 @@
+"""Op cases for the element-wise ops."""
+
 import numpy as np
 import torch
 from torch.nn import functional

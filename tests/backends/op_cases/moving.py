@@ -1,3 +1,5 @@
+"""Op cases for views, copies and indexing."""
+
 import numpy as np
 import torch
 from torch.nn import functional

@@ -1,3 +1,5 @@
+"""Op cases for the recurrent ops."""
+
 import numpy as np
 import torch
 from torch.nn import functional

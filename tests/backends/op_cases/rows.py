@@ -1,3 +1,5 @@
+"""Op cases for the ops along the last axis."""
+
 import numpy as np
 import torch
 from torch.nn import functional

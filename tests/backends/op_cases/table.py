@@ -1,3 +1,5 @@
+"""The registry of op cases, their tolerances, and the maker of their operands."""
+
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -69,6 +71,8 @@ class Maker:
 
 
 class Case(NamedTuple):
+    """One op at one size: how to build it, and how closely each device must agree."""
+
     build: Callable
     tokens: int
     capacity: int
@@ -81,6 +85,7 @@ CASES = {}
 
 
 def add(function, sizes, tolerance=FLOAT32, cuda_tolerance=None, *, repeats=True, **options):
+    """Register a case for each `(tokens, capacity)` of `sizes`."""
     for tokens, capacity in sizes:
         name = "-".join([function.__name__, *map(str, options.values()), f"{tokens}of{capacity}"]).replace(" ", "")
         assert name not in CASES
@@ -88,7 +93,7 @@ def add(function, sizes, tolerance=FLOAT32, cuda_tolerance=None, *, repeats=True
 
 
 def odd_columns(dtype):
-    """Enough for several steps of every kernel, and a ragged end."""
+    """Return enough columns for several steps of every kernel, and a ragged end."""
     return {1: 203, 32: 32 * 19, 64: 64 * 9, 128: 128 * 5, 256: 256 * 5}[block_values(dtype)]
 
 

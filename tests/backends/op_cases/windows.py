@@ -1,3 +1,5 @@
+"""Op cases for convolutions and pooling."""
+
 import torch
 from torch.nn import functional
 

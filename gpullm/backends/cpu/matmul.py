@@ -1,4 +1,4 @@
-"""Launches of the kernels that multiply by matrices, or read repacked ones."""
+"""The CPU's launchers for matmuls, and for the other kernels that read matrices."""
 
 from gpullm.backends import lowering
 from gpullm.backends.cpu.operands import array, entry_size, length, repeating, tasks
@@ -8,30 +8,33 @@ from gpullm.quant import FORMATS
 from kernels_cpu import sizes
 from kernels_cpu.team import Arguments, Launch
 
-_PRODUCTS_PER_TASK = 1 << 16  # chosen on a Zen 2 with 2 threads
+_MULTIPLIES_PER_TASK = 1 << 16  # chosen on a Zen 2 with 2 threads
 
 
 def lower(node: Tensor) -> Tensor:
+    """Return a matmul with int8 activations if its weights are quantized, and with many tokens sorted by expert."""
     matrix, x, *_ = node.inputs
     if (recipe := FORMATS[matrix.dtype].recipe).codes:
         width, bounds_quads = x.width // sizes.SLICE * sizes.RECORD_BYTES, sizes.bounds_quads(recipe.code_range)
         node = lowering.with_staged_activations(node, "quantize", "I8", width, bounds_quads=bounds_quads)
-    if node.definition.is_expert_matmul and not lowering.streams_weights(node, most_tokens=1):
+    if node.definition.is_expert_matmul and not lowering.streams_weights(node, max_tokens=1):
         return lowering.with_route(node, (matrix.shape[0] + 1 + 2 * node.rows,), sharing=node.rows // x.rows)
     return node
 
 
 def quantize(threads: int, output: Operand, x: Operand, *, bounds_quads: bool) -> Launch:
+    """Return the launch that quantizes activations to int8."""
     arguments = array(output), array(x), length(x), entry_size(x)
     return Launch("matrix_integer.quantize", arguments, tasks(threads, x.tensor.size), (bounds_quads,))
 
 
 def route(threads: int, output: Operand, ids: Operand, *, experts: int, sharing: int) -> Launch:
+    """Return the launch that sorts the pairs of a token and an expert by expert."""
     return Launch("matrix.route", (array(output), array(ids), length(ids), ids.tensor.width, sharing, experts), 1)
 
 
 def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others: Operand) -> Launch:
-    """The others are, for experts, their ids or their route, and then any addend."""
+    """Return the launch of a mat-vec or a mat-mat. The others are any experts' ids or route, and then any addend."""
     node = output.tensor
     named = dict(zip(node.input_names, (matrix, x, *others), strict=True))
     routing = named.get("ids")
@@ -43,8 +46,8 @@ def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others:
         length(x),
         *matrix.tensor.shape[-2:],
     )
-    count = tasks(threads, node.size * matrix.tensor.width, _PRODUCTS_PER_TASK)
-    if lowering.streams_weights(node, most_tokens=1):
+    count = tasks(threads, node.size * matrix.tensor.width, _MULTIPLIES_PER_TASK)
+    if lowering.streams_weights(node, max_tokens=1):
         choice = (array(routing), node.shape[1], node.rows // x.tensor.rows) if routing else (length(x), 0, 1)
         return _on_tiles("mat_vec", matrix, (*arguments, *choice), count)
     groups = (array(routing), matrix.tensor.shape[0]) if routing else (length(x), 0)
@@ -52,18 +55,21 @@ def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others:
 
 
 def get_rows(threads: int, output: Operand, matrix: Operand, indexes: Operand) -> Launch:
+    """Return the launch that dequantizes some rows of a repacked matrix."""
     arguments = array(output), matrix.memory, array(indexes), length(indexes), matrix.tensor.width
     return _on_tiles("get_rows", matrix, arguments, tasks(threads, output.tensor.size))
 
 
 def batched(threads: int, output: Operand, matrices: Operand, x: Operand, choices: Operand) -> Launch:
+    """Return the launch of a batched float32 matmul."""
     node, columns = output.tensor, x.tensor.width
     arguments: Arguments = *map(array, (output, matrices, x, choices)), length(x), *node.shape[1:], columns
-    count = tasks(threads, node.size * columns, _PRODUCTS_PER_TASK)
+    count = tasks(threads, node.size * columns, _MULTIPLIES_PER_TASK)
     return Launch("linear.batched_product", arguments, count, scratch_bytes=columns * sizes.PANEL_BYTES_PER_COLUMN)
 
 
 def solve_tri(threads: int, output: Operand, triangles: Operand, right: Operand) -> Launch:
+    """Return the launch that solves lower triangular systems."""
     arguments: Arguments = array(output), array(triangles), array(right), length(right), *right.tensor.shape[1:]
     return Launch("linear.solve_tri", arguments, tasks(threads, triangles.tensor.size * right.tensor.width))
 

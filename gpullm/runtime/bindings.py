@@ -1,4 +1,4 @@
-"""One device's share of a Program: where each of its tensors lies."""
+"""The buffer bindings of a Program: where each of its tensors lies on one device."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,18 +6,22 @@ import numpy as np
 
 from gpullm import quant
 from gpullm.backends import ALIGNMENT, Backend, Buffer, Call, Operand
-from gpullm.backends.bundles import memory_of
+from gpullm.backends.multi_output import memory_of
 from gpullm.graph import Tensor, ordered
 from gpullm.graph.ops.assembly import pieces
 from gpullm.runtime.allocator import Lifetime, allocate, pack
 from gpullm.runtime.fusion import fuse, lower
-from gpullm.runtime.residents import Residents, allocate_together, resident_of
+from gpullm.runtime.residents import PersistentBuffers, allocate_together, persistent_leaf_of
 
 
-class Frame:
-    def __init__(self, backend: Backend, timeline: Sequence[Tensor], residents: Residents) -> None:
-        """`timeline` is all that happens on the device, in order: leaves, kernels, sends and receives."""
-        self._backend, self._residents, self.memory = backend, residents, backend.buffer_type.memory
+class BufferBindings:
+    """The memory of each tensor of one Program on one device.
+
+    `timeline` is all that happens on the device, in order: leaves, kernels, sends and receives.
+    """
+
+    def __init__(self, backend: Backend, timeline: Sequence[Tensor], residents: PersistentBuffers) -> None:
+        self._backend, self._persistent, self.memory = backend, residents, backend.buffer_type.memory
         # The inputs lie side by side, so that a step uploads them in one piece. The largest are last, since only the
         # last one's unused capacity can be left out.
         inputs = sorted((node for node in timeline if node.op == "input"), key=lambda x: (x.is_late_input, x.nbytes))
@@ -37,6 +41,7 @@ class Frame:
         self._sources = {node: self._operand(node, 0).memory for node in timeline if node.op in ("send", "all_reduce")}
 
     def calls(self, node: Tensor) -> list[Call]:
+        """Return a node's kernel calls with their memory: one, or for a `paste` one for each part."""
         inputs = tuple(self._operand(node, position) for position in range(len(node.inputs)))
         memory = inputs[0].memory if node.is_alias else self._buffers[node]
         if node.op == "paste":
@@ -54,29 +59,30 @@ class Frame:
                     host[at - start :][: data.size] = data
 
     def source(self, node: Tensor, shape: tuple[int, ...]) -> Buffer:
-        """What a send or an all-reduce reads, for as many entries as `shape` has."""
+        """Return what a send or an all-reduce reads, for as many entries as `shape` has."""
         return self._sources[node][: quant.storage_bytes(node.dtype, shape)]
 
     def target(self, node: Tensor, shape: tuple[int, ...]) -> Buffer:
-        """What a receive or an all-reduce writes."""
+        """Return what a receive or an all-reduce writes."""
         return self._buffers[node][: quant.storage_bytes(node.dtype, shape)]
 
     def _operand(self, node: Tensor, position: int) -> Operand:
-        tensor, resident = node.inputs[position], resident_of(node, position, self._backend)
-        if resident is None:
+        tensor, key = node.inputs[position], persistent_leaf_of(node, position, self._backend)
+        if key is None:
             return Operand(tensor, memory_of(tensor, self._buffers[tensor.owner]), self._length(tensor))
-        return Operand(tensor, self._residents[resident], self._length(tensor), resident[1].pieces is not None)
+        return Operand(tensor, self._persistent[key], self._length(tensor), key[1].pieces is not None)
 
     def _length(self, tensor: Tensor) -> Buffer:
         return self._buffers[tensor.length] if tensor.length else self._lengths[tensor.shape[0]]
 
 
 def entries_in_use(tensor: Tensor, inputs: Mapping[Tensor, np.ndarray]) -> int:
+    """Return how many of a tensor's leading entries are in use in a step with these inputs."""
     return int(inputs[tensor.length][0]) if tensor.length else tensor.shape[0]
 
 
 def plan_arena(timeline: Sequence[Tensor]) -> tuple[dict[Tensor, int], int]:
-    """The offset of each tensor that a kernel or another device writes, and the arena's size."""
+    """Return the offset of each tensor that a kernel or another device writes, and the arena's size."""
     last_use = {source.owner: time for time, node in enumerate(timeline) if node.is_computed for source in node.inputs}
     indexes: dict[Tensor, int] = {}
     lifetimes: list[Lifetime] = []
@@ -94,7 +100,7 @@ def plan_arena(timeline: Sequence[Tensor]) -> tuple[dict[Tensor, int], int]:
 
 
 def working_bytes(output: Tensor, backend: Backend) -> tuple[int, int]:
-    """The arena that a graph would need on this back end alone: without the output, and with it."""
+    """Return the size of the arena that a graph would need on this back end alone: without the output, and with it."""
     (end,) = lower(fuse([Tensor("send", output.dtype, output.shape, (output,))], backend.supports), backend)
     offsets, size = plan_arena(ordered([end]))
     result = offsets.get(end.inputs[0].owner), output.nbytes

@@ -3,8 +3,8 @@
     residual ─ norm ─┬─ rows of Q, K, V ─ their heads ─ columns of the output ─┬─ all-reduce ─ residual
       (on all ranks) └─ (the other ranks, with other rows) ────────────────────┘
 
-On a rank, a node is there whole, or as a slice, or as a term of a sum over the ranks. A product with cut columns gives
-a term, and asks for a slice of its input. That wish passes back through the graph until it reaches weights. The term
+On a rank, a node is there whole, or as a slice, or as a term of a sum over the ranks. A matmul with cut columns gives
+a term, and asks for a slice of its input. That request passes back through the graph until it reaches weights. The term
 passes forward for as long as ops are linear, so that experts, biases and adapters need no all-reduce of their own.
 """
 
@@ -17,13 +17,15 @@ import numpy as np
 from gpullm.graph import Tensor, constant, ops, ordered
 from gpullm.graph.ops.exchanges import all_reduce, receive, send
 from gpullm.graph.ops.indexing import stored_rows
+from gpullm.runtime.fusion import count_uses
 from gpullm.runtime.splits.cuts import Cuts
 from gpullm.runtime.splits.share import Share, is_write
 from gpullm.runtime.splits.slicing import Cut, needs, piece_of, slice_of
-from gpullm.runtime.wide_fusion import count_uses
 
 
 class RowSplit:
+    """The `Split` for `split_mode="row"`, which shards weights and caches at the given cuts."""
+
     def __init__(self, rank: int, cuts: Cuts) -> None:
         self.rank, self.cuts = rank, cuts
         # All graphs must read the same leaves, since those are what is uploaded.
@@ -34,12 +36,13 @@ class RowSplit:
         return _Rewriting(self, outputs).share
 
     def piece(self, leaf: Tensor, cut: Cut) -> Tensor:
+        """Return a cut of a constant or a state, as the same leaf for every graph."""
         if cut not in (pieces := self._pieces.setdefault(leaf, {})):
             pieces[cut] = piece_of(leaf, cut)
         return pieces[cut]
 
     def look_up(self, matrix: Tensor, tokens: Tensor) -> Tensor:
-        """The rows of a vocabulary that this rank has, and zeros for the other tokens."""
+        """Return the rows of a vocabulary that this rank has, and zeros for the other tokens."""
         if (cut := self.cuts.vocabularies[matrix][self.rank]) not in self._ownership:
             rows = np.arange(matrix.shape[0], dtype=np.int32)[:, None] - cut.start
             is_own = (rows >= 0) & (rows < cut.stop - cut.start)
@@ -49,7 +52,7 @@ class RowSplit:
 
 
 class _Rewriting:
-    """Of one graph. Every node gets a whole version, of which those that are cut stay unused."""
+    """The rewriting of one graph for one rank. Every node gets a whole version, which stays unused if it is cut."""
 
     def __init__(self, split: RowSplit, outputs: Sequence[Tensor]) -> None:
         self._split, self._rank, self._cuts = split, split.rank, split.cuts
@@ -58,11 +61,11 @@ class _Rewriting:
         self._terms: dict[Tensor, Tensor] = {}  # until they are summed
         self._exchanges: list[Tensor] = []
         self._uses, nodes = count_uses(outputs), ordered(outputs)
-        # An adapter's product of the same input is cut like the model's own.
-        products = (
+        # An adapter's matmul of the same input is cut like the model's own.
+        matmuls = (
             node.inputs for node in nodes if node.definition.is_matmul and node.input("matrix") in self._cuts.columns
         )
-        self._cut_inputs = {x: self._cuts.columns[matrix][self._rank] for matrix, x, *_ in products}
+        self._cut_inputs = {x: self._cuts.columns[matrix][self._rank] for matrix, x, *_ in matmuls}
         for node in nodes:
             if term := self._term(node):
                 self._terms[node] = term
@@ -96,7 +99,7 @@ class _Rewriting:
         return self._slices[node, cut]
 
     def _term(self, node: Tensor) -> Tensor | None:
-        """This rank's term, if the node is a sum over the ranks."""
+        """Return this rank's term, if the node is a sum over the ranks."""
         if node.definition.is_matmul and (cut := self._cut_inputs.get(node.input("x"))):
             matrix, x, *ids = node.inputs
             inputs = self._slice(matrix, cut), ops.cont(self._slice(x, cut)), *map(self._whole, ids)
@@ -111,13 +114,13 @@ class _Rewriting:
             return sources[terms[0]]
         return replace(node, inputs=tuple(sources))
 
-    def _logits(self, product: Tensor) -> Tensor:
-        """Only rank 0 has them, and only it runs what follows."""
-        matrix, x = product.inputs
+    def _logits(self, matmul: Tensor) -> Tensor:
+        """Gather the logits of a sharded vocabulary. Only rank 0 has them, and only it runs what follows."""
+        matrix, x = matmul.inputs
         cuts = [cut._replace(axis=-1) for cut in self._cuts.vocabularies[matrix]]
         inputs = self._slice(matrix, cuts[self._rank]._replace(axis=-2)), self._whole(x)
-        pieces = self._collect(product, replace(product, shape=cuts[self._rank].shape(product), inputs=inputs), cuts)
-        return ops.concat(pieces, -1) if pieces else product
+        pieces = self._collect(matmul, replace(matmul, shape=cuts[self._rank].shape(matmul), inputs=inputs), cuts)
+        return ops.concat(pieces, -1) if pieces else matmul
 
     def _output(self, node: Tensor) -> list[Tensor]:
         if node.op == "gather" and (cuts := self._cuts.states.get(node.input("source").name)):
@@ -126,7 +129,7 @@ class _Rewriting:
         return [] if self._rank else [whole]
 
     def _collect(self, node: Tensor, own: Tensor, cuts: Sequence[Cut]) -> list[Tensor]:
-        """The distinct slices of a node, on rank 0."""
+        """Return the distinct slices of a node, on rank 0."""
         senders = [rank for rank, cut in enumerate(cuts) if not rank or cut != cuts[rank - 1]]
         # Rank 0 sends too, or it would compute its own slice only after it has waited for the others'.
         if self._rank in senders:
@@ -139,7 +142,7 @@ class _Rewriting:
 
 
 def _is_linear(node: Tensor, positions: Sequence[int]) -> bool:
-    """In those of its inputs, but for an addend."""
+    """Return whether a node is linear in the inputs at these positions, but for an addend."""
     if node.op in ("add", "mul"):
         return all(node.inputs[at].shape == node.shape for at in positions) and (node.op, len(positions)) != ("mul", 2)
     if node.op == "scale":

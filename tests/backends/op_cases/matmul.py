@@ -1,3 +1,5 @@
+"""Op cases for matmuls, experts and the other linear algebra."""
+
 import numpy as np
 import torch
 

@@ -12,7 +12,7 @@ from tests.comparing import relative_error
 SHAPES = [(12,), (3, 4), (4, 3), (2, 2, 3), (1, 12), (12, 1)]
 
 
-def run_formula(output, *operands, steps):
+def run_fused_elementwise(output, *operands, steps):
     """With NumPy, since a device would compile a kernel for each."""
     stack, loads = [], iter(operands)
     for op, takes, numbers in steps:
@@ -49,7 +49,7 @@ def test_random_chains(monkeypatch, tokens):
         output = ops.cont(random_tensor(make, SHAPES[make.random.integers(len(SHAPES))], 4))
         plain = Program([output], Placement(reference.ReferenceBackend()))
         with monkeypatch.context() as patch:
-            patch.setitem(reference._OPS, "formula", run_formula)
+            patch.setitem(reference._OPS, "formula", run_fused_elementwise)
             fused = Program([output], Placement(reference.ReferenceBackend()))
             assert relative_error(fused.run(make.inputs)[0], plain.run(make.inputs)[0]) <= FLOAT32
         plain_kernels, fused_kernels = plain_kernels + len(plain.calls[0]), fused_kernels + len(fused.calls[0])

@@ -1,5 +1,6 @@
-// The operands of a formula, with any strides. Defined by the launcher: the types SOURCE and TARGET, and how many
-// OPERANDS there are. A formula's text calls the ops of functions.cuh on `x(0)`, `x(1)` and so on, with `numbers`.
+// The operands of a fused element-wise chain, with any strides. The chain's text calls the ops of functions.cuh on
+// `x(0)`, `x(1)` and so on, with `numbers`. Defined by the launcher: the types SOURCE and TARGET, and how many OPERANDS
+// there are.
 #include "functions.cuh"
 
 constexpr int MAX_AXES = 8;

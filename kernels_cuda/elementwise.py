@@ -1,4 +1,4 @@
-"""Launches of element-wise ops and norms, alone or several in one kernel."""
+"""The launcher of element-wise ops and norms, alone or fused into one kernel."""
 
 import math
 from collections.abc import Sequence
@@ -6,27 +6,29 @@ from typing import NamedTuple
 
 import torch
 
-from kernels_cuda.grids import element_types, flat, whole_warps
-from kernels_cuda.launches import Argument, Defines, RawKernel, RawLaunch
+from kernels_cuda.launches import Argument, Defines, RawKernel, RawLaunch, element_types, flat, whole_warps
 
 MAX_OPERANDS = MAX_NUMBERS = 4
 
-Step = tuple[str, int, tuple[float, ...]]
+StackOp = tuple[str, int, tuple[float, ...]]
 """An op, how many values it takes from a stack, and its numbers. One that takes none loads the next operand."""
 
 
 class Strided(NamedTuple):
+    """An operand's memory and its strides."""
+
     values: torch.Tensor  # flat
-    strides: tuple[int, ...]  # the `Axes` of formula.cuh
+    strides: tuple[int, ...]  # the `Axes` of strided.cuh
 
 
-def fits(steps: Sequence[Step]) -> bool:
+def fits(steps: Sequence[StackOp]) -> bool:
+    """Return whether one kernel has room for the operands and the numbers of these steps."""
     operands, numbers = sum(takes == 0 for _, takes, _ in steps), sum(len(numbers) for _, _, numbers in steps)
     return operands <= MAX_OPERANDS and numbers <= MAX_NUMBERS
 
 
 def launch(
-    steps: Sequence[Step],
+    steps: Sequence[StackOp],
     output: Strided,
     operands: Sequence[Strided],
     length: torch.Tensor,
@@ -34,7 +36,10 @@ def launch(
     sizes: tuple[int, ...],
     width: int,
 ) -> RawLaunch:
-    """`sizes` are the `Axes` of the result, and `width` is that of a norm's rows. Numbers are no part of the kernel."""
+    """Return the launch of a fused element-wise chain.
+
+    `sizes` are the `Axes` of the result, and `width` is that of a norm's rows. Numbers are no part of the kernel.
+    """
     numbers = [number for _, _, own in steps for number in own]
     padded = [*operands, *[operands[0]] * (MAX_OPERANDS - len(operands))]
     arguments: tuple[Argument, ...] = (
@@ -52,7 +57,7 @@ def launch(
     )
 
 
-def _texts(steps: Sequence[Step]) -> dict[str, str | int]:
+def _texts(steps: Sequence[StackOp]) -> dict[str, str | int]:
     stack: list[str] = []
     texts: dict[str, str | int] = {}
     loaded = counted = 0

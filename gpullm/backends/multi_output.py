@@ -1,4 +1,4 @@
-"""Kernels with several results. The allocator sees one node, a bundle, and each result is a dense part of that."""
+"""Multi-output ops. The allocator sees one node of bytes, and each result is a dense `part` of that node."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,18 +10,24 @@ from gpullm.graph import Tensor
 
 
 class Result(NamedTuple):
+    """The type and shape of one result of a multi-output op, and its place in that op's memory."""
+
     dtype: str
     shape: tuple[int, ...]
-    start: int = 0  # in its bundle's bytes
+    start: int = 0  # in the multi-output node's bytes
 
     def within(self, memory: Buffer) -> Buffer:
+        """Return this result's slice of the multi-output node's memory."""
         return memory[self.start :][: quant.storage_bytes(self.dtype, self.shape)]
 
 
-def bundle(
+def multi_output(
     op: str, results: Sequence[Result], inputs: Sequence[Tensor], options: Mapping[str, Any], like: Tensor
 ) -> Tensor:
-    """All results have the leading axis of `like`. One that no part is made of is the kernel's scratch."""
+    """Return one node that holds several results, each aligned.
+
+    All results have the leading axis of `like`. One that no part is made of is the kernel's scratch.
+    """
     placed, end = [], 0
     for result in results:
         placed.append(result._replace(start=-(-end // ALIGNMENT) * ALIGNMENT))
@@ -30,19 +36,20 @@ def bundle(
     return Tensor(op, "I8", shape, tuple(inputs), {**options, "results": tuple(placed)}, like.length)
 
 
-def part(bundled: Tensor, index: int) -> Tensor:
-    result = bundled.options["results"][index]
-    return Tensor("part", result.dtype, result.shape, (bundled,), {"result": result}, bundled.length)
+def part(node: Tensor, index: int) -> Tensor:
+    """Return one result of a multi-output node. Unlike a view, it has dense memory of its own to show to any kernel."""
+    result = node.options["results"][index]
+    return Tensor("part", result.dtype, result.shape, (node,), {"result": result}, node.length)
 
 
 def with_scratch(node: Tensor, dtype: str, shape: tuple[int, ...]) -> Tensor:
-    """The same node, whose kernel also gets memory to work in."""
+    """Return the same node, whose kernel also gets scratch memory of this type and shape."""
     results = Result(node.dtype, node.shape), Result(dtype, shape)
-    return part(bundle(node.op, results, node.inputs, node.options, node), 0)
+    return part(multi_output(node.op, results, node.inputs, node.options, node), 0)
 
 
 def results_of(output: Operand) -> list[Operand]:
-    """What a kernel writes, whether that is a bundle or not."""
+    """Return the operands that a kernel writes: each result of a multi-output op, or else the output itself."""
     if "results" not in output.tensor.options:
         return [output]
     results = enumerate(output.tensor.options["results"])
@@ -50,7 +57,7 @@ def results_of(output: Operand) -> list[Operand]:
 
 
 def memory_of(tensor: Tensor, owners_memory: Buffer) -> Buffer:
-    """What a tensor's layout counts from: all of its owner's memory, or of a bundle just its own result."""
+    """Return the memory that a tensor's layout counts from: its owner's, or one result's of a multi-output op."""
     while tensor.is_alias and tensor.op != "part":
         tensor = tensor.inputs[0]
     return tensor.options["result"].within(owners_memory) if tensor.op == "part" else owners_memory

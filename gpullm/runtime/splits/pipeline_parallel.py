@@ -1,18 +1,19 @@
-"""Each rank runs some of the layers, and sends the residual stream on."""
+"""Pipeline parallelism: each rank runs some of the layers, and sends the residual stream on."""
 
 from collections.abc import Mapping, Sequence
 
 from gpullm.graph import Tensor, ordered
 from gpullm.graph.definitions import FUSED_OPS
 from gpullm.graph.ops.exchanges import receive, send
-from gpullm.runtime.crossing import localize
+from gpullm.runtime.partition import localize
 from gpullm.runtime.placement import layers_of
 from gpullm.runtime.splits.share import Share, is_write
 
 
 class LayerSplit:
+    """The `Split` for `split_mode="layer"`. `owners` has the rank of every layer."""
+
     def __init__(self, rank: int, owners: Mapping[int, int]) -> None:
-        """`owners` has the rank of every layer."""
         self._rank, self._owners = rank, owners
 
     def share(self, outputs: Sequence[Tensor]) -> Share:
@@ -22,7 +23,7 @@ class LayerSplit:
         homes = {node: owner for node, owner in owners.items() if node.inputs and not node.is_alias}
         for node in list(homes):
             if node.op == "mul" and (node.inputs[0].op, "mul") in FUSED_OPS:
-                homes[node.inputs[0]] = homes[node]  # or a block's input would cross twice, with and without its norm
+                homes[node.inputs[0]] = homes[node]  # or a block's input would be sent twice, with and without its norm
         wanted = [(output, owners[output] if is_write(output) else 0) for output in outputs]
         copies = localize(nodes, homes, wanted, lambda node: receive(node, homes[node]))
 
