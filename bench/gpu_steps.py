@@ -57,7 +57,7 @@ def agreement(folder: Path) -> Findings:
         path, logits = write_model(folder / f"{dtype}.gguf", SHAPES["tiny"], dtype), {}
         for mode in ("reference", "eager", "replay"):
             with LLM(path, device="reference" if mode == "reference" else "cuda", kv_cache_type="f32") as llm:
-                if isinstance(backend := llm._engine.devices.chosen[0], CudaBackend):
+                if isinstance(backend := llm.instruments().backends[0], CudaBackend):
                     backend.captures = mode == "replay"
                 sequence = llm.sequence()
                 logits[mode] = np.concatenate([sequence.append(chunk) for chunk in chunks])
@@ -101,9 +101,9 @@ def _matmul_runs(placement: Placement, matrix: Tensor, values: np.ndarray, repea
     """Yield the results of so many runs, in the bucket that the engine would use."""
     inputs = Inputs(len(values))
     program = Program([ops.mul_mat(matrix, inputs.add(values))], placement)
-    (backend,) = program.frames
+    (backend,) = program.bindings
     for _ in range(repeats):
-        with backend.buffer_type.memory.writing(placement.residents.arena(backend.buffer_type, 0)) as host:
+        with backend.buffer_type.memory.writing(placement.persistent_buffers.arena(backend.buffer_type, 0)) as host:
             host[:] = 0xFF  # NaN, in place of the last run's right answers
         yield program.run(inputs.values)[0]
 

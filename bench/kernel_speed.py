@@ -76,7 +76,7 @@ class Attention(NamedTuple):
         spans = placeholder("I32", (queries[0].shape[0], 2), length=queries[0].length)
         places = [(start, start + at) for start in range(0, slots, length) for at in range(self.depth + 1, length + 1)]
         table = constant(np.arange(slots, dtype=np.int32))
-        is_scattered = is_decoding and tokens > BUCKETS[1]
+        is_decode_batch = is_decoding and tokens > BUCKETS[1]
         outputs = [
             attend(
                 q,
@@ -85,7 +85,7 @@ class Attention(NamedTuple):
                 table,
                 spans,
                 scale=self.size**-0.5,
-                is_scattered=is_scattered,
+                is_decode_batch=is_decode_batch,
             )
             for q in queries
         ]

@@ -21,7 +21,7 @@ from bench.passages import PASSAGES
 from bench.peer import VERSION, Peer
 from gpullm import Tokenizer
 from gpullm.backends.cores import usable_cores
-from gpullm.conversion.mixes import file_type, mix_named
+from gpullm.conversion.mixes import canonical_mix, file_type
 from gpullm.conversion.quantize import quantize
 from gpullm.conversion.recoding import Options
 from gpullm.files import GgufFile
@@ -85,7 +85,7 @@ def compare(model: Path, mix: str, truth: list[np.ndarray], options: Options, fo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", type=Path)
-    parser.add_argument("--types", nargs="+", type=mix_named, default=USUAL)
+    parser.add_argument("--types", nargs="+", type=canonical_mix, default=USUAL)
     parser.add_argument("--tokens", type=int, default=512, help="of each passage")
     parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()

@@ -27,8 +27,8 @@ ROUNDS = {"decode": 25, "batch": 7, "prefill": 3}
 
 def layer_bytes(llm: LLM) -> int:
     """Of the blocks' weights that this process has uploaded. That is counted, and not taken from the plan."""
-    runner = llm._engine.runner
-    held = runner._placement.residents._buffers.items()
+    runner = llm.instruments().runner
+    held = runner._placement.persistent_buffers._buffers.items()
     weights = (copies for leaf, copies in held if leaf.op == "constant" and leaf.layer in range(runner.model.layers))
     return sum(len(buffer) for copies in weights for buffer in copies.values())
 
@@ -63,7 +63,7 @@ def main() -> None:
 
 def compare(whole: LLM, others: list[LLM], works: list[str]) -> None:
     print(f"One process holds {layer_bytes(whole) / 1e6:.1f} MB. Processor: {cpu_info().description}\n")
-    print("| Work | One process | By row | By layer | One process with all threads |\n| --- |" + " ---: |" * 4)
+    print("| BatchItem | One process | By row | By layer | One process with all threads |\n| --- |" + " ---: |" * 4)
     benches = [Bench(llm) for llm in (whole, *others)]
     for workload, count in ((WORKS[name], ROUNDS[name]) for name in works):
         for bench in benches:

@@ -8,7 +8,7 @@ from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops import recurrence
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import stored_rows, write_rows
-from gpullm.graph.ops.products import mix_experts
+from gpullm.graph.ops.matmul import mix_experts
 from gpullm.graph.ops.rotary import rope_by
 
 

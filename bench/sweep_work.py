@@ -101,7 +101,7 @@ class Attention(NamedTuple):
 
         def attended() -> Tensor:
             operands = inputs.add(q), constant(keys, self.dtype), constant(values, self.dtype), table, spans
-            return attend(*operands, scale=self.size**-0.5, bias=bias, is_scattered=self.sequences > 1)
+            return attend(*operands, scale=self.size**-0.5, bias=bias, is_decode_batch=self.sequences > 1)
 
         return Graph([attended() for _ in range(copies)], inputs.values)
 

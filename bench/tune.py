@@ -32,7 +32,7 @@ from gpullm.backends.discovery import simulated_gpus
 from gpullm.benchmark.ceilings import seconds
 from gpullm.progress import no_progress
 from gpullm.runtime import Placement, Program
-from gpullm.storage import written_atomically
+from gpullm.storage import atomic_write
 from kernels_cuda import tuning
 from kernels_cuda.tuning import Row, Settings, Table
 
@@ -44,7 +44,7 @@ CHOICES = {
     "threads": (64, 128, 256, 512),
     "in_flight": (1, 2, 4, 8, 16),
     "prefetched": (4096, 16384, 32768, 65536, 131072),
-    "most_splits": (4, 8, 16, 32),
+    "max_splits": (4, 8, 16, 32),
     "warps": (4, 8),
     "stages": (1, 2, 3, 4, 5, 6, 7),
     "tokens": (16, 32, 64, 128, 256),
@@ -110,7 +110,7 @@ class Trial:
         """For a layer, with the table that is being tried. Infinite if the result is wrong."""
         outputs, inputs = self._graph
         program = Program(outputs, self._placement)
-        arena = self._placement.residents.arena(self._backend.buffer_type, 0)
+        arena = self._placement.persistent_buffers.arena(self._backend.buffer_type, 0)
         with self._backend.device.writing(arena) as host:
             host[:] = 0xFF  # NaN, in place of the last candidate's right answers
         actual, *_ = program.run(inputs, fetched=[len(self._expected)] + [0] * (len(outputs) - 1))
@@ -199,7 +199,7 @@ class Sweep:
 
     def _save(self, table: Table) -> None:
         self._table = table
-        with written_atomically(self._path) as partial:
+        with atomic_write(self._path) as partial:
             partial.write_text(table.text(), "utf-8")
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from gguf import TokenType
 
 from gpullm.files import Metadata, writer
-from gpullm.tokenizers.byte_pairs import spell_bytes
+from gpullm.tokenizers.bpe import spell_bytes
 
 SCHEMES = "gpt2", "gemma4", "llama", "bert", "t5", "rwkv"
 

@@ -7,7 +7,7 @@ import re
 import numpy as np
 
 
-def whole_number(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> int | None:
+def checked_int(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> int | None:
     """Return `value` as an int within the bounds. None passes, since it always means that gpullm chooses."""
     if value is None:
         return None
@@ -17,7 +17,7 @@ def whole_number(name: str, value: object, minimum: float = -math.inf, maximum: 
     return int(value)
 
 
-def real_number(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> float | None:
+def checked_float(name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf) -> float | None:
     """Return `value` as a finite float within the bounds. None passes."""
     if value is None:
         return None

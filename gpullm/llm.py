@@ -1,36 +1,38 @@
-"""The public face: a loaded model."""
+"""`LLM`: a loaded model, and all that callers can do with one."""
 
 import logging
 import os
 import time
-from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
-from gpullm.arguments import flag, real_number, require_text, whole_number
-from gpullm.backends import MAX_THREADS, Devices, WrongKernelError
+from gpullm.arguments import checked_float, flag, require_text
+from gpullm.backends import Devices, WrongKernelError
 from gpullm.backends.cores import usable_cores
 from gpullm.chat import Chat, ChatTemplate, stored_templates
+from gpullm.config import EngineConfig
 from gpullm.conversion import locate
-from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob, checked_wishes
-from gpullm.engine.batches import Batches, CheckedJobs, Params, Result
+from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob
+from gpullm.engine.batch_calls import BatchCalls, CheckedCall, Params, Result
 from gpullm.engine.distributed import rank_runner
-from gpullm.engine.drafting import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.engine.engine import Engine
+from gpullm.engine.instruments import Instruments
 from gpullm.engine.loop import await_dropped_engines
-from gpullm.engine.requests import Prompt, Requests, checked_params, completion
-from gpullm.engine.runner import Runner
-from gpullm.engine.wishes import Wishes
+from gpullm.engine.model_runner import ModelRunner
+from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion
+from gpullm.engine.speculative import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.errors import UnsupportedError
 from gpullm.files import ModelFile, weights_digest
 from gpullm.models import Adapter, Model, load_model
 from gpullm.progress import Progress, cancellable, no_progress
 from gpullm.ranks import joining, read_launch
-from gpullm.sampling import Samplers, SamplingParams
+from gpullm.sampling import SamplerFactory, SamplingParams
 from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
 from gpullm.storage import user_path
@@ -54,12 +56,14 @@ class LLM:
         gpu_layers: How many of the last layers go to GPUs, or -1 for all. By default as many as fit.
         tensor_split: Each device's share of those layers. By default the devices end up equally full.
         cpu_experts: Keep the experts on the CPU: of all layers, or of so many of the first. By default only to fit.
-        split_mode: Share the model between torchrun's processes, by `"layer"` or by `"row"`. Each has one device,
-            and a share of `tensor_split`. All of them load the model; then rank 0 uses it, and the others `follow`.
+        split_mode: Share the model between torchrun's processes: `"layer"` is pipeline parallel, and `"row"` is tensor
+            parallel. Each has one device, and a share of `tensor_split`. All of them load the model; then rank 0
+            uses it, and the others `follow`.
         context_length: The most tokens in one sequence. By default the trained length, up to 32,768, or for an
             encoder up to 8,192.
         max_sequences: The most sequences and requests that hold a cache at once. Further requests wait.
         cache_tokens: The size of the cache that all sequences share.
+        batch_tokens: The most tokens in one step. By default 512, or up to 4,096 if the whole model is on GPUs.
         kv_cache_type: `"f16"`, `"bf16"`, `"f32"`, `"q8_0"`, `"q5_1"`, `"q5_0"`, `"q4_1"`, `"q4_0"` or `"iq4_nl"`.
         threads: For work on the CPU. By default the physical cores that the process may use.
         prefill_threads: For steps of more than one token, which gain more from them. By default `threads`.
@@ -86,6 +90,7 @@ class LLM:
         context_length: int | None = None,
         max_sequences: int | None = None,
         cache_tokens: int | None = None,
+        batch_tokens: int | None = None,
         kv_cache_type: str = "f16",
         threads: int | None = None,
         prefill_threads: int | None = None,
@@ -97,8 +102,23 @@ class LLM:
         progress: Callable[[str, int, int], object] | None = None,
     ) -> None:
         started = time.perf_counter()
-        if not isinstance(draft, str | os.PathLike | None):
-            raise TypeError(f'draft must be "lookup" or a model\'s name, not {type(draft).__name__}')
+        config = EngineConfig(
+            device=device,
+            gpu_layers=gpu_layers,
+            tensor_split=tensor_split,
+            cpu_experts=cpu_experts,
+            split_mode=split_mode,
+            context_length=context_length,
+            max_sequences=max_sequences,
+            cache_tokens=cache_tokens,
+            batch_tokens=batch_tokens,
+            kv_cache_type=kv_cache_type,
+            threads=threads,
+            prefill_threads=prefill_threads,
+            draft=draft,
+            mmap=mmap,
+            mlock=mlock,
+        )
         if chat_template is not None:
             require_text("chat_template", chat_template)
             if "{{" not in chat_template:
@@ -108,72 +128,55 @@ class LLM:
         if progress is not None and not callable(progress):
             raise TypeError(f"progress must be callable, not {type(progress).__name__}")
         progress = no_progress if progress is None else cancellable(progress)
-        mmap, mlock = flag("mmap", mmap), flag("mlock", mlock)
         overrides = {
             key: value.item() if isinstance(value, np.generic) else value
             for key, value in (metadata_overrides or {}).items()
         }
-        threads = whole_number("threads", threads, 1, MAX_THREADS)
-        prefill_threads = whole_number("prefill_threads", prefill_threads, 1, MAX_THREADS)
-        if split_mode not in (None, "layer", "row"):
-            raise ValueError(f'split_mode must be "layer" or "row", not {split_mode!r}')
-
         own_gpu = None
         if launch := read_launch() if split_mode else None:
-            device, own_gpu, threads = launch.own_device(device), launch.local_rank, threads or launch.own_cores
+            own_gpu = launch.local_rank
+            config = replace(config, device=launch.own_device(device), threads=config.threads or launch.own_cores)
 
         await_dropped_engines()
         with joining(launch, split_mode) as group, ExitStack() as on_failure:
             # The device comes first, so that nobody waits for a download to hear that it cannot be used.
-            devices = Devices(device, threads=threads, prefill_threads=prefill_threads, own_gpu=own_gpu)
-            on_failure.callback(devices.close)
-            wishes = checked_wishes(
-                devices,
-                context_length=context_length,
-                max_sequences=max_sequences,
-                cache_tokens=cache_tokens,
-                kv_cache_type=kv_cache_type,
-                gpu_layers=gpu_layers,
-                tensor_split=tensor_split,
-                cpu_experts=cpu_experts,
-                split_mode=split_mode,
-                ranks=group.size if group else 1,
+            devices = Devices(
+                config.device, threads=config.threads, prefill_threads=config.prefill_threads, own_gpu=own_gpu
             )
+            on_failure.callback(devices.close)
+            config.check_devices(devices, group.size if group else 1)
             with group.one_first_on_each_machine() if group else nullcontext():
                 path = locate(model, progress)
-            with closing(ModelFile(path, overrides, is_mapped=mmap)) as file:
+            with closing(ModelFile(path, overrides, is_mapped=config.mmap)) as file:
                 self._metadata, loaded = file.metadata, load_model(file)
                 if draft is not None and not loaded.is_causal:
                     raise UnsupportedError(f"this {loaded.architecture} is an encoder, which has no use for a draft")
                 self._tokenizer = Tokenizer(self._metadata)
-                samplers = Samplers(self._metadata, self._tokenizer)
+                samplers = SamplerFactory(self._metadata, self._tokenizer)
                 sources = [chat_template] if chat_template else stored_templates(self._metadata)
-                loaded.digest = weights_digest(file, progress, threads or usable_cores())
+                loaded.digest = weights_digest(file, progress, config.threads or usable_cores())
                 make_runner = partial(rank_runner, group) if group else _runner_on_fit_devices
-                runners = [make_runner(loaded, devices, wishes, progress, mlock=mlock)]
+                runners = [make_runner(loaded, devices, config, progress)]
             on_failure.callback(runners[0].close)
             draft = None if group and group.rank else draft  # rank 0 has all of it
             drafter: Drafter | None = PromptLookup() if draft == "lookup" else None
             if draft is not None and not drafter:
-                with closing(ModelFile(locate(draft, progress), is_mapped=mmap)) as draft_file:
+                with closing(ModelFile(locate(draft, progress), is_mapped=config.mmap)) as draft_file:
                     smaller = load_model(draft_file)
                     check_draft(loaded, smaller)
-                    runners.append(Runner(smaller, devices, wishes.for_draft(), progress, mlock=mlock))
+                    runners.append(ModelRunner(smaller, devices, config.for_draft_model(), progress))
                 drafter = DraftModel(runners[1], loaded.vocabulary)
             self._engine = Engine(runners, drafter, devices, progress, group)
             on_failure.pop_all()
-        memory: Counter[str] = Counter()
-        for share in (share for runner in runners for share in runner.shares):
-            name = f"{share.device} of rank {share.rank}" if share.rank else share.device
-            memory[name] += share.weight_bytes + share.cache_bytes + share.working_bytes
         templates, seconds = [ChatTemplate(one, self._tokenizer) for one in sources], time.perf_counter() - started
-        self._requests = Requests(self._engine, self._tokenizer, samplers, templates, seconds, memory)
-        self._batches = Batches(self._requests)
+        self._processor = InputProcessor(self._engine, self._tokenizer, samplers, templates, seconds)
+        self._calls = BatchCalls(self._processor)
         for key in file.new_keys - self._metadata.consulted:
             logger.warning("the override of %s has no effect: the file has no such key, and gpullm reads none", key)
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """The model's tokenizer."""
         return self._tokenizer
 
     @property
@@ -183,15 +186,38 @@ class LLM:
 
     @property
     def chat_template(self) -> str | None:
-        return next((template.source for template in self._requests.templates), None)
+        """The source of its chat template, if it has one."""
+        return next((template.source for template in self._processor.templates), None)
 
     @property
     def context_length(self) -> int:
-        return self._engine.runner.memory.context_length
+        """The most tokens in one sequence."""
+        return self._engine.runner.kv.context_length
 
     @property
     def max_sequences(self) -> int:
-        return self._engine.runner.memory.max_sequences
+        """The most sequences and requests that hold a KV cache at once."""
+        return self._engine.runner.kv.max_sequences
+
+    @property
+    def batch_tokens(self) -> int:
+        """The most tokens in one step."""
+        return self._engine.runner.batch_tokens
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether its prompts go to an encoder, as T5's do."""
+        return self._engine.runner.model.start_token is not None
+
+    @property
+    def chat_abilities(self) -> frozenset[str]:
+        """Which of `"tools"` and `"reasoning"` its replies can have. The first use renders a sample of the template."""
+        formats = list(self._processor.replies.values())
+        able = {
+            "tools": any(x.has_tool_calls for x in formats[-1:]),
+            "reasoning": any(x.has_reasoning for x in formats),
+        }
+        return frozenset(name for name, is_able in able.items() if is_able)
 
     @property
     def device(self) -> str:
@@ -201,12 +227,17 @@ class LLM:
     @property
     def placement(self) -> tuple[DevicePlan, ...]:
         """What each device holds."""
-        return self._engine.runner.shares
+        return self._engine.runner.placement
 
     @property
     def rank(self) -> int:
         """This process's number among those that share the model. It is 0 without a `split_mode`."""
         return self._engine.group.rank if self._engine.group else 0
+
+    @property
+    def ranks_done(self) -> Future[Exception | None] | None:
+        """With several ranks, a future for the end of their work together: the error if one was lost, or else None."""
+        return self._engine.group.verdict if self._engine.group else None
 
     @property
     def abilities(self) -> frozenset[str]:
@@ -218,9 +249,7 @@ class LLM:
     @property
     def activity(self) -> Activity:
         """What it is doing now. This never waits for a step."""
-        scheduler = self._engine.scheduler
-        running, waiting = len(scheduler.running), len(scheduler.waiting)
-        return Activity(running=running, waiting=waiting, steps=scheduler.steps, preemptions=scheduler.preemptions)
+        return self._engine.activity
 
     @property
     def failure(self) -> Exception | None:
@@ -229,13 +258,13 @@ class LLM:
 
     def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Continue a string (special tokens parsed, BOS added if the model asks), ids, a `Chat` or an `Infill`."""
-        return completion(*self._engine.run([self._requests.generation(prompt, checked_params(params))]))
+        return completion(*self._engine.run([self._processor.generation(prompt, checked_params(params))]))
 
     async def agenerate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
-        """As `generate`. Cancelling the task cancels the request."""
+        """Await what `generate` returns. Cancelling the task cancels the request."""
         import asyncio  # which a program without an event loop need not wait for
 
-        prepare = partial(self._requests.generation, prompt, params := checked_params(params))
+        prepare = partial(self._processor.generation, prompt, params := checked_params(params))
         # Compiling a constraint, rendering a chat, or tokenizing a long text would hold up the event loop.
         is_slow = params.json_schema or params.grammar or params.regex or isinstance(prompt, Chat)
         is_slow = is_slow or (isinstance(prompt, str) and len(prompt) > 4096)
@@ -244,35 +273,35 @@ class LLM:
 
     def generate_batch(self, prompts: Iterable[Prompt], params: Params = None) -> list[Completion]:
         """Continue many prompts together, with one `params` for all or one each. All are checked before any runs."""
-        return self._run(self._batches.generations(prompts, params))
+        return self._run(self._calls.generations(prompts, params))
 
     async def agenerate_batch(self, prompts: Iterable[Prompt], params: Params = None) -> list[Completion]:
-        """As `generate_batch`. Cancelling the task cancels them all."""
-        return await self._arun(partial(self._batches.generations, prompts, params))
+        """Await what `generate_batch` returns. Cancelling the task cancels them all."""
+        return await self._arun(partial(self._calls.generations, prompts, params))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
-        """As `generate`, piece by piece. A bad request raises here and now. Closing the stream cancels it."""
-        return self._engine.stream(self._requests.generation(prompt, checked_params(params), is_streamed=True))
+        """Yield a completion piece by piece. A bad request raises here and now. Closing the stream cancels it."""
+        return self._engine.stream(self._processor.generation(prompt, checked_params(params), is_streamed=True))
 
     def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncGenerator[Chunk, None]:
-        """As `stream`, for `async for`."""
-        return self._engine.astream(self._requests.generation(prompt, checked_params(params), is_streamed=True))
+        """Yield what `stream` does, for `async for`."""
+        return self._engine.astream(self._processor.generation(prompt, checked_params(params), is_streamed=True))
 
     def score(self, prompt: Prompt, *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
-        """Float32 `[tokens - 1]`: the log-probability of each token after the first."""
-        return self._run(self._batches.scorings([prompt], 0, adapters))[0].logprobs
+        """Return float32 `[tokens - 1]`: the log-probability of each token after the first."""
+        return self._run(self._calls.scorings([prompt], 0, adapters))[0].logprobs
 
     def logprobs(
         self, prompts: Iterable[Prompt], *, alternatives: int = 0, adapters: Sequence[Adapter] = ()
     ) -> list[list[TokenLogprob]]:
-        """As `score`, for many prompts: a record for each token after the first, with the likeliest in its place."""
-        return self._run(self._batches.recorded_scorings(prompts, alternatives, adapters))
+        """Score many prompts. Each token after the first gets a record, with the likeliest tokens in its place."""
+        return self._run(self._calls.recorded_scorings(prompts, alternatives, adapters))
 
     async def alogprobs(
         self, prompts: Iterable[Prompt], *, alternatives: int = 0, adapters: Sequence[Adapter] = ()
     ) -> list[list[TokenLogprob]]:
-        """As `logprobs`. Cancelling the task cancels the work."""
-        return await self._arun(partial(self._batches.recorded_scorings, prompts, alternatives, adapters))
+        """Await what `logprobs` returns. Cancelling the task cancels the work."""
+        return await self._arun(partial(self._calls.recorded_scorings, prompts, alternatives, adapters))
 
     def embed(
         self,
@@ -282,7 +311,7 @@ class LLM:
         pooling: str | None = None,
         adapters: Sequence[Adapter] = (),
     ) -> np.ndarray:
-        """Float32 `[len(texts), width]`. A text that is longer than the context is an error, and is never cut.
+        """Return float32 `[len(texts), size]`. A text that is longer than the context is an error, and is never cut.
 
         Args:
             texts: Strings or ids, as for `generate`.
@@ -291,7 +320,7 @@ class LLM:
                 after text. By default the file's, or else the mean for an encoder and the last token for a decoder.
             adapters: From `load_adapter`.
         """
-        return self._run(self._batches.embeddings(texts, normalize, pooling, adapters))
+        return self._run(self._calls.embeddings(texts, normalize, pooling, adapters))
 
     async def aembed(
         self,
@@ -301,42 +330,42 @@ class LLM:
         pooling: str | None = None,
         adapters: Sequence[Adapter] = (),
     ) -> np.ndarray:
-        """As `embed`. Cancelling the task cancels the work."""
-        return await self._arun(partial(self._batches.embeddings, texts, normalize, pooling, adapters))
+        """Await what `embed` returns. Cancelling the task cancels the work."""
+        return await self._arun(partial(self._calls.embeddings, texts, normalize, pooling, adapters))
 
     def rerank(self, query: str, documents: Iterable[str], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
-        """Float32 `[len(documents)]`, in their order: a reranker's score for each. The higher, the more relevant."""
-        return self._run(self._batches.rankings(query, documents, adapters))
+        """Return a reranker's float32 score for each document, in their order. The higher, the more relevant."""
+        return self._run(self._calls.rankings(query, documents, adapters))
 
     async def arerank(self, query: str, documents: Iterable[str], *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
-        """As `rerank`. Cancelling the task cancels the work."""
-        return await self._arun(partial(self._batches.rankings, query, documents, adapters))
+        """Await what `rerank` returns. Cancelling the task cancels the work."""
+        return await self._arun(partial(self._calls.rankings, query, documents, adapters))
 
     def render(self, chat: Chat) -> str:
-        """The text of a chat's prompt, to look at. As a prompt itself, it would let messages hold control tokens."""
+        """Return the text of a chat's prompt, to look at. As a prompt, it would let messages hold control tokens."""
         if not isinstance(chat, Chat):
             raise TypeError(f"chat must be a Chat, not {type(chat).__name__}")
-        return unsealed(self._requests.template(chat).render(chat))
+        return unsealed(self._processor.template(chat).render(chat))
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        """The ids that `generate` would run for a prompt."""
-        return self._requests.tokens(prompt)
+    def tokenize(self, prompt: Prompt, *, bounded: bool = False) -> list[int]:
+        """Return the ids that `generate` would run. With `bounded`, a text far beyond the context is refused early."""
+        return self._processor.bounded_tokens(prompt) if flag("bounded", bounded) else self._processor.tokens(prompt)
 
     def load_adapter(self, path: str | os.PathLike[str], *, scale: float = 1.0) -> Adapter:
-        """A GGUF LoRA adapter or control vector. It changes only the requests that name it in their `adapters`."""
-        if (checked := real_number("scale", scale)) is None:
+        """Load a GGUF LoRA adapter or control vector. It changes only the requests that name it in their `adapters`."""
+        if (checked := checked_float("scale", scale)) is None:
             raise TypeError("scale must be a number, not None")
-        return self._requests.load_adapter(user_path(path), checked)
+        return self._processor.load_adapter(user_path(path), checked)
 
     def sequence(
         self, *, state: str | os.PathLike[str] | None = None, adapters: Sequence[Adapter] = ()
     ) -> TokenSequence:
-        """A sequence under manual control: an empty one, or the one that was saved in a state file."""
+        """Open a sequence under manual control: an empty one, or the one that was saved in a state file."""
         origin = None if state is None else user_path(state)
-        return TokenSequence(self._requests, checked_adapters("adapters", adapters), origin)
+        return TokenSequence(self._processor, checked_adapters("adapters", adapters), origin)
 
     def follow(self) -> None:
-        """On a rank other than 0: work for that one until it closes the model. If a rank is lost, this raises."""
+        """Work for rank 0 until it closes the model. This is for the other ranks, and raises if a rank is lost."""
         if not (group := self._engine.group) or not group.rank:
             raise RuntimeError("follow is for the ranks other than 0 of a model with a split_mode")
         try:
@@ -346,10 +375,14 @@ class LLM:
         if failure:
             raise failure
 
+    def instruments(self) -> Instruments:
+        """Return the means by which `gpullm bench` measures the engine. They are not a stable interface."""
+        return Instruments(self._processor)
+
     def close(self) -> None:
         """Free the weights, the cache and the threads. A step that is running finishes, and then its requests fail."""
         self._engine.close()
-        for template in self._requests.templates:
+        for template in self._processor.templates:
             template.close()
 
     def __enter__(self) -> Self:
@@ -358,26 +391,24 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, batch: CheckedJobs[Result]) -> Result:
-        return batch.finish(self._engine.run(batch.jobs))
+    def _run(self, call: CheckedCall[Result]) -> Result:
+        return call.finish(self._engine.run(call.requests))
 
-    async def _arun(self, prepare: Callable[[], CheckedJobs[Result]]) -> Result:
-        """Tokenizing, rendering and compiling would hold up the event loop, and so would a large result."""
+    async def _arun(self, prepare: Callable[[], CheckedCall[Result]]) -> Result:
+        """Await a call. A thread tokenizes, compiles and builds the result, which would stall the event loop."""
         import asyncio  # which a program without an event loop need not wait for
 
-        batch = await asyncio.to_thread(prepare)
-        return await asyncio.to_thread(batch.finish, await self._engine.arun(batch.jobs))
+        call = await asyncio.to_thread(prepare)
+        return await asyncio.to_thread(call.finish, await self._engine.arun(call.requests))
 
 
-def _runner_on_fit_devices(
-    model: Model, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool
-) -> Runner:
+def _runner_on_fit_devices(model: Model, devices: Devices, config: EngineConfig, progress: Progress) -> ModelRunner:
     """Load a model. A GPU that fails its self-check is left out if "auto" chose it, and is otherwise an error."""
     while True:
         try:
-            return Runner(model, devices, wishes, progress, mlock=mlock)
+            return ModelRunner(model, devices, config, progress)
         except WrongKernelError as error:
-            if not devices.is_automatic or wishes.tensor_split:
+            if not devices.is_automatic or config.tensor_split:
                 raise
             logger.warning("leaving out %s: %s", error.device, error)
             devices.leave_out(error.device)

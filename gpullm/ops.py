@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from gpullm import graph, quant
-from gpullm.arguments import whole_number
+from gpullm.arguments import checked_int
 from gpullm.backends import MAX_THREADS, Devices
 from gpullm.graph import MAX_AXES, Tensor
 from gpullm.graph import ops as _graph_ops
@@ -67,7 +67,7 @@ def compute_all(tensors: Sequence[Tensor], *, device: str = "auto", threads: int
     if not isinstance(device, str):
         raise TypeError(f"device must be a string, not {type(device).__name__}")
     outputs = [cont(checks.tensor("compute", tensor)) for tensor in tensors]
-    with closing(Devices(device, threads=whole_number("threads", threads, 1, MAX_THREADS))) as devices:
+    with closing(Devices(device, threads=checked_int("threads", threads, 1, MAX_THREADS))) as devices:
         return Program(outputs, Placement(devices.chosen[0], cpu=devices.cpu)).run({})
 
 

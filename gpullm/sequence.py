@@ -1,8 +1,7 @@
-"""One sequence under manual control."""
+"""`TokenSequence`: one sequence of the KV cache, under manual control."""
 
 import os
 import threading
-import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,13 +13,13 @@ from typing import NoReturn, Self
 import numpy as np
 import numpy.typing as npt
 
-from gpullm.arguments import flag, whole_number
-from gpullm.engine import Chunk, Completion, states
+from gpullm.arguments import checked_int, flag
+from gpullm.engine import Chunk, Completion, state_file
+from gpullm.engine.batch import BatchKey
 from gpullm.engine.generation import Generation
-from gpullm.engine.jobs import Evaluation
-from gpullm.engine.requests import Prompt, Requests, checked_params, completion
-from gpullm.engine.work import Variant
-from gpullm.memory import SequenceState
+from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion
+from gpullm.engine.tasks import Evaluation
+from gpullm.kv_cache import SequenceState
 from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
 from gpullm.storage import user_path
@@ -28,26 +27,26 @@ from gpullm.tokenizers import token_array
 
 
 class TokenSequence:
-    """Tokens in, logits out. It comes from `LLM.sequence`, and holds its cache until closed or dropped.
+    """A sequence that takes tokens and gives logits. It comes from `LLM.sequence`, and holds its cache until closed.
 
     Ranges are half-open, and count positions. A call that raises leaves the sequence as it was.
     """
 
-    def __init__(self, requests: Requests, adapters: Sequence[Adapter], origin: "TokenSequence | Path | None") -> None:
-        self._requests, self._engine, self._runner = requests, requests.engine, requests.engine.runner
-        self._variant, self._adapters = requests.variant(adapters), tuple(adapters)
+    def __init__(
+        self, processor: InputProcessor, adapters: Sequence[Adapter], origin: "TokenSequence | Path | None"
+    ) -> None:
+        self._processor, self._engine, self._runner = processor, processor.engine, processor.engine.runner
+        self._context, self._adapters = processor.context(adapters), tuple(adapters)
         self._state, self._lock, self._is_streaming = SequenceState(), threading.Lock(), False
-        release = partial(self._engine.scheduler.close_sequence, self._state)
-        self._release = weakref.finalize(self, self._engine.loop.post, release)
-        memory = self._runner.memory
+        self._release, kv = self._engine.release_when_dropped(self, self._state), self._runner.kv
         try:
             if isinstance(origin, TokenSequence):
-                with origin._turn():
-                    origin._on_engine(partial(memory.fork, origin._state, self._state))
+                with origin._exclusive():
+                    origin._on_engine(partial(kv.fork, origin._state, self._state))
                 return
-            requests.require_logits()
-            file = states.StateFile(origin, self._runner, self._origin()) if origin else None
-            self._engine.call(partial(memory.open, self._state))
+            processor.require_logits()
+            file = state_file.StateFile(origin, self._runner, self._origin()) if origin else None
+            self._engine.call(partial(kv.open, self._state))
             if file:
                 self._engine.call(partial(file.restore, self._state))
         except BaseException:
@@ -56,31 +55,32 @@ class TokenSequence:
 
     @property
     def tokens(self) -> list[int]:
-        """In order of position, with -1 for each embedding."""
+        """Its tokens in order of position, with -1 for each embedding."""
         return list(self._state.tokens) if self._is_open else []
 
     @property
     def positions(self) -> list[int]:
+        """The position of each token."""
         return list(self._state.positions) if self._is_open else []
 
     def __len__(self) -> int:
         return len(self._state) if self._is_open else 0
 
     def append(self, tokens: Iterable[int], *, all_logits: bool = False) -> np.ndarray:
-        """Float32 logits: `[1, vocabulary]` for the last token, or `[len(tokens), vocabulary]` with `all_logits`."""
-        return self._evaluate(self._checked(tokens), self._variant, all_logits)
+        """Append tokens. Return float32 logits: `[1, vocabulary]` for the last, or with `all_logits` a row for each."""
+        return self._evaluate(self._checked(tokens), BatchKey(), all_logits)
 
     def append_embeddings(self, vectors: npt.ArrayLike, *, all_logits: bool = False) -> np.ndarray:
-        """As `append`, from `[count, width]` vectors that stand in for the embeddings of tokens."""
+        """Append `[count, hidden size]` vectors in place of tokens' embeddings, and return logits as `append` does."""
         if (given := np.asarray(vectors)).dtype.kind not in "fiu":
             raise TypeError(f"vectors must be numbers, not {given.dtype}")
-        if given.ndim != 2 or given.shape[1] != self._runner.model.width or not len(given):
-            raise ValueError(f"vectors must be [count, {self._runner.model.width}], not {list(given.shape)}")
+        if given.ndim != 2 or given.shape[1] != self._runner.model.hidden_size or not len(given):
+            raise ValueError(f"vectors must be [count, {self._runner.model.hidden_size}], not {list(given.shape)}")
         with np.errstate(over="ignore"):
             given = np.array(given, np.float32, order="C")
         if not np.isfinite(given).all():
             raise ValueError("vectors must be finite in float32")
-        return self._evaluate(given, self._variant._replace(takes_vectors=True), all_logits)
+        return self._evaluate(given, BatchKey(takes_vectors=True), all_logits)
 
     def hidden_states(self, tokens: Iterable[int], *, layers: Iterable[int]) -> np.ndarray:
         """Append, and give float32 `[len(layers), len(tokens), width]`: the residual stream after those blocks.
@@ -92,7 +92,7 @@ class TokenSequence:
         count = self._runner.model.layers
         if not (chosen := tuple(_integer("a layer", layer, -count, count - 1) % count for layer in layers)):
             raise ValueError("layers is empty")
-        return self._evaluate(self._checked(tokens), self._variant._replace(hidden_layers=chosen), False)
+        return self._evaluate(self._checked(tokens), BatchKey(hidden_layers=chosen), False)
 
     def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Append a prompt, which may be empty, and continue. Afterwards the sequence ends in the completion's tokens.
@@ -100,25 +100,25 @@ class TokenSequence:
         A string gets a BOS only at the start of the sequence. If this raises, its tokens are removed, but what it
         did to the earlier ones stays.
         """
-        with self._turn():
+        with self._exclusive():
             return completion(*self._engine.run([self._generation(prompt, params)]))
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
-        """As `generate`, piece by piece, from the first `next`. Closing it early is as if it had raised.
+        """Do what `generate` does, piece by piece, from the first `next`. Closing it early is as if it had raised.
 
         Until it ends, the sequence refuses other calls.
         """
-        with self._turn():
-            job, self._is_streaming = self._generation(prompt, params, is_streamed=True), True
+        with self._exclusive():
+            request, self._is_streaming = self._generation(prompt, params, is_streamed=True), True
         try:
-            yield from self._engine.stream(job)
+            yield from self._engine.stream(request)
         finally:
-            self._engine.settle()  # it must first take a cancelled job's tokens out
+            self._engine.settle()  # it must first take a cancelled request's tokens out
             self._is_streaming = False
 
     def fork(self) -> "TokenSequence":
-        """A copy. The two share the cache of what they have in common, and an edit of one never changes the other."""
-        return TokenSequence(self._requests, self._adapters, self)
+        """Return a copy. The two share the cache of their common tokens, and an edit of one never changes the other."""
+        return TokenSequence(self._processor, self._adapters, self)
 
     def remove(self, start: int, stop: int | None = None) -> None:
         """Forget the tokens in a range. The others keep their positions."""
@@ -136,12 +136,13 @@ class TokenSequence:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a state file for `LLM.sequence(state=path)`. An older file stays whole until the new one is."""
-        save = partial(states.save, self._runner, self._state, user_path(path), self._origin())
-        with self._turn():
+        save = partial(state_file.save, self._runner, self._state, user_path(path), self._origin())
+        with self._exclusive():
             self._catch_up()
             self._on_engine(save)
 
     def close(self) -> None:
+        """Free its part of the cache. Dropping the sequence does so too."""
         self._release()
 
     def __reduce__(self) -> NoReturn:
@@ -158,7 +159,7 @@ class TokenSequence:
         return self._release.alive
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         self._engine.require_usable()
         with self._lock:
             if not self._is_open:
@@ -178,52 +179,52 @@ class TokenSequence:
 
     def _generation(self, prompt: Prompt, params: SamplingParams | None, *, is_streamed: bool = False) -> Generation:
         params = checked_params(params)
-        if params.adapters and self._requests.variant(params.adapters) != self._variant:
+        if params.adapters and self._processor.context(params.adapters) != self._context:
             raise ValueError("a sequence keeps the adapters that it was opened with; give them to LLM.sequence")
         params = replace(params, adapters=self._adapters)
-        job = self._requests.generation(prompt, params, self._state, is_streamed=is_streamed)
-        self._requests.catch_up(self._state, self._variant, job.done)
-        return job
+        request = self._processor.generation(prompt, params, self._state, is_streamed=is_streamed)
+        self._processor.catch_up(self._state, self._context, request.num_computed_tokens)
+        return request
 
     def _catch_up(self) -> None:
-        self._requests.catch_up(self._state, self._variant, len(self._state))
+        self._processor.catch_up(self._state, self._context, len(self._state))
 
     def _checked(self, tokens: Iterable[int]) -> np.ndarray:
         if not len(checked := token_array(tokens, self._runner.model.vocabulary)):
             raise ValueError("there are no tokens to append")
         return checked
 
-    def _evaluate(self, given: np.ndarray, variant: Variant, all_logits: bool) -> np.ndarray:
-        with self._turn():
-            job = Evaluation(self._runner, self._state, given, variant, all_logits=flag("all_logits", all_logits))
+    def _evaluate(self, given: np.ndarray, key: BatchKey, all_logits: bool) -> np.ndarray:
+        with self._exclusive():
+            request = Evaluation(self._context, self._state, given, key, all_logits=flag("all_logits", all_logits))
             self._catch_up()
-            result: np.ndarray = self._engine.run([job])[0]
+            result: np.ndarray = self._engine.run([request])[0]
             return result
 
     def _edit(self, start: int, stop: int | None, move: Callable[[int], int | None]) -> None:
         first = _integer("start", start, 0)
         end = np.inf if stop is None else _integer("stop", stop, first)
 
-        state, memory = self._state, self._runner.memory
+        state, kv = self._state, self._runner.kv
 
-        def go_back() -> None:
-            memory.require_way_back(state, length := bisect_left(state.positions, first))
-            memory.truncate(state, length)
+        def truncate() -> None:
+            kv.require_rewind(state, length := bisect_left(state.positions, first))
+            kv.truncate(state, length)
 
         def rearrange() -> None:
             self._runner.rearrange(state, [move(at) if first <= at < end else at for at in state.positions])
 
-        with self._turn():
+        with self._exclusive():
             if move(first) is None and all(last < end for last in state.positions[-1:]):  # which must be quick
-                return self._on_engine(go_back)
+                return self._on_engine(truncate)
             self._catch_up()
             self._on_engine(rearrange)
 
-    def _origin(self) -> states.Origin:
-        return states.Origin.of(self._runner.model, self._variant.adaptations)
+    def _origin(self) -> state_file.Origin:
+        return state_file.Origin.of(self._runner.model, self._context.adapters)
 
 
 def _integer(name: str, value: object, minimum: float = -np.inf, maximum: float = np.inf) -> int:
-    if (number := whole_number(name, value, minimum, maximum)) is None:
+    if (number := checked_int(name, value, minimum, maximum)) is None:
         raise TypeError(f"{name} must be an integer, not None")
     return number

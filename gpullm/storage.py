@@ -48,7 +48,7 @@ def _temporary_cache(wanted: Path, reason: str) -> Path:
 
 
 @contextmanager
-def written_atomically(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield an empty file to write to, which replaces `path` only if the block raises no exception.
 
     A writer that is killed outright leaves its partial file behind, and the next one in that folder removes it.

@@ -76,7 +76,7 @@ def partials_shape(chip: int, tokens: int, heads: int, size: int, *, kv_heads: i
     Its third axis is the splits, of which many tokens need fewer.
     """
     use = tuning.choose(chip, "attention_splits", tokens=tokens)
-    count = min(use["most_splits"], -(-use["blocks"] // (tokens * kv_heads)))
+    count = min(use["max_splits"], -(-use["blocks"] // (tokens * kv_heads)))
     return tokens, heads, count, -(-size // 4) * 4 + 4
 
 

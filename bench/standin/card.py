@@ -125,7 +125,7 @@ class Card:
         self.fault: CudaError | None = None
         # A program may replace these three, to look at the host's side alone.
         self.execute: Callable[[KernelLaunch], None] = self._interpret
-        self.replay_seconds: float | None = None
+        self.replay_seconds: Callable[[Sequence[str]], float] | None = None  # from the names of its kernels
         self.poisons = True
 
         self.default_stream = Stream()
@@ -303,8 +303,8 @@ class Card:
                 work.run()
 
         with self._call():
-            seconds = sum(work.seconds for work in graph) if self.replay_seconds is None else self.replay_seconds
             kernels = tuple(name for work in graph for name in work.kernels)
+            seconds = self.replay_seconds(kernels) if self.replay_seconds else sum(work.seconds for work in graph)
             self.submit(stream, Work("replay", run, seconds, kernels=kernels))
 
     def refuse_during_capture(self, what: str) -> None:

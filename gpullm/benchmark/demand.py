@@ -1,7 +1,7 @@
 """The bytes that a step cannot avoid reading and the operations that it cannot avoid, counted on the model's graph.
 
 That is the graph before any back end has seen it, so padding, repacking and reading a thing twice all count against a
-kernel. Activations are left out, as is all arithmetic but matrix products and attention.
+kernel. Activations are left out, as is all arithmetic but matmuls and attention.
 """
 
 from collections import Counter
@@ -9,37 +9,37 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from gpullm.benchmark.workloads import Step
-from gpullm.engine.graphs import BUCKETS, MAX_OUTPUTS
-from gpullm.engine.runner import Runner
+from gpullm.benchmark.workloads import WorkloadStep
+from gpullm.engine.batch import MAX_OUTPUTS
+from gpullm.engine.model_runner import ModelRunner
 from gpullm.graph import Tensor, ops, ordered
-from gpullm.memory import CachedStep, SequenceState, Tail
+from gpullm.kv_cache import RECURRENT, CausalBatch, ScheduledChunk, SequenceState
 from gpullm.models import EMBEDDING
 from gpullm.quant import FORMATS
 from gpullm.runtime import Program
 
 Demand = Counter[tuple[str, str]]
-"""By device and resource. The resources are the fields of `Ceilings`."""
+"""Amounts by device and resource. The resources are the fields of `Ceilings`."""
 
 
 class Meter:
-    """For the engine's thread."""
+    """Counts the demand of a model's steps. Only the engine's thread may use it."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
-        self._graph = CachedStep(runner.cache, BUCKETS[-1], MAX_OUTPUTS)
+        self._graph = CausalBatch(runner.cache, runner.batch_tokens, min(runner.batch_tokens, MAX_OUTPUTS))
         forward = runner.model.forward(self._graph)
         self._nodes = [node for node in ordered([forward.logits or forward.final]) if node.is_computed]
         self._stacks = {node.inputs[0] for node in self._nodes if node.op == "mul_mat_id"}
         self._routes = list(dict.fromkeys(node.inputs[2] for node in self._nodes if node.op == "mul_mat_id"))
         self._router: Program | None = None
 
-    def runs(self, step: Step, sequences: int) -> bool:
-        """Whether `demand` runs the step again, to learn which experts it reads. Routers are far from uniform."""
+    def runs(self, step: WorkloadStep, sequences: int) -> bool:
+        """Return whether `demand` runs the step again, to learn which experts it reads."""
         return bool(self._routes) and len(step.positions) * sequences > 1
 
-    def demand(self, step: Step, sequences: Sequence[SequenceState]) -> Demand:
-        """The sequences end with the step's tokens, and their cache is filled."""
+    def demand(self, step: WorkloadStep, sequences: Sequence[SequenceState]) -> Demand:
+        """Return a step's demand. The sequences end with its tokens, and their cache is filled."""
         tokens, outputs = len(step.positions) * len(sequences), step.outputs * len(sequences)
         used_experts = self._used_experts(step, sequences)
         demand = Demand()
@@ -59,33 +59,34 @@ class Meter:
                     kind = "integer_operations" if FORMATS[leaf.dtype].recipe.codes else "float_operations"
                     demand[self._device(leaf), kind] += 2 * rows * node.size // node.shape[0] * leaf.width
         # A recurrent state is read once and written once.
-        for state in self._runner.cache.annex.tensors.values() if self._runner.cache.is_recurrent else ():
+        for state in self._runner.cache.groups[RECURRENT].tensors.values() if self._runner.cache.is_recurrent else ():
             read[state] = 2 * len(sequences) * state.nbytes // state.shape[0]
         for leaf, size in read.items():
             demand[self._device(leaf), "bytes"] += size
         return demand
 
-    def _attention(self, node: Tensor, step: Step, sequences: int) -> Iterator[tuple[tuple[str, str], int]]:
+    def _attention(self, node: Tensor, step: WorkloadStep, sequences: int) -> Iterator[tuple[tuple[str, str], int]]:
         keys, values = (x.owner for x in node.inputs[1:3])
         (_, heads, size), positions = node.shape, step.positions
-        cache = self._runner.cache
-        window = cache.window if cache.window and keys in cache.annex.tensors.values() else positions.stop
+        (spec,) = (spec for spec, group in self._runner.cache.groups.items() if keys.name in group.tensors)
+        window = spec.window or positions.stop
         slots = min(positions.stop, window + len(positions) - 1)
         pairs = sum(min(position + 1, window) for position in positions)
         yield (self._device(keys), "bytes"), sequences * slots * (keys.nbytes + values.nbytes) // keys.shape[0]
         yield (self._device(keys), "float_operations"), sequences * pairs * heads * 4 * size
 
-    def _used_experts(self, step: Step, sequences: Sequence[SequenceState]) -> dict[Tensor, int]:
-        """How many differ among the tokens' choices."""
+    def _used_experts(self, step: WorkloadStep, sequences: Sequence[SequenceState]) -> dict[Tensor, int]:
+        """Return how many distinct experts the tokens choose in each layer. Routers are far from uniform."""
         if not self.runs(step, len(sequences)):
             return {ids: ids.width for ids in self._routes}
         self._router = self._router or self._runner.program([ops.cont(ids) for ids in self._routes])
-        with self._runner.stepping([Tail(one, len(step.positions), step.outputs) for one in sequences]) as batch:
+        chunks = [ScheduledChunk(one, len(step.positions), step.outputs) for one in sequences]
+        with self._runner.stepping(chunks) as batch:
             choices = self._router.run(self._graph.inputs(batch))
         return {ids: len(np.unique(chosen)) for ids, chosen in zip(self._routes, choices, strict=True)}
 
     def _device(self, leaf: Tensor) -> str:
-        for share in self._runner.shares:
+        for share in self._runner.placement:
             ends = [EMBEDDING] * share.has_embedding + [self._runner.model.layers] * share.has_output
             if leaf.layer in (share.expert_layers if leaf in self._stacks else (*share.layers, *ends)):
                 return share.device

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpullm.engine.embedding import checked_output
-from gpullm.engine.graphs import MAX_OUTPUTS
+from gpullm.engine.batch import MAX_OUTPUTS
+from gpullm.engine.tasks import require_finite
 from gpullm.errors import UnsupportedError
 from gpullm.llm import LLM
 from gpullm.models import Adapter
@@ -20,6 +20,8 @@ SHORTEST_CHUNK = 8
 
 
 class Estimate(NamedTuple):
+    """A mean, and its uncertainty."""
+
     value: float
     error: float  # one standard error, as if the tokens were independent
 
@@ -28,7 +30,7 @@ class Estimate(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """An entry for each token that counts."""
+    """Two models' predictions, with an entry for each token that counts."""
 
     logprobs: np.ndarray
     base_logprobs: np.ndarray
@@ -59,7 +61,7 @@ def chunks_of(text: str, tokenizer: Tokenizer, length: int) -> np.ndarray:
 
 def score(llm: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] = ()) -> np.ndarray:
     """The log-probabilities of the tokens that count."""
-    return checked_output(llm.score(chunk, adapters=adapters)[len(chunk) // 2 :])
+    return require_finite(llm.score(chunk, adapters=adapters)[len(chunk) // 2 :])
 
 
 def require_same_vocabulary(llm: LLM, base: LLM) -> None:
@@ -90,7 +92,7 @@ def joined(parts: Sequence[Comparison]) -> Comparison:
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
     """In float64, since two good files may diverge by less than float32 resolves."""
-    shifted: np.ndarray = checked_output(logits).astype(np.float64)
+    shifted: np.ndarray = require_finite(logits).astype(np.float64)
     shifted -= shifted.max(axis=1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
     return shifted

@@ -97,8 +97,8 @@ def _detached_calls(program: Program) -> Iterator[tuple[_Kind, Call]]:
         for node, destination in sends:
             if destination:
                 receiver, arrival = destination
-                target = program.frames[receiver].target(arrival, node.shape)
-                _copy(backend, program.frames[backend].source(node, node.shape), receiver, target)
+                target = program.bindings[receiver].target(arrival, node.shape)
+                _copy(backend, program.bindings[backend].source(node, node.shape), receiver, target)
 
 
 def _is_in_arena(operand: Operand) -> bool:

@@ -22,8 +22,9 @@ _OPERATIONS = ("float_operations", "integer_operations")
 
 
 def describe(name: str, llm: LLM, ceilings: Mapping[str, Ceilings], threads: int, prefill_threads: int) -> Record:
-    """All that the records of one loaded model share."""
-    gpus = {one.name: cast(Any, one).device.description for one in llm._engine.devices.chosen if is_gpu(one)}
+    """Return the fields that all records of one loaded model share."""
+    engine = llm.instruments()
+    gpus = {one.name: cast(Any, one).device.description for one in engine.backends if is_gpu(one)}
     versions = {"gpullm": gpullm.__version__, "python": platform.python_version()}
     versions |= {package: metadata.version(package) for package in ("numpy", "numba")}
     versions |= {
@@ -32,10 +33,10 @@ def describe(name: str, llm: LLM, ceilings: Mapping[str, Ceilings], threads: int
     return {
         "model": name,
         "weight_bytes": sum(share.weight_bytes for share in llm.placement),
-        "cache_type": llm._engine.runner.cache.dtype.lower(),
+        "cache_type": engine.runner.cache.dtype.lower(),
         "threads": threads,
         "prefill_threads": prefill_threads,
-        "split_mode": llm._engine.group.split_mode if llm._engine.group else None,
+        "split_mode": engine.split_mode,
         "simulated": bool(gpus and simulated_gpus()),
         "devices": [
             {
@@ -53,6 +54,7 @@ def describe(name: str, llm: LLM, ceilings: Mapping[str, Ceilings], threads: int
 
 
 def record(setting: Record, measured: Measurement, ceilings: Mapping[str, Ceilings]) -> Record:
+    """Return one measurement as a record, with the fields of its setting."""
     kind, tokens, depth, sequences = measured.workload
     beside_limits = {
         "bytes": measured.amount("bytes"),

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from gpullm.engine.graphs import BUCKETS, MAX_OUTPUTS
+from gpullm.engine.batch import MAX_OUTPUTS
 
 MAX_SEQUENCES = MAX_OUTPUTS
-"""More would take turns, and not be decoded together."""
+"""The most sequences of a workload. More would take turns, and not be decoded together."""
 
 
-class Step(NamedTuple):
+class WorkloadStep(NamedTuple):
     """What one step does in each sequence."""
 
     positions: range
@@ -17,7 +17,7 @@ class Step(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """Each sequence has `depth` tokens in its cache, and gets `tokens` more: at once in a prefill, else one by one."""
+    """A prefill or a decode of `tokens` tokens, in sequences that each have `depth` tokens in their KV cache."""
 
     kind: Literal["prefill", "decode"]
     tokens: int
@@ -26,22 +26,24 @@ class Workload(NamedTuple):
 
     @property
     def prompt(self) -> int:
+        """The length of each request's prompt."""
         return self.tokens if self.kind == "prefill" else 1
 
-    def steps(self) -> list[Step]:
+    def steps(self, batch_tokens: int) -> list[WorkloadStep]:
+        """Return the steps that the engine makes of it."""
         end = self.depth + self.tokens
         if self.kind == "decode":
-            return [Step(range(at, at + 1), 1) for at in range(self.depth, end)]
-        chunks = (range(at, min(at + BUCKETS[-1], end)) for at in range(self.depth, end, BUCKETS[-1]))
-        return [Step(chunk, int(chunk.stop == end)) for chunk in chunks]
+            return [WorkloadStep(range(at, at + 1), 1) for at in range(self.depth, end)]
+        chunks = (range(at, min(at + batch_tokens, end)) for at in range(self.depth, end, batch_tokens))
+        return [WorkloadStep(chunk, int(chunk.stop == end)) for chunk in chunks]
 
     def __str__(self) -> str:
-        company = f", {self.sequences} sequences" * (self.sequences > 1)
-        return f"{self.kind} of {self.tokens}{company}" + f" at a depth of {self.depth}" * (self.depth > 0)
+        batch = f", {self.sequences} sequences" * (self.sequences > 1)
+        return f"{self.kind} of {self.tokens}{batch}" + f" at a depth of {self.depth}" * (self.depth > 0)
 
 
 def room_for(workloads: Sequence[Workload]) -> dict[str, Any]:
-    """The least that a model must be loaded with, as `LLM` names it. The last token picked needs a place too."""
+    """Return the least that a model must be loaded with, as `LLM` names it. The last sample needs a slot too."""
     return {
         "context_length": max(one.depth + one.tokens + 1 for one in workloads),
         "cache_tokens": max(one.sequences * (one.depth + one.tokens + 1) for one in workloads),

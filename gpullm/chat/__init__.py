@@ -2,7 +2,7 @@
 
 from gpullm.chat.chat import Chat
 from gpullm.chat.parts import ToolCall
-from gpullm.chat.reply import Replies, Reply
+from gpullm.chat.reply import ReplyFormat, ReplyParser
 from gpullm.chat.template import ChatTemplate, stored_templates
 
-__all__ = ["Chat", "ChatTemplate", "Replies", "Reply", "ToolCall", "stored_templates"]
+__all__ = ["Chat", "ChatTemplate", "ReplyFormat", "ReplyParser", "ToolCall", "stored_templates"]

@@ -16,7 +16,7 @@ from gpullm.errors import UnsupportedError
 from gpullm.tokenizers import Tokenizer
 
 
-class Reply:
+class ReplyParser:
     """The output parser of one request. What it has parsed so far is in `parts`."""
 
     def __init__(self, parser: ToolCallParser, tokens: Mapping[str, int]) -> None:
@@ -76,7 +76,7 @@ def _strictest(name: str, schema: Schema, failure_of: Callable[[Mapping[str, Sch
     return next((weaker for weaker in relaxations(schema) if not failure_of({name: weaker})), ANY_OBJECT)
 
 
-class Replies:
+class ReplyFormat:
     """The output format of one model under one template: its tool-call parser and its reasoning tags."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, sample_call: Callable[[], str | None] = lambda: None) -> None:
@@ -86,7 +86,7 @@ class Replies:
         self._channel_parser = next((one for one in self._candidates if one.has_channels), None)
 
     @property
-    def has_calls(self) -> bool:
+    def has_tool_calls(self) -> bool:
         """Whether the template writes tool calls in a format that has a parser."""
         return self._call_parser is not None
 
@@ -95,7 +95,7 @@ class Replies:
         """Whether the model has reasoning tags or a reasoning channel."""
         return self._channel_parser is not None or self._tags is not None
 
-    def start(self, chat: Chat, prompt: str) -> Reply:
+    def start(self, chat: Chat, prompt: str) -> ReplyParser:
         """Return the parser for a reply to `chat`, which the template has rendered as `prompt`."""
         tools = ToolSet.of(chat.tools or [], chat.tool_choice, chat.parallel_tool_calls)
         prefill = chat.messages[-1]["content"] if chat.continues else ""
@@ -109,7 +109,7 @@ class Replies:
         parser = (self._call_parser if tools.names else None) or self._channel_parser or ToolCallParser
         markers = [*parser.markers, *([self._tags.opener, self._tags.closer] if self._tags else [])]
         tokens = {marker: self._tokens[marker] for marker in markers if marker in self._tokens}
-        return Reply(parser(tools, self._tags, tokens, prompt, prefill), tokens)
+        return ReplyParser(parser(tools, self._tags, tokens, prompt, prefill), tokens)
 
     @functools.cached_property
     def _call_parser(self) -> type[ToolCallParser] | None:
@@ -140,7 +140,7 @@ class Replies:
 
 def _parses_sample(parser: type[ToolCallParser], sample: str) -> bool:
     """Return whether a parser finds the call of `SAMPLE_TOOL` in a text."""
-    reply = Reply(parser(ToolSet.of([SAMPLE_TOOL], "auto", is_parallel=False), None, {}, "", ""), {})
+    reply = ReplyParser(parser(ToolSet.of([SAMPLE_TOOL], "auto", is_parallel=False), None, {}, "", ""), {})
     reply.add(-1, sample.encode(), is_last=True)
     calls = [as_json(call.arguments) for call in reply.parts.flush_calls()]
     return [json.loads(call or "null") for call in calls] == [SAMPLE_ARGUMENTS]

@@ -24,7 +24,7 @@ from gpullm.engine import Chunk
 from gpullm.errors import Error, UnsupportedError
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
-from gpullm.storage import user_path, written_atomically
+from gpullm.storage import atomic_write, user_path
 
 logger = logging.getLogger(__name__)
 
@@ -237,7 +237,7 @@ class _ChatLoop:
         try:
             if (path := user_path(name)).exists():
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
-            with written_atomically(path) as partial:
+            with atomic_write(path) as partial:
                 partial.write_text(json.dumps(self._conversation.messages, ensure_ascii=False, indent=2), "utf-8")
         except OSError as error:
             raise ValueError(f"cannot write {name}: {error.strerror}") from None

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from gpullm.cli.timings import TimingTotals
 from gpullm.engine import Chunk
-from gpullm.engine.graphs import BUCKETS
 from gpullm.errors import ContextOverflowError, ModelError
 from gpullm.llm import LLM
 from gpullm.progress import Progress
@@ -73,9 +72,11 @@ class Continuation:
             while len(self._pending) > leaving:
                 self._progress("Reading the prompt", total - len(self._pending), total)
                 self.totals.add(
-                    self._sequence.generate(self._pending[: BUCKETS[-1]], replace(self._params, max_tokens=0))
+                    self._sequence.generate(
+                        self._pending[: self._llm.batch_tokens], replace(self._params, max_tokens=0)
+                    )
                 )
-                del self._pending[: BUCKETS[-1]]
+                del self._pending[: self._llm.batch_tokens]
         finally:
             self._progress("Reading the prompt", total, total)
 
@@ -84,7 +85,7 @@ class Continuation:
 
         A stream that is cut short leaves nothing in the sequence, so its tokens stay pending until it ends.
         """
-        self.prefill(leaving=len(self) if has_encoder(self._llm) else BUCKETS[-1])
+        self.prefill(leaving=len(self) if self._llm.is_encoder_decoder else self._llm.batch_tokens)
         with closing(self._sequence.stream(self._pending, self._params)) as chunks:
             for chunk in chunks:
                 self._pending = [] if chunk.finish_reason else self._pending + chunk.tokens
@@ -113,8 +114,3 @@ class Continuation:
                 f"the prompt has {len(self)} tokens, which leaves no room in the context of "
                 f"{self._llm.context_length}; {FULL_CONTEXT_HINT}"
             )
-
-
-def has_encoder(llm: LLM) -> bool:
-    """Return whether the model is an encoder-decoder, whose prompt must come whole and only once."""
-    return llm._engine.runner.model.start_token is not None

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from gpullm.backends import MAX_THREADS
 from gpullm.cli import options
 from gpullm.cli.progress import ProgressDisplay
-from gpullm.conversion.mixes import MIXES, mix_named
+from gpullm.conversion.mixes import MIXES, canonical_mix
 from gpullm.conversion.sources import CHECKPOINT_SUFFIXES, checkpoint_folder, parse_name
 from gpullm.errors import ModelError
 from gpullm.files.reader import SHARD_NAME
@@ -50,7 +50,7 @@ def convert(
     from gpullm.files.checkpoint import Checkpoint
 
     source, suffix = parse_name(options.model_name(model, model_option))
-    mixes = {mix_named(text) for text in (suffix, outtype) if text is not None and text.lower() != "auto"}
+    mixes = {canonical_mix(text) for text in (suffix, outtype) if text is not None and text.lower() != "auto"}
     if len(mixes) > 1:
         raise typer.BadParameter(f"the model's name asks for {suffix}, and --outtype for {outtype}")
     if outfile:
@@ -93,7 +93,7 @@ def quantize(
     source = Path(options.model_name(model, model_option))
     if output is not None and mix is None and re.fullmatch(r"\w+", output):
         output, mix = None, output
-    mix = mix_named(_DEFAULT_TYPE if mix is None else mix)
+    mix = canonical_mix(_DEFAULT_TYPE if mix is None else mix)
     path = _default_output(source, mix) if output is None else Path(output)
     with _writing(path) as progress:
         quantize.quantize(source, path, mix, recoding.Options(threads, pure, allow_requantize), progress)

@@ -14,8 +14,9 @@ from typer import Option
 from gpullm import backends
 from gpullm.cli import options
 from gpullm.cli.progress import ProgressDisplay
+from gpullm.config import EngineConfig
 from gpullm.conversion import locate
-from gpullm.engine import DevicePlan, checked_wishes, plan_model
+from gpullm.engine import DevicePlan, plan_model
 from gpullm.files import GgufFile, ModelFile
 from gpullm.models import load_model
 from gpullm.tokenizers import Tokenizer
@@ -34,9 +35,9 @@ def info(
     The memory on each device is what `gpullm run` would use with the same options. No weights are read. If the model
     cannot run or does not fit, the error follows the metadata.
     """
-    name, overrides, placement = model.name(), model.overrides(), model.wishes()
+    name, overrides, config = model.name(), model.overrides(), EngineConfig(**model.placement())
     with closing(backends.Devices(model.devices())) as chosen:
-        wishes = checked_wishes(chosen, **placement)
+        config.check_devices(chosen)
         with ProgressDisplay() as progress:
             file = ModelFile(locate(name, progress), overrides)
         metadata = file.metadata
@@ -47,8 +48,8 @@ def info(
         _formats(file)
         decoder = load_model(file)
         Tokenizer(metadata)  # which `run` could refuse too
-        plan, *_ = plan_model(decoder, chosen, wishes)
-    print(f"A context of {plan.context_length:,} tokens, with a KV cache in {wishes.cache_type}:")
+        plan, *_ = plan_model(decoder, chosen, config)
+    print(f"A context of {plan.context_length:,} tokens, with a KV cache in {config.cache_dtype}:")
     _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_device_row, plan.shares.values()))
 
 

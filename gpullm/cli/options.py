@@ -17,6 +17,7 @@ from gpullm.backends import MAX_THREADS
 from gpullm.cli import ranks
 from gpullm.cli.logs import LogOptions
 from gpullm.cli.reading import text_or_file
+from gpullm.config import MAX_BATCH_TOKENS
 from gpullm.llm import LLM
 from gpullm.models import Adapter
 from gpullm.progress import Progress
@@ -113,6 +114,16 @@ class PlacementOptions(ModelOptions):
             help="Set the context length in tokens. 0 uses the trained length, or what a measurement needs.",
         ),
     ] = 0
+    batch_tokens: Annotated[
+        int | None,
+        _option(
+            "-b",
+            "--batch-size",
+            min=1,
+            max=MAX_BATCH_TOKENS,
+            help="Compute at most N tokens in one step. The default is 512, or up to 4096 on a GPU.",
+        ),
+    ] = None
     cache_types: Annotated[
         list[str] | None,
         _option(
@@ -137,7 +148,7 @@ class PlacementOptions(ModelOptions):
         """Return the device names that `--device` lists."""
         return [name.strip() for name in self.device.split(",")]
 
-    def wishes(self) -> dict[str, Any]:
+    def placement(self) -> dict[str, Any]:
         """Return these options as keyword arguments of `LLM`, for a command that runs one sequence."""
         layers, split = self.gpu_layers, self.tensor_split
         if self.cpu_moe and self.cpu_moe_layers is not None:
@@ -155,6 +166,7 @@ class PlacementOptions(ModelOptions):
             "context_length": self.context or None,
             "max_sequences": 1,
             "cache_tokens": None,
+            "batch_tokens": self.batch_tokens,
             "kv_cache_type": self.cache_type,
         }
 
@@ -197,7 +209,7 @@ class LoadOptions(PlacementOptions):
             "prefill_threads": self.prefill_threads,
             "mmap": self.mmap,
             "mlock": self.mlock,
-            **self.wishes(),
+            **self.placement(),
         }
 
 

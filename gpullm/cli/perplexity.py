@@ -13,7 +13,6 @@ from typer import Option
 from gpullm.benchmark import perplexity as method
 from gpullm.benchmark.perplexity import SHORTEST_CHUNK, Comparison, Estimate, mean, perplexity_of
 from gpullm.cli import options, reading
-from gpullm.cli.continuation import has_encoder
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.errors import UnsupportedError
 from gpullm.progress import track
@@ -72,7 +71,7 @@ def perplexity(
     text = reading.required_text(prompt, file)
     with ProgressDisplay() as progress, ExitStack() as models:
         llm = models.enter_context(model.load(progress, name, context_length=length))
-        if has_encoder(llm):
+        if llm.is_encoder_decoder:
             raise UnsupportedError("an encoder-decoder does not predict its input, so it has no perplexity on a text")
         adapters, base = adapter_options.load(llm), None
         chunks = method.chunks_of(text, llm.tokenizer, length)[: None if max_chunks == -1 else max_chunks]

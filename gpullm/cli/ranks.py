@@ -57,20 +57,20 @@ def exit_on_rank_failure(llm: LLM) -> Iterator[None]:
 
     The loss is reported at once, since torchrun is about to end this process.
     """
-    if not (group := llm._engine.group):
+    if not (done := llm.ranks_done):
         yield
         return
 
     def report(verdict: Future[Exception | None]) -> None:
         if failure := verdict.result():
             logger.error("%s", failure)
-            if not group.rank:
+            if not llm.rank:
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
 
-    group.verdict.add_done_callback(report)
+    done.add_done_callback(report)
     try:
         yield
     finally:
-        if group.verdict.done() and group.verdict.result():
+        if done.done() and done.result():
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             raise typer.Exit(1)

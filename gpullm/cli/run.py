@@ -12,13 +12,13 @@ import typer
 from typer import Option
 
 from gpullm.cli import options, reading
-from gpullm.cli.continuation import FULL_CONTEXT_HINT, Continuation, has_encoder
+from gpullm.cli.continuation import FULL_CONTEXT_HINT, Continuation
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.sampling import GenerationOptions, SamplerOptions
 from gpullm.cli.terminal import InputReader, Multiline, Terminal
 from gpullm.errors import UnsupportedError
 from gpullm.sampling import SamplingParams
-from gpullm.sampling.params import USUAL_SELF_EXTEND_WIDTH
+from gpullm.sampling.params import DEFAULT_SELF_EXTEND_WIDTH
 from gpullm.storage import user_path
 from gpullm.tokenizers import Tokenizer
 
@@ -126,7 +126,7 @@ class ContextOptions:
             "--grp-attn-w",
             min=1,
             help="Apply self-extend to runs of N tokens.",
-            show_default=str(USUAL_SELF_EXTEND_WIDTH),
+            show_default=str(DEFAULT_SELF_EXTEND_WIDTH),
         ),
     ] = None
 
@@ -193,7 +193,7 @@ def run(
         ProgressDisplay(after_bar=terminal.redraw) as progress,
         model.load(progress, name, draft=speculation.draft) as llm,
     ):
-        if has_encoder(llm) and (interactive.is_enabled or cache.path):
+        if llm.is_encoder_decoder and (interactive.is_enabled or cache.path):
             raise UnsupportedError("an encoder-decoder reads its input once, so it takes neither -i nor --prompt-cache")
         interactive.check(llm.tokenizer)
         tokens = llm.tokenizer.encode(text or "") if text or not cache.has_content else None

@@ -2,7 +2,7 @@
 
 import re
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -65,6 +65,12 @@ class CompiledGrammar:
         return self._matcher.deep_copy()
 
 
+class _Mask(NamedTuple):
+    bits: bytes  # as `Constraint.bitmask` gives them
+    may_end: bool
+    may_go_on: bool
+
+
 class Constraint:
     """The grammar state of one request. It sees the generated tokens, and not the prompt."""
 
@@ -72,24 +78,23 @@ class Constraint:
         self._compiled, self._vocabulary = compiled, compiled.vocabulary
         self._tokens: list[int] = []
         self._matchers = [compiled.matcher()]
-        self._allowed: np.ndarray | None = None
+        self._allowed: _Mask | None = None
         self._has_ended = False
         self.mask_seconds = 0.0  # the CPU time that the latest mask took
 
     def allowed(self) -> np.ndarray:
         """Return the token mask, bool `[len(tokenizer)]`. End tokens are allowed exactly when the text may end here."""
-        if self.is_stuck:
-            raise self._failure("no token of this model can continue the text")
-        return self._mask()[:-1].copy()
+        return _unpacked(self.bitmask(), self._vocabulary.size)
 
     def bitmask(self) -> bytes:
         """Return `allowed` as a bit for each token, from the lowest, padded to whole 32-bit words."""
-        bits = np.packbits(self.allowed(), bitorder="little").tobytes()
-        return bits + bytes(-len(bits) % 4)
+        if self.is_stuck:
+            raise self._failure("no token of this model can continue the text")
+        return self._mask().bits
 
     def accept(self, token: int) -> None:
         """Advance by an allowed token. Any other raises `ValueError`, and changes nothing."""
-        if not (0 <= token < self._vocabulary.size and self._mask()[token]):
+        if not (0 <= token < self._vocabulary.size and self._mask().bits[token // 8] >> token % 8 & 1):
             raise ValueError(f"{self._compiled.kind} does not allow the token {token} here")
         if token in self._vocabulary.tokenizer.end_tokens:
             self._has_ended = True
@@ -105,15 +110,14 @@ class Constraint:
             mask = self._mask()
         except UnsupportedError:  # which `allowed` will raise
             return False
-        return bool(mask[-1] and np.count_nonzero(mask) == 1 + len(self._vocabulary.end_tokens))
+        return mask.may_end and not mask.may_go_on
 
     @property
     def is_stuck(self) -> bool:
         """Whether the text can neither end nor go on, as when it needs a byte that the vocabulary lacks."""
-        return not self._mask().any()
+        return not (self._mask().may_end or self._mask().may_go_on)
 
-    def _mask(self) -> np.ndarray:
-        """Return the token mask, with one more entry that says whether the text may end."""
+    def _mask(self) -> _Mask:
         if self._allowed is None:
             start = time.thread_time()
             mask = self._compute_mask()
@@ -129,20 +133,23 @@ class Constraint:
     def _failure(self, cause: str) -> UnsupportedError:
         return UnsupportedError(f"{self._compiled.kind} cannot be enforced after {len(self._tokens)} tokens: {cause}")
 
-    def _compute_mask(self) -> np.ndarray:
+    def _compute_mask(self) -> _Mask:
+        """The mask stays packed, since this runs for every request in every step."""
         vocabulary, token_sets = self._vocabulary, self._compiled.token_sets
-        bits = np.zeros(vocabulary.native.vocab_size, bool)
+        bits = bytearray(-(-vocabulary.native.vocab_size // 32) * 4)
+        words = np.frombuffer(bits, np.uint32)
         for matcher in [] if self._has_ended else self._matchers:
-            words = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            own = np.frombuffer(matcher.compute_bitmask(), np.uint32)
             if not matcher.is_error():
-                bits |= np.unpackbits(words, count=len(bits), bitorder="little").view(bool)
-        mask = bits[: vocabulary.end + 1]
+                words |= own[: len(words)]
+        may_end = self._has_ended or bool(bits[vocabulary.end // 8] >> vocabulary.end % 8 & 1)
         if token_sets is not None:
-            mask[:-1][self._compiled.named] = False
-            mask[:-1] |= (token_sets >= 0) & bits[vocabulary.first_placeholder + token_sets]
-        mask[-1] |= self._has_ended
-        mask[vocabulary.end_tokens] = mask[-1]
-        return mask
+            flags = _unpacked(bits, 8 * len(bits))
+            flags[: vocabulary.size][self._compiled.named] = False
+            flags[: vocabulary.size] |= (token_sets >= 0) & flags[vocabulary.first_placeholder + token_sets]
+            words = np.packbits(flags, bitorder="little").view(np.uint32)
+        words = words[: len(vocabulary.end_bits)] & vocabulary.other_bits
+        return _Mask((words | vocabulary.end_bits if may_end else words).tobytes(), may_end, bool(words.any()))
 
     def _advance(self, token: int) -> None:
         token_sets, named = self._compiled.token_sets, self._compiled.named
@@ -174,6 +181,10 @@ class Constraint:
         """Return why llguidance failed, unless it only found no token to allow."""
         errors = (matcher.get_error() for matcher in self._matchers)
         return next((error for error in errors if error and "NoExtensionBias" not in error), "")
+
+
+def _unpacked(bits: bytes | bytearray, count: int) -> np.ndarray:
+    return np.unpackbits(np.frombuffer(bits, np.uint8), count=count, bitorder="little").view(bool)
 
 
 def _after(matcher: "LLMatcher", token: int) -> "LLMatcher":

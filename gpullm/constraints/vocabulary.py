@@ -31,6 +31,12 @@ class GuidanceVocabulary:
         self.tokenizer, self.size = tokenizer, len(tokenizer)
         self.end, self.first_placeholder = self.size, self.size + 1
         self.end_tokens = sorted(tokenizer.end_tokens)
+        # As bitmasks: the end tokens, and all the others.
+        ids = np.arange(-(-self.size // 32) * 32)
+        is_end = np.isin(ids, self.end_tokens)
+        self.end_bits, self.other_bits = (
+            np.packbits(flags, bitorder="little").view(np.uint32) for flags in (is_end, ~is_end & (ids < self.size))
+        )
         pieces = list(map(tokenizer.token_bytes, range(self.size)))
         self.is_text = np.array([bool(piece) for piece in pieces])
         self.is_text[self.end_tokens] = False

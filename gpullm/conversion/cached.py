@@ -10,7 +10,7 @@ from pathlib import Path
 from gpullm.errors import ModelError
 from gpullm.files import GgufFile, Metadata, weights_digest
 from gpullm.progress import Progress
-from gpullm.storage import written_atomically
+from gpullm.storage import atomic_write
 
 logger = logging.getLogger(__name__)
 
@@ -79,5 +79,5 @@ def _manifest_path(path: Path) -> Path:
 
 
 def _write_manifest(path: Path, manifest: bytes) -> None:
-    with suppress(OSError), written_atomically(_manifest_path(path)) as partial:  # a cache may be read-only
+    with suppress(OSError), atomic_write(_manifest_path(path)) as partial:  # a cache may be read-only
         partial.write_bytes(manifest)

@@ -118,7 +118,7 @@ class TypeChoice(NamedTuple):
     wanted: str  # differs if `dtype` is a fallback
 
 
-def mix_named(text: str) -> str:
+def canonical_mix(text: str) -> str:
     """Return the key of `MIXES` for a user's spelling of a type."""
     name = _ALIASES.get(text.upper(), text.upper())
     if name not in MIXES:

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpullm.conversion import cached
-from gpullm.conversion.mixes import mix_named
+from gpullm.conversion.mixes import canonical_mix
 from gpullm.errors import ModelError
 from gpullm.files import Metadata, ModelFile
 from gpullm.files.hub_choice import is_file_name, is_sidecar
 from gpullm.progress import Progress
-from gpullm.storage import cache_root, user_path, written_atomically
+from gpullm.storage import atomic_write, cache_root, user_path
 
 if TYPE_CHECKING:
     from gpullm.files.hub import Repository
@@ -92,7 +92,7 @@ def _from_folder(folder: Path, quantization: str | None, progress: Progress) -> 
     found = [*folder.iterdir(), *folder.glob("*Pooling/config.json")]
     files = sorted(path for path in found if path.suffix in CHECKPOINT_SUFFIXES and path.exists())
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    mix = mix_named(quantization or _DEFAULT_TYPE)
+    mix = canonical_mix(quantization or _DEFAULT_TYPE)
     converted = cache_root() / "models" / f"folder-{_digest(folder.resolve())}" / f"{mix}-{_digest(stamps)}.gguf"
     if not cached.is_current(converted, progress):
         cached.reconvert(converted, lambda: _convert(folder, converted, mix, progress), progress)
@@ -126,7 +126,7 @@ def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_
     from gpullm.files.hub import Repository
 
     def convert(repository: Repository) -> None:
-        _convert(_download_checkpoint(repository), converted, mix_named(quantization or _DEFAULT_TYPE), progress)
+        _convert(_download_checkpoint(repository), converted, canonical_mix(quantization or _DEFAULT_TYPE), progress)
 
     if converted.exists() and needs_weights:
         cached.reconvert(converted, lambda: convert(Repository(name, progress)), progress)
@@ -135,7 +135,7 @@ def _from_hub(name: str, quantization: str | None, progress: Progress, *, needs_
     if shards := [repository.download(file) for file in repository.gguf_files(quantization)]:
         # Without the pointer, the next load asks the hub again. It must, if this one could not see all the choices.
         if not repository.is_cached_only:
-            with suppress(OSError), written_atomically(pointer) as partial:
+            with suppress(OSError), atomic_write(pointer) as partial:
                 partial.write_bytes(os.fsencode(shards[0]))
         return shards[0]
     if not needs_weights:

@@ -1,18 +1,7 @@
-"""The step loop, the jobs that share it, and the plan of memory that it runs in."""
+"""The engine: the scheduler, the model runner, the loop that drives them, and the memory plan that they run in."""
 
-from gpullm.engine.planning import DevicePlan
+from gpullm.engine.memory_plan import DevicePlan
+from gpullm.engine.model_runner import plan_model
 from gpullm.engine.results import Activity, Chunk, Completion, Timings, TokenLogprob, Usage
-from gpullm.engine.runner import plan_model
-from gpullm.engine.wishes import checked_wishes
 
-__all__ = [
-    "Activity",
-    "Chunk",
-    "Completion",
-    "DevicePlan",
-    "Timings",
-    "TokenLogprob",
-    "Usage",
-    "checked_wishes",
-    "plan_model",
-]
+__all__ = ["Activity", "Chunk", "Completion", "DevicePlan", "Timings", "TokenLogprob", "Usage", "plan_model"]

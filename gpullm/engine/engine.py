@@ -1,7 +1,8 @@
-"""How callers use a model: from any thread or task, they queue work into its `StepLoop`, and wait for reports."""
+"""The callers' side of the engine. From any thread or task they queue work for its loop, and wait for outputs."""
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -10,12 +11,15 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpullm.backends import Devices
-from gpullm.engine.drafting import Drafter
-from gpullm.engine.jobs import Job, Report
-from gpullm.engine.loop import StepLoop
-from gpullm.engine.runner import Runner
-from gpullm.engine.scheduler import Claim, Scheduler
+from gpullm.engine.core import EngineCore
+from gpullm.engine.loop import EngineLoop
+from gpullm.engine.model_runner import ModelRunner
+from gpullm.engine.request import Request, RequestOutput
+from gpullm.engine.results import Activity
+from gpullm.engine.scheduler import Claim
+from gpullm.engine.speculative import Drafter
 from gpullm.errors import ContextOverflowError, DeviceError
+from gpullm.kv_cache import SequenceState
 from gpullm.progress import Progress
 
 if TYPE_CHECKING:
@@ -25,25 +29,42 @@ Result = TypeVar("Result")
 
 
 class Engine:
-    """The callers' side of a `StepLoop`, which ends when this is closed or dropped."""
+    """The thread-safe client of an `EngineLoop`, which ends when this is closed or dropped."""
 
     def __init__(
         self,
-        runners: Sequence[Runner],
+        runners: Sequence[ModelRunner],
         drafter: Drafter | None,
         devices: Devices,
         progress: Progress,
         group: "Group | None",
     ) -> None:
         """The first runner has the main model. They all report to `progress`, which this keeps alive for them."""
-        self._progress, self.group = progress, group
+        self._progress, self._runners, self.group = progress, runners, group
         self.runner, self.devices, self.has_drafter = runners[0], devices, drafter is not None
-        self.scheduler = Scheduler(self.runner, drafter)
-        self.loop = StepLoop(self.scheduler, runners, devices, group)
+        self.core = EngineCore(self.runner, drafter)
+        self.scheduler = self.core.scheduler
+        self.loop = EngineLoop(self.core, runners, devices, group)
         weakref.finalize(self, self.loop.stop)
         self.loop.start()
 
+    @property
+    def activity(self) -> Activity:
+        """What it is doing now. This never waits for a step."""
+        scheduler = self.scheduler
+        counts = {"running": len(scheduler.running), "waiting": scheduler.num_waiting}
+        return Activity(**counts, steps=self.core.steps, preemptions=scheduler.preemptions)
+
+    @property
+    def memory(self) -> dict[str, int]:
+        """The bytes that are set aside on each device, for the model, its adapters and any draft model."""
+        totals: Counter[str] = Counter()
+        for share in (share for runner in self._runners for share in runner.placement):
+            totals[f"{share.device} of rank {share.rank}" if share.rank else share.device] += share.total_bytes
+        return dict(totals)
+
     def require_usable(self) -> None:
+        """Raise unless this thread and process may make calls."""
         if self.group and self.group.rank:
             raise RuntimeError(f"only rank 0 makes calls, and this is rank {self.group.rank}; call follow()")
         if self.loop.is_closed:
@@ -78,84 +99,92 @@ class Engine:
                     is_wanted = False
             self.loop.calls.discard(future)
 
-    def run(self, jobs: Sequence[Job]) -> list[Any]:
-        """Their results, in order. The first failure cancels the others."""
-        reports: SimpleQueue[Report] = SimpleQueue()
-        results: dict[Job, Any] = {}
+    def run(self, requests: Sequence[Request]) -> list[Any]:
+        """Run requests, and return their results in order. The first failure cancels the others."""
+        outputs: SimpleQueue[RequestOutput] = SimpleQueue()
+        results: dict[Request, Any] = {}
         try:
-            self._start(jobs, reports.put)
-            while len(results) < len(jobs):
-                report = reports.get()
-                results[report.job] = _content(report, jobs)
-            return [results[job] for job in jobs]
+            self.start(requests, outputs.put)
+            while len(results) < len(requests):
+                output = outputs.get()
+                results[output.request] = _content(output, requests)
+            return [results[request] for request in requests]
         except BaseException:
-            self._cancel(jobs)
-            if any(job.is_borrowed for job in jobs):
+            self._cancel(requests)
+            if any(request.is_borrowed for request in requests):
                 self.settle()  # the caller may look at its sequence next
             raise
 
-    async def arun(self, jobs: Sequence[Job]) -> list[Any]:
-        """As `run`, for jobs with sequences of their own. Cancelling the task cancels them."""
-        results: dict[Job, Any] = {}
+    async def arun(self, requests: Sequence[Request]) -> list[Any]:
+        """Await what `run` returns, for requests with sequences of their own. Cancelling the task cancels them."""
+        results: dict[Request, Any] = {}
         try:
-            next_report = self._start_for_task(jobs)
-            while len(results) < len(jobs):
-                report = await next_report()
-                results[report.job] = _content(report, jobs)
+            next_output = self._start_for_task(requests)
+            while len(results) < len(requests):
+                output = await next_output()
+                results[output.request] = _content(output, requests)
         except BaseException:
-            self._cancel(jobs)
+            self._cancel(requests)
             raise
-        return [results[job] for job in jobs]
+        return [results[request] for request in requests]
 
-    def stream(self, job: Job) -> Generator[Any, None, None]:
-        reports: SimpleQueue[Report] = SimpleQueue()
+    def stream(self, request: Request) -> Generator[Any, None, None]:
+        """Run a request, and yield its outputs. Closing the generator cancels it."""
+        outputs: SimpleQueue[RequestOutput] = SimpleQueue()
         try:
-            self._start([job], reports.put)
-            while not (report := reports.get()).is_last:
-                yield report.content
+            self.start([request], outputs.put)
+            while not (output := outputs.get()).is_last:
+                yield output.content
         except BaseException:
-            self._cancel([job])
+            self._cancel([request])
             raise
-        yield _content(report)
+        yield _content(output)
 
-    async def astream(self, job: Job) -> AsyncGenerator[Any, None]:
+    async def astream(self, request: Request) -> AsyncGenerator[Any, None]:
+        """Yield what `stream` does, for `async for`."""
         try:
-            next_report = self._start_for_task([job])
-            while not (report := await next_report()).is_last:
-                yield report.content
+            next_output = self._start_for_task([request])
+            while not (output := await next_output()).is_last:
+                yield output.content
         except BaseException:
-            self._cancel([job])
+            self._cancel([request])
             raise
-        yield _content(report)
+        yield _content(output)
 
     def settle(self) -> None:
         """Wait until all that was posted is done, or never will be."""
         with suppress(ValueError, RuntimeError, DeviceError):
             self.call(lambda: None)
 
+    def release_when_dropped(self, owner: object, sequence: SequenceState) -> "weakref.finalize[Any, Any]":
+        """Return the finalizer that closes a caller's sequence."""
+        return weakref.finalize(owner, self.loop.post, partial(self.scheduler.close_sequence, sequence))
+
     def close(self) -> None:
-        """From a callback, this takes effect when the step ends."""
+        """Stop the loop, and wait for it. From a callback, this takes effect when the step ends."""
         self.loop.stop()
         if threading.current_thread() is not self.loop:
             self.loop.await_end()
 
-    def _start(self, jobs: Sequence[Job], listener: Callable[[Report], object]) -> None:
-        for job in jobs:
-            job.submit(listener)
-        self._submit(partial(self.scheduler.add, jobs))
+    def start(self, requests: Sequence[Request], listener: Callable[[RequestOutput], object]) -> None:
+        """Queue the requests of one call. The engine's thread gives their outputs to the listener."""
+        caller = object()
+        for request in requests:
+            request.submit(listener, caller)
+        self._submit(partial(self.scheduler.add, requests))
 
-    def _start_for_task(self, jobs: Sequence[Job]) -> Callable[[], Awaitable[Report]]:
+    def _start_for_task(self, requests: Sequence[Request]) -> Callable[[], Awaitable[RequestOutput]]:
         import asyncio  # which a program without an event loop need not wait for
 
-        reports: asyncio.Queue[Report] = asyncio.Queue()
+        outputs: asyncio.Queue[RequestOutput] = asyncio.Queue()
         event_loop = asyncio.get_running_loop()
-        self._start(jobs, lambda report: event_loop.call_soon_threadsafe(reports.put_nowait, report))
-        return reports.get
+        self.start(requests, lambda output: event_loop.call_soon_threadsafe(outputs.put_nowait, output))
+        return outputs.get
 
-    def _cancel(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            job.is_cancelled = True
-        self.loop.post(partial(self.scheduler.cancel, jobs))
+    def _cancel(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            request.is_cancelled = True
+        self.loop.post(partial(self.scheduler.cancel, requests))
 
     def _submit(self, action: Callable[[], object]) -> None:
         self.require_usable()
@@ -164,9 +193,9 @@ class Engine:
         self.require_usable()
 
 
-def _content(report: Report, batch: Sequence[Job] = ()) -> Any:
-    if isinstance(report.content, BaseException):
+def _content(output: RequestOutput, batch: Sequence[Request] = ()) -> Any:
+    if isinstance(output.content, BaseException):
         if len(batch) > 1:
-            report.content.add_note(f"This was request {batch.index(report.job)} of the batch.")
-        raise report.content
-    return report.content
+            output.content.add_note(f"This was request {batch.index(output.request)} of the batch.")
+        raise output.content
+    return output.content

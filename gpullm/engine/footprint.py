@@ -1,88 +1,97 @@
-"""What a model needs of memory, layer by layer, read from one trace of it. Nothing is allocated."""
+"""A model's memory footprint, layer by layer, read from one trace of it. Nothing is allocated."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from gpullm.backends import Backend, is_gpu
-from gpullm.engine.graphs import BUCKETS, MAX_OUTPUTS, Bucket, build, is_whole
-from gpullm.engine.wishes import Wishes
-from gpullm.engine.work import Task, Variant
+from gpullm.config import EngineConfig
+from gpullm.engine.batch import MAX_OUTPUTS, USUAL_BATCH_TOKENS, BatchKey, Task, is_non_causal
+from gpullm.engine.graphs import StepGraph, StepKey
+from gpullm.engine.sampler import SamplerTables
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, ordered, rewrite
-from gpullm.memory import Cache, Snapshots, Windows
+from gpullm.kv_cache import CacheSpec, KVCache
 from gpullm.models import Model
 from gpullm.runtime import working_bytes
-from gpullm.runtime.residents import residents_of
+from gpullm.runtime.persistent_buffers import persistent_leaves_of
 
 _LONGEST_DEFAULT_CONTEXT = 32768
 _LONGEST_DEFAULT_WHOLE_TEXT = 8192  # which is one step, and so needs working memory
 
 
 class Footprint:
-    """Tracing also checks every tensor of the file. Layers are numbered as in `Weights`, and None is for all."""
+    """The bytes of a model's weights, KV cache and activations. Tracing it also checks every tensor of the file.
 
-    def __init__(self, model: Model, wishes: Wishes, backend: Backend) -> None:
+    Layers are numbered as in `Weights`, and None is for what all of them share.
+    """
+
+    def __init__(self, model: Model, config: EngineConfig, backend: Backend) -> None:
         self.blocks = model.layers
         # An encoder's input and its decoder's output are one sequence, and each may have the trained length.
         self.trained_context = model.trained_context * (1 if model.start_token is None else 2)
-        self.context = _context(model, self.trained_context, wishes.context_length)
-        cache = Cache(wishes.cache_type, 1, row_length=self.context)
+        self.context = _context(model, self.trained_context, config.context_length)
+        cache = KVCache(config.cache_dtype, {}, row_length=self.context)
+        traced_tokens = min(config.batch_tokens or USUAL_BATCH_TOKENS, USUAL_BATCH_TOKENS)
         self.tasks: dict[Task, list[Tensor]] = {}  # the outputs of the largest step of each that has weights of its own
         self._largest: list[Tensor] = []
+        self._largest_tokens: list[int] = []
         last: Task = "logits" if model.is_causal else "vectors"
-        for task in (last,) if model.start_token is None else ("source", last):
-            tokens = max(BUCKETS[-1], self.context if is_whole(model, task) else 0)
+        for task in (last,) if model.start_token is None else ("encode", last):
+            tokens = max(traced_tokens, self.context if is_non_causal(model, task) else 0)
             # Decode attention needs room for its splits, which prefill attention does not.
-            step, forward = build(model, cache, Bucket(tokens, MAX_OUTPUTS, Variant(task=task), is_scattered=True))
+            graph = StepGraph(model, cache, StepKey(tokens, min(tokens, MAX_OUTPUTS), BatchKey(task), is_decode=True))
+            forward = graph.forward
+            self._largest_tokens.append(tokens)
             if task == "logits" and not forward.logits:
                 task = "vectors"
             self._largest.append(forward.logits if forward.logits and task == "logits" else forward.final)
-            self.tasks[task] = step.writes or self._largest[-1:]
+            self.tasks[task] = graph.batch.writes or self._largest[-1:]
             if forward.scores:
                 self.tasks["scores"] = [forward.scores]
             if _weights([forward.final]) - _weights(self.tasks[task]):  # a projection of the embeddings
                 self.tasks["vectors"] = [forward.final]
         model.refuse_unused()
-        self.vector_width = forward.final.width
-        self.window, self.is_recurrent = cache.window, cache.is_recurrent
+        self.vector_size = forward.final.width
+        self.specs = list(cache.groups)
+        self.sampler_bytes = SamplerTables(model.vocabulary).nbytes if "logits" in self.tasks else 0
         self.outputs = [output for outputs in self.tasks.values() for output in outputs]
-        self._cache, self._backend, self._residual_bytes = cache, backend, 4 * BUCKETS[-1] * model.width
+        self._cache, self._backend, self._residual_bytes = cache, backend, 4 * model.hidden_size  # for a token
         self._working: dict[tuple[type, bool], list[tuple[int, int]]] = {}
         self.count(self.outputs)
 
     def count(self, outputs: Sequence[Tensor]) -> None:
-        """The weights and the cache that these need. A rank counts again, for its share of the `outputs`."""
-        cache, nodes = self._cache, ordered(outputs)
+        """Count the weights and the cache that these need. A rank counts again, for its share of the `outputs`."""
+        groups, nodes = self._cache.groups, ordered(outputs)
         self.weights: Counter[int | None] = Counter()  # without the experts
         self.experts: Counter[int | None] = Counter()
-        self.cache_per_token: Counter[int | None] = Counter()
-        self.annex_per_slot: Counter[int | None] = Counter()
-        self.tables = sum(shelf.table in nodes for shelf in (cache.tokens, cache.annex))
+        self.slot_bytes: defaultdict[CacheSpec, Counter[int | None]] = defaultdict(Counter)
+        self.tables = sum(group.table in nodes for group in groups.values())
         stacks = {node.inputs[0] for node in nodes if node.op == "mul_mat_id"}
-        for leaf, buffer_type in residents_of(nodes, self._backend):
+        specs = {name: spec for spec, group in groups.items() for name in group.tensors}
+        for leaf, buffer_type in persistent_leaves_of(nodes, self._backend):
             if leaf.op == "constant":
                 (self.experts if leaf in stacks else self.weights)[leaf.layer] += buffer_type.size(leaf)
-            elif leaf not in (cache.tokens.table, cache.annex.table):
-                tally = self.annex_per_slot if leaf.name in cache.annex.tensors else self.cache_per_token
-                tally[leaf.layer] += buffer_type.size(leaf)
+            elif leaf.name in specs:
+                self.slot_bytes[specs[leaf.name]][leaf.layer] += buffer_type.size(leaf)
 
-    def annex_slots(self, sequences: int, tokens: int) -> int:
-        """Beside a cache of so many tokens. It never has a use for more slots than that."""
-        if self.window:
-            return min(tokens, Windows.size_for(min(self.window, self.context), sequences, BUCKETS[-1]))
-        return min(tokens, Snapshots.size_for(sequences)) if self.is_recurrent else 0
+    def working(self, backend: Backend, batch_tokens: int, *, has_output: bool, has_experts: bool) -> int:
+        """Return the bytes of the sampler's tables and of the arena for the largest step.
 
-    def working(self, backend: Backend, *, has_output: bool, has_experts: bool) -> int:
-        """The arena for the largest step, with room for the residual stream to arrive from another device and leave.
-
-        Log-probabilities take as much room again as the logits, and on a GPU so does picking tokens.
+        The arena has room for the residual stream to arrive from another device, and to leave.
+        Log-probabilities take as much room again as the logits, and on a GPU so does sampling. Beyond the traced step,
+        all but the logits grow with the tokens.
         """
         lacks_experts = bool(self.experts) and not has_experts
         if (key := (type(backend), lacks_experts)) not in self._working:
             graphs = rewrite(self._largest, _without_experts) if lacks_experts else self._largest
             self._working[key] = [working_bytes(graph, backend) for graph in graphs]
-        readout_bytes = has_output * (1 + is_gpu(backend)) * sum(x.nbytes for x in self.tasks.get("logits", ()))
-        return max(sizes[has_output] for sizes in self._working[key]) + 2 * self._residual_bytes + readout_bytes
+        head_bytes = has_output * (1 + is_gpu(backend)) * sum(x.nbytes for x in self.tasks.get("logits", ()))
+        arenas = (
+            sizes[has_output] + math.ceil(sizes[False] * max(0, batch_tokens / tokens - 1))
+            for sizes, tokens in zip(self._working[key], self._largest_tokens, strict=True)
+        )
+        return max(arenas) + 2 * batch_tokens * self._residual_bytes + head_bytes + has_output * self.sampler_bytes
 
 
 def _weights(outputs: list[Tensor]) -> set[Tensor]:
@@ -90,7 +99,7 @@ def _weights(outputs: list[Tensor]) -> set[Tensor]:
 
 
 def _context(model: Model, trained: int, wanted: int | None) -> int:
-    """The longest that the plan may give."""
+    """Return the longest context that the plan may give."""
     longest = model.longest_context
     if wanted and longest and wanted > longest:
         raise UnsupportedError(f"context_length is {wanted}, but the model has learned only {longest} positions")
@@ -99,7 +108,7 @@ def _context(model: Model, trained: int, wanted: int | None) -> int:
 
 
 def _without_experts(node: Tensor, original: Tensor) -> Tensor:
-    """Of what the CPU does for a GPU, only what goes there and what comes back takes room on the GPU."""
+    """Replace what the CPU does for a GPU, of which only what goes there and comes back takes room on the GPU."""
     if node.op != "mul_mat_id" and (node.is_alias or any(x.op != "elsewhere" for x in node.inputs)):
         return node
     sent = (source for x in node.inputs for source in (x.inputs if x.op == "elsewhere" else [x]))

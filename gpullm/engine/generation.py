@@ -1,59 +1,66 @@
-"""The job that continues a prompt: each token that it picks becomes the next one to run."""
+"""The request that continues a prompt: each token that it samples becomes the next one to run."""
 
 import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gpullm.engine.extension import FixedContext
-from gpullm.engine.jobs import Job, Report
+from gpullm.constraints import Constraint
+from gpullm.engine.batch import GREEDY, BatchItem, BatchKey, ItemOutput, StepStats
+from gpullm.engine.context_extension import FixedContext
+from gpullm.engine.output import OutputProcessor, Stopwatch
+from gpullm.engine.request import Request, RequestContext, RequestOutput
 from gpullm.engine.results import Chunk, Usage
-from gpullm.engine.runner import Runner
-from gpullm.engine.stopwatch import Stopwatch
-from gpullm.engine.transcript import Transcript
-from gpullm.engine.work import Cost, Outcome, Variant, Work
-from gpullm.errors import ModelError
-from gpullm.memory import VECTOR, SequenceState, Tail
+from gpullm.kv_cache import PENDING, VECTOR, ScheduledChunk, SequenceState
 from gpullm.sampling import DeviceSampling, Sampler, SamplingParams
 
+if TYPE_CHECKING:
+    from gpullm.engine.model_runner import ModelRunner
+
 _USUAL_DRAFT = 8
+_QUICK_MASK_SECONDS = 0.001  # a grammar's mask that takes less is never worth another thread
 
 # A chunk costs its reader about 0.1 ms under the GIL, if that is a server. So in a crowd, chunks come less often.
 _CROWD, _PAUSE_FOR_EACH_MORE, _LONGEST_PAUSE = 8, 0.005, 0.1
 
 
-class Generation(Job):
-    """Its result is its last `Chunk`, which has all that was not streamed.
+class Generation(Request):
+    """Generates a completion. Its result is its last `Chunk`, which has all that was not streamed.
 
-    A draft is checked by picking a token as usual at each of its places, for as long as that is the token it guessed.
-    So drafts never change what is picked, only how many picks a step allows.
+    A draft is verified by sampling a token as usual at each of its places, for as long as that is the token it guessed.
+    So drafts never change what is sampled, only how many samples a step allows.
+
+    With overlap it runs ahead: its next step is launched with a `PENDING` token, which the device fills in. The sampler
+    of that step is queued only once the host knows the token, so penalties and grammars are always up to date.
     """
 
-    grows = True
+    generates = True
 
     def __init__(
         self,
-        runner: Runner,
+        context: RequestContext,
         prompt: list[int],
         params: SamplingParams,
-        variant: Variant,
         borrowed: SequenceState | None,
         *,
         sampler: Sampler,
-        transcript: Transcript,
+        constraint: Constraint | None,
+        output: OutputProcessor,
         extension: FixedContext,
         stopwatch: Stopwatch,
         is_streamed: bool,
     ) -> None:
         earlier = [] if borrowed is None else borrowed.tokens
-        super().__init__(runner, earlier + prompt, variant, borrowed)
-        self._params, self._sampler, self._transcript, self._extension = params, sampler, transcript, extension
-        self._stopwatch, self._is_streamed = stopwatch, is_streamed
+        super().__init__(context, earlier + prompt, BatchKey(), borrowed)
+        self._params, self._sampler, self._constraint, self._output = params, sampler, constraint, output
+        self._extension, self._stopwatch, self._is_streamed = extension, stopwatch, is_streamed
         # Without a prompt, the sequence's last token runs again for its logits, in the slot that it has.
         self._repeated = None if prompt else len(earlier) - 1
-        self.done = len(earlier) - (not prompt)
+        self.num_computed_tokens = len(earlier) - (not prompt)
         self._other_positions -= len(earlier)
         self._prompt_tokens = len(prompt)
         self._cached_tokens: int | None = None
@@ -62,123 +69,186 @@ class Generation(Job):
         longest_draft = _USUAL_DRAFT if params.draft_tokens is None else params.draft_tokens
         self._longest_draft = 0 if VECTOR in earlier else longest_draft
         self._draft_length = min(3, self._longest_draft)
+        self._samples_on_device = False  # in its latest step
+        self._sampling_error: Exception | None = None  # that its step's sampler could not raise
+        self._stats: StepStats | None = None  # of the latest step that it has had the output of
 
     @property
-    def demand(self) -> int:
-        """After a shift, starting over is dear, so it asks for all that it will come to need."""
-        context = self._extension.context_length
-        coming = self._transcript.tokens_left if len(self.tokens) > context else 0
-        return min(self.backlog + coming, context - len(self.sequence))
+    def is_decoding(self) -> bool:
+        return self.remaining_tokens <= 1 and self.background_work is None
 
-    def submit(self, listener: Callable[[Report], object]) -> None:
-        super().submit(listener)
+    @property
+    def slots_needed(self) -> int:
+        """After a context shift, starting over is dear, so it asks for all that it will come to need."""
+        context = self._extension.context_length
+        coming = self._output.tokens_left if len(self.tokens) > context else 0
+        return min(self.remaining_tokens + coming, context - len(self.sequence))
+
+    def submit(self, listener: Callable[[RequestOutput], object], caller: object) -> None:
+        super().submit(listener, caller)
         self._stopwatch.start()
 
-    def prepare(self) -> None:
-        super().prepare()
+    def stop(self) -> None:
+        if self._is_ahead:
+            self.kv.truncate(self.sequence, len(self.sequence) - 1)
+        super().stop()
+
+    def edit_cache(self, runner: "ModelRunner") -> None:
+        super().edit_cache(runner)
         if places := self._extension.places(self.sequence):
-            self.runner.rearrange(self.sequence, places)
+            runner.rearrange(self.sequence, places)
             if self._inherited is not None:
                 self._inherited -= places[: self._inherited].count(None)
-        if self.done == self._repeated:
-            self.runner.memory.go_back(self.sequence, len(self.sequence) - 1)  # in case all of it has run again
-            self.runner.unshare(self.sequence, range(len(self.sequence))[-1:])
+        if self.num_computed_tokens == self._repeated:
+            self.kv.rewind(self.sequence, len(self.sequence) - 1)  # in case all of it has been recomputed
+            runner.unshare(self.sequence, range(len(self.sequence))[-1:])
 
-    def take(self, most_tokens: int, most_outputs: int) -> Tail:
-        if self.done == self._repeated:
-            self.done += 1
-            tail = Tail(self.sequence, 1, 1)
+    def schedule(self, max_tokens: int, max_outputs: int) -> ScheduledChunk:
+        if self.num_computed_tokens == self._repeated:
+            self.num_computed_tokens += 1
+            chunk = ScheduledChunk(self.sequence, 1, 1)
         else:
-            tail = super().take(min(most_tokens, self._extension.room(len(self.sequence))), most_outputs)
-        if not self._transcript.finish_reason:
-            return tail
-        self.sequence.marks.add(len(self.sequence) - 1)  # for a later call without a prompt
-        return tail._replace(outputs=0)
+            chunk = super().schedule(min(max_tokens, self._extension.room(len(self.sequence))), max_outputs)
+        if not self._output.finish_reason:
+            return chunk
+        self.sequence.checkpoints.add(len(self.sequence) - 1)  # for a later call without a prompt
+        return chunk._replace(outputs=0)
+
+    def can_run_ahead(self) -> bool:
+        """It cannot past its last token, or across an edit of its sequence."""
+        is_last = self._output.tokens_left <= 1 or bool(self._output.finish_reason)
+        return self._samples_on_device and not (is_last or self._has_slow_grammar()) and self._tokens_before_edit() > 0
+
+    def run_ahead(self) -> ScheduledChunk:
+        self.kv.cache_prefix(self.sequence)
+        self.kv.extend(self.sequence, [PENDING])
+        self.num_computed_tokens += 1
+        return ScheduledChunk(self.sequence, 1, 1, speculative=1)
 
     def draft_room(self) -> int:
-        if self.backlog or self._transcript.finish_reason or self._extension.places(self.sequence):
+        if self.remaining_tokens or self._output.finish_reason or self._has_slow_grammar():
             return 0
-        most = min(self._draft_length, self._transcript.tokens_left - 1, self._extension.room(len(self.sequence)))
-        short_left = self.runner.model.short_positions - self._other_positions - len(self.tokens)
-        return most if self._is_long() else int(max(0, min(most, short_left)))
+        return min(self._draft_length, self._output.tokens_left - 1, self._tokens_before_edit())
 
-    def work(self, tail: Tail, drafts: Sequence[int]) -> Work:
-        if not tail.outputs:
-            return Work(tail)
+    def item(self, chunk: ScheduledChunk, drafts: Sequence[int]) -> BatchItem:
+        self._samples_on_device = bool(chunk.outputs) and self._sampler.runs_on_device(len(drafts))
+        if not chunk.outputs:
+            return BatchItem(chunk)
         if drafts:
-            self.runner.memory.extend(self.sequence, drafts)
-        tail = Tail(self.sequence, tail.length + len(drafts), 1 + len(drafts), len(drafts))
-        chains = self._chains(drafts)
-        return Work(tail, wants_logits=not chains, chains=chains, alternatives=self._params.logprobs)
+            self.kv.extend(self.sequence, drafts)
+            chunk = ScheduledChunk(self.sequence, chunk.length + len(drafts), 1 + len(drafts), len(drafts))
+        sampling = partial(self._device_sampling, drafts) if self._samples_on_device else None
+        return BatchItem(chunk, wants_logits=not sampling, sampling=sampling, top_logprobs=self._params.logprobs)
 
-    def record(self, work: Work, outcome: Outcome, cost: Cost) -> Chunk | None:
-        transcript, length, outputs = self._transcript, work.tail.length, work.tail.outputs
+    def update(self, item: BatchItem, output: ItemOutput, stats: StepStats) -> Chunk | None:
+        length, outputs, self._stats = item.chunk.length, item.chunk.outputs, stats
         if self._cached_tokens is None:
-            self._cached_tokens = 0 if self.is_borrowed else self.done - length + max(0, outputs - 1)
-        self._stopwatch.add(cost, "decode" if transcript.count else "prompt")
+            first = self.num_computed_tokens - self._is_ahead - length + max(0, outputs - 1)
+            self._cached_tokens = 0 if self.is_borrowed else first
+        self._stopwatch.add(stats, "decode" if self._output.count else "prompt")
         if outputs:
-            self._pick_tokens(work, outcome)
-        # A caller's sequence must end up with the last token too.
-        if transcript.finish_reason and not (self.backlog and (self.is_borrowed or not transcript.count)):
-            usage = Usage(
-                prompt_tokens=self._prompt_tokens,
-                cached_tokens=self._cached_tokens,
-                completion_tokens=transcript.count,
-                drafted_tokens=self._drafted,
-                accepted_tokens=self._accepted,
-            )
-            chunk = transcript.flush()
-            return replace(chunk, finish_reason=transcript.finish_reason, usage=usage, timings=self._stopwatch.read())
-        pause = min((cost.jobs - _CROWD) * _PAUSE_FOR_EACH_MORE, _LONGEST_PAUSE)
-        if outputs and self._is_streamed and cost.started - self._streamed_at >= pause:
-            self._streamed_at = cost.started
-            self.listener(Report(self, transcript.flush(), is_last=False))
-        return None
+            start = time.perf_counter()
+            self._take_samples(item, output)
+            self._stopwatch.seconds["sampling"] += time.perf_counter() - start
+        return None if self.background_work else self._report(has_news=bool(outputs))
+
+    def resume(self) -> Chunk | None:
+        self._output.add(self.tokens[-1])
+        return self._report(has_news=True)
+
+    @property
+    def _is_ahead(self) -> bool:
+        return self.sequence.tokens[-1:] == [PENDING]
 
     def _reusable(self) -> int:
         # Short of the first edit, so that the first step has something to run without one.
         is_resumed = self._cached_tokens is not None
         return min(len(self.tokens), self._extension.room(0)) - 1 if self._params.cache_prompt or is_resumed else 0
 
-    def _chains(self, drafts: Sequence[int]) -> list[DeviceSampling]:
-        """For the device to pick with. Empty, if the host must."""
-        if not self._sampler.runs_on_device(1 + len(drafts)):
-            return []
-        return [self._sampler.device_sampling(drafts[:assumed]) for assumed in range(len(drafts) + 1)]
+    def _tokens_before_edit(self) -> int:
+        """Return how many tokens may follow before the context shifts, or LongRoPE's factors change."""
+        room = 0 if self._extension.places(self.sequence) else self._extension.room(len(self.sequence))
+        short_left = self.model.short_positions - self._other_positions - len(self.tokens)
+        return room if self._is_long() else int(max(0, min(room, short_left)))
 
-    def _pick_tokens(self, work: Work, outcome: Outcome) -> None:
-        first_draft = len(self.sequence) - (work.tail.outputs - 1)
+    def _has_slow_grammar(self) -> bool:
+        """Return whether its last mask held up other requests for more than its share of half a step."""
+        if not (self._constraint and (stats := self._stats)) or stats.is_alone:
+            return False
+        return self._constraint.mask_seconds > max(_QUICK_MASK_SECONDS, stats.running / (2 * stats.requests))
+
+    def _device_sampling(self, drafts: Sequence[int]) -> list[DeviceSampling]:
+        """The request may have ended since its step was launched, and no error of its own may fail that step."""
+        try:
+            if not self._output.finish_reason:
+                return [self._sampler.device_sampling(drafts[:assumed]) for assumed in range(len(drafts) + 1)]
+        except Exception as error:
+            self._sampling_error = error
+        return [GREEDY] * (len(drafts) + 1)
+
+    def _take_samples(self, item: BatchItem, output: ItemOutput) -> None:
+        first_draft = len(self.sequence) - (item.chunk.outputs - 1)
         drafts, accepted = self.sequence.tokens[first_draft:], 0
-        start = time.perf_counter()
-        for row in range(work.tail.outputs):
-            token = self._pick(work, outcome, row)
-            self.tokens.append(token)
-            self._transcript.add(token)
+        for row in range(item.chunk.outputs):
+            self.tokens.append(token := self._sample(item, output, row))
+            if self._has_slow_grammar() and not (drafts or self._is_ahead):
+                self.background_work = partial(self._advance_grammar, token)
+                return
+            self._sampler.accept(token)
+            self._output.add(token)
             accepted += drafts[row : row + 1] == [token]
-            if accepted == row or self._transcript.finish_reason:
+            if accepted == row or self._output.finish_reason:
                 break
-        self._stopwatch.seconds["sampling"] += time.perf_counter() - start
+        # A caller's sequence is to end in the last token. Any other drops it, as if it had never run ahead.
+        if self._is_ahead and (self.is_borrowed or not self._output.finish_reason):
+            self.sequence.tokens[-1] = token
         if drafts:
-            self.runner.memory.truncate(self.sequence, first_draft + accepted)
-            self.done += accepted
+            self.kv.truncate(self.sequence, first_draft + accepted)
+            self.num_computed_tokens += accepted
             self._drafted, self._accepted = self._drafted + len(drafts), self._accepted + accepted
             # A wrong guess costs a little, so drafts grow while they are right and shrink when they are not.
             wanted = self._draft_length + 2 if accepted == len(drafts) else max(accepted + 1, self._draft_length // 2)
             self._draft_length = min(wanted, self._longest_draft)
 
-    def _pick(self, work: Work, outcome: Outcome, row: int) -> int:
-        is_scored = work.alternatives is not None
-        if not work.chains:
-            token = self._sampler.sample(outcome.logits[row].copy() if is_scored else outcome.logits[row])
-        elif outcome.picks[row, 1]:
-            token = int(outcome.picks[row, 0])
-        else:
-            raise ModelError("no token can be picked, since the best logit is not finite; the weights may be damaged")
+    def _advance_grammar(self, token: int) -> bool:
+        """Accept a token, and compute the next mask, which the constraint keeps. llguidance releases the GIL."""
+        assert self._constraint
         self._sampler.accept(token)
+        return self._constraint.is_finished
+
+    def _sample(self, item: BatchItem, output: ItemOutput, row: int) -> int:
+        is_scored = item.top_logprobs is not None
+        if not item.sampling:
+            token = self._sampler.sample(output.logits[row].copy() if is_scored else output.logits[row])
+        elif self._sampling_error or not output.samples[row, 1]:
+            raise self._sampling_error or self._sampler.device_failure()
+        else:
+            token = int(output.samples[row, 0])
         if is_scored:
             logprob = (
-                outcome.pick_logprobs[row] if work.chains else outcome.logits[row, token] - outcome.normalizers[row]
+                output.sample_logprobs[row] if item.sampling else output.logits[row, token] - output.normalizers[row]
             )
-            best = (outcome.best_tokens[row], outcome.best_logprobs[row]) if work.alternatives else np.empty((2, 0))
-            self._transcript.add_logprob(token, logprob.item(), best[0].tolist(), best[1].tolist())
+            best = (output.best_tokens[row], output.best_logprobs[row]) if item.top_logprobs else np.empty((2, 0))
+            self._output.add_logprob(token, logprob.item(), best[0].tolist(), best[1].tolist())
         return token
+
+    def _report(self, *, has_news: bool) -> Chunk | None:
+        """Return the last chunk if it has finished, and otherwise stream what is new."""
+        output, stats = self._output, self._stats
+        assert stats and self._cached_tokens is not None
+        # A caller's sequence must end up with the last token too.
+        if output.finish_reason and not (self.remaining_tokens and (self.is_borrowed or not output.count)):
+            usage = Usage(
+                prompt_tokens=self._prompt_tokens,
+                cached_tokens=self._cached_tokens,
+                completion_tokens=output.count,
+                drafted_tokens=self._drafted,
+                accepted_tokens=self._accepted,
+            )
+            timings = self._stopwatch.read()
+            return replace(output.flush(), finish_reason=output.finish_reason, usage=usage, timings=timings)
+        pause = min((stats.requests - _CROWD) * _PAUSE_FOR_EACH_MORE, _LONGEST_PAUSE)
+        if has_news and self._is_streamed and stats.started - self._streamed_at >= pause:
+            self._streamed_at = stats.started
+            self.listener(RequestOutput(self, output.flush(), is_last=False))
+        return None

@@ -1,53 +1,111 @@
-"""The graphs that steps run: the sizes that they come in, and which part of a model each task takes."""
+"""The graphs that the model runner plans. A small key describes each one, so that every rank can build its own."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpullm.engine.readout import Effects, Readout, Rows
-from gpullm.engine.work import Task, Variant
-from gpullm.memory import Cache, CachedStep, WholeStep
-from gpullm.models import Forward, Model
+import numpy as np
 
-BUCKETS = (1, 4, 16, 64, 512)
-"""The capacities that Programs are planned for. Unused capacity is not computed, so they only choose kernels."""
+from gpullm.engine.batch import USUAL_BATCH_TOKENS, BatchItem, BatchKey, is_non_causal
+from gpullm.engine.sampler import FedTokens, Head, Inputs, RowsHead, SamplerTables, SamplingHead, TokenFeedback
+from gpullm.graph import Tensor
+from gpullm.kv_cache import BatchMetadata, CacheMoves, CacheRows, CacheSpec, CausalBatch, EncoderBatch, KVCache
+from gpullm.models import AdapterSlot, AdapterStack, Forward, Model
+from gpullm.models.adapters import NO_ADAPTER
 
-MAX_OUTPUTS = 128
-"""The tokens that get logits in one step. With a large vocabulary, those are most of a device's working memory."""
+BUCKETS = (1, 4, 16, 64, USUAL_BATCH_TOKENS)
+"""The token capacities that graphs are planned for. Unused capacity is not computed, so they only choose kernels."""
+
+MOVES_AT_ONCE = 64
 
 
-class Bucket(NamedTuple):
-    """What one Program is planned for."""
+class StepKey(NamedTuple):
+    """The key of a step's graph."""
 
     tokens: int = 1
     outputs: int = 1
-    variant: Variant = Variant()
-    alternatives: int | None = None
-    is_scattered: bool = False  # many sequences with few tokens each, as in decoding
+    batch: BatchKey = BatchKey()
+    top_logprobs: int | None = None
+    is_decode: bool = False  # whether it has many sequences with few tokens each
+    adapters: tuple[AdapterStack, ...] = ()  # each as often as one token uses members of it
 
 
-def is_whole(model: Model, task: Task) -> bool:
-    """Whether its tokens also see those after them, so that a text cannot be cut into steps."""
-    return not model.is_causal or (model.start_token is not None and task != "logits")
+class MovesKey(NamedTuple):
+    """The key of the graph that copies and K-shifts slots of one cache group."""
+
+    spec: CacheSpec
+    is_long: bool = False
 
 
-def build(model: Model, cache: Cache, bucket: Bucket) -> tuple[CachedStep, Forward]:
-    adaptations, takes_vectors, _, task, is_long = bucket.variant
-    if is_whole(model, task):
-        whole = WholeStep(cache, bucket.tokens, bucket.outputs)
-        return whole, (model.forward if model.start_token is None else model.encode)(whole, adaptations)
-    width = model.width if takes_vectors else None
-    step = CachedStep(cache, bucket.tokens, bucket.outputs, width, is_scattered=bucket.is_scattered, is_long=is_long)
-    return step, model.forward(step, adaptations)
+class RowsKey(NamedTuple):
+    """The key of the graph that reads or writes rows of one tensor of the KV cache, for a state file."""
+
+    name: str
+    capacity: int
+    written_type: str | None = None
 
 
-def readout_of(step: CachedStep, forward: Forward, bucket: Bucket) -> Readout | Rows | Effects:
-    match bucket.variant.task:
-        case "source":
-            return Effects(step.writes)
-        case "vectors":
-            return Rows(forward.final, per_token=True)
-        case "scores":
-            assert forward.scores
-            return Rows(forward.scores, per_token=False)
-    assert forward.logits
-    chosen = [forward.hidden_states[layer] for layer in bucket.variant.hidden_layers]
-    return Readout(forward.logits, chosen, alternatives=bucket.alternatives)
+GraphKey = StepKey | MovesKey | RowsKey
+
+
+class StepGraph:
+    """The graph of one step: the batch's inputs, the model's forward pass, and a head."""
+
+    def __init__(self, model: Model, cache: KVCache, key: StepKey, feedback: TokenFeedback | None = None) -> None:
+        task, takes_vectors, _, is_long = key.batch
+        self.key, self.fed, forward = key, None, model.forward
+        self.batch: CausalBatch
+        if is_non_causal(model, task):
+            self.batch = EncoderBatch(cache, key.tokens, key.outputs)
+            forward = model.forward if model.start_token is None else model.encode
+        else:
+            size = model.hidden_size if takes_vectors else None
+            self.batch = CausalBatch(cache, key.tokens, key.outputs, size, is_decode=key.is_decode, is_long=is_long)
+            if feedback and task == "logits" and not takes_vectors:
+                self.fed = FedTokens(feedback, self.batch.tokens)
+                self.batch.tokens = self.fed.tokens
+        self._slots = [AdapterSlot(stack, self.batch.tokens, self.batch.output_rows) for stack in key.adapters]
+        self.forward: Forward = forward(self.batch, self._slots)
+
+    def head(self, tables: SamplerTables) -> Head:
+        """Build the head for its task."""
+        forward, key = self.forward, self.key
+        match key.batch.task:
+            case "encode":
+                return Head(self.batch.writes)
+            case "vectors":
+                return RowsHead(forward.final, per_token=True)
+            case "scores":
+                assert forward.scores
+                return RowsHead(forward.scores, per_token=False)
+        assert forward.logits
+        chosen = [forward.hidden_states[layer] for layer in key.batch.hidden_layers]
+        return SamplingHead(forward.logits, tables, hidden_states=chosen, top_logprobs=key.top_logprobs, fed=self.fed)
+
+    def inputs(self, items: Sequence[BatchItem], metadata: BatchMetadata, pending: dict[int, int]) -> Inputs:
+        """Return the forward pass's inputs. `pending` is as `FedTokens.inputs` takes it."""
+        inputs = self.batch.inputs(metadata)
+        if self.batch.vectors:
+            inputs[self.batch.vectors] = np.concatenate([item.vectors for item in items if item.vectors is not None])
+        if self.fed:
+            inputs |= self.fed.inputs(len(metadata.tokens), len(metadata.output_rows), pending)
+        for at, slot in enumerate(self._slots):
+            members, nth = slot.stack.members, self.key.adapters[:at].count(slot.stack)
+            used = ([members.index(one) for one in item.adapters if one in members] for item in items)
+            choices = np.array([own[nth] if nth < len(own) else NO_ADAPTER for own in used], np.int32)
+            inputs |= slot.inputs(choices.repeat([item.chunk.length for item in items]))
+        return inputs
+
+
+def moves_graph(cache: KVCache, key: MovesKey) -> CacheMoves:
+    return CacheMoves(cache, key.spec, MOVES_AT_ONCE, is_long=key.is_long)
+
+
+def rows_graph(cache: KVCache, key: RowsKey) -> CacheRows:
+    return CacheRows(cache.tensors[key.name], key.capacity, key.written_type)
+
+
+def outputs_of(key: GraphKey, model: Model, cache: KVCache, tables: SamplerTables) -> list[Tensor]:
+    """Build the graph for any key, and return its outputs."""
+    if isinstance(key, StepKey):
+        return StepGraph(model, cache, key).head(tables).outputs
+    return moves_graph(cache, key).outputs if isinstance(key, MovesKey) else rows_graph(cache, key).outputs

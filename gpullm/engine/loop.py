@@ -1,4 +1,4 @@
-"""The one thread that owns a model. Signals never reach it, so Ctrl-C cannot leave a step half done."""
+"""The engine's loop: the one thread that owns a model. Signals never reach it, so Ctrl-C cannot interrupt a step."""
 
 import atexit
 import copy
@@ -10,26 +10,26 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
 from gpullm.backends import Devices
+from gpullm.engine.core import EngineCore
 from gpullm.engine.distributed.follower import Follower
-from gpullm.engine.runner import Runner
-from gpullm.engine.scheduler import Scheduler
+from gpullm.engine.model_runner import ModelRunner
 from gpullm.errors import DeviceError
 
 if TYPE_CHECKING:
     from gpullm.ranks.group import Group
 
 
-class StepLoop(threading.Thread):
+class EngineLoop(threading.Thread):
     """Runs what was posted, then a step, and so on. `post` and `stop` are safe even in a finalizer."""
 
     def __init__(
-        self, scheduler: Scheduler, runners: Sequence[Runner], devices: Devices, group: "Group | None"
+        self, core: EngineCore, runners: Sequence[ModelRunner], devices: Devices, group: "Group | None"
     ) -> None:
         super().__init__(name="gpullm-engine", daemon=True)
         self.is_closed = self.is_stuck = False
         self.calls: set[Future[Any]] = set()  # that callers wait for
         self._is_over = threading.Event()  # it has ended, or is stuck
-        self._scheduler, self._runners, self._devices, self._group = scheduler, runners, devices, group
+        self._core, self._runners, self._devices, self._group = core, runners, devices, group
         self._failure: Exception | None = None
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._is_stepping = False
@@ -55,7 +55,7 @@ class StepLoop(threading.Thread):
         return self._failure or (DeviceError(reason) if (reason := self._devices.failure) else None)
 
     def refusal(self) -> Exception:
-        """Once it is closed."""
+        """Return the error for a call that comes after it is closed."""
         return copy.copy(self.failure) or ValueError("the model is closed")
 
     def await_end(self) -> None:
@@ -75,12 +75,13 @@ class StepLoop(threading.Thread):
             ending.callback(self._close)
             if isinstance(self._runners[0], Follower):
                 self._runners[0].serve()
-            while self._turn():
+            while self._iterate():
                 pass
 
     def _close(self) -> None:
         self.is_closed = True
-        self._scheduler.end_all(self.refusal())
+        self._core.fail_all(self.refusal())
+        self._core.close()
         for runner in self._runners:
             runner.close()
         # In this order, since a device may wait for a collective, and NCCL ends only once the graphs are gone.
@@ -91,35 +92,36 @@ class StepLoop(threading.Thread):
             self._devices.close()
 
     def _rescue_callers(self, group: "Group") -> None:
-        """Nothing wakes a thread whose peer was lost in the middle of a transfer over gloo, or while NCCL connects.
+        """Answer the callers in place of a loop that is stuck.
 
-        So this one answers in its place. What a stuck thread holds is never freed.
+        Nothing wakes a thread whose peer was lost in the middle of a transfer over gloo, or while NCCL connects.
+        What a stuck thread holds is never freed.
         """
         failure = group.verdict.result()
         if self._is_over.wait(group.launch.timeout):
             return
         self.is_stuck = True
         self.stop(failure)  # once more, since each of the two threads takes one signal
-        while self._turn():
+        while self._iterate():
             pass
-        self._scheduler.end_all(self.refusal())
+        self._core.fail_all(self.refusal())
         for call in self.calls.copy():
             with suppress(InvalidStateError):
                 call.set_exception(self.refusal())
         self._is_over.set()
 
-    def _turn(self) -> bool:
+    def _iterate(self) -> bool:
         try:
             # Only what is there now, so that callers cannot keep the steps from running.
-            for _ in range(max(self._inbox.qsize(), self._scheduler.is_idle)):
+            for _ in range(max(self._inbox.qsize(), self._core.scheduler.is_idle)):
                 if (action := self._inbox.get()) is None:
                     return False
                 action()
             self._is_stepping = True
-            if not (self._scheduler.is_idle or self.is_closed):
-                self._scheduler.step()
+            if not (self._core.scheduler.is_idle or self.is_closed):
+                self._core.step()
         except Exception as error:  # a fault in gpullm, which must not leave callers waiting for ever
-            self._scheduler.end_all(error)
+            self._core.fail_all(error)
         finally:
             self._is_stepping = False
         if self._devices.failure:
@@ -127,15 +129,16 @@ class StepLoop(threading.Thread):
         return True
 
     def _is_abandoned(self) -> bool:
-        return self.is_closed or (self._is_stepping and all(job.is_cancelled for job in self._scheduler.running))
+        running = self._core.scheduler.running
+        return self.is_closed or (self._is_stepping and all(request.is_cancelled for request in running))
 
 
-def _loops() -> list[StepLoop]:
-    return [thread for thread in threading.enumerate() if isinstance(thread, StepLoop)]
+def _loops() -> list[EngineLoop]:
+    return [thread for thread in threading.enumerate() if isinstance(thread, EngineLoop)]
 
 
 def await_dropped_engines() -> None:
-    """A model that was dropped frees its memory on its own thread. The plan for the next one must see that done."""
+    """Wait until dropped models have freed their memory, which the plan for the next one must see."""
     for loop in _loops():
         if loop.is_closed and loop is not threading.current_thread():
             loop.await_end()

@@ -1,4 +1,4 @@
-"""What generation gives back."""
+"""The results that callers get."""
 
 import builtins
 from collections.abc import Callable, Sequence
@@ -17,11 +17,13 @@ class Activity:
     running: int
     waiting: int
     steps: int  # since the model was loaded
-    preemptions: int  # how often a request has had to give up its cache
+    preemptions: int  # how often a request has had to give up its KV cache
 
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
+    """A request's counts of tokens."""
+
     prompt_tokens: int
     cached_tokens: int  # of the prompt's, those that were not computed again
     completion_tokens: int
@@ -31,7 +33,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    """In seconds. A step ends when its devices are done, and counts in full for each request in it."""
+    """Where a request's time went, in seconds. A step counts in full for each request in it."""
 
     load: float  # of the model, which is no part of the total
     total: float  # from the request's arrival to its last token; the sum of the next seven
@@ -49,7 +51,7 @@ class Timings:
 
 @dataclass(frozen=True, kw_only=True)
 class TokenLogprob:
-    """By the model's own distribution, before any sampler or constraint."""
+    """A token's log-probability by the model's own distribution, before any sampler or constraint."""
 
     token: int
     bytes: builtins.bytes
@@ -70,7 +72,7 @@ def token_logprob(
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """`tokens` has all that were generated, with the one that ended generation or completed a stop string."""
+    """A finished generation. `tokens` includes the one that ended it or completed a stop string."""
 
     text: str
     tokens: list[int]
@@ -94,7 +96,7 @@ class Completion:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk:
-    """What is new since the last chunk. Only the last one has `finish_reason`, `usage` and `timings`."""
+    """A piece of a stream. Only the last one has `finish_reason`, `usage` and `timings`."""
 
     text: str
     tokens: list[int]

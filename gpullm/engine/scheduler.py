@@ -1,26 +1,23 @@
-"""Continuous batching: which jobs share the next step, and which give way when the cache is full."""
+"""Continuous batching: which requests share the next step, and which are preempted when the KV cache is full."""
 
 import copy
 import math
-import time
-import traceback
-from collections import OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from gpullm.engine.drafting import Drafter
-from gpullm.engine.graphs import MAX_OUTPUTS
-from gpullm.engine.jobs import Job, Report
-from gpullm.engine.pipeline import Flight, Pipeline, Step
-from gpullm.engine.runner import Runner
-from gpullm.engine.work import Cost, Outcome, Work
+from gpullm.engine.batch import MAX_OUTPUTS, BatchItem, BatchKey
+from gpullm.engine.pacing import MIN_CHUNK, PrefillPacer
+from gpullm.engine.request import Request, RequestOutput
 from gpullm.errors import ContextOverflowError
-from gpullm.memory import SequenceState
+from gpullm.kv_cache import KVCacheManager, ScheduledChunk, SequenceState
 
-_LOOK_AHEAD = 256  # how far down the queue a step looks for jobs of its company
+_LOOK_AHEAD = 256  # how many callers with nothing running a step looks at
+_PACED_PREFILLS = 8  # the first so many say at what depth a step is likely to prefill
+_MIN_PIPELINE_CHUNK = 128  # smaller matmuls would leave the matrix units idle
 
 
 class Claim(NamedTuple):
@@ -30,264 +27,379 @@ class Claim(NamedTuple):
     refuse: Callable[[Exception], None]
 
 
-class Scheduler:
-    """First come, first served. The youngest request is the first to lose its sequence, so the oldest always ends.
+class ScheduledBatch:
+    """The requests of one step, and what is left of its budget."""
 
-    A request is a job with a sequence of its own. A caller's sequence cannot be taken away, so where it lacks room it
-    does not take a request's either, which might never get that back. It waits for requests to end.
+    def __init__(self, tokens: int, *, is_repeatable: bool) -> None:
+        """`is_repeatable` cuts a prompt as the same request's would be cut the next time."""
+        self.tokens_left, self.outputs_left, self._is_repeatable = tokens, MAX_OUTPUTS, is_repeatable
+        self.key = BatchKey()
+        self.chunks: dict[Request, ScheduledChunk] = {}
+        self.awaited: dict[Request, BatchItem] = {}  # once it is launched: of the requests that wait for its output
+        self.rollback: dict[Request, tuple[int, int, int]] = {}  # computed tokens, length and start, in case it fails
+        self.decodes = self.prefilled = self.depth = 0
+        self.load = 0  # how many requests were decoding, in this step or not
+
+    def has_room_for(self, request: Request) -> bool:
+        """Return whether a request fits. A text that cannot be cut, and is over the budget, gets a whole step."""
+        fits = request.min_chunk <= self.tokens_left or (self.tokens_left > 0 and not self.chunks)
+        return fits and self.outputs_left > 0
+
+    def add(self, request: Request, *, reserve: int = 0, is_new: bool = False, is_ahead: bool = False) -> None:
+        """Add a request's next chunk, and leave `reserve` tokens for others."""
+        # A new request may have found slots that this very step is to fill.
+        before = (0, 0) if is_new else (request.num_computed_tokens, len(request.sequence))
+        is_decoding, budget, self.key = request.is_decoding, self.tokens_left - reserve, request.key
+        budget = request.repeatable_chunk(budget) if self._is_repeatable else budget
+        chunk = request.run_ahead() if is_ahead else request.schedule(max(budget, request.min_chunk), self.outputs_left)
+        self.chunks[request], self.rollback[request] = chunk, (*before, chunk.entries.start)
+        self.tokens_left, self.outputs_left = self.tokens_left - chunk.length, self.outputs_left - chunk.outputs
+        if is_decoding:
+            self.decodes += 1
+        else:
+            self.prefilled, self.depth = self.prefilled + chunk.length, max(self.depth, chunk.entries.stop)
+
+
+class Scheduler:
+    """Decides which tokens each step computes. It allocates their KV cache slots, and does no device work.
+
+    Steps are shared between callers, and one call's requests are served in order. Decodes go first. The oldest prefill
+    gets at least half of the rest, so nothing starves, and shorter prompts of other callers go ahead of it in the other
+    half. The caller with the fewest running requests is the first to be admitted. The one with the most is the first to
+    be preempted, and loses its youngest, so the oldest request always ends.
+
+    A caller's own sequence cannot be preempted, so where it lacks room it does not preempt a request either, which
+    might never get that back. It waits for requests to end.
     """
 
-    def __init__(self, runner: Runner, drafter: Drafter | None) -> None:
-        self._runner, self._memory, self._drafter = runner, runner.memory, drafter
-        # An annex keeps what a wrong draft goes back to only until the next step.
-        self._pipeline = Pipeline(1 if drafter and runner.memory.annex else runner.stages)
-        self.running: dict[Job, None] = {}  # oldest first
-        self.waiting: OrderedDict[Job, None] = OrderedDict()  # those that were preempted are first
+    def __init__(
+        self, kv: KVCacheManager, batch_tokens: int, pipeline_stages: int, forget: Callable[[Request], None]
+    ) -> None:
+        """`forget` hears of each request that stops running."""
+        self._kv, self._batch_tokens, self._stages, self._forget = kv, batch_tokens, pipeline_stages, forget
+        self.running: dict[Request, None] = {}  # oldest first
         self.claims: list[Claim] = []
-        self.steps = self.preemptions = 0
-        self._companies: list[Hashable] = []  # in the order of their next turns
-        self._blocked: Job | None = None  # found no room, and no other may overtake it
+        # Every rank runs steps and edits in the order of their launch, so a freed slot may be used again at once.
+        self.in_flight: deque[ScheduledBatch] = deque()
+        self.pacer = PrefillPacer()
+        self.num_waiting = self.preemptions = 0
+        self._waiting: OrderedDict[object, OrderedDict[Request, None]] = OrderedDict()  # by caller, in turn
+        self._shares: Counter[object] = Counter()  # by caller, how many run on sequences of their own
+        self._groups: list[Hashable] = []  # in the order of their next turns
+        self._blocked: Request | None = None  # found no room, and no later one may overtake it
         self._has_more_room = False  # since a claim was last tried
-        self._too_little = -math.inf  # the spare room that the blocked job has been offered
+        self._too_little = -math.inf  # the spare room that the blocked request has been offered
 
     @property
     def is_idle(self) -> bool:
-        return not (self.running or self.waiting or self.claims or self._pipeline.flights)
+        return not (self.running or self._waiting or self.claims or self.in_flight)
 
-    def add(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            if job.is_borrowed:
-                self.claim(Claim(partial(self._start_borrowed, job), partial(self.end, job)))
+    @property
+    def is_alone(self) -> bool:
+        """Whether there is at most one request."""
+        return len(self.running) + self.num_waiting <= 1
+
+    @property
+    def spare_slots(self) -> int:
+        """The number of slots that are left once every running request has caught up."""
+        return self._kv.room - sum(request.slots_needed for request in self.running)
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self.running or request in self._waiting.get(request.caller, ())
+
+    def add(self, requests: Iterable[Request]) -> None:
+        """Queue the requests of one call."""
+        for request in requests:
+            if request.is_borrowed:
+                self.claim(Claim(partial(self._start_borrowed, request), partial(self.finish, request)))
             else:
-                self.waiting[job] = None
+                self._enqueue(request)
 
     def claim(self, claim: Claim) -> None:
+        """Try a claim now, and again whenever a request has ended, for as long as that could make room."""
         try:
             claim.attempt()
         except ContextOverflowError as error:
-            if any(job.last_step for job in islice(self.waiting, 1)) or self._youngest_request():
+            if self._shares or any(head.last_step for head in self._heads()):
                 self.claims.append(claim)
             else:
                 claim.refuse(error)
 
-    def cancel(self, jobs: Iterable[Job]) -> None:
-        """Also those that have just ended, since their caller never saw the result."""
-        for job in jobs:
-            job.undo()
-            self._remove(job)
+    def cancel(self, requests: Iterable[Request]) -> None:
+        """Remove requests and undo them: also those that have just ended, since their caller never saw the result."""
+        for request in requests:
+            request.undo()
+            self._remove(request)
 
-    def end(self, job: Job, result: Any) -> None:
+    def finish(self, request: Request, result: Any) -> None:
+        """Remove a request, and give its caller a result or an exception."""
         if isinstance(result, BaseException):
-            job.undo()
-        self._remove(job)
+            request.undo()
+        self._remove(request)
         with suppress(RuntimeError):  # the caller's event loop is closed
-            job.listener(Report(job, result, is_last=True))
+            request.listener(RequestOutput(request, result, is_last=True))
 
-    def end_all(self, error: Exception) -> None:
-        for job in [*self.running, *self.waiting]:
-            self.end(job, copy.copy(error).with_traceback(error.__traceback__))
-        self._pipeline.flights.clear()
+    def fail_all(self, error: Exception) -> None:
+        for request in [*self.running, *(request for queue in self._waiting.values() for request in queue)]:
+            self.finish(request, copy.copy(error).with_traceback(error.__traceback__))
+        self.in_flight.clear()
         claims, self.claims = self.claims, []
         for claim in claims:
             claim.refuse(copy.copy(error))
 
     def close_sequence(self, sequence: SequenceState) -> None:
-        for job in [job for job in self.running if job.sequence is sequence]:
-            self.end(job, ValueError("the sequence is closed"))
-        self._memory.close(sequence)
+        """Close a caller's sequence, and fail any request that runs on it."""
+        for request in [request for request in self.running if request.sequence is sequence]:
+            self.finish(request, ValueError("the sequence is closed"))
+        self._kv.close(sequence)
         self._has_more_room = True
 
-    def step(self) -> None:
-        """Begin one, and end the oldest if no other could begin next."""
-        started = time.perf_counter()
-        self._make_room()
-        if (step := self._schedule()).tails:
-            self._begin(step, started)
-        if self._pipeline.is_full or (self._pipeline.flights and not step.tails):
-            self._finish(self._pipeline.flights[0])
-            self._pipeline.flights.popleft()
-
-    def _begin(self, step: Step, started: float) -> None:
-        self.steps += 1
-        try:
-            scheduled, planned = time.perf_counter(), self._runner.planning_seconds
-            drafts = self._drafts(step)
-            drafted = time.perf_counter()
-            works = {job: job.work(tail, drafts.get(job, ())) for job, tail in step.tails.items()}
-            finish = self._runner.start(step.variant, list(works.values()))
-        except BaseException as error:
-            return self._recover(step, error)
-        planning, drafting = self._runner.planning_seconds - planned, drafted - scheduled if drafts else 0.0
-
-        def cost(is_over: bool) -> Cost:
-            running = time.perf_counter() - drafted - planning
-            return Cost(number, len(step.tails), started, drafting, planning, running, is_over)
-
-        number, tokens = self.steps, sum(work.tail.length for work in works.values())
-        self._pipeline.flights.append(Flight(works, tokens, finish, cost))
-        for job in [job for job, work in works.items() if self._runner.stages > 1 and not job.awaits(work)]:
-            self._record(job, works.pop(job), Outcome(), cost(False))
-
-    def _finish(self, flight: Flight) -> None:
-        """This fails only if a rank is lost, which ends all jobs."""
-        outcomes, cost = flight.finish(), flight.cost(True)
-        for job, work in list(flight.works.items()):
-            self._record(job, work, outcomes[job.sequence], cost)
-
-    def _record(self, job: Job, work: Work, outcome: Outcome, cost: Cost) -> None:
-        job.is_suspect = False
-        with self._failing_alone(job):
-            if (result := job.record(work, outcome, cost)) is not None:
-                self.end(job, result)
-            job.last_step = cost.number
-
-    @property
-    def _demand(self) -> int:
-        return sum(job.demand for job in self.running)
-
-    def _start_borrowed(self, job: Job) -> None:
-        if job.is_cancelled or job.sequence.row is None:
-            return self.end(job, ValueError("the sequence is closed"))
-        held_by_requests = sum(len(other.sequence) for other in self.running if not other.is_borrowed)
-        if job.demand > self._memory.room + held_by_requests:  # waiting would not help
-            with self._failing_alone(job):
-                self._memory.require_room(job.demand)
-            return
-        self._memory.require_room(job.demand + self._demand)
-        job.start()
-        self.running[job] = None
-
-    def _make_room(self) -> None:
-        """Afterwards the cache has room for all that the running jobs have left to run."""
+    def make_room(self, edit: Callable[[Request], None]) -> None:
+        """Let each request `edit` its sequence, and preempt until all that are running have slots to catch up."""
         if self._has_more_room:
             claims, self.claims, self._has_more_room = self.claims, [], False
             for claim in claims:
                 self.claim(claim)
-        for job in [job for job in self.running if not self._pipeline.has(job)]:
-            with self._failing_alone(job):
-                self._prepare(job)
-        while (demand := self._demand) > self._memory.room:
-            if not self._preempt_youngest():
+        for request in [one for one in self.running if not (self._is_in_flight(one) or one.background_work)]:
+            with self._failing_alone(request):
+                self._with_room(request, edit)
+        while (spare := self.spare_slots) < 0:
+            if not self._preempt_for_room():
                 # The others had room for all their tokens when they began.
-                with self._failing_alone(max(reversed(self.running), key=lambda job: job.grows)):
-                    self._memory.require_room(demand)
+                with self._failing_alone(max(reversed(self.running), key=lambda request: request.generates)):
+                    self._kv.require_room(self._kv.room - spare)
 
-    def _prepare(self, job: Job) -> None:
-        while job in self.running:  # it may be preempted, for another's edit or for its own
-            try:
-                return job.prepare()
-            except ContextOverflowError:
-                if not self._preempt_youngest():
-                    raise
+    def schedule(self, *, runs_ahead: bool) -> ScheduledBatch | None:
+        """Return the next step, if there is one. With `runs_ahead`, it may have requests of the step in flight."""
+        ready = [one for one in self.running if not (self._is_in_flight(one) or one.background_work)]
+        ahead = [one for batch in self.in_flight for one in batch.awaited if runs_ahead and one.can_run_ahead()]
+        if len(ahead) > self.spare_slots:
+            return None
+        heads = self._heads()
+        # Requests that need different graphs take turns.
+        present = dict.fromkeys(request.batch_group for request in (*ahead, *ready, *heads))
+        self._groups = list(dict.fromkeys(group for group in (*self._groups, *present) if group in present))
+        for group in list(self._groups):
+            self._groups = self._groups[1:] + self._groups[:1]
+            if (batch := self._fill(group, ready, ahead, heads)).chunks:
+                return batch
+        return None
 
-    def _schedule(self) -> Step:
-        company = self._next_company()
-        waiting = [job for job in islice(self.waiting, _LOOK_AHEAD) if job.company == company]
-        step, members = self._pipeline.portion([job for job in self.running if job.company == company], waiting)
-        step.is_repeatable = self._runner.rounds_by_step and len(self.running) + len(self.waiting) == 1
-        # Those who decode go first, so that a long prompt never holds up a stream. A crowd takes turns.
-        is_crowd = len(members) > MAX_OUTPUTS
-        for job in sorted(members, key=lambda job: job.last_step if is_crowd else job.backlog > 1):
-            if step.has_room_for(job):
-                with self._failing_alone(job):
-                    step.add(job)
-        for job in waiting:
-            if not (step.has_room_for(job) and self._admit(job, step)):
-                break
-            if job.company == company:  # what it found in the prefix index says whether an encoder must run
-                with self._failing_alone(job):
-                    step.add(job, is_new=True)
-        return step
+    def update(self, request: Request, progress: Callable[[], Any]) -> None:
+        """Let a request take a step's output, and finish it if that gives its result or fails."""
+        request.is_suspect = False
+        with self._failing_alone(request):
+            if (result := progress()) is not None:
+                self.finish(request, result)
 
-    def _next_company(self) -> Hashable:
-        ready = (job for job in (*self.running, *islice(self.waiting, 1)) if not self._pipeline.has(job))
-        present = dict.fromkeys(job.company for job in ready)
-        line = list(dict.fromkeys(company for company in (*self._companies, *present) if company in present))
-        self._companies = line[1:] + line[:1]
-        return line[0] if line else None
+    def recover(self, batch: ScheduledBatch, error: BaseException) -> None:
+        """Undo a step that failed. Nothing says whose fault that was, so each request tries again alone."""
+        for request, (computed, length, _) in batch.rollback.items():
+            request.num_computed_tokens = computed
+            self._kv.retract(request.sequence, length)
+        for request, (*_, start) in reversed(batch.rollback.items()):
+            request.is_suspect = True
+            # A recurrent state that the step was changing in place is lost.
+            if len(batch.chunks) == 1 or (request.is_borrowed and self._kv.rewind(request.sequence, start) != start):
+                self.finish(request, error)
+            elif not request.is_borrowed:
+                self._preempt(request)
 
-    def _admit(self, job: Job, step: Step) -> bool:
-        """If there is room for all its tokens, and for one more of each running job's."""
-        first = next(iter(self.waiting))
-        if (job is not first and first is self._blocked) or (self.claims and not job.last_step):
+    def _fill(
+        self, group: Hashable, ready: list[Request], ahead: list[Request], heads: list[Request]
+    ) -> ScheduledBatch:
+        own_heads = [head for head in heads if head.batch_group == group]
+        self._preempt_for_fairness(own_heads)
+        members = [one for one in (*ahead, *ready) if one in self.running and one.batch_group == group]
+        prefills = [request for request in members if not request.is_decoding]
+        # A crowd takes turns.
+        decodes = sorted((request for request in members if request.is_decoding), key=lambda one: one.last_step)
+        batch = ScheduledBatch(self._token_budget(members, own_heads), is_repeatable=self.is_alone)
+        decoding = [request for request in self.running if request.is_decoding]
+        batch.load = min(len(decoding), MAX_OUTPUTS)
+        if self._stages > 1:  # each stage gets a like share of the decodes
+            del decodes[math.ceil(sum(one.batch_group == group for one in self.running) / self._stages) :]
+
+        def add_decodes(requests: list[Request]) -> None:
+            for request in requests:
+                self._add(batch, request, is_ahead=self._is_in_flight(request))
+
+        first = min(batch.tokens_left, batch.outputs_left) - 1  # which leaves room for a prefill
+        add_decodes(decodes[:first])
+        if prefills or own_heads:
+            withheld = max(0, batch.tokens_left - self._paced_budget(decoding, [*prefills, *own_heads]))
+            batch.tokens_left -= withheld
+            self._add_prefills(batch, group, prefills, own_heads)
+            batch.tokens_left += withheld
+        add_decodes(decodes[first:])
+        return batch
+
+    def _token_budget(self, members: list[Request], heads: list[Request]) -> int:
+        if self._stages == 1:
+            return self._batch_tokens
+        # Most stages wait during the first step and the last, so those should be a small part of the whole.
+        waiting = (one for head in heads for one in islice(self._waiting[head.caller], _LOOK_AHEAD))
+        tokens = sum(request.remaining_tokens for request in (*members, *waiting))
+        tokens += sum(batch.decodes + batch.prefilled for batch in self.in_flight)
+        return min(max(tokens // (2 * self._stages), _MIN_PIPELINE_CHUNK), self._batch_tokens)
+
+    def _paced_budget(self, decoding: list[Request], prefills: list[Request]) -> int:
+        """Return how many tokens may be prefilled without stalling another caller's decoding."""
+        if len({request.caller for request in (*decoding, *prefills)}) < 2 or not decoding:
+            return self._batch_tokens
+        first = prefills[:_PACED_PREFILLS]
+        left = [one.remaining_tokens if one in self.running else one.uncached_tokens for one in first]
+        depth = max(len(request.tokens) - count for request, count in zip(first, left, strict=True))
+        # A tiny prompt never waits for a measurement, even beside the oldest prefill's half.
+        least = 2 * MIN_CHUNK if min(left) <= MIN_CHUNK else 0
+        return max(least, self.pacer.budget(min(len(decoding), MAX_OUTPUTS), depth))
+
+    def _add_prefills(
+        self, batch: ScheduledBatch, group: Hashable, prefills: list[Request], heads: list[Request]
+    ) -> None:
+        if prefills:
+            oldest = prefills[0]
+            reserve = min(oldest.remaining_tokens, batch.tokens_left // 2)
+            sizes = {one: one.remaining_tokens for one in prefills if one.caller is not oldest.caller}
+            sizes |= {head: head.uncached_tokens for head in heads if head.caller not in self._shares}
+            for request in sorted(sizes, key=sizes.__getitem__):
+                if sizes[request] >= oldest.remaining_tokens or batch.tokens_left - request.min_chunk < reserve:
+                    break
+                if request in self.running:
+                    self._add(batch, request, reserve=reserve)
+                elif batch.outputs_left and not any(map(request.follows, prefills)) and self._admit(request, batch):
+                    prefills.append(request)
+                    self._add(batch, request, group, reserve=reserve)
+            for request in [one for one in prefills if one not in batch.chunks and one.batch_group == group]:
+                self._add(batch, request)
+        # Each round admits one request of each caller.
+        while heads := [head for head in self._heads() if head.batch_group == group]:
+            for request in heads:
+                if not (batch.has_room_for(request) and self._admit(request, batch)):
+                    return
+                self._add(batch, request, group)
+
+    def _add(
+        self, batch: ScheduledBatch, request: Request, group: Hashable = None, reserve: int = 0, is_ahead: bool = False
+    ) -> None:
+        """Add a request if it fits. A new one has a `group`, which it may have left by finding an encoder's output."""
+        if request in self.running and group in (None, request.batch_group) and batch.has_room_for(request):
+            with self._failing_alone(request):
+                batch.add(request, reserve=reserve, is_new=group is not None, is_ahead=is_ahead)
+
+    def _heads(self) -> list[Request]:
+        """Return each caller's first waiting request, in the order of admission, up to one that is blocked."""
+        queues = islice(self._waiting.values(), len(self._shares) + _LOOK_AHEAD)
+        heads = [head for queue in queues if not (head := next(iter(queue))).background_work]
+        heads.sort(key=lambda head: self._shares[head.caller])
+        return heads[: heads.index(self._blocked) + 1] if self._blocked in heads else heads
+
+    def _admit(self, request: Request, batch: ScheduledBatch) -> bool:
+        """Start a request, if there is room for all its tokens and for one more of each running request's."""
+        if self.claims and not request.last_step:
             return False
-        reserved = self._demand + len(self.running)
-        spare = self._memory.room - reserved
+        spare = self.spare_slots - len(self.running)
         # Looking up a long prompt takes a while, so that is not done again until there is more room.
-        if self.running and job is self._blocked and spare <= self._too_little:
+        if self.running and request is self._blocked and spare <= self._too_little:
             return False
+        reserved = self._kv.room - spare
         try:
-            job.start()
-            self._memory.require_room(job.demand + reserved)
+            request.start()
+            self._kv.require_room(request.slots_needed + reserved)
         except ContextOverflowError as error:
-            if job is first:
-                self._blocked, self._too_little = job, spare if job.sequence.row is not None else -math.inf
-            job.stop()
+            self._blocked, self._too_little = request, spare if request.sequence.row is not None else -math.inf
+            request.stop()
             if not self.running:  # only callers' sequences are in the way
-                self.end(job, error)
+                self.finish(request, error)
             return False
-        if self._memory.ask_for_prefix(job.sequence, step.tails.values()):
-            job.stop()
+        if self._kv.request_checkpoint(request.sequence, batch.chunks.values()):
+            request.stop()
             return False
-        del self.waiting[job]
-        self.running[job] = None
+        self._dequeue(request)
+        self.running[request] = None
+        self._shares[request.caller] += 1
+        if request.caller in self._waiting:
+            self._waiting.move_to_end(request.caller)
         return True
 
-    def _drafts(self, step: Step) -> dict[Job, list[int]]:
-        """Drafts only use what is left over, and are shared evenly."""
-        if not self._drafter:
-            return {}
-        wanted = {job: most for job in step.tails if (most := job.draft_room())}
-        room = min(self._memory.room - self._demand, self._memory.room_for_drafts(len(step.tails)))
-        spare = min(step.tokens, step.outputs, room)
-        if not wanted or (each := spare // len(wanted)) < 1:
-            return {}
-        return self._drafter.propose({job: min(most, each) for job, most in wanted.items()})
+    def _start_borrowed(self, request: Request) -> None:
+        if request.is_cancelled or request.sequence.row is None:
+            return self.finish(request, ValueError("the sequence is closed"))
+        held_by_requests = sum(len(other.sequence) for other in self.running if not other.is_borrowed)
+        if request.slots_needed > self._kv.room + held_by_requests:  # waiting would not help
+            with self._failing_alone(request):
+                self._kv.require_room(request.slots_needed)
+            return
+        self._kv.require_room(request.slots_needed + self._kv.room - self.spare_slots)
+        request.start()
+        self.running[request] = None
 
-    def _recover(self, step: Step, error: BaseException) -> None:
-        """Nothing says whose fault a failed step was, so each of its jobs tries again in a step of its own."""
-        traceback.clear_frames(error.__traceback__)
-        for job in step.tails:
-            job.done, length = step.before[job]
-            self._memory.retract(job.sequence, length)
-        for job in reversed(step.tails):
-            job.is_suspect = True
-            # A recurrent state that the step was changing in place is lost.
-            if len(step.tails) == 1 or (job.is_borrowed and not self._memory.go_back(job.sequence, step.starts[job])):
-                self.end(job, error)
-            elif not job.is_borrowed:
-                self._preempt(job)
+    def _with_room(self, request: Request, edit: Callable[[Request], None]) -> None:
+        while request in self.running:  # it may be preempted, for another's edit or for its own
+            try:
+                return edit(request)
+            except ContextOverflowError:
+                if not self._preempt_for_room():
+                    raise
 
-    def _youngest_request(self) -> Job | None:
-        return next((job for job in reversed(self.running) if not job.is_borrowed), None)
+    def _preempt_for_fairness(self, heads: list[Request]) -> None:
+        """Free a sequence and slots for each of these whose caller has far fewer running requests than another."""
+        slots = 0
+        for sequences, head in enumerate(heads, 1):
+            slots += min(len(head.tokens), self._kv.context_length) + 1
+            while self._kv.free_sequences < sequences or self.spare_slots - len(self.running) < slots:
+                if self.claims or max(self._shares.values(), default=0) <= self._shares[head.caller] + 1:
+                    return
+                self._preempt_for_room()
 
-    def _preempt_youngest(self) -> bool:
-        if victim := self._youngest_request():
+    def _preempt_for_room(self) -> bool:
+        """Preempt the youngest request of the caller that has the most, if there is one."""
+        requests = (request for request in reversed(self.running) if not request.is_borrowed)
+        if victim := max(requests, key=lambda request: self._shares[request.caller], default=None):
             self._preempt(victim)
             self.preemptions += 1
         return victim is not None
 
-    def _preempt(self, job: Job) -> None:
-        self._remove(job)
-        self.waiting[job] = None
-        self.waiting.move_to_end(job, last=False)
+    def _preempt(self, request: Request) -> None:
+        self._remove(request)
+        self._enqueue(request)
+        self._waiting[request.caller].move_to_end(request, last=False)
+        self._waiting.move_to_end(request.caller, last=False)
 
-    def _remove(self, job: Job) -> None:
-        job.stop()
-        self._pipeline.drop(job)
-        self.running.pop(job, None)
-        self.waiting.pop(job, None)
-        self._has_more_room, self._too_little = True, -math.inf
-        if job is self._blocked:
+    def _enqueue(self, request: Request) -> None:
+        self._waiting.setdefault(request.caller, OrderedDict())[request] = None
+        self.num_waiting += 1
+
+    def _dequeue(self, request: Request) -> None:
+        if (queue := self._waiting.get(request.caller)) and request in queue:
+            del queue[request]
+            self.num_waiting -= 1
+            if not queue:
+                del self._waiting[request.caller]
+        if request is self._blocked:
             self._blocked = None
-        if not (self.running or self.waiting):
-            self._companies.clear()  # which would keep adapters alive
-        if self._drafter:
-            self._drafter.forget(job)
+
+    def _remove(self, request: Request) -> None:
+        request.stop()
+        for batch in self.in_flight:
+            batch.awaited.pop(request, None)
+        if request in self.running and not request.is_borrowed:
+            self._shares[request.caller] -= 1
+            if not self._shares[request.caller]:
+                del self._shares[request.caller]
+        self.running.pop(request, None)
+        self._dequeue(request)
+        self._has_more_room, self._too_little = True, -math.inf
+        if not (self.running or self._waiting):
+            self._groups.clear()  # which may keep a request alive
+        self._forget(request)
+
+    def _is_in_flight(self, request: Request) -> bool:
+        return any(request in batch.awaited for batch in self.in_flight)
 
     @contextmanager
-    def _failing_alone(self, job: Job) -> Iterator[None]:
+    def _failing_alone(self, request: Request) -> Iterator[None]:
         try:
             yield
         except BaseException as error:  # a caller's callback may raise anything
-            self.end(job, error)
+            self.finish(request, error)

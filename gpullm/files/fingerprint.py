@@ -12,7 +12,7 @@ import numpy as np
 from gpullm.files.metadata import Metadata
 from gpullm.files.reader import GgufFile
 from gpullm.progress import Progress, no_progress, track
-from gpullm.storage import cache_root, written_atomically
+from gpullm.storage import atomic_write, cache_root
 
 _SAMPLE_BYTES = 2048
 _CHUNK_BYTES = 1 << 24
@@ -53,7 +53,7 @@ def weights_digest(file: GgufFile, progress: Progress = no_progress, threads: in
     has_settled = all(time.time() - one.st_ctime > _SETTLING_SECONDS for one in file.statuses)
     digest = _hash_weights(file, progress, threads)
     if has_settled:
-        with suppress(OSError), written_atomically(memo) as partial:
+        with suppress(OSError), atomic_write(memo) as partial:
             partial.write_text(json.dumps([_MEMO_VERSION, stamps, digest]))
     return digest
 

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 
 from gpullm import quant
-from gpullm.storage import written_atomically
+from gpullm.storage import atomic_write
 
 Entries = Mapping[str, bytes]
 """Metadata as a file has it: for each key, the value's type and then the value."""
@@ -51,7 +51,7 @@ def encoded(value: Any) -> bytes:
 
 def write(path: Path, entries: Entries, tensors: Sequence[TensorStream], alignment: int) -> None:
     """Write a GGUF file atomically. `alignment` must be what the entries say, or GGUF's default."""
-    with written_atomically(path) as partial, partial.open("wb") as file:
+    with atomic_write(path) as partial, partial.open("wb") as file:
         file.write(struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(entries)))
         for key, value in entries.items():
             file.write(_string(key) + value)

@@ -1,14 +1,29 @@
-"""LoRA adapters and control vectors, from llama.cpp's GGUF files. A model's own weights never change."""
+"""LoRA adapters and control vectors, from llama.cpp's GGUF files. A model's own weights never change.
+
+Adapters whose tensors have the same names, shapes and formats are stacked like experts. Each token then selects its
+own, so one graph serves a batch of requests with different adapters.
+"""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from gpullm import quant
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, fingerprint, weights_digest
-from gpullm.graph import Tensor, ops
+from gpullm.graph import Tensor, constant, ops, placeholder
+from gpullm.graph.ops.indexing import stored_rows
 from gpullm.models.weights import EMBEDDING, Weights
+
+NO_ADAPTER = -1
+
+_MAX_STACKED_ADAPTERS = 16  # loading one uploads its whole stack again
+_MAX_STACKED_EXPERTS = 4096  # which the CUDA kernels can route to
 
 _numbers = itertools.count()
 
@@ -21,8 +36,8 @@ class Adapter:
     scale: float
 
 
-class Adaptation:
-    """What an adapter adds to a graph."""
+class AdapterWeights:
+    """One adapter's tensors. Each is checked and copied to the host's memory when a graph first asks for it."""
 
     def __init__(self, file: GgufFile, scale: float, architecture: str) -> None:
         metadata, self.path, self.scale, self._entries = file.metadata, file.paths[0].absolute(), scale, file.tensors
@@ -39,50 +54,164 @@ class Adaptation:
             raise ModelError("the adapter has no tensors")
         self._alpha = metadata.real("adapter.lora.alpha", 0)
         self._weights = Weights(file, implied_by="the model")
-        self.number = next(_numbers)  # names it in the prefix index, which must not keep it alive
+        self.leaves: dict[str, Tensor] = {}
+        self.number = next(_numbers)  # names it in the prefix cache, which must not keep it alive
+        self.layout = frozenset((name, entry.dtype, entry.shape) for name, entry in file.tensors.items())
         self.fingerprint = f"{fingerprint(file, metadata)} {scale!r}"
         self.digest = weights_digest(file)
 
-    def embedding(self, x: Tensor, tokens: Tensor, vocabulary: int) -> Tensor:
-        if not (rank := self._rank("token_embd")):
-            return x
-        down = self._weights.matrix("token_embd.weight.lora_a", vocabulary, rank, layer=EMBEDDING)
-        up = self._weights.matrix("token_embd.weight.lora_b", x.width, rank, layer=EMBEDDING)
-        return x + ops.mul_mat(up, self._scaled(ops.get_rows(down, tokens)))
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
 
-    def product(
-        self, x: Tensor, stem: str, outputs: tuple[int, ...], layer: int, multiply: Callable[[Tensor, Tensor], Tensor]
-    ) -> Tensor | None:
-        """What to add to `multiply(matrix, x)`, if anything. The matrix, or stack of them, is `[*outputs, width]`."""
-        if not (rank := self._rank(stem)):
-            return None
-        down = self._weights.matrix(f"{stem}.weight.lora_a", *outputs[:-1], rank, x.width, layer=layer)
-        up = self._weights.matrix(f"{stem}.weight.lora_b", *outputs, rank, layer=layer)
-        return multiply(up, self._scaled(multiply(down, x)))
-
-    def norm_change(self, name: str, base: Tensor, layer: int) -> Tensor | None:
-        """Return what to add to a norm's weight or bias. An adapter that was taken from a fine-tune has them whole."""
-        if name not in self._weights:
-            return None
-        return ops.scale(self._weights.table(name, base.width, layer=layer) - base, self.scale)
-
-    def residual(self, x: Tensor, layer: int) -> Tensor:
-        """After a block."""
-        if (name := f"direction.{layer}") not in self._weights:
-            return x
-        return x + ops.scale(self._weights.table(name, x.width, layer=layer), self.scale)
-
-    def refuse_unused(self) -> None:
-        """After a graph was built with this."""
-        if strays := self._weights.unused():
-            raise ModelError(f"the tensor {strays[0]!r} changes nothing that this model has")
-
-    def _rank(self, stem: str) -> int:
+    def rank(self, stem: str) -> int:
+        """Return the rank of the LoRA of a matrix, or 0 if it has none."""
         if entry := self._entries.get(f"{stem}.weight.lora_b"):
             return entry.shape[-1]
         if f"{stem}.weight.lora_a" in self._entries:
             raise ModelError(f"the tensor {stem}.weight.lora_b is missing")
         return 0
 
-    def _scaled(self, narrow: Tensor) -> Tensor:
-        return ops.scale(narrow, self.scale * (self._alpha / narrow.width if self._alpha else 1))
+    def factor(self, rank: int | None) -> float:
+        """Return the factor of a LoRA of this rank, or with None of a whole tensor."""
+        return self.scale * (self._alpha / rank if self._alpha and rank else 1)
+
+    def matrix(self, name: str, *shape: int, layer: int) -> Tensor:
+        if name not in self.leaves:
+            stored = self._weights.matrix(name, *shape, layer=layer)
+            assert stored.reader
+            with stored.reader(0, stored.nbytes) as data:
+                self._keep(constant(data.reshape(*shape[:-1], -1).copy(), stored.dtype, name=name, layer=layer))
+        return self.leaves[name]
+
+    def vector(self, name: str, size: int, layer: int) -> Tensor:
+        if name not in self.leaves:
+            self._keep(constant(self._weights.values(name, 1, size), name=name, layer=layer))
+        return self.leaves[name]
+
+    def refuse_unused(self) -> None:
+        """Raise if a tensor was not asked for by the graphs that were built with this adapter."""
+        if strays := self._weights.unused():
+            raise ModelError(f"the tensor {strays[0]!r} changes nothing that this model has")
+
+    def _keep(self, leaf: Tensor) -> None:
+        # A token without this adapter multiplies it by zero, so an infinity would harm other requests.
+        if not np.isfinite(quant.decode(leaf.read(), leaf.dtype)).all():
+            raise ModelError(f"the tensor {leaf.name} has values that are not finite")
+        self.leaves[leaf.name] = leaf
+
+
+class AdapterStack:
+    """Adapters of one layout, with each of their tensors joined along its first axis. It never changes."""
+
+    def __init__(self, members: Sequence[AdapterWeights]) -> None:
+        self.members = tuple(members)
+        self._leaves: dict[str, Tensor] = {}
+
+    def has_room_for(self, adapter: AdapterWeights) -> bool:
+        experts = max(shape[0] if len(shape) == 3 else 1 for _, _, shape in adapter.layout)
+        is_full = len(self.members) >= min(_MAX_STACKED_ADAPTERS, _MAX_STACKED_EXPERTS // experts)
+        return adapter.layout == self.members[0].layout and not is_full
+
+    def stacked(self, leaf_of: Callable[[AdapterWeights], Tensor], *, adds_axis: bool = False) -> Tensor:
+        """Return the leaf that joins one tensor of every member: along its first axis, or along a new one."""
+        first, *others = leaves = list(map(leaf_of, self.members))
+        if others and first.name not in self._leaves:
+            count = len(leaves)
+            shape = (count, *first.shape) if adds_axis else (count * first.shape[0], *first.shape[1:])
+            reader, options = partial(_read_joined, leaves), {"stacks_dense_adapters": adds_axis}
+            self._leaves[first.name] = replace(first, shape=shape, reader=reader, options=options)
+        return self._leaves.get(first.name, first)
+
+    def numbered(self, size: int) -> Tensor:
+        """Return I32 `[size, members]`: the indexes of each member's rows or experts, once they are joined."""
+        if (name := f"indexes of {size}") not in self._leaves:
+            indexes = np.arange(len(self.members) * size, dtype=np.int32)
+            self._leaves[name] = constant(indexes.reshape(-1, size).T, name=name)
+        return self._leaves[name]
+
+
+class AdapterSlot:
+    """What a graph adds for one adapter of a stack, which each token selects for itself, or for none."""
+
+    def __init__(self, stack: AdapterStack, tokens: Tensor, output_rows: Tensor) -> None:
+        self.stack, self._first, self._output_rows = stack, stack.members[0], output_rows
+        self._per_token = partial(placeholder, shape=(tokens.shape[0], 1), length=tokens.length)
+        self._ids = self._per_token("I32", name="adapter ids")
+        self._factors: dict[int | None, Tensor] = {}  # by rank
+
+    def inputs(self, choices: np.ndarray) -> dict[Tensor, np.ndarray]:
+        """Return the values of its inputs, from each token's index in the stack, or `NO_ADAPTER`."""
+        inputs = {self._ids: np.maximum(choices, 0)}
+        for rank, tensor in self._factors.items():
+            inputs[tensor] = np.array([*(one.factor(rank) for one in self.stack.members), 0], np.float32)[choices]
+        return inputs
+
+    def embedding(self, x: Tensor, tokens: Tensor, vocabulary: int) -> Tensor:
+        """Return the tokens' embeddings with the LoRA's change."""
+        if not (rank := self._first.rank("token_embd")):
+            return x
+        down = self.stack.stacked(lambda one: one.matrix("token_embd.weight.lora_a", vocabulary, rank, layer=EMBEDDING))
+        if len(self.stack.members) > 1:
+            tokens = ops.reshape(self._joined_ids(x, ops.reshape(tokens, -1, 1), vocabulary), -1)
+        narrow = self._scaled(ops.get_rows(down, tokens), rank)
+        return x + self._matmul(narrow, "token_embd.weight.lora_b", (x.width,), EMBEDDING, None)
+
+    def matmul(self, x: Tensor, stem: str, outputs: tuple[int, ...], layer: int, ids: Tensor | None) -> Tensor | None:
+        """Return what to add to a matmul by `[*outputs, x.width]`, if anything. For experts, `ids` are the chosen."""
+        if not (rank := self._first.rank(stem)):
+            return None
+        narrow = self._matmul(x, f"{stem}.weight.lora_a", (*outputs[:-1], rank), layer, ids)
+        return self._matmul(self._scaled(narrow, rank), f"{stem}.weight.lora_b", outputs, layer, ids)
+
+    def norm_change(self, x: Tensor, name: str, base: Tensor, layer: int) -> Tensor | None:
+        """Return what to add to a norm's weight or bias. An adapter that was taken from a fine-tune has them whole."""
+        if name not in self._first:
+            return None
+        change = (self._vector(x, name, layer) - base) * self._factor(x, None)
+        return ops.reshape(change, x.shape[0], *[1] * (len(x.shape) - 2), x.width)
+
+    def residual(self, x: Tensor, layer: int) -> Tensor:
+        """Return the residual stream after a block, with the control vector's direction."""
+        if (name := f"direction.{layer}") not in self._first:
+            return x
+        return x + self._vector(x, name, layer) * self._factor(x, None)
+
+    def _matmul(self, x: Tensor, name: str, outputs: tuple[int, ...], layer: int, ids: Tensor | None) -> Tensor:
+        matrix = self.stack.stacked(lambda one: one.matrix(name, *outputs, x.width, layer=layer), adds_axis=not ids)
+        if len(self.stack.members) == 1:
+            return ops.mul_mat_id(matrix, x, ids) if ids else ops.mul_mat(matrix, x)
+        if ids:
+            return ops.mul_mat_id(matrix, x, self._joined_ids(x, ids, outputs[0]))
+        return ops.reshape(ops.mul_mat_id(matrix, x, self._rows_of(x, self._ids)), x.shape[0], -1)
+
+    def _vector(self, x: Tensor, name: str, layer: int) -> Tensor:
+        """Return `[tokens, x.width]`, from each token's adapter."""
+        vectors = self.stack.stacked(lambda one: one.vector(name, x.width, layer))
+        return stored_rows(vectors, ops.reshape(self._rows_of(x, self._ids), -1))
+
+    def _joined_ids(self, x: Tensor, ids: Tensor, size: int) -> Tensor:
+        """Return each token's indexes into its own adapter's rows or experts, as indexes into the stack's."""
+        choices = stored_rows(self.stack.numbered(size), ids)  # for each of the ids, its index in every member
+        own = ops.cont(ops.transpose(choices))
+        return ops.reshape(ops.get_rows(own, self._rows_of(x, self._ids)), ids.shape)
+
+    def _scaled(self, narrow: Tensor, rank: int) -> Tensor:
+        return narrow * ops.reshape(self._factor(narrow, rank), -1, *[1] * (len(narrow.shape) - 1))
+
+    def _factor(self, x: Tensor, rank: int | None) -> Tensor:
+        if rank not in self._factors:
+            self._factors[rank] = self._per_token("F32", name="adapter factors")
+        return self._rows_of(x, self._factors[rank])
+
+    def _rows_of(self, x: Tensor, per_token: Tensor) -> Tensor:
+        """Return an input for the rows that `x` has, which after the last block are only the output rows."""
+        return per_token if x.length is per_token.length else stored_rows(per_token, self._output_rows)
+
+
+def _read_joined(leaves: Sequence[Tensor], start: int, stop: int) -> AbstractContextManager[np.ndarray]:
+    size = leaves[0].nbytes
+    parts = [
+        leaves[at].read().reshape(-1)[max(0, start - at * size) : stop - at * size]
+        for at in range(start // size, -(-stop // size))
+    ]
+    return nullcontext(np.concatenate(parts))

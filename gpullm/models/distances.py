@@ -11,7 +11,7 @@ FARTHEST = 128
 
 
 def distance_bias(layer: Layer, distances: Tensor, *, looks_ahead: bool) -> Tensor:
-    """`[tokens, heads, keys]`, from `Step.distances(FARTHEST)`."""
+    """`[tokens, heads, keys]`, from `ForwardBatch.distances(FARTHEST)`."""
     count = layer.settings.integer("attention.relative_buckets_count", minimum=4, maximum=FARTHEST)
     by_distance = layer.table("attn_rel_b.weight", count, layer.heads, index=buckets(count, looks_ahead).tolist())
     return ops.cont(ops.transpose(stored_rows(by_distance, distances)))

@@ -6,7 +6,7 @@ from typing import Self
 
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.graph import Tensor, ops
-from gpullm.graph.ops.products import mix_experts
+from gpullm.graph.ops.matmul import mix_experts
 from gpullm.graph.ops.recurrence import Recurrence, ssm_conv
 from gpullm.models.rope import Rope
 from gpullm.models.scope import Route, Scope
@@ -27,7 +27,7 @@ class Layer(Scope):
 
     @classmethod
     def of(cls, top: Scope, index: int, stem: str = "blk") -> Self:
-        return cls(top.settings, top.weights, top.step, top.adaptations, index, f"{stem}.{index}.")
+        return cls(top.settings, top.weights, top.batch, top.adapters, index, f"{stem}.{index}.")
 
     @cached_property
     def heads(self) -> int:
@@ -42,7 +42,7 @@ class Layer(Scope):
 
     @cached_property
     def head_size(self) -> int:
-        size = self.width // self.heads
+        size = self.hidden_size // self.heads
         for kind in ("", "_swa") if self.window else ("",):
             size = self.settings.integer(f"attention.key_length{kind}", size, maximum=1 << 16)
             if self.settings.integer(key := f"attention.value_length{kind}", size) != size:
@@ -51,8 +51,8 @@ class Layer(Scope):
 
     @cached_property
     def window(self) -> int | None:
-        """A pattern is a flag for each layer, or a period whose last layer sees everything."""
-        window = self.settings.integer("attention.sliding_window", 0, minimum=0)
+        """The size of its sliding window. A pattern is a flag for each layer, or a period whose last layer has none."""
+        window = self.settings.integer("attention.sliding_window", 0, minimum=0, at=self.index)
         key = "attention.sliding_window_pattern"
         if flags := self.settings.flags(key):
             return window if window and flags[self.index] else None
@@ -78,27 +78,36 @@ class Layer(Scope):
         return split_heads(self.linear(x, name, heads * self.head_size), self.head_size)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | None, **extras: Tensor | None) -> Tensor:
-        """Within the layer's window. The extras are `sinks` and `bias`, as in `Step`."""
+        """Within the layer's window. The extras are `sinks` and `bias`, as in `ForwardBatch`."""
         if self.window and not self.settings.flag("attention.causal", True):
             raise UnsupportedError(f"{self.settings.name('attention.sliding_window')} needs causal attention")
         if rope:
-            q, k = rope(q, self.step), rope(k, self.step)
-        turn, scale, softcap = rope.turn if rope else None, self._scale, self._softcap
+            q, k = rope(q, self.batch), rope(k, self.batch)
+        k_shift, scale, softcap = rope.k_shift if rope else None, self._scale, self._softcap
         return join_heads(
-            self.step.attend(self.index, q, k, v, scale=scale, turn=turn, window=self.window, softcap=softcap, **extras)
+            self.batch.attend(
+                self.index, q, k, v, scale=scale, k_shift=k_shift, window=self.window, softcap=softcap, **extras
+            )
         )
 
     def attend_again(self, earlier: int, q: Tensor, *, rope: Rope) -> Tensor:
         """To an earlier layer's keys and values."""
-        q = rope(q, self.step)
-        return join_heads(self.step.attend_again(earlier, q, scale=self._scale, softcap=self._softcap))
+        q = rope(q, self.batch)
+        return join_heads(self.batch.attend_again(earlier, q, scale=self._scale, softcap=self._softcap))
 
-    def attend_source(self, q: Tensor) -> Tensor:
-        """To the encoder's output."""
-        return join_heads(self.step.attend_source(self.index, q, scale=self._scale))
+    def store_cross(self, k: Tensor, v: Tensor) -> None:
+        """In the encoder's pass, store what this layer's cross-attention is to read."""
+        self.batch.store_cross(self.index, k, v, has_window=bool(self.window))
+
+    def attend_cross(self, q: Tensor) -> Tensor:
+        """Attend to the encoder's output."""
+        has_window = bool(self.window)
+        return join_heads(
+            self.batch.attend_cross(self.index, q, self.kv_heads, scale=self._scale, has_window=has_window)
+        )
 
     def state(self, name: str, *shape: int) -> Recurrence:
-        return self.step.recurrence(self.index, name, *shape)
+        return self.batch.recurrence(self.index, name, *shape)
 
     def convolve(self, x: Tensor, name: str) -> Tensor:
         """Each channel with its own last few values."""

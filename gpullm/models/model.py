@@ -9,12 +9,12 @@ from typing import ClassVar, NamedTuple
 from gpullm.files import ModelFile, fingerprint
 from gpullm.graph import Tensor, ops
 from gpullm.graph.selection import select_rows
-from gpullm.models.adapters import Adaptation
+from gpullm.models.adapters import AdapterSlot
+from gpullm.models.forward_batch import ForwardBatch
 from gpullm.models.layers import Layer
 from gpullm.models.rope import LONG_FACTORS, Rope, original_context
 from gpullm.models.scope import Scope
 from gpullm.models.settings import Settings
-from gpullm.models.step import Step
 from gpullm.models.weights import EMBEDDING, Weights
 
 _POOLINGS = {-1: None, 0: "none", 1: "mean", 2: "cls", 3: "last", 4: "rank"}
@@ -47,7 +47,7 @@ class Model(ABC):
         self.settings = settings = Settings(metadata, self.defaults)
         self.architecture = settings.architecture
         self.trained_context = settings.integer("context_length")
-        self.width = settings.integer("embedding_length")
+        self.hidden_size = settings.integer("embedding_length")
         has_tokens = "tokenizer.ggml.tokens" in metadata
         self.vocabulary = len(metadata.token_texts()) if has_tokens else settings.integer("vocab_size")
         self.is_causal = settings.flag("attention.causal", True)
@@ -63,15 +63,15 @@ class Model(ABC):
         self._ropes: dict[tuple[int, bool], Rope] = {}
         self.prepare()
 
-    def forward(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
+    def forward(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
         """The graph of one step. Building it checks the tensors that it reads against the metadata."""
-        top = Scope(self.settings, self.weights, step, adaptations, self.layers)
+        top = Scope(self.settings, self.weights, batch, adapters, self.layers)
         hidden_states = self.stack(self.embed(replace(top, index=EMBEDDING)), top)
         final = self.vectors(self.finish(hidden_states[-1], top), top)
-        chosen = self.finish(select_rows(hidden_states[-1], step.output_rows), top)
+        chosen = self.finish(select_rows(hidden_states[-1], batch.output_rows), top)
         return Forward(hidden_states, final, self.logits(chosen, top), self.scores(chosen, top))
 
-    def encode(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
+    def encode(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
         """For a model with a `start_token`: the encoder's graph, which stores what the decoder attends to."""
         raise NotImplementedError(f"{self.architecture} is no encoder-decoder")
 
@@ -86,7 +86,7 @@ class Model(ABC):
         """Read what all graphs share."""
 
     def embed(self, front: Scope) -> Tensor:
-        return front.step.vectors or self.look_up(front)
+        return front.batch.vectors or self.look_up(front)
 
     def stack(self, x: Tensor, top: Scope) -> list[Tensor]:
         return run_blocks(self.block, x, top, self.layers)
@@ -111,20 +111,22 @@ class Model(ABC):
     # What those are made of.
 
     def embedding(self) -> Tensor:
-        return self.weights.matrix("token_embd.weight", self.vocabulary, self.width, layer=self.embedding_layer())
+        return self.weights.matrix("token_embd.weight", self.vocabulary, self.hidden_size, layer=self.embedding_layer())
 
     def embedding_layer(self) -> int:
         return EMBEDDING
 
     def look_up(self, front: Scope) -> Tensor:
-        x = ops.get_rows(self.embedding(), front.step.tokens)
-        for adaptation in front.adaptations:
-            x = adaptation.embedding(x, front.step.tokens, self.vocabulary)
+        x = ops.get_rows(self.embedding(), front.batch.tokens)
+        for adapter in front.adapters:
+            x = adapter.embedding(x, front.batch.tokens, self.vocabulary)
         return x
 
     def learned_positions(self, front: Scope) -> Tensor:
         assert self.longest_context == self.trained_context, "kernels check no bounds"
-        return ops.get_rows(front.matrix("position_embd", self.trained_context, self.width), front.step.positions)
+        return ops.get_rows(
+            front.matrix("position_embd", self.trained_context, self.hidden_size), front.batch.positions
+        )
 
     def rope(self, layer: Layer) -> Rope:
         """Layers of one kind share theirs, and so one table of angles in a step."""
@@ -141,7 +143,7 @@ def run_blocks(
     hidden_states = []
     for index in range(count):
         x = block(x, Layer.of(top, index, stem))
-        for adaptation in top.adaptations:
-            x = adaptation.residual(x, index)
+        for adapter in top.adapters:
+            x = adapter.residual(x, index)
         hidden_states.append(x)
     return hidden_states

@@ -7,8 +7,8 @@ import numpy as np
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.graph import Tensor, constant
 from gpullm.graph.ops.rotary import rope_by, rope_frequencies, yarn_magnitude, yarn_ramp
+from gpullm.models.forward_batch import ForwardBatch
 from gpullm.models.settings import Settings
-from gpullm.models.step import Step
 from gpullm.models.weights import Weights
 
 FACTORS, LONG_FACTORS = "rope_freqs.weight", "rope_factors_long.weight"
@@ -23,11 +23,11 @@ class Rope:
     magnitude: float = 1.0
     neox: bool = False
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        frequencies = self.long_frequencies if step.is_long else self.frequencies
-        return rope_by(x, step.positions, frequencies, neox=self.neox, magnitude=self.magnitude)
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        frequencies = self.long_frequencies if batch.is_long else self.frequencies
+        return rope_by(x, batch.positions, frequencies, neox=self.neox, magnitude=self.magnitude)
 
-    def turn(self, rotated: Tensor, distances: Tensor, is_long: bool) -> Tensor:
+    def k_shift(self, rotated: Tensor, distances: Tensor, is_long: bool) -> Tensor:
         """Rotate further. The magnitude is in there already."""
         return rope_by(rotated, distances, self.long_frequencies if is_long else self.frequencies, neox=self.neox)
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 from gpullm.graph import Tensor, ops
 from gpullm.graph.ops.indexing import stored_rows
-from gpullm.models.adapters import Adaptation
+from gpullm.models.adapters import AdapterSlot
+from gpullm.models.forward_batch import ForwardBatch
 from gpullm.models.settings import Settings
-from gpullm.models.step import Step
 from gpullm.models.weights import Weights
 
 
@@ -24,13 +23,13 @@ class Scope:
 
     settings: Settings
     weights: Weights
-    step: Step
-    adaptations: Sequence[Adaptation]
+    batch: ForwardBatch
+    adapters: Sequence[AdapterSlot]
     index: int  # the layer, by which weights are placed
     prefix: str = ""
 
     @property
-    def width(self) -> int:
+    def hidden_size(self) -> int:
         return self.settings.integer("embedding_length")
 
     @property
@@ -57,7 +56,7 @@ class Scope:
     def affine(self, x: Tensor, name: str) -> Tensor:
         def adapted(suffix: str) -> Tensor:
             base = self.table(f"{name}.{suffix}", x.width)
-            changes = (one.norm_change(f"{self.prefix}{name}.{suffix}", base, self.index) for one in self.adaptations)
+            changes = (one.norm_change(x, f"{self.prefix}{name}.{suffix}", base, self.index) for one in self.adapters)
             return sum(filter(None, changes), base)
 
         x = x * adapted("weight")
@@ -82,15 +81,15 @@ class Scope:
         NVFP4 and F8_E4M3 matrices come with a scale. Only the outputs in `rows` are computed. With a `route`, the
         tensor is a stack of experts, and the result is `[tokens, used, outputs]`.
         """
-        outputs = outputs or self.width
+        outputs = outputs or self.hidden_size
         stack, kept = (route.experts,) if route else (), slice(rows.start, rows.stop) if rows else slice(None)
-        multiply = partial(ops.mul_mat_id, ids=route.ids) if route else ops.mul_mat
 
         def chosen(suffix: str, width: int, columns: slice) -> Tensor:
             table = self.table(f"{name}.{suffix}", *stack, width, index=(..., columns))
             return stored_rows(table, route.ids) if route else table
 
-        y = multiply(matrix := self.matrix(name, *stack, outputs, x.width, rows=rows), x)
+        matrix = self.matrix(name, *stack, outputs, x.width, rows=rows)
+        y = ops.mul_mat_id(matrix, x, route.ids) if route else ops.mul_mat(matrix, x)
         scale = chosen("scale", 1, slice(None)) if is_scaled and self.has(name, "scale") else None
         # Gemma 4 has learned a scale for each expert's output. That is no part of the matrix, so it covers a LoRA too.
         is_learned = (
@@ -99,8 +98,10 @@ class Scope:
             and name == "ffn_down_exps"
         )
         y = y * scale if scale and not is_learned else y
-        for adaptation in self.adaptations:
-            if change := adaptation.product(x, self.prefix + name, (*stack, outputs), self.index, multiply):
+        for adapter in self.adapters:
+            if change := adapter.matmul(
+                x, self.prefix + name, (*stack, outputs), self.index, route.ids if route else None
+            ):
                 y += change[..., kept]
         y = y * scale if scale and is_learned else y
         return y + chosen("bias", outputs, kept) if self.has(name, "bias") else y

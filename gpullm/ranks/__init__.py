@@ -13,7 +13,6 @@ from gpullm.ranks.launch import RankInfo, read_launch
 if TYPE_CHECKING:
     from gpullm.ranks.group import Group
 
-Launch = RankInfo
 __all__ = ["RankInfo", "joining", "read_launch"]
 
 

@@ -10,13 +10,13 @@ from typing import Any
 from gpullm.backends import Backend, is_gpu
 from gpullm.backends.discovery import simulated_gpus
 from gpullm.errors import DeviceError
+from gpullm.ranks.communicators import GlooCommunicator, NcclCommunicator
 from gpullm.ranks.heartbeat import Heartbeat
 from gpullm.ranks.launch import RankInfo
-from gpullm.ranks.links import Links
-from gpullm.ranks.meeting import join_rendezvous
 from gpullm.ranks.messages import Messages
+from gpullm.ranks.process_groups import ProcessGroups
 from gpullm.ranks.reasons import describe_error
-from gpullm.ranks.wires import DeviceWire, HostWire
+from gpullm.ranks.rendezvous import join_rendezvous
 
 _SECONDS_TO_HEAR_WHY = 2  # a broken process group may be noticed before the heartbeat has its verdict
 
@@ -28,20 +28,20 @@ class Group:
         self.launch, self.rank, self.size, self.split_mode = launch, launch.rank, launch.size, split_mode
         try:
             with ExitStack() as on_failure:
-                self._process_groups = process_groups = Links(join_rendezvous(launch, split_mode), launch)
+                self._process_groups = process_groups = ProcessGroups(join_rendezvous(launch, split_mode), launch)
                 on_failure.callback(process_groups.close)
                 self.messages = Messages(process_groups.gloo("messages"))
                 peers = [0] if self.rank else range(1, self.size)
-                self._watch = Heartbeat(
+                self._heartbeat = Heartbeat(
                     {peer: process_groups.pair(peer or self.rank) for peer in peers}, launch.timeout
                 )
                 on_failure.pop_all()
         except (RuntimeError, OSError) as error:
             raise DeviceError(f"the ranks could not connect: {str(error).strip().splitlines()[0]}") from error
-        self.verdict = self._watch.verdict
+        self.verdict = self._heartbeat.verdict
         self.verdict.add_done_callback(lambda _: process_groups.break_all())
 
-    def require_whole(self) -> None:
+    def require_alive(self) -> None:
         """Raise the reason why the group has ended, if it has."""
         if self.verdict.done():
             raise copy.copy(self.verdict.result()) or DeviceError("rank 0 has closed the model") from None
@@ -49,18 +49,18 @@ class Group:
     @contextmanager
     def together(self) -> Iterator[None]:
         """Guard work that the other ranks take part in. If it fails they are out of step, so that ends them all."""
-        self.require_whole()
+        self.require_alive()
         try:
             yield
         except BaseException as error:
             if isinstance(error, RuntimeError):
                 wait([self.verdict], _SECONDS_TO_HEAR_WHY)
-                self.require_whole()
-            self._watch.end(describe_error(error, self.rank))
+                self.require_alive()
+            self._heartbeat.end(describe_error(error, self.rank))
             raise
         # A GPU whose collective was aborted goes on with wrong values.
         if self.verdict.done() and self.verdict.result():
-            self.require_whole()
+            self.require_alive()
 
     @contextmanager
     def one_first_on_each_machine(self) -> Iterator[None]:
@@ -80,25 +80,25 @@ class Group:
         place = [socket.gethostname(), device.identity if is_gpu(backend) else "host"]
         return self.messages.share(place).count(place)
 
-    def open_wire(self, backend: Backend, *, is_shared: bool) -> HostWire | DeviceWire:
+    def open_communicator(self, backend: Backend, *, is_shared: bool) -> GlooCommunicator | NcclCommunicator:
         """Return the communicator for this back end's tensors.
 
         Every rank calls it. NCCL is only for ranks that each have a GPU to themselves.
         """
         if not all(self.messages.share(is_gpu(backend) and not is_shared)):
-            return HostWire(self._process_groups.gloo("tensors"), backend.buffer_type.memory)
+            return GlooCommunicator(self._process_groups.gloo("tensors"), backend.buffer_type.memory)
         gpu: Any = backend
         # A simulated GPU's memory is the host's, so gloo can stand in for NCCL.
         connect = self._process_groups.gloo if simulated_gpus() else self._process_groups.nccl
-        gpu.communicator = DeviceWire(connect("upward"), connect("downward"), gpu.device.queue)
+        gpu.communicator = NcclCommunicator(connect("upward"), connect("downward"), gpu.device.queue)
         return gpu.communicator
 
     def leave(self) -> None:
         """End the group, from any thread. For the other ranks that is an error, unless this is rank 0."""
-        self._watch.end([DeviceError.__name__, f"rank {self.rank} has closed the model"] if self.rank else None)
+        self._heartbeat.end([DeviceError.__name__, f"rank {self.rank} has closed the model"] if self.rank else None)
 
     def close(self) -> None:
         """Leave the group, wait for the heartbeat to stop, and abort the process groups."""
         self.leave()
-        self._watch.join()
+        self._heartbeat.join()
         self._process_groups.close()

@@ -15,7 +15,7 @@ from datetime import timedelta
 import torch
 
 from gpullm.errors import DeviceError
-from gpullm.ranks.links import ProcessGroup
+from gpullm.ranks.process_groups import ProcessGroup
 from gpullm.ranks.reasons import rebuild_error
 
 _BEATS_IN_TIMEOUT = 6

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpullm.ranks.links import MAILBOX_BYTES, NO_TIMEOUT, Mailbox, Outbox, ProcessGroup
+from gpullm.ranks.process_groups import MAILBOX_BYTES, NO_TIMEOUT, Mailbox, Outbox, ProcessGroup
 
 _LENGTHS = struct.Struct("<QQ")  # of the whole, and of the JSON
 _START_TAG, _REST_TAG = range(2)

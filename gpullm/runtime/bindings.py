@@ -11,7 +11,7 @@ from gpullm.graph import Tensor, ordered
 from gpullm.graph.ops.assembly import pieces
 from gpullm.runtime.allocator import Lifetime, allocate, pack
 from gpullm.runtime.fusion import fuse, lower
-from gpullm.runtime.residents import PersistentBuffers, allocate_together, persistent_leaf_of
+from gpullm.runtime.persistent_buffers import PersistentBuffers, allocate_together, persistent_leaf_of
 
 
 class BufferBindings:
@@ -20,8 +20,8 @@ class BufferBindings:
     `timeline` is all that happens on the device, in order: leaves, kernels, sends and receives.
     """
 
-    def __init__(self, backend: Backend, timeline: Sequence[Tensor], residents: PersistentBuffers) -> None:
-        self._backend, self._persistent, self.memory = backend, residents, backend.buffer_type.memory
+    def __init__(self, backend: Backend, timeline: Sequence[Tensor], persistent_buffers: PersistentBuffers) -> None:
+        self._backend, self._persistent, self.memory = backend, persistent_buffers, backend.buffer_type.memory
         # The inputs lie side by side, so that a step uploads them in one piece. The largest are last, since only the
         # last one's unused capacity can be left out.
         inputs = sorted((node for node in timeline if node.op == "input"), key=lambda x: (x.is_late_input, x.nbytes))
@@ -35,7 +35,7 @@ class BufferBindings:
         self._lengths = {length: lengths[ALIGNMENT * at :][:4] for at, length in enumerate(full_lengths)}
 
         arena_offsets, self.arena_bytes = plan_arena(timeline)
-        arena = residents.arena(backend.buffer_type, self.arena_bytes)
+        arena = persistent_buffers.arena(backend.buffer_type, self.arena_bytes)
         self._buffers = {node: self._inputs[at : at + node.nbytes] for node, at in self._input_offsets.items()}
         self._buffers |= {node: arena[at : at + node.nbytes] for node, at in arena_offsets.items()}
         self._sources = {node: self._operand(node, 0).memory for node in timeline if node.op in ("send", "all_reduce")}

@@ -14,7 +14,7 @@ from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.assembly import pieces
 from gpullm.progress import Progress
-from gpullm.runtime.residents import PersistentBuffers
+from gpullm.runtime.persistent_buffers import PersistentBuffers
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +33,11 @@ class Placement:
         layers: Mapping[int, Backend] | None = None,
         cpu_experts: Collection[int] = (),
         locks_weights: bool = False,
-        wire: Communicator | None = None,
+        communicator: Communicator | None = None,
     ) -> None:
-        self.communicator = wire
+        self.communicator = communicator
         self._main, self._cpu, self._layers, self._cpu_experts = main, cpu or main, layers or {}, cpu_experts
-        self.residents = PersistentBuffers(locks_weights)
+        self.persistent_buffers = PersistentBuffers(locks_weights)
         self._warned: set[str] = set()
 
     @contextmanager
@@ -46,7 +46,7 @@ class Placement:
         with ExitStack() as stack:
             for backend in dict.fromkeys([self._main, *self._layers.values()]):
                 stack.enter_context(backend.loading(progress))
-            with self.residents.uploading(progress):
+            with self.persistent_buffers.uploading(progress):
                 yield
 
     def may_fuse(self, node: Tensor) -> bool:

@@ -14,8 +14,8 @@ from gpullm.graph.tensor import NUMPY_TYPES
 from gpullm.progress import Progress, no_progress
 from gpullm.runtime.bindings import BufferBindings, entries_in_use
 from gpullm.runtime.partition import Segment, partition
+from gpullm.runtime.persistent_buffers import persistent_leaves_of
 from gpullm.runtime.placement import Placement
-from gpullm.runtime.residents import residents_of
 
 Inputs = Mapping[Tensor, np.ndarray]
 
@@ -57,13 +57,14 @@ class Program:
             timelines[backend] += [*(node for node in nodes if node.op != "receive"), *(send.node for send in sends)]
             for receiver, arrival in filter(None, (send.destination for send in sends)):
                 timelines[receiver].append(arrival)
-        wanted = [key for backend, nodes in timelines.items() for key in residents_of(nodes, backend)]
-        placement.residents.admit(wanted, progress)
-        self.frames = {
-            backend: BufferBindings(backend, nodes, placement.residents) for backend, nodes in timelines.items()
+        wanted = [key for backend, nodes in timelines.items() for key in persistent_leaves_of(nodes, backend)]
+        placement.persistent_buffers.admit(wanted, progress)
+        self.bindings = {
+            backend: BufferBindings(backend, nodes, placement.persistent_buffers)
+            for backend, nodes in timelines.items()
         }
         self.calls = [
-            [call for node in nodes if node.is_computed for call in self.frames[backend].calls(node)]
+            [call for node in nodes if node.is_computed for call in self.bindings[backend].calls(node)]
             for backend, nodes, _ in self.segments
         ]
         self._replays = [
@@ -71,7 +72,7 @@ class Program:
             for segment, calls in zip(self.segments, self.calls, strict=True)
         ]
         self._exchanges = {
-            node: lru_cache(_LENGTHS_KEPT)(partial(_bind_exchange, self._communicator, self.frames[backend], node))
+            node: lru_cache(_LENGTHS_KEPT)(partial(_bind_exchange, self._communicator, self.bindings[backend], node))
             for backend, _, sends in self.segments
             for node, _ in sends
             if self._communicator and node.is_exchange
@@ -126,7 +127,7 @@ class Program:
         """Queue some segments, and return for each of their outputs the function that waits for it."""
         if self._communicator and part.start is None:
             self._communicator.next_run()
-        for bindings in self.frames.values():
+        for bindings in self.bindings.values():
             bindings.upload(uploaded)
         outputs: list[Callable[[], np.ndarray]] = []
         for (backend, _, sends), replay in zip(self.segments[part], self._replays[part], strict=True):
@@ -137,10 +138,10 @@ class Program:
                 if exchange_of := self._exchanges.get(node):
                     exchange_of(entries)()
                     continue
-                bindings = self.frames[backend]
+                bindings = self.bindings[backend]
                 shape = (fetched[len(outputs)] if fetched and not destination else entries, *node.shape[1:])
                 if destination:
-                    there, arrival = self.frames[destination[0]], destination[1]
+                    there, arrival = self.bindings[destination[0]], destination[1]
                     with (
                         bindings.memory.reading(bindings.source(node, shape)) as data,
                         there.memory.writing(there.target(arrival, shape)) as host,
@@ -155,16 +156,17 @@ class Program:
 
 
 def _cut_before_late_inputs(segments: list[Segment]) -> int | None:
-    """Give the nodes of the last segment that depend on late inputs one of their own. Return its index, if any do."""
-    (backend, nodes, sends), late = segments[-1], set[Tensor | None]()
-    for node in nodes:
-        if node.is_late_input or not late.isdisjoint((*node.inputs, node.length)):
-            late.add(node)
-    if not late:
-        return None
-    early = Segment(backend, [node for node in nodes if node not in late], [])
-    segments[-1:] = early, Segment(backend, [node for node in nodes if node in late], sends)
-    return len(segments) - 1
+    """Move the first nodes that depend on late inputs into a segment of their own. Return its index, if any do."""
+    late: set[Tensor | None] = set()
+    for at, (backend, nodes, sends) in enumerate(segments):
+        for node in nodes:
+            if node.is_late_input or not late.isdisjoint((*node.inputs, node.length)):
+                late.add(node)
+        if late:
+            early = Segment(backend, [node for node in nodes if node not in late], [])
+            segments[at : at + 1] = early, Segment(backend, [node for node in nodes if node in late], sends)
+            return at + 1
+    return None
 
 
 def _bind_exchange(

@@ -1,6 +1,6 @@
 """The sampling of the next token from a model's logits."""
 
 from gpullm.sampling.params import SamplingParams
-from gpullm.sampling.sampler import DeviceSampling, Sampler, Samplers
+from gpullm.sampling.sampler import DeviceSampling, Sampler, SamplerFactory
 
-__all__ = ["DeviceSampling", "Sampler", "Samplers", "SamplingParams"]
+__all__ = ["DeviceSampling", "Sampler", "SamplerFactory", "SamplingParams"]

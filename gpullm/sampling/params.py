@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpullm.arguments import flag, real_number, require_unicode, whole_number
+from gpullm.arguments import checked_float, checked_int, flag, require_unicode
 from gpullm.models import Adapter
 from gpullm.sampling.candidates import HUGE
 from gpullm.sampling.stages import DEFAULT_ORDER, enabled_samplers, sampler_names
 
-MAX_ALTERNATIVES = 64
+MAX_TOP_LOGPROBS = 64
 MAX_DRAFT_TOKENS = 64
-USUAL_SELF_EXTEND_WIDTH = 512
+DEFAULT_SELF_EXTEND_WIDTH = 512
 
 _MAX_STRENGTH = 1e6  # keeps a penalty, times any count or logit, finite in float32
 _MAX_STOPS = 1024
@@ -54,11 +54,11 @@ def _biases(name: str, value: object) -> _Biases | None:
     for token, bias in value.items():
         if token is None or bias is None:
             raise TypeError(f"{name} must not hold None")
-        whole_number(f"a token id in {name}", token, 0)
+        checked_int(f"a token id in {name}", token, 0)
         if isinstance(bias, numbers.Real) and float(bias) < -HUGE:
             entries[int(token)] = -math.inf
         else:
-            real_number(f"{name}[{token}]", bias, maximum=HUGE)
+            checked_float(f"{name}[{token}]", bias, maximum=HUGE)
             entries[int(token)] = float(bias)
     return _Biases(entries)
 
@@ -170,8 +170,8 @@ class SamplingParams:
             That is 512 by default.
     """
 
-    max_tokens: int | None = field(default=None, metadata=_check(whole_number, 0))
-    seed: int | None = field(default=None, metadata=_check(whole_number, -1))
+    max_tokens: int | None = field(default=None, metadata=_check(checked_int, 0))
+    seed: int | None = field(default=None, metadata=_check(checked_int, -1))
     stop: str | Sequence[str] = field(default=(), metadata=_check(_stops))
     ignore_eos: bool = field(default=False, metadata=_check(flag))
     logit_bias: Mapping[int, float] | None = field(default=None, metadata=_check(_biases))
@@ -180,52 +180,55 @@ class SamplingParams:
     )
 
     temperature: float | None = _sampler(
-        0.8, "Divide the logits by X. 0 is greedy.", real_number, gguf="temp", flags="--temp --temperature"
+        0.8, "Divide the logits by X. 0 is greedy.", checked_float, gguf="temp", flags="--temp --temperature"
     )
-    top_k: int | None = _sampler(40, "Keep the N likeliest tokens. 0 keeps all.", whole_number, gguf="top_k")
+    top_k: int | None = _sampler(40, "Keep the N likeliest tokens. 0 keeps all.", checked_int, gguf="top_k")
     top_p: float | None = _sampler(
-        0.95, "Keep the fewest tokens whose probabilities reach X. 1 keeps all.", real_number, 0, 1, gguf="top_p"
+        0.95, "Keep the fewest tokens whose probabilities reach X. 1 keeps all.", checked_float, 0, 1, gguf="top_p"
     )
     min_p: float | None = _sampler(
-        0.05, "Keep tokens at least X times as likely as the best. 0 keeps all.", real_number, 0, 1, gguf="min_p"
+        0.05, "Keep tokens at least X times as likely as the best. 0 keeps all.", checked_float, 0, 1, gguf="min_p"
     )
     typical_p: float | None = _sampler(
-        1.0, "Keep typical tokens up to probability X. 1 keeps all.", real_number, 0, 1, flags="--typical --typical-p"
+        1.0, "Keep typical tokens up to probability X. 1 keeps all.", checked_float, 0, 1, flags="--typical --typical-p"
     )
     top_n_sigma: float | None = _sampler(
-        -1.0, "Keep logits within X sigmas of the best. -1 keeps all.", real_number, flags="--top-nsigma --top-n-sigma"
+        -1.0,
+        "Keep logits within X sigmas of the best. -1 keeps all.",
+        checked_float,
+        flags="--top-nsigma --top-n-sigma",
     )
     min_keep: int | None = _sampler(
-        0, "Make typical, top-p, min-p and XTC sampling keep at least N tokens.", whole_number, 0
+        0, "Make typical, top-p, min-p and XTC sampling keep at least N tokens.", checked_int, 0
     )
     repeat_penalty: float | None = _sampler(
         1.0,
         "Penalize the logits of recent tokens by this factor. 1 disables it.",
-        real_number,
+        checked_float,
         1 / _MAX_STRENGTH,
         _MAX_STRENGTH,
         gguf="penalty_repeat",
     )
     repeat_last_n: int | None = _sampler(
-        64, "Penalize the last N tokens. -1 means the whole context.", whole_number, -1, gguf="penalty_last_n"
+        64, "Penalize the last N tokens. -1 means the whole context.", checked_int, -1, gguf="penalty_last_n"
     )
     presence_penalty: float | None = _sampler(
-        0.0, "Subtract X once from the logit of each recent token.", real_number, -_MAX_STRENGTH, _MAX_STRENGTH
+        0.0, "Subtract X once from the logit of each recent token.", checked_float, -_MAX_STRENGTH, _MAX_STRENGTH
     )
     frequency_penalty: float | None = _sampler(
-        0.0, "Subtract X from a recent token's logit for each occurrence.", real_number, -_MAX_STRENGTH, _MAX_STRENGTH
+        0.0, "Subtract X from a recent token's logit for each occurrence.", checked_float, -_MAX_STRENGTH, _MAX_STRENGTH
     )
     dry_multiplier: float | None = _sampler(
-        0.0, "Set the strength of DRY, which penalizes repeated phrases. 0 disables it.", real_number, 0
+        0.0, "Set the strength of DRY, which penalizes repeated phrases. 0 disables it.", checked_float, 0
     )
     dry_base: float | None = _sampler(
-        1.75, "Multiply the DRY penalty by X for each further repeated token.", real_number, 1
+        1.75, "Multiply the DRY penalty by X for each further repeated token.", checked_float, 1
     )
     dry_allowed_length: int | None = _sampler(
-        2, "Exempt repeats of fewer than N tokens from DRY.", whole_number, 0, 2**31 - 1
+        2, "Exempt repeats of fewer than N tokens from DRY.", checked_int, 0, 2**31 - 1
     )
     dry_penalty_last_n: int | None = _sampler(
-        64, "Let DRY search the last N tokens. -1 means the whole context.", whole_number, -1
+        64, "Let DRY search the last N tokens. -1 means the whole context.", checked_int, -1
     )
     dry_sequence_breakers: Sequence[str] | None = _sampler(
         ("\n", ":", '"', "*"),
@@ -234,31 +237,37 @@ class SamplingParams:
         flags="--dry-sequence-breaker",
     )
     xtc_probability: float | None = _sampler(
-        0.0, "Exclude the top choices (XTC) with probability X.", real_number, 0, 1, gguf="xtc_probability"
+        0.0, "Exclude the top choices (XTC) with probability X.", checked_float, 0, 1, gguf="xtc_probability"
     )
     xtc_threshold: float | None = _sampler(
-        0.1, "Set the probability at which XTC counts a top choice.", real_number, 0, 1, gguf="xtc_threshold"
+        0.1, "Set the probability at which XTC counts a top choice.", checked_float, 0, 1, gguf="xtc_threshold"
     )
     dynatemp_range: float | None = _sampler(
-        0.0, "Let the entropy move the temperature by up to X either way.", real_number, 0, _MAX_STRENGTH
+        0.0, "Let the entropy move the temperature by up to X either way.", checked_float, 0, _MAX_STRENGTH
     )
     dynatemp_exponent: float | None = _sampler(
-        1.0, "Set the exponent of the dynamic temperature.", real_number, 0, flags="--dynatemp-exp"
+        1.0, "Set the exponent of the dynamic temperature.", checked_float, 0, flags="--dynatemp-exp"
     )
     mirostat: int | None = _sampler(
-        0, "Use Mirostat version 1 or 2. 0 disables it.", whole_number, 0, 2, gguf="mirostat"
+        0, "Use Mirostat version 1 or 2. 0 disables it.", checked_int, 0, 2, gguf="mirostat"
     )
     mirostat_tau: float | None = _sampler(
         5.0,
         "Set Mirostat's target entropy, in bits.",
-        real_number,
+        checked_float,
         0,
         _MAX_STRENGTH,
         gguf="mirostat_tau",
         flags="--mirostat-ent",
     )
     mirostat_eta: float | None = _sampler(
-        0.1, "Set Mirostat's learning rate.", real_number, 0, _MAX_STRENGTH, gguf="mirostat_eta", flags="--mirostat-lr"
+        0.1,
+        "Set Mirostat's learning rate.",
+        checked_float,
+        0,
+        _MAX_STRENGTH,
+        gguf="mirostat_eta",
+        flags="--mirostat-lr",
     )
     samplers: str | Sequence[str] | None = _sampler(
         DEFAULT_ORDER,
@@ -272,14 +281,14 @@ class SamplingParams:
     grammar: str | None = field(default=None, metadata=_check(_text))
     regex: str | None = field(default=None, metadata=_check(_text))
 
-    logprobs: int | None = field(default=None, metadata=_check(whole_number, 0, MAX_ALTERNATIVES))
+    logprobs: int | None = field(default=None, metadata=_check(checked_int, 0, MAX_TOP_LOGPROBS))
     adapters: Sequence[Adapter] = field(default=(), metadata=_check(checked_adapters))
     cache_prompt: bool = field(default=True, metadata=_check(flag))
-    draft_tokens: int | None = field(default=None, metadata=_check(whole_number, 0, MAX_DRAFT_TOKENS))
+    draft_tokens: int | None = field(default=None, metadata=_check(checked_int, 0, MAX_DRAFT_TOKENS))
     context_shift: bool = field(default=False, metadata=_check(flag))
-    n_keep: int | None = field(default=None, metadata=_check(whole_number, -1))
-    self_extend: int | None = field(default=None, metadata=_check(whole_number, 1))
-    self_extend_width: int | None = field(default=None, metadata=_check(whole_number, 1))
+    n_keep: int | None = field(default=None, metadata=_check(checked_int, -1))
+    self_extend: int | None = field(default=None, metadata=_check(checked_int, 1))
+    self_extend_width: int | None = field(default=None, metadata=_check(checked_int, 1))
 
     def __post_init__(self) -> None:
         for entry in fields(self):
@@ -295,7 +304,7 @@ class SamplingParams:
             raise ValueError("n_keep would have no effect without context_shift")
         if self.self_extend_width and (self.self_extend or 1) == 1:
             raise ValueError("self_extend_width would have no effect without self_extend")
-        factor, width = self.self_extend or 1, self.self_extend_width or USUAL_SELF_EXTEND_WIDTH
+        factor, width = self.self_extend or 1, self.self_extend_width or DEFAULT_SELF_EXTEND_WIDTH
         if factor > 1 and self.context_shift:
             raise ValueError("context_shift and self_extend cannot be used together")
         if width % factor:

@@ -34,7 +34,7 @@ from gpullm.tokenizers import Tokenizer
 logger = logging.getLogger(__name__)
 
 _ONLY_BANNED = (
-    "no token can be picked, since the grammar, schema or regex allows only what logit_bias or ignore_eos bans"
+    "no token can be sampled, since the grammar, schema or regex allows only what logit_bias or ignore_eos bans"
 )
 
 
@@ -81,7 +81,7 @@ class LogitsProcessor:
 
 
 class Sampler:
-    """Samples the tokens of one request. `Samplers.start` makes it."""
+    """Samples the tokens of one request. `SamplerFactory.start` makes it."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class Sampler:
         """Return the reason why the device has found no token with a finite logit."""
         if self._constraint and np.isin(np.flatnonzero(self._constraint.allowed()), self._banned).all():
             return ValueError(_ONLY_BANNED)
-        return ModelError("no token can be picked, since the best logit is not finite; the weights may be damaged")
+        return ModelError("no token can be sampled, since the best logit is not finite; the weights may be damaged")
 
     def _preprocess(self, logits: np.ndarray) -> np.ndarray:
         """Return the logits after the biases, the constraint and the processor. Their maximum is finite."""
@@ -156,14 +156,14 @@ class Sampler:
             with np.errstate(invalid="ignore"):
                 logits[self._biased] += self._bias_rows[:, 0]
         if (best := logits.max()) == -np.inf and len(self._banned):
-            raise ValueError("no token can be picked, since logit_bias or ignore_eos bans every one")
+            raise ValueError("no token can be sampled, since logit_bias or ignore_eos bans every one")
         if not math.isfinite(best):
-            raise ModelError(f"no token can be picked, since the best logit is {best}; the weights may be damaged")
+            raise ModelError(f"no token can be sampled, since the best logit is {best}; the weights may be damaged")
         if self._constraint is not None:
             allowed = self._constraint.allowed()
             logits = np.where(allowed, logits, -np.inf)
             if logits.max() == -np.inf:
-                none = "no token can be picked, since the grammar, schema or regex allows none"
+                none = "no token can be sampled, since the grammar, schema or regex allows none"
                 raise ValueError(_ONLY_BANNED if allowed[self._banned].any() else none)
         if self._processor is not None:
             logits = self._processor(logits)
@@ -171,7 +171,7 @@ class Sampler:
             if self._constraint is not None:
                 logits = np.where(allowed, logits, -np.inf)
             if not math.isfinite(best := logits.max()):
-                raise ValueError(f"no token can be picked, since the best logit after logits_processor is {best}")
+                raise ValueError(f"no token can be sampled, since the best logit after logits_processor is {best}")
         return logits
 
 
@@ -189,7 +189,7 @@ def _device_values(stages: Sequence[Stage], is_greedy: bool) -> tuple[int, float
     return None if rest else (top_k, top_p, min_p, temperature)
 
 
-class Samplers:
+class SamplerFactory:
     """Makes the samplers of one model's requests. It checks the file's defaults when it is built. Thread-safe."""
 
     def __init__(self, metadata: Metadata, tokenizer: Tokenizer) -> None:
@@ -220,7 +220,7 @@ class Samplers:
         banned = [*self._suppressed, *(self._tokenizer.end_tokens if params.ignore_eos else ())]
         biases |= dict.fromkeys(banned, -math.inf)
         if len(biases) == size and max(biases.values()) == -math.inf:
-            raise ValueError("no token can be picked, since logit_bias or ignore_eos bans every one")
+            raise ValueError("no token can be sampled, since logit_bias or ignore_eos bans every one")
         return biases
 
     def _stages(self, inputs: StageInputs) -> list[Stage]:

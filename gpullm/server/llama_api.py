@@ -18,7 +18,7 @@ import gpullm
 from gpullm.engine import Timings, Usage
 from gpullm.errors import UnsupportedError
 from gpullm.sampling import SamplingParams
-from gpullm.sampling.params import MAX_ALTERNATIVES
+from gpullm.sampling.params import MAX_TOP_LOGPROBS
 from gpullm.server import limits
 from gpullm.server.bodies import FailFastList, RequestBody, SamplingBody, parsed_body, token_limit
 from gpullm.server.errors import ApiError, field_error
@@ -50,7 +50,7 @@ class GenerationRequest(SamplingBody):
     n_predict: int | None = None
     max_tokens: int | None = None
     n_cmpl: int = 1
-    n_probs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    n_probs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     n_indent: int = Field(0, ge=0, le=2**16)
     t_max_predict_ms: float = 0
     logit_bias: Any = None

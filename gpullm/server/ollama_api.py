@@ -18,9 +18,9 @@ from pydantic import Field
 
 import gpullm
 from gpullm.chat import Chat, ToolCall
-from gpullm.engine.requests import Prompt
+from gpullm.engine.processor import Prompt
 from gpullm.errors import ContextOverflowError
-from gpullm.sampling.params import MAX_ALTERNATIVES
+from gpullm.sampling.params import MAX_TOP_LOGPROBS
 from gpullm.server import limits
 from gpullm.server.bodies import (
     ANY_OBJECT,
@@ -81,7 +81,7 @@ class GenerationRequest(ModelRequest):
     format: Any = ""
     think: Any = None
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     def build_prompt(self, service: Service) -> Prompt | None:
         """Return the prompt, or None if the request only asks for the model to be loaded."""
@@ -371,12 +371,12 @@ def _complete_calls(parts: Iterable[ToolCall]) -> Iterator[Json]:
 
 
 def _capabilities(service: Service) -> list[str]:
-    llm, replies = service.llm, service.replies()
+    llm = service.llm
     generates = "generate" in llm.abilities
     holds = {
         "completion": generates,
-        "tools": generates and any(one.has_calls for one in replies[-1:]),
-        "thinking": generates and any(one.has_reasoning for one in replies),
+        "tools": generates and "tools" in llm.chat_abilities,
+        "thinking": generates and "reasoning" in llm.chat_abilities,
         "insert": generates and {"fim_prefix", "fim_suffix", "fim_middle"} <= llm.tokenizer.special_tokens.keys(),
         # Any decoder can embed, but clients take this to mean that the model was trained for it.
         "embedding": not generates or any(key.endswith(".pooling_type") for key in llm.metadata),

@@ -17,7 +17,7 @@ from pydantic import Field
 from gpullm.chat import Chat, ToolCall
 from gpullm.engine import TokenLogprob, Usage
 from gpullm.sampling import SamplingParams
-from gpullm.sampling.params import MAX_ALTERNATIVES
+from gpullm.sampling.params import MAX_TOP_LOGPROBS
 from gpullm.server import limits
 from gpullm.server.bodies import (
     ANY_OBJECT,
@@ -134,7 +134,7 @@ class ChatRequest(GenerationRequest):
     chat_template_kwargs: Json = {}
     continue_final_message: bool = False
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
 
     def chat(self) -> Chat:
         """Translate the messages, tools and reasoning fields to a `Chat`."""

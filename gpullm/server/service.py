@@ -11,10 +11,8 @@ from typing import Annotated, Any
 import numpy as np
 from fastapi import Depends, Request
 
-from gpullm.chat import Replies
 from gpullm.engine import Chunk, Completion
-from gpullm.engine.lengths import refuse_huge
-from gpullm.engine.requests import Prompt
+from gpullm.engine.processor import Prompt, refuse_huge
 from gpullm.errors import ContextOverflowError, ModelError
 from gpullm.files import Metadata
 from gpullm.llm import LLM
@@ -63,10 +61,6 @@ class Service:
                 values |= dict.fromkeys(left_out)
         return SamplingParams(**{**values, **given})
 
-    def replies(self) -> list[Replies]:
-        """Return how the model writes under each of its templates. The first use of one renders that template."""
-        return list(self.llm._requests.replies.values())
-
     def settings(self, params: SamplingParams) -> dict[str, Any]:
         """Return the resolved value of each sampler parameter."""
         return vars(request_settings(params, self._file_settings))
@@ -77,7 +71,7 @@ class Service:
 
     def tokenize(self, prompt: Prompt) -> list[int]:
         """Return a prompt's tokens, refusing one that is far too long before it is tokenized."""
-        return self.llm._requests.bounded_tokens(prompt)
+        return self.llm.tokenize(prompt, bounded=True)
 
     async def generate(self, tasks: Sequence[Task]) -> list[Completion]:
         """Run the tasks as one batch, within the admission limit."""

@@ -16,7 +16,7 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata, ModelFile
 from gpullm.storage import user_path
 from gpullm.tokenizers.base import SPACE, NoTokenizer, TokenizerModel
-from gpullm.tokenizers.byte_pairs import gemma4, gpt2
+from gpullm.tokenizers.bpe import gemma4, gpt2
 from gpullm.tokenizers.infill import Infill, encode_infill
 from gpullm.tokenizers.rwkv import Rwkv
 from gpullm.tokenizers.sentence_piece import SentencePiece

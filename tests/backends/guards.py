@@ -60,5 +60,5 @@ def address(buffer):
 def compute_guarded(output, backend, inputs):
     guarded = Guarded(backend, output := ops.cont(output))
     placement = Placement(guarded)
-    placement.residents.arena = lambda buffer_type, size: guarded.arena
+    placement.persistent_buffers.arena = lambda buffer_type, size: guarded.arena
     return Program([output], placement).run(inputs)[0]

@@ -12,7 +12,7 @@ from gpullm.graph import constant, ops, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import stored_rows, write_rows
 from gpullm.graph.ops.rotary import rope_by
-from gpullm.memory import Cache, CachedStep
+from gpullm.kv_cache import FULL, CausalBatch, KVCache
 from gpullm.models import load_model
 from gpullm.runtime import Placement, Program
 from kernels_cuda import tuning
@@ -52,7 +52,7 @@ def step_kernels(path, usual, others, cache_type="F16", tokens=1, biased=(), **s
         for name in biased
     }
     file = ModelFile(write_model(path, shape, lambda name: others.get(name.split(".")[-2], usual), tensors=biases))
-    step = CachedStep(Cache(cache_type, 64, row_length=64), tokens, 1, **step_options)
+    step = CausalBatch(KVCache(cache_type, {FULL: 64}, row_length=64), tokens, 1, **step_options)
     return kernels(load_model(file).forward(step).logits)
 
 
@@ -75,9 +75,9 @@ def test_a_layer_decodes_in_six_kernels(tmp_path, usual, others, options):
     assert names[3:] == [*LAYER, *LAYER, "copy_rows", "mat_vec"]
 
 
-@pytest.mark.parametrize(("is_scattered", "attention"), [(True, "attention_splits"), (False, "attention")])
-def test_many_tokens_reach_attention_in_one_kernel_too(tmp_path, is_scattered, attention):
-    names = step_kernels(tmp_path / "model.gguf", "Q4_0", {}, "Q8_0", tokens=64, is_scattered=is_scattered)
+@pytest.mark.parametrize(("is_decode", "attention"), [(True, "attention_splits"), (False, "attention")])
+def test_many_tokens_reach_attention_in_one_kernel_too(tmp_path, is_decode, attention):
+    names = step_kernels(tmp_path / "model.gguf", "Q4_0", {}, "Q8_0", tokens=64, is_decode=is_decode)
     around = [name for name in names if name.startswith(("attention", "rotate", "encode"))]
     assert around == ["rotate_and_store", attention] * 2
 
@@ -283,7 +283,7 @@ def test_the_kernels_in_a_layer_of_each_family(name, per_layer):
     """Qwen 3.5 has 13 in each of three layers, and 8 in the fourth."""
     file = ModelFile(tiny.path(name))
     model = load_model(file)
-    step = CachedStep(Cache("F16", 1, row_length=64), 1, 1)
+    step = CausalBatch(KVCache("F16", {FULL: 1}, row_length=64), 1, 1)
     ends = {"get_rows", "rope_table", "copy_rows"}
     in_layers = [kernel for kernel in kernels(model.forward(step).logits)[:-1] if kernel not in ends]
     assert len(in_layers) - name.startswith("gemma") == per_layer * model.layers  # Gemma scales its embedding

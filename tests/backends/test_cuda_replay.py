@@ -55,19 +55,27 @@ def test_a_graph_may_be_destroyed_during_another_capture():
 
 
 @simulated
-def test_a_decode_step_is_one_upload_one_replay_and_one_small_read(path):
-    """The simulator refuses any transfer during capture, so there is none inside the replay."""
+def test_the_next_forward_pass_is_replayed_before_a_step_s_token_is_needed(path):
+    """The simulator refuses any transfer during capture, so there is none inside a replay."""
     params = SamplingParams(max_tokens=5, temperature=0.8, top_k=40, top_p=0.9, repeat_penalty=1.1, ignore_eos=True)
     with LLM(path, device="cuda") as llm:
         llm.generate([5], params)
-        log = llm._engine.devices.chosen[0].device.log
+        device = llm._engine.devices.chosen[0].device
+        log, download = device.log, device.download
+
+        def logged_download(buffer):
+            wait = download(buffer)
+            return lambda: (log.append(("wait", 0)), wait())[1]
+
+        device.download = logged_download
         log.clear()
         llm.generate([6], params)
-        kinds, sizes = zip(*log, strict=True)
-    assert kinds == ("upload", "replay", "read") * 5
-    assert max(sizes[::3]) < 8192
-    assert set(sizes[1::3]) == {3 + 2 * 6 + 3}  # kernels: before the layers, in them, then a row, its logits, the pick
-    assert set(sizes[2::3]) == {8}  # the token, and that there is one
+    forward, sample = ["upload", "replay"], ["upload", "replay", "read"]
+    assert [kind for kind, _ in log] == [*forward, *sample, *[*forward, "wait", *sample] * 4, "wait"]
+    assert max(size for kind, size in log if kind == "upload") < 2048
+    # The forward pass feeds tokens back, and has 3 kernels before the layers, then a row and its logits.
+    assert [size for kind, size in log if kind == "replay"] == [2 + 3 + 2 * 6 + 2, 3] * 5
+    assert {size for kind, size in log if kind == "read"} == {8}  # the token, and that there is one
 
 
 @simulated

@@ -80,27 +80,30 @@ def test_each_device_is_held_to_its_own_limits():
 def test_the_engine_runs_the_steps_that_are_counted_and_fills_a_depth_once(tmp_path, monkeypatch):
     workloads = [Workload("prefill", 520, 7), Workload("decode", 2, 7, sequences=3), Workload("decode", 2, 9)]
     with LLM(write_model(tmp_path / "model.gguf", SHAPE, "Q8_0"), device="cpu", **room_for(workloads)) as llm:
-        steps, run = [], llm._engine.runner.start
+        steps, run = [], llm._engine.runner.launch
 
-        def observed(variant, works):
-            tails = [work.tail for work in works]
-            slots = [slot for tail in tails for slot in tail.sequence.slots]
+        def observed(key, items):
+            chunks = [item.chunk for item in items]
+            slots = [slot for chunk in chunks for slot in chunk.sequence.slots]
             assert len(set(slots)) == len(slots)
-            steps.append([(len(sequence) - length, len(sequence), outputs) for sequence, length, outputs, *_ in tails])
-            return run(variant, works)
+            steps.append([(len(sequence) - length, len(sequence), outputs) for sequence, length, outputs, *_ in chunks])
+            return run(key, items)
 
-        monkeypatch.setattr(llm._engine.runner, "start", observed)
+        monkeypatch.setattr(llm._engine.runner, "launch", observed)
         bench = Bench(llm)
         for workload, fills in zip(workloads, ([[(0, 7, 1)]], [[(0, 7, 1)]] * 2, [[(7, 9, 1)]]), strict=True):
             steps.clear()
             bench.measure(workload, 2)
             end = workload.depth + workload.tokens
-            one_round = [*((span.start, span.stop, outputs) for span, outputs in workload.steps()), (end, end + 1, 0)]
+            one_round = [
+                *((span.start, span.stop, outputs) for span, outputs in workload.steps(512)),
+                (end, end + 1, 0),
+            ]
             assert steps == fills + [[step] * workload.sequences for step in one_round] * 3
 
 
 def test_a_failure_in_the_engine_reaches_the_caller(measure):
-    with pytest.raises(ModelError, match="no token can be picked"):
+    with pytest.raises(ModelError, match="no token can be sampled"):
         measure(Workload("decode", 1), tensors={"output_norm.weight": np.full(64, np.nan, np.float32)})
 
 

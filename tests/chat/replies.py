@@ -8,7 +8,7 @@ from gguf import TokenType
 
 from gpullm import Chat
 from gpullm.chat.reasoning import REASONING_TAGS
-from gpullm.chat.reply import Replies
+from gpullm.chat.reply import ReplyFormat
 from gpullm.chat.tool_parsers import TOOL_CALL_PARSERS
 from gpullm.constraints import Constraints
 from tests.constraints.walking import END, FIRST_BYTE, TOKENS, make_tokenizer
@@ -110,7 +110,7 @@ class Model:
             tokens |= dict.fromkeys(MARKERS, KINDS[kind]) | dict.fromkeys(["<|return|>", "<|call|>"], TokenType.CONTROL)
         self.tokenizer = make_tokenizer(tokens)
         self.constraints = Constraints(self.tokenizer)
-        self.replies = functools.cache(lambda source: Replies(source, self.tokenizer))
+        self.replies = functools.cache(lambda source: ReplyFormat(source, self.tokenizer))
         self._ids = {text.replace("▁", " "): at for at, text in enumerate(tokens) if text in MARKERS + _STRADDLING}
         self._whole = re.compile(f"({'|'.join(map(re.escape, self._ids))})")
 

@@ -41,7 +41,7 @@ def test_info_shows_the_plan_that_a_load_follows_and_allocates_nothing(gpullm, t
     path = write_model(tmp_path / "a.gguf", SHAPE, "Q4_0")
     with LLM(path, device="cuda", gpu_layers=3, cpu_experts=3, context_length=50, max_sequences=1) as llm:
         gpu, _ = llm.placement
-    monkeypatch.setattr("gpullm.runtime.residents.allocate_together", None)
+    monkeypatch.setattr("gpullm.runtime.persistent_buffers.allocate_together", None)
     status, output, _ = gpullm("info", "-m", path, "--device", "cuda", "-ngl", 3, "-ncmoe", 3, "-c", 50)
     assert (status, "A context of 50 tokens" in output) == (0, True)
     sizes = f"{gpu.weight_bytes / 1024:.1f} KiB | {gpu.cache_bytes / 1024:.1f} KiB"

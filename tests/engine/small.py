@@ -28,10 +28,10 @@ def watched(llm, prompts, params):
 
 
 def assert_nothing_is_held(llm):
-    scheduler, memory = llm._engine.scheduler, llm._engine.runner.memory
-    state = llm._engine.call(lambda: (scheduler.is_idle, memory.room, len(memory._free_rows)))
-    assert state == (True, memory.pool.size, memory.max_sequences)
-    assert not memory.annex or memory.annex.room == memory.annex.pool.size
+    scheduler, kv = llm._engine.scheduler, llm._engine.runner.kv
+    state = llm._engine.call(lambda: (len(scheduler.running), scheduler.num_waiting, kv.room, kv.free_sequences))
+    assert state == (0, 0, kv.pool.size, kv.max_sequences)
+    assert all(group.room == group.pool.size for group in kv.groups)
 
 
 def cached_tokens(llm, prompts, count, cold, tolerance=1e-4):
@@ -46,13 +46,13 @@ def cached_tokens(llm, prompts, count, cold, tolerance=1e-4):
 
 def tokens_run(llm, monkeypatch):
     """A list that gets each step's count of tokens."""
-    counts, run = [], llm._engine.runner.start
+    counts, run = [], llm._engine.runner.launch
 
-    def counted(variant, works):
-        counts.append(sum(work.tail.length for work in works))
-        return run(variant, works)
+    def counted(key, items):
+        counts.append(sum(item.chunk.length for item in items))
+        return run(key, items)
 
-    monkeypatch.setattr(llm._engine.runner, "start", counted)
+    monkeypatch.setattr(llm._engine.runner, "launch", counted)
     return counts
 
 
@@ -61,15 +61,15 @@ class Gate:
 
     def __init__(self, llm, monkeypatch):
         self.steps, self._permits, self._arrivals = [], threading.Semaphore(0), threading.Semaphore(0)
-        run = llm._engine.runner.start
+        run = llm._engine.runner.launch
 
-        def gated(variant, works):
-            self.steps.append([work.tail.length for work in works])
+        def gated(key, items):
+            self.steps.append([item.chunk.length for item in items])
             self._arrivals.release()
             assert self._permits.acquire(timeout=60)
-            return run(variant, works)
+            return run(key, items)
 
-        monkeypatch.setattr(llm._engine.runner, "start", gated)
+        monkeypatch.setattr(llm._engine.runner, "launch", gated)
 
     def wait(self):
         """Until a step is held."""

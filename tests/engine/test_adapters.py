@@ -1,16 +1,19 @@
 import gc
+import re
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from bench.synthetic import write_model
-from gpullm import LLM, ModelError, SamplingParams, UnsupportedError
+from gpullm import LLM, DeviceError, ModelError, SamplingParams, UnsupportedError
+from gpullm.backends import HOST
 from gpullm.files import GgufFile
 from gpullm.quant import decode
 from tests.comparing import relative_error
 from tests.engine import llama_cpp_logits as stored
-from tests.engine.small import SHAPE, TOKENS, greedy, lora_tensors, write_control_vector, write_lora
+from tests.engine.small import IDS, SHAPE, TOKENS, greedy, lora_tensors, watched, write_control_vector, write_lora
 from tests.models import formats, tiny
 
 
@@ -57,14 +60,14 @@ def test_one_prompt_under_two_adapters_shares_no_cache(load, lora):
 
 def test_an_adapter_is_freed_when_it_is_dropped(load, lora):
     llm = load()
-    residents = llm._engine.runner._placement.residents._buffers
-    before, adapter = len(residents), llm.load_adapter(lora)
+    persistent_buffers = llm._engine.runner._placement.persistent_buffers._buffers
+    before, adapter = len(persistent_buffers), llm.load_adapter(lora)
     llm.generate([5, 6], greedy(2, adapters=adapter))
-    assert len(residents) == before + len(lora_tensors(SHAPE))
+    assert len(persistent_buffers) == before + len(lora_tensors(SHAPE))
     dropped = weakref.ref(adapter)
     del adapter
     llm.sequence().close(), gc.collect(), llm.sequence().close()
-    assert (dropped(), len(residents)) == (None, before)
+    assert (dropped(), len(persistent_buffers)) == (None, before)
 
 
 def changed(**changes):
@@ -79,6 +82,7 @@ def changed(**changes):
         (changed(output__weight__lora_a=None), {}, ModelError, "output.weight.lora_a is missing"),
         (changed(output__weight__lora_a=np.ones((4, 32), np.float32)), {}, ModelError, r"the model implies \[4, 64\]"),
         (changed(blk__9__attn_q__weight__lora_a=np.ones((4, 64), np.float32)), {}, ModelError, "'blk.9.attn_q"),
+        (changed(output__weight__lora_a=np.full((4, 64), np.inf, "f4")), {}, ModelError, "are not finite"),
         ({}, {}, ModelError, "has no tensors"),
         (changed(), {"architecture": "qwen2"}, ModelError, "is for qwen2, and the model is llama"),
         (changed(), {"kind": "ia3"}, UnsupportedError, "'ia3'"),
@@ -125,3 +129,88 @@ def test_gemma_4_s_scale_for_each_expert_covers_a_lora_too(load, tmp_path):
     llm = load(tiny.path("gemma4-experts"), device="reference")
     adapters = [llm.load_adapter(write_lora(tmp_path / "lora.gguf", pair, architecture="gemma4"))]
     assert relative_error(llm.sequence(adapters=adapters).append([5, 6]), merged.sequence().append([5, 6])) < 1e-4
+
+
+def adapter_files(folder, name, dtype=np.float16):
+    """Three LoRAs of one layout with other alphas, one of another rank, and two control vectors."""
+    shape, files, unfit = (
+        tiny.ROWS[name].shape,
+        [],
+        r"per_layer_token_embd|.*ssm_conv" + r"|blk\.[23]\.attn_[kv]\." * (name == "gemma4"),
+    )
+    norms = {key: x for key, x in tiny.weights(name).items() if re.fullmatch(r"(blk\.0\..*|output)_norm.weight", key)}
+    for seed, rank in enumerate((8, 8, 8, 4)):
+        tensors = {key: x for key, x in lora_tensors(shape, seed, rank, dtype).items() if not re.match(unfit, key)}
+        tensors |= {key: x + np.float32(0.1 * seed) for key, x in norms.items()}
+        files.append(write_lora(folder / f"{seed}.gguf", tensors, 4.0 + seed, shape.architecture))
+    return [*files, *[write_control_vector(folder / "control.gguf", shape)] * 2]
+
+
+CHOICES = [[], [0], [1], [2], [3], [0, 2], [1, 3, 5], [4], [0, 1, 2, 3, 4, 5]]
+
+
+def choices_of(llm, files):
+    adapters = [llm.load_adapter(path, scale=0.3 + 0.1 * at) for at, path in enumerate(files)]
+    return [[adapters[at] for at in choice] for choice in CHOICES]
+
+
+def logits_together(llm, choices, prompts):
+    seen = [[] for _ in prompts]
+    each = [
+        greedy(3, adapters=adapters, logits_processor=lambda _, x, rows=rows: rows.append(x.copy()) or x)
+        for adapters, rows in zip(choices, seen, strict=True)
+    ]
+    return [one.tokens for one in llm.generate_batch(prompts, each)], seen
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama", "Q8_0"), ("mixtral", "F16"), ("gemma4", "F32"), ("qwen35", "Q4_0"), ("phi3", "F32")]
+)
+def test_a_batch_of_different_adapters_gives_the_bits_that_each_gives_in_a_model_of_its_own(
+    load, tmp_path, name, dtype
+):
+    path, files = tiny.write(tmp_path / "model.gguf", name, dtype=dtype), adapter_files(tmp_path, name)
+    llm, prompts = load(path, threads=2), [IDS[at : 2 * at + 3] for at in range(len(CHOICES))]
+    _, together = logits_together(llm, choices_of(llm, files), prompts)
+    assert llm.activity.steps == 3
+    for choice, prompt, actual in zip(CHOICES, prompts, together, strict=True):
+        lone = load(path)
+        adapters = [lone.load_adapter(files[at], scale=0.3 + 0.1 * at) for at in choice]
+        assert np.array_equal(actual, watched(lone, [prompt], greedy(3, adapters=adapters))[1][0]), choice
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("name", "options"), [("llama", {}), ("mixtral", {"cpu_experts": True})])
+def test_a_batch_of_different_adapters_on_a_gpu(load, tmp_path, name, options):
+    files, results = adapter_files(tmp_path, name)[:2], []
+    for llm in (load(tiny.path(name), device="cuda", context_length=64, **options), load(tiny.path(name))):
+        first, second = (llm.load_adapter(path, scale=0.3) for path in files)
+        results.append(logits_together(llm, [[], [second], [first]], [IDS[:2], IDS[2:5], IDS[5:7]]))
+        if options and llm.device != "cpu":
+            for segment in (one for step in llm._engine.runner.programs.values() for one in step.program.segments):
+                names = {x.name for node in segment.nodes for x in node.inputs if ".lora_" in x.name}
+                assert all(("_exps" in one) == (segment.backend.name == "cpu") for one in names)
+    assert results[0][0] == results[1][0]
+    assert relative_error(*(np.concatenate(logits)[:, 3:] for _, logits in results)) < 3e-3
+
+
+def test_dropping_one_adapter_of_a_stack_leaves_the_others_as_they_were(load, tmp_path):
+    llm = load(tiny.path("llama"))
+    adapters = [llm.load_adapter(path) for path in adapter_files(tmp_path, "llama")[:3] * 6]
+    expected = [llm.score(IDS[:9], adapters=[one]) for one in adapters]
+    assert [len(stack.members) for stack in llm._engine.runner._stacks] == [16, 2]
+    del adapters[::2], expected[::2]
+    assert all(np.array_equal(llm.score(IDS[:9], adapters=[a]), b) for a, b in zip(adapters, expected, strict=True))
+    assert [len(stack.members) for stack in llm._engine.runner._stacks] == [8, 1]
+
+
+def test_the_memory_plan_counts_adapters(load, lora, monkeypatch):
+    llm, size = load(), sum(x.nbytes for x in lora_tensors(SHAPE).values())
+    (plain,), adapters = llm.placement, [llm.load_adapter(lora) for _ in range(2)]
+    assert llm.placement == (replace(plain, adapter_bytes=2 * size),)
+    assert llm.generate([5], greedy(1)).timings.memory == {"cpu": plain.total_bytes + 2 * size}
+    monkeypatch.setattr(HOST.memory, "free_bytes", lambda: size)
+    with pytest.raises(DeviceError, match=r"cpu has 0\.0 MiB free, and the adapter needs"):
+        llm.load_adapter(lora)
+    adapters.clear(), llm.sequence().close()
+    assert llm.placement == (plain,)

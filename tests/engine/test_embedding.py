@@ -44,8 +44,8 @@ def test_an_encoder_packs_whole_texts_into_steps_and_gives_a_long_one_its_own(lo
 @pytest.mark.parametrize("pooling", ["mean", "none", "last"])
 def test_a_decoder_s_text_may_take_several_steps_and_be_preempted(load, pooling, monkeypatch):
     llm, reference = (load(tiny.path("qwen3"), device=device, context_length=600) for device in ("cpu", "reference"))
-    scheduler, step = llm._engine.scheduler, llm._engine.scheduler.step
-    monkeypatch.setattr(scheduler, "step", lambda: (step(), scheduler._preempt_youngest()))
+    scheduler, step = llm._engine.scheduler, llm._engine.core.step
+    monkeypatch.setattr(llm._engine.core, "step", lambda: (step(), scheduler._preempt_for_room()))
     actual, expected = (model.embed([IDS[:590]], pooling=pooling) for model in (llm, reference))
     assert scheduler.preemptions and relative_error(actual, expected) < 1e-4
 
@@ -101,7 +101,7 @@ def test_adapters_change_vectors_and_scores(load, tmp_path):
 def test_a_mistake_is_named_and_runs_nothing(load, name, call, error, message):
     with pytest.raises(error, match=message):
         call(llm := load(tiny.path(name), device="reference"))
-    assert not llm._engine.scheduler.steps
+    assert not llm._engine.core.steps
 
 
 def test_a_cross_encoder_that_has_lost_its_pooler_is_refused(load, tmp_path):

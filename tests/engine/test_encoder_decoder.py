@@ -4,6 +4,10 @@ import numpy as np
 import pytest
 
 from gpullm import ContextOverflowError, SamplingParams, UnsupportedError
+from gpullm.graph import constant
+from gpullm.graph.ops.recurrence import ssm_conv
+from gpullm.models.architectures.t5 import T5
+from gpullm.models.layers import Layer
 from tests.comparing import relative_error
 from tests.engine.small import IDS, assert_nothing_is_held, greedy, tokens_run, watched
 from tests.models import tiny
@@ -91,3 +95,39 @@ def test_what_it_cannot_do_is_named(llm, load):
     with pytest.raises(ContextOverflowError, match="1025 tokens do not fit in the context of 1024"):
         empty.append(IDS[:1024])
     assert (len(empty), len(sequence)) == (0, 14)
+
+
+def test_cross_attention_mixes_with_windows_and_a_recurrent_state(load, monkeypatch, tmp_path):
+    """No published model does that, so this one is T5 with other layers of self-attention in its decoder."""
+
+    def block(self, x, layer, bias=None):
+        if layer.index:
+            x = self.attention(x, layer, None)
+        else:
+            taps = constant(np.linspace(-1, 1, 3 * x.width, dtype=np.float32).reshape(3, -1), layer=0)
+            x = self.attention(x + ssm_conv(x, taps, layer.state("convolution", 2, x.width)), layer, bias)
+        q = layer.project(layer.rms_norm(x, "cross_attn_norm"), "cross_attn_q", layer.heads)
+        return self.feed_forward(x + layer.linear(layer.attend_cross(q), "cross_attn_o"), layer)
+
+    def load_mixed(window, **options):
+        monkeypatch.setattr(Layer, "window", property(lambda x: window if x.prefix == "dec.blk.1." else None))
+        return load(tiny.path("t5"), **options)
+
+    monkeypatch.setattr(T5, "block", block)
+    prompts = [IDS[:9], IDS[20:23], IDS[:9], IDS[40:60]]
+    unwindowed = watched(load_mixed(None), prompts[:1], greedy(12))[1][0]
+    roomy = load_mixed(4)
+    expected = [watched(roomy, [prompt], greedy(12, cache_prompt=False))[1][0] for prompt in prompts]
+    assert np.array_equal(expected[0][:4], unwindowed[:4]) and not np.array_equal(expected[0][4], unwindowed[4])
+    tight = load_mixed(4, context_length=40, cache_tokens=48)
+    completions, actual = watched(tight, prompts, greedy(12))
+    assert all(map(np.array_equal, actual, expected)) and tight.activity.preemptions
+    assert tight.generate(prompts[-1], greedy(1)).usage.cached_tokens >= len(prompts[-1])
+
+    (sequence := roomy.sequence()).append(prompts[0])
+    sequence.append(completions[0].tokens[:7])
+    sequence.save(tmp_path / "state")
+    restored = tight.sequence(state=tmp_path / "state")
+    assert np.array_equal(restored.append(completions[0].tokens[7:8])[0, 3:], expected[0][8, 3:])
+    restored.remove(len(prompts[0]) + 2)
+    assert np.array_equal(restored.append(completions[0].tokens[1:2])[0, 3:], expected[0][2, 3:])

@@ -19,6 +19,7 @@ KINDS = {
     "long window": ("gpt-oss", "MXFP4", "f16"),
     "recurrent": ("qwen35", "Q4_0", "f16"),
     "experts": ("qwen3moe", "Q8_0", "f16"),
+    "every cache": ("every-cache", "Q8_0", "f16"),
     "mamba": ("mamba", "F16", "f16"),
     "rwkv": ("rwkv6", "Q8_0", "f16"),
     "floats": ("gemma4-experts", "F32", "f32"),

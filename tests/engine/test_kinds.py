@@ -4,14 +4,19 @@ import numpy as np
 import pytest
 
 from gpullm import ContextOverflowError, ModelError, SamplingParams, UnsupportedError
-from gpullm.engine import states
+from gpullm.files import writer
+from gpullm.kv_cache import sliding_window
 from tests.comparing import relative_error
 from tests.engine.small import IDS, assert_nothing_is_held, cached_tokens, greedy, lora_tensors, tokens_run, write_lora
 from tests.models import tiny
 
 DECODERS = [name for name, row in tiny.ROWS.items() if row.task == "logits" and not name.startswith("t5")]
-WINDOWED, RECURRENT = ["gemma2", "gemma4"], ["qwen35moe", "mamba", "rwkv6"]
-ON_CUDA = [pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in ("gemma4", "qwen35moe", "mamba", "rwkv6")]
+DECODERS += tiny.MIXED_ROWS
+WINDOWED, RECURRENT = ["gemma2", "gemma4", "two-windows"], ["qwen35moe", "mamba", "rwkv6", "every-cache"]
+ON_CUDA = [
+    pytest.param(name, "cuda", marks=pytest.mark.cuda)
+    for name in ("gemma4", "qwen35moe", "mamba", "rwkv6", "every-cache")
+]
 
 
 @pytest.fixture
@@ -53,7 +58,8 @@ def test_a_windowed_layer_keeps_only_its_window(load):
     """Five of its six layers have one, and a token's key and value take 256 bytes."""
     short, long = (load(tiny.path("gemma3"), cache_tokens=size, max_sequences=2) for size in (1000, 9000))
     assert long.placement[0].cache_bytes - short.placement[0].cache_bytes == 8000 * 256
-    assert [x.shape[0] for x in long._engine.runner.cache.annex.tensors.values()] == [3 * tiny.WINDOW + 512] * 10
+    group = long._engine.runner.cache.groups[sliding_window(tiny.WINDOW)]
+    assert [x.shape[0] for x in group.tensors.values()] == [3 * tiny.WINDOW + 512] * 10
 
 
 @pytest.mark.parametrize("name", RECURRENT)
@@ -215,12 +221,14 @@ def test_a_step_that_fails_half_way_spoils_no_sequence(llm, cold, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gemma2", "mamba"])
-@pytest.mark.parametrize(("key", "count"), [("recent", 0), ("recent", 10), ("source", 3)])
-def test_a_file_with_impossible_counts_is_refused(llm, key, count, tmp_path, monkeypatch):
-    write = states.writer.write
-    changed = {f"gpullm.state.{key}": states.writer.uint32(count)}
-    monkeypatch.setattr(states.writer, "write", lambda path, entries, *rest: write(path, entries | changed, *rest))
+def test_a_file_with_impossible_counts_is_refused(llm, tmp_path, monkeypatch):
     (sequence := llm.sequence()).append(IDS[:12])
-    sequence.save(tmp_path / "state")
-    with pytest.raises(ModelError, match="damaged: its counts"):
-        llm.sequence(state=tmp_path / "state")
+    write, changed = writer.write, {"gpullm.state.source": writer.uint32(3)}
+    with monkeypatch.context() as patch:
+        patch.setattr(writer, "write", lambda path, entries, *rest: write(path, entries | changed, *rest))
+        sequence.save(tmp_path / "source")
+    monkeypatch.setattr(llm._engine.runner.kv.groups[0], "recent", lambda sequence: [0] * 10)
+    sequence.save(tmp_path / "rows")
+    for name, message in (("source", "its count of source tokens"), ("rows", "the tensor .* has more rows")):
+        with pytest.raises(ModelError, match=f"damaged: {message}"):
+            llm.sequence(state=tmp_path / name)

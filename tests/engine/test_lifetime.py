@@ -17,7 +17,8 @@ import psutil
 import pytest
 
 from gpullm import LLM, SamplingParams
-from gpullm.engine.graphs import BUCKETS, MAX_OUTPUTS, Bucket
+from gpullm.engine.batch import MAX_OUTPUTS
+from gpullm.engine.graphs import BUCKETS, StepKey
 from gpullm.engine.loop import await_dropped_engines
 from tests.engine.small import SHAPE, TOKENS, Gate, assert_nothing_is_held, greedy, lora_tensors, write_lora
 
@@ -54,8 +55,8 @@ def test_200_requests_from_16_threads_through_a_small_pool(load):
 
     storm()
     for tokens in BUCKETS:  # which Programs a storm needs is a matter of timing
-        for outputs, is_scattered in itertools.product((1, min(tokens, MAX_OUTPUTS)), (False, True)):
-            llm._engine.call(partial(llm._engine.runner.planned, Bucket(tokens, outputs, is_scattered=is_scattered)))
+        for outputs, is_decode in itertools.product((1, min(tokens, MAX_OUTPUTS)), (False, True)):
+            llm._engine.call(partial(llm._engine.runner.planned, StepKey(tokens, outputs, is_decode=is_decode)))
     assert llm._engine.scheduler.preemptions > 10
     assert traced_growth(storm) < 100_000
 

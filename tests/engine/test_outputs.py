@@ -34,8 +34,8 @@ def test_scores_are_the_same_cold_and_warm(load, checkpoint, device, tolerance):
 def test_a_score_survives_preemption(load, checkpoint, monkeypatch):
     llm = load(checkpoint[0], context_length=300)
     expected, scheduler = llm.score(TOKENS[:300]), llm._engine.scheduler
-    make_room = scheduler._make_room
-    monkeypatch.setattr(scheduler, "_make_room", lambda: (scheduler._preempt_youngest(), make_room()))
+    make_room = scheduler.make_room
+    monkeypatch.setattr(scheduler, "make_room", lambda edit: (scheduler._preempt_for_room(), make_room(edit)))
     assert np.allclose(llm.score(TOKENS[:300]), expected, atol=1e-4)
     assert scheduler.preemptions == 2
 

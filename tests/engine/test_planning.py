@@ -9,9 +9,9 @@ import pytest
 
 from gpullm import DeviceError
 from gpullm.backends import HOST
-from gpullm.engine.planning import Planner
-from gpullm.engine.wishes import Wishes
-from gpullm.memory import Snapshots
+from gpullm.config import EngineConfig
+from gpullm.engine.memory_plan import Planner
+from gpullm.kv_cache import FULL, RECURRENT
 
 MIB, GIB = 1 << 20, 1 << 30
 BLOCKS = range(32)
@@ -19,7 +19,17 @@ BLOCKS = range(32)
 
 @pytest.fixture
 def planned(monkeypatch):
-    def run(*gpus, host=64, is_automatic=False, experts=0, is_tied=False, state=0, max_sequences=1, **wishes):
+    def run(
+        *gpus,
+        host=64,
+        is_automatic=False,
+        experts=0,
+        is_tied=False,
+        state=0,
+        max_sequences=1,
+        batch_tokens=512,
+        **config,
+    ):
         """Memory is in GiB. The model has 4 GiB of blocks, 256 MiB at each end, and 128 KiB of cache for a token."""
         monkeypatch.setattr(HOST.memory, "free_bytes", lambda: int(host * GIB))
         cpu, cards = Mock(buffer_type=HOST), [Mock() for _ in gpus]
@@ -36,23 +46,22 @@ def planned(monkeypatch):
         footprint = SimpleNamespace(
             blocks=32,
             trained_context=131072,
-            context=wishes.get("context_length") or 32768,
+            context=config.get("context_length") or 32768,
             tables=1,
-            annex_per_slot=Counter(dict.fromkeys(BLOCKS, state * MIB // 32) if state else {}),
-            annex_slots=lambda sequences, tokens: min(tokens, Snapshots.size_for(sequences)) if state else 0,
+            specs=[FULL, RECURRENT] if state else [FULL],
+            slot_bytes={FULL: dict.fromkeys(BLOCKS, 4096), RECURRENT: dict.fromkeys(BLOCKS, state * MIB // 32)},
             weights=Counter({-1: 0 if is_tied else 256 * MIB, 32: 256 * MIB} | dict.fromkeys(BLOCKS, 128 * MIB)),
             experts=Counter(dict.fromkeys(BLOCKS, experts * MIB) if experts else {}),
-            cache_per_token=Counter(dict.fromkeys(BLOCKS, 4096)),
-            window=None,
-            is_recurrent=bool(state),
-            working=lambda backend, has_output, has_experts: (128 if has_output else 64) * MIB,
+            working=lambda backend, tokens, has_output, has_experts: (64 * has_output + tokens // 8) * MIB,
         )
         made = Planner(
-            Wishes(max_sequences=max_sequences, **wishes),
+            EngineConfig(max_sequences=max_sequences, batch_tokens=batch_tokens, **config),
             footprint,
             SimpleNamespace(chosen=chosen, cpu=cpu, add_gpu=add_gpu, is_automatic=is_automatic),
         ).plan()
-        return SimpleNamespace(**made._asdict(), on={share.device: share for share in made.shares.values()})
+        return SimpleNamespace(
+            **made._asdict(), cache_tokens=made.cache_tokens, on={share.device: share for share in made.shares.values()}
+        )
 
     return run
 
@@ -158,3 +167,18 @@ def test_any_plan_fits_and_holds_everything_once(planned, seed):
     if "cpu" in made.on and made.on["cpu"].layers:  # one more would not have fitted
         with pytest.raises(DeviceError):
             planned(*gpus, experts=experts, gpu_layers=33 - len(made.on["cpu"].layers), context_length=4096)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "options", "expected"),
+    [
+        ((24,), {}, 4096),
+        ((6.5,), {}, 2048),
+        ((24,), {"context_length": 600}, 1024),
+        ((24,), {"gpu_layers": 31}, 512),
+        ((4,), {}, 512),
+        ((), {}, 512),
+    ],
+)
+def test_a_step_grows_only_into_a_gpu_s_spare_memory(planned, gpus, options, expected):
+    assert planned(*gpus, batch_tokens=None, **options).batch_tokens == expected

@@ -12,8 +12,8 @@ import pytest
 
 from bench.synthetic import write_model
 from gpullm import CancelledError, ContextOverflowError, ModelError, SamplingParams
-from gpullm.engine.jobs import Evaluation
-from gpullm.engine.work import Variant
+from gpullm.engine.batch import BatchKey
+from gpullm.engine.tasks import Evaluation
 from tests.engine.small import SHAPE, TOKENS, Gate, assert_nothing_is_held, greedy, lora_tensors, write_lora
 
 
@@ -26,7 +26,7 @@ def test_a_batch_gives_in_order_what_each_gives_alone(load):
     llm, prompts = load(max_sequences=140, cache_tokens=2000), [TOKENS[at : at + 1 + at % 7] for at in range(150)]
     each = [SamplingParams(seed=at, max_tokens=at % 5) for at in range(150)]
     together = llm.generate_batch(iter(prompts), each)
-    assert llm._engine.scheduler.steps < 10
+    assert llm._engine.core.steps < 10
     assert tokens_of(together) == [llm.generate(*request).tokens for request in zip(prompts, each, strict=True)]
     assert llm.generate_batch([]) == []
 
@@ -44,7 +44,7 @@ def test_a_batch_gives_in_order_what_each_gives_alone(load):
 def test_a_bad_batch_runs_nothing(load, prompts, params, error, message):
     with pytest.raises(error, match=message):
         (llm := load()).generate_batch(prompts, params)
-    assert llm._engine.scheduler.steps == 0
+    assert llm._engine.core.steps == 0
 
 
 def test_a_long_prompt_is_cut_up_and_mixed_with_decoding(load, monkeypatch):
@@ -80,7 +80,7 @@ def test_four_that_fit_only_singly_take_turns(load):
 def test_a_shared_prefix_takes_its_room_once(load):
     llm = load(cache_tokens=64)
     llm.generate_batch([[*TOKENS[:40], token] for token in range(5, 10)], greedy(3))
-    assert (llm._engine.scheduler.steps, llm._engine.scheduler.preemptions) == (3, 0)
+    assert (llm._engine.core.steps, llm._engine.scheduler.preemptions) == (3, 0)
 
 
 def test_a_penalty_changes_the_output_by_every_route(load):
@@ -102,6 +102,8 @@ def test_a_penalty_changes_the_output_by_every_route(load):
 def test_a_caller_who_leaves_is_gone_within_a_step(load, monkeypatch, phase, steps):
     gate = Gate(llm := load(context_length=1300, max_sequences=1 if phase == "queued" else 2), monkeypatch)
 
+    monkeypatch.setattr(llm._engine.scheduler.pacer, "budget", lambda decodes, depth: 511)
+
     async def leave():
         staying = asyncio.create_task(llm.agenerate([5], greedy(9)))
         await asyncio.sleep(0)
@@ -114,7 +116,7 @@ def test_a_caller_who_leaves_is_gone_within_a_step(load, monkeypatch, phase, ste
         with suppress(asyncio.CancelledError):
             await leaving
         gate.advance()
-        assert (len(llm._engine.scheduler.running), len(llm._engine.scheduler.waiting)) == (1, 0)
+        assert (llm.activity.running, llm.activity.waiting) == (1, 0)
         gate.open()
         return await staying
 
@@ -161,23 +163,22 @@ def test_an_append_that_can_never_fit_fails_alone(load):
     held, large, small = llm.sequence(), llm.sequence(), llm.sequence()
     held.append(TOKENS[:40])
     jobs = [
-        Evaluation(llm._engine.runner, one._state, np.full(count, 5), Variant())
+        Evaluation(llm._processor.context(), one._state, np.full(count, 5), BatchKey())
         for one, count in ((large, 50), (small, 1))
     ]
     reports = SimpleQueue()
-    llm._engine._start(jobs, reports.put)
+    llm._engine.start(jobs, reports.put)
     assert "room for 24 more of its 64 tokens, not 50" in str(reports.get().content)
     assert reports.get().content.shape == (1, SHAPE.vocabulary)
 
 
-def test_adapters_take_turns_and_each_batches_its_own(load, tmp_path, monkeypatch):
+def test_different_adapters_share_steps_and_no_prefixes(load, tmp_path, monkeypatch):
     llm, lora = load(context_length=700), write_lora(tmp_path / "lora.gguf", lora_tensors(SHAPE))
     adapted, gate = [greedy(1, adapters=llm.load_adapter(lora)) for _ in range(2)], Gate(llm, monkeypatch)
     gate.open()
     completions = llm.generate_batch([[5], *[TOKENS[:600]] * 6], [greedy(4), *adapted * 3])
     assert [completion.usage.cached_tokens for completion in completions[1:]] == [0, 0, 599, 599, 599, 599]
-    assert sorted(gate.steps) == [*[[1]] * 4, *[[88, 1, 1]] * 2, *[[512]] * 2]
-    assert gate.steps[:5].count([1]) >= 2
+    assert gate.steps == [[1, 511], [1, 89, 422], [1, 178, 1, 1, 1, 1], [1]]
 
 
 def test_a_crowd_takes_turns(load, monkeypatch):
@@ -235,14 +236,14 @@ def test_a_token_that_makes_nan_fails_alone(load, tmp_path, device):
 
 def test_a_step_that_fails_is_tried_again_without_the_culprit(load, monkeypatch):
     llm = load()
-    run = llm._engine.runner.start
+    run = llm._engine.runner.launch
 
-    def faulty(variant, works):
-        if any(work.alternatives for work in works):
+    def faulty(key, items):
+        if any(item.top_logprobs for item in items):
             raise MemoryError
-        return run(variant, works)
+        return run(key, items)
 
-    monkeypatch.setattr(llm._engine.runner, "start", faulty)
+    monkeypatch.setattr(llm._engine.runner, "launch", faulty)
     # It comes first with the prefix that the last one shares, so that one holds slots which were never filled.
     assert isinstance(beside_others(llm, (TOKENS[:5], greedy(8, logprobs=1))), MemoryError)
     with pytest.raises(MemoryError, match="request 1 of the batch"):

@@ -9,7 +9,7 @@ import pytest
 
 from bench.synthetic import write_model
 from gpullm import LLM, ContextOverflowError, ModelError, UnsupportedError
-from gpullm.engine import states
+from gpullm.engine import state_file
 from gpullm.files import GgufFile, weights_digest
 from tests.comparing import relative_error
 from tests.engine.small import SHAPE, TOKENS, assert_nothing_is_held, lora_tensors, write_lora
@@ -51,7 +51,7 @@ def test_the_gguf_package_reads_it(state):
     tensors = {tensor.name: tensor.data for tensor in reader.tensors}
     assert list(tensors) == ["tokens", "positions", "keys.0", "values.0", "keys.1", "values.1", "checksum"]
     assert (tensors["tokens"].tolist(), tensors["keys.1"].shape) == (TOKENS[:20], (20, 1, 32))
-    assert reader.fields["gpullm.state.version"].contents() == states.VERSION
+    assert reader.fields["gpullm.state.version"].contents() == state_file.VERSION
 
 
 def test_it_is_tied_to_its_model_and_adapters(load, path, state, tmp_path):
@@ -84,7 +84,7 @@ def test_what_cannot_be_restored_is_named(load, path, state, monkeypatch):
     with pytest.raises(ContextOverflowError, match="room for 10 more of its 30 tokens, not 20"):
         llm.sequence(state=state)
     with monkeypatch.context() as patch:
-        patch.setattr(states, "VERSION", 3)
+        patch.setattr(state_file, "VERSION", 3)
         held.save(state)
     with pytest.raises(UnsupportedError, match="of version 3, and this gpullm reads up to 2"):
         llm.sequence(state=state)
@@ -98,7 +98,7 @@ def test_a_failed_save_leaves_the_old_file(load, state, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before, sequence = state.read_bytes(), load().sequence(state=state)
-    monkeypatch.setattr(states, "_read_rows", full_disk)
+    monkeypatch.setattr(state_file, "_read_rows", full_disk)
     with pytest.raises(OSError, match="No space left"):
         sequence.save(state)
     assert (state.read_bytes(), list(state.parent.iterdir())) == (before, [state])

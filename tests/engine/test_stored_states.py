@@ -12,7 +12,7 @@ import pytest
 
 from bench.synthetic import write_model
 from gpullm import LLM, ModelError
-from gpullm.engine.states import VERSION
+from gpullm.engine.state_file import VERSION
 from gpullm.files.writer import uint32
 from tests.comparing import relative_error
 from tests.engine.small import lora_tensors, write_lora

@@ -3,11 +3,11 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from gpullm.engine.text import TextStream
+from gpullm.engine.output import Detokenizer
 
 
 def streamed(pieces, stops):
-    stream, text = TextStream(stops, {}), ""
+    stream, text = Detokenizer(stops, {}), ""
     for index, piece in enumerate(pieces):
         text += stream.add(piece, is_last=index == len(pieces) - 1)
         if stream.has_stopped:
@@ -33,7 +33,7 @@ def test_the_text_is_the_same_however_it_is_cut(output, stops, expected):
 
 
 def test_text_is_held_no_longer_than_it_must_be():
-    stream = TextStream(["northwest"], {})
+    stream = Detokenizer(["northwest"], {})
     assert [stream.add(piece) for piece in (b"go nor", b"th", b"!")] == ["go ", "", "north!"]
 
 
@@ -41,7 +41,7 @@ def test_text_is_held_no_longer_than_it_must_be():
     ("stop", "text"), [("<|a|>", "Yes.\n"), ("\n<|a|>us", "Yes."), ("<|a|>x", "Yes.\nuser"), ("<|b|>", "Yes.\nuser")]
 )
 def test_a_stop_string_may_name_a_control_token(stop, text):
-    stream, said = TextStream([stop], {"<|a|>": 1, "<|b|>": 2}), ""
+    stream, said = Detokenizer([stop], {"<|a|>": 1, "<|b|>": 2}), ""
     for token, data in ((5, b"Yes."), (6, b"\n"), (1, b""), (7, b"user")):
         said += "" if stream.has_stopped else stream.add(data, token, is_last=token == 7)
     assert said == text

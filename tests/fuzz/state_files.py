@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpullm import LLM, ModelError, UnsupportedError
-from gpullm.memory import VECTOR
+from gpullm.kv_cache import VECTOR
 from tests.engine.small import IDS, assert_nothing_is_held, greedy
 from tests.fuzz import damage
 from tests.fuzz.drafts import Draft
@@ -105,13 +105,15 @@ def _lengthen(random, draft):
 
 
 def _recount(random, draft):
-    key, new = f"gpullm.state.{random.choice(['recent', 'source'])}", random.randrange(1, tiny.WINDOW + 6)
+    """The encoder's tokens, or the rows of the tensors that are not for every token."""
+    new, length = random.randrange(1, tiny.WINDOW + 6), draft.tensors[0].shape[0]
+    if random.random() < 0.5:
+        draft.keys["gpullm.state.source"] = np.uint32(new)
+        return f"{new} source tokens"
     for at, tensor in enumerate(draft.tensors[2:-1], start=2):
-        may_be_of_the_pool = len(tensor.shape) >= 3 and tensor.shape[0] == draft.tensors[0].shape[0]
-        if key.endswith("recent") and tensor.shape[0] == draft.keys[key] and not may_be_of_the_pool:
+        if len(tensor.shape) < 3 or tensor.shape[0] != length:
             draft.tensors[at] = tensor.resized((new, *tensor.shape[1:]))
-    draft.keys[key] = np.uint32(new)
-    return f"{key} = {new}"
+    return f"{new} recent rows"
 
 
 def _recode(random, draft):
@@ -124,6 +126,9 @@ _OF_SOUND_FILES = _renumber, _lengthen, _recount, _recode  # which must come bef
 
 
 def _seal(draft):
+    """Give it a right checksum, so that the checks behind that are reached. Version 1's leaves the header out."""
+    if np.array_equal(draft.keys.get("gpullm.state.version"), 2):
+        draft.keys["gpullm.state.version"] = np.uint32(1)
     checksum = functools.reduce(lambda crc, tensor: zlib.crc32(tensor.data, crc), draft.tensors[:-1], 0)
     draft.tensors[-1:] = [replace(last, data=checksum.to_bytes(4, "little")) for last in draft.tensors[-1:]]
 

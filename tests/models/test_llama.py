@@ -35,10 +35,10 @@ def logits(path, **options):
 
 def scatter_slots(llm, count):
     """Leave the pool with free slots only here and there."""
-    memory = llm._engine.runner.memory
-    everything = memory.pool.take(memory.pool.size)
+    kv = llm._engine.runner.kv
+    everything = kv.pool.allocate(kv.pool.size)
     for slot in np.random.default_rng(0).choice(everything, count, replace=False).tolist():
-        memory.pool.give_back(slot)
+        kv.pool.free(slot)
 
 
 @pytest.mark.parametrize("name", formats.MODELS)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from gpullm import LLM, ModelError, UnsupportedError
-from gpullm.engine.graphs import Bucket, build
-from gpullm.engine.work import Variant
+from gpullm.engine.batch import BatchKey
+from gpullm.engine.graphs import StepGraph, StepKey
 from gpullm.files import ModelFile
-from gpullm.memory import Cache
+from gpullm.kv_cache import FULL, KVCache
 from gpullm.models import load_model
 from tests.models import tiny
 
@@ -19,7 +19,7 @@ TRIES = 12  # for each row, of all its tensors
 def trace(file):
     model = load_model(file)
     for task in ("logits",) if model.start_token is None else ("source", "logits"):
-        build(model, Cache("F32", 1), Bucket(variant=Variant(task=task)))
+        StepGraph(model, KVCache("F32", {FULL: 1}), StepKey(batch=BatchKey(task=task)))
     model.refuse_unused()
 
 
@@ -55,7 +55,6 @@ ONES = np.ones(tiny.WIDTH, np.float32)
         ("qwen35", {"ssm.v_head_reordered": False}, {}, UnsupportedError, "v_head_reordered asks for what"),
         ("qwen35", {"ssm.group_count": 3}, {}, ModelError, "group_count is 3, which does not divide 4"),
         ("qwen35", {"attention.recurrent_layers": [True]}, {}, ModelError, "recurrent_layers must be an array of 4"),
-        ("qwen35", {"attention.sliding_window": 8}, {}, UnsupportedError, "both a window and a recurrent state"),
         ("qwen35", {"attention.causal": False}, {}, UnsupportedError, "a recurrent model is always causal"),
         ("qwen35", {"nextn_predict_layers": 4}, {}, ModelError, "nextn_predict_layers must be .* from 0 to 3"),
         ("gemma3", {"attention.causal": False}, {}, UnsupportedError, "sliding_window needs causal attention"),

@@ -114,12 +114,17 @@ DEEP_ROWS = {
     "gemma2-27b": Row(_gemma(shapes.Gemma2, 46, feed_forward=16, heads=1, head_size=8)),
     "gemma3-27b": Row(_gemma(shapes.Gemma3, 62, feed_forward=16, heads=1, head_size=8)),
 }
+# Mixes of cache groups that llama.cpp does not run. Qwen 3.5's even layers are recurrent here.
+MIXED_ROWS = {
+    "two-windows": Row(_sized(shapes.Shape, 3), {"attention.sliding_window": [WINDOW, 0, 3]}),
+    "every-cache": Row(_hybrid(shapes.Qwen35, 6, period=2), {"attention.sliding_window": [0, 3, 0, 0, 0, WINDOW]}),
+}
 EVERY_ROW = ROWS | DEEP_ROWS
 
 
 def write(destination, name, *, dtype="F32", keys=None, tensors=None):
     """A row's file, with changes: `keys` are as a row's, and `tensors` as for `write_model`."""
-    row, random, extras = EVERY_ROW[name], np.random.default_rng(1), {}
+    row, random, extras = (EVERY_ROW | MIXED_ROWS)[name], np.random.default_rng(1), {}
     for extra, sizes in row.extras.items():
         table = random_table(random, extra, sizes)
         extras[extra] = random.normal(0, sizes[-1] ** -0.5, sizes).astype(np.float32) if table is None else table

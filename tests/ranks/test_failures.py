@@ -65,13 +65,13 @@ def test_callers_hear_of_a_lost_rank_though_the_engine_is_stuck(cluster, split, 
         is_stuck.set()
         is_over.wait()
 
-    monkeypatch.setattr(llm._engine.runner, "start", get_stuck)
+    monkeypatch.setattr(llm._engine.runner, "launch", get_stuck)
     with ThreadPoolExecutor(3) as callers:
         try:
             calls = [callers.submit(llm.generate, [5]) if is_in_step else callers.submit(llm._engine.call, get_stuck)]
             assert is_stuck.wait(60)
             calls += callers.submit(llm.generate, [6]), callers.submit(llm.score, [7, 8])
-            group._watch.end(["DeviceError", "it is lost"])
+            group._heartbeat.end(["DeviceError", "it is lost"])
             assert [repr(call.exception(60)) for call in calls] == ["DeviceError('it is lost')"] * 3
             callers.submit(llm.close).result(60)
         finally:
@@ -94,8 +94,8 @@ def test_a_fault_in_a_step_of_one_rank(cluster, split):
         ({"model": "missing.gguf"}, ModelError, "missing.gguf"),
         ({"model": "other"}, ModelError, "the model of rank 2 has other weights or settings than rank 0's"),
         ({"metadata_overrides": {"qwen2.rope.freq_base": 5.0}}, ModelError, "rank 2 has other weights or settings"),
-        ({"before": "patch('gpullm.ranks.meeting.__version__', '9.9')"}, UnsupportedError, "rank 2 has 9.9 (code"),
-        ({"before": "patch('gpullm.ranks.meeting._digest', lambda: 'a')"}, UnsupportedError, "(code a)"),
+        ({"before": "patch('gpullm.ranks.rendezvous.__version__', '9.9')"}, UnsupportedError, "rank 2 has 9.9 (code"),
+        ({"before": "patch('gpullm.ranks.rendezvous._digest', lambda: 'a')"}, UnsupportedError, "(code a)"),
         ({"before": "patch('torch.__version__', '2.11.0+cpu')"}, UnsupportedError, "the ranks differ in torch"),
         ({"split_mode": "row"}, ValueError, "rank 0 has layer, and rank 2 has row"),
         ({"before": "patch('gpullm.engine.distributed.follower.Program', None)"}, TypeError, ": on rank 2: "),

@@ -10,10 +10,10 @@ import torch
 from torch import distributed
 
 from gpullm.backends import HOST
-from gpullm.ranks import Launch
-from gpullm.ranks.links import MAILBOX_BYTES, Links
+from gpullm.ranks import RankInfo
+from gpullm.ranks.communicators import GlooCommunicator, NcclCommunicator
 from gpullm.ranks.messages import Messages
-from gpullm.ranks.wires import DeviceWire, HostWire
+from gpullm.ranks.process_groups import MAILBOX_BYTES, ProcessGroups
 
 TIMEOUT = 3
 
@@ -24,7 +24,7 @@ def test_a_link_outwaits_the_timeout_that_it_connected_with():
     def summed(count):
         def use(link):
             values = np.ones(count, np.float32).view(np.uint8)
-            HostWire(link, HOST.memory).bind_all_reduce(values, values)()
+            GlooCommunicator(link, HOST.memory).bind_all_reduce(values, values)()
             return set(values.view(np.float32))
 
         return use
@@ -39,12 +39,12 @@ def test_a_link_outwaits_the_timeout_that_it_connected_with():
 
         return use
 
-    host = lambda link: HostWire(link, HOST.memory), lambda values: np.array(values, np.uint8)
-    simulated = lambda link: DeviceWire(link, link, lambda work: work()), torch.ByteTensor
+    host = lambda link: GlooCommunicator(link, HOST.memory), lambda values: np.array(values, np.uint8)
+    simulated = lambda link: NcclCommunicator(link, link, lambda work: work()), torch.ByteTensor
     uses = [summed(1), summed(MAILBOX_BYTES), lambda link: set(Messages(link).share(2))]
     uses += [passed(*kind, sender) for kind in (host, simulated) for sender in (0, 1)]
     store = distributed.HashStore()
-    ranks = [Links(store, Launch(rank, 2, rank, 2, TIMEOUT, is_pinned=False)) for rank in (0, 1)]
+    ranks = [ProcessGroups(store, RankInfo(rank, 2, rank, 2, TIMEOUT, is_pinned=False)) for rank in (0, 1)]
     with ThreadPoolExecutor(2 * len(uses)) as threads:
         try:
             early, late = threads.map(lambda links: [links.gloo(str(at)) for at in range(len(uses))], ranks)
@@ -72,8 +72,8 @@ def test_an_abort_that_waits_holds_up_neither_the_others_nor_the_end(monkeypatch
             are_graphs_gone.wait()
 
     monkeypatch.setattr(distributed, "ProcessGroupNCCL", Nccl, raising=False)
-    monkeypatch.setattr("gpullm.ranks.links._SECONDS_TO_BREAK", 0)
-    links = Links(distributed.HashStore(), Launch(0, 1, 0, 1, TIMEOUT, is_pinned=False))
+    monkeypatch.setattr("gpullm.ranks.process_groups._SECONDS_TO_BREAK", 0)
+    links = ProcessGroups(distributed.HashStore(), RankInfo(0, 1, 0, 1, TIMEOUT, is_pinned=False))
     for name in ("upward", "downward"):
         links.nccl(name)
     links.close()

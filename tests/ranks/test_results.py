@@ -174,10 +174,12 @@ def test_adapters(split, alone, models, mode, size, tmp_path):
     vector = write_control_vector(tmp_path / "vector.gguf", SHAPES["experts"])
 
     def logits(one):
-        adapters = one.load_adapter(lora, scale=0.7), one.load_adapter(vector)
-        with one.sequence(adapters=adapters) as sequence:
-            return sequence.append(IDS[:9], all_logits=True)
+        adapters = [one.load_adapter(lora, scale=0.7), one.load_adapter(vector)]
+        alone = one.sequence(adapters=adapters).append(IDS[:9], all_logits=True)
+        adapters += one.load_adapter(other), one.load_adapter(vector, scale=-1)  # which are stacked with those
+        return np.concatenate([alone, one.sequence(adapters=adapters[1:]).append(IDS[:9], all_logits=True)])
 
+    other = write_lora(tmp_path / "other.gguf", lora_tensors(SHAPES["experts"], seed=1))
     assert relative_error(logits(llm), logits(single)) < 1e-4
     gc.collect()  # which drops them on every rank
     assert relative_error(*(one.sequence().append(IDS[:9]) for one in (llm, single))) < 1e-4
@@ -211,7 +213,7 @@ def test_quantized_weights_and_cache(split, alone, mode, tmp_path):
 @pytest.mark.parametrize("name", ["dense", "hybrid"])
 @pytest.mark.parametrize("draft", [None, "lookup"])
 def test_a_crowd_in_a_small_cache_with_some_cancelled(split, alone, models, name, draft):
-    """Requests are preempted, and cancelled, while their steps are on other ranks."""
+    """InputProcessor are preempted, and cancelled, while their steps are on other ranks."""
     llm = split(models[name], "layer", 3, context_length=400, cache_tokens=400, max_sequences=6, draft=draft)
     random = np.random.default_rng(0)
     prompts = [IDS[start:][:length] * 2 for start, length in random.integers(1, [12, 170], (12, 2))]
@@ -228,13 +230,13 @@ def test_a_crowd_in_a_small_cache_with_some_cancelled(split, alone, models, name
 @pytest.mark.parametrize("size", [2, 3])
 def test_micro_batches_keep_every_stage_busy(split, models, size, monkeypatch):
     llm = split(models["dense"], "layer", size)
-    flights, steps, start = llm._engine.scheduler._pipeline.flights, [], llm._engine.runner.start
+    flights, steps, start = llm._engine.scheduler.in_flight, [], llm._engine.runner.launch
 
-    def watched(variant, works):
-        steps.append((sum(work.tail.length for work in works), len(flights)))
-        return start(variant, works)
+    def watched(key, items):
+        steps.append((sum(item.chunk.length for item in items), len(flights)))
+        return start(key, items)
 
-    monkeypatch.setattr(llm._engine.runner, "start", watched)
+    monkeypatch.setattr(llm._engine.runner, "launch", watched)
     llm.generate(IDS[:384], greedy(1))
     assert steps == [(128, min(earlier, size - 1)) for earlier in range(3)]
     steps.clear()

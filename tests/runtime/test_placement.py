@@ -11,7 +11,7 @@ import torch
 from bench.synthetic import Shape, write_model
 from gpullm import LLM, CancelledError, DeviceError, UnsupportedError, devices
 from gpullm.backends import cuda
-from gpullm.engine.graphs import Bucket
+from gpullm.engine.graphs import StepKey
 from tests.comparing import relative_error
 
 pytestmark = pytest.mark.cuda
@@ -51,8 +51,9 @@ def run(path, chunks=(3, 1, 2, 1), **options):
             other.append([9])
         shares = {share.device: share for share in llm.placement}
         for *_, program in llm._engine.runner.programs.values():
-            assert all(frame.arena_bytes <= shares[at.name].working_bytes for at, frame in program.frames.items())
-        route = [segment.backend.name for segment in llm._engine.runner.planned(Bucket()).program.segments]
+            assert all(frame.arena_bytes <= shares[at.name].working_bytes for at, frame in program.bindings.items())
+        segments = llm._engine.runner.planned(StepKey()).program.segments
+        route = [segment.backend.name for segment in segments if segment.sends]
         return np.concatenate(logits), shares, route
 
 
@@ -156,16 +157,16 @@ def test_a_gpu_reserves_no_room_for_experts_that_are_on_the_cpu(tmp_path):
     reserved = []
     for cpu_experts in (False, True):
         with LLM(path, device="cuda", cpu_experts=cpu_experts) as llm:
-            program = llm._engine.runner.planned(Bucket(512, 128, alternatives=5)).program
+            program = llm._engine.runner.planned(StepKey(512, 128, top_logprobs=5)).program
             reserved.append(llm.placement[0].working_bytes)
-            assert program.frames[llm._engine.devices.chosen[0]].arena_bytes <= reserved[-1]
+            assert program.bindings[llm._engine.devices.chosen[0]].arena_bytes <= reserved[-1]
     assert reserved[1] < reserved[0] / 4
 
 
 def test_the_plan_has_room_to_sample_and_score_a_large_vocabulary(tmp_path):
     path = write_model(tmp_path / "wide.gguf", replace(MODELS["dense"], vocabulary=20000), "F32")
     with LLM(path, device="cuda") as llm:
-        (frame,) = llm._engine.runner.planned(Bucket(512, 128, alternatives=64)).program.frames.values()
+        (frame,) = llm._engine.runner.planned(StepKey(512, 128, top_logprobs=64)).program.bindings.values()
         assert frame.arena_bytes <= llm.placement[0].working_bytes
 
 

@@ -11,7 +11,7 @@ from gpullm.backends import open_backend
 from gpullm.backends.cuda import CudaBackend
 from gpullm.files import ModelFile
 from gpullm.graph import constant, ops, placeholder
-from gpullm.memory import Cache, CachedStep
+from gpullm.kv_cache import FULL, CausalBatch, KVCache
 from gpullm.models import load_model
 from gpullm.runtime import Placement, Program
 from tests.backends.guards import address
@@ -22,13 +22,13 @@ SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=300, context=64, tied=T
 
 def model_program(path, backend, layers):
     file = ModelFile(write_model(path, replace(SHAPE, layers=layers), "Q8_0"))
-    logits = load_model(file).forward(CachedStep(Cache("F16", 64, row_length=64), 16, 1)).logits
+    logits = load_model(file).forward(CausalBatch(KVCache("F16", {FULL: 64}, row_length=64), 16, 1)).logits
     return Program([logits], Placement(backend))
 
 
 def test_the_arena_does_not_grow_with_the_layers(tmp_path, backend):
     few, many = (model_program(tmp_path / f"{layers}.gguf", backend, layers) for layers in (3, 12))
-    assert few.frames[backend].arena_bytes == many.frames[backend].arena_bytes
+    assert few.bindings[backend].arena_bytes == many.bindings[backend].arena_bytes
 
 
 def test_a_layer_is_fused_and_shares_what_it_can(tmp_path, backend):
@@ -93,10 +93,10 @@ def test_live_tensors_never_overlap_however_a_graph_is_split(seed):
         nodes.append(makers[random.integers(len(makers))](first, second, weight))
     layers = {0: cpu, 1: CudaBackend("first", Recorder(90)), 2: CudaBackend("second", Recorder(90))}
     program = Program(nodes[-5:], Placement(cpu, layers=layers))
-    writers = {backend: np.full(bindings.arena_bytes, None) for backend, bindings in program.frames.items()}
+    writers = {backend: np.full(bindings.arena_bytes, None) for backend, bindings in program.bindings.items()}
 
     def cells(backend, node):
-        bindings = program.frames[backend]
+        bindings = program.bindings[backend]
         start = address(bindings._buffers[node]) - address(bindings._persistent.arena(backend.buffer_type, 0))
         return writers[backend][start : start + node.nbytes]
 

@@ -6,30 +6,62 @@ import pytest
 from bench.synthetic import Shape, write_model
 from gpullm import LLM, SamplingParams, Tokenizer
 from gpullm.backends import open_backend
-from gpullm.engine.readout import Readout
-from gpullm.engine.work import Work
+from gpullm.engine.batch import BatchItem
+from gpullm.engine.sampler import SamplerTables, SamplingHead
 from gpullm.files import Metadata
 from gpullm.graph import placeholder
-from gpullm.memory import Tail
+from gpullm.kv_cache import ScheduledChunk
 from gpullm.runtime import Placement, Program
-from gpullm.sampling import Samplers
+from gpullm.sampling import SamplerFactory
 
 pytestmark = pytest.mark.cuda
 
 
 def samplers_for(width):
     metadata = Metadata({"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": [f"t{at}" for at in range(width)]})
-    return Samplers(metadata, Tokenizer(metadata))
+    return SamplerFactory(metadata, Tokenizer(metadata))
+
+
+class OnDevice:
+    """A sampling head, whose tables stay on the device from one call to the next."""
+
+    def __init__(self, device, shape):
+        self.logits, self.placement = placeholder("F32", shape), Placement(open_backend(device))
+        self.head = SamplingHead(self.logits, SamplerTables(shape[1]))
+        self.program = Program(self.head.outputs, self.placement)
+
+    def __call__(self, logits, samplers):
+        items = [
+            BatchItem(ScheduledChunk(None, 1, 1), sampling=lambda one=one: [one.device_sampling()]) for one in samplers
+        ]
+        inputs = self.head.late_inputs(items, self.placement.persistent_buffers.write)
+        after, sampled = self.program.run({self.logits: logits} | inputs)
+        assert np.array_equal(after, logits, equal_nan=True)
+        return sampled.tolist()
 
 
 def picks(device, logits, samplers):
-    rows = placeholder("F32", logits.shape)
-    readout = Readout(rows, [], alternatives=None)
-    works = [Work(Tail(None, 1, 1), chains=[sampler.device_sampling()]) for sampler in samplers]
-    program = Program(readout.outputs, Placement(open_backend(device)))
-    after, picked = program.run({rows: logits} | readout.inputs(works))
-    assert np.array_equal(after, logits, equal_nan=True)
-    return picked.tolist()
+    return OnDevice(device, logits.shape)(logits, samplers)
+
+
+class RandomMasks:
+    """A constraint whose masks are now new, and now one of a few that recur."""
+
+    def __init__(self, random, width):
+        self._random, self._recurring = random, random.random((3, width)) < [[0.02], [0.5], [0.98]]
+        self._recurring[:, -1] = True
+        self.accept(0)
+
+    def accept(self, token):
+        self._allowed = self._recurring[self._random.integers(3)].copy()
+        if self._random.random() < 0.7:
+            self._allowed[:-1] ^= self._random.random(len(self._allowed) - 1) < 0.1
+
+    def allowed(self):
+        return self._allowed
+
+    def bitmask(self):
+        return np.packbits(np.pad(self._allowed, (0, -len(self._allowed) % 32)), bitorder="little").tobytes()
 
 
 def random_params(random, width):
@@ -49,7 +81,7 @@ def random_params(random, width):
     )
 
 
-@pytest.mark.parametrize(("width", "count"), [(5, 60), (333, 150), (5000, 24)])
+@pytest.mark.parametrize(("width", "count"), [(5, 60), (333, 128), (5000, 24)])
 def test_random_settings_pick_what_the_host_picks(width, count):
     """Every third row is rounded, so that many of its logits are equal."""
     random, samplers = np.random.default_rng(width), samplers_for(width)
@@ -63,6 +95,29 @@ def test_random_settings_pick_what_the_host_picks(width, count):
     assert picks("reference", logits, started) == expected
     assert picks("cpu", logits, started) == expected
     assert picks("cuda", logits, started) == expected
+
+
+@pytest.mark.parametrize("device", ["reference", "cpu", "cuda"])
+def test_penalties_and_masks_on_the_device_follow_the_host_s(device):
+    """Rows change places, tables grow and shrink, and there are more masks than the device keeps."""
+    random, width, count = np.random.default_rng(0), 1100, 16
+    options = {"repeat_penalty": 1.3, "frequency_penalty": 0.4, "logit_bias": {7: 3.0}, "top_k": 20}
+    started = [
+        samplers_for(width).start(
+            SamplingParams(seed=seed, repeat_last_n=(4, 64, -1)[seed % 3], **options),
+            random.integers(0, width, 900).tolist(),
+            RandomMasks(random, width) if seed % 8 else None,
+        )
+        for seed in range(count)
+    ]
+    on_device, logits = OnDevice(device, (count, width)), random.normal(0, 2, (count, width)).astype(np.float32)
+    for step in range(30):
+        if step % 7 == 6:
+            random.shuffle(started)
+        expected = [sampler.sample(row.copy()) for sampler, row in zip(started, logits, strict=True)]
+        assert on_device(logits, started) == [[token, 1] for token in expected]
+        for sampler, token in zip(started, expected, strict=True):
+            sampler.accept(token)
 
 
 @pytest.mark.parametrize("device", ["reference", "cpu", "cuda"])

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from gpullm.files import Metadata
-from gpullm.sampling import Samplers, SamplingParams
+from gpullm.sampling import SamplerFactory, SamplingParams
 from gpullm.tokenizers import Tokenizer
 
 WORDS = [
@@ -34,5 +34,5 @@ def tokenizer(size=SIZE):
 
 
 def start(history=(), constraint=None, *, size=SIZE, metadata=None, **options):
-    samplers = Samplers(Metadata({"tokenizer.ggml.eot_token_id": EOT, **(metadata or {})}), tokenizer(size))
+    samplers = SamplerFactory(Metadata({"tokenizer.ggml.eot_token_id": EOT, **(metadata or {})}), tokenizer(size))
     return samplers.start(SamplingParams(**{"seed": 0, **options}), history, constraint)

@@ -222,7 +222,7 @@ def test_a_device_that_fails_is_a_503(llm, client, monkeypatch):
     def lost(*_):
         raise DeviceError("rank 1 is gone")
 
-    monkeypatch.setattr(llm._engine.runner, "start", lost)
+    monkeypatch.setattr(llm._engine.runner, "launch", lost)
     response = client.post("/v1/completions", json={"prompt": "a"})
     assert response.status_code == 503 and response.json()["error"]["message"] == "rank 1 is gone"
 

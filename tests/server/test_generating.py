@@ -100,15 +100,15 @@ def test_the_server_s_defaults_give_way_to_a_request_s_fields(llm):
 
 
 def test_a_failure_in_the_middle_of_a_stream_is_its_last_event(llm, client, monkeypatch):
-    run, steps = llm._engine.runner.start, []
+    run, steps = llm._engine.runner.launch, []
 
-    def failing(variant, works):
+    def failing(key, items):
         steps.append(None)
         if len(steps) % 6 == 0:
             raise RuntimeError("a secret")
-        return run(variant, works)
+        return run(key, items)
 
-    monkeypatch.setattr(llm._engine.runner, "start", failing)
+    monkeypatch.setattr(llm._engine.runner, "launch", failing)
     for route in ROUTES:
         *earlier, last = client.events(route, **body_for(route, regex="a{20}"))
         assert earlier and "the server failed" in str(last["error"]) and "secret" not in str(last)

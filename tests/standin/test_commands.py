@@ -57,12 +57,12 @@ def test_a_fault_fails_a_program_that_never_waits_for_its_kernel():
     assert (result.returncode, "wild: an access out of bounds" in result.stderr) == (1, True)
 
 
-@pytest.mark.parametrize(("sequences", "launches"), [(1, 6), (32, 16)])
-def test_cuda_step_counts_the_launches_of_a_layer(sequences, launches):
-    figures = json.loads(output_of("-m", "bench.cuda_step", "--sequences", sequences, "--json"))
+@pytest.mark.parametrize(("sequences", "options", "launches"), [(1, [], 6), (32, ["--schema", "--penalties"], 16)])
+def test_cuda_step_counts_the_launches_of_a_layer_and_the_bytes_of_a_step(sequences, options, launches):
+    figures = json.loads(output_of("-m", "bench.cuda_step", "--sequences", sequences, *options, "--json"))
     assert figures["launches_per_layer"] == launches
     assert figures["host_ms"] > 0 and 0 < figures["device_idle_share"] < 1
-    assert 4 * sequences < figures["upload_bytes"] < 1 << 20
+    assert 4 * sequences < figures["upload_bytes"] < 16_000
 
 
 def test_gpu_check_passes_its_checks_at_full_size_and_with_an_rtx_card_s_kernels(tmp_path):

@@ -96,7 +96,7 @@ def test_what_capture_forbids_is_refused(increment, counts):
 
 
 def test_streams_overlap_on_the_clock_unless_one_waits_for_the_other(card, monkeypatch):
-    monkeypatch.setattr(card, "replay_seconds", LONG)
+    monkeypatch.setattr(card, "replay_seconds", lambda kernels: LONG)
     graph, streams = captured(lambda recorder: None), [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
     start = streams[0].record()
     graph.launch(streams[0])

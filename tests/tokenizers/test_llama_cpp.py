@@ -8,7 +8,7 @@ from gguf import TokenType
 
 from gpullm import Tokenizer
 from gpullm.files.pre_tokenizers import PRE_TOKENIZERS
-from gpullm.tokenizers.byte_pairs import spell_bytes
+from gpullm.tokenizers.bpe import spell_bytes
 from tests.tokenizers import llama_cpp_ids as cases
 from tests.tokenizers.llama_cpp_ids import digest, stored
 from tests.tokenizers.samples import TEXTS, make_tokenizer

@@ -13,7 +13,7 @@ _MAX_TOKENS_IN_SPLITS = 4  # chosen on a Zen 2 with 2 threads
 
 def lower(node: Tensor) -> Tensor:
     """Return split-K attention for a decode batch or a few tokens, and otherwise the node itself."""
-    if node.shape[0] > _MAX_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
+    if node.shape[0] > _MAX_TOKENS_IN_SPLITS and not node.options["is_decode_batch"]:
         return node
     return lowering.attention_in_splits(node, sizes.SPLITS)
 

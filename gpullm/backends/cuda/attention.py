@@ -20,7 +20,7 @@ _MAX_TOKENS_IN_SPLITS = 4  # of one sequence. More share their keys well enough 
 
 def lower(chip: int, node: Tensor) -> Tensor:
     """Return split-K attention for a decode batch or a few tokens, and otherwise the node itself."""
-    if node.shape[0] > _MAX_TOKENS_IN_SPLITS and not node.options["is_scattered"]:
+    if node.shape[0] > _MAX_TOKENS_IN_SPLITS and not node.options["is_decode_batch"]:
         return node
     partials = attention.partials_shape(chip, *node.shape, kv_heads=node.input("keys").shape[1])
     return with_scratch(replace(node, op="attention_splits"), "F32", partials)

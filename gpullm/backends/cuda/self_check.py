@@ -14,7 +14,7 @@ from gpullm.backends.cuda.comparisons import Comparer, is_compared
 from gpullm.backends.protocol import Call, WrongKernelError
 from gpullm.errors import DeviceError
 from gpullm.progress import Progress, track
-from gpullm.storage import kernel_cache, written_atomically
+from gpullm.storage import atomic_write, kernel_cache
 from gpullm.version import __version__
 from kernels_cuda.device import Device
 from kernels_cuda.launches import Launch
@@ -43,7 +43,7 @@ class Verdicts:
         """Add results to the file. If that cannot be written, only warn."""
         contents = {"setting": self._setting, "wrong_shares": self.read() | found}
         try:
-            with written_atomically(self.path) as partial:
+            with atomic_write(self.path) as partial:
                 partial.write_text(json.dumps(contents, indent=1), "utf-8")
         except OSError as error:
             logger.warning("cannot write to %s (%s), so the next load checks again", self.path, error.strerror)

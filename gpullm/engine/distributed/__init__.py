@@ -1,12 +1,12 @@
-"""One model on several ranks. Rank 0's runner does all that a lone one does, and the others run what it tells them."""
+"""The model runners of tensor and pipeline parallelism. Rank 0 schedules, and the others run what it tells them."""
 
 from typing import TYPE_CHECKING
 
 from gpullm.backends import Devices
+from gpullm.config import EngineConfig
 from gpullm.engine.distributed.follower import Follower
 from gpullm.engine.distributed.leader import Leader
-from gpullm.engine.runner import Runner
-from gpullm.engine.wishes import Wishes
+from gpullm.engine.model_runner import ModelRunner
 from gpullm.models import Model
 from gpullm.progress import Progress
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def rank_runner(
-    group: "Group", model: Model, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool
-) -> Runner:
-    return (Follower if group.rank else Leader)(group, model, devices, wishes, progress, mlock=mlock)
+    group: "Group", model: Model, devices: Devices, config: EngineConfig, progress: Progress
+) -> ModelRunner:
+    """Return this rank's model runner."""
+    return (Follower if group.rank else Leader)(group, model, devices, config, progress)

@@ -1,21 +1,23 @@
-"""The runner of a rank other than 0. It has no sequences and makes no decisions."""
+"""The model runner of a rank other than 0. It has no sequences and makes no decisions."""
 
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from gpullm.backends import Devices
-from gpullm.engine.blueprints import outputs_of
-from gpullm.engine.distributed.member import Member, inputs_of, rebuild_blueprint
-from gpullm.engine.wishes import Wishes
+from gpullm.config import EngineConfig
+from gpullm.engine.distributed.member import Member, inputs_of, rebuild_key
+from gpullm.engine.graphs import GraphKey, outputs_of
 from gpullm.errors import CancelledError, ModelError
 from gpullm.files import GgufFile
 from gpullm.graph import Tensor
-from gpullm.models import Adaptation, Model
+from gpullm.kv_cache import CacheSpec
+from gpullm.models import AdapterStack, AdapterWeights, Model
 from gpullm.progress import Progress
 from gpullm.ranks.reasons import describe_error
 from gpullm.runtime import Program
@@ -30,21 +32,25 @@ class _Followed(NamedTuple):
     program: Program
     inputs: list[Tensor]
     fetched: list[int]  # nothing of any output
+    key: GraphKey  # which keeps its stacks of adapters alive
 
 
 class Follower(Member):
+    """Plans and runs its share of whatever rank 0 tells it to."""
+
     def __init__(
-        self, group: "Group", model: Model, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool
+        self, group: "Group", model: Model, devices: Devices, config: EngineConfig, progress: Progress
     ) -> None:
         # Each by the number that rank 0 gave it.
         self._followed: dict[int, _Followed] = {}
-        self._adaptations: dict[int, Adaptation] = {}
+        self._adapters: dict[int, AdapterWeights] = {}
+        self._stacks_by_members: WeakValueDictionary[tuple[int, ...], AdapterStack] = WeakValueDictionary()
         self._files: dict[int, GgufFile] = {}
         self._load = ExitStack()  # open while rank 0 is loading a model or an adapter
-        super().__init__(group, model, devices, wishes, progress, mlock=mlock)
+        super().__init__(group, model, devices, config, progress)
 
     def serve(self) -> None:
-        """Until the group has a verdict, which is where any error goes."""
+        """Work for rank 0 until the group has a verdict, which is where any error goes."""
         with suppress(Exception), self.group.together():
             self._obey()
 
@@ -55,7 +61,7 @@ class Follower(Member):
         self._abandon_load()
         self._followed.clear()
         for number in list(self._files):
-            self._dismiss(number)
+            self._remove_adapter(number)
         super().close()
 
     def _warm_up(self) -> None:
@@ -68,18 +74,16 @@ class Follower(Member):
                 match order:
                     case ["run", number]:
                         self._run(self._followed[number], arrays)
-                    case ["patch", in_annex, start, slots]:
-                        self._patch(
-                            self.cache.annex if in_annex else self.cache.tokens, start, np.array(slots, np.int32)
-                        )
+                    case ["patch", spec, start, slots]:
+                        self._patch_table(CacheSpec(*spec), start, np.array(slots, np.int32))
                     case ["plan", *arguments]:
                         self._answer(self._plan_program, arguments)
                     case ["drop", number]:
                         self._followed.pop(number, None)
-                    case ["admit", *arguments]:
-                        self._answer(self._admit, arguments)
-                    case ["dismiss", number]:
-                        self._dismiss(number)
+                    case ["add adapter", *arguments]:
+                        self._answer(self._add_adapter, arguments)
+                    case ["remove adapter", number]:
+                        self._remove_adapter(number)
                     case ["begin loading"]:
                         self._load.enter_context(self._loading())
                     case ["end loading"]:
@@ -110,20 +114,23 @@ class Follower(Member):
         self.messages.tell(answer)
 
     def _plan_program(self, number: int, description: Sequence[Any]) -> bool:
-        """Whether the arena grew."""
-        outputs = outputs_of(rebuild_blueprint(description, self._adaptations), self.model, self.cache)
-        share, arena_bytes = self._split.share(outputs), self._placement.residents.arena_bytes
+        """Plan a Program, and return whether the arena grew."""
+        outputs = outputs_of(key := rebuild_key(description, self._stack_of), self.model, self.cache, self._tables)
+        share, arena_bytes = self._split.share(outputs), self._placement.persistent_buffers.arena_bytes
         program = Program(share.results, self._placement, self._report, share.exchanges)
-        self._followed[number] = _Followed(program, inputs_of(outputs), [0] * len(share.results))
-        return self._placement.residents.arena_bytes > arena_bytes
+        self._followed[number] = _Followed(program, inputs_of(outputs), [0] * len(share.results), key)
+        return self._placement.persistent_buffers.arena_bytes > arena_bytes
 
-    def _admit(self, number: int, path: str, scale: float, fingerprint: str) -> None:
+    def _stack_of(self, numbers: tuple[int, ...]) -> AdapterStack:
+        return self._stacks_by_members.setdefault(numbers, AdapterStack([self._adapters[one] for one in numbers]))
+
+    def _add_adapter(self, number: int, path: str, scale: float, fingerprint: str) -> None:
         self._files[number] = GgufFile(Path(path))
-        self._adaptations[number] = Adaptation(self._files[number], scale, self.model.architecture)
-        if self._adaptations[number].fingerprint != fingerprint:
+        self._adapters[number] = AdapterWeights(self._files[number], scale, self.model.architecture)
+        if self._adapters[number].fingerprint != fingerprint:
             raise ModelError("the file differs from rank 0's")
 
-    def _dismiss(self, number: int) -> None:
-        self._adaptations.pop(number, None)
+    def _remove_adapter(self, number: int) -> None:
+        self._adapters.pop(number, None)
         if file := self._files.pop(number, None):
             file.close()

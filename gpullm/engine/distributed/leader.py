@@ -1,4 +1,4 @@
-"""Rank 0's runner. It tells the others of each Program that it plans, and of each run of one, in a single message."""
+"""Rank 0's model runner. It tells the others of each Program that it plans, and of each run, in a single message."""
 
 import itertools
 import weakref
@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gpullm.backends import Devices
-from gpullm.engine.blueprints import Blueprint
-from gpullm.engine.distributed.member import Member, describe_blueprint, inputs_of
-from gpullm.engine.wishes import Wishes
+from gpullm.config import EngineConfig
+from gpullm.engine.distributed.member import Member, describe_key, inputs_of
+from gpullm.engine.graphs import GraphKey
 from gpullm.graph import Tensor
-from gpullm.memory import Shelf
-from gpullm.models import Adaptation, Model
+from gpullm.kv_cache import CacheSpec
+from gpullm.models import AdapterWeights, Model
 from gpullm.progress import Progress
 from gpullm.ranks.reasons import rebuild_error
 from gpullm.runtime import Placement, Program
@@ -33,19 +33,21 @@ Finish = Callable[[], list[np.ndarray]]
 
 
 class Leader(Member):
+    """Does all that a lone model runner does, and has the other ranks follow."""
+
     def __init__(
-        self, group: "Group", model: Model, devices: Devices, wishes: Wishes, progress: Progress, *, mlock: bool
+        self, group: "Group", model: Model, devices: Devices, config: EngineConfig, progress: Progress
     ) -> None:
         self._orders, self._numbers = _Orders(group), itertools.count()
-        super().__init__(group, model, devices, wishes, progress, mlock=mlock)
-        self.stages = group.size if group.split_mode == "layer" else 1
+        super().__init__(group, model, devices, config, progress)
+        self.pipeline_stages = group.size if group.split_mode == "layer" else 1
         # The order in which a ring adds up three or more terms depends on the tensor's size.
-        self.rounds_by_step |= group.split_mode == "row" and group.size > 2
+        self.is_batch_invariant &= group.split_mode == "layer" or group.size <= 2
 
-    def program(self, outputs: Sequence[Tensor], blueprint: Blueprint | None = None) -> Program:
-        assert blueprint, "the other ranks could not build this graph"
+    def program(self, outputs: Sequence[Tensor], key: GraphKey | None = None) -> Program:
+        assert key, "the other ranks could not build this graph"
         number, orders = next(self._numbers), self._orders
-        orders.ask("plan", number, describe_blueprint(blueprint))
+        orders.ask("plan", number, describe_key(key))
         try:
             try:
                 share = self._split.share(outputs)
@@ -58,21 +60,21 @@ class Leader(Member):
             raise
         weakref.finalize(program, orders.note, "drop", number)
         if has_grown:
-            self._forget_programs()
+            self._drop_programs()
         return program
 
-    def admit(self, adaptation: Adaptation) -> None:
-        self._orders.ask("admit", adaptation.number, str(adaptation.path), adaptation.scale, adaptation.fingerprint)
+    def add_adapter(self, adapter: AdapterWeights) -> None:
+        self._orders.ask("add adapter", adapter.number, str(adapter.path), adapter.scale, adapter.fingerprint)
         try:
             self._orders.answers()
-            super().admit(adaptation)
+            super().add_adapter(adapter)
         except BaseException:
-            self._orders.note("dismiss", adaptation.number)
+            self._orders.note("remove adapter", adapter.number)
             raise
 
-    def dismiss(self, adaptation: Adaptation) -> None:
-        super().dismiss(adaptation)
-        self._orders.note("dismiss", adaptation.number)
+    def remove_adapter(self, adapter: AdapterWeights) -> None:
+        super().remove_adapter(adapter)
+        self._orders.note("remove adapter", adapter.number)
 
     def close(self) -> None:
         # Links that broke in the middle of a transfer would leave the others waiting. Any error is in the verdict.
@@ -98,13 +100,13 @@ class Leader(Member):
         self._orders.ask("end loading")
         self._orders.answers()
 
-    def _patch(self, shelf: Shelf, start: int, slots: np.ndarray) -> None:
-        super()._patch(shelf, start, slots)
-        self._orders.note("patch", shelf is self.cache.annex, start, slots.tolist())
+    def _patch_table(self, spec: CacheSpec, start: int, slots: np.ndarray) -> None:
+        super()._patch_table(spec, start, slots)
+        self._orders.note("patch", spec, start, slots.tolist())
 
 
 class _Orders:
-    """Each names a method of `Follower`. All ranks carry them out in the order that they are given in."""
+    """The commands that rank 0 gives to each `Follower`. All ranks carry them out in the order that they are given."""
 
     def __init__(self, group: "Group") -> None:
         self.together, self._group = group.together, group
@@ -112,7 +114,7 @@ class _Orders:
         self._notes: deque[Sequence[Any]] = deque()
 
     def note(self, *order: Any) -> None:
-        """It goes with the next message. This is safe in a finalizer."""
+        """Queue a command for the next message. This is safe in a finalizer."""
         self._notes.append(order)
 
     def ask(self, *order: Any) -> None:
@@ -121,7 +123,7 @@ class _Orders:
             self.tell(order)
 
     def answers(self) -> list[Any]:
-        """An error in one is raised here, and all ranks go on."""
+        """Return the other ranks' answers. An error in one is raised here, and all ranks go on."""
         with self.together():
             answers = self._group.messages.answers()
         if reason := next((reason for reason, _ in answers if reason), None):
@@ -132,13 +134,13 @@ class _Orders:
         self._group.messages.tell([*(self._notes.popleft() for _ in range(len(self._notes))), order], arrays)
 
     def finish(self, last: Finish | None = None) -> None:
-        """All runs, or those up to one of them."""
+        """Wait for all runs, or for those up to one of them."""
         while self.unfinished and (last is None or last in self.unfinished):
             self.unfinished.popleft()()
 
 
 class _LeadingProgram(Program):
-    """It takes the inputs of the whole graph, and gives its outputs."""
+    """Rank 0's share of a graph. It takes the inputs of the whole graph, and gives its outputs."""
 
     def __init__(
         self, share: Share, placement: Placement, progress: Progress, orders: _Orders, number: int, inputs: list[Tensor]
@@ -169,5 +171,5 @@ class _LeadingProgram(Program):
 
 
 def _joined(pieces: Sequence[np.ndarray]) -> np.ndarray:
-    """A write to the cache has no pieces."""
+    """Join the pieces of an output. A write to the cache has none."""
     return np.concatenate(pieces, 1) if len(pieces) > 1 else next(iter(pieces), np.empty(0))

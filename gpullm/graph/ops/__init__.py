@@ -45,7 +45,7 @@ from gpullm.graph.ops.elementwise import (
     tanh,
 )
 from gpullm.graph.ops.indexing import get_rows, set_rows
-from gpullm.graph.ops.products import mul_mat, mul_mat_id, out_prod, solve_tri
+from gpullm.graph.ops.matmul import mul_mat, mul_mat_id, out_prod, solve_tri
 from gpullm.graph.ops.rotary import rope
 from gpullm.graph.ops.rows import (
     argmax,

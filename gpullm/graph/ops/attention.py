@@ -89,14 +89,14 @@ def attend(
     softcap: float = 0.0,
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
-    is_scattered: bool = False,
+    is_decode_batch: bool = False,
     row_length: int = 0,
 ) -> Tensor:
     """Return attention of `[tokens, heads, size]` over KV caches of `[slots, KV heads, size]`, through a slot table.
 
     Token `t` attends to the slots `table[spans[t, 0] : spans[t, 1]]`, of which there must be at least one. That one
     rule gives causality, windows and separate sequences, with no mask. `bias` is `[tokens, heads or 1, keys]`, counted
-    from the start of each span. `is_scattered` says that few tokens share their keys, which only chooses the kernel.
+    from the start of each span. `is_decode_batch` says that few tokens share their keys, which only chooses the kernel.
 
     On the CPU, a token's result does not depend on the other tokens, bit for bit. For that, spans that overlap must
     start together, or else the table must have a row of `row_length` entries for each sequence.
@@ -104,4 +104,4 @@ def attend(
     extras = {name: x for name, x in (("sinks", sinks), ("bias", bias)) if x}
     inputs = q, keys, values, table, spans, *extras.values()
     options = {"scale": float(scale), "softcap": float(softcap), "extras": tuple(extras)}
-    return node(_OP, "F32", q.shape, *inputs, like=q, **options, is_scattered=is_scattered, row_length=row_length)
+    return node(_OP, "F32", q.shape, *inputs, like=q, **options, is_decode_batch=is_decode_batch, row_length=row_length)

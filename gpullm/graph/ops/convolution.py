@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpullm.graph.ops import checks
 from gpullm.graph.ops.assembly import onto, pad
-from gpullm.graph.ops.products import float_matmul
+from gpullm.graph.ops.matmul import float_matmul
 from gpullm.graph.ops.rows import max_rows, mean, sum_rows
 from gpullm.graph.ops.views import floats, permute, reshape, strided, transpose
 from gpullm.graph.tensor import Layout, Tensor

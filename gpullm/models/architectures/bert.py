@@ -26,9 +26,9 @@ class Bert(Model):
         x = self.with_positions(super().embed(front), front)
         if front.has("token_types"):
             kinds = self.weights.rows("token_types.weight")
-            types = front.table("token_types.weight", kinds, self.width)
+            types = front.table("token_types.weight", kinds, self.hidden_size)
             # RoBERTa has one type for both texts of a pair.
-            x = x + (ops.get_rows(types, front.step.segments) if kinds > 1 else types)
+            x = x + (ops.get_rows(types, front.batch.token_types) if kinds > 1 else types)
         return front.layer_norm(x, "token_embd_norm")
 
     def with_positions(self, x: Tensor, front: Scope) -> Tensor:

@@ -23,11 +23,11 @@ class Gemma2(Decoder):
     def prepare(self) -> None:
         # The largest model scales its scores by another size than that of its heads, and no key says so.
         if self.layers == self.layers_at_27b:
-            heads = self.settings.integer("attention.head_count", maximum=self.width, at=0)
-            self.settings.defaults["attention.scale"] = (self.width // heads) ** -0.5
+            heads = self.settings.integer("attention.head_count", maximum=self.hidden_size, at=0)
+            self.settings.defaults["attention.scale"] = (self.hidden_size // heads) ** -0.5
 
     def look_up(self, front: Scope) -> Tensor:
-        return ops.scale(super().look_up(front), self.width**0.5)
+        return ops.scale(super().look_up(front), self.hidden_size**0.5)
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         attended = layer.linear(self.attention(layer.rms_norm(x, "attn_norm"), layer), "attn_output")

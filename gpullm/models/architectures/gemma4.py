@@ -37,9 +37,9 @@ class Gemma4(Gemma2):
     def layer_inputs(self, x: Tensor, first: Scope, size: int) -> Tensor:
         """`[tokens, layers, size]`, half from a second embedding and half from the first. Vectors count as padding."""
         table = replace(first, index=EMBEDDING).matrix("per_layer_token_embd", self.vocabulary, self.layers * size)
-        tokens = constant(np.zeros(1, np.int32)) if first.step.vectors else first.step.tokens
+        tokens = constant(np.zeros(1, np.int32)) if first.batch.vectors else first.batch.tokens
         looked_up = split_heads(ops.scale(ops.get_rows(table, tokens), size**0.5), size)
-        projected = ops.scale(first.linear(x, "per_layer_model_proj", self.layers * size), self.width**-0.5)
+        projected = ops.scale(first.linear(x, "per_layer_model_proj", self.layers * size), self.hidden_size**-0.5)
         return ops.scale(first.rms_norm(split_heads(projected, size), "per_layer_proj_norm") + looked_up, 2**-0.5)
 
     def block(self, x: Tensor, layer: Layer, inputs: Tensor | None = None) -> Tensor:
@@ -70,9 +70,11 @@ class Gemma4(Gemma2):
         if not layer.has("ffn_gate_inp"):
             return dense
         # The router's `scale` is the weight of a norm in front of it.
-        routed = ops.rms_norm(x, epsilon=layer.epsilon) * layer.table("ffn_gate_inp.scale", self.width)
+        routed = ops.rms_norm(x, epsilon=layer.epsilon) * layer.table("ffn_gate_inp.scale", self.hidden_size)
         scores = layer.linear(routed, "ffn_gate_inp", self.settings.integer("expert_count"), is_scaled=False)
-        sparse = layer.mixture(layer.rms_norm(x, "pre_ffw_norm_2"), ops.geglu, ops.scale(scores, self.width**-0.5))
+        sparse = layer.mixture(
+            layer.rms_norm(x, "pre_ffw_norm_2"), ops.geglu, ops.scale(scores, self.hidden_size**-0.5)
+        )
         return layer.rms_norm(dense, "post_ffw_norm_1") + layer.rms_norm(sparse, "post_ffw_norm_2")
 
 

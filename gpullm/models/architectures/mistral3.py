@@ -12,7 +12,7 @@ class Mistral3(Llama):
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
         q, k, v = layer.qkv(x)
         if growth := self.settings.real("attention.temperature_scale", 0):
-            positions, context = ops.cpy(layer.step.positions, "F32"), original_context(self.settings)
+            positions, context = ops.cpy(layer.batch.positions, "F32"), original_context(self.settings)
             # Half a token keeps the quotient clear of whole numbers, where rounding would decide.
             contexts = ops.floor(ops.scale(positions, 1 / context, 1 + 0.5 / context))
             q *= ops.scale(ops.log(contexts), growth, 1)[:, None, None]

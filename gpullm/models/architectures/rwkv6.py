@@ -27,12 +27,14 @@ class Rwkv6(Decoder):
         return ops.scale(x, 0.5) if period and not (layer.index + 1) % period else x
 
     def time_mix(self, x: Tensor, layer: Layer) -> Tensor:
-        heads, ragged = divmod(self.width, size := self.settings.integer("wkv.head_size"))
+        heads, ragged = divmod(self.hidden_size, size := self.settings.integer("wkv.head_size"))
         if ragged:
-            raise ModelError(f"{self.settings.name('wkv.head_size')} is {size}, which does not divide {self.width}")
+            raise ModelError(
+                f"{self.settings.name('wkv.head_size')} is {size}, which does not divide {self.hidden_size}"
+            )
         w, k, v, r, g = self.blends(x, layer)
         w = ops.tanh(layer.linear(w, "time_mix_decay_w1", self.settings.integer("time_decay_extra_dim")))
-        w = layer.linear(w, "time_mix_decay_w2") + layer.table("time_mix_decay.weight", self.width)
+        w = layer.linear(w, "time_mix_decay_w2") + layer.table("time_mix_decay.weight", self.hidden_size)
         projected = layer.linear(r, "time_mix_receptance"), layer.linear(k, "time_mix_key")
         r, k, v, w = (split_heads(y, size) for y in (*projected, layer.linear(v, "time_mix_value"), w))
         bonus, state = layer.table("time_mix_first.weight", heads, size), layer.state("memory", heads, size, size)
@@ -43,20 +45,20 @@ class Rwkv6(Decoder):
     def blends(self, x: Tensor, layer: Layer) -> list[Tensor]:
         """How far each goes towards the token before depends on the two, through a product of low rank."""
         back, count, rank = _back(x, layer, "time"), len(_BLENDS), self.settings.integer("time_mix_extra_dim")
-        blend = x + back * layer.table("time_mix_lerp_x.weight", self.width)
+        blend = x + back * layer.table("time_mix_lerp_x.weight", self.hidden_size)
         blends = []
         for at, narrow in enumerate(layer.split_linear(blend, "time_mix_w1", *[rank] * count)):
             if layer.has("time_mix_lerp_fused"):
-                usual = layer.table("time_mix_lerp_fused.weight", count, self.width, index=at)
+                usual = layer.table("time_mix_lerp_fused.weight", count, self.hidden_size, index=at)
             else:
-                usual = layer.table(f"time_mix_lerp_{_BLENDS[at]}.weight", self.width)
-            widening = layer.table("time_mix_w2.weight", count, self.width, rank, index=at)
+                usual = layer.table(f"time_mix_lerp_{_BLENDS[at]}.weight", self.hidden_size)
+            widening = layer.table("time_mix_w2.weight", count, self.hidden_size, rank, index=at)
             blends.append(x + back * (ops.mul_mat(widening, ops.tanh(narrow)) + usual))
         return blends
 
     def channel_mix(self, x: Tensor, layer: Layer) -> Tensor:
         back = _back(x, layer, "channel")
-        k, r = (x + back * layer.table(f"channel_mix_lerp_{name}.weight", self.width) for name in "kr")
+        k, r = (x + back * layer.table(f"channel_mix_lerp_{name}.weight", self.hidden_size) for name in "kr")
         k = ops.sqr(ops.relu(layer.linear(k, "channel_mix_key", layer.feed_forward)))
         return ops.sigmoid(layer.linear(r, "channel_mix_receptance")) * layer.linear(k, "channel_mix_value")
 

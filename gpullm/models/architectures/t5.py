@@ -8,13 +8,13 @@ import numpy as np
 
 from gpullm.errors import ModelError
 from gpullm.graph import Tensor, ops
-from gpullm.models.adapters import Adaptation
+from gpullm.models.adapters import AdapterSlot
 from gpullm.models.decoder import Decoder
 from gpullm.models.distances import FARTHEST, distance_bias
+from gpullm.models.forward_batch import ForwardBatch
 from gpullm.models.layers import Layer
 from gpullm.models.model import Forward, run_blocks
 from gpullm.models.scope import Scope
-from gpullm.models.step import Step
 from gpullm.models.weights import EMBEDDING
 
 
@@ -35,14 +35,14 @@ class T5(Decoder):
         is_first = "dec.blk.0.ffn_gate.weight" not in self.weights
         self.scales_output = is_first and "gpullm.converter_version" not in self.metadata and self._has_one_matrix()
 
-    def encode(self, step: Step, adaptations: Sequence[Adaptation] = ()) -> Forward:
-        top = Scope(self.settings, self.weights, step, adaptations, self.layers)
+    def encode(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
+        top = Scope(self.settings, self.weights, batch, adapters, self.layers)
         x = self.embed(replace(top, index=EMBEDDING))
         hidden_states = self.run(self.encoder_block, x, top, self.encoder_layers, "enc.blk")
         source = top.rms_norm(hidden_states[-1], "enc.output_norm")
         for layer in (Layer.of(top, index, "dec.blk") for index in range(self.layers)):
             k, v = (layer.project(source, name, layer.kv_heads) for name in ("cross_attn_k", "cross_attn_v"))
-            step.store_source(layer.index, k, v)
+            layer.store_cross(k, v)
         return Forward(hidden_states, source, None, None)
 
     def stack(self, x: Tensor, top: Scope) -> list[Tensor]:
@@ -50,7 +50,7 @@ class T5(Decoder):
 
     def run(self, block: Callable[..., Tensor], x: Tensor, top: Scope, count: int, stem: str) -> list[Tensor]:
         """The first layer's bias serves all that have none. An encoder's layer is placed with the decoder's."""
-        bias = partial(distance_bias, distances=top.step.distances(FARTHEST), looks_ahead=stem == "enc.blk")
+        bias = partial(distance_bias, distances=top.batch.distances(FARTHEST), looks_ahead=stem == "enc.blk")
         first = bias(Layer.of(top, 0, stem))
 
         def biased_block(x: Tensor, layer: Layer) -> Tensor:
@@ -65,7 +65,7 @@ class T5(Decoder):
     def block(self, x: Tensor, layer: Layer, bias: Tensor | None = None) -> Tensor:
         x = self.attention(x, layer, bias)
         q = layer.project(layer.rms_norm(x, "cross_attn_norm"), "cross_attn_q", layer.heads)
-        return self.feed_forward(x + layer.linear(layer.attend_source(q), "cross_attn_o"), layer)
+        return self.feed_forward(x + layer.linear(layer.attend_cross(q), "cross_attn_o"), layer)
 
     def attention(self, x: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:
         q, k, v = layer.qkv(layer.rms_norm(x, "attn_norm"))
@@ -77,13 +77,13 @@ class T5(Decoder):
 
     def finish(self, x: Tensor, top: Scope) -> Tensor:
         x = top.rms_norm(x, "dec.output_norm")
-        return ops.scale(x, self.width**-0.5) if self.scales_output else x
+        return ops.scale(x, self.hidden_size**-0.5) if self.scales_output else x
 
     def _has_one_matrix(self) -> bool:
         """Whether the output matrix is the embedding. A file may have it twice, and in two formats."""
         if self.is_tied:
             return True
-        shape, rows = (self.vocabulary, self.width), range(min(self.vocabulary, 64))
+        shape, rows = (self.vocabulary, self.hidden_size), range(min(self.vocabulary, 64))
         embedding, output = (
             self.weights.some_rows(f"{name}.weight", *shape, rows=rows) for name in ("token_embd", "output")
         )

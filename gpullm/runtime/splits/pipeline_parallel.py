@@ -10,7 +10,7 @@ from gpullm.runtime.placement import layers_of
 from gpullm.runtime.splits.share import Share, is_write
 
 
-class LayerSplit:
+class PipelineParallel:
     """The `Split` for `split_mode="layer"`. `owners` has the rank of every layer."""
 
     def __init__(self, rank: int, owners: Mapping[int, int]) -> None:

@@ -23,7 +23,7 @@ from gpullm.runtime.splits.share import Share, is_write
 from gpullm.runtime.splits.slicing import Cut, needs, piece_of, slice_of
 
 
-class RowSplit:
+class TensorParallel:
     """The `Split` for `split_mode="row"`, which shards weights and caches at the given cuts."""
 
     def __init__(self, rank: int, cuts: Cuts) -> None:
@@ -54,7 +54,7 @@ class RowSplit:
 class _Rewriting:
     """The rewriting of one graph for one rank. Every node gets a whole version, which stays unused if it is cut."""
 
-    def __init__(self, split: RowSplit, outputs: Sequence[Tensor]) -> None:
+    def __init__(self, split: TensorParallel, outputs: Sequence[Tensor]) -> None:
         self._split, self._rank, self._cuts = split, split.rank, split.cuts
         self._wholes: dict[Tensor, Tensor] = {}
         self._slices: dict[tuple[Tensor, Cut], Tensor] = {}
@@ -65,7 +65,7 @@ class _Rewriting:
         matmuls = (
             node.inputs for node in nodes if node.definition.is_matmul and node.input("matrix") in self._cuts.columns
         )
-        self._cut_inputs = {x: self._cuts.columns[matrix][self._rank] for matrix, x, *_ in matmuls}
+        self._cut_inputs = {_rows_of(x): self._cuts.columns[matrix][self._rank] for matrix, x, *_ in matmuls}
         for node in nodes:
             if term := self._term(node):
                 self._terms[node] = term
@@ -100,7 +100,7 @@ class _Rewriting:
 
     def _term(self, node: Tensor) -> Tensor | None:
         """Return this rank's term, if the node is a sum over the ranks."""
-        if node.definition.is_matmul and (cut := self._cut_inputs.get(node.input("x"))):
+        if node.definition.is_matmul and (cut := self._cut_inputs.get(_rows_of(node.input("x")))):
             matrix, x, *ids = node.inputs
             inputs = self._slice(matrix, cut), ops.cont(self._slice(x, cut)), *map(self._whole, ids)
             return replace(node, inputs=inputs)
@@ -139,6 +139,11 @@ class _Rewriting:
         arrivals = [receive(replace(node, shape=cuts[rank].shape(node)), rank) for rank in senders[1:]]
         self._exchanges += arrivals
         return [own, *arrivals]
+
+
+def _rows_of(x: Tensor) -> tuple[Tensor, int]:
+    """Return what identifies a matmul's input rows. A stack of adapters reads the same ones in another shape."""
+    return x.inputs[0] if x.op == "reshape" else x, x.width
 
 
 def _is_linear(node: Tensor, positions: Sequence[int]) -> bool:

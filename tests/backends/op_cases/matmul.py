@@ -5,7 +5,7 @@ import torch
 
 from gpullm.graph import constant, ops
 from gpullm.graph.ops.indexing import stored_rows
-from gpullm.graph.ops.products import mix_experts
+from gpullm.graph.ops.matmul import mix_experts
 from gpullm.quant import FORMATS, block_values
 from tests.backends.op_cases.table import (
     FLOAT16,

@@ -1,0 +1,122 @@
+"""The options with which a model is loaded. They are checked before anything is downloaded or read."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpullm.arguments import checked_float, checked_int, flag
+from gpullm.backends import MAX_THREADS, Devices, is_gpu
+from gpullm.quant import CACHE_TYPES
+
+MAX_BATCH_TOKENS = 8192
+
+_ALL_LAYERS = sys.maxsize
+_RANGES = {
+    "context_length": (1, np.inf),
+    "max_sequences": (1, np.inf),
+    "cache_tokens": (1, 2**31 - 1),
+    "batch_tokens": (1, MAX_BATCH_TOKENS),
+    "gpu_layers": (-1, np.inf),
+    "cpu_experts": (0, np.inf),
+    "threads": (1, MAX_THREADS),
+    "prefill_threads": (1, MAX_THREADS),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """How a model is placed, sized and run. `LLM` documents the fields. None leaves the choice to the memory plan."""
+
+    device: str | Sequence[str] = "auto"
+    gpu_layers: int | None = None
+    tensor_split: Sequence[float] | None = None
+    cpu_experts: bool | int | None = None
+    split_mode: str | None = None
+    context_length: int | None = None
+    max_sequences: int | None = None
+    cache_tokens: int | None = None
+    batch_tokens: int | None = None
+    kv_cache_type: str = "f16"
+    threads: int | None = None
+    prefill_threads: int | None = None
+    draft: str | os.PathLike[str] | None = None
+    mmap: bool = True
+    mlock: bool = False
+
+    def __post_init__(self) -> None:
+        """Check the fields, and turn each into a plain Python value."""
+        values = vars(self)
+        if isinstance(self.cpu_experts, bool | np.bool_):
+            values["cpu_experts"] = _ALL_LAYERS if self.cpu_experts else 0
+        values |= {name: checked_int(name, values[name], *limits) for name, limits in _RANGES.items()}
+        values |= {name: flag(name, values[name]) for name in ("mmap", "mlock")}
+        if self.tensor_split is not None:
+            values["tensor_split"] = _shares(self.tensor_split)
+        if not isinstance(self.kv_cache_type, str) or self.cache_dtype not in CACHE_TYPES:
+            choices = ", ".join(CACHE_TYPES).lower()
+            raise ValueError(f"kv_cache_type must be one of {choices}, not {self.kv_cache_type!r}")
+        if self.split_mode not in (None, "layer", "row"):
+            raise ValueError(f'split_mode must be "layer" or "row", not {self.split_mode!r}')
+        if not isinstance(self.draft, str | os.PathLike | None):
+            raise TypeError(f'draft must be "lookup" or a model\'s name, not {type(self.draft).__name__}')
+        if self.context_length and self.cache_tokens and self.cache_tokens < self.context_length:
+            raise ValueError(
+                f"cache_tokens must be at least context_length ({self.context_length}), not {self.cache_tokens}"
+            )
+
+    @property
+    def cache_dtype(self) -> str:
+        """The GGUF name of the KV cache's type."""
+        return self.kv_cache_type.upper()
+
+    @property
+    def max_gpu_layers(self) -> int:
+        """The most layers that may go to GPUs."""
+        return _ALL_LAYERS if self.gpu_layers in (None, -1) else int(self.gpu_layers or 0)
+
+    def for_draft_model(self) -> "EngineConfig":
+        """Return the draft model's config. Counts of layers are the main model's, unless they leave the GPU unused."""
+        return replace(self, gpu_layers=0 if self.gpu_layers == 0 else None, tensor_split=None, cpu_experts=None)
+
+    def check_devices(self, devices: Devices, ranks: int = 1) -> None:
+        """Raise if the placement does not suit the devices. With "auto", this opens a GPU for each share."""
+        if self.split_mode:
+            self._check_ranks(ranks)
+        elif self.tensor_split:
+            _find_devices(len(self.tensor_split), devices)
+        if self.gpu_layers and not devices.is_automatic and not any(map(is_gpu, devices.chosen)):
+            raise ValueError(f"gpu_layers is {self.gpu_layers}, but the device is {devices.chosen[0].name}")
+        if self.gpu_layers is not None and self.tensor_split and not all(map(is_gpu, devices.chosen)):
+            raise ValueError("gpu_layers and a share of tensor_split both say how many layers the CPU gets; give one")
+
+    def _check_ranks(self, ranks: int) -> None:
+        if self.gpu_layers not in (None, -1) or self.cpu_experts:
+            raise ValueError(
+                "with split_mode, a rank keeps all its share on one device; leave out gpu_layers and cpu_experts"
+            )
+        if (shares := self.tensor_split) and len(shares) != ranks:
+            raise ValueError(f"tensor_split must have one share for each of the {ranks} ranks, not {len(shares)}")
+        if shares and self.split_mode == "row" and not all(shares):
+            raise ValueError(
+                f'with split_mode="row", every share of tensor_split must be above zero, not {list(shares)}'
+            )
+
+
+def _shares(tensor_split: Sequence[float]) -> tuple[float, ...]:
+    if not isinstance(tensor_split, list | tuple | np.ndarray) or any(share is None for share in tensor_split):
+        raise TypeError(f"tensor_split must be a list of numbers, not {tensor_split!r}")
+    shares = tuple(checked_float("a share of tensor_split", share, 0, 1e18) or 0.0 for share in tensor_split)
+    if not any(shares):
+        raise ValueError(f"tensor_split must have a share above zero, not {list(shares)}")
+    return shares
+
+
+def _find_devices(count: int, devices: Devices) -> None:
+    while len(devices.chosen) < count and devices.add_gpu():
+        pass
+    if count != len(devices.chosen):
+        names = ", ".join(backend.name for backend in devices.chosen)
+        raise ValueError(f"tensor_split must have one share for each device ({names}), not {count}")

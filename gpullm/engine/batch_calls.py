@@ -1,0 +1,148 @@
+"""The calls that take many prompts or texts. All of them are checked before any runs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from gpullm.arguments import checked_int, flag, require_text
+from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion, refuse_huge
+from gpullm.engine.request import Request, RequestContext
+from gpullm.engine.results import Completion, TokenLogprob
+from gpullm.engine.tasks import POOLINGS, Embedding, Ranking, Scores, Scoring, default_pooling
+from gpullm.errors import ContextOverflowError, UnsupportedError
+from gpullm.models import Adapter
+from gpullm.sampling import SamplingParams
+from gpullm.sampling.params import MAX_TOP_LOGPROBS, checked_adapters
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+Params = SamplingParams | Iterable[SamplingParams | None] | None
+
+
+class CheckedCall(NamedTuple, Generic[Result]):
+    """The requests of one call, and the function that makes its result of theirs."""
+
+    requests: list[Request]
+    finish: Callable[[list[Any]], Result]
+
+
+class BatchCalls:
+    """Makes the requests of calls that take many prompts or texts. Thread-safe."""
+
+    def __init__(self, processor: InputProcessor) -> None:
+        self._processor, self._engine, self._tokenizer = processor, processor.engine, processor.tokenizer
+        self._context_length = processor.engine.runner.kv.context_length
+
+    def generations(self, prompts: Iterable[Prompt], params: Params) -> CheckedCall[list[Completion]]:
+        """Check a call of `generate_batch`."""
+        prompts = _listed("prompts", prompts)
+        if isinstance(params, Iterable) and not isinstance(params, str | Mapping):
+            each = list(params)
+        else:
+            each = [checked_params(params)] * len(prompts)
+        if len(each) != len(prompts):
+            raise ValueError(f"there are {len(prompts)} prompts, and {len(each)} params")
+        requests = _each(prompts, lambda at, prompt: self._processor.generation(prompt, checked_params(each[at])))
+        return CheckedCall([*requests], lambda results: list(map(completion, results)))
+
+    def scorings(
+        self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
+    ) -> CheckedCall[list[Scores]]:
+        """Check a call of `score`, for any number of prompts."""
+        self._processor.require_logits()
+        runner, context = self._engine.runner, self._context(adapters)
+        if runner.model.start_token is not None:
+            raise UnsupportedError(
+                "an encoder-decoder does not predict its input; append that to a sequence, and then the output to score"
+            )
+        count = checked_int("alternatives", alternatives, 0, MAX_TOP_LOGPROBS) or 0
+
+        def request(number: int, prompt: Prompt) -> Scoring:
+            if not (tokens := self._processor.bounded_tokens(prompt)):
+                raise ValueError("the prompt has no tokens")
+            runner.kv.require_context(len(tokens))
+            return Scoring(context, tokens, count)
+
+        requests = _each(_listed("prompts", prompts), request)
+        # A lone token has no score, and so nothing to run.
+        return CheckedCall(
+            [request for request in requests if request.tokens], lambda _: [request.scores for request in requests]
+        )
+
+    def recorded_scorings(
+        self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
+    ) -> CheckedCall[list[list[TokenLogprob]]]:
+        """Check a call of `logprobs`."""
+        requests, finish = self.scorings(prompts, alternatives, adapters)
+        return CheckedCall(
+            requests, lambda results: [scores.records(self._tokenizer.token_bytes) for scores in finish(results)]
+        )
+
+    def embeddings(
+        self, texts: Iterable[str | Iterable[int]], normalize: bool, pooling: str | None, adapters: Sequence[Adapter]
+    ) -> CheckedCall[np.ndarray]:
+        """Check a call of `embed`."""
+        self._engine.require_usable()
+        runner, normalize, context = self._engine.runner, flag("normalize", normalize), self._context(adapters)
+        chosen = default_pooling(runner) if pooling is None else pooling
+        if not isinstance(chosen, str) or chosen not in POOLINGS:
+            raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
+
+        def request(number: int, text: str | Iterable[int]) -> Request:
+            tokens = self._processor.bounded_tokens(text)
+            return Embedding(context, self._fitting(f"text {number}", tokens), chosen)
+
+        def finish(results: list[np.ndarray]) -> np.ndarray:
+            vectors = np.concatenate([np.empty((0, runner.vector_size), np.float32), *results])
+            if normalize:
+                lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors, dtype=np.float64))[:, None]
+                np.divide(vectors, lengths, out=vectors, where=lengths > 0)
+            return vectors
+
+        return CheckedCall(_each(_listed("texts", texts), request), finish)
+
+    def rankings(self, query: str, documents: Iterable[str], adapters: Sequence[Adapter]) -> CheckedCall[np.ndarray]:
+        """Check a call of `rerank`."""
+        self._engine.require_usable()
+        runner, context = self._engine.runner, self._context(adapters)
+        if "scores" not in runner.tasks:
+            raise UnsupportedError(f"this {runner.model.architecture} has no classifier, so it is no reranker")
+        require_text("query", query)
+
+        def request(number: int, document: str) -> Request:
+            require_text(f"document {number}", document)
+            refuse_huge(query + document, self._tokenizer, self._context_length)
+            tokens, second_text = self._tokenizer.encode_pair(query, document)
+            return Ranking(context, self._fitting(f"the query with document {number}", tokens), second_text)
+
+        requests = _each(_listed("documents", documents), request)
+        return CheckedCall(requests, lambda results: np.concatenate([np.empty(0, np.float32), *results]))
+
+    def _context(self, adapters: Sequence[Adapter]) -> RequestContext:
+        return self._processor.context(checked_adapters("adapters", adapters))
+
+    def _fitting(self, name: str, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise ValueError(f"{name} has no tokens")
+        if len(tokens) > self._context_length:
+            raise ContextOverflowError(f"{name} has {len(tokens)} tokens, and the context is {self._context_length}")
+        return tokens
+
+
+def _each(items: Sequence[Item], request: Callable[[int, Item], Result]) -> list[Result]:
+    requests = []
+    for number, item in enumerate(items):
+        try:
+            requests.append(request(number, item))
+        except Exception as error:
+            if len(items) > 1:
+                error.add_note(f"This was request {number} of the batch.")
+            raise
+    return requests
+
+
+def _listed(name: str, items: Iterable[Item]) -> list[Item]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list of {name}, not {type(items).__name__}")
+    return list(items)

@@ -1,0 +1,150 @@
+"""One step of the engine: schedule a batch, launch it, and update the requests of the oldest batch in flight.
+
+With overlap, the GPU has the next forward pass queued while the host reads a step, so it never waits for Python:
+
+    GPU    | forward n | sample n | forward n+1                       | sample n+1 | forward n+2
+    host     launch n+1           | update n, masks, queue sample n+1, launch n+2  | update n+1
+
+With pipeline parallelism there is a batch in flight for each stage.
+"""
+
+import copy
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
+from typing import Any, NamedTuple
+
+from gpullm.engine.batch import ItemOutput, StepStats
+from gpullm.engine.model_runner import LaunchedStep, ModelRunner
+from gpullm.engine.request import Request
+from gpullm.engine.scheduler import ScheduledBatch, Scheduler
+from gpullm.engine.speculative import Drafter
+
+_BACKGROUND_POLL_SECONDS = 0.002  # how long a new call may wait, while all requests wait for their grammars
+
+
+class _InFlight(NamedTuple):
+    step: LaunchedStep
+    stats: StepStats  # without the time that it has run
+    launched: float
+
+
+class EngineCore:
+    """Drives a scheduler and a model runner. Not thread-safe."""
+
+    def __init__(self, runner: ModelRunner, drafter: Drafter | None) -> None:
+        self._runner, self._drafter = runner, drafter
+        # A cache group keeps the slots that a wrong draft goes back to only until the next step.
+        stages = 1 if drafter and runner.kv.groups else runner.pipeline_stages
+        self._max_in_flight = 2 if runner.overlaps else stages
+        forget: Callable[[Request], None] = drafter.forget if drafter else lambda request: None
+        self.scheduler = Scheduler(runner.kv, runner.batch_tokens, stages, forget)
+        self.steps = 0
+        self._in_flight: dict[ScheduledBatch, _InFlight] = {}
+        self._collected = self._updated = 0.0  # when the last batch's outputs arrived, and when its requests had them
+        self._worker = ThreadPoolExecutor(1, "gpullm-grammar")
+        self._background: dict[Request, Future[object]] = {}
+
+    def step(self) -> None:
+        """Launch a batch if there is one, and collect the oldest if no other could be launched next."""
+        scheduler, started = self.scheduler, time.perf_counter()
+        self._resume_from_background()
+        if self._runner.overlaps and scheduler.in_flight and _samples_on_host(scheduler.in_flight[0]):
+            self._collect()  # or those requests would be in only every other step
+        scheduler.make_room(lambda request: request.edit_cache(self._runner))
+        batch = scheduler.schedule(runs_ahead=self._runner.overlaps)
+        launched = self._launch(batch, started) if batch else None
+        if len(scheduler.in_flight) >= self._max_in_flight or (scheduler.in_flight and not launched):
+            self._collect()
+        elif not batch and self._background:
+            wait(self._background.values(), _BACKGROUND_POLL_SECONDS, FIRST_COMPLETED)
+        if launched and self._runner.overlaps:
+            launched.sample()
+
+    def fail_all(self, error: Exception) -> None:
+        self.scheduler.fail_all(error)
+        self._in_flight.clear()
+        self._background.clear()
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+
+    def _launch(self, batch: ScheduledBatch, started: float) -> LaunchedStep | None:
+        runner, scheduler = self._runner, self.scheduler
+        self.steps += 1
+        try:
+            scheduled, planned = time.perf_counter(), runner.planning_seconds
+            drafts = self._drafts(batch)
+            drafted = time.perf_counter()
+            for request, chunk in batch.chunks.items():
+                batch.awaited[request] = request.item(chunk, drafts.get(request, ()))._replace(
+                    adapters=request.adapters
+                )
+            step = runner.launch(batch.key, list(batch.awaited.values()))
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            scheduler.recover(batch, error)
+            return None
+        planning, drafting = runner.planning_seconds - planned, drafted - scheduled if drafts else 0.0
+        stats = StepStats(self.steps, len(batch.chunks), started, drafting, planning, 0, is_alone=scheduler.is_alone)
+        scheduler.in_flight.append(batch)
+        self._in_flight[batch] = _InFlight(step, stats, drafted + planning)
+        if self._max_in_flight > 1:
+            stats = stats._replace(running=time.perf_counter() - drafted - planning, is_over=False)
+            for request in [request for request, item in batch.awaited.items() if not request.awaits(item)]:
+                self._update(batch, request, ItemOutput(), stats)
+        return step
+
+    def _collect(self) -> None:
+        """Wait for the oldest batch, and update its requests."""
+        batch = self.scheduler.in_flight[0]
+        step, stats, launched = self._in_flight.pop(batch)
+        try:
+            outputs, now = step.collect(), time.perf_counter()
+        except BaseException as error:
+            traceback.clear_frames(error.__traceback__)
+            for request in list(self.scheduler.in_flight.popleft().awaited):
+                self.scheduler.finish(request, copy.copy(error).with_traceback(error.__traceback__))
+            return
+        load = batch.load if batch.decodes else 0
+        self.scheduler.pacer.record(now - max(launched, self._collected), load, batch.prefilled, batch.depth)
+        if self._runner.overlaps and launched < self._updated:  # the time until then is in the previous step's
+            stats, launched = stats._replace(started=self._updated), self._updated
+        stats = stats._replace(running=now - launched)
+        for request in list(batch.awaited):
+            self._update(batch, request, outputs[request.sequence], stats)
+        self.scheduler.in_flight.popleft()
+        self._collected, self._updated = now, time.perf_counter()
+
+    def _update(self, batch: ScheduledBatch, request: Request, output: ItemOutput, stats: StepStats) -> None:
+        self.scheduler.update(request, partial(request.update, batch.awaited.pop(request), output, stats))
+        request.last_step = stats.number
+        if request.background_work:
+            self._background[request] = self._worker.submit(request.background_work)
+
+    def _resume_from_background(self) -> None:
+        def resume(request: Request, work: Future[object]) -> Any:
+            work.result()
+            return request.resume()
+
+        for request in [request for request, work in self._background.items() if work.done()]:
+            request.background_work, work = None, self._background.pop(request)
+            if request in self.scheduler:
+                self.scheduler.update(request, partial(resume, request, work))
+
+    def _drafts(self, batch: ScheduledBatch) -> dict[Request, list[int]]:
+        """Return each request's draft tokens. They use only what the step has left, and share that evenly."""
+        if not self._drafter:
+            return {}
+        wanted = {request: count for request in batch.chunks if (count := request.draft_room())}
+        room = min(self.scheduler.spare_slots, self._runner.kv.room_for_drafts(len(batch.chunks)))
+        spare = min(batch.tokens_left, batch.outputs_left, room)
+        if not wanted or (each := spare // len(wanted)) < 1:
+            return {}
+        return self._drafter.propose({request: min(count, each) for request, count in wanted.items()})
+
+
+def _samples_on_host(batch: ScheduledBatch) -> bool:
+    return any(request.generates and item.wants_logits for request, item in batch.awaited.items())

@@ -1,0 +1,366 @@
+"""The memory plan: which device gets each layer, and how large the KV cache and a step are, given the free memory.
+
+What was asked for is given or refused. Otherwise as much as fits goes to the GPUs, beside a cache for a short context,
+and the cache then grows into half of the memory that is left. Two things grow before it, each into a quarter: the step,
+if the whole model is on GPUs, and the number of sequences, where each needs a window or a recurrent state of its own.
+"""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from gpullm.backends import Backend, Devices, is_gpu
+from gpullm.config import EngineConfig
+from gpullm.engine.batch import USUAL_BATCH_TOKENS
+from gpullm.engine.footprint import Footprint
+from gpullm.errors import DeviceError
+from gpullm.kv_cache import FULL, CacheSpec, group_size
+from gpullm.models import EMBEDDING, AdapterWeights
+
+logger = logging.getLogger(__name__)
+
+_SHORT_CONTEXT = 4096  # the default context shrinks to this before any weight leaves a GPU
+_SHORTEST_CONTEXT = 512  # and to this when no more weights can leave
+_DEFAULT_SEQUENCES = 64
+_FEW_SEQUENCES = 4  # the default shrinks to this, where each has a window or a state
+_DEFAULT_CONTEXTS_IN_CACHE = 8
+_GPU_BATCH_TOKENS = (4096, 2048, 1024)
+_TABLE_LIMIT = 2**31 - 1  # slots and table indexes are int32
+_GPU_HEADROOM = 512 << 20  # for kernels and captured graphs, or an eighth of what is free if that is less
+
+
+@dataclass(frozen=True, kw_only=True)
+class DevicePlan:
+    """What one device holds."""
+
+    device: str
+    rank: int = 0  # of the process that has it
+    layers: tuple[int, ...]
+    expert_layers: tuple[int, ...]  # whose experts are here
+    has_embedding: bool
+    has_output: bool
+    weight_bytes: int
+    cache_bytes: int
+    working_bytes: int  # for activations, and the sampler's tables
+    adapter_bytes: int = 0  # of the adapters that are loaded now
+    free_bytes: int  # before the model was loaded
+
+    @property
+    def total_bytes(self) -> int:
+        """All that the model has set aside on this device."""
+        return self.weight_bytes + self.cache_bytes + self.working_bytes + self.adapter_bytes
+
+
+class Arrangement(NamedTuple):
+    """Where each layer runs."""
+
+    layers: dict[int, Backend]  # the blocks, the embedding and the output
+    cpu_experts: range
+
+
+class Plan(NamedTuple):
+    """All that the planner has decided."""
+
+    arrangement: Arrangement
+    context_length: int
+    max_sequences: int
+    batch_tokens: int
+    group_sizes: dict[CacheSpec, int]  # the slots of each cache group
+    shares: dict[Backend, DevicePlan]  # of this process's devices that hold anything
+    placement: tuple[DevicePlan, ...]  # and of all ranks'
+
+    @property
+    def cache_tokens(self) -> int:
+        return self.group_sizes[FULL]
+
+
+class Planner:
+    """Makes the memory plan of one process."""
+
+    def __init__(self, config: EngineConfig, footprint: Footprint, devices: Devices) -> None:
+        self._config, self._footprint, self._devices = config, footprint, devices
+        self._context, self._blocks, self._chosen = footprint.context, footprint.blocks, devices.chosen
+        self._sequences = config.max_sequences or _DEFAULT_SEQUENCES
+        self._batch_tokens = config.batch_tokens or USUAL_BATCH_TOKENS
+        self._free: dict[Backend, int] = {}
+
+    def plan(self) -> Plan:
+        config, context = self._config, self._context
+        if context * self._sequences > _TABLE_LIMIT:
+            raise ValueError(
+                f"context_length times max_sequences must be under 2**31, not {context} times {self._sequences}"
+            )
+        if is_sequence_dear := len(self._footprint.specs) > 1 and not config.max_sequences:
+            self._sequences = _FEW_SEQUENCES
+        least = config.cache_tokens or config.context_length or min(context, _SHORT_CONTEXT)
+        arrangement = self.arrange(least)
+        if not config.batch_tokens:
+            self._batch_tokens = self.agreed(self.default_batch_tokens(arrangement, least))
+        if is_sequence_dear:
+            self.add_sequences(arrangement, least)
+        tokens = config.cache_tokens or self.agreed(self.default_cache(arrangement, least))
+        if is_sequence_dear:
+            self.add_free_sequences(arrangement, tokens)
+        shares = self.shares(arrangement, tokens)
+        for backend, share in shares.items():
+            if self.spare_bytes(backend, share) < 0:
+                raise DeviceError(_shortage(share, tokens, share.free_bytes - self.spare_bytes(backend, share)))
+        self.explain(arrangement, tokens)
+        sizes = min(context, tokens), self._sequences, self._batch_tokens, self._group_sizes(self._sequences, tokens)
+        return Plan(arrangement, *sizes, shares, tuple(shares.values()))
+
+    def agreed(self, count: int) -> int:
+        """Return the minimum of `count` over all ranks."""
+        return count
+
+    def arrange(self, tokens: int) -> Arrangement:
+        """Return the first candidate that fits on the GPUs, or else the one that asks least of them."""
+        if self._devices.is_automatic and not self._config.tensor_split:
+            for chosen in self._ever_more_gpus():
+                self._chosen = chosen
+                if self._fits(next(self._candidates(tokens)), tokens):
+                    break
+        for arrangement in self._candidates(tokens):
+            if self._fits(arrangement, tokens):
+                break
+        return arrangement
+
+    def default_batch_tokens(self, arrangement: Arrangement, least: int) -> int:
+        """Return the largest step that the GPUs have room for, and that the cache could fill more than half of."""
+        usual = self.shares(arrangement, least)
+        if any(not is_gpu(backend) and (share.layers or share.expert_layers) for backend, share in usual.items()):
+            return USUAL_BATCH_TOKENS
+        cache_tokens = self._config.cache_tokens or self._context * min(self._sequences, _DEFAULT_CONTEXTS_IN_CACHE)
+        for self._batch_tokens in (size for size in _GPU_BATCH_TOKENS if size < 2 * cache_tokens):
+            larger = self.shares(arrangement, least)
+            if all(larger[x].total_bytes - usual[x].total_bytes <= self.spare_bytes(x, usual[x]) // 4 for x in usual):
+                return self._batch_tokens
+        return USUAL_BATCH_TOKENS
+
+    def add_sequences(self, arrangement: Arrangement, least: int) -> None:
+        """Raise the number of sequences as far as their windows and states are affordable."""
+        shares, tokens = self.shares(arrangement, least).items(), self._config.cache_tokens or _TABLE_LIMIT
+
+        def is_affordable(sequences: int) -> bool:
+            many, few = (self._group_sizes(count, tokens) for count in (sequences, _FEW_SEQUENCES))
+            added = {spec: many[spec] - few[spec] for spec in many}
+            return all(
+                self._slots_bytes(share.layers, added) <= self.spare_bytes(backend, share) // 4
+                for backend, share in shares
+            )
+
+        self._sequences = self.agreed(max(_FEW_SEQUENCES, _largest(_DEFAULT_SEQUENCES, is_affordable)))
+
+    def add_free_sequences(self, arrangement: Arrangement, tokens: int) -> None:
+        """Raise it to the default if every group is as large as the cache, so a sequence costs only its slot tables."""
+        paid, self._sequences = self._sequences, _DEFAULT_SEQUENCES
+        is_free = set(self._group_sizes(paid, tokens).values()) == {tokens}
+        fits = is_free and all(self.spare_bytes(*share) >= 0 for share in self.shares(arrangement, tokens).items())
+        self._sequences = self.agreed(self._sequences if fits else paid)
+
+    def default_cache(self, arrangement: Arrangement, least: int) -> int:
+        """Return the number of tokens for which the KV cache takes half of the memory that is left."""
+        shares = self.shares(arrangement, 0).items()
+        rooms = [(share.layers, self.spare_bytes(backend, share)) for backend, share in shares if share.layers]
+
+        def largest(part: int, limit: int) -> int:
+            return _largest(
+                limit, lambda tokens: all(self._cache_bytes(x, tokens) <= room // part for x, room in rooms)
+            )
+
+        floor = least if self._config.context_length else min(least, max(largest(1, least), _SHORTEST_CONTEXT))
+        contexts = _DEFAULT_CONTEXTS_IN_CACHE if self._footprint.slot_bytes[FULL] else self._sequences
+        return max(floor, largest(2, self._context * min(self._sequences, contexts)))
+
+    def shares(self, arrangement: Arrangement, tokens: int) -> dict[Backend, DevicePlan]:
+        """Return what each device would hold, with a cache of so many tokens."""
+        footprint, (layers, cpu_experts), cpu = self._footprint, arrangement, self._devices.cpu
+        shares = {}
+        for backend in dict.fromkeys([*self._chosen, cpu]):
+            here = [layer for layer, home in layers.items() if home is backend]
+            blocks = tuple(layer for layer in here if 0 <= layer < self._blocks)
+            with_experts = (layer for layer in range(self._blocks) if footprint.experts[layer])
+            experts = tuple(at for at in with_experts if (cpu if at in cpu_experts else layers[at]) is backend)
+            if here or experts:
+                weight_bytes = sum(footprint.weights[layer] for layer in (*here, None))
+                shares[backend] = DevicePlan(
+                    device=backend.name,
+                    layers=blocks,
+                    expert_layers=experts,
+                    has_embedding=EMBEDDING in here,
+                    has_output=self._blocks in here,
+                    weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts),
+                    cache_bytes=self._cache_bytes(blocks, tokens),
+                    working_bytes=footprint.working(
+                        backend, self._batch_tokens, has_output=self._blocks in here, has_experts=bool(experts)
+                    ),
+                    free_bytes=self._free_bytes(backend),
+                )
+        return shares
+
+    def spare_bytes(self, backend: Backend, share: DevicePlan) -> int:
+        return self._room(backend) - share.total_bytes
+
+    def explain_config(self, tokens: int) -> None:
+        """Warn of options that have no effect, and of a context that is not the expected one."""
+        config, context, trained = self._config, self._context, self._footprint.trained_context
+        if context > trained:
+            logger.warning("the context of %d is longer than the trained %d", context, trained)
+        if tokens < context and not config.cache_tokens:
+            logger.warning("the context is %d tokens and not %d, to fit in the free memory", tokens, context)
+        if config.cpu_experts and not self._footprint.experts:
+            logger.warning("cpu_experts has no effect: this model has no experts")
+        if config.gpu_layers and not any(map(is_gpu, self._chosen)):
+            logger.warning("gpu_layers has no effect: there is no GPU to use")
+
+    def explain(self, arrangement: Arrangement, tokens: int) -> None:
+        """Warn of all that the caller would not expect."""
+        self.explain_config(tokens)
+        if not (gpus := ", ".join(backend.name for backend in self._chosen if is_gpu(backend))):
+            return
+        wanted = next(self._candidates(0))
+        blocks = range(self._blocks)
+        on_cpu = [sum(not is_gpu(option.layers[layer]) for layer in blocks) for option in (arrangement, wanted)]
+        if on_cpu[0] > on_cpu[1]:
+            logger.warning("%d of %d layers run on the CPU, since %s lacks the memory", on_cpu[0], self._blocks, gpus)
+        elif arrangement.cpu_experts != wanted.cpu_experts:
+            count = len(arrangement.cpu_experts)
+            logger.warning("the experts of %d layers run on the CPU, since %s lacks the memory", count, gpus)
+
+    def _cache_bytes(self, blocks: Sequence[int], tokens: int) -> int:
+        tables = 4 * self._footprint.tables * self._sequences * min(self._context, tokens)
+        return self._slots_bytes(blocks, self._group_sizes(self._sequences, tokens)) + tables * bool(blocks)
+
+    def _layer_cache_bytes(self, layer: int, tokens: int) -> int:
+        return self._slots_bytes([layer], self._group_sizes(self._sequences, tokens))
+
+    def _slots_bytes(self, blocks: Sequence[int], slots: dict[CacheSpec, int]) -> int:
+        return sum(self._footprint.slot_bytes[spec][layer] * count for spec, count in slots.items() for layer in blocks)
+
+    def _group_sizes(self, sequences: int, tokens: int) -> dict[CacheSpec, int]:
+        sizes = {"context_length": self._context, "cache_tokens": tokens, "batch_tokens": self._batch_tokens}
+        return {spec: group_size(spec, sequences=sequences, **sizes) for spec in self._footprint.specs}
+
+    def _ever_more_gpus(self) -> Iterator[list[Backend]]:
+        """Yield ever longer lists of GPUs, with the roomiest of those opened so far first."""
+        yield list(self._devices.chosen)
+        while self._devices.add_gpu():
+            ranked = sorted(self._devices.chosen, key=self._free_bytes, reverse=True)
+            yield from (ranked[:count] for count in range(1, len(ranked) + 1))
+
+    def _candidates(self, tokens: int) -> Iterator[Arrangement]:
+        """Yield arrangements, best first. The embedding leaves the GPU first, then experts, then blocks."""
+        config, blocks = self._config, self._blocks
+        has_gpu = any(map(is_gpu, self._chosen))
+        most = min(blocks, config.max_gpu_layers) if has_gpu else 0
+        may_move_experts = config.cpu_experts is None and self._footprint.experts and most
+        expert_counts = range(blocks + 1) if may_move_experts else [min(blocks, config.cpu_experts or 0)]
+        yield self._arranged(most, expert_counts[0], tokens, keeps_embedding=True)
+        for count in expert_counts:
+            yield self._arranged(most, count, tokens)
+        for count in reversed(range(most if config.gpu_layers is None else 0)):
+            yield self._arranged(count, expert_counts[-1], tokens)
+
+    def _arranged(self, count: int, cpu_experts: int, tokens: int, *, keeps_embedding: bool = False) -> Arrangement:
+        """Put the last `count` blocks on the chosen devices in their order, and the output on the main one."""
+        footprint, devices, first = self._footprint, self._devices, self._blocks - count
+        layers = dict.fromkeys(range(EMBEDDING, self._blocks + 1), devices.cpu)
+        if not count:
+            return Arrangement(layers, range(cpu_experts))
+        output = layers[self._blocks] = self._chosen[0]
+        if split := self._config.tensor_split:
+            sharers, ends = self._chosen, [round(count * end / sum(split)) for end in accumulate(split)]
+        else:
+            sharers = [backend for backend in self._chosen if is_gpu(backend)]
+            costs = [
+                footprint.weights[at]
+                + footprint.experts[at] * (at >= cpu_experts)
+                + self._layer_cache_bytes(at, tokens)
+                for at in range(first, self._blocks)
+            ]
+            rooms = {
+                gpu: self._room(gpu)
+                - footprint.working(
+                    gpu, self._batch_tokens, has_output=gpu is output, has_experts=cpu_experts < self._blocks
+                )
+                for gpu in sharers
+            }
+            taken = {output: footprint.weights[self._blocks]}
+            taken[sharers[0]] = taken.get(sharers[0], 0) + footprint.weights[EMBEDDING] * (
+                keeps_embedding and not first
+            )
+            ends = balanced(costs, [rooms[gpu] - taken.get(gpu, 0) for gpu in sharers])
+        for backend, start, end in zip(sharers, [0, *ends], ends, strict=False):
+            layers |= dict.fromkeys(range(first + start, first + end), backend)
+        is_tied = not footprint.weights[EMBEDDING]  # it is then kept once, as the output
+        layers[EMBEDDING] = output if is_tied else layers[0] if keeps_embedding else devices.cpu
+        return Arrangement(layers, range(cpu_experts))
+
+    def _fits(self, arrangement: Arrangement, tokens: int) -> bool:
+        shares = self.shares(arrangement, tokens).items()
+        return all(self.spare_bytes(backend, share) >= 0 for backend, share in shares if is_gpu(backend))
+
+    def _room(self, backend: Backend) -> int:
+        free = self._free_bytes(backend)
+        return free - min(_GPU_HEADROOM, free // 8) if is_gpu(backend) else free
+
+    def _free_bytes(self, backend: Backend) -> int:
+        if backend not in self._free:
+            self._free[backend] = backend.buffer_type.memory.free_bytes()
+        return self._free[backend]
+
+
+def _largest(limit: int, fits: Callable[[int], bool]) -> int:
+    """Return the largest number from 1 to the limit that fits, or else 0."""
+    return bisect_left(range(1, limit + 1), True, key=lambda count: not fits(count))
+
+
+def balanced(costs: Sequence[int], rooms: Sequence[int]) -> list[int]:
+    """Return where each device's run of blocks ends, such that the fullest device is as empty as it can be."""
+    totals = np.cumsum([0, *costs])
+
+    def ends(fullness: float) -> list[int]:
+        def fill(start: int, room: int) -> int:
+            return int(np.searchsorted(totals, totals[start] + fullness * max(room, 1), "right")) - 1
+
+        return list(accumulate(rooms, fill, initial=0))[1:]
+
+    low, high = 0.0, float(totals[-1])
+    for _ in range(64 if len(rooms) > 1 else 0):
+        middle = (low + high) / 2
+        low, high = (low, middle) if ends(middle)[-1] == len(costs) else (middle, high)
+    return ends(high)
+
+
+def adapter_bytes(share: DevicePlan, adapters: Sequence[AdapterWeights], blocks: int) -> int:
+    """Return the bytes that adapters take on a device. Under tensor parallelism, a rank has only a part of them."""
+    layers = {*share.layers, *[EMBEDDING] * share.has_embedding, *[blocks] * share.has_output}
+    return sum(
+        leaf.nbytes
+        for adapter in adapters
+        for leaf in adapter.leaves.values()
+        if leaf.layer in (share.expert_layers if len(leaf.shape) == 3 else layers)
+    )
+
+
+def require_adapter_room(plan: Plan, adapters: Sequence[AdapterWeights], blocks: int) -> None:
+    """Raise unless this process's devices have room for a new stack of these adapters."""
+    for backend, share in plan.shares.items():
+        needed, free = adapter_bytes(share, adapters, blocks), backend.buffer_type.memory.free_bytes()
+        if needed > free:
+            raise DeviceError(
+                f"{share.device} has {free / 2**20:,.1f} MiB free, and the adapter needs {needed / 2**20:,.1f} MiB; "
+                "drop another adapter, or load the model with a smaller cache_tokens"
+            )
+
+
+def _shortage(share: DevicePlan, tokens: int, needed: int) -> str:
+    parts = {"weights": share.weight_bytes, f"a cache of {tokens:,} tokens": share.cache_bytes}
+    parts["working memory"] = needed - sum(parts.values())
+    uses = ", ".join(f"{size / 2**20:,.1f} for {part}" for part, size in parts.items())
+    return f"{share.device} has {share.free_bytes / 2**20:,.1f} MiB free, and needs {needed / 2**20:,.1f} MiB: {uses}"

@@ -1,0 +1,411 @@
+"""The model runner, which owns a model's weights and KV cache on its devices, and launches its steps."""
+
+import time
+import traceback
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from gpullm.backends import Devices, is_gpu
+from gpullm.backends.discovery import simulated_gpus
+from gpullm.config import EngineConfig
+from gpullm.engine.batch import MAX_OUTPUTS, BatchItem, BatchKey, ItemOutput, is_non_causal
+from gpullm.engine.footprint import Footprint
+from gpullm.engine.graphs import BUCKETS, MOVES_AT_ONCE, GraphKey, MovesKey, StepGraph, StepKey, moves_graph
+from gpullm.engine.memory_plan import Plan, Planner, adapter_bytes, require_adapter_room
+from gpullm.engine.sampler import Head, SamplerTables, TokenFeedback
+from gpullm.errors import CancelledError, UnsupportedError
+from gpullm.graph import Tensor, ordered
+from gpullm.kv_cache import (
+    FULL,
+    PENDING,
+    VECTOR,
+    BatchMetadata,
+    CacheMoves,
+    CacheSpec,
+    KVCache,
+    KVCacheManager,
+    ScheduledChunk,
+    SequenceState,
+    encoder_metadata,
+)
+from gpullm.models import AdapterStack, AdapterWeights, Model
+from gpullm.progress import Progress
+from gpullm.runtime import Placement, Program
+from gpullm.sampling.params import MAX_TOP_LOGPROBS
+
+_TOP_LOGPROBS = (0, 5, 20, MAX_TOP_LOGPROBS)  # that graphs are planned for
+_MAX_PROGRAMS = 64
+_PROGRAMS_PER_STACK = 24  # of adapters
+_FEW_TOKENS = 4
+
+
+def plan_model(model: Model, devices: Devices, config: EngineConfig) -> tuple[Plan, Placement, Footprint]:
+    """Check a model, and decide where it goes. Nothing is allocated yet."""
+    footprint = Footprint(model, config, devices.chosen[0])
+    plan = Planner(config, footprint, devices).plan()
+    layers, cpu_experts = plan.arrangement
+    placement = Placement(
+        layers[0], cpu=devices.cpu, layers=layers, cpu_experts=cpu_experts, locks_weights=config.mlock
+    )
+    placement.sites(ordered(footprint.outputs))
+    return plan, placement, footprint
+
+
+def can_overlap(plan: Plan, config: EngineConfig) -> bool:
+    """Return whether a step can be launched before the last one is read.
+
+    That takes one GPU with the whole model, since the host waits for anything that it computes or carries itself.
+    Drafts are guessed from tokens that the host has read.
+    """
+    return len(plan.placement) == 1 and all(map(is_gpu, plan.shares)) and not (config.draft or config.split_mode)
+
+
+class PlannedStep(NamedTuple):
+    """A step's graph, and the Program that runs it."""
+
+    graph: StepGraph
+    head: Head
+    program: Program
+
+
+class LaunchedStep(NamedTuple):
+    """A step whose forward pass is queued."""
+
+    sample: Callable[[], object]  # queues the sampler; with overlap, that must come before any other work
+    collect: Callable[[], dict[SequenceState, ItemOutput]]  # waits for the outputs
+
+
+class ModelRunner:
+    """Runs forward passes of one model on its devices, and edits its KV cache. Not thread-safe."""
+
+    pipeline_stages = 1
+
+    def __init__(self, model: Model, devices: Devices, config: EngineConfig, progress: Progress) -> None:
+        self.model = model
+        # A callback may refer to the model's owner, whom the engine's thread must not keep alive.
+        self._progress = weakref.ref(progress)
+        self.programs: OrderedDict[StepKey, PlannedStep] = OrderedDict()  # the least recently used is first
+        self.planning_seconds = 0.0
+        self.is_abandoned: Callable[[], bool] = lambda: False  # asked while compiling, which may take many seconds
+        self._movers: dict[MovesKey, tuple[CacheMoves, Program]] = {}
+        self._stacks: list[AdapterStack] = []
+        self._sampled_rows: dict[SequenceState, int] = {}  # in the last step
+
+        self._plan, self._placement, footprint = self._make_plan(devices, config)
+        plan, self.tasks, self.vector_size = self._plan, tuple(footprint.tasks), footprint.vector_size
+        self.placement, self.batch_tokens = plan.placement, plan.batch_tokens
+        self._buckets = (*(size for size in BUCKETS if size < plan.batch_tokens), plan.batch_tokens)
+        # On the CPU, a token's result does not depend on the size of its step.
+        self.is_batch_invariant = not any("cuda" in share.device for share in self.placement)
+        # The simulator compiles for no card, and has no card to check.
+        self._is_on_card = not self.is_batch_invariant and not simulated_gpus()
+        self._is_loading = False
+        self.overlaps = can_overlap(plan, config)
+        self._tables = SamplerTables(model.vocabulary)
+        self._feedback = TokenFeedback(plan.batch_tokens) if self.overlaps else None
+        self.kv = KVCacheManager(
+            plan.group_sizes,
+            context_length=plan.context_length,
+            max_sequences=plan.max_sequences,
+            batch_tokens=plan.batch_tokens,
+            # Old prefixes must not creep through a pool that nobody asked for.
+            is_on_host=not config.cache_tokens and any(x.layers and "cuda" not in x.device for x in self.placement),
+            learned_positions=model.longest_context,
+        )
+        self.cache = KVCache(config.cache_dtype, plan.group_sizes, plan.context_length, plan.max_sequences)
+        try:
+            for backend, share in plan.shares.items():
+                arena_bytes = share.working_bytes - share.has_output * footprint.sampler_bytes
+                self._placement.persistent_buffers.arena(backend.buffer_type, arena_bytes)
+            self._warm_up()
+        except BaseException as error:
+            # The caller may try again while it holds the traceback, and with it this object and all that was uploaded.
+            traceback.clear_frames(error.__traceback__)
+            self.close()
+            raise
+
+    def run(self, key: BatchKey, items: Sequence[BatchItem]) -> dict[SequenceState, ItemOutput]:
+        """Launch a step, and wait for it."""
+        return self.launch(key, items).collect()
+
+    def launch(self, key: BatchKey, items: Sequence[BatchItem]) -> LaunchedStep:
+        """Queue a step of up to `MAX_OUTPUTS` outputs, and of up to `batch_tokens` tokens or one non-causal text."""
+        items = sorted(items, key=lambda item: not item.wants_logits)
+        chunks = [item.chunk for item in items]
+        # Planning is what is likely to fail, and a recurrent state would not survive that once the step has begun.
+        graph, head, program = self.planned(self._step_key(key, items))
+        is_encoder = is_non_causal(self.model, key.task)
+        stepping = nullcontext(encoder_metadata(chunks)) if is_encoder else self.stepping(chunks)
+        with self._guarding_tables(), stepping as metadata:
+            inputs = graph.inputs(items, metadata, self._pending_rows(chunks) if graph.fed else {})
+            late_inputs = partial(head.late_inputs, items, self._placement.persistent_buffers.write)
+            run = program.start(inputs, head.fetched(items), late_inputs)
+
+        def sample() -> None:
+            with self._guarding_tables():
+                run.resume()
+
+        def collect() -> dict[SequenceState, ItemOutput]:
+            with self._guarding_tables():
+                return dict(zip((chunk.sequence for chunk in chunks), head.split(items, run.result()), strict=True))
+
+        return LaunchedStep(sample, collect)
+
+    @contextmanager
+    def stepping(self, chunks: Sequence[ScheduledChunk]) -> Iterator[BatchMetadata]:
+        """Do `KVCacheManager.stepping`, and bring the devices' slot tables up to date."""
+        with self.kv.stepping(chunks) as metadata:
+            for spec, group in metadata.groups.items():
+                for start, slots in group.table_patches:
+                    self._patch_table(spec, start, slots)
+            yield metadata
+
+    def require_edit(self, *, moves: bool, removes: bool) -> None:
+        """Raise unless tokens that others follow can get other positions, or be removed."""
+        if (moves or removes) and self.cache.is_recurrent:
+            reason = "its recurrent state has all earlier tokens in it"
+        elif (moves or removes) and self.model.start_token is not None:
+            reason = "it is an encoder-decoder"
+        elif moves and not self.cache.can_shift:
+            reason = "its positions are not rotary"
+        else:
+            return
+        wanted = "move tokens to other positions" if moves else "remove tokens but the last ones"
+        raise UnsupportedError(f"{self.model.architecture} cannot {wanted}, since {reason}")
+
+    def rearrange(self, sequence: SequenceState, places: Sequence[int | None], *, owned: range = range(0)) -> None:
+        """Do `KVCacheManager.rearrange`, and make its moves. `owned` entries are about to be recomputed."""
+        is_moving = any(place not in (None, old) for place, old in zip(places, sequence.positions, strict=True))
+        self.require_edit(moves=is_moving, removes=None in places)
+        # What can fail comes first, while nothing has changed.
+        movers = {
+            spec: self._mover(MovesKey(spec, bool(sequence.is_long)))
+            for spec, group in self.cache.groups.items()
+            if group.tensors and (is_moving or (owned and spec == FULL))
+        }
+        moves = self.kv.rearrange(sequence, places, owned=owned)
+        for spec, (graph, program) in movers.items():
+            for start in range(0, len(moves[spec]), MOVES_AT_ONCE):
+                program.run(graph.inputs(moves[spec][start : start + MOVES_AT_ONCE]), [0] * len(graph.outputs))
+
+    def unshare(self, sequence: SequenceState, entries: range) -> None:
+        """Give a sequence slots of its own for entries that are to be recomputed, so that no fork notices."""
+        if any(map(self.kv.is_shared, sequence.slots[entries.start : entries.stop])):
+            self.rearrange(sequence, sequence.positions, owned=entries)
+
+    def recompute(self, sequence: SequenceState, adapters: Sequence[AdapterWeights], *, is_long: bool) -> None:
+        """Run all of a caller's sequence again, for the other set of LongRoPE's factors. Other requests pause."""
+        if VECTOR in sequence.tokens:
+            raise UnsupportedError(
+                f"LongRoPE computes a sequence again when it passes {self.model.short_positions} positions, which "
+                "embeddings do not allow; stay on one side of that from the first call on"
+            )
+        self.kv.rewind(sequence, 0)
+        self.unshare(sequence, range(len(sequence)))
+        sequence.is_long, sampled_rows = None, self._sampled_rows
+        for start in range(0, len(sequence), self.batch_tokens):
+            stop = min(len(sequence), start + self.batch_tokens)
+            chunk = ScheduledChunk(sequence, stop - start, 0, followed_by=len(sequence) - stop)
+            self.run(BatchKey(is_long=is_long), [BatchItem(chunk, adapters=adapters)])
+        # These steps had no outputs, so the device still has the samples of the one before them.
+        sequence.is_long, self._sampled_rows = is_long, sampled_rows
+
+    def add_adapter(self, adapter: AdapterWeights) -> None:
+        """Check an adapter against the model, stack it with the others of its layout, and upload that stack."""
+        for key in self._first_keys((AdapterStack([adapter]),)):
+            StepGraph(self.model, self.cache, key)
+        adapter.refuse_unused()
+        old = next((stack for stack in self._stacks if stack.has_room_for(adapter)), None)
+        new = AdapterStack([*(old.members if old else ()), adapter])
+        require_adapter_room(self._plan, new.members, self.model.layers)
+        try:
+            self._plan_ahead((new,))
+        except BaseException:
+            self._drop_programs_with(new)
+            raise
+        self._replace_stack(old, new)
+
+    def remove_adapter(self, adapter: AdapterWeights) -> None:
+        """Free an adapter's stack. The next step that needs the rest of it uploads that again."""
+        (old,) = (stack for stack in self._stacks if adapter in stack.members)
+        rest = [member for member in old.members if member is not adapter]
+        self._replace_stack(old, AdapterStack(rest) if rest else None)
+
+    def planned(self, key: StepKey) -> PlannedStep:
+        """Return the step for a key, which is planned the first time that it is asked for."""
+        if key not in self.programs:
+            start = time.perf_counter()
+            graph = StepGraph(self.model, self.cache, key, self._feedback)
+            head = graph.head(self._tables)
+            with self._checked():  # several adapters at once fuse into kernels that no load has seen
+                program = self.program(head.outputs, key)
+            self.programs[key] = PlannedStep(graph, head, program)
+            self.planning_seconds += time.perf_counter() - start
+            while len(self.programs) > _MAX_PROGRAMS + _PROGRAMS_PER_STACK * len(self._stacks):
+                self.programs.popitem(last=False)
+        self.programs.move_to_end(key)
+        return self.programs[key]
+
+    def program(self, outputs: Sequence[Tensor], key: GraphKey | None = None) -> Program:
+        """Plan a graph on this runner's devices. Other ranks, if there are any, need its key."""
+        with self._watching_arena():
+            return Program(outputs, self._placement, self._report, defers_late_inputs=self.overlaps)
+
+    def interrupt(self) -> None:
+        """End what would otherwise wait for ever. Any thread may call this, before `close`."""
+
+    def close(self) -> None:
+        self._drop_programs()
+        self.is_abandoned = lambda: True
+        self._placement.persistent_buffers.close()
+
+    def _make_plan(self, devices: Devices, config: EngineConfig) -> tuple[Plan, Placement, Footprint]:
+        return plan_model(self.model, devices, config)
+
+    def _warm_up(self) -> None:
+        self._plan_ahead(())
+
+    def _plan_ahead(self, adapters: tuple[AdapterStack, ...]) -> None:
+        """Upload the weights, and plan the first steps.
+
+        A card's kernels take seconds to compile, which would stall every stream. So there, this plans enough steps to
+        have every kernel that a request can need.
+        """
+        if not self._is_on_card:
+            for key in self._first_keys(adapters):
+                self.planned(key)
+            return
+        with self._checked():
+            for key in self._covering_keys(adapters):
+                self.planned(key)
+            for spec, group in self.cache.groups.items():
+                if group.tensors and not (adapters or self.cache.is_recurrent):
+                    self._mover(MovesKey(spec))
+
+    @contextmanager
+    def _checked(self) -> Iterator[None]:
+        """Compile and self-check the GPU kernels of the Programs that are planned in this block.
+
+        Blocks may nest, and the work is finished when the outermost one ends. With no GPU, it does nothing.
+        """
+        if self._is_loading or not self._is_on_card:
+            yield
+            return
+        self._is_loading = True
+        try:
+            with self._loading():
+                yield
+        finally:
+            self._is_loading = False
+
+    def _loading(self) -> AbstractContextManager[None]:
+        return self._placement.loading(self._report)
+
+    def _patch_table(self, spec: CacheSpec, start: int, slots: np.ndarray) -> None:
+        self._placement.persistent_buffers.write(self.cache.groups[spec].table, start, slots)
+
+    def _pending_rows(self, chunks: Sequence[ScheduledChunk]) -> dict[int, int]:
+        """Return the last step's output row for each token that it sampled, and remember this step's rows."""
+        earlier, self._sampled_rows = self._sampled_rows, {}
+        pending, token, row = {}, 0, 0
+        for chunk in chunks:
+            if chunk.sequence.tokens[-1] == PENDING:
+                pending[token] = earlier[chunk.sequence]
+            self._sampled_rows[chunk.sequence] = row
+            token, row = token + chunk.length, row + chunk.outputs
+        return pending
+
+    @contextmanager
+    def _guarding_tables(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._tables.invalidate()
+            raise
+
+    @contextmanager
+    def _watching_arena(self) -> Iterator[None]:
+        arena_bytes = self._placement.persistent_buffers.arena_bytes
+        yield
+        if (
+            self._placement.persistent_buffers.arena_bytes > arena_bytes
+        ):  # the others would keep the smaller arena alive
+            self._drop_programs()
+
+    def _drop_programs(self) -> None:
+        self.programs.clear()
+        self._movers.clear()
+
+    def _drop_programs_with(self, stack: AdapterStack | None) -> None:
+        for key in [key for key in self.programs if stack in key.adapters]:
+            del self.programs[key]
+
+    def _replace_stack(self, old: AdapterStack | None, new: AdapterStack | None) -> None:
+        """Put the new stack in the old one's place, since the order of stacks is that in which changes are summed."""
+        at = self._stacks.index(old) if old else len(self._stacks)
+        self._stacks[at : at + 1] = [new] if new else []
+        self._drop_programs_with(old)
+        adapters = [member for stack in self._stacks for member in stack.members]
+        self.placement = tuple(
+            replace(share, adapter_bytes=adapter_bytes(share, adapters, self.model.layers)) for share in self.placement
+        )
+
+    def _first_keys(self, adapters: tuple[AdapterStack, ...]) -> list[StepKey]:
+        """Return steps that between them read every weight. One token is the usual step only for logits."""
+        sizes = {task: 1 if task == "logits" else self._bucket(BUCKETS[-2]) for task in self.tasks}
+        return [StepKey(tokens, batch=BatchKey(task), adapters=adapters) for task, tokens in sizes.items()]
+
+    def _covering_keys(self, adapters: tuple[AdapterStack, ...]) -> list[StepKey]:
+        """Return the usual steps, which between them have the kernels of all. The largest come first."""
+        keys = []
+        for task in self.tasks:
+            key, context = partial(StepKey, batch=BatchKey(task), adapters=adapters), self.kv.context_length
+            longest = [context] if is_non_causal(self.model, task) and context > self.batch_tokens else []
+            for tokens in reversed([*self._buckets, *longest]):
+                outputs = min(tokens, MAX_OUTPUTS) if task in ("logits", "scores") else 1
+                if task == "logits" and _FEW_TOKENS < tokens <= self._bucket(_FEW_TOKENS * MAX_OUTPUTS):
+                    keys.append(key(tokens, outputs, is_decode=True))
+                keys += [key(tokens, outputs), key(tokens, 1)]
+        if "logits" in self.tasks:
+            keys += [StepKey(top_logprobs=count, adapters=adapters) for count in (_TOP_LOGPROBS[1], _TOP_LOGPROBS[-1])]
+        return list(dict.fromkeys(keys))
+
+    def _bucket(self, tokens: int) -> int:
+        """Return the smallest bucket for so many tokens, or the largest."""
+        return _round_up(self._buckets, min(tokens, self.batch_tokens))
+
+    def _step_key(self, key: BatchKey, items: Sequence[BatchItem]) -> StepKey:
+        count = sum(item.chunk.length for item in items)
+        tokens = _round_up((*self._buckets, self.kv.context_length), count)
+        outputs = min(tokens, MAX_OUTPUTS) if sum(item.chunk.outputs for item in items) > 1 else 1
+        asked = [item.top_logprobs for item in items if item.top_logprobs is not None]
+        top_logprobs = _round_up(_TOP_LOGPROBS, max(asked)) if asked else None
+        is_decode = key.task == "logits" and _FEW_TOKENS < count <= _FEW_TOKENS * min(len(items), MAX_OUTPUTS)
+        used: Counter[AdapterStack] = Counter()
+        for adapters in {tuple(item.adapters) for item in items if item.adapters}:
+            used |= Counter(stack for stack in self._stacks for one in adapters if one in stack.members)
+        stacks = tuple(stack for stack in self._stacks for _ in range(used[stack]))
+        return StepKey(tokens, outputs, key, top_logprobs, is_decode, stacks)
+
+    def _mover(self, key: MovesKey) -> tuple[CacheMoves, Program]:
+        if key not in self._movers:
+            graph = moves_graph(self.cache, key)
+            self._movers[key] = graph, self.program(graph.outputs, key)
+        return self._movers[key]
+
+    def _report(self, stage: str, done: int, total: int) -> None:
+        if self.is_abandoned():
+            raise CancelledError(f"{stage} was abandoned")
+        if progress := self._progress():
+            progress(stage, done, total)
+
+
+def _round_up(buckets: Sequence[int], count: int) -> int:
+    return next(bucket for bucket in buckets if bucket >= count)

@@ -1,0 +1,154 @@
+"""Output processing: from sampled tokens to the text, the finish reason and the timings that a caller gets."""
+
+import codecs
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from gpullm.chat import ReplyParser
+from gpullm.constraints import Constraint
+from gpullm.engine.batch import StepStats
+from gpullm.engine.results import Chunk, FinishReason, Timings, TokenLogprob, token_logprob
+from gpullm.errors import UnsupportedError
+from gpullm.sampling import SamplingParams
+from gpullm.tokenizers import Tokenizer
+
+_SURROGATES = range(0xD800, 0xE000)
+
+
+class Detokenizer:
+    """Turns tokens' bytes into text. It holds back an unfinished character, and what may yet become a stop string.
+
+    A control token adds nothing to the text, but a stop string may name one. Such a token passes through as a lone
+    surrogate, which no decoded text holds.
+    """
+
+    def __init__(self, stops: Sequence[str], control_tokens: Mapping[str, int]) -> None:
+        joined, spelled = "\0".join(stops), list(stops)
+        named = sorted((text for text in control_tokens if text in joined), key=len, reverse=True) if stops else []
+        self._symbols: dict[int, str] = {}
+        for text, code in zip(named, _SURROGATES, strict=False):
+            self._symbols[control_tokens[text]] = chr(code)
+            spelled = [stop.replace(text, chr(code)) for stop in spelled]
+        self._stops, self._hidden = list(dict.fromkeys([*stops, *spelled])), dict.fromkeys(_SURROGATES[: len(named)])
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.has_stopped = False
+
+    def add(self, data: bytes, token: int | None = None, *, is_last: bool = False) -> str:
+        """Take the bytes that a token adds, and return the text that is safe to show."""
+        text = (
+            self._held + self._decoder.decode(data, is_last) + ("" if token is None else self._symbols.get(token, ""))
+        )
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.has_stopped = True
+            return text[: min(found)].translate(self._hidden)
+        safe = len(text) if is_last else next(at for at in range(len(text) + 1) if self._may_start_stop(text[at:]))
+        self._held = text[safe:]
+        return text[:safe].translate(self._hidden)
+
+    def _may_start_stop(self, ending: str) -> bool:
+        return not ending or any(stop.startswith(ending) for stop in self._stops)
+
+
+class OutputProcessor:
+    """Collects what a request has generated, and decides when it has finished."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        limit: int,
+        constraint: Constraint | None,
+        *,
+        continues: bool = True,
+        reply: ReplyParser | None = None,
+    ) -> None:
+        """A text that continues none has no space before its first word, unless its constraint has matched one.
+
+        Of a chat's `reply`, only the answer is the text, and so only that is searched for `stop`.
+        """
+        if params.stop and not tokenizer.has_text:
+            raise UnsupportedError("this model has no tokenizer, so it writes no text in which to find `stop`")
+        self._unwanted_start = b"" if continues or constraint else b" "
+        self._tokenizer, self._limit, self._constraint, self._reply = tokenizer, limit, constraint, reply
+        self._detokenizer, self._alternatives = Detokenizer(params.stop, tokenizer.control_tokens), params.logprobs
+        self.count = 0
+        self.finish_reason: FinishReason | None = None if limit else "length"
+        self._texts: list[str] = []
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+
+    @property
+    def tokens_left(self) -> int:
+        return self._limit - self.count
+
+    def add(self, token: int) -> None:
+        """Take the next token, which the constraint has accepted already."""
+        self.count += 1
+        is_end_token = token in self._tokenizer.end_tokens
+        has_ended = is_end_token or bool(self._constraint and self._constraint.is_finished)
+        data = b"" if is_end_token else self._tokenizer.token_bytes(token)
+        if data:
+            data, self._unwanted_start = data.removeprefix(self._unwanted_start), b""
+        is_last = has_ended or not self.tokens_left
+        if self._reply:
+            self._reply.add(token, data, is_last=is_last)
+            data = self._reply.parts.answer.flush().encode()
+        self._texts.append(self._detokenizer.add(data, token, is_last=is_last))
+        self._tokens.append(token)
+        if has_ended or self._detokenizer.has_stopped:
+            self.finish_reason = "tool_calls" if self._reply and self._reply.parts.call_count else "stop"
+        elif not self.tokens_left:
+            self.finish_reason = "length"
+
+    def add_logprob(self, token: int, logprob: float, best_tokens: list[int], best_logprobs: list[float]) -> None:
+        best = best_tokens[: self._alternatives], best_logprobs
+        self._logprobs.append(token_logprob(self._tokenizer.token_bytes, token, logprob, *best))
+
+    def flush(self) -> Chunk:
+        """Return what is new since the last call."""
+        logprobs = None if self._alternatives is None else self._logprobs
+        chunk = Chunk(text="".join(self._texts), tokens=self._tokens, logprobs=logprobs)
+        self._texts, self._tokens, self._logprobs = [], [], []
+        if self._reply is None:
+            return chunk
+        return replace(chunk, reasoning=self._reply.parts.reasoning.flush(), tool_calls=self._reply.parts.flush_calls())
+
+
+class Stopwatch:
+    """Adds up where one request's time goes."""
+
+    def __init__(self, load_seconds: float, memory: Mapping[str, int]) -> None:
+        self._load_seconds, self._memory = load_seconds, memory
+        self.seconds = dict.fromkeys(("waiting", "planning", "prompt", "drafting", "decode", "sampling"), 0.0)
+        self._steps = self._reused = 0
+        self._last: StepStats | None = None
+        self.start()
+
+    def start(self) -> None:
+        self._started = self._last_seen = time.perf_counter()
+
+    def add(self, stats: StepStats, phase: str) -> None:
+        """Count a step. The time between two steps in a row was no wait, and stays unaccounted for."""
+        if self._last and not self._last.is_over:
+            self.seconds[phase] += max(0, stats.started - self._last_seen)
+        elif not self._last or stats.number - 1 != self._last.number:
+            self.seconds["waiting"] += max(0, stats.started - self._last_seen)
+        self.seconds["planning"] += stats.planning
+        self.seconds["drafting"] += stats.drafting
+        self.seconds[phase] += stats.running
+        self._steps, self._reused = self._steps + 1, self._reused + (not stats.planning)
+        self._last, self._last_seen = stats, time.perf_counter()
+
+    def read(self) -> Timings:
+        total = time.perf_counter() - self._started
+        return Timings(
+            load=self._load_seconds,
+            total=total,
+            **self.seconds,
+            unaccounted=total - sum(self.seconds.values()),
+            steps=self._steps,
+            graphs_reused=self._reused,
+            memory=dict(self._memory),
+        )

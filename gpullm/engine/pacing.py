@@ -1,0 +1,36 @@
+"""Chunked prefill by measured time, so that a long prompt does not stall other callers' streams."""
+
+_STALL = 6  # a step with prefill may take as long as so many steps that only decode
+MIN_CHUNK = 8
+_FIRST_CHUNK = 16
+# Attention over so many tokens is taken to cost no more than the rest of the model, for one token.
+_SHALLOW = 1024
+
+
+class PrefillPacer:
+    """Learns what a decode step and a prefilled token cost, and from those how many tokens a step may prefill."""
+
+    def __init__(self) -> None:
+        self._decode_seconds = self._token_seconds = 0.0
+        self._decodes = self._depth = 0  # at which those were measured
+
+    def budget(self, decodes: int, depth: int) -> int:
+        """Return how many tokens may be prefilled at this depth beside so many decodes. 0 asks for a measurement."""
+        if not self._decodes / 2 <= decodes <= 2 * self._decodes:
+            return 0
+        if not self._token_seconds:
+            return _FIRST_CHUNK
+        token_seconds = self._token_seconds * max(1, (depth + _SHALLOW) / (self._depth + _SHALLOW))
+        return max(MIN_CHUNK, int((_STALL - 1) * self._decode_seconds / token_seconds))
+
+    def record(self, seconds: float, decodes: int, prefilled: int, depth: int) -> None:
+        """Take the time of a step with so many decodes and prefilled tokens."""
+        if not prefilled:
+            # One slow step, such as a graph's first, must not allow long chunks.
+            is_comparable = self._decodes / 2 <= decodes <= 2 * self._decodes
+            self._decode_seconds = min(seconds, 1.1 * self._decode_seconds) if is_comparable else seconds
+            self._decodes = decodes
+        elif prefilled >= MIN_CHUNK:
+            # A GPU prefills a few tokens almost for free, which says little about many.
+            own_seconds = max(seconds - self._decode_seconds * bool(decodes), seconds / 4)
+            self._token_seconds, self._depth = own_seconds / prefilled, depth

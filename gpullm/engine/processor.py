@@ -1,0 +1,232 @@
+"""Input processing: from what a caller passes to a request, with every check made before the engine hears of it."""
+
+import sys
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from gpullm.chat import Chat, ChatTemplate, ReplyFormat, ReplyParser
+from gpullm.constraints import Constraint, Constraints
+from gpullm.engine.context_extension import ContextShift, FixedContext, SelfExtend
+from gpullm.engine.engine import Engine
+from gpullm.engine.generation import Generation
+from gpullm.engine.output import OutputProcessor, Stopwatch
+from gpullm.engine.request import RequestContext
+from gpullm.engine.results import Chunk, Completion
+from gpullm.engine.tasks import Recomputation
+from gpullm.errors import ContextOverflowError, ModelError, UnsupportedError
+from gpullm.files import GgufFile
+from gpullm.kv_cache import VECTOR, SequenceState
+from gpullm.models import Adapter, AdapterWeights
+from gpullm.sampling import SamplerFactory, SamplingParams
+from gpullm.sampling.params import DEFAULT_SELF_EXTEND_WIDTH
+from gpullm.tokenizers import Infill, Tokenizer, token_array
+from gpullm.tokenizers.sealing import unsealed
+from gpullm.tokenizers.tokenizer import encode_sealed
+
+Prompt = str | Chat | Infill | Iterable[int]
+
+_FEWEST_CHARACTERS = 1 << 16
+_CHARACTERS_FOR_A_TOKEN = 8  # more than a usual text has, so one that fits is not tokenized twice
+
+
+class InputProcessor:
+    """Renders, tokenizes and checks prompts, and makes requests of them. Thread-safe."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        samplers: SamplerFactory,
+        templates: Sequence[ChatTemplate],
+        load_seconds: float,
+    ) -> None:
+        """The last of the `templates` is for chats with tools, and the first for the others."""
+        self.templates = templates
+        self.engine, self.tokenizer, self._samplers = engine, tokenizer, samplers
+        self._constraints = Constraints(tokenizer)
+        self.replies = {
+            template: ReplyFormat(template.source, tokenizer, template.sample_call) for template in templates
+        }
+        self._load_seconds = load_seconds
+        self._adapters: weakref.WeakKeyDictionary[Adapter, AdapterWeights] = weakref.WeakKeyDictionary()
+
+    def load_adapter(self, path: Path, scale: float) -> Adapter:
+        """Load an adapter, which is freed again when the result is dropped."""
+        runner = self.engine.runner
+        with closing(GgufFile(path)) as file:
+            try:
+                weights = AdapterWeights(file, scale, runner.model.architecture)
+                self.engine.call(partial(runner.add_adapter, weights))
+            except (ModelError, UnsupportedError) as error:
+                raise type(error)(f"{path}: {error}") from None
+        adapter = Adapter(path, scale)
+        self._adapters[adapter] = weights
+        weakref.finalize(adapter, self.engine.loop.post, partial(runner.remove_adapter, weights))
+        return adapter
+
+    def context(self, adapters: Sequence[Adapter] = ()) -> RequestContext:
+        """Return what a request with these adapters runs on. Its caller keeps them alive."""
+        if stranger := next((one for one in adapters if one not in self._adapters), None):
+            raise ValueError(f"the adapter {stranger.path} was not loaded by this model")
+        # Their changes are summed in one order, whichever they are given in.
+        runner, weights = self.engine.runner, sorted((self._adapters[x] for x in adapters), key=lambda x: x.number)
+        return RequestContext(runner.model, runner.kv, runner.is_batch_invariant, tuple(weights))
+
+    def template(self, chat: Chat) -> ChatTemplate:
+        """Return the template for a chat."""
+        if self.engine.loop.is_closed:  # or its process would start again
+            raise self.engine.loop.refusal()
+        if not self.templates:
+            raise UnsupportedError("this model has no chat template; give one as chat_template, or use a plain prompt")
+        return self.templates[-1 if chat.tools else 0]
+
+    def tokens(self, prompt: Prompt, earlier: Sequence[int] = ()) -> list[int]:
+        """Return the ids of a prompt that follows the `earlier` ones."""
+        if isinstance(prompt, Chat):
+            return encode_sealed(self.tokenizer, self._render(prompt, earlier))
+        if isinstance(prompt, str | Infill):
+            continues = bool(earlier) and (earlier[-1] == VECTOR or self.tokenizer.token_bytes(earlier[-1]) != b"")
+            return self.tokenizer.encode(prompt, add_special=not earlier, continues=continues)
+        return list(token_array(prompt, len(self.tokenizer)).tolist())
+
+    def bounded_tokens(self, prompt: Prompt) -> list[int]:
+        """Return `tokens` for a prompt that has to fit in the context. A huge one is refused early."""
+        text = self._render(prompt, ()) if isinstance(prompt, Chat) else None
+        self._refuse_huge(prompt if text is None else unsealed(text))
+        return self.tokens(prompt) if text is None else encode_sealed(self.tokenizer, text)
+
+    def require_logits(self) -> None:
+        """Raise unless the model is usable, and predicts tokens."""
+        self.engine.require_usable()
+        if "logits" not in (runner := self.engine.runner).tasks:
+            uses = "embed or rerank" if "scores" in runner.tasks else "embed"
+            raise UnsupportedError(
+                f"this {runner.model.architecture} is an encoder, and predicts no tokens; use {uses}"
+            )
+
+    def catch_up(self, sequence: SequenceState, context: RequestContext, length: int) -> None:
+        """Bring back a caller's sequence's windows and states at this length, from a checkpoint if need be."""
+        kv = self.engine.runner.kv
+
+        def rewind() -> int:
+            kv.require_rewind(sequence, length)
+            return kv.rewind(sequence, length)
+
+        if not kv.is_at(sequence, length) and (start := self.engine.call(rewind)) < length:
+            self.engine.run([Recomputation(context, sequence, start, length)])
+
+    def generation(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        borrowed: SequenceState | None = None,
+        *,
+        is_streamed: bool = False,
+    ) -> Generation:
+        """Return the request that continues a prompt, on a sequence of its own or on a caller's."""
+        self.require_logits()
+        earlier = [] if borrowed is None else borrowed.tokens
+        tokens, reply = self._begin(prompt, earlier, must_fit=not params.context_shift)
+        history = earlier + tokens
+        if not history or history[-1] == VECTOR:
+            raise ValueError("the prompt has no tokens" + ", and the sequence ends in an embedding" * bool(history))
+        # Penalties are about what the decoder has said, and not what an encoder read.
+        said, start = history[borrowed.encoder_length :] if borrowed else history, self.engine.runner.model.start_token
+        if start is not None and not earlier:
+            history, said = [*history, start], [start]
+        if params.draft_tokens and not self.engine.has_drafter:
+            raise ValueError("draft_tokens needs a model that was loaded with a draft")
+        extension = self._extension(params, history, [] if borrowed is None else borrowed.positions)
+        room = sys.maxsize if params.context_shift else extension.context_length - len(history)
+        if room < 1:
+            raise ContextOverflowError(
+                f"the prompt has {len(history)} tokens, which leaves no room in the context of {len(history) + room}"
+            )
+        limit = room if params.max_tokens is None else min(room, params.max_tokens)
+        constraint = self._constraint(params, reply)
+        return Generation(
+            self.context(params.adapters),
+            tokens,
+            params,
+            borrowed,
+            sampler=self._samplers.start(params, [token for token in said if token != VECTOR], constraint),
+            constraint=constraint,
+            output=OutputProcessor(self.tokenizer, params, limit, constraint, continues=said != [start], reply=reply),
+            extension=extension,
+            stopwatch=Stopwatch(self._load_seconds, self.engine.memory),
+            is_streamed=is_streamed,
+        )
+
+    def _render(self, chat: Chat, earlier: Sequence[int]) -> str:
+        if earlier:
+            raise ValueError("a Chat is a whole conversation, so it can only start a sequence")
+        return self.template(chat).render(chat)
+
+    def _refuse_huge(self, prompt: Prompt) -> None:
+        refuse_huge(prompt, self.tokenizer, self.engine.runner.kv.context_length)
+
+    def _begin(self, prompt: Prompt, earlier: Sequence[int], *, must_fit: bool) -> tuple[list[int], ReplyParser | None]:
+        text = self._render(prompt, earlier) if isinstance(prompt, Chat) else ""
+        if must_fit:
+            self._refuse_huge(unsealed(text) or prompt)
+        if not isinstance(prompt, Chat):
+            return self.tokens(prompt, earlier), None
+        return encode_sealed(self.tokenizer, text), self.replies[self.template(prompt)].start(prompt, unsealed(text))
+
+    def _constraint(self, params: SamplingParams, reply: ReplyParser | None) -> Constraint | None:
+        schema, grammar, regex = sources = params.json_schema, params.grammar, params.regex
+        start = partial(self._constraints.start, json_schema=schema, grammar=grammar, regex=regex)
+        return reply.constraint(start, has_answer=sources != (None, None, None)) if reply else start()
+
+    def _extension(self, params: SamplingParams, history: list[int], positions: list[int]) -> FixedContext:
+        context = self.engine.runner.kv.context_length
+        self.engine.runner.require_edit(
+            moves=bool(params.context_shift) or (params.self_extend or 1) > 1, removes=False
+        )
+        if params.self_extend and params.self_extend > 1:
+            rule = SelfExtend(context, params.self_extend, params.self_extend_width or DEFAULT_SELF_EXTEND_WIDTH)
+            if rule.width >= context:
+                raise ValueError(f"self_extend_width must be under the context of {context}, not {rule.width}")
+            if not rule.could_have_left(positions):
+                raise ValueError("self_extend would overwrite the positions that this sequence was edited to")
+            return rule
+        if not params.context_shift:
+            return FixedContext(context)
+        # Models lean on their first token, so a BOS always stays.
+        keep = (
+            len(history)
+            if params.n_keep == -1
+            else max(params.n_keep or 0, int(history[0] == self.tokenizer.bos_token))
+        )
+        if keep > context - 2:
+            raise ContextOverflowError(f"keeping {keep} tokens leaves nothing to shift in the context of {context}")
+        return ContextShift(context, keep)
+
+
+def checked_params(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise TypeError(f"params must be SamplingParams, not {type(params).__name__}")
+    return params or SamplingParams()
+
+
+def completion(whole: Chunk) -> Completion:
+    """Return the completion in the only chunk of a generation that was not streamed."""
+    return Completion(**vars(whole))
+
+
+def refuse_huge(prompt: object, tokenizer: Tokenizer, context: int) -> None:
+    """Refuse a text that is far beyond the context, by tokenizing only its start. What passes may be too long yet."""
+    if isinstance(prompt, Infill):
+        prompt = "".join([*(file[1] for file in prompt.files), prompt.prefix, prompt.suffix])
+    length = max(_CHARACTERS_FOR_A_TOKEN * context, _FEWEST_CHARACTERS)
+    while isinstance(prompt, str) and length < len(prompt):
+        # With a wide margin, since the cut may break one token into several.
+        if (count := len(tokenizer.encode(prompt[:length]))) > 2 * context:
+            raise ContextOverflowError(
+                f"the first {length} of {len(prompt)} characters already have {count} tokens, "
+                f"and the context is {context}"
+            )
+        length *= 2

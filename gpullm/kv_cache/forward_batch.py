@@ -1,0 +1,180 @@
+"""A model's `ForwardBatch`: the graph inputs that a batch's metadata fills, and attention and recurrence over them."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from operator import attrgetter
+
+import numpy as np
+
+from gpullm.errors import UnsupportedError
+from gpullm.graph import Tensor, constant, placeholder
+from gpullm.graph.ops.attention import attend
+from gpullm.graph.ops.indexing import write_rows
+from gpullm.graph.ops.recurrence import Recurrence
+from gpullm.kv_cache.metadata import BatchMetadata
+from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec, sliding_window
+from gpullm.kv_cache.storage import KShift, KVCache
+
+Fill = Callable[[BatchMetadata], np.ndarray]
+
+
+class CausalBatch:
+    """A decoder's batch of up to so many tokens and outputs. An input exists only once the model has a use for it."""
+
+    def __init__(
+        self,
+        cache: KVCache,
+        tokens: int,
+        outputs: int,
+        vector_size: int | None = None,
+        *,
+        is_decode: bool = False,
+        is_long: bool = False,
+    ) -> None:
+        """With a `vector_size`, it takes embeddings in place of tokens. `is_decode` asks for decode attention."""
+        self._cache, self._capacity, self.is_long = cache, tokens, is_long
+        self._attend = partial(attend, is_decode_batch=is_decode, row_length=cache.row_length)
+        self._max_keys = cache.row_length
+        self._inputs: dict[str, tuple[Tensor, Fill]] = {}
+        self._count = self._length("tokens", attrgetter("tokens"))
+        self.tokens, self.positions, self._table_indexes = (
+            self._per_token(name, attrgetter(name)) for name in ("tokens", "positions", "table_indexes")
+        )
+        self.vectors = placeholder("F32", (tokens, vector_size), length=self._count) if vector_size else None
+        output_rows = attrgetter("output_rows")
+        self.output_rows = self._input("output_rows", (outputs,), self._length("outputs", output_rows), output_rows)
+        self._tables: dict[CacheSpec, Tensor] = {}
+        self._stored: dict[int, tuple[Tensor, Tensor, CacheSpec]] = {}  # each layer's keys and values, and their group
+        self.writes: list[Tensor] = []  # that nothing in this step reads, so a Program must be asked for them
+
+    @cached_property
+    def token_types(self) -> Tensor:
+        return self._per_token(
+            "token_types", lambda batch: np.zeros_like(batch.tokens) if batch.token_types is None else batch.token_types
+        )
+
+    def attend(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float,
+        k_shift: KShift | None,
+        window: int | None = None,
+        softcap: float = 0.0,
+        sinks: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        if window and bias:
+            raise UnsupportedError("a layer with a bias by distance cannot have a sliding window")
+        spec = sliding_window(window) if window else FULL
+        keys, values = self._store(spec, layer, k, v, k_shift)
+        self._stored[layer] = keys, values, spec
+        return self._attend(q, *self._cached(layer), scale=scale, softcap=softcap, sinks=sinks, bias=bias)
+
+    def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
+        return self._attend(q, *self._cached(layer), scale=scale, softcap=softcap)
+
+    def store_cross(self, layer: int, k: Tensor, v: Tensor, *, has_window: bool) -> None:
+        self.writes += self._write(FULL, layer, k, v, _cross_prefix(has_window))
+
+    def attend_cross(self, layer: int, q: Tensor, kv_heads: int, *, scale: float, has_window: bool) -> Tensor:
+        def spans(batch: BatchMetadata) -> np.ndarray:
+            stops = batch.groups[FULL].spans[:, 0]
+            return np.column_stack([stops - stops % self._cache.row_length, stops])
+
+        kinds = (_cross_prefix(has_window) + kind for kind in ("keys", "values"))
+        keys, values = (self._cache.attention(FULL, kind, layer, kv_heads, q.width) for kind in kinds)
+        return self._attend(q, keys, values, self._table(FULL), self._per_token("cross spans", spans, 2), scale=scale)
+
+    def distances(self, farthest: int) -> Tensor:
+        def fill(batch: BatchMetadata) -> np.ndarray:
+            # Such a model's positions cannot be edited, so they are as far apart as the entries.
+            own = batch.table_indexes - batch.groups[FULL].spans[:, 0]
+            keys = np.arange(farthest, farthest + self._max_keys, dtype=np.int32)
+            return np.clip(keys - own[:, None], 0, 2 * farthest)
+
+        return self._per_token(f"distances to {farthest}", fill, self._max_keys)
+
+    def recurrence(self, layer: int, name: str, *shape: int) -> Recurrence:
+        def fill(batch: BatchMetadata) -> np.ndarray:
+            return batch.groups[RECURRENT].spans
+
+        runs = self._input("runs", (min(self._capacity, self._cache.sequences), 3), self._length("runs", fill), fill)
+        return Recurrence(self._cache.recurrent(name, layer, shape), runs, self._slots(RECURRENT))
+
+    def inputs(self, batch: BatchMetadata) -> dict[Tensor, np.ndarray]:
+        """Return the values of all inputs but `vectors`."""
+        return {tensor: fill(batch) for tensor, fill in self._inputs.values()}
+
+    def _cached(self, layer: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return a layer's keys, values, slot table and spans."""
+        keys, values, spec = self._stored[layer]
+        spans = self._per_token(f"spans {spec}", lambda batch: batch.groups[spec].spans, 2)
+        return keys, values, self._table(spec), spans
+
+    def _store(
+        self, spec: CacheSpec, layer: int, k: Tensor, v: Tensor, k_shift: KShift | None
+    ) -> tuple[Tensor, Tensor]:
+        keys, values = self._write(spec, layer, k, v)
+        self._cache.k_shifts[keys.owner] = k_shift
+        return keys, values
+
+    def _write(self, spec: CacheSpec, layer: int, k: Tensor, v: Tensor, prefix: str = "") -> tuple[Tensor, Tensor]:
+        def written(kind: str, rows: Tensor) -> Tensor:
+            return write_rows(
+                self._cache.attention(spec, prefix + kind, layer, *rows.shape[1:]), rows, self._slots(spec)
+            )
+
+        return written("keys", k), written("values", v)
+
+    def _table(self, spec: CacheSpec) -> Tensor:
+        # A slot table stays on each device, and each step writes only its own entries.
+        if spec not in self._tables:
+            self._tables[spec] = write_rows(self._cache.group(spec).table, self._slots(spec), self._table_indexes)
+        return self._tables[spec]
+
+    def _slots(self, spec: CacheSpec) -> Tensor:
+        return self._per_token(f"slots {spec}", lambda batch: batch.groups[spec].slots)
+
+    def _length(self, name: str, of: Fill) -> Tensor:
+        return self._input(f"count of {name}", (1,), None, lambda batch: np.array([len(of(batch))], np.int32))
+
+    def _per_token(self, name: str, fill: Fill, *shape: int) -> Tensor:
+        return self._input(name, (self._capacity, *shape), self._count, fill)
+
+    def _input(self, name: str, shape: tuple[int, ...], length: Tensor | None, fill: Fill) -> Tensor:
+        """Return the input of this name, which is made the first time that it is asked for."""
+        if name not in self._inputs:
+            self._inputs[name] = placeholder("I32", shape, length=length, name=name), fill
+        return self._inputs[name][0]
+
+
+class EncoderBatch(CausalBatch):
+    """A non-causal batch of whole texts. Keys and values are needed in this step alone, and stay out of the cache."""
+
+    def __init__(self, cache: KVCache, tokens: int, outputs: int) -> None:
+        super().__init__(cache, tokens, outputs)
+        self._max_keys = min(tokens, cache.row_length)
+        self._tables[FULL] = constant(np.arange(tokens, dtype=np.int32), name="rows")
+        self._attend = partial(attend, row_length=0)  # texts of any length lie side by side
+
+    def recurrence(self, layer: int, name: str, *shape: int) -> Recurrence:
+        raise UnsupportedError("a recurrent model is always causal")
+
+    def _store(
+        self, spec: CacheSpec, layer: int, k: Tensor, v: Tensor, k_shift: KShift | None
+    ) -> tuple[Tensor, Tensor]:
+        if spec != FULL:
+            raise UnsupportedError("a model that is not causal cannot have a sliding window")
+        return k, v
+
+
+def _cross_prefix(has_window: bool) -> str:
+    """Return how the names of a layer's cross-attention tensors start.
+
+    Full self-attention leaves the encoder's slots of its own tensors unused, so cross-attention takes those.
+    """
+    return "cross_" if has_window else ""

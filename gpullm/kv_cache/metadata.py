@@ -1,0 +1,84 @@
+"""The attention metadata of one step: the arrays that tell the device about the sequences in a batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gpullm.kv_cache.sequence import ScheduledChunk
+from gpullm.kv_cache.spec import FULL, CacheSpec
+
+
+class GroupMetadata(NamedTuple):
+    """What a step must know of one cache group."""
+
+    slots: np.ndarray  # where each token's keys and values go, or its state
+    spans: np.ndarray  # what each token attends to in the slot table; or the runs, as a `Recurrence` has them
+    table_patches: Sequence[tuple[int, np.ndarray]] = ()  # earlier slots that the table lacks, with their index
+
+
+class BatchMetadata(NamedTuple):
+    """A batch as int32 arrays, most with one entry for each token."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    table_indexes: np.ndarray  # the token's place in each group's slot table
+    output_rows: np.ndarray
+    groups: dict[CacheSpec, GroupMetadata]
+    token_types: np.ndarray | None = None  # only for an encoder
+
+
+def causal_metadata(chunks: Sequence[ScheduledChunk], row_length: int) -> BatchMetadata:
+    """Return a batch in which a token attends to itself and to those before it, with only the full group.
+
+    Each sequence appears once, and then counts as uploaded.
+    """
+    tokens: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    indexes: list[int] = []
+    starts: list[int] = []
+    output_rows: list[int] = []
+    patches = []
+    for chunk in chunks:
+        sequence, first, stop = chunk.sequence, chunk.entries.start, chunk.entries.stop
+        assert sequence.row is not None
+        row_start = sequence.row * row_length
+        if sequence.uploaded < first:
+            patches.append((row_start + sequence.uploaded, integers(sequence.slots[sequence.uploaded : first])))
+        sequence.uploaded = stop
+        tokens += sequence.tokens[first:stop]
+        positions += sequence.positions[first:stop]
+        slots += sequence.slots[first:stop]
+        indexes += range(row_start + first, row_start + stop)
+        starts += [row_start + sequence.encoder_length] * chunk.length
+        output_rows += range(len(tokens) - chunk.outputs, len(tokens))
+    entries = integers([tokens, positions, indexes, slots])
+    spans = integers([(start, index + 1) for start, index in zip(starts, indexes, strict=True)])
+    groups = {FULL: GroupMetadata(entries[3], spans, patches)}
+    return BatchMetadata(entries[0], entries[1], entries[2], integers(output_rows), groups)
+
+
+def encoder_metadata(chunks: Sequence[ScheduledChunk]) -> BatchMetadata:
+    """Return a non-causal batch. Each chunk is a whole text, and its first token is its output.
+
+    The step's own rows stand in for the slot table.
+    """
+    lengths = integers([chunk.length for chunk in chunks])
+    stops = np.cumsum(lengths, dtype=np.int32)
+    spans = np.repeat(np.column_stack([stops - lengths, stops]), lengths, axis=0)
+    rows = np.arange(stops[-1], dtype=np.int32)
+    positions = rows - spans[:, 0]
+    second_texts = np.repeat([chunk.sequence.second_text_start or chunk.length for chunk in chunks], lengths)
+    return BatchMetadata(
+        tokens=integers([token for chunk in chunks for token in chunk.sequence.tokens]),
+        positions=positions,
+        table_indexes=rows,
+        output_rows=(stops - lengths)[[bool(chunk.outputs) for chunk in chunks]],
+        groups={FULL: GroupMetadata(integers([slot for chunk in chunks for slot in chunk.sequence.slots]), spans)},
+        token_types=(positions >= second_texts).astype(np.int32),
+    )
+
+
+def integers(values: Sequence[object]) -> np.ndarray:
+    return np.array(values, np.int32)

@@ -1,0 +1,138 @@
+"""The persistent buffers, which outlast Programs: weights, caches, and the arena that they share on each device."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from gpullm.backends import ALIGNMENT, HOST, Backend, Buffer, BufferType
+from gpullm.backends.buffers import lock_in_memory
+from gpullm.errors import DeviceError
+from gpullm.graph import Tensor
+from gpullm.progress import Progress, track
+from gpullm.runtime.allocator import pack
+
+logger = logging.getLogger(__name__)
+
+_LOADING_THREADS = 4  # enough to keep up with a fast disk
+
+PersistentLeaf = tuple[Tensor, BufferType]
+"""A constant or a state, in one kind of memory."""
+
+
+class _Uploads(NamedTuple):
+    pool: ThreadPoolExecutor
+    admitted: list[PersistentLeaf]
+    jobs: list[Future[None]]
+
+
+class PersistentBuffers:
+    """The device memory of a model's constants and states, and its arenas.
+
+    A leaf keeps its memory for as long as it lives itself.
+    """
+
+    def __init__(self, locks_weights: bool) -> None:
+        self._locks_weights = locks_weights
+        self._buffers: WeakKeyDictionary[Tensor, dict[BufferType, Buffer]] = WeakKeyDictionary()
+        self._arenas: dict[BufferType, Buffer] = {}
+        self._uploads: _Uploads | None = None
+
+    def __getitem__(self, key: PersistentLeaf) -> Buffer:
+        return self._buffers[key[0]][key[1]]
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(map(len, self._arenas.values()))
+
+    def write(self, leaf: Tensor, start: int, values: np.ndarray) -> None:
+        """Write values into a state, from a flat index, on each device that has it."""
+        for buffer_type, buffer in self._buffers.get(leaf, {}).items():
+            with buffer_type.memory.writing(buffer[start * values.itemsize :][: values.nbytes]) as host:
+                host[:] = values.reshape(-1).view(np.uint8)
+
+    def arena(self, buffer_type: BufferType, size: int) -> Buffer:
+        """Return a device's arena, of at least this size.
+
+        A Program keeps nothing here from step to step. If a larger one is asked for, older Programs keep theirs.
+        """
+        if buffer_type not in self._arenas or len(self._arenas[buffer_type]) < size:
+            (self._arenas[buffer_type],) = allocate_together(buffer_type, [size])
+        return self._arenas[buffer_type]
+
+    def admit(self, wanted: Iterable[PersistentLeaf], progress: Progress) -> None:
+        """Give memory to all that have none yet, and only then upload the constants."""
+        groups: dict[tuple[BufferType, str], list[PersistentLeaf]] = {}
+        for leaf, buffer_type in dict.fromkeys(wanted):
+            if buffer_type not in self._buffers.get(leaf, ()):
+                groups.setdefault((buffer_type, leaf.op), []).append((leaf, buffer_type))
+        buffers: dict[PersistentLeaf, Buffer] = {}
+        for (buffer_type, op), group in groups.items():
+            sizes = [buffer_type.size(leaf) for leaf, _ in group]
+            buffers.update(zip(group, allocate_together(buffer_type, sizes), strict=True))
+            if self._locks_weights and op == "constant" and buffer_type.memory is HOST.memory:
+                self._lock(buffers[group[0]].base)
+
+        with nullcontext() if self._uploads else self.uploading(progress):
+            assert self._uploads
+            for (leaf, buffer_type), buffer in buffers.items():
+                self._uploads.admitted.append((leaf, buffer_type))
+                self._buffers.setdefault(leaf, {})[buffer_type] = buffer
+                if leaf.op == "constant":
+                    self._uploads.jobs.append(self._uploads.pool.submit(buffer_type.store, leaf, buffer))
+
+    @contextmanager
+    def uploading(self, progress: Progress) -> Iterator[None]:
+        """Upload admitted weights in the background until this block ends. If it fails, they are all dropped."""
+        uploads = self._uploads = _Uploads(ThreadPoolExecutor(_LOADING_THREADS), [], [])
+        try:
+            yield
+            for job in track(uploads.jobs, "Loading weights", progress):
+                job.result()
+        except BaseException:
+            for leaf, buffer_type in uploads.admitted:
+                self._buffers[leaf].pop(buffer_type, None)
+            raise
+        finally:
+            self._uploads = None
+            uploads.pool.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        self._buffers.clear()
+        self._arenas.clear()
+
+    def _lock(self, allocation: Buffer) -> None:
+        try:
+            lock_in_memory(allocation)
+        except OSError as error:
+            self._locks_weights = False
+            logger.warning("mlock failed (%s), so the weights may be swapped out; raise ulimit -l", error.strerror)
+
+
+def persistent_leaf_of(node: Tensor, position: int, backend: Backend) -> PersistentLeaf | None:
+    """Return the constant or state that one input of a node reads, or None if the Program itself holds that input."""
+    if not (leaf := node.inputs[position].owner).definition.is_persistent:
+        return None
+    is_repacked = (repacked := node.definition.repacked) and node.input_names[position] == repacked
+    return leaf, backend.matrix_buffer_type if is_repacked else backend.buffer_type
+
+
+def persistent_leaves_of(nodes: Iterable[Tensor], backend: Backend) -> list[PersistentLeaf]:
+    """Return the distinct constants and states that these nodes read, each with its buffer type."""
+    found = (persistent_leaf_of(node, position, backend) for node in nodes for position in range(len(node.inputs)))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def allocate_together(buffer_type: BufferType, sizes: Sequence[int]) -> list[Buffer]:
+    """Return buffers that are parts of one allocation. One is quicker than many, and lets the host use huge pages."""
+    offsets, total = pack(sizes, ALIGNMENT)
+    try:
+        whole = buffer_type.memory.allocate(total)
+    except MemoryError:
+        free = buffer_type.memory.free_bytes()
+        raise DeviceError(f"{buffer_type.name} has {free >> 20} MiB free, and {total >> 20} MiB are needed") from None
+    return [whole[offset : offset + size] for offset, size in zip(offsets, sizes, strict=True)]
