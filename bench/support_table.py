@@ -3,7 +3,8 @@
 python -m bench.support_table
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import textwrap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,74 +25,77 @@ def kernels(output: Tensor) -> list[Tensor]:
     return [piece for node in computed for piece in (pieces(node) if node.op == "paste" else [node])]
 
 
-def verdicts(build: Callable[[], Tensor], backends: Sequence[Backend]) -> list[str]:
+def where(build: Callable[[], Tensor], backends: Sequence[Backend]) -> str:
+    """Return which back ends have kernels for a graph, as a phrase."""
+    names = []
     with suppress(UnsupportedError):
         nodes = kernels(build())
-        runs = [all(map(backend.supports, nodes)) for backend in backends]
-        return ["yes" if is_native else "on the CPU" if runs[1] else "no" for is_native in runs]
-    return ["no"] * len(backends)
+        names = [backend.name for backend in backends if all(map(backend.supports, nodes))]
+    return "on every back end" if len(names) == len(backends) else f"on {' and '.join(names) or 'no back end'}"
 
 
-def format_row(dtype: str, backends: Sequence[Backend]) -> Iterator[str]:
+def grouped(values: Mapping[str, str]) -> dict[str, str]:
+    """Return each distinct value with the comma-separated keys that have it."""
+    return {value: ", ".join(key for key in values if values[key] == value) for value in values.values()}
+
+
+def format_support(dtype: str, backends: Sequence[Backend]) -> str:
+    """Return the sentences that say where a format can be read and written."""
     matrix, x, cache = zeros(4, 256, dtype=dtype), zeros(4, 256), zeros(4, 1, 256, dtype=dtype)
-    attention = ops.flash_attn_ext(zeros(4, 1, 256), cache, cache)
-    yield from (dtype, f"{8 * quant.storage_bytes(dtype, [256]) / 256:.3g}")
-    for build in (
-        partial(ops.get_rows, matrix, zeros(4, dtype="I32")),
-        partial(ops.mul_mat, matrix, x),
-        partial(ops.mul_mat_id, cache, x, zeros(4, 1, dtype="I32")),
-        partial(ops.cpy, matrix, "F32"),
-        partial(ops.cpy, x, dtype),
-    ):
-        native = [
-            backend.name for backend, cell in zip(backends, verdicts(build, backends), strict=True) if cell == "yes"
-        ]
-        yield "all" if len(native) == len(backends) else ", ".join(native) or "none"
-    yield "in place" if len(kernels(attention)) == 1 else "decoded first"
+    uses = {
+        "`get_rows`": partial(ops.get_rows, matrix, zeros(4, dtype="I32")),
+        "`mul_mat`": partial(ops.mul_mat, matrix, x),
+        "`mul_mat_id`": partial(ops.mul_mat_id, cache, x, zeros(4, 1, dtype="I32")),
+        "decoding": partial(ops.cpy, matrix, "F32"),
+        "encoding": partial(ops.cpy, x, dtype),
+    }
+    places = grouped({use: where(build, backends) for use, build in uses.items()})
+    is_in_place = len(kernels(ops.flash_attn_ext(zeros(4, 1, 256), cache, cache))) == 1
+    attention = "reads such K and V in place" if is_in_place else "decodes such K and V first"
+    support = ", and ".join(f"{names} {place}" for place, names in places.items())
+    return f"These support {support}. Attention {attention}."
+
+
+def formats(backends: Sequence[Backend]) -> Iterator[str]:
+    """Yield a list item for each group of formats that are supported alike."""
+    support = {
+        f"{dtype} ({8 * quant.storage_bytes(dtype, [256]) / 256:.3g})": format_support(dtype, backends)
+        for dtype in quant.FORMATS
+    }
+    return (f"- **{names}.** {sentences}" for sentences, names in grouped(support).items())
+
+
+def op_lists(backends: Sequence[Backend]) -> Iterator[str]:
+    """Yield the ops by where they run, and then the primitives of those that are built from others."""
+    wide, many = zeros(1, 1, 576), zeros(5000, 1, 32)
+    outputs = {f"`{name}`": output for name, output in examples().items()}
+    oversized = {
+        "`flash_attn_ext` with head size 576": ops.flash_attn_ext(wide, wide, wide),
+        "`gated_delta_net` with head size 576": ops.gated_delta_net(wide, wide, wide, zeros(1, 1), zeros(1, 1))[0],
+        "`mul_mat_id` with 5,000 experts": ops.mul_mat_id(many, zeros(1, 32), zeros(1, 1, dtype="I32")),
+    }
+    places = {label: where(partial(ops.cont, output), backends) for label, output in (outputs | oversized).items()}
+    yield from (f"These run {place}: {labels}.\n" for place, labels in grouped(places).items())
+    yield "Each op is a primitive, except these, which are built from the primitives shown:\n"
+    used = {label: ", ".join(dict.fromkeys(x.op for x in kernels(output))) for label, output in outputs.items()}
+    composed = {label: names or "none" for label, names in used.items() if f"`{names}`" != label}
+    yield from (f"- {labels}: {names}" for names, labels in grouped(composed).items())
 
 
 def page() -> str:
     backends = open_backend("reference"), open_backend("cpu"), CudaBackend("cuda", Recorder(90))
-    wide, many = zeros(1, 1, 576), zeros(5000, 1, 32)
-    beyond = {
-        "`flash_attn_ext`, heads of 576": ops.flash_attn_ext(wide, wide, wide),
-        "`gated_delta_net`, heads of 576": ops.gated_delta_net(wide, wide, wide, zeros(1, 1), zeros(1, 1))[0],
-        "`mul_mat_id`, 5,000 experts": ops.mul_mat_id(many, zeros(1, 32), zeros(1, 1, dtype="I32")),
-    }
-    op_rows = [
-        (
-            label,
-            *verdicts(partial(ops.cont, output), backends),
-            ", ".join(dict.fromkeys(x.op for x in kernels(output))) or "none",
-        )
-        for label, output in ({f"`{name}`": output for name, output in examples().items()} | beyond).items()
+    blocks = [
+        "# What runs where\n",
+        "`python -m bench.support_table` generates this page by querying the reference, cpu and [cuda](cuda.md) back "
+        "ends. What cuda lacks, or what exceeds its [limits](limits.md#cuda), runs on the CPU with a warning.\n",
+        "## Formats\n",
+        "Bits per weight are in parentheses. Decoding and encoding are `cpy` from and into a format.\n",
+        *formats(backends),
+        "\n## Ops\n",
+        *op_lists(backends),
     ]
-    format_heads = (
-        "Format",
-        "Bits",
-        "`get_rows`",
-        "`mul_mat`",
-        "`mul_mat_id`",
-        "`cpy` from",
-        "`cpy` into",
-        "As keys and values",
-    )
-    return "\n".join(
-        [
-            "# What runs where\n",
-            "`python -m bench.support_table` writes this page from what the back ends report. What CUDA lacks runs on",
-            "the CPU, with a warning. [CUDA](cuda.md#what-has-been-checked) says how its kernels have been checked.\n",
-            "## Formats\n",
-            *table(format_heads, [list(format_row(dtype, backends)) for dtype in quant.FORMATS]),
-            "## Ops\n",
-            *table(("Op", "reference", "cpu", "cuda", "Made of"), op_rows),
-        ]
-    )
-
-
-def table(heads: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    yield from (f"| {' | '.join(row)} |" for row in (heads, ["---"] * len(heads), *rows))
-    yield ""
+    lines = (line for block in blocks for line in block.split("\n"))
+    return "".join(textwrap.fill(x, 120, subsequent_indent="  " * x.startswith("- ")) + "\n" for x in lines)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ EXAMPLES = {
     page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 }
-(CLIENTS, PASSKEY), (RANKS,) = EXAMPLES.pop("examples.md"), EXAMPLES.pop("ranks.md")
+(CLIENTS, PASSKEY), (RANKS,) = EXAMPLES.pop("examples.md"), EXAMPLES.pop("parallelism.md")
 
 
 @pytest.mark.parametrize(
