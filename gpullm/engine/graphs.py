@@ -28,6 +28,13 @@ class StepKey(NamedTuple):
     is_decode: bool = False  # whether it has many sequences with few tokens each
     adapters: tuple[AdapterStack, ...] = ()  # each as often as one token uses members of it
 
+    def covers(self, other: "StepKey") -> bool:
+        """Return whether this graph can run the other's steps, with no worse attention kernel."""
+        has_room = self.tokens >= other.tokens and self.outputs >= other.outputs and self.is_decode <= other.is_decode
+        return has_room and other == self._replace(
+            tokens=other.tokens, outputs=other.outputs, is_decode=other.is_decode
+        )
+
 
 class MovesKey(NamedTuple):
     """The key of the graph that copies and K-shifts slots of one cache group."""

@@ -334,10 +334,8 @@ class ModelRunner:
     def _watching_arena(self) -> Iterator[None]:
         arena_bytes = self._placement.persistent_buffers.arena_bytes
         yield
-        if (
-            self._placement.persistent_buffers.arena_bytes > arena_bytes
-        ):  # the others would keep the smaller arena alive
-            self._drop_programs()
+        if self._placement.persistent_buffers.arena_bytes > arena_bytes:
+            self._drop_programs()  # which would keep the smaller arena alive
 
     def _drop_programs(self) -> None:
         self.programs.clear()
@@ -392,7 +390,13 @@ class ModelRunner:
         for adapters in {tuple(item.adapters) for item in items if item.adapters}:
             used |= Counter(stack for stack in self._stacks for one in adapters if one in stack.members)
         stacks = tuple(stack for stack in self._stacks for _ in range(used[stack]))
-        return StepKey(tokens, outputs, key, top_logprobs, is_decode, stacks)
+        best = StepKey(tokens, outputs, key, top_logprobs, is_decode, stacks)
+        # Planning takes as long as many decode steps of a small model, which streams should not pay for a prefill.
+        is_mixed = len({item.chunk.length > item.chunk.outputs for item in items}) == 2
+        if is_mixed and self.is_batch_invariant and best not in self.programs:
+            larger = (planned for planned in self.programs if planned.covers(best))
+            return min(larger, key=lambda planned: (planned.tokens, planned.outputs), default=best)
+        return best
 
     def _mover(self, key: MovesKey) -> tuple[CacheMoves, Program]:
         if key not in self._movers:

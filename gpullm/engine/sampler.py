@@ -55,7 +55,7 @@ class SamplerTables:
         return self._bitmask_rows[bitmask]
 
     def patches(self, row: int, sampling: DeviceSampling, write: Write) -> list[tuple[float, ...]]:
-        """Return the few entries that bring a row's region up to date, each after its index. Many are written at once."""
+        """Return the few entries that update a row's region, each after its index. Many are written at once."""
         old_tokens, old_values = self._uploaded.get(row, (GREEDY.tokens, GREEDY.adjustments))
         tokens, values = sampling.tokens, sampling.adjustments
         if not len(tokens) or values is old_values:

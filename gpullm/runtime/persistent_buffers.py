@@ -19,6 +19,7 @@ from gpullm.runtime.allocator import pack
 logger = logging.getLogger(__name__)
 
 _LOADING_THREADS = 4  # enough to keep up with a fast disk
+_HUGE_PAGE = 2 << 20
 
 PersistentLeaf = tuple[Tensor, BufferType]
 """A constant or a state, in one kind of memory."""
@@ -73,7 +74,10 @@ class PersistentBuffers:
         buffers: dict[PersistentLeaf, Buffer] = {}
         for (buffer_type, op), group in groups.items():
             sizes = [buffer_type.size(leaf) for leaf, _ in group]
-            buffers.update(zip(group, allocate_together(buffer_type, sizes), strict=True))
+            # Without a gap, every layer's KV cache would reach a new huge page in the same step, and stall it.
+            is_staggered = op == "state" and buffer_type.memory is HOST.memory and max(sizes) > _HUGE_PAGE
+            gap = _HUGE_PAGE // len(sizes) if is_staggered else 0
+            buffers.update(zip(group, allocate_together(buffer_type, sizes, gap), strict=True))
             if self._locks_weights and op == "constant" and buffer_type.memory is HOST.memory:
                 self._lock(buffers[group[0]].base)
 
@@ -127,9 +131,9 @@ def persistent_leaves_of(nodes: Iterable[Tensor], backend: Backend) -> list[Pers
     return list(dict.fromkeys(filter(None, found)))
 
 
-def allocate_together(buffer_type: BufferType, sizes: Sequence[int]) -> list[Buffer]:
+def allocate_together(buffer_type: BufferType, sizes: Sequence[int], gap: int = 0) -> list[Buffer]:
     """Return buffers that are parts of one allocation. One is quicker than many, and lets the host use huge pages."""
-    offsets, total = pack(sizes, ALIGNMENT)
+    offsets, total = pack([size + gap for size in sizes], ALIGNMENT)
     try:
         whole = buffer_type.memory.allocate(total)
     except MemoryError:

@@ -102,6 +102,33 @@ def test_the_pacer_keeps_steps_short_and_chunks_large(decode, token, attention):
     assert pacer.budget(3, 0) == 0, "three decodes take another time, which has to be measured"
 
 
+def test_the_pacer_shrinks_a_deep_chunk_and_recovers_from_a_slow_step():
+    """Prefill attention on a CPU takes as long for 5 tokens as for 16."""
+    pacer, depth, stalls = PrefillPacer(), 0, []
+    while depth < 16_000:
+        count = pacer.budget(1, depth)
+        attention = 1.3e-6 * depth * count if count < 4 else 0.7e-6 * depth * 16 * -(-count // 16)
+        seconds = 4e-3 + 6e-4 * count + attention
+        pacer.record(seconds + 5 * (len(stalls) == 3), 1, count, depth := depth + count)
+        stalls.append(seconds / 4e-3)
+        assert len(stalls) != 8 or count > 16
+    assert max(stalls) < 14
+
+
+def test_a_prefill_beside_a_stream_plans_nothing_that_a_larger_graph_can_run(load, long_model, monkeypatch):
+    (llm := load(long_model)).generate_batch([[5, 6], IDS[1000:1100]], greedy(3))
+    llm.generate([9], greedy(2))
+    gate, planned, budgets = Gate(llm, monkeypatch), set(llm._engine.runner.programs), iter([6, 12, 40, 2, 40])
+    monkeypatch.setattr(llm._engine.scheduler.pacer, "budget", lambda decodes, depth: next(budgets))
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(llm.generate, [1], greedy(8))
+        gate.wait()
+        prefill = submitted(llm, pool, llm.generate, IDS[:100], greedy(1))
+        gate.open()
+    assert [1, 6] in gate.steps and set(llm._engine.runner.programs) == planned
+    assert prefill.result().tokens == load(long_model).generate(IDS[:100], greedy(1)).tokens
+
+
 @pytest.mark.parametrize("batch_tokens", [1, 7, 1500])
 def test_batch_tokens_bounds_every_step(load, long_model, monkeypatch, batch_tokens):
     prompts = [IDS[: 2000 if batch_tokens > 7 else 30], *([token] for token in range(5, 15))]
