@@ -69,7 +69,7 @@ def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width
         task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
         rows: int, columns: int, ids: Pointer, used: int, sharing: int,
     ) -> None:  # fmt: skip
-        tiles, tile_bytes = tile_count(rows), slice_count(columns) * slice_bytes
+        tiles, tile_bytes = tile_count(rows), columns * slice_bytes // SLICE
         run = (tiles + streams - 1) // streams
         for unit in share(task, length[0] * max(used, 1) * run):
             pair, tile = unit // run, unit % run
@@ -97,7 +97,7 @@ def panel_kernel(unpack: Any, product: Callable[[int], Any], widest: int, slice_
         task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
         rows: int, columns: int, route: Pointer, experts: int,
     ) -> None:  # fmt: skip
-        tiles, tile_bytes = tile_count(rows), slice_count(columns) * slice_bytes
+        tiles, tile_bytes = tile_count(rows), columns * slice_bytes // SLICE
         # All tiles lie on one line, each as long as it takes, and a task has those that start in its share of that.
         line = 0
         for expert in range(max(experts, 1)):

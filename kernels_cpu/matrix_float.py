@@ -1,9 +1,9 @@
-"""Kernels for matrices in a float format. A tile is `[columns, 16 rows]`, with its columns padded to a whole slice."""
+"""Kernels for matrices in a float format. A tile is `[columns, 16 rows]`."""
 
 from typing import Any
 
 from kernels_cpu.decoder import column_decoder
-from kernels_cpu.matrix import AHEAD, STREAMS, panel_kernel, slice_count, streaming_kernel
+from kernels_cpu.matrix import AHEAD, STREAMS, panel_kernel, streaming_kernel
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, inline, prefetch, share
 from kernels_cpu.sizes import LANES, SLICE, Recipe
@@ -68,7 +68,7 @@ def get_rows(recipe: Recipe) -> Any:
         for token in share(task, length[0]):
             tile, lane = indexes[token] // LANES, indexes[token] % LANES
             for column in range(columns):
-                store(lanes, decode(matrix + (tile * slice_count(columns) * SLICE + column) * column_bytes), LANES)
+                store(lanes, decode(matrix + (tile * columns + column) * column_bytes), LANES)
                 output[token * columns + column] = lanes[lane]
 
     return kernel

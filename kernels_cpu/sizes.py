@@ -78,8 +78,11 @@ def bounds_quads(code_range: tuple[int, int]) -> bool:
 def pieces(recipe: Recipe) -> list[range]:
     """Return the byte ranges of a block that a tile interleaves.
 
-    Tiles interleave their rows cell by cell, so that one load gives a cell of all 16 rows.
+    Tiles interleave their rows cell by cell, so that one load gives a cell of all 16 rows. A float format's block
+    is one value here, so that a narrow matrix such as a LoRA's is not padded.
     """
+    if not recipe.codes:
+        return [range(recipe.cells[0][1])]
     return [range(offset, offset + width) for offset, width in map(recipe.cells.__getitem__, tile_offsets(recipe))]
 
 

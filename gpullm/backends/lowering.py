@@ -11,7 +11,9 @@ from gpullm.graph.ops.views import broadcast_layout, reshape
 
 def streams_weights(node: Tensor, max_tokens: int) -> bool:
     """Return whether a matmul has so few tokens for each matrix that a mat-vec for each token is the quicker way."""
-    is_sparse = "ids" in node.input_names and node.rows <= node.input("matrix").shape[0]
+    matrix = node.input("matrix")
+    rows_each = 2 if matrix.options.get("stacks_dense_adapters") else 1  # a LoRA is too small to repay sorting
+    is_sparse = "ids" in node.input_names and node.rows <= rows_each * matrix.shape[0]
     return node.shape[0] <= max_tokens or is_sparse
 
 

@@ -60,10 +60,7 @@ class Placement:
         for node, layer in layers_of(nodes).items():
             # What lies between two expert matmuls stays with them, and saves two transfers.
             is_between = node.inputs and among_cpu_experts.issuperset(node.inputs)
-            has_experts = node.definition.is_expert_matmul and not node.input("matrix").options.get(
-                "stacks_dense_adapters"
-            )
-            if is_between or (has_experts and layer in self._cpu_experts):
+            if is_between or (layer in self._cpu_experts and _multiplies_experts(node)):
                 among_cpu_experts.add(node)
                 sites[node] = self._cpu
             else:
@@ -97,6 +94,11 @@ def layers_of(nodes: Sequence[Tensor]) -> dict[Tensor, int | None]:
         latest = max((x for x in node.inputs if layers[x] is not None), key=place.__getitem__, default=None)
         layers[node] = own[0] if own else layers[latest] if latest else None
     return layers
+
+
+def _multiplies_experts(node: Tensor) -> bool:
+    """Return whether a node is a matmul by a model's experts. A stack of LoRAs runs as the same op."""
+    return node.definition.is_expert_matmul and not node.input("matrix").options.get("stacks_dense_adapters")
 
 
 def _supports(backend: Backend, node: Tensor) -> bool:
