@@ -94,7 +94,7 @@ def _pretending(execute: Callable[[KernelLaunch], None]) -> Callable[[KernelLaun
 
     def array(address: int, dtype: type, *shape: int) -> np.ndarray:
         memory = (ctypes.c_char * (4 * int(np.prod(shape)))).from_address(address)
-        return np.frombuffer(memory, dtype).reshape(shape)
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
     def pretend(launch: KernelLaunch) -> None:
         if launch.entry.name in ("count_up", "running_sum"):

@@ -8,5 +8,5 @@
 | `card` | Memory, streams, events, graphs and time |
 | `ptx`, `interpreter` and `machine/` | The chip |
 
-`process` puts those in place in a new process. docs/standin.md says what they check and what they cannot.
+`process` puts those in place in a new process. docs/testing.md says what they check and what they cannot.
 """
