@@ -21,7 +21,7 @@ import numpy as np
 from bench import gpu_speed
 from bench.shapes import SHAPES
 from bench.sweep_work import Attention, Inputs
-from bench.synthetic import dequantize, random_matrix, write_for_timing, write_model
+from bench.synthetic import dequantize, random_matrix, write_for_timing
 from gpullm import LLM, DeviceError
 from gpullm.backends import open_backend
 from gpullm.backends.cores import usable_cores
@@ -51,6 +51,8 @@ def device(folder: Path) -> Findings:
 
 def agreement(folder: Path) -> Findings:
     """Each bucket runs twice, so that its second step is a replay with other inputs than were captured."""
+    from tests.models.tiny import write_model
+
     chunks = np.split(np.random.default_rng(0).integers(0, 300, 240), np.cumsum([70, 90, 20, 30, 9, 12, 3, 2, 1, 1, 1]))
     faults = []
     for dtype, tolerance in (("F32", 3e-3), ("Q4_0", 0.05)):

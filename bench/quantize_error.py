@@ -15,10 +15,11 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from bench import synthetic
 from bench.accuracy import divergence
 from bench.passages import PASSAGES
 from bench.peer import VERSION, Peer
+from bench.shapes import Shape
+from bench.synthetic import dequantize, write_for_timing
 from gpullm import Tokenizer
 from gpullm.backends.cores import usable_cores
 from gpullm.conversion.mixes import canonical_mix, file_type
@@ -28,7 +29,7 @@ from gpullm.files import GgufFile
 from gpullm.progress import no_progress
 
 USUAL = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q4_0")
-SHAPE = synthetic.Shape(8, 512, 1536, heads=8, kv_heads=2, vocabulary=2048, context=2048)
+SHAPE = Shape(8, 512, 1536, heads=8, kv_heads=2, vocabulary=2048, context=2048)
 
 
 def quantize_with_llama_cpp(model: Path, output: Path, mix: str, options: Options) -> None:
@@ -49,9 +50,7 @@ def logits_of(path: Path, length: int, threads: int) -> list[np.ndarray]:
 def weight_error(original: GgufFile, quantized: GgufFile) -> float:
     squares = count = 0.0
     for name in original.tensors:
-        before, after = (
-            synthetic.dequantize(file.data(name), file.tensors[name].dtype) for file in (original, quantized)
-        )
+        before, after = (dequantize(file.data(name), file.tensors[name].dtype) for file in (original, quantized))
         squares, count = squares + np.square(after - before).sum(dtype=np.float64), count + before.size
     return float(np.sqrt(squares / count))
 
@@ -92,7 +91,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model = arguments.model or synthetic.write_model(folder / "random.gguf", SHAPE, "F16")
+        model = arguments.model or write_for_timing(folder / "random.gguf", SHAPE, "F16", pure=True)
         truth = logits_of(model, arguments.tokens, arguments.threads)
         print(f"{model.name}, {sum(map(len, truth))} tokens, beside {VERSION}. A ratio is ours over llama.cpp's.\n")
         print(

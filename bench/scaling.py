@@ -24,7 +24,7 @@ import numpy as np
 import tokenizers
 
 from bench.shapes import Gemma2, Mamba, Shape
-from bench.synthetic import write_model
+from bench.synthetic import write_for_timing
 from bench.vocabularies import SCHEMES, Merges, vocabulary, write_vocabulary
 from gpullm import LLM, SamplingParams, Tokenizer
 
@@ -124,7 +124,7 @@ def trained_merges(text: str) -> Merges:
 
 def rows(folder: Path) -> Iterator[Row]:
     for kind, shape in MODELS.items():
-        file = write_model(folder / f"{kind}.gguf", shape, "F32")
+        file = write_for_timing(folder / f"{kind}.gguf", shape, "F32", pure=True)
         attending = "10 to 100" if kind == "attention" else "10"
         yield Row(f"Tokens of a prompt, {kind}", long_prompt, file, 3200, attending)
         yield Row(f"Tokens streamed, {kind}", long_stream, file, 500, attending)

@@ -9,11 +9,11 @@ format, or any format with --pure, is that of every matrix.
 import argparse
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import gguf
 import numpy as np
@@ -34,18 +34,16 @@ BEYOND_GGUF = ("Q1_0", "Q2_0", "F8_E4M3")
 _SCALE_PLACES = {"Q2_K": -2, "Q3_K": -1, "Q6_K": -1, "TQ1_0": -1, "TQ2_0": -1}
 _MINIMUM_SCALES = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q4_1": -7.5, "Q5_1": -15.5}
 
-# The bounds of the tensors that are neither matrices nor the weights of norms, by a pattern in their names.
-_TABLES = {
-    r"ssm_dt\.bias|time_mix_decay\.": (-4, 0),  # so that some states last for many tokens
-    r"\.bias|token_types|time_mix_first": (-0.3, 0.3),
+VALUE_RANGES = {
+    r"ssm_dt\.bias": (-4, 0),  # so that some states last for many tokens
+    r"\.bias": (-0.3, 0.3),
     r"ssm_a$": (-2, -0.1),
     r"ssm_conv1d": (-1, 1),
-    r"gate_inp_shexp": (-0.1, 0.1),
-    r"_lerp_": (0, 1),
-    r"attn_sinks|attn_rel_b": (-3, 3),
-    r"rope_f": (1, 8),
 }
-_UNQUANTIZED = r"gate_inp|time_mix_(decay_)?w[12]"
+"""The value ranges of tensors that are neither matrices nor norm weights, by name pattern. The first match wins."""
+
+UNQUANTIZED = r"gate_inp"
+"""The name pattern of the matrices that stay in F32: the MoE routers."""
 
 
 def dequantize(data: np.ndarray, dtype: str) -> np.ndarray:
@@ -94,45 +92,13 @@ def _e4m3(values: np.ndarray) -> np.ndarray:
     return values.astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
-def random_table(random: np.random.Generator, name: str, sizes: tuple[int, ...]) -> np.ndarray | None:
+def random_table(
+    random: np.random.Generator, name: str, sizes: tuple[int, ...], ranges: Mapping[str, tuple[float, float]]
+) -> np.ndarray | None:
     """The float32 values of a tensor that is no matrix."""
     others = (0.5, 1.5) if len(sizes) == 1 else None
-    bounds = next((bounds for pattern, bounds in _TABLES.items() if re.search(pattern, name)), others)
+    bounds = next((bounds for pattern, bounds in ranges.items() if re.search(pattern, name)), others)
     return None if bounds is None else random.uniform(*bounds, sizes).astype(np.float32)
-
-
-def write_model(
-    path: Path,
-    shape: Shape,
-    dtype: str | Callable[[str], str],
-    *,
-    seed: int = 0,
-    metadata: Mapping[str, Any] | None = None,
-    tensors: Mapping[str, np.ndarray | None] | None = None,
-) -> Path:
-    """A small model with random weights, which llama.cpp also loads.
-
-    `dtype` is the matrices' format, or gives it for each name. `metadata` and `tensors` (float32) add entries or
-    replace them, and a value of None leaves one out.
-    """
-    random = np.random.default_rng(seed)
-    file = _begin(path, {**shape.metadata(), **(metadata or {})})
-    for name, dimensions in shape.tensors().items():
-        if name in (tensors or {}):
-            continue
-        if (table := random_table(random, name, dimensions)) is not None:
-            file.add_tensor(name, table * np.float32(shape.gain(name)))
-        else:
-            chosen = "F32" if re.search(_UNQUANTIZED, name) else dtype if isinstance(dtype, str) else dtype(name)
-            *rows, columns = dimensions
-            matrix = random_matrix(random, chosen, math.prod(rows), columns, shape.gain(name) * columns**-0.5)
-            # Given uint8, the writer would look up the type's sizes, and it does not know every type.
-            file.add_tensor(name, matrix.view(np.int8), dimensions, cast(Any, quant.TYPE_CODES[chosen]))
-    for name, array in (tensors or {}).items():
-        if array is not None:
-            file.add_tensor(name, array)
-    finish(file)
-    return path
 
 
 def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False) -> Path:
@@ -143,13 +109,13 @@ def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False)
         types = {tensor: choice.dtype for tensor, choice in choices.items()}
         metadata["general.file_type"] = mixes.file_type(name)
     elif name in quant.FORMATS or name in quant.FLOAT_TYPES:
-        types = {tensor: name for tensor in shapes if not re.search(_UNQUANTIZED, tensor)}
+        types = {tensor: name for tensor in shapes if not re.search(UNQUANTIZED, tensor)}
     else:
         choices_text = ", ".join(sorted({*quant.FORMATS, *quant.FLOAT_TYPES, *(() if pure else mixes.MIXES)}))
         raise ValueError(f"there is no type {name}; the choices are {choices_text}")
     random, streams = np.random.default_rng(0), []
     for tensor, dimensions in shapes.items():
-        if (table := random_table(random, tensor, dimensions)) is not None:
+        if (table := random_table(random, tensor, dimensions, VALUE_RANGES)) is not None:
             streams.append(writer.TensorStream(tensor, "F32", dimensions, [table * np.float32(shape.gain(tensor))]))
             continue
         dtype = types.get(tensor, "F32")
@@ -158,7 +124,7 @@ def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False)
         chunks = random_chunks(random, dtype, math.prod(dimensions), shape.gain(tensor) * dimensions[-1] ** -0.5)
         streams.append(writer.TensorStream(tensor, dtype, dimensions, chunks))
     # The `gguf` package encodes metadata but cannot stream a tensor, and gpullm's writer is the other way round.
-    finish(_begin(path, metadata))
+    finish(start_writer(path, metadata))
     writer.write(path, GgufFile(path).entries(), streams, gguf.GGUF_DEFAULT_ALIGNMENT)
     return path
 
@@ -177,7 +143,7 @@ def _pool(dtype: str, spread: float) -> np.ndarray:
     return values.reshape(_POOL_VALUES // quant.block_values(dtype), -1)
 
 
-def _begin(path: Path, metadata: dict[str, Any]) -> gguf.GGUFWriter:
+def start_writer(path: Path, metadata: dict[str, Any]) -> gguf.GGUFWriter:
     file = gguf.GGUFWriter(path, metadata["general.architecture"], use_temp_file=True)
     for key, given in metadata.items():
         value = given.tolist() if isinstance(given, np.ndarray) else given

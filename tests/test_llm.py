@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM, ContextOverflowError, DeviceError, ModelError, SamplingParams
+from tests.models.tiny import write_model
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
 

@@ -11,9 +11,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM, CancelledError, ModelError
 from gpullm.files.input_file import InputFile
+from tests.models.tiny import write_model
 
 SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=401, context=40, experts=3, used_experts=2)
 

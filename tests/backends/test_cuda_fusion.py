@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bench.recorder import bound_launches
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm.backends import open_backend
 from gpullm.backends.multi_output import results_of
 from gpullm.files import ModelFile
@@ -20,6 +20,7 @@ from tests.backends.guards import compute_guarded
 from tests.backends.op_cases.table import FLOAT16, FLOAT32, INT8, Maker
 from tests.comparing import compute, relative_error
 from tests.models import tiny
+from tests.models.tiny import write_model
 
 pytestmark = pytest.mark.cuda
 

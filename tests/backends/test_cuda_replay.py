@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM, SamplingParams
 from gpullm.backends import open_backend
 from kernels_cuda import rows
+from tests.models.tiny import write_model
 
 pytestmark = pytest.mark.cuda
 

@@ -10,9 +10,10 @@ from torch._subclasses import FakeTensorMode
 
 from bench import gpu_speed, torch_peers
 from bench.gpu_speed import Contest, Entry
-from bench.synthetic import SHAPES, write_model
+from bench.shapes import SHAPES
 from bench.turns import AbsentError
 from gpullm import LLM
+from tests.models.tiny import write_model
 
 pytestmark = pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="on a GPU, run the benchmark itself")
 

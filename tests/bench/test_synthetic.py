@@ -4,7 +4,8 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.synthetic import SHAPES, dequantize, write_for_timing
+from bench.shapes import SHAPES
+from bench.synthetic import dequantize, write_for_timing
 from gpullm import LLM
 
 SHAPE = dataclasses.replace(SHAPES["tiny"], width=256, feed_forward=512)

@@ -6,9 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM, ModelError
 from gpullm.benchmark import Bench, Ceilings, Measurement, Workload, room_for
+from tests.models.tiny import write_model
 
 SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=900, context=1024)
 

@@ -6,9 +6,10 @@ import jsonschema
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM, Chat, SamplingParams
 from tests.chat.replies import SAMPLE_FORMATS, TOOLS, tool
+from tests.models.tiny import write_model
 
 HERMES = SAMPLE_FORMATS["hermes"]
 SCRIPT = f"{HERMES.thought}Wait, é.\n{HERMES.calls}{HERMES.second}"

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm.cli import main
+from tests.models.tiny import write_model
 
 SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=900, context=64)
 

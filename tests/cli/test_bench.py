@@ -8,8 +8,9 @@ from functools import partial
 import pytest
 
 import gpullm
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm.benchmark import Ceilings
+from tests.models.tiny import write_model
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,9 @@ import sys
 import pytest
 import torch
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM
+from tests.models.tiny import write_model
 
 SHAPE = Shape(5, 64, 96, heads=2, kv_heads=1, vocabulary=900, context=64, experts=4, used_experts=2)
 

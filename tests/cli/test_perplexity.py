@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import pytest
 
-from bench.synthetic import write_model
 from tests.cli.conftest import SHAPE
 from tests.engine import small
 from tests.models import tiny
+from tests.models.tiny import write_model
 
 TEXT = codecs.decode(this.s, "rot13") + " </s>"  # the Zen of Python, and what must stay text
 

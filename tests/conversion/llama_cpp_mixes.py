@@ -11,7 +11,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from bench.synthetic import Shape
+from bench.shapes import Shape
 from gpullm.conversion.mixes import MIXES
 from gpullm.files import GgufFile, Metadata, writer
 from tests.models import tiny

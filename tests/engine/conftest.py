@@ -1,8 +1,8 @@
 import pytest
 
-from bench.synthetic import write_model
 from gpullm import LLM
 from tests.engine.small import SHAPE
+from tests.models.tiny import write_model
 
 
 @pytest.fixture(scope="session")

@@ -43,10 +43,10 @@ if __name__ == "__main__":
     import llama_cpp
 
     from bench.peer import Peer
-    from bench.synthetic import write_model
     from gpullm import Tokenizer
     from gpullm.conversion import locate
     from gpullm.progress import no_progress
+    from tests.models.tiny import write_model
 
     def peer(path):
         return Peer(path, context=256, threads=1, flash_attention=False, float32_cache=True)

@@ -6,7 +6,8 @@ from dataclasses import replace
 import gguf
 import numpy as np
 
-from bench.synthetic import Shape, finish
+from bench.shapes import Shape
+from bench.synthetic import finish
 from gpullm import SamplingParams
 from tests.comparing import relative_error
 from tests.models import tiny

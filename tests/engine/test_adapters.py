@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.synthetic import write_model
 from gpullm import LLM, DeviceError, ModelError, SamplingParams, UnsupportedError
 from gpullm.backends import HOST
 from gpullm.files import GgufFile
@@ -15,6 +14,7 @@ from tests.comparing import relative_error
 from tests.engine import llama_cpp_logits as stored
 from tests.engine.small import IDS, SHAPE, TOKENS, greedy, lora_tensors, watched, write_control_vector, write_lora
 from tests.models import formats, tiny
+from tests.models.tiny import write_model
 
 
 @pytest.fixture

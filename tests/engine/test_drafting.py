@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.synthetic import write_model
 from gpullm import ModelError, SamplingParams
 from gpullm.files import GgufFile
 from gpullm.quant import decode
 from tests.engine.small import SHAPE, TOKENS, assert_nothing_is_held, greedy
+from tests.models.tiny import write_model
 
 # With few tokens to choose from, the text repeats itself, and lookups are often right and often wrong.
 FEW = dict.fromkeys(range(260, 264), 30.0)

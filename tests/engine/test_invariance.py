@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bench.synthetic import write_model
 from tests.engine.small import IDS, greedy, lora_tensors, watched, write_lora
 from tests.models import tiny
+from tests.models.tiny import write_model
 
 CONTEXT = 1400  # so that splits grow beyond their shortest length
 LONG_WINDOW = 333  # which spans several splits, and is no multiple of a block

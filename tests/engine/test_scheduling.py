@@ -10,11 +10,11 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 
-from bench.synthetic import write_model
 from gpullm import CancelledError, ContextOverflowError, ModelError, SamplingParams
 from gpullm.engine.batch import BatchKey
 from gpullm.engine.tasks import Evaluation
 from tests.engine.small import SHAPE, TOKENS, Gate, assert_nothing_is_held, greedy, lora_tensors, write_lora
+from tests.models.tiny import write_model
 
 
 def tokens_of(completions):

@@ -7,13 +7,13 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.synthetic import write_model
 from gpullm import LLM, ContextOverflowError, ModelError, UnsupportedError
 from gpullm.engine import state_file
 from gpullm.files import GgufFile, weights_digest
 from tests.comparing import relative_error
 from tests.engine.small import SHAPE, TOKENS, assert_nothing_is_held, lora_tensors, write_lora
 from tests.models import tiny
+from tests.models.tiny import write_model
 
 
 @pytest.fixture

@@ -10,13 +10,13 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.synthetic import write_model
 from gpullm import LLM, ModelError
 from gpullm.engine.state_file import VERSION
 from gpullm.files.writer import uint32
 from tests.comparing import relative_error
 from tests.engine.small import lora_tensors, write_lora
 from tests.models import tiny
+from tests.models.tiny import write_model
 
 FOLDER = Path(__file__).with_name("stored_states")
 CACHE_TYPES = {"llama": "q8_0", "gemma2": "f16", "mamba": "f16", "t5": "bf16"}

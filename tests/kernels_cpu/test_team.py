@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
-from bench.synthetic import SHAPES, write_model
+from bench.shapes import SHAPES
 from gpullm import LLM
 from gpullm.storage import kernel_cache
 from kernels_cpu.library import Library
 from kernels_cpu.team import Launch, Team
 from tests.comparing import relative_error
+from tests.models.tiny import write_model
 
 
 @pytest.mark.parametrize(("threads", "fewer"), [(1, 1), (2, 1), (9, 3)])

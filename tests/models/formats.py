@@ -9,8 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.synthetic import Shape, dequantize, write_model
+from bench.shapes import Shape
+from bench.synthetic import dequantize
 from gpullm.files import GgufFile
+from tests.models.tiny import write_model
 
 STORED = Path(__file__).with_suffix(".npz")
 

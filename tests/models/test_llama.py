@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 import transformers
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM, ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.models.rope import Rope
 from gpullm.models.settings import Settings
 from tests.comparing import relative_error
 from tests.models import formats
+from tests.models.tiny import write_model
 
 SMALL = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=270, context=700)
 

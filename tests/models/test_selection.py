@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM
 from tests.comparing import relative_error
 from tests.engine.small import greedy, watched
 from tests.models import tiny
+from tests.models.tiny import write_model
 
 
 def tokens_by_matrix(llm):

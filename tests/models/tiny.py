@@ -4,6 +4,8 @@
 """
 
 import atexit
+import math
+import re
 import shutil
 import tempfile
 from dataclasses import replace
@@ -13,16 +15,27 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bench import shapes
-from bench.synthetic import random_table, write_model
+from bench.shapes import Gemma2, Mamba, Qwen3, Qwen3Moe, Qwen35, Shape
+from bench.synthetic import UNQUANTIZED, VALUE_RANGES, finish, random_matrix, random_table, start_writer
 from gpullm.files import GgufFile
-from gpullm.quant import decode
+from gpullm.quant import TYPE_CODES, decode
+from tests.models import shapes
 
 VOCABULARY, CONTEXT, WINDOW, WIDTH = 270, 512, 8, 128
 
+_VALUE_RANGES = VALUE_RANGES | {
+    r"time_mix_decay\.": (-4, 0),  # so that some states last for many tokens
+    r"token_types|time_mix_first": (-0.3, 0.3),
+    r"gate_inp_shexp": (-0.1, 0.1),
+    r"_lerp_": (0, 1),
+    r"attn_sinks|attn_rel_b": (-3, 3),
+    r"rope_f": (1, 8),
+}
+_UNQUANTIZED = rf"{UNQUANTIZED}|time_mix_(decay_)?w[12]"
+
 
 class Row(NamedTuple):
-    shape: shapes.Shape
+    shape: Shape
     keys: dict = {}  # noqa: RUF012  (without the architecture's name)
     extras: dict = {}  # noqa: RUF012  (the sizes of further tensors)
     task: str = "logits"  # or "vectors" or "scores"
@@ -56,31 +69,31 @@ _AS_LLAMA_CPP = {"hidden_activation": "gelu_new"}  # which it runs whatever the 
 _CLASSIFIER = {"cls.weight": (WIDTH, WIDTH), "cls.bias": (WIDTH,), "cls.output.weight": (1, WIDTH)}
 
 ROWS = {
-    "llama": Row(_sized(shapes.Shape), {"rope.freq_base": 5e5}, {"rope_freqs.weight": (16,)}),
-    "mixtral": Row(_sized(shapes.Shape, **_EXPERTS)),
+    "llama": Row(_sized(Shape), {"rope.freq_base": 5e5}, {"rope_freqs.weight": (16,)}),
+    "mixtral": Row(_sized(Shape, **_EXPERTS)),
     "mistral3": Row(
         _narrow(shapes.Mistral3),
         _scaling("yarn", factor=16.0, original_context_length=7, yarn_log_multiplier=1.0)
         | {"attention.temperature_scale": 0.3},
     ),
     "qwen2": Row(_sized(shapes.Qwen2), _YARN),
-    "qwen3": Row(_narrow(shapes.Qwen3)),
+    "qwen3": Row(_narrow(Qwen3)),
     "qwen3-embedder": Row(
-        _narrow(shapes.Qwen3, tied=True),
+        _narrow(Qwen3, tied=True),
         {"pooling_type": 3, "embedding_length_out": 96},
         {"dense_2.weight": (96, WIDTH), "dense_2.bias": (96,)},
         "vectors",
     ),
     "qwen3-reranker": Row(
-        _narrow(shapes.Qwen3, tied=True),
+        _narrow(Qwen3, tied=True),
         {"pooling_type": 4, "classifier.output_labels": ["yes", "no"]},
         {"cls.output.weight": (2, WIDTH)},
         "scores",
     ),
-    "qwen3moe": Row(_narrow(shapes.Qwen3Moe, **_EXPERTS)),
-    "qwen35": Row(_hybrid(shapes.Qwen35, 4)),
+    "qwen3moe": Row(_narrow(Qwen3Moe, **_EXPERTS)),
+    "qwen35": Row(_hybrid(Qwen35, 4)),
     "qwen35moe": Row(_hybrid(shapes.Qwen35Moe, 3, period=2, **_EXPERTS)),
-    "gemma2": Row(_gemma(shapes.Gemma2), {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma2": Row(_gemma(Gemma2), {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": Row(_gemma(shapes.Gemma3, 6), {"rope.freq_base": 1e6, **_scaling("linear", factor=8.0)}),
     "gemma4": Row(_gemma(shapes.Gemma4, 4, period=2, sharing_layers=2, layer_input=32), _GEMMA4),
     "gemma4-experts": Row(_gemma(shapes.Gemma4, heads=4, kv_heads=4, period=2, wide_key_heads=2, **_EXPERTS), _GEMMA4),
@@ -88,8 +101,8 @@ ROWS = {
     "phi3-long": Row(_sized(shapes.Phi3), _PHI | {"rope.scaling.original_context_length": 4}, _LONG_ROPE),
     "gpt2": Row(_sized(shapes.Gpt2, kv_heads=4, tied=True)),
     "gpt-oss": Row(_narrow(shapes.GptOss, window=WINDOW, **_EXPERTS), _YARN),
-    "mamba": Row(_headless(shapes.Mamba, feed_forward=0)),
-    "falcon-mamba": Row(_headless(shapes.Mamba, feed_forward=0), {"ssm.dt_b_c_rms": True}),
+    "mamba": Row(_headless(Mamba, feed_forward=0)),
+    "falcon-mamba": Row(_headless(Mamba, feed_forward=0), {"ssm.dt_b_c_rms": True}),
     "rwkv6": Row(_headless(shapes.Rwkv6, state_size=32), {"rescale_every_n_layers": 1}),
     "rwkv6-unfused": Row(_headless(shapes.Rwkv6, 1, state_size=32, is_fused=False)),
     "bert": Row(_bert, _AS_LLAMA_CPP | {"pooling_type": 1}, task="vectors"),
@@ -111,22 +124,48 @@ ROWS = {
 
 # The largest Gemmas scale their scores in a way of their own, and are known by their number of layers.
 DEEP_ROWS = {
-    "gemma2-27b": Row(_gemma(shapes.Gemma2, 46, feed_forward=16, heads=1, head_size=8)),
+    "gemma2-27b": Row(_gemma(Gemma2, 46, feed_forward=16, heads=1, head_size=8)),
     "gemma3-27b": Row(_gemma(shapes.Gemma3, 62, feed_forward=16, heads=1, head_size=8)),
 }
 # Mixes of cache groups that llama.cpp does not run. Qwen 3.5's even layers are recurrent here.
 MIXED_ROWS = {
-    "two-windows": Row(_sized(shapes.Shape, 3), {"attention.sliding_window": [WINDOW, 0, 3]}),
-    "every-cache": Row(_hybrid(shapes.Qwen35, 6, period=2), {"attention.sliding_window": [0, 3, 0, 0, 0, WINDOW]}),
+    "two-windows": Row(_sized(Shape, 3), {"attention.sliding_window": [WINDOW, 0, 3]}),
+    "every-cache": Row(_hybrid(Qwen35, 6, period=2), {"attention.sliding_window": [0, 3, 0, 0, 0, WINDOW]}),
 }
 EVERY_ROW = ROWS | DEEP_ROWS
+
+
+def write_model(path, shape, dtype, *, seed=0, metadata=None, tensors=None):
+    """Write a small model of any shape with seeded weights, which llama.cpp also loads, and return its path.
+
+    `dtype` is the matrices' format, or a function from a tensor's name to its format. `metadata` and `tensors`
+    (float32) add or replace entries, and a value of None leaves one out.
+    """
+    random = np.random.default_rng(seed)
+    file = start_writer(path, {**shape.metadata(), **(metadata or {})})
+    for name, dimensions in shape.tensors().items():
+        if name in (tensors or {}):
+            continue
+        if (table := random_table(random, name, dimensions, _VALUE_RANGES)) is not None:
+            file.add_tensor(name, table * np.float32(shape.gain(name)))
+        else:
+            chosen = "F32" if re.search(_UNQUANTIZED, name) else dtype if isinstance(dtype, str) else dtype(name)
+            *rows, columns = dimensions
+            matrix = random_matrix(random, chosen, math.prod(rows), columns, shape.gain(name) * columns**-0.5)
+            # Given uint8, the writer would look up the type's sizes, and it does not know every type.
+            file.add_tensor(name, matrix.view(np.int8), dimensions, TYPE_CODES[chosen])
+    for name, array in (tensors or {}).items():
+        if array is not None:
+            file.add_tensor(name, array)
+    finish(file)
+    return path
 
 
 def write(destination, name, *, dtype="F32", keys=None, tensors=None):
     """A row's file, with changes: `keys` are as a row's, and `tensors` as for `write_model`."""
     row, random, extras = (EVERY_ROW | MIXED_ROWS)[name], np.random.default_rng(1), {}
     for extra, sizes in row.extras.items():
-        table = random_table(random, extra, sizes)
+        table = random_table(random, extra, sizes, _VALUE_RANGES)
         extras[extra] = random.normal(0, sizes[-1] ** -0.5, sizes).astype(np.float32) if table is None else table
     metadata = row.metadata(row.keys | (keys or {}))
     return write_model(destination, row.shape, dtype, metadata=metadata, tensors=extras | (tensors or {}))

@@ -10,8 +10,8 @@ import httpx
 import psutil
 import pytest
 
-from bench.synthetic import write_model
 from tests.cli.conftest import SHAPE
+from tests.models.tiny import write_model
 from tests.ranks.cluster import run_command
 
 TORCHRUN = [

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench.rank_speed import layer_bytes
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import DeviceError, SamplingParams
 from tests.comparing import relative_error
 from tests.engine.small import (
@@ -22,6 +22,7 @@ from tests.engine.small import (
     write_lora,
 )
 from tests.models import tiny
+from tests.models.tiny import write_model
 
 DENSE = Shape(3, tiny.WIDTH, 96, heads=6, kv_heads=3, head_size=32, vocabulary=tiny.VOCABULARY, context=tiny.CONTEXT)
 SHAPES = {"dense": DENSE, "experts": replace(DENSE, experts=5, used_experts=2)}

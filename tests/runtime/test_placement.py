@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM, CancelledError, DeviceError, UnsupportedError, devices
 from gpullm.backends import cuda
 from gpullm.engine.graphs import StepKey
 from tests.comparing import relative_error
+from tests.models.tiny import write_model
 
 pytestmark = pytest.mark.cuda
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from bench.recorder import Recorder
-from bench.synthetic import Shape, random_matrix, write_model
+from bench.shapes import Shape
+from bench.synthetic import random_matrix
 from gpullm.backends import open_backend
 from gpullm.backends.cuda import CudaBackend
 from gpullm.files import ModelFile
@@ -16,6 +17,7 @@ from gpullm.models import load_model
 from gpullm.runtime import Placement, Program
 from tests.backends.guards import address
 from tests.comparing import compute, relative_error
+from tests.models.tiny import write_model
 
 SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=300, context=64, tied=True)
 

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.synthetic import SHAPES, write_model
+from bench.shapes import SHAPES
+from tests.models.tiny import write_model
 from tests.sampling.vocabulary import EOS, EOT, IDS, SIZE, WORDS, entries
 
 STORED = Path(__file__).with_name("llama_cpp_cases.npz")

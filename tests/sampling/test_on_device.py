@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from gpullm import LLM, SamplingParams, Tokenizer
 from gpullm.backends import open_backend
 from gpullm.engine.batch import BatchItem
@@ -13,6 +13,7 @@ from gpullm.graph import placeholder
 from gpullm.kv_cache import ScheduledChunk
 from gpullm.runtime import Placement, Program
 from gpullm.sampling import SamplerFactory
+from tests.models.tiny import write_model
 
 pytestmark = pytest.mark.cuda
 

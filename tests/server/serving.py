@@ -9,9 +9,9 @@ from dataclasses import replace
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.synthetic import write_model
 from gpullm.server import Access, Service, listen, web_server
 from tests.engine.small import SHAPE
+from tests.models.tiny import write_model
 
 NAME = "owner/small:F32"
 CONTEXT = 256

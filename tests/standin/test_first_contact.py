@@ -11,7 +11,6 @@ import pytest
 
 from bench.shapes import SHAPES
 from bench.standin.errors import CudaError, Status
-from bench.synthetic import write_model
 from gpullm import LLM, CancelledError, DeviceError, SamplingParams, devices
 from gpullm.backends import BufferType, cuda, open_backend
 from gpullm.backends.cuda import self_check
@@ -22,6 +21,7 @@ from kernels_cuda import gpu
 from tests.backends.op_cases.table import Maker, odd_columns
 from tests.engine.small import lora_tensors, write_lora
 from tests.models import tiny
+from tests.models.tiny import write_model
 
 pytestmark = pytest.mark.standin
 

@@ -5,9 +5,10 @@ import re
 
 import pytest
 
-from bench.synthetic import Shape, write_model
+from bench.shapes import Shape
 from bench.vocabularies import SCHEMES, as_metadata
 from gpullm import LLM, Infill, SamplingParams, UnsupportedError
+from tests.models.tiny import write_model
 from tests.tokenizers.llama_cpp_ids import family
 from tests.tokenizers.samples import small
 
