@@ -23,17 +23,20 @@ LENGTH = 512
 
 
 def divergence(expected: np.ndarray, actual: np.ndarray) -> float:
+    """Return the mean KL divergence, in nats, of the logits `actual` from the logits `expected`."""
     truth, other = (torch.from_numpy(logits).double().log_softmax(-1) for logits in (expected, actual))
     return float((truth.exp() * (truth - other)).sum(-1).mean())
 
 
 def logits_of(append: Callable[..., np.ndarray], tokens: Sequence[int], chunk: int) -> np.ndarray:
+    """Append tokens `chunk` at a time, and return the logits after every token."""
     return np.concatenate([append(tokens[at : at + chunk], all_logits=True) for at in range(0, len(tokens), chunk)])
 
 
 def main() -> None:
+    """Print the table of divergences."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("checkpoint", help="the model that the files were made from")
+    parser.add_argument("checkpoint", help="The checkpoint that the files were converted from.")
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()

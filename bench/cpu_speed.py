@@ -1,4 +1,4 @@
-"""Prefill and decode on the CPU, beside llama.cpp on the same files and threads.
+"""Time prefill and decode on the CPU against llama.cpp, with the same files and threads.
 
     python -m bench.cpu_speed MODEL ... [--work prefill decode batch depth] [--json FILE]
 
@@ -34,12 +34,12 @@ from gpullm.benchmark.ceilings import seconds
 
 MODELS = ("llama-3.2-1b:Q4_K_M", "qwen3.5-0.8b:Q4_K_M", "qwen3moe-1b:Q4_K_M")
 
-_PATIENCE = 3600  # seconds for one turn, of which the first fills the cache
+_TIMEOUT_SECONDS = 3600  # for one round, of which the first also fills the KV cache
 _VOCABULARY = 256  # the ids that every model has. Sequences get different ones, as they may choose experts.
 
 
 class Work(NamedTuple):
-    """Each sequence has `depth` tokens in its cache, gets `prompt` more at once, and then `steps - 1` one by one."""
+    """A workload. Each sequence has `depth` tokens cached, prefills `prompt` more, and decodes `steps - 1`."""
 
     prompt: int = 1
     steps: int = 1
@@ -48,6 +48,7 @@ class Work(NamedTuple):
 
     @property
     def length(self) -> int:
+        """The number of new tokens in each sequence."""
         return self.prompt + self.steps - 1
 
     def __str__(self) -> str:
@@ -56,12 +57,13 @@ class Work(NamedTuple):
 
 
 Round = Callable[[list[list[int]]], object]
-"""Runs the work, from each sequence's prompt."""
+"""Runs the workload once, given each sequence's prompt."""
 
 Engine = Callable[[Path, Work, int, list[list[int]]], Round]
 
 
 def ours(path: Path, work: Work, threads: int, earlier: list[list[int]]) -> Round:
+    """Load gpullm, cache the `earlier` tokens, and return a function that runs one round."""
     llm = LLM(path, device="cpu", context_length=work.depth + work.length + 1, threads=threads)
     settings = partial(SamplingParams, max_tokens=work.steps, ignore_eos=True, cache_prompt=work.depth > 0)
     params = [settings(seed=sequence) for sequence in range(work.sequences)]
@@ -71,6 +73,7 @@ def ours(path: Path, work: Work, threads: int, earlier: list[list[int]]) -> Roun
 
 
 def theirs(path: Path, work: Work, threads: int, earlier: list[list[int]], *, flash_attention: bool) -> Round:
+    """Load llama.cpp, cache the `earlier` tokens, and return a function that runs one round."""
     from bench.peer import Peer
 
     context = work.depth + work.length
@@ -91,7 +94,7 @@ def theirs(path: Path, work: Work, threads: int, earlier: list[list[int]], *, fl
 
 
 def contender(engine: Engine, path: Path, work: Work, threads: int) -> Timer:
-    """It loads in its first turn, since llama.cpp crawls while another process uses its cores."""
+    """Return an engine's timer. It loads in its first round, since llama.cpp crawls when its cores are shared."""
     random, first_tokens = np.random.default_rng(0), count()
     earlier = random.integers(0, _VOCABULARY, (work.sequences, work.depth)).tolist()
     load = cache(partial(engine, path, work, threads, earlier))
@@ -106,11 +109,11 @@ def contender(engine: Engine, path: Path, work: Work, threads: int) -> Timer:
 
 
 def rates(path: Path, work: Work, threads: int, rounds: int) -> Iterator[list[float]]:
-    """Tokens a second after a round to warm up: gpullm's, then llama.cpp's with each of its settings."""
+    """Yield each round's tokens per second after a warm-up: for gpullm, then for each setting of llama.cpp."""
     engines: dict[str, Engine] = {"gpullm": ours}
     engines |= {f"llama.cpp, flash attention {on}": partial(theirs, flash_attention=on) for on in (True, False)}
     contenders = {name: partial(contender, engine, path, work, threads) for name, engine in engines.items()}
-    with closing(Turns(_PATIENCE)) as turns:
+    with closing(Turns(_TIMEOUT_SECONDS)) as turns:
         for name, times in turns.contest(contenders, 1 + rounds).items():
             if isinstance(times, str):
                 raise SystemExit(f"error: {name} {times}")
@@ -118,7 +121,7 @@ def rates(path: Path, work: Work, threads: int, rounds: int) -> Iterator[list[fl
 
 
 def files(models: Sequence[str]) -> Iterator[Path]:
-    """A synthetic one lasts until the next is asked for."""
+    """Yield each model's path. A synthetic file is deleted when the next is requested."""
     for model in models:
         shape, _, mix = model.partition(":")
         with tempfile.TemporaryDirectory() as folder:
@@ -133,18 +136,19 @@ def _summary(series: Sequence[float]) -> str:
 
 
 def main() -> None:
+    """Print the table of speeds."""
     from bench.peer import VERSION
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--work", nargs="+", choices=("prefill", "decode", "batch", "depth"))
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--prefill", type=int, default=512, help="the prompt's length")
-    parser.add_argument("--decode", type=int, default=64, help="the tokens that each sequence decodes")
-    parser.add_argument("--sequences", type=int, default=8, help="in a batch")
-    parser.add_argument("--depth", type=int, default=4096, help="tokens in the cache beforehand")
+    parser.add_argument("--prefill", type=int, default=512, help="The prompt length in tokens.")
+    parser.add_argument("--decode", type=int, default=64, help="How many tokens each sequence decodes.")
+    parser.add_argument("--sequences", type=int, default=8, help="How many sequences the batch workload has.")
+    parser.add_argument("--depth", type=int, default=4096, help="How many tokens the depth workload has cached.")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--json", type=Path, help="a file to append each row to, with every round's rate")
+    parser.add_argument("--json", type=Path, help="A file to append each row to, with every round's rate.")
     arguments = parser.parse_args()
     # NumPy asks for huge pages by itself. This gives them to llama.cpp too, in the processes that start from here on.
     os.environ["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"

@@ -33,8 +33,8 @@ from kernels_cuda.launches import Launch, RawLaunch
 CHIPS = (80, 89, 90, 120)
 
 
-def products(tokens: int, formats: Sequence[str], expert_formats: Sequence[str]) -> Iterator[Tensor]:
-    """Each has activations of its own, or they would be fused."""
+def matmuls(tokens: int, formats: Sequence[str], expert_formats: Sequence[str]) -> Iterator[Tensor]:
+    """Yield each format's matmul, lookup and dequantization. No two share activations, or they would be fused."""
     indexes, ids = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
     for dtype in formats:
         matrix, x = zeros(2048, 4096, dtype=dtype), placeholder("F32", (tokens, 4096))
@@ -43,8 +43,8 @@ def products(tokens: int, formats: Sequence[str], expert_formats: Sequence[str])
         yield ops.mul_mat_id(zeros(8, 128, 4096, dtype=dtype), placeholder("F32", (tokens, 4096)), ids)
 
 
-def expanded_product(chip: int, dtype: str) -> list[Launch]:
-    """No table need choose it, but a sweep may."""
+def expanded_matmul(chip: int, dtype: str) -> list[Launch]:
+    """Return the launches of a matmul that dequantizes its weights first. A sweep may choose it, if no table does."""
     table = tuning.table_of(chip)
     rows = [row._replace(use={**row.use, "expands": 1}) for row in table.rows["mmq"]]
     with tuning.trying(chip, replace(table, rows=table.rows | {"mmq": rows})):
@@ -52,7 +52,7 @@ def expanded_product(chip: int, dtype: str) -> list[Launch]:
 
 
 def attention(tokens: int, cache_types: Sequence[str], head_sizes: Sequence[int]) -> Iterator[Tensor]:
-    """For F16, also with every optional part."""
+    """Yield attention for each head size and KV cache type, and for F16 also with a soft cap, sinks and a bias."""
     indexes, spans = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
     for size, dtype in product(head_sizes, cache_types):
         q = placeholder("F32", (tokens, 32, size))
@@ -64,6 +64,7 @@ def attention(tokens: int, cache_types: Sequence[str], head_sizes: Sequence[int]
 
 
 def public_ops(chip: int, *, every_variant: bool) -> list[Launch]:
+    """Return the launches of all public ops, or without `every_variant` one launch of each raw kernel."""
     bound = bound_launches(chip, list(map(ops.cont, examples().values())))
     if every_variant:
         return bound
@@ -71,16 +72,16 @@ def public_ops(chip: int, *, every_variant: bool) -> list[Launch]:
 
 
 def launches(chip: int, arguments: argparse.Namespace) -> Iterator[Launch]:
-    """A launch holds its weights, which are gigabytes for each bucket, so they are bound only as they are asked for."""
+    """Yield the launches to compile. They are bound lazily, since each bucket's hold gigabytes of weights."""
     expert_formats = arguments.formats if arguments.expert_formats is None else arguments.expert_formats
     for tokens in sorted(arguments.buckets, reverse=True):
         for model in arguments.models:
             yield from bound_launches(chip, [part(tokens) for part in MODELS[model]])
-        yield from bound_launches(chip, list(products(tokens, arguments.formats, expert_formats)))
+        yield from bound_launches(chip, list(matmuls(tokens, arguments.formats, expert_formats)))
         if outputs := list(attention(tokens, arguments.cache_types, arguments.head_sizes)):
             yield from bound_launches(chip, outputs)
     for dtype in arguments.expanded_formats:
-        yield from expanded_product(chip, dtype)
+        yield from expanded_matmul(chip, dtype)
     logits, settings, adjustments = (placeholder("F32", (1, width)) for width in (128256, len(SETTINGS), 4))
     yield from bound_launches(chip, [sample(logits, settings, adjustments, placeholder("I32", (1, 128256 // 32)))])
     if arguments.public_ops != "none":
@@ -88,22 +89,25 @@ def launches(chip: int, arguments: argparse.Namespace) -> Iterator[Launch]:
 
 
 def main() -> None:
+    """Compile each distinct kernel, print its resource use, and exit with 1 if any has a fault."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--chips", nargs="+", type=int, default=CHIPS)
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
-    parser.add_argument("--expert-formats", nargs="*", choices=FORMATS, help="by default, the same")
+    parser.add_argument("--expert-formats", nargs="*", choices=FORMATS, help="The default is --formats.")
     parser.add_argument("--expanded-formats", nargs="*", choices=FORMATS, default=["Q4_0"])
     parser.add_argument("--cache-types", nargs="*", choices=CACHE_TYPES, default=CACHE_TYPES)
     parser.add_argument("--buckets", nargs="+", type=int, default=BUCKETS)
     parser.add_argument("--head-sizes", nargs="*", type=int, default=(64, 128, 256, 512))
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS), help="whose own parts to add")
+    parser.add_argument(
+        "--models", nargs="*", choices=MODELS, default=list(MODELS), help="Also compile these models' ops."
+    )
     parser.add_argument(
         "--public-ops",
         choices=("all", "families", "none"),
         default="all",
-        help="families: one variant of each raw kernel",
+        help="Which kernels of the public ops to compile. `families` means one variant of each raw kernel.",
     )
-    parser.add_argument("--sass", type=Path, help="a folder to write each kernel's machine code to")
+    parser.add_argument("--sass", type=Path, help="A folder to write each kernel's machine code to.")
     arguments = parser.parse_args()
 
     count = failed = 0

@@ -2,8 +2,8 @@
 
     python -m bench.decode_kernels [--chip 90] [--sass FOLDER]
 
-The graphs are the fused parts of a layer with Llama-3-8B's width. The counts are read from the machine code, and say
-nothing of time.
+The graphs are the fused parts of a layer with Llama-3-8B's hidden size. The counts are read from the machine code, and
+say nothing of time.
 """
 
 import argparse
@@ -20,24 +20,24 @@ from bench.recorder import bound_launches
 from gpullm.graph import Tensor, ops, placeholder
 from kernels_cuda.launches import RawLaunch
 
-WIDTH, HEAD_SIZE = 4096, 128
+HIDDEN_SIZE, HEAD_SIZE = 4096, 128
 
 _INTEGER = re.compile(r"IDP|IADD|IMAD|IMNMX|ISETP|I2F|LEA|LOP3|PRMT|SEL|SHF$|SGXT|VIADD|VIMNMX|BMSK")
 
 
 def projections(*formats: str, rows: int = 32) -> list[Tensor]:
-    """Of one normalised token."""
-    x = ops.rms_norm(placeholder("F32", (1, WIDTH))) * zeros(WIDTH)
-    return [ops.mul_mat(zeros(rows, WIDTH, dtype=dtype), x) for dtype in formats]
+    """Return a projection of one RMS-normalized token in each format."""
+    x = ops.rms_norm(placeholder("F32", (1, HIDDEN_SIZE))) * zeros(HIDDEN_SIZE)
+    return [ops.mul_mat(zeros(rows, HIDDEN_SIZE, dtype=dtype), x) for dtype in formats]
 
 
 def launches_of(chip: int, outputs: Sequence[Tensor]) -> dict[str, RawLaunch]:
-    """By the names of their kernels."""
+    """Return a graph's raw CUDA launches, by kernel name."""
     return {launch.kernel.name: launch for launch in bound_launches(chip, outputs) if isinstance(launch, RawLaunch)}
 
 
 def inner_loop(sass: str) -> list[str]:
-    """The opcodes of the shortest loop that loads read-only memory 16 bytes at a time, and sums products."""
+    """Return the opcodes of the shortest loop that has 16-byte read-only loads and multiply-adds."""
     opcodes: list[str] = []
     labels, loops = {}, []
     for line in sass.splitlines():
@@ -52,15 +52,16 @@ def inner_loop(sass: str) -> list[str]:
 
 
 def integer_instructions_per_weight(loop: Sequence[str]) -> float:
-    """With the dp4a, of which each takes four weights, and the conversions from integers."""
+    """Count a loop's integer instructions per weight, including conversions and dp4a, which takes four weights."""
     kinds = [opcode.split(".")[0] for opcode in loop]
     return sum(bool(_INTEGER.match(kind)) for kind in kinds) / (4 * kinds.count("IDP"))
 
 
 def main() -> None:
+    """Print each kernel's counts, and exit with 1 if any has a fault."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--chip", type=int, default=90)
-    parser.add_argument("--sass", type=Path, help="a folder to write each kernel's machine code to")
+    parser.add_argument("--sass", type=Path, help="A folder to write each kernel's machine code to.")
     arguments = parser.parse_args()
 
     graphs = [projections(dtype) for dtype in ("Q4_0", "Q4_K", "Q6_K", "Q8_0", "F16")]

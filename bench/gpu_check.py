@@ -59,11 +59,15 @@ def versions() -> dict[str, str]:
 
 
 def absent(modules: Sequence[str]) -> list[str]:
+    """Return those of the modules that are not installed."""
     return [name for name in modules if importlib.util.find_spec(name) is None]
 
 
 def run_step(name: str, folder: Path, seconds: float, options: Sequence[str]) -> dict[str, Any]:
-    """A step prints each finding as a line of JSON as soon as it has it, so those before a failure are kept."""
+    """Run one step in its own process with a time limit, and return its outcome and findings.
+
+    A step prints each finding as a line of JSON as soon as it has it, so those before a failure are kept.
+    """
     start, findings, log = time.monotonic(), folder / f"{name}.jsonl", folder / f"{name}.log"
     with findings.open("w") as output, log.open("w") as errors:
         command = [sys.executable, "-m", "bench.gpu_steps", name, *options]
@@ -151,6 +155,7 @@ def _print_summary(results: dict[str, dict[str, Any]]) -> None:
 
 
 def main() -> None:
+    """Run the steps, write results.json, and exit with 1 unless all passed."""
     arguments, installed = _arguments(), versions()
     print(", ".join(f"{name} {version}" for name, version in installed.items()), flush=True)
     needed = REQUIRED | ({"pytest": "pytest"} if "tests" in arguments.steps else {})

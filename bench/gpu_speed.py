@@ -1,4 +1,4 @@
-"""The targets for an H100, with gpullm and its peers taking turns in one run. It needs no network and no models.
+"""Time gpullm and its baselines against the targets for an H100, in one run. It needs no network and no models.
 
     python -m bench.gpu_speed [--only decode mat-vec] [--rounds 5]
 
@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench import torch_peers
-from bench.kernel_speed import Attention, Products, positive
+from bench.kernel_speed import Attention, Matmuls, positive
 from bench.shapes import SHAPES
 from bench.synthetic import write_for_timing
 from bench.torch_peers import DEVICE
@@ -34,28 +34,32 @@ from gpullm.benchmark.ceilings import seconds
 KINDS = ("decode", "prefill", "batch", "mat-vec", "products", "attention")
 OURS = "gpullm"
 
-_PATIENCE = 120  # seconds for a contender to load and compile
+_TIMEOUT_SECONDS = 120  # for a contender to load and compile
 
 
 class Entry(NamedTuple):
+    """One contender in a comparison."""
+
     contender: Contender
-    amount: float  # which, over its seconds, is its figure
+    amount: float  # of work in one run; divided by the seconds, it is the reported figure
 
 
 class Contest(NamedTuple):
+    """One comparison of gpullm with its baselines, and the target that it should reach."""
+
     name: str
     unit: str
     entries: Mapping[str, Entry]
     target: float | None = None
-    relative_to: str | None = None  # the peer whose figure the target is a multiple of
+    relative_to: str | None = None  # the baseline whose figure the target is a multiple of
 
 
 def contests(folder: Path, kinds: Collection[str], bandwidth: float) -> Iterator[Contest]:
-    """The kernels come first, since they take moments, and each model is written only when its turn comes."""
+    """Yield the comparisons. The quick kernel ones come first, and each model is written only when needed."""
     is_tiny = bool(simulated_gpus())
     rows, columns = (256, 256) if is_tiny else (14336, 4096)
     for tokens in [1] * ("mat-vec" in kinds) + ([5] if is_tiny else [8, 32, 512]) * ("products" in kinds):
-        yield _product_contest(rows, columns, tokens, bandwidth)
+        yield _matmul_contest(rows, columns, tokens, bandwidth)
     attentions = [Attention(20, heads=2, kv_heads=1, size=64)] if is_tiny else [Attention(512), Attention(4096)]
     for work in attentions * ("attention" in kinds):
         timers = {OURS: partial(our_attention, work), "SDPA": partial(torch_peers.sdpa, work)}
@@ -67,7 +71,7 @@ def contests(folder: Path, kinds: Collection[str], bandwidth: float) -> Iterator
 
 
 def model_targets(kinds: Collection[str] = KINDS) -> Iterator[tuple[str, str, dict[Workload, int]]]:
-    """Each model's shape and mix, and the tokens a second that its workloads are to reach."""
+    """Yield each model's shape and mix, and the target tokens per second of each of its workloads."""
     prompt, steps, sequences, depth = (5, 2, 2, 3) if simulated_gpus() else (512, 128, 32, 1024)
     decode, prefill = Workload("decode", steps), Workload("prefill", prompt)
     batch = Workload("decode", steps, depth, sequences)
@@ -79,9 +83,9 @@ def model_targets(kinds: Collection[str] = KINDS) -> Iterator[tuple[str, str, di
             yield "tiny" if simulated_gpus() else shape, mix, chosen
 
 
-def _product_contest(rows: int, columns: int, tokens: int, bandwidth: float) -> Contest:
+def _matmul_contest(rows: int, columns: int, tokens: int, bandwidth: float) -> Contest:
     contenders = {
-        OURS: (our_product, quant.storage_bytes("Q4_0", (rows, columns))),
+        OURS: (our_matmul, quant.storage_bytes("Q4_0", (rows, columns))),
         "cuBLAS bf16": (torch_peers.cublas, 2 * rows * columns),
         "torch int4": (torch_peers.int4, torch_peers.int4_bytes(rows, columns)),
     }
@@ -109,15 +113,18 @@ def _model_contests(folder: Path, shape: str, mix: str, targets: Mapping[Workloa
         yield Contest(f"{shape} {mix}, {workload}", "tokens/s", entries, target)
 
 
-def our_product(rows: int, columns: int, tokens: int) -> Timer:
-    return Products(open_backend(DEVICE), "Q4_0", rows, columns).timer(tokens)
+def our_matmul(rows: int, columns: int, tokens: int) -> Timer:
+    """Return the timer of gpullm's Q4_0 matmul."""
+    return Matmuls(open_backend(DEVICE), "Q4_0", rows, columns).timer(tokens)
 
 
 def our_attention(work: Attention) -> Timer:
+    """Return the timer of gpullm's attention over an F16 KV cache."""
     return work.timer(open_backend(DEVICE), "F16")
 
 
 def our_model(path: Path, workloads: tuple[Workload, ...], workload: Workload) -> Timer:
+    """Return the timer of a workload in gpullm. The model is loaded once for all `workloads`."""
     bench = _loaded(path, workloads)
     bench.prepare(workload)
     return partial(bench.repeat, workload)
@@ -129,6 +136,7 @@ def _loaded(path: Path, workloads: tuple[Workload, ...]) -> Bench:
 
 
 def llama_cpp(path: Path, workload: Workload) -> Timer:
+    """Return the timer of a workload in llama.cpp, or raise `AbsentError` if there is no CUDA build of it."""
     try:
         from bench import peer
     except SystemExit:
@@ -155,7 +163,7 @@ def llama_cpp(path: Path, workload: Workload) -> Timer:
 
 
 def lines(contest: Contest, results: Mapping[str, list[float] | str]) -> Iterator[str]:
-    """The target, and then each contender's median and range. Formats differ in size, so it gives the time too."""
+    """Yield the verdict, then each contender's median, range and time. The time matters as formats differ in size."""
     medians = {
         name: contest.entries[name].amount / statistics.median(times)
         for name, times in results.items()
@@ -182,7 +190,7 @@ def _verdict(contest: Contest, medians: Mapping[str, float]) -> str:
 
 
 def findings(folder: Path, kinds: Collection[str] = KINDS, rounds: int = 5) -> Iterator[tuple[str, list[str]]]:
-    """Each title and its lines, as soon as they are known. If gpullm itself failed anywhere, it exits at the end."""
+    """Yield each comparison's title and lines as soon as they are known. Exit at the end if gpullm failed in any."""
     with closing(open_backend(DEVICE)) as backend:
         assert isinstance(backend, CudaBackend)
         ceilings = measure_ceilings(DEVICE)
@@ -190,7 +198,7 @@ def findings(folder: Path, kinds: Collection[str] = KINDS, rounds: int = 5) -> I
     note = "SIMULATED, so these figures mean nothing" if simulated_gpus() else "the targets are for an H100"
     yield backend.device.description, [limits, note]
     failures = []
-    with closing(Turns(_PATIENCE)) as turns:
+    with closing(Turns(_TIMEOUT_SECONDS)) as turns:
         for contest in contests(folder, kinds, ceilings.bytes):
             results = turns.contest({name: entry.contender for name, entry in contest.entries.items()}, rounds)
             failures += [contest.name] * isinstance(results[OURS], str)
@@ -200,6 +208,7 @@ def findings(folder: Path, kinds: Collection[str] = KINDS, rounds: int = 5) -> I
 
 
 def main() -> None:
+    """Print the comparisons."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--rounds", type=positive, default=5)

@@ -39,10 +39,11 @@ FULL_SIZE_FORMATS, FULL_SIZE_TOKENS = ("Q4_0", "Q4_K"), (8, 32, 512)
 FULL_SIZE_ATTENTION = (Attention("F16", 1, 4096), Attention("F16", 16, 1024), Attention("F16", 512, 0))
 
 # Rounding both operands to float16 gives errors with a deviation of 3e-4 of the results' size, so this is ten of them.
-_WORST_MATMUL_ERROR = 3e-3
+_MAX_MATMUL_ERROR = 3e-3
 
 
 def device(folder: Path) -> Findings:
+    """Report the card and the software that drives it."""
     backend = open_backend("cuda")
     assert isinstance(backend, CudaBackend)
     yield "card", backend.device.description
@@ -50,7 +51,10 @@ def device(folder: Path) -> Findings:
 
 
 def agreement(folder: Path) -> Findings:
-    """Each bucket runs twice, so that its second step is a replay with other inputs than were captured."""
+    """Compare CUDA graph replay with eager launches and with the reference, on a tiny model.
+
+    Each bucket runs twice, so that its second step is a replay with other inputs than were captured.
+    """
     from tests.models.tiny import write_model
 
     chunks = np.split(np.random.default_rng(0).integers(0, 300, 240), np.cumsum([70, 90, 20, 30, 9, 12, 3, 2, 1, 1, 1]))
@@ -74,7 +78,7 @@ def agreement(folder: Path) -> Findings:
 def full_size(folder: Path, repeats: int) -> Findings:
     """Run large matmuls many times, since a race may spoil one value in one run, and attention once.
 
-    Every run must give the same bits, and every value must be close to the product of the dequantized weights.
+    Every run must give the same bits, and every value must be close to a matmul with the dequantized weights.
     """
     random, faults = np.random.default_rng(0), []
     with closing(open_backend("cuda")) as backend:
@@ -88,7 +92,7 @@ def full_size(folder: Path, repeats: int) -> Findings:
                 error = float(np.max(abs(first - expected) / np.sqrt(np.mean(expected**2, axis=1, keepdims=True))))
                 differing = sum(not np.array_equal(run.view(np.uint32), first.view(np.uint32)) for run in runs)
                 yield name, f"worst error {error:.2g}; {differing} of {repeats} runs differ from the first"
-                faults += [] if error <= _WORST_MATMUL_ERROR and not differing else [name]
+                faults += [] if error <= _MAX_MATMUL_ERROR and not differing else [name]
         for work in FULL_SIZE_ATTENTION:
             name, (outputs, inputs) = f"attention, {work.tokens} tokens after {work.depth}", work.graph(1)
             (actual,), expected = Program(outputs, Placement(backend)).run(inputs), work.expected()
@@ -100,7 +104,7 @@ def full_size(folder: Path, repeats: int) -> Findings:
 
 
 def _matmul_runs(placement: Placement, matrix: Tensor, values: np.ndarray, repeats: int) -> Iterator[np.ndarray]:
-    """Yield the results of so many runs, in the bucket that the engine would use."""
+    """Yield the results of `repeats` runs, in the bucket that the engine would use."""
     inputs = Inputs(len(values))
     program = Program([ops.mul_mat(matrix, inputs.add(values))], placement)
     (backend,) = program.bindings
@@ -125,7 +129,7 @@ def rtx(folder: Path, repeats: int, chips: Sequence[int]) -> Findings:
 
 
 def architectures(folder: Path) -> Findings:
-    """A tiny model of each against llama.cpp's stored outputs. Between them they use every kernel that models do."""
+    """Compare each tiny model with llama.cpp's stored outputs. Together they use every kernel that models do."""
     from tests.comparing import relative_error
     from tests.models import tiny
     from tests.models.llama_cpp_outputs import expected, run
@@ -139,11 +143,12 @@ def architectures(folder: Path) -> Findings:
 
 
 def speed(folder: Path) -> Findings:
+    """Run the comparisons of `gpu_speed`."""
     return gpu_speed.findings(folder, rounds=_rounds())
 
 
 def profile(folder: Path) -> Findings:
-    """What `gpullm bench --profile -o json` gives for each target, and for a hybrid and a mixture of experts.
+    """Report what `gpullm bench --profile -o json` gives for each target, a hybrid model and an MoE model.
 
     It avoids the command line, which needs typer.
     """
@@ -163,6 +168,7 @@ def profile(folder: Path) -> Findings:
 
 
 def tests(folder: Path) -> Findings:
+    """Run the tests marked `cuda`, and report their outcomes."""
     workers = ["-n", str(min(8, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
     command = [
         sys.executable,
@@ -193,6 +199,7 @@ def _rounds() -> int:
 
 
 def main() -> None:
+    """Run one step, and print each finding as a line of JSON."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step")
     parser.add_argument("--repeats", type=int, required=True)

@@ -1,4 +1,4 @@
-"""A launch compiled for a real chip, with no GPU, and the faults that its machine code shows."""
+"""Compiles a launch for a real chip, with no GPU, and finds faults in its machine code."""
 
 import re
 import subprocess
@@ -17,7 +17,7 @@ from kernels_cuda.compiler import compile_raw, compile_triton
 from kernels_cuda.launches import Launch, RawLaunch, TritonLaunch
 from kernels_cuda.tensor_cores import has_wgmma
 
-ONE_BLOCK_TO_A_ROW = (
+BLOCK_PER_ROW_KERNELS = (
     "normalize",
     "soft_max",
     "reduce_rows",
@@ -27,27 +27,32 @@ ONE_BLOCK_TO_A_ROW = (
     "stage_halves",
     "route",
 )
-UNSHOWN = ("BLOCK_BYTES", "OPERANDS", "SLICES", "THREADS", "WGMMA")
+HIDDEN_SETTINGS = ("BLOCK_BYTES", "OPERANDS", "SLICES", "THREADS", "WGMMA")
 HOT_FORMATS = ("Q4_0", "Q4_K", "Q6_K")
-SMALL_SPILL = 32  # bytes. On other chips than sm_90, the assembler sometimes trades a few words for occupancy.
+MAX_SPILL_BYTES = 32  # Except on sm_90, the assembler sometimes trades a few words for occupancy.
 
 
-class PretendDriver(NamedTuple):
-    """All that Triton asks of a driver to compile a launch, so that this takes the same path as on a GPU."""
+class StubDriver(NamedTuple):
+    """The part of a driver that Triton needs to compile a launch, so that it takes the same path as on a GPU."""
 
     chip: int
 
     def get_current_device(self) -> int:
+        """Return the chip as the device number, so that each chip counts as a device of its own."""
         return self.chip
 
     def get_current_stream(self, device: int) -> int:
+        """Return the default stream."""
         return 0
 
     def get_current_target(self) -> GPUTarget:
+        """Return the chip to compile for."""
         return GPUTarget("cuda", self.chip, 32)
 
 
 class MachineCode(NamedTuple):
+    """A compiled kernel's resource use and listings."""
+
     registers: int
     stack_bytes: int
     shared_bytes: int
@@ -61,7 +66,7 @@ def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCod
     if isinstance(launch, RawLaunch):
         cubin, ptx, dynamic_bytes = compile_raw(launch.kernel, chip, folder).read_bytes(), "", 0
     else:
-        triton.runtime.driver.set_active(PretendDriver(chip))
+        triton.runtime.driver.set_active(StubDriver(chip))
         compiled = compile_triton(launch, folder)
         cubin, ptx, dynamic_bytes = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared
     disassembles |= "wgmma.mma_async" in (launch.kernel.source if isinstance(launch, RawLaunch) else ptx)
@@ -87,15 +92,16 @@ def examine(launch: Launch, chip: int, *, disassembles: bool = False) -> tuple[M
 
 
 def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
+    """Yield each way in which a kernel exceeds its chip's limits, or was not compiled as it was written to be."""
     name = launch.kernel.name
     if code.shared_bytes > tuning.shared_memory_bytes(chip):
         yield "too much shared memory"
-    threads = 1024 if name in ONE_BLOCK_TO_A_ROW else 256
+    threads = 1024 if name in BLOCK_PER_ROW_KERNELS else 256
     if isinstance(launch, RawLaunch) and code.registers * threads > 65536:
         yield "too many registers for its largest block"
     # A sine keeps an array for huge angles.
     has_sines = name == "rope_table" or re.search(r"op::(sin|cos)\(", label(launch))
-    if code.stack_bytes > (0 if chip == 90 else SMALL_SPILL) and not has_sines:
+    if code.stack_bytes > (0 if chip == 90 else MAX_SPILL_BYTES) and not has_sines:
         yield f"{code.stack_bytes} bytes of stack"
     listing = code.sass if isinstance(launch, RawLaunch) else code.ptx
     yield from (f"no {instruction}" for instruction in wanted_instructions(launch, chip) if instruction not in listing)
@@ -112,7 +118,10 @@ def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
 
 
 def wanted_instructions(launch: Launch, chip: int) -> list[str]:
-    """In SASS for a raw kernel. In PTX for Triton's, since the assembler has no choice about the tensor cores."""
+    """Return the instructions that a kernel must contain.
+
+    They are SASS for a raw kernel, and PTX for Triton's, since the assembler has no choice about the tensor cores.
+    """
     name, recipe = launch.kernel.name, launch.kernel.recipe
     if isinstance(launch, RawLaunch):
         return ["LDG.E.128", *(["IDP.4A"] if recipe and recipe.codes else [])] if name == "mat_vec" else []
@@ -122,12 +131,12 @@ def wanted_instructions(launch: Launch, chip: int) -> list[str]:
 
 
 def uses_wgmma(launch: TritonLaunch, chip: int) -> bool:
-    """It needs 64 rows, which the smallest attention tile does not have."""
+    """Return whether a launch should use `wgmma`. That needs 64 rows, which the smallest attention tile lacks."""
     return has_wgmma(chip) and (launch.kernel.name != "attention" or dict(launch.kernel.constants)["TOKENS"] >= 64)
 
 
 def distinct(launches: Iterable[Launch]) -> Iterator[Launch]:
-    """The first launch of each kernel. Two under one label may differ in their warps or in what is not shown."""
+    """Yield the first launch of each kernel. Two with one label may differ in their warps or hidden settings."""
     seen: set[tuple[object, str]] = set()
     for launch in launches:
         if (key := (launch.kernel, label(launch))) not in seen:
@@ -136,9 +145,10 @@ def distinct(launches: Iterable[Launch]) -> Iterator[Launch]:
 
 
 def label(launch: Launch) -> str:
+    """Return a kernel's name with its format and main settings."""
     kernel = launch.kernel
     settings = launch.kernel.defines if isinstance(launch, RawLaunch) else launch.kernel.constants
-    shown = [f"{name.lower()}={value}" for name, value in settings if value and name not in UNSHOWN]
+    shown = [f"{name.lower()}={value}" for name, value in settings if value and name not in HIDDEN_SETTINGS]
     if kernel.name == "attention":  # Triton also compiles it anew for each type of cache
         shown.append(str(getattr(launch.arguments[2], "dtype", None)))
     return " ".join([kernel.name, *([kernel.recipe.name] if kernel.recipe else []), *shown])

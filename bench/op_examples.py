@@ -1,4 +1,4 @@
-"""Small graphs to look at, and not to run."""
+"""Small example graphs of the public ops, for inspecting and compiling rather than running."""
 
 import inspect
 
@@ -9,11 +9,12 @@ from gpullm.graph import Tensor
 
 
 def zeros(*shape: int, dtype: str = "F32") -> Tensor:
+    """Return a constant of any type whose bytes are all zero."""
     return ops.constant(np.zeros((*shape[:-1], quant.storage_bytes(dtype, shape[-1:])), np.uint8), dtype)
 
 
 def examples() -> dict[str, Tensor]:
-    """One use of each public op, by name."""
+    """Return one use of each public op, by name."""
     x, cube, ids, pairs = zeros(8, 32), zeros(8, 2, 32), zeros(8, dtype="I32"), zeros(8, 2, dtype="I32")
     special: dict[str, tuple[object, ...]] = {
         "acc": (x, x, ...),

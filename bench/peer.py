@@ -1,4 +1,4 @@
-"""llama.cpp, through the C interface that llama-cpp-python exposes, so that none of its Python is measured."""
+"""A wrapper of llama.cpp's C interface from llama-cpp-python, so that none of that package's Python is measured."""
 
 import ctypes
 import logging
@@ -22,7 +22,10 @@ _PADDING = 256  # llama.cpp wants each sequence's cache to be a multiple of this
 
 
 class Peer:
-    """Its first sequence has the `append` and the edits of gpullm's `TokenSequence`. `context` is for each sequence."""
+    """A model loaded in llama.cpp, with `context` tokens for each sequence.
+
+    Its first sequence has the `append` and the edits of gpullm's `TokenSequence`.
+    """
 
     def __init__(
         self,
@@ -61,10 +64,14 @@ class Peer:
         self.close = weakref.finalize(self, _free, self._batch, self.context, self.model)
 
     def clear(self) -> None:
+        """Empty every sequence."""
         self._truncate([0] * len(self._lengths))
 
     def checkpoint(self) -> Callable[[], None]:
-        """Gives a way back to here. A recurrent state cannot be cut, so it is restored, as in llama-server."""
+        """Return a function that rewinds every sequence to its current length.
+
+        A recurrent state cannot be truncated, so it is saved and restored, as in llama-server.
+        """
         lengths, flags, saved = list(self._lengths), llama_cpp.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY, {}
         has_state = llama_cpp.llama_model_is_recurrent(self.model) or llama_cpp.llama_model_is_hybrid(self.model)
         for sequence in (sequence for sequence, length in enumerate(lengths) if length and has_state):
@@ -80,25 +87,30 @@ class Peer:
         return rewind
 
     def remove(self, start: int, stop: int | None = None) -> None:
+        """Remove a range of positions from the first sequence."""
         self._edit(llama_cpp.llama_memory_seq_rm, start, stop)
 
     def shift(self, start: int, stop: int | None, delta: int) -> None:
+        """Add `delta` to a range of the first sequence's positions."""
         self._edit(llama_cpp.llama_memory_seq_add, start, stop, delta)
 
     def divide(self, start: int, stop: int, factor: int) -> None:
-        """By shifts, since `llama_memory_seq_div` turns the keys the wrong way."""
+        """Divide a range of positions by `factor`. It uses shifts, as `llama_memory_seq_div` rotates keys wrongly."""
         for position in range(start, stop):
             self.shift(position, position + 1, position // factor - position)
 
     def append(self, tokens: Sequence[int], *, all_logits: bool = False) -> np.ndarray:
-        """An encoder-decoder encodes a sequence's first tokens, and gives the logits of its start token."""
+        """Append tokens to the first sequence, and return their logits.
+
+        An encoder-decoder encodes a sequence's first tokens, and returns the logits of its start token.
+        """
         if not self._lengths[0] and llama_cpp.llama_model_has_encoder(self.model):
             self._run(llama_cpp.llama_encode, {0: tokens}, all_outputs=True)
             self._lengths[0], tokens = 0, [llama_cpp.llama_model_decoder_start_token(self.model)]
         return self.step({0: tokens}, all_logits=all_logits).copy()
 
     def embed(self, tokens: Sequence[int]) -> np.ndarray:
-        """With `embeddings`: a text's vector, pooled as the file asks, or a reranker's scores."""
+        """Return a text's embedding, pooled as the file asks, or a reranker's scores. This needs `embeddings`."""
         if self._memory:  # an encoder has none
             self.clear()
         self._lengths[0] = 0
@@ -108,7 +120,7 @@ class Peer:
         return np.ctypeslib.as_array(llama_cpp.llama_get_embeddings_seq(self.context, 0), (size,)).copy()
 
     def step(self, tokens: Mapping[int, Sequence[int]], *, all_logits: bool = False) -> np.ndarray:
-        """New tokens for some of the sequences, in one batch. The logits are lent until the next step."""
+        """Run new tokens of some sequences in one batch. The logits that it returns are valid until the next step."""
         self._run(llama_cpp.llama_decode, tokens, all_outputs=all_logits)
         logits = llama_cpp.llama_get_logits(self.context)
         return np.ctypeslib.as_array(logits, (self._batch.n_tokens if all_logits else len(tokens), self._vocabulary))

@@ -14,7 +14,7 @@ _ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "separator": "sep"} | {
 
 
 class PeerTokenizer:
-    """It stands in for gpullm's `Tokenizer`."""
+    """llama.cpp's tokenizer for a file, with the interface of gpullm's `Tokenizer`."""
 
     def __init__(self, path: Path) -> None:
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
@@ -31,14 +31,17 @@ class PeerTokenizer:
 
     @property
     def special_tokens(self) -> dict[str, int]:
+        """The ids of the special tokens that the vocabulary has, by role."""
         found = {role: getattr(llama_cpp, f"llama_vocab_{name}")(self._vocabulary) for role, name in _ROLES.items()}
         return {role: token for role, token in found.items() if token >= 0}
 
     @property
     def end_tokens(self) -> set[int]:
+        """The tokens that end generation."""
         return {token for token in range(len(self)) if llama_cpp.llama_vocab_is_eog(self._vocabulary, token)}
 
     def encode(self, text: str, *, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        """Return a text's token ids."""
         data, tokens = text.encode(), self._tokens
         count = llama_cpp.llama_tokenize(
             self._vocabulary, data, len(data), tokens, len(tokens), add_special, parse_special
@@ -48,6 +51,7 @@ class PeerTokenizer:
         return cast(list[int], tokens[:count])
 
     def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        """Return the bytes that a token decodes to."""
         piece = ctypes.create_string_buffer(1024)
         size = llama_cpp.llama_token_to_piece(self._vocabulary, token, piece, len(piece), 0, special)
         return piece.raw[:size]

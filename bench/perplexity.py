@@ -1,4 +1,4 @@
-"""`gpullm perplexity` beside llama.cpp's `llama-perplexity`, on the same files and text.
+"""Compare `gpullm perplexity` with llama.cpp's `llama-perplexity`, on the same files and text.
 
     python -m bench.perplexity MODEL.gguf ... [-f TEXT] [--base MODEL-F16.gguf] [--program llama-perplexity]
 
@@ -30,6 +30,7 @@ _BESIDE_BASE = {
 
 
 def output_of(*command: object) -> str:
+    """Run a command and return its output and errors together. Exit if it fails."""
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise SystemExit(f"{command[0]} failed:\n{result.stderr[-2000:]}")
@@ -37,13 +38,14 @@ def output_of(*command: object) -> str:
 
 
 def main() -> None:
+    """Print the table of both programs' figures."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("-f", "--file", type=Path)
     parser.add_argument("-c", "--ctx-size", type=int, default=512)
     parser.add_argument("-t", "--threads", type=int, default=usable_cores())
     parser.add_argument("--chunks", type=int, default=-1)
-    parser.add_argument("--base", type=Path, help="also compare the KL divergence from this file")
+    parser.add_argument("--base", type=Path, help="Also compare the KL divergence from this model.")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--program", default="llama-perplexity")
     arguments = parser.parse_args()

@@ -12,6 +12,7 @@ from matplotlib import pyplot
 
 
 def main() -> None:
+    """Read the rates and write the picture."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rates", type=Path)
     parser.add_argument("picture", type=Path)

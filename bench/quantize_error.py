@@ -28,11 +28,12 @@ from gpullm.conversion.recoding import Options
 from gpullm.files import GgufFile
 from gpullm.progress import no_progress
 
-USUAL = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q4_0")
+DEFAULT_MIXES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q4_0")
 SHAPE = Shape(8, 512, 1536, heads=8, kv_heads=2, vocabulary=2048, context=2048)
 
 
 def quantize_with_llama_cpp(model: Path, output: Path, mix: str, options: Options) -> None:
+    """Write `model` to `output` in a mix, with llama.cpp's quantizer."""
     parameters = llama_cpp.llama_model_quantize_default_params()
     parameters.ftype, parameters.nthread, parameters.pure = file_type(mix), options.threads or 0, options.pure
     if llama_cpp.llama_model_quantize(bytes(model), bytes(output), ctypes.byref(parameters)):
@@ -40,6 +41,7 @@ def quantize_with_llama_cpp(model: Path, output: Path, mix: str, options: Option
 
 
 def logits_of(path: Path, length: int, threads: int) -> list[np.ndarray]:
+    """Return llama.cpp's logits for the first `length` tokens of each passage."""
     peer, tokenizer, logits = Peer(path, context=length, threads=threads), Tokenizer.from_file(path), []
     for passage in PASSAGES:
         peer.clear()
@@ -48,6 +50,7 @@ def logits_of(path: Path, length: int, threads: int) -> list[np.ndarray]:
 
 
 def weight_error(original: GgufFile, quantized: GgufFile) -> float:
+    """Return the RMS difference between two files' weights."""
     squares = count = 0.0
     for name in original.tensors:
         before, after = (dequantize(file.data(name), file.tensors[name].dtype) for file in (original, quantized))
@@ -56,6 +59,7 @@ def weight_error(original: GgufFile, quantized: GgufFile) -> float:
 
 
 def compare(model: Path, mix: str, truth: list[np.ndarray], options: Options, folder: Path) -> list[str]:
+    """Quantize to one mix with both programs, and return its row of the table."""
     paths, threads = (folder / "ours.gguf", folder / "theirs.gguf"), options.threads or 1
     start = time.perf_counter()
     quantize(model, paths[0], mix, options, no_progress)
@@ -82,10 +86,11 @@ def compare(model: Path, mix: str, truth: list[np.ndarray], options: Options, fo
 
 
 def main() -> None:
+    """Print the table of errors."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", nargs="?", type=Path)
-    parser.add_argument("--types", nargs="+", type=canonical_mix, default=USUAL)
-    parser.add_argument("--tokens", type=int, default=512, help="of each passage")
+    parser.add_argument("--types", nargs="+", type=canonical_mix, default=DEFAULT_MIXES)
+    parser.add_argument("--tokens", type=int, default=512, help="How many tokens of each passage to use.")
     parser.add_argument("--threads", type=int, default=usable_cores())
     arguments = parser.parse_args()
 

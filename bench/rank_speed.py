@@ -1,9 +1,10 @@
-"""What ranks gain over one process with the threads of one rank, and how much of the layers' weights each holds.
+"""Measure the speedup of tensor and pipeline parallelism over one process, and the layer weights on each rank.
 
     torchrun --nproc-per-node 2 -m bench.rank_speed MODEL [--device cuda] [--work decode batch prefill]
 
-The one process and both splits are loaded at once, and take turns round by round. So does one process with the threads
-of all ranks, which shows what the machine allows. The ranks are pinned to their cores, unless GPULLM_PIN_RANKS is 0.
+The baseline is one process with the threads of one rank. It and both split modes are loaded at once, and take turns
+round by round. So does one process with the threads of all ranks, which shows what the machine allows. The ranks are
+pinned to their cores, unless GPULLM_PIN_RANKS is 0.
 """
 
 import argparse
@@ -26,7 +27,7 @@ ROUNDS = {"decode": 25, "batch": 7, "prefill": 3}
 
 
 def layer_bytes(llm: LLM) -> int:
-    """Of the blocks' weights that this process has uploaded. That is counted, and not taken from the plan."""
+    """Return the bytes of block weights that this process has uploaded, counted from its buffers, not the plan."""
     runner = llm.instruments().runner
     held = runner._placement.persistent_buffers._buffers.items()
     weights = (copies for leaf, copies in held if leaf.op == "constant" and leaf.layer in range(runner.model.layers))
@@ -34,6 +35,7 @@ def layer_bytes(llm: LLM) -> int:
 
 
 def main() -> None:
+    """Load the model in each way. Rank 0 prints the table, and the other ranks follow it."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
     parser.add_argument("--device", default="cpu")
@@ -62,8 +64,9 @@ def main() -> None:
 
 
 def compare(whole: LLM, others: list[LLM], works: list[str]) -> None:
+    """Print each workload's rate on `whole`, and the speedup of each of the others."""
     print(f"One process holds {layer_bytes(whole) / 1e6:.1f} MB. Processor: {cpu_info().description}\n")
-    print("| BatchItem | One process | By row | By layer | One process with all threads |\n| --- |" + " ---: |" * 4)
+    print("| Work | One process | By row | By layer | One process with all threads |\n| --- |" + " ---: |" * 4)
     benches = [Bench(llm) for llm in (whole, *others)]
     for workload, count in ((WORKS[name], ROUNDS[name]) for name in works):
         for bench in benches:

@@ -14,6 +14,8 @@ from gpullm.graph.ops.rotary import rope_by
 
 @dataclass
 class Attention:
+    """One model's attention configuration."""
+
     size: int
     heads: int = 32
     kv_heads: int = 8
@@ -24,7 +26,7 @@ class Attention:
     has_bias: bool = False
 
     def __call__(self, tokens: int) -> Tensor:
-        """From Q, K and V, with their rope and the writes to the cache."""
+        """Build attention from Q, K and V, with their norms, RoPE and the writes to the KV cache."""
         parts = [_rows(tokens, count, self.size) for count in (self.heads, self.kv_heads, self.kv_heads)]
         for at in range(self.norms):
             parts[at] = ops.rms_norm(parts[at]) * zeros(self.size) if at < 2 else ops.rms_norm(parts[at])
@@ -43,19 +45,21 @@ class Attention:
 
 @dataclass
 class Mixture:
+    """One model's MoE configuration. `size` is an expert's intermediate size."""
+
     dtype: str
     experts: int
     used: int
-    width: int
+    hidden_size: int
     size: int
     is_biased: bool = False
 
     def __call__(self, tokens: int) -> Tensor:
-        """From the residual stream and back to it."""
-        dtype, experts, used, width, size, is_biased = astuple(self)
-        residual = _rows(tokens, width)
-        x = ops.rms_norm(residual) * zeros(width)
-        scores = ops.mul_mat(zeros(experts, width), x)
+        """Build the MoE layer, from the residual stream and back to it."""
+        dtype, experts, used, hidden_size, size, is_biased = astuple(self)
+        residual = _rows(tokens, hidden_size)
+        x = ops.rms_norm(residual) * zeros(hidden_size)
+        scores = ops.mul_mat(zeros(experts, hidden_size), x)
         ids = ops.top_k(scores, used)
 
         def linear(x: Tensor, rows: int) -> Tensor:
@@ -63,26 +67,30 @@ class Mixture:
             return y + stored_rows(zeros(experts, rows), ids) if is_biased else y
 
         gate = ops.swiglu_oai if is_biased else ops.swiglu
-        return residual + mix_experts(linear(gate(linear(x, size), linear(x, size)), width), scores, ids)
+        return residual + mix_experts(linear(gate(linear(x, size), linear(x, size)), hidden_size), scores, ids)
 
 
 def gated_delta_net(tokens: int) -> Tensor:
+    """Build Qwen 3.5's Gated DeltaNet recurrence, with its output norm and gate."""
     keys, gates, states = _rows(tokens, 16, 128), _rows(tokens, 32), _states(tokens, 32, 128, 128)
     heads = recurrence.gated_delta_net(keys, keys, _rows(tokens, 32, 128), gates, gates, states)
     return ops.swiglu(_rows(tokens, 4096), ops.reshape(ops.rms_norm(heads) * zeros(128), tokens, 4096))
 
 
 def scan(tokens: int) -> Tensor:
+    """Build Mamba's convolution and selective scan."""
     x, mixing = recurrence.ssm_conv(_rows(tokens, 4096), zeros(4, 4096), _states(tokens, 3, 4096)), _rows(tokens, 16)
     return recurrence.ssm_scan(x, x, zeros(16, 4096), mixing, mixing, _states(tokens, 16, 4096))
 
 
 def wkv(tokens: int) -> Tensor:
+    """Build RWKV 6's WKV recurrence."""
     x = _rows(tokens, 64, 64)
     return recurrence.rwkv_wkv6(x, x, x, zeros(64, 64), x, _states(tokens, 64, 64, 64))
 
 
 def layer_norm(tokens: int) -> Tensor:
+    """Build MiniLM's residual addition and layer norm."""
     return ops.norm(_rows(tokens, 384) + _rows(tokens, 384)) * zeros(384) + zeros(384)
 
 
@@ -107,4 +115,4 @@ MODELS: dict[str, list[Callable[[int], Tensor]]] = {
     "mamba": [scan],
     "rwkv6": [wkv],
 }
-"""Each part is built for a number of tokens."""
+"""Each model's graph builders, which take a number of tokens."""

@@ -1,4 +1,4 @@
-"""A CUDA device on which nothing runs, for looking at what the back end would launch."""
+"""A CUDA device that runs nothing, and records what the back end would launch."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -13,6 +13,8 @@ from kernels_cuda.launches import Launch
 
 
 class Recorder:
+    """Implements the CUDA back end's device interface in host memory, and collects its `launches`."""
+
     description = identity = software = "recorder"
     failure: str | None = None
 
@@ -21,39 +23,48 @@ class Recorder:
         self.launches: list[Launch] = []
 
     def free_bytes(self) -> int:
+        """Return more memory than any graph needs."""
         return 1 << 40
 
     total_bytes = free_bytes
 
     def allocate(self, size: int) -> torch.Tensor:
+        """Return an uninitialized buffer in host memory."""
         return torch.empty(size, dtype=torch.uint8)
 
     @contextmanager
     def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
+        """Lend a buffer as an array to fill."""
         yield buffer.numpy()
 
     def reading(self, buffer: torch.Tensor) -> AbstractContextManager[np.ndarray]:
+        """Refuse, since nothing has been computed."""
         raise NotImplementedError("nothing runs on a recorder")
 
     def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
+        """Refuse, since nothing has been computed."""
         raise NotImplementedError("nothing runs on a recorder")
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
+        """Check and record a launch, and return a function that does nothing."""
         launch.check()
         self.launches.append(launch)
         return self.close
 
     def queue(self, work: Callable[[], None]) -> None:
+        """Refuse to run work."""
         raise NotImplementedError("nothing runs on a recorder")
 
     def capture(self, launches: Sequence[Callable[[], None]]) -> Callable[[], None]:
+        """Refuse to capture a graph."""
         raise NotImplementedError("nothing runs on a recorder")
 
     def close(self) -> None:
-        """Nothing is held."""
+        """Do nothing, since a recorder holds no resources."""
 
 
 def bound_launches(chip: int, outputs: Sequence[Tensor]) -> list[Launch]:
+    """Return the launches that the CUDA back end binds for a graph on this chip."""
     recorder = Recorder(chip)
     Program(outputs, Placement(CudaBackend("recorder", recorder)))
     return recorder.launches

@@ -11,6 +11,8 @@ _MAX_GROUPS = 8  # a wait cannot leave more than seven running, so older ones ne
 
 
 class Instruction(NamedTuple):
+    """One SASS instruction."""
+
     opcode: str  # with its modifiers
     operands: list[str]
     is_predicated: bool
@@ -21,6 +23,7 @@ class Instruction(NamedTuple):
 
     @property
     def mnemonic(self) -> str:
+        """The opcode without its modifiers."""
         return self.opcode.partition(".")[0]
 
     @property
@@ -48,6 +51,7 @@ class _Group(NamedTuple):
 
 
 def parse(sass: str) -> list[Instruction]:
+    """Return the instructions of a listing, with branch targets resolved to indexes."""
     labels: dict[str, int] = {}
     lines: list[str] = []
     for label, line in _LINE.findall(sass):

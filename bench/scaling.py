@@ -1,4 +1,4 @@
-"""How time and memory grow when a job is ten times its usual size. For Linux with glibc.
+"""Measure how time and memory grow when a job is ten times its usual size. It needs Linux with glibc.
 
     python -m bench.scaling [WORD ...]
 
@@ -41,6 +41,8 @@ Job = Callable[[], object]
 
 
 class Row(NamedTuple):
+    """One row of the table: a job, its usual size, and how much its cost is expected to grow."""
+
     name: str
     prepare: Callable[[Path, int], Job]
     file: Path
@@ -50,14 +52,17 @@ class Row(NamedTuple):
 
 
 def prompts(count: int, length: int) -> list[list[int]]:
+    """Return `count` seeded random prompts of `length` tokens."""
     return np.random.default_rng(length).integers(3, VOCABULARY, (count, length)).tolist()
 
 
 def sampling(tokens: int) -> SamplingParams:
+    """Return parameters that generate exactly `tokens` tokens, while checking for a stop string."""
     return SamplingParams(max_tokens=tokens, ignore_eos=True, seed=0, stop="never said")
 
 
 def loaded(file: Path, **options: int) -> LLM:
+    """Load a model, and warm it up so that every bucket is planned."""
     llm = LLM(file, device="cpu", threads=1, **options)  # type: ignore[arg-type]
     for count, length in ((1, 3), (1, 9), (1, 33), (1, 99), (3, 1), (9, 1), (33, 1), (64, 2), (4, 17), (3, 7)):
         llm.generate_batch(prompts(count, length), sampling(2))
@@ -65,16 +70,18 @@ def loaded(file: Path, **options: int) -> LLM:
 
 
 def long_prompt(file: Path, tokens: int) -> Job:
+    """Return a job that prefills one prompt of `tokens` tokens."""
     return partial(loaded(file).generate, prompts(1, tokens)[0], sampling(1))
 
 
 def long_stream(file: Path, tokens: int) -> Job:
+    """Return a job that streams `tokens` tokens."""
     chunks = loaded(file).stream([5], sampling(tokens))
     return lambda: sum(len(chunk.text) for chunk in chunks)
 
 
 def open_sequences(file: Path, count: int) -> Job:
-    """All hold their cache at once, and take turns."""
+    """Return a job in which `count` sequences hold their KV cache at once, and generate one after another."""
     llm = loaded(file, max_sequences=count, context_length=1024, cache_tokens=max(256 * count, 1024))
     texts = prompts(count, 200)
 
@@ -89,16 +96,18 @@ def open_sequences(file: Path, count: int) -> Job:
 
 
 def parallel_requests(file: Path, count: int) -> Job:
+    """Return a job of `count` requests that all fit in the KV cache at once."""
     llm = loaded(file, max_sequences=count, context_length=1024, cache_tokens=128 * count)
     return partial(llm.generate_batch, prompts(count, 32), sampling(16))
 
 
 def queued_requests(file: Path, count: int) -> Job:
+    """Return a job of `count` short requests, most of which wait in the queue."""
     return partial(loaded(file, context_length=1024).generate_batch, prompts(count, 8), sampling(1))
 
 
 def made_up_text(size: int) -> str:
-    """Words of 1 to 9 letters. Both follow Zipf's law, so new words keep coming."""
+    """Return random words of 1 to 9 letters. Words and letters follow Zipf's law, so new words keep coming."""
     random = np.random.default_rng(0)
 
     def draw(choices: int, count: int) -> np.ndarray:
@@ -111,11 +120,13 @@ def made_up_text(size: int) -> str:
 
 
 def tokenizing(text_file: Path, file: Path, size: int) -> Job:
+    """Return a job that tokenizes the first `size` characters of a text file."""
     with text_file.open() as text:
         return partial(Tokenizer.from_file(file).encode, text.read(size))
 
 
 def trained_merges(text: str) -> Merges:
+    """Train a small BPE vocabulary on a text, and return its merges."""
     trained = tokenizers.Tokenizer(tokenizers.models.BPE())
     trained.pre_tokenizer = tokenizers.pre_tokenizers.Split(" ", "merged_with_next")
     trained.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=2000, show_progress=False))
@@ -123,6 +134,7 @@ def trained_merges(text: str) -> Merges:
 
 
 def rows(folder: Path) -> Iterator[Row]:
+    """Write the models, texts and vocabularies into `folder`, and yield the rows that use them."""
     for kind, shape in MODELS.items():
         file = write_for_timing(folder / f"{kind}.gguf", shape, "F32", pure=True)
         attending = "10 to 100" if kind == "attention" else "10"
@@ -144,11 +156,12 @@ def rows(folder: Path) -> Iterator[Row]:
 
 
 def resident(field: str) -> float:
-    """In MiB."""
+    """Return a memory field of /proc/self/status, in MiB."""
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
 def measure(row: Row, size: int) -> tuple[float, float]:
+    """Run a row's job at one size, and return its CPU seconds and the rise of peak resident memory in MiB."""
     libc = ctypes.CDLL(None)
     libc.prctl(_NO_HUGE_PAGES, 1, 0, 0, 0)  # or a small job would fit in those that the preparation touched
     job = row.prepare(row.file, size)
@@ -159,13 +172,14 @@ def measure(row: Row, size: int) -> tuple[float, float]:
     return time.process_time() - start, resident("VmHWM") - before
 
 
-def cells(figures: Sequence[float], least: float) -> str:
-    """Under `least`, a figure is too coarse to divide by."""
+def cells(figures: Sequence[float], minimum: float) -> str:
+    """Format both figures and their ratio. The ratio is left out below `minimum`, where a figure is too coarse."""
     usual, tenfold = figures
-    return f"{usual:.2f} | {tenfold:.2f} | " + (f"{tenfold / usual:.1f}" if usual >= least else "")
+    return f"{usual:.2f} | {tenfold:.2f} | " + (f"{tenfold / usual:.1f}" if usual >= minimum else "")
 
 
 def main() -> None:
+    """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("words", nargs="*")
     words = parser.parse_args().words
@@ -177,7 +191,7 @@ def main() -> None:
         for row in rows(Path(folder)):
             if all(word in row.name for word in words):
                 times, peaks = zip(*processes.map(partial(measure, row), (row.usual, 10 * row.usual)), strict=True)
-                time_cells, memory_cells = cells(times, least=0.005), cells(peaks, least=0.25)
+                time_cells, memory_cells = cells(times, minimum=0.005), cells(peaks, minimum=0.25)
                 figures = time_cells, row.time_needed, memory_cells, row.memory_needed
                 print(f"| {row.name} | {row.usual:,} |", " | ".join(figures), "|", flush=True)
 

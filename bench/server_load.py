@@ -1,4 +1,4 @@
-"""The throughput of `gpullm serve` under concurrent streams, over that of `generate_batch` on the same work.
+"""Compare the throughput of `gpullm serve` under concurrent streams with `generate_batch` on the same work.
 
     python -m bench.server_load MODEL [--device cuda] [--threads 8] [--clients 32]
 
@@ -19,11 +19,12 @@ from concurrent.futures import ProcessPoolExecutor
 from pydoc_data.topics import topics
 from typing import Any
 
-Order = tuple[dict[str, Any], int]  # a request's body, and after how many tokens its client leaves
+Request = tuple[dict[str, Any], int]  # a request's body, and after how many tokens its client leaves
 Answer = tuple[int, int]  # the status, or that of the error that ended the stream; and the tokens that were read
 
 
 async def client(port: int, body: dict[str, Any], leaves_after: int) -> Answer:
+    """Stream one completion, and disconnect after `leaves_after` tokens."""
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     data = json.dumps(body).encode()
     writer.write(b"POST /completion HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(data), data))
@@ -37,16 +38,19 @@ async def client(port: int, body: dict[str, Any], leaves_after: int) -> Answer:
     return status, tokens
 
 
-def crowd(port: int, orders: list[Order]) -> tuple[float, list[Answer]]:
+def run_clients(port: int, requests: list[Request]) -> tuple[float, list[Answer]]:
+    """Send all requests concurrently, and return the seconds that they took and their answers."""
+
     async def together() -> tuple[float, list[Answer]]:
         start = time.perf_counter()
-        answers = await asyncio.gather(*(client(port, *order) for order in orders))
+        answers = await asyncio.gather(*(client(port, *request) for request in requests))
         return time.perf_counter() - start, answers
 
     return asyncio.run(together())
 
 
 def main() -> None:
+    """Print each round's throughput, and the median ratio."""
     # Here, so that the clients' process does not import them.
     from gpullm import LLM, SamplingParams
     from gpullm.server import Access, Service, listen, web_server
@@ -56,8 +60,8 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--clients", type=int, default=32)
-    parser.add_argument("--prompt", type=int, default=32, help="tokens in each prompt")
-    parser.add_argument("--tokens", type=int, default=128, help="to generate for a client that stays")
+    parser.add_argument("--prompt", type=int, default=32, help="The prompt length in tokens.")
+    parser.add_argument("--tokens", type=int, default=128, help="How many tokens a client that stays reads.")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 
@@ -71,13 +75,13 @@ def main() -> None:
         leaving = [1 + options.tokens * (at if at % 4 == 3 else options.clients) // options.clients for at in numbers]
         fields: list[Any] = [{"seed": number, "ignore_eos": True, "cache_prompt": False} for number in numbers]
         streamed = {"n_predict": options.tokens, "stream": True}
-        orders = [({"prompt": prompts[at], **streamed, **fields[at]}, leaving[at]) for at in numbers]
+        requests = [({"prompt": prompts[at], **streamed, **fields[at]}, leaving[at]) for at in numbers]
 
         server, ratios = web_server(Service(llm, ["model"]), access), []
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
         try:
             for number in range(options.rounds + 1):  # the first compiles, and is not counted
-                served, answers = clients.submit(crowd, listener.getsockname()[1], orders).result()
+                served, answers = clients.submit(run_clients, listener.getsockname()[1], requests).result()
                 statuses, counts = zip(*answers, strict=True)
                 if set(statuses) != {200}:
                     raise SystemExit(f"Some requests failed: {dict(Counter(statuses))}")

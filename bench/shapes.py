@@ -4,18 +4,22 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 Tensors = dict[str, tuple[int, ...]]
-"""By GGUF name, where `.weight` may be left out."""
+"""Tensor shapes by GGUF name, where `.weight` may be left out."""
 
 Keys = dict[str, Any]
 
 
 def biased(tensors: Tensors) -> Tensors:
+    """Return the tensors with a bias added for each."""
     return tensors | {f"{name}.bias": sizes[:-1] or sizes for name, sizes in tensors.items()}
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A Llama. With experts, `feed_forward` is the size of each."""
+    """The sizes of a Llama, and the base class of other architectures' shapes.
+
+    `width` is the hidden size, and `feed_forward` the intermediate size, of each expert if there are experts.
+    """
 
     architecture: ClassVar[str] = "llama"
 
@@ -33,6 +37,7 @@ class Shape:
     window: int = 0
 
     def tensors(self) -> Tensors:
+        """Return the shape of every tensor, by its full name."""
         shapes = {"token_embd": (self.vocabulary, self.width), **self.ends()}
         shapes |= {f"blk.{at}.{name}": sizes for at in range(self.layers) for name, sizes in self.block(at).items()}
         if not self.tied:
@@ -41,17 +46,22 @@ class Shape:
         return {name if name.endswith(whole) else f"{name}.weight": sizes for name, sizes in shapes.items()}
 
     def metadata(self) -> Keys:
+        """Return all metadata, with full key names."""
         keys = {f"{self.architecture}.{key}": value for key, value in self.keys().items() if value is not None}
         tokenizer = {f"tokenizer.ggml.{key}": value for key, value in self.tokenizer().items()}
         return {"general.architecture": self.architecture, **keys, **tokenizer}
 
     def gain(self, name: str) -> float:
-        """At 1 a product is as large as its input, so that a fault in any layer shows in the logits."""
+        """Return the factor on a tensor's random values.
+
+        At 1 a matmul's output is as large as its input, so that a fault in any layer shows in the logits.
+        """
         if "ssm_out" in name:  # random states are chaotic, and magnify all rounding
             return 0.4
         return self.width**0.5 if name == "token_embd.weight" and not self.tied else 1.0
 
     def keys(self) -> Keys:
+        """Return the architecture's metadata, without its prefix. A value of None leaves the key out."""
         return {
             "block_count": self.layers,
             "context_length": self.context,
@@ -68,7 +78,7 @@ class Shape:
         }
 
     def tokenizer(self) -> Keys:
-        """SentencePiece, with a token for each byte."""
+        """Return the keys under `tokenizer.ggml`: a SentencePiece vocabulary with a token for each byte."""
         tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
         return {
             "model": "llama",
@@ -77,33 +87,42 @@ class Shape:
         }
 
     def ends(self) -> Tensors:
+        """Return the tensors outside the blocks, other than the token embedding and the LM head."""
         return self.vectors("output_norm")
 
     def block(self, index: int) -> Tensors:
+        """Return one block's tensors, without the `blk.N.` prefix."""
         return self.vectors("attn_norm") | self.attention() | self.vectors("ffn_norm") | self.ffn()
 
     def attention(self, size: int = 0, kv_heads: int = 0) -> Tensors:
+        """Return the Q, K, V and output projections. The arguments replace the head size and the KV heads."""
         size = size or self.head_size or self.width // self.heads
         queries, keys = self.heads * size, ((kv_heads or self.kv_heads) * size, self.width)
         return {"attn_q": (queries, self.width), "attn_k": keys, "attn_v": keys, "attn_output": (self.width, queries)}
 
     def head_norms(self, size: int = 0) -> Tensors:
+        """Return the QK-norm weights."""
         return dict.fromkeys(("attn_q_norm", "attn_k_norm"), (size or self.head_size,))
 
     def ffn(self) -> Tensors:
+        """Return the dense or MoE feed-forward's tensors."""
         if not self.experts:
             return self.gated(self.feed_forward)
         return self.gated(self.feed_forward, "_exps", self.experts) | {"ffn_gate_inp": (self.experts, self.width)}
 
     def gated(self, size: int, kind: str = "", *stack: int) -> Tensors:
+        """Return the gate, up and down matrices whose names end in `kind`. `stack` is the number of experts."""
         up, down = (*stack, size, self.width), (*stack, self.width, size)
         return {f"ffn_gate{kind}": up, f"ffn_up{kind}": up, f"ffn_down{kind}": down}
 
     def vectors(self, *names: str) -> Tensors:
+        """Return a vector of the hidden size for each name."""
         return dict.fromkeys(names, (self.width,))
 
 
 class Qwen3(Shape):
+    """The sizes of a Qwen 3, which adds QK-norm."""
+
     architecture = "qwen3"
 
     def block(self, index: int) -> Tensors:
@@ -111,6 +130,8 @@ class Qwen3(Shape):
 
 
 class Qwen3Moe(Qwen3):
+    """The sizes of a Qwen 3 MoE model."""
+
     architecture = "qwen3moe"
 
     def keys(self) -> Keys:
@@ -119,6 +140,8 @@ class Qwen3Moe(Qwen3):
 
 @dataclass(frozen=True)
 class Qwen35(Shape):
+    """The sizes of a Qwen 3.5. Every `period`-th layer has attention, and the others are Gated DeltaNets."""
+
     architecture = "qwen35"
 
     state_size: int = 128
@@ -158,6 +181,8 @@ class Qwen35(Shape):
 
 
 class Gemma2(Shape):
+    """The sizes of a Gemma 2, which adds a norm after each half of a block."""
+
     architecture = "gemma2"
 
     def block(self, index: int) -> Tensors:
@@ -165,6 +190,8 @@ class Gemma2(Shape):
 
 
 class Mamba(Shape):
+    """The sizes of a Mamba, whose state-space sizes follow from `width`."""
+
     architecture = "mamba"
 
     def keys(self) -> Keys:

@@ -1,4 +1,4 @@
-"""Seconds from starting `gpullm run` to its first text, with an empty kernel cache and then with a full one.
+"""Measure the time from starting `gpullm run` to its first text, with a cold kernel cache and with a warm one.
 
 python -m bench.start_up MODEL.gguf ...
 """
@@ -14,6 +14,7 @@ from pathlib import Path
 
 
 def first_text(model: Path, device: str, cache: str) -> float:
+    """Start `gpullm run` with this kernel cache folder, and return the seconds until its first byte of output."""
     command = [sys.executable, "-m", "gpullm", "run", str(model), "--device", device, "-n", "2", "--temp", "0"]
     environment = os.environ | {"GPULLM_CACHE": cache, "TRITON_CACHE_DIR": cache}
     start = time.perf_counter()
@@ -30,6 +31,7 @@ def first_text(model: Path, device: str, cache: str) -> float:
 
 
 def main() -> None:
+    """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--device", default="cpu")

@@ -21,6 +21,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "support.md"
 
 
 def kernels(output: Tensor) -> list[Tensor]:
+    """Return the nodes of a graph that each need a kernel."""
     computed = (node for node in ordered([output]) if node.is_computed)
     return [piece for node in computed for piece in (pieces(node) if node.op == "paste" else [node])]
 
@@ -83,6 +84,7 @@ def op_lists(backends: Sequence[Backend]) -> Iterator[str]:
 
 
 def page() -> str:
+    """Return the text of docs/support.md."""
     backends = open_backend("reference"), open_backend("cpu"), CudaBackend("cuda", Recorder(90))
     blocks = [
         "# What runs where\n",

@@ -19,28 +19,35 @@ _USED_EXPERTS = 2
 
 
 class Graph(NamedTuple):
+    """The ops to time, and the values of their inputs."""
+
     outputs: list[Tensor]  # copies of one op that share no memory, and have the same result
     inputs: dict[Tensor, np.ndarray]
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
+    """A matmul workload, which is routed if it has `experts`."""
+
     dtype: str
     tokens: int
     rows: int
     columns: int
     experts: int = 0
-    times: int = 1  # in a layer. With none it is not timed, but must still compile well.
+    times: int = 1  # how often a layer runs it. With 0 it is not timed, but must still compile well.
 
     @property
     def tolerance(self) -> float:
+        """The largest relative error of a correct result."""
         return 1.5e-2 if self.tokens == 1 else 3e-3  # the activations become int8, or else float16
 
     @property
     def touched_bytes(self) -> int:
+        """The bytes that one op reads and writes."""
         weights = quant.storage_bytes(self.dtype, (max(self.experts, 1) * self.rows, self.columns))
         return weights + 4 * self.tokens * (self.rows + self.columns)
 
     def graph(self, copies: int) -> Graph:
+        """Build `copies` copies of the op."""
         distinct, x, chosen = self._operands()
         data, inputs = distinct[self._row_numbers()], Inputs(self.tokens)
         if self.experts:
@@ -51,9 +58,10 @@ class Product(NamedTuple):
         return Graph(outputs, inputs.values)
 
     def expected(self) -> np.ndarray:
+        """Compute the correct result with NumPy."""
         distinct, x, chosen = self._operands()
-        products, row_numbers = x @ dequantize(distinct, self.dtype).T, self._row_numbers()[chosen]
-        return np.take_along_axis(products, row_numbers.reshape(self.tokens, -1), axis=1)
+        outputs, row_numbers = x @ dequantize(distinct, self.dtype).T, self._row_numbers()[chosen]
+        return np.take_along_axis(outputs, row_numbers.reshape(self.tokens, -1), axis=1)
 
     def _operands(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         random = np.random.default_rng(0)
@@ -67,7 +75,7 @@ class Product(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """Causal. Each sequence has `depth` tokens before its new ones."""
+    """A causal attention workload. Each sequence has `depth` tokens in its KV cache before its new ones."""
 
     dtype: str
     tokens: int
@@ -81,14 +89,17 @@ class Attention(NamedTuple):
 
     @property
     def tolerance(self) -> float:
+        """The largest relative error of a correct result."""
         return 3e-3
 
     @property
     def touched_bytes(self) -> int:
+        """The bytes that one op reads and writes."""
         cache = quant.storage_bytes(self.dtype, (self._slots, self.kv_heads, self.size))
         return 2 * cache + 8 * self.sequences * self.tokens * self.heads * self.size
 
     def graph(self, copies: int) -> Graph:
+        """Build `copies` copies of the op."""
         random, length = np.random.default_rng(0), self.depth + self.tokens
         inputs = Inputs(tokens := self.sequences * self.tokens)
         distinct = random_matrix(random, self.dtype, _DISTINCT_ROWS, self.size)
@@ -106,6 +117,7 @@ class Attention(NamedTuple):
         return Graph([attended() for _ in range(copies)], inputs.values)
 
     def expected(self) -> np.ndarray:
+        """Compute the correct result on the reference back end."""
         outputs, inputs = self.graph(1)
         return Program(outputs, Placement(open_backend("reference"))).run(inputs)[0]
 
@@ -114,7 +126,7 @@ class Attention(NamedTuple):
         return self.sequences * (self.depth + self.tokens)
 
 
-Work = Product | Attention
+Work = Matmul | Attention
 
 
 class Inputs:
@@ -125,41 +137,50 @@ class Inputs:
         self.values: dict[Tensor, np.ndarray] = {self._length: np.array([tokens], np.int32)}
 
     def add(self, values: np.ndarray) -> Tensor:
+        """Return a new per-token input that has these values."""
         dtype = "I32" if values.dtype == np.int32 else "F32"
         tensor = placeholder(dtype, (self._capacity, *values.shape[1:]), length=self._length)
         self.values[tensor] = values
         return tensor
 
 
-def layer(shape_name: str, dtype: str, tokens: int) -> list[Product]:
-    """For one token Q, K and V are one launch, and so are gate and up."""
+def layer(shape_name: str, dtype: str, tokens: int) -> list[Matmul]:
+    """Return the matmuls of one layer. For one token, Q, K and V are one launch, and so are gate and up."""
     shape = SHAPES[shape_name]
-    width, key_width, inner = shape.width, shape.width // shape.heads * shape.kv_heads, shape.feed_forward
+    hidden_size, kv_size, intermediate = shape.width, shape.width // shape.heads * shape.kv_heads, shape.feed_forward
     if tokens == 1:
-        matrices = [(width + 2 * key_width, width, 1), (width, width, 1), (2 * inner, width, 1)]
+        matrices = [
+            (hidden_size + 2 * kv_size, hidden_size, 1),
+            (hidden_size, hidden_size, 1),
+            (2 * intermediate, hidden_size, 1),
+        ]
     else:
-        matrices = [(width, width, 2), (inner, width, 2), (key_width, width, 2)]
+        matrices = [(hidden_size, hidden_size, 2), (intermediate, hidden_size, 2), (kv_size, hidden_size, 2)]
     return [
-        Product(dtype, tokens, rows, columns, times=times) for rows, columns, times in [*matrices, (width, inner, 1)]
+        Matmul(dtype, tokens, rows, columns, times=times)
+        for rows, columns, times in [*matrices, (hidden_size, intermediate, 1)]
     ]
 
 
 def real_work() -> Iterator[Work]:
-    """A row's turn comes with the first work that reads it, and it is timed on all that do."""
+    """Yield the workloads by priority.
+
+    A row of the tuning table is swept when its first workload comes up, and is timed on all workloads that use it.
+    """
     yield from layer("llama-2-7b", "Q4_0", 1) + layer("llama-2-7b", "Q4_0", 512)
     yield from layer("llama-3-8b", "Q4_K", 32) + layer("llama-3-8b", "Q4_K", 1)
     yield from (Attention("F16", 1, 1024, sequences=32), Attention("F16", 1, 256, kv_heads=32))
     yield from (Attention("F16", 1, 4096), Attention("F16", 512, 0), Attention("F16", 512, 1024))
-    yield from (Product("Q6_K", tokens, 4096, 14336) for tokens in (32, 1))
+    yield from (Matmul("Q6_K", tokens, 4096, 14336) for tokens in (32, 1))
     yield from layer("llama-3-8b", "Q4_K", 512) + layer("llama-3-8b", "Q4_K", 8)
     yield from layer("llama-2-7b", "Q4_0", 32) + layer("llama-2-7b", "Q4_0", 8)
-    yield from (Product("Q6_K", 512, 4096, 14336), Product("Q4_K", 64, 14336, 4096), Product("Q4_0", 64, 11008, 4096))
-    yield from (Product(dtype, tokens, 14336, 4096) for dtype in ("Q8_0", "F16") for tokens in (1, 512))
-    yield from (Product("Q4_K", tokens, 2048, 4096, experts=8) for tokens in (512, 32))
+    yield from (Matmul("Q6_K", 512, 4096, 14336), Matmul("Q4_K", 64, 14336, 4096), Matmul("Q4_0", 64, 11008, 4096))
+    yield from (Matmul(dtype, tokens, 14336, 4096) for dtype in ("Q8_0", "F16") for tokens in (1, 512))
+    yield from (Matmul("Q4_K", tokens, 2048, 4096, experts=8) for tokens in (512, 32))
     yield from (Attention("F16", 512, 512, size=64), Attention("F16", 512, 512, heads=8, kv_heads=4, size=256))
     yield from (Attention("Q8_0", 512, 512), Attention("F16", 16, 1024), Attention("Q8_0", 16, 1024))
-    yield from (Product(dtype, 100, 11008, 4096) for dtype in ("Q4_0", "Q4_K"))  # short prompts have the same bucket
+    yield from (Matmul(dtype, 100, 11008, 4096) for dtype in ("Q4_0", "Q4_K"))  # short prompts have the same bucket
     # These ask the most of registers and shared memory.
-    yield from (Product("F32", tokens, 4096, 256, times=0) for tokens in (1, 8, 32, 512))
+    yield from (Matmul("F32", tokens, 4096, 256, times=0) for tokens in (1, 8, 32, 512))
     for tokens in (16, 512):
         yield from (Attention("F32", tokens, 0, times=0), Attention("F16", tokens, 0, is_biased=True, times=0))

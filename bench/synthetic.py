@@ -1,4 +1,4 @@
-"""Seeded weights and models in any format, made in moments and with no download. The tests use them too.
+"""Write seeded random weights and models in any format, quickly and with no download.
 
     python -m bench.synthetic llama-3.2-1b Q4_K_M model.gguf
 
@@ -29,10 +29,10 @@ _DISTINCT_BLOCKS = 4099  # a prime, so that rows which are drawn from them do no
 BEYOND_GGUF = ("Q1_0", "Q2_0", "F8_E4M3")
 """The formats that the `gguf` package cannot decode. The tests hold gpullm's decoding of them to llama.cpp's."""
 
-# Which half of a block is its scale, where that is not the first. Where the next one scales a minimum, its size
-# relative to the scale, chosen to put the mean near zero.
-_SCALE_PLACES = {"Q2_K": -2, "Q3_K": -1, "Q6_K": -1, "TQ1_0": -1, "TQ2_0": -1}
-_MINIMUM_SCALES = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q4_1": -7.5, "Q5_1": -15.5}
+# Which float16 of a block is its scale, where that is not the first.
+_SCALE_INDEXES = {"Q2_K": -2, "Q3_K": -1, "Q6_K": -1, "TQ1_0": -1, "TQ2_0": -1}
+# Where the next float16 scales a minimum: its ratio to the scale, chosen to put the mean near zero.
+_MIN_SCALE_RATIOS = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5, "Q4_1": -7.5, "Q5_1": -15.5}
 
 VALUE_RANGES = {
     r"ssm_dt\.bias": (-4, 0),  # so that some states last for many tokens
@@ -47,14 +47,14 @@ UNQUANTIZED = r"gate_inp"
 
 
 def dequantize(data: np.ndarray, dtype: str) -> np.ndarray:
-    """By the `gguf` package wherever it can, so that a test's expectation owes gpullm nothing."""
+    """Dequantize with the `gguf` package wherever it can, so that expected values do not depend on gpullm."""
     if dtype in BEYOND_GGUF:
         return quant.decode(data, dtype)
     return gguf.quants.dequantize(data, gguf.GGMLQuantizationType[dtype])
 
 
 def random_matrix(random: np.random.Generator, dtype: str, rows: int, columns: int, spread: float = 1.0) -> np.ndarray:
-    """uint8 `[rows, row bytes]`, whose values have a root mean square of about `spread`.
+    """Return a random matrix as uint8 `[rows, row bytes]`, whose values have an RMS of about `spread`.
 
     Blocks are random bytes, so they hold every code and sub-scale, and formats without an encoder are covered. Only
     their float scales are chosen.
@@ -81,9 +81,9 @@ def _set_scales(blocks: np.ndarray, dtype: str, scales: np.ndarray) -> None:
         shorts, bits = blocks.view(np.uint16)[:, -4:], scales.astype(np.float16).view(np.uint16)
         shorts[:] = shorts & 0x0FFF | bits >> np.arange(0, 16, 4, dtype=np.uint16) << 12
     else:
-        if dtype in _MINIMUM_SCALES:
-            scales = np.abs(scales) * [1, _MINIMUM_SCALES[dtype]]
-        blocks.view(np.float16)[:, _SCALE_PLACES.get(dtype, 0) :][:, : scales.shape[1]] = scales
+        if dtype in _MIN_SCALE_RATIOS:
+            scales = np.abs(scales) * [1, _MIN_SCALE_RATIOS[dtype]]
+        blocks.view(np.float16)[:, _SCALE_INDEXES.get(dtype, 0) :][:, : scales.shape[1]] = scales
 
 
 def _e4m3(values: np.ndarray) -> np.ndarray:
@@ -95,14 +95,17 @@ def _e4m3(values: np.ndarray) -> np.ndarray:
 def random_table(
     random: np.random.Generator, name: str, sizes: tuple[int, ...], ranges: Mapping[str, tuple[float, float]]
 ) -> np.ndarray | None:
-    """The float32 values of a tensor that is no matrix."""
+    """Return uniform float32 values for a vector or a tensor that `ranges` names, or None for a matrix."""
     others = (0.5, 1.5) if len(sizes) == 1 else None
     bounds = next((bounds for pattern, bounds in ranges.items() if re.search(pattern, name)), others)
     return None if bounds is None else random.uniform(*bounds, sizes).astype(np.float32)
 
 
 def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False) -> Path:
-    """A model of any size in a mix or a format, at the speed of the disk and with no tensor whole in memory."""
+    """Write a random model of any size in the mix or format `name`, and return its path.
+
+    It runs at the speed of the disk, and never holds a whole matrix in memory.
+    """
     metadata, shapes = shape.metadata(), shape.tensors()
     if name in mixes.MIXES and not pure:
         choices = mixes.choose_types(name, shapes, Metadata(metadata))
@@ -120,7 +123,7 @@ def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False)
             continue
         dtype = types.get(tensor, "F32")
         if dimensions[-1] % quant.block_values(dtype):
-            raise ValueError(f"rows of {dimensions[-1]} values are no whole number of {dtype} blocks")
+            raise ValueError(f"rows of {dimensions[-1]} values are not a multiple of {dtype}'s block size")
         chunks = random_chunks(random, dtype, math.prod(dimensions), shape.gain(tensor) * dimensions[-1] ** -0.5)
         streams.append(writer.TensorStream(tensor, dtype, dimensions, chunks))
     # The `gguf` package encodes metadata but cannot stream a tensor, and gpullm's writer is the other way round.
@@ -130,7 +133,7 @@ def write_for_timing(path: Path, shape: Shape, name: str, *, pure: bool = False)
 
 
 def random_chunks(random: np.random.Generator, dtype: str, values: int, spread: float) -> Iterator[np.ndarray]:
-    """The bytes of so many values, as runs of blocks from one pool, which is much quicker than to draw them all."""
+    """Yield the bytes of `values` random values, as runs of blocks from one pool, which is quicker than drawing all."""
     pool, blocks = _pool(dtype, spread), values // quant.block_values(dtype)
     for done in range(0, blocks, run := len(pool) // 2):
         start = random.integers(run)
@@ -144,6 +147,7 @@ def _pool(dtype: str, spread: float) -> np.ndarray:
 
 
 def start_writer(path: Path, metadata: dict[str, Any]) -> gguf.GGUFWriter:
+    """Return a GGUF writer that has this metadata. A value of None leaves its key out."""
     file = gguf.GGUFWriter(path, metadata["general.architecture"], use_temp_file=True)
     for key, given in metadata.items():
         value = given.tolist() if isinstance(given, np.ndarray) else given
@@ -156,7 +160,7 @@ def start_writer(path: Path, metadata: dict[str, Any]) -> gguf.GGUFWriter:
 
 
 def finish(file: gguf.GGUFWriter) -> None:
-    """Write out all that was added."""
+    """Write out all that was added to a writer, and close it."""
     file.write_header_to_file()
     file.write_kv_data_to_file()
     file.write_tensors_to_file()
@@ -164,12 +168,13 @@ def finish(file: gguf.GGUFWriter) -> None:
 
 
 def main() -> None:
+    """Write the model that the command line describes."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("type", type=str.upper, help="a mix such as Q4_K_M, or a format such as IQ2_XS")
+    parser.add_argument("type", type=str.upper, help="A mix such as Q4_K_M, or a format such as IQ2_XS.")
     parser.add_argument("output", type=Path)
-    parser.add_argument("--layers", type=int, help="in place of the shape's own number")
-    parser.add_argument("--pure", action="store_true", help="give every matrix the format, with no exceptions")
+    parser.add_argument("--layers", type=int, help="The number of layers, in place of the shape's own.")
+    parser.add_argument("--pure", action="store_true", help="Give every matrix the format, with no exceptions.")
     arguments = parser.parse_args()
     shape = SHAPES[arguments.shape]
     if arguments.layers is not None:

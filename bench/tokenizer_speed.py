@@ -1,10 +1,10 @@
-"""How long a vocabulary takes to load, and how fast text is encoded, as a ratio to llama.cpp in the same run.
+"""Measure how long a vocabulary takes to load and how fast text is encoded, against llama.cpp in the same run.
 
 python -m bench.tokenizer_speed [VOCABULARY.gguf ...]
 
 Without files, it trains 150,000 tokens on Python's standard library and on made-up text without spaces, and writes them
-in every scheme. It never trains on the text that it encodes. gpullm remembers the words that it has met, so each round
-starts with a new tokenizer and encodes every text once, and only the last column encodes one again.
+in every scheme. It never trains on the text that it encodes. gpullm caches the words that it has encoded, so each
+round starts with a new tokenizer and encodes every text once, and only the last column encodes one again.
 """
 
 import argparse
@@ -33,6 +33,7 @@ TOKENS, LONG, SHORT = 150_000, 100_000, 100
 
 
 def sources() -> list[str]:
+    """Return the source files of Python's standard library, without its tests and data."""
     folder = Path(sysconfig.get_path("stdlib"))
     skipped = {"site-packages", "test", "tests", "pydoc_data", "encodings"}
     paths = [path for path in sorted(folder.rglob("*.py")) if not skipped & set(path.relative_to(folder).parts)]
@@ -40,7 +41,7 @@ def sources() -> list[str]:
 
 
 def ideographs(seed: int, length: int) -> str:
-    """Like Chinese: clauses without spaces, whose words and characters both follow Zipf's law."""
+    """Return text like Chinese: clauses without spaces, whose words and characters both follow Zipf's law."""
 
     def draw(source: random.Random, choices: Sequence[str], count: int) -> list[str]:
         return source.choices(
@@ -55,6 +56,7 @@ def ideographs(seed: int, length: int) -> str:
 
 
 def train(texts: Sequence[str]) -> Merges:
+    """Train a BPE vocabulary with Qwen 2's pre-tokenizer, and return its merges."""
     trained = tokenizers.Tokenizer(tokenizers.models.BPE())
     trained.pre_tokenizer = tokenizers.pre_tokenizers.Split(
         tokenizers.Regex(*PRE_TOKENIZERS["qwen2"].patterns), "isolated"
@@ -64,6 +66,7 @@ def train(texts: Sequence[str]) -> Merges:
 
 
 def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    """Call `work` once, and return its CPU seconds and its result."""
     gc.collect()
     start = time.process_time()
     result = work()
@@ -71,7 +74,7 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def measure(path: Path, workloads: dict[str, list[str]], rounds: int) -> list[str]:
-    """A row of the table. Each time is the least of the rounds."""
+    """Return one vocabulary's row of the table. Each time is the best of the rounds."""
     times: dict[tuple[str, type], list[float]] = {}
     differing = set()
     for _ in range(rounds):
@@ -96,10 +99,11 @@ def measure(path: Path, workloads: dict[str, list[str]], rounds: int) -> list[st
 
 
 def main() -> None:
+    """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("files", nargs="*", type=Path)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="where to leave the vocabularies that it makes")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="Where to keep the generated vocabularies.")
     arguments = parser.parse_args()
     code = sources()
     prose = "\n\n".join(dict.fromkeys("".join(topics.values()).split("\n\n")))[:LONG]  # without repeated paragraphs

@@ -1,4 +1,4 @@
-"""What plain torch does on a GPU, always replayed as a CUDA graph. Beside the simulator, the same runs on the CPU."""
+"""Baselines in plain torch, replayed as CUDA graphs on a GPU. With the simulator, the same code runs on the CPU."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,33 +20,33 @@ _INT4_INNER_TILES = 8
 
 
 class Llama:
-    """Random weights in bfloat16, with Q, K and V in one matrix, and gate and up in another."""
+    """A Llama with random bfloat16 weights, a fused QKV matrix and a fused gate-up matrix."""
 
     def __init__(self, shape: Shape, sequences: int, context: int) -> None:
         self._shape, self._head_size = shape, shape.width // shape.heads
-        width, key_width = shape.width, self._head_size * shape.kv_heads
-        self.embedding, self.output = _random(shape.vocabulary, width), _matrix(shape.vocabulary, width)
+        hidden_size, kv_size = shape.width, self._head_size * shape.kv_heads
+        self.embedding, self.output = _random(shape.vocabulary, hidden_size), _matrix(shape.vocabulary, hidden_size)
         sizes = (
-            (width + 2 * key_width, width),
-            (width, width),
-            (2 * shape.feed_forward, width),
-            (width, shape.feed_forward),
+            (hidden_size + 2 * kv_size, hidden_size),
+            (hidden_size, hidden_size),
+            (2 * shape.feed_forward, hidden_size),
+            (hidden_size, shape.feed_forward),
         )
         self.layers = [[_matrix(*size) for size in sizes] for _ in range(shape.layers)]
         self._norm = torch.ones_like(self.output[0])
         self._caches = _random(shape.layers, 2, sequences, shape.kv_heads, context, self._head_size)
         frequencies = 10000.0 ** -(torch.arange(0, self._head_size, 2) / self._head_size)
         angles = torch.outer(torch.arange(context).float(), frequencies)
-        self._turns = torch.polar(torch.ones_like(angles), angles).to(self.output.device)
+        self._rotations = torch.polar(torch.ones_like(angles), angles).to(self.output.device)
 
     def logits(self, tokens: torch.Tensor, start: int) -> torch.Tensor:
-        """After each row of `[sequences, count]` tokens, which are either the first ones or a single one."""
+        """Return the last logits of each row of `[sequences, count]` tokens: a whole prefill, or one decode step."""
         shape, count = self._shape, tokens.shape[1]
         x, new = functional.embedding(tokens, self.embedding), slice(start, start + count)
         for (qkv, attention_output, gate_up, down), (keys, values) in zip(self.layers, self._caches, strict=True):
             heads = functional.linear(self._normalized(x), qkv).unflatten(-1, (-1, self._head_size)).transpose(1, 2)
-            turning, v = heads.split([shape.heads + shape.kv_heads, shape.kv_heads], dim=1)
-            pairs = torch.view_as_complex(turning.float().unflatten(-1, (-1, 2))) * self._turns[new]
+            qk, v = heads.split([shape.heads + shape.kv_heads, shape.kv_heads], dim=1)
+            pairs = torch.view_as_complex(qk.float().unflatten(-1, (-1, 2))) * self._rotations[new]
             q, k = torch.view_as_real(pairs).flatten(-2).to(x.dtype).split([shape.heads, shape.kv_heads], dim=1)
             keys[:, :, new], values[:, :, new] = k, v
             attended = _attend(q, keys[:, :, : new.stop], values[:, :, : new.stop])
@@ -60,7 +60,10 @@ class Llama:
 
 
 def llama(shape: Shape, workload: Workload) -> Timer:
-    """A graph's shapes are fixed, so every step of a decode is its middle one, which needs no mask."""
+    """Return the timer of a workload on `Llama`.
+
+    A CUDA graph's shapes are fixed, so every step of a decode repeats the middle one, which needs no mask.
+    """
     steps = workload.tokens // workload.prompt
     start = workload.depth + steps // 2
     model = Llama(shape, workload.sequences, start + workload.prompt)
@@ -70,22 +73,27 @@ def llama(shape: Shape, workload: Workload) -> Timer:
 
 
 def cublas(rows: int, columns: int, tokens: int) -> Timer:
+    """Return the timer of a bfloat16 matmul."""
     x, copies = _random(tokens, columns), copies_to_outgrow_caches(DEVICE, 2 * rows * columns)
     return _timer([partial(functional.linear, x, _matrix(rows, columns)) for _ in range(copies)])
 
 
 def int4_bytes(rows: int, columns: int) -> int:
-    """A group has a scale and a zero, in bfloat16."""
+    """Return the size of an int4 matrix, in which each group has a bfloat16 scale and zero point."""
     return rows * columns // 2 + rows * columns // _INT4_GROUP * 4
 
 
 def int4(rows: int, columns: int, tokens: int) -> Timer:
+    """Return the timer of torch's weight-only int4 matmul."""
     x, copies = _random(tokens, columns), copies_to_outgrow_caches(DEVICE, int4_bytes(rows, columns))
-    return _timer([int4_product(x, rows) for _ in range(copies)])
+    return _timer([int4_matmul(x, rows) for _ in range(copies)])
 
 
-def int4_product(x: torch.Tensor, rows: int) -> Callable[[], torch.Tensor]:
-    """With random weights. The CPU has ops of its own, which start from one code in an int32, and not two in a byte."""
+def int4_matmul(x: torch.Tensor, rows: int) -> Callable[[], torch.Tensor]:
+    """Return a function that multiplies `x` by random int4 weights.
+
+    The CPU has its own ops, which pack from one code per int32 rather than two per byte.
+    """
     columns, aten = x.shape[1], torch.ops.aten
     scales_and_zeros = torch.randn(columns // _INT4_GROUP, rows, 2, dtype=x.dtype, device=x.device)
     if x.is_cpu:
@@ -97,7 +105,7 @@ def int4_product(x: torch.Tensor, rows: int) -> Callable[[], torch.Tensor]:
 
 
 def sdpa(work: Attention) -> Timer:
-    """Of a prefill from an empty cache, with whichever of its kernels torch chooses."""
+    """Return the timer of a prefill's attention from an empty KV cache, with whichever kernel torch chooses."""
     assert not work.depth
     counts = work.heads, work.kv_heads, work.kv_heads
     q, k, v = (_random(work.sequences, heads, work.tokens, work.size).half() for heads in counts)
@@ -132,7 +140,7 @@ def _timer(pieces: Sequence[Callable[[], object]]) -> Timer:
 
 
 def _replaying(work: Callable[[], object]) -> Callable[[int], None]:
-    """Does the work so many times, and waits for it."""
+    """Return a function that runs `work` a given number of times, and waits for it."""
     replay, is_on_gpu = work, torch_device(DEVICE).type == "cuda"
     if is_on_gpu:
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()

@@ -1,8 +1,8 @@
-"""Time tile choices on this GPU, and rewrite its chip's table. It needs no network and no models.
+"""Autotune tile sizes on this GPU, and rewrite its chip's tuning table. It needs no network and no models.
 
     python -m bench.tune [--minutes 8] [--table PATH] [--kernels mmq attention] [--again]
 
-Rows take their turns by value. From a row's settings it tries each neighbour, moves to the quickest, and goes on until
+Rows are tuned in order of importance, by hill climbing: try each neighbouring setting, and move to the quickest until
 none is quicker. All cores compile the neighbours, and one that spills, does not fit or gives wrong results is dropped.
 The table is saved after each move, and another run goes on with the rows that are still untimed.
 """
@@ -39,7 +39,7 @@ from kernels_cuda.tuning import Row, Settings, Table
 Timer = Callable[[CudaBackend, Sequence[Call]], float]
 Place = tuple[str, int]  # a kernel, and one of its rows
 
-LEAST_GAIN = 0.015  # less may be noise
+MIN_GAIN = 0.015  # less may be noise
 CHOICES = {
     "threads": (64, 128, 256, 512),
     "in_flight": (1, 2, 4, 8, 16),
@@ -58,7 +58,7 @@ _MAX_COPIES = 128
 
 
 def neighbours(use: Settings) -> list[Settings]:
-    """Each setting one step down or up. A tile's sides also move with its warps, which share them."""
+    """Return the settings one step up or down from `use`. A tile's sides also move with the warps that share them."""
     moves = [(name,) for name in use] + [(side, "warps") for side in ("rows", "tokens") if {side, "warps"} <= set(use)]
     stepped = ({name: _step(name, use[name], way) for name in names} for names in moves for way in (-1, 1))
     return [{**use, **changed} for changed in stepped if all(use[name] != value for name, value in changed.items())]
@@ -71,7 +71,7 @@ def _step(name: str, value: int, way: int) -> int:
 
 
 def graph_seconds(backend: CudaBackend, calls: Sequence[Call]) -> float:
-    """The median time of one replay, among several that are queued at once."""
+    """Return the median time of one CUDA graph replay, among several that are queued at once."""
     queue = backend.bind(calls, no_progress)
 
     def replay(count: int) -> None:
@@ -86,7 +86,10 @@ def graph_seconds(backend: CudaBackend, calls: Sequence[Call]) -> float:
 
 
 def compile_faults(chip: int, table: Table, works: Sequence[Work]) -> list[str]:
-    """In a worker, which has no GPU. The cubins stay in the caches on disk, where the timing process finds them."""
+    """Compile the workloads' kernels with a table, and return their faults.
+
+    This runs in a worker, which has no GPU. The cubins stay in the caches on disk, where the timing process finds them.
+    """
     os.environ.pop("TRITON_INTERPRET", None)
     from bench.machine_code import distinct, examine  # which imports Triton
 
@@ -99,7 +102,7 @@ def compile_faults(chip: int, table: Table, works: Sequence[Work]) -> list[str]:
 
 
 class Trial:
-    """One work on the device, in so many copies that their weights and caches come from memory and not from L2."""
+    """One workload on the device, in enough copies that weights and KV caches come from memory and not from L2."""
 
     def __init__(self, backend: CudaBackend, work: Work) -> None:
         self._backend, self._work, self._placement = backend, work, Placement(backend)
@@ -107,7 +110,7 @@ class Trial:
         self._graph, self._expected = work.graph(min(copies, _MAX_COPIES)), work.expected()
 
     def seconds(self, timer: Timer) -> float:
-        """For a layer, with the table that is being tried. Infinite if the result is wrong."""
+        """Return the workload's time per layer with the table being tried, or infinity if the result is wrong."""
         outputs, inputs = self._graph
         program = Program(outputs, self._placement)
         arena = self._placement.persistent_buffers.arena(self._backend.buffer_type, 0)
@@ -123,6 +126,8 @@ class Trial:
 
 @dataclass
 class _WatchedTable(Table):
+    """A tuning table that records which of its rows are read."""
+
     read_rows: list[Place] = field(default_factory=list)
 
     def place(self, kernel: str, facts: Mapping[str, int]) -> int:
@@ -131,6 +136,8 @@ class _WatchedTable(Table):
 
 
 class Sweep:
+    """Tunes the rows of one chip's table, and saves the table after each improvement."""
+
     def __init__(
         self, backend: CudaBackend, path: Path, pool: Executor, timer: Timer, is_late: Callable[[], bool]
     ) -> None:
@@ -142,7 +149,7 @@ class Sweep:
         self._table = table
 
     def run(self, works: Iterable[Work], kernels: Collection[str] = (), *, again: bool = False) -> list[Place]:
-        """Gives the rows for which no settings gave right results."""
+        """Tune the rows that the workloads use, and return those for which no settings gave correct results."""
         failed = []
         for (kernel, index), readers in self._readers(works).items():
             row = self._table.rows[kernel][index]
@@ -164,22 +171,22 @@ class Sweep:
 
     def _climb(self, place: Place, works: Sequence[Work]) -> bool:
         trials = [Trial(self._backend, work) for work in works if work.times]
-        best, least = self._table.rows[place[0]][place[1]].use, math.inf
+        best, best_seconds = self._table.rows[place[0]][place[1]].use, math.inf
         tried: list[Settings] = []
         candidates = [best, *neighbours(best)]
         while candidates:
             for use, taken in self._times(place, candidates, works, trials):
-                if taken < least * (1 - LEAST_GAIN):
-                    best, least = use, taken
-                    self._save(self._with(place, best, round(least * 1e6, 1)))
+                if taken < best_seconds * (1 - MIN_GAIN):
+                    best, best_seconds = use, taken
+                    self._save(self._with(place, best, round(best_seconds * 1e6, 1)))
             tried += candidates
             candidates = [] if self._is_late() else [use for use in neighbours(best) if use not in tried]
-        return least < math.inf or self._is_late()
+        return best_seconds < math.inf or self._is_late()
 
     def _times(
         self, place: Place, candidates: Sequence[Settings], works: Sequence[Work], trials: Sequence[Trial]
     ) -> Iterator[tuple[Settings, float]]:
-        """All are compiled first, since busy cores would disturb the timing."""
+        """Yield each candidate's time. All are compiled first, since busy cores would disturb the timing."""
         tables = [self._with(place, use) for use in candidates]
         compiling = [self._pool.submit(compile_faults, self._chip, table, works) for table in tables]
         for use, table, faults in zip(candidates, tables, [job.result() for job in compiling], strict=True):
@@ -204,17 +211,18 @@ class Sweep:
 
 
 def compilers(count: int) -> Executor:
-    """Fresh processes, since CUDA does not survive a fork."""
+    """Return a pool of compiler processes. They are spawned, since CUDA does not survive a fork."""
     return ProcessPoolExecutor(count, multiprocessing.get_context("spawn"))
 
 
 def main() -> None:
+    """Tune until every row is timed or the time runs out."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", default="cuda", help="cuda or cuda:N")
-    parser.add_argument("--minutes", type=float, default=8, help="after which it starts nothing new")
-    parser.add_argument("--table", type=Path, help="a file to write in place of the chip's own, and to go on from")
+    parser.add_argument("--device", default="cuda", help="The device: cuda or cuda:N.")
+    parser.add_argument("--minutes", type=float, default=8, help="Start nothing new after this many minutes.")
+    parser.add_argument("--table", type=Path, help="A table to resume from and write, in place of the chip's own.")
     parser.add_argument("--kernels", nargs="+", choices=list(tuning.table_of(90).rows), default=())
-    parser.add_argument("--again", action="store_true", help="also sweep the rows that this card has timed")
+    parser.add_argument("--again", action="store_true", help="Also tune the rows that this card has timed.")
     arguments = parser.parse_args()
     deadline = time.monotonic() + 60 * arguments.minutes
     if simulated_gpus():

@@ -1,4 +1,4 @@
-"""Contenders that take turns, each in a process of its own, so that a crash or a hang loses only its own figure."""
+"""Times contenders in alternation, each in its own process, so that a crash or a hang loses only its own figure."""
 
 import multiprocessing
 import os
@@ -9,41 +9,45 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from typing import Any
 
 Timer = Callable[[], float]
-"""Does its work once more, and gives the seconds that one piece of it took."""
+"""Runs its work once more, and returns the seconds that one unit of it took."""
 
 Contender = Callable[[], Timer]
-"""Sets its work up, and warms it up. It is pickled."""
+"""Sets up and warms up its work, and returns the timer. It must be picklable."""
 
 _timer: Timer | None = None  # in a contender's process
 
 
 class AbsentError(Exception):
-    """A contender is not installed, which is no fault."""
+    """Raised by a contender that is not installed, which does not count as a failure."""
 
 
 class Turns:
-    """The n-th contender of every contest runs in the same process, which may keep a model loaded, until it fails."""
+    """Runs contenders in worker processes, one round at a time.
 
-    def __init__(self, patience: float) -> None:
-        """`patience` is the seconds that setting up may take, and that one turn may."""
-        self._patience = patience
+    The n-th contender of every contest runs in the same process until it fails, so it may keep a model loaded.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        """Allow `timeout` seconds for setting up, and as many for each round."""
+        self._timeout = timeout
         self._processes: dict[int, tuple[ProcessPoolExecutor, Future[int]]] = {}
 
     def contest(self, contenders: Mapping[str, Contender], rounds: int) -> dict[str, list[float] | str]:
-        """Each one's times, or why it has none. They set up side by side, and are timed one at a time."""
+        """Return each contender's times, or why it has none. They set up in parallel, and are timed one at a time."""
         results: dict[str, list[float] | str] = {}
-        deadline = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._timeout
         setups = [self._submit(place, _set_up, contender) for place, contender in enumerate(contenders.values())]
         for place, name in enumerate(contenders):
             results[name] = self._outcome(place, setups[place], deadline) or []
         for _ in range(rounds):
             for place, (name, times) in enumerate(results.items()):
                 if isinstance(times, list):
-                    outcome = self._outcome(place, self._submit(place, _take_turn), time.monotonic() + self._patience)
+                    outcome = self._outcome(place, self._submit(place, _take_turn), time.monotonic() + self._timeout)
                     results[name] = outcome if isinstance(outcome, str) else [*times, outcome]
         return results
 
     def close(self) -> None:
+        """Stop the worker processes."""
         for place in list(self._processes):
             self._end(place)
 
@@ -62,7 +66,7 @@ class Turns:
             traceback.print_exc()
             self._end(place)  # after most errors of CUDA, nothing in the process works any more
             if isinstance(error, TimeoutError):
-                return f"failed: no answer in {self._patience:g} s"
+                return f"failed: no answer in {self._timeout:g} s"
             return f"failed: {type(error).__name__}: {error}".splitlines()[0]
 
     def _end(self, place: int) -> None:

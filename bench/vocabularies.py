@@ -1,4 +1,4 @@
-"""Vocabularies of every scheme, made from one list of merges, in files that llama.cpp also loads."""
+"""Builds vocabularies of every tokenizer type from one list of merges, in files that llama.cpp also loads."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ Merges = Sequence[tuple[str, str]]
 
 
 def vocabulary(scheme: str, merges: Merges, specials: Iterable[str] = ()) -> dict[str, Any]:
-    """The keys under `tokenizer.ggml`. The merges are of plain text, and the earlier ones make the likelier tokens."""
+    """Return the keys under `tokenizer.ggml`. The merges are of plain text, and earlier ones make likelier tokens."""
     characters = sorted({part for pair in merges for part in pair if len(part) == 1} | {" ", "\n"})
     pieces = characters + [left + right for left, right in merges]
     keys: dict[str, Any] = {"model": scheme, "unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -54,7 +54,7 @@ def vocabulary(scheme: str, merges: Merges, specials: Iterable[str] = ()) -> dic
 
 
 def as_metadata(keys: Mapping[str, Any]) -> Metadata:
-    """A key with no known start is under `tokenizer.ggml`, and a value of None leaves its key out."""
+    """Return keys as `Metadata`. One with no known prefix goes under `tokenizer.ggml`, and None leaves a key out."""
     return Metadata(
         {
             key if key.startswith(("general.", "tokenizer.", "llama.")) else f"tokenizer.ggml.{key}": value
@@ -65,6 +65,7 @@ def as_metadata(keys: Mapping[str, Any]) -> Metadata:
 
 
 def write_vocabulary(path: Path, keys: Mapping[str, Any]) -> Path:
+    """Write a GGUF file that has these keys and no tensors, and return its path."""
     entries = {key: writer.encoded(_plain(value)) for key, value in as_metadata(keys).items()}
     writer.write(path, entries, [], gguf.GGUF_DEFAULT_ALIGNMENT)
     return path

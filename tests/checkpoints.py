@@ -19,7 +19,7 @@ _MULTIPLIERS = re.compile(r"(norm|ln_)\w*\.weight|scale$|layer_scalar", re.IGNOR
 
 
 def save_checkpoint(folder, family="Llama", *, dtype=torch.float32, shard_size="1GB", **settings):
-    """A decoder and its tokenizer. Gives the model in float32, with the weights as they were saved."""
+    """Save a decoder and its tokenizer, and return the model in float32 with the weights as they were saved."""
     save_tokenizer(folder)
     model = seeded(f"{family}ForCausalLM", **SIZES | settings)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
@@ -36,7 +36,7 @@ def save_tokenizer(folder):
 
 
 def seeded(class_name, **settings):
-    """With weights large enough that attention is sharp, so that a wrong position or head shows in the logits."""
+    """Return a model with weights large enough for sharp attention, so a wrong position or head shows in the logits."""
     torch.manual_seed(0)
     model_class = getattr(transformers, class_name)
     model = model_class(model_class.config_class(**settings))

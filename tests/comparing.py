@@ -1,4 +1,4 @@
-"""What the tests mean by computing a graph, and by the distance between two results."""
+"""Helpers that compute a graph, and measure the distance between two results."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ def compute(output, backend=None, inputs=None):
 
 
 def relative_error(actual, expected):
-    """The largest, over the leading entries, of the error's norm over the expected norm. NaN gives infinity."""
+    """Return the largest ratio of error norm to expected norm over the leading entries. NaN gives infinity."""
     assert actual.shape == expected.shape
     actual, expected = (np.asarray(x, np.float64).reshape(len(x), -1) for x in (actual, expected))
     masked = (expected == -np.inf) & (actual == -np.inf)

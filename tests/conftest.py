@@ -1,4 +1,7 @@
-"""Tests marked `cuda` run on the GPU or the stand-in driver if there is one, and otherwise in the simulator."""
+"""Fixtures that all tests share.
+
+Tests marked `cuda` run on the GPU or the stand-in driver if there is one, and otherwise in the simulator.
+"""
 
 import gc
 import os
@@ -33,7 +36,7 @@ def cuda_or_simulator(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def card():
-    """The stand-in card, or None. A real one never recovers from a fault, but the next test needs this one."""
+    """Yield the stand-in card or None, and reset it afterwards, since the next test needs it even after a fault."""
     yield process.card
     if process.card:
         is_fault_unseen = process.card.finish()
@@ -65,5 +68,5 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """The longest tests go first, so that no worker is left alone with one at the end."""
+    """Put the longest tests first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in ("test_compile.py", "test_portable.py"))

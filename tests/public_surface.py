@@ -54,7 +54,7 @@ def _definition(name, value):
 
 
 def _function(name, function):
-    """Each keyword has a line of its own, so that a new one changes no other."""
+    """Describe a function. Each keyword has a line of its own, so that a new one changes no other."""
     parameters = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
     by_position = [str(one) for one in parameters if one.kind is not one.KEYWORD_ONLY and one.name != "self"]
     yield f"{'async ' * inspect.iscoroutinefunction(function)}{name}({', '.join(by_position)})"

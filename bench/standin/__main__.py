@@ -15,6 +15,7 @@ from bench.standin.process import DEFAULT_CHIP, DEFAULT_GIB, environment
 
 
 def main() -> None:
+    """Start the program with a stand-in card."""
     parser = argparse.ArgumentParser(
         "python -m bench.standin",
         usage="%(prog)s [--chip N] [--memory GIB] (SCRIPT | -m MODULE | -c CODE) ARGS...",

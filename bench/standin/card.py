@@ -29,6 +29,8 @@ Kind = TypeVar("Kind")
 
 
 class Chip(NamedTuple):
+    """The hardware limits of one compute capability."""
+
     multiprocessors: int
     max_shared_bytes: int  # of a block whose kernel opts in
 
@@ -51,7 +53,7 @@ _HISTORY = 1 << 16
 
 
 class Work(NamedTuple):
-    """One thing for a stream to do."""
+    """One operation in a stream's queue."""
 
     kind: str  # "kernel", "replay", "upload", "download", "copy", "wait" or "free"
     run: Callable[[], object]
@@ -84,7 +86,7 @@ class Stream:
 
 
 class Event(NamedTuple):
-    """A point in a stream: after so much work, which ends at this time."""
+    """A point in a stream: the amount of work before it, and the time at which that work ends."""
 
     stream: Stream
     position: int
@@ -100,23 +102,27 @@ class Clock:
         self._pauses, self._paused_at = 0, 0.0
 
     def now(self) -> float:
+        """Return the current time."""
         return (self._paused_at if self._pauses else time.perf_counter()) + self._offset
 
     def wait_until(self, moment: float) -> None:
+        """Advance to `moment` if it is in the future, and count that as waiting."""
         seconds = max(0.0, moment - self.now())
         self._offset, self.waited = self._offset + seconds, self.waited + seconds
 
     def pause(self) -> None:
+        """Stop the clock. Pauses may nest."""
         self._paused_at = self._paused_at if self._pauses else time.perf_counter()
         self._pauses += 1
 
     def resume(self) -> None:
+        """End one pause."""
         self._pauses -= 1
         self._offset -= 0.0 if self._pauses else time.perf_counter() - self._paused_at
 
 
 class Card:
-    """Any thread may call it. After a fault in a kernel every call fails, as on a real card."""
+    """The state of the stand-in GPU. It is thread-safe. After a kernel fault every call fails, as on a real card."""
 
     def __init__(self, chip: int, memory_bytes: int, interpreter: Path) -> None:
         self.chip, self.name, self.memory_bytes = chip, f"stand-in sm_{chip}", memory_bytes
@@ -142,24 +148,29 @@ class Card:
     # Handles
 
     def register(self, thing: object) -> int:
+        """Return a new handle for an object."""
         self._objects[handle := next(self._handles)] = thing
         return handle
 
     def find(self, handle: int, kind: type[Kind]) -> Kind:
+        """Return a handle's object, or raise `CudaError` if it is not of this kind."""
         if not isinstance(thing := self._objects.get(handle), kind):
             raise CudaError(Status.INVALID_HANDLE, f"{handle:#x} is no {kind.__name__}")
         return thing
 
     def replace(self, handle: int, thing: object) -> None:
+        """Make a handle refer to another object."""
         self._objects[handle] = thing
 
     def forget(self, handle: int) -> None:
+        """Release a handle."""
         self._objects.pop(handle, None)
 
     # Memory
 
     @property
     def used_bytes(self) -> int:
+        """The device memory in use, not counting pinned host memory."""
         with self._call():
             return self._used_bytes
 
@@ -181,21 +192,26 @@ class Card:
             return memory
 
     def is_pinned(self, address: int) -> bool:
+        """Return whether an address is in pinned host memory."""
         return self._allocation_at(address) in self._pinned
 
     def is_on_device(self, address: int) -> bool:
+        """Return whether an address is in device memory."""
         return (start := self._allocation_at(address)) is not None and start not in self._pinned
 
     def has(self, address: int) -> bool:
+        """Return whether an address is in device memory or pinned host memory."""
         return self._allocation_at(address) is not None
 
     # Queuing work
 
     def create_stream(self) -> int:
+        """Return the handle of a new stream."""
         self._streams.append(stream := Stream())
         return self.register(stream)
 
     def launch(self, stream: Stream, launch: KernelLaunch) -> None:
+        """Queue a kernel launch."""
         self.submit(stream, Work("kernel", lambda: self.execute(launch), _LAUNCH_SECONDS, kernels=(launch.entry.name,)))
 
     def copy(
@@ -210,6 +226,7 @@ class Card:
                 self.synchronize(stream)
 
     def submit(self, stream: Stream, work: Work) -> None:
+        """Queue work on a stream, or add it to the graph that the stream is capturing."""
         with self._call():
             if stream.captured is not None:
                 return stream.captured.append(work)
@@ -226,29 +243,34 @@ class Card:
     # Events and waiting
 
     def record(self, stream: Stream) -> Event:
+        """Return an event at the current end of a stream."""
         with self._call():
             if stream.captured is not None:
                 raise CudaError(Status.STREAM_CAPTURE_UNSUPPORTED, "a wait or an event on a stream that is capturing")
             return Event(stream, stream.finished + len(stream.queue), max(stream.busy_until, self.clock.now()))
 
     def queue_wait(self, stream: Stream, event: Event) -> None:
+        """Make a stream's later work wait for an event."""
         with self._call():
             self.record(stream)
             stream.busy_until = max(stream.busy_until, event.time)
             self.submit(stream, Work("wait", lambda: self._run_until(event)))
 
     def wait(self, event: Event) -> None:
+        """Block the host until an event has passed."""
         with self._call():
             self._run_until(event)
             self.clock.wait_until(event.time)
 
     def has_passed(self, event: Event) -> bool:
+        """Return whether an event has passed on the clock. If so, the work before it has run."""
         with self._call():
             if is_over := event.time <= self.clock.now():
                 self._run_until(event)
             return is_over
 
     def seconds_between(self, start: Event, end: Event) -> float:
+        """Return the time between two events, which must both have passed."""
         if not (self.has_passed(start) and self.has_passed(end)):
             raise CudaError(Status.NOT_READY, "both events must have passed")
         return end.time - start.time
@@ -285,12 +307,14 @@ class Card:
     # Graphs
 
     def begin_capture(self, stream: Stream) -> None:
+        """Start capturing a stream's work into a graph."""
         with self._call():
             if stream is self.default_stream or stream.captured is not None:
                 raise CudaError(Status.STREAM_CAPTURE_UNSUPPORTED, "this stream cannot begin a capture")
             stream.captured, stream.capturing_thread = [], threading.get_ident()
 
     def end_capture(self, stream: Stream) -> list[Work]:
+        """Stop capturing, and return the graph."""
         graph, stream.captured, stream.capturing_thread = stream.captured, None, None
         with self._call():
             if graph is None:
@@ -298,6 +322,8 @@ class Card:
             return graph
 
     def replay(self, stream: Stream, graph: Sequence[Work]) -> None:
+        """Queue a captured graph as one piece of work."""
+
         def run() -> None:
             for work in graph:
                 work.run()
@@ -308,17 +334,19 @@ class Card:
             self.submit(stream, Work("replay", run, seconds, kernels=kernels))
 
     def refuse_during_capture(self, what: str) -> None:
+        """Raise `CudaError` if this thread is capturing a graph."""
         if any(stream.capturing_thread == threading.get_ident() for stream in self._streams):
             raise CudaError(Status.STREAM_CAPTURE_UNSUPPORTED, f"{what} during graph capture")
 
     def require_no_fault(self) -> None:
+        """Raise the error of an earlier kernel fault, if there was one."""
         if self.fault:
             self._is_fault_seen = True
             raise CudaError(self.fault.status, str(self.fault))
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        """Surround the stand-in's own work, which one thread does at a time."""
+        """Pause the clock and hold the lock during the stand-in's own work."""
         with self._lock:
             self.clock.pause()
             try:

@@ -23,6 +23,8 @@ def read_at(address: int) -> bytes:
 
 
 class Cubin:
+    """A parsed cubin."""
+
     def __init__(self, image: bytes) -> None:
         if not image.startswith(_MAGIC) or len(image) < _HEADER.size or len(image) < _size(image):
             raise CudaError(Status.INVALID_IMAGE, "the module is not a whole cubin")
@@ -33,11 +35,13 @@ class Cubin:
 
     @property
     def ptx(self) -> str:
+        """The PTX that the cubin was compiled from."""
         if not (name := next((name for name in self._sections if name.startswith(".nv_debug_ptx_txt")), None)):
             raise CudaError(Status.INVALID_IMAGE, "the cubin has no PTX; compile it with line information")
         return self._contents(name).replace(b"\0", b"\n").decode()
 
     def registers(self, kernel: str) -> int:
+        """Return the number of registers that a kernel uses per thread."""
         symbols = [name for (name,) in _SYMBOL.iter_unpack(self._contents(".symtab"))]
         counts = (struct.unpack("<II", data) for kind, data in self._attributes() if kind == _REGISTER_COUNT)
         strings = self._sections[".strtab"][0]

@@ -37,13 +37,18 @@ def keep_ptx(nvrtc: Any) -> None:
 
 
 class CupyRuntime:
-    """Each method has the leading parameters of its Cython function. The rest are flags that change nothing here."""
+    """Implements the cudart functions that CuPy calls.
+
+    Each method has the leading parameters of its Cython function. The rest are flags that change nothing here.
+    """
 
     def __init__(self, card: Card, driver: Driver) -> None:
         self._card, self._driver = card, driver
         self._allocations: dict[int, np.ndarray] = {}
 
     def connect(self, library: ctypes.CDLL, runtime: ModuleType) -> None:
+        """Replace the functions of CuPy's `runtime` module with these methods, for both Python and Cython callers."""
+
         def call(method: Callable[..., Any], *arguments: int) -> Any:
             self._driver.bind_context()
             try:
@@ -60,7 +65,7 @@ class CupyRuntime:
 
     @exported("cupy__ensure_context")
     def ensure_context(self) -> None:
-        """Does nothing more than every call does."""
+        """Do nothing, since every call already binds the context."""
 
     @exported("cupy_driverGetVersion")
     def driver_version(self) -> int:

@@ -26,23 +26,29 @@ _NAMES = {status.value: ctypes.create_string_buffer(f"CUDA_ERROR_{status.name}".
 
 @dataclass
 class Module:
+    """A loaded cubin and its parsed PTX."""
+
     cubin: cubin.Cubin
     ptx: ptx.Module
 
 
 @dataclass
 class Function:
+    """A kernel of a loaded module."""
+
     entry: ptx.Entry
     registers: int
     max_dynamic_shared_bytes: int
 
     @property
     def max_threads(self) -> int:
-        """Registers are given out eight at a time, to four warps at a time."""
+        """The largest block size. Registers are allocated eight at a time, to four warps at a time."""
         return min(self.entry.max_threads, _REGISTERS // (-(-self.registers // 8) * 8) // 128 * 128)
 
 
 class _LaunchConfig(ctypes.Structure):
+    """The layout of `CUlaunchConfig`."""
+
     _fields_ = (
         ("sizes", ctypes.c_uint * 7),
         ("stream", ctypes.c_uint64),
@@ -74,10 +80,13 @@ def device_attribute(card: Card, attribute: int) -> int:
 
 
 class Driver:
+    """Implements libcuda on the stand-in card. Each exported method is the C function that its decorator names."""
+
     def __init__(self, card: Card) -> None:
         self._card, self._thread = card, threading.local()
 
     def connect(self, library: ctypes.CDLL) -> None:
+        """Make the library's C functions call these methods."""
         for name, method in native.exports(self):
             native.set_body(library, name, functools.partial(self._status_of, method))
 
@@ -91,7 +100,7 @@ class Driver:
 
     @exported("cuGetErrorString")
     def error_string(self, status: int, text: Word) -> int:
-        """Gives the reason for this thread's last error, which says more than a real driver does."""
+        """Report the reason for this thread's last error, which says more than a real driver does."""
         return _give(ctypes.c_void_p, text, ctypes.addressof(getattr(self._thread, "reason", _NAMES[status])))
 
     @exported("cuDriverGetVersion")

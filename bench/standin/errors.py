@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class Status(IntEnum):
+    """The values of `CUresult` that the stand-in uses."""
+
     INVALID_VALUE = 1
     OUT_OF_MEMORY = 2
     INVALID_DEVICE = 101

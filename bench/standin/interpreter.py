@@ -14,6 +14,8 @@ from bench.standin.ptx import Entry, abridged, unknown_instruction
 
 
 class KernelLaunch(NamedTuple):
+    """A kernel with its launch dimensions and packed parameters."""
+
     entry: Entry
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
@@ -22,6 +24,8 @@ class KernelLaunch(NamedTuple):
 
 
 class _Launch(ctypes.Structure):
+    """A launch as the native interpreter reads it."""
+
     _fields_ = (
         *((name, ctypes.c_uint32 * 3) for name in ("grid", "block")),
         *((name, ctypes.c_uint32) for name in ("shared_bytes", "shared_cell_bytes", "local_bytes", "seed")),
@@ -31,6 +35,8 @@ class _Launch(ctypes.Structure):
 
 
 class _Report(ctypes.Structure):
+    """The outcome of a launch as the native interpreter writes it."""
+
     _fields_ = (
         *((name, ctypes.c_int) for name in ("status", "instruction", "block", "warp")),
         ("message", ctypes.c_char * 240),

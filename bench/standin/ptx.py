@@ -36,11 +36,15 @@ _WIDEST_ACCESS = 16
 
 
 class Register(NamedTuple):
+    """A register's row in the register file, and its width."""
+
     row: int
     bits: int  # 1 for a predicate. A 64-bit register also has the next row.
 
 
 class Instruction(NamedTuple):
+    """One parsed PTX instruction."""
+
     text: str
     spelling: str  # its opcode with every modifier that means something here
     operands: list[list[Register]]  # each a register, a vector, a pair `d|p`, or an address's base and offset
@@ -51,6 +55,8 @@ class Instruction(NamedTuple):
 
 
 class Variable(NamedTuple):
+    """A declared variable or kernel parameter."""
+
     name: str
     space: str
     alignment: int
@@ -69,12 +75,14 @@ class Module:
         self.target = int(re.findall(r"\.target\s+sm_(\d+)", text)[0])
 
     def entry(self, name: str) -> "Entry":
+        """Return the kernel called `name`, or raise `CudaError`."""
         if not (head := re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*)\)([^{{]*)\{{", self._text)):
             raise CudaError(Status.NOT_FOUND, f"the module has no kernel {name}")
         body = re.split(r"\.entry\b|\.func\b", self._text[head.end() :], maxsplit=1)[0]
         return Entry(self, name, head[1], head[2], body)
 
     def address_of(self, variable: Variable) -> int:
+        """Return a global variable's address, allocating and initializing it on first use."""
         if variable.name not in self.globals:
             padded = np.zeros(variable.size + 256, np.uint8)
             memory = padded[-padded.ctypes.data % 256 :][: variable.size]
@@ -105,6 +113,7 @@ class Entry:
 
     @cached_property
     def code(self) -> "Code":
+        """The parsed body."""
         return Code(self)
 
 
@@ -209,6 +218,7 @@ class Code:
 
 
 def unknown_instruction(kernel: str, text: str) -> CudaError:
+    """Return the error for an instruction that the interpreter does not implement."""
     return CudaError(Status.ILLEGAL_INSTRUCTION, f"{kernel}: the interpreter does not know `{abridged(text)}`")
 
 

@@ -52,6 +52,8 @@ def _calling_the_card() -> Iterator[None]:
 
 
 class Stream:
+    """Stands in for `torch.cuda.Stream`, with the same methods."""
+
     device = _DEVICE
 
     def __init__(self, device: object = None, priority: int = 0) -> None:
@@ -62,6 +64,7 @@ class Stream:
 
     @property
     def queue(self) -> cards.Stream:
+        """The card's stream behind this one."""
         return _card.find(self.cuda_stream, cards.Stream)
 
     @_calling_the_card()
@@ -84,11 +87,15 @@ class Stream:
 
 
 class ExternalStream(Stream):
+    """Stands in for `torch.cuda.ExternalStream`."""
+
     def __init__(self, handle: int, device: object = None) -> None:
         self.cuda_stream = handle
 
 
 class Event:
+    """Stands in for `torch.cuda.Event`, with the same methods."""
+
     def __init__(self, enable_timing: bool = False, blocking: bool = False) -> None:
         self._is_timed, self._point = enable_timing, cards.Event(_card.default_stream, 0, 0.0)
 
@@ -116,6 +123,8 @@ class Event:
 
 
 class DeviceTensor(torch.Tensor):
+    """A CPU tensor in the card's memory that presents itself as a CUDA tensor."""
+
     device: Any = _DEVICE
     is_cuda, is_cpu = True, False
 
@@ -139,6 +148,7 @@ class DeviceTensor(torch.Tensor):
 
 
 def current_stream(device: object = None) -> Stream:
+    """Return this thread's current stream."""
     return getattr(_thread, "stream", None) or ExternalStream(0)
 
 
@@ -237,6 +247,7 @@ def _to(self: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 
 def install(card: cards.Card) -> None:
+    """Patch torch so that its CUDA device is this card."""
     global _card
     _card = card
     torch.version.cuda = f"{cards.DRIVER_VERSION // 1000}.0"

@@ -1,4 +1,4 @@
-"""The measuring behind `gpullm bench`. It prints nothing, and is not public."""
+"""The measurement code behind `gpullm bench` and `gpullm perplexity`. It prints nothing, and is not public."""
 
 from gpullm.benchmark.ceilings import Ceilings, measure_ceilings
 from gpullm.benchmark.measuring import Bench, Measurement

@@ -1,4 +1,7 @@
-"""The most that a device can do, measured here and now. A data sheet knows nothing of this machine's share of it."""
+"""A device's roofline ceilings: its peak memory bandwidth and arithmetic throughput.
+
+They are measured at run time, since a data sheet does not know what share of the device this machine gets.
+"""
 
 import time
 from collections.abc import Callable
@@ -10,7 +13,7 @@ _ROUNDS = 7
 
 
 class Ceilings(NamedTuple):
-    """Each is for one second. A multiply-add is two operations."""
+    """A device's peak rates, per second. A multiply-add counts as two operations."""
 
     bytes: float  # from memory, not from a cache
     float_operations: float  # on float32 for a CPU, and on float16 for a GPU
@@ -18,7 +21,7 @@ class Ceilings(NamedTuple):
 
 
 def measure_ceilings(device: str, threads: int | None = None) -> Ceilings:
-    """The best round of the best probe, since whatever else the machine does can only slow one down."""
+    """Measure a device's peak rates. Each is the best round of the best probe, since noise only slows one down."""
     if device.startswith("cuda"):
         from gpullm.backends.cuda import probes as cuda
 
@@ -35,6 +38,7 @@ def measure_ceilings(device: str, threads: int | None = None) -> Ceilings:
 
 
 def seconds(work: Callable[[], object]) -> float:
+    """Call `work` once, and return the wall-clock time that it took."""
     start = time.perf_counter()
     work()
     return time.perf_counter() - start

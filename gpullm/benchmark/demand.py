@@ -1,7 +1,7 @@
-"""The bytes that a step cannot avoid reading and the operations that it cannot avoid, counted on the model's graph.
+"""Counts the minimum memory traffic and arithmetic of a step, on the model's graph.
 
-That is the graph before any back end has seen it, so padding, repacking and reading a thing twice all count against a
-kernel. Activations are left out, as is all arithmetic but matmuls and attention.
+That is the graph before any back end has seen it, so padding, repacking and repeated reads all count against a kernel.
+Activations are left out, as is all arithmetic but matmuls and attention.
 """
 
 from collections import Counter
@@ -22,8 +22,8 @@ Demand = Counter[tuple[str, str]]
 """Amounts by device and resource. The resources are the fields of `Ceilings`."""
 
 
-class Meter:
-    """Counts the demand of a model's steps. Only the engine's thread may use it."""
+class DemandCounter:
+    """Counts the bytes and operations that a model's steps need. Only the engine's thread may use it."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
@@ -34,12 +34,12 @@ class Meter:
         self._routes = list(dict.fromkeys(node.inputs[2] for node in self._nodes if node.op == "mul_mat_id"))
         self._router: Program | None = None
 
-    def runs(self, step: WorkloadStep, sequences: int) -> bool:
+    def reruns(self, step: WorkloadStep, sequences: int) -> bool:
         """Return whether `demand` runs the step again, to learn which experts it reads."""
         return bool(self._routes) and len(step.positions) * sequences > 1
 
     def demand(self, step: WorkloadStep, sequences: Sequence[SequenceState]) -> Demand:
-        """Return a step's demand. The sequences end with its tokens, and their cache is filled."""
+        """Return a step's bytes and operations. The sequences must end with its tokens, and have them cached."""
         tokens, outputs = len(step.positions) * len(sequences), step.outputs * len(sequences)
         used_experts = self._used_experts(step, sequences)
         demand = Demand()
@@ -77,7 +77,7 @@ class Meter:
 
     def _used_experts(self, step: WorkloadStep, sequences: Sequence[SequenceState]) -> dict[Tensor, int]:
         """Return how many distinct experts the tokens choose in each layer. Routers are far from uniform."""
-        if not self.runs(step, len(sequences)):
+        if not self.reruns(step, len(sequences)):
             return {ids: ids.width for ids in self._routes}
         self._router = self._router or self._runner.program([ops.cont(ids) for ids in self._routes])
         chunks = [ScheduledChunk(one, len(step.positions), step.outputs) for one in sequences]

@@ -1,4 +1,4 @@
-"""Workloads timed through a model's engine, as requests that sample and stream like any others."""
+"""Times workloads through a model's engine, as requests that sample and stream like any others."""
 
 import statistics
 from collections import defaultdict
@@ -10,7 +10,7 @@ import numpy as np
 
 from gpullm.backends import is_gpu
 from gpullm.benchmark.ceilings import Ceilings
-from gpullm.benchmark.demand import Demand, Meter
+from gpullm.benchmark.demand import Demand, DemandCounter
 from gpullm.benchmark.profiling import OpTime, profile
 from gpullm.benchmark.workloads import Workload, WorkloadStep
 from gpullm.errors import UnsupportedError
@@ -21,16 +21,16 @@ from gpullm.sampling import SamplingParams
 
 @dataclass(frozen=True)
 class Measurement:
-    """The times of one workload, and what it demands of the devices."""
+    """The times of one workload, and the bytes and operations that it needs."""
 
     workload: Workload
     seconds: list[float]  # of each repetition
     demand: Demand  # of one repetition; empty if ranks share the model
-    profile: list[OpTime]  # of a whole prefill, or of the middle step of a decode; the dearest first
+    profile: list[OpTime]  # of a whole prefill, or of the middle step of a decode; the slowest first
 
     @property
     def rates(self) -> list[float]:
-        """Tokens a second, over all the sequences."""
+        """The tokens per second of each repetition, over all sequences."""
         return [self.workload.sequences * self.workload.tokens / one for one in self.seconds]
 
     def amount(self, *resources: str) -> int:
@@ -38,7 +38,10 @@ class Measurement:
         return sum(amount for (_, resource), amount in self.demand.items() if resource in resources)
 
     def share(self, ceilings: Mapping[str, Ceilings], *resources: str) -> float:
-        """Return the least time that these resources allow, over the median time taken. Devices work in turn."""
+        """Return the utilization of these resources: the least time that they allow over the median time taken.
+
+        Devices work one after another, so their times add up.
+        """
         needs = ((key, amount) for key, amount in self.demand.items() if key[1] in resources)
         least: float = sum(amount / getattr(ceilings[device], resource) for (device, resource), amount in needs)
         return least / statistics.median(self.seconds)
@@ -47,11 +50,11 @@ class Measurement:
 class Bench:
     """Times workloads on a model. It keeps its sequences from one to the next, so that a depth is filled only once.
 
-    Each sequence has other tokens, and shares no slot.
+    Each sequence has different tokens, so none shares KV cache slots with another.
     """
 
     def __init__(self, llm: LLM, progress: Progress = no_progress, params: SamplingParams | None = None) -> None:
-        """The model was loaded with `room_for` the workloads, and has no other work. Requests sample by `params`."""
+        """Take an idle model that was loaded with `room_for` the workloads. Requests sample with `params`."""
         self._params = params or SamplingParams()
         self._engine, self._progress = llm.instruments(), progress
         self._engine.keep(0, 0)  # which refuses an encoder
@@ -59,18 +62,18 @@ class Bench:
         if llm.is_encoder_decoder:
             architecture = self._model.architecture
             raise UnsupportedError(f"the workloads are a decoder's, and {architecture} is an encoder-decoder")
-        self._meter, self._batch_tokens = Meter(self._engine.runner), llm.batch_tokens
+        self._counter, self._batch_tokens = DemandCounter(self._engine.runner), llm.batch_tokens
         self._random = np.random.default_rng(0)
         self._prompts: list[list[int]] = []
 
     def measure(self, workload: Workload, repetitions: int, *, is_profiled: bool = False) -> Measurement:
-        """Prepare a workload, time it so many times, and count what it demands."""
+        """Prepare a workload, time it `repetitions` times, and count its bytes and operations."""
         self.prepare(workload)
         seconds = [self.repeat(workload) for _ in track(range(repetitions), f"Timing {workload}", self._progress)]
         return self.account(workload, seconds, is_profiled=is_profiled)
 
     def prepare(self, workload: Workload) -> None:
-        """Fill the cache to the workload's depth, and run it until nothing is left to compile or to capture."""
+        """Fill the KV cache to the workload's depth, and warm up until nothing is left to compile or capture."""
         engine = self._engine
         engine.keep(workload.sequences, workload.depth)
         shallow = [sequence for sequence in engine.sequences if len(sequence) < workload.depth]
@@ -89,7 +92,10 @@ class Bench:
         return self._engine.time_streams(self._prompts, [params(seed=seed) for seed in range(workload.sequences)])
 
     def account(self, workload: Workload, seconds: list[float], *, is_profiled: bool = False) -> Measurement:
-        """Count the demand of what `repeat` has run. It goes from the last step, so each finds the cache as it was."""
+        """Count the bytes and operations of what `repeat` has run, and profile it on request.
+
+        The steps are visited last to first, so that each finds the KV cache as it was.
+        """
         engine = self._engine
         if engine.split_mode:
             return Measurement(workload, seconds, Demand(), [])
@@ -97,13 +103,13 @@ class Bench:
         profiled = steps if workload.kind == "prefill" else [steps[len(steps) // 2]]
         for step in track(steps[::-1], f"Examining {workload}", self._progress):
             engine.keep(workload.sequences, step.positions.stop)
-            if self._meter.runs(step, workload.sequences):
+            if self._counter.reruns(step, workload.sequences):
                 engine.rewind(step.positions.start)
-            demand += engine.call(partial(self._meter.demand, step, engine.sequences))
+            demand += engine.call(partial(self._counter.demand, step, engine.sequences))
             if is_profiled and step in profiled:
                 engine.rewind(step.positions.start)
                 times += engine.call(partial(self._profile, step, len(seconds)))
-        engine.keep(workload.sequences, workload.depth)  # a profile spoils what follows
+        engine.keep(workload.sequences, workload.depth)  # profiling corrupts the cache beyond that depth
         return Measurement(workload, seconds, demand, _totals(times))
 
     def _profile(self, step: WorkloadStep, rounds: int) -> list[OpTime]:

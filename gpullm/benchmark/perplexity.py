@@ -1,4 +1,4 @@
-"""Perplexity by llama.cpp's method, and how far a model's predictions are from another's.
+"""Perplexity by llama.cpp's method, and the KL divergence between two models' predictions.
 
 The text is cut into chunks of one context each, and each chunk starts afresh. Only the predictions in its second half
 count, so that each has at least half a context behind it.
@@ -16,21 +16,22 @@ from gpullm.llm import LLM
 from gpullm.models import Adapter
 from gpullm.tokenizers import Tokenizer
 
-SHORTEST_CHUNK = 8
+MIN_CHUNK_LENGTH = 8
 
 
 class Estimate(NamedTuple):
-    """A mean, and its uncertainty."""
+    """A mean and its standard error."""
 
     value: float
     error: float  # one standard error, as if the tokens were independent
 
     def exp(self) -> "Estimate":
+        """Return the exponential of this estimate, with its error propagated to first order."""
         return Estimate(value := float(np.exp(self.value)), value * self.error)
 
 
 class Comparison(NamedTuple):
-    """Two models' predictions, with an entry for each token that counts."""
+    """Two models' predictions, with an entry for each scored token."""
 
     logprobs: np.ndarray
     base_logprobs: np.ndarray
@@ -39,17 +40,22 @@ class Comparison(NamedTuple):
 
 
 def mean(values: np.ndarray) -> Estimate:
+    """Return the mean of `values` and its standard error."""
     return Estimate(
         float(values.mean(dtype=np.float64)), float(values.std(ddof=1, dtype=np.float64) / len(values) ** 0.5)
     )
 
 
 def perplexity_of(logprobs: np.ndarray) -> Estimate:
+    """Return the perplexity of tokens with these log-probabilities."""
     return mean(-logprobs).exp()
 
 
 def chunks_of(text: str, tokenizer: Tokenizer, length: int) -> np.ndarray:
-    """`[chunks, length]`, without what is left over. If the model wants a BOS, it replaces each chunk's first token."""
+    """Tokenize a text into `[chunks, length]`, dropping the remainder.
+
+    If the model wants a BOS token, it replaces each chunk's first token.
+    """
     opening = [token for token in tokenizer.encode("")[:1] if token == tokenizer.bos_token]
     tokens = opening + tokenizer.encode(text, add_special=False, parse_special=False)
     if len(tokens) < length:
@@ -60,17 +66,21 @@ def chunks_of(text: str, tokenizer: Tokenizer, length: int) -> np.ndarray:
 
 
 def score(llm: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] = ()) -> np.ndarray:
-    """The log-probabilities of the tokens that count."""
+    """Return the log-probabilities of the tokens in a chunk's second half."""
     return require_finite(llm.score(chunk, adapters=adapters)[len(chunk) // 2 :])
 
 
 def require_same_vocabulary(llm: LLM, base: LLM) -> None:
+    """Raise `UnsupportedError` unless both models have the same tokens."""
     if llm.metadata.get("tokenizer.ggml.tokens") != base.metadata.get("tokenizer.ggml.tokens"):
         raise UnsupportedError("the two models have different vocabularies, so their predictions cannot be compared")
 
 
 def compare(llm: LLM, base: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] = ()) -> Comparison:
-    """The logits come a step at a time, so memory does not grow with the chunk. Only `llm` has the adapters."""
+    """Compare two models' predictions on a chunk's second half. Only `llm` gets the adapters.
+
+    The logits come one step at a time, so memory does not grow with the chunk.
+    """
     half, parts = len(chunk) // 2, []
     with llm.sequence(adapters=adapters) as ours, base.sequence() as theirs:
         for sequence in (ours, theirs):
@@ -87,11 +97,12 @@ def compare(llm: LLM, base: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] 
 
 
 def joined(parts: Sequence[Comparison]) -> Comparison:
+    """Concatenate comparisons into one."""
     return Comparison(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    """In float64, since two good files may diverge by less than float32 resolves."""
+    """Return log-probabilities in float64, since two good files may diverge by less than float32 resolves."""
     shifted: np.ndarray = require_finite(logits).astype(np.float64)
     shifted -= shifted.max(axis=1, keepdims=True)
     shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))

@@ -1,4 +1,4 @@
-"""Where a step's time goes, op by op, asking nothing of a back end but to bind calls.
+"""A per-op profiler for one step, which needs nothing from a back end but `bind`.
 
 One kernel is too short to time alone, so all the calls of one kind are bound together. The kinds take turns, so that
 between two reads of a weight the rest of the model passes through the caches, as it does between two steps.
@@ -22,6 +22,8 @@ _FILLER_CALLS = 16
 
 
 class OpTime(NamedTuple):
+    """The total time of all calls of one op on like operands."""
+
     device: str
     op: str
     operands: str  # the weights or caches that it reads, or else its result
@@ -30,17 +32,19 @@ class OpTime(NamedTuple):
 
 
 class _Kind(NamedTuple):
+    """The key by which calls are grouped for timing."""
+
     backend: Backend
     op: str
     operands: str
 
 
 def profile(program: Program, rounds: int) -> list[OpTime]:
-    """Of the step that the program has just run. What that step put in the cache is spoiled."""
+    """Time each kind of op in the step that `program` has just run. This corrupts that step's cache entries."""
     kinds: dict[_Kind, list[Call]] = defaultdict(list)
     for kind, call in _detached_calls(program):
         kinds[kind].append(call)
-    runs = {kind: awaited(kind.backend, calls) for kind, calls in kinds.items()}
+    runs = {kind: blocking_runner(kind.backend, calls) for kind, calls in kinds.items()}
     times = zip(*([seconds(run) for run in runs.values()] for _ in range(rounds)), strict=True)
     overheads = {
         backend: _overhead(backend, [calls[0] for kind, calls in kinds.items() if kind.backend is backend], rounds)
@@ -52,8 +56,11 @@ def profile(program: Program, rounds: int) -> list[OpTime]:
     ]
 
 
-def awaited(backend: Backend, calls: Sequence[Call]) -> Callable[[], None]:
-    """Runs the calls and waits for them. It has run twice already, since a GPU captures its graph the second time."""
+def blocking_runner(backend: Backend, calls: Sequence[Call]) -> Callable[[], None]:
+    """Return a function that runs the calls and waits for them.
+
+    It has already run twice, since a GPU captures its CUDA graph on the second run.
+    """
     queue, memory = backend.bind(calls, no_progress), backend.buffer_type.memory
 
     def run() -> None:
@@ -67,15 +74,18 @@ def awaited(backend: Backend, calls: Sequence[Call]) -> Callable[[], None]:
 
 
 def _overhead(backend: Backend, calls: Sequence[Call], rounds: int) -> float:
-    """What it costs to start and await any calls, which a step pays only once: the intercept of one call and many."""
+    """Return the fixed cost of launching and awaiting calls, which a step pays only once.
+
+    It is the intercept of the line through the times of one call and of many.
+    """
     least = min(calls, key=lambda call: sum(len(operand.memory) for operand in (call.output, *call.inputs)))
-    runs = (awaited(backend, [least] * count) for count in (1, 1 + _FILLER_CALLS))
+    runs = (blocking_runner(backend, [least] * count) for count in (1, 1 + _FILLER_CALLS))
     one, many = (statistics.median(seconds(run) for _ in range(rounds)) for run in runs)
     return max(0, one - max(0, many - one) / _FILLER_CALLS)
 
 
 def _detached_calls(program: Program) -> Iterator[tuple[_Kind, Call]]:
-    """Runs the step again, and gives each of its calls with inputs that no other call writes."""
+    """Run the step again, and yield each of its calls with inputs that no other call writes."""
     copies: dict[tuple[_Kind, object], Buffer] = {}
     for (backend, _, sends), calls in zip(program.segments, program.calls, strict=True):
         done = 0
@@ -106,7 +116,7 @@ def _is_in_arena(operand: Operand) -> bool:
 
 
 def _operands(call: Call) -> str:
-    """The same for every layer."""
+    """Describe a call's operands in a way that is the same for every layer."""
     leaves = [operand.tensor.owner for operand in call.inputs if operand.tensor.owner.layer is not None]
     if not leaves:
         return f"{call.output.tensor.dtype}{list(call.output.tensor.shape)}"

@@ -1,4 +1,4 @@
-"""Measurements as plain data. Each record stands alone, so that those of many runs can be put in one file."""
+"""Measurements as JSON records. Each is self-contained, so that those of many runs can share one file."""
 
 import platform
 import statistics

@@ -1,4 +1,4 @@
-"""What is timed, and the steps that the engine makes of it."""
+"""The prefill and decode workloads that are timed, and the engine steps that they take."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
@@ -6,11 +6,11 @@ from typing import Any, Literal, NamedTuple
 from gpullm.engine.batch import MAX_OUTPUTS
 
 MAX_SEQUENCES = MAX_OUTPUTS
-"""The most sequences of a workload. More would take turns, and not be decoded together."""
+"""The maximum number of sequences in a workload. More would not fit in one decode batch."""
 
 
 class WorkloadStep(NamedTuple):
-    """What one step does in each sequence."""
+    """The positions that one step computes in each sequence, and how many of them need logits."""
 
     positions: range
     outputs: int
@@ -30,7 +30,7 @@ class Workload(NamedTuple):
         return self.tokens if self.kind == "prefill" else 1
 
     def steps(self, batch_tokens: int) -> list[WorkloadStep]:
-        """Return the steps that the engine makes of it."""
+        """Return the engine steps of this workload, with a prefill in chunks of `batch_tokens`."""
         end = self.depth + self.tokens
         if self.kind == "decode":
             return [WorkloadStep(range(at, at + 1), 1) for at in range(self.depth, end)]
@@ -43,7 +43,7 @@ class Workload(NamedTuple):
 
 
 def room_for(workloads: Sequence[Workload]) -> dict[str, Any]:
-    """Return the least that a model must be loaded with, as `LLM` names it. The last sample needs a slot too."""
+    """Return the smallest `LLM` options that fit these workloads. The last sampled token needs a slot too."""
     return {
         "context_length": max(one.depth + one.tokens + 1 for one in workloads),
         "cache_tokens": max(one.sequences * (one.depth + one.tokens + 1) for one in workloads),

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from gpullm.benchmark import perplexity as method
-from gpullm.benchmark.perplexity import SHORTEST_CHUNK, Comparison, Estimate, mean, perplexity_of
+from gpullm.benchmark.perplexity import MIN_CHUNK_LENGTH, Comparison, Estimate, mean, perplexity_of
 from gpullm.cli import options, reading
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.errors import UnsupportedError
@@ -64,8 +64,8 @@ def perplexity(
     default, and the second half of each is scored.
     """
     name, length = model.name(), model.context or _DEFAULT_CHUNK
-    if length < SHORTEST_CHUNK or not max_chunks:
-        raise typer.BadParameter(f"-c must be at least {SHORTEST_CHUNK}, and --chunks at least 1")
+    if length < MIN_CHUNK_LENGTH or not max_chunks:
+        raise typer.BadParameter(f"-c must be at least {MIN_CHUNK_LENGTH}, and --chunks at least 1")
     if base_name is not None and model.split_mode:
         raise typer.BadParameter("--kl-divergence-base needs both models in one process, so leave out --split-mode")
     text = reading.required_text(prompt, file)

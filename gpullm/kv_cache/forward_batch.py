@@ -89,14 +89,14 @@ class CausalBatch:
         keys, values = (self._cache.attention(FULL, kind, layer, kv_heads, q.width) for kind in kinds)
         return self._attend(q, keys, values, self._table(FULL), self._per_token("cross spans", spans, 2), scale=scale)
 
-    def distances(self, farthest: int) -> Tensor:
+    def distances(self, max_distance: int) -> Tensor:
         def fill(batch: BatchMetadata) -> np.ndarray:
             # Such a model's positions cannot be edited, so they are as far apart as the entries.
             own = batch.table_indexes - batch.groups[FULL].spans[:, 0]
-            keys = np.arange(farthest, farthest + self._max_keys, dtype=np.int32)
-            return np.clip(keys - own[:, None], 0, 2 * farthest)
+            keys = np.arange(max_distance, max_distance + self._max_keys, dtype=np.int32)
+            return np.clip(keys - own[:, None], 0, 2 * max_distance)
 
-        return self._per_token(f"distances to {farthest}", fill, self._max_keys)
+        return self._per_token(f"distances to {max_distance}", fill, self._max_keys)
 
     def recurrence(self, layer: int, name: str, *shape: int) -> Recurrence:
         def fill(batch: BatchMetadata) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Architectures, and the layers that they share."""
+"""The model architectures, and the layers that they share."""
 
 import importlib
 import pkgutil
@@ -14,6 +14,7 @@ __all__ = ["EMBEDDING", "Adapter", "AdapterSlot", "AdapterStack", "AdapterWeight
 
 
 def load_model(file: ModelFile) -> Model:
+    """Return the model for a file's `general.architecture`. A file that holds no language model is refused."""
     metadata = file.metadata
     if (kind := metadata.text("general.type", "model")) == "state":
         raise ModelError("this file is a saved sequence; give the language model that it belongs to")

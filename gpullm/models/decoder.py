@@ -1,4 +1,4 @@
-"""The ends of a model that predicts the next token."""
+"""The base class of models that predict the next token."""
 
 from gpullm.graph import Tensor, ops
 from gpullm.models.model import Model
@@ -7,19 +7,23 @@ from gpullm.models.weights import EMBEDDING
 
 
 class Decoder(Model):
-    """An RMS norm after the last block, then the output matrix. A file without one uses its embedding again."""
+    """A model that ends in an RMS norm and an LM head. A file with no output matrix has tied embeddings."""
 
     @property
     def is_tied(self) -> bool:
+        """Whether the LM head is the token embedding."""
         return "output.weight" not in self.weights
 
     def embedding_layer(self) -> int:
+        """Place a tied embedding with the LM head, which reads all of it in every step."""
         return self.layers if self.is_tied else EMBEDDING
 
     def finish(self, x: Tensor, top: Scope) -> Tensor:
+        """Apply the final RMS norm."""
         return top.rms_norm(x, "output_norm")
 
     def logits(self, x: Tensor, top: Scope) -> Tensor:
+        """Apply the LM head, and then the logit soft cap if the model has one."""
         if self.is_tied:
             logits = top.biased(ops.mul_mat(self.embedding(), x), "output")
         else:

@@ -1,4 +1,4 @@
-"""Relative positions: a learned bias of attention's scores, by how far the key is from the token."""
+"""T5's relative position bias: a learned bias on attention scores, by the distance from query to key."""
 
 import numpy as np
 
@@ -6,21 +6,24 @@ from gpullm.graph import Tensor, ops
 from gpullm.graph.ops.indexing import stored_rows
 from gpullm.models.layers import Layer
 
-FARTHEST = 128
+MAX_DISTANCE = 128
 """All distances beyond it share a bucket."""
 
 
-def distance_bias(layer: Layer, distances: Tensor, *, looks_ahead: bool) -> Tensor:
-    """`[tokens, heads, keys]`, from `ForwardBatch.distances(FARTHEST)`."""
-    count = layer.settings.integer("attention.relative_buckets_count", minimum=4, maximum=FARTHEST)
-    by_distance = layer.table("attn_rel_b.weight", count, layer.heads, index=buckets(count, looks_ahead).tolist())
+def relative_position_bias(layer: Layer, distances: Tensor, *, bidirectional: bool) -> Tensor:
+    """Return a layer's bias, `[tokens, heads, keys]`. `distances` is `ForwardBatch.distances(MAX_DISTANCE)`."""
+    count = layer.settings.integer("attention.relative_buckets_count", minimum=4, maximum=MAX_DISTANCE)
+    by_distance = layer.table("attn_rel_b.weight", count, layer.heads, index=buckets(count, bidirectional).tolist())
     return ops.cont(ops.transpose(stored_rows(by_distance, distances)))
 
 
-def buckets(count: int, looks_ahead: bool) -> np.ndarray:
-    """For each distance. Half of a direction's buckets hold one each, and the rest hold ever more."""
-    distances, each_way = np.arange(-FARTHEST, FARTHEST + 1), count // 2 if looks_ahead else count
+def buckets(count: int, bidirectional: bool) -> np.ndarray:
+    """Return the bucket of each distance from `-MAX_DISTANCE` to `MAX_DISTANCE`.
+
+    Half of a direction's buckets hold one distance each, and the rest are spaced logarithmically.
+    """
+    distances, each_way = np.arange(-MAX_DISTANCE, MAX_DISTANCE + 1), count // 2 if bidirectional else count
     exact, far = each_way // 2, abs(distances)
-    beyond = np.log2(np.maximum(far / exact, 1)) / np.log2(FARTHEST / exact) * (each_way - exact)
+    beyond = np.log2(np.maximum(far / exact, 1)) / np.log2(MAX_DISTANCE / exact) * (each_way - exact)
     in_direction = np.minimum(np.minimum(far, exact) + beyond.astype(int), each_way - 1)
-    return in_direction + each_way * (looks_ahead & (distances > 0))
+    return in_direction + each_way * (bidirectional & (distances > 0))

@@ -1,4 +1,4 @@
-"""The batch of tokens that a model's forward pass gets. It hides the KV cache, and who may attend to whom."""
+"""The batch of tokens that a model's forward pass gets. It hides the KV cache and the attention mask."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -8,9 +8,9 @@ from gpullm.graph.ops.recurrence import Recurrence
 
 
 class ForwardBatch(Protocol):
-    """The inputs of one forward pass, and attention over the cache.
+    """The inputs of one forward pass, and attention over the KV cache.
 
-    A model that is not causal gets batches of whole texts, in which each token sees all of its own text.
+    A non-causal model gets batches of whole texts, in which each token attends to all of its own text.
     """
 
     tokens: Tensor
@@ -37,23 +37,26 @@ class ForwardBatch(Protocol):
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
     ) -> Tensor:
-        """Add `k` and `v` to a layer's KV cache, then attend to all that each token may see there.
+        """Add `k` and `v` to a layer's KV cache, then attend to the keys that each token may see there.
 
-        `k_shift` is how these keys change when their positions are edited. Without it they cannot be. `bias` is
-        `[tokens, heads, keys]`, with the keys as `distances` has them.
+        `k_shift` updates cached keys when their positions are edited. Without it, positions cannot be edited. `bias`
+        is `[tokens, heads, keys]`, with the keys in the order that `distances` has them.
         """
 
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
-        """Attend to the KV cache of an earlier layer, within its window."""
+        """Attend to the KV cache of an earlier layer, within its sliding window."""
 
     def store_cross(self, layer: int, k: Tensor, v: Tensor, *, has_window: bool) -> None:
         """In an encoder's pass, store the keys and values for a decoder layer's cross-attention."""
 
     def attend_cross(self, layer: int, q: Tensor, kv_heads: int, *, scale: float, has_window: bool) -> Tensor:
-        """Attend to what the encoder stored."""
+        """Compute cross-attention over the keys and values that the encoder stored."""
 
-    def distances(self, farthest: int) -> Tensor:
-        """Return I32 `[tokens, keys]`: a key's position less the token's, clipped to ±`farthest`, plus `farthest`."""
+    def distances(self, max_distance: int) -> Tensor:
+        """Return the relative positions, I32 `[tokens, keys]`.
+
+        Each is the key's position minus the token's, clipped to ±`max_distance`, plus `max_distance`.
+        """
 
     def recurrence(self, layer: int, name: str, *shape: int) -> Recurrence:
-        """Return a state of this shape that each sequence carries from token to token, for one op to use."""
+        """Return a recurrent state of this shape, which each sequence carries between tokens. One op may use it."""

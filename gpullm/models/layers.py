@@ -1,4 +1,4 @@
-"""The parts that blocks are built from."""
+"""The attention, feed-forward and recurrent parts that blocks are built from."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -15,26 +15,31 @@ Gate = Callable[[Tensor, Tensor], Tensor]
 
 
 def split_heads(x: Tensor, size: int) -> Tensor:
+    """Reshape `[tokens, heads * size]` to `[tokens, heads, size]`."""
     return ops.reshape(x, x.shape[0], -1, size)
 
 
 def join_heads(x: Tensor) -> Tensor:
+    """Reshape `[tokens, heads, size]` to `[tokens, heads * size]`."""
     return ops.reshape(x, x.shape[0], -1)
 
 
 class Layer(Scope):
-    """One block's view of the model: its sizes, its weights and its cache. A size is read only if it is asked for."""
+    """One block's view of the model: its sizes, its weights and its cache. Sizes are read on first use."""
 
     @classmethod
     def of(cls, top: Scope, index: int, stem: str = "blk") -> Self:
+        """Return the layer whose tensor names start with `{stem}.{index}.`."""
         return cls(top.settings, top.weights, top.batch, top.adapters, index, f"{stem}.{index}.")
 
     @cached_property
     def heads(self) -> int:
+        """The number of query heads."""
         return self.settings.integer("attention.head_count", at=self.index)
 
     @cached_property
     def kv_heads(self) -> int:
+        """The number of KV heads. With GQA it is a divisor of `heads`."""
         key = "attention.head_count_kv"
         if self.heads % (count := self.settings.integer(key, self.heads, at=self.index)):
             raise ModelError(f"{self.settings.name(key)} is {count}, which does not divide {self.heads}")
@@ -42,6 +47,7 @@ class Layer(Scope):
 
     @cached_property
     def head_size(self) -> int:
+        """The size of one head, which must be the same for keys and values."""
         size = self.hidden_size // self.heads
         for kind in ("", "_swa") if self.window else ("",):
             size = self.settings.integer(f"attention.key_length{kind}", size, maximum=1 << 16)
@@ -51,7 +57,10 @@ class Layer(Scope):
 
     @cached_property
     def window(self) -> int | None:
-        """The size of its sliding window. A pattern is a flag for each layer, or a period whose last layer has none."""
+        """The size of the sliding window, or None for full attention.
+
+        The file's pattern is either a flag for each layer, or a period whose last layer has full attention.
+        """
         window = self.settings.integer("attention.sliding_window", 0, minimum=0, at=self.index)
         key = "attention.sliding_window_pattern"
         if flags := self.settings.flags(key):
@@ -61,24 +70,29 @@ class Layer(Scope):
 
     @cached_property
     def feed_forward(self) -> int:
+        """The intermediate size of the feed-forward."""
         return self.settings.integer("feed_forward_length", at=self.index)
 
     @cached_property
     def experts(self) -> int:
+        """The number of experts, or 0 in a dense model."""
         return self.settings.integer("expert_count", 0, minimum=0)
 
     def qkv(self, x: Tensor, *, queries: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-        """Each is `[tokens, its heads, head size]`. A head of `q` is `queries` times as long."""
+        """Project to Q, K and V, each `[tokens, its heads, head size]`. A head of Q is `queries` times as long."""
         size, keys = self.head_size, self.kv_heads * self.head_size
         q, k, v = self.linears(x, "attn_qkv", {"attn_q": self.heads * queries * size, "attn_k": keys, "attn_v": keys})
         return split_heads(q, queries * size), split_heads(k, size), split_heads(v, size)
 
     def project(self, x: Tensor, name: str, heads: int) -> Tensor:
-        """To `[tokens, heads, head size]`."""
+        """Apply one projection, and split the result into `[tokens, heads, head size]`."""
         return split_heads(self.linear(x, name, heads * self.head_size), self.head_size)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | None, **extras: Tensor | None) -> Tensor:
-        """Within the layer's window. The extras are `sinks` and `bias`, as in `ForwardBatch`."""
+        """Apply RoPE and self-attention within the layer's window, and return `[tokens, heads * head size]`.
+
+        The extras are `sinks` and `bias`, as in `ForwardBatch.attend`.
+        """
         if self.window and not self.settings.flag("attention.causal", True):
             raise UnsupportedError(f"{self.settings.name('attention.sliding_window')} needs causal attention")
         if rope:
@@ -91,7 +105,7 @@ class Layer(Scope):
         )
 
     def attend_again(self, earlier: int, q: Tensor, *, rope: Rope) -> Tensor:
-        """To an earlier layer's keys and values."""
+        """Attend to the KV cache of the layer `earlier`, for a layer that has none of its own."""
         q = rope(q, self.batch)
         return join_heads(self.batch.attend_again(earlier, q, scale=self._scale, softcap=self._softcap))
 
@@ -107,27 +121,33 @@ class Layer(Scope):
         )
 
     def state(self, name: str, *shape: int) -> Recurrence:
+        """Return this layer's recurrent state called `name`."""
         return self.batch.recurrence(self.index, name, *shape)
 
     def convolve(self, x: Tensor, name: str) -> Tensor:
-        """Each channel with its own last few values."""
-        reach = self.settings.integer("ssm.conv_kernel", minimum=2)
-        taps = self.table(f"{name}.weight", x.width, reach, transposed=True)
-        return self.biased(ssm_conv(x, taps, self.state("convolution", reach - 1, x.width)), name)
+        """Apply a causal depthwise convolution, whose last inputs are kept as recurrent state."""
+        kernel_size = self.settings.integer("ssm.conv_kernel", minimum=2)
+        taps = self.table(f"{name}.weight", x.width, kernel_size, transposed=True)
+        return self.biased(ssm_conv(x, taps, self.state("convolution", kernel_size - 1, x.width)), name)
 
     def ffn(self, x: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply a feed-forward with no gate."""
         return self.linear(activation(self.linear(x, "ffn_up", self.feed_forward)), "ffn_down")
 
     def gated_ffn(self, x: Tensor, gate: Gate) -> Tensor:
+        """Apply the dense gated feed-forward, with a gate such as SwiGLU or GeGLU."""
         return self.gated(x, gate, "", self.feed_forward)
 
     def gated(self, x: Tensor, gate: Gate, kind: str, size: int, route: Route | None = None) -> Tensor:
-        """The gated feed-forward whose tensors' names end in `kind`."""
+        """Apply the gated feed-forward of intermediate size `size` whose tensor names end in `kind`."""
         halves = self.linears(x, f"ffn_gate_up{kind}", {f"ffn_gate{kind}": size, f"ffn_up{kind}": size}, route)
         return self.linear(gate(*halves), f"ffn_down{kind}", route=route)
 
     def mixture(self, x: Tensor, gate: Gate, scores: Tensor | None = None) -> Tensor:
-        """Each token's best experts, weighted by the softmax of their scores. Each is a gated feed-forward."""
+        """Apply a mixture of experts (MoE), in which each expert is a gated feed-forward.
+
+        Each token's top-k experts are weighted by the softmax of their scores. `scores` replaces the router's output.
+        """
         experts = self.settings.integer("expert_count")
         used = self.settings.integer("expert_used_count", maximum=experts, at=self.index)
         size = self.settings.integer("expert_feed_forward_length", 0, minimum=0, at=self.index) or self.feed_forward

@@ -1,4 +1,4 @@
-"""The frame of every model: an embedding, a stack of blocks, and heads. An architecture fills in its block."""
+"""The base class of every model: an embedding, a stack of blocks, and heads. An architecture defines its block."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,12 +18,14 @@ from gpullm.models.settings import Settings
 from gpullm.models.weights import EMBEDDING, Weights
 
 _POOLINGS = {-1: None, 0: "none", 1: "mean", 2: "cls", 3: "last", 4: "rank"}
-_OTHER_MODELS = "v.", "a.", "mm.", "model.vision_tower.", "mtp."  # towers and drafting heads, in a file of Ollama's
+_OTHER_MODELS = "v.", "a.", "mm.", "model.vision_tower.", "mtp."  # media towers and MTP heads, in Ollama's files
 
 
 class Forward(NamedTuple):
+    """The outputs of a forward pass's graph."""
+
     hidden_states: list[Tensor]  # the residual stream after each block
-    final: Tensor  # every token's vector, which embeddings are pooled from
+    final: Tensor  # every token's final hidden state, which embeddings are pooled from
     logits: Tensor | None  # of the step's output rows, unless the model is an encoder
     scores: Tensor | None  # of those rows, if the model has a classifier
 
@@ -32,17 +34,17 @@ class Model(ABC):
     """Turns metadata and weights into a graph. It knows no device, mask, cache layout or weight format."""
 
     defaults: ClassVar[Mapping[str, object]] = {}  # for keys that this architecture's files may leave out
-    neox: ClassVar[bool] = True  # whether rope pairs the halves of a head, and not neighbours
-    scales_local_rope: ClassVar[bool] = True  # whether rope scaling reaches the layers that have a window
+    neox: ClassVar[bool] = True  # whether RoPE pairs the two halves of a head, rather than adjacent values
+    scales_local_rope: ClassVar[bool] = True  # whether RoPE scaling also applies to sliding-window layers
 
-    longest_context: int | None = None  # where positions are learned
-    start_token: int | None = None  # of the decoder, where there is an encoder too
-    digest = ""  # of all its weights, if whoever loads it has computed that
+    longest_context: int | None = None  # the size of the position table, if positions are learned
+    start_token: int | None = None  # the decoder's first token, in an encoder-decoder
+    digest = ""  # a hash of all the weights, if the loader has computed one
 
     def __init__(self, file: ModelFile) -> None:
         self.metadata = metadata = file.metadata
         self.weights, self.fingerprint = Weights(file), fingerprint(file, file.stored_metadata)
-        self.has_inferred_settings = file.has_translated_settings  # which the file does not have under their own keys
+        self.has_inferred_settings = file.has_translated_settings  # ones that the file lacks under their own keys
         self._added_keys = file.new_keys
         self.settings = settings = Settings(metadata, self.defaults)
         self.architecture = settings.architecture
@@ -52,7 +54,7 @@ class Model(ABC):
         self.vocabulary = len(metadata.token_texts()) if has_tokens else settings.integer("vocab_size")
         self.is_causal = settings.flag("attention.causal", True)
         self.pooling = _POOLINGS[settings.integer("pooling_type", -1, minimum=-1, maximum=4)]
-        # The last blocks may be heads for predicting further tokens, which plain decoding does not run.
+        # The last blocks may be multi-token prediction (MTP) heads, which plain decoding does not run.
         blocks = settings.integer("block_count", maximum=4096)
         self.layers = blocks - settings.integer("nextn_predict_layers", 0, minimum=0, maximum=blocks - 1)
         for index in range(self.layers, blocks):
@@ -64,7 +66,7 @@ class Model(ABC):
         self.prepare()
 
     def forward(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
-        """The graph of one step. Building it checks the tensors that it reads against the metadata."""
+        """Build the graph of one forward pass. This checks the tensors that it reads against the metadata."""
         top = Scope(self.settings, self.weights, batch, adapters, self.layers)
         hidden_states = self.stack(self.embed(replace(top, index=EMBEDDING)), top)
         final = self.vectors(self.finish(hidden_states[-1], top), top)
@@ -72,64 +74,73 @@ class Model(ABC):
         return Forward(hidden_states, final, self.logits(chosen, top), self.scores(chosen, top))
 
     def encode(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
-        """For a model with a `start_token`: the encoder's graph, which stores what the decoder attends to."""
+        """Build the encoder's graph, which stores the cross-attention cache. The model must have a `start_token`."""
         raise NotImplementedError(f"{self.architecture} is no encoder-decoder")
 
     def refuse_unused(self) -> None:
-        """After its graphs were built, refuse a file with a key or a tensor that they should have read."""
+        """Raise if the file has a key or a tensor that no graph has read. Call it after the graphs are built."""
         self.settings.refuse_unread(self._added_keys)
         self.weights.refuse_unused()
 
-    # What an architecture may replace, in the order that it runs.
+    # Hooks that an architecture may override, in the order that they run.
 
     def prepare(self) -> None:  # noqa: B027
-        """Read what all graphs share."""
+        """Read and check the settings that all graphs share."""
 
     def embed(self, front: Scope) -> Tensor:
-        return front.batch.vectors or self.look_up(front)
+        """Return the first block's input: the batch's vectors if it has any, or else its tokens' embeddings."""
+        return front.batch.vectors or self.embed_tokens(front)
 
     def stack(self, x: Tensor, top: Scope) -> list[Tensor]:
+        """Run all blocks, and return the residual stream after each."""
         return run_blocks(self.block, x, top, self.layers)
 
     @abstractmethod
     def block(self, x: Tensor, layer: Layer) -> Tensor:
-        """The residual stream after one layer."""
+        """Return the residual stream after one block."""
 
     def finish(self, x: Tensor, top: Scope) -> Tensor:
+        """Apply what comes between the last block and the heads, usually a norm."""
         return x
 
     def vectors(self, x: Tensor, top: Scope) -> Tensor:
-        """A projection here comes before pooling, so it must be linear."""
+        """Return the vectors that embeddings are pooled from. Pooling comes later, so a projection must be linear."""
         return x
 
     def logits(self, x: Tensor, top: Scope) -> Tensor | None:
+        """Return the next-token logits, or None if the model has no LM head."""
         return None
 
     def scores(self, x: Tensor, top: Scope) -> Tensor | None:
+        """Return the classifier's output, or None if the model has no classifier."""
         return None
 
-    # What those are made of.
+    # Building blocks for those hooks.
 
     def embedding(self) -> Tensor:
+        """Return the token embedding matrix."""
         return self.weights.matrix("token_embd.weight", self.vocabulary, self.hidden_size, layer=self.embedding_layer())
 
     def embedding_layer(self) -> int:
+        """Return the layer whose device holds the token embedding."""
         return EMBEDDING
 
-    def look_up(self, front: Scope) -> Tensor:
+    def embed_tokens(self, front: Scope) -> Tensor:
+        """Look up the tokens' embeddings, and apply the adapters to them."""
         x = ops.get_rows(self.embedding(), front.batch.tokens)
         for adapter in front.adapters:
             x = adapter.embedding(x, front.batch.tokens, self.vocabulary)
         return x
 
     def learned_positions(self, front: Scope) -> Tensor:
+        """Look up the learned embeddings of the tokens' positions."""
         assert self.longest_context == self.trained_context, "kernels check no bounds"
         return ops.get_rows(
             front.matrix("position_embd", self.trained_context, self.hidden_size), front.batch.positions
         )
 
     def rope(self, layer: Layer) -> Rope:
-        """Layers of one kind share theirs, and so one table of angles in a step."""
+        """Return a layer's RoPE. Layers of one kind share it, so a step computes one table of angles for them."""
         if (kind := (layer.head_size, is_local := bool(layer.window))) not in self._ropes:
             options = {"is_local": is_local, "is_scaled": self.scales_local_rope or not is_local}
             self._ropes[kind] = Rope.read(self.settings, self.weights, layer.head_size, neox=self.neox, **options)
@@ -139,7 +150,7 @@ class Model(ABC):
 def run_blocks(
     block: Callable[[Tensor, Layer], Tensor], x: Tensor, top: Scope, count: int, stem: str = "blk"
 ) -> list[Tensor]:
-    """The residual stream after each."""
+    """Run `count` blocks with any control vectors, and return the residual stream after each."""
     hidden_states = []
     for index in range(count):
         x = block(x, Layer.of(top, index, stem))

@@ -1,4 +1,4 @@
-"""A model's rotary positions, from its metadata."""
+"""Rotary position embeddings (RoPE) and their scalings, read from a model's metadata."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ FACTORS, LONG_FACTORS = "rope_freqs.weight", "rope_factors_long.weight"
 
 @dataclass(frozen=True)
 class Rope:
-    """The rotation of queries and keys. Only with LongRoPE do a long sequence's frequencies differ."""
+    """Rotates queries and keys by their positions. The two sets of frequencies differ only with LongRoPE."""
 
     frequencies: Tensor
     long_frequencies: Tensor
@@ -28,7 +28,7 @@ class Rope:
         return rope_by(x, batch.positions, frequencies, neox=self.neox, magnitude=self.magnitude)
 
     def k_shift(self, rotated: Tensor, distances: Tensor, is_long: bool) -> Tensor:
-        """Rotate further. The magnitude is in there already."""
+        """Rotate cached keys by a further `distances` positions. They are already scaled by the magnitude."""
         return rope_by(rotated, distances, self.long_frequencies if is_long else self.frequencies, neox=self.neox)
 
     @classmethod
@@ -42,7 +42,7 @@ class Rope:
         is_local: bool = False,
         is_scaled: bool = True,
     ) -> "Rope":
-        """A layer with a window `is_local`, and may have keys of its own."""
+        """Build a layer's RoPE from the metadata. A sliding-window layer `is_local`, and may have its own keys."""
         base, rotated = settings.positive("rope.freq_base", 10000), "rope.dimension_count"
         if is_local:
             base = settings.positive("rope.freq_base_swa", base)
@@ -63,13 +63,13 @@ def _scaled(settings: Settings, size: int, base: float) -> tuple[np.ndarray, flo
     factor = 1.0
     if scaling in ("linear", "yarn"):  # zero means unscaled
         factor = settings.real("rope.scaling.factor", settings.real("rope.scale_linear", 0)) or 1
-    spared, magnitude = _yarn(settings, size, base, factor) if scaling == "yarn" else (0.0, 1.0)
+    extrapolation, magnitude = _yarn(settings, size, base, factor) if scaling == "yarn" else (0.0, 1.0)
     magnitude *= settings.positive("rope.scaling.attn_factor", 1)
-    return rope_frequencies(size, base, 1 / factor, spared), magnitude
+    return rope_frequencies(size, base, 1 / factor, extrapolation), magnitude
 
 
 def _yarn(settings: Settings, size: int, base: float, factor: float) -> tuple[np.ndarray, float]:
-    """How far each pair is spared the scaling, and the whole of the magnitude."""
+    """Return YaRN's extrapolation weight for each pair, and its whole attention factor."""
     if base <= 1 or factor < 1:
         raise ModelError(f"YaRN needs {settings.name('rope.freq_base')} above 1, and a factor of at least 1")
     stem = "rope.scaling.yarn"
@@ -95,5 +95,5 @@ def _factors(settings: Settings, weights: Weights, pairs: int) -> list[np.ndarra
 
 
 def original_context(settings: Settings) -> int:
-    """The one that the model was trained on before its rope was scaled."""
+    """Return the context length that the model was trained on before its RoPE was scaled."""
     return settings.integer("rope.scaling.original_context_length", settings.integer("context_length"))

@@ -1,4 +1,4 @@
-"""The weights under one prefix, and the norms and products that are made of them."""
+"""The weights under one name prefix, and the norms and linear layers that use them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,47 +13,56 @@ from gpullm.models.weights import Weights
 
 
 class Route(NamedTuple):
+    """The experts that an MoE router chose for each token."""
+
     experts: int
     ids: Tensor  # `[tokens, used]`
 
 
 @dataclass(frozen=True)
 class Scope:
-    """A block of a model, or one of its ends, while a graph is built. Names are GGUF's, less the prefix."""
+    """A block, the embedding or the heads of a model, while a graph is built. Names are GGUF's, less the prefix."""
 
     settings: Settings
     weights: Weights
     batch: ForwardBatch
     adapters: Sequence[AdapterSlot]
-    index: int  # the layer, by which weights are placed
+    index: int  # the layer, which decides the weights' device
     prefix: str = ""
 
     @property
     def hidden_size(self) -> int:
+        """The size of the residual stream."""
         return self.settings.integer("embedding_length")
 
     @property
     def epsilon(self) -> float:
-        """Of the RMS norms."""
+        """The epsilon of the RMS norms."""
         return self.settings.positive("attention.layer_norm_rms_epsilon")
 
     def has(self, name: str, suffix: str = "weight") -> bool:
+        """Return whether the file has this tensor."""
         return f"{self.prefix}{name}.{suffix}" in self.weights
 
     def matrix(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+        """Return `{name}.weight` in its stored format, as `Weights.matrix` does."""
         return self.weights.matrix(f"{self.prefix}{name}.weight", *shape, layer=self.index, rows=rows)
 
     def table(self, name: str, *shape: int, index: Any = ..., transposed: bool = False) -> Tensor:
-        """As in `Weights`. The name has its suffix, since some have none."""
+        """Return a small tensor in F32, as `Weights.table` does. `name` includes any suffix, since some have none."""
         return self.weights.table(self.prefix + name, *shape, layer=self.index, index=index, transposed=transposed)
 
     def rms_norm(self, x: Tensor, name: str) -> Tensor:
+        """Apply the RMS norm called `name`."""
         return self.affine(ops.rms_norm(x, epsilon=self.epsilon), name)
 
     def layer_norm(self, x: Tensor, name: str) -> Tensor:
+        """Apply the layer norm called `name`."""
         return self.affine(ops.norm(x, epsilon=self.settings.positive("attention.layer_norm_epsilon")), name)
 
     def affine(self, x: Tensor, name: str) -> Tensor:
+        """Multiply by a norm's weight and add its bias, if any. Adapters may change both."""
+
         def adapted(suffix: str) -> Tensor:
             base = self.table(f"{name}.{suffix}", x.width)
             changes = (one.norm_change(x, f"{self.prefix}{name}.{suffix}", base, self.index) for one in self.adapters)
@@ -63,7 +72,7 @@ class Scope:
         return x + adapted("bias") if self.has(name, "bias") else x
 
     def biased(self, x: Tensor, name: str) -> Tensor:
-        """If the file has a bias."""
+        """Add `{name}.bias` if the file has it."""
         return x + self.table(f"{name}.bias", x.width) if self.has(name, "bias") else x
 
     def linear(
@@ -76,10 +85,10 @@ class Scope:
         route: Route | None = None,
         is_scaled: bool = True,
     ) -> Tensor:
-        """To the model's width, unless `outputs` says otherwise. With a scale and a bias if the file has them.
+        """Apply a linear layer, with its LoRAs, and with its scale and bias if the file has them.
 
-        NVFP4 and F8_E4M3 matrices come with a scale. Only the outputs in `rows` are computed. With a `route`, the
-        tensor is a stack of experts, and the result is `[tokens, used, outputs]`.
+        `outputs` defaults to the hidden size. NVFP4 and F8_E4M3 matrices come with a scale. Only the outputs in `rows`
+        are computed. With a `route`, the tensor is a stack of experts, and the result is `[tokens, used, outputs]`.
         """
         outputs = outputs or self.hidden_size
         stack, kept = (route.experts,) if route else (), slice(rows.start, rows.stop) if rows else slice(None)
@@ -107,16 +116,16 @@ class Scope:
         return y + chosen("bias", outputs, kept) if self.has(name, "bias") else y
 
     def head(self, x: Tensor, name: str) -> Tensor | None:
-        """A last product, if the file has it. It has as many outputs as its matrix has rows."""
+        """Apply an output projection with as many outputs as its matrix has rows, or return None if there is none."""
         return self.linear(x, name, self.weights.rows(f"{self.prefix}{name}.weight")) if self.has(name) else None
 
     def linears(self, x: Tensor, fused: str, outputs: Mapping[str, int], route: Route | None = None) -> list[Tensor]:
-        """Several products of one input, whose matrices a file may hold apart or as the rows of one."""
+        """Apply several linear layers to one input. A file may store them separately, or as the matrix `fused`."""
         if not self.has(fused):
             return [self.linear(x, name, size, route=route) for name, size in outputs.items()]
         return self.split_linear(x, fused, *outputs.values(), route=route)
 
     def split_linear(self, x: Tensor, name: str, *outputs: int, route: Route | None = None) -> list[Tensor]:
-        """One product, as dense parts of these sizes."""
+        """Apply a fused linear layer, and return its output as contiguous parts of these sizes."""
         parts = [range(sum(outputs[:at]), sum(outputs[: at + 1])) for at in range(len(outputs))]
         return [self.linear(x, name, sum(outputs), rows=rows, route=route) for rows in parts]

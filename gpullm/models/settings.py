@@ -41,36 +41,45 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "classifier.activation": ("tanh",),
     "classifier.pooling_type": (2,),
 }
-_FOREIGN_STEMS = ("prism.hadamard.",)  # of keys that change the model, and lack its architecture's name
+_FOREIGN_PREFIXES = ("prism.hadamard.",)  # of keys that change the model but lack its architecture's prefix
 
 
 class Settings:
-    """The readers are those of `Metadata`. An architecture's own `defaults` come before a caller's."""
+    """Reads and checks an architecture's metadata keys, with the readers of `Metadata`.
+
+    The architecture's own `defaults` take precedence over a caller's `default`.
+    """
 
     def __init__(self, metadata: Metadata, defaults: Mapping[str, Any]) -> None:
         self._metadata, self.defaults = metadata, dict(defaults)
         self.architecture = metadata.text("general.architecture")
 
     def name(self, key: str) -> str:
+        """Return a key's full name, which starts with the architecture."""
         return f"{self.architecture}.{key}"
 
     def integer(self, key: str, default: int | None = None, **limits: int) -> int:
+        """Read an integer. `limits` are the keyword arguments of `Metadata.integer`."""
         return self._metadata.integer(self.name(key), self.defaults.get(key, default), **limits)
 
     def real(self, key: str, default: float | None = None) -> float:
+        """Read a real number."""
         return self._metadata.real(self.name(key), self.defaults.get(key, default))
 
     def positive(self, key: str, default: float | None = None) -> float:
+        """Read a real number that must be above zero."""
         return self._metadata.positive(self.name(key), self.defaults.get(key, default))
 
     def flag(self, key: str, default: bool) -> bool:
+        """Read a boolean."""
         return self._metadata.flag(self.name(key), self.defaults.get(key, default))
 
     def text(self, key: str, default: str | None = None) -> str:
+        """Read a string."""
         return self._metadata.text(self.name(key), self.defaults.get(key, default))
 
     def flags(self, key: str) -> list[bool] | None:
-        """One for each block, if the key is an array."""
+        """Read a boolean for each block, or return None if the key is not an array."""
         if not isinstance(self._metadata.get(self.name(key)), np.ndarray | list | tuple):
             return None
         return list(map(bool, self._metadata.numbers(self.name(key), self.integer("block_count"), 0)))
@@ -82,7 +91,7 @@ class Settings:
         """
         for key, found in self._metadata.items():
             short = key.removeprefix(self.name(""))
-            if key in self._metadata.consulted or (short == key and not key.startswith(_FOREIGN_STEMS)):
+            if key in self._metadata.consulted or (short == key and not key.startswith(_FOREIGN_PREFIXES)):
                 continue
             if key in added and short not in _NEUTRAL:
                 continue

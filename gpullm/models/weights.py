@@ -18,7 +18,7 @@ EMBEDDING = -1
 
 
 class Weights:
-    """Gives the same leaf each time, so that all of a model's graphs share their weights."""
+    """Turns a file's tensors into graph leaves. Leaves are cached, so all of a model's graphs share their weights."""
 
     def __init__(self, file: GgufFile, implied_by: str = "the metadata") -> None:
         self._file, self._implied_by = file, implied_by
@@ -30,13 +30,13 @@ class Weights:
         return name in self._file.tensors
 
     def rows(self, name: str) -> int:
-        """For a table whose length the metadata need not give."""
+        """Return a tensor's number of rows, for a table whose length the metadata need not give."""
         return int(np.prod(self._file.tensors[name].shape[:-1]))
 
     def matrix(self, name: str, *shape: int, layer: int, rows: range | None = None) -> Tensor:
-        """A matrix or a stack of them. It stays in its format, and in the file until its upload.
+        """Return a matrix or a stack of matrices. It keeps its format, and stays in the file until it is uploaded.
 
-        With `rows`, those of each matrix become a leaf of their own, so that a fused tensor runs as its parts would.
+        With `rows`, only those rows of each matrix form the leaf, so that a fused tensor runs as its parts would.
         """
         *stack, height, width = shape
         rows = rows or range(height)
@@ -59,13 +59,14 @@ class Weights:
         return self._leaves[key]
 
     def table(self, name: str, *shape: int, layer: int, index: Any = ..., transposed: bool = False) -> Tensor:
-        """A small tensor, widened to F32. It is indexed and transposed once, on the host."""
+        """Return a small tensor in F32. It is indexed and transposed once, on the host."""
         if (key := (name, str(index))) not in self._leaves:
             values = self.values(name, *shape)[index]
             self._leaves[key] = constant(values.T if transposed else values, name=name, layer=layer)
         return self._leaves[key]
 
     def values(self, name: str, *shape: int) -> np.ndarray:
+        """Return a tensor's dequantized values as an array on the host."""
         dtype = self._check(name, *shape)
         return decode(self._file.data(name), dtype).reshape(shape)
 
@@ -76,22 +77,26 @@ class Weights:
             return decode(data.reshape(len(rows), -1).copy(), dtype)
 
     def skip(self, *prefixes: str) -> None:
-        """Tensors whose names start so are known to have no effect."""
+        """Mark the tensors whose names have these prefixes as having no effect, so that they may go unused."""
         self._skipped.update(prefixes)
 
     def unused(self) -> list[str]:
+        """Return the names of the tensors that were neither read nor skipped."""
         skipped = tuple(self._skipped)
         return [name for name in self._file.tensors if name not in self._used and not name.startswith(skipped)]
 
     def refuse_unused(self) -> None:
-        """A tensor that nothing asked for means that the file computes something that this model does not."""
+        """Raise if a tensor is unused, since the file then computes something that this model does not."""
         for name in self.unused():
             # An input scale is for hardware that rounds activations to the weights' format, which nothing here does.
             if re.sub(r"\.input_scale$", ".weight", name) not in self._used:
                 raise UnsupportedError(f"the tensor {name!r} is not a part of this architecture as gpullm knows it")
 
     def _check(self, name: str, *shape: int) -> str:
-        """Gives the format. Converters differ in which axes of one they keep."""
+        """Check a tensor's shape, mark it as used, and return its format.
+
+        Axes of size one are ignored, since converters differ in which they keep.
+        """
         if name not in self:
             raise ModelError(f"the tensor {name} is missing")
         entry = self._file.tensors[name]
@@ -106,7 +111,7 @@ class Weights:
 
     @contextmanager
     def _reading_runs(self, runs: Sequence[tuple[str, int]], size: int, start: int, stop: int) -> Iterator[np.ndarray]:
-        """From runs of `size` bytes that are laid end to end. Each is a tensor and an offset in it."""
+        """Lend a byte range of the concatenation of `runs`. Each is `size` bytes at an offset in a tensor."""
         with ExitStack() as lent:
             parts = []
             for at in range(start // size, -(-stop // size)):
@@ -117,5 +122,5 @@ class Weights:
 
 
 def _expert_name(stack: str, expert: int) -> str:
-    """The first Mixtral files have a tensor for each expert."""
+    """Return the name of one expert's matrix in the first Mixtral files, which do not stack them."""
     return stack.replace("_exps.", f".{expert}.")

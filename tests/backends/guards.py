@@ -11,7 +11,10 @@ MARGIN = 4096
 
 
 class Guarded:
-    """Its arena lies between guard bytes and starts out as NaN. It runs one kernel at a time, and compares."""
+    """Wraps a back end to run one kernel at a time, and check what each changed in the arena.
+
+    The arena lies between guard bytes, and starts out as NaN.
+    """
 
     def __init__(self, backend, output):
         self._backend, self._memory = backend, backend.buffer_type.memory

@@ -74,11 +74,11 @@ def test_the_torch_llama_computes_what_gpullm_does(tmp_path):
     assert np.linalg.norm(logits.float().numpy() - expected) < 0.03 * np.linalg.norm(expected)
 
 
-def test_the_int4_product_for_cuda_passes_torchs_own_checks():
+def test_the_int4_matmul_for_cuda_passes_torchs_own_checks():
     with FakeTensorMode():
-        product = torch_peers.int4_product(torch.empty(3, 4096, dtype=torch.bfloat16, device="meta"), 14336)
-        _, packed, _, scales_and_zeros = product.args
-        assert (product().shape, packed.nbytes + scales_and_zeros.nbytes) == (
+        matmul = torch_peers.int4_matmul(torch.empty(3, 4096, dtype=torch.bfloat16, device="meta"), 14336)
+        _, packed, _, scales_and_zeros = matmul.args
+        assert (matmul().shape, packed.nbytes + scales_and_zeros.nbytes) == (
             (3, 14336),
             torch_peers.int4_bytes(14336, 4096),
         )

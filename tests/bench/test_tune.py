@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 from bench import tune
-from bench.sweep_work import Attention, Product
+from bench.sweep_work import Attention, Matmul
 from kernels_cuda import tuning
 from kernels_cuda.tuning import Row, Table
 
@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.parametrize("device", ["cuda"]),
 ]
 
-MAT_VEC, ATTENTION = Product("Q4_0", 1, 40, 4096), Attention("F16", 1, 150, heads=4, kv_heads=2, size=64)
+MAT_VEC, ATTENTION = Matmul("Q4_0", 1, 40, 4096), Attention("F16", 1, 150, heads=4, kv_heads=2, size=64)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_the_quickest_tile_wins_unless_it_spills_does_not_compile_or_is_wrong(ba
         return 30e-6 if use == start else 20e-6 if use == quicker else 1e-6
 
     monkeypatch.setattr(backend.device, "prepare", prepare_one_that_writes_nothing)
-    assert tune.Sweep(backend, path, pool, timer, lambda: False).run([Product("Q4_0", 65, 48, 256, times=2)]) == []
+    assert tune.Sweep(backend, path, pool, timer, lambda: False).run([Matmul("Q4_0", 65, 48, 256, times=2)]) == []
     assert Table.read(path) == Table("simulated sm_90", usual.rows | {"mmq": [Row({}, quicker, 40.0)]})
     verdicts = [line.partition(": ")[2] for line in capsys.readouterr().out.splitlines()[1:]]
     assert [verdicts[0], verdicts[2], verdicts[3]] == ["60.0 us", "WRONG RESULTS", "40.0 us"]
@@ -78,7 +78,7 @@ def test_a_tile_that_races_with_its_wgmma_is_never_timed(backend, path, monkeypa
     monkeypatch.setattr(tune, "neighbours", lambda use: [])
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), initializer=drop_the_wait) as racy:
         sweep = tune.Sweep(backend, path, racy, lambda *timed: 1e-6, lambda: False)
-        assert sweep.run([Product("Q4_0", 16, 48, 1024)]) == [("small_batch", 0)]
+        assert sweep.run([Matmul("Q4_0", 16, 48, 1024)]) == [("small_batch", 0)]
     assert "registers of a running wgmma" in capsys.readouterr().out
 
 
@@ -99,7 +99,7 @@ def test_a_sweep_that_runs_out_of_time_has_saved_its_work_and_the_next_goes_on(b
 
 def test_a_row_with_no_right_result_is_reported_and_stays_untimed(backend, pool, path, monkeypatch):
     monkeypatch.setattr(tune, "neighbours", lambda use: [])
-    monkeypatch.setattr(Product, "tolerance", 0)
+    monkeypatch.setattr(Matmul, "tolerance", 0)
     assert tune.Sweep(backend, path, pool, tune.graph_seconds, lambda: False).run([MAT_VEC]) == [("mat_vec", 0)]
     assert not path.exists()
 

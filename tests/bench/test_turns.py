@@ -14,7 +14,7 @@ ABSENT = partial(exec, "raise error", {"error": AbsentError("not here")})
 
 
 def test_a_failure_loses_only_its_own_figure_and_its_process():
-    with closing(Turns(patience=300)) as turns:
+    with closing(Turns(timeout=300)) as turns:
         first = turns.contest({"a": STEADY, "b": CRASHES, "c": RAISES, "d": ABSENT}, rounds=2)
         second = turns.contest({"a": STEADY, "b": STEADY}, rounds=1)
     assert first["a"] == second["a"] * 2
@@ -25,5 +25,5 @@ def test_a_failure_loses_only_its_own_figure_and_its_process():
 
 
 def test_a_contender_that_hangs_is_ended():
-    with closing(Turns(patience=0.1)) as turns:
+    with closing(Turns(timeout=0.1)) as turns:
         assert turns.contest({"a": HANGS}, rounds=1) == {"a": "failed: no answer in 0.1 s"}

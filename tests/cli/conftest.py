@@ -1,3 +1,5 @@
+"""Fixtures that run gpullm's commands, and a small model for them."""
+
 import io
 import sys
 

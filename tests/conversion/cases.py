@@ -65,7 +65,7 @@ def _with_stacked_experts(folder, model):
 
 
 def _with_next_token_layer(folder, model):
-    """Qwen 3.5 comes with one more layer, for drafts, which transformers ignores."""
+    """Add the multi-token prediction layer that Qwen 3.5 comes with, and that transformers ignores."""
     weights, hidden_size = safetensors.torch.load_file(folder / "model.safetensors"), SIZES["hidden_size"]
     last = f"layers.{model.config.get_text_config().num_hidden_layers - 1}."
     draft = {f"mtp.layers.0.{name.partition(last)[2]}": weights[name].clone() for name in weights if last in name}
@@ -76,7 +76,7 @@ def _with_next_token_layer(folder, model):
 
 
 def _with_unread_keys(folder, model):
-    """Gemma 4 comes with keys and values also for the layers that read another's."""
+    """Add the K and V weights that Gemma 4 comes with even for layers that share another's KV cache."""
     weights = safetensors.torch.load_file(folder / "model.safetensors")
     for name in [name for name in weights if re.search(r"language_model\.layers\.[01]\.self_attn\.[kv]_", name)]:
         weights[name.replace(".1.", ".3.").replace(".0.", ".2.")] = -weights[name]
@@ -84,7 +84,7 @@ def _with_unread_keys(folder, model):
 
 
 def _with_mxfp4_experts(folder, model):
-    """Random codes go into the file, and transformers' reading of them into the model."""
+    """Put random MXFP4 codes into the file, and transformers' reading of them into the model."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     weights = safetensors.torch.load_file(folder / "model.safetensors")
@@ -98,7 +98,7 @@ def _with_mxfp4_experts(folder, model):
 
 
 def _as_nomic_saves_it(folder, model):
-    """Their config.json is older than transformers' class, and llama.cpp's converter reads only its names."""
+    """Use Nomic's config.json, which predates transformers' class. llama.cpp's converter reads only its names."""
     add_pooling(folder, pooling_mode="mean")
     config = {"n_embd": 96, "n_head": 6, "n_inner": 144, "n_layer": 2, "n_positions": 8192, "vocab_size": VOCABULARY}
     config |= {"activation_function": "swiglu", "layer_norm_epsilon": 1e-12, "type_vocab_size": 2}

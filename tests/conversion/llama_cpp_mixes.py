@@ -78,7 +78,7 @@ ARCHITECTURES = [
 
 
 def _model_named(name):
-    """An architecture's is its tiny model, with rows as long as the K-quants need."""
+    """Return a model by name. An architecture's name gives its tiny model, with rows as long as K-quants need."""
     if name in MODELS:
         return MODELS[name]
     file = GgufFile(tiny.path(name))

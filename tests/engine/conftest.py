@@ -1,3 +1,5 @@
+"""Fixtures that load the small model, and the tolerance of each device."""
+
 import pytest
 
 from gpullm import LLM
@@ -12,7 +14,10 @@ def path(tmp_path_factory):
 
 @pytest.fixture
 def load(path, cuda_or_simulator):
-    """Loads the small model, by default on the CPU with an exact cache, and closes it after the test."""
+    """Return a function that loads the small model, by default on the CPU with an exact KV cache.
+
+    The model is closed after the test.
+    """
     loaded = []
 
     def load(model=path, **options):
@@ -26,5 +31,5 @@ def load(path, cuda_or_simulator):
 
 @pytest.fixture
 def tolerance(device):
-    """On CUDA, a step of more than four tokens computes in float16."""
+    """Return the device's tolerance. On CUDA, a step of more than four tokens computes in float16."""
     return 1e-4 if device == "cpu" else 3e-3

@@ -22,7 +22,7 @@ def greedy(max_tokens, **options):
 
 
 def watched(llm, prompts, params):
-    """The completions, and for each the logits that its tokens were picked from."""
+    """Generate, and return the completions and for each the logits that its tokens were sampled from."""
     seen = [[] for _ in prompts]
     each = [replace(params, logits_processor=lambda _, x, rows=rows: rows.append(x.copy()) or x) for rows in seen]
     return llm.generate_batch(prompts, each), list(map(np.array, seen))
@@ -36,7 +36,7 @@ def assert_nothing_is_held(llm):
 
 
 def cached_tokens(llm, prompts, count, cold, tolerance=1e-4):
-    """Of requests that must give the logits of a cold run."""
+    """Run requests, check that their logits match a cold run's, and return how many tokens each found cached."""
     completions, logits = watched(llm, prompts, greedy(count))
     for prompt, completion, actual in zip(prompts, completions, logits, strict=True):
         expected = cold(prompt + completion.tokens[:-1])[-count:]
@@ -46,7 +46,7 @@ def cached_tokens(llm, prompts, count, cold, tolerance=1e-4):
 
 
 def tokens_run(llm, monkeypatch):
-    """A list that gets each step's count of tokens."""
+    """Return a list to which each later step appends its number of tokens."""
     counts, run = [], llm._engine.runner.launch
 
     def counted(key, items):
@@ -73,7 +73,7 @@ class Gate:
         monkeypatch.setattr(llm._engine.runner, "launch", gated)
 
     def wait(self):
-        """Until a step is held."""
+        """Wait until a step is held."""
         assert self._arrivals.acquire(timeout=60)
 
     def advance(self):
@@ -98,7 +98,7 @@ def write_gguf(path, architecture, texts, tensors, alpha=None):
 
 
 def lora_tensors(shape, seed=0, rank=4, dtype=np.float32):
-    """For every matrix, laid out as llama.cpp's converter does it: the embedding's `a` has a row for each token."""
+    """Return a LoRA for every matrix, in llama.cpp's layout, where the embedding's `a` has a row for each token."""
     random, tensors = np.random.default_rng(seed), {}
     for name, (*leading, columns) in shape.tensors().items():
         if leading:
@@ -115,7 +115,7 @@ def write_lora(path, tensors, alpha=8.0, architecture="llama", kind="lora"):
 
 
 def directions(shape):
-    """For each block but the first."""
+    """Return a control vector's direction for each block but the first."""
     return np.random.default_rng(5).normal(0, 0.5, (shape.layers - 1, shape.width)).astype(np.float32)
 
 

@@ -105,7 +105,7 @@ def test_a_mistake_is_named_and_runs_nothing(load, name, call, error, message):
 
 
 def test_a_cross_encoder_that_has_lost_its_pooler_is_refused(load, tmp_path):
-    classifier = {"cls.output.weight": np.ones((1, tiny.WIDTH), np.float32)}
+    classifier = {"cls.output.weight": np.ones((1, tiny.HIDDEN_SIZE), np.float32)}
     with pytest.raises(UnsupportedError, match=r"lacks its pooler.*`gpullm convert`"):
         load(tiny.write(tmp_path / "bert.gguf", "bert", tensors=classifier), device="reference")
 
@@ -118,7 +118,7 @@ def test_an_encoder_takes_no_draft(load):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize(("name", "value"), [("token_embd_norm", np.nan), ("blk.1.layer_output_norm", np.inf)])
 def test_damaged_weights_give_an_error_and_no_nan_or_warning(load, tmp_path, name, value):
-    broken = {f"{name}.weight": np.full(tiny.WIDTH, value, np.float32)}
+    broken = {f"{name}.weight": np.full(tiny.HIDDEN_SIZE, value, np.float32)}
     with pytest.raises(ModelError, match="not finite"):
         load(tiny.write(tmp_path / "bert.gguf", "bert", tensors=broken)).embed(TEXTS)
 

@@ -203,7 +203,7 @@ def test_learned_positions_end(load):
 
 
 def test_embeddings_cannot_be_computed_again(load):
-    (sequence := load(tiny.path("mamba")).sequence()).append_embeddings(np.ones((30, tiny.WIDTH)))
+    (sequence := load(tiny.path("mamba")).sequence()).append_embeddings(np.ones((30, tiny.HIDDEN_SIZE)))
     with pytest.raises(UnsupportedError, match="has not kept its state after 5 tokens"):
         sequence.remove(5)
     assert len(sequence) == 30

@@ -31,7 +31,7 @@ def number(random, near=1):
 
 
 def value(random, old):
-    """Mostly of the old one's type, since another is refused at once."""
+    """Return a damaged value, mostly of the old one's type, since another type is refused at once."""
     if random.random() < 0.2:
         scalar = random.choice([*NUMBERS, *[np.dtype(np.float64)] * 3]).type(1)
         row = np.full(random.choice([0, 1, 2, 2, 3, 4, 6, 270]), old if isinstance(old, np.generic) else scalar)
@@ -61,7 +61,7 @@ def _scalar(random, old):
 
 
 def change_key(random, draft, samples=None):
-    """Of the file's keys, or else of `samples`, which has a usual value for each."""
+    """Change one of the file's keys, or one of `samples`, which has a usual value for each."""
     key = random.choice(list(samples or draft.keys))
     draft.keys[key] = value(random, draft.keys[key] if key in draft.keys else samples[key])
     return f"{key} = {reprlib.repr(draft.keys[key])}"
@@ -83,7 +83,7 @@ def realign(random, draft):
 
 
 def _of_a_tensor(change):
-    """`change` gives the tensors that take the place of one. One that is wrecked already is dropped."""
+    """Apply `change` to a random tensor. It returns the replacements. A tensor that is already wrecked is dropped."""
 
     def damage(random, draft):
         if not draft.tensors:
@@ -124,7 +124,7 @@ def reshape(random, tensor):
 
 @_of_a_tensor
 def retype(random, tensor):
-    """Its bytes stay, so its scales are anything."""
+    """Change a tensor's type but keep its bytes, so that its scales are arbitrary."""
     if random.random() < 0.2:
         return [replace(tensor, code=number(random, tensor.code) % 2**32)]
     return [tensor.resized(tensor.shape, random.choice(list(quant.TYPE_CODES)))]
@@ -137,7 +137,7 @@ def move(random, tensor):
 
 @_of_a_tensor
 def overwrite(random, tensor):
-    """All of it, or a few values."""
+    """Overwrite all of a tensor, or a few of its values."""
     with np.errstate(all="ignore"):
         real = np.array(random.choice(REALS), np.float32 if tensor.dtype == "F32" else np.float16).tobytes()
     whole = (number(random) % 2**32).to_bytes(4, "little")
@@ -149,7 +149,7 @@ def overwrite(random, tensor):
 
 
 def written(random, draft, path, *, is_torn):
-    """A file that `is_torn` has a wrong field in its header, or a few wrong bytes, or ends early."""
+    """Write a draft. A file that `is_torn` has a wrong field in its header, or a few wrong bytes, or ends early."""
     fields, how = draft.fields(), random.choice(["field", "field", "bytes", "cut"]) if is_torn else None
     if how == "field":
         field = fields[at := random.randrange(len(fields))]

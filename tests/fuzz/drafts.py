@@ -21,7 +21,7 @@ class Tensor:
     shift: int = 0  # of its stated offset from its true one
 
     def resized(self, shape, dtype=None):
-        """With as much data as it now needs, which is its own over and over."""
+        """Return the tensor in a new shape or type, with its data repeated or cut to fit."""
         dtype = dtype or self.dtype
         size = quant.storage_bytes(dtype, shape) if shape[-1] % quant.block_values(dtype) == 0 else len(self.data)
         data = (self.data * (size // len(self.data) + 1))[:size]
@@ -34,7 +34,10 @@ class Tensor:
 
 @dataclass
 class Draft:
-    """A value is a string, a NumPy number or array, or a tuple of strings or of arrays."""
+    """The keys and tensors of a GGUF file.
+
+    A value is a string, a NumPy number or array, or a tuple of strings or of arrays.
+    """
 
     keys: dict
     tensors: list[Tensor]
@@ -55,7 +58,7 @@ class Draft:
         return Draft(dict(self.keys), list(self.tensors), self.alignment)
 
     def fields(self):
-        """The header, in pieces that each begin with a count, a length, a type or an offset."""
+        """Return the header, in pieces that each begin with a count, a length, a type or an offset."""
         fields = [b"GGUF", struct.pack("<I", 3), _count(len(self.tensors)), _count(len(self.keys))]
         for key, value in self.keys.items():
             fields += [_string(key), struct.pack("<I", _kind(value)), *_value(value)]

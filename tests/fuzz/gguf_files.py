@@ -122,8 +122,8 @@ def _adapter(folder, name, *, is_lora):
     shape, path = tiny.ROWS[name].shape, folder / "adapter.gguf"
     if not is_lora:
         return Draft.read(write_control_vector(path, shape))
-    products = ("token_embd.", "attn_q.", "attn_qkv.", "ffn_down", "ssm_out.", "time_mix_key.")
-    tensors = {key: values for key, values in lora_tensors(shape).items() if any(one in key for one in products)}
+    matrices = ("token_embd.", "attn_q.", "attn_qkv.", "ffn_down", "ssm_out.", "time_mix_key.")
+    tensors = {key: values for key, values in lora_tensors(shape).items() if any(one in key for one in matrices)}
     tensors = {key: values for key, values in tensors.items() if ".weight." in key}
     return Draft.read(write_lora(path, tensors, architecture=shape.architecture))
 

@@ -20,7 +20,7 @@ _CONTEXT = 48
 
 
 def case(random, folder, *, may_compile=True):
-    """Unless it `may_compile`, other types of cache go to the reference."""
+    """Run one fuzz case. Unless it `may_compile`, other KV cache types go to the reference."""
     name, length = random.choice(MODELS), random.choice([0, 1, 5, tiny.WINDOW + 5, tiny.WINDOW + 5, _CONTEXT - 4])
     weights = {damage.overwrite: 5, _renumber: 8, _lengthen: 5, _recount: 4, _recode: 1, damage.change_key: 2}
     weights |= dict.fromkeys([damage.drop_key, damage.rename, damage.reshape, damage.retype, damage.move], 0.5)
@@ -75,7 +75,7 @@ _STEPS = {
 
 
 def _renumber(random, draft):
-    """Tokens or positions. From some place on, positions move together, so that they stay in order."""
+    """Change tokens or positions. From some place on, positions move together, so that they stay in order."""
     if len(draft.tensors) == 1:
         return "nothing"
     tensor = draft.tensors[which := random.randrange(2)]
@@ -94,7 +94,7 @@ def _renumber(random, draft):
 
 
 def _lengthen(random, draft):
-    """All tensors that have a row for each token."""
+    """Resize all tensors that have a row for each token."""
     old, new = draft.tensors[0].shape[0], random.choice([1, 2, tiny.WINDOW, 20, _CONTEXT - 1, _CONTEXT, _CONTEXT + 1])
     for at, tensor in enumerate(draft.tensors[:-1]):
         if tensor.name == "positions":
@@ -105,7 +105,7 @@ def _lengthen(random, draft):
 
 
 def _recount(random, draft):
-    """The encoder's tokens, or the rows of the tensors that are not for every token."""
+    """Change the encoder's token count, or resize the tensors that do not have a row for every token."""
     new, length = random.randrange(1, tiny.WINDOW + 6), draft.tensors[0].shape[0]
     if random.random() < 0.5:
         draft.keys["gpullm.state.source"] = np.uint32(new)
@@ -140,7 +140,7 @@ def loaded(folder, name, device):
 
 @functools.cache
 def _saved(folder, name, device, length):
-    """The file, and the logits of the next token."""
+    """Return a saved sequence as a draft, and the logits of its next token."""
     with loaded(folder, name, device).sequence() as sequence:
         if length:
             sequence.append(IDS[:length])

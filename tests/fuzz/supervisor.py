@@ -36,7 +36,7 @@ class Report(NamedTuple):
 
 
 def outcome(run):
-    """Anything but a result or one of our errors is raised."""
+    """Run a case, and return its result or the name of gpullm's error. Any other exception propagates."""
     try:
         with np.errstate(all="ignore"):
             return run() or "result"
@@ -45,7 +45,7 @@ def outcome(run):
 
 
 def supervise(target, seeds, limits):
-    """A report for each seed."""
+    """Yield a report for each seed."""
     seeds, context = iter(seeds), multiprocessing.get_context("fork")
     while True:
         with tempfile.TemporaryDirectory(prefix="fuzz-") as folder:

@@ -21,7 +21,7 @@ def as_bytes(builder, vector):
 
 
 def sums_of_products(builder, first, second, extend_first, run):
-    """In 32 bits, of each `run` neighbours."""
+    """Multiply lane by lane, and sum each `run` adjacent products in 32 bits."""
     wide = ir.VectorType(WORD, first.type.count)
     products = builder.mul(extend_first(first, wide), builder.sext(second, wide))
     total = ir.VectorType(WORD, wide.count // run)(None)
@@ -52,7 +52,7 @@ def pmaddw(builder, first, second):
 
 
 def look_up(builder, table, indexes):
-    """Within each 16 bytes, for indexes below 16."""
+    """Shuffle bytes within each 16-byte lane, for indexes below 16."""
     found = table
     for lane in range(table.type.count):
         index = builder.add(builder.extract_element(indexes, WORD(lane)), BYTE(lane // 16 * 16))
@@ -87,7 +87,10 @@ def emulated(module):
 
 
 def check_matmuls():
-    """Unsigned codes, and signed ones from a table. Eleven tokens fill a pass of any width, and leave a ragged one."""
+    """Check matmuls with unsigned codes, and with signed ones from a table.
+
+    Eleven tokens fill a pass of any width, and leave a ragged one.
+    """
     from bench.synthetic import random_matrix
     from gpullm import ops
     from gpullm.backends import open_backend

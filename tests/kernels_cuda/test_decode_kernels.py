@@ -70,7 +70,7 @@ def test_the_widest_pack_of_heads_keeps_to_its_registers():
 
 
 def test_small_experts_fill_the_chip_with_threads_that_have_blocks_to_load():
-    *_, router, best, gated, down, mix = bound_launches(CHIP, [Mixture("Q4_K", 16, 8, width=2048, size=768)(1)])
+    *_, router, best, gated, down, mix = bound_launches(CHIP, [Mixture("Q4_K", 16, 8, hidden_size=2048, size=768)(1)])
     assert [launch.kernel.name for launch in (router, best, mix)] == ["mat_vec", "select_best", "mix_experts"]
     for launch, blocks_in_a_row in (gated, 8), (down, 3):
         assert launch.threads < 2 * 16 * blocks_in_a_row

@@ -16,7 +16,7 @@ from tests.models.tiny import write_model
 
 STORED = Path(__file__).with_suffix(".npz")
 
-# The vocabulary is no whole number of tiles, and the feed-forward no whole number of mmq's steps.
+# The vocabulary size is not a multiple of a tile, and the intermediate size not a multiple of mmq's step.
 SHAPE = Shape(3, 256, 768, heads=4, kv_heads=2, vocabulary=333, context=700)
 TOKENS = np.random.default_rng(1).integers(3, SHAPE.vocabulary, 77).tolist()
 PREFILL = 73
@@ -56,7 +56,7 @@ MODELS = {
 
 
 def write(folder, name):
-    """The model, and the same weights in float32. Matrices take the formats in turn, so that Q, K and V differ."""
+    """Write the model, and the same weights in float32. Matrices cycle through the formats, so Q, K and V differ."""
     shape, formats, metadata, extras = MODELS[name]
     matrices = [tensor for tensor, sizes in shape.tensors().items() if len(sizes) > 1]
     chosen = dict(zip(matrices, cycle(formats), strict=False))

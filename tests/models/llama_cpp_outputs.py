@@ -23,7 +23,10 @@ COLUMNS = slice(None, None, 4)  # of the logits, those that are stored
 
 
 def prefill_and_decode(append, name, steps=None):
-    """With a window of 8, a prompt that passes it, single tokens, and more prompts that want only their last logits."""
+    """Return the logits of a prompt longer than the window of 8, and then of single tokens and further prompts.
+
+    The further prompts ask only for their last logits.
+    """
     if name in tiny.DEEP_ROWS:  # each further size of step would take a second to plan
         return append(TOKENS[:13])[:, COLUMNS]
     rows = [append(TOKENS[32:])] if tiny.EVERY_ROW[name].shape.architecture == "t5" else []  # the encoder's input
@@ -33,7 +36,7 @@ def prefill_and_decode(append, name, steps=None):
 
 
 def answers(llm, name, steps):
-    """As rows that `relative_error` compares. A reranker's scores are one row."""
+    """Return a model's outputs as rows that `relative_error` compares. A reranker's scores are one row."""
     match tiny.EVERY_ROW[name].task:
         case "vectors":
             return llm.embed(TEXTS, normalize=False)
@@ -44,7 +47,7 @@ def answers(llm, name, steps):
 
 
 def run(name, path=None, device="reference", steps=None, **options):
-    """With `steps`, only so many follow the first prompt."""
+    """Load a tiny model and return its `answers`. `steps` limits how many steps follow the first prompt."""
     with LLM(path or tiny.path(name), device=device, kv_cache_type="f32", **options) as llm:
         return answers(llm, name, steps)
 

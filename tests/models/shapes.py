@@ -42,7 +42,10 @@ class Gemma3(Gemma2):
 
 @dataclass(frozen=True)
 class Gemma4(Shape):
-    """`head_size` and `kv_heads` are those of layers with a window. The others have heads that are twice as long."""
+    """The sizes of a Gemma 4.
+
+    `head_size` and `kv_heads` are those of the sliding-window layers. The others have heads of twice the size.
+    """
 
     architecture = "gemma4"
 
@@ -52,7 +55,7 @@ class Gemma4(Shape):
     wide_key_heads: int = 0  # with a number of their own, those layers also use their keys as their values
 
     def gain(self, name):
-        """The model leaves the scale of its scores to its weights."""
+        """Put the attention scale into the K norm, since the model applies none itself."""
         return self.head_size**-0.5 if "attn_k_norm" in name else super().gain(name)
 
     def keys(self):
@@ -155,7 +158,7 @@ class NomicBert(WithLayerNorms):
         return super().keys() | {"attention.causal": False}
 
     def tokenizer(self):
-        """WordPiece, with the characters of ASCII at the start of a word and within one."""
+        """Return a WordPiece vocabulary with each ASCII character, both at the start of a word and within one."""
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
         tokens += [start + chr(code) for start in ("▁", "") for code in range(33, 127)]
         roles = ("padding", "unknown", "bos", "seperator", "mask")  # as GGUF spells them
@@ -193,7 +196,7 @@ class T5(Shape):
     buckets: int = 32
 
     def gain(self, name):
-        """The model leaves the scale of its scores to its weights."""
+        """Put the attention scale into the Q matrices, since the model applies none itself."""
         return self.head_size**-0.5 if "attn_q" in name else super().gain(name)
 
     def keys(self):
@@ -207,7 +210,7 @@ class T5(Shape):
         return super().tokenizer() | {"add_bos_token": False, "add_eos_token": True}
 
     def ends(self):
-        """With the blocks, whose names are not the usual ones."""
+        """Return the final norms and also the blocks, whose names are not the usual ones."""
         attention = {name.removesuffix("utput"): sizes for name, sizes in self.attention().items()}
         attention |= self.vectors("attn_norm")
         encoder = attention | self.vectors("ffn_norm") | (self.ffn() if self.is_gated else _ungated_ffn(self))

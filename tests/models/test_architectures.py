@@ -117,18 +117,18 @@ def test_grouping_qwen_3_5_s_value_heads_as_its_checkpoints_do_fails(monkeypatch
 
 
 @pytest.mark.parametrize("count", [8, 32, 64])
-@pytest.mark.parametrize("looks_ahead", [False, True])
-def test_t5_s_buckets_are_those_of_transformers_at_any_distance(count, looks_ahead):
-    distances = np.arange(-300, 301 if looks_ahead else 1)
-    theirs = T5Attention._relative_position_bucket(torch.tensor(distances), looks_ahead, count)
-    assert np.array_equal(buckets(count, looks_ahead)[distances.clip(-128, 128) + 128], theirs)
+@pytest.mark.parametrize("bidirectional", [False, True])
+def test_t5_s_buckets_are_those_of_transformers_at_any_distance(count, bidirectional):
+    distances = np.arange(-300, 301 if bidirectional else 1)
+    theirs = T5Attention._relative_position_bucket(torch.tensor(distances), bidirectional, count)
+    assert np.array_equal(buckets(count, bidirectional)[distances.clip(-128, 128) + 128], theirs)
 
 
 @pytest.mark.parametrize("has_copy", [False, True])
 def test_the_first_t5_from_llama_cpp_s_converter_gets_its_scale(tmp_path, has_copy):
     tensors = {"output.weight": tiny.weights("t5-relu")["token_embd.weight"]} if has_copy else {}
     path = tiny.write(tmp_path / "model.gguf", "t5-relu", keys={"gpullm.converter_version": None}, tensors=tensors)
-    assert relative_error(run("t5-relu", path) * tiny.WIDTH**0.5, expected("t5-relu")) < 1e-4
+    assert relative_error(run("t5-relu", path) * tiny.HIDDEN_SIZE**0.5, expected("t5-relu")) < 1e-4
 
 
 def test_the_real_gpt_oss_does_not_round_yarn_s_ramp_though_its_file_does_not_say_so(tmp_path):

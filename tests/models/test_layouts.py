@@ -34,7 +34,7 @@ def with_a_tensor_for_each_expert(tensors):
 
 def with_a_block_that_predicts_further(tensors):
     tensors |= {name.replace("blk.3.", "blk.4."): tensors[name] for name in list(tensors) if "blk.3." in name}
-    tensors["blk.4.nextn.eh_proj.weight"] = np.ones((tiny.WIDTH, 2 * tiny.WIDTH), np.float32)
+    tensors["blk.4.nextn.eh_proj.weight"] = np.ones((tiny.HIDDEN_SIZE, 2 * tiny.HIDDEN_SIZE), np.float32)
 
 
 def with_scales(tensors):
@@ -77,7 +77,7 @@ def test_another_layout_is_the_same_model(tmp_path, layout):
 
 
 def test_qwen_3_5_projects_its_embeddings_if_it_has_the_matrix(tmp_path):
-    matrix = np.random.default_rng(0).normal(size=(24, tiny.WIDTH)).astype(np.float32)
+    matrix = np.random.default_rng(0).normal(size=(24, tiny.HIDDEN_SIZE)).astype(np.float32)
     path = tiny.write(tmp_path / "model.gguf", "qwen35", tensors={"cls.output.weight": matrix})
     with LLM(tiny.path("qwen35"), device="reference") as plain, LLM(path, device="reference") as projecting:
         vectors = plain.embed(TEXTS, normalize=False) @ matrix.T
@@ -147,12 +147,12 @@ def test_a_lora_of_a_tensor_that_is_no_product_is_refused(tmp_path, name, tensor
 
 
 def test_vectors_stand_in_for_gemma_s_embeddings_after_their_scale():
-    vectors = tiny.weights("gemma3")["token_embd.weight"][TOKENS[:5]] * tiny.WIDTH**0.5
+    vectors = tiny.weights("gemma3")["token_embd.weight"][TOKENS[:5]] * tiny.HIDDEN_SIZE**0.5
     with LLM(tiny.path("gemma3"), device="reference", kv_cache_type="f32") as llm:
         assert relative_error(llm.sequence().append_embeddings(vectors), llm.sequence().append(TOKENS[:5])) < 1e-4
 
 
 def test_vectors_get_the_padding_token_s_inputs_in_gemma_4_s_layers():
-    vectors = tiny.weights("gemma4")["token_embd.weight"][[0] * 3] * tiny.WIDTH**0.5
+    vectors = tiny.weights("gemma4")["token_embd.weight"][[0] * 3] * tiny.HIDDEN_SIZE**0.5
     with LLM(tiny.path("gemma4"), device="reference", kv_cache_type="f32") as llm:
         assert relative_error(llm.sequence().append_embeddings(vectors), llm.sequence().append([0] * 3)) < 1e-4

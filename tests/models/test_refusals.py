@@ -39,7 +39,7 @@ def test_a_tensor_of_another_shape_is_named(name):
         file.tensors[tensor] = entry
 
 
-ONES = np.ones(tiny.WIDTH, np.float32)
+ONES = np.ones(tiny.HIDDEN_SIZE, np.float32)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from gpullm.files import GgufFile
 from gpullm.quant import TYPE_CODES, decode
 from tests.models import shapes
 
-VOCABULARY, CONTEXT, WINDOW, WIDTH = 270, 512, 8, 128
+VOCABULARY, CONTEXT, WINDOW, HIDDEN_SIZE = 270, 512, 8, 128
 
 _VALUE_RANGES = VALUE_RANGES | {
     r"time_mix_decay\.": (-4, 0),  # so that some states last for many tokens
@@ -46,14 +46,14 @@ class Row(NamedTuple):
 
 def _sized(kind, layers=2, **sizes):
     usual = {"feed_forward": 96, "heads": 4, "kv_heads": 2, "vocabulary": VOCABULARY, "context": CONTEXT}
-    return kind(layers, WIDTH, **usual | sizes)
+    return kind(layers, HIDDEN_SIZE, **usual | sizes)
 
 
 def _scaling(kind, **keys):
     return {f"rope.scaling.{key}": value for key, value in {"type": kind, **keys}.items()}
 
 
-_narrow = partial(_sized, heads=2, kv_heads=1, head_size=32)  # whose heads together are not as wide as the model
+_narrow = partial(_sized, heads=2, kv_heads=1, head_size=32)  # heads * head_size differs from the hidden size
 _gemma = partial(_narrow, tied=True, window=WINDOW)
 _hybrid = partial(_sized, head_size=32, state_size=32, state_heads=4, state_key_heads=2)
 _headless = partial(_sized, heads=0, kv_heads=0)
@@ -66,7 +66,11 @@ _GEMMA4 = {"rope.freq_base": 1e6, "rope.freq_base_swa": 300.0, "final_logit_soft
 _LONG_ROPE = dict.fromkeys(("rope_factors_long.weight", "rope_factors_short.weight"), (12,))
 _PHI = {"rope.dimension_count": 24, "rope.scaling.attn_factor": 1.19, "attention.sliding_window": 4 * CONTEXT}
 _AS_LLAMA_CPP = {"hidden_activation": "gelu_new"}  # which it runs whatever the file says
-_CLASSIFIER = {"cls.weight": (WIDTH, WIDTH), "cls.bias": (WIDTH,), "cls.output.weight": (1, WIDTH)}
+_CLASSIFIER = {
+    "cls.weight": (HIDDEN_SIZE, HIDDEN_SIZE),
+    "cls.bias": (HIDDEN_SIZE,),
+    "cls.output.weight": (1, HIDDEN_SIZE),
+}
 
 ROWS = {
     "llama": Row(_sized(Shape), {"rope.freq_base": 5e5}, {"rope_freqs.weight": (16,)}),
@@ -81,13 +85,13 @@ ROWS = {
     "qwen3-embedder": Row(
         _narrow(Qwen3, tied=True),
         {"pooling_type": 3, "embedding_length_out": 96},
-        {"dense_2.weight": (96, WIDTH), "dense_2.bias": (96,)},
+        {"dense_2.weight": (96, HIDDEN_SIZE), "dense_2.bias": (96,)},
         "vectors",
     ),
     "qwen3-reranker": Row(
         _narrow(Qwen3, tied=True),
         {"pooling_type": 4, "classifier.output_labels": ["yes", "no"]},
-        {"cls.output.weight": (2, WIDTH)},
+        {"cls.output.weight": (2, HIDDEN_SIZE)},
         "scores",
     ),
     "qwen3moe": Row(_narrow(Qwen3Moe, **_EXPERTS)),
@@ -162,7 +166,7 @@ def write_model(path, shape, dtype, *, seed=0, metadata=None, tensors=None):
 
 
 def write(destination, name, *, dtype="F32", keys=None, tensors=None):
-    """A row's file, with changes: `keys` are as a row's, and `tensors` as for `write_model`."""
+    """Write a row's file with changes. `keys` are as in a row, and `tensors` as for `write_model`."""
     row, random, extras = (EVERY_ROW | MIXED_ROWS)[name], np.random.default_rng(1), {}
     for extra, sizes in row.extras.items():
         table = random_table(random, extra, sizes, _VALUE_RANGES)
@@ -173,12 +177,12 @@ def write(destination, name, *, dtype="F32", keys=None, tensors=None):
 
 @cache
 def path(name):
-    """Written once for each process."""
+    """Return the path of a row's file, which is written once per process."""
     return write(Path(_folder(), f"{name}.gguf"), name)
 
 
 def weights(name):
-    """A row's tensors, to be changed and written again."""
+    """Return copies of a row's tensors, to be changed and written again."""
     file = GgufFile(path(name))
     return {key: decode(file.data(key), "F32").reshape(entry.shape).copy() for key, entry in file.tensors.items()}
 

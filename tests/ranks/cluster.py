@@ -10,7 +10,7 @@ from torch.distributed import TCPStore
 from gpullm import LLM
 from gpullm.cli import app, logs
 
-_PATIENCE = 120
+_TIMEOUT_SECONDS = 120
 
 # Importing torch takes seconds, so one process does that, and the followers are forked from it.
 _FORKS = multiprocessing.get_context("forkserver")
@@ -24,13 +24,16 @@ class Cluster:
         self.processes, self._pipes, self._busy = {}, {}, []
 
     def load(self, monkeypatch, size, model, *, last=None, **options):
-        """Rank 0's model. `last` has what differs on the last rank: options, the model, or `before`, a statement."""
+        """Load a model on `size` ranks, and return rank 0's.
+
+        `last` has what differs on the last rank: options, the model, or `before`, a statement.
+        """
         task = {"model": model, **options}
         self.launch(monkeypatch, _follow, [task | (last or {}) if at == size - 1 else task for at in range(1, size)])
         return LLM(model, **options)
 
     def launch(self, monkeypatch, function, tasks):
-        """Makes this process rank 0, and has one more rank call the function with each of these keywords."""
+        """Make this process rank 0, and have one more rank call the function with each of these sets of keywords."""
         size = len(tasks) + 1
         launch = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "RANK": 0, "LOCAL_RANK": 0}
         launch |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self._store.port, "TORCHELASTIC_USE_AGENT_STORE": True}
@@ -44,7 +47,7 @@ class Cluster:
             assert self._answer(rank) == "started"
 
     def endings(self):
-        """What became of each follower: "returned", an error, or "" if the process is gone."""
+        """Return what became of each follower: "returned", an error, or "" if the process is gone."""
         busy, self._busy = self._busy, []
         return [self._answer(rank) for rank in busy]
 
@@ -61,7 +64,7 @@ class Cluster:
                 self.processes[rank].start()
 
     def _answer(self, rank):
-        assert self._pipes[rank].poll(_PATIENCE), f"rank {rank} hangs"
+        assert self._pipes[rank].poll(_TIMEOUT_SECONDS), f"rank {rank} hangs"
         try:
             return self._pipes[rank].recv()
         except EOFError:

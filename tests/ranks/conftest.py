@@ -1,3 +1,5 @@
+"""Fixtures that load a model on several ranks, or in this process alone."""
+
 import pytest
 
 from gpullm import LLM
@@ -15,7 +17,7 @@ def cluster():
 
 @pytest.fixture
 def split(cluster, monkeypatch, cuda_or_simulator):
-    """Loads a model on so many ranks. Unless the test has asked how they ended, all must end well."""
+    """Return a function that loads a model on several ranks. All must end well, unless the test asks how they ended."""
     loaded = []
 
     def load(model, split_mode, size, **options):
@@ -31,7 +33,7 @@ def split(cluster, monkeypatch, cuda_or_simulator):
 
 @pytest.fixture
 def alone():
-    """Loads a model in this process."""
+    """Return a function that loads a model in this process."""
     loaded = []
 
     def load(model, **options):

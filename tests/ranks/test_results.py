@@ -24,7 +24,9 @@ from tests.engine.small import (
 from tests.models import tiny
 from tests.models.tiny import write_model
 
-DENSE = Shape(3, tiny.WIDTH, 96, heads=6, kv_heads=3, head_size=32, vocabulary=tiny.VOCABULARY, context=tiny.CONTEXT)
+DENSE = Shape(
+    3, tiny.HIDDEN_SIZE, 96, heads=6, kv_heads=3, head_size=32, vocabulary=tiny.VOCABULARY, context=tiny.CONTEXT
+)
 SHAPES = {"dense": DENSE, "experts": replace(DENSE, experts=5, used_experts=2)}
 RECURRENT = [name for name in tiny.ROWS if name.startswith(("qwen35", "mamba", "falcon", "rwkv"))]
 
@@ -189,7 +191,7 @@ def test_adapters(split, alone, models, mode, size, tmp_path):
 @pytest.mark.parametrize("mode", ["layer", "row"])
 def test_every_kind_of_input_and_output(split, alone, models, mode):
     llm, single = split(models["dense"], mode, 3), alone(models["dense"])
-    vectors = np.random.default_rng(0).normal(size=(200, tiny.WIDTH))  # too many for one mailbox
+    vectors = np.random.default_rng(0).normal(size=(200, tiny.HIDDEN_SIZE))  # too many for one mailbox
     for result in (
         lambda one: one.sequence().append_embeddings(vectors),
         lambda one: one.sequence().hidden_states(IDS[:5], layers=[0, 1, 2]),

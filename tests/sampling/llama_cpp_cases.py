@@ -23,7 +23,10 @@ USUAL = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", 
 
 @dataclasses.dataclass
 class Case:
-    """At each step the chain runs on new logits, and then accepts a token: mirostat's own, or the next of a text."""
+    """A sampler chain and its inputs.
+
+    At each step the chain runs on new logits, and then accepts a token: mirostat's own, or the next of a text.
+    """
 
     options: dict
     kind: str = "normal"

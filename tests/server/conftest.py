@@ -1,3 +1,5 @@
+"""Fixtures for small models, and for clients of the servers that run them."""
+
 import pytest
 
 from gpullm import LLM

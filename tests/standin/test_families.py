@@ -7,7 +7,7 @@ import pytest
 
 import kernels_cuda
 from bench.recorder import bound_launches
-from bench.sweep_work import Product
+from bench.sweep_work import Matmul
 from gpullm.backends import open_backend
 from gpullm.graph import constant, ops
 from gpullm.runtime import Placement, Program
@@ -39,7 +39,7 @@ def test_every_family_of_kernels_gives_right_results(card, monkeypatch):
             )
     rows = ops.cpy(ops.cpy(constant(np.random.default_rng(0).standard_normal((3, 64), np.float32)), "Q4_0"), "F32")
     assert np.array_equal(compute(rows, backend), compute(rows))
-    table, work = tuning.table_of(card.chip), Product("Q4_K", 100, 200, 512)
+    table, work = tuning.table_of(card.chip), Matmul("Q4_K", 100, 200, 512)
     expanding = [row._replace(use={**row.use, "expands": 1}) for row in table.rows["mmq"]]
     with tuning.trying(card.chip, tuning.Table(table.timed_on, table.rows | {"mmq": expanding})):
         outputs, inputs = work.graph(1)

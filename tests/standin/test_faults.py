@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from bench.sweep_work import Product
+from bench.sweep_work import Matmul
 from gpullm import DeviceError
 from gpullm.backends import open_backend
 from gpullm.runtime import Placement, Program
@@ -124,7 +124,7 @@ def test_mmq_without_its_wait_overwrites_the_registers_of_a_running_wgmma(card, 
     monkeypatch.setattr(mmq, "awaited", not_awaited)
     for name in ("multiply", "mmq"):  # afresh, since Triton remembers what each function calls
         monkeypatch.setattr(mmq, name, triton.jit(getattr(mmq, name).fn))
-    outputs, inputs = Product("Q4_K", 100, 64, 1024).graph(1)
+    outputs, inputs = Matmul("Q4_K", 100, 64, 1024).graph(1)
     with pytest.raises(DeviceError, match="mmq: a write to a register that wgmma is still reading"):
         Program(outputs, Placement(open_backend("cuda"))).run(inputs)
 

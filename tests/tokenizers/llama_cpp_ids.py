@@ -80,7 +80,10 @@ def variant(name, texts=TEXTS):
 
 
 def _is_read_as_bert_does(character):
-    """llama.cpp also strips vowel signs, all but the start of a Korean syllable, and the dot of a Turkish İ."""
+    """Return whether llama.cpp normalizes a character as BERT does.
+
+    llama.cpp also strips vowel signs, all but the start of a Korean syllable, and the dot of a Turkish İ.
+    """
     return unicodedata.category(character) not in ("Mc", "Me") and not "가" <= character <= "힣" and character != "İ"
 
 

@@ -1,1 +1,1 @@
-"""One file for each value of `general.architecture`, named after it. The file's `MODEL` is its class."""
+"""The architectures: a file for each value of `general.architecture`, named after it, whose `MODEL` is its class."""

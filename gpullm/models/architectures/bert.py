@@ -10,11 +10,12 @@ _ACTIVATIONS = {"gelu": ops.gelu_erf, "gelu_new": ops.gelu, "gelu_pytorch_tanh":
 
 
 class Bert(Model):
-    """Every token sees its whole text. A layer norm follows each half of a block."""
+    """A bidirectional encoder with learned positions and a layer norm after each half of a block."""
 
     defaults = {"attention.causal": False}
 
     def prepare(self) -> None:
+        """Limit the context to the position table, and refuse a classifier that has no pooler."""
         self.longest_context = self.trained_context
         if "cls.output.weight" in self.weights and "cls.weight" not in self.weights:
             raise UnsupportedError(
@@ -23,6 +24,7 @@ class Bert(Model):
             )
 
     def embed(self, front: Scope) -> Tensor:
+        """Add the position and token type embeddings, and normalize the sum."""
         x = self.with_positions(super().embed(front), front)
         if front.has("token_types"):
             kinds = self.weights.rows("token_types.weight")
@@ -32,6 +34,7 @@ class Bert(Model):
         return front.layer_norm(x, "token_embd_norm")
 
     def with_positions(self, x: Tensor, front: Scope) -> Tensor:
+        """Add the learned position embeddings."""
         return x + self.learned_positions(front)
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
@@ -39,10 +42,11 @@ class Bert(Model):
         return layer.layer_norm(x + self.feed_forward(x, layer), "layer_output_norm")
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        """Return the self-attention's result before its output projection."""
         return layer.attend(*layer.qkv(x), rope=None)
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
-        """These models are trained with the exact GELU, where llama.cpp runs its approximation."""
+        """Apply the feed-forward. These models are trained with the exact GELU, which llama.cpp approximates."""
         if (name := self.settings.text("hidden_activation", "gelu")) not in _ACTIVATIONS:
             raise UnsupportedError(f"the activation {name!r} is not supported; {', '.join(_ACTIVATIONS)} are")
         return layer.ffn(x, _ACTIVATIONS[name])

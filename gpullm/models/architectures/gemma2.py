@@ -7,7 +7,7 @@ from gpullm.models.scope import Scope
 
 
 class Gemma2(Decoder):
-    """Each half of a block has a norm before it and a norm after it. Every other layer sees only a window.
+    """A decoder with a norm before and after each half of a block, and a sliding window in every other layer.
 
     Gemma's norms multiply by one plus their weight. The converter has added that one already.
     """
@@ -21,13 +21,15 @@ class Gemma2(Decoder):
     layers_at_27b = 46
 
     def prepare(self) -> None:
-        # The largest model scales its scores by another size than that of its heads, and no key says so.
+        """Set the attention scale of the 27B model."""
+        # The largest model scales attention scores by a size other than its head size, and no key says so.
         if self.layers == self.layers_at_27b:
             heads = self.settings.integer("attention.head_count", maximum=self.hidden_size, at=0)
             self.settings.defaults["attention.scale"] = (self.hidden_size // heads) ** -0.5
 
-    def look_up(self, front: Scope) -> Tensor:
-        return ops.scale(super().look_up(front), self.hidden_size**0.5)
+    def embed_tokens(self, front: Scope) -> Tensor:
+        """Scale the embeddings by the square root of the hidden size."""
+        return ops.scale(super().embed_tokens(front), self.hidden_size**0.5)
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         attended = layer.linear(self.attention(layer.rms_norm(x, "attn_norm"), layer), "attn_output")
@@ -35,9 +37,11 @@ class Gemma2(Decoder):
         return x + layer.rms_norm(self.feed_forward(x, layer), "post_ffw_norm")
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        """Return the self-attention's result before its output projection."""
         return layer.attend(*layer.qkv(x), rope=self.rope(layer))
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        """Apply the pre-norm and the GeGLU feed-forward."""
         return layer.gated_ffn(layer.rms_norm(x, "ffn_norm"), ops.geglu)
 
 

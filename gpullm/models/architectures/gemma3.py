@@ -6,7 +6,10 @@ from gpullm.models.layers import Layer
 
 
 class Gemma3(Gemma2):
-    """Norms of Q and K replace the cap on scores. Five layers in six have a window, and a rope that is never scaled."""
+    """A Gemma 2 with QK-norm in place of the soft cap on attention scores.
+
+    Five layers in six have a sliding window, and their RoPE is never scaled.
+    """
 
     defaults = {"attention.sliding_window_pattern": 6, "rope.freq_base_swa": 10000}
     scales_local_rope = False

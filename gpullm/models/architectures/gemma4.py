@@ -1,4 +1,4 @@
-"""Gemma 4, for text: dense, with experts, or small and with an embedding for each layer."""
+"""Gemma 4, for text: the dense and MoE models, and the small ones with per-layer embeddings."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,26 +16,31 @@ from gpullm.models.weights import EMBEDDING
 
 
 class Gemma4(Gemma2):
-    """Layers that see everything have wider heads, and the last layers may read the caches of earlier ones."""
+    """A Gemma whose full-attention layers have larger heads, and whose last layers may share earlier KV caches."""
 
     defaults = {"attention.scale": 1, "rope.freq_base_swa": 10000}
     scales_local_rope = False
 
     def prepare(self) -> None:
-        if FACTORS not in self.weights:  # by which the wider heads turn only their first pairs
+        """Find which layers have their own KV cache."""
+        if FACTORS not in self.weights:  # which makes the larger heads rotate only their first pairs
             raise ModelError(f"the tensor {FACTORS} is missing")
         sharing = self.settings.integer("attention.shared_kv_layers", 0, minimum=0, maximum=self.layers - 1)
-        self.caching = self.layers - sharing
-        for index in range(self.caching, self.layers):  # some files keep the weights that those layers were born with
+        self.kv_layers = self.layers - sharing
+        for index in range(self.kv_layers, self.layers):  # some files keep those layers' unused K and V
             self.weights.skip(f"blk.{index}.attn_k", f"blk.{index}.attn_v")
 
     def stack(self, x: Tensor, top: Scope) -> list[Tensor]:
+        """Run all blocks, with the per-layer embeddings if the model has them."""
         size = self.settings.integer("embedding_length_per_layer_input", 0, minimum=0)
         inputs = self.layer_inputs(x, replace(top, index=0), size) if size else None
         return run_blocks(partial(self.block, inputs=inputs), x, top, self.layers)
 
     def layer_inputs(self, x: Tensor, first: Scope, size: int) -> Tensor:
-        """`[tokens, layers, size]`, half from a second embedding and half from the first. Vectors count as padding."""
+        """Return the per-layer embeddings, `[tokens, layers, size]`.
+
+        They combine a second embedding table with a projection of the first. Input vectors count as the padding token.
+        """
         table = replace(first, index=EMBEDDING).matrix("per_layer_token_embd", self.vocabulary, self.layers * size)
         tokens = constant(np.zeros(1, np.int32)) if first.batch.vectors else first.batch.tokens
         looked_up = split_heads(ops.scale(ops.get_rows(table, tokens), size**0.5), size)
@@ -43,6 +48,7 @@ class Gemma4(Gemma2):
         return ops.scale(first.rms_norm(split_heads(projected, size), "per_layer_proj_norm") + looked_up, 2**-0.5)
 
     def block(self, x: Tensor, layer: Layer, inputs: Tensor | None = None) -> Tensor:
+        """Run a Gemma 2 block, then add this layer's embedding from `inputs` and apply its output scale."""
         x = super().block(x, layer)
         if inputs:
             gated = ops.geglu(layer.linear(x, "inp_gate", inputs.width), inputs[:, layer.index])
@@ -50,22 +56,24 @@ class Gemma4(Gemma2):
         return x * layer.table("layer_output_scale.weight", 1) if layer.has("layer_output_scale") else x
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        """Attend with normalized Q, K and V. A layer with no V matrix uses its K projection as V too."""
         projected = layer.qkv(x) if layer.has("attn_v") or layer.has("attn_qkv") else ()
         q = layer.rms_norm(projected[0] if projected else layer.project(x, "attn_q", layer.heads), "attn_q_norm")
-        if layer.index >= self.caching:
-            return layer.attend_again(self.cache_for(layer), q, rope=self.rope(layer))
+        if layer.index >= self.kv_layers:
+            return layer.attend_again(self.kv_source_layer(layer), q, rope=self.rope(layer))
         k, v = projected[1:] or [layer.project(x, "attn_k", layer.kv_heads)] * 2
         k, v = layer.rms_norm(k, "attn_k_norm"), ops.rms_norm(v, epsilon=layer.epsilon)
         return layer.attend(q, k, v, rope=self.rope(layer))
 
-    def cache_for(self, layer: Layer) -> int:
-        """The last layer of its kind that has one."""
-        for earlier in (Layer.of(layer, index) for index in reversed(range(self.caching))):
+    def kv_source_layer(self, layer: Layer) -> int:
+        """Return the index of the last layer that has a KV cache, and the same window and KV heads as `layer`."""
+        for earlier in (Layer.of(layer, index) for index in reversed(range(self.kv_layers))):
             if (earlier.window, earlier.kv_heads) == (layer.window, layer.kv_heads):
                 return earlier.index
         raise ModelError(f"{self.settings.name('attention.shared_kv_layers')} leaves layer {layer.index} no cache")
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        """Apply the dense feed-forward, and in an MoE model add the experts' output to it."""
         dense = super().feed_forward(x, layer)
         if not layer.has("ffn_gate_inp"):
             return dense

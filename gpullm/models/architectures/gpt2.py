@@ -7,9 +7,10 @@ from gpullm.models.scope import Scope
 
 
 class Gpt2(Decoder):
-    """Learned positions, layer norms, and a plain feed-forward."""
+    """A decoder with learned positions, layer norms, and a feed-forward with no gate."""
 
     def prepare(self) -> None:
+        """Limit the context to the position table."""
         self.longest_context = self.trained_context
 
     def embed(self, front: Scope) -> Tensor:

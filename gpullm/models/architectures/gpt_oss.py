@@ -6,11 +6,12 @@ from gpullm.models.layers import Layer
 
 
 class GptOss(Decoder):
-    """Experts with a clamped gate, and a learned sink in each head's softmax. Every other layer sees only a window."""
+    """An MoE decoder with a clamped SwiGLU, learned attention sinks, and a sliding window in every other layer."""
 
     defaults = {"attention.sliding_window_pattern": 2}
 
     def prepare(self) -> None:
+        """Infer YaRN's truncation setting where the file leaves it out."""
         # OpenAI's models do not round the ends of YaRN's ramp, which most of their files leave unsaid.
         yarn = (
             self.settings.real(f"rope.{key}", 0)

@@ -15,9 +15,11 @@ class Llama(Decoder):
         return x + self.feed_forward(layer.rms_norm(x, "ffn_norm"), layer)
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        """Return the self-attention's result before its output projection."""
         return layer.attend(*layer.qkv(x), rope=self.rope(layer))
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        """Apply the dense or MoE feed-forward."""
         return layer.mixture(x, ops.swiglu) if layer.experts else layer.gated_ffn(x, ops.swiglu)
 
 

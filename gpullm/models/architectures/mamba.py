@@ -7,7 +7,7 @@ from gpullm.models.layers import Layer
 
 
 class Mamba(Decoder):
-    """A short convolution and a selective state space, behind a gate. There is no attention and no feed-forward."""
+    """A gated, selective state-space model (SSM) after a short convolution, with no attention or feed-forward."""
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         channels = self.settings.integer("ssm.inner_size")
@@ -16,7 +16,7 @@ class Mamba(Decoder):
         return x + layer.linear(ops.swiglu(gate, self.state_space(inner, layer)), "ssm_out")
 
     def state_space(self, x: Tensor, layer: Layer) -> Tensor:
-        """Each token chooses how long a step it takes, what it writes (`b`) and what it reads (`c`)."""
+        """Run the selective scan. Each token chooses its time step, what it writes (`b`) and what it reads (`c`)."""
         rank, size = self.settings.integer("ssm.time_step_rank"), self.settings.integer("ssm.state_size")
         steps, b, c = layer.split_linear(x, "ssm_x", rank, size, size)
         if self.settings.flag("ssm.dt_b_c_rms", False):

@@ -7,7 +7,7 @@ from gpullm.models.rope import original_context
 
 
 class Mistral3(Llama):
-    """A Llama whose queries grow with the logarithm of how many original contexts lie behind them."""
+    """A Llama whose queries are scaled with the logarithm of their position, counted in original context lengths."""
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
         q, k, v = layer.qkv(x)

@@ -7,10 +7,10 @@ from gpullm.models.scope import Scope
 
 
 class NomicBert(Bert):
-    """A BERT with rotary positions and SwiGLU."""
+    """A BERT with RoPE and SwiGLU."""
 
     def prepare(self) -> None:
-        """No table of positions limits the context."""
+        """Leave the context length unlimited, since there is no position table."""
 
     def with_positions(self, x: Tensor, front: Scope) -> Tensor:
         return x

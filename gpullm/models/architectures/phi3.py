@@ -6,11 +6,12 @@ from gpullm.models.layers import Layer
 
 
 class Phi3(Llama):
-    """A Llama whose Q, K and V are one matrix, as are its gate and its up. The long ones have LongRoPE."""
+    """A Llama with a fused QKV matrix and a fused gate-up matrix. The long-context models use LongRoPE."""
 
     neox = True
 
     def prepare(self) -> None:
+        """Turn off a sliding window that covers the whole context."""
         # The long models name a window beyond their context, which is no reason for a sliding-window cache.
         if self.settings.integer("attention.sliding_window", 0, minimum=0) >= self.trained_context:
             self.settings.defaults["attention.sliding_window_pattern"] = 1

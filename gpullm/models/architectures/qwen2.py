@@ -4,7 +4,7 @@ from gpullm.models.architectures.llama import Llama
 
 
 class Qwen2(Llama):
-    """A Llama whose Q, K and V have biases, and whose rope pairs the halves of a head."""
+    """A Llama with biases on Q, K and V, and NeoX-style RoPE."""
 
     neox = True
 

@@ -7,7 +7,7 @@ from gpullm.models.scope import Scope
 
 
 class Qwen3(Qwen2):
-    """A Llama block with Q and K normalised per head."""
+    """A Llama with QK-norm: Q and K are RMS-normalized per head."""
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
         q, k, v = layer.qkv(x)
@@ -15,10 +15,11 @@ class Qwen3(Qwen2):
         return layer.attend(q, k, v, rope=self.rope(layer))
 
     def vectors(self, x: Tensor, top: Scope) -> Tensor:
+        """Apply an embedder's output projection, if it has one."""
         return top.head(x, "dense_2") or x
 
     def scores(self, x: Tensor, top: Scope) -> Tensor | None:
-        """A reranker has the output matrix's rows for "yes" and "no"."""
+        """Return a reranker's probabilities of "yes" and "no". Its head is those two rows of the LM head."""
         answers = top.head(x, "cls.output")
         return answers and ops.soft_max(answers)
 

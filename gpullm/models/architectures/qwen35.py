@@ -9,9 +9,9 @@ from gpullm.models.scope import Scope
 
 
 class Qwen35(Decoder):
-    """Most layers keep a state of fixed size, by the gated delta rule. Every fourth has attention, with a gate.
+    """A hybrid decoder: most layers are recurrent Gated DeltaNets, and every fourth has gated attention.
 
-    Its rope has sections for an image's axes. In text those all hold the same position, which makes it the usual rope.
+    Its M-RoPE has sections for an image's axes. In text those all hold the same position, which makes it plain RoPE.
     """
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
@@ -20,11 +20,13 @@ class Qwen35(Decoder):
         return x + self.feed_forward(layer.rms_norm(x, "post_attention_norm"), layer)
 
     def is_recurrent(self, layer: Layer) -> bool:
+        """Return whether a layer is a Gated DeltaNet rather than attention."""
         if flags := self.settings.flags("attention.recurrent_layers"):
             return flags[layer.index]
         return (layer.index + 1) % self.settings.integer("full_attention_interval", 4) > 0
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
+        """Apply attention with QK-norm and a sigmoid output gate, and then its output projection."""
         q_and_gate, k, v = layer.qkv(x, queries=2)
         q, gate = q_and_gate[..., : layer.head_size], q_and_gate[..., layer.head_size :]
         q, k = layer.rms_norm(q, "attn_q_norm"), layer.rms_norm(k, "attn_k_norm")
@@ -32,7 +34,7 @@ class Qwen35(Decoder):
         return layer.linear(attended * join_heads(ops.sigmoid(gate)), "attn_output")
 
     def delta_net(self, x: Tensor, layer: Layer) -> Tensor:
-        """The converter has ordered the value heads so that they take the key heads in turn."""
+        """Apply a Gated DeltaNet. The converter has ordered the value heads so that they cycle over the key heads."""
         size, kv_heads, heads = (
             self.settings.integer(f"ssm.{key}") for key in ("state_size", "group_count", "time_step_rank")
         )
@@ -44,20 +46,22 @@ class Qwen35(Decoder):
         decay = ops.softplus(step + layer.table("ssm_dt.bias", heads)) * layer.table("ssm_a", heads)
 
         qkv = split_heads(layer.convolve(qkv, "ssm_conv1d"), size)
-        q, k = (_unit(ops.silu(qkv[:, first : first + kv_heads]), layer.epsilon) for first in (0, kv_heads))
+        q, k = (_l2_normalize(ops.silu(qkv[:, first : first + kv_heads]), layer.epsilon) for first in (0, kv_heads))
         v = ops.silu(qkv[:, 2 * kv_heads :])
         y = gated_delta_net(q, k, v, decay, ops.sigmoid(rate), layer.state("memory", heads, size, size))
         return layer.linear(ops.swiglu(gate, join_heads(layer.rms_norm(y, "ssm_norm"))), "ssm_out")
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        """Apply the SwiGLU feed-forward."""
         return layer.gated_ffn(x, ops.swiglu)
 
     def vectors(self, x: Tensor, top: Scope) -> Tensor:
+        """Apply an embedder's output projection, if it has one."""
         return top.head(x, "cls.output") or x
 
 
-def _unit(x: Tensor, epsilon: float) -> Tensor:
-    """Each row over `sqrt(sum(row ** 2) + epsilon)`, which for short rows is not `l2_norm`."""
+def _l2_normalize(x: Tensor, epsilon: float) -> Tensor:
+    """Divide each row by `sqrt(sum(row ** 2) + epsilon)`, which differs from `l2_norm` for rows of small norm."""
     return ops.scale(ops.rms_norm(x, epsilon=epsilon / x.width), x.width**-0.5)
 
 

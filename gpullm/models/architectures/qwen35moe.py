@@ -1,4 +1,4 @@
-"""Qwen 3.5 with experts."""
+"""Qwen 3.5's MoE models."""
 
 from gpullm.graph import Tensor, ops
 from gpullm.models.architectures.qwen35 import Qwen35
@@ -6,7 +6,7 @@ from gpullm.models.layers import Layer
 
 
 class Qwen35Moe(Qwen35):
-    """Beside the chosen experts there is one that all tokens share, with a gate of its own."""
+    """A Qwen 3.5 with routed experts, and one shared expert that has its own sigmoid gate."""
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         size = self.settings.integer("expert_shared_feed_forward_length", 0, minimum=0) or layer.feed_forward

@@ -1,4 +1,4 @@
-"""Qwen 3 with experts, such as Qwen3-30B-A3B and Qwen3-Coder."""
+"""Qwen 3's MoE models, such as Qwen3-30B-A3B and Qwen3-Coder."""
 
 from gpullm.graph import Tensor, ops
 from gpullm.models.architectures.qwen3 import Qwen3
@@ -6,7 +6,7 @@ from gpullm.models.layers import Layer
 
 
 class Qwen3Moe(Qwen3):
-    """Every feed-forward is a mixture of many small experts."""
+    """A Qwen 3 in which every feed-forward is a mixture of many small experts."""
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         return layer.mixture(x, ops.swiglu)

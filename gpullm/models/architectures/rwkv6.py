@@ -10,11 +10,14 @@ from gpullm.models.layers import Layer, join_heads, split_heads
 from gpullm.models.scope import Scope
 
 _HEAD_EPSILON = 64e-5
-_BLENDS = "wkvrg"  # in the order of their tensors: the decay, the key, the value, the receptance and the gate
+_LERPS = "wkvrg"  # in the order of their tensors: the decay, the key, the value, the receptance and the gate
 
 
 class Rwkv6(Decoder):
-    """Time mixing, which keeps a decaying state, and then channel mixing. Both blend each token with the one before."""
+    """A recurrent decoder whose blocks do time mixing, with a decaying state, and then channel mixing.
+
+    Both begin with a token shift, which interpolates each token with the one before.
+    """
 
     def embed(self, front: Scope) -> Tensor:
         return front.layer_norm(super().embed(front), "token_embd_norm")
@@ -22,17 +25,18 @@ class Rwkv6(Decoder):
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         x = x + self.time_mix(layer.layer_norm(x, "attn_norm"), layer)
         x = x + self.channel_mix(layer.layer_norm(x, "attn_norm_2"), layer)
-        # The converter has shrunk the later layers' outputs to match, so that float16 can hold the stream.
+        # The converter has shrunk the later layers' outputs to match, so that float16 can hold the residual stream.
         period = self.settings.integer("rescale_every_n_layers", 0, minimum=0)
         return ops.scale(x, 0.5) if period and not (layer.index + 1) % period else x
 
     def time_mix(self, x: Tensor, layer: Layer) -> Tensor:
-        heads, ragged = divmod(self.hidden_size, size := self.settings.integer("wkv.head_size"))
-        if ragged:
+        """Apply time mixing: the WKV recurrence, a norm per head, a gate and the output projection."""
+        heads, remainder = divmod(self.hidden_size, size := self.settings.integer("wkv.head_size"))
+        if remainder:
             raise ModelError(
                 f"{self.settings.name('wkv.head_size')} is {size}, which does not divide {self.hidden_size}"
             )
-        w, k, v, r, g = self.blends(x, layer)
+        w, k, v, r, g = self.lerps(x, layer)
         w = ops.tanh(layer.linear(w, "time_mix_decay_w1", self.settings.integer("time_decay_extra_dim")))
         w = layer.linear(w, "time_mix_decay_w2") + layer.table("time_mix_decay.weight", self.hidden_size)
         projected = layer.linear(r, "time_mix_receptance"), layer.linear(k, "time_mix_key")
@@ -42,23 +46,27 @@ class Rwkv6(Decoder):
         y = ops.swiglu(layer.linear(g, "time_mix_gate"), layer.affine(join_heads(y), "time_mix_ln"))
         return layer.linear(y, "time_mix_output")
 
-    def blends(self, x: Tensor, layer: Layer) -> list[Tensor]:
-        """How far each goes towards the token before depends on the two, through a product of low rank."""
-        back, count, rank = _back(x, layer, "time"), len(_BLENDS), self.settings.integer("time_mix_extra_dim")
-        blend = x + back * layer.table("time_mix_lerp_x.weight", self.hidden_size)
-        blends = []
-        for at, narrow in enumerate(layer.split_linear(blend, "time_mix_w1", *[rank] * count)):
+    def lerps(self, x: Tensor, layer: Layer) -> list[Tensor]:
+        """Return the inputs of time mixing, in the order of `_LERPS`.
+
+        Each interpolates towards the previous token by an amount that depends on both, through a low-rank projection.
+        """
+        shift, count, rank = _token_shift(x, layer, "time"), len(_LERPS), self.settings.integer("time_mix_extra_dim")
+        mixed = x + shift * layer.table("time_mix_lerp_x.weight", self.hidden_size)
+        lerps = []
+        for at, narrow in enumerate(layer.split_linear(mixed, "time_mix_w1", *[rank] * count)):
             if layer.has("time_mix_lerp_fused"):
                 usual = layer.table("time_mix_lerp_fused.weight", count, self.hidden_size, index=at)
             else:
-                usual = layer.table(f"time_mix_lerp_{_BLENDS[at]}.weight", self.hidden_size)
+                usual = layer.table(f"time_mix_lerp_{_LERPS[at]}.weight", self.hidden_size)
             widening = layer.table("time_mix_w2.weight", count, self.hidden_size, rank, index=at)
-            blends.append(x + back * (ops.mul_mat(widening, ops.tanh(narrow)) + usual))
-        return blends
+            lerps.append(x + shift * (ops.mul_mat(widening, ops.tanh(narrow)) + usual))
+        return lerps
 
     def channel_mix(self, x: Tensor, layer: Layer) -> Tensor:
-        back = _back(x, layer, "channel")
-        k, r = (x + back * layer.table(f"channel_mix_lerp_{name}.weight", self.hidden_size) for name in "kr")
+        """Apply channel mixing: a squared-ReLU feed-forward with a sigmoid gate."""
+        shift = _token_shift(x, layer, "channel")
+        k, r = (x + shift * layer.table(f"channel_mix_lerp_{name}.weight", self.hidden_size) for name in "kr")
         k = ops.sqr(ops.relu(layer.linear(k, "channel_mix_key", layer.feed_forward)))
         return ops.sigmoid(layer.linear(r, "channel_mix_receptance")) * layer.linear(k, "channel_mix_value")
 
@@ -66,8 +74,8 @@ class Rwkv6(Decoder):
         return top.layer_norm(x, "output_norm")
 
 
-def _back(x: Tensor, layer: Layer, name: str) -> Tensor:
-    """The token before less this one, which is a convolution with two taps."""
+def _token_shift(x: Tensor, layer: Layer, name: str) -> Tensor:
+    """Return the previous token's `x` minus this token's, computed as a convolution with two taps."""
     taps = constant(np.array([[1], [-1]], np.float32).repeat(x.width, axis=1))
     return ssm_conv(x, taps, layer.state(f"{name}_shift", 1, x.width))
 

@@ -1,4 +1,4 @@
-"""T5, Flan-T5 and their kin."""
+"""T5, Flan-T5 and related models."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -10,7 +10,7 @@ from gpullm.errors import ModelError
 from gpullm.graph import Tensor, ops
 from gpullm.models.adapters import AdapterSlot
 from gpullm.models.decoder import Decoder
-from gpullm.models.distances import FARTHEST, distance_bias
+from gpullm.models.distances import MAX_DISTANCE, relative_position_bias
 from gpullm.models.forward_batch import ForwardBatch
 from gpullm.models.layers import Layer
 from gpullm.models.model import Forward, run_blocks
@@ -19,11 +19,12 @@ from gpullm.models.weights import EMBEDDING
 
 
 class T5(Decoder):
-    """An encoder, and a decoder that also attends to it. Positions enter only as a learned bias for each distance."""
+    """An encoder-decoder with cross-attention. Positions enter only through a learned relative position bias."""
 
     defaults = {"attention.scale": 1}
 
     def prepare(self) -> None:
+        """Read the decoder's settings, and decide whether its output needs scaling."""
         if not self.is_causal:
             raise ModelError(f"{self.settings.name('attention.causal')} is false, but a decoder is causal")
         self.encoder_layers = self.layers
@@ -33,7 +34,9 @@ class T5(Decoder):
         # The first T5 ties its output to its embedding, and scales it. Our converter puts that scale in the last norm.
         # T5 1.1 has a gated feed-forward and no scale, even where transformers has tied its matrices.
         is_first = "dec.blk.0.ffn_gate.weight" not in self.weights
-        self.scales_output = is_first and "gpullm.converter_version" not in self.metadata and self._has_one_matrix()
+        self.scales_output = (
+            is_first and "gpullm.converter_version" not in self.metadata and self._output_equals_embedding()
+        )
 
     def encode(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
         top = Scope(self.settings, self.weights, batch, adapters, self.layers)
@@ -49,8 +52,13 @@ class T5(Decoder):
         return self.run(self.block, x, top, self.layers, "dec.blk")
 
     def run(self, block: Callable[..., Tensor], x: Tensor, top: Scope, count: int, stem: str) -> list[Tensor]:
-        """The first layer's bias serves all that have none. An encoder's layer is placed with the decoder's."""
-        bias = partial(distance_bias, distances=top.batch.distances(FARTHEST), looks_ahead=stem == "enc.blk")
+        """Run the encoder's or the decoder's blocks, and return the residual stream after each.
+
+        Layers with no position bias use the first layer's. An encoder layer goes on the device of its decoder layer.
+        """
+        bias = partial(
+            relative_position_bias, distances=top.batch.distances(MAX_DISTANCE), bidirectional=stem == "enc.blk"
+        )
         first = bias(Layer.of(top, 0, stem))
 
         def biased_block(x: Tensor, layer: Layer) -> Tensor:
@@ -60,6 +68,7 @@ class T5(Decoder):
         return run_blocks(biased_block, x, top, count, stem)
 
     def encoder_block(self, x: Tensor, layer: Layer, bias: Tensor) -> Tensor:
+        """Return the residual stream after one encoder block."""
         return self.feed_forward(self.attention(x, layer, bias), layer)
 
     def block(self, x: Tensor, layer: Layer, bias: Tensor | None = None) -> Tensor:
@@ -68,10 +77,12 @@ class T5(Decoder):
         return self.feed_forward(x + layer.linear(layer.attend_cross(q), "cross_attn_o"), layer)
 
     def attention(self, x: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:
+        """Add self-attention to the residual stream."""
         q, k, v = layer.qkv(layer.rms_norm(x, "attn_norm"))
         return x + layer.linear(layer.attend(q, k, v, rope=None, bias=bias), "attn_o")
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
+        """Add the feed-forward to the residual stream: GeGLU if the file has a gate, or else ReLU."""
         normed = layer.rms_norm(x, "ffn_norm")
         return x + (layer.gated_ffn(normed, ops.geglu) if layer.has("ffn_gate") else layer.ffn(normed, ops.relu))
 
@@ -79,8 +90,8 @@ class T5(Decoder):
         x = top.rms_norm(x, "dec.output_norm")
         return ops.scale(x, self.hidden_size**-0.5) if self.scales_output else x
 
-    def _has_one_matrix(self) -> bool:
-        """Whether the output matrix is the embedding. A file may have it twice, and in two formats."""
+    def _output_equals_embedding(self) -> bool:
+        """Return whether the LM head is the embedding. A file may store it twice, and in two formats."""
         if self.is_tied:
             return True
         shape, rows = (self.vocabulary, self.hidden_size), range(min(self.vocabulary, 64))

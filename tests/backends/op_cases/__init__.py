@@ -1,6 +1,6 @@
 """One table of op cases, for every back end.
 
-A case builds a graph from a `Maker`, and gives it with what torch or the `gguf` package computes for it.
+A case builds a graph from a `Maker`, and returns it with what torch or the `gguf` package computes for it.
 """
 
 from tests.backends.op_cases import attention, elementwise, matmul, moving, recurrence, rows, windows  # noqa: F401

@@ -36,7 +36,7 @@ def rope(make, *, size, pairs, neox):
 
 
 def attention(make, *, dtype, heads, kv_heads, size, lengths, window=None):
-    """The tokens are the ends of sequences of the given lengths, whose slots are scattered through the cache.
+    """Attend from the last tokens of sequences of the given lengths, whose slots are scattered through the KV cache.
 
     Where no token's span reaches, the table names slots that are far out of bounds, or that were never written.
     """
@@ -72,7 +72,7 @@ def attention(make, *, dtype, heads, kv_heads, size, lengths, window=None):
 
 
 def attention_over_equal_keys(make):
-    """The sum of 50,000 values near 100 is far beyond float16."""
+    """Sum 50,000 values near 100, which is far beyond the range of float16."""
     keys, values = (constant(np.full((1, 1, 16), value, np.float16)) for value in (1, 100.5))
     spans, _ = make.feed([(0, 50_000)] * make.tokens)
     output = attend(make.rows(1, 16)[0], keys, values, constant(np.zeros(50_000, np.int32)), spans, scale=0.25)
@@ -80,7 +80,7 @@ def attention_over_equal_keys(make):
 
 
 def attention_with_an_outlier(make, *, dtype, where):
-    """One value that float16 cannot hold, in the queries, the keys or the values."""
+    """Put one value that float16 cannot hold in the queries, the keys or the values."""
     operands = make.random.standard_normal((3, make.tokens, 1, 64)).astype(np.float32)
     operands["qkv".index(where), 0, 0, 3] = 2**17
     queries, keys, values = torch.from_numpy(operands).to(TORCH_TYPES[dtype]).double()
@@ -105,7 +105,7 @@ ROPE_SCALINGS = {
 
 
 def scaled_rope(make, *, scaling):
-    """Against transformers, on a batch, with half of each head rotated."""
+    """Compare scaled RoPE with transformers, on a batch, with half of each head rotated."""
     from transformers.models.gpt_neox import modeling_gpt_neox as neox
 
     theirs, ours = ROPE_SCALINGS[scaling]
@@ -130,7 +130,7 @@ def flash_attn_ext(
     sinks=False,
     **options,
 ):
-    """Four heads over two KV heads, against the formula in torch. With a mask, the first token sees no key."""
+    """Compare four heads over two KV heads with the formula in torch. With a mask, the first token sees no key."""
     q, queries = make.fixed(*batch, tokens, 4, size, spread=2)
     (k, key_values), (v, values) = (
         make.fixed(*batch, keys, 2, width) if dtype == "F32" else make.matrix(dtype, *batch, keys, 2, width)

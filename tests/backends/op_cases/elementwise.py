@@ -40,7 +40,7 @@ GATES = {"reglu": "relu", "swiglu": "silu", "geglu": "gelu", "geglu_erf": "gelu_
 
 
 def unary(make, *, op):
-    """Each token has values of another size, so that small results are not hidden behind large ones."""
+    """Give each token values of a different magnitude, so that small results are not hidden behind large ones."""
     sizes = np.array([1, 1e-4, 0.2, 10, 1e5 if op != "exp" else 20])[: make.tokens, None, None]
     values = make.random.normal(size=(make.tokens, 3, 37)) * sizes
     x, values = make.feed(np.abs(values) if op in ("sqrt", "log") else values)
@@ -93,7 +93,7 @@ def cross_entropy_loss(make):
 
 
 def opt_step_adamw(make):
-    """Three steps, which depend on the moments too. The change is compared, since the weights would hide it."""
+    """Take three steps, so that the moments matter. The change is compared, since the weights would hide it."""
     start, values = make.fixed(5, 37, spread=0.1)
     weights, first, second, parameter = start, start * 0, start * 0, values.clone()
     optimizer = torch.optim.AdamW([parameter], lr=0.1, betas=(0.8, 0.95), eps=0.01, weight_decay=0.3)

@@ -33,7 +33,7 @@ def mul_mat(make, *, dtype, rows=77, columns=None, added=None):
 
 
 def mul_mat_of_extremes(make, *, dtype, kind, is_routed):
-    """Activations that int8 and float16 hold exactly, so that only an overflow can cause an error."""
+    """Use activations that int8 and float16 hold exactly, so that only an overflow can cause an error."""
     matrix, weights = make.matrix(dtype, 32, 256)
     values = np.zeros((make.tokens, 256))
     if kind == "outlier":
@@ -48,7 +48,7 @@ def mul_mat_of_extremes(make, *, dtype, kind, is_routed):
 
 
 def mul_mat_id(make, *, dtype, experts=3, used=2, rows=21, columns=None, is_shared=True):
-    """The last expert is popular, and with more than three, the first is never chosen."""
+    """Route unevenly: the last expert is popular, and with more than three, the first is never chosen."""
     columns = columns or max(3 * block_values(dtype), 96) // (3 if block_values(dtype) == 256 else 1)
     (stack, weights), (x, values) = (
         make.matrix(dtype, experts, rows, columns),
@@ -59,7 +59,7 @@ def mul_mat_id(make, *, dtype, experts=3, used=2, rows=21, columns=None, is_shar
 
 
 def mixture(make, *, experts, used, is_biased):
-    """A whole layer of experts, from its scores to the residual stream. No token's best scores are close to a tie."""
+    """Build a whole MoE layer, from its scores to the residual stream. No token's top scores are close to a tie."""
     (x, values), (residual, residual_values) = make.rows(96), make.rows(37)
     scores, score_values = make.feed([make.random.permutation(experts) / 4 + 200 for _ in range(make.tokens)])
     (stack, weights), (biases, bias_values) = make.matrix("F16", experts, 37, 96), make.fixed(experts, 37, spread=9)
@@ -81,7 +81,7 @@ def mul_mat_id_of_computed_experts(make):
 
 
 def mul_mat_of_activations(make, *, matrix_shape, x_shape):
-    """Beyond float16, to which a constant matrix might be rounded."""
+    """Use values beyond float16, to which a constant matrix might be rounded."""
     (matrix, weights), (x, values) = make.fixed(*matrix_shape), make.fixed(*x_shape)
     if len(matrix_shape) > 2 and x_shape[-3] > matrix_shape[-3]:
         weights = weights.repeat_interleave(x_shape[-3] // matrix_shape[-3], -3)
@@ -101,7 +101,7 @@ def out_prod(make):
 
 
 def solve_tri(make, *, size, columns, lower):
-    """The half that must not be read holds NaN."""
+    """Solve a triangular system whose other half, which must not be read, holds NaN."""
     values = make.random.normal(0, 1 / size, (2, 3, size, size)) + np.eye(size) * 2
     triangle, values = make.hold(np.where(np.tri(size) if lower else np.tri(size).T, values, np.nan))
     right, right_values = make.fixed(2, 3, size, columns)

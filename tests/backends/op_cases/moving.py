@@ -69,7 +69,7 @@ def concat(make, *, axis, dtype):
 
 
 def move_integers(make):
-    """Among them are the bits of NaNs and subnormals, which a detour through floats might change."""
+    """Move integers that have the bits of NaNs and subnormals, which a detour through floats might change."""
     x, values = make.hold([[-1, 1, 0x7F800001, -(2**31)], [2**24 + 1, 0, 7, 2**31 - 1]])
     return ops.pad(ops.concat([x, x], 1), 1, value=-3), functional.pad(
         torch.cat([values, values], 1), [1] * 4, value=-3
@@ -134,7 +134,7 @@ def set_rows(make, *, dtype):
 
 
 def set_rows_in_batches(make):
-    """The target is read again afterwards, and must be as it was."""
+    """Set rows and then read the original target again, which must be unchanged."""
     (target, values), (rows, new), (indexes, chosen) = (
         make.fixed(2, 5, 19),
         make.fixed(2, 2, 19),

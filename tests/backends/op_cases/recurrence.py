@@ -24,7 +24,7 @@ def convolution(make, channels, reach):
 
 
 def scan(make, channels, size):
-    """In closed form: each input has decayed by the steps since."""
+    """Define the selective scan in closed form: each input has decayed by the steps since."""
     steps = make.feed(make.random.uniform(0.001, 1, (make.tokens, channels)))
     a = make.hold(-make.random.uniform(0.01, 8, (size, channels)))
     tensors, (x, steps, a, b, c) = zip(make.rows(channels), steps, a, make.rows(size), make.rows(size), strict=True)
@@ -39,7 +39,7 @@ def scan(make, channels, size):
 
 
 def delta_rule(make, heads, kv_heads, size):
-    """As the paper writes it, with a Householder matrix for each token."""
+    """Define the delta rule as the paper writes it, with a Householder matrix for each token."""
     q, k = (make.rows(kv_heads, size, spread=size**-0.5) for _ in range(2))
     decay, rate = (make.feed(sign * make.random.uniform(0, 1, (make.tokens, heads))) for sign in (-1, 1))
     tensors, (q, k, v, decay, rate) = zip(q, k, make.rows(heads, size), decay, rate, strict=True)
@@ -77,7 +77,7 @@ RULES = {"ssm_conv": convolution, "ssm_scan": scan, "gated_delta_net": delta_rul
 
 
 def plan(tokens):
-    """The runs, and the slot that each token saves to. Slots 0 to 3 hold states, and the others are undefined."""
+    """Return the runs, and the slot that each token saves to. Slots 0 to 3 hold states, and the rest are undefined."""
     if tokens == 1:
         return [(0, 1, 2)], {0: 2}
     runs = [(0, 1, 0), (1, 3, -1), (3, 4, 1), (4, 6, 1), (6, 7, -1), (7, tokens, 2)]
@@ -85,7 +85,7 @@ def plan(tokens):
 
 
 def recurrent(make, *, op, axes, gives):
-    """Runs from zeros, from a slot that they share and from their own, which save on the way, at the end or never."""
+    """Start runs from zeros, a shared slot and their own slot. They save on the way, at the end or never."""
     inputs, shape, run = RULES[op](make, *axes)
     (rows, values), (runs, saves) = make.fixed(4, *shape), plan(make.tokens)
     results, after = [], dict(enumerate(values))
@@ -109,7 +109,7 @@ def recurrent(make, *, op, axes, gives):
 
 
 def in_two_calls(make, *, op, axes, batch):
-    """The public op, with the second call going on from the state that the first gave."""
+    """Call the public op twice, with the second call continuing from the state that the first returned."""
     inputs, shape, run = RULES[op](make, *axes)
     count = int(np.prod(batch))
     length, held = make.tokens // count, {x: constant(make.inputs[x.owner]) for x in inputs if x.length}

@@ -28,7 +28,7 @@ def soft_max(make, *, shape, masked):
 
 
 def alibi(make, *, heads):
-    """The slopes are those of transformers' BLOOM, which has a `max_bias` of 8."""
+    """Compare with the ALiBi slopes of transformers' BLOOM, which has a `max_bias` of 8."""
     from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 
     slopes = build_alibi_tensor(torch.ones(1, 2), heads, torch.float64)[:, :, 1:]
@@ -42,7 +42,7 @@ def soft_max_with_a_broadcast_mask(make):
 
 
 def norm(make, *, shape):
-    """The mean is far from zero, so a variance taken in one pass would lose its digits."""
+    """Use a mean far from zero, so that a variance taken in one pass would lose its digits."""
     x, values = make.rows(*shape, mean=0.3, spread=0.01)
     weight, weight_values = make.fixed(shape[-1])
     return ops.norm(x, epsilon=1e-4) * weight, functional.layer_norm(values, shape[-1:], weight_values, eps=1e-4)
@@ -76,7 +76,7 @@ def sums(make, *, op, shape):
 
 
 def sum_of_many(make):
-    """Added one after another in float32, these would be off by far more than the tolerance."""
+    """Sum values that, added one after another in float32, would be off by far more than the tolerance."""
     x, values = make.hold(np.full((1001, 1003), 0.1))
     return ops.sum(x), values.sum()[None]
 
@@ -87,7 +87,7 @@ def count_equal(make):
 
 
 def awkward_rows(make, width):
-    """With many ties, and with both zeros, both infinities and NaN."""
+    """Return rows with many ties, and with both zeros, both infinities and NaN."""
     values = make.random.integers(-40, 40, (make.tokens, 2, width)) / 4
     values[:, 1] = make.random.choice([0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -1], (make.tokens, width))
     return make.feed(values)

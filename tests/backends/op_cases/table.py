@@ -13,7 +13,7 @@ from gpullm.quant import block_values
 
 FLOAT32 = 1e-5
 FLOAT16 = 3e-3  # where a device may compute in float16
-INT8 = 1.5e-2  # rounding 32 normal values to int8 costs 0.5% of a product, on average over rows
+INT8 = 1.5e-2  # rounding 32 normal values to int8 costs 0.5% of a matmul, on average over rows
 
 TORCH_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
