@@ -25,7 +25,7 @@ NO_SLOT = -1
 PASSED, CHECKPOINT, REUSE_CHECKPOINT = range(3)
 
 _MIN_SPARE_STATES = 8
-# How many are kept of each priority in the host's memory, where a page costs nothing until it is used.
+# By priority.
 _EVICTABLE_STATES_ON_HOST = 4, 12, 32
 _EVICTABLE_WINDOWS_ON_HOST = 2, 0, 16
 
@@ -36,15 +36,19 @@ class CacheGroup(ABC):
     The pool is sized for the most that its sequences can reference, so none ever waits for it.
     """
 
-    def __init__(self, spec: CacheSpec, size: int, reach: int, max_evictable: Sequence[int] | None) -> None:
-        """`reach` is how many of the latest tokens a sequence needs."""
-        self.spec, self.pool, self.reach = spec, SlotPool(size), reach
+    def __init__(self, spec: CacheSpec, size: int, batch_tokens: int, *, is_on_host: bool) -> None:
+        self.spec, self.pool = spec, SlotPool(size)
         self.attached: dict[int, int] = {}  # from a token's slot to the one here
         self._ref_counts: Counter[int] = Counter()
         self._priorities: dict[int, int] = {}  # if above `PASSED`
         self._evictable: list[OrderedDict[int, None]] = [OrderedDict() for _ in range(3)]
         # Old checkpoints for reuse must leave room for the rest.
-        self._max_evictable = max_evictable or (size, size, size * 3 // 4)
+        self._max_evictable = self._max_evictable_on_host(batch_tokens) if is_on_host else (size, size, size * 3 // 4)
+
+    @property
+    @abstractmethod
+    def reach(self) -> int:
+        """How many of the latest tokens a sequence needs."""
 
     @staticmethod
     @abstractmethod
@@ -160,6 +164,10 @@ class CacheGroup(ABC):
         return [move for move in own_moves if move.distance or move.source != move.target]
 
     @abstractmethod
+    def _max_evictable_on_host(self, batch_tokens: int) -> Sequence[int]:
+        """Return how many slots of each priority are kept on the host, where a page costs nothing until it is used."""
+
+    @abstractmethod
     def _attach_for_step(self, chunks: Sequence[ScheduledChunk]) -> list[int]:
         """Attach to the tokens' slots that the step is to fill, reference those, and return them."""
 
@@ -228,13 +236,16 @@ class SlidingWindowGroup(CacheGroup):
     The latest slots that were passed are there anyway, so only a checkpoint for reuse keeps anything: a whole window.
     """
 
-    def __init__(self, spec: CacheSpec, size: int, batch_tokens: int, *, is_on_host: bool) -> None:
-        max_evictable = [count * spec.window + batch_tokens for count in _EVICTABLE_WINDOWS_ON_HOST]
-        super().__init__(spec, size, spec.window, max_evictable if is_on_host else None)
+    @property
+    def reach(self) -> int:
+        return self.spec.window
 
     @staticmethod
     def size_for(spec: CacheSpec, sequences: int, context_length: int, batch_tokens: int) -> int:
         return (sequences + 1) * min(spec.window, context_length) + batch_tokens  # with a window for one checkpoint
+
+    def _max_evictable_on_host(self, batch_tokens: int) -> Sequence[int]:
+        return [count * self.spec.window + batch_tokens for count in _EVICTABLE_WINDOWS_ON_HOST]
 
     def _attach_for_step(self, chunks: Sequence[ScheduledChunk]) -> list[int]:
         slots = [chunk.sequence.slots[at] for chunk in chunks for at in chunk.entries]
@@ -268,8 +279,7 @@ class RecurrentGroup(CacheGroup):
     Few tokens get one: the last, those that may be taken back, and those at checkpoints.
     """
 
-    def __init__(self, spec: CacheSpec, size: int, batch_tokens: int, *, is_on_host: bool) -> None:
-        super().__init__(spec, size, 1, _EVICTABLE_STATES_ON_HOST if is_on_host else None)
+    reach = 1
 
     @staticmethod
     def size_for(spec: CacheSpec, sequences: int, context_length: int, batch_tokens: int) -> int:
@@ -277,6 +287,9 @@ class RecurrentGroup(CacheGroup):
 
     def room_for_drafts(self, sequences: int) -> int:
         return self.room - sequences  # the state after each draft is kept, in case the next is wrong
+
+    def _max_evictable_on_host(self, batch_tokens: int) -> Sequence[int]:
+        return _EVICTABLE_STATES_ON_HOST
 
     def _attach_for_step(self, chunks: Sequence[ScheduledChunk]) -> list[int]:
         filled: list[int] = []
@@ -319,7 +332,7 @@ class RecurrentGroup(CacheGroup):
             view.held = range(0)
 
 
-GROUPS: dict[str, type[SlidingWindowGroup | RecurrentGroup]] = {
+GROUPS: dict[str, type[CacheGroup]] = {
     "sliding_window": SlidingWindowGroup,
     "recurrent": RecurrentGroup,
 }

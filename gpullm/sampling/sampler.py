@@ -178,13 +178,13 @@ class Sampler:
 def _device_values(stages: Sequence[Stage], is_greedy: bool) -> tuple[int, float, float, float] | None:
     """Return top-k, top-p, min-p and the temperature, if the stages are only some of those, in that order."""
     top_k, top_p, min_p, temperature, rest = 0, 1.0, 0.0, 0.0 if is_greedy else 1.0, list(stages)
-    if rest and isinstance(stage := rest[0], TopK):
+    if rest and type(stage := rest[0]) is TopK:
         top_k, rest = stage.settings.top_k, rest[1:]
-    if rest and isinstance(stage := rest[0], TopP) and stage.settings.min_keep <= 1:
+    if rest and type(stage := rest[0]) is TopP and stage.settings.min_keep <= 1:
         top_p, rest = stage.settings.top_p, rest[1:]
-    if rest and isinstance(stage := rest[0], MinP) and stage.settings.min_keep <= 1:
+    if rest and type(stage := rest[0]) is MinP and stage.settings.min_keep <= 1:
         min_p, rest = stage.settings.min_p, rest[1:]
-    if rest and isinstance(stage := rest[0], Temperature) and not stage.settings.dynatemp_range:
+    if rest and type(stage := rest[0]) is Temperature and not stage.settings.dynatemp_range:
         temperature, rest = clamp_temperature(stage.settings.temperature), rest[1:]
     return None if rest else (top_k, top_p, min_p, temperature)
 

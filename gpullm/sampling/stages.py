@@ -24,6 +24,9 @@ _INFILL_THRESHOLD = 0.2
 
 Conditions = Mapping[str, Callable[[Any], bool]]
 
+SAMPLERS: dict[str, type["Stage"]] = {}
+"""Every subclass of `Stage` that has names, by the first, in the order of their definitions."""
+
 
 class StageInputs(NamedTuple):
     """What the stages of one request are built from."""
@@ -51,6 +54,10 @@ class Stage:
     on_if: Conditions = {}
     off_if: Conditions = {}
     runs_when_greedy = False
+
+    def __init_subclass__(cls) -> None:
+        if "names" in vars(cls):  # Mirostat has none, since it replaces the chain
+            SAMPLERS[cls.names[0]] = cls
 
     def __init__(self, inputs: StageInputs) -> None:
         self.settings = inputs.settings
@@ -356,7 +363,6 @@ class InfillFilter(Stage):
         return merged
 
 
-SAMPLERS = {stage.names[0]: stage for stage in Stage.__subclasses__()}
 DEFAULT_ORDER = tuple(name for name, stage in SAMPLERS.items() if stage.on_if)
 
 

@@ -19,7 +19,8 @@ def elementwise(threads: int, output: Operand, x: Operand, y: Operand | None = N
     # Integers are moved as the floats with the same bits.
     arrays = [operand.memory.view(np.float32) if node.dtype == "I32" else array(operand) for operand in operands]
     op = "to_floats" if (node.op, arrays[1].dtype) == ("cpy", np.int32) else node.op
-    arguments = *arrays, length(output), geometry, *(*numbers.values(), 0.0, 0.0)[:2]
+    first, second = *numbers.values(), *[0.0] * (2 - len(numbers))  # the kernel has room for no more
+    arguments = *arrays, length(output), geometry, first, second
     return Launch("elementwise.apply", arguments, tasks(threads, node.size), (op,))
 
 
