@@ -8,13 +8,13 @@ With overlap, the GPU has the next forward pass queued while the host reads a st
 With pipeline parallelism there is a batch in flight for each stage.
 """
 
-import copy
 import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from gpullm.engine.batch import ItemOutput, StepStats
 from gpullm.engine.model_runner import LaunchedStep, ModelRunner
@@ -45,10 +45,34 @@ class EngineCore:
         self._in_flight: dict[ScheduledBatch, _InFlight] = {}
         self._collected = self._updated = 0.0  # when the last batch's outputs arrived, and when its requests had them
         self._worker = ThreadPoolExecutor(1, "gpullm-grammar")
-        self._background: dict[Request, Future[object]] = {}
+        self._background: WeakKeyDictionary[Request, Future[object]] = WeakKeyDictionary()
+        self._is_serving = False
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether the work under way is for requests that have all been cancelled."""
+        return self._is_serving and all(request.is_cancelled for request in self.scheduler.running)
 
     def step(self) -> None:
         """Launch a batch if there is one, and collect the oldest if no other could be launched next."""
+        self.scheduler.retry_claims()
+        self._is_serving = True
+        try:
+            self._serve()
+        finally:
+            self._is_serving = False
+
+    def fail_all(self, error: Exception) -> None:
+        """Fail every request and every claim."""
+        self.scheduler.fail_all(error)
+        self._in_flight.clear()
+        self._background.clear()
+
+    def close(self) -> None:
+        """Stop the worker that computes slow grammars' masks."""
+        self._worker.shutdown(cancel_futures=True)
+
+    def _serve(self) -> None:
         scheduler, started = self.scheduler, time.perf_counter()
         self._resume_from_background()
         if self._runner.overlaps and scheduler.in_flight and _samples_on_host(scheduler.in_flight[0]):
@@ -62,14 +86,6 @@ class EngineCore:
             wait(self._background.values(), _BACKGROUND_POLL_SECONDS, FIRST_COMPLETED)
         if launched and self._runner.overlaps:
             launched.sample()
-
-    def fail_all(self, error: Exception) -> None:
-        self.scheduler.fail_all(error)
-        self._in_flight.clear()
-        self._background.clear()
-
-    def close(self) -> None:
-        self._worker.shutdown(cancel_futures=True)
 
     def _launch(self, batch: ScheduledBatch, started: float) -> LaunchedStep | None:
         runner, scheduler = self._runner, self.scheduler
@@ -105,8 +121,8 @@ class EngineCore:
             outputs, now = step.collect(), time.perf_counter()
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
-            for request in list(self.scheduler.in_flight.popleft().awaited):
-                self.scheduler.finish(request, copy.copy(error).with_traceback(error.__traceback__))
+            self.scheduler.fail_in_flight(error)
+            self._in_flight.clear()
             return
         load = batch.load if batch.decodes else 0
         self.scheduler.pacer.record(now - max(launched, self._collected), load, batch.prefilled, batch.depth)

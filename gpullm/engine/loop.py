@@ -32,7 +32,6 @@ class EngineLoop(threading.Thread):
         self._core, self._runners, self._devices, self._group = core, runners, devices, group
         self._failure: Exception | None = None
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self._is_stepping = False
         for runner in runners:
             runner.is_abandoned = self._is_abandoned
         if group:
@@ -117,20 +116,16 @@ class EngineLoop(threading.Thread):
                 if (action := self._inbox.get()) is None:
                     return False
                 action()
-            self._is_stepping = True
             if not (self._core.scheduler.is_idle or self.is_closed):
                 self._core.step()
         except Exception as error:  # a fault in gpullm, which must not leave callers waiting for ever
             self._core.fail_all(error)
-        finally:
-            self._is_stepping = False
         if self._devices.failure:
             self.stop(self.failure)
         return True
 
     def _is_abandoned(self) -> bool:
-        running = self._core.scheduler.running
-        return self.is_closed or (self._is_stepping and all(request.is_cancelled for request in running))
+        return self.is_closed or self._core.is_abandoned
 
 
 def _loops() -> list[EngineLoop]:

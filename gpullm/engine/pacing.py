@@ -2,11 +2,20 @@
 
 _STALL = 6  # a step with prefill may take as long as so many steps that only decode
 _WORST_STALL = 10  # where that would leave a chunk too small to be efficient
-MIN_CHUNK = 8
+_MIN_CHUNK = 8
 _DECODE_CHUNK = 3  # the most that still run in decode attention, whose time falls with each token less
 _FIRST_CHUNK = 16
 # Attention over so many tokens is taken to cost no more than the rest of the model, for one token.
 _SHALLOW = 1024
+
+SHORT_PROMPT = 128
+
+
+def least_chunk(left: int, length: int) -> int:
+    """Return the tokens that a prompt gets whatever the pace, so that a short one takes at most four steps."""
+    if left <= SHORT_PROMPT and length <= _SHALLOW:
+        return SHORT_PROMPT // 4
+    return left if left <= _MIN_CHUNK else 0
 
 
 class PrefillPacer:
@@ -14,8 +23,8 @@ class PrefillPacer:
 
     def __init__(self) -> None:
         self._decode_seconds = self._token_seconds = 0.0
-        self._decodes = self._depth = 0  # at which those were measured
-        self._least_measured = MIN_CHUNK
+        self._decodes, self._depth = 0, 0.0  # at which those were measured
+        self._least_measured = _MIN_CHUNK
 
     def budget(self, decodes: int, depth: int) -> int:
         """Return how many tokens may be prefilled at this depth beside so many decodes. 0 asks for a measurement."""
@@ -26,10 +35,10 @@ class PrefillPacer:
         token_seconds = self._token_seconds * max(1, (depth + _SHALLOW) / (self._depth + _SHALLOW))
         tokens_per_decode = self._decode_seconds / token_seconds
         affordable = int((_WORST_STALL - 1) * tokens_per_decode)
-        self._least_measured = MIN_CHUNK if affordable >= MIN_CHUNK else max(1, min(affordable, _DECODE_CHUNK))
+        self._least_measured = _MIN_CHUNK if affordable >= _MIN_CHUNK else max(1, min(affordable, _DECODE_CHUNK))
         return max(self._least_measured, int((_STALL - 1) * tokens_per_decode))
 
-    def record(self, seconds: float, decodes: int, prefilled: int, depth: int) -> None:
+    def record(self, seconds: float, decodes: int, prefilled: int, depth: float) -> None:
         """Take the time of a step with so many decodes and prefilled tokens."""
         if not prefilled:
             # One slow step, such as a graph's first, must not allow long chunks.

@@ -68,12 +68,12 @@ class InputProcessor:
         return adapter
 
     def context(self, adapters: Sequence[Adapter] = ()) -> RequestContext:
-        """Return what a request with these adapters runs on. Its caller keeps them alive."""
+        """Return what a request with these adapters runs on."""
         if stranger := next((one for one in adapters if one not in self._adapters), None):
             raise ValueError(f"the adapter {stranger.path} was not loaded by this model")
         # Their changes are summed in one order, whichever they are given in.
         runner, weights = self.engine.runner, sorted((self._adapters[x] for x in adapters), key=lambda x: x.number)
-        return RequestContext(runner.model, runner.kv, runner.is_batch_invariant, tuple(weights))
+        return RequestContext(runner.model, runner.kv, runner.is_batch_invariant, tuple(weights), frozenset(adapters))
 
     def template(self, chat: Chat) -> ChatTemplate:
         """Return the template for a chat."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from gpullm.engine.batch import BatchItem, BatchKey, ItemOutput, StepStats, is_non_causal
 from gpullm.kv_cache import KVCacheManager, ScheduledChunk, SequenceState, checkpoint_lengths
 from gpullm.kv_cache.manager import TOKENS_WORTH_A_WAIT
-from gpullm.models import AdapterWeights, Model
+from gpullm.models import Adapter, AdapterWeights, Model
 
 if TYPE_CHECKING:
     from gpullm.engine.model_runner import ModelRunner
@@ -23,6 +23,7 @@ class RequestContext(NamedTuple):
     kv: KVCacheManager
     is_batch_invariant: bool
     adapters: tuple[AdapterWeights, ...] = ()
+    handles: frozenset[Adapter] = frozenset()  # which keep those loaded, whatever the caller drops
 
 
 class RequestOutput(NamedTuple):
@@ -51,12 +52,14 @@ class Request(ABC):
     def __init__(
         self, context: RequestContext, tokens: list[int], key: BatchKey, borrowed: SequenceState | None
     ) -> None:
-        self.model, self.kv, self._is_batch_invariant, self.adapters = context
+        self.model, self.kv, self._is_batch_invariant, self.adapters, self._handles = context
         self.tokens, self._key, self.is_borrowed = tokens, key, borrowed is not None
         self.sequence = SequenceState() if borrowed is None else borrowed
         self.num_computed_tokens = 0  # those that have slots, though the step that fills them may be in flight
         self.is_cancelled = False
         self.is_suspect = False  # it was in a step that failed, and has not been in a good one since
+        self.was_passed_over = False  # it was the oldest prefill, and shorter ones left it no room in its last turn
+        self.has_overtaken = False  # it started while an older request or claim waited for room
         self.last_step = 0  # the latest that it was in
         self.background_work: Callable[[], object] | None = None  # that another thread must do before it can `resume`
         self._other_positions = self.sequence.positions[-1] + 1 if self.sequence.positions else 0  # beside its tokens

@@ -6,16 +6,17 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from gpullm.engine.batch import MAX_OUTPUTS, BatchItem, BatchKey
-from gpullm.engine.pacing import MIN_CHUNK, PrefillPacer
+from gpullm.engine.pacing import SHORT_PROMPT, PrefillPacer, least_chunk
 from gpullm.engine.request import Request, RequestOutput
 from gpullm.errors import ContextOverflowError
 from gpullm.kv_cache import KVCacheManager, ScheduledChunk, SequenceState
 
 _LOOK_AHEAD = 256  # how many callers with nothing running a step looks at
+_NEWEST_CALLERS = 32  # that it looks at too, since one may have a short prompt
 _PACED_PREFILLS = 8  # the first so many say at what depth a step is likely to prefill
 _MIN_PIPELINE_CHUNK = 128  # smaller matmuls would leave the matrix units idle
 
@@ -37,7 +38,8 @@ class ScheduledBatch:
         self.chunks: dict[Request, ScheduledChunk] = {}
         self.awaited: dict[Request, BatchItem] = {}  # once it is launched: of the requests that wait for its output
         self.rollback: dict[Request, tuple[int, int, int]] = {}  # computed tokens, length and start, in case it fails
-        self.decodes = self.prefilled = self.depth = 0
+        self.decodes = self.prefilled = 0
+        self.depth = 0.0  # the mean over the prefilled tokens
         self.load = 0  # how many requests were decoding, in this step or not
 
     def has_room_for(self, request: Request) -> bool:
@@ -57,16 +59,18 @@ class ScheduledBatch:
         if is_decoding:
             self.decodes += 1
         else:
-            self.prefilled, self.depth = self.prefilled + chunk.length, max(self.depth, chunk.entries.stop)
+            self.prefilled += chunk.length
+            self.depth += (chunk.entries.stop - self.depth) * chunk.length / self.prefilled
 
 
 class Scheduler:
     """Decides which tokens each step computes. It allocates their KV cache slots, and does no device work.
 
     Steps are shared between callers, and one call's requests are served in order. Decodes go first. The oldest prefill
-    gets at least half of the rest, so nothing starves, and shorter prompts of other callers go ahead of it in the other
-    half. The caller with the fewest running requests is the first to be admitted. The one with the most is the first to
-    be preempted, and loses its youngest, so the oldest request always ends.
+    gets at least half of the rest, and shorter prompts of other callers go ahead of it in the other half. If that
+    leaves it no room, it goes first in the next step, so nothing starves. The caller with the fewest running requests
+    is the first to be admitted. The one with the most is the first to be preempted, and loses its youngest, so the
+    oldest request always ends.
 
     A caller's own sequence cannot be preempted, so where it lacks room it does not preempt a request either, which
     might never get that back. It waits for requests to end.
@@ -86,7 +90,7 @@ class Scheduler:
         self._waiting: OrderedDict[object, OrderedDict[Request, None]] = OrderedDict()  # by caller, in turn
         self._shares: Counter[object] = Counter()  # by caller, how many run on sequences of their own
         self._groups: list[Hashable] = []  # in the order of their next turns
-        self._blocked: Request | None = None  # found no room, and no later one may overtake it
+        self._blocked: Request | None = None  # found no room, and holds back the later ones
         self._has_more_room = False  # since a claim was last tried
         self._too_little = -math.inf  # the spare room that the blocked request has been offered
 
@@ -120,7 +124,7 @@ class Scheduler:
         try:
             claim.attempt()
         except ContextOverflowError as error:
-            if self._shares or any(head.last_step for head in self._heads()):
+            if self._shares or any(head.last_step for head in self._queue_heads()[0]):
                 self.claims.append(claim)
             else:
                 claim.refuse(error)
@@ -129,6 +133,7 @@ class Scheduler:
         """Remove requests and undo them: also those that have just ended, since their caller never saw the result."""
         for request in requests:
             request.undo()
+            request.background_work = None
             self._remove(request)
 
     def finish(self, request: Request, result: Any) -> None:
@@ -139,10 +144,22 @@ class Scheduler:
         with suppress(RuntimeError):  # the caller's event loop is closed
             request.listener(RequestOutput(request, result, is_last=True))
 
+    def fail_in_flight(self, error: BaseException) -> None:
+        """Fail the requests of the steps in flight, whose slots may never be filled and so leave the prefix cache."""
+        failed: dict[Request, None] = {}
+        while self.in_flight:
+            for request, (_, length, _) in self.in_flight.pop().rollback.items():
+                if request in self.running:
+                    self._kv.retract(request.sequence, min(length, len(request.sequence)))
+                    failed[request] = None
+        for request in failed:
+            self.finish(request, copy.copy(error).with_traceback(error.__traceback__))
+
     def fail_all(self, error: Exception) -> None:
+        """Fail every request and every claim."""
+        self.fail_in_flight(error)
         for request in [*self.running, *(request for queue in self._waiting.values() for request in queue)]:
             self.finish(request, copy.copy(error).with_traceback(error.__traceback__))
-        self.in_flight.clear()
         claims, self.claims = self.claims, []
         for claim in claims:
             claim.refuse(copy.copy(error))
@@ -154,12 +171,15 @@ class Scheduler:
         self._kv.close(sequence)
         self._has_more_room = True
 
-    def make_room(self, edit: Callable[[Request], None]) -> None:
-        """Let each request `edit` its sequence, and preempt until all that are running have slots to catch up."""
+    def retry_claims(self) -> None:
+        """Try the waiting claims again, if any room has been freed."""
         if self._has_more_room:
             claims, self.claims, self._has_more_room = self.claims, [], False
             for claim in claims:
                 self.claim(claim)
+
+    def make_room(self, edit: Callable[[Request], None]) -> None:
+        """Let each request `edit` its sequence, and preempt until all that are running have slots to catch up."""
         for request in [one for one in self.running if not (self._is_in_flight(one) or one.background_work)]:
             with self._failing_alone(request):
                 self._with_room(request, edit)
@@ -227,10 +247,7 @@ class Scheduler:
         first = min(batch.tokens_left, batch.outputs_left) - 1  # which leaves room for a prefill
         add_decodes(decodes[:first])
         if prefills or own_heads:
-            withheld = max(0, batch.tokens_left - self._paced_budget(decoding, [*prefills, *own_heads]))
-            batch.tokens_left -= withheld
-            self._add_prefills(batch, group, prefills, own_heads)
-            batch.tokens_left += withheld
+            self._add_prefills(batch, group, prefills, own_heads, self._paced_budget(decoding, prefills + own_heads))
         add_decodes(decodes[first:])
         return batch
 
@@ -247,37 +264,58 @@ class Scheduler:
         """Return how many tokens may be prefilled without stalling another caller's decoding."""
         if len({request.caller for request in (*decoding, *prefills)}) < 2 or not decoding:
             return self._batch_tokens
-        first = prefills[:_PACED_PREFILLS]
-        left = [one.remaining_tokens if one in self.running else one.uncached_tokens for one in first]
-        depth = max(len(request.tokens) - count for request, count in zip(first, left, strict=True))
-        # A tiny prompt never waits for a measurement, even beside the oldest prefill's half.
-        least = 2 * MIN_CHUNK if min(left) <= MIN_CHUNK else 0
-        return max(least, self.pacer.budget(min(len(decoding), MAX_OUTPUTS), depth))
+        depth = max(len(request.tokens) - self._left(request) for request in prefills[:_PACED_PREFILLS])
+        return self.pacer.budget(min(len(decoding), MAX_OUTPUTS), depth)
 
     def _add_prefills(
-        self, batch: ScheduledBatch, group: Hashable, prefills: list[Request], heads: list[Request]
+        self, batch: ScheduledBatch, group: Hashable, prefills: list[Request], heads: list[Request], paced: int
     ) -> None:
-        if prefills:
-            oldest = prefills[0]
-            reserve = min(oldest.remaining_tokens, batch.tokens_left // 2)
-            sizes = {one: one.remaining_tokens for one in prefills if one.caller is not oldest.caller}
-            sizes |= {head: head.uncached_tokens for head in heads if head.caller not in self._shares}
-            for request in sorted(sizes, key=sizes.__getitem__):
-                if sizes[request] >= oldest.remaining_tokens or batch.tokens_left - request.min_chunk < reserve:
-                    break
-                if request in self.running:
-                    self._add(batch, request, reserve=reserve)
-                elif batch.outputs_left and not any(map(request.follows, prefills)) and self._admit(request, batch):
-                    prefills.append(request)
-                    self._add(batch, request, group, reserve=reserve)
-            for request in [one for one in prefills if one not in batch.chunks and one.batch_group == group]:
-                self._add(batch, request)
-        # Each round admits one request of each caller.
+        """Add `paced` tokens of prefill, or a few more where a short prompt needs them."""
+        oldest, available = (prefills or heads)[0], batch.tokens_left
+        paced = min(paced, available)
+        # A budget of 0 asks for a measurement, which a steady flow of short prompts must not put off for ever.
+        may_hurry = paced or self.num_waiting + len(prefills) <= _PACED_PREFILLS
+
+        def least(request: Request) -> int:
+            return least_chunk(self._left(request), len(request.tokens)) if may_hurry else 0
+
+        shorter = [] if oldest.was_passed_over else self._shorter_than(oldest, prefills, heads)
+        kept = min(self._left(oldest), paced // 2) if shorter else 0
+        for request in shorter:
+            reserve = max(kept, available - max(paced - kept, least(request)))
+            if batch.tokens_left - request.min_chunk < reserve:
+                break
+            if request in self.running:
+                self._add(batch, request, reserve=reserve)
+            elif batch.outputs_left and not any(map(request.follows, prefills)) and self._admit(request, batch):
+                prefills.append(request)
+                self._add(batch, request, group, reserve=reserve)
+        taken = available - batch.tokens_left
+        withheld = max(0, batch.tokens_left - max(paced - taken, kept, least(oldest) - taken))
+        batch.tokens_left -= withheld
+        self._add_in_order(batch, group, prefills)
+        batch.tokens_left += withheld
+        oldest.was_passed_over = bool(taken) and oldest not in batch.chunks
+
+    def _shorter_than(self, oldest: Request, prefills: list[Request], heads: list[Request]) -> list[Request]:
+        """Return the other callers' prompts that may go ahead of the oldest one, shortest first."""
+        others = [one for one in prefills if one.caller is not oldest.caller]
+        others += (head for head in heads if head is not oldest and head.caller not in self._shares)
+        return sorted((one for one in others if self._left(one) < self._left(oldest)), key=self._left)
+
+    def _add_in_order(self, batch: ScheduledBatch, group: Hashable, prefills: list[Request]) -> None:
+        """Add the running prefills, and then admit one request of each caller, round by round."""
+        for request in [one for one in prefills if one not in batch.chunks and one.batch_group == group]:
+            self._add(batch, request)
         while heads := [head for head in self._heads() if head.batch_group == group]:
             for request in heads:
                 if not (batch.has_room_for(request) and self._admit(request, batch)):
                     return
                 self._add(batch, request, group)
+
+    def _left(self, request: Request) -> int:
+        """Return how many tokens a request has yet to prefill."""
+        return request.remaining_tokens if request in self.running else request.uncached_tokens
 
     def _add(
         self, batch: ScheduledBatch, request: Request, group: Hashable = None, reserve: int = 0, is_ahead: bool = False
@@ -288,26 +326,41 @@ class Scheduler:
                 batch.add(request, reserve=reserve, is_new=group is not None, is_ahead=is_ahead)
 
     def _heads(self) -> list[Request]:
-        """Return each caller's first waiting request, in the order of admission, up to one that is blocked."""
-        queues = islice(self._waiting.values(), len(self._shares) + _LOOK_AHEAD)
-        heads = [head for queue in queues if not (head := next(iter(queue))).background_work]
+        """Return the waiting requests that may start, at most one for each caller, in the order of admission.
+
+        A short one may overtake what waits for room, but only while that has older requests to wait for anyway.
+        """
+        in_turn, held_back = self._queue_heads()
+        if held_back and any(not (one.has_overtaken or one.is_borrowed) for one in self.running):
+            in_turn += (one for one in held_back if one.caller not in self._shares and self._left(one) <= SHORT_PROMPT)
+            in_turn.sort(key=lambda head: self._shares[head.caller])
+        return in_turn
+
+    def _queue_heads(self) -> tuple[list[Request], list[Request]]:
+        """Return callers' first waiting requests: those in turn, and those behind a claim or a blocked request."""
+        queues = self._waiting.values()
+        nearest = chain(islice(queues, len(self._shares) + _LOOK_AHEAD), islice(reversed(queues), _NEWEST_CALLERS))
+        heads = [head for head in dict.fromkeys(next(iter(queue)) for queue in nearest) if not head.background_work]
         heads.sort(key=lambda head: self._shares[head.caller])
-        return heads[: heads.index(self._blocked) + 1] if self._blocked in heads else heads
+        # A claim waits for the requests that were preempted, so those cannot wait for it.
+        in_turn = [head for head in heads if head.last_step or not self.claims]
+        stop = in_turn.index(self._blocked) + 1 if self._blocked in in_turn else len(in_turn)
+        return in_turn[:stop], in_turn[stop:] + [head for head in heads if self.claims and not head.last_step]
 
     def _admit(self, request: Request, batch: ScheduledBatch) -> bool:
         """Start a request, if there is room for all its tokens and for one more of each running request's."""
-        if self.claims and not request.last_step:
-            return False
         spare = self.spare_slots - len(self.running)
         # Looking up a long prompt takes a while, so that is not done again until there is more room.
         if self.running and request is self._blocked and spare <= self._too_little:
             return False
         reserved = self._kv.room - spare
+        overtakes = bool(self.claims or self._blocked) and request in self._queue_heads()[1]
         try:
             request.start()
             self._kv.require_room(request.slots_needed + reserved)
         except ContextOverflowError as error:
-            self._blocked, self._too_little = request, spare if request.sequence.row is not None else -math.inf
+            if not overtakes:
+                self._blocked, self._too_little = request, spare if request.sequence.row is not None else -math.inf
             request.stop()
             if not self.running:  # only callers' sequences are in the way
                 self.finish(request, error)
@@ -317,6 +370,7 @@ class Scheduler:
             return False
         self._dequeue(request)
         self.running[request] = None
+        request.has_overtaken |= overtakes
         self._shares[request.caller] += 1
         if request.caller in self._waiting:
             self._waiting.move_to_end(request.caller)
@@ -348,7 +402,7 @@ class Scheduler:
         for sequences, head in enumerate(heads, 1):
             slots += min(len(head.tokens), self._kv.context_length) + 1
             while self._kv.free_sequences < sequences or self.spare_slots - len(self.running) < slots:
-                if self.claims or max(self._shares.values(), default=0) <= self._shares[head.caller] + 1:
+                if max(self._shares.values(), default=0) <= self._shares[head.caller] + 1:
                     return
                 self._preempt_for_room()
 

@@ -24,6 +24,7 @@ NO_ADAPTER = -1
 
 _MAX_STACKED_ADAPTERS = 16  # loading one uploads its whole stack again
 _MAX_STACKED_EXPERTS = 4096  # which the CUDA kernels can route to
+_MAX_VALUE = 1e9
 
 _numbers = itertools.count()
 
@@ -94,9 +95,9 @@ class AdapterWeights:
             raise ModelError(f"the tensor {strays[0]!r} changes nothing that this model has")
 
     def _keep(self, leaf: Tensor) -> None:
-        # A token without this adapter multiplies it by zero, so an infinity would harm other requests.
-        if not np.isfinite(quant.decode(leaf.read(), leaf.dtype)).all():
-            raise ModelError(f"the tensor {leaf.name} has values that are not finite")
+        # A token without this adapter multiplies it by zero, so an overflow would harm other requests.
+        if not np.abs(quant.decode(leaf.read(), leaf.dtype)).max() <= _MAX_VALUE:
+            raise ModelError(f"the tensor {leaf.name} has values that are not finite, or beyond {_MAX_VALUE:.0e}")
         self.leaves[leaf.name] = leaf
 
 

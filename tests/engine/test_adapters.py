@@ -83,6 +83,7 @@ def changed(**changes):
         (changed(output__weight__lora_a=np.ones((4, 32), np.float32)), {}, ModelError, r"the model implies \[4, 64\]"),
         (changed(blk__9__attn_q__weight__lora_a=np.ones((4, 64), np.float32)), {}, ModelError, "'blk.9.attn_q"),
         (changed(output__weight__lora_a=np.full((4, 64), np.inf, "f4")), {}, ModelError, "are not finite"),
+        (changed(output__weight__lora_a=np.full((4, 64), 3e38, "f4")), {}, ModelError, r"beyond 1e\+09"),
         ({}, {}, ModelError, "has no tensors"),
         (changed(), {"architecture": "qwen2"}, ModelError, "is for qwen2, and the model is llama"),
         (changed(), {"kind": "ia3"}, UnsupportedError, "'ia3'"),
@@ -214,3 +215,10 @@ def test_the_memory_plan_counts_adapters(load, lora, monkeypatch):
         llm.load_adapter(lora)
     adapters.clear(), llm.sequence().close()
     assert llm.placement == (plain,)
+
+
+def test_a_call_keeps_its_adapters_when_the_caller_drops_them(load, lora, monkeypatch):
+    active = [(llm := load(batch_tokens=8)).load_adapter(lora)]
+    expected, launch = llm.score(IDS[:40], adapters=active), llm._engine.runner.launch
+    monkeypatch.setattr(llm._engine.runner, "launch", lambda *step: active.clear() or launch(*step))
+    assert np.array_equal(llm.score(IDS[:40], adapters=active), expected)

@@ -117,16 +117,17 @@ def test_the_pacer_shrinks_a_deep_chunk_and_recovers_from_a_slow_step():
 
 def test_a_prefill_beside_a_stream_plans_nothing_that_a_larger_graph_can_run(load, long_model, monkeypatch):
     (llm := load(long_model)).generate_batch([[5, 6], IDS[1000:1100]], greedy(3))
+    llm.generate(IDS[1200:1300], greedy(1))
     llm.generate([9], greedy(2))
-    gate, planned, budgets = Gate(llm, monkeypatch), set(llm._engine.runner.programs), iter([6, 12, 40, 2, 40])
+    gate, planned, budgets = Gate(llm, monkeypatch), set(llm._engine.runner.programs), iter([6, 12, 40, 2, 40, 40, 60])
     monkeypatch.setattr(llm._engine.scheduler.pacer, "budget", lambda decodes, depth: next(budgets))
     with ThreadPoolExecutor(2) as pool:
         pool.submit(llm.generate, [1], greedy(8))
         gate.wait()
-        prefill = submitted(llm, pool, llm.generate, IDS[:100], greedy(1))
+        prefill = submitted(llm, pool, llm.generate, IDS[:200], greedy(1))
         gate.open()
     assert [1, 6] in gate.steps and set(llm._engine.runner.programs) == planned
-    assert prefill.result().tokens == load(long_model).generate(IDS[:100], greedy(1)).tokens
+    assert prefill.result().tokens == load(long_model).generate(IDS[:200], greedy(1)).tokens
 
 
 @pytest.mark.parametrize("batch_tokens", [1, 7, 1500])
