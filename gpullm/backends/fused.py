@@ -88,6 +88,7 @@ class FusedElementwise(NamedTuple):
 
     @property
     def has_norm(self) -> bool:
+        """Whether the chain has a norm in it."""
         return any(OPS[step.op].is_norm for step in self.steps if step.takes)
 
     def absorbing(self, position: int, source: FusedElementwise) -> FusedElementwise | None:

@@ -62,6 +62,7 @@ class Continuation:
             self.add_tokens(self._encode(text, parse_special=parse_special))
 
     def add_tokens(self, tokens: list[int]) -> None:
+        """Queue tokens for the next prefill."""
         self._pending += tokens
 
     def prefill(self, *, leaving: int = 0) -> None:

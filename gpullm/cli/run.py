@@ -58,6 +58,7 @@ class InteractiveOptions:
 
     @property
     def is_enabled(self) -> bool:
+        """Whether the user gets turns to type."""
         return self.interactive or self.interactive_first
 
     def check(self, tokenizer: Tokenizer) -> None:
@@ -96,6 +97,7 @@ class PromptCacheOptions:
 
     @property
     def path(self) -> Path | None:
+        """The prompt cache's file, if there is one."""
         return self.prompt_cache and user_path(self.prompt_cache)
 
     @property

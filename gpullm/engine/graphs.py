@@ -104,10 +104,12 @@ class StepGraph:
 
 
 def moves_graph(cache: KVCache, key: MovesKey) -> CacheMoves:
+    """Return the graph for a `MovesKey`."""
     return CacheMoves(cache, key.spec, MOVES_AT_ONCE, is_long=key.is_long)
 
 
 def rows_graph(cache: KVCache, key: RowsKey) -> CacheRows:
+    """Return the graph for a `RowsKey`."""
     return CacheRows(cache.tensors[key.name], key.capacity, key.written_type)
 
 

@@ -38,6 +38,7 @@ class EngineLoop(threading.Thread):
             group.verdict.add_done_callback(lambda verdict: self.stop(verdict.result()))
 
     def post(self, action: Callable[[], object]) -> None:
+        """Queue an action to run between two steps, unless the loop is closed."""
         if not self.is_closed:
             self._inbox.put(action)
 
@@ -58,6 +59,7 @@ class EngineLoop(threading.Thread):
         return copy.copy(self.failure) or ValueError("the model is closed")
 
     def await_end(self) -> None:
+        """Wait until the loop has ended, or is known to be stuck."""
         if self.is_alive():  # which it is not in a forked process
             self._is_over.wait()
         if not self.is_stuck:

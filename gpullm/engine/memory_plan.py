@@ -76,6 +76,7 @@ class Plan(NamedTuple):
 
     @property
     def cache_tokens(self) -> int:
+        """The number of slots in the full cache group."""
         return self.group_sizes[FULL]
 
 
@@ -90,6 +91,7 @@ class Planner:
         self._free: dict[Backend, int] = {}
 
     def plan(self) -> Plan:
+        """Return the placement and the sizes that fit, or raise if none do."""
         config, context = self._config, self._context
         if context * self._sequences > _TABLE_LIMIT:
             raise ValueError(
@@ -204,6 +206,7 @@ class Planner:
         return shares
 
     def spare_bytes(self, backend: Backend, share: DevicePlan) -> int:
+        """Return the memory that a device would have left with this share."""
         return self._room(backend) - share.total_bytes
 
     def explain_config(self, tokens: int) -> None:

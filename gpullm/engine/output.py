@@ -81,6 +81,7 @@ class OutputProcessor:
 
     @property
     def tokens_left(self) -> int:
+        """How many more tokens may be generated."""
         return self._limit - self.count
 
     def add(self, token: int) -> None:
@@ -103,6 +104,7 @@ class OutputProcessor:
             self.finish_reason = "length"
 
     def add_logprob(self, token: int, logprob: float, best_tokens: list[int], best_logprobs: list[float]) -> None:
+        """Record a token's log-probability, with as many alternatives as were asked for."""
         best = best_tokens[: self._alternatives], best_logprobs
         self._logprobs.append(token_logprob(self._tokenizer.token_bytes, token, logprob, *best))
 

@@ -207,6 +207,7 @@ class InputProcessor:
 
 
 def checked_params(params: object) -> SamplingParams:
+    """Return a caller's `SamplingParams`, or the defaults for None."""
     if not isinstance(params, SamplingParams | None):
         raise TypeError(f"params must be SamplingParams, not {type(params).__name__}")
     return params or SamplingParams()

@@ -87,10 +87,12 @@ class Request(ABC):
 
     @property
     def remaining_tokens(self) -> int:
+        """The number of its tokens that no step has been given yet."""
         return len(self.tokens) - self.num_computed_tokens
 
     @property
     def is_decoding(self) -> bool:
+        """Whether it generates, and has only its latest token to run."""
         return False
 
     @property

@@ -66,6 +66,7 @@ def token_logprob(
     best_tokens: Sequence[int] = (),
     best_logprobs: Sequence[float] = (),
 ) -> TokenLogprob:
+    """Return the record of a token's log-probability and of its alternatives."""
     alternatives = tuple(token_logprob(bytes_of, *best) for best in zip(best_tokens, best_logprobs, strict=False))
     return TokenLogprob(token=token, bytes=bytes_of(token), logprob=logprob, alternatives=alternatives)
 

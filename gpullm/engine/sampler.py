@@ -35,6 +35,7 @@ class SamplerTables:
 
     @property
     def nbytes(self) -> int:
+        """The device memory that the tables take."""
         return self.adjustments.nbytes + self.bitmasks.nbytes
 
     def invalidate(self) -> None:

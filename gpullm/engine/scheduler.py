@@ -96,6 +96,7 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
+        """Whether nothing runs, waits or is in flight."""
         return not (self.running or self._waiting or self.claims or self.in_flight)
 
     @property

@@ -95,6 +95,7 @@ class Scores(NamedTuple):
     best_logprobs: np.ndarray
 
     def records(self, bytes_of: Callable[[int], bytes]) -> list[TokenLogprob]:
+        """Return a `TokenLogprob` for each scored token."""
         columns = self.logprobs.tolist(), self.best_tokens.tolist(), self.best_logprobs.tolist()
         return [token_logprob(bytes_of, *row) for row in zip(self.tokens, *columns, strict=True)]
 

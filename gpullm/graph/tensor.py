@@ -69,6 +69,7 @@ class Tensor:
 
     @property
     def definition(self) -> OpDefinition:
+        """The named inputs and the traits of its op."""
         return OPS[self.op]
 
     @property
@@ -90,6 +91,7 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
+        """Its size in bytes, when stored densely."""
         return quant.storage_bytes(self.dtype, self.shape)
 
     @property
@@ -104,6 +106,7 @@ class Tensor:
 
     @property
     def layout(self) -> Layout:
+        """Its offset and strides in its owner's memory."""
         return self.view or Layout.dense(self.shape)
 
     @property

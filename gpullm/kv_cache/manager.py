@@ -73,9 +73,11 @@ class KVCacheManager:
         return min([self.room, *(limit for limit in limits if limit is not None)])
 
     def is_shared(self, slot: int) -> bool:
+        """Return whether more than one sequence references a slot."""
         return self._ref_counts[slot] > 1
 
     def require_room(self, count: int) -> None:
+        """Raise a `ContextOverflowError` unless so many slots are free or evictable."""
         if count > self.room:
             raise ContextOverflowError(
                 f"the cache has room for {self.room} more of its {self.pool.size} tokens, not {count}; "
@@ -83,6 +85,7 @@ class KVCacheManager:
             )
 
     def require_context(self, length: int) -> None:
+        """Raise a `ContextOverflowError` if a sequence of this length would exceed the context."""
         if length > self.context_length:
             raise ContextOverflowError(f"{length} tokens do not fit in the context of {self.context_length}")
 

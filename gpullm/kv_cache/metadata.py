@@ -81,4 +81,5 @@ def encoder_metadata(chunks: Sequence[ScheduledChunk]) -> BatchMetadata:
 
 
 def integers(values: Sequence[object]) -> np.ndarray:
+    """Return values as the int32 array that a graph input takes."""
     return np.array(values, np.int32)

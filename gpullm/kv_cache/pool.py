@@ -32,6 +32,7 @@ class SlotPool:
         return taken
 
     def free(self, slot: int) -> None:
+        """Give a slot back to the pool."""
         self._is_free[slot] = 1
         self._free_in_run[slot // RUN] += 1
         self.free_count += 1

@@ -51,6 +51,7 @@ class KVCache:
         return {name: tensor for group in self.groups.values() for name, tensor in group.tensors.items()}
 
     def group(self, spec: CacheSpec) -> GroupStorage:
+        """Return a cache group's storage, which is made the first time that it is asked for."""
         if spec not in self.groups:
             name = f"window {spec.window}" if spec.window else "slot"
             self.groups[spec] = GroupStorage(self._sizes.get(spec, 1), self.row_length * self.sequences, name)

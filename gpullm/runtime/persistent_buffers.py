@@ -48,6 +48,7 @@ class PersistentBuffers:
 
     @property
     def arena_bytes(self) -> int:
+        """The size of all devices' arenas together."""
         return sum(map(len, self._arenas.values()))
 
     def write(self, leaf: Tensor, start: int, values: np.ndarray) -> None:
