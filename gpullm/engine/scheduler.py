@@ -32,7 +32,7 @@ class ScheduledBatch:
     """The requests of one step, and what is left of its budget."""
 
     def __init__(self, tokens: int, *, is_repeatable: bool) -> None:
-        """`is_repeatable` cuts a prompt as the same request's would be cut the next time."""
+        """Start an empty batch. With `is_repeatable`, a prompt is chunked as a repeat of its request would be."""
         self.tokens_left, self.outputs_left, self._is_repeatable = tokens, MAX_OUTPUTS, is_repeatable
         self.key = BatchKey()
         self.chunks: dict[Request, ScheduledChunk] = {}
@@ -79,7 +79,7 @@ class Scheduler:
     def __init__(
         self, kv: KVCacheManager, batch_tokens: int, pipeline_stages: int, forget: Callable[[Request], None]
     ) -> None:
-        """`forget` hears of each request that stops running."""
+        """Make an empty scheduler, which calls `forget` with each request that stops running."""
         self._kv, self._batch_tokens, self._stages, self._forget = kv, batch_tokens, pipeline_stages, forget
         self.running: dict[Request, None] = {}  # oldest first
         self.claims: list[Claim] = []
@@ -153,14 +153,12 @@ class Scheduler:
                 if request in self.running:
                     self._kv.retract(request.sequence, min(length, len(request.sequence)))
                     failed[request] = None
-        for request in failed:
-            self.finish(request, copy.copy(error).with_traceback(error.__traceback__))
+        self._fail(failed, error)
 
     def fail_all(self, error: Exception) -> None:
         """Fail every request and every claim."""
         self.fail_in_flight(error)
-        for request in [*self.running, *(request for queue in self._waiting.values() for request in queue)]:
-            self.finish(request, copy.copy(error).with_traceback(error.__traceback__))
+        self._fail([*self.running, *chain.from_iterable(self._waiting.values())], error)
         claims, self.claims = self.claims, []
         for claim in claims:
             claim.refuse(copy.copy(error))
@@ -225,6 +223,11 @@ class Scheduler:
                 self.finish(request, error)
             elif not request.is_borrowed:
                 self._preempt(request)
+
+    def _fail(self, requests: Iterable[Request], error: BaseException) -> None:
+        """Finish each request with a copy of the error, since each caller may add to its own."""
+        for request in requests:
+            self.finish(request, copy.copy(error).with_traceback(error.__traceback__))
 
     def _fill(
         self, group: Hashable, ready: list[Request], ahead: list[Request], heads: list[Request]
@@ -292,7 +295,7 @@ class Scheduler:
                 prefills.append(request)
                 self._add(batch, request, group, reserve=reserve)
         taken = available - batch.tokens_left
-        withheld = max(0, batch.tokens_left - max(paced - taken, kept, least(oldest) - taken))
+        withheld = max(0, batch.tokens_left - max(kept, max(paced, least(oldest)) - taken))
         batch.tokens_left -= withheld
         self._add_in_order(batch, group, prefills)
         batch.tokens_left += withheld

@@ -33,6 +33,7 @@ from gpullm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_ALL_BANNED = "no token can be sampled, since logit_bias or ignore_eos bans every one"
 _ONLY_BANNED = (
     "no token can be sampled, since the grammar, schema or regex allows only what logit_bias or ignore_eos bans"
 )
@@ -113,9 +114,8 @@ class Sampler:
     def candidates(self, logits: np.ndarray) -> Candidates:
         """Return the candidates that remain after every stage, which `sample` draws from."""
         candidates = Candidates.of_vocabulary(self._preprocess(logits))
-        with np.errstate(
-            over="ignore"
-        ):  # what overflows is a negligible token's logit, or a penalty that is then capped
+        # What overflows is a negligible token's logit, or a penalty that is then capped.
+        with np.errstate(over="ignore"):
             for stage in self._stages:
                 candidates = stage(candidates)
         return candidates
@@ -156,7 +156,7 @@ class Sampler:
             with np.errstate(invalid="ignore"):
                 logits[self._biased] += self._bias_rows[:, 0]
         if (best := logits.max()) == -np.inf and len(self._banned):
-            raise ValueError("no token can be sampled, since logit_bias or ignore_eos bans every one")
+            raise ValueError(_ALL_BANNED)
         if not math.isfinite(best):
             raise ModelError(f"no token can be sampled, since the best logit is {best}; the weights may be damaged")
         if self._constraint is not None:
@@ -220,7 +220,7 @@ class SamplerFactory:
         banned = [*self._suppressed, *(self._tokenizer.end_tokens if params.ignore_eos else ())]
         biases |= dict.fromkeys(banned, -math.inf)
         if len(biases) == size and max(biases.values()) == -math.inf:
-            raise ValueError("no token can be sampled, since logit_bias or ignore_eos bans every one")
+            raise ValueError(_ALL_BANNED)
         return biases
 
     def _stages(self, inputs: StageInputs) -> list[Stage]:

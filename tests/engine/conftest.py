@@ -4,12 +4,17 @@ import pytest
 
 from gpullm import LLM
 from tests.engine.small import SHAPE
-from tests.models.tiny import write_model
+from tests.models import tiny
 
 
 @pytest.fixture(scope="session")
 def path(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("engine") / "small.gguf", SHAPE, "F32")
+    return tiny.write_model(tmp_path_factory.mktemp("engine") / "small.gguf", SHAPE, "F32")
+
+
+@pytest.fixture(scope="session")
+def long_model(tmp_path_factory):
+    return tiny.write(tmp_path_factory.mktemp("engine") / "long.gguf", "llama", keys={"context_length": 6000})
 
 
 @pytest.fixture

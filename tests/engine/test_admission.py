@@ -54,11 +54,6 @@ class Stepper:
         pytest.fail(f"the request never ended: {self.llm.activity}")
 
 
-@pytest.fixture(scope="module")
-def long_model(tmp_path_factory):
-    return tiny.write(tmp_path_factory.mktemp("admission") / "model.gguf", "llama", keys={"context_length": 6000})
-
-
 @pytest.fixture(params=[False, True], ids=["in turn", "overlapped"])
 def stepper(request, load, long_model, monkeypatch):
     monkeypatch.setattr(model_runner, "can_overlap", lambda plan, config: request.param)

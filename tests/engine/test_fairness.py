@@ -23,11 +23,6 @@ HOGS = {
 }
 
 
-@pytest.fixture(scope="module")
-def long_model(tmp_path_factory):
-    return tiny.write(tmp_path_factory.mktemp("fairness") / "model.gguf", "llama", keys={"context_length": 6000})
-
-
 def submitted(llm, pool, call, *arguments):
     """Start a call while a gate holds the engine, and wait until it is in the engine's queue."""
     queued, future = llm._engine.loop._inbox.qsize(), pool.submit(call, *arguments)
