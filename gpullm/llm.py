@@ -211,7 +211,10 @@ class LLM:
 
     @property
     def chat_abilities(self) -> frozenset[str]:
-        """Which of `"tools"` and `"reasoning"` its replies can have. The first use renders a sample of the template."""
+        """The chat features that the template supports, of `"tools"` and `"reasoning"`.
+
+        The first use renders a sample conversation.
+        """
         formats = list(self._processor.replies.values())
         able = {
             "tools": any(x.has_tool_calls for x in formats[-1:]),
@@ -236,12 +239,12 @@ class LLM:
 
     @property
     def ranks_done(self) -> Future[Exception | None] | None:
-        """With several ranks, a future for the end of their work together: the error if one was lost, or else None."""
+        """A future that resolves at the ranks' shutdown, to a lost rank's error or None. It needs a `split_mode`."""
         return self._engine.group.verdict if self._engine.group else None
 
     @property
     def abilities(self) -> frozenset[str]:
-        """Which of `"generate"`, `"embed"` and `"rerank"` it can do."""
+        """The tasks that the model supports, of `"generate"`, `"embed"` and `"rerank"`."""
         tasks = self._engine.runner.tasks
         able = {"generate": "logits" in tasks, "embed": True, "rerank": "scores" in tasks}
         return frozenset(name for name, is_able in able.items() if is_able)

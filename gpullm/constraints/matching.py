@@ -134,7 +134,7 @@ class Constraint:
         return UnsupportedError(f"{self._compiled.kind} cannot be enforced after {len(self._tokens)} tokens: {cause}")
 
     def _compute_mask(self) -> _Mask:
-        """The mask stays packed, since this runs for every request in every step."""
+        """Compute the next token's mask. It stays packed, since this runs for every request in every step."""
         vocabulary, token_sets = self._vocabulary, self._compiled.token_sets
         bits = bytearray(-(-vocabulary.native.vocab_size // 32) * 4)
         words = np.frombuffer(bits, np.uint32)

@@ -40,7 +40,7 @@ class ContextShift(FixedContext):
 
 @dataclass(frozen=True)
 class SelfExtend(FixedContext):
-    """In each finished run of `width` tokens, `factor` neighbours share a position."""
+    """Self-extend, by which `factor` neighbours share a position in each finished run of `width` tokens."""
 
     factor: int
     width: int

@@ -39,7 +39,7 @@ class Engine:
         progress: Progress,
         group: "Group | None",
     ) -> None:
-        """The first runner has the main model. They all report to `progress`, which this keeps alive for them."""
+        """Start the loop. The first runner has the main model, and all report to `progress`, which this keeps alive."""
         self._progress, self._runners, self.group = progress, runners, group
         self.runner, self.devices, self.has_drafter = runners[0], devices, drafter is not None
         self.core = EngineCore(self.runner, drafter)

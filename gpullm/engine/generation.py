@@ -79,7 +79,10 @@ class Generation(Request):
 
     @property
     def slots_needed(self) -> int:
-        """After a context shift, starting over is dear, so it asks for all that it will come to need."""
+        """The number of KV cache slots that it needs.
+
+        After a context shift, that includes all that it may yet generate, since a preemption would recompute it all.
+        """
         context = self._extension.context_length
         coming = self._output.tokens_left if len(self.tokens) > context else 0
         return min(self.remaining_tokens + coming, context - len(self.sequence))
@@ -115,7 +118,7 @@ class Generation(Request):
         return chunk._replace(outputs=0)
 
     def can_run_ahead(self) -> bool:
-        """It cannot past its last token, or across an edit of its sequence."""
+        """Return whether it may run ahead, which it cannot past its last token or across an edit of its sequence."""
         is_last = self._output.tokens_left <= 1 or bool(self._output.finish_reason)
         return self._samples_on_device and not (is_last or self._has_slow_grammar()) and self._tokens_before_edit() > 0
 
@@ -178,7 +181,10 @@ class Generation(Request):
         return self._constraint.mask_seconds > max(_QUICK_MASK_SECONDS, stats.running / (2 * stats.requests))
 
     def _device_sampling(self, drafts: Sequence[int]) -> list[DeviceSampling]:
-        """The request may have ended since its step was launched, and no error of its own may fail that step."""
+        """Return the device sampler's settings for each of its output rows.
+
+        The request may have ended since its step was launched, and no error of its own may fail that step.
+        """
         try:
             if not self._output.finish_reason:
                 return [self._sampler.device_sampling(drafts[:assumed]) for assumed in range(len(drafts) + 1)]

@@ -57,7 +57,7 @@ class DevicePlan:
 
 
 class Arrangement(NamedTuple):
-    """Where each layer runs."""
+    """The device of each layer, and the layers whose experts stay on the CPU."""
 
     layers: dict[int, Backend]  # the blocks, the embedding and the output
     cpu_experts: range

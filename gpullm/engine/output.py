@@ -64,8 +64,9 @@ class OutputProcessor:
         continues: bool = True,
         reply: ReplyParser | None = None,
     ) -> None:
-        """A text that continues none has no space before its first word, unless its constraint has matched one.
+        """Start an empty output.
 
+        A text that continues none has no space before its first word, unless its constraint has matched one.
         Of a chat's `reply`, only the answer is the text, and so only that is searched for `stop`.
         """
         if params.stop and not tokenizer.has_text:

@@ -43,7 +43,7 @@ class InputProcessor:
         templates: Sequence[ChatTemplate],
         load_seconds: float,
     ) -> None:
-        """The last of the `templates` is for chats with tools, and the first for the others."""
+        """Make a model's processor. The last of the `templates` is for chats with tools, and the first for others."""
         self.templates = templates
         self.engine, self.tokenizer, self._samplers = engine, tokenizer, samplers
         self._constraints = Constraints(tokenizer)

@@ -51,7 +51,7 @@ class DraftModel:
     """A drafter that guesses what a smaller model would say greedily. It drafts for all requests in the same steps."""
 
     def __init__(self, runner: ModelRunner, vocabulary: int) -> None:
-        """`vocabulary` is the size of the main model's."""
+        """Wrap a draft model's runner. `vocabulary` is the size of the main model's."""
         self._runner, self._kv, self._vocabulary = runner, runner.kv, min(vocabulary, runner.model.vocabulary)
         self._key = BatchKey(is_long=runner.kv.context_length > runner.model.short_positions)
         self._sequences: dict[Request, SequenceState] = {}

@@ -31,7 +31,10 @@ class CausalBatch:
         is_decode: bool = False,
         is_long: bool = False,
     ) -> None:
-        """With a `vector_size`, it takes embeddings in place of tokens. `is_decode` asks for decode attention."""
+        """Declare the batch's graph inputs.
+
+        With a `vector_size`, it takes embeddings in place of tokens. `is_decode` asks for decode attention.
+        """
         self._cache, self._capacity, self.is_long = cache, tokens, is_long
         self._attend = partial(attend, is_decode_batch=is_decode, row_length=cache.row_length)
         self._max_keys = cache.row_length

@@ -259,7 +259,7 @@ class SlidingWindowGroup(CacheGroup):
     def _metadata(
         self, chunks: Sequence[ScheduledChunk], batch: BatchMetadata, starts: Sequence[int], slots: np.ndarray
     ) -> GroupMetadata:
-        """The group has a slot table of its own, with the same indexes as the main one."""
+        """Return the windows' spans in the group's own slot table, which has the same indexes as the main one."""
         span_starts: list[int] = []
         patches = []
         for chunk in chunks:

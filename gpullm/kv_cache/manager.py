@@ -39,7 +39,7 @@ class KVCacheManager:
         is_on_host: bool = False,
         learned_positions: int | None = None,
     ) -> None:
-        """`sizes` has the slots of each cache group, and of the full one even if no layer is in it.
+        """Make empty pools. `sizes` has each cache group's slots, and the full one's even if no layer is in it.
 
         The host pays for a page only once it is used, so with `is_on_host` old prefixes fill only a part of the pools.
         """

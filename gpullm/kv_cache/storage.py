@@ -12,7 +12,7 @@ from gpullm.kv_cache.sequence import Move
 from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec
 
 KShift = Callable[[Tensor, Tensor, bool], Tensor]
-"""From keys, a distance for each, and their sequence's `is_long`, to the keys at the later positions."""
+"""A K-shift: the function that rotates cached keys to new positions, given each one's distance and `is_long`."""
 
 
 class GroupStorage:
@@ -30,7 +30,7 @@ class KVCache:
     """
 
     def __init__(self, dtype: str, sizes: Mapping[CacheSpec, int], row_length: int = 1, sequences: int = 1) -> None:
-        """A group that `sizes` lacks has one slot, which is enough for tracing."""
+        """Make a cache with no tensors yet. A group that `sizes` lacks has one slot, which is enough for tracing."""
         self.dtype, self._sizes, self.row_length, self.sequences = dtype, sizes, row_length, sequences
         self.groups: dict[CacheSpec, GroupStorage] = {}
         self.k_shifts: dict[Tensor, KShift | None] = {}  # of each tensor of keys

@@ -47,7 +47,7 @@ class ForwardBatch(Protocol):
         """Attend to the KV cache of an earlier layer, within its sliding window."""
 
     def store_cross(self, layer: int, k: Tensor, v: Tensor, *, has_window: bool) -> None:
-        """In an encoder's pass, store the keys and values for a decoder layer's cross-attention."""
+        """Store the keys and values for a decoder layer's cross-attention, during the encoder's pass."""
 
     def attend_cross(self, layer: int, q: Tensor, kv_heads: int, *, scale: float, has_window: bool) -> Tensor:
         """Compute cross-attention over the keys and values that the encoder stored."""

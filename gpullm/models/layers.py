@@ -110,7 +110,7 @@ class Layer(Scope):
         return join_heads(self.batch.attend_again(earlier, q, scale=self._scale, softcap=self._softcap))
 
     def store_cross(self, k: Tensor, v: Tensor) -> None:
-        """In the encoder's pass, store what this layer's cross-attention is to read."""
+        """Store the keys and values for this layer's cross-attention, during the encoder's pass."""
         self.batch.store_cross(self.index, k, v, has_window=bool(self.window))
 
     def attend_cross(self, q: Tensor) -> Tensor:

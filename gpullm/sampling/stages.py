@@ -343,7 +343,7 @@ class InfillFilter(Stage):
         return candidates.keep(top_indices(probabilities, 1))
 
     def _merge_prefixes(self, candidates: Candidates, probabilities: np.ndarray) -> np.ndarray:
-        """Where one token's text begins another's, give the likelier both probabilities. The likeliest merge first."""
+        """Merge each token whose text begins another's into the likelier of the two. The likeliest merge first."""
         possible = np.flatnonzero(probabilities)
         ranked = possible[np.argsort(-candidates.logits[possible], kind="stable")]
         pieces = [self._piece(token) for token in candidates.tokens[ranked].tolist()]

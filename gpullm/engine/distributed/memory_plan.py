@@ -25,7 +25,7 @@ class RankPlanner(Planner):
     def __init__(
         self, group: "Group", model: Model, config: EngineConfig, footprint: Footprint, devices: Devices, sharers: int
     ) -> None:
-        """`sharers` is the number of ranks that have their memory in this one's device."""
+        """Make one rank's planner. `sharers` is the number of ranks that have their memory in its device."""
         super().__init__(config, footprint, devices)
         self._group, self._vocabulary, self._backend = group, model.vocabulary, devices.chosen[0]
         self._free[self._backend] = self._backend.buffer_type.memory.free_bytes() // sharers
