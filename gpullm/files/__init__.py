@@ -2,6 +2,7 @@
 
 from gpullm.files.fingerprint import fingerprint, weights_digest
 from gpullm.files.metadata import Metadata
+from gpullm.files.projector import ProjectorFile
 from gpullm.files.reader import GgufFile, ModelFile
 
-__all__ = ["GgufFile", "Metadata", "ModelFile", "fingerprint", "weights_digest"]
+__all__ = ["GgufFile", "Metadata", "ModelFile", "ProjectorFile", "fingerprint", "weights_digest"]

@@ -3,5 +3,18 @@
 from gpullm.preset import Preset
 from gpullm.store.catalogue import at_revision, local_models, pull, read_metadata, remove, resolve
 from gpullm.store.local_model import LocalModel
+from gpullm.store.mmproj import Mmproj, find_mmproj, named_mmproj
 
-__all__ = ["LocalModel", "Preset", "at_revision", "local_models", "pull", "read_metadata", "remove", "resolve"]
+__all__ = [
+    "LocalModel",
+    "Mmproj",
+    "Preset",
+    "at_revision",
+    "find_mmproj",
+    "local_models",
+    "named_mmproj",
+    "pull",
+    "read_metadata",
+    "remove",
+    "resolve",
+]
