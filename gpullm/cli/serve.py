@@ -3,9 +3,9 @@
 import logging
 import math
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,15 +19,15 @@ from gpullm.cli import options, reading
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.sampling import GenerationOptions, SamplerOptions
 from gpullm.cli.serve_flags import ChatOptions, ContextOptions, EmbeddingOptions, ScriptOptions
+from gpullm.cli.serve_loading import FirstModel, ModelLoader
 from gpullm.conversion.sources import local_path
 from gpullm.errors import UnsupportedError
-from gpullm.files.reader import SHARD_NAME, ModelFile
-from gpullm.llm import LLM
+from gpullm.files.reader import SHARD_NAME
 from gpullm.progress import Progress
 from gpullm.sampling import SamplingParams
 
 if TYPE_CHECKING:
-    from gpullm.server import Access, Defaults, ServedModel
+    from gpullm.server import Access, ModelPool
 
 logger = logging.getLogger(__name__)
 
@@ -118,6 +118,14 @@ class CapacityOptions:
         int, _capacity(min=0, help="Give requests N seconds to finish after SIGTERM or Ctrl-C.")
     ] = 30
 
+    def idle_seconds(self, is_single: bool) -> float:
+        """Return how long an idle model stays loaded, on a server with one model or with several."""
+        from gpullm.server import keep_alive_seconds
+
+        if self.keep_alive is not None:
+            return keep_alive_seconds(self.keep_alive)
+        return math.inf if is_single else _KEEP_ALIVE_OF_SEVERAL
+
     def memory_limits(self) -> int | dict[str, int] | None:
         """Return `--max-memory` as `SharedResources` takes it."""
         if self.max_memory is None or "=" not in self.max_memory:
@@ -169,81 +177,72 @@ def serve(
     from gpullm import server
 
     access = listening.access()
-    given = [name for name in (model.model, *(more_models or ()), *(model.model_option or ())) if name is not None]
-    if script.hf_file:
-        if not given or local_path(given[0]):
-            raise BadParameter("--hf-file needs a repository, from -hf")
-        given[0] = f"{given[0].partition(':')[0]}:{script.hf_file}"
+    given = _given_models(model, more_models or (), script.hf_file)
     names, is_single = _names(given, alias or ()), len(given) == 1
-    params = SamplingParams(**generation.keywords(), **samplers.keywords(), **contexts.sampling())
-    for_first = template.keywords() | {"draft": speculation.draft, "metadata_overrides": model.overrides()}
-    if not given and (
-        any(for_first.values()) or contexts.rope() or model.revision or adapter_options != options.AdapterOptions()
-    ):
+    first = FirstModel(
+        names=names[0] if names else None,
+        keywords=template.keywords() | {"draft": speculation.draft},
+        overrides=model.overrides(),
+        rope=contexts.rope(),
+        adapters=adapter_options,
+        lora_scales=[0.0 if lora_init_without_apply else scale for _, scale in adapter_options.loras()],
+        draft_tokens=speculation.draft_tokens,
+    )
+    if not given and (first.has_settings or model.revision):
         raise BadParameter("a template, an adapter, a draft, a revision or an override needs a model to be named")
     if model.split_mode and (not is_single or capacity.keep_alive or capacity.max_memory):
         raise BadParameter("--split-mode serves one model until it ends, so it takes no --keep-alive or --max-memory")
-    if model.split_mode and contexts.rope():
+    if model.split_mode and first.rope:
         raise BadParameter("with --split-mode, set RoPE's keys with --override-kv")
-    if lora_init_without_apply and not adapter_options.loras():
+    if lora_init_without_apply and not first.lora_scales:
         raise BadParameter("--lora-init-without-apply needs a --lora")
+
     context, cache_tokens = contexts.sizes(model.context, capacity.parallel, capacity.cache_tokens)
-    for_all = {"context_length": context or None, "cache_tokens": cache_tokens, "max_sequences": capacity.parallel}
-    for_all |= offloading.keywords() | script.keywords(model)
+    keywords = {"context_length": context or None, "cache_tokens": cache_tokens, "max_sequences": capacity.parallel}
+    keywords |= offloading.keywords() | script.keywords(model)
+    params = SamplingParams(**generation.keywords(), **samplers.keywords(), **contexts.sampling())
+    defaults = server.Defaults(params=params, shows_slots=script.slots, **chats.defaults(), **embedding.defaults())
     # llama-server's users give one -c for all slots together, and one that is too long for an encoder.
     is_bounded = not is_single or (capacity.parallel or 1) > 1 or embedding.embedding or embedding.wants_reranker
-    defaults = server.Defaults(params=params, shows_slots=script.slots, **chats.defaults(), **embedding.defaults())
-    lora_scales = [0.0 if lora_init_without_apply else scale for _, scale in adapter_options.loras()]
     script.apply()
-
-    @contextmanager
-    def load(served: "ServedModel", progress: Progress) -> Iterator[tuple[LLM, "Defaults"]]:
-        file, is_first = served.file, served.names == next(iter(names), None)
-        changes: dict[str, Any] = for_all | (for_first if is_first else {"metadata_overrides": None})
-        if is_first and (rope := contexts.rope()):
-            with closing(ModelFile(file.path)) as opened:
-                stem = opened.metadata["general.architecture"]
-            changes["metadata_overrides"] = {f"{stem}.{key}": value for key, value in rope.items()} | model.overrides()
-        elif context and is_bounded:  # as `num_ctx`, it is bounded by the model's trained length
-            file = replace(file, preset=store.Preset(parameters={"num_ctx": context}).over(file.preset))
-            changes["context_length"] = None
-        with model.load(progress, file, resources=None if model.split_mode else resources, **changes) as llm:
-            if is_single:
-                embedding.check(llm)
-            own = _with_possible_shift(params, llm, served.name)
-            if not is_first:
-                yield llm, replace(defaults, params=own)
-                return
-            loras = [llm.load_adapter(path) for path, _ in adapter_options.loras()]
-            vectors = [llm.load_adapter(path, scale=scale) for path, scale in adapter_options.control_vectors()]
-            own = replace(own, adapters=vectors, draft_tokens=speculation.draft_tokens)
-            yield llm, replace(defaults, params=own, loras=loras, lora_scales=lora_scales)
-
-    usual = math.inf if is_single else _KEEP_ALIVE_OF_SEVERAL
-    keep_alive = usual if capacity.keep_alive is None else server.keep_alive_seconds(capacity.keep_alive)
-    discover = None if given else store.local_models
+    loader = ModelLoader(model, keywords, defaults, first, is_bounded, embedding if is_single else None)
     pool = server.ModelPool(
-        load, keep_alive=keep_alive, queue=capacity.queue, discover=discover, context_length=context
+        loader.load,
+        keep_alive=capacity.idle_seconds(is_single),
+        queue=capacity.queue,
+        discover=None if given else store.local_models,
+        context_length=context,
     )
-    resources = SharedResources(max_memory=capacity.memory_limits(), reclaim=pool.reclaim)
+    if not model.split_mode:
+        loader.resources = SharedResources(max_memory=capacity.memory_limits(), reclaim=pool.reclaim)
     with server.listen(access, listening.port) as listener, ProgressDisplay() as progress, closing(pool):
-        files = [store.resolve(name, progress, None if at else model.revision) for at, name in enumerate(given)]
-        served = [pool.add(*each, is_pinned=bool(model.split_mode)) for each in zip(files, names, strict=True)]
-        for later in served[1:]:
-            later.check()
-        if served:
-            pool.preload(served[0], progress)
-        what = ", ".join(one.name for one in served) or "the models on this machine"
+        what = _add_models(pool, given, names, model, progress)
         address = f"[{access.host}]" if ":" in access.host else access.host
         logger.info("Serving %s at http://%s:%d", what, address, listener.getsockname()[1])
         server.web_server(pool, access, drain_seconds=capacity.drain_timeout).run([listener])
 
 
-def _with_possible_shift(params: SamplingParams, llm: LLM, name: str) -> SamplingParams:
-    if not params.context_shift or "generate" not in llm.abilities or llm.can_shift:
-        return params
-    logger.warning("%s cannot shift its context, so its replies end at a full one", name)
-    return replace(params, context_shift=False, n_keep=None)
+def _given_models(model: options.RunOptions, more: Sequence[str], hf_file: str | None) -> list[str]:
+    """Return the models that the arguments and `-m` name."""
+    given = [name for name in (model.model, *more, *(model.model_option or ())) if name is not None]
+    if hf_file:
+        if not given or local_path(given[0]):
+            raise BadParameter("--hf-file needs a repository, from -hf")
+        given[0] = f"{given[0].partition(':')[0]}:{hf_file}"
+    return given
+
+
+def _add_models(
+    pool: "ModelPool", given: Sequence[str], names: Sequence[list[str]], model: options.RunOptions, progress: Progress
+) -> str:
+    """Download the models, load the first and check the others. Return what is served, in words."""
+    files = [store.resolve(name, progress, None if at else model.revision) for at, name in enumerate(given)]
+    served = [pool.add(*each, is_pinned=bool(model.split_mode)) for each in zip(files, names, strict=True)]
+    for later in served[1:]:
+        later.check()
+    if served:
+        pool.preload(served[0], progress)
+    return ", ".join(one.name for one in served) or "the models on this machine"
 
 
 def _read_keys(file: Path) -> list[str]:

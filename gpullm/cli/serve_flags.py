@@ -111,15 +111,15 @@ class ChatOptions:
 
     def defaults(self) -> dict[str, Any]:
         """Return fields of the server's `Defaults`. The flags mean what a request's fields of those names do."""
+        from gpullm.server.bodies import template_options
         from gpullm.server.errors import ApiError
-        from gpullm.server.openai.chat import ReasoningBody
 
         variables = json_object(self.chat_template_kwargs or "{}", "--chat-template-kwargs")
         if self.reasoning != "auto":
             variables["enable_thinking"] = self.reasoning == "on"
         effort = None if self.reasoning_effort == "default" else self.reasoning_effort
         try:
-            given = ReasoningBody(reasoning_effort=effort, chat_template_kwargs=variables).template_options()
+            given = template_options(variables, None, effort)
         except ApiError as error:
             raise BadParameter(f"in --chat-template-kwargs, {error.message}") from None
         chat = Chat([{"role": "user"}], **given)  # which checks them

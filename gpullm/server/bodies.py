@@ -123,6 +123,21 @@ def token_limit(name: str, count: int | None) -> dict[str, int | None]:
     return {} if count is None else {"max_tokens": None if count < 0 else count}
 
 
+def template_options(
+    chat_template_kwargs: Mapping[str, Any], switch: bool | None, effort: str | None
+) -> dict[str, Any]:
+    """Return the `reasoning` and `template_variables` of a `Chat`. `switch` and `effort` are an API's own fields."""
+    variables = dict(chat_template_kwargs)
+    # The parser of the reply must know of these too, so they are not left to the template.
+    switch = variables.pop("enable_thinking", switch)
+    usual_effort = variables.pop("reasoning_effort", None)
+    if not isinstance(switch, bool | None):
+        raise field_error("chat_template_kwargs", "enable_thinking must be true or false")
+    effort = effort or usual_effort
+    reasoning = False if switch is False or effort == "none" else effort or switch
+    return {"reasoning": reasoning, "template_variables": variables or None}
+
+
 def with_schema(given: dict[str, Any], field: str, schema: Mapping[str, Any]) -> dict[str, Any]:
     """Add the schema from an API's own field to the arguments for `SamplingParams`, unless they have a constraint."""
     if others := sorted(CONSTRAINTS & given.keys()):

@@ -230,6 +230,12 @@ def test_thinking_and_effort_set_the_template_s_switch(chat_of, kind, effort, re
     assert chat_of(thinking=kind and {"type": kind}, output_config={"effort": effort}).reasoning == reasoning
 
 
+@pytest.mark.parametrize("switch", [True, False])
+def test_enable_thinking_is_the_switch_that_the_reply_s_parser_knows_of(chat_of, switch):
+    chat = chat_of(chat_template_kwargs={"enable_thinking": switch, "extra": 1})
+    assert (chat.reasoning, chat.template_variables) == (switch, {"extra": 1})
+
+
 def test_thinking_has_a_budget_and_none_when_it_is_disabled(ask):
     limited = ask("<think>abcd", thinking={"type": "enabled", "budget_tokens": 3})
     assert (limited.content[0].thinking, limited.content[1].text) == ("abc", "d")

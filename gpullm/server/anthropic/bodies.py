@@ -9,7 +9,7 @@ from pydantic import Field
 from gpullm.chat import Chat
 from gpullm.server import limits
 from gpullm.server.anthropic.conversation import Content, Message, chat_messages, referenced_tools
-from gpullm.server.bodies import FailFastList, RequestBody, SamplingBody, token_limit, with_schema
+from gpullm.server.bodies import FailFastList, RequestBody, SamplingBody, template_options, token_limit, with_schema
 from gpullm.server.errors import field_error
 from gpullm.server.request import GenerationRequest
 from gpullm.server.wire import Json
@@ -92,15 +92,14 @@ class PromptBody(RequestBody):
 
     def chat(self) -> Chat:
         """Return the conversation. A last message of the assistant's is a prefill, which the reply continues."""
-        messages, effort = chat_messages(self.system, self.messages), self.output_config.effort
+        messages, switch = chat_messages(self.system, self.messages), self.thinking.is_on if self.thinking else None
         return Chat(
             messages,
             tools=[tool.function() for tool in self._loaded_tools()],
             tool_choice=self.tool_choice.translate(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            reasoning=self.thinking.is_on and (effort or True) if self.thinking else effort,
             continues=any(last["role"] == "assistant" and not last["tool_calls"] for last in messages[-1:]),
-            template_variables=self.chat_template_kwargs,
+            **template_options(self.chat_template_kwargs, switch, self.output_config.effort),
         )
 
     def _loaded_tools(self) -> list[Tool]:
@@ -136,10 +135,11 @@ class MessagesBody(PromptBody, SamplingBody):
             if chat.continues and chat.messages[-1]["content"]:
                 raise field_error("output_config", "output_config.format cannot be used with a prefilled reply")
             given = with_schema(given, "output_config.format", form.content)
-        return GenerationRequest(prompts=[chat], sampling=given | self._budget(can_reason))
+        return GenerationRequest(prompts=[chat], sampling=given | self._budget(chat, can_reason))
 
-    def _budget(self, can_reason: bool) -> dict[str, Any]:
-        if self.thinking and self.thinking.is_on and self.thinking.budget_tokens is not None:
-            return {"reasoning_budget": self.thinking.budget_tokens}
-        # Some models reason whatever their template says, and the client expects the first block to be text.
-        return {"reasoning_budget": 0} if self.thinking and not self.thinking.is_on and can_reason else {}
+    def _budget(self, chat: Chat, can_reason: bool) -> dict[str, Any]:
+        if chat.reasoning is False:
+            # Some models reason whatever their template says, and the client expects the first block to be text.
+            return {"reasoning_budget": 0} if can_reason else {}
+        budget = self.thinking.budget_tokens if self.thinking else None
+        return {} if budget is None else {"reasoning_budget": budget}

@@ -11,7 +11,7 @@ from pydantic import Field
 from gpullm.chat import Chat, ToolCall
 from gpullm.sampling.params import MAX_TOP_LOGPROBS
 from gpullm.server import limits
-from gpullm.server.bodies import FailFastList, RequestBody, parsed_body
+from gpullm.server.bodies import FailFastList, RequestBody, parsed_body, template_options
 from gpullm.server.errors import field_error
 from gpullm.server.models import ModelsDependency
 from gpullm.server.openai.choices import FormatChoice, GenerationBody, Naming, respond
@@ -46,15 +46,8 @@ class ReasoningBody(RequestBody):
 
     def template_options(self) -> Json:
         """Return the `reasoning` and `template_variables` of a `Chat`."""
-        variables = dict(self.chat_template_kwargs)
-        # The parser of the reply must know of these too, so they are not left to the template.
-        switch = variables.pop("enable_thinking", self.reasoning.enabled)
-        effort = variables.pop("reasoning_effort", None)
-        if not isinstance(switch, bool | None):
-            raise field_error("chat_template_kwargs", "enable_thinking must be true or false")
-        effort = self.reasoning.effort or self.reasoning_effort or effort
-        reasoning = False if switch is False or effort == "none" else effort or switch
-        return {"reasoning": reasoning, "template_variables": variables or None}
+        effort = self.reasoning.effort or self.reasoning_effort
+        return template_options(self.chat_template_kwargs, self.reasoning.enabled, effort)
 
 
 class ChatBody(GenerationBody, ReasoningBody):

@@ -1,0 +1,104 @@
+"""The loading of a model for `gpullm serve`, with the flags that apply to it. The server may do it at any time."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from gpullm.backends import SharedResources
+from gpullm.cli.options import AdapterOptions, RunOptions
+from gpullm.cli.serve_flags import EmbeddingOptions
+from gpullm.files.reader import ModelFile
+from gpullm.llm import LLM
+from gpullm.progress import Progress
+from gpullm.sampling import SamplingParams
+from gpullm.store import LocalModel, Preset
+
+if TYPE_CHECKING:
+    from gpullm.server import Defaults, ServedModel
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FirstModel:
+    """What the flags set for the first model alone.
+
+    Attributes:
+        names: What it is served as, or None if no model is named.
+        keywords: Arguments of `LLM`.
+        overrides: Its metadata overrides.
+        rope: More of them, whose keys still lack the architecture's name.
+        lora_scales: Those of the server's `Defaults`, which outlast a reload.
+    """
+
+    names: Sequence[str] | None
+    keywords: Mapping[str, Any]
+    overrides: Mapping[str, Any]
+    rope: Mapping[str, Any]
+    adapters: AdapterOptions
+    lora_scales: list[float]
+    draft_tokens: int | None
+
+    @property
+    def has_settings(self) -> bool:
+        """Whether any flag is given that needs a first model."""
+        return any((*self.keywords.values(), self.overrides, self.rope, self.adapters != AdapterOptions()))
+
+    def load_keywords(self, file: LocalModel) -> dict[str, Any]:
+        """Return `keywords`, with all the overrides."""
+        rope = {}
+        if self.rope:
+            with closing(ModelFile(file.path)) as opened:
+                rope = {f"{opened.metadata['general.architecture']}.{key}": x for key, x in self.rope.items()}
+        return {**self.keywords, "metadata_overrides": {**rope, **self.overrides}}
+
+    def with_adapters(self, defaults: "Defaults", llm: LLM) -> "Defaults":
+        """Load the adapters, and return the defaults with them and with the draft's length."""
+        loras = [llm.load_adapter(path) for path, _ in self.adapters.loras()]
+        vectors = [llm.load_adapter(path, scale=scale) for path, scale in self.adapters.control_vectors()]
+        params = replace(defaults.params, adapters=vectors, draft_tokens=self.draft_tokens)
+        return replace(defaults, params=params, loras=loras, lora_scales=self.lora_scales)
+
+
+@dataclass
+class ModelLoader:
+    """Loads the models of a `ModelPool`.
+
+    Attributes:
+        keywords: The arguments of `LLM` that replace those of `options`, for every model.
+        is_bounded: The context is at most a model's trained length, unless RoPE is stretched.
+        embedding: The flags that say what kind of model the only one is.
+        resources: What the models share. A model that is split among ranks shares nothing.
+    """
+
+    options: RunOptions
+    keywords: Mapping[str, Any]
+    defaults: "Defaults"
+    first: FirstModel
+    is_bounded: bool
+    embedding: EmbeddingOptions | None
+    resources: SharedResources | None = None
+
+    @contextmanager
+    def load(self, served: "ServedModel", progress: Progress) -> Iterator[tuple[LLM, "Defaults"]]:
+        """Load a model for the length of a `with` block."""
+        file, is_first = served.file, served.names == self.first.names
+        changes = {**self.keywords, **(self.first.load_keywords(file) if is_first else {"metadata_overrides": None})}
+        if self.is_bounded and changes["context_length"] and not (is_first and self.first.rope):
+            # As `num_ctx`, it is bounded by the model's trained length.
+            file = replace(file, preset=Preset(parameters={"num_ctx": changes["context_length"]}).over(file.preset))
+            changes["context_length"] = None
+        with self.options.load(progress, file, resources=self.resources, **changes) as llm:
+            if self.embedding:
+                self.embedding.check(llm)
+            defaults = replace(self.defaults, params=_with_possible_shift(self.defaults.params, llm, served.name))
+            yield llm, self.first.with_adapters(defaults, llm) if is_first else defaults
+
+
+def _with_possible_shift(params: SamplingParams, llm: LLM, name: str) -> SamplingParams:
+    if not params.context_shift or "generate" not in llm.abilities or llm.can_shift:
+        return params
+    logger.warning("%s cannot shift its context, so its replies end at a full one", name)
+    return replace(params, context_shift=False, n_keep=None)
