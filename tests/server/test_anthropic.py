@@ -232,7 +232,7 @@ def test_thinking_and_effort_set_the_template_s_switch(chat_of, kind, effort, re
 
 @pytest.mark.parametrize("switch", [True, False])
 def test_enable_thinking_is_the_switch_that_the_reply_s_parser_knows_of(chat_of, switch):
-    chat = chat_of(chat_template_kwargs={"enable_thinking": switch, "extra": 1})
+    chat = chat_of(extra_body={"chat_template_kwargs": {"enable_thinking": switch, "extra": 1}})
     assert (chat.reasoning, chat.template_variables) == (switch, {"extra": 1})
 
 
