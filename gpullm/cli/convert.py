@@ -14,7 +14,8 @@ from gpullm import store
 from gpullm.backends import MAX_THREADS
 from gpullm.cli import options
 from gpullm.cli.progress import ProgressDisplay
-from gpullm.conversion.mixes import MIXES, canonical_mix
+from gpullm.conversion.cached import mmproj_of
+from gpullm.conversion.mixes import MIXES, canonical_mix, tower_type
 from gpullm.conversion.sources import CHECKPOINT_SUFFIXES, checkpoint_folder, local_path, parse_name
 from gpullm.errors import ModelError
 from gpullm.files.reader import SHARD_NAME
@@ -47,8 +48,15 @@ def convert(
     ] = "auto",
     threads: Threads = None,
     pure: Pure = False,
+    mmproj: Annotated[
+        bool | None,
+        Option("--mmproj/--no-mmproj", help="Write only the vision tower, or only the language model."),
+    ] = None,
 ) -> None:
-    """Convert a transformers checkpoint to GGUF."""
+    """Convert a transformers checkpoint to GGUF.
+
+    A vision tower goes into a second file, whose name is mmproj- and then the model's.
+    """
     from gpullm.conversion import convert, recoding
     from gpullm.files.checkpoint import Checkpoint
 
@@ -62,11 +70,15 @@ def convert(
         checkpoint = Checkpoint(checkpoint_folder(source, progress))
     mix = mixes.pop() if mixes else convert.lossless_type(checkpoint)
     name = source.resolve().name if isinstance(source, Path) else source.repository.partition("/")[2]
-    path = outfile or Path(f"{name}-{mix}.gguf")
+    path = outfile or Path(f"mmproj-{name}-{tower_type(mix)}.gguf" if mmproj else f"{name}-{mix}.gguf")
     if path.suffix in CHECKPOINT_SUFFIXES and path.exists():
         raise ValueError(f"{path} is a file of a checkpoint, which would be lost; choose another name for the output")
+    settings = recoding.Options(threads, pure)
     with _writing(path) as progress:
-        convert.convert(checkpoint, path, mix, recoding.Options(threads, pure), progress)
+        (convert.convert_mmproj if mmproj else convert.convert)(checkpoint, path, mix, settings, progress)
+    if mmproj is None and checkpoint.has_vision_tower:
+        with _writing(beside := mmproj_of(path)) as progress:
+            convert.convert_mmproj(checkpoint, beside, mix, settings, progress)
 
 
 @options.with_option_groups

@@ -50,13 +50,32 @@ def reconvert(path: Path, convert: Callable[[], None], progress: Progress) -> No
 def convert_folder(folder: Path, output: Path, progress: Progress) -> None:
     """Convert a checkpoint to a file of the cache, whose name begins with the type."""
     from gpullm.conversion.convert import convert
-    from gpullm.conversion.recoding import Options
-    from gpullm.files.checkpoint import Checkpoint
 
-    try:
-        convert(Checkpoint(folder), output, mix_of(output), Options(), progress)
-    except OSError as error:
-        raise cannot_write(output, error) from None
+    _convert(convert, folder, output, mix_of(output), progress)
+
+
+def has_vision_tower(folder: Path) -> bool:
+    """Return whether a checkpoint has a vision tower. This reads only config.json.
+
+    Converting the tower may still be refused, with an error that names the setting.
+    """
+    from gpullm.files.checkpoint import ModelFolder
+
+    return ModelFolder(folder).has_vision_tower
+
+
+def mmproj_of(model: Path) -> Path:
+    """Return where the vision tower of a converted model is kept."""
+    return model.with_name(f"mmproj-{model.name}")
+
+
+def fetch_mmproj(model: Path, checkpoint: Callable[[], Path], progress: Progress) -> Path:
+    """Return the mmproj file of a converted model. If none is intact, convert the folder that `checkpoint` returns."""
+    from gpullm.conversion.convert import convert_mmproj
+
+    if not is_intact(path := mmproj_of(model), progress):
+        reconvert(path, lambda: _convert(convert_mmproj, checkpoint(), path, mix_of(model), progress), progress)
+    return path
 
 
 def folder_metadata(folder: Path) -> Metadata:
@@ -83,8 +102,8 @@ def short_digest(value: object) -> str:
 
 
 def with_manifest(path: Path) -> list[Path]:
-    """Return the files of a converted model."""
-    return [path, _manifest_path(path)]
+    """Return the files of a converted model, with those that its vision tower has once it is converted."""
+    return [file for one in (path, mmproj_of(path)) for file in (one, _manifest_path(one))]
 
 
 def own_bytes(file: Path) -> int:
@@ -103,6 +122,16 @@ def delete(files: Iterable[Path]) -> int:
         freed += own_bytes(file)
         file.unlink(missing_ok=True)
     return freed
+
+
+def _convert(convert: Callable[..., None], folder: Path, output: Path, mix: str, progress: Progress) -> None:
+    from gpullm.conversion.recoding import Options
+    from gpullm.files.checkpoint import Checkpoint
+
+    try:
+        convert(Checkpoint(folder), output, mix, Options(), progress)
+    except OSError as error:
+        raise cannot_write(output, error) from None
 
 
 def _verified(path: Path, progress: Progress) -> Metadata | None:

@@ -1,7 +1,7 @@
 """Conversion of a transformers checkpoint to a GGUF file that llama.cpp also reads, in chunks and without torch."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,10 @@ from gpullm.conversion.cached import FORMAT_VERSION
 from gpullm.conversion.families import family_of
 from gpullm.conversion.family import Family, Keys
 from gpullm.conversion.lazy_tensor import LazyTensor
-from gpullm.conversion.mixes import may_be_rounded
+from gpullm.conversion.mixes import may_be_rounded, tower_type
 from gpullm.conversion.recoding import Options, SourceTensor, write_mix
+from gpullm.conversion.tower import Tower
+from gpullm.conversion.towers import tower_of
 from gpullm.errors import Error, ModelError
 from gpullm.files import Metadata, writer
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
@@ -24,16 +26,22 @@ _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetit
 
 
 def convert(checkpoint: Checkpoint, output: Path, mix: str, options: Options, progress: Progress) -> None:
-    """Write a checkpoint as a GGUF file.
+    """Write a checkpoint's language model as a GGUF file.
 
     Matrices take their types from the mix, unless they come quantized. The rest is F32.
     """
     with _naming_errors(checkpoint):
         family = family_of(checkpoint)
-        metadata = _metadata(family)
-        entries = {key: writer.encoded(value) for key, value in metadata.items()}
-        sources = {name: _source(name, tensor, mix) for name, tensor in family.tensors(checkpoint).items()}
-    write_mix(output, mix, metadata, entries, sources, options, partial(progress, f"Converting to {mix}"))
+        write = _writer(_metadata(family), family.tensors(checkpoint), mix)
+    write(output, options, partial(progress, f"Converting to {mix}"))
+
+
+def convert_mmproj(checkpoint: Checkpoint, output: Path, mix: str, options: Options, progress: Progress) -> None:
+    """Write a checkpoint's vision tower as an mmproj file, in the type that goes with a model of this mix."""
+    with _naming_errors(checkpoint):
+        tower, mix = tower_of(checkpoint), tower_type(mix)
+        write = _writer(_mmproj_metadata(tower), tower.tensors(checkpoint), mix)
+    write(output, options, partial(progress, f"Converting the vision tower to {mix}"))
 
 
 def lossless_type(checkpoint: Checkpoint) -> str:
@@ -50,6 +58,15 @@ def converted_metadata(folder: ModelFolder) -> Metadata:
     """
     with _naming_errors(folder):
         return Metadata({key: _as_read(value) for key, value in _metadata(family_of(folder)).items()})
+
+
+def _writer(
+    metadata: Metadata, tensors: dict[str, LazyTensor], mix: str
+) -> Callable[[Path, Options, Callable[[int, int], object]], None]:
+    """Serialize the metadata, which may show a wrong entry, and return a function that writes the file."""
+    entries = {key: writer.encoded(value) for key, value in metadata.items()}
+    sources = {name: _source(name, tensor, mix) for name, tensor in tensors.items()}
+    return lambda output, options, report: write_mix(output, mix, metadata, entries, sources, options, report)
 
 
 def _as_read(value: object) -> object:
@@ -80,6 +97,15 @@ def _metadata(family: Family) -> Metadata:
         "tokenizer": family.tokenizer(),
         "gpullm": {"converter_version": FORMAT_VERSION},
     }
+    return _flattened(groups)
+
+
+def _mmproj_metadata(tower: Tower) -> Metadata:
+    general = {"architecture": "clip", "type": "mmproj", "name": tower.folder.name}
+    return _flattened({"general": general, "clip": tower.settings(), "gpullm": {"converter_version": FORMAT_VERSION}})
+
+
+def _flattened(groups: dict[str, Keys]) -> Metadata:
     keys = {f"{stem}.{key}": value for stem, group in groups.items() for key, value in group.items()}
     return Metadata({key: value for key, value in keys.items() if value is not None})
 

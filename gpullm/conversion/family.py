@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 Keys = dict[str, Any]
 """GGUF metadata. An `int` is stored as uint32 and a `float` as float32, and None is left out."""
 
-_TOWERS = r"visual\.|vision|audio|multi_modal_projector"
+_VISION_TOWER = r"visual\.|vision|multi_modal_projector|\.connector\."  # which goes into a file of its own
 _EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
 # transformers 5 keeps a layer's experts in one tensor, which `gguf` knows for only some architectures.
 _STACK = re.compile(r"\.experts\.(gate_up|gate|up|down)_proj(\.weight|\.bias|\.scale)?$")
@@ -191,10 +191,10 @@ class Family:
 
     def _wanted(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
         """Return the language model's tensors, named as if it stood alone, with each layer's experts stacked."""
-        skipped = {_TOWERS: "the vision and audio towers", **self.skipped}
+        skipped = {"audio": "the audio tower", **self.skipped}
         tensors, stacks = {}, defaultdict[str, dict[int, LazyTensor]](dict)
         for stored in checkpoint.shapes:
-            if re.search("|".join([self.redundant, *skipped]), stored):
+            if re.search("|".join([self.redundant, _VISION_TOWER, *skipped]), stored):
                 continue
             name = stored.replace("language_model.", "")
             tensor = self.stored(checkpoint, stored)

@@ -78,6 +78,22 @@ class LazyTensor:
         self.require(indexes.max() < self.shape[-1], f"at least {indexes.max() + 1} columns")
         return replace(self, shape=(*self.shape[:-1], len(indexes)), read=lambda rows: self.read(rows).take(indexes, 1))
 
+    def gather(self, indexes: np.ndarray) -> "LazyTensor":
+        """Select these rows. The result's leading axes are those of `indexes`."""
+        self.require(indexes.max() < self.rows, f"at least {indexes.max() + 1} rows")
+        flat = indexes.ravel()
+        return replace(self, shape=(*indexes.shape, self.shape[-1]), read=lambda rows: self.read(flat[rows]))
+
+    def unflattened(self, *sizes: int) -> "LazyTensor":
+        """Split the last axis into axes of these sizes."""
+        parts = math.prod(sizes[:-1])
+
+        def read(rows: np.ndarray) -> np.ndarray:
+            sources, places = np.unique(rows // parts, return_inverse=True)
+            return self.read(sources).reshape(-1, parts, sizes[-1])[places, rows % parts]
+
+        return replace(self, shape=(*self.shape[:-1], *sizes), read=read)
+
     def mapped(self, function: Callable[[np.ndarray], np.ndarray]) -> "LazyTensor":
         """Apply an element-wise function, in float32."""
         return replace(self, dtype="F32", read=lambda rows: function(self.read(rows).astype(np.float32)))

@@ -109,6 +109,9 @@ _NEVER_QUANTIZED = (
     r"altup|laurel|per_layer_model_proj",  # Gemma 3n
     r"sam\.(pos_embd|neck\.|net_)|a\.rvq\.codebook|mm\.a\.code_embd|^a\.gen\.wav\.quant\.",  # images and sound
 )
+# The tensors of a vision or audio tower, which Ollama keeps in the model's file, and those of them that a matmul reads.
+_TOWER = re.compile(r"(v|a|mm)\.")
+_TOWER_MATRIX = re.compile(r"(v\.(blk|deepstack)\..+|mm\.([0-9]+|model\.fc))\.weight")
 
 
 class TypeChoice(NamedTuple):
@@ -131,17 +134,25 @@ def file_type(mix: str) -> int:
     return gguf.LlamaFileType["ALL_F32" if mix == "F32" else f"MOSTLY_{mix}"].value
 
 
+def tower_type(mix: str) -> str:
+    """Return the type for a vision tower's matrices in a model of this mix. They get no fewer than eight bits."""
+    return mix if mix in quant.FLOAT_TYPES else "Q8_0"
+
+
 def choose_types(
     mix: str, shapes: Mapping[str, tuple[int, ...]], metadata: Metadata, *, pure: bool = False
 ) -> dict[str, TypeChoice]:
     """Choose a type for each tensor that a mix applies to. With `pure`, they all ask for its base type."""
     names = sorted((name for name in shapes if _is_weight_matrix(name, shapes[name])), key=_file_order)
+    in_tower = dict.fromkeys(filter(_TOWER.match, names), tower_type(mix))
+    names = [name for name in names if name not in in_tower]
     if pure or mix in quant.FLOAT_TYPES:
         wanted = dict.fromkeys(names, MIXES[mix].base)
     elif dense := MIXES[mix].dense:
         wanted = {name: MIXES[mix].base if re.search(r"_(ch)?exps\.", name) else dense for name in names}
     else:
         wanted = _wanted_types(mix, names, metadata)
+    wanted |= in_tower
     return {name: TypeChoice(_with_fallback(dtype, shapes[name][-1]), dtype) for name, dtype in wanted.items()}
 
 
@@ -180,6 +191,8 @@ def may_be_rounded(name: str, shape: tuple[int, ...]) -> bool:
 
 
 def _is_weight_matrix(name: str, shape: tuple[int, ...]) -> bool:
+    if _TOWER.match(name) and not (len(shape) == 2 and _TOWER_MATRIX.fullmatch(name)):
+        return False
     has_rows = any(size > 1 for size in shape[:-1])
     return has_rows and name.endswith("weight") and not re.search("|".join(_NEVER_QUANTIZED), name)
 

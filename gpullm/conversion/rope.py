@@ -1,11 +1,12 @@
 """The translation of config.json's RoPE settings, in their old and new spellings, to GGUF keys."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.errors import UnsupportedError
 from gpullm.files import Metadata
 from gpullm.graph.ops.rotary import yarn_magnitude
@@ -46,6 +47,10 @@ class RopeSettings:
         """Return how many of a head's dimensions RoPE rotates."""
         return int(head_size * self.given.positive("partial_rotary_factor", 1))
 
+    def sections(self, default: Sequence[int]) -> list[int]:
+        """Return how many pairs M-RoPE rotates by each of GGUF's four coordinates."""
+        return [*self.given.get("mrope_section", default), 0, 0, 0][:4]
+
     def keys(self) -> dict[str, Any]:
         """Return the `rope.*` keys for the base and the scaling."""
         scaling: dict[str, Any] = {}
@@ -83,3 +88,12 @@ class RopeSettings:
         if "truncate" in given:
             keys["yarn_truncate"] = given.flag("truncate", True)
         return keys
+
+
+def interleaved(tensor: LazyTensor, head_size: int) -> LazyTensor:
+    """Permute a Q or K projection, so that the rows that transformers rotates together are side by side.
+
+    Those are the rows `i` and `i + head_size / 2` of a head.
+    """
+    tensor.require(head_size % 2 == 0 and tensor.outputs % head_size == 0, f"heads of {head_size}")
+    return tensor.take(np.arange(tensor.outputs).reshape(-1, 2, head_size // 2).swapaxes(1, 2).ravel())

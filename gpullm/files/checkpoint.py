@@ -28,6 +28,11 @@ class ModelFolder:
         downloaded = _IN_HUB_CACHE.fullmatch(path.resolve().as_posix())
         self.name = downloaded[1] if downloaded else path.resolve().name
 
+    @property
+    def has_vision_tower(self) -> bool:
+        """Whether config.json describes a vision tower."""
+        return isinstance(self.config.get("vision_config"), dict)
+
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
         """Return a JSON file's object. A missing file that is not `required` gives an empty one."""
         path = self.path / name

@@ -29,7 +29,9 @@ class Gemma4(Family):
     architecture = "gemma4"
     model_types = {
         **dict.fromkeys(("gemma4", "gemma4_text"), _DEFAULTS | {"hidden_size_per_layer_input": 256}),
-        **dict.fromkeys(("gemma4_unified", "gemma4_unified_text"), _DEFAULTS),
+        **dict.fromkeys(
+            ("gemma4_unified", "gemma4_unified_text"), _DEFAULTS | {"use_bidirectional_attention": "vision"}
+        ),
     }
     fixed = {"hidden_activation": ["gelu_pytorch_tanh"], "use_bidirectional_attention": ["vision"]}
     aliases = {"top_k_experts": "num_experts_per_tok", "expert_intermediate_size": "moe_intermediate_size"}

@@ -1,9 +1,8 @@
-"""Converters for Llama, Mistral and Mixtral, and for Mistral 3 with or without its vision tower."""
-
-import numpy as np
+"""Converters for Llama, Mistral and Mixtral, and for the language models of Mistral 3, Idefics3 and SmolVLM."""
 
 from gpullm.conversion.family import Family, Keys
 from gpullm.conversion.lazy_tensor import LazyTensor
+from gpullm.conversion.rope import interleaved
 
 _MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
 
@@ -34,16 +33,26 @@ class Llama(Family):
 
     def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         if name.startswith(("attn_q.", "attn_k.")):
-            # transformers rotates row `i` of a head with row `i + size / 2`. GGUF's Llama wants them side by side.
-            size = self.head_size
-            tensor.require(size % 2 == 0 and tensor.outputs % size == 0, f"heads of {size}")
-            tensor = tensor.take(np.arange(tensor.outputs).reshape(-1, 2, size // 2).swapaxes(1, 2).ravel())
+            tensor = interleaved(tensor, self.head_size)
         return super().adapt(name, tensor)
 
     def finish(self, tensors: dict[str, LazyTensor]) -> None:
         super().finish(tensors)
         if self.rope.scaling == "llama3":
             tensors["rope_freqs.weight"] = LazyTensor.vector(self.rope.llama3_divisors(self.head_size))
+
+
+class Idefics3(Llama):
+    """The converter for the Llama inside Idefics3 and SmolVLM."""
+
+    model_types = {"idefics3": {}, "smolvlm": {}}
+    wraps = {
+        "llama": {  # their files leave out what equals these
+            **{"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32},
+            **{"max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
+        }
+    }
+    renames = {r"text_model\.": ""}
 
 
 class Mistral3(Llama):

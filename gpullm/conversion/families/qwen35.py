@@ -28,7 +28,7 @@ class Qwen35Base(Family):
             "attention.recurrent_layers": self.layers_of_type("linear_attention", interval),
             "full_attention_interval": interval,
             "rope.dimension_count": self.rope.rotary_dim(self.head_size),
-            "rope.dimension_sections": [*self.rope.given.get("mrope_section", (11, 11, 10)), 0, 0, 0][:4],
+            "rope.dimension_sections": self.rope.sections((11, 11, 10)),
         }
 
     def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
