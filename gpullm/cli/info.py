@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from itertools import groupby
 from math import prod
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.tables import format_size, print_table
 from gpullm.config import EngineConfig
 from gpullm.engine import DevicePlan, plan_model
-from gpullm.files import GgufFile, ModelFile
+from gpullm.errors import ModelError
+from gpullm.files import GgufFile, ModelFile, ProjectorFile
+from gpullm.files.mmproj_choice import projector_type
 from gpullm.models import load_model
-from gpullm.store import resolve
+from gpullm.store import LocalModel, Mmproj, find_mmproj, resolve
 from gpullm.tokenizers import Tokenizer
 
 _MAX_ENTRIES = 6
@@ -34,7 +37,7 @@ def info(
     """Show a model's metadata, and how it would fit in memory.
 
     The memory on each device is what `gpullm run` would use with the same options. No weights are read. If the model
-    cannot run or does not fit, the error follows the metadata.
+    cannot run or does not fit, the error follows the metadata. A vision projector's file (mmproj) may be given instead.
     """
     name, overrides, config = model.name(), model.overrides(), EngineConfig(**model.placement())
     with closing(backends.Devices(model.devices())) as chosen:
@@ -48,6 +51,11 @@ def info(
             rows = ((_printable(x.name), x.dtype, list(x.shape), format_size(x.size)) for x in file.tensors.values())
             _table(("Tensor", "Format", "Shape", "Size"), rows)
         _formats(file)
+        if metadata.get("general.architecture") == "clip":
+            print(f"A vision projector: {_projector(local.path)}. A model takes it with --mmproj.")
+            return
+        if found := find_mmproj(local):
+            print(f"Vision projector: {_found_projector(found, local)}\n")
         decoder = load_model(file)
         Tokenizer(metadata)  # which `run` could refuse too
         plan, *_ = plan_model(decoder, chosen, local.preset.under_config(config, decoder))
@@ -68,6 +76,23 @@ def devices() -> None:
             print(f"{found.name}: {found.description}")
             print(f"  memory: {format_size(found.free_bytes)} free of {format_size(found.total_bytes)}")
             print(f"  features: {' '.join(found.features) or 'none that the kernels use'}")
+
+
+def _found_projector(found: Mmproj, local: LocalModel) -> str:
+    if found.doubt or not found.path:
+        return found.doubt or f"{found.name}, which is fetched at the first image"
+    place = "inside the model" if found.path == local.path.absolute() else found.name
+    try:
+        return f"{place} ({_projector(found.path)})"
+    except ModelError as error:  # the model still runs on text
+        return str(error)
+
+
+def _projector(path: Path) -> str:
+    with closing(ProjectorFile(path)) as file:
+        size, metadata = sum(entry.size for entry in file.tensors.values()), file.metadata
+    kind, width = projector_type(metadata) or "none", metadata.integer("clip.vision.projection_dim", 0, minimum=0)
+    return f"type {_printable(kind)}, {format_size(size)}, for embeddings of {width:,} values"
 
 
 def _formats(file: GgufFile) -> None:

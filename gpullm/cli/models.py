@@ -51,8 +51,8 @@ def pull(
 ) -> None:
     """Download models from Hugging Face, or bring them up to date.
 
-    An interrupted download resumes, and unchanged files are not fetched again. Safetensors are converted. The name
-    under which each model is listed goes to standard output.
+    An interrupted download resumes, and unchanged files are not fetched again. Safetensors are converted, and a
+    vision model's projector comes too. The name under which each model is listed goes to standard output.
     """
     for name in models:
         with ProgressDisplay() as progress:

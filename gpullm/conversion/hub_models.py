@@ -1,9 +1,9 @@
 """The hub's models in gpullm's cache: fetching them, remembering what each name led to, and deleting them.
 
 A repository has the folder `gpullm-hub/models--OWNER--REPO`. Beside its downloads, `converted/` holds what was made of
-them, and `names/` a JSON record for each name, which lists the files that the name needs. A file is deleted with the
-last name that needs it. Release 0.1 kept a conversion as `models/OWNER--REPO/TYPE.gguf`, and for a download it kept, in
-`TYPE.path`, a path into the hub client's cache.
+them, and `names/` a JSON record for each name, which lists the files that the name needs, and the vision projectors
+that it could get. A file is deleted with the last name that needs it. Release 0.1 kept a conversion as
+`models/OWNER--REPO/TYPE.gguf`, and for a download it kept, in `TYPE.path`, a path into the hub client's cache.
 
 The hub's client is imported only for a download, so that a plain load starts quickly.
 """
@@ -14,7 +14,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,6 +22,7 @@ from gpullm.conversion import cached
 from gpullm.conversion.mixes import MIXES, canonical_mix
 from gpullm.errors import ModelError
 from gpullm.files.hub_choice import is_file_name, is_sidecar
+from gpullm.files.mmproj_choice import Choice
 from gpullm.progress import Progress
 from gpullm.storage import atomic_write, cache_root, cannot_write
 
@@ -76,6 +77,15 @@ class HubModel(NamedTuple):
     files: list[Path]  # all that it needs in gpullm's cache. The first says what the name means, and dates it.
     is_converted: bool
     commit: str | None = None
+    projectors: Choice | None = None  # the vision projectors that it may get, unless it has no record
+    mmproj_files: tuple[Path, ...] = ()  # those of `files` that are the downloaded projector and its blob
+
+    @property
+    def mmproj(self) -> Path | None:
+        """Its vision projector, once that has been downloaded or converted. One of an earlier commit is not it."""
+        snapshot = self.name.folder / "snapshots" / str(self.commit)
+        current = [file for file in self.mmproj_files if file.is_relative_to(snapshot)]
+        return next(filter(os.path.isfile, [cached.mmproj_of(self.path)] if self.is_converted else current), None)
 
 
 def locate(name: HubName, progress: Progress) -> Path:
@@ -85,7 +95,7 @@ def locate(name: HubName, progress: Progress) -> Path:
             return _fetch(name, repository, progress)
 
     def convert_again() -> None:
-        with _opened(name._replace(revision=model.commit or name.revision), progress) as repository:
+        with _opened_again(model, progress) as repository:
             cached.convert_folder(_download_checkpoint(repository)[0].parent, model.path, progress)
 
     if model.is_converted and not cached.is_current(model.path, progress):
@@ -113,6 +123,26 @@ def pull(name: HubName, progress: Progress) -> Path:
     """Bring a name up to date with the hub, and return its GGUF file. Unchanged files are not downloaded again."""
     with _opened(name, progress, needs_hub=True) as repository:
         return _fetch(name, repository, progress)
+
+
+def fetch_mmproj(model: HubModel, progress: Progress) -> Path:
+    """Return a model's vision projector, from the model's own commit. After the first time this needs no network."""
+    if model.is_converted:
+        return _converted_mmproj(model, progress)
+    if path := _still_recorded(model).mmproj:
+        return path
+    with _opened_again(model, progress) as repository:
+        model = _still_recorded(model)
+        assert model.projectors and model.projectors.is_certain
+        if not (file := next(filter(repository.has, model.projectors.files), None)):
+            raise ModelError(
+                f"the vision projector of {model.name} has not been downloaded, and the hub cannot provide it now: "
+                f"{repository.unreachable}"
+            )
+        files = _own_files(model.name, [path := repository.download(file)])
+        kept = [one for one in model.files[1:] if one not in model.mmproj_files]
+        _record(model._replace(files=kept, mmproj_files=tuple(files)))
+        return path
 
 
 def find(name: HubName) -> HubModel | None:
@@ -179,6 +209,11 @@ def _opened(name: HubName, progress: Progress, *, needs_hub: bool = False) -> It
         yield repository
 
 
+def _opened_again(model: HubModel, progress: Progress) -> AbstractContextManager["Repository"]:
+    """Open a model's repository at the commit that the model came from."""
+    return _opened(model.name._replace(revision=model.commit or model.name.revision), progress)
+
+
 @contextmanager
 def _locked(folder: Path, progress: Progress | None) -> Iterator[None]:
     """Keep other writers out of a repository's folder. Without `progress`, raise instead of waiting for one."""
@@ -198,17 +233,47 @@ def _locked(folder: Path, progress: Progress | None) -> Iterator[None]:
 
 def _fetch(name: HubName, repository: "Repository", progress: Progress) -> Path:
     """Download and convert what is missing, and make the name lead to the result."""
-    if files := [repository.download(file) for file in repository.gguf_files(name.tag)]:
+    if shards := repository.gguf_files(name.tag):
+        files = [repository.download(file) for file in shards]
         if not repository.unreachable:  # or it could not see all the choices, and the next load must ask again
-            _record(name, files[0], files, repository.commit)
+            projectors, earlier = repository.projectors(shards[0]), find(name)
+            # The projector's blob stays until the new commit's is fetched, which is often the same.
+            kept = earlier.mmproj_files if earlier and projectors.is_certain else ()
+            _record(HubModel(name, files[0], _own_files(name, files), False, repository.commit, projectors, kept))
         return files[0]
     mix, files = canonical_mix(name.tag or cached.DEFAULT_TYPE), _download_checkpoint(repository)
     contents = [(file.name, file.readlink().name if file.is_symlink() else str(file)) for file in files]
     path = name.folder / "converted" / cached.file_name(mix, contents)
     if not cached.is_current(path, progress):
         cached.reconvert(path, lambda: cached.convert_folder(files[0].parent, path, progress), progress)
-    _record(name, path, [*cached.with_manifest(path), *files], files[0].parent.name)
+    folder, needed = files[0].parent, _own_files(name, [*cached.with_manifest(path), *files])
+    projectors = Choice([cached.mmproj_of(path).name] if cached.has_vision_tower(folder) else [], is_certain=True)
+    _record(HubModel(name, path, needed, True, folder.name, projectors))
     return path
+
+
+def _converted_mmproj(model: HubModel, progress: Progress) -> Path:
+    def checkpoint() -> Path:
+        now = _still_recorded(model)
+        snapshot = now.name.folder / "snapshots" / str(now.commit)
+        files = [file for file in now.files if file.is_relative_to(snapshot)]
+        if not (any(_is_weights(file.name) for file in files) and all(map(Path.exists, files))):
+            return _download_checkpoint(writing.enter_context(_opened_again(model, progress)))[0].parent
+        try:
+            writing.enter_context(_locked(model.name.folder, progress))
+        except OSError as error:
+            raise cannot_write(model.name.folder, error) from None
+        return snapshot
+
+    with ExitStack() as writing:
+        return cached.fetch_mmproj(model.path, checkpoint, progress)
+
+
+def _still_recorded(model: HubModel) -> HubModel:
+    """Return a model's record as it is now. Raises if the name has come to mean other weights."""
+    if not (now := find(model.name)) or now.path != model.path:
+        raise ModelError(f"{model.name} was updated or removed after it was loaded; load it again to use its projector")
+    return now
 
 
 def _download_checkpoint(repository: "Repository") -> list[Path]:
@@ -232,26 +297,32 @@ def _record_path(name: HubName) -> Path:
     return name.folder / "names" / f"{cached.short_digest(tuple(name))}.json"
 
 
-def _record(name: HubName, path: Path, files: list[Path], commit: str | None) -> None:
-    """Make a name lead to these files, and delete what only its earlier meaning needed."""
-    folder, earlier = name.folder, _known(name)
+def _own_files(name: HubName, files: list[Path]) -> list[Path]:
+    """Return those of these files that are not in the hub client's cache, and then the blobs that they link to."""
+    files = [file for file in files if file.is_relative_to(name.folder)]
+    return files + [name.folder / "blobs" / file.readlink().name for file in files if file.is_symlink()]
+
+
+def _record(model: HubModel) -> None:
+    """Make a name lead to a model's files, and delete what only its earlier meaning needed."""
+    name, folder, earlier = model.name, model.name.folder, _known(model.name)
     if not os.access(folder, os.W_OK):  # a cache that was filled and then made read-only still serves
         return
-    files = [file for file in files if file.is_relative_to(folder)]  # the others are in the hub client's cache
-    files += [folder / "blobs" / file.readlink().name for file in files if file.is_symlink()]
     record = {
         "version": _RECORD_VERSION,
         "name": str(name),
-        "commit": commit,
-        "path": path.relative_to(folder).as_posix(),
-        "files": [file.relative_to(folder).as_posix() for file in files],
+        "commit": model.commit,
+        "path": model.path.relative_to(folder).as_posix(),
+        "files": [file.relative_to(folder).as_posix() for file in (*model.files, *model.mmproj_files)],
+        "projectors": model.projectors and model.projectors._asdict(),
+        "mmproj_files": [file.relative_to(folder).as_posix() for file in model.mmproj_files],
     }
     try:
         with atomic_write(_record_path(name)) as partial:
             partial.write_text(json.dumps(record))
     except OSError as error:
         raise cannot_write(_record_path(name), error) from None
-    _delete_unneeded(folder, [file for model in earlier for file in model.files])
+    _delete_unneeded(folder, [file for one in earlier for file in one.files])
 
 
 def _known(name: HubName) -> list[HubModel]:
@@ -266,7 +337,10 @@ def _read_record(file: Path) -> HubModel | None:
         is_inside = all(path.split("/")[0] in _PARTS and ".." not in path.split("/") for path in paths)
         if record["version"] == _RECORD_VERSION and name and is_inside:
             path, *files = (folder / path for path in paths)
-            return HubModel(name, path, [file, *files], path.parent == folder / "converted", record["commit"])
+            model = HubModel(name, path, [file, *files], path.parent == folder / "converted", record["commit"])
+            projectors = Choice(**record["projectors"]) if record.get("projectors") else None
+            downloaded = tuple(folder / path for path in record["files"] if path in record.get("mmproj_files", ()))
+            return model._replace(projectors=projectors, mmproj_files=downloaded)
     return None
 
 

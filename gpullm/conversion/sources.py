@@ -57,6 +57,17 @@ def checkpoint_folder(place: Path | HubName, progress: Progress) -> Path:
     return place
 
 
+def folder_mmproj(folder: Path, converted: Path, progress: Progress) -> Path:
+    """Return the vision projector that goes with a local checkpoint's conversion. It is converted at the first call."""
+
+    def unchanged_folder() -> Path:
+        if _conversion_path(folder, cached.mix_of(converted)) != converted:
+            raise ModelError(f"{folder} has changed since its model was loaded; load it again to use its vision tower")
+        return folder
+
+    return cached.fetch_mmproj(converted, unchanged_folder, progress)
+
+
 def folder_conversions() -> dict[str, Path]:
     """Return the cached conversions of local checkpoints, each by a name that does not reveal its source."""
     paths = sorted((cache_root() / "models").glob("folder-*/*.gguf"))
@@ -82,13 +93,17 @@ def _require_config(folder: Path) -> None:
         raise ModelError(f"{folder}: a folder without config.json is not a model{hint}")
 
 
-def _from_folder(folder: Path, quantization: str | None, progress: Progress) -> Path:
+def _conversion_path(folder: Path, mix: str) -> Path:
+    """Return where the cache keeps the conversion of a checkpoint as its files are now."""
     _require_config(folder)
     found = [*folder.iterdir(), *folder.glob("*Pooling/config.json")]
     files = sorted(path for path in found if path.suffix in CHECKPOINT_SUFFIXES and path.exists())
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
-    name = cached.file_name(canonical_mix(quantization or cached.DEFAULT_TYPE), stamps)
-    converted = cache_root() / "models" / f"folder-{cached.short_digest(folder.resolve())}" / name
+    return cache_root() / "models" / f"folder-{cached.short_digest(folder.resolve())}" / cached.file_name(mix, stamps)
+
+
+def _from_folder(folder: Path, quantization: str | None, progress: Progress) -> Path:
+    converted = _conversion_path(folder, canonical_mix(quantization or cached.DEFAULT_TYPE))
     if not cached.is_current(converted, progress):
         cached.reconvert(converted, lambda: cached.convert_folder(folder, converted, progress), progress)
         cached.delete(file for old in _versions(converted) - {converted} for file in cached.with_manifest(old))

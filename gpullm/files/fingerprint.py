@@ -45,7 +45,7 @@ def weights_digest(file: GgufFile, progress: Progress = no_progress, threads: in
     That takes one pass over the file, so the cache remembers it for as long as the file's inode, size and times stay.
     """
     stamps = [[one.st_dev, one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns] for one in file.statuses]
-    memo = cache_root() / "digests" / "{}-{}.json".format(*stamps[0])
+    memo = cache_root() / "digests" / "{1}-{2}{0}.json".format(file.part, *stamps[0])
     with suppress(OSError, ValueError, TypeError):
         version, known_stamps, digest = json.loads(memo.read_bytes())
         if (version, known_stamps) == (_MEMO_VERSION, stamps):

@@ -23,7 +23,7 @@ from huggingface_hub.utils import build_hf_headers
 from tqdm import tqdm
 
 from gpullm.errors import ModelError
-from gpullm.files import hub_choice
+from gpullm.files import hub_choice, mmproj_choice
 from gpullm.progress import Progress, track
 from gpullm.storage import atomic_write, cannot_write
 
@@ -71,6 +71,14 @@ class Repository:
         holder = "the hub's cache has only" if self.unreachable else "it has"
         found = ", ".join(models) or ("no GGUF files" if is_named else "neither GGUF files nor safetensors")
         raise ModelError(f"{self.name} has no {tag or 'default'} model; {holder} {found}")
+
+    def projectors(self, model: str) -> mmproj_choice.Choice:
+        """Return the vision projectors that may belong to one of the GGUF files."""
+        return mmproj_choice.choose_published(model, self._files)
+
+    def has(self, file: str) -> bool:
+        """Return whether a file can be had, which without the hub means that it is cached."""
+        return file in self._files
 
     def checkpoint_files(self) -> list[str]:
         """Return the files that conversion needs besides config.json, or none if there are no safetensors."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import gguf
 import numpy as np
 
 from gpullm.errors import UnsupportedError
@@ -13,6 +14,9 @@ from gpullm.files.header import TensorEntry
 
 Keys = dict[str, Any]
 Tensors = Mapping[str, TensorEntry]
+
+IMAGE_KEYS = "rope.dimension_sections", "n_deepstack_layers"
+"""The keys that `translate` may add and that change nothing for text."""
 
 _KEY_NAMES = {
     "rope.global.freq_base": "rope.freq_base",
@@ -40,6 +44,7 @@ _GEMMA3_OLLAMA_KEYS = (
     *("gemma3.rope.global.freq_base", "gemma3.rope.local.freq_base", "gemma3.mm.tokens_per_image"),
     *("gemma3.vision.block_count", "tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"),
 )
+_GEMMA3_IMAGE_TOKENS = "<start_of_image>", "<end_of_image>"
 _GEMMA3_TEMPLATE = """\
 {{- bos_token }}
 {%- set system = messages[0].content ~ '\\n\\n' if messages[0].role == 'system' else '' %}
@@ -114,6 +119,15 @@ def _complete_gemma3(keys: Keys, tensors: Tensors) -> None:
     if embedding := tensors.get("token_embd.weight"):  # which has no row for the token of an image
         arrays = (key for key in _TOKEN_ARRAYS if isinstance(keys.get(key), tuple | np.ndarray))
         keys |= {key: keys[key][: embedding.shape[0]] for key in arrays}
+    _mark_as_control(keys, _GEMMA3_IMAGE_TOKENS)
+
+
+def _mark_as_control(keys: Keys, tokens: tuple[str, ...]) -> None:
+    """Make these special tokens. Ollama stores them as ordinary ones, since it inserts them by their ids."""
+    texts, types = keys.get("tokenizer.ggml.tokens"), keys.get("tokenizer.ggml.token_type")
+    if isinstance(texts, tuple) and isinstance(types, np.ndarray) and len(types) == len(texts):
+        keys["tokenizer.ggml.token_type"] = types = types.copy()
+        types[[texts.index(token) for token in tokens if token in texts]] = gguf.TokenType.CONTROL
 
 
 def _complete_gemma4(keys: Keys, tensors: Tensors) -> None:
@@ -126,11 +140,36 @@ def _complete_qwen35(keys: Keys, tensors: Tensors) -> None:
     stem = f"{keys['general.architecture']}.attention"
     if isinstance(heads := keys.get(f"{stem}.head_count_kv"), np.ndarray) and not heads.all():
         keys.setdefault(f"{stem}.recurrent_layers", heads == 0)
+    _complete_mrope(keys, (11, 11, 10) if any(name.startswith("v.") for name in tensors) else ())
+
+
+def _complete_qwen3vl(keys: Keys, tensors: Tensors) -> None:
+    architecture = keys["general.architecture"]
+    _complete_mrope(keys, (24, 20, 20))
+    if isinstance(mergers := keys.get(f"{architecture}.vision.deepstack_visual_indexes"), np.ndarray):
+        keys.setdefault(f"{architecture}.n_deepstack_layers", len(mergers))
+    if (gates := tensors.get("blk.0.ffn_gate_exps.weight")) and len(gates.shape) == 3:
+        keys.setdefault(f"{architecture}.expert_feed_forward_length", gates.shape[1])
+    if _is_one_of(keys, "tokenizer.ggml.pre", "default"):
+        keys["tokenizer.ggml.pre"] = "qwen2"
+
+
+def _complete_mrope(keys: Keys, published: tuple[int, ...]) -> None:
+    """Give M-RoPE four sections under the usual key. A file that states none has those of the `published` models."""
+    stem = keys["general.architecture"]
+    stated = (keys.get(f"{stem}.{key}") for key in ("rope.dimension_sections", "rope.mrope_section", "mrope_sections"))
+    sections = next((one for one in stated if isinstance(one, np.ndarray) and one.size), np.array(published, np.int32))
+    if sections.size == 3:
+        sections = np.pad(sections, (0, 1))
+    if sections.size:
+        keys[f"{stem}.rope.dimension_sections"] = sections
 
 
 _COMPLETIONS: dict[str, Callable[[Keys, Tensors], None]] = {
     "gemma3": _complete_gemma3,
     "gemma4": _complete_gemma4,
+    "qwen3vl": _complete_qwen3vl,
+    "qwen3vlmoe": _complete_qwen3vl,
     "qwen35": _complete_qwen35,
     "qwen35moe": _complete_qwen35,
 }

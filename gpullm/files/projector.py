@@ -1,16 +1,76 @@
-"""A vision projector on disk: llama.cpp's mmproj file."""
+"""A vision projector on disk: llama.cpp's mmproj file, or the vision tower inside a model of Ollama's."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 
+import numpy as np
+
+from gpullm import quant
 from gpullm.errors import ModelError
+from gpullm.files.header import TensorEntry
+from gpullm.files.metadata import Metadata
+from gpullm.files.ollama_vision import Tower, has_tower
 from gpullm.files.reader import GgufFile
 
 
 class ProjectorFile(GgufFile):
-    """A vision projector, with the keys and tensor names of llama.cpp's mmproj files."""
+    """A vision projector, with the keys, tensor names and layouts that llama.cpp's converter writes today."""
 
     def __init__(self, path: Path, *, is_mapped: bool = True) -> None:
         super().__init__(path, is_mapped=is_mapped)
-        if self.metadata.get("general.architecture") != "clip":
+        self._tower: Tower | None = None
+        try:
+            self._translate()
+        except ModelError as error:
             self.close()
-            raise ModelError(f"{path} is not a vision projector (an mmproj file)")
+            raise ModelError(f"{path}: {error}") from None
+
+    def data(self, name: str) -> np.ndarray:
+        return self._tower.data(self._tower.tensors[name]) if self._tower else super().data(name)
+
+    @contextmanager
+    def reading(self, name: str, start: int, stop: int) -> Iterator[np.ndarray]:
+        if self._tower and callable(self._tower.tensors[name].source):
+            yield self.data(name).ravel()[start:stop]
+        else:
+            with super().reading(name, start, stop) as data:
+                yield data
+
+    def _translate(self) -> None:
+        if has_tower(self):
+            self._tower = tower = Tower(copy(self))  # which keeps the stored names
+            self.part = "vision"
+            self.metadata, self.tensors = (
+                Metadata(tower.keys),
+                {
+                    name: self.tensors[source]
+                    if isinstance(source, str)
+                    else TensorEntry(name, dtype, shape, 0, quant.storage_bytes(dtype, shape))
+                    for name, (dtype, shape, source) in tower.tensors.items()
+                },
+            )
+        elif (architecture := self.metadata.text("general.architecture", "")) != "clip":
+            raise ModelError(
+                f"not a vision projector (an mmproj file), but a file of the architecture {architecture!r:.80}, "
+                "without a vision tower that gpullm reads"
+            )
+        elif not self.metadata.flag("clip.has_vision_encoder", True):
+            raise ModelError("this projector has no vision encoder")
+        else:
+            self._unswap_feed_forwards()
+
+    def _unswap_feed_forwards(self) -> None:
+        """Exchange `ffn_up` and `ffn_down` in an early file, whose converter had them the wrong way round."""
+        down = self.tensors.get("v.blk.0.ffn_down.weight")
+        if (
+            down
+            and down.shape[-1] == self.metadata.integer("clip.vision.embedding_length", 0, minimum=0) != down.shape[0]
+        ):
+            self.tensors = {_swapped(name): entry for name, entry in self.tensors.items()}
+
+
+def _swapped(name: str) -> str:
+    pair = (".ffn_up.", ".ffn_down.") if ".ffn_up." in name else (".ffn_down.", ".ffn_up.")
+    return name.replace(*pair) if name.startswith("v.blk.") else name

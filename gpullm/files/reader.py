@@ -13,7 +13,7 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files.header import IncompleteHeaderError, TensorEntry, parse, stored_values
 from gpullm.files.input_file import InputFile
 from gpullm.files.metadata import Metadata
-from gpullm.files.ollama import translate
+from gpullm.files.ollama import IMAGE_KEYS, translate
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>[0-9]{5})-of-(?P<count>[0-9]{5})\.gguf", re.DOTALL)
 
@@ -22,6 +22,8 @@ _USUAL_HEADER_BYTES = 16 << 20
 
 class GgufFile:
     """A GGUF file as it is stored, opened by any of its shards. `is_mapped` is as for an `InputFile`."""
+
+    part = ""  # a name for its tensors, if they are only some of the file's
 
     def __init__(self, path: Path, *, is_mapped: bool = True) -> None:
         shards = [_Shard(path, is_mapped)]
@@ -79,7 +81,8 @@ class ModelFile(GgufFile):
         overrides = overrides or {}
         self.new_keys = overrides.keys() - keys.keys()  # overrides that replace nothing
         stem = f"{keys.get('general.architecture')}."
-        self.has_translated_settings = any(key.startswith(stem) for key in keys.keys() ^ self.metadata.keys())
+        changed = (keys.keys() ^ self.metadata.keys()) - {stem + key for key in IMAGE_KEYS}
+        self.has_translated_settings = any(key.startswith(stem) for key in changed)
         self.stored_metadata, self.metadata = self.metadata.overridden(overrides), Metadata(keys).overridden(overrides)
 
 

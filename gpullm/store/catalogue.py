@@ -4,6 +4,7 @@ A name means the first of these that it can: a local path, a model in gpullm's c
 model on the hub.
 """
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -13,12 +14,16 @@ from pathlib import Path
 from gpullm.arguments import require_text
 from gpullm.conversion import cached, hub_models, sources
 from gpullm.conversion.hub_models import HubModel, HubName
-from gpullm.errors import ModelError
+from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, Metadata, ModelFile
+from gpullm.files.mmproj_choice import is_mmproj
 from gpullm.progress import Progress, no_progress
 from gpullm.storage import user_path
 from gpullm.store import modelfile, ollama
 from gpullm.store.local_model import LocalModel, describe
+from gpullm.store.mmproj import find_mmproj
+
+logger = logging.getLogger(__name__)
 
 _MAX_MODELFILES = 16  # in one chain of FROM lines
 
@@ -67,13 +72,21 @@ def read_metadata(model: str, progress: Progress) -> Metadata:
 
 
 def pull(name: str, progress: Progress = no_progress, revision: str | None = None) -> LocalModel:
-    """Download a model from the hub, or bring it up to date. The name is never taken for a local path."""
+    """Download a model and its vision projector from the hub, or bring them up to date. The name is never a path."""
     if not (parsed := HubName.parse(name, revision)):
         raise ModelError(
             f"{name} is not a name on Hugging Face, such as owner/repo or owner/repo:Q4_K_M. "
             "A model of Ollama's library loads once Ollama has pulled it."
         )
-    return _from_hub(parsed, hub_models.pull(parsed, progress))
+    model = _from_hub(parsed, hub_models.pull(parsed, progress))
+    if (projector := find_mmproj(model)) and projector.doubt:
+        logger.warning("%s", projector.doubt)
+    elif projector:
+        try:
+            projector.fetch(progress)
+        except UnsupportedError as error:
+            logger.warning("%s runs without images: %s", model.name, error)
+    return _from_hub(parsed, model.path)
 
 
 def remove(name: str) -> int:
@@ -102,7 +115,9 @@ def _resolve(model: str | os.PathLike[str], progress: Progress, depth: int) -> L
     if isinstance(place, HubName):
         return _from_hub(place, path)
     try:
-        return describe(os.fspath(model), path, "gpullm" if place.is_dir() else "user")
+        if place.is_dir():
+            return replace(_conversion(os.fspath(model), path), source=place.absolute())
+        return describe(os.fspath(model), path, "user")
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from None
 
@@ -114,7 +129,7 @@ def _by_name(model: str | os.PathLike[str]) -> LocalModel | None:
     if _is_cached(model):
         return None
     path = sources.folder_conversions().get(model)
-    found = describe(model, path, "gpullm") if path else ollama.find(model)
+    found = _conversion(model, path) if path else ollama.find(model)
     if path and not cached.is_intact(path, no_progress):
         raise ModelError(f"{path} is damaged; load the folder that it was converted from")
     if not found and not HubName.parse(model) and ollama.is_name(model) and not model.endswith(".gguf"):
@@ -132,13 +147,18 @@ def _from_modelfile(path: Path, progress: Progress, depth: int) -> LocalModel:
         raise ModelError(f"{path}: its FROM leads back to itself, or through more than {_MAX_MODELFILES} Modelfiles")
     names, preset = modelfile.read(path)
     places = [_beside(path, name) for name in names]
-    if len(places) > 1 and len(places := [place for place in places if not _is_projector(place)]) != 1:
+    projectors = list(filter(_is_projector, places)) if len(places) > 1 else []
+    if len(places := [place for place in places if place not in projectors]) != 1:
         raise ModelError(f"{path}: its FROM lines must name one model, and they name {len(places)}")
+    if len(projectors) > 1:
+        raise ModelError(f"{path}: its FROM lines may name one vision projector, and they name {len(projectors)}")
     try:
         base = _resolve(places[0], progress, depth + 1)
     except ModelError as error:
         raise error if depth else ModelError(f"{path}: FROM {error}") from None
-    return describe(str(path), base.path, "user", path, preset.over(base.preset))
+    projector = next((one.absolute() if isinstance(one, Path) else one for one in projectors), base.mmproj)
+    found = describe(str(path), base.path, "user", path)
+    return replace(found, preset=preset.over(base.preset), source=base.source, mmproj=projector)
 
 
 def _beside(path: Path, name: str) -> str | Path:
@@ -149,7 +169,9 @@ def _beside(path: Path, name: str) -> str | Path:
 
 
 def _is_projector(place: str | Path) -> bool:
-    if isinstance(place, str) or not place.is_file():
+    if isinstance(place, str):
+        return is_mmproj(place.partition(":")[2])
+    if not place.is_file():
         return False
     with closing(GgufFile(place)) as file:
         return file.metadata.get("general.architecture") == "clip"
@@ -161,7 +183,11 @@ def _from_hub(name: HubName, path: Path) -> LocalModel:
 
 
 def _listed(model: HubModel) -> LocalModel:
-    return describe(str(model.name), model.path, "gpullm", model.files[0])
+    return replace(describe(name := str(model.name), model.path, "gpullm", model.files[0], model.mmproj), source=name)
+
+
+def _conversion(name: str, path: Path) -> LocalModel:
+    return describe(name, path, "gpullm", projector=cached.mmproj_of(path))
 
 
 def _cached_models() -> Iterator[LocalModel]:
@@ -170,4 +196,4 @@ def _cached_models() -> Iterator[LocalModel]:
             yield _listed(model)
     for name, path in sources.folder_conversions().items():
         with suppress(OSError):
-            yield describe(name, path, "gpullm")
+            yield _conversion(name, path)

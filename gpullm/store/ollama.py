@@ -9,6 +9,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -86,7 +87,9 @@ def _read(manifest: Path) -> LocalModel:
         if not layers["model"] or config.get("model_format", "") not in ("", "gguf"):
             kind = "runs on another server" if config.get("remote_host") else "has no GGUF file"
             raise UnsupportedError(f"Ollama's {name} {kind}")
-        return describe(name, layers["model"][-1], "ollama", manifest, _preset(layers, config))
+        projector = next(iter(layers["projector"]), None)
+        found = describe(name, layers["model"][-1], "ollama", manifest, projector)
+        return replace(found, preset=_preset(layers, config), mmproj=projector)
     except OSError as error:
         raise ModelError(f"Ollama's {name}: cannot read {error.filename}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
