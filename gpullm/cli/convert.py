@@ -1,9 +1,10 @@
 """The commands that write a GGUF file: `gpullm convert` from a checkpoint, and `gpullm quantize` from another one."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -17,7 +18,8 @@ from gpullm.cli.progress import ProgressDisplay
 from gpullm.conversion.cached import mmproj_of
 from gpullm.conversion.mixes import MIXES, canonical_mix, tower_type
 from gpullm.conversion.sources import CHECKPOINT_SUFFIXES, checkpoint_folder, local_path, parse_name
-from gpullm.errors import ModelError
+from gpullm.errors import Error, ModelError
+from gpullm.files import ProjectorFile
 from gpullm.files.reader import SHARD_NAME
 from gpullm.storage import user_path
 
@@ -73,11 +75,17 @@ def convert(
     path = outfile or Path(f"mmproj-{name}-{tower_type(mix)}.gguf" if mmproj else f"{name}-{mix}.gguf")
     if path.suffix in CHECKPOINT_SUFFIXES and path.exists():
         raise ValueError(f"{path} is a file of a checkpoint, which would be lost; choose another name for the output")
-    settings = recoding.Options(threads, pure)
+    settings, beside = recoding.Options(threads, pure), mmproj_of(path)
+    writes_both = mmproj is None and checkpoint.has_vision_tower
+    if writes_both and (obstacle := convert.mmproj_obstacle(checkpoint)):
+        logger.warning("writing no mmproj file, so the model will read only text: %s", obstacle)
+        writes_both = False
+    if writes_both and os.path.lexists(beside) and not _is_conversion_of(beside, checkpoint.name):
+        raise ValueError(f"{beside} would be lost; move it, choose another name for the output, or pass --no-mmproj")
     with _writing(path) as progress:
         (convert.convert_mmproj if mmproj else convert.convert)(checkpoint, path, mix, settings, progress)
-    if mmproj is None and checkpoint.has_vision_tower:
-        with _writing(beside := mmproj_of(path)) as progress:
+    if writes_both:
+        with _writing(beside) as progress:
             convert.convert_mmproj(checkpoint, beside, mix, settings, progress)
 
 
@@ -131,6 +139,13 @@ def _default_output(source: store.LocalModel, mix: str) -> Path:
     stem = shard["stem"] if (shard := SHARD_NAME.fullmatch(model.name)) else model.name.removesuffix(".gguf")
     name = re.sub(rf"[-.]({'|'.join(MIXES)})$", "", stem, flags=re.IGNORECASE)
     return model.parent / f"{name}-{mix}.gguf"
+
+
+def _is_conversion_of(path: Path, name: str) -> bool:
+    """Return whether a file is an mmproj that gpullm made from a checkpoint of this name."""
+    with suppress(Error), closing(ProjectorFile(path)) as file:
+        return "gpullm.converter_version" in file.metadata and file.metadata.get("general.name") == name
+    return False
 
 
 def _check_output(output: Path) -> None:

@@ -49,19 +49,17 @@ def reconvert(path: Path, convert: Callable[[], None], progress: Progress) -> No
 
 def convert_folder(folder: Path, output: Path, progress: Progress) -> None:
     """Convert a checkpoint to a file of the cache, whose name begins with the type."""
-    from gpullm.conversion.convert import convert
-
-    _convert(convert, folder, output, mix_of(output), progress)
+    _convert(folder, output, mix_of(output), progress, is_mmproj=False)
 
 
 def has_vision_tower(folder: Path) -> bool:
-    """Return whether a checkpoint has a vision tower. This reads only config.json.
+    """Return whether a checkpoint has a vision tower and the settings of its processor. This reads only config.json.
 
     Converting the tower may still be refused, with an error that names the setting.
     """
     from gpullm.files.checkpoint import ModelFolder
 
-    return ModelFolder(folder).has_vision_tower
+    return any(folder.glob("*processor_config.json")) and ModelFolder(folder).has_vision_tower
 
 
 def mmproj_of(model: Path) -> Path:
@@ -71,10 +69,8 @@ def mmproj_of(model: Path) -> Path:
 
 def fetch_mmproj(model: Path, checkpoint: Callable[[], Path], progress: Progress) -> Path:
     """Return the mmproj file of a converted model. If none is intact, convert the folder that `checkpoint` returns."""
-    from gpullm.conversion.convert import convert_mmproj
-
     if not is_intact(path := mmproj_of(model), progress):
-        reconvert(path, lambda: _convert(convert_mmproj, checkpoint(), path, mix_of(model), progress), progress)
+        reconvert(path, lambda: _convert(checkpoint(), path, mix_of(model), progress, is_mmproj=True), progress)
     return path
 
 
@@ -124,12 +120,13 @@ def delete(files: Iterable[Path]) -> int:
     return freed
 
 
-def _convert(convert: Callable[..., None], folder: Path, output: Path, mix: str, progress: Progress) -> None:
+def _convert(folder: Path, output: Path, mix: str, progress: Progress, *, is_mmproj: bool) -> None:
+    from gpullm.conversion.convert import convert, convert_mmproj
     from gpullm.conversion.recoding import Options
     from gpullm.files.checkpoint import Checkpoint
 
     try:
-        convert(Checkpoint(folder), output, mix, Options(), progress)
+        (convert_mmproj if is_mmproj else convert)(Checkpoint(folder), output, mix, Options(), progress)
     except OSError as error:
         raise cannot_write(output, error) from None
 

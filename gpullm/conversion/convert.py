@@ -1,7 +1,7 @@
 """Conversion of a transformers checkpoint to a GGUF file that llama.cpp also reads, in chunks and without torch."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,12 +15,13 @@ from gpullm.conversion.family import Family, Keys
 from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.conversion.mixes import may_be_rounded, tower_type
 from gpullm.conversion.recoding import Options, SourceTensor, write_mix
-from gpullm.conversion.tower import Tower
 from gpullm.conversion.towers import tower_of
 from gpullm.errors import Error, ModelError
 from gpullm.files import Metadata, writer
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
 from gpullm.progress import Progress
+
+_Contents = tuple[Metadata, writer.Entries, dict[str, SourceTensor]]
 
 _SAMPLING = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 
@@ -32,16 +33,23 @@ def convert(checkpoint: Checkpoint, output: Path, mix: str, options: Options, pr
     """
     with _naming_errors(checkpoint):
         family = family_of(checkpoint)
-        write = _writer(_metadata(family), family.tensors(checkpoint), mix)
-    write(output, options, partial(progress, f"Converting to {mix}"))
+        contents = _contents(_metadata(family), family.tensors(checkpoint), mix)
+    write_mix(output, mix, *contents, options, partial(progress, f"Converting to {mix}"))
 
 
 def convert_mmproj(checkpoint: Checkpoint, output: Path, mix: str, options: Options, progress: Progress) -> None:
     """Write a checkpoint's vision tower as an mmproj file, in the type that goes with a model of this mix."""
-    with _naming_errors(checkpoint):
-        tower, mix = tower_of(checkpoint), tower_type(mix)
-        write = _writer(_mmproj_metadata(tower), tower.tensors(checkpoint), mix)
-    write(output, options, partial(progress, f"Converting the vision tower to {mix}"))
+    contents = _mmproj_contents(checkpoint, mix := tower_type(mix))
+    write_mix(output, mix, *contents, options, partial(progress, f"Converting the vision tower to {mix}"))
+
+
+def mmproj_obstacle(checkpoint: Checkpoint) -> Error | None:
+    """Return why a checkpoint's vision tower cannot be converted, or None if it can."""
+    try:
+        _mmproj_contents(checkpoint, "F32")
+    except Error as error:
+        return error
+    return None
 
 
 def lossless_type(checkpoint: Checkpoint) -> str:
@@ -60,13 +68,15 @@ def converted_metadata(folder: ModelFolder) -> Metadata:
         return Metadata({key: _as_read(value) for key, value in _metadata(family_of(folder)).items()})
 
 
-def _writer(
-    metadata: Metadata, tensors: dict[str, LazyTensor], mix: str
-) -> Callable[[Path, Options, Callable[[int, int], object]], None]:
-    """Serialize the metadata, which may show a wrong entry, and return a function that writes the file."""
+def _contents(metadata: Metadata, tensors: dict[str, LazyTensor], mix: str) -> _Contents:
     entries = {key: writer.encoded(value) for key, value in metadata.items()}
-    sources = {name: _source(name, tensor, mix) for name, tensor in tensors.items()}
-    return lambda output, options, report: write_mix(output, mix, metadata, entries, sources, options, report)
+    return metadata, entries, {name: _source(name, tensor, mix) for name, tensor in tensors.items()}
+
+
+def _mmproj_contents(checkpoint: Checkpoint, mix: str) -> _Contents:
+    with _naming_errors(checkpoint):
+        tower, general = tower_of(checkpoint), {"architecture": "clip", "type": "mmproj", "name": checkpoint.name}
+        return _contents(_flattened({"general": general, "clip": tower.settings()}), tower.tensors(checkpoint), mix)
 
 
 def _as_read(value: object) -> object:
@@ -95,17 +105,13 @@ def _metadata(family: Family) -> Metadata:
             key: np.array(value) if isinstance(value, list) else value for key, value in family.settings().items()
         },
         "tokenizer": family.tokenizer(),
-        "gpullm": {"converter_version": FORMAT_VERSION},
     }
     return _flattened(groups)
 
 
-def _mmproj_metadata(tower: Tower) -> Metadata:
-    general = {"architecture": "clip", "type": "mmproj", "name": tower.folder.name}
-    return _flattened({"general": general, "clip": tower.settings(), "gpullm": {"converter_version": FORMAT_VERSION}})
-
-
 def _flattened(groups: dict[str, Keys]) -> Metadata:
+    """Return groups of keys, each under its prefix, and the converter's version."""
+    groups = groups | {"gpullm": {"converter_version": FORMAT_VERSION}}
     keys = {f"{stem}.{key}": value for stem, group in groups.items() for key, value in group.items()}
     return Metadata({key: value for key, value in keys.items() if value is not None})
 

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from gpullm import quant
+from gpullm.conversion.mixes import tower_type
 from gpullm.conversion.recoding import Options, SourceTensor, write_mix
+from gpullm.errors import UnsupportedError
 from gpullm.files import GgufFile
 from gpullm.progress import Progress
 
@@ -18,6 +20,8 @@ def quantize(model: Path, output: Path, mix: str, options: Options, progress: Pr
     file = GgufFile(model)
     if output.exists() and any(map(output.samefile, file.paths)):
         raise ValueError(f"{output} is the input, which would be lost; choose another name for the output")
+    if file.metadata.get("general.architecture") == "clip" and mix != tower_type(mix):
+        raise UnsupportedError(f"{model} is an mmproj file, which can be Q8_0, F16, BF16 or F32, but not {mix}")
     entries = {key: value for key, value in file.entries().items() if key not in _SPLIT_KEYS}
     sources = {
         name: SourceTensor(entry.dtype, entry.shape, partial(_read_rows, file, name))

@@ -57,7 +57,7 @@ class Tower:
         """The image processor's settings, from the file that transformers prefers."""
         given = self.folder.json("processor_config.json", required=False).get("image_processor")
         if not (given := given or self.folder.json("preprocessor_config.json", required=False)):
-            raise ModelError("there is no preprocessor_config.json; transformers writes one with the image processor")
+            raise ModelError("there is no preprocessor_config.json; transformers saves one with the processor")
         processor = _over(self.processor_defaults, given)
         for key in ("do_resize", "do_rescale"):
             self.require(processor, key, True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,9 +13,12 @@ import torch
 
 from bench.synthetic import finish
 from gpullm.conversion import locate
+from gpullm.files import GgufFile
 from gpullm.progress import no_progress
 from tests.checkpoints import save_checkpoint
 from tests.comparing import relative_error
+from tests.conversion.cases import edit_json
+from tests.vision import checkpoints
 
 SHAPES = {
     "token_embd.weight": (70, 256),
@@ -214,3 +218,65 @@ def test_yarn_is_written_under_llama_cpps_keys(gpullm):
         "yarn_attn_factor": 1.5,
         "yarn_beta_fast": 16.0,
     }
+
+
+@pytest.fixture(scope="module")
+def saved_with_tower(tmp_path_factory):
+    checkpoints.CASES["idefics3"].save(folder := tmp_path_factory.mktemp("tower") / "tiny")
+    return folder
+
+
+@pytest.fixture
+def with_tower(saved_with_tower):
+    return shutil.copytree(saved_with_tower, Path("tiny"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "written"),
+    [
+        ("", {"tiny-F32.gguf": "llama", "mmproj-tiny-F32.gguf": "clip"}),
+        ("--outtype Q4_0 -o new/a.gguf", {"new/a.gguf": "llama", "new/mmproj-a.gguf": "clip"}),
+        ("--no-mmproj", {"tiny-F32.gguf": "llama"}),
+        ("--mmproj --outtype Q4_0", {"mmproj-tiny-Q8_0.gguf": "clip"}),
+        ("--mmproj -o a.gguf", {"a.gguf": "clip"}),
+    ],
+)
+def test_a_vision_tower_goes_into_a_file_beside_the_model(gpullm, with_tower, flags, written):
+    for _ in range(2):  # the second replaces the first
+        status, errors = gpullm(f"convert tiny {flags}")
+        assert status == 0 and all(f"Wrote {name}" in errors for name in written)
+    files = {str(path): GgufFile(path).metadata["general.architecture"] for path in Path().rglob("*.gguf")}
+    assert files == written
+
+
+@pytest.mark.parametrize("write", [write_model, Path.touch, Path.mkdir])
+def test_another_file_with_the_mmproj_s_name_is_kept(gpullm, with_tower, write):
+    write(Path("mmproj-a.gguf"))
+    before = files_here()
+    status, errors = gpullm("convert tiny -o a.gguf")
+    assert status and "mmproj-a.gguf would be lost" in errors
+    assert files_here() == before
+
+
+def test_a_tower_that_is_refused_does_not_stop_the_language_model(gpullm, with_tower, caplog):
+    edit_json(with_tower / "preprocessor_config.json", do_resize=False)
+    status, errors = gpullm("convert tiny --mmproj")
+    assert status == 1 and "do_resize is False" in errors
+    assert gpullm("convert tiny")[0] == 0
+    assert "will read only text" in caplog.text and "do_resize is False" in caplog.text
+    assert list(Path().glob("*.gguf")) == [Path("tiny-F32.gguf")]
+
+
+def test_an_mmproj_is_quantized_as_it_is_converted(gpullm, with_tower):
+    assert gpullm("convert tiny --mmproj")[0] == gpullm("quantize mmproj-tiny-F32.gguf Q8_0")[0] == 0
+    assert gpullm("convert tiny --mmproj --outtype Q8_0 -o direct.gguf")[0] == 0
+    assert Path("direct.gguf").read_bytes() == Path("mmproj-tiny-Q8_0.gguf").read_bytes()
+    assert "can be Q8_0, F16, BF16 or F32, but not Q4_K_M" in gpullm("quantize mmproj-tiny-F32.gguf")[1]
+
+
+def test_towers_inside_a_model_get_eight_bits_and_leave_its_mix_alone(gpullm):
+    rounded, kept = ["v.blk.0.attn_v.weight", "mm.0.weight"], ["mm.mm_input_projection.weight", "a.blk.0.ffn_up.weight"]
+    write_model("text.gguf")
+    write_model("both.gguf", dict.fromkeys(rounded + kept, WEIGHTS["output.weight"]))
+    assert gpullm("quantize text.gguf")[0] == gpullm("quantize both.gguf")[0] == 0
+    assert types_of("both-Q4_K_M.gguf") == [*types_of("text-Q4_K_M.gguf"), "Q8_0", "Q8_0", "F32", "F32"]

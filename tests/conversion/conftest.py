@@ -9,12 +9,16 @@ from pathlib import Path
 
 import pytest
 
-from gpullm.conversion.convert import convert
+from gpullm.conversion.convert import convert, convert_mmproj
 from gpullm.conversion.recoding import Options
 from gpullm.files.checkpoint import Checkpoint
 from gpullm.progress import no_progress
 from tests.conversion.cases import CASES
 from tests.conversion.vocabularies import BYTE_LEVEL
+from tests.vision import checkpoints
+
+WITH_TOWERS = {f"{name}+vision": case for name, case in checkpoints.CASES.items()}
+_ALL = CASES | WITH_TOWERS
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +28,7 @@ def saved(tmp_path_factory):
     @cache
     def save(name):
         folder = tmp_path_factory.mktemp(name) / "model"
-        return folder, CASES[name].save(folder)
+        return folder, _ALL[name].save(folder)
 
     return save
 
@@ -32,9 +36,10 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="session")
 def ours(saved):
     @cache
-    def converted(name, mix="F32"):
+    def converted(name, mix="F32", *, mmproj=False):
         folder = saved(name)[0]
-        convert(Checkpoint(folder), path := folder.with_name(f"{mix}.gguf"), mix, Options(threads=1), no_progress)
+        path = folder.with_name(f"{'mmproj-' * mmproj}{mix}.gguf")
+        (convert_mmproj if mmproj else convert)(Checkpoint(folder), path, mix, Options(threads=1), no_progress)
         return path
 
     return converted
@@ -48,10 +53,10 @@ def theirs(saved):
     command = [sys.executable, Path(__file__).with_name("llama_cpp_converter.py"), source]
 
     @cache
-    def converted(name):
+    def converted(name, *, mmproj=False):
         folder = saved(name)[0]
-        path = folder.with_name("llama.cpp.gguf")
-        pre_tokenizer = CASES[name].vocabulary if CASES[name].vocabulary in BYTE_LEVEL else "default"
+        path = folder.with_name(f"{'mmproj-' * mmproj}llama.cpp.gguf")
+        pre_tokenizer = _ALL[name].vocabulary if _ALL[name].vocabulary in BYTE_LEVEL else "default"
         print(json.dumps([str(folder), str(path), pre_tokenizer]), file=converter.stdin, flush=True)
         if error := json.loads(converter.stdout.readline()):
             pytest.fail(error)

@@ -1,8 +1,8 @@
 """llama.cpp's converter, in a process of its own, since it brings its own `gguf` package.
 
 Its argument is llama.cpp's source folder. Each line of input is a JSON list: a checkpoint, the file to write, and the
-name of the pre-tokenizer, which the converter can tell only for published vocabularies. Each line of output is the
-error, as JSON, or null.
+name of the pre-tokenizer, which the converter can tell only for published vocabularies. A file whose name begins with
+`mmproj` gets the vision tower. Each line of output is the error, as JSON, or null.
 """
 
 import json
@@ -18,7 +18,9 @@ def convert(folder, output, pre_tokenizer):
     import torch
 
     settings = conversion.ModelBase.load_hparams(folder, False)
-    converter = conversion.get_model_class(conversion.get_model_architecture(settings, conversion.ModelType.TEXT))
+    is_mmproj = output.name.startswith("mmproj")
+    kind = conversion.ModelType.MMPROJ if is_mmproj else conversion.ModelType.TEXT
+    converter = conversion.get_model_class(conversion.get_model_architecture(settings, kind), is_mmproj)
     conversion.TextModel.get_vocab_base_pre = lambda self, tokenizer: pre_tokenizer
     if converter.supports_mtp_export:
         converter.no_mtp = not any(b'"mtp.' in path.read_bytes() for path in folder.glob("*.safetensors"))

@@ -9,6 +9,7 @@ from gpullm import Tokenizer
 from gpullm.files import GgufFile
 from tests.comparing import relative_error
 from tests.conversion.cases import CASES, DECODERS
+from tests.conversion.conftest import WITH_TOWERS
 from tests.conversion.test_families import TOKENS
 from tests.conversion.test_vocabulary import SAMPLES
 
@@ -26,12 +27,26 @@ _DIFFERENCES = {
     "cross-encoder": r"pooling_type|^cls\.(weight|bias)",  # they leave out the pooler
     "t5": r"dec\.output_norm",  # we fold the scale of the logits into it
 }
+_ADDED = {
+    "idefics3": ["vision.image_splitting"],
+    "qwen3vl_merger": ["rope.freq_base", "vision.image_min_pixels", "vision.image_max_pixels"],
+    "gemma3": [],
+    "gemma4v": ["rope.freq_base", "vision.projector.scale_factor", "vision.max_soft_tokens"],
+    "gemma4uv": ["vision.projector.scale_factor", "vision.max_soft_tokens"],
+    "pixtral": [
+        *("rope.freq_base", "vision.preproc_image_size", "vision.activation"),
+        *("vision.projector.activation", "vision.projector.layer_norm_epsilon"),
+    ],
+}
+_AUDIO = r"audio|^(mm\.)?a\."
+_TOWER_DIFFERENCES = {
+    "gemma3+vision": r"mm\.input_projection",  # theirs is always F16
+    "mistral3+vision": r"img_break",  # which they leave out, although llama.cpp needs it
+}
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_both_converters_write_the_same(ours, theirs, name):
-    one, other = GgufFile(ours(name)), GgufFile(theirs(name))
-    is_spared = re.compile(f"{_NOT_COMPARED}|{_DIFFERENCES.get(name, '^$')}").search
+def assert_same(one, other, differences):
+    is_spared = re.compile(f"{_NOT_COMPARED}|{differences}").search
     keys = {key for key in {*one.metadata, *other.metadata} if not is_spared(key)}
     assert not {key for key in keys if not np.array_equal(one.metadata.get(key), other.metadata.get(key))}
 
@@ -46,9 +61,22 @@ def test_both_converters_write_the_same(ours, theirs, name):
         else:
             assert one.data(tensor).tobytes() == other.data(tensor).tobytes(), tensor
 
+
+@pytest.mark.parametrize("name", [*CASES, *WITH_TOWERS])
+def test_both_converters_write_the_same(ours, theirs, name):
+    one, other = GgufFile(ours(name)), GgufFile(theirs(name))
+    assert_same(one, other, _DIFFERENCES.get(name, "^$"))
     tokenizer, their_tokenizer = Tokenizer(one.metadata), Tokenizer(other.metadata)
     assert list(map(tokenizer.encode, SAMPLES)) == list(map(their_tokenizer.encode, SAMPLES))
     assert tokenizer.end_tokens == their_tokenizer.end_tokens
+
+
+@pytest.mark.parametrize("name", WITH_TOWERS)
+def test_both_converters_write_the_same_mmproj(ours, theirs, name):
+    one, other = GgufFile(ours(name, mmproj=True)), GgufFile(theirs(name, mmproj=True))
+    added = {key for key in one.metadata if key not in other.metadata and key.startswith("clip.")}
+    assert added == {f"clip.{key}" for key in ("vision.image_resize_algo", *_ADDED[WITH_TOWERS[name].projector])}
+    assert_same(one, other, "|".join([*added, _AUDIO, _TOWER_DIFFERENCES.get(name, "^$")]))
 
 
 @pytest.mark.parametrize("name", CASES)

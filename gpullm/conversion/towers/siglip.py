@@ -5,6 +5,7 @@ import math
 from gpullm.conversion.family import Keys
 from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.conversion.tower import Tower
+from gpullm.errors import ModelError
 from gpullm.files import Metadata
 
 _DEFAULTS = {"intermediate_size": 3072, "num_hidden_layers": 12, "image_size": 224, "layer_norm_eps": 1e-6}
@@ -58,11 +59,12 @@ class Gemma3(Tower):
     def settings(self) -> Keys:
         self.require(self.processor, "size", {"height": self.image_size, "width": self.image_size})
         self.require(self.processor, "do_pan_and_scan", False)
-        side = math.isqrt(Metadata(self.folder.config).integer("mm_tokens_per_image", 256))
-        return super().settings() | {
-            "projector_type": "gemma3",
-            "vision.projector.scale_factor": self.image_size // self.patch_size // side,
-        }
+        tokens = Metadata(self.folder.config).integer("mm_tokens_per_image", 256)
+        side = self.image_size // self.patch_size
+        pooling = max(1, side // math.isqrt(tokens))
+        if side**2 != tokens * pooling**2:
+            raise ModelError(f"{side} by {side} patches do not pool evenly to the {tokens} tokens of config.json")
+        return super().settings() | {"projector_type": "gemma3", "vision.projector.scale_factor": pooling}
 
     def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
         return {name: tensor.mapped(lambda weight: weight + 1) if name == "mm.soft_emb_norm.weight" else tensor}
