@@ -12,6 +12,7 @@ from gpullm.backends import MAX_THREADS, Devices, is_gpu
 from gpullm.quant import CACHE_TYPES
 
 MAX_BATCH_TOKENS = 8192
+MAX_IMAGE_TOKENS = 16384
 
 _ALL_LAYERS = sys.maxsize
 _RANGES = {
@@ -21,6 +22,7 @@ _RANGES = {
     "cache_ram": (-1, 2**40),
     "prompt_cache_size": (1, 2**40),
     "batch_tokens": (1, MAX_BATCH_TOKENS),
+    "image_max_tokens": (1, MAX_IMAGE_TOKENS),
     "gpu_layers": (-1, np.inf),
     "cpu_experts": (0, np.inf),
     "threads": (1, MAX_THREADS),
@@ -49,6 +51,8 @@ class EngineConfig:
     threads: int | None = None
     prefill_threads: int | None = None
     draft: str | os.PathLike[str] | None = None
+    mmproj: str | os.PathLike[str] | bool | None = None
+    image_max_tokens: int | None = None
     mmap: bool = True
     mlock: bool = False
 
@@ -68,6 +72,12 @@ class EngineConfig:
             raise ValueError(f'split_mode must be "layer" or "row", not {self.split_mode!r}')
         if not isinstance(self.draft, str | os.PathLike | None):
             raise TypeError(f'draft must be "lookup" or a model\'s name, not {type(self.draft).__name__}')
+        if not isinstance(self.mmproj, str | os.PathLike | bool | None):
+            raise TypeError(f"mmproj must be a file's name, True or False, not {type(self.mmproj).__name__}")
+        if self.mmproj == "":
+            raise ValueError("mmproj must be a file's name, not an empty string")
+        if self.mmproj is False and self.image_max_tokens:
+            raise ValueError("image_max_tokens needs the vision projector, which mmproj=False leaves out")
         if self.context_length and self.cache_tokens and self.cache_tokens < self.context_length:
             raise ValueError(
                 f"cache_tokens must be at least context_length ({self.context_length}), not {self.cache_tokens}"

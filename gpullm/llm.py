@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack, aclosing, closing, nullcontext
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 import numpy as np
@@ -19,10 +20,12 @@ from gpullm.chat import Chat, ChatTemplate, stored_templates
 from gpullm.chat.reply import chat_abilities
 from gpullm.config import EngineConfig
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob
+from gpullm.engine.batch import USUAL_BATCH_TOKENS
 from gpullm.engine.batch_calls import BatchCalls, CheckedCall, Params, Result
 from gpullm.engine.distributed import rank_runner
 from gpullm.engine.engine import Engine
 from gpullm.engine.footprint import abilities
+from gpullm.engine.image_prompts import ImagePrompts, opened_projector
 from gpullm.engine.instruments import Instruments
 from gpullm.engine.loop import await_dropped_engines
 from gpullm.engine.model_runner import ModelRunner
@@ -30,7 +33,8 @@ from gpullm.engine.offloading import Offloader, open_prompt_cache
 from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion
 from gpullm.engine.speculative import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.engine.tuner import WrongTuningError
-from gpullm.errors import UnsupportedError
+from gpullm.engine.vision_runner import vision_bytes
+from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import ModelFile, weights_digest
 from gpullm.models import Adapter, Model, load_model
 from gpullm.preset import PARAMETER_TYPES, Preset
@@ -40,9 +44,8 @@ from gpullm.sampling import SamplerFactory, SamplingParams
 from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
 from gpullm.storage import user_path
-from gpullm.store import LocalModel, resolve
+from gpullm.store import LocalModel, find_mmproj, named_mmproj, resolve
 from gpullm.tokenizers import Tokenizer
-from gpullm.tokenizers.sealing import unsealed
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +84,10 @@ class LLM:
         prefill_threads: For steps of more than one token, which gain more from them. By default `threads`.
         draft: For speculative decoding: `"lookup"` to guess from the text so far, or a smaller model with the same
             vocabulary.
+        mmproj: The vision projector's file, on disk or as `owner/repo:FILE.gguf`. By default the model's own is found,
+            and loaded with the first image. A file, or True to find it, is loaded at once, and its memory is set aside
+            before the layers are placed. False refuses images.
+        image_max_tokens: The most tokens for one image, which is scaled down to fit. By default the projector's limit.
         chat_template: The text of a Jinja template, to use in place of the file's.
         metadata_overrides: GGUF keys, with values to use in place of the file's.
         mmap: Map the file while loading, where the system can hold off its writers. Otherwise it is read.
@@ -113,6 +120,8 @@ class LLM:
         threads: int | None = None,
         prefill_threads: int | None = None,
         draft: str | os.PathLike[str] | None = None,
+        mmproj: str | os.PathLike[str] | bool | None = None,
+        image_max_tokens: int | None = None,
         chat_template: str | None = None,
         metadata_overrides: Mapping[str, Any] | None = None,
         mmap: bool = True,
@@ -139,6 +148,8 @@ class LLM:
             threads=threads,
             prefill_threads=prefill_threads,
             draft=draft,
+            mmproj=mmproj,
+            image_max_tokens=image_max_tokens,
             mmap=mmap,
             mlock=mlock,
         )
@@ -164,7 +175,7 @@ class LLM:
 
         await_dropped_engines()
         disk = open_prompt_cache(config)
-        with joining(launch, split_mode) as group, ExitStack() as on_failure:
+        with joining(launch, split_mode) as group, ExitStack() as on_failure, ExitStack() as open_files:
             # The device comes first, so that nobody waits for a download to hear that it cannot be used.
             devices = Devices(
                 config.device,
@@ -189,6 +200,15 @@ class LLM:
                     [chat_template] if chat_template else local.preset.chat_templates(stored_templates(self._metadata))
                 )
                 loaded.digest = weights_digest(file, progress, config.threads or usable_cores())
+                find_projector, projector = _projector_finder(local, config), None
+                if config.mmproj and not (group and group.rank):
+                    if not (fetch := find_projector()):
+                        raise ModelError(f"no vision projector was found for {local.name}; name its file as mmproj")
+                    opening = opened_projector(fetch(progress), loaded, self._tokenizer, config, progress)
+                    projector = open_files.enter_context(opening)
+                    loaded.vision_bytes = vision_bytes(
+                        projector, devices.chosen[0], config.batch_tokens or USUAL_BATCH_TOKENS
+                    )
                 make_runner = partial(rank_runner, group) if group else _runner_on_fit_devices
                 runners = [make_runner(loaded, devices, config, progress)]
             on_failure.callback(runners[0].close)
@@ -203,10 +223,17 @@ class LLM:
             offloader = Offloader(runners[0], devices, config, disk)
             self._engine = Engine(runners, drafter, offloader, devices, progress, group)
             on_failure.pop_all()
+            projector_file = open_files.pop_all()
         templates, seconds = [ChatTemplate(one, self._tokenizer) for one in sources], time.perf_counter() - started
-        self._processor = InputProcessor(self._engine, self._tokenizer, samplers, templates, local.preset, seconds)
+        images = ImagePrompts(self._engine, self._tokenizer, config, progress, find_projector)
+        self._processor = InputProcessor(
+            self._engine, self._tokenizer, samplers, templates, local.preset, images, seconds
+        )
         self._calls = BatchCalls(self._processor)
         try:
+            with projector_file:
+                if projector:
+                    self._engine.load_projector(projector, locks=config.mlock)
             if not self.rank:
                 self._processor.load_preset_adapters()
         except BaseException:
@@ -298,6 +325,11 @@ class LLM:
     def abilities(self) -> frozenset[str]:
         """The tasks that the model supports, of `"generate"`, `"embed"` and `"rerank"`."""
         return abilities(self._engine.runner.tasks)
+
+    @property
+    def reads_images(self) -> bool:
+        """Whether the model has a vision projector. This neither downloads nor loads it."""
+        return self._processor.images.has_projector
 
     @property
     def activity(self) -> Activity:
@@ -435,10 +467,13 @@ class LLM:
         """Return the text of a chat's prompt, to look at. As a prompt, it would let messages hold control tokens."""
         if not isinstance(chat, Chat):
             raise TypeError(f"chat must be a Chat, not {type(chat).__name__}")
-        return unsealed(self._processor.render(chat))
+        return self._processor.shown(chat)
 
     def tokenize(self, prompt: Prompt, *, bounded: bool = False) -> list[int]:
-        """Return the ids that `generate` would run. With `bounded`, a text far beyond the context is refused early."""
+        """Return the ids that `generate` would run. With `bounded`, a text far beyond the context is refused early.
+
+        An image's tokens are negative. They work in a prompt for this model, but are no ids to decode or to store.
+        """
         return self._processor.bounded_tokens(prompt) if flag("bounded", bounded) else self._processor.tokens(prompt)
 
     def load_adapter(self, path: str | os.PathLike[str], *, scale: float = 1.0) -> Adapter:
@@ -494,6 +529,18 @@ class LLM:
         call = await asyncio.to_thread(prepare)
         results = await self._engine.arun(call.requests, return_exceptions=call.return_exceptions)
         return await asyncio.to_thread(call.finish, results)
+
+
+def _projector_finder(local: LocalModel, config: EngineConfig) -> Callable[[], Callable[[Progress], Path] | None]:
+    """Return the function that finds a model's projector, and gives the function that fetches its file."""
+
+    def find() -> Callable[[Progress], Path] | None:
+        if config.mmproj is None or isinstance(config.mmproj, bool):
+            found = None if config.mmproj is False else find_mmproj(local)
+            return found.fetch if found else None
+        return named_mmproj(config.mmproj).fetch
+
+    return find
 
 
 def _runner_on_fit_devices(model: Model, devices: Devices, config: EngineConfig, progress: Progress) -> ModelRunner:

@@ -19,11 +19,10 @@ from gpullm.engine.batch import BatchKey
 from gpullm.engine.generation import Generation
 from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion
 from gpullm.engine.tasks import Evaluation
-from gpullm.kv_cache import SequenceState
+from gpullm.kv_cache import VECTOR, SequenceState
 from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
 from gpullm.storage import user_path
-from gpullm.tokenizers import token_array
 
 
 class TokenSequence:
@@ -55,8 +54,8 @@ class TokenSequence:
 
     @property
     def tokens(self) -> list[int]:
-        """Its tokens in order of position, with -1 for each embedding."""
-        return list(self._state.tokens) if self._is_open else []
+        """Its tokens in order of position, with -1 for each embedding, an image's too."""
+        return [max(token, VECTOR) for token in self._state.tokens] if self._is_open else []
 
     @property
     def positions(self) -> list[int]:
@@ -80,7 +79,7 @@ class TokenSequence:
             given = np.array(given, np.float32, order="C")
         if not np.isfinite(given).all():
             raise ValueError("vectors must be finite in float32")
-        return self._evaluate(given, BatchKey(takes_vectors=True), all_logits)
+        return self._evaluate(given, BatchKey(), all_logits)
 
     def hidden_states(self, tokens: Iterable[int], *, layers: Iterable[int]) -> np.ndarray:
         """Append, and give float32 `[len(layers), len(tokens), width]`: the residual stream after those blocks.
@@ -189,12 +188,12 @@ class TokenSequence:
     def _catch_up(self) -> None:
         self._processor.catch_up(self._state, self._context, len(self._state))
 
-    def _checked(self, tokens: Iterable[int]) -> np.ndarray:
-        if not len(checked := token_array(tokens, self._runner.model.vocabulary)):
+    def _checked(self, tokens: Iterable[int]) -> list[int]:
+        if not (checked := self._processor.checked_ids(tokens, self._runner.model.vocabulary)):
             raise ValueError("there are no tokens to append")
         return checked
 
-    def _evaluate(self, given: np.ndarray, key: BatchKey, all_logits: bool) -> np.ndarray:
+    def _evaluate(self, given: list[int] | np.ndarray, key: BatchKey, all_logits: bool) -> np.ndarray:
         with self._exclusive():
             request = Evaluation(self._context, self._state, given, key, all_logits=flag("all_logits", all_logits))
             self._catch_up()

@@ -13,12 +13,17 @@ from kernels_cpu.sizes import LANES
 
 @inline
 def table(
-    task: Task, output: Pointer, positions: Pointer, frequencies: Pointer, length: Pointer, pairs: int, magnitude: float
-) -> None:
-    """Write each token's cosines and then its sines to `output`, which is `[tokens, 2, pairs]`."""
+    task: Task, output: Pointer, positions: Pointer, frequencies: Pointer, length: Pointer, pairs: int,
+    magnitude: float, is_per_pair: int,
+) -> None:  # fmt: skip
+    """Write each token's cosines and then its sines to `output`, which is `[tokens, 2, pairs]`.
+
+    There is a position for each token, or with `is_per_pair` for each of its pairs.
+    """
     for token in share(task, length[0]):
         for pair in range(pairs):
-            angle = np.float64(np.float32(positions[token]) * frequencies[pair])
+            position = positions[token * pairs + pair if is_per_pair else token]
+            angle = np.float64(np.float32(position) * frequencies[pair])
             output[2 * token * pairs + pair] = math.cos(angle) * magnitude
             output[(2 * token + 1) * pairs + pair] = math.sin(angle) * magnitude
 

@@ -70,7 +70,8 @@ def rope_table(
 ) -> RawLaunch:
     """Return the launch that computes each token's cosines and sines."""
     tokens, _, pairs = table.shape
-    return across(RawKernel("rope_table"), tokens, pairs, table, positions, frequencies, length, pairs, magnitude)
+    arguments = table, positions, frequencies, length, pairs, magnitude, positions.ndim - 1
+    return across(RawKernel("rope_table"), tokens, pairs, *arguments)
 
 
 def rotate(

@@ -163,7 +163,11 @@ def _sample(rows: np.ndarray, settings: np.ndarray, adjustments: np.ndarray, bit
 def _rope(x: np.ndarray, positions: np.ndarray, frequencies: np.ndarray, *, neox: bool, magnitude: float) -> np.ndarray:
     pairs = np.arange(len(frequencies))
     first, second = (pairs, pairs + len(pairs)) if neox else (2 * pairs, 2 * pairs + 1)
-    angles = (positions[:, None, None] * frequencies).astype(np.float32).astype(np.float64)
+    angles = (
+        (positions.reshape(len(x), 1, positions[0].size if len(x) else 1) * frequencies)
+        .astype(np.float32)
+        .astype(np.float64)
+    )
     rotated = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles) * magnitude
     x[..., first], x[..., second] = rotated.real, rotated.imag
     return x

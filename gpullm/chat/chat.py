@@ -1,15 +1,19 @@
 """The `Chat` prompt type, which validates messages and tools into one canonical form. It depends on no model."""
 
+import copy
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from gpullm.arguments import flag, require_unicode
+from gpullm.images import InputImage, data_url_bytes
 
 Message = dict[str, Any]
 
 MAX_DEPTH = 64
+MAX_IMAGES = 500
+MAX_CHAT_PIXELS = 2_000_000_000  # of all images together
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system", "function": "tool"}
 EFFORTS = "minimal", "low", "medium", "high", "xhigh", "max"
 _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # with their keys
@@ -22,7 +26,9 @@ class Chat:
     """A prompt that the model's chat template renders. No text in it can become a control token.
 
     Attributes:
-        messages: As OpenAI's: dicts with a `role` and a `content`, which is a string, a list of text parts or None.
+        messages: As OpenAI's: dicts with a `role` and a `content`, which is a string, a list of parts or None.
+            The user's and a tool's parts may be images: `{"type": "image", "image": PIL image, path or bytes}`, or
+            `image_url` with a `data:` address. They are read and checked at once.
             The assistant's may have `reasoning_content` and `tool_calls`, and a tool's a `tool_call_id`.
         tools: As OpenAI's: `{"type": "function", "function": {"name", "description", "parameters"}}`.
         tool_choice: `"auto"`, `"none"`, `"required"`, or `{"type": "function", "function": {"name": ...}}`.
@@ -42,7 +48,8 @@ class Chat:
     template_variables: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        messages = [_message(f"messages[{at}]", one) for at, one in enumerate(_list("messages", self.messages))]
+        _require_list("messages", self.messages)
+        messages = [_message(f"messages[{at}]", one) for at, one in enumerate(self.messages or ())]
         tools = [_tool(f"tools[{at}]", one) for at, one in enumerate(_list("tools", self.tools))]
         if not messages:
             raise ValueError("messages is empty")
@@ -60,20 +67,39 @@ class Chat:
             "parallel_tool_calls": flag("parallel_tool_calls", self.parallel_tool_calls),
             "template_variables": variables or None,
         }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        _open_images(list(_image_parts(messages)))
+        vars(self).update(checked)
+
+    @property
+    def images(self) -> list[InputImage]:
+        """The images of all its messages, in order."""
+        return [part["image"] for part in _image_parts(self.messages)]
+
+
+def unchecked(chat: Chat, **changes: object) -> Chat:
+    """Return a copy of a chat with other values, which must be in canonical form but may hold gpullm's own marks."""
+    changed = copy.copy(chat)
+    vars(changed).update(changes)
+    return changed
 
 
 def _message(name: str, given: object) -> Message:
-    """Return a message in canonical form. Unknown keys are kept for the template."""
-    message = {key: value for key, value in _dict(name, given).items() if value is not None}
+    """Return a message in canonical form, in which the content is a list only if it has images.
+
+    Unknown keys are kept for the template.
+    """
+    message = {key: value for key, value in _plain_message(name, given).items() if value is not None}
     if not isinstance(role := message.get("role"), str) or role not in _ROLES:
         raise ValueError(f"{name}.role must be one of {', '.join(_ROLES)}, not {role!r}")
-    content = message.get("content", "")
+    content, refusal = message.get("content", ""), _text(f"{name}.refusal", message.pop("refusal", ""))
     if isinstance(content, list):
-        message = _from_parts(f"{name}.content", content) | {key: x for key, x in message.items() if key != "content"}
-    text = _text(f"{name}.content", message.get("content", "")) + _text(f"{name}.refusal", message.pop("refusal", ""))
-    message["role"], message["content"] = _ROLES[role], text
+        parts = [*content, {"type": "text", "text": refusal}]
+        message = _from_parts(f"{name}.content", parts) | {key: x for key, x in message.items() if key != "content"}
+    else:
+        message["content"] = _text(f"{name}.content", content) + refusal
+    message["role"] = _ROLES[role]
+    if isinstance(message["content"], list) and message["role"] not in ("user", "tool"):
+        raise ValueError(f"{name} has an image, which only a message of the user or of a tool can have")
     for key in ("reasoning", "thinking", "reasoning_content"):
         if reasoning := _text(f"{name}.{key}", message.pop(key, "")):
             message["reasoning_content"] = reasoning
@@ -86,21 +112,75 @@ def _message(name: str, given: object) -> Message:
     return message
 
 
+def _plain_message(name: str, given: Any) -> Message:
+    """Return a deep copy of a message in JSON types, but for the sources of its images."""
+    parts = given.get("content") if isinstance(given, Mapping) else None
+    listed = list(enumerate(parts)) if isinstance(parts, list | tuple) else []
+    sources = {at: x.get("image") for at, x in listed if isinstance(x, Mapping) and x.get("type") == "image"}
+    if sources:
+        given = {**given, "content": [{**part, "image": None} if at in sources else part for at, part in listed]}
+    message = _dict(name, _plain(name, given))
+    for at, source in sources.items():
+        message["content"][at]["image"] = source
+    return message
+
+
 def _from_parts(name: str, parts: list[Any]) -> Message:
     """Return the content and the reasoning of a list of parts, with any other keys that the parts have."""
-    others, texts, thoughts = Message(), [], []
+    others, thoughts = Message(), []
+    texts: list[list[str]] = [[]]  # before each image, and after the last
+    images = []
     for at, part in enumerate(parts):
         if (kind := _dict(place := f"{name}[{at}]", part).get("type")) == "thinking":
             thought = part.get("thinking")  # which in Mistral's API is another list of parts
             thoughts.append(
-                _from_parts(place, thought)["content"] if isinstance(thought, list) else _text(place, thought)
+                _text(place, _from_parts(place, thought)["content"] if isinstance(thought, list) else thought)
             )
+        elif kind in ("image", "image_url"):
+            images.append({"type": "image", "image": _image_source(place, part), "place": place})
+            texts.append([])
         elif isinstance(kind, str) and (key := _TEXT_PARTS.get(kind)):
-            texts.append(_text(f"{place}.{key}", part.get(key)))
+            texts[-1].append(_text(f"{place}.{key}", part.get(key)))
             others |= {other: value for other, value in part.items() if other not in ("type", key, *_OWN_KEYS)}
         else:
-            raise ValueError(f"{place} is of the type {kind!r}, and gpullm takes only text")
-    return others | {"content": "".join(texts), "thinking": "".join(thoughts)}
+            raise ValueError(f"{place} is of the type {kind!r}, and gpullm takes only text and images")
+    content = []
+    for at, text in enumerate(map("".join, texts)):
+        content += [{"type": "text", "text": text}] * bool(text) + images[at : at + 1]
+    return others | {"content": content if images else "".join(texts[0]), "thinking": "".join(thoughts)}
+
+
+def _image_source(name: str, part: Message) -> object:
+    if part["type"] == "image":
+        if part.get("image") is None:
+            raise ValueError(f'{name} needs the key "image", with a PIL image, a path or bytes')
+        return part["image"]
+    address = part.get("image_url")
+    url = _text(f"{name}.image_url.url", address.get("url") if isinstance(address, dict) else address)
+    try:
+        return data_url_bytes(url)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def _image_parts(messages: Sequence[Mapping[str, Any]]) -> Iterator[Message]:
+    lists = (message["content"] for message in messages if isinstance(message["content"], list))
+    return (part for parts in lists for part in parts if part["type"] == "image")
+
+
+def _open_images(parts: list[Message]) -> None:
+    """Put an `InputImage` in place of each part's source. This is the slow check, so it comes last."""
+    if len(parts) > MAX_IMAGES:
+        raise ValueError(f"the chat has {len(parts):,} images, and the limit is {MAX_IMAGES}")
+    pixels = 0
+    for part in parts:
+        place, source = part.pop("place"), part["image"]
+        try:
+            image = part["image"] = source if isinstance(source, InputImage) else InputImage(source)
+        except (TypeError, ValueError) as error:
+            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{place}: {error}") from None
+        if (pixels := pixels + image.size[0] * image.size[1]) > MAX_CHAT_PIXELS:
+            raise ValueError(f"the images up to {place} have more than the limit of {MAX_CHAT_PIXELS:,} pixels in all")
 
 
 def _call(name: str, given: object) -> dict[str, Any]:
@@ -165,9 +245,13 @@ def _dict(name: str, value: object) -> dict[str, Any]:
     return value
 
 
-def _list(name: str, value: object) -> list[Any]:
+def _require_list(name: str, value: object) -> None:
     if not isinstance(value, list | tuple | None):
         raise TypeError(f"{name} must be a list, not {type(value).__name__}")
+
+
+def _list(name: str, value: Any) -> list[Any]:
+    _require_list(name, value)
     return [_plain(f"{name}[{at}]", item) for at, item in enumerate(value or ())]
 
 

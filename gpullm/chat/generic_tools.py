@@ -6,10 +6,9 @@ The calls are in the Hermes format, which the most models have seen. A grammar k
 import itertools
 import json
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
-from gpullm.chat.chat import Chat, Message
+from gpullm.chat.chat import Chat, Message, unchecked
 from gpullm.chat.normalization import new_message
 
 _INSTRUCTIONS = """You can call these tools. Each has a JSON Schema for its arguments.
@@ -37,7 +36,7 @@ def with_tools_as_text(chat: Chat) -> Chat:
         messages.insert(0, new_message("system", ""))
     tools = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in chat.tools or ())
     messages[0]["content"] = "\n\n".join(filter(None, [messages[0]["content"], _INSTRUCTIONS.format(tools=tools)]))
-    return replace(chat, messages=messages, tools=None, tool_choice="auto")
+    return unchecked(chat, messages=messages, tools=None, tool_choice="auto")
 
 
 def _with_calls_as_text(message: Mapping[str, Any]) -> Message:

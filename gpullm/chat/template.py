@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from gpullm.chat import normalization
 from gpullm.chat.chat import EFFORTS, Chat, Message
+from gpullm.chat.images import IMAGE_MARK, with_image_parts
 from gpullm.chat.normalization import REWRITES, Rewrite, new_message
 from gpullm.chat.sandbox import Sandbox, TemplateRecursionError
 from gpullm.chat.tools import SAMPLE_ARGUMENTS, SAMPLE_TOOL
@@ -79,6 +80,7 @@ class _TemplateInput(NamedTuple):
     variables: dict[str, Any]  # with the tools
     rewrites: Collection[Rewrite] = ()
     roles_with_parts: Collection[str] = ()
+    placeholder: str = ""  # what the template writes for an image part; without it, marks stay in the text
 
 
 def stored_templates(metadata: Metadata) -> list[str]:
@@ -101,19 +103,24 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source, self._control = source, tokenizer.control_tokens
         self._sandbox = Sandbox(source, list(self._control))
+        self._placeholders: dict[str, bool] = {}
         self._special = {
             f"{name}_token": self._sealed(tokenizer.token_bytes(token, special=True).decode(errors="replace"))
             for name, role in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("sep", "separator"))
             if (token := tokenizer.special_tokens.get(role)) is not None
         }
 
-    def render(self, chat: Chat) -> str:
-        """Return the prompt, with its control tokens sealed. Raises if the prompt would omit any message."""
+    def render(self, chat: Chat, placeholder: str = "") -> str:
+        """Return the prompt, with its control tokens sealed. Raises if the prompt would omit any message or image.
+
+        The chat's images must be marks, which the prompt then has. `placeholder` is sealed, and is what a template of
+        the model's family writes for one.
+        """
         messages = normalization.with_call_ids(list(map(dict, chat.messages)))
         if chat.continues:
             messages[-1] = messages[-1] | {"content": messages[-1]["content"] + _END}
         try:
-            text = self._render_losslessly(chat, messages)
+            text = self._render_losslessly(chat, messages, placeholder if self._writes(placeholder) else "")
         except ModelError as error:
             with suppress(ValueError):
                 self._run([_QUESTION], {})  # which raises if the template is broken for any conversation
@@ -124,6 +131,9 @@ class ChatTemplate:
                 raise UnsupportedError("the chat template does not render the last message, so it cannot be continued")
         elif chat.reasoning is False and text.rstrip().endswith("<think>"):  # a template without a switch
             text += f"\n{self._sealed('</think>')}\n\n"
+        given = {number for message in messages for number in IMAGE_MARK.findall(message["content"])}
+        if lost := given.difference(IMAGE_MARK.findall(text)):
+            raise ValueError(f"the chat template leaves out image {min(map(int, lost)) + 1} of {len(given)}")
         return text
 
     def sample_call(self) -> str | None:
@@ -140,9 +150,11 @@ class ChatTemplate:
         """End the sandbox's processes."""
         self._sandbox.close()
 
-    def _render_losslessly(self, chat: Chat, messages: list[Message]) -> str:
+    def _render_losslessly(self, chat: Chat, messages: list[Message], placeholder: str) -> str:
         variables = self._reasoning(chat.reasoning) | {"add_generation_prompt": not chat.continues}
-        plain = _TemplateInput(variables | dict(chat.template_variables or {}) | {"tools": chat.tools})
+        plain = _TemplateInput(
+            variables | dict(chat.template_variables or {}) | {"tools": chat.tools}, placeholder=placeholder
+        )
         traced = TracedChat(messages)
         if "messages" not in self.source or not (omission := self._omission(traced, plain)):
             return self._render(messages, plain)
@@ -167,7 +179,8 @@ class ChatTemplate:
         )
         for given in (tools, *simpler):
             for roles in _ROLES_WITH_PARTS:
-                if not self._omission(question, form := _TemplateInput(plain.variables | {"tools": given}, (), roles)):
+                form = plain._replace(variables=plain.variables | {"tools": given}, roles_with_parts=roles)
+                if not self._omission(question, form):
                     yield form
 
     def _needed_rewrites(self, traced: TracedChat, form: _TemplateInput) -> list[Rewrite] | None:
@@ -235,7 +248,24 @@ class ChatTemplate:
         messages = normalization.normalize(messages, form.rewrites)
         messages = [self._reasoning_rewrite(one) if one.get("reasoning_content") else one for one in messages]
         fields = {key: value for key, value in form.variables.items() if isinstance(value, str)}
-        return self._run(normalization.with_parts(messages, form.roles_with_parts, fields), form.variables)
+        messages = normalization.with_parts(messages, form.roles_with_parts, fields)
+        with_images, marks = with_image_parts(messages) if form.placeholder else (messages, [])
+        if not marks:
+            return self._run(messages, form.variables)
+        first, *others = self._run(with_images, form.variables).split(form.placeholder)
+        if len(others) != len(marks):
+            raise ValueError(f"the chat template writes {len(others)} placeholders for {len(marks)} images")
+        return first + "".join(itertools.chain(*zip(marks, others, strict=True)))
+
+    def _writes(self, placeholder: str) -> bool:
+        """Return whether the template takes image parts, and writes this for one where no message could."""
+        if placeholder not in self._placeholders:
+            parts = [{"type": "text", "text": "Qa"}, {"type": "image"}, {"type": "text", "text": "Qb"}]
+            text = ""
+            with suppress(ValueError, ModelError):
+                text = self._run([{"role": "user", "content": parts}], {}) if SEAL in placeholder else ""
+            self._placeholders[placeholder] = "Qa" in text and "Qb" in text and text.count(placeholder) == 1
+        return self._placeholders[placeholder]
 
     def _run(self, messages: list[Message], variables: dict[str, Any]) -> str:
         usual = {"tools": None, "documents": None, "add_generation_prompt": True}

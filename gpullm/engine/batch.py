@@ -26,7 +26,6 @@ class BatchKey(NamedTuple):
     """What changes the graph, and so must be the same for all sequences of a batch."""
 
     task: Task = "logits"
-    takes_vectors: bool = False
     hidden_layers: tuple[int, ...] = ()
     is_long: bool = False  # whether rope takes LongRoPE's long factors
 
@@ -35,7 +34,7 @@ class BatchItem(NamedTuple):
     """One sequence's part in a step."""
 
     chunk: ScheduledChunk
-    vectors: np.ndarray | None = None
+    vectors: np.ndarray | None = None  # `[count, depth, hidden size]`, for those of its tokens that are embeddings
     wants_logits: bool = False
     # Says how the device is to sample each output. It is called only once the previous step's tokens are known.
     sampling: Callable[[], Sequence[DeviceSampling]] | None = None

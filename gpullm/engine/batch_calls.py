@@ -11,6 +11,7 @@ from gpullm.engine.request import Request, RequestContext
 from gpullm.engine.results import TokenLogprob
 from gpullm.engine.tasks import POOLINGS, Embedding, Ranking, Scores, Scoring, default_pooling
 from gpullm.errors import ContextOverflowError, Error, UnsupportedError
+from gpullm.kv_cache.images import has_images
 from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import MAX_TOP_LOGPROBS, checked_adapters
@@ -78,6 +79,10 @@ class BatchCalls:
         def request(number: int, prompt: Prompt) -> Scoring:
             if not (tokens := self._processor.bounded_tokens(prompt)):
                 raise ValueError("the prompt has no tokens")
+            if has_images(tokens):
+                raise UnsupportedError(
+                    "an image's tokens have no probability; append the chat to a sequence, and then the text to score"
+                )
             runner.kv.require_context(len(tokens))
             return Scoring(context, tokens, count)
 
@@ -118,7 +123,8 @@ class BatchCalls:
             elif isinstance(text, str):
                 tokens = self._tokenizer.encode(text, max_tokens=limit)
             else:
-                tokens = truncated(self._tokenizer, self._processor.tokens(text), limit)
+                tokens = self._processor.tokens(text)
+                tokens = tokens if has_images(tokens) else truncated(self._tokenizer, tokens, limit)
             return Embedding(context, self._fitting(f"text {number}", tokens), chosen)
 
         def finish(results: list[np.ndarray]) -> np.ndarray:

@@ -17,14 +17,17 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from gpullm.engine.batch import ItemOutput, StepStats
+from gpullm.engine.image_encoding import ImageEncoder
 from gpullm.engine.model_runner import LaunchedStep, ModelRunner
 from gpullm.engine.offloading import Offloader
 from gpullm.engine.request import Request
 from gpullm.engine.scheduler import ScheduledBatch, Scheduler
 from gpullm.engine.speculative import Drafter
+from gpullm.engine.vision_runner import VisionRunner
 
 _BACKGROUND_POLL_SECONDS = 0.002  # how long a new call may wait, while all requests wait for other threads
 _MIN_TRANSFER_SECONDS = 0.002  # that copying prefixes may take between two steps, or else half as long as a step
+_MIN_ENCODING_SECONDS = 0.03  # that encoding images may take between two steps, or else as long as a step
 _BACKGROUND_THREADS = 4  # so that one slow check of a schema does not hold up the others, or the masks
 
 
@@ -47,8 +50,9 @@ class EngineCore:
         self.steps = 0
         self._in_flight: dict[ScheduledBatch, _InFlight] = {}
         self._collected = self._updated = 0.0  # when the last batch's outputs arrived, and when its requests had them
-        self._worker = ThreadPoolExecutor(_BACKGROUND_THREADS, "gpullm-grammar")
+        self._worker = ThreadPoolExecutor(_BACKGROUND_THREADS, "gpullm-worker")
         self._background: WeakKeyDictionary[Request, Future[object]] = WeakKeyDictionary()
+        self._images: ImageEncoder | None = None
         self._is_serving = False
         self._step_seconds = 0.0  # of the last step that was collected
 
@@ -71,6 +75,10 @@ class EngineCore:
         finally:
             self._is_serving = False
 
+    def add_vision(self, runner: VisionRunner) -> None:
+        """Encode images with this runner from now on."""
+        self._images = ImageEncoder(runner, self._worker, self.scheduler.fail)
+
     def fail_all(self, error: Exception) -> None:
         """Fail every request and every claim."""
         self.scheduler.fail_all(error)
@@ -81,6 +89,8 @@ class EngineCore:
         """Write the rest of the prompt cache, and stop the worker threads."""
         self._offloader.close()
         self._worker.shutdown(cancel_futures=True)
+        if self._images:
+            self._images.close()
 
     def _serve(self) -> None:
         scheduler, started = self.scheduler, time.perf_counter()
@@ -89,14 +99,24 @@ class EngineCore:
             self._collect()  # or those requests would be in only every other step
         scheduler.make_room(lambda request: request.edit_cache(self._runner))
         self._offloader.transfer(max(_MIN_TRANSFER_SECONDS, self._step_seconds / 2))
+        if self._images:
+            encoding = time.perf_counter()
+            self._images.advance(scheduler.running, max(_MIN_ENCODING_SECONDS, self._step_seconds))
+            started += time.perf_counter() - encoding
         batch = scheduler.schedule(runs_ahead=self._runner.overlaps)
         launched = self._launch(batch, started) if batch else None
         if len(scheduler.in_flight) >= self._max_in_flight or (scheduler.in_flight and not launched):
             self._collect()
-        elif not batch and (awaited := [*self._background.values(), *self._offloader.awaited()]):
+        elif not batch and (awaited := self._awaited()):
             wait(awaited, _BACKGROUND_POLL_SECONDS, FIRST_COMPLETED)
         if launched and self._runner.overlaps:
             launched.sample()
+
+    def _awaited(self) -> list[Future[Any]]:
+        """Return the other threads' work that requests wait for, or none if an image can be encoded meanwhile."""
+        if (images := self._images.awaited() if self._images else []) is None:
+            return []
+        return [*self._background.values(), *self._offloader.awaited(), *images]
 
     def _launch(self, batch: ScheduledBatch, started: float) -> LaunchedStep | None:
         runner, scheduler = self._runner, self.scheduler
@@ -106,9 +126,8 @@ class EngineCore:
             drafts = self._drafts(batch)
             drafted = time.perf_counter()
             for request, chunk in batch.chunks.items():
-                batch.awaited[request] = request.item(chunk, drafts.get(request, ()))._replace(
-                    adapters=request.adapters
-                )
+                item = request.item(chunk, drafts.get(request, ()))
+                batch.awaited[request] = item._replace(adapters=request.adapters, vectors=request.vectors(chunk))
             step = runner.launch(batch.key, list(batch.awaited.values()))
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)

@@ -19,9 +19,11 @@ from gpullm.engine.request import Request, RequestOutput
 from gpullm.engine.results import Activity
 from gpullm.engine.scheduler import Claim
 from gpullm.engine.speculative import Drafter
+from gpullm.engine.vision_runner import VisionRunner, device_with_room, vision_bytes
 from gpullm.errors import ContextOverflowError, DeviceError
 from gpullm.kv_cache import SequenceState
 from gpullm.progress import Progress
+from gpullm.vision import Projector
 
 if TYPE_CHECKING:
     from gpullm.ranks.group import Group
@@ -44,6 +46,7 @@ class Engine:
         """Start the loop. The first runner has the main model, and all report to `progress`, which this keeps alive."""
         self._progress, self._runners, self.group = progress, runners, group
         self.runner, self.devices, self.has_drafter = runners[0], devices, drafter is not None
+        self.projector: Projector | None = None
         self.core = EngineCore(self.runner, drafter, offloader)
         self.scheduler = self.core.scheduler
         self.loop = EngineLoop(self.core, runners, devices, group)
@@ -59,11 +62,26 @@ class Engine:
 
     @property
     def memory(self) -> dict[str, int]:
-        """The bytes that are set aside on each device, for the model, its adapters and any draft model."""
+        """The bytes that are set aside on each device, for the model, its adapters, its encoder and any draft."""
         totals: Counter[str] = Counter()
         for share in (share for runner in self._runners for share in runner.placement):
             totals[f"{share.device} of rank {share.rank}" if share.rank else share.device] += share.total_bytes
         return dict(totals)
+
+    def load_projector(self, projector: Projector, *, locks: bool) -> None:
+        """Put a vision encoder on the main device, or if no memory was set aside for it, where it fits."""
+
+        def load() -> None:
+            backend = next(backend for backend, share in runner.shares.items() if share.has_output)
+            if is_unplanned := not runner.model.vision_bytes:
+                backend = device_with_room(projector, backend, self.devices, runner.batch_tokens)
+            self.core.add_vision(VisionRunner(projector, backend, self.devices.cpu, runner.report, locks=locks))
+            if is_unplanned:
+                runner.add_vision_bytes(backend, vision_bytes(projector, backend, runner.batch_tokens))
+            self.projector = projector
+
+        runner = self.runner
+        self.call(load)
 
     def require_usable(self) -> None:
         """Raise unless this thread and process may make calls."""

@@ -27,7 +27,9 @@ class Footprint:
     """
 
     def __init__(self, model: Model, config: EngineConfig, backend: Backend) -> None:
-        self.blocks = model.layers
+        self.blocks, self.vision_bytes = model.layers, model.vision_bytes
+        # A step must have room for a non-causal image. By default, every model's fit in the usual step.
+        self.longest_uncut = (config.image_max_tokens or 0) * model.has_non_causal_images
         # An encoder's input and its decoder's output are one sequence, and each may have the trained length.
         self.trained_context = model.trained_context * (1 if model.start_token is None else 2)
         self.context = _context(model, self.trained_context, config.context_length)

@@ -126,6 +126,9 @@ class Generation(Request):
         self.sequence.checkpoints.add(len(self.sequence) - 1)  # for a later call without a prompt
         return chunk._replace(outputs=0)
 
+    def add_image_seconds(self, seconds: float) -> None:
+        self._stopwatch.seconds["prompt"] += seconds
+
     def can_run_ahead(self) -> bool:
         """Return whether it may run ahead, which it cannot past its last token or across an edit of its sequence."""
         is_last = self._output.tokens_left <= 1 or bool(self._output.finish_reason)

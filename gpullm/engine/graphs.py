@@ -29,6 +29,7 @@ class StepKey(NamedTuple):
     top_logprobs: int | None = None
     is_decode: bool = False  # whether it has many sequences with few tokens each
     adapters: tuple[AdapterStack, ...] = ()  # each as often as one token uses members of it
+    has_vectors: bool = False  # whether any of its tokens are an image's, or input embeddings
 
     def covers(self, other: "StepKey") -> bool:
         """Return whether this graph can run the other's steps, with no worse attention kernel."""
@@ -60,16 +61,16 @@ class StepGraph:
     """The graph of one step: the batch's inputs, the model's forward pass, and a head."""
 
     def __init__(self, model: Model, cache: KVCache, key: StepKey, feedback: TokenFeedback | None = None) -> None:
-        task, takes_vectors, _, is_long = key.batch
+        task, _, is_long = key.batch
         self.key, self.fed, forward = key, None, model.forward
         self.batch: CausalBatch
         if is_non_causal(model, task):
             self.batch = EncoderBatch(cache, key.tokens, key.outputs)
             forward = model.forward if model.start_token is None else model.encode
         else:
-            size = model.hidden_size if takes_vectors else None
-            self.batch = CausalBatch(cache, key.tokens, key.outputs, size, is_decode=key.is_decode, is_long=is_long)
-            if feedback and task == "logits" and not takes_vectors:
+            shape = (1 + model.deepstack_layers, model.hidden_size) if key.has_vectors else None
+            self.batch = CausalBatch(cache, key.tokens, key.outputs, shape, is_decode=key.is_decode, is_long=is_long)
+            if feedback and task == "logits":
                 self.fed = FedTokens(feedback, self.batch.tokens)
                 self.batch.tokens = self.fed.tokens
         self._slots = [AdapterSlot(stack, self.batch.tokens, self.batch.output_rows) for stack in key.adapters]
@@ -93,8 +94,12 @@ class StepGraph:
     def inputs(self, items: Sequence[BatchItem], metadata: BatchMetadata, pending: dict[int, int]) -> Inputs:
         """Return the forward pass's inputs. `pending` is as `FedTokens.inputs` takes it."""
         inputs = self.batch.inputs(metadata)
-        if self.batch.vectors:
-            inputs[self.batch.vectors] = np.concatenate([item.vectors for item in items if item.vectors is not None])
+        if self.batch.vectors and metadata.vectors:
+            shape = len(metadata.tokens), *self.batch.vectors.shape[1:]
+            vectors, rows = np.zeros(shape, np.float32), np.flatnonzero(metadata.vectors.is_vector)
+            for given in (item.vectors for item in items if item.vectors is not None):
+                vectors[rows[: len(given)], : given.shape[1]], rows = given, rows[len(given) :]
+            inputs[self.batch.vectors] = vectors
         if self.fed:
             inputs |= self.fed.inputs(len(metadata.tokens), len(metadata.output_rows), pending)
         for at, slot in enumerate(self._slots):

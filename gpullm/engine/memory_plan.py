@@ -49,12 +49,13 @@ class DevicePlan:
     cache_bytes: int
     working_bytes: int  # for activations, and the sampler's tables
     adapter_bytes: int = 0  # of the adapters that are loaded now
+    vision_bytes: int = 0  # of the vision encoder, if it is loaded
     free_bytes: int  # before the model was loaded
 
     @property
     def total_bytes(self) -> int:
         """All that the model has set aside on this device."""
-        return self.weight_bytes + self.cache_bytes + self.working_bytes + self.adapter_bytes
+        return self.weight_bytes + self.cache_bytes + self.working_bytes + self.adapter_bytes + self.vision_bytes
 
 
 class Arrangement(NamedTuple):
@@ -108,7 +109,7 @@ class Planner:
         self._config, self._footprint, self._devices, self._tune = config, footprint, devices, tune
         self._context, self._blocks, self._chosen = footprint.context, footprint.blocks, devices.chosen
         self._sequences = config.max_sequences or _DEFAULT_SEQUENCES
-        self._batch_tokens = config.batch_tokens or USUAL_BATCH_TOKENS
+        self._batch_tokens = config.batch_tokens or max(USUAL_BATCH_TOKENS, footprint.longest_uncut)
         self._free: dict[Backend, int] = {}
 
     def plan(self) -> Plan:
@@ -162,15 +163,15 @@ class Planner:
 
     def default_batch_tokens(self, arrangement: Arrangement, least: int) -> int:
         """Return the largest step that the GPUs have room for, and that the cache could fill more than half of."""
-        usual = self.shares(arrangement, least)
+        usual, usual_tokens = self.shares(arrangement, least), self._batch_tokens
         if any(not is_gpu(backend) and (share.layers or share.expert_layers) for backend, share in usual.items()):
-            return USUAL_BATCH_TOKENS
+            return usual_tokens
         cache_tokens = self._config.cache_tokens or self._context * min(self._sequences, _DEFAULT_CONTEXTS_IN_CACHE)
-        for self._batch_tokens in (size for size in _GPU_BATCH_TOKENS if size < 2 * cache_tokens):
+        for self._batch_tokens in (size for size in _GPU_BATCH_TOKENS if usual_tokens < size < 2 * cache_tokens):
             larger = self.shares(arrangement, least)
             if all(larger[x].total_bytes - usual[x].total_bytes <= self.spare_bytes(x, usual[x]) // 4 for x in usual):
                 return self._batch_tokens
-        return USUAL_BATCH_TOKENS
+        return usual_tokens
 
     def add_sequences(self, arrangement: Arrangement, least: int) -> None:
         """Raise the number of sequences as far as their windows and states are affordable."""
@@ -229,6 +230,7 @@ class Planner:
                     working_bytes=footprint.working(
                         backend, self._batch_tokens, has_output=self._blocks in here, has_experts=bool(experts)
                     ),
+                    vision_bytes=footprint.vision_bytes * (self._blocks in here),
                     free_bytes=self._free_bytes(backend),
                 )
         return shares
@@ -323,7 +325,7 @@ class Planner:
                 )
                 for gpu in sharers
             }
-            taken = {output: footprint.weights[self._blocks]}
+            taken = {output: footprint.weights[self._blocks] + footprint.vision_bytes}
             taken[sharers[0]] = taken.get(sharers[0], 0) + footprint.weights[EMBEDDING] * (
                 keeps_embedding and not first
             )
@@ -421,6 +423,7 @@ def require_adapter_room(plan: Plan, adapters: Sequence[AdapterWeights], blocks:
 
 def _shortage(share: DevicePlan, tokens: int, needed: int) -> str:
     parts = {"weights": share.weight_bytes, f"a cache of {tokens:,} tokens": share.cache_bytes}
+    parts |= {"the vision encoder": share.vision_bytes} if share.vision_bytes else {}
     parts["working memory"] = needed - sum(parts.values())
     uses = ", ".join(f"{size / 2**20:,.1f} for {part}" for part, size in parts.items())
     return f"{share.device} has {share.free_bytes / 2**20:,.1f} MiB free, and needs {needed / 2**20:,.1f} MiB: {uses}"

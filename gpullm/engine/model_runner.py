@@ -28,7 +28,16 @@ from gpullm.engine.graphs import (
     StepKey,
     moves_graph,
 )
-from gpullm.engine.memory_plan import Plan, Planner, Tune, adapter_bytes, make_room, require_adapter_room, untuned
+from gpullm.engine.memory_plan import (
+    DevicePlan,
+    Plan,
+    Planner,
+    Tune,
+    adapter_bytes,
+    make_room,
+    require_adapter_room,
+    untuned,
+)
 from gpullm.engine.sampler import Head, SamplerTables, TokenFeedback
 from gpullm.engine.tuner import Tuner
 from gpullm.errors import CancelledError, UnsupportedError
@@ -36,7 +45,6 @@ from gpullm.graph import Tensor, ordered
 from gpullm.kv_cache import (
     FULL,
     PENDING,
-    VECTOR,
     BatchMetadata,
     CacheMoves,
     CacheSpec,
@@ -46,6 +54,7 @@ from gpullm.kv_cache import (
     SequenceState,
     encoder_metadata,
 )
+from gpullm.kv_cache.images import is_embedding
 from gpullm.models import AdapterStack, AdapterWeights, Model, ScaledAdapter
 from gpullm.progress import Progress
 from gpullm.runtime import Placement, Program
@@ -225,7 +234,7 @@ class ModelRunner:
 
     def recompute(self, sequence: SequenceState, adapters: Sequence[ScaledAdapter], *, is_long: bool) -> None:
         """Run all of a caller's sequence again, for the other set of LongRoPE's factors. Other requests pause."""
-        if VECTOR in sequence.tokens:
+        if any(map(is_embedding, sequence.tokens)):
             raise UnsupportedError(
                 f"LongRoPE computes a sequence again when it passes {self.model.short_positions} positions, which "
                 "embeddings do not allow; stay on one side of that from the first call on"
@@ -267,6 +276,21 @@ class ModelRunner:
         rest = [member for member in old.members if member is not adapter]
         self._replace_stack(old, AdapterStack(rest) if rest else None)
 
+    def add_vision_bytes(self, backend: Backend, size: int) -> None:
+        """Count a vision encoder that was loaded after the memory plan in its device's share."""
+        nothing = {
+            "weight_bytes": 0,
+            "cache_bytes": 0,
+            "working_bytes": 0,
+            "free_bytes": backend.buffer_type.memory.free_bytes(),
+        }
+        empty = DevicePlan(
+            device=backend.name, layers=(), expert_layers=(), has_embedding=False, has_output=False, **nothing
+        )
+        own = next((share for share in self.placement if (share.device, share.rank) == (backend.name, 0)), empty)
+        shares = self.placement if own in self.placement else (*self.placement, own)
+        self.placement = tuple(replace(share, vision_bytes=size) if share is own else share for share in shares)
+
     def planned(self, key: StepKey) -> PlannedStep:
         """Return the step for a key, which is planned the first time that it is asked for."""
         if key not in self.programs:
@@ -285,7 +309,7 @@ class ModelRunner:
     def program(self, outputs: Sequence[Tensor], key: GraphKey | None = None) -> Program:
         """Plan a graph on this runner's devices. Other ranks, if there are any, need its key."""
         with self._planning():
-            return Program(outputs, self._placement, self._report, defers_late_inputs=self.overlaps)
+            return Program(outputs, self._placement, self.report, defers_late_inputs=self.overlaps)
 
     def interrupt(self) -> None:
         """End what would otherwise wait for ever. Any thread may call this, before `close`."""
@@ -303,7 +327,7 @@ class ModelRunner:
         return plan_model(self.model, devices, config, self._tune)
 
     def _tune(self, backend: Backend, footprint: Footprint) -> None:
-        self._tuner.prepare(backend, footprint, self._report)
+        self._tuner.prepare(backend, footprint, self.report)
 
     def _warm_up(self) -> None:
         self._plan_ahead(())
@@ -342,7 +366,7 @@ class ModelRunner:
             self._is_loading = False
 
     def _loading(self) -> AbstractContextManager[None]:
-        return self._placement.loading(self._report)
+        return self._placement.loading(self.report)
 
     def _patch_table(self, spec: CacheSpec, start: int, slots: np.ndarray) -> None:
         self._placement.persistent_buffers.write(self.cache.groups[spec].table, start, slots)
@@ -428,7 +452,8 @@ class ModelRunner:
         for adapters in {tuple(item.adapters) for item in items if item.adapters}:
             used |= Counter(stack for stack in self._stacks for one in adapters if one.weights in stack.members)
         stacks = tuple(stack for stack in self._stacks for _ in range(used[stack]))
-        best = StepKey(tokens, outputs, key, top_logprobs, is_decode, stacks)
+        has_vectors = any(item.vectors is not None for item in items)
+        best = StepKey(tokens, outputs, key, top_logprobs, is_decode, stacks, has_vectors)
         # Planning takes as long as many decode steps of a small model, which streams should not pay for a prefill.
         is_mixed = len({item.chunk.length > item.chunk.outputs for item in items}) == 2
         if is_mixed and self.is_batch_invariant and best not in self.programs:
@@ -442,7 +467,7 @@ class ModelRunner:
             self._movers[key] = graph, self.program(graph.outputs, key)
         return self._movers[key]
 
-    def _report(self, stage: str, done: int, total: int) -> None:
+    def report(self, stage: str, done: int, total: int) -> None:
         if self.is_abandoned():
             raise CancelledError(f"{stage} was abandoned")
         if progress := self._progress():

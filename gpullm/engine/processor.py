@@ -11,18 +11,21 @@ from functools import cache, partial
 from pathlib import Path
 
 from gpullm.chat import Chat, ChatTemplate, ReasoningBudget, ReplyFormat, ReplyParser
+from gpullm.chat.images import with_image_marks
 from gpullm.constraints import Constraint, Constraints
 from gpullm.engine.attempts import Attempt, Attempts
 from gpullm.engine.context_extension import ContextShift, FixedContext, SelfExtend
 from gpullm.engine.engine import Engine
 from gpullm.engine.generation import Generation
+from gpullm.engine.image_prompts import ImagePrompts
 from gpullm.engine.output import OutputProcessor, Stopwatch
 from gpullm.engine.request import RequestContext
 from gpullm.engine.results import Chunk, Completion
 from gpullm.engine.tasks import Recomputation
 from gpullm.errors import ContextOverflowError, ModelError, UnsupportedError
 from gpullm.files import GgufFile
-from gpullm.kv_cache import VECTOR, SequenceState
+from gpullm.kv_cache import SequenceState
+from gpullm.kv_cache.images import ImageToken, has_images, is_embedding
 from gpullm.models import Adapter, AdapterWeights, ScaledAdapter
 from gpullm.models.adapters import original_of
 from gpullm.preset import Preset
@@ -30,7 +33,6 @@ from gpullm.sampling import SamplerFactory, SamplingParams
 from gpullm.sampling.params import DEFAULT_SELF_EXTEND_WIDTH
 from gpullm.tokenizers import Infill, Tokenizer, token_array
 from gpullm.tokenizers.sealing import unsealed
-from gpullm.tokenizers.tokenizer import encode_sealed
 
 logger = logging.getLogger(__name__)
 
@@ -58,10 +60,11 @@ class InputProcessor:
         samplers: SamplerFactory,
         templates: Sequence[ChatTemplate],
         preset: Preset,
+        images: ImagePrompts,
         load_seconds: float,
     ) -> None:
         """Make a model's processor. The last of the `templates` is for chats with tools, and the first for others."""
-        self.templates, self.preset = templates, preset
+        self.templates, self.preset, self.images = templates, preset, images
         self.engine, self.tokenizer, self._samplers = engine, tokenizer, samplers
         self._constraints = Constraints(tokenizer)
         self.replies = {
@@ -97,7 +100,9 @@ class InputProcessor:
         # Their changes are summed in one order, whichever they are given in.
         scaled = sorted((ScaledAdapter(self._adapters[original_of(x)], x.scale) for x in adapters), key=lambda x: x.key)
         runner = self.engine.runner
-        return RequestContext(runner.model, runner.kv, runner.is_batch_invariant, tuple(scaled), frozenset(adapters))
+        return RequestContext(
+            runner.model, runner.kv, runner.is_batch_invariant, runner.batch_tokens, tuple(scaled), frozenset(adapters)
+        )
 
     def template(self, chat: Chat) -> ChatTemplate:
         """Return the template for a chat."""
@@ -107,25 +112,34 @@ class InputProcessor:
             raise UnsupportedError("this model has no chat template; give one as chat_template, or use a plain prompt")
         return self.templates[-1 if chat.tools else 0]
 
-    def render(self, chat: Chat) -> str:
-        """Return a chat's prompt, with the preset's messages, and with its control tokens sealed."""
-        template = self.template(chat)
-        return template.render(self.replies[template].for_template(self.preset.under_chat(chat)))
+    def shown(self, chat: Chat) -> str:
+        """Return a chat's prompt as text to look at."""
+        return self._shown(self._render(chat, ()))
 
     def tokens(self, prompt: Prompt, earlier: Sequence[int] = ()) -> list[int]:
         """Return the ids of a prompt that follows the `earlier` ones."""
         if isinstance(prompt, Chat):
-            return encode_sealed(self.tokenizer, self._render(prompt, earlier))
+            return self.images.encode(self._render(prompt, earlier), prompt.images)
         if isinstance(prompt, str | Infill):
-            continues = bool(earlier) and (earlier[-1] == VECTOR or self.tokenizer.token_bytes(earlier[-1]) != b"")
+            continues = bool(earlier) and (is_embedding(earlier[-1]) or self.tokenizer.token_bytes(earlier[-1]) != b"")
             return self.tokenizer.encode(prompt, add_special=not earlier, continues=continues)
-        return list(token_array(prompt, len(self.tokenizer)).tolist())
+        return self.checked_ids(prompt, len(self.tokenizer))
+
+    def checked_ids(self, ids: Iterable[int], vocabulary: int) -> list[int]:
+        """Validate a caller's ids, which may include the tokens that `tokens` has given for an image."""
+        if not (isinstance(ids, list | tuple) and ImageToken in set(map(type, ids))):
+            return list(token_array(ids, vocabulary).tolist())
+        self.images.check(ids)
+        texts = token_array([0 if isinstance(one, ImageToken) else one for one in ids], vocabulary).tolist()
+        return [one if isinstance(one, ImageToken) else text for one, text in zip(ids, texts, strict=True)]
 
     def bounded_tokens(self, prompt: Prompt) -> list[int]:
         """Return `tokens` for a prompt that has to fit in the context. A huge one is refused early."""
-        text = self._render(prompt, ()) if isinstance(prompt, Chat) else None
-        self._refuse_huge(prompt if text is None else unsealed(text))
-        return self.tokens(prompt) if text is None else encode_sealed(self.tokenizer, text)
+        if not isinstance(prompt, Chat):
+            self._refuse_huge(prompt)
+            return self.tokens(prompt)
+        self._refuse_huge(self._shown(text := self._render(prompt, ())))
+        return self.images.encode(text, prompt.images)
 
     def require_logits(self) -> None:
         """Raise unless the model is usable, and predicts tokens."""
@@ -160,7 +174,7 @@ class InputProcessor:
         params, earlier = self.preset.under_params(params), [] if borrowed is None else borrowed.tokens
         tokens, reply = self._begin(prompt, earlier, must_fit=not params.context_shift)
         history = earlier + tokens
-        if not history or history[-1] == VECTOR:
+        if not history or is_embedding(history[-1]):
             raise ValueError("the prompt has no tokens" + ", and the sequence ends in an embedding" * bool(history))
         # Penalties are about what the decoder has said, and not what an encoder read.
         said, start = history[borrowed.encoder_length :] if borrowed else history, self.engine.runner.model.start_token
@@ -169,13 +183,16 @@ class InputProcessor:
         if params.draft_tokens and not self.engine.has_drafter:
             raise ValueError("draft_tokens needs a model that was loaded with a draft")
         extension = self._extension(params, history, [] if borrowed is None else borrowed.positions)
-        room = sys.maxsize if params.context_shift else extension.context_length - len(history)
+        room = extension.context_length - len(history)
+        # An edit within a prompt could cut an image, so the context shifts only after one that has any.
+        if params.context_shift and (room > 0 or not has_images(tokens)):
+            room = sys.maxsize
         if room < 1:
             raise ContextOverflowError(
                 f"the prompt has {len(history)} tokens, which leaves no room in the context of {len(history) + room}"
             )
         limit = room if params.max_tokens is None else min(room, params.max_tokens)
-        constraint, known = self._constraint(params, reply), [token for token in said if token != VECTOR]
+        constraint, known = self._constraint(params, reply), [token for token in said if not is_embedding(token)]
 
         def attempt(constraint: Constraint | None, reply: ReplyParser | None) -> Attempt:
             sampler = self._samplers.start(params, known, constraint)
@@ -200,23 +217,30 @@ class InputProcessor:
         )
 
     def _render(self, chat: Chat, earlier: Sequence[int]) -> str:
+        """Return a chat's prompt, with the preset's messages, its control tokens sealed, and a mark for each image."""
         if earlier:
             raise ValueError("a Chat is a whole conversation, so it can only start a sequence")
-        return self.render(chat)
+        template, placeholder = self.template(chat), self.images.placeholder if chat.images else ""
+        marked = with_image_marks(self.preset.under_chat(chat))
+        return template.render(self.replies[template].for_template(marked), placeholder)
+
+    def _shown(self, rendered: str) -> str:
+        return unsealed(self.images.shown(rendered))
 
     def _refuse_huge(self, prompt: Prompt) -> None:
         refuse_huge(prompt, self.tokenizer, self.engine.runner.kv.context_length)
 
     def _begin(self, prompt: Prompt, earlier: Sequence[int], *, must_fit: bool) -> tuple[list[int], ReplyParser | None]:
         if isinstance(prompt, ChatTokens):
-            text = unsealed(self._render(prompt.chat, earlier))
+            text = self._shown(self._render(prompt.chat, earlier))
             return self.tokens(prompt), self.replies[self.template(prompt.chat)].start(prompt.chat, text)
         text = self._render(prompt, earlier) if isinstance(prompt, Chat) else ""
+        shown = self._shown(text)
         if must_fit:
-            self._refuse_huge(unsealed(text) or prompt)
+            self._refuse_huge(shown or prompt)
         if not isinstance(prompt, Chat):
             return self.tokens(prompt, earlier), None
-        return encode_sealed(self.tokenizer, text), self.replies[self.template(prompt)].start(prompt, unsealed(text))
+        return self.images.encode(text, prompt.images), self.replies[self.template(prompt)].start(prompt, shown)
 
     def _constraint(self, params: SamplingParams, reply: ReplyParser | None) -> Constraint | None:
         schema, grammar, regex = sources = params.json_schema, params.grammar, params.regex
@@ -243,7 +267,7 @@ class InputProcessor:
                     "after a plain prompt, reasoning_budget closes reasoning only where a constraint allows"
                 )
             turn = itertools.takewhile(lambda token: token not in self.tokenizer.end_tokens, reversed(history))
-            reply = form.follow(self.tokenizer.decode([x for x in turn if x != VECTOR][::-1], special=True))
+            reply = form.follow(self.tokenizer.decode([x for x in turn if not is_embedding(x)][::-1], special=True))
         return ReasoningBudget(reply, self.tokenizer, limit)
 
     def _extension(self, params: SamplingParams, history: list[int], positions: list[int]) -> FixedContext:
@@ -252,6 +276,8 @@ class InputProcessor:
             moves=bool(params.context_shift) or (params.self_extend or 1) > 1, removes=False
         )
         if params.self_extend and params.self_extend > 1:
+            if has_images(history):
+                raise UnsupportedError("self_extend would regroup an image's positions, so it is only for text")
             rule = SelfExtend(context, params.self_extend, params.self_extend_width or DEFAULT_SELF_EXTEND_WIDTH)
             if rule.width >= context:
                 raise ValueError(f"self_extend_width must be under the context of {context}, not {rule.width}")

@@ -5,8 +5,13 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from gpullm.engine.batch import BatchItem, BatchKey, ItemOutput, StepStats, is_non_causal
+from gpullm.engine.image_inputs import ImageInputs
+from gpullm.errors import UnsupportedError
 from gpullm.kv_cache import KVCacheManager, ScheduledChunk, SequenceState, checkpoint_lengths
+from gpullm.kv_cache.images import ImageSpan
 from gpullm.kv_cache.manager import TOKENS_WORTH_A_WAIT
 from gpullm.models import Adapter, Model, ScaledAdapter
 
@@ -22,6 +27,7 @@ class RequestContext(NamedTuple):
     model: Model
     kv: KVCacheManager
     is_batch_invariant: bool
+    batch_tokens: int
     adapters: tuple[ScaledAdapter, ...] = ()
     handles: frozenset[Adapter] = frozenset()  # which keep those loaded, whatever the caller drops
 
@@ -54,7 +60,7 @@ class Request(ABC):
     def __init__(
         self, context: RequestContext, tokens: list[int], key: BatchKey, borrowed: SequenceState | None
     ) -> None:
-        self.model, self.kv, self._is_batch_invariant, self.adapters, self._handles = context
+        self.model, self.kv, self._is_batch_invariant, self._batch_tokens, self.adapters, self._handles = context
         self.tokens, self._key, self.is_borrowed = tokens, key, borrowed is not None
         self.sequence = SequenceState() if borrowed is None else borrowed
         self.num_computed_tokens = 0  # those that have slots, though the step that fills them may be in flight
@@ -71,6 +77,14 @@ class Request(ABC):
         self.encoder_length = 0
         if self.model.start_token is not None and key.task == "logits" and not len(self.sequence):
             self.encoder_length, self.tokens = len(tokens), [*tokens, self.model.start_token]
+        self.is_started = False
+        self.images = ImageInputs(self.tokens)
+        longest = max((len(run.entries) for run in self.images.runs(0) if not run.span.is_causal), default=0)
+        if longest > self._batch_tokens:
+            raise UnsupportedError(
+                f"an image's {longest} tokens attend to each other, and so must be in one step; batch_tokens is "
+                f"{self._batch_tokens}"
+            )
 
     @property
     def key(self) -> BatchKey:
@@ -86,7 +100,26 @@ class Request(ABC):
     @property
     def min_chunk(self) -> int:
         """The fewest tokens that its next step must take."""
-        return (self.encoder_length or len(self.tokens)) if is_non_causal(self.model, self.key.task) else 1
+        if is_non_causal(self.model, self.key.task):
+            return self.encoder_length or len(self.tokens)
+        return self.uncut_image_tokens or 1
+
+    @property
+    def uncut_image_tokens(self) -> int:
+        """The number of its next tokens that are in a non-causal image, whose rest must be in one step."""
+        return self.images.uncut(self.num_computed_tokens) if self._has_images_ahead else 0
+
+    @property
+    def awaited_span(self) -> ImageSpan | None:
+        """The first span of an image that its next step may have, and that is not encoded yet."""
+        if not self._has_images_ahead:
+            return None
+        return self.images.missing(self.num_computed_tokens, self.num_computed_tokens + self._batch_tokens)
+
+    @property
+    def text_tokens(self) -> list[int]:
+        """Its tokens without those of images."""
+        return self.images.text_before_stop + self.tokens[self.images.stop :] if self.images else self.tokens
 
     @property
     def remaining_tokens(self) -> int:
@@ -100,8 +133,8 @@ class Request(ABC):
 
     @property
     def is_paused(self) -> bool:
-        """Whether it must stay out of steps until another thread has done something for it."""
-        return self.is_fetching or self.background_work is not None
+        """Whether it must stay out of steps until another thread, or the vision encoder, has done something for it."""
+        return self.is_fetching or self.background_work is not None or self.awaited_span is not None
 
     @property
     def slots_needed(self) -> int:
@@ -120,6 +153,14 @@ class Request(ABC):
             return False
         is_alike = self.tokens[start:stop] == other.tokens[start:stop] and self.scope() == other.scope()
         return is_alike and self.tokens[:start] == other.tokens[:start]
+
+    def follows_image(self, other: "Request") -> bool:
+        """Return whether it should wait to start, since a running request's next image is in their common prefix."""
+        run = next(other.images.runs(other.num_computed_tokens), None)
+        if not run or other.sequence.prefix is None or self.reusable() < (stop := run.entries.stop):
+            return False
+        is_alike = self.tokens[stop - 1] == other.tokens[stop - 1] and self.scope() == other.scope()
+        return is_alike and self.tokens[:stop] == other.tokens[:stop]
 
     def submit(self, listener: Callable[[RequestOutput], object], caller: object) -> None:
         """Say where its outputs go. This is the last call on the caller's thread."""
@@ -143,9 +184,12 @@ class Request(ABC):
             if not self._is_batch_invariant:
                 sequence.reuse_checkpoints.add(self.reusable_stop)
         sequence.checkpoints |= checkpoint_lengths(len(sequence) + self.remaining_tokens)
+        self.is_started = True
 
     def stop(self) -> None:
         """Close its own sequence."""
+        self.is_started = False
+        self.images.embeddings.clear()
         if not self.is_borrowed:
             self.kv.close(self.sequence)
 
@@ -179,6 +223,8 @@ class Request(ABC):
         length = self.encoder_length if is_encoding else min(self.remaining_tokens, max_tokens)
         if self._wants_every_output:
             length = min(length, max_outputs)
+        if self._has_images_ahead:
+            length = self.images.chunk_length(first, length)
         kv.extend(sequence, self.tokens[first : first + length])
         if is_encoding:  # which stays out of the prefix cache, since whoever found it would have to wait for this step
             sequence.encoder_length = length
@@ -187,6 +233,14 @@ class Request(ABC):
             kv.cache_prefix(sequence)
         self.num_computed_tokens += length
         return ScheduledChunk(sequence, length, length if self._wants_every_output else int(not self.remaining_tokens))
+
+    def vectors(self, chunk: ScheduledChunk) -> np.ndarray | None:
+        """Return, once after `schedule`, the embeddings that a chunk's tokens come with, as a `BatchItem` has them."""
+        entries = range(self.num_computed_tokens - chunk.length, self.num_computed_tokens)
+        return self.images.take(self.tokens, entries) if entries.start < self.images.stop else None
+
+    def add_image_seconds(self, seconds: float) -> None:  # noqa: B027
+        """Note the time that the vision encoder has worked for it."""
 
     def draft_room(self) -> int:
         """Return, after `schedule`, how many draft tokens the step may verify for it."""
@@ -225,6 +279,10 @@ class Request(ABC):
     def reusable(self) -> int:
         """Return how many of the first tokens need no outputs."""
         return 0
+
+    @property
+    def _has_images_ahead(self) -> bool:
+        return self.num_computed_tokens < self.images.stop and self.is_started
 
     def _is_long(self) -> bool:
         """Return whether the sequence, with all of the request's tokens so far, takes LongRoPE's long factors."""

@@ -154,6 +154,11 @@ class Scheduler:
         with suppress(RuntimeError):  # the caller's event loop is closed
             request.listener(RequestOutput(request, result, is_last=True))
 
+    def fail(self, requests: Iterable[Request], error: BaseException) -> None:
+        """Finish each request with a copy of the error, since each caller may add to its own."""
+        for request in requests:
+            self.finish(request, copy.copy(error).with_traceback(error.__traceback__))
+
     def fail_in_flight(self, error: BaseException) -> None:
         """Fail the requests of the steps in flight, whose slots may never be filled and so leave the prefix cache."""
         failed: dict[Request, None] = {}
@@ -162,12 +167,12 @@ class Scheduler:
                 if request in self.running:
                     self._kv.retract(request.sequence, min(length, len(request.sequence)))
                     failed[request] = None
-        self._fail(failed, error)
+        self.fail(failed, error)
 
     def fail_all(self, error: Exception) -> None:
         """Fail every request and every claim."""
         self.fail_in_flight(error)
-        self._fail([*self.running, *chain.from_iterable(self._waiting.values())], error)
+        self.fail([*self.running, *chain.from_iterable(self._waiting.values())], error)
         claims, self.claims = self.claims, []
         for claim in claims:
             claim.refuse(copy.copy(error))
@@ -239,11 +244,6 @@ class Scheduler:
             elif not request.is_borrowed:
                 self._preempt(request)
 
-    def _fail(self, requests: Iterable[Request], error: BaseException) -> None:
-        """Finish each request with a copy of the error, since each caller may add to its own."""
-        for request in requests:
-            self.finish(request, copy.copy(error).with_traceback(error.__traceback__))
-
     def _fill(
         self, group: Hashable, ready: list[Request], ahead: list[Request], heads: list[Request]
     ) -> ScheduledBatch:
@@ -263,7 +263,9 @@ class Scheduler:
             for request in requests:
                 self._add(batch, request, is_ahead=self._is_in_flight(request))
 
-        first = min(batch.tokens_left, batch.outputs_left) - 1  # which leaves room for a prefill
+        # This leaves room for a prefill.
+        reserve = max([1, *(request.uncut_image_tokens for request in prefills[:1])])
+        first = max(0, min(batch.tokens_left - reserve, batch.outputs_left - 1))
         add_decodes(decodes[:first])
         if prefills or own_heads:
             self._add_prefills(batch, group, prefills, own_heads, self._paced_budget(decoding, prefills + own_heads))
@@ -296,7 +298,8 @@ class Scheduler:
         may_hurry = paced or self.num_waiting + len(prefills) <= _PACED_PREFILLS
 
         def least(request: Request) -> int:
-            return least_chunk(self._left(request), len(request.tokens)) if may_hurry else 0
+            hurried = least_chunk(self._left(request), len(request.tokens)) if may_hurry else 0
+            return max(hurried, request.uncut_image_tokens)
 
         shorter = [] if oldest.was_passed_over else self._shorter_than(oldest, prefills, heads)
         kept = min(self._left(oldest), paced // 2) if shorter else 0
@@ -342,7 +345,7 @@ class Scheduler:
         self, batch: ScheduledBatch, request: Request, group: Hashable = None, reserve: int = 0, is_ahead: bool = False
     ) -> None:
         """Add a request if it fits. A new one has a `group`, which it may have left by finding an encoder's output."""
-        is_ready = request in self.running and not request.is_fetching
+        is_ready = request in self.running and not request.is_fetching and request.awaited_span is None
         if is_ready and group in (None, request.batch_group) and batch.has_room_for(request):
             with self._failing_alone(request):
                 batch.add(request, reserve=reserve, is_new=group is not None, is_ahead=is_ahead)
@@ -363,6 +366,7 @@ class Scheduler:
         queues = self._waiting.values()
         nearest = chain(islice(queues, len(self._shares) + _LOOK_AHEAD), islice(reversed(queues), _NEWEST_CALLERS))
         heads = [head for head in dict.fromkeys(next(iter(queue)) for queue in nearest) if not head.is_paused]
+        heads = [head for head in heads if not (head.images and any(map(head.follows_image, self.running)))]
         heads.sort(key=lambda head: self._shares[head.caller])
         # A claim waits for the requests that were preempted, so those cannot wait for it.
         in_turn = [head for head in heads if head.last_step or not self.claims]

@@ -16,7 +16,7 @@ _MAX_EXTRA_TOKENS = 512  # the models of one family pad their vocabulary to diff
 
 
 class Drafter(Protocol):
-    """A source of draft tokens."""
+    """A source of draft tokens. It reads only a request's text, and not its images."""
 
     def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
         """Return up to so many tokens to follow each request's. Between two calls, a request's tokens only grow."""
@@ -38,7 +38,7 @@ class PromptLookup:
         self._texts.pop(request, None)
 
     def _guess(self, request: Request, count: int) -> list[int]:
-        text, tokens = self._texts.get(request, ""), request.tokens
+        text, tokens = self._texts.get(request, ""), request.text_tokens
         text = self._texts[request] = text + "".join(chr(token % sys.maxunicode) for token in tokens[len(text) :])
         for length in _MATCH_LENGTHS:
             if (found := text.rfind(text[-length:], 0, -1)) >= 0:
@@ -83,8 +83,8 @@ class DraftModel:
     def _catch_up(self, wanted: Mapping[Request, int]) -> dict[Request, ScheduledChunk]:
         """Return one step's worth of the tokens that it lacks. A request gets no drafts until it has them all."""
         kv, chunks, budget = self._kv, {}, self._runner.batch_tokens
-        for request in sorted(wanted, key=lambda one: len(one.tokens) - self._known.get(one, 0)):
-            tokens = request.tokens
+        for request in sorted(wanted, key=lambda one: len(one.text_tokens) - self._known.get(one, 0)):
+            tokens = request.text_tokens
             if request not in self._sequences:
                 self._sequences[request] = SequenceState()
                 kv.open(self._sequences[request], scope=None if request.is_private else ())
@@ -107,7 +107,7 @@ class DraftModel:
 
     def _prefill(self, request: Request) -> None:
         """Compute at once what the same request would find in the prefix cache, so that both get the same drafts."""
-        sequence, prefix = self._sequences[request], request.tokens[:-1]
+        sequence, prefix = self._sequences[request], request.text_tokens[:-1]
         sequence.reuse_checkpoints.add(len(prefix))
         while missing := prefix[len(sequence) :][: self._runner.batch_tokens]:
             if not (chunk := self._extend(request, missing, 0)):

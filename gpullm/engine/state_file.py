@@ -58,7 +58,8 @@ def save(runner: ModelRunner, sequence: SequenceState, path: Path, origin: Origi
 
     streams, own_slots = [], {FULL: sequence.slots} | {one.spec: one.recent(sequence) for one in runner.kv.groups}
     if length := len(sequence):  # GGUF has no empty tensors
-        for name, values in (("tokens", sequence.tokens), ("positions", sequence.positions)):
+        tokens = [max(token, VECTOR) for token in sequence.tokens]  # an image is kept only as its keys and values
+        for name, values in (("tokens", tokens), ("positions", sequence.positions)):
             streams.append(writer.TensorStream(name, "I32", (length,), summed(iter([np.array(values, np.int32)]))))
         for spec, slots in own_slots.items():
             for name, tensor in runner.cache.groups[spec].tensors.items():

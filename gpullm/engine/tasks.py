@@ -24,16 +24,19 @@ class Evaluation(Request):
         self,
         context: RequestContext,
         sequence: SequenceState,
-        given: np.ndarray,
+        given: list[int] | np.ndarray,
         key: BatchKey,
         *,
         all_logits: bool = False,
     ) -> None:
-        super().__init__(context, [VECTOR] * len(given) if key.takes_vectors else given.tolist(), key, sequence)
-        if self.encoder_length and (all_logits or key.takes_vectors or key.hidden_layers):
+        self._vectors = None if isinstance(given, list) else given[:, None]
+        super().__init__(context, given if isinstance(given, list) else [VECTOR] * len(given), key, sequence)
+        if all_logits and self.images:
+            raise UnsupportedError("all_logits is for text; append the tokens up to the last image's end first")
+        if self.encoder_length and (all_logits or self._vectors is not None or key.hidden_layers):
             raise UnsupportedError("the first call gives the encoder its input, so it must be a plain append")
         self.kv.require_context(len(sequence) + len(self.tokens))
-        self._vectors, self._wants_every_output = given if key.takes_vectors else None, all_logits
+        self._wants_every_output = all_logits
         if key.hidden_layers:
             self._result = np.empty((len(key.hidden_layers), len(given), self.model.hidden_size), np.float32)
         else:
@@ -42,9 +45,10 @@ class Evaluation(Request):
     def item(self, chunk: ScheduledChunk, drafts: Sequence[int]) -> BatchItem:
         if self._key.hidden_layers:
             return BatchItem(chunk._replace(outputs=0))
-        return BatchItem(
-            chunk, None if self._vectors is None else self._vectors[_latest(self, chunk)], wants_logits=True
-        )
+        return BatchItem(chunk, wants_logits=True)
+
+    def vectors(self, chunk: ScheduledChunk) -> np.ndarray | None:
+        return super().vectors(chunk) if self._vectors is None else self._vectors[_latest(self, chunk)]
 
     def update(self, item: BatchItem, output: ItemOutput, stats: StepStats) -> np.ndarray | None:
         if self._key.hidden_layers:
@@ -67,12 +71,13 @@ class Recomputation(Request):
 
     def start(self) -> None:
         self.sequence.checkpoints = checkpoint_lengths(len(self.tokens))
+        self.is_started = True
 
     def edit_cache(self, runner: "ModelRunner") -> None:
         runner.unshare(self.sequence, range(self.num_computed_tokens, len(self.tokens)))
 
     def schedule(self, max_tokens: int, max_outputs: int) -> ScheduledChunk:
-        length = min(self.remaining_tokens, max_tokens)
+        length = self.images.chunk_length(self.num_computed_tokens, min(self.remaining_tokens, max_tokens))
         self.num_computed_tokens += length
         return ScheduledChunk(self.sequence, length, 0, followed_by=len(self.sequence) - self.num_computed_tokens)
 

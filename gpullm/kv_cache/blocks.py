@@ -75,7 +75,7 @@ class BlockChain:
         return 0
 
     def _hash(self, index: int, stop: int) -> bytes:
-        tokens = array("i", self._tokens[index * BLOCK_TOKENS : stop])
+        tokens = array("q", self._tokens[index * BLOCK_TOKENS : stop])
         return hashlib.sha256(self._hashes[index] + tokens.tobytes()).digest()
 
 

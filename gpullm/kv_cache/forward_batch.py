@@ -11,7 +11,8 @@ from gpullm.graph import Tensor, constant, placeholder
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import write_rows
 from gpullm.graph.ops.recurrence import Recurrence
-from gpullm.kv_cache.metadata import BatchMetadata
+from gpullm.graph.ops.views import cpy
+from gpullm.kv_cache.metadata import BatchMetadata, VectorMetadata, integers
 from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec, sliding_window
 from gpullm.kv_cache.storage import KShift, KVCache
 
@@ -26,14 +27,14 @@ class CausalBatch:
         cache: KVCache,
         tokens: int,
         outputs: int,
-        vector_size: int | None = None,
+        vector_shape: tuple[int, int] | None = None,
         *,
         is_decode: bool = False,
         is_long: bool = False,
     ) -> None:
         """Declare the batch's graph inputs.
 
-        With a `vector_size`, it takes embeddings in place of tokens. `is_decode` asks for decode attention.
+        With a `vector_shape`, any of its tokens may come with embeddings. `is_decode` asks for decode attention.
         """
         self._cache, self._capacity, self.is_long = cache, tokens, is_long
         self._attend = partial(attend, is_decode_batch=is_decode, row_length=cache.row_length)
@@ -43,11 +44,12 @@ class CausalBatch:
         self.tokens, self.positions, self._table_indexes = (
             self._per_token(name, attrgetter(name)) for name in ("tokens", "positions", "table_indexes")
         )
-        self.vectors = placeholder("F32", (tokens, vector_size), length=self._count) if vector_size else None
+        self.vectors = placeholder("F32", (tokens, *vector_shape), length=self._count) if vector_shape else None
         output_rows = attrgetter("output_rows")
         self.output_rows = self._input("output_rows", (outputs,), self._length("outputs", output_rows), output_rows)
         self._tables: dict[CacheSpec, Tensor] = {}
-        self._stored: dict[int, tuple[Tensor, Tensor, CacheSpec]] = {}  # each layer's keys and values, and their group
+        # Each layer's keys and values, their group, and whether it sees whole images.
+        self._stored: dict[int, tuple[Tensor, Tensor, CacheSpec, bool]] = {}
         self.writes: list[Tensor] = []  # that nothing in this step reads, so a Program must be asked for them
 
     @cached_property
@@ -55,6 +57,16 @@ class CausalBatch:
         return self._per_token(
             "token_types", lambda batch: np.zeros_like(batch.tokens) if batch.token_types is None else batch.token_types
         )
+
+    @cached_property
+    def is_text(self) -> Tensor:
+        return cpy(self._per_token("is text", lambda batch: 1 - integers(_vectors(batch).is_vector), 1), "F32")
+
+    def rope_positions(self, axes: tuple[int, ...]) -> Tensor:
+        def fill(batch: BatchMetadata) -> np.ndarray:
+            return batch.positions[:, None] + _vectors(batch).mrope_offsets.take(axes, axis=1)
+
+        return self._per_token(f"positions by {axes}", fill, len(axes)) if axes and self.vectors else self.positions
 
     def attend(
         self,
@@ -69,12 +81,13 @@ class CausalBatch:
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
+        sees_whole_images: bool = False,
     ) -> Tensor:
         if window and bias:
             raise UnsupportedError("a layer with a bias by distance cannot have a sliding window")
         spec = sliding_window(window) if window else FULL
         keys, values = self._store(spec, layer, k, v, k_shift)
-        self._stored[layer] = keys, values, spec
+        self._stored[layer] = keys, values, spec, sees_whole_images and bool(self.vectors)
         return self._attend(q, *self._cached(layer), scale=scale, softcap=softcap, sinks=sinks, bias=bias)
 
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
@@ -114,8 +127,13 @@ class CausalBatch:
 
     def _cached(self, layer: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return a layer's keys, values, slot table and spans."""
-        keys, values, spec = self._stored[layer]
-        spans = self._per_token(f"spans {spec}", lambda batch: batch.groups[spec].spans, 2)
+        keys, values, spec, looks_ahead = self._stored[layer]
+
+        def fill(batch: BatchMetadata) -> np.ndarray:
+            spans = batch.groups[spec].spans
+            return np.column_stack([spans[:, 0], spans[:, 1] + _vectors(batch).lookahead]) if looks_ahead else spans
+
+        spans = self._per_token(f"spans {spec}" + " over images" * looks_ahead, fill, 2)
         return keys, values, self._table(spec), spans
 
     def _store(
@@ -173,6 +191,11 @@ class EncoderBatch(CausalBatch):
         if spec != FULL:
             raise UnsupportedError("a model that is not causal cannot have a sliding window")
         return k, v
+
+
+def _vectors(batch: BatchMetadata) -> VectorMetadata:
+    assert batch.vectors, "only a step with embeddings runs the graph for them"
+    return batch.vectors
 
 
 def _cross_prefix(has_window: bool) -> str:

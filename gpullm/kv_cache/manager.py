@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from gpullm.errors import ContextOverflowError, UnsupportedError
 from gpullm.kv_cache.groups import GROUPS, REUSE_CHECKPOINT, CacheGroup
+from gpullm.kv_cache.images import positions_after
 from gpullm.kv_cache.metadata import BatchMetadata, causal_metadata
 from gpullm.kv_cache.pool import SlotPool
 from gpullm.kv_cache.prefix_cache import Prefix, PrefixCache
@@ -173,7 +174,7 @@ class KVCacheManager:
         """Give an empty sequence the longest cached prefix that it can resume from, with all of an encoder's input."""
         matched = list(self.match_prefix(sequence.prefix, tokens))
         sequence.slots, sequence.tokens = [slot for _, slot in matched], list(tokens[: len(matched)])
-        sequence.positions, sequence.encoder_length = list(range(len(sequence))), encoder_length
+        sequence.positions, sequence.encoder_length = list(positions_after(-1, sequence.tokens)), encoder_length
         length = self.resumable(sequence, len(sequence)) if len(sequence) >= encoder_length else 0
         if length < len(sequence):
             # Where two sequences have parted, a third is likely to.
@@ -191,7 +192,7 @@ class KVCacheManager:
                 return
             sequence.prefix, slot = found
             self._reference([slot])
-            sequence.positions.append(len(sequence))
+            sequence.positions += positions_after(sequence.positions[-1] if sequence.slots else -1, [token])
             sequence.slots.append(slot)
             sequence.tokens.append(token)
             sequence.prefix_length += 1
@@ -207,8 +208,8 @@ class KVCacheManager:
 
     def extend(self, sequence: SequenceState, tokens: Sequence[int], positions: Sequence[int] | None = None) -> None:
         """Give slots to tokens, whose positions follow the last one by default. The caller must fill those slots."""
-        first, last_slot = (sequence.positions[-1] + 1, sequence.slots[-1]) if sequence.slots else (0, None)
-        positions = range(first, first + len(tokens)) if positions is None else positions
+        last, last_slot = (sequence.positions[-1], sequence.slots[-1]) if sequence.slots else (-1, None)
+        positions = positions_after(last, tokens) if positions is None else positions
         self.require_context(len(sequence) + len(tokens))
         if self._learned_positions and positions and positions[-1] >= self._learned_positions:
             raise ContextOverflowError(f"the model has learned {self._learned_positions} positions, and no more")
@@ -234,7 +235,7 @@ class KVCacheManager:
         if sequence.prefix is None:
             return
         for at in range(sequence.prefix_length, len(sequence)):
-            token, slot = sequence.tokens[at], sequence.slots[at]
+            token, slot = int(sequence.tokens[at]), sequence.slots[at]  # an `ImageToken` would keep its image alive
             sequence.prefix, displaced = self._prefix_cache.insert(sequence.prefix, token, slot)
             if displaced is not None and displaced in self._evictable:
                 self._evict(displaced)

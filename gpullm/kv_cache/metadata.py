@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpullm.kv_cache.sequence import ScheduledChunk
+from gpullm.kv_cache.images import has_images, image_runs, is_embedding, mrope_offsets
+from gpullm.kv_cache.sequence import VECTOR, ScheduledChunk
 from gpullm.kv_cache.spec import FULL, CacheSpec
 
 
@@ -17,6 +18,14 @@ class GroupMetadata(NamedTuple):
     table_patches: Sequence[tuple[int, np.ndarray]] = ()  # earlier slots that the table lacks, with their index
 
 
+class VectorMetadata(NamedTuple):
+    """What a step must know of images and input embeddings, with an entry for each token."""
+
+    is_vector: np.ndarray
+    mrope_offsets: np.ndarray  # from its position to its time, row and column
+    lookahead: np.ndarray  # how many of the tokens after it are in the same non-causal span
+
+
 class BatchMetadata(NamedTuple):
     """A batch as int32 arrays, most with one entry for each token."""
 
@@ -26,6 +35,7 @@ class BatchMetadata(NamedTuple):
     output_rows: np.ndarray
     groups: dict[CacheSpec, GroupMetadata]
     token_types: np.ndarray | None = None  # only for an encoder
+    vectors: VectorMetadata | None = None  # only if some tokens come with embeddings
 
 
 def causal_metadata(chunks: Sequence[ScheduledChunk], row_length: int) -> BatchMetadata:
@@ -53,10 +63,25 @@ def causal_metadata(chunks: Sequence[ScheduledChunk], row_length: int) -> BatchM
         indexes += range(row_start + first, row_start + stop)
         starts += [row_start + sequence.encoder_length] * chunk.length
         output_rows += range(len(tokens) - chunk.outputs, len(tokens))
+    vectors = _vector_metadata(chunks, tokens) if has_images(tokens) or VECTOR in tokens else None
+    if vectors:
+        tokens = [0 if is_embedding(token) else token for token in tokens]
     entries = integers([tokens, positions, indexes, slots])
     spans = integers([(start, index + 1) for start, index in zip(starts, indexes, strict=True)])
     groups = {FULL: GroupMetadata(entries[3], spans, patches)}
-    return BatchMetadata(entries[0], entries[1], entries[2], integers(output_rows), groups)
+    return BatchMetadata(entries[0], entries[1], entries[2], integers(output_rows), groups, vectors=vectors)
+
+
+def _vector_metadata(chunks: Sequence[ScheduledChunk], tokens: list[int]) -> VectorMetadata:
+    lookahead, first = np.zeros(len(tokens), np.int32), 0
+    for chunk in chunks:
+        for span, entries in image_runs(tokens[first : first + chunk.length]):
+            if not span.is_causal:
+                lookahead[first + entries.start : first + entries.stop] = range(len(entries))[::-1]
+        first += chunk.length
+    return VectorMetadata(
+        np.array(list(map(is_embedding, tokens))), integers(list(map(mrope_offsets, tokens))), lookahead
+    )
 
 
 def encoder_metadata(chunks: Sequence[ScheduledChunk]) -> BatchMetadata:
@@ -80,6 +105,6 @@ def encoder_metadata(chunks: Sequence[ScheduledChunk]) -> BatchMetadata:
     )
 
 
-def integers(values: Sequence[object]) -> np.ndarray:
+def integers(values: Sequence[object] | np.ndarray) -> np.ndarray:
     """Return values as the int32 array that a graph input takes."""
     return np.array(values, np.int32)

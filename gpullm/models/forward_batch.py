@@ -14,7 +14,9 @@ class ForwardBatch(Protocol):
     """
 
     tokens: Tensor
-    vectors: Tensor | None  # if given, these stand in for the tokens' embeddings
+    # Only a batch with images or input embeddings has these: `[tokens, 1 + deepstack layers, hidden size]`. They are
+    # zero for text, and the other entries of `tokens` are 0.
+    vectors: Tensor | None
     positions: Tensor
     output_rows: Tensor  # which tokens need logits or scores
     is_long: bool  # whether its sequences take LongRoPE's long factors
@@ -22,6 +24,13 @@ class ForwardBatch(Protocol):
     @property
     def token_types(self) -> Tensor:
         """The token type ids: 1 for the second text of a pair, and otherwise 0."""
+
+    @property
+    def is_text(self) -> Tensor:
+        """F32 `[tokens, 1]`: 0 for a token that comes with its `vectors`, and otherwise 1."""
+
+    def rope_positions(self, axes: tuple[int, ...]) -> Tensor:
+        """Return the positions for a RoPE whose pairs turn by these axes of M-RoPE. In text all axes are the same."""
 
     def attend(
         self,
@@ -36,11 +45,13 @@ class ForwardBatch(Protocol):
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
+        sees_whole_images: bool = False,
     ) -> Tensor:
         """Add `k` and `v` to a layer's KV cache, then attend to the keys that each token may see there.
 
         `k_shift` updates cached keys when their positions are edited. Without it, positions cannot be edited. `bias`
-        is `[tokens, heads, keys]`, with the keys in the order that `distances` has them.
+        is `[tokens, heads, keys]`, with the keys in the order that `distances` has them. With `sees_whole_images`,
+        an image's tokens also attend to those after them in the same image.
         """
 
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.graph import Tensor, ops
@@ -30,7 +30,7 @@ class Layer(Scope):
     @classmethod
     def of(cls, top: Scope, index: int, stem: str = "blk") -> Self:
         """Return the layer whose tensor names start with `{stem}.{index}.`."""
-        return cls(top.settings, top.weights, top.batch, top.adapters, index, f"{stem}.{index}.")
+        return cls(top.settings, top.weights, top.adapters, index, f"{stem}.{index}.", batch=top.batch)
 
     @cached_property
     def heads(self) -> int:
@@ -88,10 +88,10 @@ class Layer(Scope):
         """Apply one projection, and split the result into `[tokens, heads, head size]`."""
         return split_heads(self.linear(x, name, heads * self.head_size), self.head_size)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | None, **extras: Tensor | None) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | None, **extras: Any) -> Tensor:
         """Apply RoPE and self-attention within the layer's window, and return `[tokens, heads * head size]`.
 
-        The extras are `sinks` and `bias`, as in `ForwardBatch.attend`.
+        The extras are `sinks`, `bias` and `sees_whole_images`, as in `ForwardBatch.attend`.
         """
         if self.window and not self.settings.flag("attention.causal", True):
             raise UnsupportedError(f"{self.settings.name('attention.sliding_window')} needs causal attention")

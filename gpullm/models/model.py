@@ -36,7 +36,11 @@ class Model(ABC):
     defaults: ClassVar[Mapping[str, object]] = {}  # for keys that this architecture's files may leave out
     neox: ClassVar[bool] = True  # whether RoPE pairs the two halves of a head, rather than adjacent values
     scales_local_rope: ClassVar[bool] = True  # whether RoPE scaling also applies to sliding-window layers
+    has_mrope: ClassVar[bool] = False  # whether RoPE turns an image's tokens by their rows and columns
 
+    has_non_causal_images = False  # whether, in any layer, an image's tokens all attend to each other
+    deepstack_layers = 0  # how many of the first blocks add further embeddings of an image
+    vision_bytes = 0  # that the loader wants set aside for a vision encoder
     longest_context: int | None = None  # the size of the position table, if positions are learned
     start_token: int | None = None  # the decoder's first token, in an encoder-decoder
     digest = ""  # a hash of all the weights, if the loader has computed one
@@ -67,7 +71,7 @@ class Model(ABC):
 
     def forward(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
         """Build the graph of one forward pass. This checks the tensors that it reads against the metadata."""
-        top = Scope(self.settings, self.weights, batch, adapters, self.layers)
+        top = Scope(self.settings, self.weights, adapters, self.layers, batch=batch)
         hidden_states = self.stack(self.embed(replace(top, index=EMBEDDING)), top)
         final = self.vectors(self.finish(hidden_states[-1], top), top)
         chosen = self.finish(select_rows(hidden_states[-1], batch.output_rows), top)
@@ -88,8 +92,9 @@ class Model(ABC):
         """Read and check the settings that all graphs share."""
 
     def embed(self, front: Scope) -> Tensor:
-        """Return the first block's input: the batch's vectors if it has any, or else its tokens' embeddings."""
-        return front.batch.vectors or self.embed_tokens(front)
+        """Return the first block's input: each token's embedding, or the vector that it comes with."""
+        x, batch = self.embed_tokens(front), front.batch
+        return x * batch.is_text + batch.vectors[:, 0] if batch.vectors else x
 
     def stack(self, x: Tensor, top: Scope) -> list[Tensor]:
         """Run all blocks, and return the residual stream after each."""
@@ -143,7 +148,9 @@ class Model(ABC):
         """Return a layer's RoPE. Layers of one kind share it, so a step computes one table of angles for them."""
         if (kind := (layer.head_size, is_local := bool(layer.window))) not in self._ropes:
             options = {"is_local": is_local, "is_scaled": self.scales_local_rope or not is_local}
-            self._ropes[kind] = Rope.read(self.settings, self.weights, layer.head_size, neox=self.neox, **options)
+            self._ropes[kind] = Rope.read(
+                self.settings, self.weights, layer.head_size, neox=self.neox, has_mrope=self.has_mrope, **options
+            )
         return self._ropes[kind]
 
 

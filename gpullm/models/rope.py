@@ -12,6 +12,7 @@ from gpullm.models.settings import Settings
 from gpullm.models.weights import Weights
 
 FACTORS, LONG_FACTORS = "rope_freqs.weight", "rope_factors_long.weight"
+MROPE_SECTIONS = "rope.dimension_sections"
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,11 @@ class Rope:
     long_frequencies: Tensor
     magnitude: float = 1.0
     neox: bool = False
+    axes: tuple[int, ...] = ()  # with M-RoPE, whether each pair turns by time (0), by row (1) or by column (2)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
         frequencies = self.long_frequencies if batch.is_long else self.frequencies
-        return rope_by(x, batch.positions, frequencies, neox=self.neox, magnitude=self.magnitude)
+        return rope_by(x, batch.rope_positions(self.axes), frequencies, neox=self.neox, magnitude=self.magnitude)
 
     def k_shift(self, rotated: Tensor, distances: Tensor, is_long: bool) -> Tensor:
         """Rotate cached keys by a further `distances` positions. They are already scaled by the magnitude."""
@@ -41,6 +43,7 @@ class Rope:
         neox: bool = False,
         is_local: bool = False,
         is_scaled: bool = True,
+        has_mrope: bool = False,
     ) -> "Rope":
         """Build a layer's RoPE from the metadata. A sliding-window layer `is_local`, and may have its own keys."""
         base, rotated = settings.positive("rope.freq_base", 10000), "rope.dimension_count"
@@ -53,7 +56,16 @@ class Rope:
         if not all(((frequencies >= 0) & (frequencies < 1e6)).all() for frequencies in sets):
             raise ModelError(f"the keys under {settings.name('rope')} give frequencies that are negative or enormous")
         tensors = [constant(frequencies.astype(np.float32), name="rope frequencies") for frequencies in sets]
-        return cls(tensors[0], tensors[-1], magnitude, neox)
+        return cls(tensors[0], tensors[-1], magnitude, neox, _mrope_axes(settings, size // 2) if has_mrope else ())
+
+
+def _mrope_axes(settings: Settings, pairs: int) -> tuple[int, ...]:
+    """Return each pair's axis in interleaved M-RoPE. Pairs cycle over the three, and time has any left over."""
+    if not (sections := settings.integers(MROPE_SECTIONS)):
+        return ()
+    if len(sections) < 3:
+        raise ModelError(f"{settings.name(MROPE_SECTIONS)} must have a number for time, for rows and for columns")
+    return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
 
 
 def _scaled(settings: Settings, size: int, base: float) -> tuple[np.ndarray, float]:

@@ -20,12 +20,11 @@ class Route(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Scope:
-    """A block, the embedding or the heads of a model, while a graph is built. Names are GGUF's, less the prefix."""
+class WeightScope:
+    """The weights of a block, an embedding or the heads, while a graph is built. Names are GGUF's, less the prefix."""
 
     settings: Settings
     weights: Weights
-    batch: ForwardBatch
     adapters: Sequence[AdapterSlot]
     index: int  # the layer, which decides the weights' device
     prefix: str = ""
@@ -129,3 +128,10 @@ class Scope:
         """Apply a fused linear layer, and return its output as contiguous parts of these sizes."""
         parts = [range(sum(outputs[:at]), sum(outputs[: at + 1])) for at in range(len(outputs))]
         return [self.linear(x, name, sum(outputs), rows=rows, route=route) for rows in parts]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scope(WeightScope):
+    """A part of a text model, with the batch of tokens that it runs on."""
+
+    batch: ForwardBatch

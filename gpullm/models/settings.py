@@ -19,7 +19,7 @@ _HARMLESS = re.compile(
     | rope\.scaling\.(factor | finetuned | original_context_length)
     | rope\.scaling\.yarn_(beta_fast | beta_slow | ext_factor | attn_factor | log_multiplier | truncate)
     | classifier\.output_labels | normalize_embeddings | tensor_data_layout | decoder_start_token_id
-    # For images and sound. In text, all sections of M-RoPE hold the same position.
+    # For images and sound. In a model without M-RoPE, all its sections would hold the same position.
     | (vision|audio|mm)\..* | (image|video|audio|vision_start|vision_end)_token_(id|index) | spatial_merge_size
     | (rope\.)?(dimension_sections | mrope_sections? | mrope_interleaved)
     """,
@@ -50,13 +50,15 @@ class Settings:
     The architecture's own `defaults` take precedence over a caller's `default`.
     """
 
-    def __init__(self, metadata: Metadata, defaults: Mapping[str, Any]) -> None:
+    def __init__(self, metadata: Metadata, defaults: Mapping[str, Any], stem: str | None = None) -> None:
+        """Read the keys that start with `stem`, which by default is the architecture."""
         self._metadata, self.defaults = metadata, dict(defaults)
         self.architecture = metadata.text("general.architecture")
+        self._stem = stem or self.architecture
 
     def name(self, key: str) -> str:
-        """Return a key's full name, which starts with the architecture."""
-        return f"{self.architecture}.{key}"
+        """Return a key's full name."""
+        return f"{self._stem}.{key}"
 
     def integer(self, key: str, default: int | None = None, **limits: int) -> int:
         """Read an integer. `limits` are the keyword arguments of `Metadata.integer`."""
@@ -77,6 +79,11 @@ class Settings:
     def text(self, key: str, default: str | None = None) -> str:
         """Read a string."""
         return self._metadata.text(self.name(key), self.defaults.get(key, default))
+
+    def integers(self, key: str) -> list[int]:
+        """Read an array of integers of any length, which is empty if the key is missing."""
+        found = self._metadata.get(self.name(key), ())
+        return list(map(int, self._metadata.numbers(self.name(key), np.size(found), 0)))
 
     def flags(self, key: str) -> list[bool] | None:
         """Read a boolean for each block, or return None if the key is not an array."""

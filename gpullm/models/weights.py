@@ -31,6 +31,8 @@ class Weights:
 
     def rows(self, name: str) -> int:
         """Return a tensor's number of rows, for a table whose length the metadata need not give."""
+        if name not in self:
+            raise ModelError(f"the tensor {name} is missing")
         return int(np.prod(self._file.tensors[name].shape[:-1]))
 
     def matrix(self, name: str, *shape: int, layer: int, rows: range | None = None) -> Tensor:

@@ -1,7 +1,7 @@
 """Programs: graphs that are fused, placed, allocated and bound once, and then only replayed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import cache, cached_property, lru_cache, partial
 from typing import NamedTuple
 
@@ -44,13 +44,17 @@ class Program:
         exchanges: Sequence[Tensor] = (),
         *,
         defers_late_inputs: bool = False,
+        slice_kernels: int | None = None,
     ) -> None:
         """Plan the graph, upload its weights and compile its kernels.
 
         The `exchanges` with other ranks are made in this order, whether or not the outputs need them. With
-        `defers_late_inputs`, a run pauses before its late inputs. No other run may start until it is resumed.
+        `defers_late_inputs`, a run pauses before its late inputs. No other run may start until it is resumed. With
+        `slice_kernels`, no segment has more kernels than that, for `run_in_slices`.
         """
         self.segments, self._communicator = partition(outputs, placement, exchanges), placement.communicator
+        if slice_kernels:
+            self.segments = [piece for segment in self.segments for piece in _sliced(segment, slice_kernels)]
         self._late_segment = _cut_before_late_inputs(self.segments) if defers_late_inputs else None
         timelines: dict[Backend, list[Tensor]] = defaultdict(list)
         for backend, nodes, sends in self.segments:
@@ -85,6 +89,14 @@ class Program:
         `fetched`, only so many of each output's first entries come back. The devices are done when this returns.
         """
         return self.start(inputs, fetched).result()
+
+    def run_in_slices(self, inputs: Inputs) -> Generator[None, None, list[np.ndarray]]:
+        """Do what `run` does, and yield between segments. Only Programs of other Placements may run meanwhile."""
+        waits = self._queue(slice(1), inputs, inputs, None)
+        for at in range(1, len(self.segments)):
+            yield
+            waits += self._queue(slice(at, at + 1), inputs, {}, None)
+        return [wait() for wait in waits]
 
     def start(self, inputs: Inputs, fetched: Sequence[int] | None = None, late: Callable[[], Inputs] = dict) -> Run:
         """Queue a run up to its `pause`, or all of it. `late` is asked for the late inputs once they are needed."""
@@ -153,6 +165,12 @@ class Program:
                 wait = bindings.memory.download(bindings.source(node, shape)) if is_made else np.empty(0, np.uint8).view
                 outputs.append(partial(_as_array, wait, node.dtype, shape))
         return outputs
+
+
+def _sliced(segment: Segment, kernels: int) -> Iterator[Segment]:
+    starts = [at for at, node in enumerate(segment.nodes) if node.is_computed][kernels::kernels]
+    for start, stop in zip([0, *starts], [*starts, None], strict=True):
+        yield Segment(segment.backend, segment.nodes[start:stop], [] if stop else segment.sends)
 
 
 def _cut_before_late_inputs(segments: list[Segment]) -> int | None:

@@ -6,6 +6,9 @@ therefore cut, join and rewrite user text as it likes, and it never becomes a co
 
 SEAL = "\ud800"
 
+HOLE = "\ud804"
+"""The character that stands for a token which has no text, such as an image's."""
+
 
 def unsealed(text: str) -> str:
     """Return the text without its seals."""

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
 from types import MappingProxyType
 from typing import Self
@@ -19,6 +19,7 @@ from gpullm.tokenizers.base import SPACE, NoTokenizer, TokenizerModel
 from gpullm.tokenizers.bpe import gemma4, gpt2
 from gpullm.tokenizers.infill import Infill, encode_infill
 from gpullm.tokenizers.rwkv import Rwkv
+from gpullm.tokenizers.sealing import HOLE, SEAL
 from gpullm.tokenizers.sentence_piece import SentencePiece
 from gpullm.tokenizers.special_tokens import SpecialTokenSplitter
 from gpullm.tokenizers.truncation import leading_text, leading_tokens, longest_first
@@ -206,10 +207,23 @@ class Tokenizer:
         return self._encode_parts(parts)
 
 
-def encode_sealed(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Return the ids of a rendered chat. It gets one BOS if the template or the model asks for it, and no EOS."""
-    tokens = tokenizer._encode_parts(tokenizer._splitter.split_sealed(text))
+def encode_sealed(tokenizer: Tokenizer, text: str, fillers: Sequence[int] = ()) -> list[int]:
+    """Return the ids of a rendered chat, with one of the `fillers` in each of its holes.
+
+    It gets one BOS if the template or the model asks for it, and no EOS.
+    """
+    first, *others = text.split(HOLE)
+    parts = tokenizer._splitter.split_sealed(first)
+    for filler, piece in zip(fillers, others, strict=True):
+        parts += [filler, *tokenizer._splitter.split_sealed(piece)] if piece else [filler]
+    tokens = tokenizer._encode_parts(parts)
     return tokens if tokens[:1] == tokenizer._leading else tokenizer._leading + tokens
+
+
+def sealed(tokenizer: Tokenizer, text: str) -> str:
+    """Return a text of gpullm's own with its control tokens sealed."""
+    parts = (x if isinstance(x, str) else tokenizer._texts[x] for x in tokenizer._splitter.split(text, True))
+    return "".join(SEAL * (part in tokenizer.control_tokens) + part for part in parts)
 
 
 def truncated(tokenizer: Tokenizer, tokens: list[int], max_tokens: int) -> list[int]:

@@ -21,7 +21,7 @@ def lower(node: Tensor) -> Tensor:
 def rope_table(threads: int, output: Operand, positions: Operand, frequencies: Operand, *, magnitude: float) -> Launch:
     """Return the launch that computes each token's cosines and sines."""
     arguments = array(output), array(positions), array(frequencies), length(output), frequencies.tensor.width, magnitude
-    return Launch("rope.table", arguments, tasks(threads, output.tensor.size))
+    return Launch("rope.table", (*arguments, len(positions.tensor.shape) - 1), tasks(threads, output.tensor.size))
 
 
 def rotate(threads: int, output: Operand, x: Operand, table: Operand, *, neox: bool) -> Launch:

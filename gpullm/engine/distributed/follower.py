@@ -117,7 +117,7 @@ class Follower(Member):
         """Plan a Program, and return whether the arena grew."""
         outputs = outputs_of(key := rebuild_key(description, self._stack_of), self.model, self.cache, self._tables)
         share, arena_bytes = self._split.share(outputs), self._placement.persistent_buffers.arena_bytes
-        program = Program(share.results, self._placement, self._report, share.exchanges)
+        program = Program(share.results, self._placement, self.report, share.exchanges)
         self._followed[number] = _Followed(program, inputs_of(outputs), [0] * len(share.results), key)
         return self._placement.persistent_buffers.arena_bytes > arena_bytes
 

@@ -52,7 +52,7 @@ class Leader(Member):
             try:
                 share = self._split.share(outputs)
                 with self._planning():
-                    program = _LeadingProgram(share, self._placement, self._report, orders, number, inputs_of(outputs))
+                    program = _LeadingProgram(share, self._placement, self.report, orders, number, inputs_of(outputs))
             finally:
                 has_grown = any(orders.answers())
         except BaseException:

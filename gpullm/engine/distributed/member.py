@@ -43,9 +43,9 @@ class Member(ModelRunner):
             raise ModelError(f"the model of rank {', '.join(strangers)} has other weights or settings than rank 0's")
         super().__init__(model, devices, replace(config, **sizes), progress)
 
-    def _report(self, stage: str, done: int, total: int) -> None:
+    def report(self, stage: str, done: int, total: int) -> None:
         self.group.require_alive()  # loading and compiling take long, and would be for nothing
-        super()._report(stage, done, total)
+        super().report(stage, done, total)
 
     def _make_plan(self, devices: Devices, config: EngineConfig) -> tuple[Plan, Placement, Footprint]:
         backend = devices.chosen[0]

@@ -60,7 +60,10 @@ def rope(
 
 
 def rope_by(x: Tensor, positions: Tensor, frequencies: Tensor, *, neox: bool = False, magnitude: float = 1.0) -> Tensor:
-    """Turn pair `i` of each head of `[tokens, heads, size]` by `position * frequencies[i]`, a float32 product."""
+    """Turn pair `i` of each head of `[tokens, heads, size]` by `position * frequencies[i]`, a float32 product.
+
+    `positions` is `[tokens]`, or for M-RoPE and a vision encoder's 2-D RoPE `[tokens, pairs]`.
+    """
     return node("rope", "F32", x.shape, x, positions, frequencies, like=x, neox=neox, magnitude=float(magnitude))
 
 

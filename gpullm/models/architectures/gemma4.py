@@ -1,12 +1,10 @@
-"""Gemma 4, for text: the dense and MoE models, and the small ones with per-layer embeddings."""
+"""Gemma 4's text models: the dense and MoE models, and the small ones with per-layer embeddings."""
 
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-
 from gpullm.errors import ModelError
-from gpullm.graph import Tensor, constant, ops
+from gpullm.graph import Tensor, ops
 from gpullm.models.architectures.gemma2 import Gemma2
 from gpullm.models.layers import Layer, split_heads
 from gpullm.models.model import run_blocks
@@ -22,7 +20,9 @@ class Gemma4(Gemma2):
     scales_local_rope = False
 
     def prepare(self) -> None:
-        """Find which layers have their own KV cache."""
+        """Find which layers have their own KV cache. Images are causal only in the models with per-layer embeddings."""
+        self._input_size = self.settings.integer("embedding_length_per_layer_input", 0, minimum=0)
+        self.has_non_causal_images = not self._input_size
         if FACTORS not in self.weights:  # which makes the larger heads rotate only their first pairs
             raise ModelError(f"the tensor {FACTORS} is missing")
         sharing = self.settings.integer("attention.shared_kv_layers", 0, minimum=0, maximum=self.layers - 1)
@@ -32,8 +32,7 @@ class Gemma4(Gemma2):
 
     def stack(self, x: Tensor, top: Scope) -> list[Tensor]:
         """Run all blocks, with the per-layer embeddings if the model has them."""
-        size = self.settings.integer("embedding_length_per_layer_input", 0, minimum=0)
-        inputs = self.layer_inputs(x, replace(top, index=0), size) if size else None
+        inputs = self.layer_inputs(x, replace(top, index=0), self._input_size) if self._input_size else None
         return run_blocks(partial(self.block, inputs=inputs), x, top, self.layers)
 
     def layer_inputs(self, x: Tensor, first: Scope, size: int) -> Tensor:
@@ -42,8 +41,7 @@ class Gemma4(Gemma2):
         They combine a second embedding table with a projection of the first. Input vectors count as the padding token.
         """
         table = replace(first, index=EMBEDDING).matrix("per_layer_token_embd", self.vocabulary, self.layers * size)
-        tokens = constant(np.zeros(1, np.int32)) if first.batch.vectors else first.batch.tokens
-        looked_up = split_heads(ops.scale(ops.get_rows(table, tokens), size**0.5), size)
+        looked_up = split_heads(ops.scale(ops.get_rows(table, first.batch.tokens), size**0.5), size)
         projected = ops.scale(first.linear(x, "per_layer_model_proj", self.layers * size), self.hidden_size**-0.5)
         return ops.scale(first.rms_norm(split_heads(projected, size), "per_layer_proj_norm") + looked_up, 2**-0.5)
 
@@ -63,7 +61,8 @@ class Gemma4(Gemma2):
             return layer.attend_again(self.kv_source_layer(layer), q, rope=self.rope(layer))
         k, v = projected[1:] or [layer.project(x, "attn_k", layer.kv_heads)] * 2
         k, v = layer.rms_norm(k, "attn_k_norm"), ops.rms_norm(v, epsilon=layer.epsilon)
-        return layer.attend(q, k, v, rope=self.rope(layer))
+        # Unlike Gemma 3's, the layers with full attention stay causal within an image.
+        return layer.attend(q, k, v, rope=self.rope(layer), sees_whole_images=bool(layer.window))
 
     def kv_source_layer(self, layer: Layer) -> int:
         """Return the index of the last layer that has a KV cache, and the same window and KV heads as `layer`."""

@@ -1,4 +1,4 @@
-"""Ministral 3 and Devstral 2, for text."""
+"""The text models of Ministral 3, Devstral 2 and Mistral Small 3."""
 
 from gpullm.graph import Tensor, ops
 from gpullm.models.architectures.llama import Llama

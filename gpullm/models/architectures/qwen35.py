@@ -1,4 +1,4 @@
-"""Qwen 3.5, for text."""
+"""Qwen 3.5's text model."""
 
 from gpullm.errors import ModelError
 from gpullm.graph import Tensor, ops
@@ -9,10 +9,9 @@ from gpullm.models.scope import Scope
 
 
 class Qwen35(Decoder):
-    """A hybrid decoder: most layers are recurrent Gated DeltaNets, and every fourth has gated attention.
+    """A hybrid decoder: most layers are recurrent Gated DeltaNets, and every fourth has gated attention."""
 
-    Its M-RoPE has sections for an image's axes. In text those all hold the same position, which makes it plain RoPE.
-    """
+    has_mrope = True
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         mix = self.delta_net if self.is_recurrent(layer) else self.attention

@@ -39,7 +39,7 @@ class T5(Decoder):
         )
 
     def encode(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
-        top = Scope(self.settings, self.weights, batch, adapters, self.layers)
+        top = Scope(self.settings, self.weights, adapters, batch=batch, index=self.layers)
         x = self.embed(replace(top, index=EMBEDDING))
         hidden_states = self.run(self.encoder_block, x, top, self.encoder_layers, "enc.blk")
         source = top.rms_norm(hidden_states[-1], "enc.output_norm")
