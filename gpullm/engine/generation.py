@@ -127,7 +127,7 @@ class Generation(Request):
         return chunk._replace(outputs=0)
 
     def add_image_seconds(self, seconds: float) -> None:
-        self._stopwatch.seconds["prompt"] += seconds
+        self._stopwatch.add_encoding(seconds)
 
     def can_run_ahead(self) -> bool:
         """Return whether it may run ahead, which it cannot past its last token or across an edit of its sequence."""

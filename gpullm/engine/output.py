@@ -191,6 +191,11 @@ class Stopwatch:
         self._steps, self._reused = self._steps + 1, self._reused + (not stats.planning)
         self._last, self._last_seen = stats, time.perf_counter()
 
+    def add_encoding(self, seconds: float) -> None:
+        """Count the vision encoder's work between two steps, which is a part of the prompt's time and no wait."""
+        self.seconds["prompt"] += seconds
+        self._last_seen += seconds
+
     def read(self) -> Timings:
         total = time.perf_counter() - self._started
         return Timings(

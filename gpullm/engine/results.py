@@ -40,7 +40,7 @@ class Timings:
     total: float  # from the request's arrival to its last token; the sum of the next seven
     waiting: float  # for its turn
     planning: float  # building Programs and compiling kernels, on first use of a kind of step
-    prompt: float
+    prompt: float  # the prefill, and the encoding of any images
     drafting: float
     decode: float  # the steps after the first token, with any sampling that the device did in them
     sampling: float  # on the host

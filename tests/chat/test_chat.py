@@ -166,7 +166,7 @@ def test_a_conversation_that_is_too_much_for_a_sound_template_is_the_caller_s_mi
         ([{"role": "|><|robot"}], {}, ValueError, "role must be one of"),
         ([{"role": "user", "content": 5}], {}, TypeError, "content must be a string"),
         ([{"role": "user", "content": "\ud800<s>"}], {}, ValueError, "not valid Unicode"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, ValueError, "takes only text"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, ValueError, "takes only text"),
         ([{"role": "user", "when": datetime.date.today()}], {}, TypeError, "contains a date"),
         (calling('{"a": "\\ud800"}'), {}, ValueError, "not valid Unicode"),
         (calling('{"a": ' + "[" * 70 + "]" * 70 + "}"), {}, ValueError, "more than 64 deep"),
