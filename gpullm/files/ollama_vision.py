@@ -46,6 +46,8 @@ class Tower:
                 f"clip.vision.{x.removeprefix(stem)}": value for x, value in file.metadata.items() if x.startswith(stem)
             },
         }
+        if base := file.metadata.real(f"{stem}rope.freq_base", 0):
+            self.keys["clip.rope.freq_base"] = base
         self.tensors: dict[str, TowerTensor] = {}
         for stored, entry in file.tensors.items():
             if _VISION_TENSOR.match(name := stored):
@@ -95,7 +97,11 @@ def _gemma4(tower: Tower) -> None:
 def _pixtral(tower: Tower) -> None:
     tower.keys |= {"clip.projector_type": "pixtral", "clip.use_silu": True}
     tower.assume({"spatial_merge_size": tower.integer("spatial_merge_size", 2), "attention.layer_norm_epsilon": 1e-5})
-    tower.assume({"image_size": 1540, "rope.freq_base": 1e4, "image_mean": _CLIP_MEAN, "image_std": _CLIP_STD})
+    tower.assume({"image_size": 1540, "image_mean": _CLIP_MEAN, "image_std": _CLIP_STD})
+    stored = tower.file.metadata
+    activation = stored.text("mistral3.mm.projector_hidden_act", "gelu")
+    epsilon = stored.positive("mistral3.attention.layer_norm_rms_epsilon")
+    tower.assume({"projector.activation": activation, "projector.layer_norm_epsilon": epsilon})
     heads = tower.integer("vision.attention.head_count")
     for name in (f"v.blk.{block}.attn_{part}.weight" for block in range(tower.blocks) for part in "qk"):
         tower.tensors[name] = _with_adjacent_pairs(tower, name, heads)

@@ -16,7 +16,7 @@ from gpullm.files.reader import GgufFile
 
 
 class ProjectorFile(GgufFile):
-    """A vision projector, with the keys, tensor names and layouts that llama.cpp's converter writes today."""
+    """A vision projector, with the keys, tensor names and layouts that llama.cpp's converter writes."""
 
     def __init__(self, path: Path, *, is_mapped: bool = True) -> None:
         super().__init__(path, is_mapped=is_mapped)
@@ -58,19 +58,3 @@ class ProjectorFile(GgufFile):
             )
         elif not self.metadata.flag("clip.has_vision_encoder", True):
             raise ModelError("this projector has no vision encoder")
-        else:
-            self._unswap_feed_forwards()
-
-    def _unswap_feed_forwards(self) -> None:
-        """Exchange `ffn_up` and `ffn_down` in an early file, whose converter had them the wrong way round."""
-        down = self.tensors.get("v.blk.0.ffn_down.weight")
-        if (
-            down
-            and down.shape[-1] == self.metadata.integer("clip.vision.embedding_length", 0, minimum=0) != down.shape[0]
-        ):
-            self.tensors = {_swapped(name): entry for name, entry in self.tensors.items()}
-
-
-def _swapped(name: str) -> str:
-    pair = (".ffn_up.", ".ffn_down.") if ".ffn_up." in name else (".ffn_down.", ".ffn_up.")
-    return name.replace(*pair) if name.startswith("v.blk.") else name

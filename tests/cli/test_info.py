@@ -1,11 +1,13 @@
 import re
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 from bench.shapes import Shape
 from gpullm import LLM
+from gpullm.files import writer
 from tests.models.tiny import write_model
 
 SHAPE = Shape(5, 64, 96, heads=2, kv_heads=1, vocabulary=900, context=64, experts=4, used_experts=2)
@@ -56,6 +58,21 @@ def test_info_on_a_model_that_cannot_run_shows_what_it_can(gpullm, tmp_path):
     assert (status, "general.architecture | other" in output) == (1, True)
     assert errors.startswith("gpullm: error: unknown architecture 'other'; gpullm runs bert, ")
     assert errors.count("\n") == 1
+
+
+def test_info_shows_a_model_s_projector_and_describes_one(gpullm, tmp_path):
+    tokens = [*SHAPE.tokenizer()["tokens"][:-1], "[IMG_END]"]
+    path = write_model(tmp_path / "a.gguf", SHAPE, "F16", metadata={"tokenizer.ggml.tokens": tokens})
+    keys = {"general.architecture": "clip", "clip.projector_type": "pixtral", "clip.vision.projection_dim": 64}
+    tensors = [writer.TensorStream("mm.1.bias", "F32", (512,), [np.zeros(512, np.float32)])]
+    writer.write(mmproj := tmp_path / "mmproj-a.gguf", {key: writer.encoded(x) for key, x in keys.items()}, tensors, 32)
+    described = "type pixtral, 2.0 KiB, for embeddings of 64 values"
+    for given, line in (
+        (path, f"Vision projector: {mmproj} ({described})"),
+        (mmproj, f"A vision projector: {described}"),
+    ):
+        status, output, errors = gpullm("info", given, "--device", "cpu")
+        assert (status, errors, line in output) == (0, "", True)
 
 
 @pytest.mark.cuda
