@@ -51,7 +51,10 @@ _GEMMA3_TEMPLATE = """\
 {%- for message in messages[1 if system else 0:] %}
     {%- if message.role not in ('user', 'assistant') %}{{ raise_exception('Gemma 3 has no role ' ~ message.role) }}{% endif %}
     {{- '<start_of_turn>' ~ ('user' if message.role == 'user' else 'model') ~ '\\n' ~ (system if loop.first else '') }}
-    {{- message.content | trim ~ '<end_of_turn>\\n' }}
+    {%- for part in ([{'text': message.content}] if message.content is string else message.content) %}
+        {{- '<start_of_image>' if part.type == 'image' else part.text | trim }}
+    {%- endfor %}
+    {{- '<end_of_turn>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<start_of_turn>model\\n' }}{% endif %}"""  # noqa: E501
 

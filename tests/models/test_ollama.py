@@ -2,11 +2,13 @@
 
 import re
 
+import jinja2
 import numpy as np
 import pytest
 
 from gpullm import LLM, Chat, Tokenizer, UnsupportedError
 from gpullm.files import GgufFile, writer
+from gpullm.files.ollama import translate
 from tests.models import tiny
 from tests.models.llama_cpp_outputs import run
 from tests.tokenizers.samples import small
@@ -100,6 +102,15 @@ def test_gemma_3_gets_its_chat_template(tmp_path):
     with LLM(path, device="reference") as llm:
         text = llm.render(Chat([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi "}]))
     assert text == "<s><start_of_turn>user\nBe brief.\n\nHi<end_of_turn>\n<start_of_turn>model\n"
+
+
+def test_that_template_writes_an_image_as_google_s_does():
+    source = translate({"general.architecture": "gemma3"}, {"v.post_layernorm.bias": None})[0][
+        "tokenizer.chat_template"
+    ]
+    parts = [{"type": "text", "text": "What is\n"}, {"type": "image"}, {"type": "text", "text": " here?"}]
+    text = jinja2.Template(source).render(messages=[{"role": "user", "content": parts}])
+    assert text == "<start_of_turn>user\nWhat is<start_of_image>here?<end_of_turn>\n"
 
 
 def test_gemma_4_s_tokenizer_is_not_sentencepiece_whatever_the_file_says(tmp_path):
