@@ -1,7 +1,8 @@
 """The parts of a vision transformer (ViT): a batch of patches, and the blocks that run over it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from gpullm.errors import ModelError
 from gpullm.graph import Tensor, constant, ops, placeholder
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import stored_rows
-from gpullm.models.layers import join_heads, split_heads
+from gpullm.graph.ops.rotary import rope_by
+from gpullm.models.layers import Gate, join_heads, split_heads
 from gpullm.models.scope import WeightScope
 
 
@@ -32,6 +34,9 @@ class Grid(NamedTuple):
 Fill = Callable[[Grid], np.ndarray]
 """A function that gives an input's values for a tile, from its grid of patches."""
 
+Unary = Callable[[Tensor], Tensor]
+ROW, COLUMN = 0, 1  # the axes of a grid
+
 
 class PatchBatch:
     """The graph inputs for the patches of one tile, row by row. Each square of `merge` by `merge` becomes a token."""
@@ -51,6 +56,16 @@ class PatchBatch:
         """Return a new input, I32 or F32, with an entry of this shape for each patch."""
         return self._input(dtype, (self.pixels.shape[0], *shape), self._count, fill)
 
+    def coordinate(self, axis: int) -> Tensor:
+        """Return a new input with each patch's `ROW` or `COLUMN`."""
+        return self.per_patch("I32", lambda grid: grid.coordinates()[:, axis])
+
+    def rope(self, frequencies: Tensor, axes: Sequence[int], *, neox: bool) -> Unary:
+        """Return a 2-D RoPE. The first half of a head's pairs turn by one of the `axes`, and the rest by the other."""
+        pairs = np.repeat(axes, frequencies.size // 2)
+        positions = self.per_patch("I32", lambda grid: grid.coordinates()[:, pairs], len(pairs))
+        return lambda x: rope_by(x, positions, frequencies, neox=neox)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
         """Return the attention of every patch to every other."""
         return attend(q, k, v, self._table, self._spans, scale=scale)
@@ -58,6 +73,11 @@ class PatchBatch:
     def merged(self, x: Tensor) -> Tensor:
         """Return the patches of each token, row by row: `[tokens, merge * merge, size]`."""
         return stored_rows(x, self._squares)
+
+    def pooled(self, x: Tensor) -> Tensor:
+        """Return the mean of each token's patches."""
+        patches, count = self.merged(x), self._merge**2
+        return ops.scale(reduce(ops.add, (patches[:, at] for at in range(count))), 1 / count)
 
     def inputs(self, pixels: np.ndarray, grid: Grid) -> dict[Tensor, np.ndarray]:
         """Return the values of all inputs, for a tile with this grid of patches."""
@@ -102,19 +122,22 @@ class VisionScope(WeightScope):
         """Apply non-causal attention, and its output projection."""
         return self.linear(join_heads(self.batch.attend(q, k, v, scale or self.head_size**-0.5)), "attn_out")
 
-    def mlp(self, x: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-        """Apply a feed-forward with no gate. Older converters swapped the names of its two matrices."""
-        up, down = "ffn_up", "ffn_down"
-        if self.has(up) and self.has(down) and self._rows(down) != self.hidden_size:
-            up, down = down, up
-        return self.linear(activation(self.linear(x, up, self._rows(up))), down)
+    def mlp(self, x: Tensor, activation: Unary) -> Tensor:
+        """Apply a feed-forward with no gate."""
+        return self.linear(activation(self.linear(x, "ffn_up", self._intermediate_size)), "ffn_down")
 
-    def _rows(self, name: str) -> int:
-        return self.weights.rows(f"{self.prefix}{name}.weight")
+    def gated_mlp(self, x: Tensor, gate: Gate) -> Tensor:
+        """Apply a gated feed-forward, such as SwiGLU or GeGLU."""
+        size = self._intermediate_size
+        return self.linear(gate(self.linear(x, "ffn_gate", size), self.linear(x, "ffn_up", size)), "ffn_down")
+
+    @property
+    def _intermediate_size(self) -> int:
+        return self.weights.rows(f"{self.prefix}ffn_up.weight")
 
 
-def siglip_block(x: Tensor, layer: VisionScope) -> Tensor:
+def siglip_block(x: Tensor, layer: VisionScope, rope: Unary = lambda x: x) -> Tensor:
     """Return the residual stream after a block of SigLIP: attention and a GELU feed-forward, behind layer norms."""
     q, k, v = layer.qkv(layer.layer_norm(x, "ln1"))
-    x = x + layer.attend(q, k, v)
+    x = x + layer.attend(rope(q), rope(k), v)
     return x + layer.mlp(layer.layer_norm(x, "ln2"), ops.gelu)

@@ -249,7 +249,7 @@ _QWEN_TOWER = {
     **{"out_hidden_size": 96, "num_position_embeddings": 25},
 }
 _DEEPSTACK_TOWER = _QWEN_TOWER | {"depth": 3, "deepstack_visual_indexes": [0, 2]}
-_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 210}
+_GEMMA4_TOWER = _TOWER | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 840}
 _ROPE = {"rope_type": "default", "rope_theta": 500.0}
 _M_ROPE = _ROPE | {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
 _QWEN3_VL_TEXT = {"num_hidden_layers": 3, "rope_parameters": _M_ROPE}
@@ -313,7 +313,7 @@ CASES = {
         "Gemma4UnifiedForConditionalGeneration",
         _GEMMA4_UNIFIED,
         _text("gemma4-unified", **_NON_CAUSAL),
-        {"patch_size": 4, "mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 70},
+        {"patch_size": 4, "mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 280},
         {"audio_config": {"audio_embed_dim": 32}},  # without which llama.cpp's converter fails
     ),
     "mistral3": Case(

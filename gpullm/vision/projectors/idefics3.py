@@ -2,7 +2,7 @@
 
 import math
 
-from PIL.Image import Image, Resampling
+from PIL.Image import Image
 
 from gpullm.graph import Tensor
 from gpullm.models.layers import join_heads
@@ -16,6 +16,7 @@ _LONGEST_EDGE = 4096
 class Idefics3(Projector):
     """SigLIP over square tiles of an image and an overview of it, with a pixel shuffle and a linear projection."""
 
+    defaults = {"image_resize_algo": "lanczos"}
     architectures = ("llama",)
     placeholder = "<image>"
     special_tokens = (_EDGE,)
@@ -25,8 +26,7 @@ class Idefics3(Projector):
         self._side, self._tile = self.square_tokens(), self.settings.integer("image_size")
         self.tile_tokens = range(self._side**2, self._side**2 + 1)
         self._longest = min(self.settings.integer("preproc_image_size", 4 * self._tile), _LONGEST_EDGE)
-        if self.max_tokens and self.max_tokens < self._side**2:
-            raise ValueError(f"image_max_tokens is {self.max_tokens}, and this model needs {self._side**2} at least")
+        self._splits = self.settings.flag("image_splitting", True)
 
     def layout(self, width: int, height: int) -> Layout:
         grid, embeddings = self._sizes(width, height)[1], EMBEDDING_MARK * self._side**2
@@ -41,12 +41,10 @@ class Idefics3(Projector):
 
     def tiles(self, picture: Image) -> list[Image]:
         (size, grid), side = self._sizes(*picture.size), self._tile
-        whole = picture.resize(size, Resampling.LANCZOS).resize(
-            (grid.columns * side, grid.rows * side), Resampling.LANCZOS
-        )
+        whole = self.resized(self.resized(picture, *size), grid.columns * side, grid.rows * side)
         corners = (grid.coordinates() * side).tolist() if grid.size > 1 else []
         crops = [whole.crop((left, top, left + side, top + side)) for top, left in corners]
-        return [*crops, whole.resize((side, side), Resampling.LANCZOS)]
+        return [*crops, self.resized(whole, side, side)]
 
     def forward(self, top: VisionScope) -> list[Tensor]:
         return [top.linear(join_heads(top.batch.merged(self.siglip(top))), "mm.model.fc", self.model.hidden_size)]
@@ -58,6 +56,8 @@ class Idefics3(Projector):
             shorter = _other_side(longest, width, height)
             shorter = max(1, shorter + shorter % 2)
             size = (longest, shorter) if width >= height else (shorter, longest)
+            if not self._splits:
+                return size, Grid(1, 1)
             long_tiles = math.ceil(max(size) / self._tile)
             short_tiles = max(1, math.ceil(_other_side(long_tiles * self._tile, *size) / self._tile))
             grid = Grid(short_tiles, long_tiles) if size[0] >= size[1] else Grid(long_tiles, short_tiles)
