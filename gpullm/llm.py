@@ -44,7 +44,7 @@ from gpullm.sampling import SamplerFactory, SamplingParams
 from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
 from gpullm.storage import user_path
-from gpullm.store import LocalModel, find_mmproj, named_mmproj, resolve
+from gpullm.store import LocalModel, mmproj_finder, named_mmproj, resolve
 from gpullm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -533,14 +533,11 @@ class LLM:
 
 def _projector_finder(local: LocalModel, config: EngineConfig) -> Callable[[], Callable[[Progress], Path] | None]:
     """Return the function that finds a model's projector, and gives the function that fetches its file."""
-
-    def find() -> Callable[[Progress], Path] | None:
-        if config.mmproj is None or isinstance(config.mmproj, bool):
-            found = None if config.mmproj is False else find_mmproj(local)
-            return found.fetch if found else None
-        return named_mmproj(config.mmproj).fetch
-
-    return find
+    name = config.mmproj
+    if name is False:
+        return lambda: None
+    find = mmproj_finder(local) if name is None or name is True else partial(named_mmproj, name)
+    return lambda: found.fetch if (found := find()) else None
 
 
 def _runner_on_fit_devices(model: Model, devices: Devices, config: EngineConfig, progress: Progress) -> ModelRunner:

@@ -3,7 +3,7 @@
 from gpullm.preset import Preset
 from gpullm.store.catalogue import at_revision, local_models, pull, read_metadata, remove, resolve
 from gpullm.store.local_model import LocalModel
-from gpullm.store.mmproj import Mmproj, find_mmproj, named_mmproj
+from gpullm.store.mmproj import Mmproj, find_mmproj, mmproj_finder, named_mmproj
 
 __all__ = [
     "LocalModel",
@@ -12,6 +12,7 @@ __all__ = [
     "at_revision",
     "find_mmproj",
     "local_models",
+    "mmproj_finder",
     "named_mmproj",
     "pull",
     "read_metadata",

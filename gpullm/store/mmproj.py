@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -55,6 +55,20 @@ def find_mmproj(local: LocalModel) -> Mmproj | None:
         return None
 
 
+def mmproj_finder(local: LocalModel) -> Callable[[], Mmproj | None]:
+    """Return a function that finds, at some later time, the projector of the weights that a model's file has now."""
+    local = replace(local, path=local.path.absolute())  # the working directory may change meanwhile
+    written = _written(local.path)
+
+    def find() -> Mmproj | None:
+        if (found := find_mmproj(local)) and _written(local.path) != written:
+            doubt = f"{local.path} has changed since it was loaded, and its projector may have too; load it again"
+            return _refusing(found.name, doubt)
+        return found
+
+    return find
+
+
 def named_mmproj(name: str | os.PathLike[str]) -> Mmproj:
     """Return the projector that a user names: a file, or `owner/repo:FILE.gguf` on the hub."""
     place, _ = sources.parse_name(name)
@@ -87,16 +101,23 @@ def _at(path: Path) -> Mmproj:
     return Mmproj(str(path), lambda progress: path, path)
 
 
-def _doubtful(model: object, candidates: list[str]) -> Mmproj:
-    doubt = (
-        f"it is not clear which vision projector belongs to {model}; "
-        f"name one with mmproj= or --mmproj, such as {' or '.join(candidates)}"
-    )
+def _written(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_mtime_ns
+    return None
 
+
+def _doubtful(model: object, candidates: list[str]) -> Mmproj:
+    names = " or ".join(candidates)
+    problem = f"it is not clear which vision projector belongs to {model}"
+    return _refusing(names, f"{problem}; name one with mmproj= or --mmproj, such as {names}")
+
+
+def _refusing(name: str, doubt: str) -> Mmproj:
     def refuse(progress: Progress) -> Path:
         raise ModelError(doubt)
 
-    return Mmproj(" or ".join(candidates), refuse, doubt=doubt)
+    return Mmproj(name, refuse, doubt=doubt)
 
 
 def _of_checkpoint(folder: Path, converted: Path) -> Mmproj:

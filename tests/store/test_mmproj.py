@@ -1,5 +1,6 @@
 """Finding the vision projector that belongs to a model, and never another."""
 
+import os
 import random
 import shutil
 
@@ -125,6 +126,16 @@ def test_a_damaged_projector_of_its_own_says_so_when_it_is_opened(tmp_path):
     path = fetched(write(tmp_path, {"A.gguf": None, "mmproj-A.gguf": b"<html>"}))
     with pytest.raises(ModelError, match="an HTML page"):
         ProjectorFile(path)
+
+
+def test_a_later_search_is_for_the_model_that_was_loaded(tmp_path, monkeypatch):
+    monkeypatch.chdir((path := write(tmp_path, named("A", "mmproj-A"))).parent)
+    find = store.mmproj_finder(store.resolve("A.gguf"))
+    monkeypatch.chdir(write(tmp_path / "other", named("A", "mmproj-A")).parent)
+    assert find().fetch(no_progress) == tmp_path / "mmproj-A.gguf"
+    os.utime(path, (0, 0))
+    with pytest.raises(ModelError, match="has changed since it was loaded"):
+        find().fetch(no_progress)
 
 
 def test_a_modelfile_and_ollama_s_layer_name_the_projector(ollama, tmp_path):
