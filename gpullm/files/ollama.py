@@ -113,6 +113,7 @@ def _complete_gemma3(keys: Keys, tensors: Tensors) -> None:
     keys.setdefault(epsilon, 1e-6)
     keys.setdefault("gemma3.rope.freq_base", keys.get("gemma3.rope.global.freq_base", 1e6))
     keys.setdefault("tokenizer.chat_template", _GEMMA3_TEMPLATE)
+    keys.setdefault("tokenizer.ggml.add_space_prefix", False)
     # The 4B, 12B and 27B scale their rope, and the 1B has no cap on its logits, whatever these files say.
     is_large = _is_one_of(keys, "gemma3.block_count", 34, 48, 62) or _is_one_of(keys, "gemma3.context_length", 131072)
     if is_large and "gemma3.rope.scaling.type" not in keys:

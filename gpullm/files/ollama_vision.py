@@ -105,7 +105,6 @@ def _pixtral(tower: Tower) -> None:
     heads = tower.integer("vision.attention.head_count")
     for name in (f"v.blk.{block}.attn_{part}.weight" for block in range(tower.blocks) for part in "qk"):
         tower.tensors[name] = _with_adjacent_pairs(tower, name, heads)
-    tower.tensors["v.token_embd.img_break"] = _token_embedding(tower.file, "[IMG_BREAK]")
 
 
 def _with_adjacent_pairs(tower: Tower, name: str, heads: int) -> TowerTensor:
@@ -114,20 +113,6 @@ def _with_adjacent_pairs(tower: Tower, name: str, heads: int) -> TowerTensor:
         raise ModelError(f"the vision tensor {name} has {rows} rows, which are not {heads} heads of an even size")
     order = np.arange(rows).reshape(heads, 2, -1).swapaxes(1, 2).ravel()
     return stored._replace(source=lambda: tower.data(stored)[order])
-
-
-def _token_embedding(file: GgufFile, token: str) -> TowerTensor:
-    """Return one row of the language model's embedding, in F32."""
-    table, texts = file.tensors.get("token_embd.weight"), file.metadata.token_texts()
-    if not table or len(table.shape) != 2 or token not in texts[: table.shape[0]]:
-        raise ModelError(f"the model has no embedding of the token {token}")
-    row, row_bytes = texts.index(token), table.size // table.shape[0]
-
-    def read() -> np.ndarray:
-        with file.reading(table.name, row * row_bytes, (row + 1) * row_bytes) as data:
-            return quant.decode(data.copy(), table.dtype)
-
-    return TowerTensor("F32", table.shape[1:], read)
 
 
 def _qwen3vl(tower: Tower) -> None:

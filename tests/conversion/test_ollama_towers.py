@@ -90,6 +90,7 @@ def theirs(saved, ours, tmp_path):
 def test_the_tower_reads_as_the_converted_one(name, theirs, ours):
     path = store.find_mmproj(store.resolve(theirs(name))).fetch(no_progress)
     file, expected = ProjectorFile(path), GgufFile(ours(f"{name}+vision", mmproj=True))
+    expected.tensors.pop("v.token_embd.img_break", None)  # the language model has it
     np.testing.assert_equal(values(file), values(expected))
     for stored, entry in file.tensors.items():
         with file.reading(stored, 1, entry.size) as data:
@@ -108,12 +109,14 @@ def test_the_text_side_gets_its_keys(name, theirs, ours):
     assert file.has_translated_settings == (name == "qwen3vlmoe")  # for the size of its experts
 
 
-def test_gemma_3_s_image_tokens_are_special(theirs, ours):
+def test_gemma_3_s_image_tokens_are_special_and_no_space_follows_them(theirs, ours):
     metadata = GgufFile(ours("gemma3+vision")).metadata
     ids = [metadata["tokenizer.ggml.tokens"].index(token) for token in ("<start_of_image>", "<end_of_image>")]
     (types := metadata["tokenizer.ggml.token_type"].copy())[ids] = 1
-    tokenizer = Tokenizer.from_file(theirs("gemma3", {"tokenizer.ggml.token_type": types.tolist()}))
-    assert tokenizer.encode("<start_of_image><end_of_image>", add_special=False, parse_special=True) == ids
+    path = theirs("gemma3", {"tokenizer.ggml.token_type": types.tolist(), "tokenizer.ggml.add_space_prefix": None})
+    text = "Look\n\n<start_of_image><end_of_image>\n\nand tell"
+    tokens, expected = (Tokenizer.from_file(one).encode(text) for one in (path, ours("gemma3+vision")))
+    assert (tokens, set(ids) < set(tokens)) == (expected, True)
 
 
 def test_a_v_that_alone_is_quantized_joins_q_and_k(theirs, ours):
