@@ -117,12 +117,22 @@ def _save_tokenizer(family, folder):
 
 
 def _adjust(model):
-    """Seed the tensors that `seeded` does not know."""
+    """Seed the tensors that `seeded` does not know.
+
+    Gemma's attention scores get a deviation of about 2. At 4 to 6, float16 alone moves text's logits by over 3e-3.
+    """
+    kind = model.config.model_type
     for name, tensor in model.state_dict().items():
         if bound := re.search(r"(input|output)_(min|max)$", name):  # near enough to clip a few values of every row
             tensor.uniform_(1.5, 2.5).mul_(-1 if bound[2] == "min" else 1)
         elif re.search(r"std_scale|patch_ln\d\.weight|norm\d\.weight", name):
             tensor.normal_(1, 0.15)
+        elif kind == "gemma3" and re.search(r"language_model.*norm\.weight", name) and "q_norm" not in name:
+            tensor.sub_(1)  # which the norm adds
+        elif kind.startswith("gemma4") and "q_norm" in name:  # the model has no other attention scale
+            tensor.mul_(2 / len(tensor) ** 0.5)
+        elif name.endswith("feed_forward.down_proj.weight"):  # Pixtral's, whose three gates would amplify rounding
+            tensor.mul_(0.3)
         elif name.endswith("std_bias"):
             tensor.normal_(0, 3)
         elif name.endswith("mm_input_projection_weight"):  # llama.cpp's converter always stores it in F16
