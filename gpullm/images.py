@@ -67,6 +67,16 @@ class InputImage:
         """Return it as an RGB image, which the caller must not change."""
         return _decoded(self._source) if isinstance(self._source, bytes) else self._source
 
+    def data_url(self) -> str:
+        """Return it as a `data:` address: the file's own bytes, or else a PNG."""
+        from PIL import Image
+
+        file = io.BytesIO(self._source if isinstance(self._source, bytes) else b"")
+        if not isinstance(self._source, bytes):
+            self._source.save(file, "PNG")
+        kind = str(Image.open(file, formats=_FORMATS).format).lower().replace("mpo", "jpeg")  # as many phones' are
+        return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, InputImage) and self.digest == other.digest
 

@@ -25,7 +25,7 @@ from gpullm.engine.batch_calls import BatchCalls, CheckedCall, Params, Result
 from gpullm.engine.distributed import rank_runner
 from gpullm.engine.engine import Engine
 from gpullm.engine.footprint import abilities
-from gpullm.engine.image_prompts import ImagePrompts, opened_projector
+from gpullm.engine.image_prompts import ImagePrompts, ImageText, opened_projector
 from gpullm.engine.instruments import Instruments
 from gpullm.engine.loop import await_dropped_engines
 from gpullm.engine.model_runner import ModelRunner
@@ -474,7 +474,11 @@ class LLM:
 
         An image's tokens are negative. They work in a prompt for this model, but are no ids to decode or to store.
         """
-        return self._processor.bounded_tokens(prompt) if flag("bounded", bounded) else self._processor.tokens(prompt)
+        return list(self.prepare(prompt, bounded=bounded))
+
+    def prepare(self, prompt: Prompt | ImageText, *, bounded: bool = False) -> list[int]:
+        """Return `tokenize`'s ids in a list that remembers its chat. This is for the server, and is not stable."""
+        return self._processor.prepared(prompt, must_fit=flag("bounded", bounded))
 
     def load_adapter(self, path: str | os.PathLike[str], *, scale: float = 1.0) -> Adapter:
         """Load a GGUF LoRA adapter or control vector. It changes only the requests that name it in their `adapters`."""

@@ -21,7 +21,7 @@ def with_image_marks(chat: Chat) -> Chat:
     def marked(message: Message) -> Message:
         if isinstance(parts := message["content"], str):
             return message
-        return message | {"content": "".join(x["text"] if "text" in x else _mark(next(numbers)) for x in parts)}
+        return message | {"content": "".join(x["text"] if "text" in x else image_mark(next(numbers)) for x in parts)}
 
     return unchecked(chat, messages=[marked(dict(message)) for message in chat.messages]) if chat.images else chat
 
@@ -33,7 +33,7 @@ def with_image_parts(messages: list[Message]) -> tuple[list[Message], list[str]]
     def split(part: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for at, piece in enumerate(IMAGE_MARK.split(part["text"])):
             if at % 2:
-                marks.append(_mark(int(piece)))
+                marks.append(image_mark(int(piece)))
                 yield {key: value for key, value in part.items() if key != "text"} | {"type": "image"}
             elif piece:
                 yield part | {"text": piece}
@@ -48,5 +48,6 @@ def with_image_parts(messages: list[Message]) -> tuple[list[Message], list[str]]
     return list(map(as_parts, messages)), marks
 
 
-def _mark(number: int) -> str:
+def image_mark(number: int) -> str:
+    """Return the mark of the image with this index."""
     return f"\ud802{number}\ud803"

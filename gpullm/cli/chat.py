@@ -1,12 +1,10 @@
 """The `gpullm chat` command, which holds a conversation through the model's chat template."""
 
 import errno
-import json
 import logging
 import os
 import re
 from collections.abc import Callable, Generator
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
@@ -22,6 +20,7 @@ from gpullm.cli.terminal import InputReader, Multiline, Terminal
 from gpullm.cli.timings import TimingTotals
 from gpullm.engine import Chunk
 from gpullm.errors import Error, UnsupportedError
+from gpullm.images import InputImage
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
 from gpullm.storage import atomic_write, user_path
@@ -43,6 +42,7 @@ def chat(
     adapter_options: options.AdapterOptions,
     speculation: options.DraftOptions,
     offloading: options.OffloadOptions,
+    vision: options.VisionOptions,
     system: Annotated[
         str | None, Option("-sys", "--system-prompt", help="Use this system prompt instead of the template's.")
     ] = None,
@@ -51,6 +51,10 @@ def chat(
     ] = None,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="Send this as the first message.")] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the first message from a file.")] = None,
+    image: Annotated[
+        options.Files,
+        options.image_option(metavar="FILE", help="Put this image before the first message. May be repeated."),
+    ] = None,
     single_turn: Annotated[
         bool, Option("-st", "--single-turn", help="Answer -p, -f or all of standard input, and exit.")
     ] = False,
@@ -77,6 +81,8 @@ def chat(
     output, and reasoning to standard error.
     """
     name, keywords = model.name(), template.keywords() | offloading.keywords() | {"draft": speculation.draft}
+    keywords |= vision.keywords(is_needed=bool(image))
+    images = [reading.read_image(Path(name)) for name in options.split_lists(image)]
     params = SamplingParams(**generation.keywords(), **samplers.keywords(), draft_tokens=speculation.draft_tokens)
     system = reading.text_or_file(system, system_file, "-sys or -sysf")
     first = reading.required_text(prompt, file) if single_turn else reading.text_or_file(prompt, file, "-p or -f")
@@ -91,11 +97,11 @@ def chat(
             raise UnsupportedError("this model has no chat template; give --chat-template-file, or use `gpullm run`")
         params = replace(params, adapters=adapter_options.load(llm))
         conversation = Conversation(llm, params, context_shift=context_shift, template_variables=variables)
-        loop = _ChatLoop(llm, conversation, terminal, shows_timings=show_timings)
+        loop = _ChatLoop(llm, conversation, terminal, images, shows_timings=show_timings)
         conversation.system = system
         loop.set_reasoning(reasoning)
         if single_turn:
-            loop.show(conversation.ask(first or ""))
+            loop.show(conversation.ask(first or "", images))
         else:
             loop.run(first, InputReader(terminal, is_multiline=multiline, history=history_file, commands=loop.names))
 
@@ -111,20 +117,23 @@ class _Command(NamedTuple):
 class _ChatLoop:
     """Reads messages and commands, and shows the replies."""
 
-    def __init__(self, llm: LLM, conversation: Conversation, terminal: Terminal, *, shows_timings: bool) -> None:
+    def __init__(
+        self, llm: LLM, conversation: Conversation, terminal: Terminal, images: list[InputImage], *, shows_timings: bool
+    ) -> None:
         self._llm, self._conversation, self._shows_timings, self._terminal = llm, conversation, shows_timings, terminal
-        self._attached: list[str] = []
+        self._texts, self._images = list[str](), images  # which go with the next message
         self._takes_commands = False
         self._commands = {
             "/regen": _Command("", "Answer the last message again", lambda _: self.show(conversation.regenerate())),
             "/continue": _Command(
                 "", "Continue a reply that was cut short", lambda _: self.show(conversation.continue_reply())
             ),
-            "/undo": _Command("", "Take back the last message and its reply", self._undo),
+            "/undo": _Command("", "Take back the files for the next message, or else the last exchange", self._undo),
             "/clear": _Command("", "Clear the conversation, but keep the system prompt", self._clear),
             "/system": _Command("[TEXT]", "Set the system prompt, or go back to the template's", self._set_system),
             "/reasoning": _Command("MODE", f"Set the reasoning mode: {', '.join(_REASONING)}", self.set_reasoning),
-            "/read": _Command("FILE", "Put a text file before the next message", self._attach),
+            "/read": _Command("FILE", "Put a text file before the next message", self._read),
+            "/image": _Command("FILE", "Put an image before the next message", self._add_image),
             "/save": _Command("FILE", "Write the messages to a new file, as JSON", self._save),
             "/help": _Command("", "Show this help", self._help),
             "/exit": _Command("", "Exit the chat", self._exit),
@@ -162,21 +171,7 @@ class _ChatLoop:
 
     def show(self, reply: Generator[Chunk, None, None]) -> None:
         """Print a reply as it streams, with its reasoning on standard error."""
-        is_reasoning, has_begun = False, False
-        try:
-            with closing(reply):
-                for chunk in reply:
-                    self._terminal.write_stderr(chunk.reasoning, is_dim=True)
-                    is_reasoning, has_begun = is_reasoning or bool(chunk.reasoning), True
-                    if chunk.text and is_reasoning:
-                        self._terminal.end_line()
-                        self._terminal.write_stderr("\n")
-                        is_reasoning = False
-                    self._terminal.write_output(chunk.text)
-        finally:
-            if has_begun:
-                self._terminal.write_output("\n")
-            self._terminal.end_line()
+        chunk = self._terminal.write_reply(reply)
         if chunk.finish_reason == "length":
             self._warn_of_truncation(chunk)
         if self._shows_timings:
@@ -205,10 +200,10 @@ class _ChatLoop:
     def _ask(self, text: str) -> None:
         count = len(self._conversation.exchanges)
         try:
-            self.show(self._conversation.ask("\n\n".join([*self._attached, text])))
+            self.show(self._conversation.ask("\n\n".join([*self._texts, text]), self._images))
         finally:
-            if len(self._conversation.exchanges) > count:  # otherwise they wait for the next try, or for /clear
-                self._attached = []
+            if len(self._conversation.exchanges) > count:  # otherwise they wait for the next try, or for /undo
+                self._texts, self._images = [], []
 
     def _run_command(self, line: str) -> None:
         name, *rest = line.strip().split(maxsplit=1)
@@ -219,19 +214,29 @@ class _ChatLoop:
         command.action("".join(rest))
 
     def _undo(self, _: str) -> None:
-        self._conversation.undo()
-        logger.info("The last exchange is taken back.")
+        if self._texts or self._images:
+            self._texts, self._images = [], []
+            logger.info("No file goes with your next message.")
+        else:
+            self._conversation.undo()
+            logger.info("The last exchange is taken back.")
 
     def _clear(self, _: str) -> None:
         self._conversation.keep(0)
-        self._attached = []
+        self._texts, self._images = [], []
         logger.info("The conversation is cleared.")
 
     def _set_system(self, text: str) -> None:
         self._conversation.system = text or None
 
-    def _attach(self, name: str) -> None:
-        self._attached.append(reading.read_text(Path(name)))
+    def _read(self, name: str) -> None:
+        self._texts.append(reading.read_text(reading.pasted_path(name)))
+        logger.info("%s goes with your next message.", name)
+
+    def _add_image(self, name: str) -> None:
+        if not self._llm.reads_images:
+            raise UnsupportedError("this model has no vision projector, so it reads no images; see --mmproj")
+        self._images.append(reading.read_image(reading.pasted_path(name)))
         logger.info("%s goes with your next message.", name)
 
     def _save(self, name: str) -> None:
@@ -239,7 +244,7 @@ class _ChatLoop:
             if (path := user_path(name)).exists():
                 raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
             with atomic_write(path) as partial:
-                partial.write_text(json.dumps(self._conversation.messages, ensure_ascii=False, indent=2), "utf-8")
+                partial.write_text(self._conversation.to_json(), "utf-8")
         except OSError as error:
             raise ValueError(f"cannot write {name}: {error.strerror}") from None
         logger.info("Wrote %s", name)

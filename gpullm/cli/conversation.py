@@ -1,19 +1,27 @@
 """The messages behind `gpullm chat`, and which of them still fit in the context."""
 
+import json
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import closing
 from typing import Any
 
 from gpullm.chat import Chat
 from gpullm.engine import Chunk
 from gpullm.errors import ContextOverflowError
+from gpullm.images import InputImage
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
 
 Message = dict[str, Any]
+
+
+def user_message(text: str, images: Sequence[InputImage]) -> Message:
+    """Return a message with its images before its text."""
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+    return {"role": "user", "content": parts if images else text}
 
 
 class Conversation:
@@ -27,11 +35,6 @@ class Conversation:
         self.reasoning: bool | str | None = None
         self.exchanges: list[tuple[Message, Message]] = []
         self._dropped = 0  # of the first exchanges
-
-    @property
-    def messages(self) -> list[Message]:
-        """All messages, including those that were dropped from the context."""
-        return self._messages(self.exchanges)
 
     @property
     def can_shift(self) -> bool:
@@ -48,14 +51,29 @@ class Conversation:
         is_constrained = (self._params.json_schema, self._params.grammar, self._params.regex) != (None, None, None)
         return not is_constrained and bool(reply["content"] or "reasoning_content" not in reply)
 
+    def to_json(self) -> str:
+        """Return all messages in OpenAI's format, including those that were dropped from the context.
+
+        Images are inline, so that the result depends on no other file.
+        """
+
+        def saved(part: Message) -> Message:
+            return {"type": "image_url", "image_url": {"url": part["image"].data_url()}} if "image" in part else part
+
+        messages = [
+            one | {"content": list(map(saved, one["content"]))} if isinstance(one["content"], list) else one
+            for one in self._messages(self.exchanges)
+        ]
+        return json.dumps(messages, ensure_ascii=False, indent=2)
+
     def keep(self, count: int) -> None:
         """Delete all but the first `count` exchanges."""
         del self.exchanges[count:]
         self._dropped = min(self._dropped, max(0, count - 1))
 
-    def ask(self, text: str) -> Generator[Chunk, None, None]:
+    def ask(self, text: str, images: Sequence[InputImage]) -> Generator[Chunk, None, None]:
         """Stream the reply to a new message."""
-        return self._reply(len(self.exchanges), {"role": "user", "content": text})
+        return self._reply(len(self.exchanges), user_message(text, images))
 
     def regenerate(self) -> Generator[Chunk, None, None]:
         """Stream a new reply to the last message, replacing the old one."""

@@ -34,6 +34,7 @@ _option = partial(Option, rich_help_panel=PANEL)
 _adapter = partial(Option, rich_help_panel="Adapters (each flag may be repeated, and takes a comma-separated list)")
 _draft = partial(Option, rich_help_panel="Speculative decoding")
 _prefixes = partial(Option, rich_help_panel="Prefixes that the KV cache has no room for")
+image_option = partial(Option, rich_help_panel="Images")
 chat_option = partial(Option, rich_help_panel="Chat template")
 
 Files = list[str] | None
@@ -325,6 +326,44 @@ class DraftOptions:
 
 
 @dataclass(frozen=True)
+class VisionOptions:
+    """The options for the vision projector, with which a model reads images."""
+
+    mmproj: Annotated[
+        str | None,
+        image_option(
+            "-mm",
+            "--mmproj",
+            metavar="FILE",
+            help="Load this vision projector at the start. By default the model's own is loaded at the first image.",
+        ),
+    ] = None
+    mmproj_auto: Annotated[
+        bool,
+        image_option(
+            "--mmproj-auto/--no-mmproj",
+            " /--no-mmproj-auto",
+            help="Use a vision projector if the model has one, or else refuse images.",
+        ),
+    ] = True
+    image_max_tokens: Annotated[
+        int | None,
+        image_option(min=1, help="Scale an image down to at most N tokens. The default is the projector's limit."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        if not self.mmproj_auto and (self.mmproj or self.image_max_tokens):
+            raise typer.BadParameter("--no-mmproj cannot be used with --mmproj or --image-max-tokens")
+
+    def keywords(self, *, is_needed: bool = False) -> dict[str, Any]:
+        """Return keyword arguments for `LLM`. With `is_needed`, the projector is loaded with the model."""
+        if is_needed and not self.mmproj_auto:
+            raise typer.BadParameter("--image needs a vision projector, so leave out --no-mmproj")
+        mmproj = self.mmproj or is_needed or (None if self.mmproj_auto else False)
+        return {"mmproj": mmproj, "image_max_tokens": self.image_max_tokens}
+
+
+@dataclass(frozen=True)
 class OffloadOptions:
     """The options that keep prefixes in host memory and on disk."""
 
@@ -429,9 +468,9 @@ def _override(setting: str) -> tuple[str, Any]:
 
 
 def _adapter_files(plain: Files, scaled: Files) -> Iterator[tuple[Path, float]]:
-    for name in _split_lists(plain):
+    for name in split_lists(plain):
         yield user_path(name), 1.0
-    for setting in _split_lists(scaled):
+    for setting in split_lists(scaled):
         name, _, scale = setting.rpartition(":")
         try:
             yield user_path(name), float(scale)
@@ -439,7 +478,8 @@ def _adapter_files(plain: Files, scaled: Files) -> Iterator[tuple[Path, float]]:
             raise typer.BadParameter(f"a scaled adapter is FILE:SCALE, as in a.gguf:0.5, not {setting!r}") from None
 
 
-def _split_lists(option: Files) -> Iterator[str]:
+def split_lists(option: Files) -> Iterator[str]:
+    """Yield the files of an option that may be repeated, and that takes a comma-separated list."""
     for text in option or ():
         is_one_file = Path(text).is_file() or Path(text.rpartition(":")[0]).is_file()  # its name may have a comma
         yield from [text] if is_one_file else text.split(",")

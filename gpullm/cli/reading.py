@@ -4,15 +4,19 @@ import fcntl
 import io
 import json
 import logging
+import os
+import shlex
 import sys
 import termios
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import unquote
 
 import typer
 
+from gpullm.images import InputImage
 from gpullm.storage import user_path
 
 logger = logging.getLogger(__name__)
@@ -24,6 +28,26 @@ def read_text(path: Path | None) -> str:
     """Return the text of a file, or of standard input for None, without the final newline that editors add."""
     with _open_text(path) as stream:
         return _refuse_nul(stream.read(), path).removesuffix("\n")
+
+
+def read_image(path: Path) -> InputImage:
+    """Return the image in a file."""
+    try:
+        return InputImage(path)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def pasted_path(text: str) -> Path:
+    """Return the file that a user has named, or has dropped on a terminal, which may quote it or make it a URL."""
+    if not os.path.lexists(user_path(text)):
+        with suppress(ValueError):  # it has a lone quote, or several words
+            (text,) = shlex.split(text)
+        if text.startswith("file://"):
+            text = unquote(text.removeprefix("file://"), errors="surrogateescape")
+    return Path(text)
 
 
 def piped_lines() -> Iterator[str]:

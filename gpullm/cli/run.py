@@ -11,12 +11,16 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from gpullm.chat import Chat
 from gpullm.cli import options, reading
 from gpullm.cli.continuation import FULL_CONTEXT_HINT, Continuation
+from gpullm.cli.conversation import user_message
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.sampling import GenerationOptions, SamplerOptions
 from gpullm.cli.terminal import InputReader, Multiline, Terminal
+from gpullm.cli.timings import TimingTotals
 from gpullm.errors import UnsupportedError
+from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import DEFAULT_SELF_EXTEND_WIDTH
 from gpullm.storage import user_path
@@ -152,8 +156,15 @@ def run(
     context: ContextOptions,
     adapter_options: options.AdapterOptions,
     speculation: options.DraftOptions,
+    vision: options.VisionOptions,
     prompt: Annotated[str | None, Option("-p", "--prompt", help="Continue this text.")] = None,
     file: Annotated[Path | None, Option("-f", "--file", help="Read the prompt from a file.")] = None,
+    image: Annotated[
+        options.Files,
+        options.image_option(
+            metavar="FILE", help="Answer the prompt as a chat message with this image. May be repeated."
+        ),
+    ] = None,
     escape: Annotated[
         bool,
         Option(
@@ -166,8 +177,8 @@ def run(
 ) -> None:
     """Continue a prompt.
 
-    The prompt comes from -p, -f or standard input. No chat template is applied; for that, see `gpullm chat`. Only the
-    generated text goes to standard output.
+    The prompt comes from -p, -f or standard input. No chat template is applied unless there is an --image; see also
+    `gpullm chat`. Only the generated text goes to standard output.
     """
     name = model.name()
     if escape:
@@ -187,19 +198,25 @@ def run(
     )
     if cache.path and context.self_extend > 1:
         raise typer.BadParameter("--prompt-cache cannot be used with self-extend, which moves what is cached")
+    if image and (interactive.is_enabled or interactive.reverse_prompts or cache.path):
+        raise typer.BadParameter("--image takes no -i, -r or --prompt-cache; use `gpullm chat`")
+    images = [reading.read_image(Path(name)) for name in options.split_lists(image)]
     may_lack_prompt = interactive.is_enabled or (cache.has_content and not reading.is_piped())
     text = reading.text_or_file(prompt, file, "-p or -f") if may_lack_prompt else reading.required_text(prompt, file)
 
     terminal = Terminal()
     with (
         ProgressDisplay(after_bar=terminal.redraw) as progress,
-        model.load(progress, name, draft=speculation.draft) as llm,
+        model.load(progress, name, draft=speculation.draft, **vision.keywords(is_needed=bool(images))) as llm,
     ):
         if llm.is_encoder_decoder and (interactive.is_enabled or cache.path):
             raise UnsupportedError("an encoder-decoder reads its input once, so it takes neither -i nor --prompt-cache")
+        params = replace(params, adapters=adapter_options.load(llm))
+        if images:
+            _answer(llm, Chat([user_message(text or "", images)]), params, terminal, perf)
+            return
         interactive.check(llm.tokenizer)
         tokens = llm.tokenizer.encode(text or "") if text or not cache.has_content else None
-        params = replace(params, adapters=adapter_options.load(llm))
         continuation = Continuation(llm, tokens, params, cache.path if cache.has_content else None, progress)
         if cache.path and not cache.prompt_cache_ro and not continuation.is_prefilled:
             continuation.prefill()
@@ -217,6 +234,16 @@ def run(
             continuation.totals.report()
     if is_interrupted:
         raise KeyboardInterrupt
+
+
+def _answer(llm: LLM, chat: Chat, params: SamplingParams, terminal: Terminal, reports_timings: bool) -> None:
+    last = terminal.write_reply(llm.stream(chat, params))
+    assert last.usage
+    if last.usage.prompt_tokens + last.usage.completion_tokens >= llm.context_length and not params.context_shift:
+        logger.warning("the context of %d tokens is full; use a larger -c", llm.context_length)
+    if reports_timings:
+        (totals := TimingTotals(llm)).add(last)
+        totals.report()
 
 
 class _RunLoop:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -144,6 +144,7 @@ def serve(
     adapter_options: options.AdapterOptions,
     speculation: options.DraftOptions,
     offloading: options.OffloadOptions,
+    vision: options.VisionOptions,
     contexts: ContextOptions,
     embedding: EmbeddingOptions,
     listening: AccessOptions,
@@ -169,8 +170,8 @@ def serve(
 
     It has the APIs of OpenAI, Anthropic, Ollama and llama-server.
     With no model, it serves all that `gpullm list` shows. The flags for generation, sampling and structured output are
-    the defaults for what a request leaves unset. Those for a template, adapters, a draft, a revision, metadata and
-    RoPE are for the first model alone.
+    the defaults for what a request leaves unset. Those for a template, adapters, a draft, a projector, a revision,
+    metadata and RoPE are for the first model alone.
     """
     if missing := [package for package in _PACKAGES if not find_spec(package)]:
         raise UnsupportedError(f"serving needs {', '.join(missing)}: pip install 'gpullm[server]'")
@@ -181,7 +182,9 @@ def serve(
     names, is_single = _names(given, alias or ()), len(given) == 1
     first = FirstModel(
         names=names[0] if names else None,
-        keywords=template.keywords() | {"draft": speculation.draft},
+        keywords=template.keywords()
+        | {"draft": speculation.draft}
+        | ({"mmproj": vision.mmproj} if vision.mmproj else {}),
         overrides=model.overrides(),
         rope=contexts.rope(),
         adapters=adapter_options,
@@ -189,7 +192,7 @@ def serve(
         draft_tokens=speculation.draft_tokens,
     )
     if not given and (first.has_settings or model.revision):
-        raise BadParameter("a template, an adapter, a draft, a revision or an override needs a model to be named")
+        raise BadParameter("a template, adapter, draft, projector, revision or override needs a model to be named")
     if model.split_mode and (not is_single or capacity.keep_alive or capacity.max_memory):
         raise BadParameter("--split-mode serves one model until it ends, so it takes no --keep-alive or --max-memory")
     if model.split_mode and first.rope:
@@ -199,7 +202,7 @@ def serve(
 
     context, cache_tokens = contexts.sizes(model.context, capacity.parallel, capacity.cache_tokens)
     keywords = {"context_length": context or None, "cache_tokens": cache_tokens, "max_sequences": capacity.parallel}
-    keywords |= offloading.keywords() | script.keywords(model)
+    keywords |= offloading.keywords() | script.keywords(model) | replace(vision, mmproj=None).keywords()
     params = SamplingParams(**generation.keywords(), **samplers.keywords(), **contexts.sampling())
     defaults = server.Defaults(params=params, shows_slots=script.slots, **chats.defaults(), **embedding.defaults())
     # llama-server's users give one -c for all slots together, and one that is too long for an encoder.
@@ -212,6 +215,7 @@ def serve(
         queue=capacity.queue,
         discover=None if given else store.local_models,
         context_length=context,
+        projector=loader.projector,
     )
     if not model.split_mode:
         loader.resources = SharedResources(max_memory=capacity.memory_limits(), reclaim=pool.reclaim)

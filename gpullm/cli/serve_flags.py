@@ -45,7 +45,12 @@ _REFUSALS = {
     "-fitt --fit-target -fitc --fit-ctx --models-max": "memory is bounded by --max-memory",
     "--models-dir --models-preset": "name the models, as in `gpullm serve FOLDER/*.gguf`; a Modelfile has settings",
     "--no-models-autoload": "a model is loaded when it is named, unless that request has ?autoload=false",
-    "-mm --mmproj -mmu --mmproj-url --no-mmproj-offload": "gpullm takes only text",
+    "-mmu --mmproj-url": "name a file on Hugging Face, as in --mmproj owner/repo:FILE.gguf",
+    "--no-mmproj-offload -mmdev --mmproj-device": "a vision projector runs on the model's first device",
+    "--image-min-tokens": "an image gets the least that the model's own processor gives it",
+    "--mtmd-batch-max-tokens": "images are encoded one at a time",
+    "--media-path": "a request's images must be inline, since the server opens no file",
+    "--video-fps": "gpullm reads no video",
     "-to --timeout": "a reply may take any time, and the other time limits are fixed",
     "--threads-http": "one event loop serves all connections",
     "--sse-ping-interval": "a silent stream gets a keep-alive every 15 s, unless its request has sse_ping_interval",
@@ -307,7 +312,9 @@ class ScriptOptions:
     )
     metrics: Annotated[bool, _holds("--metrics", help="Answer GET /metrics, which always holds.")] = False
     no_webui: Annotated[bool, _holds("--no-webui", "--no-ui", help="Serve no web pages, which always holds.")] = False
-    no_mmproj: Annotated[bool, _holds("--no-mmproj", help="Load no vision projector, which always holds.")] = False
+    mmproj_offload: Annotated[
+        bool, _holds("--mmproj-offload", help="Run a vision projector on the first device, which always holds.")
+    ] = False
     no_warmup: Annotated[
         bool, _holds("--no-warmup", help="Run no empty prompt at the start, which always holds. Kernels still compile.")
     ] = False

@@ -13,7 +13,7 @@ from gpullm.files.reader import ModelFile
 from gpullm.llm import LLM
 from gpullm.progress import Progress
 from gpullm.sampling import SamplingParams
-from gpullm.store import LocalModel, Preset
+from gpullm.store import LocalModel, Mmproj, Preset, find_mmproj, named_mmproj
 
 if TYPE_CHECKING:
     from gpullm.server import Defaults, ServedModel
@@ -80,6 +80,12 @@ class ModelLoader:
     is_bounded: bool
     embedding: EmbeddingOptions | None
     resources: SharedResources | None = None
+
+    def projector(self, served: "ServedModel") -> Mmproj | None:
+        """Return the vision projector that a model gets when it is loaded."""
+        if served.names == self.first.names and (name := self.first.keywords.get("mmproj")):
+            return named_mmproj(name)
+        return None if self.keywords["mmproj"] is False else find_mmproj(served.file)
 
     @contextmanager
     def load(self, served: "ServedModel", progress: Progress) -> Iterator[tuple[LLM, "Defaults"]]:

@@ -3,7 +3,8 @@
 import re
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from rich.cells import cell_len, chop_cells
 
 from gpullm.cli.logs import use_colour
 from gpullm.cli.reading import is_piped, piped_lines
+from gpullm.engine import Chunk
 
 Multiline = Annotated[
     bool,
@@ -46,6 +48,25 @@ class Terminal:
         if text := self._sanitize(text):
             sys.stderr.write(typer.style(text, dim=True) if is_dim and use_colour() else text)
             sys.stderr.flush()
+
+    def write_reply(self, reply: Generator[Chunk, None, None]) -> Chunk:
+        """Write a chat's reply as it streams, with its reasoning on standard error. Return the last chunk."""
+        is_reasoning, has_begun = False, False
+        try:
+            with closing(reply):
+                for chunk in reply:
+                    self.write_stderr(chunk.reasoning, is_dim=True)
+                    is_reasoning, has_begun = is_reasoning or bool(chunk.reasoning), True
+                    if chunk.text and is_reasoning:
+                        self.end_line()
+                        self.write_stderr("\n")
+                        is_reasoning = False
+                    self.write_output(chunk.text)
+        finally:
+            if has_begun:
+                self.write_output("\n")
+            self.end_line()
+        return chunk
 
     def end_line(self) -> None:
         """Start a new line unless the cursor is already at the start of one."""

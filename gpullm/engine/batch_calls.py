@@ -77,7 +77,7 @@ class BatchCalls:
         count = checked_int("alternatives", alternatives, 0, MAX_TOP_LOGPROBS) or 0
 
         def request(number: int, prompt: Prompt) -> Scoring:
-            if not (tokens := self._processor.bounded_tokens(prompt)):
+            if not (tokens := self._processor.prepared(prompt, must_fit=True)):
                 raise ValueError("the prompt has no tokens")
             if has_images(tokens):
                 raise UnsupportedError(
@@ -119,7 +119,7 @@ class BatchCalls:
 
         def request(number: int, text: str | Iterable[int]) -> Request:
             if limit is None:
-                tokens = self._processor.bounded_tokens(text)
+                tokens = self._processor.prepared(text, must_fit=True)
             elif isinstance(text, str):
                 tokens = self._tokenizer.encode(text, max_tokens=limit)
             else:

@@ -5,8 +5,10 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from gpullm.chat.images import IMAGE_MARK
+from gpullm.arguments import require_unicode
+from gpullm.chat.images import IMAGE_MARK, image_mark
 from gpullm.config import EngineConfig
 from gpullm.engine.engine import Engine
 from gpullm.errors import ModelError, UnsupportedError
@@ -38,6 +40,13 @@ def opened_projector(
         yield projector
 
 
+class ImageText(NamedTuple):
+    """A plain prompt with an image between each two of its texts. As in any plain prompt, control tokens count."""
+
+    texts: Sequence[str]
+    images: Sequence[InputImage]
+
+
 class ImagePrompts:
     """Tokenizes the prompts that have images. Thread-safe."""
 
@@ -66,6 +75,12 @@ class ImagePrompts:
     def shown(self, text: str) -> str:
         """Return a rendered chat with the template's placeholder for each image's mark."""
         return IMAGE_MARK.sub(lambda mark: self.placeholder, text)
+
+    def marked(self, prompt: ImageText) -> str:
+        """Return a plain prompt in the form of a rendered chat."""
+        require_unicode("the prompt", "".join(prompt.texts))
+        first, *others = (sealed(self._tokenizer, text) for text in prompt.texts)
+        return first + "".join(image_mark(number) + text for number, text in enumerate(others))
 
     def encode(self, text: str, images: Sequence[InputImage]) -> list[int]:
         """Return the tokens of a rendered chat, with those of an image for each mark."""

@@ -17,7 +17,7 @@ from gpullm.engine.attempts import Attempt, Attempts
 from gpullm.engine.context_extension import ContextShift, FixedContext, SelfExtend
 from gpullm.engine.engine import Engine
 from gpullm.engine.generation import Generation
-from gpullm.engine.image_prompts import ImagePrompts
+from gpullm.engine.image_prompts import ImagePrompts, ImageText
 from gpullm.engine.output import OutputProcessor, Stopwatch
 from gpullm.engine.request import RequestContext
 from gpullm.engine.results import Chunk, Completion
@@ -45,9 +45,9 @@ _CHARACTERS_FOR_A_TOKEN = 8  # more than a usual text has, so one that fits is n
 class ChatTokens(list[int]):
     """The ids of a chat's prompt, which may have been cut or added to. The reply is parsed as one to `chat`."""
 
-    def __init__(self, tokens: Iterable[int], chat: Chat) -> None:
+    def __init__(self, tokens: Iterable[int], chat: Chat, text: str) -> None:
         super().__init__(tokens)
-        self.chat = chat
+        self.chat, self.text = chat, text
 
 
 class InputProcessor:
@@ -133,13 +133,20 @@ class InputProcessor:
         texts = token_array([0 if isinstance(one, ImageToken) else one for one in ids], vocabulary).tolist()
         return [one if isinstance(one, ImageToken) else text for one, text in zip(ids, texts, strict=True)]
 
-    def bounded_tokens(self, prompt: Prompt) -> list[int]:
-        """Return `tokens` for a prompt that has to fit in the context. A huge one is refused early."""
-        if not isinstance(prompt, Chat):
-            self._refuse_huge(prompt)
-            return self.tokens(prompt)
-        self._refuse_huge(self._shown(text := self._render(prompt, ())))
-        return self.images.encode(text, prompt.images)
+    def prepared(self, prompt: Prompt | ImageText, earlier: Sequence[int] = (), *, must_fit: bool) -> list[int]:
+        """Return `tokens`, as `ChatTokens` for a chat. With `must_fit`, a huge prompt is refused early."""
+        if isinstance(prompt, ChatTokens):
+            return ChatTokens(self.tokens(prompt), prompt.chat, prompt.text)
+        if not isinstance(prompt, Chat | ImageText):
+            if must_fit:
+                self._refuse_huge(prompt)
+            return self.tokens(prompt, earlier)
+        text = self._render(prompt, earlier) if isinstance(prompt, Chat) else self.images.marked(prompt)
+        shown = self._shown(text)
+        if must_fit:
+            self._refuse_huge(shown)
+        tokens = self.images.encode(text, prompt.images)
+        return ChatTokens(tokens, prompt, shown) if isinstance(prompt, Chat) else tokens
 
     def require_logits(self) -> None:
         """Raise unless the model is usable, and predicts tokens."""
@@ -231,16 +238,9 @@ class InputProcessor:
         refuse_huge(prompt, self.tokenizer, self.engine.runner.kv.context_length)
 
     def _begin(self, prompt: Prompt, earlier: Sequence[int], *, must_fit: bool) -> tuple[list[int], ReplyParser | None]:
-        if isinstance(prompt, ChatTokens):
-            text = self._shown(self._render(prompt.chat, earlier))
-            return self.tokens(prompt), self.replies[self.template(prompt.chat)].start(prompt.chat, text)
-        text = self._render(prompt, earlier) if isinstance(prompt, Chat) else ""
-        shown = self._shown(text)
-        if must_fit:
-            self._refuse_huge(shown or prompt)
-        if not isinstance(prompt, Chat):
-            return self.tokens(prompt, earlier), None
-        return self.images.encode(text, prompt.images), self.replies[self.template(prompt)].start(prompt, shown)
+        if not isinstance(tokens := self.prepared(prompt, earlier, must_fit=must_fit), ChatTokens):
+            return tokens, None
+        return list(tokens), self.replies[self.template(tokens.chat)].start(tokens.chat, tokens.text)
 
     def _constraint(self, params: SamplingParams, reply: ReplyParser | None) -> Constraint | None:
         schema, grammar, regex = sources = params.json_schema, params.grammar, params.regex
@@ -254,7 +254,8 @@ class InputProcessor:
         limit = None if params.reasoning_budget == -1 else params.reasoning_budget
         if limit is None and not reply:
             return None
-        template = self.template(prompt) if isinstance(prompt, Chat) else next(iter(self.templates), None)
+        chat = prompt.chat if isinstance(prompt, ChatTokens) else prompt
+        template = self.template(chat) if isinstance(chat, Chat) else next(iter(self.templates), None)
         if not (template and (form := self.replies[template]).has_reasoning):
             if limit is not None:
                 self._warn_once(

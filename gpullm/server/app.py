@@ -76,7 +76,7 @@ def web_server(pool: ModelPool, access: Access, *, drain_seconds: int = 30) -> u
     app.state.pool, app.state.access, app.state.responses = pool, access, openai.ResponseStore()
     for api in APIS:
         app.include_router(api.router)
-    app.add_middleware(Gateway, access, pool.admission, pool.metrics, _error)
+    app.add_middleware(Gateway, access, pool, _error)
     app.add_middleware(_Cors, access)
     settings: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False, "proxy_headers": False}
     # Longer than clients keep an idle connection, or one could be closed just as it is used again.

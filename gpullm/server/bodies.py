@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import math
 from collections.abc import Iterator, Mapping, Set
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from fastapi import Depends, Request
@@ -14,6 +14,7 @@ from pydantic_core import from_json
 from gpullm.sampling.params import SAMPLER_PARAMETERS
 from gpullm.server import limits
 from gpullm.server.errors import ApiError, field_error
+from gpullm.server.images import Images, encoded_size, find_images
 
 _SAMPLING = {*SAMPLER_PARAMETERS, "seed", "stop", "ignore_eos", "cache_prompt", "draft_tokens", "reasoning_budget"}
 CONSTRAINTS = {"json_schema", "grammar", "regex"}
@@ -60,6 +61,11 @@ class RequestBody(BaseModel):
             kept[own] = int(value) if type(value) is float and value.is_integer() and abs(value) < 2**53 else value
         return kept
 
+    @cached_property
+    def inline_images(self) -> Images:
+        """The images anywhere in it. `Models.read_images` decodes them."""
+        return dict(find_images(self))
+
     def ignored_fields(self) -> Iterator[str]:
         """Yield the path of each field that has no effect, such as `options.num_gpu`."""
         yield from (name for name in self.model_extra or () if name not in self.forwarded)
@@ -103,7 +109,7 @@ def parsed_body(kind: type[RequestBody], *, list_field: str = "") -> Any:
     """
 
     async def parse(request: Request) -> RequestBody:
-        data: bytes = request.state.body
+        data, request.state.body = request.state.body, None  # which may be large, and is not needed again
         parsed = partial(_parse, kind, data, list_field)
         # A short one takes less time than a thread would.
         body, ignored = parsed() if len(data) < 4096 else await asyncio.to_thread(parsed)
@@ -145,10 +151,15 @@ def with_schema(given: dict[str, Any], field: str, schema: Mapping[str, Any]) ->
     return {**given, "json_schema": schema}
 
 
-def _parse(kind: type[RequestBody], data: bytes, list_field: str) -> tuple[RequestBody, list[str]]:
+def _parse(kind: type[RequestBody], data: bytearray, list_field: str) -> tuple[RequestBody, list[str]]:
     """Return a body, and the paths of its ignored fields."""
+    is_large = len(data) > limits.MAX_TEXT_BYTES
+    if is_large:  # small values take many times their size once they are parsed
+        _require_text_size(2 * sum(map(data.count, (b",", b"[", b"{"))))
+    if data.startswith(codecs.BOM_UTF8):
+        del data[: len(codecs.BOM_UTF8)]
     try:
-        value = from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        value = from_json(data, allow_inf_nan=False)
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if list_field:
@@ -160,7 +171,22 @@ def _parse(kind: type[RequestBody], data: bytes, list_field: str) -> tuple[Reque
         body = kind.model_validate(value)
     except ValidationError as error:
         raise _first_error(error) from None
+    image_size = encoded_size(body.inline_images)
+    if is_large:
+        _require_text_size(_characters(value) - image_size)
     return body, list(dict.fromkeys(body.ignored_fields()))
+
+
+def _characters(value: object) -> int:
+    """Return the length of all the strings in a JSON value."""
+    if isinstance(value, dict):
+        return sum(map(len, value)) + sum(map(_characters, value.values()))
+    return sum(map(_characters, value)) if isinstance(value, list) else len(value) if isinstance(value, str) else 0
+
+
+def _require_text_size(size: int) -> None:
+    if size > limits.MAX_TEXT_BYTES:
+        raise ApiError(413, f"apart from images, the body is larger than the limit of {limits.MAX_TEXT_BYTES:,} bytes")
 
 
 def _check_bounds(value: object) -> None:

@@ -15,7 +15,7 @@ from gpullm.server import limits
 from gpullm.server.access import Access
 from gpullm.server.errors import ApiError, as_api_error
 from gpullm.server.limits import AdmissionLimit
-from gpullm.server.metrics import Metrics
+from gpullm.server.models import ModelPool
 from gpullm.server.wire import Json, json_response
 
 logger = logging.getLogger(__name__)
@@ -73,12 +73,11 @@ class Gateway:
         self,
         app: ASGIApp,
         access: Access,
-        admission: AdmissionLimit,
-        metrics: Metrics,
+        pool: ModelPool,
         error: Callable[[str, ApiError], Json],
     ) -> None:
-        self._app, self._access, self._metrics, self._error = app, access, metrics, error
-        self._admission = admission
+        self._app, self._access, self._metrics, self._error = app, access, pool.metrics, error
+        self._admission, self._large_bodies = pool.admission, pool.large_bodies
         self._logged_names: set[tuple[str, str]] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -112,7 +111,7 @@ class Gateway:
         if request.method not in ("POST", "DELETE"):
             return await self._app(request.scope, request.receive, tracked)
         with self._admission.admit(1):
-            request.state.body = await _body(request)
+            request.state.body = await _body(request, self._large_bodies)
             await _while_connected(self._app(request.scope, request.receive, tracked), request.receive)
 
     async def _refuse(self, failure: ApiError, scope: Scope, receive: Receive, tracked: _TrackedSend) -> None:
@@ -131,20 +130,30 @@ def _shown(fields: Sequence[str]) -> list[str]:
     return [quote(name[:_MAX_NAME_LENGTH]) for name in fields[: limits.MAX_IGNORED_NAMES]]
 
 
-async def _body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the body is larger than the limit of {limits.MAX_BODY_BYTES:,} bytes")
-    if int(request.headers.get("content-length", 0)) > limits.MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
+async def _body(request: Request, large_bodies: AdmissionLimit) -> bytearray:
+    """Read a body. A large one counts toward `large_bodies`, at the limit if it does not state its length."""
+    body, stated, is_counted = bytearray(), int(request.headers.get("content-length", 0)), False
+    deadline = asyncio.get_running_loop().time() + limits.BODY_SECONDS
+
+    def admit(size: int) -> None:
+        nonlocal is_counted
+        if size > limits.MAX_BODY_BYTES:
+            raise ApiError(413, f"the body is larger than the limit of {limits.MAX_BODY_BYTES:,} bytes")
+        if size > limits.MAX_TEXT_BYTES and not is_counted:
+            is_counted = True
+            request.state.leases.enter_context(large_bodies.admit(stated or limits.MAX_BODY_BYTES))
+
+    admit(stated)
     try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
+        async with asyncio.timeout_at(deadline) as timeout:
             async for part in request.stream():
-                if len(body) + len(part) > limits.MAX_BODY_BYTES:
-                    raise too_large
+                admit(len(body) + len(part))
                 body += part
+                timeout.reschedule(deadline + len(body) // limits.BODY_BYTES_PER_SECOND)
     except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {limits.BODY_SECONDS} seconds") from None
-    return bytes(body)
+        allowed = limits.BODY_SECONDS + len(body) // limits.BODY_BYTES_PER_SECOND
+        raise ApiError(408, f"the body did not arrive within {allowed} seconds") from None
+    return body
 
 
 async def _while_connected(work: Awaitable[None], receive: Receive) -> None:

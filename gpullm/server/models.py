@@ -19,15 +19,18 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from gpullm.errors import CancelledError, DeviceError, Error
+from gpullm.images import InputImage
 from gpullm.llm import LLM
 from gpullm.progress import Progress
+from gpullm.server import limits
 from gpullm.server.description import Description
 from gpullm.server.errors import ApiError
+from gpullm.server.images import Images, decode_images
 from gpullm.server.limits import AdmissionLimit
 from gpullm.server.metrics import Metrics
 from gpullm.server.request import Defaults
 from gpullm.server.service import Service
-from gpullm.store import LocalModel
+from gpullm.store import LocalModel, Mmproj, find_mmproj
 
 logger = logging.getLogger(__name__)
 
@@ -101,6 +104,7 @@ class ModelPool:
         queue: int = 256,
         discover: Callable[[], Iterable[LocalModel]] | None = None,
         context_length: int = 0,
+        projector: Callable[[ServedModel], Mmproj | None] = lambda model: find_mmproj(model.file),
     ) -> None:
         """Make an empty pool.
 
@@ -110,9 +114,10 @@ class ModelPool:
             queue: How many completions it takes beyond those that the loaded models can run at once.
             discover: Lists the models to serve, whenever a client lists them or names an unknown one.
             context_length: What `load` asks for, or 0 for each model's own. Clients want to know before a load.
+            projector: Finds the vision projector that `load` gives a model, without downloading it.
         """
         self._load, self._keep_alive, self._discover = load, keep_alive, discover
-        self._context_length = context_length
+        self._context_length, self.projector = context_length, projector
         self._models: list[ServedModel] = []
         self._loaded: list[ServedModel] = []  # which includes any that are no longer served, until they have drained
         self._turn, self._is_closed = asyncio.Lock(), False
@@ -121,6 +126,7 @@ class ModelPool:
         self._loader = ThreadPoolExecutor(1, "gpullm-loader")
         self._waiting_for: tuple[asyncio.AbstractEventLoop, ServedModel] | None = None  # the load in progress
         self.admission = AdmissionLimit(lambda: max(1, sum(x.llm.max_sequences for x in self.services)) + queue)
+        self.large_bodies = AdmissionLimit(lambda: limits.MAX_LARGE_BODY_BYTES, "bytes of large requests")
         self.metrics = Metrics(lambda: {service.name: service.llm for service in self.services})
 
     @property
@@ -196,6 +202,12 @@ class ModelPool:
             raise ApiError(400, f"model is required; {served}", field="model")
         message = f"model {name!r} not found on this server; {served}, or add the name with --alias"
         raise ApiError(404, message, code="model_not_found", field="model")
+
+    async def reads_images(self, model: ServedModel) -> bool:
+        """Return whether a model has a vision projector, without loading or downloading either."""
+        if model.service:
+            return await asyncio.to_thread(getattr, model.service.llm, "reads_images")
+        return await asyncio.to_thread(self.projector, model) is not None
 
     @contextmanager
     def lease(self, model: ServedModel, keep_alive: float | None = None) -> Iterator[None]:
@@ -337,13 +349,44 @@ class Models:
 
     def __init__(self, pool: ModelPool, leases: ExitStack) -> None:
         self.pool, self._leases = pool, leases
+        self._image: InputImage | None = None  # one of the request's
+
+    async def find(self, name: str, ability: str = "generate") -> ServedModel:
+        """Return the model that a name stands for, without loading it."""
+        return await self.pool.find(name, ability)
+
+    async def read_images(self, name: str, images: Images) -> None:
+        """Decode a request's images for a model, or raise a 400.
+
+        A route calls this first. A load could evict another model, and outlast the time in which to send a status.
+        """
+        if not images:
+            return
+        if not await self.pool.reads_images(model := await self.find(name)):
+            place = next(iter(images))
+            message = f"{place} is an image, and model {model.name!r} has no vision projector; see --mmproj"
+            raise ApiError(400, message, code="unsupported", field=place)
+        await decode_images(images)
+        self._image = next(iter(images.values())).decoded
+
+    def count_bytes(self, size: int) -> None:
+        """Count what the request holds beside its body as a large body would be counted, or raise a 429."""
+        if size > limits.MAX_TEXT_BYTES:
+            self._leases.enter_context(self.pool.large_bodies.admit(size))
 
     async def use(self, name: str, ability: str = "generate", *, keep_alive: float | None = None) -> Service:
         """Return the model that `ModelPool.find` gives, loaded. `keep_alive` holds until the model is unloaded."""
         while (model := await self.pool.find(name, ability)).unloading:
             await asyncio.wait([model.unloading])
         self._leases.enter_context(self.pool.lease(model, keep_alive))
-        return await self.pool.loaded(model)
+        service = await self.pool.loaded(model)
+        try:
+            if self._image:
+                await service.load_projector(self._image)
+        except (Error, OSError, MemoryError) as error:
+            logger.error("cannot load the vision projector of %s: %s", model.name, error)
+            raise _load_error(model, error, "the vision projector of ") from None
+        return service
 
 
 async def _models(request: Request) -> Models:  # FastAPI would give a plain function a thread
@@ -378,10 +421,10 @@ def _folded(name: str) -> str:
     return re.sub(r"^(https://)?(hf|huggingface)\.co/", "", name.casefold()).removesuffix(":latest")
 
 
-def _load_error(model: ServedModel, error: Exception) -> ApiError:
-    """Return the HTTP error for a model that does not load. Clients retry a 5xx, which helps only with memory."""
+def _load_error(model: ServedModel, error: Exception, part: str = "") -> ApiError:
+    """Return the HTTP error for a model, or a part of it, that does not load. A retry helps only with memory."""
     status = 503 if isinstance(error, DeviceError | MemoryError | OSError) else 400
     # Where its files lie is no client's business. A shard, an adapter or a draft may be anywhere.
     reason = str(error).replace(str(model.file.path), "its file")
     reason = re.sub(r"""(?<![^\s'"(])/(?:[^/:'"]+/)+""", "", reason)
-    return ApiError(status, f"model {model.name!r} cannot be loaded: {reason}", code="model_not_loaded")
+    return ApiError(status, f"{part}model {model.name!r} cannot be loaded: {reason}", code="model_not_loaded")

@@ -1,12 +1,16 @@
-"""What becomes of a request that outgrows its context: forgotten messages, a cut prompt, and context shift."""
+"""What becomes of a request that outgrows its context: forgotten messages, a cut prompt, and context shift.
+
+An image is forgotten only with its message. A prompt that has one is neither cut nor shifted.
+"""
 
 import logging
 from bisect import bisect_left
 from dataclasses import replace
 
 from gpullm.chat import Chat
-from gpullm.engine.processor import ChatTokens, Prompt
+from gpullm.engine.processor import Prompt
 from gpullm.errors import ContextOverflowError
+from gpullm.kv_cache.images import has_images
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
 from gpullm.server.request import Overflow
@@ -23,18 +27,18 @@ def fitted(llm: LLM, prompt: Prompt, params: SamplingParams, rule: Overflow) -> 
     if (tokens := _tokens_within(llm, prompt, context - 1)) is None:
         _require_requested_context(llm, rule)
         if rule.truncate and isinstance(prompt, Chat):
-            reply_room = 1 if shifts else max(1, min(context // 4, params.max_tokens or context))
+            reply_room = 1 if shifts and not prompt.images else max(1, min(context // 4, params.max_tokens or context))
             prompt = _latest_messages(llm, prompt, context - reply_room)
-        tokens = _tokens(llm, prompt, bounded=not (rule.truncate and rule.shift))
+        tokens = llm.prepare(prompt, bounded=not (rule.truncate and rule.shift))
     keep = min(len(tokens) if rule.keep < 0 else rule.keep, context * 3 // 4)
     if len(tokens) >= context:
-        if not (rule.truncate and rule.shift and context > 1):
+        if not (rule.truncate and rule.shift and context > 1) or has_images(tokens):
             raise ContextOverflowError(f"the prompt has {len(tokens)} tokens, and the context is {context}")
         head = max(keep, tokens[0] == llm.tokenizer.bos_token)
         cut = slice(head, len(tokens) - (context - head) // 2)
         logger.warning("a prompt of %d tokens loses %d, to fit a context of %d", len(tokens), cut.stop - head, context)
         del tokens[cut]
-    room = _MAX_CONTEXTS * context if shifts else context - len(tokens)
+    room = _MAX_CONTEXTS * context if shifts and not has_images(tokens) else context - len(tokens)
     limit = room if params.max_tokens is None else min(room, params.max_tokens)
     if len(tokens) + limit > llm.context_length:
         return tokens, replace(params, max_tokens=limit, context_shift=True, n_keep=keep)
@@ -77,13 +81,7 @@ def _latest_messages(llm: LLM, chat: Chat, maximum: int) -> Chat:
 def _tokens_within(llm: LLM, prompt: Prompt, maximum: int) -> list[int] | None:
     """Return a prompt's tokens, or None if there are too many. Of a huge prompt only the start is tokenized."""
     try:
-        tokens = _tokens(llm, prompt, bounded=True)
+        tokens = llm.prepare(prompt, bounded=True)
     except ContextOverflowError:
         return None
     return tokens if len(tokens) <= maximum else None
-
-
-def _tokens(llm: LLM, prompt: Prompt, *, bounded: bool) -> list[int]:
-    tokens = llm.tokenize(prompt, bounded=bounded)
-    chat = prompt.chat if isinstance(prompt, ChatTokens) else prompt
-    return ChatTokens(tokens, chat) if isinstance(chat, Chat) else tokens

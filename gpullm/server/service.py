@@ -5,15 +5,19 @@ import json
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from gpullm.chat import Chat
 from gpullm.engine import Chunk, Completion
+from gpullm.engine.image_prompts import ImageText
 from gpullm.engine.processor import Prompt, refuse_huge
 from gpullm.errors import ContextOverflowError, ModelError
 from gpullm.files import Metadata
+from gpullm.images import InputImage
+from gpullm.kv_cache.images import ImageToken, has_images
 from gpullm.llm import LLM
 from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
@@ -40,6 +44,7 @@ class Service:
     def __init__(self, llm: LLM, name: str, defaults: Defaults, metrics: Metrics, admission: AdmissionLimit) -> None:
         self.llm, self.name, self.defaults, self._metrics, self._admission = llm, name, defaults, metrics, admission
         self._file_settings = file_settings(Metadata(llm.metadata), llm.preset.sampler_defaults())
+        self._has_projector, self._loading_projector = False, asyncio.Lock()
 
     def tasks(self, request: GenerationRequest) -> list[Task]:
         """Return a task for each choice of each prompt. This may tokenize, so call it in a thread."""
@@ -50,9 +55,12 @@ class Service:
         if params.max_tokens is None and "max_tokens" not in request.sampling:
             params = replace(params, max_tokens=request.default_max_tokens)
         for prompt in (self.chat(one) if isinstance(one, Chat) else one for one in request.prompts):
-            if params.context_shift and not request.overflow:  # only a reply may shift the context
-                self.fitting(self.tokenize(prompt))
-            prompt, own = fitted(self.llm, prompt, params, request.overflow) if request.overflow else (prompt, params)
+            own = params
+            if request.overflow:
+                prompt, own = fitted(self.llm, prompt, params, request.overflow)
+            elif params.context_shift and has_images(self.fitting(self.tokenize(prompt))):
+                # Only a reply may shift the context, and only if it cannot cut an image.
+                own = replace(params, context_shift=False, n_keep=None)
             seeds = () if own.seed is None or own.seed < 0 else range(own.seed + 1, own.seed + request.choices)
             choices = [own, *(replace(own, seed=seed) for seed in seeds)] if seeds else [own] * request.choices
             tasks += [(prompt, each) for each in choices]
@@ -113,6 +121,24 @@ class Service:
     def tokenize(self, prompt: Prompt) -> list[int]:
         """Return a prompt's tokens, refusing one that is far too long before it is tokenized."""
         return self.llm.tokenize(prompt, bounded=True)
+
+    def tokenize_around(self, texts: Sequence[str], images: Sequence[InputImage]) -> list[int]:
+        """Return the tokens of a plain prompt that has an image between each two of its texts."""
+        return self.llm.prepare(ImageText(texts, images), bounded=True)
+
+    def prompt_text(self, tokens: Sequence[int], marker: str) -> str:
+        """Return a prompt's text with its control tokens, and with a marker for each run of an image's tokens."""
+        runs = groupby(tokens, lambda token: isinstance(token, ImageToken))
+        return "".join(
+            marker if is_image else self.llm.tokenizer.decode(list(run), special=True) for is_image, run in runs
+        )
+
+    async def load_projector(self, image: InputImage) -> None:
+        """Load the vision projector, by tokenizing an image. It may be downloaded, so only one thread waits."""
+        async with self._loading_projector:
+            if not self._has_projector:
+                await asyncio.to_thread(self.tokenize_around, ["", ""], [image])
+                self._has_projector = True
 
     def fitting(self, tokens: list[int]) -> list[int]:
         """Return a prompt's tokens, unless they leave no room in the context."""

@@ -7,7 +7,12 @@ import pytest
 
 from bench.shapes import Shape
 from gpullm.cli import main
+from gpullm.conversion.convert import convert, convert_mmproj
+from gpullm.conversion.recoding import Options
+from gpullm.files.checkpoint import Checkpoint
+from gpullm.progress import no_progress
 from tests.models.tiny import write_model
+from tests.vision.checkpoints import CASES
 
 SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=900, context=64)
 
@@ -15,6 +20,16 @@ SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=900, context=64)
 @pytest.fixture(scope="session")
 def small_model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("models") / "model.gguf", SHAPE, "Q8_0")
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """Return the file of a tiny Idefics 3, which has its projector beside it."""
+    folder = tmp_path_factory.mktemp("vision")
+    CASES["idefics3"].save(folder / "checkpoint")
+    for write, name in ((convert, "seeing.gguf"), (convert_mmproj, "mmproj-seeing.gguf")):
+        write(Checkpoint(folder / "checkpoint"), folder / name, "F32", Options(threads=1), no_progress)
+    return folder / "seeing.gguf"
 
 
 @pytest.fixture

@@ -305,7 +305,7 @@ def test_a_huge_prompt_is_refused_in_those_words_without_being_counted(client):
     [
         ({"messages": []}, "messages is wrong"),
         ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "messages.0.content.0.text.text is required"),
-        ({"system": [{"type": "image", "source": {"type": "url", "url": "a"}}]}, "'image' is not supported"),
+        ({"system": [{"type": "container_upload", "file_id": "a"}]}, "'container_upload' is not supported"),
         ({"system": [{"type": "document", "source": {"type": "base64", "data": ""}}]}, "PDFs"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "other"}}, "not one of the tools"),
         ({"thread": {"id": "a"}}, "thread is not supported"),

@@ -118,6 +118,27 @@ BODIES = {
     "/chat/completions/input_tokens": {"messages": HELLO, "tools": TOOLS},
     "/models/load": {"model": NAME},
 }
+DOT = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNgAAAAAgABSK+kcQAAAABJRU5ErkJggg=="  # a 1 x 1 PNG
+DOT_URL = f"data:image/png;base64,{DOT}"
+DOT_BLOCK = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": DOT}}
+DOT_PART = {"type": "input_image", "image_url": DOT_URL, "detail": "low"}
+IMAGE_BODIES = {
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "user", "content": [{"type": "image_url", "image_url": {"url": DOT_URL, "detail": "low"}}]}
+        ]
+    },
+    "/apply-template": {"messages": [{"role": "user", "content": [{"type": "image", "image": DOT}]}]},
+    "/v1/responses": {
+        "input": [{"role": "user", "content": [DOT_PART]}, {"type": "function_call_output", "output": [DOT_PART]}]
+    },
+    "/v1/messages/count_tokens": {
+        "messages": [{"role": "user", "content": [DOT_BLOCK, BLOCKS[2] | {"content": [DOT_BLOCK]}]}]
+    },
+    "/api/chat": {"messages": [{"role": "user", "content": "a", "images": [DOT]}], "options": {"num_ctx": 99}},
+    "/api/generate": {"prompt": "[img-0]a", "images": [DOT], "raw": True},
+    "/completion": {"prompt": [{"prompt_string": "<__media__>a", "multimodal_data": [DOT]}], "stream": True},
+}
 ODD_VALUES = [
     *(None, True, False, 0, -1, 1, 3, 2**31, 2**63, 2**64, -(2**64), 10**400, 0.5, -1e308, 1e308, 1e-320, float("nan")),
     *("", "a", "\0", "\ud800", "{{", "</s>", "../x", "9" * 5000, "東" * 300),
@@ -155,19 +176,21 @@ def mutated(body, generator):
     return bytes(data)
 
 
-def test_no_mutation_of_a_body_gives_a_5xx_or_the_message_of_a_python_fault(llm, reranker, caplog):
+def test_no_mutation_of_a_body_gives_a_5xx_or_the_message_of_a_python_fault(llm, reranker, vision, caplog):
     generator = random.Random(0)
     with serving(llm, defaults=SamplingParams(max_tokens=2)) as generating:
-        for route, body in BODIES.items():
-            client = reranker[1] if "rerank" in route else generating
+        cases = [(reranker[1] if "rerank" in route else generating, route, body) for route, body in BODIES.items()]
+        for client, route, body in [*cases, *((vision[1], *each) for each in IMAGE_BODIES.items())]:
             assert client.post(route, json=body).status_code == 200, route
-            for _ in range(8 + len(json.dumps(body)) // 3):
+            for _ in range(8 + len(json.dumps(body).replace(DOT, "")) // 3):
                 response = client.post(route, content=(data := mutated(body, generator)))
                 assert response.status_code in (200, 400, 404, *[403] * (route == "/api/pull")), (route, data)
                 assert ('{"error":' in response.text) == (response.status_code != 200), (route, data)
                 assert not any(words in response.text for words in ("unhashable", "not iterable", "operand")), data
+                assert response.status_code == 200 or DOT[:40] not in response.text, data
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
     assert_nothing_is_held(llm)
+    assert_nothing_is_held(vision[0])
 
 
 @pytest.mark.parametrize(
@@ -180,12 +203,13 @@ def test_no_mutation_of_a_body_gives_a_5xx_or_the_message_of_a_python_fault(llm,
         (b'{"content":' + b"[" * 64 + b"]" * 64 + b"}", 400, "more than 64 levels"),
         (b'{"content": 1e999}', 400, "64 bits"),
         (b'\xef\xbb\xbf{"content": ""}', 200, "tokens"),
-        (b" " * (limits.MAX_BODY_BYTES + 1), 413, "8,388,608"),
-        (iter([b" " * 2**20] * 9), 413, "8,388,608"),
+        (b'{"content": "%b"}' % (b" " * limits.MAX_TEXT_BYTES), 413, "8,388,608"),
+        (iter([b" " * 2**20] * 10), 413, "9,437,184"),
     ],
     ids=range(9),
 )
-def test_a_body_s_form_and_size(client, data, status, words):
+def test_a_body_s_form_and_size(client, data, status, words, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_BODY_BYTES", 9 * 2**20)
     response = client.post("/tokenize", content=data)
     assert response.status_code == status and words in response.text
 

@@ -89,7 +89,7 @@ def test_what_llama_server_passes_over_is_passed_over(llm, client):
     ("route", "body", "words"),
     [
         ("/completion", {"prompt": "a", "grammar_lazy": True}, "grammar_lazy is not supported"),
-        ("/completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, "multimodal_data is not"),
+        ("/completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["AA=="]}}, "has no vision projector"),
         ("/completion", {"prompt": "a", "lora": [{"id": 0, "scale": 1}]}, "the model has 0 LoRAs"),
         ("/completion", {"prompt": [5] * 300}, f'"n_prompt_tokens":300,"n_ctx":{CONTEXT}'),
         ("/embedding", {"content": [5] * 300}, "exceed_context_size_error"),

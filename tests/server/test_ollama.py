@@ -298,7 +298,7 @@ def test_a_text_to_embed_is_cut_by_default_and_keeps_its_closing_token():
         ("generate", {"think": True}, f'"{NAME}" does not support thinking'),
         ("chat", {"messages": HELLO, "think": "much"}, "think must be"),
         ("chat", {"messages": HELLO, "tools": [{"function": {"name": "f"}}]}, "does not support tools"),
-        ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, "images is not supported"),
+        ("chat", {"messages": [{"role": "user", "images": ["aGk="]}]}, "has no vision projector"),
         *((route, {"model": "other"}, "does not create") for route in ("push", "create", "copy", "blobs/sha256:0")),
         *((route, {}, "Ollama's cloud") for route in ("me", "experimental/web_search")),
     ],

@@ -280,7 +280,7 @@ def test_keep_alives_cover_a_slow_load_and_a_later_error_ends_the_stream(llm, mo
         ({"input": HELLO * 10_001}, "10,000 items"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "needs call_id"),
         ({"input": [{"type": "compaction", "encrypted_content": "x"}]}, "not supported"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "takes only text"),
+        ({"input": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "takes only text"),
         ({"background": True}, "background is not supported"),
         ({"conversation": "conv_1"}, "conversation is not supported"),
         ({"text": {"format": {"type": "json_schema"}}}, '"param":"text.format"'),

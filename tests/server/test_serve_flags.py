@@ -11,6 +11,7 @@ from tests.cli.conftest import command_line, refusal  # noqa: F401
 from tests.engine.small import SHAPE, lora_tensors, write_lora
 from tests.models import tiny
 from tests.server.serving import CONTEXT, HELLO, serving_pool
+from tests.server.test_gateway import IMAGE_BODIES
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "seed": 0}
 
@@ -93,6 +94,28 @@ def test_only_a_reply_shifts_the_context(serve, small):
         assert "n_discard is not" in client.post("/completion", json={"prompt": "a", "n_discard": 4}).text
 
 
+def test_a_named_projector_is_the_first_model_s_and_no_mmproj_is_for_all(serve, small, vision_model, tmp_path):
+    (alone := tmp_path / "alone.gguf").write_bytes(vision_model.read_bytes())
+
+    def seeing(client):
+        return ["multimodal" in one["capabilities"] for one in client.get("/models").json()["models"]]
+
+    @serve(alone, vision_model, small, "-t 1 -c 64 --context-shift -mm", vision_model.with_name("mmproj-seeing.gguf"))
+    def _(client, pool):
+        assert seeing(client) == [True, True, False] and client.get("/props").json()["modalities"]["vision"]
+        body = IMAGE_BODIES["/completion"] | {"stream": False, "n_predict": 99}
+        reply = client.ask("/completion", **body, **GREEDY)
+        assert reply["tokens_evaluated"] + reply["tokens_predicted"] == 64  # as a shift could cut the image
+        client.ask("/models/unload", model="alone")
+        assert seeing(client) == [True, True, False] and "projector_info" in client.ask("/api/show", model="alone")
+
+    @serve(small, vision_model, "-t 1 --no-mmproj")
+    def _(client, pool):
+        assert seeing(client) == [False, False]
+        client.ask("/models/load", model="seeing")
+        assert seeing(client) == [False, False]
+
+
 def test_loras_are_chosen_by_requests_and_their_scales_outlast_a_reload(serve, small, tmp_path):
     files = [write_lora(tmp_path / f"{name}.gguf", lora_tensors(SHAPE, seed=seed)) for seed, name in enumerate("ab")]
 
@@ -158,6 +181,7 @@ def test_without_pooling_each_token_has_a_vector(serve):
         ("-fa off", "no other attention"),
         ("-fa --slot-save-path=a", "--slot-save-path is not supported: requests share one prefix cache"),
         ("-ot blk.1.ffn_up_exps=CPU", "use --n-cpu-moe"),
+        ("--media-path .", "opens no file"),
         ("-sm none", "name one GPU"),
         ("--reasoning-effort utmost", "reasoning must be"),
         ("""--chat-template-kwargs '{"enable_thinking": "no"}'""", "must be true or false"),

@@ -3,13 +3,14 @@
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
 from gpullm.chat.normalization import new_message
-from gpullm.server.bodies import FailFastList, RequestBody
+from gpullm.server.bodies import FailFastList, NeutralValues, RequestBody
 from gpullm.server.errors import field_error
+from gpullm.server.images import ImageField, InlineImage, message_content
 from gpullm.server.opaque import decode_reasoning
 from gpullm.server.wire import Json
 
@@ -31,6 +32,10 @@ class Block(RequestBody):
             return ""
         raise field_error("messages", f"a content block of the type {self.type!r} is not supported here")
 
+    def pieces(self) -> list[str | InlineImage]:
+        """Return what the model reads for it, where images may be: in a user's message, or in a tool's result."""
+        return [self.as_text()]
+
     def ignored_fields(self) -> Iterator[str]:
         return iter([self.type]) if _SERVER_SIDE.fullmatch(self.type) else super().ignored_fields()
 
@@ -42,6 +47,21 @@ class Text(Block):
 
     def as_text(self) -> str:
         return self.text
+
+
+def _base64_data(source: object) -> object:
+    return source.get("data") if isinstance(source, dict) and source.get("type") == "base64" else None
+
+
+class Image(Block):
+    """An `image` block. A source of any type but `base64` fails as it is decoded."""
+
+    unsupported: ClassVar[NeutralValues] = {"transformations": ({}, {"oversized_image": "downsize"})}
+
+    source: Annotated[ImageField, BeforeValidator(_base64_data)]
+
+    def pieces(self) -> list[str | InlineImage]:
+        return [self.source]
 
 
 class Source(RequestBody):
@@ -61,11 +81,17 @@ class Document(Block):
     context: str = ""
 
     def as_text(self) -> str:
+        return _joined([*self._own_texts(), _text(self.source.content)])
+
+    def pieces(self) -> list[str | InlineImage]:
+        return [*self._own_texts(), *_pieces(self.source.content)]
+
+    def _own_texts(self) -> list[str]:
         if self.source.type not in ("text", "content") or self.source.media_type != "text/plain":
             raise field_error(
                 "messages", "a document's source must be plain text; PDFs, URLs and files are not supported"
             )
-        return _joined([self.title, self.context, self.source.data, _text(self.source.content)])
+        return [self.title, self.context, self.source.data]
 
 
 class SearchResult(Block):
@@ -114,16 +140,19 @@ class ToolResult(Block):
     def message(self) -> Json:
         """Return the tool's message. Templates have no flag for a failure, so its text says so."""
         label = "Error: " if self.is_error or self.status == "failed" else ""
-        return new_message("tool", label + _text(self.content)) | {"tool_call_id": self.tool_use_id}
+        first, *rest = list(filter(None, _pieces(self.content))) or [""]
+        pieces: list[str | InlineImage] = [label + first, *rest] if isinstance(first, str) else [label, first, *rest]
+        return {"role": "tool", "content": message_content(pieces, _SEPARATOR), "tool_call_id": self.tool_use_id}
 
 
 def _tag(block: object) -> str:
-    known = "text", "document", "search_result", "thinking", "tool_use", "tool_reference", "tool_result"
+    known = "text", "image", "document", "search_result", "thinking", "tool_use", "tool_reference", "tool_result"
     return block["type"] if isinstance(block, dict) and block.get("type") in known else "block"
 
 
 _AnyBlock = Annotated[
     Annotated[Text, Tag("text")]
+    | Annotated[Image, Tag("image")]
     | Annotated[Document, Tag("document")]
     | Annotated[SearchResult, Tag("search_result")]
     | Annotated[Thinking, Tag("thinking")]
@@ -175,8 +204,8 @@ def _system_turn(blocks: Sequence[Block]) -> list[Json]:
 def _user_turn(blocks: Sequence[Block]) -> list[Json]:
     """Return a message for each tool result, which templates want right after the calls, and then one for the rest."""
     results = [block.message() for block in blocks if isinstance(block, ToolResult)]
-    text = _text(block for block in blocks if not isinstance(block, ToolResult))
-    return [*results, new_message("user", text)] if text or not results else results
+    content = message_content(_pieces(block for block in blocks if not isinstance(block, ToolResult)), _SEPARATOR)
+    return [*results, {"role": "user", "content": content}] if content or not results else results
 
 
 def _assistant_turn(blocks: Sequence[Block]) -> list[Json]:
@@ -185,6 +214,10 @@ def _assistant_turn(blocks: Sequence[Block]) -> list[Json]:
     calls = [{"id": one.id, "name": one.name, "arguments": one.input} for one in blocks if isinstance(one, ToolUse)]
     text = "".join(block.as_text() for block in blocks if not isinstance(block, Thinking | ToolUse))
     return [new_message("assistant", text) | {"reasoning_content": _joined(thoughts), "tool_calls": calls}]
+
+
+def _pieces(blocks: Iterable[Block]) -> list[str | InlineImage]:
+    return [piece for block in blocks for piece in block.pieces()]
 
 
 def _text(blocks: Iterable[Block]) -> str:

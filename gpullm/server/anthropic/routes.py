@@ -46,6 +46,7 @@ async def messages(models: ModelsDependency, request: Annotated[MessagesBody, pa
                 for event in reply.events(chunk):
                     yield event
 
+    await models.read_images(request.model, request.inline_images)
     if request.stream:
         return StreamResponse(events(), _EVENTS, error)
     async with _prepared(models, request) as (service, tasks):
@@ -56,6 +57,7 @@ async def messages(models: ModelsDependency, request: Annotated[MessagesBody, pa
 @router.post("/messages/count_tokens")
 async def count_tokens(models: ModelsDependency, request: Annotated[PromptBody, parsed_body(PromptBody)]) -> Response:
     """Count the tokens of a prompt, which may be longer than the context."""
+    await models.read_images(request.model, request.inline_images)
     with _overload_as_529():
         service = await models.use(request.model)
     return json_response({"input_tokens": await service.count_tokens(request.chat)})

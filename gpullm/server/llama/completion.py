@@ -7,16 +7,19 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import MAX_TOP_LOGPROBS, SAMPLER_PARAMETERS
 from gpullm.sampling.stages import canonical_name
 from gpullm.server import limits
 from gpullm.server.bodies import ANY_OBJECT, FailFastList, RequestBody, parsed_body
+from gpullm.server.errors import field_error
 from gpullm.server.extensions import ExtendedBody
+from gpullm.server.images import ImageField
 from gpullm.server.llama.early_stop import EarlyStop
 from gpullm.server.llama.protocol import (
+    MEDIA_MARKER,
     RANDOM_SEED,
     LlamaModels,
     LlamaModelsDependency,
@@ -71,17 +74,46 @@ class GenerationBody(ExtendedBody):
         )
 
 
+class MediaPrompt(RequestBody):
+    """A prompt with images, each of which takes the place of the next marker in its text."""
+
+    prompt_string: str
+    multimodal_data: FailFastList[ImageField]
+
+    def tokens(self, service: Service) -> list[int]:
+        """Return its tokens."""
+        texts, images = self.prompt_string.split(MEDIA_MARKER), self.multimodal_data
+        if len(texts) != len(images) + 1:
+            counts = f"{len(texts) - 1} times, and multimodal_data has {len(images)} images"
+            raise field_error("prompt", f"prompt_string has {MEDIA_MARKER} {counts}")
+        return service.tokenize_around(texts, [image.decoded for image in images])
+
+
+def _with_media_prompts(given: object) -> object:
+    def parsed(prompt: object) -> object:
+        return (
+            MediaPrompt.model_validate(prompt) if isinstance(prompt, dict) and prompt.get("multimodal_data") else prompt
+        )
+
+    return list(map(parsed, given)) if isinstance(given, list) else parsed(given)
+
+
 class CompletionBody(GenerationBody):
     """The body of `/completion`."""
 
-    prompt: Any
+    prompt: Annotated[Any, AfterValidator(_with_media_prompts)]
 
     def prompts(self, service: Service) -> list[list[int]]:
         prompts = listed_prompts("prompt", self.prompt)
         require_count("prompt", len(prompts), limits.MAX_COMPLETIONS, "completions")
         for prompt in prompts:
             refuse_huge(service, prompt)
-        return [mixed_tokens("prompt", prompt, service.llm.tokenizer, add_special=True) for prompt in prompts]
+        return [
+            one.tokens(service)
+            if isinstance(one, MediaPrompt)
+            else mixed_tokens("prompt", one, service.llm.tokenizer, add_special=True)
+            for one in prompts
+        ]
 
 
 class ExtraFile(RequestBody):
@@ -173,11 +205,12 @@ class _Choice:
             "generation_settings": settings(service, self.params, request.lora_scales()) | {"stream": request.stream},
         }
         if self._tokenizer.has_text and (not request.response_fields or "prompt" in request.response_fields):
-            content["prompt"] = self._tokenizer.decode(self.prompt, special=True)
+            content["prompt"] = service.prompt_text(self.prompt, MEDIA_MARKER)
         return dict(_select_fields(content, request.response_fields)) if request.response_fields else content
 
 
 async def _respond(models: LlamaModels, request: GenerationBody) -> Response:
+    await models.read_images(request.model, request.inline_images)
     if request.stream:
         return StreamResponse(_events(models, request), EVENTS, error, request.keep_alive_seconds)
     choices = await asyncio.to_thread(_choices, service := await models.use(request.model), request)

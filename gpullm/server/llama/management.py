@@ -8,9 +8,9 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from gpullm.server.bodies import FailFastList, RequestBody, parsed_body
 from gpullm.server.errors import ApiError
 from gpullm.server.extensions import LoraScale, scales_by_id
-from gpullm.server.llama.protocol import LlamaModelsDependency, settings
+from gpullm.server.llama.protocol import MEDIA_MARKER, LlamaModelsDependency, settings
 from gpullm.server.models import ModelsDependency, ServedModel
-from gpullm.server.openai.models import model_record
+from gpullm.server.openai.models import capability_record, model_record
 from gpullm.server.wire import Json, json_response
 from gpullm.version import __version__
 
@@ -51,12 +51,11 @@ async def list_models(models: ModelsDependency) -> Response:
     """List the models with their status, as llama-server's router does."""
     served = await models.pool.models()
     entries = [
-        model_record(model, model.name)
+        await model_record(models.pool, model, model.name)
         | {"aliases": model.names[1:], "tags": [], "status": {"value": _status(model, models.pool.only is model)}}
         for model in served
     ]
-    names = [{"name": model.name, "model": model.name} for model in served]  # for clients that expect Ollama's list
-    return json_response({"object": "list", "data": entries, "models": names})
+    return json_response({"object": "list", "data": entries, "models": list(map(capability_record, entries))})
 
 
 @router.post("/models/load")
@@ -85,7 +84,8 @@ async def properties(models: LlamaModelsDependency, model: str = "") -> Response
         "default_generation_settings": {"n_ctx": description.context_length},
         "model_alias": served.name,
         "model_path": served.name,  # where the file lies is no client's business
-        "modalities": {"vision": False, "video": False, "audio": False},
+        "modalities": {"vision": await models.pool.reads_images(served), "video": False, "audio": False},
+        "media_marker": MEDIA_MARKER,
         "chat_template": description.chat_template or "",
         "chat_template_caps": dict.fromkeys(("supports_tools", "supports_tool_calls"), "tools" in able),
         "endpoint_metrics": True,

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Response
 
 from gpullm.server.bodies import FailFastList, RequestBody, parsed_body
-from gpullm.server.llama.protocol import LlamaModelsDependency
+from gpullm.server.llama.protocol import MEDIA_MARKER, LlamaModelsDependency
 from gpullm.server.openai import ChatBody
 from gpullm.server.openai.objects import mixed_tokens
 from gpullm.server.wire import Json, json_response, json_response_in_thread
@@ -67,14 +67,22 @@ async def detokenize(
 async def apply_template(
     models: LlamaModelsDependency, request: Annotated[ChatBody, parsed_body(ChatBody)]
 ) -> Response:
-    """Return the prompt that a chat request would render to."""
+    """Return the prompt that a chat request would render to, with `/completion`'s marker for each image."""
+    await models.read_images(request.model, request.inline_images)
     service = await models.use(request.model)
-    return await json_response_in_thread(lambda: {"prompt": service.llm.render(service.chat(request.chat()))})
+
+    def content() -> Json:
+        return {
+            "prompt": service.llm.render(service.chat(request.chat(lambda _: {"type": "text", "text": MEDIA_MARKER})))
+        }
+
+    return await json_response_in_thread(content)
 
 
 @router.post("/chat/completions/input_tokens")
 @router.post("/v1/chat/completions/input_tokens")
 async def count_tokens(models: LlamaModelsDependency, request: Annotated[ChatBody, parsed_body(ChatBody)]) -> Response:
     """Return the length of the prompt that a chat request would render to."""
+    await models.read_images(request.model, request.inline_images)
     service = await models.use(request.model)
     return json_response({"object": "response.input_tokens", "input_tokens": await service.count_tokens(request.chat)})

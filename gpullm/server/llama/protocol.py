@@ -11,6 +11,7 @@ from gpullm.server.models import Models, ServedModel
 from gpullm.server.service import Service
 from gpullm.server.wire import Json
 
+MEDIA_MARKER = "<__media__>"  # stands for an image in a plain prompt
 RANDOM_SEED = 2**32 - 1  # -1, as llama-server prints it
 
 
@@ -22,7 +23,6 @@ class LlamaModels(Models):
         self._may_load = request.query_params.get("autoload", "true") in ("true", "1")
 
     async def find(self, name: str, ability: str = "generate") -> ServedModel:
-        """Return the model that a name stands for, without loading it."""
         return self.pool.only or await self.pool.find(name, ability)
 
     async def use(self, name: str, ability: str = "generate", *, keep_alive: float | None = None) -> Service:
@@ -52,7 +52,7 @@ def listed_prompts(field: str, given: object) -> list[object]:
         if not isinstance(prompt, dict):
             return prompt
         if prompt.get("multimodal_data"):
-            raise field_error(field, "multimodal_data is not supported")
+            raise field_error(field, "multimodal_data is not supported here, since only text can be embedded")
         return prompt.get("prompt_string")
 
     are_several = isinstance(given, list) and int not in map(type, given)

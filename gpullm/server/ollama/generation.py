@@ -16,7 +16,7 @@ from gpullm.server.errors import ApiError
 from gpullm.server.metrics import decode_seconds
 from gpullm.server.models import Models, ModelsDependency, ServedModel
 from gpullm.server.ollama.protocol import error, nanoseconds, timestamp
-from gpullm.server.ollama.requests import ChatBody, GenerateBody, GenerationBody
+from gpullm.server.ollama.requests import IMAGE_IN_CONTEXT, ChatBody, GenerateBody, GenerationBody
 from gpullm.server.openai import logprob_record
 from gpullm.server.service import Output, Service
 from gpullm.server.wire import LINES, Json, StreamResponse, json_response, json_response_in_thread
@@ -56,6 +56,7 @@ class _Reply:
         abilities = (await self._model.describe()).abilities
         if lacking := [word for ability, word in self._needs.items() if ability not in abilities]:
             raise ApiError(400, f'"{self._name}" does not support {lacking[0]}')  # clients try again without it
+        await self._models.read_images(self._model.name, request.inline_images)
         if request.stream and not (request.is_empty or request.render_only):
             # The format has no comments, but every client takes a line with no text.
             return StreamResponse(self._lines(), LINES._replace(keep_alive=LINES.frame(self._line())), error)
@@ -64,8 +65,9 @@ class _Reply:
             return json_response(self._line(done_reason="load"))
         prompt, params = await asyncio.to_thread(request.task, service)
         if request.render_only:
-            text = await asyncio.to_thread(service.llm.tokenizer.decode, prompt, special=True)
-            return json_response(self._line(_debug_info={"rendered_template": text}))
+            text = await asyncio.to_thread(service.prompt_text, prompt, "[img]")
+            counts = _if_any(image_count=len(request.inline_images))
+            return json_response(self._line(_debug_info={"rendered_template": text, **counts}))
         (whole,) = await service.generate([(prompt, params)])
         return await json_response_in_thread(
             lambda: self._line(**self._content(service, whole), **self._summary(whole, [*prompt, *whole.tokens]))
@@ -120,7 +122,8 @@ class _GenerateReply(_Reply):
         return {"response": output.text, **_if_any(thinking=output.reasoning)} if output else {"response": ""}
 
     def _summary(self, last: Output, tokens: list[int]) -> Json:
-        return super()._summary(last, tokens) | ({} if self._request.raw else {"context": tokens})
+        context = [max(token, IMAGE_IN_CONTEXT) for token in tokens] if self._request.images else tokens
+        return super()._summary(last, tokens) | ({} if self._request.raw else {"context": context})
 
 
 class _ChatReply(_Reply):

@@ -17,7 +17,7 @@ from fastapi.responses import PlainTextResponse
 
 import gpullm
 from gpullm.errors import Error
-from gpullm.files import GgufFile
+from gpullm.files import GgufFile, ProjectorFile
 from gpullm.files.header import TensorEntry
 from gpullm.preset import PARAMETER_TYPES, Preset
 from gpullm.server.bodies import parsed_body
@@ -25,6 +25,7 @@ from gpullm.server.description import Description
 from gpullm.server.models import ModelsDependency, ServedModel
 from gpullm.server.ollama.protocol import NamingBody, Options, timestamp
 from gpullm.server.wire import Json, json_response, json_response_in_thread
+from gpullm.store import Mmproj
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ router = APIRouter()
 _API_VERSION = "0.24.0"  # clients choose features by it
 _CAPABILITIES = {
     "generate": "completion",
+    "images": "vision",
     "tools": "tools",
     "reasoning": "thinking",
     "infill": "insert",
@@ -62,6 +64,11 @@ class _Header(NamedTuple):
     @property
     def parameter_count(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors)
+
+    def info(self, verbose: bool) -> Json:
+        """Return the keys as `/api/show` has them."""
+        keys = {key: _plain(value, verbose) for key, value in self.metadata.items() if "chat_template" not in key}
+        return keys | {"general.parameter_count": self.parameter_count}
 
 
 @router.api_route("/", methods=["GET", "HEAD"])
@@ -114,7 +121,14 @@ async def show(models: ModelsDependency, request: Annotated[ShowBody, parsed_bod
     """Return a model's preset, template, capabilities, metadata and tensors."""
     model = await models.pool.find(request.model or request.name)
     description = await model.describe()
-    return await json_response_in_thread(lambda: _shown(model, description, request))
+    if await models.pool.reads_images(model):
+        description = replace(description, abilities={*description.abilities, "images"})
+
+    def content() -> Json:
+        projector = models.pool.projector(model) if "images" in description.abilities else None
+        return _shown(model, description, request) | _projector_info(projector, request.verbose)
+
+    return await json_response_in_thread(content)
 
 
 def _shown(model: ServedModel, description: Description, request: ShowBody) -> Json:
@@ -129,16 +143,28 @@ def _shown(model: ServedModel, description: Description, request: ShowBody) -> J
         "template": _template(preset, description),
         "system": request.system or preset.system,
     }
-    info = {key: _plain(x, request.verbose) for key, x in header.metadata.items() if "chat_template" not in key}
     return {
         **{name: _printable(text) for name, text in texts.items() if text},
         **({"messages": list(map(dict, preset.messages))} if preset.messages else {}),
         "details": _details(header),
-        "model_info": info | {"general.parameter_count": header.parameter_count},
+        "model_info": header.info(request.verbose),
         "tensors": [{"name": one.name, "type": one.dtype, "shape": one.shape[::-1]} for one in header.tensors],
         "capabilities": [name for ability, name in _CAPABILITIES.items() if ability in description.abilities],
         "modified_at": timestamp(model.file.modified),
     }
+
+
+def _projector_info(projector: Mmproj | None, verbose: bool) -> Json:
+    """Return the field for a vision projector's metadata, if its file is on this machine and can be read."""
+    if not (projector and projector.path):
+        return {}
+    try:
+        with closing(ProjectorFile(projector.path)) as file:
+            header = _Header(file.metadata, list(file.tensors.values()))
+    except (Error, OSError) as error:
+        logger.warning("cannot read the vision projector %s: %s", projector.name, error)
+        return {}
+    return {"projector_info": header.info(verbose)}
 
 
 def _template(preset: Preset, description: Description) -> str:

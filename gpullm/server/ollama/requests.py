@@ -1,23 +1,26 @@
 """The bodies of `/api/generate` and `/api/chat`, and their translation into a `GenerationRequest`."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field
 
 from gpullm.chat import Chat
 from gpullm.chat.chat import EFFORTS
-from gpullm.engine.processor import ChatTokens, Prompt
+from gpullm.engine.processor import Prompt
 from gpullm.sampling.params import MAX_TOP_LOGPROBS, SamplingParams
 from gpullm.server import limits
 from gpullm.server.bodies import ANY_OBJECT, FailFastList, NeutralValues, RequestBody, with_schema
 from gpullm.server.errors import field_error
+from gpullm.server.images import ImageField, message_content
 from gpullm.server.ollama.protocol import Options, RunningBody
 from gpullm.server.request import GenerationRequest, Overflow
 from gpullm.server.service import Service
 from gpullm.server.wire import Json
 from gpullm.tokenizers import Infill
+
+IMAGE_IN_CONTEXT = -1  # what a reply's `context` has for an image
 
 _SAMPLER_DEFAULTS = {"top_p": 0.9, "min_p": 0.0}  # those of Ollama's that are not also llama.cpp's
 _NUM_KEEP = 4
@@ -76,53 +79,70 @@ class GenerationBody(RunningBody):
         if self.top_logprobs and not self.logprobs:
             yield "top_logprobs"
 
-    def _thinking(self, service: Service, chat: Chat) -> Chat:
-        """Return a chat with `think` applied. A model that can think does, unless the client or the server says."""
-        chat = service.chat(replace(chat, reasoning=self.think))
-        thinks_unasked = chat.reasoning is None and "reasoning" in service.llm.chat_abilities
-        return replace(chat, reasoning=True) if thinks_unasked else chat
+    def _reasoning(self, service: Service) -> bool | str | None:
+        """Return the `reasoning` of a `Chat`. A model that can think does, unless the client or the server says."""
+        is_unset = self.think is None and service.defaults.reasoning is None
+        return True if is_unset and "reasoning" in service.llm.chat_abilities else self.think
 
 
 class GenerateBody(GenerationBody):
     """The body of `/api/generate`."""
 
-    unsupported: ClassVar[NeutralValues] = {"template": ("",), "images": ([],)}
+    unsupported: ClassVar[NeutralValues] = {"template": ("",)}
 
     prompt: str = ""
     suffix: str = ""
     system: str = ""
     raw: bool = False
+    images: FailFastList[ImageField] = []
     context: FailFastList[int] = []
 
     @property
     def is_empty(self) -> bool:
-        return not (self.prompt or self.suffix)
+        return not (self.prompt or self.suffix or self.images)
 
     def needs(self) -> dict[str, str]:
+        if IMAGE_IN_CONTEXT in self.context:
+            raise field_error("context", "context cannot bring back the image that was in it; use /api/chat")
         return {"generate": "generate", **super().needs(), **({"infill": "insert"} if self.suffix else {})}
 
     def build_prompt(self, service: Service) -> Prompt:
         prompt = self._own_prompt(service)
         if not self.context:
             return prompt
-        tokenizer, tokens = service.llm.tokenizer, service.llm.tokenize(prompt)
+        tokenizer = service.llm.tokenizer
+        tokens = service.llm.prepare(service.chat(prompt) if isinstance(prompt, Chat) else prompt)
         repeats_bos = tokens[:1] == tokenizer.encode("")[:1] == [tokenizer.bos_token]
-        joined = self.context + tokens[repeats_bos:]
-        return ChatTokens(joined, prompt) if isinstance(prompt, Chat) else joined
+        tokens[:repeats_bos] = self.context
+        return tokens
 
     def _own_prompt(self, service: Service) -> Prompt:
         if self.raw:
             if self.system or self.context:
                 raise field_error("raw", "raw mode does not support template, system, or context")
-            return self.prompt
+            return self._around_images(service, self.prompt)
         if self.suffix:
+            if self.images:
+                raise field_error("images", "images cannot be used with suffix")
             return Infill(self.prompt, self.suffix)
         if service.llm.chat_template is None:
             if self.system:
                 raise field_error("system", "system needs a chat template, which this model lacks")
-            return self.prompt
+            return self._around_images(service, "".join(f"[img-{at}]" for at in range(len(self.images))) + self.prompt)
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return self._thinking(service, Chat([*system, {"role": "user", "content": self.prompt}]))
+        question = {"role": "user", "content": message_content([*self.images, self.prompt])}
+        return Chat([*system, question], reasoning=self._reasoning(service))
+
+    def _around_images(self, service: Service, text: str) -> Prompt:
+        """Return a plain prompt, with each image in the place of its marker."""
+        if not self.images:
+            return text
+        pieces, images = re.split(r"\[img-([0-9]+)]", text), {str(at): x.decoded for at, x in enumerate(self.images)}
+        if sorted(pieces[1::2]) != sorted(images):
+            raise field_error(
+                "images", "a plain prompt needs one marker for each of images: [img-0], [img-1] and so on"
+            )
+        return service.tokenize_around(pieces[::2], [images[number] for number in pieces[1::2]])
 
     def ignored_fields(self) -> Iterator[str]:
         yield from super().ignored_fields()
@@ -133,10 +153,9 @@ class GenerateBody(GenerationBody):
 class Message(RequestBody):
     """One message of a chat, in Ollama's format."""
 
-    unsupported: ClassVar[NeutralValues] = {"images": ([],)}
-
     role: Annotated[str, AfterValidator(str.lower)]
     content: str = ""
+    images: FailFastList[ImageField] = []
     thinking: str = Field("", serialization_alias="reasoning_content")
     tool_calls: FailFastList[Json] = []
     tool_name: str = Field("", serialization_alias="name")
@@ -144,8 +163,8 @@ class Message(RequestBody):
 
     def in_openai_form(self) -> Json:
         """Return the message under OpenAI's field names, which `Chat` takes."""
-        known = self.model_dump(by_alias=True, exclude_defaults=True, exclude=set(self.model_extra or ()))
-        return {"content": "", **known}
+        known = self.model_dump(by_alias=True, exclude_defaults=True, exclude={"images", *(self.model_extra or ())})
+        return known | {"content": message_content([*self.images, self.content])}
 
 
 class ChatBody(GenerationBody):
@@ -164,7 +183,7 @@ class ChatBody(GenerationBody):
     def build_prompt(self, service: Service) -> Prompt:
         last, messages = self.messages[-1], [message.in_openai_form() for message in self.messages]
         continues = last.role == "assistant" and not last.tool_calls
-        return self._thinking(service, Chat(messages, tools=self.tools or None, continues=continues))
+        return Chat(messages, tools=self.tools or None, reasoning=self._reasoning(service), continues=continues)
 
 
 def _sampler_defaults(service: Service, given: Json) -> Json:

@@ -1,18 +1,19 @@
 """`/v1/chat/completions`."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Response
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from gpullm.chat import Chat, ToolCall
 from gpullm.sampling.params import MAX_TOP_LOGPROBS
 from gpullm.server import limits
 from gpullm.server.bodies import FailFastList, RequestBody, parsed_body, template_options
 from gpullm.server.errors import field_error
+from gpullm.server.images import InlineImage
 from gpullm.server.models import ModelsDependency
 from gpullm.server.openai.choices import FormatChoice, GenerationBody, Naming, respond
 from gpullm.server.openai.objects import logprob_record
@@ -50,6 +51,26 @@ class ReasoningBody(RequestBody):
         return template_options(self.chat_template_kwargs, self.reasoning.enabled, effort)
 
 
+def _with_inline_images(content: object) -> object:
+    """Return a message's content with an `InlineImage` for each part that is an image, however deep it lies.
+
+    `Chat` would take the text of such a part for a path.
+    """
+    if isinstance(content, list):
+        return list(map(_with_inline_images, content))
+    if not isinstance(content, dict):
+        return content
+    if content.get("type") not in ("image_url", "input_image", "image"):
+        return {key: _with_inline_images(value) for key, value in content.items()}
+    source = content.get("image_url", content.get("image"))
+    if isinstance(source, dict):
+        return InlineImage(source.get("url"), source.get("detail"))
+    return InlineImage(source, content.get("detail"))
+
+
+Message = Annotated[Json, AfterValidator(lambda given: given | {"content": _with_inline_images(given.get("content"))})]
+
+
 class ChatBody(GenerationBody, ReasoningBody):
     """The body of `/v1/chat/completions`."""
 
@@ -59,7 +80,7 @@ class ChatBody(GenerationBody, ReasoningBody):
         **dict.fromkeys(("audio", "moderation", "web_search_options", "chat_template"), ()),
     }
 
-    messages: FailFastList[Json] = Field(max_length=limits.MAX_MESSAGES)
+    messages: FailFastList[Message] = Field(max_length=limits.MAX_MESSAGES)
     tools: FailFastList[Tool] = []
     tool_choice: ToolChoice = AUTO
     parallel_tool_calls: bool = True
@@ -80,10 +101,10 @@ class ChatBody(GenerationBody, ReasoningBody):
             raise field_error("functions", "functions and tools cannot be used together")
         return Toolbox(self.functions, self.function_call) if self.functions else Toolbox(self.tools, self.tool_choice)
 
-    def chat(self) -> Chat:
-        """Translate the messages, tools and reasoning fields to a `Chat`."""
+    def chat(self, as_part: Callable[[InlineImage], Json] = InlineImage.part) -> Chat:
+        """Translate the messages, tools and reasoning fields to a `Chat`. `as_part` translates each image."""
         return Chat(
-            list(map(_with_function_calls, self.messages)),
+            [_with_function_calls(_with_image_parts(message, as_part)) for message in self.messages],
             tools=self.toolbox.functions or None,
             tool_choice=self.toolbox.choice,
             parallel_tool_calls=self.parallel_tool_calls and not self.functions,
@@ -123,6 +144,7 @@ async def chat_completions(models: ModelsDependency, request: Annotated[ChatBody
         prefill = chat.messages[-1]["content"] if request.echo and isinstance(chat, Chat) and chat.continues else ""
         return service.tasks(translated), _Messages(service, request, prefill).choice
 
+    await models.read_images(request.model, request.inline_images)
     naming = Naming("chatcmpl", "chat.completion", "chat.completion.chunk")
     return await respond(models, request, naming, lambda service: asyncio.to_thread(prepare, service))
 
@@ -185,6 +207,12 @@ class _Messages:
         if not call.id:
             return {**position, kind: content}
         return {**position, "id": call.id, "type": kind, kind: {"name": call.name, **content}}
+
+
+def _with_image_parts(message: Json, as_part: Callable[[InlineImage], Json]) -> Json:
+    if not isinstance(parts := message["content"], list):
+        return message
+    return message | {"content": [as_part(part) if isinstance(part, InlineImage) else part for part in parts]}
 
 
 def _with_function_calls(message: Json) -> Json:

@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, model_validator
 
 from gpullm.server.bodies import FailFastList, RequestBody
 from gpullm.server.errors import field_error
+from gpullm.server.images import ImageField, InlineImage, message_content
 from gpullm.server.opaque import decode_reasoning
 from gpullm.server.openai.tools import Tool, custom_call, qualified
 from gpullm.server.wire import Json
@@ -16,6 +17,7 @@ _CALLS = "function_call", "custom_tool_call"
 _RESULTS = "function_call_output", "custom_tool_call_output"
 _WITH_TOOLS = "additional_tools", "tool_search_output"
 _KNOWN = "message", "reasoning", "item_reference", *_CALLS, *_RESULTS, *_WITH_TOOLS
+_TEXTS = "input_text", "output_text", "text", "summary_text", "reasoning_text", "refusal"
 _REQUIRED = {
     "message": ("role", "content"),
     "item_reference": ("id",),
@@ -33,11 +35,16 @@ class Part(RequestBody):
     type: str
     text: str = ""
     refusal: str = ""
+    image_url: ImageField | None = None
+    detail: str | None = None
 
     @model_validator(mode="after")
-    def _require_text(self) -> "Part":
-        if self.type not in ("input_text", "output_text", "text", "summary_text", "reasoning_text", "refusal"):
-            raise field_error("input", f"input has a part of the type {self.type!r:.60}, and gpullm takes only text")
+    def _check_type(self) -> "Part":
+        if self.type == "input_image":  # with a `file_id` in place of its data, it fails as it is decoded
+            self.image_url = InlineImage(self.image_url and self.image_url.given, self.detail)
+        elif self.type not in _TEXTS or self.image_url:
+            message = f"input has a part of the type {self.type!r:.60}, and gpullm takes only text and input_image"
+            raise field_error("input", message)
         return self
 
 
@@ -79,6 +86,14 @@ class Item(RequestBody):
             return {"type": kind}
         raise field_error("input", f"input items of the type {kind!r:.60} are not supported")
 
+    @model_validator(mode="after")
+    def _check_images(self) -> "Item":
+        is_users = self.type == "message" and self.role == "user"
+        others = *self.summary, *(() if is_users else self.content), *(() if self.type in _RESULTS else self.output)
+        if any(part.image_url for part in others):
+            raise field_error("input", "an input_image can only be in a user's message or in a call's output")
+        return self
+
     def ignored_fields(self) -> Iterator[str]:
         return super().ignored_fields() if self.type in _KNOWN else iter([self.type])
 
@@ -104,9 +119,9 @@ def messages(items: Sequence[Item]) -> Iterator[Json]:
             continue
         for item in run:
             if item.type == "message":
-                yield {"role": item.role, "content": _text(item.content)}
+                yield {"role": item.role, "content": _content(item.content)}
             else:
-                yield {"role": "tool", "tool_call_id": item.call_id, "content": _text(item.output)}
+                yield {"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)}
 
 
 def listed(item: Json) -> Json:
@@ -116,6 +131,8 @@ def listed(item: Json) -> Json:
             part | {"type": "output_text", "annotations": []} if "text" in part else part for part in item["content"]
         ]
         item = item | {"content": parts}
+    elif item.get("type") == "message":
+        item = item | {"content": [{"detail": "auto"} | x if "image_url" in x else x for x in item["content"]]}
     return {"status": "completed"} | item
 
 
@@ -130,6 +147,10 @@ def _turn(items: Sequence[Item]) -> Iterator[Json]:
         reasoning = "\n\n".join(filter(None, (item.reasoning() for item in items if item.type == "reasoning")))
         content = "\n\n".join(filter(None, texts))
         yield {"role": "assistant", "content": content, "reasoning_content": reasoning, "tool_calls": calls}
+
+
+def _content(parts: Sequence[Part]) -> str | list[Json]:
+    return message_content(part.image_url or part.text + part.refusal for part in parts)
 
 
 def _text(parts: Sequence[Part]) -> str:

@@ -16,6 +16,7 @@ from gpullm.server import limits
 from gpullm.server.bodies import FailFastList, RequestBody, parsed_body, token_limit
 from gpullm.server.errors import ApiError, field_error
 from gpullm.server.extensions import LoraBody
+from gpullm.server.images import Images, encoded_size, find_images
 from gpullm.server.models import Models, ModelsDependency
 from gpullm.server.openai.chat import Reasoning, ReasoningBody
 from gpullm.server.openai.choices import ResponseFormat
@@ -76,17 +77,33 @@ class InputBody(ReasoningBody):
     parallel_tool_calls: bool = True
     reasoning: SummarizedReasoning = SummarizedReasoning()
 
-    def conversation(self, store: ResponseStore) -> Conversation:
+    async def conversation(self, models: Models, store: ResponseStore) -> Conversation:
         """Return the stored items that the request refers to and its own, as a chat."""
-        stored = store.conversation(self.previous_response_id) if self.previous_response_id else []
-        if len(stored) + len(self.input) > limits.MAX_MESSAGES:
+        earlier = (
+            await asyncio.to_thread(store.conversation, self.previous_response_id) if self.previous_response_id else []
+        )
+        models.count_bytes(sum(map(len, earlier)))
+        stored, items, images = await asyncio.to_thread(self._items, earlier, store)
+        await models.read_images(self.model, images)
+        return await asyncio.to_thread(self._conversation, stored, items)
+
+    def _items(self, earlier: list[bytes], store: ResponseStore) -> tuple[list[bytes], list[Item], Images]:
+        """Return all the items, as the store keeps them and parsed, and their images."""
+        if len(earlier) + len(self.input) > limits.MAX_MESSAGES:
             raise field_error("input", f"the conversation has more than {limits.MAX_MESSAGES:,} items")
-        stored += [
-            store.item(item.id) if item.type == "item_reference" else to_json(_given(item)) for item in self.input
+        own = [store.item(item.id) if item.type == "item_reference" else to_json(_given(item)) for item in self.input]
+        # A reference is to an item of the model's, which has no images. There may be many to one that is large.
+        _require_text_size(sum(map(len, own)) - encoded_size(self.inline_images))
+        before = list(map(Item.model_validate_json, earlier))
+        new = [
+            Item.model_validate_json(x) if one.type == "item_reference" else one
+            for one, x in zip(self.input, own, strict=True)
         ]
-        if sum(map(len, stored)) > limits.MAX_CONVERSATION_BYTES:
-            raise field_error("input", f"the conversation has more than {limits.MAX_CONVERSATION_BYTES:,} bytes")
-        items = [Item.model_validate_json(data) for data in stored]
+        images = {**dict(find_images(before, "previous_response_id")), **self.inline_images}
+        _require_text_size(sum(map(len, earlier + own)) - encoded_size(images))
+        return earlier + own, before + new, images
+
+    def _conversation(self, stored: list[bytes], items: list[Item]) -> Conversation:
         if not (said := list(messages(items))):
             raise field_error("input", "input is required, and must have a message")
         toolbox = Toolbox([*self.tools, *(tool for item in items for tool in item.tools)], self.tool_choice)
@@ -161,7 +178,7 @@ async def create_response(
     models: ModelsDependency, store: StoreDependency, request: Annotated[ResponsesBody, parsed_body(ResponsesBody)]
 ) -> Response:
     """Generate the assistant's next turn."""
-    turn = await asyncio.to_thread(_Turn, request, store)
+    turn = await asyncio.to_thread(_Turn, request, store, await request.conversation(models, store))
     if request.stream:
         return StreamResponse(turn.events(models), _EVENTS, turn.failure, heartbeat=turn.heartbeat)
     service, tasks = await turn.start(models)
@@ -174,7 +191,7 @@ async def count_input_tokens(
     models: ModelsDependency, store: StoreDependency, request: Annotated[InputBody, parsed_body(InputBody)]
 ) -> Response:
     """Count the tokens of a request's prompt."""
-    chat = (await asyncio.to_thread(request.conversation, store)).chat
+    chat = (await request.conversation(models, store)).chat
     service = await models.use(request.model)
     return json_response({"object": "response.input_tokens", "input_tokens": await service.count_tokens(lambda: chat)})
 
@@ -218,8 +235,8 @@ async def list_input_items(store: StoreDependency, identifier: str, request: Req
 class _Turn:
     """One response, from its request to the store."""
 
-    def __init__(self, request: ResponsesBody, store: ResponseStore) -> None:
-        self._request, self._store, self._conversation = request, store, request.conversation(store)
+    def __init__(self, request: ResponsesBody, store: ResponseStore, conversation: Conversation) -> None:
+        self._request, self._store, self._conversation = request, store, conversation
         self._writer = ResponseWriter(
             request.settings(),
             self._conversation.toolbox.callees,
@@ -265,6 +282,11 @@ class _Turn:
     def _keep(self) -> None:
         response = self._writer.response
         response["store"] = self._request.store and self._store.add(response, self._conversation.items)
+
+
+def _require_text_size(size: int) -> None:
+    if size > (maximum := limits.MAX_CONVERSATION_BYTES):
+        raise field_error("input", f"apart from images, the conversation has more than {maximum:,} bytes")
 
 
 def _given(body: RequestBody) -> dict[str, Any]:
