@@ -338,28 +338,23 @@ class VisionOptions:
             help="Load this vision projector at the start. By default the model's own is loaded at the first image.",
         ),
     ] = None
-    mmproj_auto: Annotated[
-        bool,
-        image_option(
-            "--mmproj-auto/--no-mmproj",
-            " /--no-mmproj-auto",
-            help="Use a vision projector if the model has one, or else refuse images.",
-        ),
-    ] = True
+    no_mmproj: Annotated[
+        bool, image_option("--no-mmproj", "--no-mmproj-auto", help="Load no vision projector, and refuse images.")
+    ] = False
     image_max_tokens: Annotated[
         int | None,
         image_option(min=1, help="Scale an image down to at most N tokens. The default is the projector's limit."),
     ] = None
 
     def __post_init__(self) -> None:
-        if not self.mmproj_auto and (self.mmproj or self.image_max_tokens):
+        if self.no_mmproj and (self.mmproj or self.image_max_tokens):
             raise typer.BadParameter("--no-mmproj cannot be used with --mmproj or --image-max-tokens")
 
     def keywords(self, *, is_needed: bool = False) -> dict[str, Any]:
         """Return keyword arguments for `LLM`. With `is_needed`, the projector is loaded with the model."""
-        if is_needed and not self.mmproj_auto:
+        if is_needed and self.no_mmproj:
             raise typer.BadParameter("--image needs a vision projector, so leave out --no-mmproj")
-        mmproj = self.mmproj or is_needed or (None if self.mmproj_auto else False)
+        mmproj = self.mmproj or is_needed or (False if self.no_mmproj else None)
         return {"mmproj": mmproj, "image_max_tokens": self.image_max_tokens}
 
 

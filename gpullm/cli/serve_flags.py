@@ -312,6 +312,9 @@ class ScriptOptions:
     )
     metrics: Annotated[bool, _holds("--metrics", help="Answer GET /metrics, which always holds.")] = False
     no_webui: Annotated[bool, _holds("--no-webui", "--no-ui", help="Serve no web pages, which always holds.")] = False
+    mmproj_auto: Annotated[
+        bool, _holds("--mmproj-auto", help="Use a model's own vision projector, which holds without --no-mmproj.")
+    ] = False
     mmproj_offload: Annotated[
         bool, _holds("--mmproj-offload", help="Run a vision projector on the first device, which always holds.")
     ] = False
