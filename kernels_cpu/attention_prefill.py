@@ -1,8 +1,9 @@
 """Flash attention for a prefill. A lane is a token, so the softmax needs no step across lanes.
 
-Both matmuls are then one small GEMM on float32 scratch, which holds:
+Both matmuls are then one small GEMM on float32 scratch. Reading a block of keys and values costs as much as using it
+once, so where few query heads share it, a task has several tiles of 16 tokens. Scratch holds:
 
-    | keys [block, padded] | values [block, padded] | scores [block, 16] | the state of each query head | `_Lanes` |
+    | keys [block, padded] | values [block, padded] | scores [block, 16] | each tile's and head's state | `_Lanes` |
 """
 
 import math
@@ -13,6 +14,7 @@ from kernels_cpu.attention import NO_SCORE, block_stop, cap, gatherer, inverse, 
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, local_array, share
 from kernels_cpu.simd import (
+    Floats,
     Words,
     max_lanes,
     maximum,
@@ -30,7 +32,7 @@ _new_totals = local_array(_WIDTH)
 
 
 class _Lanes(NamedTuple):
-    """The place of each token of a tile in the slot table. Each field points to 16 words."""
+    """The place of each of a task's tokens in the slot table. Each field points to a word for each lane of its tiles."""
 
     starts: Pointer
     stops: Pointer
@@ -67,15 +69,27 @@ def _transpose(tile: Pointer) -> None:
 
 
 @inline
-def _lanes_of(words: Pointer, spans: Pointer, tokens: int, row_length: int) -> _Lanes:
-    lanes = _Lanes(words, words + LANES, words + 2 * LANES, words + 3 * LANES, words + 4 * LANES)
-    for lane in range(LANES):
+def _lanes_of(words: Pointer, width: int, spans: Pointer, tokens: int, row_length: int) -> _Lanes:
+    lanes = _Lanes(words, words + width, words + 2 * width, words + 3 * width, words + 4 * width)
+    for lane in range(width):
         lanes.starts[lane] = lanes.stops[lane] = lanes.is_due[lane] = 0
     for lane in range(tokens):
         lanes.starts[lane], lanes.stops[lane] = spans[2 * lane], spans[2 * lane + 1]
         start, keys, _ = splits_of(spans + 2 * lane, row_length)
         lanes.split_stops[lane], lanes.split_keys[lane] = start + keys, keys
     return lanes
+
+
+@inline
+def _from_lane(lanes: _Lanes, at: int) -> _Lanes:
+    return _Lanes(lanes.starts + at, lanes.stops + at, lanes.split_stops + at, lanes.split_keys + at, lanes.is_due + at)
+
+
+@inline
+def _sees(lanes: _Lanes, cursor: int, count: int) -> Floats:
+    """Return 1 for the tokens of a tile that see any of a block's keys, and 0 for the others."""
+    starts, stops = load(lanes.starts, LANES), load(lanes.stops, LANES)
+    return where_less(cursor, stops, where_less(starts, cursor + count, 1.0, 0.0), 0.0)
 
 
 @inline
@@ -153,7 +167,7 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
         store(split + peaks_at, peaks, LANES)
         store(split + sums_at, multiply_add(load(split + sums_at, LANES), fade, (a + c) + (b + d)), LANES)
         # Zero times another sequence's NaN is NaN, so a token that sees none of this block takes nothing from it.
-        sees = where_less(cursor, stops, where_less(starts, cursor + count, 1.0, 0.0), 0.0)
+        sees = _sees(lanes, cursor, count)
         for column in range(0, size, _WIDTH):
             totals = _new_totals(splat(0.0))
             _add_products(totals, scores, range(count), values + column, padded, 1)
@@ -183,28 +197,29 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
     def kernel(
         task: Task, output: Pointer, q: Pointer, keys: Pointer, values: Pointer, table: Pointer, spans: Pointer,
         length: Pointer, kv_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
-        bias: Pointer, bias_heads: int, bias_width: int, row_length: int,
+        bias: Pointer, bias_heads: int, bias_width: int, row_length: int, width: int,
     ) -> None:  # fmt: skip
         key_block = as_floats(task.scratch)
         value_block, scores = key_block + BLOCK_KEYS * padded, key_block + 2 * BLOCK_KEYS * padded
         states = scores + BLOCK_KEYS * LANES
-        tiles = (length[0] + LANES - 1) // LANES
-        for unit in share(task, tiles * kv_heads):
+        parts, token_stride = (length[0] + width - 1) // width, kv_heads * group * size
+        for unit in share(task, parts * kv_heads):
             # The last tokens see the most keys. They go first, so that the short tasks even out the end.
-            first, kv_head = (tiles - 1 - unit // kv_heads) * LANES, unit % kv_heads
-            tokens, token_stride = min(LANES, length[0] - first), kv_heads * group * size
-            origin = first * token_stride + kv_head * group * size
-            lanes = _lanes_of(as_words(states + group * state_size), spans + 2 * first, tokens, row_length)
-            for at in range(0, group * state_size, LANES):
+            first, kv_head = (parts - 1 - unit // kv_heads) * width, unit % kv_heads
+            tokens, origin = min(width, length[0] - first), first * token_stride + kv_head * group * size
+            members, spare = (tokens + LANES - 1) // LANES * group, states + width // LANES * group * state_size
+            lanes = _lanes_of(as_words(spare), width, spans + 2 * first, tokens, row_length)
+            for at in range(0, members * state_size, LANES):
                 store(states + at, splat(0.0), LANES)
-            for head in range(group):
-                state, sink = states + head * state_size, sinks[kv_head * group + head] if has_sinks else NO_SCORE
+            for member in range(members):
+                state, tile, head = states + member * state_size, member // group * LANES, member % group
+                sink = sinks[kv_head * group + head] if has_sinks else NO_SCORE
                 store(state + total_at + peaks_at, splat(NO_SCORE), LANES)
                 store(state + split_at + peaks_at, splat(max(sink, NO_SCORE)), LANES)
                 store(state + split_at + sums_at, splat(1.0 if has_sinks else 0.0), LANES)
                 for column in range(0, size, LANES):
-                    for lane in range(tokens):
-                        row = q + origin + lane * token_stride + head * size
+                    for lane in range(min(LANES, tokens - tile)):
+                        row = q + origin + (tile + lane) * token_stride + head * size
                         store(state + (column + lane) * LANES, load(row + column, size - column), LANES)
                     _transpose(state + column * LANES)
 
@@ -212,28 +227,34 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
             cursor = start
             while cursor < stop:
                 count = min(stop, block_stop(cursor, start, row_length)) - cursor
-                for head in range(group if _mark_ended_splits(lanes, tokens, cursor) else 0):
-                    merge_split(states + head * state_size, load(lanes.is_due, LANES))
+                has_ended_splits = _mark_ended_splits(lanes, tokens, cursor)
                 gather(key_block, keys, kv_head, kv_heads, table + cursor, count, stop - cursor)
                 gather(value_block, values, kv_head, kv_heads, table + cursor, count, stop - cursor)
-                for head in range(group):
-                    score(scores, states + head * state_size, key_block, count, scale)
+                for member in range(members):
+                    state, tile, head = states + member * state_size, member // group * LANES, member % group
+                    own = _from_lane(lanes, tile)
+                    if has_ended_splits:
+                        merge_split(state, load(own.is_due, LANES))
+                    if max_lanes(_sees(own, cursor, count)) == 0:
+                        continue
+                    score(scores, state, key_block, count, scale)
                     cap(scores, count * LANES, softcap)
                     if bias_heads:
-                        bias_row = bias + (first * bias_heads + (kv_head * group + head) % bias_heads) * bias_width
-                        add_bias(scores, bias_row, bias_heads * bias_width, lanes, cursor, count)
-                    attend(states + head * state_size + split_at, scores, value_block, lanes, cursor, count)
+                        bias_row = (first + tile) * bias_heads + (kv_head * group + head) % bias_heads
+                        add_bias(scores, bias + bias_row * bias_width, bias_heads * bias_width, own, cursor, count)
+                    attend(state + split_at, scores, value_block, own, cursor, count)
                 if (cursor := cursor + count) == stop:
                     start, stop = _next_run(lanes, tokens, cursor)
                     cursor = start
 
-            for head in range(group):
-                merge_split(states + head * state_size, splat(1))
-                total = states + head * state_size + total_at
+            for member in range(members):
+                state, tile, head = states + member * state_size, member // group * LANES, member % group
+                merge_split(state, splat(1))
+                total, results = state + total_at, output + origin + tile * token_stride + head * size
                 for column in range(0, size, LANES):
                     _transpose(total + column * LANES)
-                    for lane in range(tokens):
+                    for lane in range(min(LANES, tokens - tile)):
                         attended = load(total + (column + lane) * LANES, LANES) * inverse(total[sums_at + lane])
-                        store(output + origin + lane * token_stride + head * size + column, attended, size - column)
+                        store(results + lane * token_stride + column, attended, size - column)
 
     return kernel

@@ -103,10 +103,10 @@ def strip_columns() -> int:
     return LANES * (4 if current_target().spare_vectors >= 8 else 2)
 
 
-def prefill_scratch_bytes(head_size: int, group: int) -> int:
-    """Return the scratch of one thread in prefill attention, for a GQA group of so many query heads."""
+def prefill_scratch_bytes(head_size: int, group: int, tiles: int) -> int:
+    """Return the scratch of one thread in prefill attention, for so many tiles of tokens and a GQA group's heads."""
     padded = -(-head_size // LANES) * LANES
-    return 4 * (BLOCK_KEYS * (2 * padded + LANES) + group * LANES * (3 * padded + 4) + 5 * LANES)
+    return 4 * (BLOCK_KEYS * (2 * padded + LANES) + tiles * LANES * (group * (3 * padded + 4) + 5))
 
 
 def decode_scratch_bytes(head_size: int, heads: int) -> int:

@@ -9,6 +9,8 @@ from kernels_cpu import sizes
 from kernels_cpu.team import Arguments, Launch
 
 _MAX_TOKENS_IN_SPLITS = 4  # chosen on a Zen 2 with 2 threads
+_USES_OF_A_BLOCK = 8  # by the tiles and heads of a task in prefill attention; chosen on a Zen 3
+_TASKS_PER_THREAD = 4
 
 
 def lower(node: Tensor) -> Tensor:
@@ -53,8 +55,10 @@ def attend(
     constants = size, None if keys.dtype in FLOAT_TYPES else FORMATS[keys.dtype].recipe
     group = heads // kv_heads
     if output.tensor.op == "flash_attn_ext":
-        count, scratch_bytes = -(-tokens // sizes.LANES) * kv_heads, sizes.prefill_scratch_bytes(size, group)
-        return Launch("attention_prefill.many_tokens", arguments, count, constants, scratch_bytes)
+        most = tokens // sizes.LANES * kv_heads // (_TASKS_PER_THREAD * threads)
+        tiles = max(1, min(_USES_OF_A_BLOCK // group, most))
+        count, scratch_bytes = -(-tokens // (tiles * sizes.LANES)) * kv_heads, sizes.prefill_scratch_bytes(size, group, tiles)
+        return Launch("attention_prefill.many_tokens", (*arguments, tiles * sizes.LANES), count, constants, scratch_bytes)
     count, scratch_bytes = min(tokens * kv_heads * sizes.SPLITS, 2 * threads), sizes.decode_scratch_bytes(size, heads)
     packs = -(-group // sizes.PACK)
     pack = -(-group // packs)
