@@ -32,7 +32,7 @@ _new_totals = local_array(_WIDTH)
 
 
 class _Lanes(NamedTuple):
-    """The place of each of a task's tokens in the slot table. Each field points to a word for each lane of its tiles."""
+    """The place of each of a task's tokens in the slot table. Each field points to a word for each lane."""
 
     starts: Pointer
     stops: Pointer

@@ -4,6 +4,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,7 +66,7 @@ class ImagePrompts:
     @property
     def has_projector(self) -> bool:
         """Whether the model has a projector, loaded or not."""
-        return bool(self._engine.projector or self._find())
+        return self._engine.projector is not None or self._is_found
 
     @property
     def placeholder(self) -> str:
@@ -109,6 +110,10 @@ class ImagePrompts:
             span, due = token.span, (due + 1) % len(token.span)
         if due:
             raise ValueError("the prompt has only a part of an image's tokens; keep all of them, or none")
+
+    @cached_property
+    def _is_found(self) -> bool:
+        return self._find() is not None
 
     def _projector(self) -> Projector:
         with self._lock:

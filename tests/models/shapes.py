@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bench.shapes import Gemma2, Qwen3Moe, Qwen35, Shape, biased
+from bench.shapes import Gemma2, Qwen3, Qwen3Moe, Qwen35, Shape, biased
 
 
 def _ungated_ffn(shape):
@@ -20,6 +20,17 @@ class Qwen2(Shape):
 
     def block(self, index):
         return super().block(index) | biased({name: self.attention()[name] for name in ("attn_q", "attn_k", "attn_v")})
+
+
+class Qwen3Vl(Qwen3):
+    architecture = "qwen3vl"
+
+    def keys(self):
+        return super().keys() | {"rope.dimension_sections": [6, 5, 5, 0], "n_deepstack_layers": 1}
+
+
+class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
+    architecture = "qwen3vlmoe"
 
 
 class Qwen35Moe(Qwen35):

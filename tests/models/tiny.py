@@ -95,6 +95,8 @@ ROWS = {
         "scores",
     ),
     "qwen3moe": Row(_narrow(Qwen3Moe, **_EXPERTS)),
+    "qwen3vl": Row(_narrow(shapes.Qwen3Vl)),
+    "qwen3vlmoe": Row(_narrow(shapes.Qwen3VlMoe, **_EXPERTS)),
     "qwen35": Row(_hybrid(Qwen35, 4)),
     "qwen35moe": Row(_hybrid(shapes.Qwen35Moe, 3, period=2, **_EXPERTS)),
     "gemma2": Row(_gemma(Gemma2), {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),

@@ -57,8 +57,13 @@ def attend(
     if output.tensor.op == "flash_attn_ext":
         most = tokens // sizes.LANES * kv_heads // (_TASKS_PER_THREAD * threads)
         tiles = max(1, min(_USES_OF_A_BLOCK // group, most))
-        count, scratch_bytes = -(-tokens // (tiles * sizes.LANES)) * kv_heads, sizes.prefill_scratch_bytes(size, group, tiles)
-        return Launch("attention_prefill.many_tokens", (*arguments, tiles * sizes.LANES), count, constants, scratch_bytes)
+        count, scratch_bytes = (
+            -(-tokens // (tiles * sizes.LANES)) * kv_heads,
+            sizes.prefill_scratch_bytes(size, group, tiles),
+        )
+        return Launch(
+            "attention_prefill.many_tokens", (*arguments, tiles * sizes.LANES), count, constants, scratch_bytes
+        )
     count, scratch_bytes = min(tokens * kv_heads * sizes.SPLITS, 2 * threads), sizes.decode_scratch_bytes(size, heads)
     packs = -(-group // sizes.PACK)
     pack = -(-group // packs)
