@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from PIL import Image, ImageDraw
+
+from gpullm import SamplingParams
 
 pytestmark = pytest.mark.hub
 
@@ -15,6 +18,9 @@ EXAMPLES = {
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
 }
 (CLIENTS, PASSKEY), (RANKS,) = EXAMPLES.pop("examples.md"), EXAMPLES.pop("parallelism.md")
+
+(IMAGE,) = (example for example in EXAMPLES["README.md"] if "photo.jpg" in example)
+EXAMPLES["README.md"].remove(IMAGE)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +32,15 @@ def test_an_example_runs_or_is_from_the_source(example, capsys):
         assert capsys.readouterr().out.strip()
     else:
         assert any(example in path.read_text("utf-8") for path in ROOT.glob("gpullm/**/*.py"))
+
+
+@pytest.mark.slow
+def test_the_image_example_reads_its_photograph(capsys, tmp_path, monkeypatch):
+    ImageDraw.Draw(photograph := Image.new("RGB", (1200, 290), "white")).circle((600, 145), 120, "red")
+    photograph.save(tmp_path / "photo.jpg")
+    monkeypatch.chdir(tmp_path)
+    exec(IMAGE.replace("}])).text", "}]), greedy).text"), {"greedy": SamplingParams(temperature=0)})
+    assert "red" in capsys.readouterr().out.lower()
 
 
 def test_two_ranks_give_the_text_of_one_process(capsys, tmp_path):
