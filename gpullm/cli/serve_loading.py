@@ -83,7 +83,7 @@ class ModelLoader:
 
     def projector(self, served: "ServedModel") -> Mmproj | None:
         """Return the vision projector that a model gets when it is loaded."""
-        if served.names == self.first.names and (name := self.first.keywords.get("mmproj")):
+        if served.names == self.first.names and (name := self.first.keywords["mmproj"]):
             return named_mmproj(name)
         return None if self.keywords["mmproj"] is False else find_mmproj(served.file)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Set
 from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar, TypeVar
 
+import numpy as np
 from fastapi import Depends, Request
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
@@ -155,7 +156,7 @@ def _parse(kind: type[RequestBody], data: bytearray, list_field: str) -> tuple[R
     """Return a body, and the paths of its ignored fields."""
     is_large = len(data) > limits.MAX_TEXT_BYTES
     if is_large:  # small values take many times their size once they are parsed
-        _require_text_size(2 * sum(map(data.count, (b",", b"[", b"{"))))
+        _require_text_size(2 * _separator_count(data))
     if data.startswith(codecs.BOM_UTF8):
         del data[: len(codecs.BOM_UTF8)]
     try:
@@ -175,6 +176,12 @@ def _parse(kind: type[RequestBody], data: bytearray, list_field: str) -> tuple[R
     if is_large:
         _require_text_size(_characters(value) - image_size)
     return body, list(dict.fromkeys(body.ignored_fields()))
+
+
+def _separator_count(data: bytearray) -> int:
+    """Return an upper bound on the values in some JSON. Unlike `bytes.count`, numpy lets the event loop go on."""
+    blocks = np.array_split(np.frombuffer(data, np.uint8), 1 + len(data) // 2**20)
+    return sum(int(np.count_nonzero(block == separator)) for block in blocks for separator in b",[{")
 
 
 def _characters(value: object) -> int:

@@ -38,6 +38,7 @@ _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h":
 _NUMBER = r"[0-9]+(?:\.[0-9]*)?|\.[0-9]+"
 _PERIOD = f"({_NUMBER})({'|'.join(_UNITS)})"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_PROJECTOR_SECONDS = 60  # for which a list may not show that a projector's file has come or gone
 _LONGEST_KEEP_ALIVE = 1e10  # seconds, beyond which no date could say when it ends
 
 Loader = Callable[["ServedModel", Progress], AbstractContextManager[tuple[LLM, Defaults]]]
@@ -53,6 +54,7 @@ class ServedModel:
         keep_alive: The seconds for which it stays loaded after its last request.
         is_pinned: It cannot be loaded again, so it is never unloaded.
         evicted_for: The model whose load is the only reason that this one is `unloading`.
+        has_projector: The last answer of `ModelPool.reads_images`.
     """
 
     def __init__(
@@ -65,6 +67,7 @@ class ServedModel:
         self.unloading: asyncio.Task[None] | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.evicted_for: ServedModel | None = None
+        self.has_projector, self.projector_checked_at = False, -math.inf
         self.resources, self._context_length = ExitStack(), context_length
         self._description: Description | None = None
         self._describing = asyncio.Lock()
@@ -203,11 +206,18 @@ class ModelPool:
         message = f"model {name!r} not found on this server; {served}, or add the name with --alias"
         raise ApiError(404, message, code="model_not_found", field="model")
 
-    async def reads_images(self, model: ServedModel) -> bool:
-        """Return whether a model has a vision projector, without loading or downloading either."""
-        if model.service:
-            return await asyncio.to_thread(getattr, model.service.llm, "reads_images")
-        return await asyncio.to_thread(self.projector, model) is not None
+    async def reads_images(self, model: ServedModel, *, may_be_stale: bool = False) -> bool:
+        """Return whether a model has a vision projector, without loading or downloading either.
+
+        Finding one reads the headers of files, which is too slow for each poll of a list.
+        """
+        if not may_be_stale or time.monotonic() > model.projector_checked_at + _PROJECTOR_SECONDS:
+            llm = model.service.llm if model.service else None
+            model.has_projector = await asyncio.to_thread(
+                lambda: llm.reads_images if llm else bool(self.projector(model))
+            )
+            model.projector_checked_at = time.monotonic()
+        return model.has_projector
 
     @contextmanager
     def lease(self, model: ServedModel, keep_alive: float | None = None) -> Iterator[None]:

@@ -79,12 +79,12 @@ async def properties(models: LlamaModelsDependency, model: str = "") -> Response
     """Describe a model and its default settings. This neither wakes a single model nor keeps one from sleeping."""
     description = await (served := await models.find(model)).describe()
     service = served.service or (None if models.pool.only else await models.use(model))
-    able = description.abilities
+    able, sees = description.abilities, await models.pool.reads_images(served, may_be_stale=True)
     content: Json = {
         "default_generation_settings": {"n_ctx": description.context_length},
         "model_alias": served.name,
         "model_path": served.name,  # where the file lies is no client's business
-        "modalities": {"vision": await models.pool.reads_images(served), "video": False, "audio": False},
+        "modalities": {"vision": sees, "video": False, "audio": False},
         "media_marker": MEDIA_MARKER,
         "chat_template": description.chat_template or "",
         "chat_template_caps": dict.fromkeys(("supports_tools", "supports_tool_calls"), "tools" in able),

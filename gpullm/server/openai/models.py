@@ -26,7 +26,7 @@ async def retrieve_model(models: ModelsDependency, name: str) -> Response:
 async def model_record(pool: ModelPool, model: ServedModel, name: str) -> Json:
     """Return a model's entry in a listing, under one of its names."""
     entry = {"id": name, "object": "model", "created": int(model.file.modified), "owned_by": "gpullm"}
-    inputs = ["text", "image"] if await pool.reads_images(model) else ["text"]
+    inputs = ["text", "image"] if await pool.reads_images(model, may_be_stale=True) else ["text"]
     entry["architecture"] = {"input_modalities": inputs}  # as llama-server and OpenRouter have it
     if not model.service:
         return entry
