@@ -90,7 +90,8 @@ def test_a_chat_gives_transformers_tokens_and_logits(request, saved, name, conve
         limit = {"qwen3vl_merger": 90, "gemma4v": 70, "gemma4uv": 70}.get(CASES[name].projector)
         changes = {"size": {"shortest_edge": 64 * 8**2, "longest_edge": 90 * 8**2}} if "qwen" in name else {}
     inputs = CASES[name].inputs(folder, MESSAGES, **changes)
-    with loaded(request.getfixturevalue(converter), name, image_max_tokens=limit) as llm:
+    step = 70 if name in ("gemma4-large", "gemma4-unified") else 16  # so that steps end inside causal images
+    with loaded(request.getfixturevalue(converter), name, image_max_tokens=limit, batch_tokens=step) as llm:
         tokens = llm.tokenize(Chat(MESSAGES))
         ids = [model.config.image_token_id if token < 0 else token for token in tokens]
         assert ids == inputs["input_ids"][0].tolist()
@@ -98,7 +99,7 @@ def test_a_chat_gives_transformers_tokens_and_logits(request, saved, name, conve
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("name", ONE_OF_EACH)
+@pytest.mark.parametrize("name", [pytest.param("idefics3", marks=pytest.mark.slow), *ONE_OF_EACH[1:]])
 def test_cuda_gives_transformers_logits(saved, ours, monkeypatch, name):
     (folder, model), changes = saved(f"{name}+vision"), {}
     if "gemma4" in name:  # a smaller budget than its processor accepts, since the simulator is slow
