@@ -18,6 +18,7 @@ from gpullm.runtime.persistent_buffers import persistent_leaves_of
 
 _LONGEST_DEFAULT_CONTEXT = 32768
 _LONGEST_DEFAULT_WHOLE_TEXT = 8192  # which is one step, and so needs working memory
+_LONGEST_NON_CAUSAL_IMAGE = 1120  # Gemma 4's
 
 
 class Footprint:
@@ -29,7 +30,7 @@ class Footprint:
     def __init__(self, model: Model, config: EngineConfig, backend: Backend) -> None:
         self.blocks, self.vision_bytes = model.layers, model.vision_bytes
         # A step must have room for a non-causal image. By default, every model's fit in the usual step.
-        self.longest_uncut = (config.image_max_tokens or 0) * model.has_non_causal_images
+        self.longest_uncut = min(config.image_max_tokens or 0, _LONGEST_NON_CAUSAL_IMAGE) * model.has_non_causal_images
         # An encoder's input and its decoder's output are one sequence, and each may have the trained length.
         self.trained_context = model.trained_context * (1 if model.start_token is None else 2)
         self.context = _context(model, self.trained_context, config.context_length)

@@ -132,6 +132,7 @@ def test_a_step_that_is_too_small_for_a_non_causal_image_is_named(load):
 
 def test_the_default_step_has_room_for_the_largest_non_causal_image(load):
     assert load("gemma4-large", image_max_tokens=560).batch_tokens == 560
+    assert load("gemma4-large", image_max_tokens=16384).batch_tokens == 1120
     assert load("gemma4-small", image_max_tokens=560).batch_tokens == 512
 
 
