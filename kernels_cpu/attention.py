@@ -14,6 +14,9 @@ other tokens. They follow one order of operations:
    same whichever of them comes first, and a masked key adds an exact zero.
 3. Splits depend only on the token's span (`splits_of`), and are merged one after another (`merged`).
 
+Where there are too few KV heads for the threads, a GQA group is cut into `copies` smaller ones, each of which counts
+as having a KV head of its own. So a kernel's KV head `h` is the cache's `h // copies`.
+
 A softcap of zero means none. So does a bias with no heads; any other is `[tokens, its heads, bias_width]`. A head's
 sink is the running maximum that it starts from, with a weight of one.
 """

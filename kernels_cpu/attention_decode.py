@@ -179,7 +179,7 @@ def splits(size: int, recipe: Recipe | None, pack: int) -> Any:
     def kernel(
         task: Task, output: Pointer, q: Pointer, keys: Pointer, values: Pointer, table: Pointer, spans: Pointer,
         length: Pointer, kv_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
-        bias: Pointer, bias_heads: int, bias_width: int, row_length: int,
+        bias: Pointer, bias_heads: int, bias_width: int, row_length: int, copies: int,
     ) -> None:  # fmt: skip
         offsets = as_longs(task.scratch)
         scores = as_floats(offsets + (1 + kv_heads) * BLOCK_KEYS)
@@ -202,15 +202,17 @@ def splits(size: int, recipe: Recipe | None, pack: int) -> Any:
                     running, member = running_of(runnings, head, group)
                     sink = sinks[head] if has_sink else np.float32(NO_SCORE)
                     begin(states + head * stride, running, member, sink, 1.0 if has_sink else 0.0)
+                lowest = low // copies
                 cursor, stop = max(first, origin + split * split_keys), min(final, origin + (split + 1) * split_keys)
                 while cursor < stop:
                     count = min(stop, block_stop(cursor, first, row_length)) - cursor
-                    block = _Block(table + cursor, count, final - cursor, offsets, kv_heads)
-                    _locate(block, low, high, size)
+                    block = _Block(table + cursor, count, final - cursor, offsets, kv_heads // copies)
+                    _locate(block, lowest, (high - 1) // copies + 1, size)
                     for kv_head in range(low, high):
-                        coming = offsets + (1 + kv_head - low) * BLOCK_KEYS
-                        key_rows = rows_of(keys, kv_head, block, coming, spare)
-                        value_rows = rows_of(values, kv_head, block, coming, spare + widened_floats)
+                        stored = kv_head // copies
+                        coming = offsets + (1 + stored - lowest) * BLOCK_KEYS
+                        key_rows = rows_of(keys, stored, block, coming, spare)
+                        value_rows = rows_of(values, stored, block, coming, spare + widened_floats)
                         for head in range(kv_head * group, (kv_head + 1) * group, pack):
                             last = min(pack, (kv_head + 1) * group - head) - 1
                             score(scores, q + (token * heads + head) * size, last, key_rows, scale)

@@ -197,7 +197,7 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
     def kernel(
         task: Task, output: Pointer, q: Pointer, keys: Pointer, values: Pointer, table: Pointer, spans: Pointer,
         length: Pointer, kv_heads: int, group: int, scale: float, softcap: float, sinks: Pointer, has_sinks: int,
-        bias: Pointer, bias_heads: int, bias_width: int, row_length: int, width: int,
+        bias: Pointer, bias_heads: int, bias_width: int, row_length: int, copies: int, width: int,
     ) -> None:  # fmt: skip
         key_block = as_floats(task.scratch)
         value_block, scores = key_block + BLOCK_KEYS * padded, key_block + 2 * BLOCK_KEYS * padded
@@ -224,12 +224,12 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
                     _transpose(state + column * LANES)
 
             start, stop = _next_run(lanes, tokens, 0)
-            cursor = start
+            cursor, stored, stored_heads = start, kv_head // copies, kv_heads // copies
             while cursor < stop:
                 count = min(stop, block_stop(cursor, start, row_length)) - cursor
                 has_ended_splits = _mark_ended_splits(lanes, tokens, cursor)
-                gather(key_block, keys, kv_head, kv_heads, table + cursor, count, stop - cursor)
-                gather(value_block, values, kv_head, kv_heads, table + cursor, count, stop - cursor)
+                gather(key_block, keys, stored, stored_heads, table + cursor, count, stop - cursor)
+                gather(value_block, values, stored, stored_heads, table + cursor, count, stop - cursor)
                 for member in range(members):
                     state, tile, head = states + member * state_size, member // group * LANES, member % group
                     own = _from_lane(lanes, tile)

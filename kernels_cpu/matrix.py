@@ -5,6 +5,8 @@ row of the output. For a stack, any residual has a row for each expert. A mat-ve
 A mat-mat reads a route, in int32:
 
     | where each expert's pairs start, and where the last one's end | the row of x and of the output for each pair |
+
+Each matrix's tiles are cut into equal `bands`, one for each NUMA node, and so are the tasks, in the same order.
 """
 
 from collections.abc import Callable
@@ -13,15 +15,13 @@ from typing import Any, NamedTuple
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, inline, local_array, prefetch, share
 from kernels_cpu.simd import Floats, splat
-from kernels_cpu.sizes import LANES, SLICE
+from kernels_cpu.sizes import LANES, SLICE, TOKEN_BLOCK, TOKENS_TO_UNPACK
 from kernels_cpu.target import current_target
 
 Destination = tuple[Pointer, Pointer, int, int]
 """The output `[pairs, rows]`, a residual to add, the rows of that residual (0, 1 or `pairs`), and `rows`."""
 
-STREAMS, AHEAD, _ = current_target().reading
-
-_TOKENS_TO_UNPACK = 12  # reading and unpacking a tile takes about as long as multiplying it by so many
+AHEAD = current_target().reading.ahead
 
 
 class Members(NamedTuple):
@@ -40,6 +40,14 @@ def slice_count(columns: int) -> int:
 @inline
 def tile_count(rows: int) -> int:
     return (rows + LANES - 1) // LANES
+
+
+@inline
+def _subdivide(task: Task, groups: int, total: int) -> tuple[Task, int, int]:
+    """Cut the tasks into equal groups. Return this one's place in its group, and the group's run of `range(total)`."""
+    each = task.parts // groups
+    own = share(Task(task.number // each, groups, task.scratch), total)
+    return Task(task.number % each, each, task.scratch), own.start, own.stop
 
 
 @inline
@@ -67,19 +75,20 @@ def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width
     @inline
     def kernel(
         task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
-        rows: int, columns: int, ids: Pointer, used: int, sharing: int,
+        rows: int, columns: int, ids: Pointer, used: int, sharing: int, bands: int,
     ) -> None:  # fmt: skip
         tiles, tile_bytes = tile_count(rows), columns * slice_bytes // SLICE
-        run = (tiles + streams - 1) // streams
-        for unit in share(task, length[0] * max(used, 1) * run):
-            pair, tile = unit // run, unit % run
+        in_band, low, high = _subdivide(task, bands, tiles)
+        run = (high - low + streams - 1) // streams
+        for unit in share(in_band, length[0] * max(used, 1) * run):
+            pair, tile = unit // run, low + unit % run
             expert, totals, starts = ids[pair] if used else 0, new_array(splat(0.0)), new_array(matrix)
             for stream in range(streams):  # past the last tile, that one stands in
-                starts[stream] = matrix + (expert * tiles + min(tile + stream * run, tiles - 1)) * tile_bytes
+                starts[stream] = matrix + (expert * tiles + min(tile + stream * run, high - 1)) * tile_bytes
             tile_products(totals, starts, x + pair // sharing * x_width(columns), columns)
             destination = _destination(output, residual, period, rows, expert, used)
             for stream in range(streams):
-                if tile + stream * run < tiles:
+                if tile + stream * run < high:
                     write(destination, pair, tile + stream * run, totals[stream])
 
     return kernel
@@ -88,38 +97,44 @@ def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width
 def panel_kernel(unpack: Any, product: Callable[[int], Any], widest: int, slice_bytes: int, x_width: Any) -> Any:
     """Return a mat-mat kernel.
 
-    `unpack(panel, weights, columns)` decodes a tile into scratch, once for all the tokens.
+    `unpack(panel, weights, columns)` decodes a tile into scratch, once for all the tokens. Where a plain matrix has
+    too few tiles for the threads, its tokens are cut into `chunks` too, and each of those unpacks every tile.
     """
     multiply = panel_multiplier(product, widest)
 
     @inline
     def kernel(
         task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
-        rows: int, columns: int, route: Pointer, experts: int,
+        rows: int, columns: int, route: Pointer, experts: int, bands: int, chunks: int,
     ) -> None:  # fmt: skip
         tiles, tile_bytes = tile_count(rows), columns * slice_bytes // SLICE
+        in_band, low, high = _subdivide(task, bands, tiles)
+        in_chunk, first, stop = _subdivide(in_band, chunks, (length[0] + TOKEN_BLOCK - 1) // TOKEN_BLOCK)
+        first, tokens, band = first * TOKEN_BLOCK, min(stop * TOKEN_BLOCK, length[0]) - first * TOKEN_BLOCK, high - low
+        results, addend = output + first * rows, residual + (first * rows if period > 1 else 0)
         # All tiles lie on one line, each as long as it takes, and a task has those that start in its share of that.
         line = 0
         for expert in range(max(experts, 1)):
-            line += tiles * _tile_cost(members_of(route, experts, expert, length[0]))
-        own, start = share(task, line), 0
+            line += band * _tile_cost(members_of(route, experts, expert, tokens))
+        own, start = share(in_chunk, line), 0
         for expert in range(max(experts, 1)):
-            members = members_of(route, experts, expert, length[0])
-            cost, destination = _tile_cost(members), _destination(output, residual, period, rows, expert, experts)
-            if cost and start < own.stop and start + tiles * cost > own.start:
-                for tile in range(max(0, -((start - own.start) // cost)), min(tiles, -((start - own.stop) // cost))):
+            members = members_of(route, experts, expert, tokens)
+            cost, destination = _tile_cost(members), _destination(results, addend, period, rows, expert, experts)
+            if cost and start < own.stop and start + band * cost > own.start:
+                begin, end = max(0, -((start - own.start) // cost)), min(band, -((start - own.stop) // cost))
+                for tile in range(low + begin, low + end):
                     weights = matrix + (expert * tiles + tile) * tile_bytes
                     unpack(task.scratch, weights, columns)
-                    operands = task.scratch, columns, x, x_width(columns)
+                    operands = task.scratch, columns, x + first * x_width(columns), x_width(columns)
                     multiply(destination, tile, members, operands, weights + tile_bytes, slice_bytes)
-            start += tiles * cost
+            start += band * cost
 
     return kernel
 
 
 @inline
 def _tile_cost(members: Members) -> int:
-    return members.total + _TOKENS_TO_UNPACK if members.total else 0
+    return members.total + TOKENS_TO_UNPACK if members.total else 0
 
 
 def panel_multiplier(product: Callable[[int], Any], widest: int) -> Any:

@@ -3,13 +3,11 @@
 from typing import Any
 
 from kernels_cpu.decoder import column_decoder
-from kernels_cpu.matrix import AHEAD, STREAMS, panel_kernel, streaming_kernel
+from kernels_cpu.matrix import AHEAD, panel_kernel, streaming_kernel
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, inline, prefetch, share
 from kernels_cpu.sizes import LANES, SLICE, Recipe
 from kernels_cpu.target import current_target
-
-_STREAMS = max(2, STREAMS)  # each has one running sum, which waits for its last addition
 
 
 @inline
@@ -17,20 +15,20 @@ def _width(columns: int) -> int:
     return columns
 
 
-def mat_vec(recipe: Recipe) -> Any:
+def mat_vec(recipe: Recipe, streams: int) -> Any:
     """Return the matmul kernel for one token, which widens the weights as they stream past."""
     decode, column_bytes = column_decoder(recipe), LANES * recipe.cells[0][1]
 
     @inline
     def tile_products(totals: Pointer, starts: Pointer, values: Pointer, columns: int) -> None:
         for column in range(columns):
-            for stream in range(_STREAMS):
+            for stream in range(streams):
                 here = starts[stream] + column * column_bytes
                 if AHEAD:
                     prefetch(here + AHEAD)
                 totals[stream] += decode(here) * values[column]
 
-    return streaming_kernel(tile_products, _STREAMS, SLICE * column_bytes, _width)
+    return streaming_kernel(tile_products, streams, SLICE * column_bytes, _width)
 
 
 def panel_product(tokens: int) -> Any:

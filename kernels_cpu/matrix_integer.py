@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kernels_cpu.decoder import row_decoder
-from kernels_cpu.matrix import STREAMS, panel_kernel, streaming_kernel
+from kernels_cpu.matrix import panel_kernel, streaming_kernel
 from kernels_cpu.memory import load, store, store_sums
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, local_array, share
 from kernels_cpu.simd import Floats, largest_magnitude, magnitude, maximum, quad_sums, round_to_words, splat, to_floats
@@ -61,18 +61,18 @@ def _record_bytes(columns: int) -> int:
     return columns // SLICE * RECORD_BYTES
 
 
-def mat_vec(recipe: Recipe) -> Any:
+def mat_vec(recipe: Recipe, streams: int) -> Any:
     """Return the matmul kernel for one token, which decodes the weights as they stream past."""
     add_block, slices, size = block_product(recipe), len(recipe.codes), LANES * block_bytes(recipe)
 
     @inline
     def tile_products(totals: Pointer, starts: Pointer, records: Pointer, columns: int) -> None:
         for block in range(columns // (slices * SLICE)):
-            for stream in range(STREAMS):
+            for stream in range(streams):
                 here = as_words(records + block * slices * RECORD_BYTES)
                 totals[stream] = add_block(totals[stream], starts[stream] + block * size, here)
 
-    return streaming_kernel(tile_products, STREAMS, size // slices, _record_bytes)
+    return streaming_kernel(tile_products, streams, size // slices, _record_bytes)
 
 
 def mat_mat(recipe: Recipe) -> Any:

@@ -2,6 +2,8 @@
 
 No barrier counts threads. A call may start once a given number of tasks are finished, and whoever is there claims its
 tasks. So a thread that is asleep or was descheduled holds up nobody, unless it is in the middle of a task.
+
+A call's tasks are cut into equal queues, one for each NUMA node. A thread empties its own node's, and then the others.
 """
 
 from typing import Any
@@ -10,7 +12,7 @@ from llvmlite import ir
 from numba import types
 
 from kernels_cpu import tables
-from kernels_cpu.native import Pointer, PointerType, Task, call, inline, instruction
+from kernels_cpu.native import Pointer, PointerType, Task, call, inline, instruction, share
 from kernels_cpu.target import current_target
 
 _SPINS_BEFORE_YIELDING = 256  # some microseconds: most waits are shorter, unless a thread has lost its core
@@ -72,15 +74,24 @@ def _wait_for(finished: Pointer, tasks: int) -> None:
 
 
 @inline
-def _work(schedule: Pointer, thread: int) -> None:
+def _work(schedule: Pointer, thread: int, home: int) -> None:
     scratch = schedule[tables.SCRATCH] + thread * schedule[tables.SCRATCH_STRIDE]
+    queues, claims = schedule[tables.QUEUES], _cells_at(schedule[tables.CLAIMS])
     for index in range(schedule[tables.CALL_COUNT]):
         row = schedule + tables.FIRST_CALL + index * tables.CALL_CELLS
         _wait_for(schedule + tables.FINISHED, row[tables.AFTER])
-        done, task = 0, _fetch_add(row + tables.CLAIMED, 1)
-        while task < row[tables.TASKS]:
-            _invoke(row[tables.KERNEL], row + tables.ARGUMENTS, task, row[tables.TASKS], scratch)
-            done, task = done + 1, _fetch_add(row + tables.CLAIMED, 1)
+        done, tasks = 0, row[tables.TASKS]
+        for turn in range(queues):
+            queue = (home + turn) % queues
+            own = share(Task(queue, queues, claims), tasks)
+            claimed = claims + (index * queues + queue) * tables.CLAIM_CELLS
+            # Another node's queue is most often empty, and reading its counter leaves that in everybody's cache.
+            while turn == 0 or own.start + _read(claimed) < own.stop:
+                task = own.start + _fetch_add(claimed, 1)
+                if task >= own.stop:
+                    break
+                _invoke(row[tables.KERNEL], row + tables.ARGUMENTS, task, tasks, scratch)
+                done += 1
         if done:
             _fetch_add(schedule + tables.FINISHED, done)
 
@@ -90,12 +101,12 @@ def lead(task: Task, board: Pointer, address: int) -> None:
     """Post a schedule, work on it, and return when it is done and no other thread is looking at it."""
     schedule = _cells_at(address)
     schedule[tables.FINISHED] = 0
-    for index in range(schedule[tables.CALL_COUNT]):
-        schedule[tables.FIRST_CALL + index * tables.CALL_CELLS + tables.CLAIMED] = 0
+    for index in range(schedule[tables.CALL_COUNT] * schedule[tables.QUEUES]):
+        _cells_at(schedule[tables.CLAIMS])[index * tables.CLAIM_CELLS] = 0
     _publish(board + tables.THREADS, task.parts)
     _fetch_add(board + tables.STEP, 1)
     _publish(board + tables.POSTED, address)
-    _work(schedule, 0)
+    _work(schedule, 0, 0)
     _wait_for(schedule + tables.FINISHED, schedule[tables.TASK_COUNT])
     _publish(board + tables.POSTED, 0)
     spins = 0
@@ -104,7 +115,7 @@ def lead(task: Task, board: Pointer, address: int) -> None:
 
 
 @inline
-def follow(task: Task, board: Pointer) -> None:
+def follow(task: Task, board: Pointer, home: int) -> None:
     """Help with each schedule that is posted, and return once none has come for a while."""
     last_step, spins = -1, 0
     while spins < _SPINS_BEFORE_SLEEPING:
@@ -116,5 +127,5 @@ def follow(task: Task, board: Pointer) -> None:
             address = _read(board + tables.POSTED)
             if address and task.number < _read(board + tables.THREADS):
                 last_step, spins = _read(board + tables.STEP), 0
-                _work(_cells_at(address), task.number)
+                _work(_cells_at(address), task.number, home)
             _fetch_add(board + tables.HELPERS, -1)

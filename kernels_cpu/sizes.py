@@ -27,6 +27,12 @@ LARGEST_QUAD = 255
 PANEL_BYTES_PER_COLUMN = 4 * LANES
 """The most that one column of a tile takes once it is unpacked."""
 
+TOKEN_BLOCK = 16
+"""The fewest tokens that a mat-mat gives to a task. It is also the height of an AMX tile."""
+
+TOKENS_TO_UNPACK = 12
+"""Reading and unpacking a tile takes about as long as multiplying it by so many tokens."""
+
 BLOCK_KEYS = 36 if current_target().spare_vectors == 6 else 32
 """The keys in a block of attention. Four divides it, and so does `Target.spare_vectors`."""
 

@@ -1,4 +1,4 @@
-"""The two int64 tables that Python writes and the native scheduler reads. What changes has a cache line to itself."""
+"""The int64 tables that Python writes and the native scheduler reads. What changes has a cache line to itself."""
 
 # The board: one for each team.
 POSTED = 0  # the address of the schedule that is running, or zero
@@ -9,11 +9,14 @@ BOARD_CELLS = 16
 
 # A schedule: a header, then one row for each call.
 CALL_COUNT, TASK_COUNT, SCRATCH, SCRATCH_STRIDE = range(4)
+QUEUES, CLAIMS = 4, 5  # how many queues each call has, and the address of their counters
 FINISHED = 8  # tasks, over all calls
 FIRST_CALL = 16
 
 # A call's row.
-CLAIMED = 0  # tasks handed out so far
-KERNEL, TASKS, AFTER = range(8, 11)  # AFTER is the value of FINISHED from which the call may start
-ARGUMENTS = 11
-CALL_CELLS = 32
+KERNEL, TASKS, AFTER = range(3)  # AFTER is the value of FINISHED from which the call may start
+ARGUMENTS = 3
+CALL_CELLS = 24
+
+# The counters of the tasks that have been handed out: one for each queue of each call.
+CLAIM_CELLS = 8

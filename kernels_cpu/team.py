@@ -1,10 +1,13 @@
 """The thread team, which runs a whole table of kernel calls with one native call on each thread, without the GIL."""
 
 import ctypes
+import functools
+import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +15,16 @@ import numpy as np
 from kernels_cpu import tables
 from kernels_cpu.library import Kernel, Library
 
+logger = logging.getLogger(__name__)
+
 _SIGNATURE = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
 _LEAD = Kernel("scheduler.lead", ("int64", "int"))
-_FOLLOW = Kernel("scheduler.follow", ("int64",))
+_FOLLOW = Kernel("scheduler.follow", ("int64", "int"))
 
 SCHEDULER_KERNELS = (_LEAD, _FOLLOW)
+
+Nodes = tuple[frozenset[int], ...]
+"""The CPUs of each NUMA node."""
 
 Arguments = tuple[np.ndarray | int | float, ...]
 
@@ -38,10 +46,14 @@ class Launch(NamedTuple):
 
 
 class Team:
-    """The calling thread and `threads - 1` helpers, which spin briefly between steps and otherwise sleep."""
+    """The calling thread and `threads - 1` helpers, which spin briefly between steps and otherwise sleep.
 
-    def __init__(self, threads: int, library: Library) -> None:
-        self.threads = threads
+    With `nodes`, each helper is pinned to one of them. The caller is pinned to the first, but only during a step.
+    """
+
+    def __init__(self, threads: int, library: Library, nodes: Nodes = ()) -> None:
+        self.threads, self.nodes = threads, nodes
+        self._homes = homes(threads, nodes)
         self._library = library
         self._board = _cache_lines(tables.BOARD_CELLS)
         self._alarms = [threading.Event() for _ in range(threads - 1)]
@@ -65,16 +77,19 @@ class Team:
         table = _cache_lines(tables.FIRST_CALL + len(launches) * tables.CALL_CELLS)
         table[[tables.CALL_COUNT, tables.TASK_COUNT]] = len(launches), sum(launch.tasks for launch in launches)
         table[[tables.SCRATCH, tables.SCRATCH_STRIDE]] = scratch.ctypes.data, stride
+        queues = len(self.nodes) or 1
+        claims, home = _cache_lines(len(launches) * queues * tables.CLAIM_CELLS), self._cpus(0)
+        table[[tables.QUEUES, tables.CLAIMS]] = queues, claims.ctypes.data
         rows = table[tables.FIRST_CALL :].reshape(len(launches), tables.CALL_CELLS)
-        for row, launch, after in zip(rows, launches, _barriers(launches), strict=True):
+        for row, launch, after in zip(rows, launches, barriers(launches), strict=True):
             row[tables.KERNEL] = self._library.address(launch.kernel)
             row[tables.TASKS], row[tables.AFTER] = launch.tasks, after
             row[tables.ARGUMENTS : tables.ARGUMENTS + len(launch.arguments)] = list(map(_cell, launch.arguments))
         lead = _SIGNATURE(self._library.address(_LEAD))
         arguments = (ctypes.c_int64 * 2)(self._board.ctypes.data, table.ctypes.data)
 
-        def run(_keep_alive: object = (launches, table, scratch)) -> None:
-            with turn:
+        def run(_keep_alive: object = (launches, table, scratch, claims)) -> None:
+            with turn, running_on(home):
                 for alarm in alarms:
                     if not alarm.is_set():
                         alarm.set()
@@ -84,14 +99,59 @@ class Team:
 
     def _start_helpers(self) -> None:
         for number, alarm in enumerate(self._alarms[len(self._helpers) :], start=len(self._helpers) + 1):
-            arguments = self._library.address(_FOLLOW), self._board, number, alarm, self._closed
+            follow, home = self._library.address(_FOLLOW), self._homes[number]
+            arguments = follow, self._board, number, home, self._cpus(number), alarm, self._closed
             helper = threading.Thread(target=_help, args=arguments, name=f"gpullm-cpu-{number}", daemon=True)
             helper.start()
             self._helpers.append(helper)
 
+    def _cpus(self, thread: int) -> frozenset[int] | None:
+        return self.nodes[self._homes[thread]] if self.nodes else None
 
-def _help(follow: int, board: np.ndarray, number: int, alarm: threading.Event, closed: threading.Event) -> None:
-    arguments = (ctypes.c_int64 * 1)(board.ctypes.data)
+
+def homes(threads: int, nodes: Nodes) -> list[int]:
+    """Return each thread's node. However many of the first threads work, they are spread as the CPUs are."""
+    counts, chosen = [0] * len(nodes), []
+    for _ in range(threads if nodes else 0):
+        chosen.append(node := min(range(len(nodes)), key=lambda at: counts[at] / len(nodes[at])))
+        counts[node] += 1
+    return chosen or [0] * threads
+
+
+def running_on(cpus: frozenset[int] | None) -> AbstractContextManager[object]:
+    """Pin the calling thread to some CPUs, if any are given, until the end of the `with` block."""
+    if cpus is None:
+        return nullcontext()
+    with ExitStack() as stack:
+        stack.callback(_pin, os.sched_getaffinity(0))
+        _pin(cpus)
+        return stack.pop_all()
+
+
+def _pin(cpus: Set[int]) -> None:
+    try:
+        os.sched_setaffinity(0, cpus)
+    except OSError as error:  # such as when the cpuset has shrunk since, which need not stop the run
+        _warn_once(error.strerror)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    logger.warning("cannot pin a thread to its NUMA node (%s), so it may run on any", reason)
+
+
+def _help(
+    follow: int,
+    board: np.ndarray,
+    number: int,
+    home: int,
+    cpus: frozenset[int] | None,
+    alarm: threading.Event,
+    closed: threading.Event,
+) -> None:
+    arguments = (ctypes.c_int64 * 2)(board.ctypes.data, home)
+    if cpus:
+        _pin(cpus)
     while alarm.wait():
         alarm.clear()
         if closed.is_set():
@@ -112,9 +172,9 @@ def _dismiss(
             helper.join()
 
 
-def _barriers(launches: Sequence[Launch]) -> list[int]:
+def barriers(launches: Sequence[Launch]) -> list[int]:
     """Return for each launch how many tasks must be finished first. Neighbours that share no written memory overlap."""
-    barriers: list[int] = []
+    counts: list[int] = []
     barrier = tasks = 0
     written: list[range] = []
     touched: list[range] = []
@@ -125,9 +185,9 @@ def _barriers(launches: Sequence[Launch]) -> list[int]:
             barrier, written, touched = tasks, [], []
         written += extents[: launch.written]
         touched += extents
-        barriers.append(barrier)
+        counts.append(barrier)
         tasks += launch.tasks
-    return barriers
+    return counts
 
 
 def _overlap(some: Sequence[range], others: Sequence[range]) -> bool:

@@ -87,13 +87,13 @@ def test_mlock_holds_the_weights_until_the_model_is_closed(path, caplog):
 
 
 def test_a_refused_mlock_is_warned_of(path, monkeypatch, caplog):
-    def refuse(address, size):
+    def refuse(address, size, flags):
         ctypes.set_errno(12)
         return -1
 
     expected, load = logits(path), ctypes.CDLL
     monkeypatch.setattr(
-        ctypes, "CDLL", lambda name, **flags: load(name, **flags) if name else SimpleNamespace(mlock=refuse)
+        ctypes, "CDLL", lambda name, **flags: load(name, **flags) if name else SimpleNamespace(mlock2=refuse)
     )
     assert np.array_equal(logits(path, mlock=True), expected)
     assert caplog.text.count("mlock failed (Cannot allocate memory)") == 1

@@ -25,6 +25,7 @@ ALIGNMENT = 128
 Buffer = Any
 """A run of bytes that can be sliced: a flat uint8 NumPy array or torch tensor."""
 
+_MLOCK_ONFAULT = 1  # locks each page when it is first used, which leaves its NUMA node to whoever does that
 _UPLOAD_BYTES = 16 << 20  # at a time, which bounds both the pinned memory and the file's pages in flight
 _RESERVED_ADDRESS_SPACE = 512 << 20  # for the stacks and heaps of threads that start later, and for the compiler
 
@@ -56,6 +57,9 @@ class BufferType:
     name: str
     memory: DeviceMemory
     pieces: Callable[[Recipe], Pieces] | None = None  # for matrices in tiles; without it, bytes lie as in the file
+    place: Callable[[Buffer, int, int], None] | None = (
+        None  # called before so many matrices of so many tiles are stored
+    )
 
     def size(self, tensor: Tensor) -> int:
         """Return the bytes that a leaf takes in this layout, with the padding of its tiles."""
@@ -75,6 +79,8 @@ class BufferType:
             return
         pieces, row_bytes = self.pieces(FORMATS[tensor.dtype].recipe), tensor.nbytes // tensor.rows
         rows, at_once = tensor.shape[-2], max(1, _UPLOAD_BYTES // row_bytes // TILE_ROWS) * TILE_ROWS
+        if self.place:
+            self.place(buffer, tensor.rows // rows, -(-rows // TILE_ROWS))
         place = 0
         for matrix in range(0, tensor.rows, rows):  # each expert starts a tile of its own
             for first in range(matrix, matrix + rows, at_once):
@@ -121,7 +127,7 @@ def lock_in_memory(buffer: np.ndarray) -> None:
     """Keep the system from swapping out a host allocation, for as long as that lives. Raises `OSError`."""
     library = ctypes.CDLL(None, use_errno=True)
     extent = ctypes.c_void_p(buffer.ctypes.data), ctypes.c_size_t(buffer.nbytes)
-    if library.mlock(*extent):
+    if library.mlock2(*extent, _MLOCK_ONFAULT):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     weakref.finalize(buffer, library.munlock, *extent)
 

@@ -13,7 +13,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from gpullm.backends.buffers import HOST
-from gpullm.backends.cores import usable_cores
+from gpullm.backends.cores import nodes_to_use, usable_cores
 from gpullm.backends.protocol import Backend
 from gpullm.backends.reference import ReferenceBackend
 from gpullm.backends.shared import SharedResources, shared_parts
@@ -40,6 +40,7 @@ class Devices:
         *,
         threads: int | None = None,
         prefill_threads: int | None = None,
+        numa: str = "distribute",
         deterministic: bool = False,
         own_gpu: int | None = None,
         resources: SharedResources | None = None,
@@ -49,7 +50,12 @@ class Devices:
         if not names or (len(names) > 1 and {"auto", "reference"} & set(names)):
             raise ValueError(f"a list for device names the CPU and GPUs, such as ['cuda:0', 'cuda:1'], not {names}")
         opened = partial(
-            open_backend, threads=threads, prefill_threads=prefill_threads, deterministic=deterministic, teams=teams
+            open_backend,
+            threads=threads,
+            prefill_threads=prefill_threads,
+            numa=numa,
+            deterministic=deterministic,
+            teams=teams,
         )
         self.is_automatic = list(names) == ["auto"]
         self.chosen = [] if self.is_automatic else list(map(opened, names))
@@ -103,8 +109,9 @@ def open_backend(
     *,
     threads: int | None = None,
     prefill_threads: int | None = None,
+    numa: str = "distribute",
     deterministic: bool = False,
-    teams: "dict[int, Team] | None" = None,
+    teams: "list[Team] | None" = None,
 ) -> Backend:
     """Open the back end named `cpu`, `cuda`, `cuda:N` or `reference`.
 
@@ -119,8 +126,9 @@ def open_backend(
 
     from gpullm.backends.cpu import CpuBackend
 
-    threads = threads or usable_cores()
-    return CpuBackend(threads, prefill_threads or threads, teams)
+    nodes = nodes_to_use(numa, max(threads or usable_cores(), prefill_threads or 1))
+    threads = threads or usable_cores(among=frozenset().union(*nodes))
+    return CpuBackend(threads, prefill_threads or threads, teams, nodes)
 
 
 def gpu_count() -> int:

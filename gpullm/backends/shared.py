@@ -68,7 +68,7 @@ class SharedResources:
         sizes = {_device(x): max_memory[x] for x in max_memory} if isinstance(max_memory, Mapping) else None
         given: Mapping[str | None, object] = {None: max_memory} if sizes is None else sizes
         self._budget = MemoryBudget({name: checked_int("max_memory", x, 1) for name, x in given.items()}, reclaim)
-        self._teams: dict[int, Team] = {}
+        self._teams: list[Team] = []
 
     @property
     def memory(self) -> dict[str, int]:
@@ -76,8 +76,8 @@ class SharedResources:
         return dict(self._budget.held())
 
 
-def shared_parts(resources: SharedResources | None) -> tuple[MemoryBudget | None, "dict[int, Team] | None"]:
-    """Return the budget, and the thread teams by their size, which callers of `LLM` have no use for."""
+def shared_parts(resources: SharedResources | None) -> tuple[MemoryBudget | None, "list[Team] | None"]:
+    """Return the budget, and the thread teams, which callers of `LLM` have no use for."""
     if not isinstance(resources, SharedResources | None):
         raise TypeError(f"resources must be SharedResources, not {type(resources).__name__}")
     return (resources._budget, resources._teams) if resources else (None, None)

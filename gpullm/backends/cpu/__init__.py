@@ -6,7 +6,7 @@ from functools import partial
 
 from gpullm.backends import lowering
 from gpullm.backends.buffers import HOST, BufferType
-from gpullm.backends.cpu import attention, encoding, matmul, rows
+from gpullm.backends.cpu import attention, encoding, matmul, numa, rows
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
 from gpullm.graph.definitions import ops_where
@@ -15,12 +15,11 @@ from gpullm.quant import ENCODABLE
 from gpullm.storage import kernel_cache
 from kernels_cpu import sizes
 from kernels_cpu.library import Library
-from kernels_cpu.team import SCHEDULER_KERNELS, Launch, Team
+from kernels_cpu.team import SCHEDULER_KERNELS, Launch, Nodes, Team
 
 _LAUNCHERS: dict[str, Callable[..., Launch]] = {
     **dict.fromkeys(ops_where(lambda op: op.is_elementwise), rows.elementwise),
     **dict.fromkeys(ops_where(lambda op: op.is_norm), rows.normalize),
-    **dict.fromkeys(ops_where(lambda op: op.is_matmul), matmul.mul_mat),
     **dict.fromkeys(ops_where(lambda op: op.is_recurrent), rows.recurrent),
     "decode": rows.decode,
     "encode": encoding.encode,
@@ -54,26 +53,34 @@ class CpuBackend:
 
     name = "cpu"
     buffer_type = HOST
-    matrix_buffer_type = BufferType("cpu-repacked", HOST.memory, sizes.pieces)
     failure = None
 
-    def __init__(self, threads: int, prefill_threads: int, teams: dict[int, Team] | None = None) -> None:
-        """Make the back end. It shares the team of its size in `teams`, which then outlives it."""
+    def __init__(self, threads: int, prefill_threads: int, teams: list[Team] | None = None, nodes: Nodes = ()) -> None:
+        """Make the back end, with its threads and weights on these NUMA nodes.
+
+        It shares a team of its size and nodes in `teams`, or adds one, which then outlives it.
+        """
         self.threads, self.prefill_threads = threads, prefill_threads
         self._library = Library(kernel_cache("cpu"))
-        own = Team(max(threads, prefill_threads), self._library)
-        self._team, self._is_shared = own if teams is None else teams.setdefault(own.threads, own), teams is not None
+        size, shared = max(threads, prefill_threads), [] if teams is None else teams
+        fitting = (team for team in shared if team.threads == size and set(team.nodes) == set(nodes))
+        self._team, self._is_shared = next(fitting, None) or Team(size, self._library, nodes), teams is not None
+        shared += [self._team] * (self._team not in shared)
+        place = partial(numa.place, self._team.nodes) if nodes else None
+        self.matrix_buffer_type = BufferType("cpu-repacked", HOST.memory, sizes.pieces, place)
+        mul_mat = partial(matmul.mul_mat, bands=len(nodes) or 1)
+        self._launchers = _LAUNCHERS | dict.fromkeys(ops_where(lambda op: op.is_matmul), mul_mat)
 
     def supports(self, node: Tensor) -> bool:
         if node.op == "encode":
             return node.dtype in ENCODABLE
-        return node.op == "rope" or node.op in _LAUNCHERS
+        return node.op == "rope" or node.op in self._launchers
 
     def lower(self, node: Tensor) -> Tensor:
         if node.definition.is_matmul:
             return matmul.lower(node)
         if node.op == "flash_attn_ext":
-            return attention.lower(node)
+            return attention.lower(node, self.prefill_threads)
         return lowering.rope_by_table(node) if node.op == "rope" else node
 
     def fuse(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -82,13 +89,15 @@ class CpuBackend:
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
         is_prefill = any(output.tensor.length and output.tensor.shape[0] > 1 for output, _ in calls)
         threads = self.prefill_threads if is_prefill else self.threads
-        launches = [
-            _LAUNCHERS[output.tensor.op](threads, output, *inputs, **output.tensor.options) for output, inputs in calls
-        ]
+        launches = self.launches(calls, threads)
         kernels = dict.fromkeys([*SCHEDULER_KERNELS, *(launch.kernel for launch in launches)])
         for kernel in track(list(filter(self._library.needs_compiling, kernels)), "Compiling kernels", progress):
             self._library.address(kernel)
         return self._team.schedule(launches, threads)
+
+    def launches(self, calls: Sequence[Call], threads: int) -> list[Launch]:
+        """Return each call's launch, cut into tasks for so many threads."""
+        return [self._launchers[x.tensor.op](threads, x, *inputs, **x.tensor.options) for x, inputs in calls]
 
     def loading(self, progress: Progress) -> AbstractContextManager[None]:
         return nullcontext()

@@ -1,7 +1,7 @@
 """The CPU's launchers for RoPE and attention."""
 
 from gpullm.backends import lowering
-from gpullm.backends.cpu.operands import array, length, repeating, row_layout, tasks
+from gpullm.backends.cpu.operands import FEW_THREADS, array, length, repeating, row_layout, tasks
 from gpullm.backends.protocol import Operand
 from gpullm.graph import Tensor
 from gpullm.quant import FLOAT_TYPES, FORMATS
@@ -13,9 +13,14 @@ _USES_OF_A_BLOCK = 8  # by the tiles and heads of a task in prefill attention; c
 _TASKS_PER_THREAD = 4
 
 
-def lower(node: Tensor) -> Tensor:
-    """Return split-K attention for a decode batch or a few tokens, and otherwise the node itself."""
-    if node.shape[0] > _MAX_TOKENS_IN_SPLITS and not node.options["is_decode_batch"]:
+def lower(node: Tensor, threads: int) -> Tensor:
+    """Return split-K attention for a decode batch or a few tokens, and otherwise the node itself.
+
+    Split-K does about twice the work of prefill attention, which pays where that would leave half of the threads idle.
+    """
+    tokens, heads, _ = node.shape
+    fills_threads = threads <= FEW_THREADS or 2 * -(-tokens // sizes.LANES) * heads >= threads
+    if tokens > _MAX_TOKENS_IN_SPLITS and not node.options["is_decode_batch"] and fills_threads:
         return node
     return lowering.attention_in_splits(node, sizes.SPLITS)
 
@@ -48,13 +53,17 @@ def attend(
     The operands are the keys, the values, the slot table, the spans, and then the extras.
     """
     (tokens, heads, size), keys = q.tensor.shape, operands[0].tensor
-    kv_heads, given = keys.shape[1], dict(zip(extras, operands[4:], strict=True))
+    is_prefill, given = output.tensor.op == "flash_attn_ext", dict(zip(extras, operands[4:], strict=True))
+    # Prefill's tasks differ in length, so it needs more of them.
+    wanted = 2 * threads / -(-tokens // sizes.LANES) if is_prefill else threads / tokens / sizes.SPLITS
+    copies = _copies(keys.shape[1], heads, wanted) if threads > FEW_THREADS else 1
+    kv_heads = keys.shape[1] * copies
     bias: Arguments = (array(given["bias"]), *given["bias"].tensor.shape[1:]) if "bias" in given else (array(q), 0, 0)
-    scoring: Arguments = scale, softcap, *repeating(given.get("sinks"), q), *bias, row_length
+    scoring: Arguments = scale, softcap, *repeating(given.get("sinks"), q), *bias, row_length, copies
     arguments: Arguments = *map(array, (output, q, *operands[:4])), length(q), kv_heads, heads // kv_heads, *scoring
     constants = size, None if keys.dtype in FLOAT_TYPES else FORMATS[keys.dtype].recipe
     group = heads // kv_heads
-    if output.tensor.op == "flash_attn_ext":
+    if is_prefill:
         most = tokens // sizes.LANES * kv_heads // (_TASKS_PER_THREAD * threads)
         tiles = max(1, min(_USES_OF_A_BLOCK // group, most))
         count, scratch_bytes = (
@@ -68,6 +77,12 @@ def attend(
     packs = -(-group // sizes.PACK)
     pack = -(-group // packs)
     return Launch("attention_decode.splits", arguments, count, (*constants, pack), scratch_bytes)
+
+
+def _copies(kv_heads: int, heads: int, wanted: float) -> int:
+    """Return how many equal parts to cut each GQA group into, for at least `wanted` groups if that can be."""
+    group = heads // kv_heads
+    return next((parts for parts in range(1, group) if group % parts == 0 and kv_heads * parts >= wanted), group)
 
 
 def merge(threads: int, output: Operand, parts: Operand) -> Launch:

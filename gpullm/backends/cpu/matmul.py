@@ -1,14 +1,17 @@
 """The CPU's launchers for matmuls, and for the other kernels that read matrices."""
 
 from gpullm.backends import lowering
-from gpullm.backends.cpu.operands import array, entry_size, length, repeating, tasks
+from gpullm.backends.cpu.operands import FEW_THREADS, array, entry_size, length, repeating, tasks
 from gpullm.backends.protocol import Operand
 from gpullm.graph import Tensor
 from gpullm.quant import FORMATS
 from kernels_cpu import sizes
+from kernels_cpu.target import current_target
 from kernels_cpu.team import Arguments, Launch
 
 _MULTIPLIES_PER_TASK = 1 << 16  # chosen on a Zen 2 with 2 threads
+_FEWEST_MULTIPLIES = 1 << 14  # in a task for a thread that would be idle: about a microsecond of a mat-vec
+_EVEN_SHARE = 8  # units of work for each thread, from which one more or less matters little
 
 
 def lower(node: Tensor) -> Tensor:
@@ -33,8 +36,11 @@ def route(threads: int, output: Operand, ids: Operand, *, experts: int, sharing:
     return Launch("matrix.route", (array(output), array(ids), length(ids), ids.tensor.width, sharing, experts), 1)
 
 
-def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others: Operand) -> Launch:
-    """Return the launch of a mat-vec or a mat-mat. The others are any experts' ids or route, and then any addend."""
+def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others: Operand, bands: int) -> Launch:
+    """Return the launch of a mat-vec or a mat-mat, on a matrix that lies on `bands` NUMA nodes.
+
+    The others are any experts' ids or route, and then any addend.
+    """
     node = output.tensor
     named = dict(zip(node.input_names, (matrix, x, *others), strict=True))
     routing = named.get("ids")
@@ -46,12 +52,39 @@ def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others:
         length(x),
         *matrix.tensor.shape[-2:],
     )
-    count = tasks(threads, node.size * matrix.tensor.width, _MULTIPLIES_PER_TASK)
+    work, tiles = node.size * matrix.tensor.width, -(-node.width // sizes.LANES)
+    count = tasks(threads, work, _MULTIPLIES_PER_TASK)
+    if threads > FEW_THREADS:
+        count = max(count, min(threads, work // _FEWEST_MULTIPLIES))
     if lowering.streams_weights(node, max_tokens=1):
         choice = (array(routing), node.shape[1], node.rows // x.tensor.rows) if routing else (length(x), 0, 1)
-        return _on_tiles("mat_vec", matrix, (*arguments, *choice), count)
+        streams = _streams(threads, tiles, matrix.tensor)
+        return _on_tiles("mat_vec", matrix, (*arguments, *choice, bands), _round_up(count, bands), streams)
     groups = (array(routing), matrix.tensor.shape[0]) if routing else (length(x), 0)
-    return _on_tiles("mat_mat", matrix, (*arguments, *groups), count)
+    chunks = 1 if routing else _token_chunks(threads, tiles, node.rows)
+    return _on_tiles("mat_mat", matrix, (*arguments, *groups, bands, chunks), _round_up(count, bands * chunks))
+
+
+def _streams(threads: int, tiles: int, matrix: Tensor) -> int:
+    """Return how many tiles a mat-vec reads side by side. Many threads fill the memory bus with one each."""
+    # A float's running sum waits for its last addition, so there are at least two.
+    streams = max(current_target().reading.streams, 1 if FORMATS[matrix.dtype].recipe.codes else 2)
+    return 1 if threads > FEW_THREADS and tiles < _EVEN_SHARE * threads * streams else streams
+
+
+def _token_chunks(threads: int, tiles: int, tokens: int) -> int:
+    """Return how many chunks a mat-mat cuts its tokens into. Each unpacks every tile, so it is the fewest that do."""
+
+    def duration(chunks: int) -> float:
+        return -(-tiles * chunks // threads) * (tokens / chunks + sizes.TOKENS_TO_UNPACK)
+
+    choices = range(1, min(threads, -(-tokens // sizes.TOKEN_BLOCK)) + 1)
+    shortest = min(map(duration, choices))
+    return next(chunks for chunks in choices if duration(chunks) <= 1.05 * shortest)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
 
 
 def get_rows(threads: int, output: Operand, matrix: Operand, indexes: Operand) -> Launch:
@@ -74,7 +107,7 @@ def solve_tri(threads: int, output: Operand, triangles: Operand, right: Operand)
     return Launch("linear.solve_tri", arguments, tasks(threads, triangles.tensor.size * right.tensor.width))
 
 
-def _on_tiles(kernel: str, matrix: Operand, arguments: Arguments, count: int) -> Launch:
+def _on_tiles(kernel: str, matrix: Operand, arguments: Arguments, count: int, *constants: int) -> Launch:
     recipe, panel_bytes = FORMATS[matrix.tensor.dtype].recipe, matrix.tensor.width * sizes.PANEL_BYTES_PER_COLUMN
     module = "matrix_integer" if recipe.codes else "matrix_float"
-    return Launch(f"{module}.{kernel}", arguments, count, (recipe,), panel_bytes)
+    return Launch(f"{module}.{kernel}", arguments, count, (recipe, *constants), panel_bytes)

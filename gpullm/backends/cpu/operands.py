@@ -9,6 +9,9 @@ from gpullm.backends.protocol import Operand
 # NumPy has no bfloat16, so the kernels take uint16 to mean that.
 ELEMENTS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "I32": np.int32}
 
+FEW_THREADS = 8
+"""With more threads than this, kernels give up some of one thread's speed for work that divides more evenly."""
+
 # Chosen on a Zen 2 with 2 threads.
 _VALUES_PER_TASK = 8192  # of a row kernel: about 2 µs, below which a task costs more to hand out than to run
 _TASKS_PER_THREAD = 8  # enough for the others to cover for a thread that falls behind

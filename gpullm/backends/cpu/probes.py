@@ -7,6 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from gpullm.backends.buffers import HOST
+from gpullm.backends.cores import nodes_to_use
+from gpullm.backends.cpu import numa
 from gpullm.storage import kernel_cache
 from kernels_cpu.library import Library
 from kernels_cpu.sizes import LANES
@@ -35,8 +37,11 @@ def probes(threads: int) -> Iterator[tuple[str, int, Callable[[], None]]]:
     """Yield each probe: a resource, the amount of it that one run uses, and the run."""
     tasks = threads * _TASKS_PER_THREAD
     output = np.empty(tasks * LANES, np.int32)
-    with closing(Team(threads, Library(kernel_cache("cpu")))) as team:
+    nodes = nodes_to_use("distribute", threads)
+    with closing(Team(threads, Library(kernel_cache("cpu")), nodes)) as team:
         words = HOST.memory.allocate(uncached_bytes() >> 12 << 12).view(np.int32)
+        if nodes:
+            numa.place(nodes, words.view(np.uint8), 1, words.nbytes >> 12)
         words[:] = 1  # a page that was never written is not in memory
         for streams, ahead in _READ_PATTERNS:
             launch = Launch("probes.read", (output, words, len(words) // LANES, streams, ahead // 4), tasks)
