@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_IMAGE_BYTES = 64 << 20
 MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGE_SIDE = 65_535  # as in JPEG. Resizing takes up to 48 bytes for each pixel of a side.
 
 # Pillow has dozens of other readers, some of which start other programs.
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
@@ -147,6 +148,8 @@ def _upright_rgb(picture: "Image") -> "Image":
     width, height = picture.size
     if not 0 < width * height <= MAX_IMAGE_PIXELS:
         raise ValueError(f"the image has {width:,} x {height:,} pixels, and may have from 1 to {MAX_IMAGE_PIXELS:,}")
+    if max(width, height) > MAX_IMAGE_SIDE:
+        raise ValueError(f"the image has {width:,} x {height:,} pixels, and a side may have {MAX_IMAGE_SIDE:,}")
     if picture.mode in ("I", "F"):
         raise ValueError(f"an image of mode {picture.mode} does not say which value is white; convert it to L or RGB")
     try:

@@ -31,6 +31,7 @@ from gpullm.engine.loop import await_dropped_engines
 from gpullm.engine.model_runner import ModelRunner
 from gpullm.engine.offloading import Offloader, open_prompt_cache
 from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion
+from gpullm.engine.request import Request
 from gpullm.engine.speculative import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.engine.tuner import WrongTuningError
 from gpullm.engine.vision_runner import vision_bytes
@@ -396,8 +397,14 @@ class LLM:
         return self._engine.stream(self._processor.generation(prompt, checked_params(params), is_streamed=True))
 
     def astream(self, prompt: Prompt, params: SamplingParams | None = None) -> AsyncGenerator[Chunk, None]:
-        """Yield what `stream` does, for `async for`."""
-        return self._engine.astream(self._processor.generation(prompt, checked_params(params), is_streamed=True))
+        """Yield what `stream` does, for `async for`.
+
+        A chat with the model's first image is checked only once it is iterated, since a thread loads the projector.
+        """
+        prepare = partial(self._processor.generation, prompt, checked_params(params), is_streamed=True)
+        if isinstance(prompt, Chat) and prompt.images and not self._engine.projector:
+            return self._astream_from_thread(prepare)
+        return self._engine.astream(prepare())
 
     def score(self, prompt: Prompt, *, adapters: Sequence[Adapter] = ()) -> np.ndarray:
         """Return float32 `[tokens - 1]`: the log-probability of each token after the first."""
@@ -525,6 +532,13 @@ class LLM:
 
     def _run(self, call: CheckedCall[Result]) -> Result:
         return call.finish(self._engine.run(call.requests, return_exceptions=call.return_exceptions))
+
+    async def _astream_from_thread(self, prepare: Callable[[], Request]) -> AsyncGenerator[Chunk, None]:
+        import asyncio  # which a program without an event loop need not wait for
+
+        async with aclosing(self._engine.astream(await asyncio.to_thread(prepare))) as chunks:
+            async for chunk in chunks:
+                yield chunk
 
     async def _arun(self, prepare: Callable[[], CheckedCall[Result]]) -> Result:
         """Await a call. A thread tokenizes, compiles and builds the result, which would stall the event loop."""

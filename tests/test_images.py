@@ -140,6 +140,7 @@ def test_limits_are_checked_before_decoding(monkeypatch):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda: part_of(png(20_000_000, 1, 1, 0, np.zeros((1, 1), np.uint8))), ValueError, "a side may have 65,535"),
         (lambda: part_of(b""), ValueError, "not a PNG, JPEG, WebP"),
         (lambda: part_of(saved(Image.fromarray(UPRIGHT), "EPS")), ValueError, "not a PNG, JPEG, WebP"),
         (lambda: part_of(Image.new("F", (2, 2))), ValueError, "which value is white"),

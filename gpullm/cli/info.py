@@ -18,12 +18,15 @@ from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.tables import format_size, print_table
 from gpullm.config import EngineConfig
 from gpullm.engine import DevicePlan, plan_model
+from gpullm.engine.batch import USUAL_BATCH_TOKENS
+from gpullm.engine.vision_runner import vision_bytes
 from gpullm.errors import ModelError
 from gpullm.files import GgufFile, ModelFile, ProjectorFile
 from gpullm.files.mmproj_choice import projector_type
 from gpullm.models import load_model
-from gpullm.store import LocalModel, Mmproj, find_mmproj, resolve
+from gpullm.store import LocalModel, Mmproj, find_mmproj, named_mmproj, resolve
 from gpullm.tokenizers import Tokenizer
+from gpullm.vision import load_projector
 
 _MAX_ENTRIES = 6
 _MAX_CHARACTERS = 100
@@ -32,6 +35,7 @@ _MAX_CHARACTERS = 100
 @options.with_option_groups
 def info(
     model: options.PlacementOptions,
+    vision: options.VisionOptions,
     tensors: Annotated[bool, Option("--tensors", help="List every tensor too.")] = False,
 ) -> None:
     """Show a model's metadata, and how it would fit in memory.
@@ -39,11 +43,12 @@ def info(
     The memory on each device is what `gpullm run` would use with the same options. No weights are read. If the model
     cannot run or does not fit, the error follows the metadata. A vision projector's file (mmproj) may be given instead.
     """
-    name, overrides, config = model.name(), model.overrides(), EngineConfig(**model.placement())
+    name, overrides, config = model.name(), model.overrides(), EngineConfig(**model.placement(), **vision.keywords())
     with closing(backends.Devices(model.devices())) as chosen:
         config.check_devices(chosen)
         with ProgressDisplay() as progress:
             local = resolve(name, progress)
+            mmproj = named_mmproj(vision.mmproj).fetch(progress) if vision.mmproj else None
         file = ModelFile(local.path, overrides)
         metadata = file.metadata
         _table(("Key", "Value"), ((_printable(key), _format_value(value)) for key, value in metadata.items()))
@@ -54,10 +59,18 @@ def info(
         if metadata.get("general.architecture") == "clip":
             print(f"A vision projector: {_projector(local.path)}. A model takes it with --mmproj.")
             return
-        if found := find_mmproj(local):
+        if mmproj:
+            print(f"Vision projector: {mmproj} ({_projector(mmproj)})\n")
+        elif not vision.no_mmproj and (found := find_mmproj(local)):
             print(f"Vision projector: {_found_projector(found, local)}\n")
         decoder = load_model(file)
         Tokenizer(metadata)  # which `run` could refuse too
+        if mmproj:
+            with closing(ProjectorFile(mmproj)) as weights:
+                projector = load_projector(weights, decoder, config.image_max_tokens)
+                decoder.vision_bytes = vision_bytes(
+                    projector, chosen.chosen[0], config.batch_tokens or USUAL_BATCH_TOKENS
+                )
         plan, *_ = plan_model(decoder, chosen, local.preset.under_config(config, decoder))
     print(f"A context of {plan.context_length:,} tokens, with a KV cache in {config.cache_dtype}:")
     _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_device_row, plan.shares.values()))
@@ -114,8 +127,9 @@ def _device_row(share: DevicePlan) -> tuple[str, ...]:
         f"layers {_ranges(share.layers)}": share.layers,
         f"experts {_ranges(share.expert_layers)}": share.expert_layers,
         "output": share.has_output,
+        "vision encoder": share.vision_bytes,
     }
-    sizes = share.weight_bytes, share.cache_bytes, share.working_bytes
+    sizes = share.weight_bytes + share.vision_bytes, share.cache_bytes, share.working_bytes
     held = ", ".join(part for part, is_here in parts.items() if is_here)
     return share.device, held, *map(format_size, (*sizes, sum(sizes), share.free_bytes))
 

@@ -77,7 +77,7 @@ class EngineCore:
 
     def add_vision(self, runner: VisionRunner) -> None:
         """Encode images with this runner from now on."""
-        self._images = ImageEncoder(runner, self._worker, self.scheduler.fail)
+        self._images = ImageEncoder(runner, self.scheduler.fail)
 
     def fail_all(self, error: Exception) -> None:
         """Fail every request and every claim."""

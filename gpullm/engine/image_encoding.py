@@ -5,11 +5,10 @@ as its next step is about to need them. Until then it stays out of steps.
 """
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TYPE_CHECKING, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 
 _CACHE_BYTES = 256 << 20
 _IMAGES_AT_ONCE = 8  # that are decoded and resized ahead of the encoder
+_RESIZING_THREADS = 4  # of its own, since a large image would hold up other requests' grammars for seconds
 
 
 class _Job(NamedTuple):
@@ -31,28 +31,28 @@ class _Job(NamedTuple):
 
 
 class ImageEncoder:
-    """Gives requests the embeddings that they wait for. They take turns, tile by tile. Not thread-safe.
+    """Gives requests the embeddings that they wait for. Not thread-safe.
 
+    Callers take turns tile by tile, and one call's requests are served in order.
     An LRU cache of embeddings serves an image that comes again after other text, or after a preemption.
     """
 
-    def __init__(
-        self, runner: VisionRunner, worker: Executor, fail: Callable[[Iterable[Request], Exception], None]
-    ) -> None:
-        self._runner, self._worker, self._fail = runner, worker, fail
+    def __init__(self, runner: VisionRunner, fail: Callable[[Iterable[Request], Exception], None]) -> None:
+        self._runner, self._fail, self._worker = runner, fail, ThreadPoolExecutor(_RESIZING_THREADS, "gpullm-resize")
         self._cache: OrderedDict[bytes, np.ndarray] = OrderedDict()
         self._cached_bytes = 0
         self._tiles: dict[InputImage, Future[list[Image]]] = {}
-        self._turns: WeakKeyDictionary[Request, float] = WeakKeyDictionary()  # when each last had one
+        self._turns: dict[object, float] = {}  # when each caller last had one
         self._job: _Job | None = None
         self._has_work = False
 
     def advance(self, running: Iterable[Request], seconds: float) -> None:
         """Encode for about so long, or until no request waits."""
         requests, deadline = [one for one in running if one.images and not one.is_fetching], time.monotonic() + seconds
+        self._turns = {one.caller: self._turns.get(one.caller, 0.0) for one in requests}
         while True:
             waiting = {one: span for one in requests if (span := self._uncached_span(one)) is not None}
-            self._resize_ahead([*waiting, *requests])
+            self._resize_ahead(_by_turns(waiting) + requests)
             if self._job and all(span.key != self._job.key for span in waiting.values()):
                 self._job = None
             self._has_work = self._run_slice(waiting)
@@ -67,6 +67,7 @@ class ImageEncoder:
         self._job = None
         self._cache.clear()
         self._tiles.clear()
+        self._worker.shutdown(cancel_futures=True)
         self._runner.close()
 
     def _uncached_span(self, request: Request) -> ImageSpan | None:
@@ -80,11 +81,13 @@ class ImageEncoder:
         """Have other threads decode and resize the first requests' next images, and drop the tiles of all others."""
         spans = ((one, one.images.missing(one.num_computed_tokens)) for one in requests if one.is_started)
         uncached = (x.image for one, x in spans if x is not None and (one.is_private or x.key not in self._cache))
-        tiles = self._runner.projector.tiles
+        tiles, earlier = self._runner.projector.tiles, self._tiles
         self._tiles = {
-            image: self._tiles.get(image) or self._worker.submit(lambda image: tiles(image.pixels()), image)
+            image: earlier.pop(image, None) or self._worker.submit(lambda image: tiles(image.pixels()), image)
             for image in list(dict.fromkeys(uncached))[:_IMAGES_AT_ONCE]
         }
+        for unwanted in earlier.values():
+            unwanted.cancel()
 
     def _run_slice(self, waiting: dict[Request, ImageSpan]) -> bool:
         """Run a slice of the tile under way, or of the one whose turn it is. Return whether there was one."""
@@ -94,8 +97,8 @@ class ImageEncoder:
             ]
             if not ready:
                 return False
-            request = min(ready, key=lambda one: self._turns.get(one, 0))
-            self._turns[request], span = time.monotonic(), waiting[request]
+            request = min(ready, key=lambda one: self._turns[one.caller])
+            self._turns[request.caller], span = time.monotonic(), waiting[request]
             self._job = _Job(span.key, self._encoding(self._tiles[span.image], span.tile))
         served = {request: span for request, span in waiting.items() if span.key == self._job.key}
         started = time.perf_counter()
@@ -122,3 +125,12 @@ class ImageEncoder:
         self._cache[key] = embeddings
         while self._cached_bytes > _CACHE_BYTES:
             self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
+
+
+def _by_turns(requests: Iterable[Request]) -> list[Request]:
+    """Return each caller's first request, then each one's second, and so on."""
+    counts, places = Counter[object](), {}
+    for request in requests:
+        counts[request.caller] += 1
+        places[request] = counts[request.caller]
+    return sorted(places, key=places.__getitem__)

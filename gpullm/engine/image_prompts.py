@@ -12,7 +12,7 @@ from gpullm.arguments import require_unicode
 from gpullm.chat.images import IMAGE_MARK, image_mark
 from gpullm.config import EngineConfig
 from gpullm.engine.engine import Engine
-from gpullm.errors import ModelError, UnsupportedError
+from gpullm.errors import ContextOverflowError, ModelError, UnsupportedError
 from gpullm.files import ProjectorFile, weights_digest
 from gpullm.images import InputImage
 from gpullm.kv_cache.images import ImageSpan, ImageToken
@@ -21,6 +21,8 @@ from gpullm.progress import Progress
 from gpullm.tokenizers import Tokenizer
 from gpullm.tokenizers.tokenizer import encode_sealed, sealed
 from gpullm.vision import Projector, load_projector
+
+_LEAST_TOKEN_LIMIT = 1 << 18  # on a prompt's images, so that one which is somewhat too long can still be counted
 
 
 @contextmanager
@@ -85,18 +87,21 @@ class ImagePrompts:
 
     def encode(self, text: str, images: Sequence[InputImage]) -> list[int]:
         """Return the tokens of a rendered chat, with those of an image for each mark."""
-        embeddings: list[ImageToken] = []
+        spans: list[ImageSpan] = []
+        model, context = self._engine.runner.model, self._engine.runner.kv.context_length
 
         def expanded(mark: re.Match[str]) -> str:
-            projector, image, model = self._projector(), images[int(mark[1])], self._engine.runner.model
+            projector, image = self._projector(), images[int(mark[1])]
             layout, is_causal = projector.layout(*image.size), not model.has_non_causal_images
             for tile, grid in enumerate(layout.tiles):
-                embeddings.extend(
-                    ImageSpan(image, tile, projector.identity, *grid, is_causal, model.has_mrope).tokens()
-                )
+                spans.append(ImageSpan(image, tile, projector.identity, *grid, is_causal, model.has_mrope))
             return sealed(self._tokenizer, layout.text)
 
-        return encode_sealed(self._tokenizer, IMAGE_MARK.sub(expanded, text), embeddings)
+        text = IMAGE_MARK.sub(expanded, text)
+        # A small file may have thousands of tokens, and each is an object.
+        if (count := sum(map(len, spans))) > max(2 * context, _LEAST_TOKEN_LIMIT):
+            raise ContextOverflowError(f"the images have {count:,} tokens, and the context is {context}")
+        return encode_sealed(self._tokenizer, text, [token for span in spans for token in span.tokens()])
 
     def check(self, tokens: Sequence[int]) -> None:
         """Raise unless the image tokens among a caller's ids are this model's, and no tile has lost any."""

@@ -168,6 +168,7 @@ class Scheduler:
                     self._kv.retract(request.sequence, min(length, len(request.sequence)))
                     failed[request] = None
         self.fail(failed, error)
+        self._preempt_unstepped()
 
     def fail_all(self, error: Exception) -> None:
         """Fail every request and every claim."""
@@ -243,6 +244,12 @@ class Scheduler:
                 self.finish(request, error)
             elif not request.is_borrowed:
                 self._preempt(request)
+        self._preempt_unstepped()
+
+    def _preempt_unstepped(self) -> None:
+        """Preempt the requests that still wait for their first step, since a failed one was to fill their prefix."""
+        for request in [one for one in reversed(self.running) if not (one.is_borrowed or one.sequence.uploaded)]:
+            self._preempt(request)
 
     def _fill(
         self, group: Hashable, ready: list[Request], ahead: list[Request], heads: list[Request]

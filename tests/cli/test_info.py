@@ -7,6 +7,7 @@ import torch
 
 from bench.shapes import Shape
 from gpullm import LLM
+from gpullm.cli.tables import format_size
 from gpullm.files import writer
 from tests.models.tiny import write_model
 
@@ -73,6 +74,15 @@ def test_info_shows_a_model_s_projector_and_describes_one(gpullm, tmp_path):
     ):
         status, output, errors = gpullm("info", given, "--device", "cpu")
         assert (status, errors, line in output) == (0, "", True)
+
+
+def test_info_plans_for_a_named_projector_as_run_does(gpullm, vision_model):
+    mmproj = vision_model.with_name("mmproj-seeing.gguf")
+    status, output, _ = gpullm("info", vision_model, "--device", "cpu", "--mmproj", mmproj)
+    with LLM(vision_model, device="cpu", mmproj=mmproj) as llm:
+        (share,) = llm.placement
+    (row,) = (line for line in output.splitlines() if "vision encoder" in line)
+    assert status == 0 and format_size(share.weight_bytes + share.vision_bytes) in row
 
 
 @pytest.mark.cuda

@@ -1,5 +1,6 @@
 """Images in the engine: batching, the prefix cache, preemption, drafts, saved state, and the memory plan."""
 
+import asyncio
 import gc
 import logging
 import threading
@@ -285,3 +286,80 @@ def test_a_placeholder_in_a_message_stays_text(load, name):
 
     assert special(ask(text, A, text)) == special(ask("Before", A, "after"))
     assert special(ask(text)) == special(ask("None"))
+
+
+def test_a_request_that_waits_for_its_image_keeps_no_prefix_from_a_step_that_fails(load, monkeypatch):
+    llm, preamble = load("qwen3vl", mmproj=True), "Here is a preamble that both of them have. "
+    chat, launch, failures = ask(preamble, A, "Hm?"), llm._engine.runner.launch, [DeviceError("out of memory")]
+    expected = alone(load("qwen3vl"), chat)
+
+    def failing_once(key, items):
+        if failures:
+            raise failures.pop()
+        return launch(key, items)
+
+    monkeypatch.setattr(llm._engine.runner, "launch", failing_once)
+    logits = []
+    params = greedy(4, logits_processor=lambda _, x: logits.append(x.copy()) or x)
+    failed, _ = llm.generate_batch([ask(preamble), chat], [greedy(1), params], return_exceptions=True)
+    assert isinstance(failed, DeviceError) and np.array_equal(logits, expected)
+    assert_nothing_is_held(llm)
+
+
+def test_callers_take_turns_at_the_encoder_however_many_requests_one_has(load, encoded):
+    llm, ended = load("qwen3vl", mmproj=True, max_sequences=32, cache_tokens=4096), threading.Semaphore(0)
+    many = [llm._processor.generation(ask(picture(60, 40, seed)), greedy(1)) for seed in range(20)]
+    latecomers, encoder = [llm._processor.generation(ask(B), greedy(1))], llm._engine.core._images
+
+    def once_resized(running, seconds):
+        if running and latecomers:
+            latecomers[0].submit(lambda output: ended.release(), object())
+            llm._engine.scheduler.add([latecomers.pop()])
+        wait(encoder._tiles.values())
+        type(encoder).advance(encoder, running, 0)
+
+    encoder.advance = once_resized
+    llm._engine.start(many, lambda output: ended.release())
+    assert all(ended.acquire(timeout=60) for _ in range(21))
+    assert [tile.width < tile.height for tile in encoded].index(True) <= 3
+
+
+@pytest.mark.parametrize("ending", ["cancel", "close"])
+def test_a_tile_under_way_ends_with_its_request(load, monkeypatch, ending):
+    llm, began, encode = load("gemma3", mmproj=True), threading.Event(), VisionRunner.encode
+
+    def endless(runner, tile):
+        while not began.set():
+            yield
+
+    async def main():
+        task = asyncio.create_task(llm.agenerate(ask(A)))
+        assert await asyncio.to_thread(began.wait, 60)
+        task.cancel() if ending == "cancel" else llm.close()
+        with pytest.raises(asyncio.CancelledError if ending == "cancel" else ValueError):
+            await task
+
+    monkeypatch.setattr(VisionRunner, "encode", endless)
+    asyncio.run(main())
+    if ending == "cancel":
+        assert_nothing_is_held(llm)
+        monkeypatch.setattr(VisionRunner, "encode", encode)
+        assert np.array_equal(alone(llm, ask(A)), alone(load("gemma3"), ask(A)))
+
+
+def test_a_stream_does_not_load_the_projector_on_the_event_loop(load):
+    async def tokens():
+        chunks = llm.astream(ask(A), greedy(3))
+        assert not llm._engine.projector
+        return [token async for chunk in chunks for token in chunk.tokens]
+
+    llm = load("qwen3vl")
+    assert asyncio.run(tokens()) == llm.generate(ask(A), greedy(3)).tokens
+
+
+def test_images_far_beyond_the_context_are_refused_before_they_have_tokens(load, monkeypatch):
+    monkeypatch.setattr("gpullm.engine.image_prompts._LEAST_TOKEN_LIMIT", 0)
+    llm = load("gemma3", context_length=48)
+    assert len(llm.tokenize(ask(*[A] * 10))) > 90
+    with pytest.raises(ContextOverflowError, match="the images have 99 tokens, and the context is 48"):
+        llm.tokenize(ask(*[A] * 11))
