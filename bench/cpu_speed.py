@@ -1,6 +1,6 @@
 """Time prefill and decode on the CPU against llama.cpp, with the same files and threads.
 
-    python -m bench.cpu_speed MODEL ... [--work prefill decode batch depth] [--json FILE]
+    python -m bench.cpu_speed MODEL ... [--work prefill decode batch depth] [--mapped] [--json FILE]
 
 A model is a GGUF file, or a shape and a type of `bench.synthetic` such as qwen3.5-0.8b:Q4_K_M, which is written for
 the run. Without any, they are a Llama, a hybrid and a mixture of experts of about 1B parameters.
@@ -8,6 +8,8 @@ the run. Without any, they are a Llama, a hybrid and a mixture of experts of abo
 Each engine has a process of its own, and they take turns, round by round, so that both meet the same noise. llama.cpp
 has its weights in huge pages and runs with flash attention on and off, and the better of its two medians counts. It
 only computes logits, as in llama-bench, while gpullm is timed through `generate_batch`, with its default samplers.
+
+With --mapped, gpullm runs from the mapped file. llama.cpp maps it too, and has a row with repacking and one without.
 """
 
 import argparse
@@ -62,9 +64,9 @@ Round = Callable[[list[list[int]]], object]
 Engine = Callable[[Path, Work, int, list[list[int]]], Round]
 
 
-def ours(path: Path, work: Work, threads: int, earlier: list[list[int]]) -> Round:
+def ours(path: Path, work: Work, threads: int, earlier: list[list[int]], *, repack: bool | None = None) -> Round:
     """Load gpullm, cache the `earlier` tokens, and return a function that runs one round."""
-    llm = LLM(path, device="cpu", context_length=work.depth + work.length + 1, threads=threads)
+    llm = LLM(path, device="cpu", context_length=work.depth + work.length + 1, threads=threads, repack=repack)
     settings = partial(SamplingParams, max_tokens=work.steps, ignore_eos=True, cache_prompt=work.depth > 0)
     params = [settings(seed=sequence) for sequence in range(work.sequences)]
     if work.depth:  # which leaves them in the prefix cache, with any recurrent state at their end
@@ -72,14 +74,12 @@ def ours(path: Path, work: Work, threads: int, earlier: list[list[int]]) -> Roun
     return lambda prompts: llm.generate_batch([old + new for old, new in zip(earlier, prompts, strict=True)], params)
 
 
-def theirs(path: Path, work: Work, threads: int, earlier: list[list[int]], *, flash_attention: bool) -> Round:
+def theirs(path: Path, work: Work, threads: int, earlier: list[list[int]], **options: bool) -> Round:
     """Load llama.cpp, cache the `earlier` tokens, and return a function that runs one round."""
     from bench.peer import Peer
 
     context = work.depth + work.length
-    peer = Peer(
-        path, context=context, threads=threads, sequences=work.sequences, flash_attention=flash_attention, mmap=False
-    )
+    peer = Peer(path, context=context, threads=threads, sequences=work.sequences, **options)
     for sequence, tokens in enumerate(earlier if work.depth else ()):
         peer.step({sequence: tokens})
     rewind = peer.checkpoint()
@@ -108,10 +108,13 @@ def contender(engine: Engine, path: Path, work: Work, threads: int) -> Timer:
     return timer
 
 
-def rates(path: Path, work: Work, threads: int, rounds: int) -> Iterator[list[float]]:
+def rates(path: Path, work: Work, threads: int, rounds: int, *, is_mapped: bool = False) -> Iterator[list[float]]:
     """Yield each round's tokens per second after a warm-up: for gpullm, then for each setting of llama.cpp."""
-    engines: dict[str, Engine] = {"gpullm": ours}
-    engines |= {f"llama.cpp, flash attention {on}": partial(theirs, flash_attention=on) for on in (True, False)}
+    engines: dict[str, Engine] = {"gpullm": partial(ours, repack=False) if is_mapped else ours}
+    for repack in (True, False) if is_mapped else (True,):
+        for on in (True, False):
+            name = f"llama.cpp, repacking {repack}, flash attention {on}"
+            engines[name] = partial(theirs, flash_attention=on, mmap=is_mapped, repack=repack)
     contenders = {name: partial(contender, engine, path, work, threads) for name, engine in engines.items()}
     with closing(Turns(_TIMEOUT_SECONDS)) as turns:
         for name, times in turns.contest(contenders, 1 + rounds).items():
@@ -148,6 +151,7 @@ def main() -> None:
     parser.add_argument("--sequences", type=int, default=8, help="How many sequences the batch workload has.")
     parser.add_argument("--depth", type=int, default=4096, help="How many tokens the depth workload has cached.")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--mapped", action="store_true", help="Run from the mapped file, without repacking.")
     parser.add_argument("--json", type=Path, help="A file to append each row to, with every round's rate.")
     arguments = parser.parse_args()
     # NumPy asks for huge pages by itself. This gives them to llama.cpp too, in the processes that start from here on.
@@ -162,14 +166,16 @@ def main() -> None:
     print("| Model | Work | gpullm | llama.cpp | Ratio |\n| --- | --- | --- | --- | --- |")
     for path in files(arguments.models):
         for work in map(works.__getitem__, arguments.work or works):
-            own, *others = rates(path, work, arguments.threads, arguments.rounds)
-            best = max(others, key=statistics.median)
-            ratio = statistics.median(own) / statistics.median(best)
-            print(f"| {path.stem} | {work} | {_summary(own)} | {_summary(best)} | {ratio:.2f} |", flush=True)
-            if arguments.json:
-                with arguments.json.open("a") as file:
-                    row = {"model": path.stem, "work": str(work), "gpullm": own, "llama.cpp": best}
-                    print(json.dumps(row), file=file)
+            own, *others = rates(path, work, arguments.threads, arguments.rounds, is_mapped=arguments.mapped)
+            rows = {f"{work}, mapped": others[:2], f"{work}, neither repacks": others[2:]}
+            for name, settings in (rows if arguments.mapped else {str(work): others}).items():
+                best = max(settings, key=statistics.median)
+                ratio = statistics.median(own) / statistics.median(best)
+                print(f"| {path.stem} | {name} | {_summary(own)} | {_summary(best)} | {ratio:.2f} |", flush=True)
+                if arguments.json:
+                    with arguments.json.open("a") as file:
+                        row = {"model": path.stem, "work": name, "gpullm": own, "llama.cpp": best}
+                        print(json.dumps(row), file=file)
 
 
 if __name__ == "__main__":

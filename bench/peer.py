@@ -38,12 +38,13 @@ class Peer:
         flash_attention: bool = True,
         float32_cache: bool = False,
         mmap: bool = True,
+        repack: bool = True,
         embeddings: bool = False,
     ) -> None:
         logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
         llama_cpp.llama_backend_init()
         loading = llama_cpp.llama_model_default_params()
-        loading.n_gpu_layers = gpu_layers
+        loading.n_gpu_layers, loading.use_extra_bufts = gpu_layers, repack
         loading.load_mode = loading.load_mode if mmap else llama_cpp.LLAMA_LOAD_MODE_NONE
         self.model = llama_cpp.llama_model_load_from_file(bytes(path), loading)
         if not self.model:

@@ -55,6 +55,7 @@ class EngineConfig:
     image_max_tokens: int | None = None
     mmap: bool = True
     mlock: bool = False
+    repack: bool | None = None
 
     def __post_init__(self) -> None:
         """Check the fields, and turn each into a plain Python value."""
@@ -63,6 +64,10 @@ class EngineConfig:
             values["cpu_experts"] = _ALL_LAYERS if self.cpu_experts else 0
         values |= {name: checked_int(name, values[name], *limits) for name, limits in _RANGES.items()}
         values |= {name: flag(name, values[name]) for name in ("deterministic", "mmap", "mlock")}
+        if self.repack is not None:
+            values["repack"] = flag("repack", self.repack)
+        if self.repack is False and not self.mmap:
+            raise ValueError("repack=False runs the weights from the mapped file, so it needs mmap")
         if self.tensor_split is not None:
             values["tensor_split"] = _shares(self.tensor_split)
         if not isinstance(self.kv_cache_type, str) or self.cache_dtype not in CACHE_TYPES:

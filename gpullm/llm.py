@@ -91,8 +91,10 @@ class LLM:
         image_max_tokens: The most tokens for one image, which is scaled down to fit. By default the projector's limit.
         chat_template: The text of a Jinja template, to use in place of the file's.
         metadata_overrides: GGUF keys, with values to use in place of the file's.
-        mmap: Map the file while loading, where the system can hold off its writers. Otherwise it is read.
+        mmap: Map the file. Without it, every weight is read into memory.
         mlock: Keep the weights that are on the CPU from being swapped out.
+        repack: True copies all of the CPU's matrices into the layout that is fastest, and False runs them all from the
+            mapped file. By default huge tables stay in the file, and so does whatever the memory has no room for.
         resources: A memory budget and a CPU thread pool to share with other models.
         progress: Called as `progress(stage, done, total)` while downloading, converting, loading, compiling,
             tuning and checking kernels. An exception from it abandons that work, and so does returning False, with a
@@ -127,6 +129,7 @@ class LLM:
         metadata_overrides: Mapping[str, Any] | None = None,
         mmap: bool = True,
         mlock: bool = False,
+        repack: bool | None = None,
         resources: SharedResources | None = None,
         progress: Callable[[str, int, int], object] | None = None,
     ) -> None:
@@ -153,6 +156,7 @@ class LLM:
             image_max_tokens=image_max_tokens,
             mmap=mmap,
             mlock=mlock,
+            repack=repack,
         )
         if chat_template is not None:
             require_text("chat_template", chat_template)

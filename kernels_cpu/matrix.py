@@ -75,7 +75,7 @@ def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width
     @inline
     def kernel(
         task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
-        rows: int, columns: int, ids: Pointer, used: int, sharing: int, bands: int,
+        rows: int, columns: int, expert_bytes: int, ids: Pointer, used: int, sharing: int, bands: int,
     ) -> None:  # fmt: skip
         tiles, tile_bytes = tile_count(rows), columns * slice_bytes // SLICE
         in_band, low, high = _subdivide(task, bands, tiles)
@@ -84,7 +84,7 @@ def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width
             pair, tile = unit // run, low + unit % run
             expert, totals, starts = ids[pair] if used else 0, new_array(splat(0.0)), new_array(matrix)
             for stream in range(streams):  # past the last tile, that one stands in
-                starts[stream] = matrix + (expert * tiles + min(tile + stream * run, high - 1)) * tile_bytes
+                starts[stream] = matrix + expert * expert_bytes + min(tile + stream * run, high - 1) * tile_bytes
             tile_products(totals, starts, x + pair // sharing * x_width(columns), columns)
             destination = _destination(output, residual, period, rows, expert, used)
             for stream in range(streams):
@@ -105,7 +105,7 @@ def panel_kernel(unpack: Any, product: Callable[[int], Any], widest: int, slice_
     @inline
     def kernel(
         task: Task, output: Pointer, residual: Pointer, period: int, matrix: Pointer, x: Pointer, length: Pointer,
-        rows: int, columns: int, route: Pointer, experts: int, bands: int, chunks: int,
+        rows: int, columns: int, expert_bytes: int, route: Pointer, experts: int, bands: int, chunks: int,
     ) -> None:  # fmt: skip
         tiles, tile_bytes = tile_count(rows), columns * slice_bytes // SLICE
         in_band, low, high = _subdivide(task, bands, tiles)
@@ -123,7 +123,7 @@ def panel_kernel(unpack: Any, product: Callable[[int], Any], widest: int, slice_
             if cost and start < own.stop and start + band * cost > own.start:
                 begin, end = max(0, -((start - own.start) // cost)), min(band, -((start - own.stop) // cost))
                 for tile in range(low + begin, low + end):
-                    weights = matrix + (expert * tiles + tile) * tile_bytes
+                    weights = matrix + expert * expert_bytes + tile * tile_bytes
                     unpack(task.scratch, weights, columns)
                     operands = task.scratch, columns, x + first * x_width(columns), x_width(columns)
                     multiply(destination, tile, members, operands, weights + tile_bytes, slice_bytes)

@@ -5,8 +5,9 @@ from typing import Any
 from kernels_cpu.decoder import column_decoder
 from kernels_cpu.matrix import AHEAD, panel_kernel, streaming_kernel
 from kernels_cpu.memory import load, store
-from kernels_cpu.native import Pointer, Task, as_floats, inline, prefetch, share
-from kernels_cpu.sizes import LANES, SLICE, Recipe
+from kernels_cpu.native import Pointer, Task, as_floats, copy_bytes, inline, prefetch, share
+from kernels_cpu.row_major import block_reader
+from kernels_cpu.sizes import LANES, SLICE, WINDOW, Recipe
 from kernels_cpu.target import current_target
 
 
@@ -15,7 +16,7 @@ def _width(columns: int) -> int:
     return columns
 
 
-def mat_vec(recipe: Recipe, streams: int) -> Any:
+def mat_vec(recipe: Recipe, is_tiled: bool, streams: int) -> Any:
     """Return the matmul kernel for one token, which widens the weights as they stream past."""
     decode, column_bytes = column_decoder(recipe), LANES * recipe.cells[0][1]
 
@@ -28,7 +29,19 @@ def mat_vec(recipe: Recipe, streams: int) -> Any:
                     prefetch(here + AHEAD)
                 totals[stream] += decode(here) * values[column]
 
-    return streaming_kernel(tile_products, streams, SLICE * column_bytes, _width)
+    read, width = block_reader(recipe, is_tiled=False, prefetches=True), recipe.cells[0][1]
+    in_block = WINDOW // width
+
+    @inline
+    def row_products(totals: Pointer, starts: Pointer, values: Pointer, columns: int) -> None:
+        for first in range(0, columns, in_block):
+            for stream in range(streams):
+                block = read(starts[stream], first // in_block, columns * width)
+                for column in range(in_block):
+                    if first + column < columns:
+                        totals[stream] += decode(block + column * column_bytes) * values[first + column]
+
+    return streaming_kernel(tile_products if is_tiled else row_products, streams, SLICE * column_bytes, _width)
 
 
 def panel_product(tokens: int) -> Any:
@@ -44,7 +57,7 @@ def panel_product(tokens: int) -> Any:
     return add
 
 
-def mat_mat(recipe: Recipe) -> Any:
+def mat_mat(recipe: Recipe, is_tiled: bool) -> Any:
     """Return the matmul kernel for several tokens, which widens each tile once."""
     decode, column_bytes = column_decoder(recipe), LANES * recipe.cells[0][1]
 
@@ -53,11 +66,22 @@ def mat_mat(recipe: Recipe) -> Any:
         for column in range(columns):
             store(as_floats(panel) + column * LANES, decode(weights + column * column_bytes), LANES)
 
-    return panel_kernel(unpack, panel_product, current_target().spare_vectors, SLICE * column_bytes, _width)
+    read, width = block_reader(recipe, is_tiled=False), recipe.cells[0][1]
+    in_block = WINDOW // width
+
+    @inline
+    def unpack_rows(panel: Pointer, weights: Pointer, columns: int) -> None:
+        for first in range(0, columns, in_block):
+            block = read(weights, first // in_block, columns * width)
+            unpack(panel + first * 4 * LANES, block, min(in_block, columns - first))
+
+    return panel_kernel(
+        unpack if is_tiled else unpack_rows, panel_product, current_target().spare_vectors, SLICE * column_bytes, _width
+    )
 
 
-def get_rows(recipe: Recipe) -> Any:
-    """Return the kernel that reads some rows of a repacked matrix as float32."""
+def get_rows(recipe: Recipe, is_tiled: bool) -> Any:
+    """Return the kernel that reads some rows of a matrix as float32."""
     decode, column_bytes = column_decoder(recipe), LANES * recipe.cells[0][1]
 
     @inline
@@ -69,4 +93,16 @@ def get_rows(recipe: Recipe) -> Any:
                 store(lanes, decode(matrix + (tile * columns + column) * column_bytes), LANES)
                 output[token * columns + column] = lanes[lane]
 
-    return kernel
+    width = recipe.cells[0][1]
+
+    @inline
+    def row_major(
+        task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, columns: int
+    ) -> None:
+        for token in share(task, length[0]):
+            for column in range(0, columns, LANES):
+                left = columns - column
+                copy_bytes(task.scratch, matrix + (indexes[token] * columns + column) * width, min(left, LANES) * width)
+                store(output + token * columns + column, decode(task.scratch), left)
+
+    return kernel if is_tiled else row_major

@@ -9,6 +9,7 @@ from kernels_cpu.decoder import row_decoder
 from kernels_cpu.matrix import panel_kernel, streaming_kernel
 from kernels_cpu.memory import load, store, store_sums
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, local_array, share
+from kernels_cpu.row_major import block_reader
 from kernels_cpu.simd import Floats, largest_magnitude, magnitude, maximum, quad_sums, round_to_words, splat, to_floats
 from kernels_cpu.sizes import LANES, LARGEST_QUAD, RECORD_BYTES, SCALE, SLICE, Recipe, block_bytes
 from kernels_cpu.slices import block_product, block_unpacker, panel_product, panel_stride
@@ -61,44 +62,48 @@ def _record_bytes(columns: int) -> int:
     return columns // SLICE * RECORD_BYTES
 
 
-def mat_vec(recipe: Recipe, streams: int) -> Any:
+def mat_vec(recipe: Recipe, is_tiled: bool, streams: int) -> Any:
     """Return the matmul kernel for one token, which decodes the weights as they stream past."""
-    add_block, slices, size = block_product(recipe), len(recipe.codes), LANES * block_bytes(recipe)
+    add_block, slices, size = block_product(recipe, is_tiled), len(recipe.codes), block_bytes(recipe)
+    read = block_reader(recipe, is_tiled=is_tiled, prefetches=True)
 
     @inline
     def tile_products(totals: Pointer, starts: Pointer, records: Pointer, columns: int) -> None:
-        for block in range(columns // (slices * SLICE)):
+        blocks = columns // (slices * SLICE)
+        for block in range(blocks):
             for stream in range(streams):
                 here = as_words(records + block * slices * RECORD_BYTES)
-                totals[stream] = add_block(totals[stream], starts[stream] + block * size, here)
+                totals[stream] = add_block(totals[stream], read(starts[stream], block, blocks * size), here)
 
-    return streaming_kernel(tile_products, streams, size // slices, _record_bytes)
+    return streaming_kernel(tile_products, streams, LANES * size // slices, _record_bytes)
 
 
-def mat_mat(recipe: Recipe) -> Any:
+def mat_mat(recipe: Recipe, is_tiled: bool) -> Any:
     """Return the matmul kernel for several tokens, which unpacks each tile once."""
     unpack_block, slices, size = block_unpacker(recipe), len(recipe.codes), LANES * block_bytes(recipe)
-    stride = slices * panel_stride(recipe)
+    stride, read = slices * panel_stride(recipe), block_reader(recipe, is_tiled=is_tiled)
 
     @inline
     def unpack(panel: Pointer, weights: Pointer, columns: int) -> None:
-        for block in range(columns // (slices * SLICE)):
-            unpack_block(as_words(panel) + block * stride, weights + block * size)
+        blocks = columns // (slices * SLICE)
+        for block in range(blocks):
+            unpack_block(as_words(panel) + block * stride, read(weights, block, blocks * size // LANES))
 
     # AVX2's 16-bit sums take registers of their own.
     widest = 4 if current_target().instructions == "AVX2" else current_target().spare_vectors
     return panel_kernel(unpack, partial(panel_product, recipe), widest, size // slices, _record_bytes)
 
 
-def get_rows(recipe: Recipe) -> Any:
-    """Return the kernel that dequantizes some rows of a repacked matrix."""
-    decode, slices, size = row_decoder(recipe, is_tiled=True), len(recipe.codes), LANES * block_bytes(recipe)
+def get_rows(recipe: Recipe, is_tiled: bool) -> Any:
+    """Return the kernel that dequantizes some rows of a matrix."""
+    lanes = LANES if is_tiled else 1
+    decode, slices, size = row_decoder(recipe, is_tiled=is_tiled), len(recipe.codes), lanes * block_bytes(recipe)
 
     @inline
     def kernel(task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, columns: int) -> None:
         row_slices = columns // SLICE
         for token in share(task, length[0]):
-            tile, lane = indexes[token] // LANES, indexes[token] % LANES
+            tile, lane = indexes[token] // lanes, indexes[token] % lanes
             for index in range(row_slices):
                 low, high = decode(matrix + (tile * row_slices + index) // slices * size, lane, index % slices)
                 store(output + token * columns + index * SLICE, low, LANES)

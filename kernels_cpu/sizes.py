@@ -12,6 +12,9 @@ LANES = 16
 SLICE = 32
 """The activations that share a scale."""
 
+WINDOW = 16
+"""The bytes that are read from each row at once, where a matrix was not repacked."""
+
 RECORD_BYTES = 48
 """One slice of quantized activations:
 

@@ -28,7 +28,7 @@ def panel_stride(recipe: Recipe) -> int:
     return LANES * (8 + recipe.groups * (1 + has_minimum(recipe)))
 
 
-def block_product(recipe: Recipe) -> Any:
+def block_product(recipe: Recipe, prefetches: bool) -> Any:
     """Return `add(total, block, records)`, for one token. It decodes in registers as the weights stream past."""
     multiplier, slices, size = Multiplier(recipe.code_range), len(recipe.codes), LANES * block_bytes(recipe)
     ahead = AHEAD + _lead(recipe)
@@ -40,7 +40,7 @@ def block_product(recipe: Recipe) -> Any:
         def words(index: int) -> Iterator[Codes]:
             for word, codes in enumerate(block.codes(index), start=8 * index):
                 # Little and often, since a burst stalls the loads behind it.
-                for line in range(0, size if AHEAD else 0, 64):
+                for line in range(0, size if AHEAD and prefetches else 0, 64):
                     if line * 8 * slices // size == word:
                         emit_prefetch(builder, builder.gep(address, [INT64(line + ahead)]))
                 yield multiplier.prepared(builder, codes)

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import resource
 import sys
 import weakref
@@ -103,7 +104,7 @@ class HostMemory:
     def free_bytes(self) -> int:
         # A container sees the host's free memory, but may use only what its own limit leaves.
         used = psutil.Process().memory_info()
-        rooms = [psutil.virtual_memory().available, _container_limit() - used.rss]
+        rooms = [psutil.virtual_memory().available, _container_limit() - resident_bytes()]
         # `ulimit -v` and `ulimit -d` count pages that were never touched too.
         for kind, counted in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, used.data)):
             if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
@@ -130,6 +131,12 @@ def lock_in_memory(buffer: np.ndarray) -> None:
     if library.mlock2(*extent, _MLOCK_ONFAULT):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     weakref.finalize(buffer, library.munlock, *extent)
+
+
+def resident_bytes() -> int:
+    """Return the memory that the process holds, without the pages of mapped files, which the system can take back."""
+    mapped = re.search(rb"RssFile:\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return int(psutil.Process().memory_info().rss) - (int(mapped[1]) << 10 if mapped else 0)
 
 
 def _container_limit() -> int:

@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
-import psutil
-
 from gpullm.arguments import checked_int
-from gpullm.backends.buffers import HOST
+from gpullm.backends.buffers import HOST, resident_bytes
 from gpullm.backends.protocol import Backend
 
 if TYPE_CHECKING:
@@ -26,7 +24,7 @@ class MemoryBudget:
         """Make an empty account. The limit under None is for every device."""
         self.reclaim, self.planning = reclaim, threading.Lock()
         self.holders: set[Holdings] = set()
-        self._limits, self._resident_at_start = limits, _resident_bytes()
+        self._limits, self._resident_at_start = limits, resident_bytes()
 
     def held(self) -> Counter[str]:
         """Return the bytes that are set aside on each device."""
@@ -39,9 +37,13 @@ class MemoryBudget:
         """Return the bytes that all the models together can have on a device."""
         held = self.held()[backend.name]
         if backend.buffer_type is HOST:  # where the part of a KV cache that was never written is still free
-            held = min(held, max(0, _resident_bytes() - self._resident_at_start))
+            held = min(held, max(0, resident_bytes() - self._resident_at_start))
         physical = backend.buffer_type.memory.free_bytes() + held
-        return min(physical, self._limits.get(backend.name) or self._limits.get(None) or physical)
+        return min(physical, self.limit(backend) or physical)
+
+    def limit(self, backend: Backend) -> int | None:
+        """Return the `max_memory` of a device, if it has one."""
+        return self._limits.get(backend.name) or self._limits.get(None)
 
     def free_bytes(self, backend: Backend) -> int:
         """Return the bytes that another model can have on a device."""
@@ -87,7 +89,3 @@ def _device(name: object) -> str | None:
     if not isinstance(name, str) or not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]*))?", name):
         raise ValueError(f"max_memory is for devices such as cpu and cuda:0, not {name!r}")
     return "cuda:0" if name == "cuda" else name
-
-
-def _resident_bytes() -> int:
-    return psutil.Process().memory_info().rss

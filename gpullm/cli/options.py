@@ -150,6 +150,16 @@ class PlacementOptions(ModelOptions):
             show_default="f16",
         ),
     ] = None
+    repack: Annotated[
+        bool | None,
+        _option(
+            "--repack/--no-repack",
+            " /-nr",
+            help="Copy the CPU's matrices into a faster layout, or run them from the mapped file. The default is to "
+            "repack them if they fit in memory.",
+            show_default=False,
+        ),
+    ] = None
 
     @property
     def cache_type(self) -> str:
@@ -184,6 +194,7 @@ class PlacementOptions(ModelOptions):
             "cache_tokens": None,
             "batch_tokens": self.batch_tokens,
             "kv_cache_type": self.cache_type,
+            "repack": self.repack,
         }
 
 
@@ -216,7 +227,7 @@ class LoadOptions(PlacementOptions):
         ),
     ] = False
     mmap: Annotated[
-        bool, _option("--mmap/--no-mmap", help="Memory-map the model file while loading, instead of reading it.")
+        bool, _option("--mmap/--no-mmap", help="Memory-map the model file, instead of reading it into memory.")
     ] = True
     mlock: Annotated[bool, _option("--mlock", help="Lock the weights in RAM, so that they are not swapped out.")] = (
         False

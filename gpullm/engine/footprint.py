@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
+from typing import Literal, NamedTuple
 
 from gpullm.backends import Backend, is_gpu
 from gpullm.config import EngineConfig
@@ -13,12 +14,23 @@ from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, ordered, rewrite
 from gpullm.kv_cache import CacheSpec, KVCache
 from gpullm.models import Model
+from gpullm.models.weights import extent_of
 from gpullm.runtime import working_bytes
 from gpullm.runtime.persistent_buffers import persistent_leaves_of
 
 _LONGEST_DEFAULT_CONTEXT = 32768
 _LONGEST_DEFAULT_WHOLE_TEXT = 8192  # which is one step, and so needs working memory
 _LONGEST_NON_CAUSAL_IMAGE = 1120  # Gemma 4's
+
+Kind = Literal["dense", "experts", "table"]
+
+
+class Matrix(NamedTuple):
+    """A weight that is repacked when it is uploaded. A table is only ever indexed, and never multiplied."""
+
+    kind: Kind
+    size: int
+    is_mappable: bool
 
 
 class Footprint:
@@ -72,10 +84,15 @@ class Footprint:
         self.slot_bytes: defaultdict[CacheSpec, Counter[int | None]] = defaultdict(Counter)
         self.tables = sum(group.table in nodes for group in groups.values())
         stacks = {node.inputs[0] for node in nodes if node.op == "mul_mat_id"}
+        multiplied = {node.inputs[0] for node in nodes if node.definition.is_matmul}
+        self.matrices: dict[Tensor, Matrix] = {}
         specs = {name: spec for spec, group in groups.items() for name in group.tensors}
         for leaf, buffer_type in persistent_leaves_of(nodes, self._backend):
             if leaf.op == "constant":
                 (self.experts if leaf in stacks else self.weights)[leaf.layer] += buffer_type.size(leaf)
+                if buffer_type.pieces and leaf.layer is not None:
+                    kind: Kind = "experts" if leaf in stacks else "dense" if leaf in multiplied else "table"
+                    self.matrices[leaf] = Matrix(kind, buffer_type.size(leaf), extent_of(leaf) is not None)
             elif leaf.name in specs:
                 self.slot_bytes[specs[leaf.name]][leaf.layer] += buffer_type.size(leaf)
 

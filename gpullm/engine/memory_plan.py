@@ -18,8 +18,10 @@ import numpy as np
 from gpullm.backends import Backend, Devices, is_gpu
 from gpullm.config import EngineConfig
 from gpullm.engine.batch import USUAL_BATCH_TOKENS
-from gpullm.engine.footprint import Footprint
+from gpullm.engine.footprint import Footprint, Matrix
+from gpullm.engine.mapping_plan import choose_mapped
 from gpullm.errors import DeviceError
+from gpullm.graph import Tensor
 from gpullm.kv_cache import FULL, CacheSpec, group_size
 from gpullm.models import EMBEDDING, AdapterWeights, Model
 
@@ -46,6 +48,7 @@ class DevicePlan:
     has_embedding: bool
     has_output: bool
     weight_bytes: int
+    mapped_bytes: int = 0  # of further weights, which run from the mapped file and are not set aside
     cache_bytes: int
     working_bytes: int  # for activations, and the sampler's tables
     adapter_bytes: int = 0  # of the adapters that are loaded now
@@ -63,6 +66,7 @@ class Arrangement(NamedTuple):
 
     layers: dict[int, Backend]  # the blocks, the embedding and the output
     cpu_experts: range
+    mapped: frozenset[Tensor] = frozenset()  # the matrices that the CPU reads from the mapped file
 
 
 class Plan(NamedTuple):
@@ -116,6 +120,7 @@ class Planner:
         """Return the placement and the sizes that fit, with warnings of what is unexpected, or raise if none do."""
         plan = self.trial()
         self.explain(plan.arrangement, plan.cache_tokens)
+        self._explain_mapping(plan)
         return plan
 
     def trial(self) -> Plan:
@@ -130,7 +135,7 @@ class Planner:
         if is_sequence_dear := len(self._footprint.specs) > 1 and not config.max_sequences:
             self._sequences = _FEW_SEQUENCES
         least = config.cache_tokens or config.context_length or min(context, _SHORT_CONTEXT)
-        arrangement = self.arrange(least)
+        arrangement = self._with_mapped(self.arrange(least), least)
         if not config.batch_tokens:
             self._batch_tokens = self.agreed(self.default_batch_tokens(arrangement, least))
         if is_sequence_dear:
@@ -141,7 +146,8 @@ class Planner:
         shares = self.shares(arrangement, tokens)
         for backend, share in shares.items():
             if self.spare_bytes(backend, share) < 0:
-                raise DeviceError(_shortage(share, tokens, share.free_bytes - self.spare_bytes(backend, share)))
+                needed = share.free_bytes - self.spare_bytes(backend, share)
+                raise DeviceError(_shortage(share, tokens, needed, locks=config.mlock))
         sizes = min(context, tokens), self._sequences, self._batch_tokens, self._group_sizes(self._sequences, tokens)
         return Plan(arrangement, *sizes, shares, tuple(shares.values()))
 
@@ -210,7 +216,12 @@ class Planner:
 
     def shares(self, arrangement: Arrangement, tokens: int) -> dict[Backend, DevicePlan]:
         """Return what each device would hold, with a cache of so many tokens."""
-        footprint, (layers, cpu_experts), cpu = self._footprint, arrangement, self._devices.cpu
+        footprint, layers, cpu_experts, cpu = (
+            self._footprint,
+            arrangement.layers,
+            arrangement.cpu_experts,
+            self._devices.cpu,
+        )
         shares = {}
         for backend in dict.fromkeys([*self._chosen, cpu]):
             here = [layer for layer, home in layers.items() if home is backend]
@@ -219,13 +230,15 @@ class Planner:
             experts = tuple(at for at in with_experts if (cpu if at in cpu_experts else layers[at]) is backend)
             if here or experts:
                 weight_bytes = sum(footprint.weights[layer] for layer in (*here, None))
+                mapped_bytes = sum(footprint.matrices[leaf].size for leaf in arrangement.mapped if backend is cpu)
                 shares[backend] = DevicePlan(
                     device=backend.name,
                     layers=blocks,
                     expert_layers=experts,
                     has_embedding=EMBEDDING in here,
                     has_output=self._blocks in here,
-                    weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts),
+                    weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts) - mapped_bytes,
+                    mapped_bytes=mapped_bytes,
                     cache_bytes=self._cache_bytes(blocks, tokens),
                     working_bytes=footprint.working(
                         backend, self._batch_tokens, has_output=self._blocks in here, has_experts=bool(experts)
@@ -237,7 +250,7 @@ class Planner:
 
     def spare_bytes(self, backend: Backend, share: DevicePlan) -> int:
         """Return the memory that a device would have left with this share."""
-        return self._room(backend) - share.total_bytes
+        return self._room(backend) - share.total_bytes - self._config.mlock * share.mapped_bytes
 
     def explain_config(self, tokens: int) -> None:
         """Warn of options that have no effect, and of a context that is not the expected one."""
@@ -264,6 +277,37 @@ class Planner:
         elif arrangement.cpu_experts != wanted.cpu_experts:
             count = len(arrangement.cpu_experts)
             logger.warning("the experts of %d layers run on the CPU, since %s lacks the memory", count, gpus)
+
+    def _with_mapped(self, arrangement: Arrangement, tokens: int) -> Arrangement:
+        """Leave matrices in the file as the room on the CPU demands, but never just to get under `max_memory`."""
+        cpu, budget = self._devices.cpu, self._devices.budget
+        if not (matrices := self._matrices_on_cpu(arrangement)):
+            return arrangement
+        spare = None if budget and budget.limit(cpu) else self.spare_bytes(cpu, self.shares(arrangement, tokens)[cpu])
+        return arrangement._replace(mapped=choose_mapped(matrices, spare, self._config))
+
+    def _matrices_on_cpu(self, arrangement: Arrangement) -> dict[Tensor, Matrix]:
+        return {
+            leaf: matrix
+            for leaf, matrix in self._footprint.matrices.items()
+            if arrangement.layers.get(leaf.layer) is self._devices.cpu
+            or (matrix.kind == "experts" and leaf.layer in arrangement.cpu_experts)
+        }
+
+    def _explain_mapping(self, plan: Plan) -> None:
+        copied = self._matrices_on_cpu(plan.arrangement).keys() - plan.arrangement.mapped
+        if self._config.repack is False and copied:
+            logger.warning(
+                "%d matrices are repacked after all, since no mapped file has them in one piece", len(copied)
+            )
+        if share := plan.shares.get(self._devices.cpu):
+            sizes = (self._footprint.matrices[leaf] for leaf in plan.arrangement.mapped)
+            if (needed := sum(x.size for x in sizes if x.kind != "table")) > share.free_bytes - share.weight_bytes:
+                logger.warning(
+                    "%s MiB of weights run from the mapped file, since they do not fit in the free memory; the disk "
+                    "may limit the speed",
+                    f"{needed / 2**20:,.0f}",
+                )
 
     def _cache_bytes(self, blocks: Sequence[int], tokens: int) -> int:
         tables = 4 * self._footprint.tables * self._sequences * min(self._context, tokens)
@@ -351,7 +395,7 @@ class Planner:
 
 
 def make_room(model: Model, config: EngineConfig, devices: Devices) -> None:
-    """Have other models closed, until this one gets as much of the GPUs and as long a context as it would alone.
+    """Have other models closed, until this one gets as much memory and as long a context as it would alone.
 
     One that could not even be loaded alone raises at once, and so costs the others nothing.
     """
@@ -359,10 +403,11 @@ def make_room(model: Model, config: EngineConfig, devices: Devices) -> None:
         return
     footprint = Footprint(model, config, devices.chosen[0])
 
-    def quality(free_bytes: Callable[[Backend], int]) -> tuple[int, int, int]:
+    def quality(free_bytes: Callable[[Backend], int]) -> tuple[int, ...]:
         plan = Planner(config, footprint, devices, free_bytes=free_bytes).trial()
         on_gpus = [share for backend, share in plan.shares.items() if is_gpu(backend)]
-        return sum(len(x.layers) for x in on_gpus), sum(len(x.expert_layers) for x in on_gpus), plan.context_length
+        layers = sum(len(x.layers) for x in on_gpus), sum(len(x.expert_layers) for x in on_gpus)
+        return *layers, -sum(x.mapped_bytes for x in plan.shares.values()), plan.context_length
 
     while True:
         alone = quality(budget.capacity)
@@ -421,8 +466,9 @@ def require_adapter_room(plan: Plan, adapters: Sequence[AdapterWeights], blocks:
             )
 
 
-def _shortage(share: DevicePlan, tokens: int, needed: int) -> str:
+def _shortage(share: DevicePlan, tokens: int, needed: int, *, locks: bool) -> str:
     parts = {"weights": share.weight_bytes, f"a cache of {tokens:,} tokens": share.cache_bytes}
+    parts |= {"locked weights": share.mapped_bytes} if locks and share.mapped_bytes else {}
     parts |= {"the vision encoder": share.vision_bytes} if share.vision_bytes else {}
     parts["working memory"] = needed - sum(parts.values())
     uses = ", ".join(f"{size / 2**20:,.1f} for {part}" for part, size in parts.items())

@@ -28,6 +28,7 @@ from gpullm.engine.graphs import (
     StepKey,
     moves_graph,
 )
+from gpullm.engine.mapping_plan import mapped_matrices
 from gpullm.engine.memory_plan import (
     DevicePlan,
     Plan,
@@ -72,9 +73,14 @@ def plan_model(
     """Check a model, `tune` each device for it, and decide where the model goes. No memory is kept."""
     footprint = Footprint(model, config, devices.chosen[0])
     plan = Planner(config, footprint, devices, tune).plan()
-    layers, cpu_experts = plan.arrangement
+    layers, cpu_experts, mapped = plan.arrangement
     placement = Placement(
-        layers[0], cpu=devices.cpu, layers=layers, cpu_experts=cpu_experts, locks_weights=config.mlock
+        layers[0],
+        cpu=devices.cpu,
+        layers=layers,
+        cpu_experts=cpu_experts,
+        locks_weights=config.mlock,
+        mapped=mapped_matrices(mapped, footprint),
     )
     placement.sites(ordered(footprint.outputs))
     return plan, placement, footprint

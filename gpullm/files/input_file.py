@@ -9,17 +9,20 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from gpullm.errors import ModelError
+from gpullm.files.mapping import FileMapping, catch_bus_errors
 
 
 class InputFile:
     """An open file, whose reads either give the bytes that it had when it was opened or raise a `ModelError`.
 
-    Touching a mapping beyond a truncated file's end kills the process. So the mapping is read only under a file lease,
-    which makes any writer wait on Linux. Where the system grants none, the bytes are copied.
+    Touching a mapping beyond a truncated file's end kills the process. So `reading` uses the mapping only under a file
+    lease, which makes any writer wait on Linux. Where the system grants none, the bytes are copied. A lease lasts too
+    short a time for a model that runs from the mapping, which does so within `guarding`.
     """
 
     def __init__(self, path: Path, *, is_mapped: bool = True) -> None:
@@ -33,8 +36,8 @@ class InputFile:
             if not self.status.st_size:
                 raise ModelError("the file is empty")
             if is_mapped and hasattr(fcntl, "F_SETLEASE"):
-                with suppress(OSError, ValueError):  # as under a limit on the address space
-                    self._mapping = mmap.mmap(self._descriptor, self.status.st_size, access=mmap.ACCESS_READ)
+                with suppress(OSError):  # as under a limit on the address space
+                    self._mapping = FileMapping(self._descriptor, self.status.st_size)
 
     def read(self, offset: int, size: int) -> np.ndarray:
         """Return a copy of some bytes."""
@@ -53,9 +56,25 @@ class InputFile:
                 yield self.read(offset, size)
                 return
             self._require_unchanged()
-            yield np.frombuffer(self._mapping, np.uint8, size, offset)
-            slack = offset % mmap.PAGESIZE
-            self._mapping.madvise(mmap.MADV_DONTNEED, offset - slack, size + slack)
+            yield self._mapping.data[offset : offset + size]
+            with suppress(OSError):  # a page that it shares with a locked tensor stays
+                self._mapping.advise(mmap.MADV_DONTNEED, offset, size)
+
+    def extent(self, offset: int, size: int) -> "Extent | None":
+        """Return a range of bytes that can be read in place, or None if the file is not mapped."""
+        return Extent(self, self._mapping, offset, size) if self._mapping else None
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Let this block read the file's extents, and raise afterwards if they may have had other bytes than at first.
+
+        A write changes the file's time before it changes a page. A file that is deleted, or replaced by a rename, stays
+        as it was for whoever has it open.
+        """
+        catch_bus_errors()
+        self._require_intact()
+        yield
+        self._require_intact()
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -80,9 +99,33 @@ class InputFile:
         return True
 
     def _require_unchanged(self, *, is_short: bool = False) -> None:
-        now = os.fstat(self._descriptor)
-        if is_short or (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns):
+        if is_short or self._has_changed():
             raise ModelError(f"{self.path}: the file changed while it was being read; try again once it is complete")
+
+    def _require_intact(self) -> None:
+        with self.naming_errors():
+            if self._has_changed():
+                raise ModelError("the file changed while the model was running from it; load the model again")
+            if self._mapping and self._mapping.is_lost:
+                raise ModelError("a part of the file could not be read while the model was running from it")
+
+    def _has_changed(self) -> bool:
+        now = os.fstat(self._descriptor)
+        return (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
+
+
+class Extent(NamedTuple):
+    """A range of a mapped file. It keeps the file open, and may be read only within `file.guarding()`."""
+
+    file: InputFile
+    mapping: FileMapping
+    offset: int
+    size: int
+
+    def view(self, *, is_sparse: bool = False) -> np.ndarray:
+        """Return the bytes in place. If reads of them are few and far apart, the system does not read ahead."""
+        self.mapping.advise(mmap.MADV_RANDOM if is_sparse else mmap.MADV_NORMAL, self.offset, self.size)
+        return self.mapping.data[self.offset : self.offset + self.size]
 
 
 def _give_up_lease(descriptor: int) -> None:

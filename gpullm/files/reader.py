@@ -11,7 +11,7 @@ import numpy as np
 
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files.header import IncompleteHeaderError, TensorEntry, parse, stored_values
-from gpullm.files.input_file import InputFile
+from gpullm.files.input_file import Extent, InputFile
 from gpullm.files.metadata import Metadata
 from gpullm.files.ollama import IMAGE_KEYS, translate
 
@@ -58,6 +58,11 @@ class GgufFile:
         """Yield a range of a tensor's bytes, valid only within the block."""
         entry = self.tensors[name]
         return self._shards[entry.name].reading(entry.offset + start, stop - start)
+
+    def extent(self, name: str, start: int, stop: int) -> Extent | None:
+        """Return a range of a tensor's bytes that outlasts `close`, or None if its file is not mapped."""
+        entry = self.tensors[name]
+        return self._shards[entry.name].extent(entry.offset + start, stop - start)
 
     def close(self) -> None:
         """Release the files."""

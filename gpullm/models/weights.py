@@ -1,20 +1,43 @@
 """A file's tensors, as a model asks for them: by GGUF name and expected shape."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile
+from gpullm.files.input_file import Extent
+from gpullm.files.mapping import SLACK_BYTES
 from gpullm.graph import Tensor, constant
+from gpullm.graph.tensor import Reader
 from gpullm.quant import FORMATS, block_values, decode, storage_bytes
 
 EMBEDDING = -1
 """The layer of the token embedding. Blocks count from zero, and the output's layer comes after the last."""
+
+
+class _MappableReader(NamedTuple):
+    """The reader of a matrix that also knows its place in the file. A part or a copy of the leaf has another reader."""
+
+    read: Reader
+    extent: Callable[[], Extent | None]
+
+    def __call__(self, start: int, stop: int) -> AbstractContextManager[np.ndarray]:
+        return self.read(start, stop)
+
+
+def extent_of(leaf: Tensor) -> Extent | None:
+    """Return the mapped bytes from a matrix's first row to its last, if it can run from there. Its file must be open.
+
+    The matrices of a stack are evenly spaced in them.
+    """
+    # Kernels read whole tiles, and so up to 16 rows too many.
+    has_slack = 16 * leaf.nbytes // leaf.rows <= SLACK_BYTES
+    return leaf.reader.extent() if isinstance(leaf.reader, _MappableReader) and has_slack else None
 
 
 class Weights:
@@ -36,7 +59,7 @@ class Weights:
         return int(np.prod(self._file.tensors[name].shape[:-1]))
 
     def matrix(self, name: str, *shape: int, layer: int, rows: range | None = None) -> Tensor:
-        """Return a matrix or a stack of matrices. It keeps its format, and stays in the file until it is uploaded.
+        """Return a matrix or a stack of matrices. It keeps its format, and stays in the file unless it is uploaded.
 
         With `rows`, only those rows of each matrix form the leaf, so that a fused tensor runs as its parts would.
         """
@@ -55,7 +78,9 @@ class Weights:
             row_bytes = storage_bytes(dtype := dtypes.pop(), [width])
             runs, size = [(source, row * row_bytes) for source, row in places], len(rows) * row_bytes
             is_whole = name in self and len(rows) == height
-            reader = partial(self._file.reading, name) if is_whole else partial(self._reading_runs, runs, size)
+            reader: Reader = partial(self._file.reading, name) if is_whole else partial(self._reading_runs, runs, size)
+            if name in self:
+                reader = _MappableReader(reader, partial(self._file.extent, name, runs[0][1], runs[-1][1] + size))
             sizes = (*stack, len(rows), width)
             self._leaves[key] = Tensor("constant", dtype, sizes, name=name, reader=reader, layer=layer)
         return self._leaves[key]

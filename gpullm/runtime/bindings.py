@@ -70,7 +70,7 @@ class BufferBindings:
         tensor, key = node.inputs[position], persistent_leaf_of(node, position, self._backend)
         if key is None:
             return Operand(tensor, memory_of(tensor, self._buffers[tensor.owner]), self._length(tensor))
-        return Operand(tensor, self._persistent[key], self._length(tensor), key[1].pieces is not None)
+        return Operand(tensor, self._persistent[key], self._length(tensor), self._persistent.is_tiled(key))
 
     def _length(self, tensor: Tensor) -> Buffer:
         return self._buffers[tensor.length] if tensor.length else self._lengths[tensor.shape[0]]

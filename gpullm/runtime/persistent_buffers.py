@@ -1,9 +1,9 @@
 """The persistent buffers, which outlast Programs: weights, caches, and the arena that they share on each device."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,6 +12,7 @@ import numpy as np
 from gpullm.backends import ALIGNMENT, HOST, Backend, Buffer, BufferType
 from gpullm.backends.buffers import DeviceMemory, lock_in_memory
 from gpullm.errors import DeviceError
+from gpullm.files.input_file import InputFile
 from gpullm.graph import Tensor
 from gpullm.progress import Progress, track
 from gpullm.runtime.allocator import pack
@@ -23,6 +24,13 @@ _HUGE_PAGE = 2 << 20
 
 PersistentLeaf = tuple[Tensor, BufferType]
 """A constant or a state, in one kind of memory."""
+
+
+class MappedMatrix(NamedTuple):
+    """A matrix that the CPU reads from its mapped file, row by row."""
+
+    data: np.ndarray
+    file: InputFile
 
 
 class _Uploads(NamedTuple):
@@ -37,8 +45,8 @@ class PersistentBuffers:
     A leaf keeps its memory for as long as it lives itself.
     """
 
-    def __init__(self, locks_weights: bool) -> None:
-        self._locks_weights = locks_weights
+    def __init__(self, locks_weights: bool, mapped: Mapping[Tensor, MappedMatrix]) -> None:
+        self._locks_weights, self._mapped = locks_weights, dict(mapped)
         self._buffers: WeakKeyDictionary[Tensor, dict[BufferType, Buffer]] = WeakKeyDictionary()
         self._arenas: dict[BufferType, Buffer] = {}
         self._uploads: _Uploads | None = None
@@ -50,6 +58,22 @@ class PersistentBuffers:
     def arena_bytes(self) -> int:
         """The size of all devices' arenas together."""
         return sum(map(len, self._arenas.values()))
+
+    def is_tiled(self, key: PersistentLeaf) -> bool:
+        """Return whether a leaf's buffer is repacked."""
+        return key[1].pieces is not None and not self._is_mapped(key)
+
+    def guarded(self, replay: Callable[[], None], leaves: Iterable[PersistentLeaf]) -> Callable[[], None]:
+        """Return a function that runs kernels which read these leaves, and raises if a mapped file has changed."""
+        files = {self._mapped[key[0]].file for key in leaves if self._is_mapped(key)}
+
+        def run() -> None:
+            with ExitStack() as guards:
+                for file in files:
+                    guards.enter_context(file.guarding())
+                replay()
+
+        return run if files else replay
 
     def write(self, leaf: Tensor, start: int, values: np.ndarray) -> None:
         """Write values into a state, from a flat index, on each device that has it."""
@@ -75,7 +99,13 @@ class PersistentBuffers:
         """Give memory to all that have none yet, and only then upload the constants."""
         groups: dict[tuple[BufferType, str], list[PersistentLeaf]] = {}
         for leaf, buffer_type in dict.fromkeys(wanted):
-            if buffer_type not in self._buffers.get(leaf, ()):
+            if buffer_type in self._buffers.get(leaf, ()):
+                continue
+            if self._is_mapped((leaf, buffer_type)):
+                self._buffers.setdefault(leaf, {})[buffer_type] = self._mapped[leaf].data
+                if self._locks_weights:
+                    self._lock(self._mapped[leaf].data)
+            else:
                 groups.setdefault((buffer_type, leaf.op), []).append((leaf, buffer_type))
         buffers: dict[PersistentLeaf, Buffer] = {}
         for (buffer_type, op), group in groups.items():
@@ -114,6 +144,10 @@ class PersistentBuffers:
     def close(self) -> None:
         self._buffers.clear()
         self._arenas.clear()
+        self._mapped.clear()
+
+    def _is_mapped(self, key: PersistentLeaf) -> bool:
+        return key[0] in self._mapped and key[1].pieces is not None and key[1].memory is HOST.memory
 
     def _lock(self, allocation: Buffer) -> None:
         try:

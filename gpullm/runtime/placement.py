@@ -14,7 +14,7 @@ from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.assembly import pieces
 from gpullm.progress import Progress
-from gpullm.runtime.persistent_buffers import PersistentBuffers
+from gpullm.runtime.persistent_buffers import MappedMatrix, PersistentBuffers
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +33,12 @@ class Placement:
         layers: Mapping[int, Backend] | None = None,
         cpu_experts: Collection[int] = (),
         locks_weights: bool = False,
+        mapped: Mapping[Tensor, MappedMatrix] | None = None,
         communicator: Communicator | None = None,
     ) -> None:
         self.communicator = communicator
         self._main, self._cpu, self._layers, self._cpu_experts = main, cpu or main, layers or {}, cpu_experts
-        self.persistent_buffers = PersistentBuffers(locks_weights)
+        self.persistent_buffers = PersistentBuffers(locks_weights, mapped or {})
         self._warned: set[str] = set()
 
     @contextmanager

@@ -72,8 +72,10 @@ class Program:
             for backend, nodes, _ in self.segments
         ]
         self._replays = [
-            segment.backend.bind(calls, progress) if calls else None
-            for segment, calls in zip(self.segments, self.calls, strict=True)
+            placement.persistent_buffers.guarded(backend.bind(calls, progress), persistent_leaves_of(nodes, backend))
+            if calls
+            else None
+            for (backend, nodes, _), calls in zip(self.segments, self.calls, strict=True)
         ]
         self._exchanges = {
             node: lru_cache(_LENGTHS_KEPT)(partial(_bind_exchange, self._communicator, self.bindings[backend], node))

@@ -45,6 +45,7 @@ def planned(monkeypatch):
 
         footprint = SimpleNamespace(
             blocks=32,
+            vision_bytes=0,
             trained_context=131072,
             context=config.get("context_length") or 32768,
             tables=1,

@@ -51,6 +51,7 @@ def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others:
         array(x),
         length(x),
         *matrix.tensor.shape[-2:],
+        _expert_bytes(matrix),
     )
     work, tiles = node.size * matrix.tensor.width, -(-node.width // sizes.LANES)
     count = tasks(threads, work, _MULTIPLIES_PER_TASK)
@@ -58,17 +59,18 @@ def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others:
         count = max(count, min(threads, work // _FEWEST_MULTIPLIES))
     if lowering.streams_weights(node, max_tokens=1):
         choice = (array(routing), node.shape[1], node.rows // x.tensor.rows) if routing else (length(x), 0, 1)
-        streams = _streams(threads, tiles, matrix.tensor)
+        streams = _streams(threads, tiles, matrix)
         return _on_tiles("mat_vec", matrix, (*arguments, *choice, bands), _round_up(count, bands), streams)
     groups = (array(routing), matrix.tensor.shape[0]) if routing else (length(x), 0)
     chunks = 1 if routing else _token_chunks(threads, tiles, node.rows)
     return _on_tiles("mat_mat", matrix, (*arguments, *groups, bands, chunks), _round_up(count, bands * chunks))
 
 
-def _streams(threads: int, tiles: int, matrix: Tensor) -> int:
+def _streams(threads: int, tiles: int, matrix: Operand) -> int:
     """Return how many tiles a mat-vec reads side by side. Many threads fill the memory bus with one each."""
     # A float's running sum waits for its last addition, so there are at least two.
-    streams = max(current_target().reading.streams, 1 if FORMATS[matrix.dtype].recipe.codes else 2)
+    fewest = 1 if FORMATS[matrix.tensor.dtype].recipe.codes else 2
+    streams = max(current_target().reading.streams, fewest) if matrix.is_tiled else fewest  # or rows are streams
     return 1 if threads > FEW_THREADS and tiles < _EVEN_SHARE * threads * streams else streams
 
 
@@ -88,7 +90,7 @@ def _round_up(count: int, multiple: int) -> int:
 
 
 def get_rows(threads: int, output: Operand, matrix: Operand, indexes: Operand) -> Launch:
-    """Return the launch that dequantizes some rows of a repacked matrix."""
+    """Return the launch that dequantizes some rows of a matrix."""
     arguments = array(output), matrix.memory, array(indexes), length(indexes), matrix.tensor.width
     return _on_tiles("get_rows", matrix, arguments, tasks(threads, output.tensor.size))
 
@@ -107,7 +109,16 @@ def solve_tri(threads: int, output: Operand, triangles: Operand, right: Operand)
     return Launch("linear.solve_tri", arguments, tasks(threads, triangles.tensor.size * right.tensor.width))
 
 
+def _expert_bytes(matrix: Operand) -> int:
+    """Return the distance between the matrices of a stack. In a file, other rows may lie between them."""
+    tensor = matrix.tensor
+    experts = tensor.rows // tensor.shape[-2]
+    if matrix.is_tiled:
+        return len(matrix.memory) // experts
+    return (len(matrix.memory) - tensor.nbytes // experts) // max(1, experts - 1)
+
+
 def _on_tiles(kernel: str, matrix: Operand, arguments: Arguments, count: int, *constants: int) -> Launch:
     recipe, panel_bytes = FORMATS[matrix.tensor.dtype].recipe, matrix.tensor.width * sizes.PANEL_BYTES_PER_COLUMN
     module = "matrix_integer" if recipe.codes else "matrix_float"
-    return Launch(f"{module}.{kernel}", arguments, count, (recipe, *constants), panel_bytes)
+    return Launch(f"{module}.{kernel}", arguments, count, (recipe, matrix.is_tiled, *constants), panel_bytes)

@@ -10,6 +10,7 @@ from gpullm.engine.batch import BatchKey
 from gpullm.engine.distributed.memory_plan import RankPlanner
 from gpullm.engine.footprint import Footprint
 from gpullm.engine.graphs import GraphKey, MovesKey, RowsKey, StepKey
+from gpullm.engine.mapping_plan import mapped_matrices
 from gpullm.engine.memory_plan import Plan
 from gpullm.engine.model_runner import ModelRunner
 from gpullm.errors import ModelError
@@ -55,7 +56,8 @@ class Member(ModelRunner):
         planner = RankPlanner(self.group, self.model, config, footprint, devices, sharers)
         chosen = planner.plan()
         self._split, wire = planner.split, self.group.open_communicator(backend, is_shared=sharers > 1)
-        placement = Placement(backend, cpu=devices.cpu, locks_weights=config.mlock, communicator=wire)
+        mapped = mapped_matrices(chosen.arrangement.mapped, footprint)
+        placement = Placement(backend, cpu=devices.cpu, locks_weights=config.mlock, mapped=mapped, communicator=wire)
         share = self._split.share(footprint.outputs)
         placement.sites(ordered([*share.exchanges, *share.results]))
         return chosen, placement, footprint
