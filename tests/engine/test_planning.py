@@ -49,6 +49,8 @@ def planned(monkeypatch):
             trained_context=131072,
             context=config.get("context_length") or 32768,
             tables=1,
+            matrices={},
+            longest_uncut=0,
             specs=[FULL, RECURRENT] if state else [FULL],
             slot_bytes={FULL: dict.fromkeys(BLOCKS, 4096), RECURRENT: dict.fromkeys(BLOCKS, state * MIB // 32)},
             weights=Counter({-1: 0 if is_tied else 256 * MIB, 32: 256 * MIB} | dict.fromkeys(BLOCKS, 128 * MIB)),
