@@ -162,7 +162,7 @@ def _matmul_costs(call: Call, launch: Launch) -> np.ndarray:
     tiles, tokens = -(-node.width // sizes.LANES), node.rows
     per_token = matrix.width * (0.5 if launch.function.startswith("matrix_integer") else 1.5)
     if launch.function.endswith("mat_vec"):
-        streams = launch.constants[-1]
+        streams = launch.constants[2]
         return _shares(launch.tasks, tokens * -(-tiles // streams)) * streams * 8 * per_token
     if node.definition.is_expert_matmul:  # with an even routing
         each = tokens / matrix.shape[0] + sizes.TOKENS_TO_UNPACK

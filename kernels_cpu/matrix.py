@@ -65,12 +65,13 @@ def write(destination: Destination, token: int, tile: int, totals: Floats) -> No
     store(output + token * rows + tile * LANES, totals, left)
 
 
-def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width: Any) -> Any:
-    """Return a mat-vec kernel. `tile_products(totals, starts, x, columns)` multiplies one tile from each stream.
+def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width: Any, tokens: int = 1) -> Any:
+    """Return a mat-vec kernel. `tile_products(totals, starts, x, apart, columns)` multiplies a tile from each stream.
 
-    A tile has `slice_bytes` for each 32 columns, and a row of `x` has `x_width(columns)` elements.
+    A tile has `slice_bytes` for each 32 columns, and a row of `x` has `x_width(columns)` elements. For a plain matrix
+    it may take two `tokens` at once, which lie `apart` elements from each other, and each have a total for each stream.
     """
-    new_array = local_array(streams)
+    new_totals, new_starts = local_array(streams * tokens), local_array(streams)
 
     @inline
     def kernel(
@@ -80,16 +81,19 @@ def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width
         tiles, tile_bytes = tile_count(rows), columns * slice_bytes // SLICE
         in_band, low, high = _subdivide(task, bands, tiles)
         run = (high - low + streams - 1) // streams
-        for unit in share(in_band, length[0] * max(used, 1) * run):
-            pair, tile = unit // run, low + unit % run
-            expert, totals, starts = ids[pair] if used else 0, new_array(splat(0.0)), new_array(matrix)
+        pairs = length[0] * max(used, 1)
+        for unit in share(in_band, (pairs + tokens - 1) // tokens * run):
+            pair, tile = unit // run * tokens, low + unit % run
+            expert, totals, starts = ids[pair] if used else 0, new_totals(splat(0.0)), new_starts(matrix)
             for stream in range(streams):  # past the last tile, that one stands in
                 starts[stream] = matrix + expert * expert_bytes + min(tile + stream * run, high - 1) * tile_bytes
-            tile_products(totals, starts, x + pair // sharing * x_width(columns), columns)
+            apart = x_width(columns) if pair + 1 < pairs else 0  # and so does the last token
+            tile_products(totals, starts, x + pair // sharing * x_width(columns), apart, columns)
             destination = _destination(output, residual, period, rows, expert, used)
             for stream in range(streams):
-                if tile + stream * run < high:
-                    write(destination, pair, tile + stream * run, totals[stream])
+                for token in range(tokens):
+                    if tile + stream * run < high and pair + token < pairs:
+                        write(destination, pair + token, tile + stream * run, totals[stream * tokens + token])
 
     return kernel
 

@@ -21,7 +21,7 @@ def mat_vec(recipe: Recipe, is_tiled: bool, streams: int) -> Any:
     decode, column_bytes = column_decoder(recipe), LANES * recipe.cells[0][1]
 
     @inline
-    def tile_products(totals: Pointer, starts: Pointer, values: Pointer, columns: int) -> None:
+    def tile_products(totals: Pointer, starts: Pointer, values: Pointer, apart: int, columns: int) -> None:
         for column in range(columns):
             for stream in range(streams):
                 here = starts[stream] + column * column_bytes
@@ -33,7 +33,7 @@ def mat_vec(recipe: Recipe, is_tiled: bool, streams: int) -> Any:
     in_block = WINDOW // width
 
     @inline
-    def row_products(totals: Pointer, starts: Pointer, values: Pointer, columns: int) -> None:
+    def row_products(totals: Pointer, starts: Pointer, values: Pointer, apart: int, columns: int) -> None:
         for first in range(0, columns, in_block):
             for stream in range(streams):
                 block = read(starts[stream], first // in_block, columns * width)

@@ -28,13 +28,16 @@ def panel_stride(recipe: Recipe) -> int:
     return LANES * (8 + recipe.groups * (1 + has_minimum(recipe)))
 
 
-def block_product(recipe: Recipe, prefetches: bool) -> Any:
-    """Return `add(total, block, records)`, for one token. It decodes in registers as the weights stream past."""
+def block_product(recipe: Recipe, prefetches: bool, tokens: int) -> Any:
+    """Return `add(totals, first, block, records, apart)`, which decodes in registers as the weights stream past.
+
+    The tokens' totals start at `totals[first]`, and their records lie `apart` bytes from each other.
+    """
     multiplier, slices, size = Multiplier(recipe.code_range), len(recipe.codes), LANES * block_bytes(recipe)
     ahead = AHEAD + _lead(recipe)
 
-    @instruction(FLOATS)
-    def add(builder: Any, total: Any, address: Any, records: Any) -> Any:
+    @instruction(types.void)
+    def add(builder: Any, totals: Any, first: Any, address: Any, records: Any, apart: Any) -> None:
         block = TileBlock(builder, recipe, address)
 
         def words(index: int) -> Iterator[Codes]:
@@ -45,10 +48,14 @@ def block_product(recipe: Recipe, prefetches: bool) -> Any:
                         emit_prefetch(builder, builder.gep(address, [INT64(line + ahead)]))
                 yield multiplier.prepared(builder, codes)
 
+        places = [builder.gep(totals, [builder.add(first, INT64(token))]) for token in range(tokens)]
+        rows = [_as_words(builder, builder.gep(records, [builder.mul(apart, INT64(at))])) for at in range(tokens)]
+        sums = list(map(builder.load, places))
         for index in range(slices):
-            record = builder.gep(records, [INT64(index * RECORD_WORDS)])
-            (total,) = _add_slice(builder, recipe, [total], words(index), partial(block.factors, index), [record])
-        return total
+            own = [builder.gep(row, [INT64(index * RECORD_WORDS)]) for row in rows]
+            sums = _add_slice(builder, recipe, sums, words(index), partial(block.factors, index), own)
+        for place, total in zip(places, sums, strict=True):
+            builder.store(total, place)
 
     return add
 

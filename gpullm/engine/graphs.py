@@ -14,6 +14,9 @@ from gpullm.models import AdapterSlot, AdapterStack, Forward, Model
 BUCKETS = (1, 4, 16, 32, 64, USUAL_BATCH_TOKENS)
 """The token capacities that graphs are planned for. Unused capacity is not computed, so they only choose kernels."""
 
+CPU_BUCKETS = (1, 2, *BUCKETS[1:])
+"""The capacities on the CPU, which has a mat-vec for two tokens."""
+
 GPU_BUCKETS = (*BUCKETS, 1024, 2048, 4096)
 """The capacities on a GPU. They go on doubling, since cuBLAS is the exception that computes a whole bucket."""
 

@@ -20,6 +20,7 @@ from gpullm.engine.batch import MAX_OUTPUTS, BatchItem, BatchKey, ItemOutput, is
 from gpullm.engine.footprint import Footprint
 from gpullm.engine.graphs import (
     BUCKETS,
+    CPU_BUCKETS,
     GPU_BUCKETS,
     MOVES_AT_ONCE,
     GraphKey,
@@ -136,7 +137,7 @@ class ModelRunner:
             if devices.budget:
                 self._budget_holders.add(self._holdings)
         has_gpu = any("cuda" in share.device for share in self.placement)
-        smaller = (size for size in (GPU_BUCKETS if has_gpu else BUCKETS) if size < plan.batch_tokens)
+        smaller = (size for size in (GPU_BUCKETS if has_gpu else CPU_BUCKETS) if size < plan.batch_tokens)
         self._buckets = (*smaller, plan.batch_tokens)
         # On the CPU, a token's result never depends on the size of its step.
         self.is_batch_invariant = config.deterministic or not has_gpu

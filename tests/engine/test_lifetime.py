@@ -18,7 +18,7 @@ import pytest
 
 from gpullm import LLM, SamplingParams
 from gpullm.engine.batch import MAX_OUTPUTS
-from gpullm.engine.graphs import BUCKETS, StepKey
+from gpullm.engine.graphs import CPU_BUCKETS, StepKey
 from gpullm.engine.loop import await_dropped_engines
 from tests.engine.small import SHAPE, TOKENS, Gate, assert_nothing_is_held, greedy, lora_tensors, write_lora
 
@@ -54,7 +54,7 @@ def test_200_requests_from_16_threads_through_a_small_pool(load):
         assert_nothing_is_held(llm)
 
     storm()
-    for tokens in BUCKETS:  # which Programs a storm needs is a matter of timing
+    for tokens in CPU_BUCKETS:  # which Programs a storm needs is a matter of timing
         for outputs, is_decode in itertools.product((1, min(tokens, MAX_OUTPUTS)), (False, True)):
             llm._engine.call(partial(llm._engine.runner.planned, StepKey(tokens, outputs, is_decode=is_decode)))
     assert llm._engine.scheduler.preemptions > 10

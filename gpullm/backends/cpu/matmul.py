@@ -57,10 +57,12 @@ def mul_mat(threads: int, output: Operand, matrix: Operand, x: Operand, *others:
     count = tasks(threads, work, _MULTIPLIES_PER_TASK)
     if threads > FEW_THREADS:
         count = max(count, min(threads, work // _FEWEST_MULTIPLIES))
-    if lowering.streams_weights(node, max_tokens=1):
+    # Two tokens still wait for memory. With more, AVX2 has too few registers to decode weights as they stream past.
+    is_pair = node.shape[0] == node.rows == 2 and not routing and bool(FORMATS[matrix.tensor.dtype].recipe.codes)
+    if is_pair or lowering.streams_weights(node, max_tokens=1):
         choice = (array(routing), node.shape[1], node.rows // x.tensor.rows) if routing else (length(x), 0, 1)
-        streams = _streams(threads, tiles, matrix)
-        return _on_tiles("mat_vec", matrix, (*arguments, *choice, bands), _round_up(count, bands), streams)
+        constants = _streams(threads, tiles, matrix), *[2] * is_pair
+        return _on_tiles("mat_vec", matrix, (*arguments, *choice, bands), _round_up(count, bands), *constants)
     groups = (array(routing), matrix.tensor.shape[0]) if routing else (length(x), 0)
     chunks = 1 if routing else _token_chunks(threads, tiles, node.rows)
     return _on_tiles("mat_mat", matrix, (*arguments, *groups, bands, chunks), _round_up(count, bands * chunks))

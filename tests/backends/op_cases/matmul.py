@@ -124,6 +124,7 @@ for added in ("residual", "bias"):
 for added in ("residual", "bias", "input"):
     add(mul_mat, [(1, 1), (7, 16)], FLOAT32, FLOAT16, dtype="F32", rows=96, columns=96, added=added)
     add(mul_mat, [(1, 1), (7, 16)], INT8, dtype="Q8_0", rows=96, columns=96, added=added)
+    add(mul_mat, [(1, 2), (2, 2)], INT8, repeats=False, dtype="Q4_0", rows=96, columns=96, added=added)
 for dtype in ("F16", "Q8_0", "Q4_K"):
     for kind in ("outlier", "block"):
         for is_routed in (False, True) if dtype != "F16" else (False,):
