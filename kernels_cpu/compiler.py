@@ -1,6 +1,7 @@
 """The compiler from a numba function to a self-contained LLVM module with the C signature that all kernels share."""
 
 import importlib
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,8 @@ from numba.core import codegen, compiler, event
 from kernels_cpu.library import ENTRY, Kernel
 from kernels_cpu.native import PointerType, Task, instruction
 from kernels_cpu.target import current_target
+
+_FLOAT_MATMULS = "matrix_float.mat_", "probes.float_products"
 
 # All that a kernel may call. Anything else, such as numba's runtime, is absent when the kernel is loaded from disk.
 _C_LIBRARY = {
@@ -98,13 +101,26 @@ def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:
     signature = types.void(PointerType("int64"), types.int64, types.int64, PointerType("uint8"))
     with event.install_listener("numba:compile", _PipelineChooser()):
         compiled = numba.cfunc(signature, error_model="numpy", pipeline_class=_EntryPipeline)(entry)
-    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module = llvm.parse_assembly(_with_sve_width(compiled.inspect_llvm(), kernel))
     module.get_function(compiled.native_name).name = ENTRY
     _keep_only_entry(module)
     calls = {item.name for item in module.functions if item.is_declaration and not item.name.startswith("llvm.")}
     if strangers := calls - _C_LIBRARY:
         raise RuntimeError(f"{kernel.function} may raise or allocate, since it calls {', '.join(sorted(strangers))}")
     return module
+
+
+def _with_sve_width(text: str, kernel: Kernel) -> str:
+    """Tell a matmul how wide SVE is, so that LLVM uses that for all of its vectors.
+
+    Other kernels keep to NEON, since they shuffle more than SVE can do quickly.
+    """
+    target = current_target()
+    gains_in_floats = target.sve_bits == 512 and kernel.function.startswith(_FLOAT_MATMULS)  # at 256, NEON is quicker
+    if not target.uses_sve or not ("<vscale" in text or gains_in_floats):
+        return text
+    width = f" vscale_range({target.sve_bits // 128}, {target.sve_bits // 128}) {{"
+    return re.sub(r"(?m)^(define .*) \{$", rf"\1{width}", text)
 
 
 def _unpacker(argument_types: tuple[str, ...]) -> Any:

@@ -223,7 +223,7 @@ def _operations(builder: Any, cell: Callable[[int], Any], word_type: Any) -> dic
         "multiply": builder.mul,
         "shift_left": lambda value, bits: builder.shl(value, word(bits)),
         "shift_right": lambda value, bits: builder.lshr(value, word(bits)),
-        "lookup": on_vector(look_up_bytes),
+        "lookup": on_vector(partial(look_up_bytes, in_matmul=is_vector)),
         "negate": on_vector(_negated),
         "gather": lambda value, table_and_part: _part_of_entry(builder, value, *table_and_part),
         "signed_byte": lambda value, index: byte(value, index, builder.ashr),

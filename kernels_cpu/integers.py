@@ -2,18 +2,19 @@
 
 A lane holds four codes, which meet four activations:
 
-    VNNI, NEON, portable    one instruction adds all four products to the lane's 32-bit sum
+    VNNI, Arm, portable     one instruction adds all four products to the lane's 32-bit sum
     AVX2, AVX-512           `pmaddubsw` gives two 16-bit sums, which are widened only when they could overflow
 
 x86 multiplies unsigned bytes by signed ones. So for VNNI, signed codes are lifted by 128, and without it their signs
 move to the activations.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from kernels_cpu import arm
 from kernels_cpu.native import call
 from kernels_cpu.simd import INT8, INT16, INT32, WORDS, by_registers, filled, pinned, repeated, shuffled
 from kernels_cpu.sizes import LANES, bounds_quads
@@ -54,6 +55,18 @@ class Multiplier:
             return codes
         return Codes(builder.xor(codes.whole(builder), filled(WORDS.llvm, self.lift * 0x01010101)))
 
+    def for_panel(self, builder: Any, words: Iterable[Codes]) -> Iterator[Any]:
+        """Yield a slice's words as a panel keeps them."""
+        whole = (self.prepared(builder, codes).whole(builder) for codes in words)
+        for word in whole:
+            yield from arm.transposed(builder, word, next(whole)) if current_target().uses_i8mm else [word]
+
+    def panel_dots(self, builder: Any, words: Iterable[Codes], count: int, tokens: Sequence[Any]) -> list[Any]:
+        """Do what `dots` does, for the words of a panel and an even number of tokens."""
+        if current_target().uses_i8mm:
+            return arm.paired_dots(builder, (codes.values for codes in words), tokens)
+        return self.dots(builder, words, count, tokens)
+
     def dots(self, builder: Any, words: Iterable[Codes], count: int, tokens: Sequence[Any]) -> list[Any]:
         """Return each token's sum over `count` words. A token is the address of its activations, as int32."""
         totals, pairs = [filled(WORDS.llvm, 0)] * len(tokens), [filled(_SHORTS, 0)] * len(tokens)
@@ -65,7 +78,7 @@ class Multiplier:
                 four = builder.load(builder.gep(address, [INT32(word)]))
                 activations = builder.bitcast(repeated(builder, four), BYTES)
                 if not self._in_pairs:
-                    totals[token] = pinned(builder, _add_fours(builder, totals[token], values, activations))
+                    totals[token] = arm.pinned_sums(builder, _add_fours(builder, totals[token], values, activations))
                     continue
                 if signs is not None:
                     activations = _with_signs(builder, activations, signs)
@@ -92,12 +105,12 @@ def _add_fours(builder: Any, totals: Any, codes: Any, activations: Any) -> Any:
     target = current_target()
 
     def on_register(total: Any, *operands: Any) -> Any:
-        if target.is_arm:
-            return call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, *operands)
         words = (builder.bitcast(operand, total.type) for operand in operands)
         return call(builder, f"llvm.x86.avx512.vpdpbusd.{target.register_bits}", total.type, total, *words)
 
     if target.instructions != "portable":
+        if target.is_arm:
+            return arm.add_fours(builder, totals, codes, activations)
         return by_registers(builder, on_register, totals, codes, activations)
     # Each product fits in 16 bits, where every processor multiplies quickly.
     wide = ir.VectorType(INT16, BYTES.count)
@@ -125,14 +138,13 @@ def _with_signs(builder: Any, values: Any, signs: Any) -> Any:
     return builder.select(builder.icmp_signed("<", signs, filled(BYTES, 0)), builder.neg(values), values)
 
 
-def look_up_bytes(builder: Any, indexes: Any, table: tuple[int, ...]) -> Any:
-    """Return the byte of the table that each byte of `indexes`, 0 to 15, picks."""
+def look_up_bytes(builder: Any, indexes: Any, table: tuple[int, ...], *, in_matmul: bool) -> Any:
+    """Return the byte of the table that each byte of `indexes`, 0 to 15, picks. Only a matmul may use SVE."""
     indexes, tables = builder.bitcast(indexes, BYTES), ir.Constant(BYTES, list(table) * (BYTES.count // 16))
     if current_target().has("avx2"):
         found = _x86(builder, "pshuf.b", "pshuf.b", INT8, tables, indexes)
     elif current_target().is_arm:
-        name = "llvm.aarch64.neon.tbl1.v16i8"
-        found = by_registers(builder, lambda *parts: call(builder, name, parts[0].type, *parts), tables, indexes)
+        found = arm.look_up(builder, tables, indexes, may_use_sve=in_matmul)
     else:
         found = filled(BYTES, table[0])
         for index, entry in enumerate(table[1:], start=1):

@@ -98,13 +98,12 @@ def streaming_kernel(tile_products: Any, streams: int, slice_bytes: int, x_width
     return kernel
 
 
-def panel_kernel(unpack: Any, product: Callable[[int], Any], widest: int, slice_bytes: int, x_width: Any) -> Any:
-    """Return a mat-mat kernel.
+def panel_kernel(unpack: Any, multiply: Any, slice_bytes: int, x_width: Any) -> Any:
+    """Return a mat-mat kernel, for a function that `panel_multiplier` gave.
 
     `unpack(panel, weights, columns)` decodes a tile into scratch, once for all the tokens. Where a plain matrix has
     too few tiles for the threads, its tokens are cut into `chunks` too, and each of those unpacks every tile.
     """
-    multiply = panel_multiplier(product, widest)
 
     @inline
     def kernel(
@@ -158,7 +157,7 @@ def panel_multiplier(product: Callable[[int], Any], widest: int) -> Any:
             panel, columns, x, x_width = operands
             totals, rows = new_array(splat(0.0)), new_array(x)
             for token in range(tokens):  # past the last member, that one stands in
-                rows[token] = x + _place(members, min(first + token, members.total - 1), 0) * x_width
+                rows[token] = x + place_of(members, min(first + token, members.total - 1), 0) * x_width
             for index in range(slice_count(columns)):
                 offset = 0
                 while offset < pace:
@@ -166,7 +165,7 @@ def panel_multiplier(product: Callable[[int], Any], widest: int) -> Any:
                     offset += 64
                 add(totals, panel, rows, index, columns)
             for token in range(min(tokens, members.total - first)):
-                write(destination, _place(members, first + token, 1), tile, totals[token])
+                write(destination, place_of(members, first + token, 1), tile, totals[token])
 
         return run
 
@@ -190,7 +189,8 @@ def panel_multiplier(product: Callable[[int], Any], widest: int) -> Any:
 
 
 @inline
-def _place(members: Members, member: int, side: int) -> int:
+def place_of(members: Members, member: int, side: int) -> int:
+    """Return a member's row of x, or with a `side` of 1 its row of the output."""
     return members.places[2 * member + side] if members.is_routed else member
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kernels_cpu.decoder import column_decoder
-from kernels_cpu.matrix import AHEAD, panel_kernel, streaming_kernel
+from kernels_cpu.matrix import AHEAD, panel_kernel, panel_multiplier, streaming_kernel
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, copy_bytes, inline, prefetch, share
 from kernels_cpu.row_major import block_reader
@@ -75,9 +75,8 @@ def mat_mat(recipe: Recipe, is_tiled: bool) -> Any:
             block = read(weights, first // in_block, columns * width)
             unpack(panel + first * 4 * LANES, block, min(in_block, columns - first))
 
-    return panel_kernel(
-        unpack if is_tiled else unpack_rows, panel_product, current_target().spare_vectors, SLICE * column_bytes, _width
-    )
+    multiply = panel_multiplier(panel_product, current_target().spare_vectors)
+    return panel_kernel(unpack if is_tiled else unpack_rows, multiply, SLICE * column_bytes, _width)
 
 
 def get_rows(recipe: Recipe, is_tiled: bool) -> Any:

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from kernels_cpu import amx
 from kernels_cpu.decoder import row_decoder
-from kernels_cpu.matrix import panel_kernel, streaming_kernel
+from kernels_cpu.matrix import panel_kernel, panel_multiplier, streaming_kernel
 from kernels_cpu.memory import load, store, store_sums
 from kernels_cpu.native import Pointer, Task, as_floats, as_words, inline, local_array, share
 from kernels_cpu.row_major import block_reader
@@ -91,7 +92,10 @@ def mat_mat(recipe: Recipe, is_tiled: bool) -> Any:
 
     # AVX2's 16-bit sums take registers of their own.
     widest = 4 if current_target().instructions == "AVX2" else current_target().spare_vectors
-    return panel_kernel(unpack, partial(panel_product, recipe), widest, size // slices, _record_bytes)
+    multiply = panel_multiplier(partial(panel_product, recipe), widest)
+    if current_target().uses_amx:
+        multiply = amx.multiplier(recipe, multiply)
+    return panel_kernel(unpack, multiply, size // slices, _record_bytes)
 
 
 def get_rows(recipe: Recipe, is_tiled: bool) -> Any:

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from kernels_cpu.native import Pointer, PointerType, emit_prefetch, inline, instruction
 from kernels_cpu.simd import INT8, INT32, INT64, WORDS, filled, shuffled
 from kernels_cpu.sizes import LANES, WINDOW, Recipe, tile_offsets
+from kernels_cpu.target import current_target
 
 Cells = Mapping[tuple[int, int], int]
 """For the offset and width of each cell in a row's block, where the 16 rows' cells lie in a tile's."""
@@ -97,11 +98,15 @@ def _transposed(builder: Any, rows: Sequence[Any]) -> list[Any]:
         return shuffled(builder, low, high, range(2 * low.type.count))
 
     def mixed(first: Any, second: Any, pattern: Sequence[int]) -> Any:
-        return shuffled(builder, first, second, [start + at for start in range(0, LANES, 4) for at in pattern])
+        return shuffled(builder, first, second, [start + at for start in range(0, len(rows), 4) for at in pattern])
 
+    if current_target().uses_sve and len(rows) > 4:  # which has no such shuffles, so they are left to NEON
+        quarters = [_transposed(builder, rows[at : at + 4]) for at in range(0, LANES, 4)]
+        return [joined(parts) for parts in zip(*quarters, strict=True)]
+    lanes = len(rows)
     a, b, c, d = (joined(loaded[row::4]) for row in range(4))
     words = []
     for at in (0, 2):
-        pairs = [mixed(*two, (at, LANES + at, at + 1, LANES + at + 1)) for two in ((a, b), (c, d))]
-        words += [mixed(pairs[0], pairs[1], (half, half + 1, LANES + half, LANES + half + 1)) for half in (0, 2)]
+        pairs = [mixed(*two, (at, lanes + at, at + 1, lanes + at + 1)) for two in ((a, b), (c, d))]
+        words += [mixed(pairs[0], pairs[1], (half, half + 1, lanes + half, lanes + half + 1)) for half in (0, 2)]
     return words

@@ -60,9 +60,9 @@ def repeated(builder: Any, scalar: Any) -> Any:
     return shuffled(builder, builder.insert_element(empty, scalar, INT32(0)), empty, [0] * LANES)
 
 
-def by_registers(builder: Any, emit: Callable[..., Any], *operands: Any) -> Any:
+def by_registers(builder: Any, emit: Callable[..., Any], *operands: Any, bits: int = 0) -> Any:
     """Apply something that takes one register to each register's worth of its operands, and join the results."""
-    count, parts = 32 * LANES // current_target().register_bits, []
+    count, parts = 32 * LANES // (bits or current_target().register_bits), []
     for part in range(count):
         lanes = [range(x.type.count * part // count, x.type.count * (part + 1) // count) for x in operands]
         parts.append(emit(*(shuffled(builder, x, x, chosen) for x, chosen in zip(operands, lanes, strict=True))))

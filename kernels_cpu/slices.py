@@ -7,7 +7,7 @@ slice of 32 columns:
     | 8 words of codes | the first group's scale | its minimum, if any | the same for a second group, if any |
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,9 @@ from kernels_cpu.matrix import AHEAD
 from kernels_cpu.native import emit_prefetch, instruction
 from kernels_cpu.simd import FLOATS, INT32, INT64, WORDS, filled, repeated
 from kernels_cpu.sizes import HALF_SUMS, LANES, RECORD_WORDS, SCALE, SUM, Recipe, block_bytes, tile_offsets
+
+Dots = Callable[[int], Iterable[Any]]
+"""A function that emits each token's integer sums for one group of a slice."""
 
 _FUSED = ["contract"]
 
@@ -53,7 +56,8 @@ def block_product(recipe: Recipe, prefetches: bool, tokens: int) -> Any:
         sums = list(map(builder.load, places))
         for index in range(slices):
             own = [builder.gep(row, [INT64(index * RECORD_WORDS)]) for row in rows]
-            sums = _add_slice(builder, recipe, sums, words(index), partial(block.factors, index), own)
+            dots = _group_dots(builder, recipe, multiplier.dots, words(index), own)
+            sums = _add_slice(builder, recipe, sums, dots, partial(block.factors, index), own)
         for place, total in zip(places, sums, strict=True):
             builder.store(total, place)
 
@@ -82,7 +86,7 @@ def block_unpacker(recipe: Recipe) -> Any:
 
         def vectors() -> Iterator[Any]:
             for index in range(len(recipe.codes)):
-                yield from (multiplier.prepared(builder, codes).whole(builder) for codes in block.codes(index))
+                yield from multiplier.for_panel(builder, block.codes(index))
                 for group in range(recipe.groups):
                     yield from block.factors(index, group)
 
@@ -94,37 +98,55 @@ def block_unpacker(recipe: Recipe) -> Any:
 
 def panel_product(recipe: Recipe, tokens: int) -> Any:
     """Return the inner loop of `matrix.panel_multiplier` for this format and so many tokens."""
-    factor_count = 1 + has_minimum(recipe)
 
     @instruction(types.void)
     def add(builder: Any, totals: Any, panel: Any, rows: Any, index: Any, columns: Any) -> None:
-        start = builder.gep(_as_words(builder, panel), [builder.mul(index, INT64(panel_stride(recipe)))])
-        words = (Codes(builder.load(_vector_at(builder, start, word, WORDS.llvm))) for word in range(8))
-
-        def factors(group: int) -> list[Any]:
-            places = range(8 + group * factor_count, 8 + (group + 1) * factor_count)
-            return [builder.load(_vector_at(builder, start, place, FLOATS.llvm)) for place in places]
-
-        offset, numbers = builder.mul(index, INT64(RECORD_WORDS)), list(map(INT64, range(tokens)))
-        starts = (_as_words(builder, builder.load(builder.gep(rows, [token]))) for token in numbers)
-        records = [builder.gep(row, [offset]) for row in starts]
-        places = [builder.gep(totals, [token]) for token in numbers]
-        sums = _add_slice(builder, recipe, list(map(builder.load, places)), words, factors, records)
-        for place, total in zip(places, sums, strict=True):
-            builder.store(total, place)
+        add_from_panel(builder, recipe, tokens, totals, panel, rows, index)
 
     return add
+
+
+def add_from_panel(
+    builder: Any, recipe: Recipe, tokens: int, totals: Any, panel: Any, rows: Any, index: Any, dots: Dots | None = None
+) -> None:
+    """Emit the addition of one slice of a panel to the totals. With `dots`, its integer sums come from there."""
+    factor_count = 1 + has_minimum(recipe)
+    start = builder.gep(_as_words(builder, panel), [builder.mul(index, INT64(panel_stride(recipe)))])
+    words = (Codes(builder.load(_vector_at(builder, start, word, WORDS.llvm))) for word in range(8))
+
+    def factors(group: int) -> list[Any]:
+        places = range(8 + group * factor_count, 8 + (group + 1) * factor_count)
+        return [builder.load(_vector_at(builder, start, place, FLOATS.llvm)) for place in places]
+
+    offset, numbers = builder.mul(index, INT64(RECORD_WORDS)), list(map(INT64, range(tokens)))
+    starts = (_as_words(builder, builder.load(builder.gep(rows, [token]))) for token in numbers)
+    records = [builder.gep(row, [offset]) for row in starts]
+    places = [builder.gep(totals, [token]) for token in numbers]
+    dots = dots or _group_dots(builder, recipe, Multiplier(recipe.code_range).panel_dots, words, records)
+    sums = _add_slice(builder, recipe, list(map(builder.load, places)), dots, factors, records)
+    for place, total in zip(places, sums, strict=True):
+        builder.store(total, place)
+
+
+def _group_dots(builder: Any, recipe: Recipe, dots: Any, words: Iterator[Codes], records: Sequence[Any]) -> Dots:
+    count = 8 // recipe.groups
+
+    def of_group(group: int) -> Any:
+        activations = [builder.gep(record, [INT32(group * count)]) for record in records]
+        return dots(builder, (next(words) for _ in range(count)), count, activations)
+
+    return of_group
 
 
 def _add_slice(
     builder: Any,
     recipe: Recipe,
     totals: Sequence[Any],
-    words: Iterator[Codes],
+    dots: Dots,
     factors: Callable[[int], list[Any]],
     records: Sequence[Any],
 ) -> list[Any]:
-    multiplier, count, totals = Multiplier(recipe.code_range), 8 // recipe.groups, list(totals)
+    multiplier, totals = Multiplier(recipe.code_range), list(totals)
     multiply, add = partial(builder.fmul, flags=_FUSED), partial(builder.fadd, flags=_FUSED)
 
     def field(record: Any, place: int) -> Any:
@@ -132,11 +154,10 @@ def _add_slice(
         return repeated(builder, builder.load(address))
 
     for group in range(recipe.groups):
-        activations = [builder.gep(record, [INT32(group * count)]) for record in records]
-        dots = multiplier.dots(builder, (next(words) for _ in range(count)), count, activations)
+        sums = dots(group)
         scale, *minimum = factors(group)
         sum_place = SUM if recipe.groups == 1 else HALF_SUMS + group
-        for token, (dot, record) in enumerate(zip(dots, records, strict=True)):
+        for token, (dot, record) in enumerate(zip(sums, records, strict=True)):
             product = multiply(builder.sitofp(dot, FLOATS.llvm), field(record, SCALE))
             if zero := recipe.zero + multiplier.lift:
                 product = add(product, builder.fmul(field(record, sum_place), filled(FLOATS.llvm, -float(zero))))

@@ -1,10 +1,22 @@
 """The processor that kernels are compiled for."""
 
+import ctypes
 import functools
+import logging
 import os
 from typing import NamedTuple
 
 from llvmlite import binding as llvm
+
+logger = logging.getLogger(__name__)
+
+# What `GPULLM_CPU_DISABLE` may name, and LLVM's feature for each. Whatever needs that feature goes with it.
+_SWITCHES = {"amx": "amx-int8", "i8mm": "i8mm", "sve": "sve"}
+
+# Linux's numbers.
+_ARM_CAPABILITIES = {"dotprod": (16, 20), "sve": (16, 22), "i8mm": (26, 13)}  # AT_HWCAP or AT_HWCAP2, and the bit
+_PR_SVE_GET_VL, _SVE_LENGTH_MASK = 51, 0xFFFF
+_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA = 158, 0x1023, 18
 
 
 class Reading(NamedTuple):
@@ -28,6 +40,7 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str
+    sve_bits: int = 0
 
     def has(self, feature: str) -> bool:
         """Return whether the processor has a feature, by LLVM's name for it."""
@@ -41,14 +54,38 @@ class Target(NamedTuple):
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
+    def without(self, feature: str) -> "Target":
+        """Return the same processor, but for one feature."""
+        if not self.has(feature):
+            return self
+        others = (other for other in self.features.split(",") if other != f"+{feature}")
+        return self._replace(features=",".join([*others, f"-{feature}"]))
+
+    @property
+    def uses_amx(self) -> bool:
+        return all(map(self.has, ("amx-int8", "avx512vnni", "avx512bw", "avx512dq")))
+
+    @property
+    def uses_i8mm(self) -> bool:
+        return self.has("i8mm") and (self.has("dotprod") or self.uses_sve)
+
+    @property
+    def uses_sve(self) -> bool:
+        """Whether matmuls use SVE. At 128 bits it has nothing that NEON lacks."""
+        return self.has("sve") and self.sve_bits in (256, 512)
+
     @property
     def instructions(self) -> str:
         """The best of the instruction sets that kernels know."""
         if self.has("avx512bw") and self.has("avx512dq"):
-            return "AVX-512 VNNI" if self.has("avx512vnni") else "AVX-512"
+            return "AVX-512 and AMX" if self.uses_amx else "AVX-512 VNNI" if self.has("avx512vnni") else "AVX-512"
         if self.has("avx2"):
             return "AVX-VNNI" if self.has("avxvnni") else "AVX2"
-        return "NEON dot product" if self.is_arm and self.has("dotprod") else "portable"
+        if self.uses_sve:
+            return f"SVE-{self.sve_bits}" + " i8mm" * self.uses_i8mm
+        return (
+            "NEON i8mm" if self.uses_i8mm else "NEON dot product" if self.is_arm and self.has("dotprod") else "portable"
+        )
 
     @property
     def sums_in_pairs(self) -> bool:
@@ -57,6 +94,7 @@ class Target(NamedTuple):
 
     @property
     def register_bits(self) -> int:
+        """The width of the registers that all kernels use, which on Arm are NEON's."""
         return 512 if self.instructions.startswith("AVX-512") else 256 if self.has("avx2") else 128
 
     @property
@@ -83,13 +121,38 @@ class Target(NamedTuple):
 def current_target() -> Target:
     """Return the host's processor, unless numba's variables name another.
 
-    `NUMBA_CPU_NAME=generic` gives the portable code.
+    `NUMBA_CPU_NAME=generic` gives the portable code, and `GPULLM_CPU_DISABLE` lists instruction sets to leave unused.
     """
     triple = llvm.get_process_triple()
     if cpu := os.environ.get("NUMBA_CPU_NAME"):
-        return Target(triple, cpu, os.environ.get("NUMBA_CPU_FEATURES", ""))
+        target = Target(triple, cpu, os.environ.get("NUMBA_CPU_FEATURES", ""))
+    else:
+        target = _host(triple)
+    for name in os.environ.get("GPULLM_CPU_DISABLE", "").lower().replace(",", " ").split():
+        if name not in _SWITCHES:
+            raise ValueError(f"GPULLM_CPU_DISABLE may list {', '.join(_SWITCHES)}, not {name!r}")
+        target = target.without(_SWITCHES[name])
+    if target.has("sve"):
+        target = target._replace(sve_bits=8 * (max(0, _libc().prctl(_PR_SVE_GET_VL, 0, 0, 0, 0)) & _SVE_LENGTH_MASK))
+    # The permission is for the whole process. Without it, the first tile instruction would end that.
+    if target.uses_amx and _libc().syscall(
+        *map(ctypes.c_long, (_ARCH_PRCTL, _ARCH_REQ_XCOMP_PERM, _XFEATURE_XTILEDATA))
+    ):
+        logger.warning("the system refuses AMX (%s), so matmuls use AVX-512", os.strerror(ctypes.get_errno()))
+        target = target.without("amx-int8")
+    return target
+
+
+def _host(triple: str) -> Target:
     try:
-        features = llvm.get_host_cpu_features().flatten()
+        features = dict(llvm.get_host_cpu_features())
     except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them
-        features = ""
-    return Target(triple, llvm.get_host_cpu_name(), features)
+        features = {}
+    if triple.startswith("aarch64") and "linux" in triple:  # where LLVM lists only some
+        features |= {name: _libc().getauxval(kind) >> bit & 1 for name, (kind, bit) in _ARM_CAPABILITIES.items()}
+    listed = ",".join("-+"[bool(is_there)] + name for name, is_there in sorted(features.items()))
+    return Target(triple, llvm.get_host_cpu_name(), listed)
+
+
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
