@@ -9,6 +9,7 @@ import numpy as np
 
 from gpullm.arguments import checked_float, checked_int, flag
 from gpullm.backends import MAX_THREADS, Devices, is_gpu
+from gpullm.backends.cores import NUMA_MODES
 from gpullm.quant import CACHE_TYPES
 
 MAX_BATCH_TOKENS = 8192
@@ -50,6 +51,7 @@ class EngineConfig:
     deterministic: bool = False
     threads: int | None = None
     prefill_threads: int | None = None
+    numa: str = "distribute"
     draft: str | os.PathLike[str] | None = None
     mmproj: str | os.PathLike[str] | bool | None = None
     image_max_tokens: int | None = None
@@ -73,6 +75,8 @@ class EngineConfig:
         if not isinstance(self.kv_cache_type, str) or self.cache_dtype not in CACHE_TYPES:
             choices = ", ".join(CACHE_TYPES).lower()
             raise ValueError(f"kv_cache_type must be one of {choices}, not {self.kv_cache_type!r}")
+        if not isinstance(self.numa, str) or self.numa not in NUMA_MODES:
+            raise ValueError(f"numa must be one of {', '.join(NUMA_MODES)}, not {self.numa!r}")
         if self.split_mode not in (None, "layer", "row"):
             raise ValueError(f'split_mode must be "layer" or "row", not {self.split_mode!r}')
         if not isinstance(self.draft, str | os.PathLike | None):

@@ -83,6 +83,8 @@ class LLM:
             always are on the CPU. It costs some speed, and the card is not tuned.
         threads: For work on the CPU. By default the physical cores that the process may use.
         prefill_threads: For steps of more than one token, which gain more from them. By default `threads`.
+        numa: On a machine with several NUMA nodes, `"distribute"` spreads pinned threads and the weights that they read
+            over all of them, `"isolate"` keeps both on the present one, and `"numactl"` leaves both to the system.
         draft: For speculative decoding: `"lookup"` to guess from the text so far, or a smaller model with the same
             vocabulary.
         mmproj: The vision projector's file, on disk or as `owner/repo:FILE.gguf`. By default the model's own is found,
@@ -122,6 +124,7 @@ class LLM:
         deterministic: bool = False,
         threads: int | None = None,
         prefill_threads: int | None = None,
+        numa: str = "distribute",
         draft: str | os.PathLike[str] | None = None,
         mmproj: str | os.PathLike[str] | bool | None = None,
         image_max_tokens: int | None = None,
@@ -151,6 +154,7 @@ class LLM:
             deterministic=deterministic,
             threads=threads,
             prefill_threads=prefill_threads,
+            numa=numa,
             draft=draft,
             mmproj=mmproj,
             image_max_tokens=image_max_tokens,
@@ -186,6 +190,7 @@ class LLM:
                 config.device,
                 threads=config.threads,
                 prefill_threads=config.prefill_threads,
+                numa=config.numa,
                 deterministic=config.deterministic,
                 own_gpu=own_gpu,
                 resources=resources,

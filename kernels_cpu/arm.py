@@ -122,4 +122,4 @@ def _two_tokens(builder: Any, tokens: Sequence[Any], step: int) -> Any:
 
     if current_target().uses_sve:
         return builder.bitcast(_by_sve_registers(builder, joined, *longs), _BYTES)
-    return builder.bitcast(shuffled(builder, *longs, [0, LANES // 2] * (LANES // 4)), _BYTES)
+    return builder.bitcast(shuffled(builder, longs[0], longs[1], [0, LANES // 2] * (LANES // 4)), _BYTES)

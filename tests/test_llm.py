@@ -149,6 +149,7 @@ def test_an_override_that_nothing_reads_is_warned_of(path, caplog):
         ({"device": "gpu"}, ValueError),
         ({"threads": 0}, ValueError),
         ({"prefill_threads": 0}, ValueError),
+        ({"numa": "off"}, ValueError),
         ({"context_length": "long"}, TypeError),
         ({"kv_cache_type": "q4_k"}, ValueError),
         ({"progress": True}, TypeError),

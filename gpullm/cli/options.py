@@ -220,6 +220,13 @@ class LoadOptions(PlacementOptions):
             help="Use N CPU threads for prefill and batches. The default is that of -t.",
         ),
     ] = None
+    numa: Annotated[
+        Literal["distribute", "isolate", "numactl"],
+        _option(
+            "--numa",
+            help="Spread threads and weights over all NUMA nodes, keep them on this one, or leave it to numactl.",
+        ),
+    ] = "distribute"
     deterministic: Annotated[
         bool,
         _option(
@@ -240,6 +247,7 @@ class LoadOptions(PlacementOptions):
             "split_mode": self.split_mode,
             "metadata_overrides": self.overrides(),
             "prefill_threads": self.prefill_threads,
+            "numa": self.numa,
             "deterministic": self.deterministic,
             "mmap": self.mmap,
             "mlock": self.mlock,

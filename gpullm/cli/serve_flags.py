@@ -59,7 +59,7 @@ _REFUSALS = {
     "-hft --hf-token": "set HF_TOKEN",
     "--offline": "set HF_HUB_OFFLINE=1",
     "-mu --model-url -dr --docker-repo": "models are downloaded only from Hugging Face, by name",
-    "--numa -C --cpu-mask -Cr --cpu-range --cpu-strict --poll": "start the server under numactl or taskset",
+    "-C --cpu-mask -Cr --cpu-range --cpu-strict --poll": "start the server under numactl or taskset",
     "--rpc": "use --split-mode under torchrun",
     "--spec-type --spec-default": "choose the draft with -md MODEL or -md lookup",
     "--draft-min --spec-draft-n-min --draft-p-min --spec-draft-p-min": "a draft's length adapts, up to --draft-max",
