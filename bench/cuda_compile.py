@@ -18,8 +18,10 @@ import triton
 from bench.machine_code import HOT_FORMATS, distinct, examine, label
 from bench.op_examples import examples, zeros
 from bench.real_shapes import MODELS
-from bench.recorder import bound_launches
+from bench.recorder import Recorder, bound_launches
 from bench.sass import hot_loop
+from gpullm.backends.cuda import CudaBackend
+from gpullm.backends.protocol import ExpertMoves
 from gpullm.engine.graphs import BUCKETS
 from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops.attention import attend
@@ -92,6 +94,16 @@ def public_ops(chip: int, *, every_variant: bool) -> list[Launch]:
     return list({launch.kernel.name: launch for launch in bound if isinstance(launch, RawLaunch)}.values())
 
 
+def offloaded_experts(chip: int) -> Iterator[Launch]:
+    """Yield the launches of the kernels that only an expert cache has."""
+    gpu = CudaBackend("recorder", recorder := Recorder(chip))
+    stack = zeros(2, 16, 32, dtype="Q8_0")
+    gpu.expert_mover(stack, gpu.buffer_type, ExpertMoves(*map(recorder.allocate, [*[stack.nbytes] * 3, 12])))
+    yield from recorder.launches
+    hits, places = placeholder("F32", (1, 8, 2048)), placeholder("I32", (1, 8))
+    yield from bound_launches(chip, [Tensor("merge_experts", "F32", hits.shape, (hits, places, hits))])
+
+
 def launches(chip: int, arguments: argparse.Namespace) -> Iterator[Launch]:
     """Yield the launches to compile. They are bound lazily, since each bucket's hold gigabytes of weights."""
     expert_formats = arguments.formats if arguments.expert_formats is None else arguments.expert_formats
@@ -110,6 +122,7 @@ def launches(chip: int, arguments: argparse.Namespace) -> Iterator[Launch]:
     logits, settings, adjustments = (placeholder("F32", (1, width)) for width in (128256, len(SETTINGS), 4))
     yield from bound_launches(chip, [sample(logits, settings, adjustments, placeholder("I32", (1, 128256 // 32)))])
     if arguments.public_ops != "none":
+        yield from offloaded_experts(chip)
         yield from public_ops(chip, every_variant=arguments.public_ops == "all")
 
 

@@ -4,7 +4,7 @@
 
 llama.cpp is `llama-bench` and `llama-batched-bench`, or else llama-cpp-python. An H100 and an RTX 4090 also have
 targets. gpullm is timed as `gpullm bench` times it, with its default samplers. torch picks greedily, and llama.cpp only
-computes logits. The models are synthetic, and the largest takes 17 GB of temporary disk. One that does not fit is
+computes logits. The models are synthetic, and the largest takes 19 GB of temporary disk. One that does not fit is
 skipped. With the simulator every size is tiny and torch runs on the CPU, which shows only that this works.
 """
 
@@ -16,11 +16,12 @@ import statistics
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from bench import peer_programs, torch_peers
+from bench import offloaded_experts, peer_programs, torch_peers
 from bench.kernel_speed import Attention, Matmuls, positive
 from bench.shapes import SHAPES, Shape
 from bench.synthetic import write_for_timing
@@ -33,16 +34,21 @@ from gpullm.backends.cuda import CudaBackend
 from gpullm.backends.discovery import simulated_gpus
 from gpullm.benchmark import Bench, Workload, measure_ceilings, room_for
 from gpullm.benchmark.ceilings import seconds
+from gpullm.files import GgufFile
 
-KINDS = ("decode", "few", "prefill", "batch", "mat-vec", "products", "attention")
+KINDS = ("decode", "few", "prefill", "batch", "mat-vec", "products", "attention", "experts")
 OURS = "gpullm"
 
 MODELS = {
     "llama-2-7b": ("Q4_0", ("decode", "few", "prefill")),
     "llama-3-8b": ("Q4_K_M", ("decode", "batch")),
     "qwen3.5-27b": ("Q4_K_M", ("decode", "few", "prefill")),
+    "qwen3-30b-a3b": ("Q4_K_M", ("experts",)),
 }
-"""Each shape's mix, and the kinds of work that it is timed on. `few` is a decode of four sequences."""
+"""Each shape's mix, and the kinds of work that it is timed on. `few` is a decode of four sequences.
+
+`experts` is a decode and a prefill for which the card holds only a third of the experts.
+"""
 
 TARGETS: dict[str, dict[str, float]] = {
     "H100": {
@@ -58,6 +64,7 @@ TARGETS: dict[str, dict[str, float]] = {
 }
 """Each card's targets, in tokens a second. `few` is the most that its step may take, over a step of one token."""
 
+_TINY_EXPERTS = replace(SHAPES["tiny"], experts=6, used_experts=2)
 _TIMEOUT_SECONDS = 300  # for a contender to load, compile and tune
 _BYTES_PER_WEIGHT = 0.64  # a little more than either mix takes
 _WORKING_BYTES = 2.5e9  # of a contender: its CUDA context, activations and recurrent states
@@ -143,7 +150,11 @@ def model_workloads(model: str, kinds: Collection[str] = KINDS) -> tuple[Shape, 
     }
     mix, own = MODELS[model]
     wanted = {*kinds, *["decode"] * ("few" in kinds and "few" in own)}
-    return SHAPES["tiny" if simulated_gpus() else model], mix, {kind: workloads[kind] for kind in own if kind in wanted}
+    return (
+        SHAPES["tiny" if simulated_gpus() else model],
+        mix,
+        {kind: workloads[kind] for kind in workloads if kind in own and kind in wanted},
+    )
 
 
 def _kernel_contests(kinds: Collection[str], bandwidth: float, targets: Mapping[str, float]) -> Iterator[Contest]:
@@ -190,13 +201,9 @@ def _model_findings(
         return
     weights, every = sum(map(math.prod, shape.tensors().values())), tuple(workloads.values())
     file_bytes, our_bytes = weights * _BYTES_PER_WEIGHT, _memory(shape, _BYTES_PER_WEIGHT, every)
-    for needed, free, place in (
-        (our_bytes, referee.free_bytes, "the card"),
-        (file_bytes, shutil.disk_usage(path.parent).free, f"the disk of {path.parent}"),
-    ):
-        if needed > free:
-            yield f"{model} {mix}", [f"skipped: {_lack(needed, free, place)}"]
-            return
+    if reason := _reason_to_skip(referee, path, our_bytes, file_bytes):
+        yield f"{model} {mix}", [reason]
+        return
     write_for_timing(path, shape, mix)
     referee.clear()
     results: dict[str, Results] = {}
@@ -217,6 +224,43 @@ def _model_findings(
             yield title, list(step_ratio_lines(results["few"], results["decode"], target))
     referee.clear()
     path.unlink()
+
+
+def _expert_findings(referee: Referee, path: Path, model: str, programs: Path | None) -> Iterator[Finding]:
+    """Write an MoE to `path`, and compare a cache of a third of its experts with a third of its layers on the card."""
+    shape, mix = _TINY_EXPERTS if simulated_gpus() else SHAPES[model], MODELS[model][0]
+    prompt, steps = (40, 2) if simulated_gpus() else (4096, 128)
+    every, on_host = (Workload("decode", steps), Workload("prefill", prompt)), shape.layers - shape.layers // 3
+    weights = sum(map(math.prod, shape.tensors().values()))
+    expert_weights = sum(math.prod(sizes) for name, sizes in shape.tensors().items() if "_exps" in name)
+    memory = _memory(shape, _BYTES_PER_WEIGHT, every) - expert_weights * _BYTES_PER_WEIGHT * 0.6
+    if reason := _reason_to_skip(referee, path, memory, weights * _BYTES_PER_WEIGHT):
+        yield f"{model} {mix}", [reason]
+        return
+    with closing(GgufFile(write_for_timing(path, shape, mix))) as file:
+        third = sum(entry.size for name, entry in file.tensors.items() if "_exps" in name) / 3 / 2**20
+    referee.clear()
+    for workload in every:
+        contenders = {
+            OURS: partial(our_model, path, every, workload, cpu_experts=True, expert_cache=third),
+            "no cache": partial(our_model, path, every, workload, cpu_experts=on_host, expert_cache=0),
+            "llama.cpp": partial(peer_programs.timer, programs, path, workload, "-ncmoe", on_host),
+        }
+        entries = {name: Entry(contender, workload.tokens, memory) for name, contender in contenders.items()}
+        title = f"{model} {mix} with a third of its experts on the card and a random router, {workload}"
+        yield referee.run(Contest(title, "tokens/s", entries))[1]
+    referee.clear()
+    path.unlink()
+
+
+def _reason_to_skip(referee: Referee, path: Path, card_bytes: float, file_bytes: float) -> str | None:
+    for needed, free, place in (
+        (card_bytes, referee.free_bytes, "the card"),
+        (file_bytes, shutil.disk_usage(path.parent).free, f"the disk of {path.parent}"),
+    ):
+        if needed > free:
+            return f"skipped: {_lack(needed, free, place)}"
+    return None
 
 
 def _memory(shape: Shape, bytes_per_weight: float, workloads: Sequence[Workload]) -> float:
@@ -244,16 +288,16 @@ def our_attention(work: Attention) -> Timer:
     return work.timer(open_backend(DEVICE), "F16")
 
 
-def our_model(path: Path, workloads: tuple[Workload, ...], workload: Workload) -> Timer:
+def our_model(path: Path, workloads: tuple[Workload, ...], workload: Workload, **options: Any) -> Timer:
     """Return the timer of a workload in gpullm. The model is loaded once for all `workloads`."""
-    bench = _loaded(path, workloads)
+    bench = _loaded(path, workloads, **options)
     bench.prepare(workload)
     return partial(bench.repeat, workload)
 
 
 @functools.lru_cache(maxsize=1)
-def _loaded(path: Path, workloads: tuple[Workload, ...]) -> Bench:
-    return Bench(LLM(path, device=DEVICE, gpu_layers=-1, **room_for(workloads)))
+def _loaded(path: Path, workloads: tuple[Workload, ...], **options: Any) -> Bench:
+    return Bench(LLM(path, device=DEVICE, gpu_layers=-1, **room_for(workloads), **options))
 
 
 def llama_cpp(programs: Path | None, path: Path, workload: Workload) -> Timer:
@@ -362,7 +406,13 @@ def findings(
     try:
         for contest in _kernel_contests(kinds, ceilings.bytes, targets):
             yield referee.run(contest)[1]
+        if "experts" in kinds:
+            sizes, tokens = (offloaded_experts.SMALL, 4) if simulated_gpus() else (offloaded_experts.FULL, 1024)
+            skews = list(offloaded_experts.lines(sizes, tokens))
+            yield f"{sizes.layers} layers with a third of {sizes.experts} experts cached", ["no target", *skews]
         for model in dict.fromkeys(models):
+            if "experts" in kinds and "experts" in MODELS[model][1]:
+                yield from _expert_findings(referee, folder / f"{model}.gguf", model, programs)
             yield from _model_findings(referee, folder / f"{model}.gguf", model, kinds, targets, programs)
     finally:
         referee.clear()

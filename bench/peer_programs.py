@@ -18,14 +18,14 @@ _PADDING = 256  # llama.cpp wants each sequence's cache to be a multiple of this
 _MICRO_BATCH = 512  # its default
 
 
-def timer(folder: Path | None, model: Path, workload: Workload) -> Timer:
+def timer(folder: Path | None, model: Path, workload: Workload, *flags: object) -> Timer:
     """Return the timer of a workload, or raise `AbsentError` unless the folder, or else PATH, has a CUDA build."""
     name, seconds = ("llama-bench", _alone) if workload.sequences == 1 else ("llama-batched-bench", _batched)
     if not (program := shutil.which(name, path=folder)):
         raise AbsentError(f"{name} is not in {folder or 'PATH'}")
     if not re.search(r"^ *CUDA\d+:", _output([program, "--list-devices"]), re.MULTILINE):
         raise AbsentError(f"{program} finds no CUDA device")
-    return partial(seconds, [program, "-m", model, "-ngl", 999, "-sm", "none"], workload)
+    return partial(seconds, [program, "-m", model, "-ngl", 999, "-sm", "none", *flags], workload)
 
 
 def _alone(command: list[object], workload: Workload) -> float:

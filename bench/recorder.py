@@ -12,6 +12,7 @@ from bench.standin.card import CHIPS
 from gpullm.backends.cuda import CudaBackend
 from gpullm.graph import Tensor
 from gpullm.runtime import Placement, Program
+from kernels_cuda.device import Copy, Upload
 from kernels_cuda.launches import Launch
 
 
@@ -46,6 +47,14 @@ class Recorder:
 
     def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
         """Refuse, since nothing has been computed."""
+        raise NotImplementedError("nothing runs on a recorder")
+
+    def pin(self, memory: np.ndarray) -> bool:
+        """Do nothing, since nothing is uploaded."""
+        return True
+
+    def upload_beside(self, copies: Sequence[Copy]) -> Upload:
+        """Refuse to upload."""
         raise NotImplementedError("nothing runs on a recorder")
 
     def prepare(self, launch: Launch) -> Callable[[], None]:

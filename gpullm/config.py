@@ -39,6 +39,7 @@ class EngineConfig:
     gpu_layers: int | None = None
     tensor_split: Sequence[float] | None = None
     cpu_experts: bool | int | None = None
+    expert_cache: float | None = None
     split_mode: str | None = None
     context_length: int | None = None
     max_sequences: int | None = None
@@ -70,6 +71,11 @@ class EngineConfig:
             values["repack"] = flag("repack", self.repack)
         if self.repack is False and not self.mmap:
             raise ValueError("repack=False runs the weights from the mapped file, so it needs mmap")
+        values["expert_cache"] = checked_float("expert_cache", self.expert_cache, 0, 2**40)
+        if self.expert_cache and self.deterministic:
+            raise ValueError(
+                "with an expert cache, rounding depends on what it holds; deterministic=True leaves it out"
+            )
         if self.tensor_split is not None:
             values["tensor_split"] = _shares(self.tensor_split)
         if not isinstance(self.kv_cache_type, str) or self.cache_dtype not in CACHE_TYPES:
@@ -105,7 +111,8 @@ class EngineConfig:
 
     def for_draft_model(self) -> "EngineConfig":
         """Return the draft model's config. Counts of layers are the main model's, unless they leave the GPU unused."""
-        return replace(self, gpu_layers=0 if self.gpu_layers == 0 else None, tensor_split=None, cpu_experts=None)
+        gpu_layers, expert_cache = (0 if x == 0 else None for x in (self.gpu_layers, self.expert_cache))
+        return replace(self, gpu_layers=gpu_layers, tensor_split=None, cpu_experts=None, expert_cache=expert_cache)
 
     def check_devices(self, devices: Devices, ranks: int = 1) -> None:
         """Raise if the placement does not suit the devices. With "auto", this opens a GPU for each share."""
@@ -129,9 +136,10 @@ class EngineConfig:
             raise ValueError("with split_mode, prefixes stay in the KV cache; leave out prompt_cache and cache_ram")
 
     def _check_ranks(self, ranks: int) -> None:
-        if self.gpu_layers not in (None, -1) or self.cpu_experts:
+        if self.gpu_layers not in (None, -1) or self.cpu_experts or self.expert_cache:
             raise ValueError(
-                "with split_mode, a rank keeps all its share on one device; leave out gpu_layers and cpu_experts"
+                "with split_mode, a rank keeps all its share on one device; "
+                "leave out gpu_layers and cpu_experts, and with them expert_cache"
             )
         if (shares := self.tensor_split) and len(shares) != ranks:
             raise ValueError(f"tensor_split must have one share for each of the {ranks} ranks, not {len(shares)}")

@@ -65,7 +65,9 @@ class LLM:
             results). A list shares the layers in its order, and its first is the main one, which has the output.
         gpu_layers: How many of the last layers go to GPUs, or -1 for all. By default as many as fit.
         tensor_split: Each device's share of those layers. By default the devices end up equally full.
-        cpu_experts: Keep the experts on the CPU: of all layers, or of so many of the first. By default only to fit.
+        cpu_experts: Keep the experts in host memory: of all layers, or of so many of the first. By default only to fit.
+        expert_cache: The MiB of each GPU's memory for recently used experts of those. By default most of what is free.
+            With 0, they all run on the CPU, for prompts too.
         split_mode: Share the model between torchrun's processes: `"layer"` is pipeline parallel, and `"row"` is tensor
             parallel. Each has one device, and a share of `tensor_split`. All of them load the model; then rank 0
             uses it, and the others `follow`.
@@ -112,6 +114,7 @@ class LLM:
         gpu_layers: int | None = None,
         tensor_split: Sequence[float] | None = None,
         cpu_experts: bool | int | None = None,
+        expert_cache: float | None = None,
         split_mode: str | None = None,
         context_length: int | None = None,
         max_sequences: int | None = None,
@@ -142,6 +145,7 @@ class LLM:
             gpu_layers=gpu_layers,
             tensor_split=tensor_split,
             cpu_experts=cpu_experts,
+            expert_cache=expert_cache,
             split_mode=split_mode,
             context_length=context_length,
             max_sequences=max_sequences,

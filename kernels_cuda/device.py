@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,8 +14,19 @@ class UnavailableError(Exception):
     """The error for a device that cannot be used. The message says why, in words for a user."""
 
 
+Copy = tuple[torch.Tensor, np.ndarray]
+"""Bytes on the device, and the host's bytes to fill them with."""
+
+
+class Upload(NamedTuple):
+    """Copies that run beside a device's other work."""
+
+    is_done: Callable[[], bool]
+    join: Callable[[], None]  # makes the work that is queued from now on wait for them
+
+
 class Device(Protocol):
-    """A GPU, whose work is queued on one stream and runs in order."""
+    """A GPU, whose work is queued on one stream and runs in order. Only `upload_beside` uses another."""
 
     description: str
     identity: str  # the same in all processes of a machine, whatever they number it
@@ -39,6 +50,12 @@ class Device(Protocol):
 
     def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
         """Queue a copy of the buffer, and return the function that waits for it and not for any later work."""
+
+    def pin(self, memory: np.ndarray) -> bool:
+        """Pin a host allocation until `close`, so that it is uploaded with no copy. Return whether that was allowed."""
+
+    def upload_beside(self, copies: Sequence[Copy]) -> Upload:
+        """Start copies on the copy stream, after the work and the uploads that are queued so far."""
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         """Check and compile a launch, and return the function that queues it. Several threads may call this at once."""

@@ -20,8 +20,9 @@ from cupy_backends.cuda.libs import nvrtc
 
 from kernels_cuda import tuning
 from kernels_cuda.compiler import compile_raw, compile_triton, load_triton
+from kernels_cuda.copy_stream import CopyStream
 from kernels_cuda.cublas import Cublas
-from kernels_cuda.device import UnavailableError
+from kernels_cuda.device import Copy, UnavailableError, Upload
 from kernels_cuda.driver import launch_kernel
 from kernels_cuda.launches import CublasLaunch, Launch, LaunchError, RawKernel, RawLaunch, TritonKernel, TritonLaunch
 
@@ -58,6 +59,7 @@ class Gpu:
         self._functions: dict[RawKernel, Any] = {}
         self._cublas: Cublas | None = None  # until a launch needs it, since a handle takes time and memory
         self._opening_cublas = threading.Lock()
+        self._copy_stream: CopyStream | None = None  # until experts are offloaded
         self._replays: WeakSet[_Replay] = WeakSet()
         self.failure: str | None = None
         try:
@@ -145,6 +147,12 @@ class Gpu:
 
         return wait
 
+    def pin(self, memory: np.ndarray) -> bool:
+        return self._open_copy_stream().pin(memory)
+
+    def upload_beside(self, copies: Sequence[Copy]) -> Upload:
+        return self._open_copy_stream().upload(copies)
+
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()
         if isinstance(launch, CublasLaunch):
@@ -180,6 +188,9 @@ class Gpu:
         # A traceback may hold a replay for long, and NCCL cannot end while a graph has its work.
         for replay in self._replays:
             replay.graph = None
+        if copy_stream := self._copy_stream:
+            self._copy_stream = None
+            copy_stream.close()
         if not self.failure:
             with self._current():
                 self._stream.synchronize()
@@ -290,6 +301,12 @@ class Gpu:
             scale()
 
         return run
+
+    def _open_copy_stream(self) -> CopyStream:
+        if not self._copy_stream:
+            with self._guarded():
+                self._copy_stream = CopyStream(self._stream, self._guarded)
+        return self._copy_stream
 
     def _open_cublas(self) -> Cublas:
         with self._opening_cublas, self._current():

@@ -1,12 +1,48 @@
-"""The launcher of the kernel that sorts tokens by expert."""
+"""The launchers of the kernels that bring tokens and experts together."""
+
+from typing import NamedTuple
 
 import torch
 
 from kernels_cuda import tuning
-from kernels_cuda.launches import RawKernel, RawLaunch
+from kernels_cuda.launches import RawKernel, RawLaunch, across
+
+_REPACKING_THREADS = 256
+
+
+class TileOrder(NamedTuple):
+    """Where the bytes of a tile lie in the same 16 rows as the host has them."""
+
+    offsets: torch.Tensor  # of each unit, or -1 for padding
+    unit: int  # the bytes that move together: 1, 2 or 4
+    host_tile_bytes: int
 
 
 def route(output: torch.Tensor, length: torch.Tensor, ids: torch.Tensor, *, experts: int) -> RawLaunch:
     """Return the launch that sorts the pairs of a token and an expert into mmq's tiles."""
     arguments = output, ids, length, ids.shape[1], experts, len(output), output.shape[1] - 1
     return RawLaunch(RawKernel("route", (("MAX_EXPERTS", tuning.MAX_EXPERTS),)), (1,), 1024, arguments)
+
+
+def merge_experts(
+    output: torch.Tensor, length: torch.Tensor, hits: torch.Tensor, places: torch.Tensor, misses: torch.Tensor
+) -> RawLaunch:
+    """Return the launch that merges the GPU's results for cached experts with the CPU's for the others."""
+    tokens, used, width = output.shape
+    return across(RawKernel("merge_experts"), tokens * used, width, output, hits, places, misses, length, used, width)
+
+
+def repack_experts(
+    target: torch.Tensor,
+    length: torch.Tensor,
+    moves: torch.Tensor,
+    arrived: torch.Tensor,
+    cached: torch.Tensor,
+    order: TileOrder,
+) -> RawLaunch:
+    """Return the launch that fills places of `target` from uploaded or cached experts, which are their rows."""
+    tile_words = len(order.offsets) * order.unit // 4
+    arguments = target, arrived, cached, order.offsets, moves, length
+    sizes = order.unit, tile_words, order.host_tile_bytes, arrived.shape[1]
+    grid = target.shape[1] // tile_words, len(moves)
+    return RawLaunch(RawKernel("repack_experts"), grid, _REPACKING_THREADS, (*arguments, *sizes))

@@ -191,6 +191,20 @@ class Card:
                 weakref.finalize(memory, self._dropped.append, (address, stream)).atexit = False
             return memory
 
+    def pin(self, address: int, size: int) -> None:
+        """Count some of the program's own memory as pinned."""
+        with self._call():
+            if self.has(address) or self.has(address + size - 1):
+                raise CudaError(Status.INVALID_VALUE, "this memory is pinned already")
+            self._allocations[address] = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+            self._pinned.add(address)
+
+    def unpin(self, address: int) -> None:
+        """Undo `pin`, even after a fault."""
+        with self.off_the_clock():
+            del self._allocations[address]
+            self._pinned.remove(address)
+
     def is_pinned(self, address: int) -> bool:
         """Return whether an address is in pinned host memory."""
         return self._allocation_at(address) in self._pinned

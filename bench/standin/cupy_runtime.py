@@ -180,6 +180,14 @@ class CupyRuntime:
     def allocate_pinned(self, size: Word) -> Word:
         return self._kept(self._card.allocate(size, self._card.default_stream, is_pinned=True))
 
+    @exported("cupy_hostRegister")
+    def pin(self, address: Word, size: Word) -> None:
+        self._card.pin(address, size)
+
+    @exported("cupy_hostUnregister")
+    def unpin(self, address: Word) -> None:
+        self._card.unpin(address)
+
     @exported("cupy_free")
     def free(self, address: Word) -> None:
         del self._allocations[address]

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from gpullm.backends.buffers import Buffer, BufferType
 from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
@@ -69,6 +71,39 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Give back threads and cached device memory."""
+
+
+class Upload(Protocol):
+    """Copies that run beside a GPU's other work."""
+
+    @property
+    def is_done(self) -> Callable[[], bool]: ...
+
+    @property
+    def join(self) -> Callable[[], None]:
+        """The function that makes all work queued after it wait for them."""
+
+
+class ExpertMoves(NamedTuple):
+    """The memory of a kernel that puts a matrix's experts in place. The first three are stacks of experts."""
+
+    target: Buffer
+    arrived: Buffer  # in the host's layout
+    cached: Buffer
+    numbers: Buffer  # int32: a count, then for each move a place, and an index of `arrived` or the complement of a slot
+
+
+class GpuBackend(Backend, Protocol):
+    """A back end with memory of its own, to which experts can be uploaded while it computes."""
+
+    def pin(self, memory: np.ndarray) -> bool:
+        """Pin a host allocation until `close`, and return whether the system allowed that."""
+
+    def upload_beside(self, copies: Sequence[tuple[Buffer, np.ndarray]]) -> Upload:
+        """Start to fill buffers from host bytes, after the work and the uploads that are queued so far."""
+
+    def expert_mover(self, matrix: Tensor, host: BufferType, moves: ExpertMoves) -> Callable[[], None]:
+        """Return the function that queues the moves. Experts arrive in the layout of `host`, and are repacked."""
 
 
 class Communicator(Protocol):

@@ -105,7 +105,9 @@ def _detached_calls(program: Program) -> Iterator[tuple[_Kind, Call]]:
             yield kind, call._replace(inputs=tuple(inputs))
         _run_once(backend, calls[done:])
         for node, destination in sends:
-            if destination:
+            if host_call := program.host_calls.get(node):
+                host_call(program.inputs)
+            elif destination:
                 receiver, arrival = destination
                 target = program.bindings[receiver].target(arrival, node.shape)
                 _copy(backend, program.bindings[backend].source(node, node.shape), receiver, target)

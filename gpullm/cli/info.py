@@ -128,10 +128,11 @@ def _device_row(share: DevicePlan) -> tuple[str, ...]:
         "embedding": share.has_embedding,
         f"layers {_ranges(share.layers)}": share.layers,
         f"experts {_ranges(share.expert_layers)}": share.expert_layers,
+        f"{share.cached_experts} cached experts each of {_ranges(share.expert_cache_layers)}": share.cached_experts,
         "output": share.has_output,
         "vision encoder": share.vision_bytes,
     }
-    sizes = share.weight_bytes + share.vision_bytes, share.cache_bytes, share.working_bytes
+    sizes = share.weight_bytes + share.expert_cache_bytes + share.vision_bytes, share.cache_bytes, share.working_bytes
     held = ", ".join(part for part, is_here in parts.items() if is_here)
     return share.device, held, *map(format_size, (*sizes, sum(sizes), share.free_bytes))
 

@@ -113,10 +113,20 @@ class PlacementOptions(ModelOptions):
             help="Divide the offloaded layers among the devices in these proportions, as in 3,1.",
         ),
     ] = None
-    cpu_moe: Annotated[bool, _option("-cmoe", "--cpu-moe", help="Keep all MoE experts on the CPU.")] = False
+    cpu_moe: Annotated[bool, _option("-cmoe", "--cpu-moe", help="Keep all MoE experts in host memory.")] = False
     cpu_moe_layers: Annotated[
         int | None,
-        _option("-ncmoe", "--n-cpu-moe", min=0, help="Keep the MoE experts of the first N layers on the CPU."),
+        _option("-ncmoe", "--n-cpu-moe", min=0, help="Keep the MoE experts of the first N layers in host memory."),
+    ] = None
+    expert_cache: Annotated[
+        float | None,
+        _option(
+            "--expert-cache",
+            min=0,
+            metavar="MIB",
+            help="Cache so many MiB of those experts on each GPU. 0 runs them all on the CPU, for prompts too.",
+            show_default="most of its free memory",
+        ),
     ] = None
     context: Annotated[
         int,
@@ -189,6 +199,7 @@ class PlacementOptions(ModelOptions):
             "gpu_layers": None if layers == "auto" else -1 if layers == "all" else int(layers),
             "tensor_split": shares,
             "cpu_experts": self.cpu_moe or self.cpu_moe_layers,
+            "expert_cache": self.expert_cache,
             "context_length": self.context or None,
             "max_sequences": 1,
             "cache_tokens": None,

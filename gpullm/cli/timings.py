@@ -17,6 +17,7 @@ class TimingTotals:
     def __init__(self, llm: LLM) -> None:
         self._devices = ", ".join(share.device for share in llm.placement)
         self._tokens: Counter[str] = Counter()
+        self._expert_hits = self._expert_lookups = 0
         self._seconds = dict.fromkeys(("load", *_STAGES, "total"), 0.0)
 
     def add_cached(self, count: int) -> None:
@@ -28,6 +29,8 @@ class TimingTotals:
         assert last.usage and last.timings
         # The first token of a reply comes from the prompt's step.
         self._tokens.update(vars(last.usage), decoded=max(0, last.usage.completion_tokens - 1))
+        self._expert_hits += last.timings.expert_hits
+        self._expert_lookups += last.timings.expert_hits + last.timings.expert_misses
         self._seconds["load"] = last.timings.load
         for stage in (*_STAGES, "total"):
             self._seconds[stage] += getattr(last.timings, stage)
@@ -44,7 +47,10 @@ class TimingTotals:
         if tokens["drafted_tokens"]:
             of_reply.append(f"{tokens['accepted_tokens']} of {tokens['drafted_tokens']} draft tokens accepted")
         counts = (f"{prompt} prompt tokens", of_prompt), (f"{tokens['completion_tokens']} generated", of_reply)
-        return f"{self._devices}: " + ", ".join(text + f" ({', '.join(more)})" * bool(more) for text, more in counts)
+        parts = [text + f" ({', '.join(more)})" * bool(more) for text, more in counts]
+        if self._expert_lookups:
+            parts.append(f"{self._expert_hits / self._expert_lookups:.0%} hits in the expert cache")
+        return f"{self._devices}: {', '.join(parts)}"
 
     def report(self) -> None:
         """Log the summary, and the seconds spent in each stage."""

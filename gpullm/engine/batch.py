@@ -68,6 +68,8 @@ class StepStats(NamedTuple):
     running: float
     is_over: bool = True  # or else it is still in flight
     is_alone: bool = True  # whether the engine had only one request
+    expert_hits: int = 0
+    expert_misses: int = 0
 
 
 def is_non_causal(model: Model, task: Task) -> bool:

@@ -124,7 +124,7 @@ class EngineCore:
         try:
             scheduled, planned = time.perf_counter(), runner.planning_seconds
             drafts = self._drafts(batch)
-            drafted = time.perf_counter()
+            drafted, (hits, misses) = time.perf_counter(), runner.expert_lookups
             for request, chunk in batch.chunks.items():
                 item = request.item(chunk, drafts.get(request, ()))
                 batch.awaited[request] = item._replace(adapters=request.adapters, vectors=request.vectors(chunk))
@@ -135,6 +135,8 @@ class EngineCore:
             return None
         planning, drafting = runner.planning_seconds - planned, drafted - scheduled if drafts else 0.0
         stats = StepStats(self.steps, len(batch.chunks), started, drafting, planning, 0, is_alone=scheduler.is_alone)
+        all_hits, all_misses = runner.expert_lookups
+        stats = stats._replace(expert_hits=all_hits - hits, expert_misses=all_misses - misses)
         scheduler.in_flight.append(batch)
         self._in_flight[batch] = _InFlight(step, stats, drafted + planning)
         if self._max_in_flight > 1:

@@ -58,6 +58,7 @@ class Engine:
         """What it is doing now. This never waits for a step."""
         scheduler = self.scheduler
         counts = {"running": len(scheduler.running), "waiting": scheduler.num_waiting}
+        counts["expert_hits"], counts["expert_misses"] = self.runner.expert_lookups
         return Activity(**counts, steps=self.core.steps, preemptions=scheduler.preemptions)
 
     @property

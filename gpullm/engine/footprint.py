@@ -83,7 +83,12 @@ class Footprint:
         self.experts: Counter[int | None] = Counter()
         self.slot_bytes: defaultdict[CacheSpec, Counter[int | None]] = defaultdict(Counter)
         self.tables = sum(group.table in nodes for group in groups.values())
-        stacks = {node.inputs[0] for node in nodes if node.op == "mul_mat_id"}
+        self.expert_matmuls = routed = [node for node in nodes if node.op == "mul_mat_id"]
+        self.expert_count = max((node.input("matrix").shape[0] for node in routed), default=0)  # of a layer
+        self.used_experts = max((node.input("ids").width for node in routed), default=0)  # by a token, in a layer
+        self.expert_matrices: defaultdict[int | None, list[Tensor]] = defaultdict(list)
+        for leaf in (stacks := dict.fromkeys(node.input("matrix") for node in routed)):
+            self.expert_matrices[leaf.layer].append(leaf)
         multiplied = {node.inputs[0] for node in nodes if node.definition.is_matmul}
         self.matrices: dict[Tensor, Matrix] = {}
         specs = {name: spec for spec, group in groups.items() for name in group.tensors}

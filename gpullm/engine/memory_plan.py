@@ -3,11 +3,12 @@
 What was asked for is given or refused. Otherwise as much as fits goes to the GPUs, beside a cache for a short context,
 and the cache then grows into half of the memory that is left. Two things grow before it, each into a quarter: the step,
 if the whole model is on GPUs, and the number of sequences, where each needs a window or a recurrent state of its own.
+Where experts are in host memory, each GPU's expert cache takes most of what is then left.
 """
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -18,6 +19,7 @@ import numpy as np
 from gpullm.backends import Backend, Devices, is_gpu
 from gpullm.config import EngineConfig
 from gpullm.engine.batch import USUAL_BATCH_TOKENS
+from gpullm.engine.expert_plan import ExpertCachePlan, smallest_cache, would_stream
 from gpullm.engine.footprint import Footprint, Matrix
 from gpullm.engine.mapping_plan import choose_mapped
 from gpullm.errors import DeviceError
@@ -33,6 +35,7 @@ _DEFAULT_SEQUENCES = 64
 _FEW_SEQUENCES = 4  # the default shrinks to this, where each has a window or a state
 _DEFAULT_CONTEXTS_IN_CACHE = 8
 _GPU_BATCH_TOKENS = (4096, 2048, 1024)
+_BUFFERED_LAYERS = 2  # the most experts that an expert cache's upload and staging buffers hold
 _TABLE_LIMIT = 2**31 - 1  # slots and table indexes are int32
 _GPU_HEADROOM = 512 << 20  # for kernels and captured graphs, or an eighth of what is free if that is less
 
@@ -51,6 +54,9 @@ class DevicePlan:
     mapped_bytes: int = 0  # of further weights, which run from the mapped file and are not set aside
     cache_bytes: int
     working_bytes: int  # for activations, and the sampler's tables
+    expert_cache_layers: tuple[int, ...] = ()  # whose experts are in host memory, and cached here
+    cached_experts: int = 0  # of each of those layers
+    expert_cache_bytes: int = 0  # for them, and for the buffers that uploads pass through
     adapter_bytes: int = 0  # of the adapters that are loaded now
     vision_bytes: int = 0  # of the vision encoder, if it is loaded
     free_bytes: int  # before the model was loaded
@@ -58,7 +64,8 @@ class DevicePlan:
     @property
     def total_bytes(self) -> int:
         """All that the model has set aside on this device."""
-        return self.weight_bytes + self.cache_bytes + self.working_bytes + self.adapter_bytes + self.vision_bytes
+        extras = self.expert_cache_bytes + self.adapter_bytes + self.vision_bytes
+        return self.weight_bytes + self.cache_bytes + self.working_bytes + extras
 
 
 class Arrangement(NamedTuple):
@@ -67,6 +74,7 @@ class Arrangement(NamedTuple):
     layers: dict[int, Backend]  # the blocks, the embedding and the output
     cpu_experts: range
     mapped: frozenset[Tensor] = frozenset()  # the matrices that the CPU reads from the mapped file
+    expert_caches: Mapping[Backend, ExpertCachePlan] = {}  # by GPU
 
 
 class Plan(NamedTuple):
@@ -143,6 +151,8 @@ class Planner:
         tokens = config.cache_tokens or self.agreed(self.default_cache(arrangement, least))
         if is_sequence_dear:
             self.add_free_sequences(arrangement, tokens)
+        if arrangement.cpu_experts and config.expert_cache != 0 and not config.deterministic:
+            arrangement = self._with_expert_caches(arrangement, tokens)
         shares = self.shares(arrangement, tokens)
         for backend, share in shares.items():
             if self.spare_bytes(backend, share) < 0:
@@ -170,7 +180,8 @@ class Planner:
     def default_batch_tokens(self, arrangement: Arrangement, least: int) -> int:
         """Return the largest step that the GPUs have room for, and that the cache could fill more than half of."""
         usual, usual_tokens = self.shares(arrangement, least), self._batch_tokens
-        if any(not is_gpu(backend) and (share.layers or share.expert_layers) for backend, share in usual.items()):
+        streamed = {at for cache in arrangement.expert_caches.values() if cache.size.streams for at in cache.layers}
+        if any(not is_gpu(at) and (share.layers or set(share.expert_layers) - streamed) for at, share in usual.items()):
             return usual_tokens
         cache_tokens = self._config.cache_tokens or self._context * min(self._sequences, _DEFAULT_CONTEXTS_IN_CACHE)
         for self._batch_tokens in (size for size in _GPU_BATCH_TOKENS if usual_tokens < size < 2 * cache_tokens):
@@ -222,7 +233,9 @@ class Planner:
             arrangement.cpu_experts,
             self._devices.cpu,
         )
-        shares = {}
+        shares, caches = {}, arrangement.expert_caches
+        split_bytes = {gpu: cache.working_bytes(footprint, self._batch_tokens) for gpu, cache in caches.items()}
+        split_bytes[cpu] = max(split_bytes.values(), default=0)
         for backend in dict.fromkeys([*self._chosen, cpu]):
             here = [layer for layer, home in layers.items() if home is backend]
             blocks = tuple(layer for layer in here if 0 <= layer < self._blocks)
@@ -231,6 +244,10 @@ class Planner:
             if here or experts:
                 weight_bytes = sum(footprint.weights[layer] for layer in (*here, None))
                 mapped_bytes = sum(footprint.matrices[leaf].size for leaf in arrangement.mapped if backend is cpu)
+                cache = caches.get(backend)
+                working_bytes = footprint.working(
+                    backend, self._batch_tokens, has_output=self._blocks in here, has_experts=bool(experts or cache)
+                )
                 shares[backend] = DevicePlan(
                     device=backend.name,
                     layers=blocks,
@@ -240,9 +257,10 @@ class Planner:
                     weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts) - mapped_bytes,
                     mapped_bytes=mapped_bytes,
                     cache_bytes=self._cache_bytes(blocks, tokens),
-                    working_bytes=footprint.working(
-                        backend, self._batch_tokens, has_output=self._blocks in here, has_experts=bool(experts)
-                    ),
+                    working_bytes=working_bytes + split_bytes.get(backend, 0),
+                    expert_cache_layers=cache.layers if cache else (),
+                    cached_experts=cache.size.slots if cache else 0,
+                    expert_cache_bytes=cache.nbytes(footprint) if cache else 0,
                     vision_bytes=footprint.vision_bytes * (self._blocks in here),
                     free_bytes=self._free_bytes(backend),
                 )
@@ -267,6 +285,8 @@ class Planner:
     def explain(self, arrangement: Arrangement, tokens: int) -> None:
         """Warn of all that the caller would not expect."""
         self.explain_config(tokens)
+        if self._config.expert_cache and not arrangement.expert_caches:
+            logger.warning("expert_cache has no effect: no layer on a GPU has its experts in host memory")
         if not (gpus := ", ".join(backend.name for backend in self._chosen if is_gpu(backend))):
             return
         wanted = next(self._candidates(0))
@@ -276,7 +296,62 @@ class Planner:
             logger.warning("%d of %d layers run on the CPU, since %s lacks the memory", on_cpu[0], self._blocks, gpus)
         elif arrangement.cpu_experts != wanted.cpu_experts:
             count = len(arrangement.cpu_experts)
-            logger.warning("the experts of %d layers run on the CPU, since %s lacks the memory", count, gpus)
+            fate = "are cached from host memory" if arrangement.expert_caches else "run on the CPU"
+            logger.warning("the experts of %d layers %s, since %s lacks the memory", count, fate, gpus)
+
+    def _with_expert_caches(self, arrangement: Arrangement, tokens: int) -> Arrangement:
+        """Add an expert cache to each GPU that has room for one, and let the step grow if they stream."""
+        footprint, config, usual_tokens = self._footprint, self._config, self._batch_tokens
+        for wider in self._offloading_more(arrangement, tokens):
+            caches = {}
+            for gpu in filter(is_gpu, dict.fromkeys(wider.layers.values())):
+                layers = [at for at in sorted(wider.cpu_experts) if wider.layers[at] is gpu and footprint.experts[at]]
+                if layers and all(map(gpu.supports, footprint.expert_matmuls)):
+                    caches[gpu] = smallest_cache(footprint, layers, config.expert_cache)
+            if is_affordable := self._affords(wider := wider._replace(expert_caches=caches), tokens):
+                break
+        if not caches or not (is_affordable or config.expert_cache):
+            return arrangement
+
+        def with_cache(gpu: Backend, cache: ExpertCachePlan) -> Arrangement:
+            return wider._replace(expert_caches={**caches, gpu: cache})
+
+        for gpu, cache in caches.items():
+            if self._affords(with_cache(gpu, cache.resized(streams=True)), tokens):
+                caches[gpu] = cache.resized(streams=True)
+        if not config.batch_tokens:
+            self._batch_tokens = self.default_batch_tokens(wider, tokens)
+        if not would_stream(footprint, self._batch_tokens):
+            self._batch_tokens = usual_tokens
+            caches |= {gpu: cache.resized(streams=False) for gpu, cache in caches.items()}
+        for gpu, cache in () if config.expert_cache else caches.items():
+            # The rest is for what is loaded later: adapters, a vision encoder, and above all a draft model.
+            spare = self.spare_bytes(gpu, self.shares(wider, tokens)[gpu])
+            room = cache.nbytes(footprint) + (spare // 2 if config.draft not in (None, "lookup") else spare * 9 // 10)
+            sizes = (cache.resized(slots=slots) for slots in range(footprint.expert_count, 0, -1))
+            caches[gpu] = next(larger for larger in sizes if larger.nbytes(footprint) <= room)
+        return wider
+
+    def _offloading_more(self, arrangement: Arrangement, tokens: int) -> Iterator[Arrangement]:
+        """Yield arrangements whose further offloaded layers leave room for an expert cache, best first.
+
+        With twice the layers that must leave, the cache holds half of their experts. The CPU then has as much work as
+        before if routing is uniform, and less the more it is skewed. A further layer adds a round trip, for less gain.
+        """
+        if self._config.cpu_experts is not None:
+            yield arrangement
+            return
+        cpu, needed = self._devices.cpu, len(arrangement.cpu_experts)
+        share = self.shares(arrangement, tokens)[cpu]
+        room = (self.spare_bytes(cpu, share) - share.mapped_bytes) // 2
+        sizes = accumulate(self._footprint.experts[at] for at in range(needed, self._blocks))
+        most = needed + sum(size <= room for size in sizes)
+        least = needed if self._config.expert_cache else min(most, 2 * needed + _BUFFERED_LAYERS)
+        for count in range(least, most + 1):
+            yield self._with_mapped(arrangement._replace(cpu_experts=range(count), mapped=frozenset()), tokens)
+
+    def _affords(self, arrangement: Arrangement, tokens: int) -> bool:
+        return all(self.spare_bytes(*share) >= 0 for share in self.shares(arrangement, tokens).items())
 
     def _with_mapped(self, arrangement: Arrangement, tokens: int) -> Arrangement:
         """Leave matrices in the file as the room on the CPU demands, but never just to get under `max_memory`."""
@@ -451,7 +526,7 @@ def adapter_bytes(share: DevicePlan, adapters: Sequence[AdapterWeights], blocks:
         leaf.nbytes
         for adapter in adapters
         for leaf in adapter.leaves.values()
-        if leaf.layer in (share.expert_layers if len(leaf.shape) == 3 else layers)
+        if leaf.layer in (share.expert_layers + share.expert_cache_layers if len(leaf.shape) == 3 else layers)
     )
 
 
@@ -470,6 +545,7 @@ def _shortage(share: DevicePlan, tokens: int, needed: int, *, locks: bool) -> st
     parts = {"weights": share.weight_bytes, f"a cache of {tokens:,} tokens": share.cache_bytes}
     parts |= {"locked weights": share.mapped_bytes} if locks and share.mapped_bytes else {}
     parts |= {"the vision encoder": share.vision_bytes} if share.vision_bytes else {}
+    parts |= {"the expert cache": share.expert_cache_bytes} if share.expert_cache_bytes else {}
     parts["working memory"] = needed - sum(parts.values())
     uses = ", ".join(f"{size / 2**20:,.1f} for {part}" for part, size in parts.items())
     return f"{share.device} has {share.free_bytes / 2**20:,.1f} MiB free, and needs {needed / 2**20:,.1f} MiB: {uses}"

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from gpullm.backends import Backend, Devices, WrongKernelError, is_gpu
 from gpullm.backends.discovery import simulated_gpus
+from gpullm.backends.protocol import GpuBackend
 from gpullm.backends.row_tables import RowTables
 from gpullm.config import EngineConfig
 from gpullm.engine.batch import MAX_OUTPUTS, BatchItem, BatchKey, ItemOutput, is_non_causal
@@ -60,12 +61,14 @@ from gpullm.kv_cache.images import is_embedding
 from gpullm.models import AdapterStack, AdapterWeights, Model, ScaledAdapter
 from gpullm.progress import Progress
 from gpullm.runtime import Placement, Program
+from gpullm.runtime.expert_cache import ExpertCache
 from gpullm.sampling.params import MAX_TOP_LOGPROBS
 
 _TOP_LOGPROBS = (0, 5, 20, MAX_TOP_LOGPROBS)  # that graphs are planned for
 _MAX_PROGRAMS = 64
 _PROGRAMS_PER_STACK = 24  # of adapters
 _FEW_TOKENS = 4
+_OFFLOADING_BUCKETS = (128, 256)  # since a step's bucket decides whether its experts are streamed
 
 
 def plan_model(
@@ -74,12 +77,17 @@ def plan_model(
     """Check a model, `tune` each device for it, and decide where the model goes. No memory is kept."""
     footprint = Footprint(model, config, devices.chosen[0])
     plan = Planner(config, footprint, devices, tune).plan()
-    layers, cpu_experts, mapped = plan.arrangement
+    layers, cpu_experts, mapped, caches = plan.arrangement
+    expert_caches = [
+        ExpertCache(cast(GpuBackend, gpu), {at: footprint.expert_matrices[at] for at in cache.layers}, cache.size)
+        for gpu, cache in caches.items()
+    ]
     placement = Placement(
         layers[0],
         cpu=devices.cpu,
         layers=layers,
         cpu_experts=cpu_experts,
+        expert_caches=expert_caches,
         locks_weights=config.mlock,
         mapped=mapped_matrices(mapped, footprint),
     )
@@ -137,8 +145,9 @@ class ModelRunner:
             if devices.budget:
                 self._budget_holders.add(self._holdings)
         has_gpu = any("cuda" in share.device for share in self.placement)
-        smaller = (size for size in (GPU_BUCKETS if has_gpu else CPU_BUCKETS) if size < plan.batch_tokens)
-        self._buckets = (*smaller, plan.batch_tokens)
+        self.expert_caches = self._placement.expert_caches
+        buckets = *(GPU_BUCKETS if has_gpu else CPU_BUCKETS), *(_OFFLOADING_BUCKETS if self.expert_caches else ())
+        self._buckets = (*sorted(size for size in buckets if size < plan.batch_tokens), plan.batch_tokens)
         # On the CPU, a token's result never depends on the size of its step.
         self.is_batch_invariant = config.deterministic or not has_gpu
         # The simulator compiles for no card, and has no card to check.
@@ -162,6 +171,9 @@ class ModelRunner:
                 arena_bytes = share.working_bytes - share.has_output * footprint.sampler_bytes
                 self._placement.persistent_buffers.arena(backend.buffer_type, arena_bytes)
             self._warm_up()
+            for cache in self.expert_caches:
+                for layer in cache.layers.values():
+                    cache.fill(layer)
         except BaseException as error:
             # The caller may try again while it holds the traceback, and with it this object and all that was uploaded.
             traceback.clear_frames(error.__traceback__)
@@ -169,6 +181,11 @@ class ModelRunner:
             if isinstance(error, WrongKernelError) and not devices.failure:
                 self._tuner.discard(error)
             raise
+
+    @property
+    def expert_lookups(self) -> tuple[int, int]:
+        """The hits and the misses of the expert caches, since the model was loaded."""
+        return sum(x.hits for x in self.expert_caches), sum(x.misses for x in self.expert_caches)
 
     def run(self, key: BatchKey, items: Sequence[BatchItem]) -> dict[SequenceState, ItemOutput]:
         """Launch a step, and wait for it."""
@@ -285,7 +302,7 @@ class ModelRunner:
 
     def add_vision_bytes(self, backend: Backend, size: int) -> None:
         """Count a vision encoder that was loaded after the memory plan in its device's share."""
-        nothing = {
+        nothing: dict[str, Any] = {
             "weight_bytes": 0,
             "cache_bytes": 0,
             "working_bytes": 0,
@@ -324,7 +341,7 @@ class ModelRunner:
     def close(self) -> None:
         self._drop_programs()
         self.is_abandoned = lambda: True
-        self._placement.persistent_buffers.close()
+        self._placement.close()
         self._budget_holders.discard(self._holdings)
 
     def _holdings(self) -> list[tuple[str, int]]:

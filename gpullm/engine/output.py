@@ -172,7 +172,7 @@ class Stopwatch:
     def __init__(self, load_seconds: float, memory: Mapping[str, int]) -> None:
         self._load_seconds, self._memory = load_seconds, memory
         self.seconds = dict.fromkeys(("waiting", "planning", "prompt", "drafting", "decode", "sampling"), 0.0)
-        self._steps = self._reused = 0
+        self._steps = self._reused = self._expert_hits = self._expert_misses = 0
         self._last: StepStats | None = None
         self.start()
 
@@ -189,6 +189,8 @@ class Stopwatch:
         self.seconds["drafting"] += stats.drafting
         self.seconds[phase] += stats.running
         self._steps, self._reused = self._steps + 1, self._reused + (not stats.planning)
+        self._expert_hits += stats.expert_hits
+        self._expert_misses += stats.expert_misses
         self._last, self._last_seen = stats, time.perf_counter()
 
     def add_encoding(self, seconds: float) -> None:
@@ -206,4 +208,6 @@ class Stopwatch:
             steps=self._steps,
             graphs_reused=self._reused,
             memory=dict(self._memory),
+            expert_hits=self._expert_hits,
+            expert_misses=self._expert_misses,
         )

@@ -18,6 +18,8 @@ class Activity:
     waiting: int
     steps: int  # since the model was loaded
     preemptions: int  # how often a request has had to give up its KV cache
+    expert_hits: int = 0  # as in `Timings`, for all steps
+    expert_misses: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,13 @@ class Timings:
     steps: int
     graphs_reused: int  # the steps that needed no planning
     memory: dict[str, int]  # the bytes that the model has set aside on each device
+    expert_hits: int = 0  # how often a token's expert was in a GPU's expert cache
+    expert_misses: int = 0  # and how often the CPU computed it instead
+
+    @property
+    def expert_hit_rate(self) -> float | None:
+        """The share of hits in the expert cache, or None if no step has looked there."""
+        return self.expert_hits / lookups if (lookups := self.expert_hits + self.expert_misses) else None
 
 
 @dataclass(frozen=True, kw_only=True)

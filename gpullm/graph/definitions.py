@@ -127,6 +127,8 @@ _DEFINITIONS = (
     OpDefinition("send", ("x",)),
     OpDefinition("receive"),
     OpDefinition("all_reduce", ("x",), is_collective=True, in_place="x"),
+    OpDefinition("host_call", ("x",), is_variadic=True),  # its `run` option is called between two segments
+    OpDefinition("merge_experts", ("hits", "places", "misses"), in_place="hits"),  # from a GPU and from the CPU
     OpDefinition("elsewhere", ("sent",), is_variadic=True),  # stands for another device's work while memory is planned
     # Fused ops, which `runtime/fusion.py` makes for a back end that supports them.
     _norm("norm_mul", ("x", "weight"), fuses=("norm", "mul")),

@@ -126,8 +126,8 @@ class Tensor:
 
     @property
     def is_exchange(self) -> bool:
-        """Whether this node communicates with other ranks. A send or a receive without a peer stays in the process."""
-        return OPS[self.op].is_collective or "peer" in self.options
+        """Whether this node is a host call, or communicates with other ranks. A send or a receive may have no peer."""
+        return OPS[self.op].is_collective or "peer" in self.options or self.op == "host_call"
 
     @property
     def owner(self) -> Tensor:

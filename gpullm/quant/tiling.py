@@ -40,6 +40,15 @@ def tile(matrix: np.ndarray, pieces: Pieces, output: np.ndarray) -> None:
     np.take(tiles, sources, axis=1, out=output.view(tiles.dtype).reshape(tiles.shape), mode="wrap")
 
 
+def file_offsets(row_bytes: int, pieces: Pieces) -> np.ndarray:
+    """Return for each byte of a tile its offset in those 16 rows as the file has them, or -1 if it is padding."""
+    numbers = np.arange(1, TILE_ROWS * row_bytes + 1, dtype=np.int32).reshape(TILE_ROWS, row_bytes, 1).view(np.uint8)
+    planes = np.empty((4, tiled_bytes(TILE_ROWS, row_bytes, pieces)), np.uint8)
+    for at, plane in enumerate(planes):
+        tile(numbers[..., at].copy(), pieces, plane)
+    return planes.T.copy().view(np.int32).reshape(-1) - 1
+
+
 def _widest_unit(sources: np.ndarray) -> int:
     """Return the most bytes that can move together, aligned, everywhere in the permutation."""
     for unit in (8, 4, 2):

@@ -1,7 +1,8 @@
 """The partition of a graph into one for each back end, and the order in which their segments run.
 
 In a transfer between devices, one graph ends in a `send` and the other has a `receive` as a leaf. The exchanges with
-other ranks are in the graph already, and keep the order that they are given in.
+other ranks are in the graph already, and keep the order that they are given in. So do the host calls of offloaded
+experts, which are exchanges with the host.
 """
 
 from collections import defaultdict
@@ -11,6 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from gpullm.backends import Backend
 from gpullm.graph import Tensor, ordered
+from gpullm.runtime.expert_offload import offload_experts
 from gpullm.runtime.fusion import fuse, lower
 from gpullm.runtime.placement import Placement
 
@@ -20,7 +22,7 @@ Site = TypeVar("Site")
 class Send(NamedTuple):
     """A value that leaves a segment.
 
-    Without a destination, it is an exchange with other ranks, or else an output for the caller.
+    Without a destination, it is an exchange with other ranks or the host, or else an output for the caller.
     """
 
     node: Tensor
@@ -40,6 +42,8 @@ def partition(outputs: Sequence[Tensor], placement: Placement, exchanges: Sequen
 
     A node runs only when something that is about to be sent needs it, which keeps segments few.
     """
+    outputs, host_calls = offload_experts(outputs, placement.expert_caches)
+    exchanges = [*exchanges, *host_calls]  # ranks offload nothing, so one of the two is empty
     roots = fuse([*exchanges, *outputs], placement.may_fuse)
     segments: list[Segment] = []
     for backend, send in _sends(roots[len(exchanges) :], roots[: len(exchanges)], placement):

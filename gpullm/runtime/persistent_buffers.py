@@ -86,6 +86,10 @@ class PersistentBuffers:
         ((buffer_type, buffer),) = self._buffers[leaf].items()
         return buffer_type.memory, buffer
 
+    def adopt(self, leaf: Tensor, buffer_type: BufferType, buffer: Buffer) -> None:
+        """Give a state memory that its owner has allocated, and may share between several."""
+        self._buffers.setdefault(leaf, {})[buffer_type] = buffer
+
     def arena(self, buffer_type: BufferType, size: int) -> Buffer:
         """Return a device's arena, of at least this size.
 

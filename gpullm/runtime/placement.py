@@ -1,6 +1,7 @@
 """The choice of a back end for each node. There are three rules:
 
-1. Each layer has a back end, for its weights and its cache. Its experts may be on the CPU instead.
+1. Each layer has a back end, for its weights and its cache. Its experts may be on the CPU instead, or shared
+   between the two by an `ExpertCache`.
 2. A node runs where its weight or cache lives. Any other is in the layer of its latest input.
 3. What that back end lacks runs on the CPU, with a warning.
 """
@@ -14,6 +15,7 @@ from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.graph.ops.assembly import pieces
 from gpullm.progress import Progress
+from gpullm.runtime.expert_cache import ExpertCache
 from gpullm.runtime.persistent_buffers import MappedMatrix, PersistentBuffers
 
 logger = logging.getLogger(__name__)
@@ -32,12 +34,14 @@ class Placement:
         cpu: Backend | None = None,
         layers: Mapping[int, Backend] | None = None,
         cpu_experts: Collection[int] = (),
+        expert_caches: Sequence[ExpertCache] = (),
         locks_weights: bool = False,
         mapped: Mapping[Tensor, MappedMatrix] | None = None,
         communicator: Communicator | None = None,
     ) -> None:
-        self.communicator = communicator
-        self._main, self._cpu, self._layers, self._cpu_experts = main, cpu or main, layers or {}, cpu_experts
+        self.communicator, self.expert_caches = communicator, expert_caches
+        self._main, self._cpu, self._layers = main, cpu or main, layers or {}
+        self._cpu_experts = set(cpu_experts).difference(*(cache.layers for cache in expert_caches))
         self.persistent_buffers = PersistentBuffers(locks_weights, mapped or {})
         self._warned: set[str] = set()
 
@@ -50,6 +54,16 @@ class Placement:
             with self.persistent_buffers.uploading(progress):
                 yield
 
+    def open_expert_caches(self, progress: Progress) -> None:
+        """Give the expert caches their memory, unless they have it."""
+        for cache in self.expert_caches:
+            cache.open(self.persistent_buffers, self._cpu, progress)
+
+    def close(self) -> None:
+        for cache in self.expert_caches:
+            cache.close()
+        self.persistent_buffers.close()
+
     def may_fuse(self, node: Tensor) -> bool:
         """Return whether every back end that might get this fused node supports it."""
         return all(backend.supports(node) for backend in {self._main, *self._layers.values()})
@@ -61,7 +75,8 @@ class Placement:
         for node, layer in layers_of(nodes).items():
             # What lies between two expert matmuls stays with them, and saves two transfers.
             is_between = node.inputs and among_cpu_experts.issuperset(node.inputs)
-            if is_between or (layer in self._cpu_experts and _multiplies_experts(node)):
+            is_cache_miss = node.length and "pairs_per_token" in node.length.options
+            if is_between or is_cache_miss or (layer in self._cpu_experts and _multiplies_experts(node)):
                 among_cpu_experts.add(node)
                 sites[node] = self._cpu
             else:

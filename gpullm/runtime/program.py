@@ -61,6 +61,7 @@ class Program:
             timelines[backend] += [*(node for node in nodes if node.op != "receive"), *(send.node for send in sends)]
             for receiver, arrival in filter(None, (send.destination for send in sends)):
                 timelines[receiver].append(arrival)
+        placement.open_expert_caches(progress)
         wanted = [key for backend, nodes in timelines.items() for key in persistent_leaves_of(nodes, backend)]
         placement.persistent_buffers.admit(wanted, progress)
         self.bindings = {
@@ -82,6 +83,13 @@ class Program:
             for backend, _, sends in self.segments
             for node, _ in sends
             if self._communicator and node.is_exchange
+        }
+        self.inputs: Inputs = {}  # of the latest run, with which a profile makes the host calls again
+        self.host_calls = {
+            node: partial(node.options["run"], *self.bindings[backend].calls(node))
+            for backend, _, sends in self.segments
+            for node, _ in sends
+            if node.op == "host_call"
         }
 
     def run(self, inputs: Inputs, fetched: Sequence[int] | None = None) -> list[np.ndarray]:
@@ -143,11 +151,15 @@ class Program:
             self._communicator.next_run()
         for bindings in self.bindings.values():
             bindings.upload(uploaded)
+        self.inputs = inputs if self.host_calls else {}
         outputs: list[Callable[[], np.ndarray]] = []
         for (backend, _, sends), replay in zip(self.segments[part], self._replays[part], strict=True):
             if replay:
                 replay()
             for node, destination in sends:
+                if host_call := self.host_calls.get(node):
+                    host_call(inputs)
+                    continue
                 entries = entries_in_use(node, inputs)
                 if exchange_of := self._exchanges.get(node):
                     exchange_of(entries)()

@@ -18,6 +18,7 @@ class Metrics(Collector):
     def __init__(self, loaded: Callable[[], Mapping[str, LLM]]) -> None:
         self._loaded, self.registry = loaded, CollectorRegistry()
         self._earlier_steps = self._earlier_preemptions = 0  # of the models that have been unloaded
+        self._earlier_expert_hits = self._earlier_expert_misses = 0
         self.registry.register(self)
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -70,6 +71,8 @@ class Metrics(Collector):
         """Keep the counts of a model that is about to be unloaded, since a counter must never fall."""
         self._earlier_steps += llm.activity.steps
         self._earlier_preemptions += llm.activity.preemptions
+        self._earlier_expert_hits += llm.activity.expert_hits
+        self._earlier_expert_misses += llm.activity.expert_misses
 
     def collect(self) -> Iterator[Metric]:
         loaded = self._loaded()
@@ -81,6 +84,10 @@ class Metrics(Collector):
         yield GaugeMetricFamily("llamacpp:requests_deferred", "Requests that wait for room in the KV cache.", waiting)
         yield CounterMetricFamily("llamacpp:n_decode", "Steps of the models.", steps)
         yield CounterMetricFamily("gpullm:preemptions", "Requests that were preempted from the KV cache.", preemptions)
+        hits = self._earlier_expert_hits + sum(one.expert_hits for one in activities)
+        misses = self._earlier_expert_misses + sum(one.expert_misses for one in activities)
+        yield CounterMetricFamily("gpullm:expert_cache_hits", "Experts that a token found in a GPU's cache.", hits)
+        yield CounterMetricFamily("gpullm:expert_cache_misses", "Experts that the CPU computed instead.", misses)
         memory = GaugeMetricFamily(
             "gpullm:model_bytes", "Memory that a loaded model has set aside.", labels=("model", "device", "rank")
         )

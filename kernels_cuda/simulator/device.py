@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from kernels_cuda.device import UnavailableError
+from kernels_cuda.device import Copy, UnavailableError, Upload
 from kernels_cuda.launches import CublasLaunch, Launch, LaunchError, RawLaunch
 from kernels_cuda.simulator import interpreted, raw
 
@@ -80,6 +80,23 @@ class SimulatedGpu:
     def download(self, buffer: torch.Tensor) -> Callable[[], np.ndarray]:
         with self.reading(buffer) as host:
             return host.copy().view
+
+    def pin(self, memory: np.ndarray) -> bool:
+        return True
+
+    def upload_beside(self, copies: Sequence[Copy]) -> Upload:
+        """Poison the targets, and fill them only when the upload is joined."""
+        self._refuse_during_capture("an upload")
+        for target, _ in copies:
+            self._require_own(target, "an upload")
+            self.log.append(("upload beside", len(target)))
+            target.numpy().fill(POISON)
+
+        def join() -> None:
+            for target, source in copies:
+                target.numpy()[:] = source
+
+        return Upload(lambda: True, join)
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()

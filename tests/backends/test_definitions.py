@@ -65,7 +65,7 @@ def test_nodes_have_the_inputs_that_their_definition_names():
         assert len(names) == len(node.inputs), node
         assert set(op.inputs) <= set(names) <= {*op.inputs, *op.optional_inputs}, node
     # Lowering replaces the first, and only the engine's memory planner makes the second.
-    assert OPS.keys() - {node.op for node in nodes} == {"rope_and_store", "elsewhere"}
+    assert OPS.keys() - {node.op for node in nodes} == {"rope_and_store", "elsewhere", "host_call", "merge_experts"}
 
 
 def test_inputs_are_found_by_name_after_repeated_and_optional_ones():

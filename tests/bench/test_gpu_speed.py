@@ -73,12 +73,14 @@ class InThisProcess(gpu_speed.Turns):
 def test_every_contender_runs_and_every_target_is_judged(tmp_path, monkeypatch):
     install_llama_cpp(tmp_path)
     monkeypatch.setattr(gpu_speed, "Turns", InThisProcess)
-    models = ["llama-2-7b", "llama-3-8b"]
+    models = ["llama-2-7b", "llama-3-8b", "qwen3-30b-a3b"]
     (_, (_, note)), *contests = gpu_speed.findings(tmp_path, models=models, rounds=1, programs=tmp_path)
     gpu_speed._loaded.cache_clear()
     assert "mean nothing" in note
     targets = [lines[0].split()[1] for _, lines in contests if lines[0] != "no target"]
     assert targets == ["70", "0.8", "500", "1.15", "30,000", "5,000"]
+    assert [line[:6] for line in contests.pop(3)[1][1:]] == ["skew 0", "skew 1", "skew 2"]
+    assert all("no cache" in lines[2] for _, lines in contests[-2:])
     assert "llama.cpp    1.20" in contests.pop(5)[1]
     assert all(line.endswith("times as fast") for _, lines in contests for line in lines[2:])
     assert not list(tmp_path.glob("*.gguf"))

@@ -48,8 +48,10 @@ def test_info_shows_the_plan_that_a_load_follows_and_allocates_nothing(gpullm, t
     monkeypatch.setattr("gpullm.runtime.persistent_buffers.allocate_together", None)
     status, output, _ = gpullm("info", "-m", path, "--device", "cuda", "-ngl", 3, "-ncmoe", 3, "-c", 50)
     assert (status, "A context of 50 tokens" in output) == (0, True)
-    sizes = f"{gpu.weight_bytes / 1024:.1f} KiB | {gpu.cache_bytes / 1024:.1f} KiB"
-    assert f"cuda:0 | layers 2-4, experts 3-4, output | {sizes} |" in output
+    sizes = f"{(gpu.weight_bytes + gpu.expert_cache_bytes) / 1024:.1f} KiB | {gpu.cache_bytes / 1024:.1f} KiB"
+    assert (
+        f"cuda:0 | layers 2-4, experts 3-4, {gpu.cached_experts} cached experts each of 2, output | {sizes} |" in output
+    )
     assert "cpu | embedding, layers 0-1, experts 0-2 |" in output
 
 

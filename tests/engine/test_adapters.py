@@ -199,7 +199,7 @@ def test_a_batch_of_different_adapters_gives_the_bits_that_each_gives_in_a_model
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("name", "options"), [("llama", {}), ("mixtral", {"cpu_experts": True})])
+@pytest.mark.parametrize(("name", "options"), [("llama", {}), ("mixtral", {"cpu_experts": True, "expert_cache": 0})])
 def test_a_batch_of_different_adapters_on_a_gpu(load, tmp_path, name, options):
     files, results = adapter_files(tmp_path, name)[:2], []
     for llm in (load(tiny.path(name), device="cuda", context_length=64, **options), load(tiny.path(name))):

@@ -55,6 +55,10 @@ def planned(monkeypatch):
             slot_bytes={FULL: dict.fromkeys(BLOCKS, 4096), RECURRENT: dict.fromkeys(BLOCKS, state * MIB // 32)},
             weights=Counter({-1: 0 if is_tied else 256 * MIB, 32: 256 * MIB} | dict.fromkeys(BLOCKS, 128 * MIB)),
             experts=Counter(dict.fromkeys(BLOCKS, experts * MIB) if experts else {}),
+            expert_count=128,
+            used_experts=8,
+            expert_matmuls=[],
+            expert_matrices={layer: [SimpleNamespace(shape=(128, 768, 2048))] for layer in BLOCKS},
             working=lambda backend, tokens, has_output, has_experts: (64 * has_output + tokens // 8) * MIB,
         )
         made = Planner(
@@ -115,11 +119,42 @@ def test_a_context_that_was_asked_for_pushes_layers_out(planned):
 
 
 def test_experts_leave_before_layers_do(planned, caplog):
-    made = planned(12, experts=512)
+    made = planned(12, experts=512, expert_cache=0)
     assert (made.on["cuda:0"].layers, made.on["cpu"].expert_layers) == (tuple(BLOCKS), tuple(range(19)))
     assert "the experts of 19 layers run on the CPU" in caplog.text
     assert planned(12, experts=512, cpu_experts=0).on["cpu"].layers
     assert planned(80, experts=512, cpu_experts=3).on["cpu"].expert_layers == (0, 1, 2)
+
+
+def test_an_expert_cache_takes_the_place_of_whole_layers_and_never_of_the_context(planned, caplog):
+    plain, made = (planned(20, experts=512, batch_tokens=None, expert_cache=size) for size in (0, None))
+    gpu, needed = made.on["cuda:0"], len(plain.on["cpu"].expert_layers)
+    assert gpu.expert_cache_layers == made.on["cpu"].expert_layers == tuple(range(2 * needed + 2))
+    assert (made.context_length, made.cache_tokens) == (plain.context_length, plain.cache_tokens)
+    assert (plain.batch_tokens, made.batch_tokens) == (512, 2048)
+    assert 40 <= gpu.cached_experts <= 64 and 19 * GIB < gpu.total_bytes < 19.5 * GIB
+    assert f"the experts of {2 * needed + 2} layers are cached from host memory" in caplog.text
+
+
+def test_an_expert_cache_does_with_less_where_memory_is_short(planned):
+    def sizes(*gpus, **options):
+        made = planned(*gpus, experts=512, batch_tokens=None, **options)
+        return [cache.size.streams for cache in made.arrangement.expert_caches.values()], made.batch_tokens
+
+    assert sizes(7.25) == ([False], 512)
+    assert sizes(5.75) == sizes(20, deterministic=True) == ([], 512)
+    assert sizes(20, gpu_layers=30, cpu_experts=True) == ([True], 512)
+    assert sizes(9, 9, cpu_experts=True)[0] == [True, True]
+    assert len(planned(20, experts=512, host=3).on["cpu"].expert_layers) < 6
+
+
+def test_an_expert_cache_of_a_given_size_is_given_or_refused(planned, caplog):
+    gpu = planned(20, experts=512, expert_cache=2048).on["cuda:0"]
+    assert gpu.cached_experts == 2048 // (4 * len(gpu.expert_cache_layers))
+    with pytest.raises(DeviceError, match="for the expert cache"):
+        planned(12, experts=512, expert_cache=10_000)
+    planned(80, experts=512, expert_cache=2048)
+    assert "expert_cache has no effect" in caplog.text
 
 
 def test_a_tied_embedding_is_kept_once_with_the_output(planned):

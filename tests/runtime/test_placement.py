@@ -86,7 +86,7 @@ def test_a_tied_embedding_stays_with_the_output(paths):
 
 @pytest.mark.parametrize(("cpu_experts", "layers"), [(False, 0), (1, 1), (True, 3)])
 def test_experts_on_the_cpu_cost_one_round_trip_a_layer(paths, cpu_experts, layers):
-    logits, shares, route = run(paths["experts"], device="cuda", cpu_experts=cpu_experts)
+    logits, shares, route = run(paths["experts"], device="cuda", cpu_experts=cpu_experts, expert_cache=0)
     assert route == ["cuda:0", "cpu"] * layers + ["cuda:0"]
     assert (shares["cuda:0"].layers, shares["cuda:0"].expert_layers) == ((0, 1, 2), (0, 1, 2)[layers:])
     assert relative_error(logits, run(paths["experts"], device="reference")[0]) < 1e-4
@@ -157,7 +157,7 @@ def test_a_gpu_reserves_no_room_for_experts_that_are_on_the_cpu(tmp_path):
     path = write_model(tmp_path / "wide.gguf", replace(MODELS["experts"], feed_forward=1024), "F32")
     reserved = []
     for cpu_experts in (False, True):
-        with LLM(path, device="cuda", cpu_experts=cpu_experts) as llm:
+        with LLM(path, device="cuda", cpu_experts=cpu_experts, expert_cache=0) as llm:
             program = llm._engine.runner.planned(StepKey(512, 128, top_logprobs=5)).program
             reserved.append(llm.placement[0].working_bytes)
             assert program.bindings[llm._engine.devices.chosen[0]].arena_bytes <= reserved[-1]

@@ -87,7 +87,9 @@ class CpuBackend:
         return outputs
 
     def bind(self, calls: Sequence[Call], progress: Progress) -> Callable[[], None]:
-        is_prefill = any(output.tensor.length and output.tensor.shape[0] > 1 for output, _ in calls)
+        # An expert cache's misses have an entry for each of a token's experts.
+        nodes = (output.tensor for output, _ in calls)
+        is_prefill = any(x.length and x.shape[0] > x.length.options.get("pairs_per_token", 1) for x in nodes)
         threads = self.prefill_threads if is_prefill else self.threads
         launches = self.launches(calls, threads)
         kernels = dict.fromkeys([*SCHEDULER_KERNELS, *(launch.kernel for launch in launches)])

@@ -6,20 +6,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+import numpy as np
+
 from gpullm.backends import lowering
 from gpullm.backends.buffers import BufferType
-from gpullm.backends.cuda import attention, launchers, matmul, recurrence, sampling
+from gpullm.backends.cuda import attention, expert_repacking, launchers, matmul, recurrence, sampling
 from gpullm.backends.cuda.loading import Compilers, Load
 from gpullm.backends.cuda.self_check import check_kernels
 from gpullm.backends.cuda.shared_buffers import SharedBuffers
-from gpullm.backends.protocol import Call, Communicator, WrongKernelError
+from gpullm.backends.protocol import Call, Communicator, ExpertMoves, WrongKernelError
 from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
 from gpullm.progress import Progress, track
 from gpullm.quant import CACHE_TYPES
 from gpullm.storage import kernel_cache
 from kernels_cuda import elementwise, layout, tuning
-from kernels_cuda.device import Device, UnavailableError
+from kernels_cuda.device import Copy, Device, UnavailableError, Upload
 from kernels_cuda.launches import Launch, LaunchError
 
 logger = logging.getLogger(__name__)
@@ -153,6 +155,15 @@ class CudaBackend:
     def check(self, load: Load, progress: Progress) -> None:
         """Run the card's self-check on a finished load. The target must be the one that it was bound with."""
         check_kernels(self.name, self.device, self._launch, load.programs, progress)
+
+    def pin(self, memory: np.ndarray) -> bool:
+        return self.device.pin(memory)
+
+    def upload_beside(self, copies: Sequence[Copy]) -> Upload:
+        return self.device.upload_beside(copies)
+
+    def expert_mover(self, matrix: Tensor, host: BufferType, moves: ExpertMoves) -> Callable[[], None]:
+        return self.device.prepare(expert_repacking.launch(self._buffers, matrix, host, moves))
 
     def use(self, tuned: tuning.Tuned) -> None:
         """Take these settings in place of the tables', for all that is planned from now on."""

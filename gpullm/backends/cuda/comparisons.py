@@ -41,7 +41,7 @@ class Comparer:
 
     def __init__(self, device: Device, launch: Callable[[Call], Launch]) -> None:
         self._device, self._launch = device, launch
-        self._plain: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by a matrix's address
+        self._plain: dict[Tensor, tuple[np.ndarray, np.ndarray]] = {}  # by matrix
 
     def wrong_share(self, call: Call, program: Sequence[Call]) -> float | None:
         """Return the share of a call's results that are out of tolerance. The call is one of the program's.
@@ -82,6 +82,8 @@ class Comparer:
             extras = {"addend_0": call.input("addend")} if "addend" in node.input_names else {}
         extras |= {"ids": prepared["route"]} if "route" in prepared else {}
 
+        if fill := matrices[0].tensor.options.get("fill"):  # offloaded experts, which are not on the card as yet
+            fill()
         columns = matrices[0].tensor.width
         choices = random.integers(_VECTORS, size=(trial.tokens, x.tensor.size // x.tensor.shape[0] // columns))
         factors = random.choice([-2, -1, -0.5, 0.5, 1, 2], choices.shape)[..., None]
@@ -118,7 +120,7 @@ class Comparer:
 
     def _plain_matmul(self, weights: Operand) -> tuple[np.ndarray, np.ndarray]:
         """Return the matmul with `_vectors` as `[experts, vectors, rows]`, and the norms as `[experts, rows]`."""
-        if (address := weights.memory.data_ptr()) not in self._plain:
+        if weights.tensor not in self._plain:
             tiles, device = view_of(weights), self._device
             vectors = uploaded(device, _vectors(tiles.columns).T)
             output = device.allocate(4 * (_VECTORS + 1) * tiles.stored_rows)
@@ -126,8 +128,8 @@ class Comparer:
             with device.reading(output) as host:
                 padded = host.view(np.float32).reshape(weights.tensor.rows // tiles.rows, -1, _VECTORS + 1)
                 sums = padded[:, : tiles.rows].transpose(0, 2, 1).copy()
-            self._plain[address] = sums[:, :-1], np.sqrt(sums[:, -1])
-        return self._plain[address]
+            self._plain[weights.tensor] = sums[:, :-1], np.sqrt(sums[:, -1])
+        return self._plain[weights.tensor]
 
 
 def _prepares(node: Tensor) -> bool:

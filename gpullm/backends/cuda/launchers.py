@@ -27,6 +27,7 @@ _PLAIN: dict[str, Callable[..., Launch]] = {
     "sort": rows.sort,
     "get_rows": matrix.get_rows,
     "route": routing.route,
+    "merge_experts": routing.merge_experts,
     "batched_product": matrix.batched_product,
     "solve_tri": matrix.solve_tri,
     "rope_table": rows.rope_table,

@@ -19,7 +19,7 @@ class SharedBuffers:
         """Return int32 counters that every kernel leaves at zero again. Kernels use them one after another."""
         return self.words(count, [0] * count)
 
-    def words(self, key: str | int, words: Sequence[int]) -> torch.Tensor:
+    def words(self, key: str | int, words: Sequence[int] | np.ndarray) -> torch.Tensor:
         """Return a constant table as int32. Tables with one key must be equal."""
         if key not in self._buffers:
             self._buffers[key] = self._device.allocate(4 * len(words))
