@@ -55,7 +55,7 @@ class Instruments:
     def append(self, sequence: SequenceState, tokens: np.ndarray) -> None:
         """Prefill tokens at the end of a sequence."""
         self._processor.catch_up(sequence, context := self._processor.context(), len(sequence))
-        self._engine.run([Evaluation(context, sequence, tokens, BatchKey())])
+        self._engine.run([Evaluation(context, sequence, tokens.tolist(), BatchKey())])
 
     def rewind(self, length: int) -> None:
         """Bring back every sequence's windows and recurrent states at this length."""
