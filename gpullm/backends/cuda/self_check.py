@@ -58,17 +58,19 @@ def check_kernels(
 ) -> None:
     """Raise `WrongKernelError` unless every launch of these bound programs that `is_compared` is right."""
     cases = {
-        _describe(launch, call): (call, calls)
+        _describe(launch, call): call
         for calls, launches in programs
         for call, launch in zip(calls, launches, strict=True)
         if launch and is_compared(call.output.tensor)
     }
+    # What prepares a matmul's operands may be in an earlier segment, if a host call comes between them.
+    every_call = [call for calls, _ in programs for call in calls]
     verdicts, comparer = Verdicts(device), Comparer(device, launch_of)
     known, found = verdicts.read(), {}
     try:
         for case in track([case for case in cases if case not in known], "Checking kernels", progress):
             try:
-                if (share := comparer.wrong_share(*cases[case])) is not None:
+                if (share := comparer.wrong_share(cases[case], every_call)) is not None:
                     found[case] = share
             except DeviceError as error:
                 raise WrongKernelError(f"{name} failed its self-check, in {case}: {error}", name) from error
