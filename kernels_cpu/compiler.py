@@ -1,17 +1,15 @@
 """The compiler from a numba function to a self-contained LLVM module with the C signature that all kernels share."""
 
 import importlib
-import re
-from types import SimpleNamespace
 from typing import Any
 
 import numba
 from llvmlite import binding as llvm
 from numba import types
-from numba.core import codegen, compiler, event
 
 from kernels_cpu.library import ENTRY, Kernel
 from kernels_cpu.native import PointerType, Task, instruction
+from kernels_cpu.pipeline import EntryPipeline, compiling
 from kernels_cpu.target import current_target
 
 _FLOAT_MATMULS = "matrix_float.mat_", "probes.float_products"
@@ -33,60 +31,6 @@ _C_LIBRARY = {
 }
 
 
-class _UnloadedLibrary(codegen.JITCodeLibrary):
-    """A code library that is optimized, but never made into machine code.
-
-    numba would generate and load code for each part of a kernel, and again for each caller that inlines it. None of
-    that is ever called.
-    """
-
-    def _finalize_final_module(self) -> None:
-        self._finalized = True
-
-    def get_pointer_to_function(self, name: str) -> int:
-        self._ensure_finalized()
-        return 0
-
-    @property
-    def codegen(self) -> Any:
-        """numba asks for it only to store a function's environment in the loaded code."""
-        return SimpleNamespace(set_env=lambda name, environment: None)
-
-
-class _PartLibrary(_UnloadedLibrary):
-    """A code library that simplifies its own function, and leaves the rest for the whole kernel.
-
-    numba would optimize a part in full again in each caller that inlines it, for code that is no faster.
-    """
-
-    def _optimize_final_module(self) -> None:
-        """Do nothing, since the entry's library does this once."""
-
-
-class _EntryPipeline(compiler.Compiler):
-    library_class = _UnloadedLibrary
-
-    def define_pipelines(self) -> Any:
-        self.state.library = self.library_class(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
-        return super().define_pipelines()
-
-
-class _PartPipeline(_EntryPipeline):
-    library_class = _PartLibrary
-
-
-class _PipelineChooser(event.Listener):
-    """A listener that gives only our functions `_PartPipeline`, since the rest of the process shares numba's own."""
-
-    def on_start(self, compiling: Any) -> None:
-        dispatcher = compiling.data["dispatcher"]
-        if dispatcher.py_func.__module__.startswith("kernels_cpu."):
-            dispatcher._compiler.pipeline_class = _PartPipeline
-
-    def on_end(self, compiling: Any) -> None:
-        """Do nothing, since there is nothing to undo."""
-
-
 def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:
     """Return a kernel's optimized LLVM module. Raises `RuntimeError` if it calls more than the C library."""
     module_name, name = kernel.function.split(".")
@@ -99,9 +43,9 @@ def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:
         function(Task(index, count, scratch), *unpack(arguments))
 
     signature = types.void(PointerType("int64"), types.int64, types.int64, PointerType("uint8"))
-    with event.install_listener("numba:compile", _PipelineChooser()):
-        compiled = numba.cfunc(signature, error_model="numpy", pipeline_class=_EntryPipeline)(entry)
-    module = llvm.parse_assembly(_with_sve_width(compiled.inspect_llvm(), kernel))
+    with compiling():
+        compiled = numba.cfunc(signature, error_model="numpy", pipeline_class=EntryPipeline)(entry)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
     module.get_function(compiled.native_name).name = ENTRY
     _keep_only_entry(module)
     calls = {item.name for item in module.functions if item.is_declaration and not item.name.startswith("llvm.")}

@@ -13,6 +13,7 @@ import torch
 from bench.standin import process
 from gpullm.backends import open_backend
 from gpullm.engine.model_runner import ModelRunner
+from kernels_cpu import compiler_pool
 from tests import absent_packages
 
 if os.environ.get("GPULLM_SIMULATE_CUDA") or not torch.cuda.is_available():
@@ -22,6 +23,8 @@ if os.environ.get("GPULLM_SIMULATE_CUDA") or not torch.cuda.is_available():
 os.environ.setdefault("GPULLM_CACHE", str(Path(__file__).parents[1] / ".test_cache"))
 os.environ["OLLAMA_MODELS"] = os.devnull  # the models of whoever runs the tests stay out of them
 os.environ.setdefault("GPULLM_TUNE_SECONDS", "0")  # on a GPU, each tiny model would be tuned
+
+compiler_pool.KERNELS_PER_PROCESS = 1000  # every core has a worker already
 
 # numba and Triton make millions of small objects, and each full collection also walks all of torch and transformers.
 gc.set_threshold(50_000)

@@ -3,10 +3,14 @@
 import os
 import subprocess
 import sys
+import time
 
+import psutil
 from llvmlite import binding as llvm
 
+from kernels_cpu import compiler_pool, library
 from kernels_cpu.library import ENTRY, Kernel, Library
+from kernels_cpu.team import SCHEDULER_KERNELS
 from tests.limits import largest_file
 
 ADD = """
@@ -26,6 +30,11 @@ def add_in_new_process(cache):
     return result.stderr
 
 
+def compile_to_nothing(monkeypatch):
+    empty = f"define void @{ENTRY}() {{ ret void }}"
+    monkeypatch.setattr("kernels_cpu.compiler.compile_kernel", lambda kernel: llvm.parse_assembly(empty))
+
+
 def test_a_damaged_cache_is_mended(tmp_path):
     add_in_new_process(tmp_path)
     (file,) = tmp_path.rglob("elementwise.*")
@@ -41,10 +50,34 @@ def test_a_cache_that_cannot_be_written_is_warned_of(tmp_path):
 
 
 def test_a_full_disk_is_warned_of_once_and_leaves_no_part_of_a_kernel(tmp_path, monkeypatch, caplog):
-    empty = f"define void @{ENTRY}() {{ ret void }}"
-    monkeypatch.setattr("kernels_cpu.compiler.compile_kernel", lambda kernel: llvm.parse_assembly(empty))
+    compile_to_nothing(monkeypatch)
     with largest_file(100):
         addresses = [Library(tmp_path).address(Kernel(name, ())) for name in ("unstored.one", "unstored.two")]
     assert all(addresses)
     assert caplog.messages == [f"cannot write to {tmp_path} (File too large), so new kernels are not kept"]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_kernel_that_another_process_has_locked_comes_last_and_is_not_awaited_for_ever(tmp_path, monkeypatch):
+    compile_to_nothing(monkeypatch)
+    monkeypatch.setattr(library, "_PATIENCE_SECONDS", 0.05)
+    cache, (locked, free) = Library(tmp_path), (pending := [Kernel("locked.one", ()), Kernel("free.one", ())])
+    with library._locked(cache._path(locked), 0):
+        cache.take_one(pending)
+        assert (pending, cache.needs_compiling(free)) == ([locked], False)
+        cache.take_one(pending)
+    assert [path.suffix for path in tmp_path.iterdir()] == [".bin", ".bin"]
+
+
+def test_the_pool_compiles_into_the_cache_and_ends_when_it_is_closed(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler_pool, "KERNELS_PER_PROCESS", 1)
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
+    cache, before = Library(tmp_path), set(psutil.Process().children())
+    pool = compiler_pool.CompilerPool(cache, cores=2)
+    paths = list(map(cache._path, pool.share(SCHEDULER_KERNELS)))
+    (process,) = set(psutil.Process().children()) - before
+    while not all(map(library._stored, paths)):
+        assert process.status() != psutil.STATUS_ZOMBIE
+        time.sleep(0.02)
+    pool.close()
+    assert not process.is_running()

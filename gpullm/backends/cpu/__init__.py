@@ -14,6 +14,7 @@ from gpullm.progress import Progress, track
 from gpullm.quant import ENCODABLE
 from gpullm.storage import kernel_cache
 from kernels_cpu import sizes
+from kernels_cpu.compiler_pool import CompilerPool
 from kernels_cpu.library import Library
 from kernels_cpu.team import SCHEDULER_KERNELS, Launch, Nodes, Team
 
@@ -63,6 +64,7 @@ class CpuBackend:
         self.threads, self.prefill_threads = threads, prefill_threads
         self._library = Library(kernel_cache("cpu"))
         size, shared = max(threads, prefill_threads), [] if teams is None else teams
+        self._compilers = CompilerPool(self._library, size)
         fitting = (team for team in shared if team.threads == size and set(team.nodes) == set(nodes))
         self._team, self._is_shared = next(fitting, None) or Team(size, self._library, nodes), teams is not None
         shared += [self._team] * (self._team not in shared)
@@ -93,8 +95,9 @@ class CpuBackend:
         threads = self.prefill_threads if is_prefill else self.threads
         launches = self.launches(calls, threads)
         kernels = dict.fromkeys([*SCHEDULER_KERNELS, *(launch.kernel for launch in launches)])
-        for kernel in track(list(filter(self._library.needs_compiling, kernels)), "Compiling kernels", progress):
-            self._library.address(kernel)
+        pending = self._compilers.share(filter(self._library.needs_compiling, kernels))
+        for _ in track(range(len(pending)), "Compiling kernels", progress):
+            self._library.take_one(pending)
         return self._team.schedule(launches, threads)
 
     def launches(self, calls: Sequence[Call], threads: int) -> list[Launch]:
@@ -105,5 +108,6 @@ class CpuBackend:
         return nullcontext()
 
     def close(self) -> None:
+        self._compilers.close()
         if not self._is_shared:
             self._team.close()
