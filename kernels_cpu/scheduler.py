@@ -118,7 +118,7 @@ def lead(task: Task, board: Pointer, address: int) -> None:
 def follow(task: Task, board: Pointer, home: int) -> None:
     """Help with each schedule that is posted, and return once none has come for a while."""
     last_step, spins = -1, 0
-    while spins < _SPINS_BEFORE_SLEEPING:
+    while spins < _SPINS_BEFORE_SLEEPING and not _read(board + tables.DISMISSED):
         spins = _relax(spins)
         is_new = _read(board + tables.POSTED) and _read(board + tables.STEP) != last_step
         if is_new and task.number < _read(board + tables.THREADS):

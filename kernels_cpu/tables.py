@@ -4,6 +4,7 @@
 POSTED = 0  # the address of the schedule that is running, or zero
 STEP = 1  # counts the schedules posted
 THREADS = 2  # how many may work on that schedule
+DISMISSED = 3  # whether the team is closed
 HELPERS = 8  # the threads, besides the leader, that are looking at the schedule
 BOARD_CELLS = 16
 

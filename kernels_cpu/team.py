@@ -61,7 +61,9 @@ class Team:
         self._turn = threading.Lock()
         self._helpers: list[threading.Thread] = []
         # Also at exit, since a helper must not be spinning while the interpreter frees what it reads.
-        self.close = weakref.finalize(self, _dismiss, os.getpid(), self._helpers, self._alarms, self._closed)
+        self.close = weakref.finalize(
+            self, _dismiss, os.getpid(), self._board, self._helpers, self._alarms, self._closed
+        )
 
     def schedule(self, launches: Sequence[Launch], threads: int | None = None) -> Callable[[], None]:
         """Return a function that runs the launches as if in order, by default on all threads.
@@ -160,11 +162,16 @@ def _help(
 
 
 def _dismiss(
-    owner: int, helpers: list[threading.Thread], alarms: list[threading.Event], closed: threading.Event
+    owner: int,
+    board: np.ndarray,
+    helpers: list[threading.Thread],
+    alarms: list[threading.Event],
+    closed: threading.Event,
 ) -> None:
     if os.getpid() != owner:  # a forked child has no helpers, and one of them may have held an alarm's lock at the fork
         return
     closed.set()
+    board[tables.DISMISSED] = 1  # on a busy machine, a helper would yield its core for seconds before it looked
     for alarm in alarms:
         alarm.set()
     for helper in helpers:

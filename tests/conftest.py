@@ -102,3 +102,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """Put the longest tests first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in ("test_compile.py", "test_portable.py"))
+
+
+def pytest_collection_finish():
+    """Hide what has been imported from the garbage collector, for the tests and servers that call it."""
+    gc.freeze()
