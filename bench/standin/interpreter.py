@@ -29,7 +29,7 @@ class _Launch(ctypes.Structure):
 
     _fields_ = (
         *((name, ctypes.c_uint32 * 3) for name in ("grid", "block")),
-        *((name, ctypes.c_uint32) for name in ("shared_bytes", "shared_cell_bytes", "local_bytes", "seed")),
+        *((name, ctypes.c_uint32) for name in ("shared_bytes", "local_bytes", "seed")),
         ("is_dependent", ctypes.c_bool),
         ("parameters", ctypes.c_char_p),
         *((name, ctypes.c_uint64) for name in ("parameter_bytes", "allocations", "allocation_count")),
@@ -51,16 +51,16 @@ class Interpreter:
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))
         self._library.find_definition.restype = self._library.load_kernel.restype = ctypes.c_void_p
-        self._loaded: weakref.WeakKeyDictionary[Entry, tuple[ctypes.c_void_p, int]] = weakref.WeakKeyDictionary()
+        self._loaded: weakref.WeakKeyDictionary[Entry, ctypes.c_void_p] = weakref.WeakKeyDictionary()
         self._seeds = itertools.count(1)
 
     def run(self, launch: KernelLaunch, allocations: Mapping[int, int]) -> None:
         """Run a launch that may touch these allocations, given as sizes by address. Raises `CudaError` on a fault."""
         entry, grid, block, dynamic_bytes, parameters, is_dependent = launch
-        kernel, cell_bytes = self._load(entry)
+        kernel = self._load(entry)
         own = {variable.ctypes.data: len(variable) for variable in entry.module.globals.values()}
         extents = np.array(sorted((start, start + size) for start, size in {**allocations, **own}.items()), np.uint64)
-        sizes = entry.shared_bytes + dynamic_bytes, cell_bytes, entry.local_bytes
+        sizes = entry.shared_bytes + dynamic_bytes, entry.local_bytes
         memory = parameters, len(parameters), extents.ctypes.data, len(extents)
         request, report = _Launch(grid, block, *sizes, next(self._seeds), is_dependent, *memory), _Report()
         self._library.run_kernel(kernel, ctypes.byref(request), ctypes.byref(report))
@@ -70,12 +70,12 @@ class Interpreter:
             place = f"in warp {report.warp} of block {index}, at `{text}`"
             raise CudaError(Status(report.status), f"{entry.name}: {report.message.decode()}, {place}")
 
-    def _load(self, entry: Entry) -> tuple[ctypes.c_void_p, int]:
+    def _load(self, entry: Entry) -> ctypes.c_void_p:
         if entry not in self._loaded:
             words = np.fromiter(self._encode(entry), np.int64)
             kernel = ctypes.c_void_p(self._library.load_kernel(words.ctypes))
             weakref.finalize(entry, self._library.free_kernel, kernel).atexit = False
-            self._loaded[entry] = kernel, entry.code.narrowest_shared_access
+            self._loaded[entry] = kernel
         return self._loaded[entry]
 
     def _encode(self, entry: Entry) -> Iterator[int]:

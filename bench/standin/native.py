@@ -22,9 +22,10 @@ Word = Annotated[int, "64 bits"]
 DRIVER, CUBLAS, INTERPRETER = "libcuda.so.1", "libcublas.so.13", "interpreter.so"
 
 _MACHINE = Path(__file__).with_name("machine")
+# The rounding mode changes only around a handler, so this lacks -frounding-math, which keeps `fma` from vector code.
 _OPTIONS = (
     *("-std=c++17", "-O2", "-ftree-vectorize", "-fvect-cost-model=cheap", "-fPIC", "-fwrapv", "-fno-strict-aliasing"),
-    *("-ffp-contract=off", "-frounding-math", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"),
+    *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", "-Wno-psabi"),
     *(["-march=x86-64-v3"] if platform.machine() == "x86_64" else []),
 )
 # Declared here, so that the stand-in is the same file for every version of Python.

@@ -131,19 +131,6 @@ class Code:
         )
         self._parse(entry.body)
 
-    @property
-    def narrowest_shared_access(self) -> int:
-        """The fewest bytes that one lane loads from shared memory or stores there."""
-        widths = [_WIDEST_ACCESS]
-        for spelling in {instruction.spelling for instruction in self.instructions}:
-            access = re.fullmatch(
-                r"(?:ld|st|atom|red)(?!\.(?:global|param|local|const))\.(?:.*v(\d)\.)?.*?(\d+)", spelling
-            )
-            widths += (
-                [int(access[1] or 1) * int(access[2]) // 8] if access else [4] * spelling.startswith("cp.async.ca")
-            )
-        return min(widths)
-
     def _parse(self, body: str) -> None:
         # Inline assembly may declare the same registers and labels many times, each within its own braces.
         labels: ChainMap[str, int] = ChainMap()

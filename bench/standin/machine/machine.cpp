@@ -21,7 +21,7 @@ struct Kernel {
 
 struct Launch {
     u32 grid[3], block[3];
-    u32 shared_bytes, shared_cell_bytes, local_bytes, seed;
+    u32 shared_bytes, local_bytes, seed;
     bool is_dependent;
     const uint8_t* parameters;
     u64 parameter_bytes;
@@ -44,7 +44,7 @@ public:
           position(position),
           threads(launch.block[0] * launch.block[1] * launch.block[2]),
           block{
-              SharedMemory(launch.shared_bytes, launch.shared_cell_bytes),
+              SharedMemory(launch.shared_bytes),
               {launch.parameters, launch.parameters + launch.parameter_bytes},
               {launch.allocations, launch.allocations + launch.allocation_count},
               std::vector<uint8_t>(threads * launch.local_bytes, 0xFF),
@@ -251,10 +251,12 @@ void define_rounded(const std::string& before, const std::string& after, int ope
 }
 
 void Warp::write_row(int row, const Lanes<u32>& words, Mask mask) {
-    if (mask == ALL_LANES) {
-        rows[row] = words;
-    } else {
-        for_each_lane(mask, [&](int lane) { rows[row][lane] = words[lane]; });
+    const auto* sources = reinterpret_cast<const Eight<u32>*>(&words);
+    auto* targets = reinterpret_cast<Eight<u32>*>(&rows[row]);
+#pragma GCC unroll 4
+    for (int at = 0; at < LANES / 8; at++) {
+        const Eight<u32> is_written = mask >> 8 * at & Eight<u32>{1, 2, 4, 8, 16, 32, 64, 128};
+        targets[at] = mask == ALL_LANES ? sources[at] : is_written ? sources[at] : targets[at];
     }
 }
 
@@ -269,8 +271,10 @@ Lanes<u64> Warp::addresses(const Operand& address) const {
     const Register base = address[0];
     const u64 offset = read<u64>(address[1], 0);
     Lanes<u64> sums;
-    for (int lane = 0; lane < LANES; lane++) {
-        sums[lane] = base.bits == 64 ? read<u64>(base, lane) + offset : u32(read<u32>(base, lane) + offset);
+    if (base.bits == 64) {
+        for (int lane = 0; lane < LANES; lane++) sums[lane] = read<u64>(base, lane) + offset;
+    } else {
+        for (int lane = 0; lane < LANES; lane++) sums[lane] = read<u32>(base, lane) + u32(offset);
     }
     return sums;
 }

@@ -20,7 +20,10 @@ constexpr int LANES = 32;
 using Mask = uint32_t;  // a bit for each lane
 constexpr Mask ALL_LANES = ~0u;
 
-template <class Value> using Lanes = std::array<Value, LANES>;
+template <class Value> struct alignas(32) Lanes : std::array<Value, LANES> {};
+
+// Eight lanes, as the processor holds them.
+template <class Value> using Eight [[gnu::vector_size(8 * sizeof(Value))]] = Value;
 
 template <class Visit> void for_each_lane(Mask mask, Visit visit) {
     for (; mask; mask &= mask - 1) visit(__builtin_ctz(mask));
@@ -136,8 +139,12 @@ struct Warp {
     // An integer that is narrower than its register is extended as its type says.
     template <class Value> void write(Register target, const Lanes<Value>& values, Mask mask) {
         Lanes<uint32_t> words;
-        for (int lane = 0; lane < LANES; lane++) words[lane] = low_word(values[lane]);
-        write_row(target.row, words, mask);
+        if constexpr (sizeof(Value) == 4) {
+            write_row(target.row, reinterpret_cast<const Lanes<uint32_t>&>(values), mask);
+        } else {
+            for (int lane = 0; lane < LANES; lane++) words[lane] = low_word(values[lane]);
+            write_row(target.row, words, mask);
+        }
         if (target.bits < 64) return;
         for (int lane = 0; lane < LANES; lane++) words[lane] = high_word(values[lane]);
         write_row(target.row + 1, words, mask);

@@ -18,7 +18,7 @@ public:
     Accessor(Warp& warp, Space space, const Operand& operand)
         : block(*warp.block), warp(warp.index), early(warp.early), space(space), addresses(warp.addresses(operand)) {}
 
-    const u8* load(int lane, int bytes) {
+    [[gnu::always_inline]] const u8* load(int lane, int bytes) {
         const auto [where, address] = resolve(lane);
         if (where == SHARED) return block.shared.load(address, bytes, party(lane));
         return unshared(where, address, bytes, lane, READABLE_PAST_END);
@@ -48,7 +48,15 @@ private:
         return {GLOBAL, address};
     }
 
-    u8* unshared(Space where, u64 address, int bytes, int lane, u64 rounding) {
+    // Most lanes use the allocation that the one before them did.
+    [[gnu::always_inline]] u8* unshared(Space where, u64 address, int bytes, int lane, u64 rounding) {
+        const bool is_inside = where == GLOBAL && address >= allocation.start && address < allocation.stop &&
+                               address + bytes <= allocation.stop;
+        if (is_inside && !(address & (bytes - 1)) && !early) return reinterpret_cast<u8*>(address);
+        return look_up(where, address, bytes, lane, rounding);
+    }
+
+    u8* look_up(Space where, u64 address, int bytes, int lane, u64 rounding) {
         if (address & (bytes - 1)) throw Fault{MISALIGNED_ADDRESS, "a misaligned access"};
         if (where == GLOBAL) {
             if (early >> lane & 1) throw Fault{LAUNCH_FAILED, "a global access before the wait for the earlier kernel"};

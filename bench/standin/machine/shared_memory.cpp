@@ -11,81 +11,95 @@ constexpr int PIECE = 16;  // the bytes of a tile that stay together under any s
 
 }  // namespace
 
-SharedMemory::SharedMemory(uint32_t size, uint32_t cell_bytes)
-    : contents(size), cells(size / cell_bytes), cell_shift(__builtin_ctz(cell_bytes)) {}
+SharedMemory::SharedMemory(uint32_t size)
+    : contents(size), cell_bytes((size + PIECE - 1) / PIECE), cells(new Cell[PIECE * cell_bytes.size()]) {}
 
 void SharedMemory::begin_block() {
     std::fill(contents.begin(), contents.end(), 0xFF);  // NaN as any float, and -1 as an index
+    std::fill(cell_bytes.begin(), cell_bytes.end(), PIECE);
+    std::fill_n(cells.get(), cell_bytes.size(), Cell{});
     synchronize_block();
 }
 
-const uint8_t* SharedMemory::load(uint64_t address, int bytes, Party party) {
-    for (Cell& cell : cells_at(address, bytes)) {
-        check_read(cell, party);
-        cell.read = joined(cell.read, party);
+void SharedMemory::split(uint64_t piece, int bytes) {
+    for (int offset = 0; offset < PIECE; offset += bytes) {
+        cell_at(piece, offset) = cell_at(piece, offset & -cell_bytes[piece]);
     }
-    return &contents[address];
+    cell_bytes[piece] = bytes;
 }
 
-void SharedMemory::store(uint64_t address, const void* data, int bytes, Party party) {
-    const Cells stored = cells_at(address, bytes);
-    // Triton has several threads store the same value. No order of such stores changes what anyone reads.
-    const bool is_unchanged = !std::memcmp(&contents[address], data, bytes);
-    for (Cell& cell : stored) {
-        if (!is_unchanged || cell.copies) check_write(cell, party);
-        const bool is_repeated = cell.write.party.warp == party.warp && !precedes(cell.write, party);
-        cell.write = {now, {party.warp, is_repeated ? Party::WHOLE_WARP : party.lane}};
-    }
-    std::memcpy(&contents[address], data, bytes);
-}
-
-uint8_t* SharedMemory::atomic(uint64_t address, int bytes, Party party) {
-    for (Cell& cell : cells_at(address, bytes)) {
-        Cell without_atomics = cell;
-        if (cell.write.is_atomic) without_atomics.write = {};
-        check_write(without_atomics, party);
-        cell.write = joined(cell.write, party);
-        cell.write.is_atomic = true;
-    }
-    return &contents[address];
-}
-
-void SharedMemory::begin_copy(uint64_t address, int bytes, Party party) {
-    for (Cell& cell : cells_at(address, bytes)) {
-        check_write(cell, party);
-        cell.copies++;
-    }
-}
-
-void SharedMemory::end_copy(uint64_t address, const void* data, int bytes, Party party) {
-    for (Cell& cell : cells_at(address, bytes)) {
-        cell.copies--;
-        cell.write = {now, party};
-    }
-    std::memcpy(&contents[address], data, bytes);
-}
-
-const uint8_t* SharedMemory::begin_wgmma_read(uint64_t address, Party party) {
-    for (Cell& cell : cells_at(address, PIECE)) {
-        check_read(cell, party);
-        cell.wgmmas++;
-    }
-    return &contents[address];
-}
-
-void SharedMemory::end_wgmma_read(uint64_t address, Party party) {
-    for (Cell& cell : cells_at(address, PIECE)) {
-        cell.wgmmas--;
-        cell.read = joined(cell.read, party);
-    }
-}
-
-inline SharedMemory::Cells SharedMemory::cells_at(uint64_t address, int bytes) {
+// Change each cell of an access, which is aligned and so lies within one piece.
+template <class Change> inline void SharedMemory::update(uint64_t address, int bytes, Change change) {
     if (address >= contents.size() || address + bytes > contents.size()) {
         throw Fault{ILLEGAL_ADDRESS, "an access out of bounds of shared memory"};
     }
     if (address & (bytes - 1)) throw Fault{MISALIGNED_ADDRESS, "a misaligned access to shared memory"};
-    return {cells.data() + (address >> cell_shift), cells.data() + ((address + bytes) >> cell_shift)};
+    const uint64_t piece = address / PIECE;
+    if (bytes < cell_bytes[piece]) split(piece, bytes);
+    const int start = address % PIECE, step = cell_bytes[piece];
+    for (int offset = start; offset < start + bytes; offset += step) change(cell_at(piece, offset));
+}
+
+const uint8_t* SharedMemory::load(uint64_t address, int bytes, Party party) {
+    update(address, bytes, [&](Cell& cell) {
+        check_read(cell, party);
+        cell.read = joined(cell.read, party);
+    });
+    return &contents[address];
+}
+
+void SharedMemory::store(uint64_t address, const void* data, int bytes, Party party) {
+    update(address, bytes, [&](Cell& cell) {
+        // Triton has several threads store the same value. No order of such stores changes what anyone reads.
+        if (const char* what = write_race(cell, party)) {
+            if (cell.is_copying || std::memcmp(&contents[address], data, bytes)) race(what);
+        }
+        const bool is_repeated = cell.write.party.warp == party.warp && !precedes(cell.write, party);
+        cell.write = {now, {party.warp, is_repeated ? Party::WHOLE_WARP : party.lane}};
+        cell.is_atomic = false;
+    });
+    std::memcpy(&contents[address], data, bytes);
+}
+
+uint8_t* SharedMemory::atomic(uint64_t address, int bytes, Party party) {
+    update(address, bytes, [&](Cell& cell) {
+        Cell without_atomics = cell;
+        if (cell.is_atomic) without_atomics.write = {};
+        if (const char* what = write_race(without_atomics, party)) race(what);
+        cell.write = joined(cell.write, party);
+        cell.is_atomic = true;
+    });
+    return &contents[address];
+}
+
+void SharedMemory::begin_copy(uint64_t address, int bytes, Party party) {
+    update(address, bytes, [&](Cell& cell) {
+        if (const char* what = write_race(cell, party)) race(what);
+        cell.is_copying = true;
+    });
+}
+
+void SharedMemory::end_copy(uint64_t address, const void* data, int bytes, Party party) {
+    update(address, bytes, [&](Cell& cell) {
+        cell.is_copying = cell.is_atomic = false;
+        cell.write = {now, party};
+    });
+    std::memcpy(&contents[address], data, bytes);
+}
+
+const uint8_t* SharedMemory::begin_wgmma_read(uint64_t address, Party party) {
+    update(address, PIECE, [&](Cell& cell) {
+        check_read(cell, party);
+        cell.wgmmas++;
+    });
+    return &contents[address];
+}
+
+void SharedMemory::end_wgmma_read(uint64_t address, Party party) {
+    update(address, PIECE, [&](Cell& cell) {
+        cell.wgmmas--;
+        cell.read = joined(cell.read, party);
+    });
 }
 
 inline bool SharedMemory::precedes(Access earlier, Party party) const {
@@ -102,13 +116,15 @@ inline SharedMemory::Access SharedMemory::joined(Access earlier, Party party) co
 }
 
 inline void SharedMemory::check_read(const Cell& cell, Party party) const {
-    if (cell.copies) race("a read of what cp.async is still writing, with no wait");
+    if (cell.is_copying) race("a read of what cp.async is still writing, with no wait");
     if (!precedes(cell.write, party)) race("a read after another thread's write, with no barrier");
 }
 
-inline void SharedMemory::check_write(const Cell& cell, Party party) const {
-    if (cell.copies) race("a write to what cp.async is still writing, with no wait");
-    if (cell.wgmmas) race("a write to what wgmma is still reading, with no wait");
-    if (!precedes(cell.read, party)) race("a write after another thread's read, with no barrier");
-    if (!precedes(cell.write, party)) race("a write after another thread's write, with no barrier");
+// Returns what a write would race with, or null.
+inline const char* SharedMemory::write_race(const Cell& cell, Party party) const {
+    if (cell.is_copying) return "a write to what cp.async is still writing, with no wait";
+    if (cell.wgmmas) return "a write to what wgmma is still reading, with no wait";
+    if (!precedes(cell.read, party)) return "a write after another thread's read, with no barrier";
+    if (!precedes(cell.write, party)) return "a write after another thread's write, with no barrier";
+    return nullptr;
 }

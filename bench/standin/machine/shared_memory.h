@@ -2,10 +2,12 @@
 //
 // Each cell remembers its last write and its reads. Two accesses, of which one writes, need a barrier between them
 // unless one thread made both. So a missing barrier is found whatever order the warps happened to run in.
+// A piece of 16 bytes is one cell, until a narrower access splits it.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "fault.h"
@@ -20,8 +22,7 @@ struct Party {
 
 class SharedMemory {
 public:
-    // A cell is as large as the kernel's narrowest access, since smaller ones would only repeat each other.
-    SharedMemory(uint32_t size, uint32_t cell_bytes);
+    explicit SharedMemory(uint32_t size);
 
     void begin_block();
     void synchronize_block() { block_synchronized = ++now; }
@@ -38,33 +39,28 @@ public:
     void end_wgmma_read(uint64_t address, Party party);
 
 private:
-    struct Access {
-        uint32_t time = 0;
-        Party party = {};
-        bool is_atomic = false;
+    struct [[gnu::packed]] Access {
+        uint32_t time;
+        Party party;
     };
 
     struct Cell {
         Access write, read;
-        uint16_t copies = 0, wgmmas = 0;  // that are in flight
+        uint16_t wgmmas;  // that are in flight
+        bool is_copying, is_atomic;
     };
 
-    struct Cells {
-        Cell *first, *last;
-
-        Cell* begin() const { return first; }
-        Cell* end() const { return last; }
-    };
-
-    Cells cells_at(uint64_t address, int bytes);
+    Cell& cell_at(uint64_t piece, int offset) { return cells[offset * cell_bytes.size() + piece]; }
+    void split(uint64_t piece, int bytes);
+    template <class Change> void update(uint64_t address, int bytes, Change change);
     bool precedes(Access earlier, Party party) const;
     Access joined(Access earlier, Party party) const;
     void check_read(const Cell& cell, Party party) const;
-    void check_write(const Cell& cell, Party party) const;
+    const char* write_race(const Cell& cell, Party party) const;
 
     std::vector<uint8_t> contents;
-    std::vector<Cell> cells;
-    int cell_shift;
+    std::vector<uint8_t> cell_bytes;  // for each piece
+    std::unique_ptr<Cell[]> cells;    // by their offset in a piece first, so that whole pieces lie together
     uint32_t now = 0, block_synchronized = 0;  // the clock ticks at each barrier
     std::array<uint32_t, 32> warp_synchronized = {};
 };

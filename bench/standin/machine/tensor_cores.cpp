@@ -10,67 +10,76 @@ constexpr int M = 16;      // the rows that one warp computes
 constexpr int PIECE = 16;  // bytes in a row of such a matrix
 constexpr int MAX_N = 256;
 
+using Matrix = Lanes<u32>;  // a row of the register file holds the 8 rows of one, in order
+
 template <class Element> using Sum = std::conditional_t<std::is_integral_v<Element>, s32, f32>;
-template <class Element> using Column = std::array<Sum<Element>, M>;
 template <class Element> constexpr int PER_WORD = 4 / sizeof(Element);
 template <class Element> constexpr int PER_PIECE = PIECE / sizeof(Element);
 
 Party whole(const Warp& warp) { return {s8(warp.index), Party::WHOLE_WARP}; }
 
-// The 8 rows of the matrix in a register. A row of the register file holds just that, in order.
-template <class Element> std::array<Sum<Element>, 8 * PER_PIECE<Element>> unpack(const Warp& warp, Register source) {
-    const auto elements = bit_cast<std::array<Element, LANES * PER_WORD<Element>>>(warp.rows[source.row]);
-    std::array<Sum<Element>, 8 * PER_PIECE<Element>> values;
-    std::copy(elements.begin(), elements.end(), values.begin());
-    return values;
+// All products are made in float32, where even a sum of 32 products of bytes is exact.
+template <class Element> using Rows = std::array<f32, 8 * PER_PIECE<Element>>;
+
+template <class Element> void unpack_rows(const Matrix& matrix, Rows<Element>& rows) {
+    const auto* elements = reinterpret_cast<const Element*>(&matrix);
+    for (size_t at = 0; at < rows.size(); at++) rows[at] = elements[at];
 }
 
-template <class Element> void read_a(const Warp& warp, const Operand& fragment, Column<Element>* a) {
-    for (size_t at = 0; at < fragment.size(); at++) {
-        const auto values = unpack<Element>(warp, fragment[at]);
-        for (int row = 0; row < 8; row++) {
-            for (int k = 0; k < PER_PIECE<Element>; k++) {
-                a[at / 2 * PER_PIECE<Element> + k][at % 2 * 8 + row] = values[row * PER_PIECE<Element> + k];
-            }
-        }
+// For each k of one of B's matrices, its 8 columns: the even ones and then the odd ones, as D's registers want them.
+template <class Element> void unpack_columns(const Matrix& matrix, Eight<f32>* columns) {
+    const auto* pairs = reinterpret_cast<const Eight<u32>*>(&matrix);
+    constexpr Eight<u32> LOW = {0, 8, 1, 9, 4, 12, 5, 13}, FIRST = {0, 1, 8, 9, 4, 5, 12, 13};
+    Matrix by_word;
+    auto* words = reinterpret_cast<Eight<u32>*>(&by_word);
+#pragma GCC unroll 4
+    for (u32 t = 0; t < 4; t++) {
+        const Eight<u32> early = __builtin_shuffle(pairs[0], pairs[1], LOW + (t & 2));
+        const Eight<u32> late = __builtin_shuffle(pairs[2], pairs[3], LOW + (t & 2));
+        words[t] = __builtin_shuffle(early, late, FIRST + 2 * (t & 1));
+    }
+#pragma GCC unroll 4
+    for (int part = 0; part < PER_WORD<Element>; part++) {
+        Lanes<f32> values;
+        for (int at = 0; at < LANES; at++) values[at] = from_word<Element>(by_word[at] >> 8 * sizeof(Element) * part);
+        for (int t = 0; t < 4; t++) columns[t * PER_WORD<Element> + part] = reinterpret_cast<Eight<f32>*>(&values)[t];
     }
 }
 
-// D = A B + C for 8 columns, given as `b[column][k]`. In C and D, each lane has two neighbouring columns of rows g and
-// g + 8, in four registers. Without C, it is zeros.
-template <class Number, int K>
-void multiply(Warp& warp, const std::array<Number, M>* a, const Number (*b)[K], const Register* c, const Register* d) {
-    typedef Number Vector __attribute__((vector_size(sizeof(Number) * 8)));
-    Lanes<Number> results[4];
+// D = A B + C for 8 columns. In C and D, each lane has two neighbouring columns of rows g and g + 8, in four registers.
+// Without C, it is zeros.
+template <class A, int K>
+void multiply(Warp& warp, const Rows<A>* a, const Eight<f32>* b, const Register* c, const Register* d) {
+    using Sums = Eight<Sum<A>>;
+    constexpr Eight<u32> EVEN_COLUMNS = {0, 1, 2, 3, 8, 9, 10, 11};
+    Sums results[4][LANES / 8];
     for (int half = 0; half < 2; half++) {
-        Vector sums[8] = {};
+        Eight<f32> sums[8] = {};
         for (int k = 0; k < K; k++) {
-            Vector rows;
-            std::memcpy(&rows, &a[k][8 * half], sizeof rows);
+            const f32* column = &a[k / PER_PIECE<A> * 2 + half][k % PER_PIECE<A>];
 #pragma GCC unroll 8
-            for (int column = 0; column < 8; column++) sums[column] += rows * b[column][k];
+            for (int row = 0; row < 8; row++) sums[row] += b[k] * column[row * PER_PIECE<A>];
         }
-        for (int column = 0; column < 8; column++) {
-            for (int row = 0; row < 8; row++) results[2 * half + column % 2][4 * row + column / 2] = sums[column][row];
+#pragma GCC unroll 8
+        for (u32 at = 0; at < 8; at++) {
+            const u32 side = at / 4, pair = at % 4;
+            const Eight<f32> two_rows = __builtin_shuffle(sums[2 * pair], sums[2 * pair + 1], EVEN_COLUMNS + 4 * side);
+            Sums& result = results[2 * half + side][pair] = __builtin_convertvector(two_rows, Sums);
+            if (c) result += reinterpret_cast<const Sums*>(&warp.rows[c[2 * half + side].row])[pair];
         }
     }
-    for (int at = 0; c && at < 4; at++) {
-        for (int lane = 0; lane < LANES; lane++) results[at][lane] += warp.read<Number>(c[at], lane);
-    }
-    for (int at = 0; at < 4; at++) warp.write(d[at], results[at], ALL_LANES);
+    for (int at = 0; at < 4; at++) std::memcpy(&warp.rows[d[at].row], results[at], sizeof(Matrix));
 }
 
 template <class A, class B, int K> void mma(Warp& warp, const Instruction& instruction, Mask) {
-    Column<A> a[K];
-    Sum<B> b[8][K];
-    read_a<A>(warp, instruction.operands[1], a);
-    for (int at = 0; at < K / PER_PIECE<B>; at++) {
-        const auto values = unpack<B>(warp, instruction.operands[2][at]);
-        for (int column = 0; column < 8; column++) {
-            std::copy_n(&values[column * PER_PIECE<B>], PER_PIECE<B>, &b[column][at * PER_PIECE<B>]);
-        }
+    constexpr int PIECES = K / PER_PIECE<A>;
+    Rows<A> a[2 * PIECES];
+    Eight<f32> b[K];
+    for (int at = 0; at < 2 * PIECES; at++) unpack_rows<A>(warp.rows[instruction.operands[1][at].row], a[at]);
+    for (int at = 0; at < PIECES; at++) {
+        unpack_columns<B>(warp.rows[instruction.operands[2][at].row], b + at * PER_PIECE<B>);
     }
-    multiply(warp, a, b, instruction.operands[3].data(), instruction.operands[0].data());
+    multiply<A, K>(warp, a, b, instruction.operands[3].data(), instruction.operands[0].data());
 }
 
 // A tile in shared memory, as a `wgmma` descriptor gives it: swizzled rows of 32 to 128 bytes, in groups of eight.
@@ -86,24 +95,22 @@ public:
         row_bytes = 256 >> (bits >> 62);
     }
 
-    // Eight of A's rows or of B's columns, from the first that is named.
-    void read(int first, Sum<Element> (*lines)[K]) {
-        Element elements[8][K];
+    // Eight of A's rows or of B's columns, from the first that is named, for one half of k.
+    Matrix read(int first, int half) {
+        Matrix matrix;
+        auto* lines = reinterpret_cast<Element(*)[K / 2]>(&matrix);
         if (is_transposed) {
             const u32 offset = first * sizeof(Element) / row_bytes * leading_step + first * sizeof(Element) % row_bytes;
-            for (int k = 0; k < K; k++) {
+            for (int k = half * K / 2; k < (half + 1) * K / 2; k++) {
                 const Element* across = piece(offset + k / 8 * group_step + k % 8 * row_bytes);
-                for (int line = 0; line < 8; line++) elements[line][k] = across[line];
+                for (int line = 0; line < 8; line++) lines[line][k % (K / 2)] = across[line];
             }
         } else {
             for (int line = 0; line < 8; line++) {
-                for (int half = 0; half < 2; half++) {
-                    const Element* along = piece(first / 8 * group_step + line * row_bytes + half * PIECE);
-                    std::memcpy(&elements[line][half * K / 2], along, PIECE);
-                }
+                std::memcpy(lines[line], piece(first / 8 * group_step + line * row_bytes + half * PIECE), PIECE);
             }
         }
-        std::copy_n(&elements[0][0], 8 * K, &lines[0][0]);
+        return matrix;
     }
 
 private:
@@ -132,33 +139,31 @@ template <class Element> void wgmma(Warp& warp, const Instruction& instruction, 
     const u32 group = running.committed + 1;
     running.tiles.push_back({group, {}});
     running.read_by.resize(warp.rows.size()), running.written_by.resize(warp.rows.size());
+    running.tiles.back().second.reserve(4 * d.size() + 2 * M);
 
-    Column<Element> a[K];
-    Sum<Element> lines[8][K];
+    Rows<Element> a[4];
     const bool is_a_shared = fragment.size() == 1;
     if (is_a_shared) {
         Tile<Element> tile(warp, fragment[0], option(6));
-        for (int row = 0; row < M; row++) {
-            if (row % 8 == 0) tile.read(warp.index % 4 * M + row, lines);
-            for (int k = 0; k < K; k++) a[k][row] = lines[row % 8][k];
-        }
+        for (int at = 0; at < 4; at++) unpack_rows<Element>(tile.read(warp.index % 4 * M + at % 2 * 8, at / 2), a[at]);
     } else {
-        read_a<Element>(warp, fragment, a);
+        for (int at = 0; at < 4; at++) unpack_rows<Element>(warp.rows[fragment[at].row], a[at]);
         for (Register part : fragment) running.read_by[part.row] = group;
     }
-    Tile<Element> b(warp, instruction[2], option(6 + is_a_shared));
+    Tile<Element> tile(warp, instruction[2], option(6 + is_a_shared));
     for (size_t at = 0; at < d.size(); at += 4) {
-        b.read(2 * at, lines);
-        multiply(warp, a, lines, option(3) ? &d[at] : nullptr, &d[at]);
+        Eight<f32> b[K];
+        for (int half = 0; half < 2; half++) unpack_columns<Element>(tile.read(2 * at, half), b + half * K / 2);
+        multiply<Element, K>(warp, a, b, option(3) ? &d[at] : nullptr, &d[at]);
     }
     for (Register part : d) running.written_by[part.row] = group;
 }
 
 // Lanes 8i to 8i + 7 give the addresses of the rows of the matrix in register i.
 template <bool IS_TRANSPOSED, bool STORES> void move_matrices(Warp& warp, const Instruction& instruction, Mask) {
-    using Matrix = std::array<std::array<u16, 8>, 8>;
-    const auto oriented = [](const Matrix& matrix) {
-        Matrix result = matrix;
+    using Halves = std::array<std::array<u16, 8>, 8>;
+    const auto oriented = [](const Halves& matrix) {
+        Halves result = matrix;
         for (int at = 0; IS_TRANSPOSED && at < 64; at++) result[at / 8][at % 8] = matrix[at % 8][at / 8];
         return result;
     };
@@ -166,7 +171,7 @@ template <bool IS_TRANSPOSED, bool STORES> void move_matrices(Warp& warp, const 
     const Lanes<u64> addresses = warp.addresses(instruction.operands[!STORES]);
     SharedMemory& shared = warp.block->shared;
     for (size_t at = 0; at < registers.size(); at++) {
-        Matrix matrix = STORES ? oriented(bit_cast<Matrix>(warp.rows[registers[at].row])) : Matrix{};
+        Halves matrix = STORES ? oriented(bit_cast<Halves>(warp.rows[registers[at].row])) : Halves{};
         for (int row = 0; row < 8; row++) {
             if (STORES) shared.store(addresses[8 * at + row], &matrix[row], PIECE, whole(warp));
             else std::memcpy(&matrix[row], shared.load(addresses[8 * at + row], PIECE, whole(warp)), PIECE);
