@@ -10,12 +10,12 @@ registers, use the instructions that it was written for, and leave the registers
 import argparse
 import sys
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import islice, product
 from pathlib import Path
 
 import triton
 
-from bench.machine_code import HOT_FORMATS, distinct, examine, label
+from bench.machine_code import HOT_FORMATS, MachineCode, distinct, examine_all, label
 from bench.op_examples import examples, zeros
 from bench.real_shapes import MODELS
 from bench.recorder import Recorder, bound_launches
@@ -33,6 +33,8 @@ from kernels_cuda.launches import Launch, RawLaunch
 
 CHIPS = (80, 89, 90, 120)
 METHODS = ("int8", "float16")
+
+_BATCH = 24  # launches that are disassembled together
 
 
 def matmuls(tokens: int, formats: Sequence[str], expert_formats: Sequence[str]) -> Iterator[Tensor]:
@@ -126,6 +128,14 @@ def launches(chip: int, arguments: argparse.Namespace) -> Iterator[Launch]:
         yield from public_ops(chip, every_variant=arguments.public_ops == "all")
 
 
+def examined(
+    launches: Iterator[Launch], chip: int, disassembles: bool
+) -> Iterator[tuple[Launch, tuple[MachineCode, list[str]]]]:
+    """Yield each launch with its machine code and its faults."""
+    while batch := list(islice(launches, _BATCH)):
+        yield from zip(batch, examine_all(batch, chip, disassembles=disassembles), strict=True)
+
+
 def main() -> None:
     """Compile each distinct kernel, print its resource use, and exit with 1 if any has a fault."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -151,8 +161,7 @@ def main() -> None:
 
     count = failed = 0
     for chip in arguments.chips:
-        for launch in distinct(launches(chip, arguments)):
-            code, found = examine(launch, chip, disassembles=bool(arguments.sass))
+        for launch, (code, found) in examined(distinct(launches(chip, arguments)), chip, bool(arguments.sass)):
             count, failed = count + 1, failed + bool(found)
             usage = f"{code.registers:3} registers {code.stack_bytes:3} stack {code.shared_bytes:6} shared"
             remarks = [f"loop of {len(loop)}"] if (loop := hot_loop(code.sass)) else []

@@ -3,13 +3,14 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench.disassembly import disassemble
 from bench.sass import before_the_wait, hot_loop, wgmma_hazards
 from gpullm.storage import kernel_cache
 from kernels_cuda import tuning
@@ -62,7 +63,37 @@ class MachineCode(NamedTuple):
 
 
 def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCode:
-    """Compile a launch. The disassembler takes half a second to start, so it runs only on request or for `wgmma`."""
+    """Compile a launch. The disassembler is slow, so it runs only on request or for `wgmma`."""
+    return _machine_codes([(launch, disassembles)], chip)[0]
+
+
+def examine(launch: Launch, chip: int, *, disassembles: bool = False) -> tuple[MachineCode, list[str]]:
+    """Return a launch's machine code and its faults."""
+    return examine_all([launch], chip, disassembles=disassembles)[0]
+
+
+def examine_all(
+    launches: Sequence[Launch], chip: int, *, disassembles: bool = False
+) -> list[tuple[MachineCode, list[str]]]:
+    """Do what `examine` does for each launch, with one run of the disassembler."""
+    codes = _machine_codes([(launch, disassembles or _is_read(launch, chip)) for launch in launches], chip)
+    return [(code, list(faults(launch, chip, code))) for launch, code in zip(launches, codes, strict=True)]
+
+
+def _machine_codes(wanted: Sequence[tuple[Launch, bool]], chip: int) -> list[MachineCode]:
+    """Compile launches, each of which comes with whether to disassemble it."""
+    codes, cubins = [], {}
+    for at, (launch, disassembles) in enumerate(wanted):
+        cubin, code = _compiled(launch, chip)
+        codes.append(code)
+        if disassembles or "wgmma.mma_async" in (launch.kernel.source if isinstance(launch, RawLaunch) else code.ptx):
+            cubins[at] = cubin
+    listings = dict(zip(cubins, disassemble(list(cubins.values()), chip), strict=True))
+    return [code._replace(sass=listings.get(at, "")) for at, code in enumerate(codes)]
+
+
+def _compiled(launch: Launch, chip: int) -> tuple[bytes, MachineCode]:
+    """Return a launch's cubin, and all but its SASS."""
     folder = kernel_cache("cuda")
     if isinstance(launch, RawLaunch):
         cubin = compile_raw(launch.kernel, chip, folder).read_bytes()
@@ -72,27 +103,21 @@ def machine_code(launch: Launch, chip: int, *, disassembles: bool) -> MachineCod
         triton.runtime.driver.set_active(StubDriver(chip))
         compiled = compile_triton(launch, folder)
         cubin, ptx, dynamic_bytes = compiled.asm["cubin"], compiled.asm["ptx"], compiled.metadata.shared
-    disassembles |= "wgmma.mma_async" in (launch.kernel.source if isinstance(launch, RawLaunch) else ptx)
-    tools = triton.knobs.nvidia
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)
-        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
-        command = [tools.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
-        sass = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL) if disassembles else ""
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack, shared = (int(re.findall(rf"{name}:(\d+)", usage)[-1]) for name in ("REG", "STACK", "SHARED"))
-    return MachineCode(registers, stack, dynamic_bytes or shared, sass, ptx)
+    return cubin, MachineCode(registers, stack, dynamic_bytes or shared, "", ptx)
 
 
-def examine(launch: Launch, chip: int, *, disassembles: bool = False) -> tuple[MachineCode, list[str]]:
-    """Return a launch's machine code and its faults."""
+def _is_read(launch: Launch, chip: int) -> bool:
+    """Return whether `faults` looks for anything in a launch's SASS, apart from `wgmma`."""
+    if launch.kernel.is_dependent(chip) and launch.kernel.name not in CHAIN_KERNELS:
+        return True
     if isinstance(launch, RawLaunch):
-        is_read = bool(wanted_instructions(launch, chip))
-    else:
-        recipe = launch.kernel.recipe
-        is_read = recipe is not None and launch.kernel.reads_tiles and recipe.name in HOT_FORMATS
-    is_read |= launch.kernel.is_dependent(chip) and launch.kernel.name not in CHAIN_KERNELS
-    code = machine_code(launch, chip, disassembles=disassembles or is_read)
-    return code, list(faults(launch, chip, code))
+        return bool(wanted_instructions(launch, chip))
+    recipe = launch.kernel.recipe
+    return recipe is not None and launch.kernel.reads_tiles and recipe.name in HOT_FORMATS
 
 
 def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 _LINE = re.compile(r"^([.$\w]+):|/\*[0-9a-f]+\*/ +(.*?) *;", re.MULTILINE)
@@ -51,6 +52,7 @@ class _Group(NamedTuple):
         return _Group(self.operands | other.operands, self.accumulators | other.accumulators)
 
 
+@lru_cache(maxsize=1)  # each analysis of a kernel starts with it
 def parse(sass: str) -> list[Instruction]:
     """Return the instructions of a listing, with branch targets resolved to indexes."""
     labels: dict[str, int] = {}
@@ -86,7 +88,7 @@ def wgmma_hazards(sass: str) -> list[str]:
     code = parse(sass)
     found: set[int] = set()
     # A state is an instruction and the groups in flight before it, of which the last is still open.
-    pending: list[tuple[int, tuple[_Group, ...]]] = [(0, (_Group(),))] if code else []
+    pending: list[tuple[int, tuple[_Group, ...]]] = [(0, (_Group(),))] if "GMMA" in sass else []
     seen = set(pending)
     while pending:
         at, groups = pending.pop()

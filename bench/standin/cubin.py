@@ -40,6 +40,12 @@ class Cubin:
             raise CudaError(Status.INVALID_IMAGE, "the cubin has no PTX; compile it with line information")
         return self._contents(name).replace(b"\0", b"\n").decode()
 
+    @property
+    def code(self) -> bytes:
+        """The machine code of the cubin's only kernel."""
+        (name,) = (name for name in self._sections if name.startswith(".text."))
+        return self._contents(name)
+
     def registers(self, kernel: str) -> int:
         """Return the number of registers that a kernel uses per thread."""
         symbols = [name for (name,) in _SYMBOL.iter_unpack(self._contents(".symtab"))]
