@@ -54,7 +54,7 @@ class _PartLibrary(_UnloadedLibrary):
     """
 
     def _optimize_final_module(self) -> None:
-        """Do nothing, since the entry's library does this once."""
+        """Do nothing, since `optimized` does this once."""
 
 
 class _Lower(lowering.Lower):
@@ -86,22 +86,14 @@ _PASSES = (
 )
 
 
-class EntryPipeline(compiler.CompilerBase):
-    """The pipeline of a kernel's outermost function."""
-
-    library_class = _UnloadedLibrary
-
+class _PartPipeline(compiler.CompilerBase):
     def define_pipelines(self) -> Any:
-        self.state.library = self.library_class(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
+        self.state.library = _PartLibrary(self.state.targetctx.codegen(), self.state.func_id.func_qualname)
         passes = compiler_machinery.PassManager("kernel")
         for one in _PASSES:
             passes.add_pass(one)
         passes.finalize()
         return [passes]
-
-
-class _PartPipeline(EntryPipeline):
-    library_class = _PartLibrary
 
 
 class _PipelineChooser(event.Listener):
@@ -139,6 +131,15 @@ def compiling() -> Iterator[None]:
         _without_collections(),
     ):
         yield
+
+
+def optimized(entry: Any, callee: Any) -> Any:
+    """Link an IR module with the compiled function that it calls, and return the optimized whole."""
+    library = _UnloadedLibrary(callee.target_context.codegen(), entry.name)
+    library.add_ir_module(entry)
+    library.add_linking_library(callee.library)
+    library.finalize()
+    return library._final_module
 
 
 @contextmanager
