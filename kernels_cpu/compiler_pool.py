@@ -15,8 +15,9 @@ from pathlib import Path
 
 from kernels_cpu.library import Kernel, Library
 
-KERNELS_PER_PROCESS = 4  # starting one takes as long as compiling about two
+MAX_PROCESSES = 8  # with this one
 
+_KERNELS_PER_PROCESS = 3  # starting one takes as long as compiling about two
 _IDLE_SECONDS = 10  # a first prompt's kernels usually follow those of the load within this time
 
 
@@ -24,17 +25,17 @@ class CompilerPool:
     """Processes that start when many kernels are missing, and end when they are idle or the pool is closed."""
 
     def __init__(self, library: Library, cores: int) -> None:
-        self._library, self._cores = library, min(cores, os.cpu_count() or 1)
+        self._library, self.cores = library, min(cores, os.cpu_count() or 1, MAX_PROCESSES)
         self._processes: list[subprocess.Popen[bytes]] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), self._processes)
 
     def share(self, kernels: Iterable[Kernel]) -> list[Kernel]:
         """Have the pool work on some kernels, and return them in the order for `Library.take_one`."""
-        pending = sorted(kernels, key=_source_bytes, reverse=True)  # so that the slowest tend to come first
+        pending = slowest_first(kernels)
         if len(pending) < 2:
             return pending
         with suppress(OSError):  # such as a limit on processes
-            while len(self._processes) + 1 < min(self._cores, len(pending) // KERNELS_PER_PROCESS):
+            while len(self._processes) + 1 < min(self.cores, len(pending) // _KERNELS_PER_PROCESS):
                 self._processes.append(_start(self._library.folder))
         for process in self._processes:
             assert process.stdin
@@ -43,8 +44,10 @@ class CompilerPool:
         return pending
 
 
-def _source_bytes(kernel: Kernel) -> int:
-    return Path(__file__).with_name(f"{kernel.function.partition('.')[0]}.py").stat().st_size
+def slowest_first(kernels: Iterable[Kernel]) -> list[Kernel]:
+    """Sort kernels by a guess of their time to compile, which is the size of their module."""
+    folder = Path(__file__).parent
+    return sorted(kernels, key=lambda kernel: -(folder / f"{kernel.function.partition('.')[0]}.py").stat().st_size)
 
 
 def _start(folder: Path) -> subprocess.Popen[bytes]:

@@ -24,7 +24,7 @@ os.environ.setdefault("GPULLM_CACHE", str(Path(__file__).parents[1] / ".test_cac
 os.environ["OLLAMA_MODELS"] = os.devnull  # the models of whoever runs the tests stay out of them
 os.environ.setdefault("GPULLM_TUNE_SECONDS", "0")  # on a GPU, each tiny model would be tuned
 
-compiler_pool.KERNELS_PER_PROCESS = 1000  # every core has a worker already
+compiler_pool.MAX_PROCESSES = 1  # every core has a worker already
 
 # numba and Triton make millions of small objects, and each full collection also walks all of torch and transformers.
 gc.set_threshold(50_000)

@@ -51,6 +51,10 @@ class Backend(Protocol):
     def failure(self) -> str | None:
         """The fatal error after which the device does nothing more, if it has had one."""
 
+    @property
+    def is_cold(self) -> bool:
+        """Whether this is the CPU, with no kernel cached yet and with several cores to compile them on."""
+
     def supports(self, node: Tensor) -> bool:
         """Return whether this node can run here.
 

@@ -20,6 +20,7 @@ class ReferenceBackend:
     name = "reference"
     buffer_type = matrix_buffer_type = HOST
     failure = None
+    is_cold = False
 
     def supports(self, node: Tensor) -> bool:
         # Without fused ops here, comparing a device with the reference tests fusion too.

@@ -153,6 +153,7 @@ class ModelRunner:
         # The simulator compiles for no card, and has no card to check.
         self._is_on_card = has_gpu and not simulated_gpus()
         self._is_loading = False
+        self._is_cold = not self._placement.communicator and all(x.is_cold for x in plan.shares)
         self.overlaps = can_overlap(plan, config)
         self._tables = SamplerTables(model.vocabulary)
         self._feedback = TokenFeedback(plan.batch_tokens) if self.overlaps else None
@@ -362,6 +363,12 @@ class ModelRunner:
         A card's kernels take seconds to compile, which would stall every stream. So there, this plans enough steps to
         have every kernel that a request can need.
         """
+        if self._is_cold and not adapters:
+            prompts = [StepKey(self.batch_tokens)] * ("logits" in self.tasks)
+            with self._loading():  # so that a prompt's kernels compile beside the others
+                for key in (*prompts, *self._first_keys(adapters)):
+                    self.planned(key)
+            return
         if not self._is_on_card:
             for key in self._first_keys(adapters):
                 self.planned(key)

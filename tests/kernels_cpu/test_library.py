@@ -8,10 +8,13 @@ import time
 import psutil
 from llvmlite import binding as llvm
 
+from gpullm import LLM, SamplingParams
+from gpullm.backends.cpu import CpuBackend
 from kernels_cpu import compiler_pool, library
 from kernels_cpu.library import ENTRY, Kernel, Library
 from kernels_cpu.team import SCHEDULER_KERNELS
 from tests.limits import largest_file
+from tests.models import tiny
 
 ADD = """
 import numpy as np
@@ -70,7 +73,8 @@ def test_a_kernel_that_another_process_has_locked_comes_last_and_is_not_awaited_
 
 
 def test_the_pool_compiles_into_the_cache_and_ends_when_it_is_closed(tmp_path, monkeypatch):
-    monkeypatch.setattr(compiler_pool, "KERNELS_PER_PROCESS", 1)
+    monkeypatch.setattr(compiler_pool, "_KERNELS_PER_PROCESS", 1)
+    monkeypatch.setattr(compiler_pool, "MAX_PROCESSES", 8)
     monkeypatch.setattr(os, "cpu_count", lambda: 8)
     cache, before = Library(tmp_path), set(psutil.Process().children())
     pool = compiler_pool.CompilerPool(cache, cores=2)
@@ -81,3 +85,21 @@ def test_the_pool_compiles_into_the_cache_and_ends_when_it_is_closed(tmp_path, m
         time.sleep(0.02)
     pool.close()
     assert not process.is_running()
+
+
+def test_a_cold_load_compiles_a_prompt_s_kernels_with_the_others_at_its_end(monkeypatch):
+    def tokens(**options):
+        with LLM(tiny.path("llama"), device="cpu", **options) as llm:
+            at_load = set(taken)
+            completion = llm.generate(list(range(5, 45)), SamplingParams(max_tokens=3, temperature=0, ignore_eos=True))
+        assert taken == at_load
+        return completion.tokens
+
+    taken, totals = set(), set()
+    expected = tokens()
+    monkeypatch.setattr(CpuBackend, "is_cold", True)
+    monkeypatch.setattr(Library, "needs_compiling", lambda cache, kernel: kernel not in taken)
+    monkeypatch.setattr(Library, "take_one", lambda cache, pending: taken.add(pending.pop()))
+    assert tokens(progress=lambda stage, done, total: totals.add(total) if "Compiling" in stage else None) == expected
+    assert totals == {len(taken)}
+    assert {"attention_prefill.many_tokens", "attention_decode.splits"} < {kernel.function for kernel in taken}

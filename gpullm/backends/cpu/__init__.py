@@ -1,8 +1,8 @@
 """The CPU back end, which binds each node to a kernel of `kernels_cpu` and runs them all on a thread team."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 
 from gpullm.backends import lowering
 from gpullm.backends.buffers import HOST, BufferType
@@ -14,8 +14,8 @@ from gpullm.progress import Progress, track
 from gpullm.quant import ENCODABLE
 from gpullm.storage import kernel_cache
 from kernels_cpu import sizes
-from kernels_cpu.compiler_pool import CompilerPool
-from kernels_cpu.library import Library
+from kernels_cpu.compiler_pool import CompilerPool, slowest_first
+from kernels_cpu.library import Kernel, Library
 from kernels_cpu.team import SCHEDULER_KERNELS, Launch, Nodes, Team
 
 _LAUNCHERS: dict[str, Callable[..., Launch]] = {
@@ -65,6 +65,7 @@ class CpuBackend:
         self._library = Library(kernel_cache("cpu"))
         size, shared = max(threads, prefill_threads), [] if teams is None else teams
         self._compilers = CompilerPool(self._library, size)
+        self._deferred: list[Kernel] | None = None  # the missing kernels, while loading
         fitting = (team for team in shared if team.threads == size and set(team.nodes) == set(nodes))
         self._team, self._is_shared = next(fitting, None) or Team(size, self._library, nodes), teams is not None
         shared += [self._team] * (self._team not in shared)
@@ -95,19 +96,38 @@ class CpuBackend:
         threads = self.prefill_threads if is_prefill else self.threads
         launches = self.launches(calls, threads)
         kernels = dict.fromkeys([*SCHEDULER_KERNELS, *(launch.kernel for launch in launches)])
-        pending = self._compilers.share(filter(self._library.needs_compiling, kernels))
-        for _ in track(range(len(pending)), "Compiling kernels", progress):
-            self._library.take_one(pending)
+        missing = self._compilers.share(filter(self._library.needs_compiling, kernels))
+        if missing and self._deferred is not None:
+            self._deferred += missing
+            scheduled = cache(partial(self._team.schedule, launches, threads))
+            return lambda: scheduled()()
+        self._compile(missing, progress)
         return self._team.schedule(launches, threads)
 
     def launches(self, calls: Sequence[Call], threads: int) -> list[Launch]:
         """Return each call's launch, cut into tasks for so many threads."""
         return [self._launchers[x.tensor.op](threads, x, *inputs, **x.tensor.options) for x, inputs in calls]
 
-    def loading(self, progress: Progress) -> AbstractContextManager[None]:
-        return nullcontext()
+    @property
+    def is_cold(self) -> bool:
+        return self._compilers.cores > 1 and any(map(self._library.needs_compiling, SCHEDULER_KERNELS))
+
+    @contextmanager
+    def loading(self, progress: Progress) -> Iterator[None]:
+        """Leave the missing kernels of what is bound within to other processes, and join them at the end."""
+        deferred: list[Kernel] = []
+        outer, self._deferred = self._deferred, deferred
+        try:
+            yield
+        finally:
+            self._deferred = outer
+        self._compile(slowest_first(set(filter(self._library.needs_compiling, deferred))), progress)
 
     def close(self) -> None:
         self._compilers.close()
         if not self._is_shared:
             self._team.close()
+
+    def _compile(self, pending: list[Kernel], progress: Progress) -> None:
+        for _ in track(range(len(pending)), "Compiling kernels", progress):
+            self._library.take_one(pending)

@@ -64,6 +64,8 @@ def _chip_to_act_as() -> int | None:
 class CudaBackend:
     """The `Backend` of one GPU, real or simulated."""
 
+    is_cold = False
+
     def __init__(self, name: str, device: Device, *, deterministic: bool = False) -> None:
         self.name, self.device = name, device
         self.buffer_type = BufferType(name, device)
