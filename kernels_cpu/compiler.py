@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import re
 from typing import Any
 
 from llvmlite import binding as llvm
@@ -13,6 +14,7 @@ from kernels_cpu.native import PointerType, Task, call
 from kernels_cpu.pipeline import compiling, optimized
 from kernels_cpu.target import current_target
 
+_FLOAT_MATMULS = "matrix_float.mat_", "probes.float_products"
 _TASK = types.NamedTuple((types.int64, types.int64, PointerType("uint8")), Task)
 
 # All that a kernel may call. Anything else, such as numba's runtime, is absent when the kernel is loaded from disk.
@@ -43,12 +45,26 @@ def compile_kernel(kernel: Kernel) -> llvm.ModuleRef:
     with compiling():
         _, _, folded_types, _ = function.get_call_template(argument_types, {})  # any `*arguments` are one tuple
         compiled = function.overloads[tuple(folded_types)]
-        module = optimized(_entry(compiled), compiled)
+        text = optimized(_entry(compiled), compiled)
+    module = llvm.parse_assembly(_with_sve_width(text, kernel))
     _keep_only_entry(module)
     calls = {item.name for item in module.functions if item.is_declaration and not item.name.startswith("llvm.")}
     if strangers := calls - _C_LIBRARY:
         raise RuntimeError(f"{kernel.function} may raise or allocate, since it calls {', '.join(sorted(strangers))}")
     return module
+
+
+def _with_sve_width(text: str, kernel: Kernel) -> str:
+    """Tell a matmul how wide SVE is, so that LLVM uses that for all of its vectors.
+
+    Other kernels keep to NEON, since they shuffle more than SVE can do quickly.
+    """
+    target = current_target()
+    gains_in_floats = target.sve_bits == 512 and kernel.function.startswith(_FLOAT_MATMULS)  # at 256, NEON is quicker
+    if not target.uses_sve or not ("<vscale" in text or gains_in_floats):
+        return text
+    width = f" vscale_range({target.sve_bits // 128}, {target.sve_bits // 128}) {{"
+    return re.sub(r"(?m)^(define .*) \{$", rf"\1{width}", text)
 
 
 def _entry(compiled: Any) -> ir.Module:

@@ -133,13 +133,13 @@ def compiling() -> Iterator[None]:
         yield
 
 
-def optimized(entry: Any, callee: Any) -> Any:
-    """Link an IR module with the compiled function that it calls, and return the optimized whole."""
+def optimized(entry: Any, callee: Any) -> str:
+    """Link an IR module with the compiled function that it calls, and return the text of the optimized whole."""
     library = _UnloadedLibrary(callee.target_context.codegen(), entry.name)
     library.add_ir_module(entry)
     library.add_linking_library(callee.library)
     library.finalize()
-    return library._final_module
+    return library.get_llvm_str()
 
 
 @contextmanager
