@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import re
 
 import numpy as np
 
@@ -38,8 +37,12 @@ def flag(name: str, value: object) -> bool:
 
 def require_unicode(name: str, text: str) -> None:
     """Reject text with a lone surrogate, which a Python string can hold and UTF-8 cannot."""
-    if surrogate := re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"{name} is not valid Unicode: it has {surrogate[0]!a} at position {surrogate.start()}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{name} is not valid Unicode: it has {text[error.start]!a} at position {error.start}"
+        ) from None
 
 
 def require_text(name: str, text: object) -> None:

@@ -83,11 +83,11 @@ class ImageEncoder:
         uncached = (x.image for one, x in spans if x is not None and (one.is_private or x.key not in self._cache))
         tiles, earlier = self._runner.projector.tiles, self._tiles
         self._tiles = {
-            image: earlier.pop(image, None) or self._worker.submit(lambda image: tiles(image.pixels()), image)
+            image: earlier.get(image) or self._worker.submit(lambda image: tiles(image.pixels()), image)
             for image in list(dict.fromkeys(uncached))[:_IMAGES_AT_ONCE]
         }
-        for unwanted in earlier.values():
-            unwanted.cancel()
+        for image in earlier.keys() - self._tiles.keys():
+            earlier[image].cancel()
 
     def _run_slice(self, waiting: dict[Request, ImageSpan]) -> bool:
         """Run a slice of the tile under way, or of the one whose turn it is. Return whether there was one."""

@@ -2,19 +2,21 @@
 
 import codecs
 import logging
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
 
+import numpy as np
 import regex
 import tokenizers
 
+from gpullm.backends.tokenizing import NONE, Trie
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.files.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer, as_llama_cpp_reads
 from gpullm.tokenizers.base import SPACE, TokenizerModel, leading_space
-from gpullm.tokenizers.merging import merge
+from gpullm.tokenizers.merging import Merger
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.word_cache import BoundaryWordCache, WordCache
+from gpullm.tokenizers.word_cache import WordCache
 
 logger = logging.getLogger(__name__)
 
@@ -86,10 +88,12 @@ class Bpe(TokenizerModel):
             words = [part for word in words if word for part in pattern.split(word, concurrent=False)]
         return words
 
-    def _without_missing(self, tokens: list[int], text: str) -> list[int]:
+    def _without_missing(self, tokens: list[int], pieces: Iterable[str]) -> list[int]:
         if self._missing not in tokens:
             return tokens
-        byte = next(byte for byte in text.encode() if self._bytes[byte] == self._missing)
+        byte = next(
+            (x for x in "".join(pieces).encode() if self._bytes[x] == self._missing), self._bytes.index(self._missing)
+        )
         logger.warning("the vocabulary has no token for the byte %#04x, which is left out", byte)
         return [token for token in tokens if token != self._missing]
 
@@ -125,7 +129,7 @@ class ByteLevelBpe(Bpe):
     def _encode_word(self, word: str) -> list[int]:
         if (spelled := spell_bytes(word.encode())) in self._whole_words:
             return [self._whole_words[spelled]]
-        return self._without_missing([token.id for token in self._bpe.tokenize(spelled)], word)
+        return self._without_missing([token.id for token in self._bpe.tokenize(spelled)], [word])
 
 
 class CharacterLevelBpe(Bpe):
@@ -133,39 +137,38 @@ class CharacterLevelBpe(Bpe):
 
     def __init__(self, metadata: Metadata, vocabulary: Vocabulary, pre: PreTokenizer) -> None:
         super().__init__(metadata, vocabulary, pre, [f"<0x{byte:02X}>" for byte in range(256)])
-        self._ranks, self._whole = _ranked_merges(metadata, vocabulary), "\n" * pre.whole_newlines
+        self._merges, self._whole = metadata.texts("tokenizer.ggml.merges"), "\n" * pre.whole_newlines
+        self._vocabulary = vocabulary
         self._unknown = vocabulary.required("unknown") if pre.uses_unknown else None
         self._space = SPACE if pre.alphabet == "marked spaces" else " "
-        self._drops_spaces = pre.drops_spaces
-        self._runs = BoundaryWordCache(self._encode_run, self._ids)  # the patterns of these look no further than a run
+        self._dropped = ("", " ") if pre.drops_spaces else ("",)
 
     def encode(self, text: str) -> list[int]:
-        return self._runs.encode(self._normalize(text.replace(self._space, " ")).replace(" ", self._space))
+        text = self._normalize(text.replace(self._space, " ")).replace(" ", self._space)
+        tokens = self._merger.encode([word for word in self._split(text) if word not in self._dropped])
+        return self._without_missing(tokens, (character for character in text if character not in self._ids))
 
     def piece_bytes(self, text: str) -> bytes:
         return text.replace(self._space, " ").encode("utf-8", "surrogateescape")
 
-    def _encode_run(self, run: str) -> list[int]:
-        ids, tokens = self._ids, list[int]()
-        for word in filter(None, self._split(run)):
-            if self._drops_spaces and word == " ":
-                continue
-            for piece in [word] if word[0] == self._whole and word in ids else merge(word, self._ranks, " "):
-                if piece in ids:
-                    tokens.append(ids[piece])
-                elif self._unknown is None:
-                    tokens += self._without_missing([self._bytes[byte] for byte in piece.encode()], piece)
-                else:
-                    tokens.append(self._unknown)
-        return tokens
+    @cached_property
+    def _merger(self) -> Merger:
+        forbidden, merges = list(_merges_into_control_tokens(self._vocabulary)), self._merges
+        order = np.concatenate([np.arange(len(merges))[::-1], np.full(len(forbidden), NONE)])
+        ranks = Trie.of_texts([*reversed(merges), *forbidden], order)  # of equal keys the last counts
+        fallback = self._bytes if self._unknown is None else self._unknown
+        return Merger(self._ids, Trie.of_ids(self._ids), ranks, fallback, joiner=" ", whole=self._whole)
 
 
-def _ranked_merges(metadata: Metadata, vocabulary: Vocabulary) -> dict[str, int]:
-    """Return each merge's rank, without duplicates or the merges that would turn text into a control token."""
-    merges = metadata.texts("tokenizer.ggml.merges")
-    if len(ranks := dict(zip(merges, count()))) < len(merges):
-        ranks = dict(zip(dict.fromkeys(merges), count()))
+def _ranked_merges(metadata: Metadata, vocabulary: Vocabulary) -> Collection[str]:
+    """Return the merges in order, without duplicates or those that would turn text into a control token."""
+    merges = dict.fromkeys(metadata.texts("tokenizer.ggml.merges"))
+    for forbidden in _merges_into_control_tokens(vocabulary):
+        merges.pop(forbidden, None)
+    return merges
+
+
+def _merges_into_control_tokens(vocabulary: Vocabulary) -> Iterator[str]:
     for text in map(vocabulary.texts.__getitem__, vocabulary.control):
         for cut in range(1, min(len(text), _MAX_PART_LENGTH)):
-            ranks.pop(f"{text[:cut]} {text[cut:]}", None)
-    return ranks
+            yield f"{text[:cut]} {text[cut:]}"

@@ -1,75 +1,55 @@
-"""The BPE merge loop: join the best-ranked adjacent pair, the leftmost on a tie, until no pair has a rank.
+"""BPE on characters: join the best-ranked adjacent pair, the leftmost on a tie, until no pair has a rank.
 
-The `tokenizers` library does this faster, but is slow to load merges, of which Gemma 4 has very many. It also wants a
-list of them, which SentencePiece's files do not have.
+The `tokenizers` library is slow to load merges, of which Gemma 4 has very many. It also wants a list of them, in which
+no two have one rank, and SentencePiece's files have only a score for each token.
 """
 
-from collections.abc import Mapping
-from heapq import heapify, heappop, heappush
-from itertools import pairwise
+from array import array
+from collections.abc import Collection, Sequence
+from functools import cached_property
 
-_NO_RANK = 1 << 29  # above any rank, and still a small integer to Python
-_SHORT = 24
-_CHUNK = 1024
+import numpy as np
 
+from gpullm.backends.tokenizing import Trie
 
-def merge(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
-    """Return a word's pieces after all merges. A pair's key in `ranks` is its two pieces joined by `between`."""
-    return (_by_scanning if len(word) <= _SHORT else _by_chunks)(word, ranks, between)
+_PAIRS = 1 << 22
+_MAX_UNCUT = 1 << 14  # characters, which take less time than building the table of pairs
 
 
-def _by_scanning(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
-    """Merge by scanning for the best pair. That is quadratic, but faster than a heap on a typical word."""
-    rank_of, pieces = ranks.get, list(word)
-    with_next = [rank_of(pair, _NO_RANK) for pair in map(between.join, pairwise(word))]
-    with_next.append(_NO_RANK)
-    while (best := min(with_next)) != _NO_RANK:
-        at = with_next.index(best)
-        pieces[at] = joined = pieces[at] + pieces.pop(at + 1)
-        del with_next[at]
-        if at + 1 < len(pieces):
-            with_next[at] = rank_of(f"{joined}{between}{pieces[at + 1]}", _NO_RANK)
-        if at:
-            with_next[at - 1] = rank_of(f"{pieces[at - 1]}{between}{joined}", _NO_RANK)
-    return pieces
+class Merger:
+    """Turns words into tokens. `texts` are the keys of `tokens`, and the rest is as `Trie.merge_pairs` has it."""
+
+    def __init__(
+        self,
+        texts: Collection[str],
+        tokens: Trie,
+        ranks: Trie,
+        fallback: int | Sequence[int],
+        joiner: str = "",
+        whole: str = "",
+    ) -> None:
+        self._texts, self._tokens = texts, tokens
+        self._rules = ranks, joiner, whole, fallback if isinstance(fallback, int) else array("i", fallback)
+
+    def encode(self, words: Sequence[str]) -> list[int]:
+        """Return the tokens of words, none of which is empty.
+
+        To keep the heap small, long words are first cut wherever no token has the two characters side by side.
+        """
+        text, sizes = "".join(words), list(map(len, words))
+        if max(sizes, default=0) > _MAX_UNCUT:
+            is_cut = np.concatenate([[True], ~self._is_joined.take(_pair_hashes(text)), [True]])
+            is_cut[np.cumsum(sizes)] = True
+            sizes = np.diff(np.flatnonzero(is_cut)).tolist()
+        return self._tokens.merge_pairs(text, sizes, *self._rules)
+
+    @cached_property
+    def _is_joined(self) -> np.ndarray:
+        table = np.zeros(_PAIRS, bool)
+        table[_pair_hashes("\ud800".join(self._texts))] = True  # a collision only loses a cut
+        return table
 
 
-def _by_chunks(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
-    """Merge a long word in chunks. One heap for megabytes would take gigabytes, and more than linear time.
-
-    Pieces are right if each two neighbours, merged alone, come out as they are. So a chunk is merged with the last
-    few pieces, and once the first of those has stayed as it was, so have all before it.
-    """
-    pieces: list[str] = []
-    for start in range(0, len(word), _CHUNK):
-        overlap = 2
-        while True:
-            kept = max(len(pieces) - overlap, 0)
-            ending = _by_queue("".join(pieces[kept:]) + word[start : start + _CHUNK], ranks, between)
-            if not kept or ending[0] == pieces[kept]:
-                break
-            overlap *= 2
-        pieces[kept:] = ending
-    return pieces
-
-
-def _by_queue(word: str, ranks: Mapping[str, int], between: str) -> list[str]:
-    # A piece is listed where it starts, and is empty once its left neighbour has taken it.
-    rank_of, pieces, starts_before = ranks.get, [*word, ""], list(range(-1, len(word)))
-    queue = [
-        (rank, start, word[start], word[start + 1])
-        for start, rank in enumerate(map(rank_of, map(between.join, pairwise(word))))
-        if rank is not None
-    ]
-    heapify(queue)
-    while queue:
-        _, start, left, right = heappop(queue)
-        if pieces[start] != left or pieces[middle := start + len(left)] != right:
-            continue
-        pieces[start] = joined = left + right
-        pieces[middle], starts_before[end := start + len(joined)] = "", start
-        if (right := pieces[end]) and (rank := rank_of(f"{joined}{between}{right}")) is not None:
-            heappush(queue, (rank, start, joined, right))
-        if start and (rank := rank_of(f"{(left := pieces[starts_before[start]])}{between}{joined}")) is not None:
-            heappush(queue, (rank, start - len(left), left, joined))
-    return list(filter(None, pieces))
+def _pair_hashes(text: str) -> np.ndarray:
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
+    return (codes[:-1] * 2053 + codes[1:]) & (_PAIRS - 1)

@@ -67,6 +67,8 @@ class SpecialTokenSplitter:
         for start, groups in all_groups.items():
             if start in text:
                 found += [group for group in groups if group.start in text]
+        if not found:
+            return parts
         for group in sorted(found, key=lambda group: -group.size):
             parts = [piece for part in parts for piece in self._split_at(part, group) if piece != ""]
         return parts

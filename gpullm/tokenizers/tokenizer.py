@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
+from operator import iadd
 from types import MappingProxyType
 from typing import Self
 
@@ -106,8 +107,10 @@ class Tokenizer:
             plain = partial(self.encode, add_special=False, parse_special=False)
             return (self._leading if add_special else []) + encode_infill(text, self.special_tokens, plain)
         require_text("the text", text)
-        whole = partial(self._encode_text, parse_special=parse_special, continues=continues)
-        tokens = whole(text) if max_tokens is None else leading_tokens(whole, text, max_tokens)
+        if max_tokens is None:
+            tokens = self._encode_text(text, parse_special, continues)
+        else:
+            tokens = leading_tokens(lambda start: self._encode_text(start, parse_special, continues), text, max_tokens)
         if add_special:
             # A prompt from a chat template may bring its own BOS, and two of them harm the model's answers.
             if tokens[:1] != self._leading:
@@ -167,7 +170,7 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return b"" if kind in (*_HIDDEN, TokenType.UNUSED) else self._model.piece_bytes(text)
 
-    def _encode_text(self, text: str, *, parse_special: bool, continues: bool = False) -> list[int]:
+    def _encode_text(self, text: str, parse_special: bool, continues: bool = False) -> list[int]:
         return self._encode_parts(self._splitter.split(text, parse_special), continues)
 
     def _encode_parts(self, parts: list[str | int], continues: bool = False) -> list[int]:
@@ -181,7 +184,8 @@ class Tokenizer:
                 part = " " + part if index or not continues else part
             elif leading_space != "never" and part[0] not in (" ", SPACE):
                 part = " " + part if (leading_space == "each" if index else not continues) else part
-            tokens += self._model.encode(unicodedata.normalize("NFC", part) if self._composes else part)
+            encoded = self._model.encode(unicodedata.normalize("NFC", part) if self._composes else part)
+            tokens = iadd(tokens, encoded) if tokens else encoded  # most texts are one part, which need not be copied
         return tokens
 
     def _encode_templated_pair(self, first: str, second: str) -> tuple[list[int], int]:

@@ -3,14 +3,13 @@
 A file marks the tokens that start a word with a space, where BERT's own vocabulary marks the others with `##`.
 """
 
-import string
 import unicodedata
+from functools import cached_property
 
+from gpullm.backends.tokenizing import Trie
 from gpullm.files import Metadata
 from gpullm.tokenizers.base import SPACE, TokenizerModel
-from gpullm.tokenizers.longest_match import NO_TOKEN, LongestMatch
 from gpullm.tokenizers.vocabulary import Vocabulary
-from gpullm.tokenizers.word_cache import SpaceWordCache, WordCache
 
 _IDEOGRAPHS = (
     *((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF)),
@@ -27,33 +26,34 @@ class WordPiece(TokenizerModel):
         vocabulary.set_default_roles({"unknown": 100, "bos": 101, "separator": 102})
         lowercase = metadata.flag("tokenizer.ggml.normalizer.lowercase", True)
         self._normal = _NormalForms(lowercase, metadata.flag("tokenizer.ggml.normalizer.strip_accents", lowercase))
-        self._longest_match, self._unknown = LongestMatch(vocabulary.ids), vocabulary.required("unknown")
+        self._ids, self._unknown = vocabulary.ids, vocabulary.required("unknown")
         self._max_word_length = metadata.integer("tokenizer.ggml.max_word_length", 2**31 - 1)
-        self._runs, self._words = SpaceWordCache(self._encode_run), WordCache(self._encode_word, SPACE)
 
     def encode(self, text: str) -> list[int]:
-        return self._runs.encode(text)
+        return self._trie.word_pieces(text.translate(self._normal), SPACE, self._unknown, self._max_word_length + 1)
 
-    def _encode_run(self, run: str) -> list[int]:
-        ending, *words = run.translate(self._normal).split(" ")  # the ending is of a word that an earlier text began
-        return self._words.encode(filter(None, words), self._encode_word(ending) if ending else ())
-
-    def _encode_word(self, word: str) -> list[int]:
-        if len(word) - 1 > self._max_word_length or NO_TOKEN in (tokens := self._longest_match(word)):
-            return [self._unknown]
-        return tokens
+    @cached_property
+    def _trie(self) -> Trie:
+        return Trie.of_ids(self._ids)
 
 
-class _NormalForms(dict[int, str]):
-    """A lazily filled table for `str.translate`. A character that is a word alone gets a space on each side."""
+class _NormalForms(dict[int, str | None]):
+    """A lazily filled table for `str.translate`. A character that is a word alone gets a space on each side.
+
+    ASCII's punctuation is left to the kernel, since Python has a fast path for text in which no character grows.
+    """
 
     def __init__(self, lowercase: bool, strip_accents: bool) -> None:
         self._lowercase, self._strip_accents = lowercase, strip_accents
 
-    def __missing__(self, code: int) -> str:
-        parts = unicodedata.normalize("NFD", chr(code)) if self._strip_accents else chr(code)
-        self[code] = form = "".join(map(self._form, parts))
-        return form
+    def __missing__(self, code: int) -> str | None:
+        if 0x4E00 <= code <= 0x9FFF:  # the common ideographs, of which a text has thousands
+            form = f" {chr(code)} "
+        else:
+            form = "".join(
+                map(self._form, unicodedata.normalize("NFD", chr(code)) if self._strip_accents else chr(code))
+            )
+        return self.setdefault(code, form or None)
 
     def _form(self, character: str) -> str:
         category = unicodedata.category(character)
@@ -62,6 +62,6 @@ class _NormalForms(dict[int, str]):
         if character == "\ufffd" or category in ("Cc", "Cf", "Co") or (self._strip_accents and category == "Mn"):
             return ""
         is_ideograph = any(first <= ord(character) <= last for first, last in _IDEOGRAPHS)
-        if is_ideograph or category[0] == "P" or character in string.punctuation:
+        if is_ideograph or (category[0] == "P" and not character.isascii()):
             return f" {character} "
         return character.lower() if self._lowercase else character

@@ -160,7 +160,7 @@ def test_a_turn_marker_is_a_control_token_whatever_its_type(text):
 
 def test_rwkv_refuses_a_byte_without_a_token_unless_it_has_an_unknown_one():
     assert tiny(model="rwkv", unknown_token_id=0).encode("abc") == [6, 0]
-    with pytest.raises(UnsupportedError, match="no token for a byte of b'abc'"):
+    with pytest.raises(UnsupportedError, match="no token for the byte 0x63"):
         tiny(model="rwkv").encode("abc")
 
 
@@ -181,7 +181,6 @@ def test_rwkv_refuses_a_byte_without_a_token_unless_it_has_an_unknown_one():
         ({"merges": ("ab",)}, ModelError, "two tokens with a space"),
         ({"merges": None}, ModelError, "merges is missing"),
         ({"tokens": (*TINY["tokens"][:-1], "\udcff")}, ModelError, "not valid UTF-8"),
-        ({"model": "t5", "tokens": (*TINY["tokens"][:-1], "\udcff")}, ModelError, "not valid UTF-8"),
         ({"model": "t5", "scores": np.full(10, np.nan)}, ModelError, "finite numbers"),
         ({"model": "rwkv", "tokens": (*TINY["tokens"][:-1], "a" * 1025)}, ModelError, "one of length 1,025"),
         ({"model": "llama", "tokens": (*TINY["tokens"][:-1], "🦙" * 257)}, ModelError, "one of length 1,028"),

@@ -62,7 +62,7 @@ def usual():
 def test_it_gives_the_ids_of_sentence_piece(options, usual):
     theirs, keys = trained(**options) if options else usual
     ours = make_tokenizer(keys)
-    for text in (*TEXTS, COMPATIBILITY, *random_texts(3, 200)):
+    for text in (*TEXTS, COMPATIBILITY, "ﷺ" * 9, *random_texts(3, 200)):
         assert ours.encode(text) == theirs.encode(text, add_eos=True), ascii(text)
 
 
