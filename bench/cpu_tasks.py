@@ -49,7 +49,7 @@ STEPS = {
 }
 
 _LAYERS = 4  # that are planned, and stand for all
-_CYCLES_PER_VALUE = {"sample": 1.5, "sort": 4, "route": 8, "rope_table": 20}  # and otherwise a half
+_CYCLES_PER_VALUE = {"sort": 4, "route": 8, "rope_table": 20}  # and otherwise a half
 
 
 @dataclass
@@ -116,15 +116,16 @@ def _plan(model: Model, layers: int, key: StepKey, threads: int, depth: int) -> 
         mock.patch.object(backend, "bind"),
     ):
         (calls,) = Program(outputs, Placement(backend)).calls
-    launches, layer_of = backend.launches(calls, threads), layers_of(ordered([output.tensor for output, _ in calls]))
+    pairs = [(call, launch) for call in calls for launch in backend.launches(call, threads)]
+    layer_of = layers_of(ordered([output.tensor for output, _ in calls]))
     return [
         _Planned(
-            launch.function.removeprefix("matrix_"),
+            "attention" if launch.function.startswith("attention") else launch.function.removeprefix("matrix_"),
             _task_costs(call, launch, depth),
             barrier,
             layers / _LAYERS if layer_of[call.output.tensor] in range(_LAYERS) else 1,
         )
-        for call, launch, barrier in zip(calls, launches, barriers(launches), strict=True)
+        for (call, launch), barrier in zip(pairs, barriers([launch for _, launch in pairs]), strict=True)
     ]
 
 
@@ -139,6 +140,10 @@ def _task_costs(call: Call, launch: Launch, depth: int) -> np.ndarray:
         return _matmul_costs(call, launch)
     if node.op in ("flash_attn_ext", "attention_splits"):
         return _attention_costs(call, launch, depth)
+    if node.op == "sample":  # drawing looks at about a fifth of the blocks
+        stages, (rows, width) = launch.arguments[-1], inputs[0].shape
+        units = rows * width if stages == sizes.PREPARE else rows
+        return _shares(launch.tasks, units) * rows * width / units * (0.1 if stages == sizes.DRAW else 0.6)
     moved = min(inputs[0].size, inputs[1].size) if node.op == "set_rows" else max(node.size, inputs[0].size)
     rows = inputs[1].shape[0] if node.op == "set_rows" else node.rows
     if node.op in ("gather", "get_rows"):

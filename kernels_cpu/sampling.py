@@ -1,7 +1,11 @@
-"""The kernel of the `sample` op. A task takes whole rows, and nothing is sorted.
+"""The kernel of the `sample` op. Nothing is sorted.
 
-Every filter keeps the best so many tokens, so together they are one `limit`: the largest of `sorting`'s keys that is
-still in. Scratch holds a key for each token, and then the adjusted logits.
+It first prepares a row: the adjusted logits, and after them the peak of each block, by which later passes skip most
+blocks. Every filter keeps the best so many tokens, so together they are one `limit`: the largest of `sorting`'s keys
+that is still in.
+
+Usually a task does both for whole rows, and scratch holds a key for each token and then the prepared row. With many
+more threads than rows, the kernel is called twice: all of them prepare blocks in `shared`, and then each row is drawn.
 """
 
 import math
@@ -13,7 +17,7 @@ from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, as_longs, as_words, inline, share
 from kernels_cpu.rows import within_row
 from kernels_cpu.simd import max_lanes, maximum, splat, sum_lanes, where_less
-from kernels_cpu.sizes import LANES
+from kernels_cpu.sizes import DRAW, LANES, LOGIT_BLOCK, PREPARE
 from kernels_cpu.sorting import key_of, sink
 
 _SETTINGS, _ADJUSTMENT = 8, 4  # floats in a row of each
@@ -28,19 +32,20 @@ def _key(logits: Pointer, token: int) -> int:
 
 
 @inline
-def _adjust(logits: Pointer, adjustments: Pointer, count: int) -> None:
+def _adjust(logits: Pointer, low: int, high: int, adjustments: Pointer, count: int) -> None:
     for index in range(count):
         token, bias = int(adjustments[_ADJUSTMENT * index]), adjustments[_ADJUSTMENT * index + 1]
         repeat, subtracted = adjustments[_ADJUSTMENT * index + 2], adjustments[_ADJUSTMENT * index + 3]
-        biased = logits[token] + bias
-        logits[token] = (biased / repeat if biased > 0 else biased * repeat) - subtracted
+        if low <= token < high:
+            biased = logits[token] + bias
+            logits[token] = (biased / repeat if biased > 0 else biased * repeat) - subtracted
 
 
 @inline
-def _mask(logits: Pointer, width: int, bitmask: Pointer) -> None:
-    for start in range(0, width, 32):
+def _mask(logits: Pointer, low: int, high: int, bitmask: Pointer) -> None:
+    for start in range(low, high, 32):
         word = bitmask[start >> 5]
-        for bit in range(0 if word == -1 else min(32, width - start)):
+        for bit in range(0 if word == -1 else min(32, high - start)):
             if not word >> bit & 1:
                 logits[start + bit] = -math.inf
 
@@ -56,26 +61,38 @@ def _peak(logits: Pointer, width: int) -> np.float32:
 
 
 @inline
+def _next_vector(logits: Pointer, width: int, start: int, least: float) -> int:
+    """Return `start`, or if its block has no logit of `least` or more, the start of the next block that has one."""
+    while start < width and logits[width + start // LOGIT_BLOCK] < least:
+        start = (start // LOGIT_BLOCK + 1) * LOGIT_BLOCK
+    return start
+
+
+@inline
 def _keep_best(heap: Pointer, count: int, logits: Pointer, width: int) -> None:
     """Fill the heap with the keys of the `count` best tokens, with the worst of them first."""
     for token in range(count - 1, -1, -1):
         sink(heap, count, token, _key(logits, token))
-    for start in range(count, width, LANES):
+    start = count // LANES * LANES
+    while start < width:
         if max_lanes(load(logits + start, width - start)) > logits[heap[0] & _TOKEN]:
-            for token in range(start, min(width, start + LANES)):
+            for token in range(max(count, start), min(width, start + LANES)):
                 if _key(logits, token) < heap[0]:
                     sink(heap, count, 0, _key(logits, token))
+        start = _next_vector(logits, width, start + LANES, logits[heap[0] & _TOKEN])
 
 
 @inline
 def _collect(keys: Pointer, logits: Pointer, width: int, least: float, limit: int) -> int:
     """List the keys within `limit` whose logit is at least `least`, in order of token, and return their number."""
     count, least = 0, least if limit == _NO_LIMIT else max(least, logits[limit & _TOKEN])
-    for start in range(0, width, LANES):
+    start = _next_vector(logits, width, 0, least)
+    while start < width:
         if max_lanes(load(logits + start, width - start)) >= least:
             for token in range(start, min(width, start + LANES)):
                 keys[count] = _key(logits, token)
                 count += logits[token] >= least and keys[count] <= limit
+        start = _next_vector(logits, width, start + LANES, least)
     return count
 
 
@@ -154,24 +171,33 @@ def _filter_and_draw(keys: Pointer, logits: Pointer, width: int, peak: float, se
 def sample(
     task: Task,
     output: Pointer,
+    shared: Pointer,
     x: Pointer,
     all_settings: Pointer,
     adjustments: Pointer,
     bitmasks: Pointer,
     length: Pointer,
     width: int,
+    stages: int,
 ) -> None:
     """Write each row's token, and whether its best logit is finite."""
-    keys = as_longs(task.scratch)
-    logits = as_floats(keys + width)
-    for row in share(task, length[0]):
+    keys, blocks = as_longs(task.scratch), (width + LOGIT_BLOCK - 1) // LOGIT_BLOCK
+    is_split = stages == PREPARE
+    own = share(task, blocks) if is_split else range(blocks)
+    low, high = own.start * LOGIT_BLOCK, min(width, own.stop * LOGIT_BLOCK)
+    for row in range(length[0]) if is_split else share(task, length[0]):
         settings = all_settings + row * _SETTINGS
-        for start in range(0, width, LANES):
-            store(logits + start, load(x + row * width + start, width - start), width - start)
-        _adjust(logits, adjustments + int(settings[5]) * _ADJUSTMENT, int(settings[6]))
-        if settings[7] >= 0:
-            _mask(logits, width, bitmasks + int(settings[7]) * ((width + 31) // 32))
-        peak = _peak(logits, width)
-        is_sound = math.isfinite(peak)
-        output[2 * row] = _filter_and_draw(keys, logits, width, peak, settings) if is_sound else 0
-        output[2 * row + 1] = is_sound
+        logits = as_floats(keys + width) if stages == PREPARE | DRAW else shared + row * (width + blocks)
+        if stages & PREPARE:
+            for start in range(low, high, LANES):
+                store(logits + start, load(x + row * width + start, high - start), high - start)
+            _adjust(logits, low, high, adjustments + int(settings[5]) * _ADJUSTMENT, int(settings[6]))
+            if settings[7] >= 0:
+                _mask(logits, low, high, bitmasks + int(settings[7]) * ((width + 31) // 32))
+            for start in range(low, high, LOGIT_BLOCK):
+                logits[width + start // LOGIT_BLOCK] = _peak(logits + start, min(LOGIT_BLOCK, width - start))
+        if stages & DRAW:
+            peak = _peak(logits + width, blocks)
+            is_sound = math.isfinite(peak)
+            output[2 * row] = _filter_and_draw(keys, logits, width, peak, settings) if is_sound else 0
+            output[2 * row + 1] = is_sound

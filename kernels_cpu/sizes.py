@@ -45,6 +45,12 @@ SPLITS = 8
 PACK = 4
 """The most query heads that decode attention multiplies by a key at once."""
 
+LOGIT_BLOCK = 128
+"""The logits whose peak the sampler notes."""
+
+PREPARE, DRAW = 1, 2
+"""The sampler's stages, as bits."""
+
 GEOMETRY_ROW = 9
 """The cells in a row of an element-wise kernel's geometry: eight axes, and an offset."""
 

@@ -11,6 +11,7 @@ from bench.shapes import SHAPES
 from bench.synthetic import random_matrix
 from gpullm import ops
 from gpullm.backends.cpu import CpuBackend
+from gpullm.graph.ops.sampling import sample
 from kernels_cpu.team import Team
 from tests.backends.op_cases import CASES
 from tests.backends.test_ops import build
@@ -63,3 +64,20 @@ def test_attention_has_the_same_bits_with_its_groups_cut_up(one, name):
     output, inputs, _ = build(name)
     with many(0) as backend:
         assert np.array_equal(compute(output, backend, inputs), compute(output, one, inputs))
+
+
+@pytest.mark.parametrize("width", [100, 40007])
+def test_sampling_gives_the_same_tokens_with_its_rows_cut_up(one, width):
+    random = np.random.default_rng(width)
+    with many(0) as backend:
+        for top_k, top_p, min_p, temperature in ((0, 1, 0, 0), (40, 0.95, 0.05, 0.8), (0, 0.9, 0, 1), (300, 1, 0, 2)):
+            logits = np.round(random.standard_normal((4, width), np.float32) * 3, 1)  # with ties
+            logits[3, -1] = np.nan
+            adjustments = [(token, 9, 1.1, 0.5) for token in random.choice(width, 20, replace=False)]
+            settings = [
+                (top_k, top_p, min_p, temperature, random.random(), 5 * row, 5, row % 2 - 1) for row in range(4)
+            ]
+            bitmasks = random.integers(-(2**31), 2**31, (1, -(-width // 32)), np.int32)
+            output = sample(*map(ops.constant, (logits, np.float32(settings), np.float32(adjustments), bitmasks)))
+            assert np.array_equal(tokens := compute(output, backend), compute(output, one))
+            assert np.array_equal(tokens, compute(output))

@@ -18,7 +18,7 @@ from kernels_cpu.compiler_pool import CompilerPool, slowest_first
 from kernels_cpu.library import Kernel, Library
 from kernels_cpu.team import SCHEDULER_KERNELS, Launch, Nodes, Team
 
-_LAUNCHERS: dict[str, Callable[..., Launch]] = {
+_LAUNCHERS: dict[str, Callable[..., Launch | list[Launch]]] = {
     **dict.fromkeys(ops_where(lambda op: op.is_elementwise), rows.elementwise),
     **dict.fromkeys(ops_where(lambda op: op.is_norm), rows.normalize),
     **dict.fromkeys(ops_where(lambda op: op.is_recurrent), rows.recurrent),
@@ -94,7 +94,7 @@ class CpuBackend:
         nodes = (output.tensor for output, _ in calls)
         is_prefill = any(x.length and x.shape[0] > x.length.options.get("pairs_per_token", 1) for x in nodes)
         threads = self.prefill_threads if is_prefill else self.threads
-        launches = self.launches(calls, threads)
+        launches = [launch for call in calls for launch in self.launches(call, threads)]
         kernels = dict.fromkeys([*SCHEDULER_KERNELS, *(launch.kernel for launch in launches)])
         missing = self._compilers.share(filter(self._library.needs_compiling, kernels))
         if missing and self._deferred is not None:
@@ -104,9 +104,11 @@ class CpuBackend:
         self._compile(missing, progress)
         return self._team.schedule(launches, threads)
 
-    def launches(self, calls: Sequence[Call], threads: int) -> list[Launch]:
-        """Return each call's launch, cut into tasks for so many threads."""
-        return [self._launchers[x.tensor.op](threads, x, *inputs, **x.tensor.options) for x, inputs in calls]
+    def launches(self, call: Call, threads: int) -> list[Launch]:
+        """Return a call's launch, or its several, cut into tasks for so many threads."""
+        node = call.output.tensor
+        found = self._launchers[node.op](threads, call.output, *call.inputs, **node.options)
+        return [found] if isinstance(found, Launch) else found
 
     @property
     def is_cold(self) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpullm.backends import lowering
-from gpullm.backends.cpu.operands import array, entry_size, length, repeating, row_layout, tasks
+from gpullm.backends.cpu.operands import FEW_THREADS, array, entry_size, length, repeating, row_layout, tasks
 from gpullm.backends.protocol import Operand
 from gpullm.graph.ops.indexing import row_addressing
 from gpullm.quant import FORMATS
@@ -85,11 +85,19 @@ def sort(threads: int, output: Operand, x: Operand, *, descending: bool) -> Laun
     return Launch("sorting.first_in_order", arguments, tasks(threads, 8 * x.tensor.size), scratch_bytes=8 * count)
 
 
-def sample(threads: int, output: Operand, logits: Operand, *tables: Operand) -> Launch:
-    """Return the launch that samples a token from each row of logits."""
+def sample(threads: int, output: Operand, logits: Operand, *tables: Operand) -> list[Launch]:
+    """Return the launch that samples a token from each row of logits, or two if the rows would leave threads idle."""
     rows, width = logits.tensor.shape
-    arguments: Arguments = *map(array, (output, logits, *tables)), length(logits), width
-    return Launch("sampling.sample", arguments, min(rows, 2 * threads), scratch_bytes=12 * width)
+    is_split, prepared = threads > max(FEW_THREADS, 8 * rows), width + -(-width // sizes.LOGIT_BLOCK)
+    shared = np.empty(rows * prepared * is_split, np.float32)
+    arguments: Arguments = array(output), shared, *map(array, (logits, *tables)), length(logits), width
+    stages = {sizes.PREPARE | sizes.DRAW: min(rows, 2 * threads)}
+    if is_split:
+        stages = {sizes.PREPARE: min(threads, tasks(threads, rows * width)), sizes.DRAW: rows}
+    return [
+        Launch("sampling.sample", (*arguments, stage), count, scratch_bytes=8 * width + 4 * prepared, written=2)
+        for stage, count in stages.items()
+    ]
 
 
 def recurrent(threads: int, output: Operand, *operands: Operand) -> Launch:
