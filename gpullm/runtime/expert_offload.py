@@ -16,7 +16,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpullm.backends import Call, Operand
+from gpullm.backends import Buffer, Call
 from gpullm.backends.multi_output import Result, multi_output, part, results_of
 from gpullm.graph import Layout, Tensor, rewrite
 from gpullm.graph.ops.indexing import stored_rows
@@ -74,7 +74,7 @@ class _SplitExperts:
         self._cache, self._layer, self._memory = cache, layer, cache.gpu.buffer_type.memory
         # What one host call leaves for the next.
         self._downloads: list[Callable[[], np.ndarray]] = []
-        self._reply: Operand
+        self._reply: tuple[Buffer, int]  # and where its rows start
         self._tokens, self._used, self._misses = 0, 0, np.empty(0, int)
 
     def graph(self, nodes: Sequence[Tensor], ids: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -104,7 +104,7 @@ class _SplitExperts:
 
     def _reserve(self, call: Call, inputs: Inputs) -> None:
         """Note where the GPU expects the CPU's results."""
-        self._reply = call.output
+        self._reply = call.output.memory, call.output.tensor.options["results"][1].start
 
     def _dispatch(self, call: Call, inputs: Inputs) -> None:
         """Find the misses, and give the CPU their inputs."""
@@ -118,9 +118,9 @@ class _SplitExperts:
 
     def _collect(self, call: Call, inputs: Inputs) -> None:
         """Upload each pair's place among the misses, and the CPU's results for those, in one piece."""
-        (results,), misses = call.inputs, self._misses
-        size, start = len(misses) * _entry_bytes(results.tensor), self._reply.tensor.options["results"][1].start
-        with self._memory.writing(self._reply.memory[: start + size]) as host:
+        (results,), misses, (reply, start) = call.inputs, self._misses, self._reply
+        size = len(misses) * _entry_bytes(results.tensor)
+        with self._memory.writing(reply[: start + size]) as host:
             places = host[:start].view(np.int32)
             places[:] = -1
             places[misses] = np.arange(len(misses))

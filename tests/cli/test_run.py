@@ -101,11 +101,11 @@ def test_the_placement_flags_reach_the_model(gpullm, path, monkeypatch):
         lambda *name, **options: loads.append(options) or LLM(*name, **options),
     )
     flags = "--device cuda -ngl 1 -ts 1 -ncmoe 2 --no-mmap --mlock -ctk f32 -ctv F32 -tb 3 --deterministic"
-    flags += " --numa isolate"
+    flags += " --numa isolate --expert-cache 0"
     status, _, errors = gpullm(path, "-p", "a", "-n", 1, *flags.split())
     names = "gpu_layers", "tensor_split", "cpu_experts", "mmap", "mlock", "kv_cache_type", "prefill_threads"
     assert [loads[0][name] for name in names] == [1, [1], 2, False, True, "f32", 3]
-    assert (loads[0]["deterministic"], loads[0]["numa"]) == (True, "isolate")
+    assert (loads[0]["deterministic"], loads[0]["numa"], loads[0]["expert_cache"]) == (True, "isolate", 0)
     assert (status, "cuda:0, cpu: 5 prompt tokens" in errors) == (0, True)
 
 

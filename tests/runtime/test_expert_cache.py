@@ -21,6 +21,7 @@ from tests.comparing import relative_error
 from tests.engine.small import greedy, lora_tensors, write_lora
 from tests.models import tiny
 from tests.models.test_layouts import joined
+from tests.server.serving import serving
 
 pytestmark = pytest.mark.cuda
 
@@ -161,7 +162,9 @@ def fused_and_scaled(tensors):
     ],
     ids=["biases", "fused, scaled and with LoRAs", "fused and mapped"],
 )
-def test_a_model_matches_one_device(tmp_path, name, change, loras, options):
+def test_a_model_matches_one_device(tmp_path, card, name, change, loras, options):
+    if card and not options:
+        pytest.skip("the simulator checks these graphs, and the stand-in adds only the uploads")
     tensors = tiny.weights(name)
     options = {"device": "cuda", "cpu_experts": True, "expert_cache": two_slots(name, tensors), **options}
     if change:
@@ -190,7 +193,7 @@ def test_a_model_matches_one_device(tmp_path, name, change, loras, options):
     assert relative_error(logits[1], logits[0]) < 3e-3
 
 
-def test_hit_rates_are_reported_and_the_plan_has_all_the_memory(cuda):
+def test_hit_rates_are_reported_and_the_plan_has_all_the_memory():
     path, size = tiny.path("mixtral"), two_slots("mixtral", tiny.weights("mixtral"))
     with LLM(path, device="cuda", cpu_experts=True, expert_cache=size, context_length=64) as llm:
         completion, totals, share = llm.generate([5], greedy(4)), TimingTotals(llm), llm.placement[0]
@@ -199,9 +202,14 @@ def test_hit_rates_are_reported_and_the_plan_has_all_the_memory(cuda):
         assert timings.expert_hit_rate == timings.expert_hits / (4 * 2 * 2)
         totals.add(completion)
         assert f"{timings.expert_hit_rate:.0%} hits in the expert cache" in totals.summary()
-        if cuda.device.software == "the simulator":
-            device = llm._engine.devices.chosen[0].device
-            assert 0 <= device.total_bytes() - device.free_bytes() - share.total_bytes < 1 << 16
+        device = llm._engine.devices.chosen[0].device
+        taken = device.total_bytes() - device.free_bytes()
+        with serving(llm) as client:
+            counts = [client.metric(f"gpullm:expert_cache_{kind}_total") for kind in ("hits", "misses")]
+        assert counts == [activity.expert_hits, activity.expert_misses]
+    if device.software == "the simulator":
+        assert 0 <= taken - share.total_bytes < 1 << 16
+        assert device.free_bytes() == device.total_bytes()
 
 
 @pytest.mark.parametrize("options", [{"deterministic": True}, {"expert_cache": 0}], ids=str)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kernels_cuda
+from bench.offloaded_experts import SMALL, Mixtures, skewed_ids
 from bench.recorder import bound_launches
 from bench.single_ops import Matmul
 from gpullm.backends import open_backend
@@ -39,6 +40,9 @@ def test_every_family_of_kernels_gives_right_results(card, monkeypatch):
             )
     rows = ops.cpy(ops.cpy(constant(np.random.default_rng(0).standard_normal((3, 64), np.float32)), "Q4_0"), "F32")
     assert np.array_equal(compute(rows, backend), compute(rows))
+    step = np.ones((1, SMALL.hidden_size), np.float32), skewed_ids(np.random.default_rng(0), SMALL, 1, 0)
+    offloaded, cpu = Mixtures(SMALL, backend, open_backend("cpu")), Mixtures(SMALL, open_backend("cpu"))
+    assert all(relative_error(offloaded.run(*step), cpu.run(*step)) < 0.05 for _ in range(3))
     settle(monkeypatch, "matmul", method="cublas")
     outputs, inputs = (work := Matmul("Q4_K", 100, 200, 512)).graph(1)
     assert relative_error(Program(outputs, Placement(backend)).run(inputs)[0], work.expected()) <= work.tolerance
