@@ -129,18 +129,11 @@ class _SplitExperts:
 
 def _per_pair_nodes(results: Tensor) -> list[Tensor]:
     """Return the nodes that lead from a layer's activations and expert ids to these results, inputs first."""
-    found: dict[Tensor, bool] = {}
-
-    def is_per_pair(node: Tensor) -> bool:
-        if node not in found:
-            is_alike = node.length is results.length and len(node.shape) == 3 and node.dtype == "F32"
-            sources = [is_per_pair(x) for x in node.inputs] if is_alike else []
-            is_indexed = node.op == "mul_mat_id" or (node.op == "gather" and node.input("source").op == "constant")
-            found[node] = is_alike and (is_indexed or any(sources))
-        return found[node]
-
-    is_per_pair(results)
-    return [node for node, is_found in found.items() if is_found]
+    if len(results.shape) != 3 or results.dtype != "F32" or not results.inputs:
+        return []
+    earlier = dict.fromkeys(node for x in results.inputs for node in _per_pair_nodes(x))
+    is_indexed = results.op == "mul_mat_id" or (results.op == "gather" and results.input("source").op == "constant")
+    return [*earlier, results] if earlier or is_indexed else []
 
 
 def _on_gpu(nodes: Sequence[Tensor], stacks: Mapping[Tensor, Tensor], places: Tensor) -> Tensor:
