@@ -122,7 +122,8 @@ def made_up_text(size: int) -> str:
 def tokenizing(text_file: Path, file: Path, size: int) -> Job:
     """Return a job that tokenizes the first `size` characters of a text file."""
     with text_file.open() as text:
-        return partial(Tokenizer.from_file(file).encode, text.read(size))
+        (tokenizer := Tokenizer.from_file(file)).encode(".")  # which builds its tables
+        return partial(tokenizer.encode, text.read(size))
 
 
 def trained_merges(text: str) -> Merges:

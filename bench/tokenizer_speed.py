@@ -3,8 +3,8 @@
 python -m bench.tokenizer_speed [VOCABULARY.gguf ...]
 
 Without files, it trains 150,000 tokens on Python's standard library and on made-up text without spaces, and writes them
-in every scheme. It never trains on the text that it encodes. gpullm caches the words that it has encoded, so each
-round starts with a new tokenizer and encodes every text once, and only the last column encodes one again.
+in every scheme. It never trains on the text that it encodes. Byte-level BPE caches the words that it has encoded, so
+each text gets a new tokenizer. A load includes encoding one character, since gpullm builds its tables at first use.
 """
 
 import argparse
@@ -73,6 +73,12 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.process_time() - start, result
 
 
+def ready(load: Callable[[Path], Any], path: Path) -> Any:
+    """Return a tokenizer that has been used once."""
+    (tokenizer := load(path)).encode(".")
+    return tokenizer
+
+
 def measure(path: Path, workloads: dict[str, list[str]], rounds: int) -> list[str]:
     """Return one vocabulary's row of the table. Each time is the best of the rounds."""
     times: dict[tuple[str, type], list[float]] = {}
@@ -81,10 +87,9 @@ def measure(path: Path, workloads: dict[str, list[str]], rounds: int) -> list[st
         for name, texts in workloads.items():
             results = []
             for kind, load in ((Tokenizer, Tokenizer.from_file), (PeerTokenizer, PeerTokenizer)):
-                seconds, tokenizer = timed(partial(load, path))
+                seconds, tokenizer = timed(partial(ready, load, path))
                 times.setdefault(("load", kind), []).append(seconds)
-                for _ in range(1 + name.endswith("again")):
-                    seconds, ids = timed(partial(list, map(tokenizer.encode, texts)))
+                seconds, ids = timed(partial(list, map(tokenizer.encode, texts)))
                 times.setdefault((name, kind), []).append(seconds)
                 results.append(ids)
             if results[0] != results[1]:
@@ -112,7 +117,6 @@ def main() -> None:
         "Code": ["".join(source[: LONG // 20] for source in code[::20])[:LONG]],
         "No spaces": [ideographs(1, LONG // 3)],
         "Short texts": [prose[start : start + SHORT] for start in range(0, LONG, SHORT)],
-        "Prose again": [prose],
     }
     with tempfile.TemporaryDirectory() as temporary:
         if not (files := arguments.files):

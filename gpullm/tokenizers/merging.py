@@ -13,7 +13,7 @@ import numpy as np
 from gpullm.backends.tokenizing import Trie
 
 _PAIRS = 1 << 22
-_MAX_UNCUT = 1 << 14  # characters, which take less time than building the table of pairs
+_MAX_UNCUT = 1 << 18  # characters; for fewer, the table of pairs would take longer to build than it saves
 
 
 class Merger:

@@ -45,14 +45,11 @@ class _NormalForms(dict[int, str | None]):
 
     def __init__(self, lowercase: bool, strip_accents: bool) -> None:
         self._lowercase, self._strip_accents = lowercase, strip_accents
+        self.update({code: f" {chr(code)} " for code in range(0x4E00, 0xA000)})  # of which one text has thousands
 
     def __missing__(self, code: int) -> str | None:
-        if 0x4E00 <= code <= 0x9FFF:  # the common ideographs, of which a text has thousands
-            form = f" {chr(code)} "
-        else:
-            form = "".join(
-                map(self._form, unicodedata.normalize("NFD", chr(code)) if self._strip_accents else chr(code))
-            )
+        parts = unicodedata.normalize("NFD", chr(code)) if self._strip_accents else chr(code)
+        form = "".join(map(self._form, parts))
         return self.setdefault(code, form or None)
 
     def _form(self, character: str) -> str:
