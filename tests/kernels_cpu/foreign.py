@@ -122,7 +122,7 @@ def check_matmuls(dtypes):
 
     random, backend = np.random.default_rng(0), open_backend("cpu", threads=1)
     for dtype, has_mat_mat in dtypes.items():
-        for rows, columns, tokens in ((45, 3 * quant.block_values(dtype), 43), (5, 8192, 19))[: 1 + has_mat_mat]:
+        for rows, columns, tokens in ((45, 3 * quant.block_values(dtype), 43), (21, 8192, 19))[: 1 + has_mat_mat]:
             stack = random_matrix(random, dtype, 2 * rows, columns).reshape(2, rows, -1)
             matrix, x = ops.constant(stack[0], dtype), random.standard_normal((tokens, columns), np.float32)
             singles = {at: ops.mul_mat(matrix, ops.constant(x[at : at + 1])) for at in (0, 1, 17, tokens - 1)}
