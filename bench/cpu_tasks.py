@@ -185,7 +185,7 @@ def _attention_costs(call: Call, launch: Launch, depth: int) -> np.ndarray:
     if call.output.tensor.op == "attention_splits":
         splits = min(sizes.SPLITS, -(-depth // (4 * sizes.BLOCK_KEYS)))
         return _shares(launch.tasks, tokens * kv_heads * splits) * depth / splits * size * (1 + group / 6)
-    width = numbers[-1]
+    width = min(tokens, numbers[-1])
     keys = depth + np.arange(tokens, 0, -width)
     return np.repeat(keys * size * (1 + group * width / 6), heads // group)
 
