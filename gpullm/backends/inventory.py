@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpullm.backends.buffers import HOST
-from gpullm.backends.cores import usable_cores
+from gpullm.backends.cores import numa_nodes, usable_cores
 from gpullm.backends.discovery import gpu_count, open_backend
 from gpullm.errors import DeviceError
 
@@ -14,6 +14,7 @@ _FEATURES = (
     *("avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512bw", "avx512dq", "avx512vnni", "avx512bf16"),
     *("amx-int8", "neon", "dotprod", "i8mm", "sve"),
 )
+_RUN_ON_HARDWARE = "AVX2", "AVX-512 VNNI", "portable"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +45,15 @@ def cpu_info() -> DeviceInfo:
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         model = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), model)
+    target, nodes = current_target(), len(numa_nodes())
+    caveat = "" if target.is_x86 and target.instructions in _RUN_ON_HARDWARE else " (tested only in emulation)"
+    spread = f" on {nodes} NUMA nodes" if nodes > 1 else ""
     return DeviceInfo(
         name="cpu",
-        description=f"{model}, {current_target().instructions} kernels, {usable_cores()} usable cores",
+        description=f"{model}, {target.instructions} kernels{caveat}, {usable_cores()} usable cores{spread}",
         total_bytes=HOST.memory.total_bytes(),
         free_bytes=HOST.memory.free_bytes(),
-        features=tuple(filter(current_target().has, _FEATURES)),
+        features=tuple(filter(target.has, _FEATURES)),
     )
 
 

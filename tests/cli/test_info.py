@@ -92,7 +92,7 @@ def test_devices_shows_the_cpu_and_each_gpu(gpullm):
     status, output, _ = gpullm("devices")
     assert status == 0
     assert re.match(
-        r"cpu: .* usable cores\n.*GiB free of .*\n.*features: .*\ncuda:0: .*\n.* free of .*\n.*sm_\d+", output
+        r"cpu: .* usable cores.*\n.*GiB free of .*\n.*features: .*\ncuda:0: .*\n.* free of .*\n.*sm_\d+", output
     )
 
 

@@ -15,7 +15,7 @@ from llvmlite import binding as llvm
 
 from bench.synthetic import _set_scales, dequantize
 from gpullm import ops, quant
-from gpullm.backends import open_backend
+from gpullm.backends import inventory, open_backend
 from kernels_cpu.target import Target, current_target
 from tests.comparing import compute
 from tests.kernels_cpu.qemu import COMPILER, QEMU
@@ -124,6 +124,15 @@ def test_amx_needs_permission_and_can_be_switched_off(detect, caplog):
     assert caplog.messages == ["the system refuses AMX (Invalid argument), so matmuls use AVX-512"]
     with pytest.raises(ValueError, match="GPULLM_CPU_DISABLE may list amx, i8mm, sve, not 'avx'"):
         detect(X86, features, "avx")
+
+
+@pytest.mark.parametrize(("name", "caveat"), [("AVX2", ""), ("SVE-512", " (tested only in emulation)")])
+def test_the_inventory_says_what_has_run_on_hardware(monkeypatch, name, caveat):
+    monkeypatch.setattr("kernels_cpu.target.current_target", lambda: VARIANTS[name][0])
+    monkeypatch.setattr(inventory, "numa_nodes", lambda: [{0}, {1}])
+    assert re.search(
+        rf", {name} kernels{re.escape(caveat)}, \d+ usable cores on 2 NUMA", inventory.cpu_info().description
+    )
 
 
 def test_avx512_needs_its_byte_and_quadword_parts():

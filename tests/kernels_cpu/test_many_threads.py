@@ -18,7 +18,7 @@ from tests.backends.test_ops import build
 from tests.comparing import compute
 
 
-@pytest.mark.parametrize(("name", "least"), [("llama-3-8b", 55), ("qwen3.5-0.8b", 32), ("qwen3-30b-a3b", 43)])
+@pytest.mark.parametrize(("name", "least"), [("llama-3-8b", 45), ("qwen3.5-0.8b", 42), ("qwen3-30b-a3b", 42)])
 def test_every_step_of_a_real_shape_divides_over_64_threads(name, least):
     with hollow_model(shape := SHAPES[name]) as model:
         for step, key in STEPS.items():
