@@ -14,6 +14,7 @@ from numba.core import cgutils
 from kernels_cpu.integers import Codes, look_up_bytes, signs_from_bits
 from kernels_cpu.memory import widen_halves
 from kernels_cpu.native import instruction
+from kernels_cpu.row_major import cell_loader
 from kernels_cpu.simd import FLOATS, INT8, INT32, INT64, WORDS, filled, pinned, repeated, shuffled
 from kernels_cpu.sizes import LANES, SLICE, Recipe, tile_offsets
 
@@ -23,9 +24,11 @@ Table = tuple[tuple[int, ...], ...]
 class TileBlock:
     """One block of a tile. Each part is decoded when it is asked for, since a whole slice would fill the registers."""
 
-    def __init__(self, builder: Any, recipe: Recipe, address: Any) -> None:
+    def __init__(self, builder: Any, recipe: Recipe, address: Any, row_bytes: Any = None) -> None:
+        """With `row_bytes`, the matrix was not repacked, and the address is that of the first row's block."""
         self._builder, self._recipe = builder, recipe
-        self._evaluator = _Evaluator(builder, _cells_of_tile(builder, recipe, address), WORDS.llvm)
+        cells = _cells_of_rows(builder, recipe, address, row_bytes) if row_bytes else _cells_of_tile(builder, recipe, address)
+        self._evaluator = _Evaluator(builder, cells, WORDS.llvm)
         self._evaluator.gather_ahead(recipe.codes)
 
     def codes(self, index: int) -> Iterator[Codes]:
@@ -127,6 +130,11 @@ def _cells_of_tile(builder: Any, recipe: Recipe, block: Any) -> Callable[[int], 
         return builder.zext(_load(builder, block, INT64(tile_offsets(recipe)[number]), vector), WORDS.llvm)
 
     return cell
+
+
+def _cells_of_rows(builder: Any, recipe: Recipe, first: Any, row_bytes: Any) -> Callable[[int], Any]:
+    load = cell_loader(builder, recipe, first, row_bytes)
+    return lambda number: builder.zext(load(*recipe.cells[number]), WORDS.llvm)
 
 
 def _load(builder: Any, block: Any, offset: Any, kind: Any) -> Any:

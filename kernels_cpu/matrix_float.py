@@ -29,13 +29,15 @@ def mat_vec(recipe: Recipe, is_tiled: bool, streams: int) -> Any:
                     prefetch(here + AHEAD)
                 totals[stream] += decode(here) * values[column]
 
-    read, width = block_reader(recipe, is_tiled=False, prefetches=True), recipe.cells[0][1]
+    read, width = block_reader(recipe, is_tiled=False), recipe.cells[0][1]
     in_block = WINDOW // width
 
     @inline
     def row_products(totals: Pointer, starts: Pointer, values: Pointer, apart: int, columns: int) -> None:
         for first in range(0, columns, in_block):
             for stream in range(streams):
+                for line in range(0, LANES * WINDOW, 64):  # of the next tile
+                    prefetch(starts[stream] + (columns + first) * column_bytes + line)
                 block = read(starts[stream], first // in_block, columns * width)
                 for column in range(in_block):
                     if first + column < columns:

@@ -66,15 +66,14 @@ def _record_bytes(columns: int) -> int:
 def mat_vec(recipe: Recipe, is_tiled: bool, streams: int, tokens: int = 1) -> Any:
     """Return the matmul kernel for one token or two, which decodes the weights as they stream past."""
     add_block, slices, size = block_product(recipe, is_tiled, tokens), len(recipe.codes), block_bytes(recipe)
-    read = block_reader(recipe, is_tiled=is_tiled, prefetches=True)
 
     @inline
     def tile_products(totals: Pointer, starts: Pointer, records: Pointer, apart: int, columns: int) -> None:
         blocks = columns // (slices * SLICE)
         for block in range(blocks):
             for stream in range(streams):
-                weights = read(starts[stream], block, blocks * size)
-                add_block(totals, stream * tokens, weights, records + block * slices * RECORD_BYTES, apart)
+                here = records + block * slices * RECORD_BYTES
+                add_block(totals, stream * tokens, starts[stream], block, blocks * size, here, apart)
 
     return streaming_kernel(tile_products, streams, LANES * size // slices, _record_bytes, tokens)
 

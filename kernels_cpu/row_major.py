@@ -1,17 +1,18 @@
 """The way in which kernels read a matrix that was not repacked, but lies row by row as its file has it.
 
-Sixteen rows take the same bytes in either layout. A kernel repacks one block of them at a time onto its stack, and then
-runs the code that it has for a tile, so its results have the same bits. A last tile that is not full reads on into
-whatever follows the matrix, so 16 more rows and a window must be readable. Those lanes are never stored.
+Sixteen rows take the same bytes in either layout. A kernel transposes one block of them at a time, in registers or
+onto its stack, and then runs the code that it has for a tile, so its results have the same bits. A last tile that is not
+full reads on into whatever follows the matrix, so 16 more rows and a window must be readable. Those lanes are never stored.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
-from kernels_cpu.native import Pointer, PointerType, emit_prefetch, inline, instruction
+from kernels_cpu.native import Pointer, PointerType, inline, instruction
 from kernels_cpu.simd import INT8, INT32, INT64, WORDS, filled, shuffled
 from kernels_cpu.sizes import LANES, WINDOW, Recipe, tile_offsets
 from kernels_cpu.target import current_target
@@ -19,13 +20,11 @@ from kernels_cpu.target import current_target
 Cells = Mapping[tuple[int, int], int]
 """For the offset and width of each cell in a row's block, where the 16 rows' cells lie in a tile's."""
 
-_LINE = 64
 
-
-def block_reader(recipe: Recipe, *, is_tiled: bool, prefetches: bool = False) -> Any:
+def block_reader(recipe: Recipe, *, is_tiled: bool) -> Any:
     """Return `read(tile, block, row_bytes)`, which points to one block of a tile, repacked, until the next call.
 
-    A float format's block is `WINDOW` bytes of each row. With `prefetches`, reading a row-major tile fetches the next.
+    A float format's block is `WINDOW` bytes of each row.
     """
     size = LANES * sum(width for _, width in _cells(recipe))
 
@@ -36,34 +35,47 @@ def block_reader(recipe: Recipe, *, is_tiled: bool, prefetches: bool = False) ->
     @instruction(PointerType("uint8"))
     def repack(builder: Any, tile: Any, block: Any, row_bytes: Any) -> Any:
         buffer = cgutils.alloca_once(builder, ir.ArrayType(WORDS.llvm, -(-size // (4 * LANES))))
-        target = builder.bitcast(buffer, INT8.as_pointer())
+        # LLVM would otherwise do without the buffer, and spill the same words to places that are not aligned.
+        buffer.align, target = 64, _opaque(builder, builder.bitcast(buffer, INT8.as_pointer()))
         first = builder.gep(tile, [builder.mul(block, INT64(size // LANES))])
-        coming = builder.gep(tile, [builder.add(builder.mul(row_bytes, INT64(LANES)), builder.mul(block, INT64(size)))])
-        emit_repacking(builder, recipe, target, first, row_bytes, coming if prefetches else None)
+        emit_repacking(builder, recipe, target, first, row_bytes)
         return target
 
     return locate if is_tiled else repack
 
 
-def emit_repacking(builder: Any, recipe: Recipe, target: Any, first: Any, row_bytes: Any, coming: Any = None) -> None:
-    """Emit the repacking of one block of 16 rows, and meanwhile the prefetching of as many bytes that are `coming`."""
-    cells = _cells(recipe)
-    size = sum(width for _, width in cells)
-    windows, rows = (
-        _windows(cells, size),
-        [builder.gep(first, [builder.mul(row_bytes, INT64(x))]) for x in range(LANES)],
-    )
-    for number, (start, held) in enumerate(windows.items()):
-        for line in range(0, LANES * size if coming else 0, _LINE):  # little and often, as in `slices.block_product`
-            if line * len(windows) // (LANES * size) == number:
-                emit_prefetch(builder, builder.gep(coming, [INT64(line)]))
-        words = _transposed(builder, [builder.gep(row, [INT64(start)]) for row in rows])
-        for offset, width in held:
-            word, byte = divmod(offset - start, 4)
-            kind = ir.VectorType(ir.IntType(8 * width), LANES)
-            cell = builder.trunc(builder.lshr(words[word], filled(WORDS.llvm, 8 * byte)), kind)
-            place = builder.gep(target, [INT64(cells[offset, width])])
-            builder.store(cell, builder.bitcast(place, kind.as_pointer()), align=1)
+def emit_repacking(builder: Any, recipe: Recipe, target: Any, first: Any, row_bytes: Any) -> None:
+    """Emit the repacking of one block of 16 rows."""
+    load = cell_loader(builder, recipe, first, row_bytes)
+    for (offset, width), place in sorted(_cells(recipe).items()):
+        cell = load(offset, width)
+        builder.store(cell, builder.bitcast(builder.gep(target, [INT64(place)]), cell.type.as_pointer()), align=1)
+
+
+def cell_loader(builder: Any, recipe: Recipe, first: Any, row_bytes: Any) -> Callable[[int, int], Any]:
+    """Return `load(offset, width)`, which gives a cell of one block of 16 rows. A window is read when it is needed."""
+    starts = _window_starts(_cells(recipe))
+
+    @cache
+    def window(start: int) -> list[Any]:
+        # Left alone, LLVM would keep 16 addresses and load every window before it transposes any, and spill them all.
+        quad, step, rows = _opaque(builder, first), _opaque(builder, row_bytes), []
+        for _ in range(LANES // 4):
+            rows += [builder.gep(quad, [builder.add(builder.mul(step, INT64(row)), INT64(start))]) for row in range(4)]
+            quad = _opaque(builder, builder.gep(quad, [builder.mul(step, INT64(4))]))
+        return _transposed(builder, rows)
+
+    def load(offset: int, width: int) -> Any:
+        word, byte = divmod(offset - starts[offset], 4)
+        shifted = builder.lshr(window(starts[offset])[word], filled(WORDS.llvm, 8 * byte))
+        return builder.trunc(shifted, ir.VectorType(ir.IntType(8 * width), LANES))
+
+    return load
+
+
+def _opaque(builder: Any, value: Any) -> Any:
+    """Return the same address or integer, which LLVM can neither see through nor move."""
+    return builder.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=True)
 
 
 def _cells(recipe: Recipe) -> Cells:
@@ -73,14 +85,13 @@ def _cells(recipe: Recipe) -> Cells:
     return {(offset, width): LANES * offset for offset in range(0, WINDOW, width)}
 
 
-def _windows(cells: Cells, size: int) -> dict[int, list[tuple[int, int]]]:
-    """Return the cells by the start of the window that is read for them. No window leaves the block."""
-    windows: dict[int, list[tuple[int, int]]] = {}
+def _window_starts(cells: Cells) -> dict[int, int]:
+    """Return for each cell's offset the start of a window in which it lies within a word. None leaves the block."""
+    last, starts = sum(width for _, width in cells) - WINDOW, dict[int, int]()
     for offset, width in sorted(cells):
-        fitting = (start for start in windows if 0 <= offset - start < WINDOW and (offset - start) % 4 + width <= 4)
-        start = next(fitting, offset + min(0, size - WINDOW - offset) // width * width)
-        windows.setdefault(start, []).append((offset, width))
-    return windows
+        fitting = (x for x in starts.values() if 0 <= offset - x < WINDOW and (offset - x) % 4 + width <= 4)
+        starts[offset] = next(fitting, offset + min(0, last - offset) // width * width)
+    return starts
 
 
 def _transposed(builder: Any, rows: Sequence[Any]) -> list[Any]:

@@ -31,24 +31,30 @@ def panel_stride(recipe: Recipe) -> int:
     return LANES * (8 + recipe.groups * (1 + has_minimum(recipe)))
 
 
-def block_product(recipe: Recipe, prefetches: bool, tokens: int) -> Any:
-    """Return `add(totals, first, block, records, apart)`, which decodes in registers as the weights stream past.
+def block_product(recipe: Recipe, is_tiled: bool, tokens: int) -> Any:
+    """Return `add(totals, first, tile, block, row_bytes, records, apart)`, which decodes weights as they stream past.
 
-    The tokens' totals start at `totals[first]`, and their records lie `apart` bytes from each other.
+    The tokens' totals start at `totals[first]`, and their records lie `apart` bytes from each other. The rows
+    of a tile that was not repacked are read side by side, so there it is the next tile that is prefetched.
     """
     multiplier, slices, size = Multiplier(recipe.code_range), len(recipe.codes), LANES * block_bytes(recipe)
     ahead = AHEAD + _lead(recipe)
 
     @instruction(types.void)
-    def add(builder: Any, totals: Any, first: Any, address: Any, records: Any, apart: Any) -> None:
-        block = TileBlock(builder, recipe, address)
+    def add(builder: Any, totals: Any, first: Any, tile: Any, at: Any, row_bytes: Any, records: Any, apart: Any) -> None:
+        reached = builder.gep(tile, [builder.mul(at, INT64(size))])
+        if is_tiled:
+            block = TileBlock(builder, recipe, reached)
+        else:
+            block = TileBlock(builder, recipe, builder.gep(tile, [builder.mul(at, INT64(size // LANES))]), row_bytes)
+            reached = builder.gep(reached, [builder.mul(row_bytes, INT64(LANES))])
 
         def words(index: int) -> Iterator[Codes]:
             for word, codes in enumerate(block.codes(index), start=8 * index):
                 # Little and often, since a burst stalls the loads behind it.
-                for line in range(0, size if AHEAD and prefetches else 0, 64):
+                for line in range(0, size if AHEAD or not is_tiled else 0, 64):
                     if line * 8 * slices // size == word:
-                        emit_prefetch(builder, builder.gep(address, [INT64(line + ahead)]))
+                        emit_prefetch(builder, builder.gep(reached, [INT64(line + ahead)]))
                 yield multiplier.prepared(builder, codes)
 
         places = [builder.gep(totals, [builder.add(first, INT64(token))]) for token in range(tokens)]

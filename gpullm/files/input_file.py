@@ -72,9 +72,11 @@ class InputFile:
         as it was for whoever has it open.
         """
         catch_bus_errors()
-        self._require_intact()
         yield
-        self._require_intact()
+        if self._has_changed():
+            raise ModelError(f"{self.path}: the file changed while the model was running from it; load it again")
+        if self._mapping and self._mapping.is_lost:
+            raise ModelError(f"{self.path}: a part of the file could not be read while the model was running from it")
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -101,13 +103,6 @@ class InputFile:
     def _require_unchanged(self, *, is_short: bool = False) -> None:
         if is_short or self._has_changed():
             raise ModelError(f"{self.path}: the file changed while it was being read; try again once it is complete")
-
-    def _require_intact(self) -> None:
-        with self.naming_errors():
-            if self._has_changed():
-                raise ModelError("the file changed while the model was running from it; load the model again")
-            if self._mapping and self._mapping.is_lost:
-                raise ModelError("a part of the file could not be read while the model was running from it")
 
     def _has_changed(self) -> bool:
         now = os.fstat(self._descriptor)
