@@ -27,7 +27,11 @@ class TileBlock:
     def __init__(self, builder: Any, recipe: Recipe, address: Any, row_bytes: Any = None) -> None:
         """With `row_bytes`, the matrix was not repacked, and the address is that of the first row's block."""
         self._builder, self._recipe = builder, recipe
-        cells = _cells_of_rows(builder, recipe, address, row_bytes) if row_bytes else _cells_of_tile(builder, recipe, address)
+        cells = (
+            _cells_of_rows(builder, recipe, address, row_bytes)
+            if row_bytes
+            else _cells_of_tile(builder, recipe, address)
+        )
         self._evaluator = _Evaluator(builder, cells, WORDS.llvm)
         self._evaluator.gather_ahead(recipe.codes)
 

@@ -17,6 +17,7 @@ from kernels_cpu.decoder import TileBlock, has_minimum
 from kernels_cpu.integers import Codes, Multiplier
 from kernels_cpu.matrix import AHEAD
 from kernels_cpu.native import emit_prefetch, instruction
+from kernels_cpu.row_major import lines_of_next_tile
 from kernels_cpu.simd import FLOATS, INT32, INT64, WORDS, filled, repeated
 from kernels_cpu.sizes import HALF_SUMS, LANES, RECORD_WORDS, SCALE, SUM, Recipe, block_bytes, tile_offsets
 
@@ -34,31 +35,31 @@ def panel_stride(recipe: Recipe) -> int:
 def block_product(recipe: Recipe, is_tiled: bool, tokens: int) -> Any:
     """Return `add(totals, first, tile, block, row_bytes, records, apart)`, which decodes weights as they stream past.
 
-    The tokens' totals start at `totals[first]`, and their records lie `apart` bytes from each other. The rows
-    of a tile that was not repacked are read side by side, so there it is the next tile that is prefetched.
+    The tokens' totals start at `totals[first]`, and their records lie `apart` bytes from each other.
     """
     multiplier, slices, size = Multiplier(recipe.code_range), len(recipe.codes), LANES * block_bytes(recipe)
     ahead = AHEAD + _lead(recipe)
 
     @instruction(types.void)
-    def add(builder: Any, totals: Any, first: Any, tile: Any, at: Any, row_bytes: Any, records: Any, apart: Any) -> None:
-        reached = builder.gep(tile, [builder.mul(at, INT64(size))])
-        if is_tiled:
-            block = TileBlock(builder, recipe, reached)
-        else:
-            block = TileBlock(builder, recipe, builder.gep(tile, [builder.mul(at, INT64(size // LANES))]), row_bytes)
-            reached = builder.gep(reached, [builder.mul(row_bytes, INT64(LANES))])
+    def add(
+        builder: Any, totals: Any, first: Any, tile: Any, at: Any, row_bytes: Any, records: Any, apart: Any
+    ) -> None:
+        address = builder.gep(tile, [builder.mul(at, INT64(size if is_tiled else size // LANES))])
+        block = TileBlock(builder, recipe, address, None if is_tiled else row_bytes)
+        own_lines = [(address, line + ahead) for line in range(0, size if AHEAD else 0, 64)]
+        lines = own_lines if is_tiled else lines_of_next_tile(builder, tile, at, row_bytes, size)
+        pace = size if is_tiled else 64 * len(lines)
 
         def words(index: int) -> Iterator[Codes]:
             for word, codes in enumerate(block.codes(index), start=8 * index):
                 # Little and often, since a burst stalls the loads behind it.
-                for line in range(0, size if AHEAD or not is_tiled else 0, 64):
-                    if line * 8 * slices // size == word:
-                        emit_prefetch(builder, builder.gep(reached, [INT64(line + ahead)]))
+                for line, (start, offset) in enumerate(lines):
+                    if 64 * line * 8 * slices // pace == word:
+                        emit_prefetch(builder, builder.gep(start, [INT64(offset)]))
                 yield multiplier.prepared(builder, codes)
 
         places = [builder.gep(totals, [builder.add(first, INT64(token))]) for token in range(tokens)]
-        rows = [_as_words(builder, builder.gep(records, [builder.mul(apart, INT64(at))])) for at in range(tokens)]
+        rows = [_as_words(builder, builder.gep(records, [builder.mul(apart, INT64(x))])) for x in range(tokens)]
         sums = list(map(builder.load, places))
         for index in range(slices):
             own = [builder.gep(row, [INT64(index * RECORD_WORDS)]) for row in rows]
