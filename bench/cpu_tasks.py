@@ -33,7 +33,7 @@ from gpullm.engine.graphs import StepKey, outputs_of
 from gpullm.engine.sampler import SamplerTables
 from gpullm.files import GgufFile, Metadata, ModelFile, writer
 from gpullm.graph import ordered
-from gpullm.kv_cache import KVCache
+from gpullm.kv_cache import CacheTypes, KVCache
 from gpullm.models import Model, load_model
 from gpullm.runtime import Placement, Program
 from gpullm.runtime.placement import layers_of
@@ -109,7 +109,9 @@ def overall(ops: dict[str, Division]) -> Division:
 
 
 def _plan(model: Model, layers: int, key: StepKey, threads: int, depth: int) -> list[_Planned]:
-    outputs = outputs_of(key, model, KVCache("F16", {}, row_length=depth + key.tokens), SamplerTables(model.vocabulary))
+    outputs = outputs_of(
+        key, model, KVCache(CacheTypes(), {}, row_length=depth + key.tokens), SamplerTables(model.vocabulary)
+    )
     with (
         closing(CpuBackend(threads, threads)) as backend,
         mock.patch.object(BufferType, "store"),

@@ -77,7 +77,10 @@ def expanded_matmul(chip: int, dtype: str) -> list[Launch]:
 
 
 def attention(tokens: int, cache_types: Sequence[str], head_sizes: Sequence[int]) -> Iterator[Tensor]:
-    """Yield attention for each head size and KV cache type, and for F16 also with a soft cap, sinks and a bias."""
+    """Yield attention for each head size and KV cache type.
+
+    F16 also comes with a soft cap, sinks and a bias, and Q8_0 also with values in F16.
+    """
     indexes, spans = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
     for size, dtype in product(head_sizes, cache_types):
         q = placeholder("F32", (tokens, 32, size))
@@ -86,6 +89,9 @@ def attention(tokens: int, cache_types: Sequence[str], head_sizes: Sequence[int]
         if dtype == "F16":
             bias = placeholder("F32", (tokens, 32, 64))
             yield attend(q, cache, cache, indexes, spans, scale=1, softcap=50, sinks=zeros(32), bias=bias)
+        if dtype == "Q8_0":
+            values = write_rows(state("F16", cache.shape), placeholder("F32", (tokens, 8, size)), indexes)
+            yield attend(q, cache, values, indexes, spans, scale=1)
 
 
 def public_ops(chip: int, *, every_variant: bool) -> list[Launch]:

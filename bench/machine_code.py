@@ -29,7 +29,16 @@ BLOCK_PER_ROW_KERNELS = (
     "route",
 )
 CHAIN_KERNELS = ("elementwise", "normalize")  # whose many variants all start alike, and are read only on request
-HIDDEN_SETTINGS = ("BLOCK_BYTES", "OPERANDS", "SLICES", "THREADS", "WGMMA", "SHARED_BYTES", "FACTORS")
+HIDDEN_SETTINGS = (
+    "BLOCK_BYTES",
+    "VALUE_BLOCK_BYTES",
+    "OPERANDS",
+    "SLICES",
+    "THREADS",
+    "WGMMA",
+    "SHARED_BYTES",
+    "FACTORS",
+)
 HOT_FORMATS = ("Q4_0", "Q4_K", "Q6_K")
 MAX_SPILL_BYTES = 32  # Except on sm_90, the assembler sometimes trades a few words for occupancy.
 
@@ -188,5 +197,5 @@ def label(launch: Launch) -> str:
     settings = launch.kernel.defines if isinstance(launch, RawLaunch) else launch.kernel.constants
     shown = [f"{name.lower()}={value}" for name, value in settings if value and name not in HIDDEN_SETTINGS]
     if kernel.name == "attention":  # Triton also compiles it anew for each type of cache
-        shown.append(str(getattr(launch.arguments[2], "dtype", None)))
+        shown += dict.fromkeys(str(getattr(cache, "dtype", None)) for cache in launch.arguments[2:4])
     return " ".join([kernel.name, *([kernel.recipe.name] if kernel.recipe else []), *shown])

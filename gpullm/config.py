@@ -10,6 +10,7 @@ import numpy as np
 from gpullm.arguments import checked_float, checked_int, flag
 from gpullm.backends import MAX_THREADS, Devices, is_gpu
 from gpullm.backends.cores import NUMA_MODES
+from gpullm.kv_cache import CacheTypes
 from gpullm.quant import CACHE_TYPES
 
 MAX_BATCH_TOKENS = 8192
@@ -46,6 +47,8 @@ class EngineConfig:
     cache_tokens: int | None = None
     batch_tokens: int | None = None
     kv_cache_type: str = "f16"
+    key_cache_type: str | None = None
+    value_cache_type: str | None = None
     cache_ram: int | None = None
     prompt_cache: str | os.PathLike[str] | None = None
     prompt_cache_size: int | None = None
@@ -78,11 +81,12 @@ class EngineConfig:
             )
         if self.tensor_split is not None:
             values["tensor_split"] = _shares(self.tensor_split)
-        if not isinstance(self.kv_cache_type, str) or self.cache_dtype not in CACHE_TYPES:
-            choices = ", ".join(CACHE_TYPES).lower()
-            raise ValueError(f"kv_cache_type must be one of {choices}, not {self.kv_cache_type!r}")
         if not isinstance(self.numa, str) or self.numa not in NUMA_MODES:
             raise ValueError(f"numa must be one of {', '.join(NUMA_MODES)}, not {self.numa!r}")
+        for name in ("kv_cache_type", "key_cache_type", "value_cache_type"):
+            dtype = self.kv_cache_type if values[name] is None else values[name]
+            if not isinstance(dtype, str) or dtype.upper() not in CACHE_TYPES:
+                raise ValueError(f"{name} must be one of {', '.join(CACHE_TYPES).lower()}, not {dtype!r}")
         if self.split_mode not in (None, "layer", "row"):
             raise ValueError(f'split_mode must be "layer" or "row", not {self.split_mode!r}')
         if not isinstance(self.draft, str | os.PathLike | None):
@@ -100,9 +104,11 @@ class EngineConfig:
         self._check_offloading()
 
     @property
-    def cache_dtype(self) -> str:
-        """The GGUF name of the KV cache's type."""
-        return self.kv_cache_type.upper()
+    def cache_types(self) -> CacheTypes:
+        """The types of the KV cache's keys and values."""
+        return CacheTypes(
+            *((own or self.kv_cache_type).upper() for own in (self.key_cache_type, self.value_cache_type))
+        )
 
     @property
     def max_gpu_layers(self) -> int:

@@ -77,6 +77,7 @@ class LLM:
         cache_tokens: The size of the cache that all sequences share.
         batch_tokens: The most tokens in one step. By default 512, or up to 4,096 if the whole model is on GPUs.
         kv_cache_type: `"f16"`, `"bf16"`, `"f32"`, `"q8_0"`, `"q5_1"`, `"q5_0"`, `"q4_1"`, `"q4_0"` or `"iq4_nl"`.
+        key_cache_type, value_cache_type: One of those for the keys or the values alone, in place of `kv_cache_type`.
         cache_ram: The MiB of host memory for prefixes that the KV cache evicts: 0 for none, or -1 for as much as is
             safe. By default 8,192, or a quarter of the available memory if that is less.
         prompt_cache: A folder in which prefixes outlive the process. Models and processes may share one.
@@ -121,6 +122,8 @@ class LLM:
         cache_tokens: int | None = None,
         batch_tokens: int | None = None,
         kv_cache_type: str = "f16",
+        key_cache_type: str | None = None,
+        value_cache_type: str | None = None,
         cache_ram: int | None = None,
         prompt_cache: str | os.PathLike[str] | None = None,
         prompt_cache_size: int | None = None,
@@ -152,6 +155,8 @@ class LLM:
             cache_tokens=cache_tokens,
             batch_tokens=batch_tokens,
             kv_cache_type=kv_cache_type,
+            key_cache_type=key_cache_type,
+            value_cache_type=value_cache_type,
             cache_ram=cache_ram,
             prompt_cache=prompt_cache,
             prompt_cache_size=prompt_cache_size,

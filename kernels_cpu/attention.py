@@ -1,6 +1,6 @@
 """The parts that the decode and prefill attention kernels share.
 
-Each is compiled for one head size and one type of KV cache.
+Each is compiled for one head size, one type of keys and one type of values.
 
 Both walk a slot table in blocks, use each block for every query head that shares the KV head, and keep a running
 maximum, so that no row of scores is ever whole.

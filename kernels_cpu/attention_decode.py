@@ -131,8 +131,8 @@ def _products(size: int, pack: int) -> tuple[Any, Any]:
     return score, add_values
 
 
-def _row_finder(size: int, recipe: Recipe | None) -> Any:
-    """Return a function that locates a block's rows. Floats are read where they lie, and blocks are widened first."""
+def _row_finder(size: int, recipe: Recipe | None, widens: bool) -> Any:
+    """Return a function that locates a block's rows. They are read where they lie, or widened first."""
     padded = -(-size // LANES) * LANES
     gather = gatherer(size, padded, recipe)
 
@@ -145,15 +145,18 @@ def _row_finder(size: int, recipe: Recipe | None) -> Any:
             block.offsets[key] = min(key, block.keys - 1) * padded
         return _Rows(spare, block.offsets, block.keys, spare, block.offsets)
 
-    return inline(widened if recipe else in_place)
+    return inline(widened if widens else in_place)
 
 
-def splits(size: int, recipe: Recipe | None, pack: int) -> Any:
+def splits(size: int, key_recipe: Recipe | None, value_recipe: Recipe | None, pack: int) -> Any:
     """Return the kernel that attends within each split.
 
     `output` is `[tokens, heads, SPLITS, size + 2]`: weighted values, the largest score, and the weights' sum.
     """
-    (score, add_values), rows_of = _products(size, pack), _row_finder(size, recipe)
+    score, add_values = _products(size, pack)
+    # Keys and values share their offsets, so floats are widened too if the others are blocks.
+    finders = {x: _row_finder(size, x, bool(key_recipe or value_recipe)) for x in {key_recipe, value_recipe}}
+    keys_of, values_of = finders[key_recipe], finders[value_recipe]
     widened_floats = BLOCK_KEYS * -(-size // LANES) * LANES
 
     @inline
@@ -211,8 +214,8 @@ def splits(size: int, recipe: Recipe | None, pack: int) -> Any:
                     for kv_head in range(low, high):
                         stored = kv_head // copies
                         coming = offsets + (1 + stored - lowest) * BLOCK_KEYS
-                        key_rows = rows_of(keys, stored, block, coming, spare)
-                        value_rows = rows_of(values, stored, block, coming, spare + widened_floats)
+                        key_rows = keys_of(keys, stored, block, coming, spare)
+                        value_rows = values_of(values, stored, block, coming, spare + widened_floats)
                         for head in range(kv_head * group, (kv_head + 1) * group, pack):
                             last = min(pack, (kv_head + 1) * group - head) - 1
                             score(scores, q + (token * heads + head) * size, last, key_rows, scale)

@@ -117,14 +117,15 @@ def _mark_ended_splits(lanes: _Lanes, tokens: int, cursor: int) -> bool:
     return is_any
 
 
-def many_tokens(size: int, recipe: Recipe | None) -> Any:
+def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | None) -> Any:
     """Return the prefill kernel.
 
     A head's state is its queries `[padded, 16]`, and then two results: the present split's, and the earlier ones'. A
     result is the weighted values `[padded, 16]`, the maxima, and the sums of weights.
     """
     padded = -(-size // LANES) * LANES
-    gather = gatherer(size, padded, recipe)
+    gatherers = {recipe: gatherer(size, padded, recipe) for recipe in {key_recipe, value_recipe}}
+    gather_keys, gather_values = gatherers[key_recipe], gatherers[value_recipe]
     peaks_at, sums_at, result_size = (LANES * at for at in (padded, padded + 1, padded + 2))
     split_at, total_at, state_size = (LANES * padded + results * result_size for results in range(3))
 
@@ -228,8 +229,8 @@ def many_tokens(size: int, recipe: Recipe | None) -> Any:
             while cursor < stop:
                 count = min(stop, block_stop(cursor, start, row_length)) - cursor
                 has_ended_splits = _mark_ended_splits(lanes, tokens, cursor)
-                gather(key_block, keys, stored, stored_heads, table + cursor, count, stop - cursor)
-                gather(value_block, values, stored, stored_heads, table + cursor, count, stop - cursor)
+                gather_keys(key_block, keys, stored, stored_heads, table + cursor, count, stop - cursor)
+                gather_values(value_block, values, stored, stored_heads, table + cursor, count, stop - cursor)
                 for member in range(members):
                     state, tile, head = states + member * state_size, member // group * LANES, member % group
                     own = _from_lane(lanes, tile)

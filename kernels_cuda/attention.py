@@ -1,6 +1,6 @@
 """Launches of the attention kernels. `operands` are the keys, the values, the slot table and the spans."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from kernels_cuda.launches import (
     Defines,
     RawKernel,
     RawLaunch,
+    Scope,
     TritonKernel,
     TritonLaunch,
     across,
@@ -22,6 +23,10 @@ from kernels_cuda.launches import (
 _MAX_SHARED_FLOATS = 10 << 10  # of the 48 KiB that a kernel may declare
 _MAX_COLUMNS_IN_A_PACK = 64  # for one lane, over all its heads; each takes two registers
 _FLOAT16, _QUANTIZED, _OTHER_FLOAT = range(3)  # kinds of cache, by the registers that it takes to make float16 of them
+
+
+Recipes = tuple[layout.Recipe | None, layout.Recipe | None]
+"""The formats of the keys and of the values, which are then bytes. None is for floats."""
 
 
 class Scoring(NamedTuple):
@@ -47,7 +52,7 @@ class Scoring(NamedTuple):
 class NewHeads(NamedTuple):
     """The step's keys and values, and all that it takes to normalize and rotate heads and to write the KV cache."""
 
-    encoding: Any  # of a cache that is not of floats
+    encodings: tuple[Any, Any]  # of the keys and of the values, unless they are floats
     angles: torch.Tensor  # from `rope_table`
     k: torch.Tensor
     v: torch.Tensor
@@ -59,15 +64,25 @@ class NewHeads(NamedTuple):
     k_weight: torch.Tensor | None = None
 
     @property
-    def defines(self) -> Defines:
-        """The macros that describe the norms and the encoder."""
-        return ("NORMS", self.norms), *(encoder_defines(self.encoding) if self.encoding else ())
-
-    @property
     def arguments(self) -> tuple[Argument, ...]:
         """The last arguments of both kernels that take these."""
         weights = (self.k if weight is None else weight for weight in (self.q_weight, self.k_weight))
         return self.k, self.v, self.angles, *weights, self.slots, self.angles.shape[-1], int(self.neox), self.epsilon
+
+
+def _on_caches(
+    name: str, defines: Defines, caches: Sequence[torch.Tensor], recipes: Recipes, new: NewHeads | None
+) -> RawKernel:
+    """Return a kernel with a scope for the keys and one for the values. With `new` heads, it writes to both."""
+    types, scopes = [C_TYPES[cache.dtype] for cache in caches], []
+    for side, scope in enumerate(("key_cache", "value_cache")):
+        own: Defines = ("CACHE", types[side]), ("QUANTIZED", int(caches[side].dtype == torch.uint8))
+        encoder = encoder_defines(new.encodings[side]) if new and new.encodings[side] else ()
+        own += tuple(x for x in encoder if x[0] != "BLOCK_BYTES" or not recipes[side])  # whose header declares that
+        scopes.append(Scope(scope, own, recipes[side]))
+    defines = ("KEY", types[0]), ("VALUE", types[1]), *defines
+    defines += (("NORMS", new.norms), ("MIXED", int(scopes[0].defines != scopes[1].defines))) if new else ()
+    return RawKernel(name, defines, recipes[0], scopes=tuple(scopes))
 
 
 def rotate_and_store(
@@ -75,8 +90,7 @@ def rotate_and_store(
 ) -> RawLaunch:
     """Return the launch that applies RoPE to Q and K, and writes K and V to the KV cache."""
     (tokens, heads, size), kv_heads = q.shape, keys.shape[1]
-    cache = ("CACHE", C_TYPES[keys.dtype]), ("QUANTIZED", int(new.encoding is not None))
-    kernel = RawKernel("rotate_and_store", (*cache, ("SIZE", size), *new.defines))
+    kernel = _on_caches("rotate_and_store", (("SIZE", size),), (keys, values), (None, None), new)
     arguments: tuple[Argument, ...] = output, keys, values, q, length, heads, kv_heads, *new.arguments
     return across(kernel, tokens, 32 * (heads + 2 * kv_heads), *arguments)
 
@@ -93,7 +107,7 @@ def partials_shape(target: tuning.Target, tokens: int, heads: int, size: int, *,
 
 def splits(
     target: tuning.Target,
-    recipe: layout.Recipe | None,
+    recipes: Recipes,
     scoring: Scoring,
     new: NewHeads | None,
     zeroed_counters: Callable[[int], torch.Tensor],
@@ -105,8 +119,7 @@ def splits(
 ) -> RawLaunch:
     """Return the launch of split-K decode attention.
 
-    With a recipe, the keys and values are the bytes of that format. With `new` heads, it also does the work of
-    `rotate_and_store`.
+    With `new` heads, it also does the work of `rotate_and_store`.
     """
     (tokens, heads, size), kv_heads = q.shape, operands[0].shape[1]
     columns = 8 if size <= 256 else 16
@@ -114,20 +127,19 @@ def splits(
     # At the end each thread puts its columns in shared memory, and each team of four or more its weights.
     max_threads = _MAX_SHARED_FLOATS // (pack * (columns + 1)) // 32 * 32
     threads = min(max_threads, target.choose("attention_splits", tokens=tokens)["threads"])
-    cache = ("CACHE", C_TYPES[operands[0].dtype]), ("QUANTIZED", int(recipe is not None))
-    defines: Defines = (*cache, ("SIZE", size), ("HEADS", pack), ("THREADS", threads), *scoring.switches)
-    defines += ("STORES", int(new is not None)), *(new.defines if new else ())
-    defines = tuple(define for define in defines if define[0] != "BLOCK_BYTES")  # the recipe's header declares that
+    defines = ("SIZE", size), ("HEADS", pack), ("THREADS", threads), *scoring.switches, ("STORES", int(new is not None))
     grid = partials.shape[2], heads // pack, tokens
     written = output, partials, zeroed_counters(tokens * heads // pack)
     arguments: tuple[Argument, ...] = *written, q, *operands, length, heads, kv_heads, *scoring.arguments(q)
-    arguments += (new or NewHeads(None, q, q, q, length, neox=False, norms=0)).arguments  # or stand-ins, never read
-    return RawLaunch(RawKernel("attention_splits", defines, recipe), grid, threads, arguments)
+    arguments += (
+        new or NewHeads((None, None), q, q, q, length, neox=False, norms=0)
+    ).arguments  # or stand-ins, never read
+    return RawLaunch(_on_caches("attention_splits", defines, operands[:2], recipes, new), grid, threads, arguments)
 
 
 def flash(
     target: tuning.Target,
-    recipe: layout.Recipe | None,
+    recipes: Recipes,
     scoring: Scoring,
     output: torch.Tensor,
     length: torch.Tensor,
@@ -136,14 +148,14 @@ def flash(
     is_decode: bool,
     row_length: int,
 ) -> TritonLaunch:
-    """Return the launch of flash attention. The recipe is as for `splits`, and `row_length` as for `attend`.
+    """Return the launch of flash attention. `row_length` is as for `attend`.
 
     With `is_decode`, few tokens share their keys, so each has programs of its own.
     """
     (tokens, heads, size), keys = q.shape, operands[0]
     padded, kv_heads = max(16, 1 << (size - 1).bit_length()), keys.shape[1]
     group = heads // kv_heads
-    cache = _QUANTIZED if recipe else _FLOAT16 if keys.dtype == torch.float16 else _OTHER_FLOAT
+    cache = max({torch.uint8: _QUANTIZED, torch.float16: _FLOAT16}.get(x.dtype, _OTHER_FLOAT) for x in operands[:2])
     facts = {
         "size": padded,
         "cache": cache,
@@ -158,8 +170,10 @@ def flash(
 
     shape = ("HEADS", heads), ("KV_HEADS", kv_heads), ("SIZE", size), ("PADDED", padded)
     tile = ((name.upper(), use[name]) for name in ("rows", "keys", "branches"))
-    constants = *shape, *tile, ("BLOCK_BYTES", layout.block_bytes(recipe) if recipe else 0), *scoring.switches
-    kernel = TritonKernel("attention", constants, use["warps"], use["stages"], recipe, registers=255, reads_tiles=False)
+    key_bytes, value_bytes = (layout.block_bytes(recipe) if recipe else 0 for recipe in recipes)
+    constants = *shape, *tile, ("BLOCK_BYTES", key_bytes), ("VALUE_BLOCK_BYTES", value_bytes), *scoring.switches
+    kernel = TritonKernel("attention", constants, use["warps"], use["stages"], recipes[0], registers=255)
+    kernel = kernel._replace(reads_tiles=False, other_recipes=(("decode_values", recipes[1]),))
     pointers = (operand.view(torch.int16) if operand.dtype == torch.bfloat16 else operand for operand in operands)
     arguments = output, q, *pointers, length, tile_rows, row_length or 1, *scoring.arguments(q)
     return TritonLaunch(kernel, (-(-tokens * group // tile_rows) * kv_heads,), arguments)

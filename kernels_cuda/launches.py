@@ -53,6 +53,14 @@ class Parameter(NamedTuple):
     is_written: bool
 
 
+class Scope(NamedTuple):
+    """A namespace with macros and a format of its own. `#include_in_scopes "FILE"` puts a copy of a file into each."""
+
+    name: str
+    defines: Defines
+    recipe: Recipe | None
+
+
 class RawKernel(NamedTuple):
     """A CUDA C kernel: the function of this name in `source/NAME.cu`, with its macros and formats."""
 
@@ -61,6 +69,7 @@ class RawKernel(NamedTuple):
     recipe: Recipe | None = None  # what "format.cuh" decodes
     other_recipes: tuple[Recipe, ...] = ()  # "formats.cuh" has a type for each of these, and for that one
     shared_bytes: int = 0  # of dynamic shared memory, which may exceed the 48 KiB that a kernel can declare
+    scopes: tuple[Scope, ...] = ()
 
     @property
     def source(self) -> str:
@@ -121,6 +130,7 @@ class TritonKernel(NamedTuple):
     recipe: Recipe | None = None
     registers: int | None = None  # a thread may use; without it the assembler chooses, and may spill for occupancy
     reads_tiles: bool = True  # or blocks that lie as in a file
+    other_recipes: tuple[tuple[str, Recipe | None], ...] = ()  # for further decoders, by their parameters' names
 
     def is_dependent(self, chip: int) -> bool:
         """Return what `RawKernel.is_dependent` does. The call must be in the kernel's own file."""
@@ -135,7 +145,8 @@ class TritonKernel(NamedTuple):
         options: dict[str, Any] = {**dict(self.constants), "num_warps": self.warps, "num_stages": self.stages}
         if self.registers:
             options["maxnreg"] = self.registers
-        options["decode"] = self.recipe and _decoder(self.recipe, self.reads_tiles, folder)
+        for parameter, recipe in (("decode", self.recipe), *self.other_recipes):
+            options[parameter] = recipe and _decoder(recipe, self.reads_tiles, folder)
         return getattr(importlib.import_module(f"kernels_cuda.tiled.{self.name}"), self.name), options
 
 
@@ -236,9 +247,21 @@ def _source(kernel: RawKernel) -> str:
             recipes = dict.fromkeys(filter(None, (recipe, *kernel.other_recipes)))
             return "".join(f"#define NAME {each.name}\n{expand('format_type.cuh', each)}" for each in recipes)
         text = (_SOURCES / name).read_text("utf-8")
-        return re.sub(r'^#include "(.+)"$', lambda include: expand(include[1], recipe), text, flags=re.MULTILINE)
+        text = re.sub(r'^#include "(.+)"$', lambda include: expand(include[1], recipe), text, flags=re.MULTILINE)
+        return re.sub(r'^#include_in_scopes "(.+)"$', lambda include: in_scopes(include[1]), text, flags=re.MULTILINE)
 
-    return "".join(f"#define {name} {value}\n" for name, value in kernel.defines) + expand(f"{kernel.name}.cu")
+    def in_scopes(file: str) -> str:
+        return "".join(
+            f"namespace {name} {{\n{_macros(defines)}{expand(file, recipe)}}}\n"
+            + "".join(f"#undef {macro}\n" for macro, _ in defines)
+            for name, defines, recipe in kernel.scopes
+        )
+
+    return _macros(kernel.defines) + expand(f"{kernel.name}.cu")
+
+
+def _macros(defines: Defines) -> str:
+    return "".join(f"#define {name} {value}\n" for name, value in defines)
 
 
 @functools.cache

@@ -33,7 +33,7 @@ def describe(name: str, llm: LLM, ceilings: Mapping[str, Ceilings], threads: int
     return {
         "model": name,
         "weight_bytes": sum(share.weight_bytes for share in llm.placement),
-        "cache_type": engine.runner.cache.dtype.lower(),
+        "cache_type": str(engine.runner.cache.types).lower(),
         "threads": threads,
         "prefill_threads": prefill_threads,
         "split_mode": engine.split_mode,

@@ -72,7 +72,7 @@ def info(
                     projector, chosen.chosen[0], config.batch_tokens or USUAL_BATCH_TOKENS
                 )
         plan, *_ = plan_model(decoder, chosen, local.preset.under_config(config, decoder))
-    print(f"A context of {plan.context_length:,} tokens, with a KV cache in {config.cache_dtype}:")
+    print(f"A context of {plan.context_length:,} tokens, with a KV cache in {config.cache_types}:")
     _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_device_row, plan.shares.values()))
     if mapped_bytes := sum(share.mapped_bytes for share in plan.shares.values()):
         print(f"The CPU also reads {format_size(mapped_bytes)} of weights from the mapped file, on demand.")

@@ -81,6 +81,22 @@ class ModelOptions:
         return dict(map(_override, self.override_kv or ()))
 
 
+CacheType = Annotated[
+    str,
+    _option(
+        "--cache-type",
+        metavar="TYPE",
+        help="Store the KV cache as f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.",
+    ),
+]
+KeyCacheType = Annotated[
+    str | None, _option("-ctk", "--cache-type-k", metavar="TYPE", help="Store the keys as this type instead.")
+]
+ValueCacheType = Annotated[
+    str | None, _option("-ctv", "--cache-type-v", metavar="TYPE", help="Store the values as this type instead.")
+]
+
+
 @dataclass(frozen=True)
 class PlacementOptions(ModelOptions):
     """The options that decide how much memory a model takes on each device."""
@@ -147,19 +163,9 @@ class PlacementOptions(ModelOptions):
             help="Compute at most N tokens in one step. The default is 512, or up to 4096 on a GPU.",
         ),
     ] = None
-    cache_types: Annotated[
-        list[str] | None,
-        _option(
-            "-ctk",
-            "-ctv",
-            "--cache-type",
-            "--cache-type-k",
-            "--cache-type-v",
-            metavar="TYPE",
-            help="Store both K and V of the KV cache as f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.",
-            show_default="f16",
-        ),
-    ] = None
+    cache_type: CacheType = "f16"
+    key_cache_type: KeyCacheType = None
+    value_cache_type: ValueCacheType = None
     repack: Annotated[
         bool | None,
         _option(
@@ -170,14 +176,6 @@ class PlacementOptions(ModelOptions):
             show_default=False,
         ),
     ] = None
-
-    @property
-    def cache_type(self) -> str:
-        """The one type of both keys and values."""
-        chosen, *others = sorted({name.lower() for name in self.cache_types or ["f16"]})
-        if others:
-            raise typer.BadParameter(f"keys and values share one type, so give {chosen} or {others[0]}, not both")
-        return chosen
 
     def devices(self) -> list[str]:
         """Return the device names that `--device` lists, which may be llama.cpp's: `CUDA1`, or `none` for the CPU."""
@@ -205,6 +203,8 @@ class PlacementOptions(ModelOptions):
             "cache_tokens": None,
             "batch_tokens": self.batch_tokens,
             "kv_cache_type": self.cache_type,
+            "key_cache_type": self.key_cache_type,
+            "value_cache_type": self.value_cache_type,
             "repack": self.repack,
         }
 

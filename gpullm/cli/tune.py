@@ -27,9 +27,9 @@ def tune(
     device: Annotated[
         str, Option("-dev", "--device", metavar="NAME", help="Tune cuda or cuda:N. Cards of one kind share the result.")
     ] = "cuda",
-    cache_type: Annotated[
-        str, Option("-ctk", "-ctv", "--cache-type", metavar="TYPE", help="Tune for loads with this type of KV cache.")
-    ] = "f16",
+    cache_type: options.CacheType = "f16",
+    key_cache_type: options.KeyCacheType = None,
+    value_cache_type: options.ValueCacheType = None,
     minutes: Annotated[float, Option("--minutes", help="Stop after about this long.")] = 5,
     reset: Annotated[
         bool, Option("--reset", help="Start from the shipped settings, not from the last result.")
@@ -42,7 +42,8 @@ def tune(
     """
     if not 0 < minutes <= _MAX_MINUTES:
         raise typer.BadParameter(f"--minutes must be above 0 and at most {_MAX_MINUTES}, not {minutes}")
-    name, overrides, config = model.name(), model.overrides(), EngineConfig(kv_cache_type=cache_type)
+    name, overrides = model.name(), model.overrides()
+    config = EngineConfig(kv_cache_type=cache_type, key_cache_type=key_cache_type, value_cache_type=value_cache_type)
     with closing(Devices(device)) as devices, ProgressDisplay(is_animated=False) as progress:
         if not is_gpu(card := devices.chosen[0]) or simulated_gpus():
             raise DeviceError(f"only a real GPU can be tuned, which {card.name} is not")

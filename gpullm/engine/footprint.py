@@ -46,7 +46,7 @@ class Footprint:
         # An encoder's input and its decoder's output are one sequence, and each may have the trained length.
         self.trained_context = model.trained_context * (1 if model.start_token is None else 2)
         self.context = _context(model, self.trained_context, config.context_length)
-        cache = KVCache(config.cache_dtype, {}, row_length=self.context)
+        cache = KVCache(config.cache_types, {}, row_length=self.context)
         traced_tokens = min(config.batch_tokens or USUAL_BATCH_TOKENS, USUAL_BATCH_TOKENS)
         self.tasks: dict[Task, list[Tensor]] = {}  # the outputs of the largest step of each that has weights of its own
         self._largest: list[Tensor] = []

@@ -166,7 +166,7 @@ class ModelRunner:
             is_on_host=not config.cache_tokens and any(x.layers and "cuda" not in x.device for x in self.placement),
             learned_positions=model.longest_context,
         )
-        self.cache = KVCache(config.cache_dtype, plan.group_sizes, plan.context_length, plan.max_sequences)
+        self.cache = KVCache(config.cache_types, plan.group_sizes, plan.context_length, plan.max_sequences)
         try:
             for backend, share in plan.shares.items():
                 arena_bytes = share.working_bytes - share.has_output * footprint.sampler_bytes

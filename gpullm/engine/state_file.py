@@ -180,7 +180,7 @@ class StateFile:
             raise ModelError("damaged: its checksum is wrong")
         # In version 1 no checksum covers the types, and some take the same bytes as others.
         attended = [name for spec, group in cache.groups.items() if spec != RECURRENT for name in group.tensors]
-        if length and len({self._file.tensors[name].dtype for name in attended}) > 1:
+        if length and self._version == 1 and len({self._file.tensors[name].dtype for name in attended}) > 1:
             raise ModelError("damaged: its keys and values are not all of one type")
 
     def _integers(self, name: str) -> list[int]:

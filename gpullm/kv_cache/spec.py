@@ -14,6 +14,16 @@ class CacheSpec(NamedTuple):
     window: int = 0
 
 
+class CacheTypes(NamedTuple):
+    """The GGUF types in which keys and values are stored."""
+
+    keys: str = "F16"
+    values: str = "F16"
+
+    def __str__(self) -> str:
+        return "/".join(dict.fromkeys(self))
+
+
 FULL = CacheSpec("full")
 """Keys and values for every token."""
 

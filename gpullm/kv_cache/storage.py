@@ -9,7 +9,7 @@ from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, placeholder, state
 from gpullm.graph.ops.indexing import get_rows, stored_rows, write_rows
 from gpullm.kv_cache.sequence import Move
-from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec
+from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec, CacheTypes
 
 KShift = Callable[[Tensor, Tensor, bool], Tensor]
 """A K-shift: the function that rotates cached keys to new positions, given each one's distance and `is_long`."""
@@ -29,9 +29,11 @@ class KVCache:
     It learns what the model keeps from the first graph that is built on it, and all later graphs share those tensors.
     """
 
-    def __init__(self, dtype: str, sizes: Mapping[CacheSpec, int], row_length: int = 1, sequences: int = 1) -> None:
+    def __init__(
+        self, types: CacheTypes, sizes: Mapping[CacheSpec, int], row_length: int = 1, sequences: int = 1
+    ) -> None:
         """Make a cache with no tensors yet. A group that `sizes` lacks has one slot, which is enough for tracing."""
-        self.dtype, self._sizes, self.row_length, self.sequences = dtype, sizes, row_length, sequences
+        self.types, self._sizes, self.row_length, self.sequences = types, sizes, row_length, sequences
         self.groups: dict[CacheSpec, GroupStorage] = {}
         self.k_shifts: dict[Tensor, KShift | None] = {}  # of each tensor of keys
         self.group(FULL)
@@ -59,9 +61,10 @@ class KVCache:
 
     def attention(self, spec: CacheSpec, kind: str, layer: int, heads: int, head_size: int) -> Tensor:
         """Return the tensor that keeps a layer's keys or values."""
-        if head_size % (block := quant.block_values(self.dtype)):
-            raise UnsupportedError(f"a {self.dtype} cache needs heads that are a multiple of {block}, not {head_size}")
-        return self._tensor(spec, kind, layer, self.dtype, (heads, head_size))
+        dtype = self.types.keys if kind.endswith("keys") else self.types.values
+        if head_size % (block := quant.block_values(dtype)):
+            raise UnsupportedError(f"a {dtype} cache needs heads that are a multiple of {block}, not {head_size}")
+        return self._tensor(spec, kind, layer, dtype, (heads, head_size))
 
     def recurrent(self, kind: str, layer: int, shape: Sequence[int]) -> Tensor:
         """Return the tensor that keeps one of a layer's recurrent states."""

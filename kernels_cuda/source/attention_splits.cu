@@ -1,19 +1,20 @@
 // Split-K attention for a few tokens. Grid: splits, packs of heads, tokens.
 //
 // A block reads its keys once for a pack of HEADS query heads of a GQA group. A team of lanes takes a few keys at a
-// time, as cache_rows.cuh describes, and keeps its own running softmax. A head's sink is the score that the first team
+// time, as cache_teams.cuh describes, and keeps its own running softmax. A head's sink is the score that the first team
 // starts from. The block joins its teams, and the last block of a pack to finish joins the splits. It takes them in
 // their own order, so the result does not depend on which block that is.
 //
 // `partials` is scratch: a Partial for each token, head and split. `arrivals` counts the finished splits of each
-// pack, and is all zeros between launches. Defined by the launcher: CACHE, SIZE, HEADS and THREADS, and whether the
-// cache is QUANTIZED, the scores CAPPED or BIASED, and the heads have SINKS.
+// pack, and is all zeros between launches. Defined by the launcher: SIZE, HEADS and THREADS, the types KEY and VALUE
+// with their scopes key_cache and value_cache, and whether the scores are CAPPED or BIASED, and the heads have SINKS.
 //
 // If it STORES, the kernel also does what new_heads.cuh describes. Any token may attend to a slot that another fills in
 // this step, even one of another sequence with the same prefix. No block waits for another, though. Each stores for
 // itself the new rows that it is about to read, so a row may be written several times, always with the same bytes.
 #include "common.cuh"
-#include "cache_rows.cuh"
+#include "cache_teams.cuh"
+#include_in_scopes "cache_rows.cuh"
 #if STORES
 #include "new_heads.cuh"
 #endif
@@ -83,7 +84,7 @@ __device__ __forceinline__ float own_score(float* products) {
 // Store one KV head of the tokens whose slots are among the `count` in `table`, and of `own_token` if there is one.
 // `partial_masks` is shared memory for a word of each warp. It ends with a barrier.
 __device__ __forceinline__ void store_new_rows(
-    const NewHeads& new_heads, CACHE* keys, CACHE* values, int kv_head, int tokens, int own_token, const int* table,
+    const NewHeads& new_heads, KEY* keys, VALUE* values, int kv_head, int tokens, int own_token, const int* table,
     int count, unsigned* partial_masks) {
     for (int first = 0; first < tokens; first += 32) {
         const int bits = min(32, tokens - first);
@@ -103,7 +104,7 @@ __device__ __forceinline__ void store_new_rows(
 #endif
 
 extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
-    float* output, float* partials, int* arrivals, const float* q, CACHE* keys, CACHE* values, const int* table,
+    float* output, float* partials, int* arrivals, const float* q, KEY* keys, VALUE* values, const int* table,
     const int* spans, const int* length, int heads, int kv_heads, float scale, float softcap, const float* sinks,
     const float* bias, int bias_heads, int bias_width, const float* k, const float* v, const float* angles,
     const float* q_weight, const float* k_weight, const int* slots, int pairs, int neox, float epsilon) {
@@ -120,8 +121,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
     const long long first_row = (long long)token * heads + first_head;
     const int kv_head = first_head / (heads / kv_heads), own_key = team * KEYS + own_squad();
     table += span_start + split * split_keys;
-    const CacheHead own_keys = {keys + kv_head * ROW_ELEMENTS, (unsigned)kv_heads * ROW_ELEMENTS};
-    const CacheHead own_values = {values + kv_head * ROW_ELEMENTS, own_keys.stride};
+    const key_cache::CacheHead own_keys(keys, kv_head, kv_heads);
+    const value_cache::CacheHead own_values(values, kv_head, kv_heads);
 
     const auto slot_of = [&](int index) { return table[min(index, count - 1)]; };
     int slot = slot_of(own_key), next_slot = slot_of(own_key + PASS_KEYS);
@@ -141,7 +142,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
 #endif
 
     // Rows are asked for as soon as their registers are free, a pass before their use, and slots a pass before that.
-    CacheRows key_rows, value_rows;
+    key_cache::CacheRows key_rows;
+    value_cache::CacheRows value_rows;
     key_rows.load(own_keys, slot);
     value_rows.load(own_values, slot);
 
@@ -152,7 +154,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
         peaks[head] = has_sink ? fmaxf(sinks[first_head + head], NO_SCORE) : NO_SCORE, sums[head] = has_sink;
 #pragma unroll
         for (int at = 0; at < COLUMNS; at++) {
-            const int column = first_column() + at;
+            const int column = key_cache::first_column() + at;
             queries[head][at] = column < SIZE ? pack_queries[head * SIZE + column] * scale : 0.0f;
         }
     }
@@ -216,7 +218,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
 #pragma unroll
         for (int at = 0; at < COLUMNS; at += 4) {
             const float* four = outputs[head] + at;
-            const int quad = (first_column() + at) / 4;
+            const int quad = (value_cache::first_column() + at) / 4;
             if (quad < QUADS) own.values[quad] = {four[0], four[1], four[2], four[3]};
         }
     }

@@ -1,15 +1,6 @@
-// The loads by which a team of neighbouring lanes reads KEYS rows of the KV cache. Each lane ends up with the same
-// COLUMNS columns of every row.
-//
-// The team is KEYS squads of SQUAD lanes, and each squad knows where one of the rows lies. A lane counts the rows from
-// its own squad's: its row `other` is that of the lane `other * SQUAD` away by exclusive or. So every exchange is a
-// butterfly shuffle, and no array has an index that is known only at run time.
+// The loads by which a team of cache_teams.cuh reads the keys or the values, whose type is CACHE, QUANTIZED or not.
 //
 // The block may have just written some of the rows, so no load takes the read-only path.
-constexpr int COLUMNS = SIZE <= 256 ? 8 : 16;
-constexpr int TEAM = SIZE <= 32 ? 4 : SIZE <= 64 ? 8 : SIZE <= 128 ? 16 : 32;
-constexpr int KEYS = 32 / COLUMNS, SQUAD = TEAM / KEYS;
-
 #if QUANTIZED
 #include "blocks.cuh"
 constexpr int ROW_ELEMENTS = SIZE / 32 * BLOCK_BYTES;
@@ -17,16 +8,13 @@ constexpr int ROW_ELEMENTS = SIZE / 32 * BLOCK_BYTES;
 constexpr int ROW_ELEMENTS = SIZE;
 #endif
 
-__device__ __forceinline__ int own_squad() { return threadIdx.x % TEAM / SQUAD; }
-
-template <class Value> __device__ __forceinline__ Value from_squad(int other, Value value) {
-    return other ? __shfl_xor_sync(ALL_LANES, value, other * SQUAD) : value;
-}
-
 // One KV head's rows, which lie `stride` elements apart.
 struct CacheHead {
     const CACHE* start;
     unsigned stride;
+
+    __device__ CacheHead(const CACHE* cache, int head, int heads)
+        : start(cache + head * ROW_ELEMENTS), stride(heads * ROW_ELEMENTS) {}
 
     __device__ const CACHE* row(unsigned slot) const { return start + (unsigned long long)slot * stride; }
 

@@ -4,7 +4,7 @@
 #include "new_heads.cuh"
 
 extern "C" __global__ void rotate_and_store(
-    float* output, CACHE* keys, CACHE* values, const float* q, const int* length, int heads, int kv_heads,
+    float* output, KEY* keys, VALUE* values, const float* q, const int* length, int heads, int kv_heads,
     const float* k, const float* v, const float* angles, const float* q_weight, const float* k_weight, const int* slots,
     int pairs, int neox, float epsilon) {
     await_earlier_kernels();

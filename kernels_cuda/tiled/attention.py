@@ -12,7 +12,7 @@ a row does not see leaves its sums as they are, and no factor is shared between 
 
 For a quantized cache, `decode(blocks, mask)` is generated for the format. `blocks` points at `[keys, blocks]`. It gives
 their codes as eight words of unsigned bytes over three more axes of two, then the code that stands for zero, and then
-each word's scale and minimum as float16.
+each word's scale and minimum as float16. The values may have another type than the keys, and so have `decode_values`.
 """
 
 import triton
@@ -139,7 +139,9 @@ def attention(
     bias_heads: tl.int32,
     bias_width: tl.int32,
     decode: tl.constexpr,
+    decode_values: tl.constexpr,
     BLOCK_BYTES: tl.constexpr,
+    VALUE_BLOCK_BYTES: tl.constexpr,
     CAPPED: tl.constexpr,
     SINKS: tl.constexpr,
     BIASED: tl.constexpr,
@@ -157,8 +159,10 @@ def attention(
     """
     await_earlier_kernels()
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    UNIT: tl.constexpr = 1.0 if decode is None else CODE_RANGE
-    IS_SCALED: tl.constexpr = decode is None and keys.dtype.element_ty != tl.float16  # to fit in float16's range
+    KEY_UNIT: tl.constexpr = 1.0 if decode is None else CODE_RANGE
+    VALUE_UNIT: tl.constexpr = 1.0 if decode_values is None else CODE_RANGE
+    SCALES_KEYS: tl.constexpr = decode is None and keys.dtype.element_ty != tl.float16  # to fit in float16's range
+    SCALES_VALUES: tl.constexpr = decode_values is None and values.dtype.element_ty != tl.float16
     # The last tokens see the most keys. They go first, so that the short programs even out the end.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     first_row, kv_head, row_count = program // KV_HEADS * tile_rows, program % KV_HEADS, tl.load(length) * GROUP
@@ -172,7 +176,7 @@ def attention(
         is_query = in_use[:, None] & (columns < SIZE)
         # What is left of the scale is a power of two. It waits until the largest score is known, and then shares its
         # instruction with that. Any other factor would round that score differently there, which overflows huge ones.
-        queries = tl.load(q + offsets + columns, is_query, other=0) * (scale * (LOG2_E * UNIT))
+        queries = tl.load(q + offsets + columns, is_query, other=0) * (scale * (LOG2_E * KEY_UNIT))
         queries, query_factors = _halves(queries)
         if PADDED > 128:
             # Triton lets `wgmma` read an operand from shared memory only if it comes from a load. In registers these
@@ -204,12 +208,15 @@ def attention(
                 # Outside the run its nearest key stands in, so that the loads need no masks.
                 slots = tl.load(table + tl.minimum(tl.maximum(indexes, run_start), run_stop - 1)).to(tl.int64)
                 key_tile = _load_heads(keys, slots, kv_head, decode, BLOCK_BYTES, KV_HEADS, SIZE, PADDED)
-                value_tile = _load_heads(values, slots, kv_head, decode, BLOCK_BYTES, KV_HEADS, SIZE, PADDED)
-                if IS_SCALED:
+                value_tile = _load_heads(
+                    values, slots, kv_head, decode_values, VALUE_BLOCK_BYTES, KV_HEADS, SIZE, PADDED
+                )
+                if SCALES_KEYS:
                     key_tile, key_factors = _halves(key_tile)
+                if SCALES_VALUES:
                     value_tile, value_factors = _halves(value_tile)
                 scores = tl.dot(queries, tl.trans(key_tile))
-                if IS_SCALED:
+                if SCALES_KEYS:
                     scores *= key_factors[None, :]
                 factors = query_factors[:, None]
                 if CAPPED:
@@ -226,12 +233,12 @@ def attention(
                 new_peaks = tl.maximum(peaks, tl.max(scores, 1, keep_dims=True) * factors)
                 fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores * factors - new_peaks)
                 peaks, sums = new_peaks, sums * fade + tl.sum(weights, 1, keep_dims=True)
-                if IS_SCALED:
+                if SCALES_VALUES:
                     weights, units = _halves(weights * value_factors[None, :])
                     totals = tl.dot(weights, value_tile, totals * (fade * _inverse(units)[:, None])) * units[:, None]
                 else:
                     totals = tl.dot(weights.to(tl.float16), value_tile, totals * fade)
-            totals *= UNIT / tl.where(sums == 0, 1.0, sums)  # a token that sees no key gets zeros
+            totals *= VALUE_UNIT / tl.where(sums == 0, 1.0, sums)  # a token that sees no key gets zeros
             # Rows that seem to depend on the run are not computed early, and so hold no registers during it.
             tokens_again, heads_again, is_kept = _rows(first_row if run_stop > 0 else 0, stop_row, kv_head, GROUP, ROWS)
             stops_again = tl.load(spans + 2 * tokens_again + 1, is_kept, other=0)

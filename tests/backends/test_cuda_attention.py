@@ -31,7 +31,8 @@ def attention_after_rope(make, cache_type, size, pairs, neox, *, key_neox=None, 
         rope_by(x, positions, frequencies, neox=is_neox, magnitude=1.2)
         for x, is_neox in ((q, neox), (k, neox if key_neox is None else key_neox))
     )
-    keys, values = (write_rows(state(cache_type, (len(table), 2, size)), x, slots) for x in (k, v))
+    types = zip((cache_type.split("/") * 2)[:2], (k, v), strict=True)
+    keys, values = (write_rows(state(dtype, (len(table), 2, size)), x, slots) for dtype, x in types)
     spans = make.feed([(0, token + 1) for token in range(make.tokens)])[0]
     return attend(q, keys, values, constant(table), spans, scale=size**-0.5)
 
@@ -47,6 +48,9 @@ def attention_after_rope(make, cache_type, size, pairs, neox, *, key_neox=None, 
         ("Q8_0", 96, 48, True, (9, 16)),
         ("Q5_1", 96, 16, False, (3, 4)),
         ("IQ4_NL", 96, 48, False, (3, 4)),
+        ("Q8_0/Q4_1", 96, 48, True, (3, 4)),
+        ("F32/IQ4_NL", 96, 48, True, (3, 4)),
+        ("Q5_1/BF16", 96, 48, True, (9, 16)),
     ],
 )
 def test_rope_and_both_cache_writes(cuda, cache_type, size, pairs, neox, sizes):

@@ -9,7 +9,7 @@ from bench.shapes import Shape
 from gpullm.files import ModelFile
 from gpullm.graph import ops
 from gpullm.graph.ops.indexing import stored_rows
-from gpullm.kv_cache import FULL, CausalBatch, KVCache
+from gpullm.kv_cache import FULL, CacheTypes, CausalBatch, KVCache
 from gpullm.models import load_model
 from gpullm.runtime import Placement, Program
 from tests.backends.cuda_kernels import assert_agrees, kernels, settle
@@ -31,7 +31,9 @@ def step_kernels(path, usual, others, cache_type="F16", tokens=1, biased=(), **s
         for name in biased
     }
     file = ModelFile(write_model(path, shape, lambda name: others.get(name.split(".")[-2], usual), tensors=biases))
-    step = CausalBatch(KVCache(cache_type, {FULL: 64}, row_length=64), tokens, 1, **step_options)
+    step = CausalBatch(
+        KVCache(CacheTypes(cache_type, cache_type), {FULL: 64}, row_length=64), tokens, 1, **step_options
+    )
     return kernels(load_model(file).forward(step).logits)
 
 
@@ -179,7 +181,7 @@ def test_the_kernels_in_a_layer_of_each_family(name, per_layer):
     """Qwen 3.5 has as many in its recurrent layers as in those with attention."""
     file = ModelFile(tiny.path(name))
     model = load_model(file)
-    step = CausalBatch(KVCache("F16", {FULL: 1}, row_length=64), 1, 1)
+    step = CausalBatch(KVCache(CacheTypes(), {FULL: 1}, row_length=64), 1, 1)
     ends = {"get_rows", "rope_table", "copy_rows"}
     in_layers = [kernel for kernel in kernels(model.forward(step).logits)[:-1] if kernel not in ends]
     assert len(in_layers) - name.startswith("gemma") == per_layer * model.layers  # Gemma scales its embedding

@@ -100,12 +100,13 @@ def test_the_placement_flags_reach_the_model(gpullm, path, monkeypatch):
         "LLM",
         lambda *name, **options: loads.append(options) or LLM(*name, **options),
     )
-    flags = "--device cuda -ngl 1 -ts 1 -ncmoe 2 --no-mmap --mlock -ctk f32 -ctv F32 -tb 3 --deterministic"
+    flags = "--device cuda -ngl 1 -ts 1 -ncmoe 2 --no-mmap --mlock -ctk f32 -ctv f16 -tb 3 --deterministic"
     flags += " --numa isolate --expert-cache 0"
     status, _, errors = gpullm(path, "-p", "a", "-n", 1, *flags.split())
-    names = "gpu_layers", "tensor_split", "cpu_experts", "mmap", "mlock", "kv_cache_type", "prefill_threads"
+    names = "gpu_layers", "tensor_split", "cpu_experts", "mmap", "mlock", "key_cache_type", "prefill_threads"
     assert [loads[0][name] for name in names] == [1, [1], 2, False, True, "f32", 3]
     assert (loads[0]["deterministic"], loads[0]["numa"], loads[0]["expert_cache"]) == (True, "isolate", 0)
+    assert loads[0]["value_cache_type"] == "f16"
     assert (status, "cuda:0, cpu: 5 prompt tokens" in errors) == (0, True)
 
 
@@ -137,7 +138,7 @@ def test_a_full_context_is_reported(gpullm, path):
         ("{model} -p a -ts 3,x", "--tensor-split takes numbers"),
         ("{model} -p a -ts 3,1", "one share for each device (cpu), not 2"),
         ("{model} -p a -cmoe -ncmoe 1", "not both"),
-        ("{model} -p a -ctk q8_0 -ctv f16", "keys and values share one type"),
+        ("{model} -p a -ctk q8_0 -ctv q4_k", "value_cache_type must be one of"),
         ("{model} -p a -l 5", "--logit-bias takes a token's id and a bias"),
         ("{model} -p a -l 900+1", "900"),
         ("{model} -p a -j [1]", "--json-schema must be a JSON object"),

@@ -29,6 +29,7 @@ from gpullm.engine.tuner import workloads
 from gpullm.engine.tuner.workloads import Blocks, Workload
 from gpullm.files import ModelFile
 from gpullm.graph import ordered
+from gpullm.kv_cache import CacheTypes
 from gpullm.models import load_model
 from gpullm.progress import no_progress
 from kernels_cuda import tuning
@@ -291,7 +292,7 @@ def test_the_blocks_of_any_model_give_the_same_finite_result_at_each_run(name, m
     monkeypatch.setattr(workloads, "_SLOTS", 128)
     with closing(ModelFile(tiny.path(name))) as file:
         model, backend = load_model(file), open_backend("reference")
-        blocks = Blocks(model, "F16", backend, Footprint(model, EngineConfig(), backend).specs)
+        blocks = Blocks(model, CacheTypes(), backend, Footprint(model, EngineConfig(), backend).specs)
         assert len(blocks.steps) == 1 + model.is_causal
         for step in blocks.steps:
             program, tokens = blocks.program(step), blocks.draw_tokens(step)
@@ -303,7 +304,7 @@ def test_the_blocks_of_any_model_give_the_same_finite_result_at_each_run(name, m
 def test_blocks_of_each_kind_are_chosen_until_they_outgrow_l2(monkeypatch, tmp_path):
     def layers(uncached_bytes):
         monkeypatch.setattr(workloads, "_UNCACHED_BYTES", uncached_bytes)
-        blocks = Blocks(model, "F16", backend, Footprint(model, EngineConfig(), backend).specs)
+        blocks = Blocks(model, CacheTypes(), backend, Footprint(model, EngineConfig(), backend).specs)
         return {node.layer for node in ordered([blocks.steps[0].output])} - {None}
 
     path = tiny.write_model(tmp_path / "model.gguf", replace(tiny.ROWS["qwen35"].shape, layers=12, period=4), "F32")

@@ -108,6 +108,8 @@ def test_a_triton_kernel_is_bounded_too(gpu):
     )
     length[0], spans[0, 1], table[0] = 1, 1, 4
     tensors = zeros(torch.float32, 8, 1, 16), length, q, cache, cache, table, spans
-    launch = attention.flash(Target(90, 1), None, attention.Scoring(1.0), *tensors, is_decode=False, row_length=0)
+    launch = attention.flash(
+        Target(90, 1), (None, None), attention.Scoring(1.0), *tensors, is_decode=False, row_length=0
+    )
     with pytest.raises(LaunchError, match="a read out of bounds"):
         gpu.prepare(launch)()

@@ -9,7 +9,7 @@ from gpullm import LLM, ModelError, UnsupportedError
 from gpullm.engine.batch import BatchKey
 from gpullm.engine.graphs import StepGraph, StepKey
 from gpullm.files import ModelFile
-from gpullm.kv_cache import FULL, KVCache
+from gpullm.kv_cache import FULL, CacheTypes, KVCache
 from gpullm.models import load_model
 from tests.models import tiny
 
@@ -19,7 +19,7 @@ TRIES = 12  # for each row, of all its tensors
 def trace(file):
     model = load_model(file)
     for task in ("logits",) if model.start_token is None else ("source", "logits"):
-        StepGraph(model, KVCache("F32", {FULL: 1}), StepKey(batch=BatchKey(task=task)))
+        StepGraph(model, KVCache(CacheTypes("F32", "F32"), {FULL: 1}), StepKey(batch=BatchKey(task=task)))
     model.refuse_unused()
 
 

@@ -12,7 +12,7 @@ from gpullm.backends import open_backend
 from gpullm.backends.cuda import CudaBackend
 from gpullm.files import ModelFile
 from gpullm.graph import constant, ops, placeholder
-from gpullm.kv_cache import FULL, CausalBatch, KVCache
+from gpullm.kv_cache import FULL, CacheTypes, CausalBatch, KVCache
 from gpullm.models import load_model
 from gpullm.runtime import Placement, Program
 from tests.backends.guards import address
@@ -24,7 +24,7 @@ SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=300, context=64, tied=T
 
 def model_program(path, backend, layers):
     file = ModelFile(write_model(path, replace(SHAPE, layers=layers), "Q8_0"))
-    logits = load_model(file).forward(CausalBatch(KVCache("F16", {FULL: 64}, row_length=64), 16, 1)).logits
+    logits = load_model(file).forward(CausalBatch(KVCache(CacheTypes(), {FULL: 64}, row_length=64), 16, 1)).logits
     return Program([logits], Placement(backend))
 
 

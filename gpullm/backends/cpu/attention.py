@@ -61,7 +61,8 @@ def attend(
     bias: Arguments = (array(given["bias"]), *given["bias"].tensor.shape[1:]) if "bias" in given else (array(q), 0, 0)
     scoring: Arguments = scale, softcap, *repeating(given.get("sinks"), q), *bias, row_length, copies
     arguments: Arguments = *map(array, (output, q, *operands[:4])), length(q), kv_heads, heads // kv_heads, *scoring
-    constants = size, None if keys.dtype in FLOAT_TYPES else FORMATS[keys.dtype].recipe
+    dtypes = (cache.tensor.dtype for cache in operands[:2])
+    constants = size, *(None if dtype in FLOAT_TYPES else FORMATS[dtype].recipe for dtype in dtypes)
     group = heads // kv_heads
     if is_prefill:
         most = tokens // sizes.LANES * kv_heads // (_TASKS_PER_THREAD * threads)

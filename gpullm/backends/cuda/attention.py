@@ -66,15 +66,15 @@ def rotate_and_store(target: Target, buffers: SharedBuffers, call: Call) -> Laun
 
 def launch(target: Target, buffers: SharedBuffers, call: Call) -> Launch:
     """Return the launch of split-K decode attention, or of flash attention."""
-    node, dtype = call.output.tensor, call.input("keys").tensor.dtype
+    node = call.output.tensor
     arguments = arguments_of(call._replace(inputs=call.inputs[: len(node.definition.inputs)]))
     scoring = attention.Scoring(node.options["scale"], node.options["softcap"], **_views(call, "sinks", "bias"))
-    recipe = None if dtype in FLOAT_TYPES else FORMATS[dtype].recipe
+    keys, values = (FORMATS[dtype].recipe if dtype else None for dtype in _block_formats(call))
     if node.op == "attention_splits":
         new = _new_heads(call, call.input("angles")) if "angles" in node.input_names else None
-        return attention.splits(target, recipe, scoring, new, buffers.zeros, *arguments)
+        return attention.splits(target, (keys, values), scoring, new, buffers.zeros, *arguments)
     is_decode, row_length = _is_decode(node), node.options["row_length"]
-    return attention.flash(target, recipe, scoring, *arguments, is_decode=is_decode, row_length=row_length)
+    return attention.flash(target, (keys, values), scoring, *arguments, is_decode=is_decode, row_length=row_length)
 
 
 def _is_decode(node: Tensor) -> bool:
@@ -82,13 +82,19 @@ def _is_decode(node: Tensor) -> bool:
 
 
 def _new_heads(call: Call, angles: Operand) -> attention.NewHeads:
-    dtype, options = call.input("keys").tensor.dtype, call.output.tensor.options
+    keys, values = (ENCODINGS[dtype] if dtype else None for dtype in _block_formats(call))
+    options = call.output.tensor.options
     return attention.NewHeads(
-        None if dtype in FLOAT_TYPES else ENCODINGS[dtype],
+        (keys, values),
         view_of(angles),
         **_views(call, "k", "v", "slots", "q_weight", "k_weight"),
         **{name: options[name] for name in ("neox", "norms", "epsilon") if name in options},
     )
+
+
+def _block_formats(call: Call) -> list[str | None]:
+    """Return the type of the keys and that of the values, with None for floats."""
+    return [None if (dtype := call.input(name).tensor.dtype) in FLOAT_TYPES else dtype for name in _CACHES]
 
 
 def _views(call: Call, *names: str) -> dict[str, Any]:

@@ -21,11 +21,11 @@ def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
     If the launch writes the KV cache, the same follows for the keys and for the values.
     """
     options, random, tokens = call.output.tensor.options, trial.random, trial.tokens
-    q, cache, _, _, spans, *others = call.inputs
+    q, cache, value_cache, _, spans, *others = call.inputs
     extras = dict(zip(options["extras"], others, strict=True))
     (heads, size), slots = q.tensor.shape[1:], _DEPTH + tokens
     keys, values = (
-        cache._replace(tensor=Tensor("input", cache.tensor.dtype, (slots, *cache.tensor.shape[1:]))) for _ in "kv"
+        x._replace(tensor=Tensor("input", x.tensor.dtype, (slots, *x.tensor.shape[1:]))) for x in (cache, value_cache)
     )
     table = spans._replace(tensor=Tensor("input", "I32", (slots,)))
 
@@ -38,8 +38,8 @@ def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
     # Scores with a deviation of 2 give a few keys most of the weight, so that one wrong key shows.
     deviation = 2 / (options["scale"] * size**0.5)
     queries = trial.give(q, random.standard_normal((tokens, heads, size)) * deviation)
-    dtype, group = cache.tensor.dtype, heads // cache.tensor.shape[1]
-    k, v = (_rounded(trial.fill(one), dtype)[order] for one in (keys, values))
+    group = heads // cache.tensor.shape[1]
+    k, v = (_rounded(trial.fill(one), one.tensor.dtype)[order] for one in (keys, values))
     new_rows: list[np.ndarray] = []
     if "angles" in extras:
         trial.give(extras["slots"], order[_DEPTH:])
@@ -52,7 +52,7 @@ def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
     writes = []
     for operand, rows, new in zip((keys, values), (k, v), new_rows, strict=False):
         stored, slack = trial.read_input(operand)[order], np.zeros_like(rows)
-        slack[_DEPTH:] = 2 * abs(_rounded(new, dtype) - new).max() + _NEW_ROW_TOLERANCE
+        slack[_DEPTH:] = 2 * abs(_rounded(new, operand.tensor.dtype) - new).max() + _NEW_ROW_TOLERANCE
         writes.append((stored, np.concatenate([rows[:_DEPTH], new]), slack))
         rows[:] = stored  # since the card may have rounded a value that lay between two codes to the other one
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -92,7 +93,8 @@ def check_kernels(
 def _describe(launch: Launch, call: Call) -> str:
     """Return all that sets one launch apart from another, but for its addresses and the size of the KV cache."""
     kernel = launch.kernel
-    settings = [value for field, value in kernel._asdict().items() if field != "name" and "recipe" not in field]
+    settings = [value for field, value in kernel._asdict().items() if not re.search("name|recipe|scopes", field)]
+    settings.append([operand.tensor.dtype for operand in call.inputs])  # from which the recipes and scopes follow
     arguments = [value.dtype if isinstance(value, torch.Tensor) else value for value in launch.arguments]
     node = call.output.tensor
     digest = hashlib.sha256(repr((settings, launch.grid, arguments)).encode())

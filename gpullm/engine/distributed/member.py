@@ -24,7 +24,16 @@ if TYPE_CHECKING:
     from gpullm.ranks.group import Group
 
 # The fields of the config that every rank must agree on.
-_SHARED = "tensor_split", "context_length", "max_sequences", "cache_tokens", "batch_tokens", "kv_cache_type"
+_SHARED = (
+    "tensor_split",
+    "context_length",
+    "max_sequences",
+    "cache_tokens",
+    "batch_tokens",
+    "kv_cache_type",
+    "key_cache_type",
+    "value_cache_type",
+)
 
 
 class Member(ModelRunner):

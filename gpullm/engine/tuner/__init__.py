@@ -155,7 +155,7 @@ class Tuner:
         from gpullm.engine.tuner.search import Search
 
         with (
-            closing(Blocks(self._model, self._config.cache_dtype, card, footprint.specs)) as blocks,
+            closing(Blocks(self._model, self._config.cache_types, card, footprint.specs)) as blocks,
             closing(Compilers()) as compilers,
             closing(Search(card, blocks, compilers, tuned, progress)) as search,
         ):
@@ -169,7 +169,7 @@ class Tuner:
 
         weights = (node for node in ordered(footprint.outputs) if node.op == "constant" and node.layer is not None)
         matrices = Counter((node.dtype, node.shape) for node in weights if len(node.shape) > 1)
-        model = f"{self._model.architecture} of {self._model.layers} layers, with a {self._config.cache_dtype} KV cache"
+        model = f"{self._model.architecture} of {self._model.layers} layers, with a {self._config.cache_types} KV cache"
         return TunedFile(card.device, model, repr(sorted(matrices.items())))
 
 

@@ -17,7 +17,7 @@ from gpullm import quant
 from gpullm.backends import Backend
 from gpullm.engine.graphs import GPU_BUCKETS
 from gpullm.graph import Tensor, constant, ops, ordered
-from gpullm.kv_cache import RECURRENT, BatchMetadata, CacheSpec, CausalBatch, EncoderBatch, KVCache
+from gpullm.kv_cache import RECURRENT, BatchMetadata, CacheSpec, CacheTypes, CausalBatch, EncoderBatch, KVCache
 from gpullm.kv_cache.metadata import GroupMetadata, integers
 from gpullm.models import Model
 from gpullm.runtime import Placement, Program
@@ -69,12 +69,12 @@ class Step(NamedTuple):
 class Blocks:
     """Some blocks of a model on one card, with a KV cache of their own that holds random values."""
 
-    def __init__(self, model: Model, cache_dtype: str, backend: Backend, specs: Sequence[CacheSpec]) -> None:
+    def __init__(self, model: Model, cache_types: CacheTypes, backend: Backend, specs: Sequence[CacheSpec]) -> None:
         """Choose the blocks. There are no `steps` if half of the free memory cannot hold one."""
         self._model, self._backend, self._placement = model, backend, Placement(backend)
         self._random, self._filled = np.random.default_rng(0), set[Tensor]()
         sizes = {spec: 2 * _MAX_DECODE_BUCKET if spec == RECURRENT else _SLOTS for spec in specs}
-        self._cache = KVCache(cache_dtype, sizes, max(GPU_BUCKETS), _MAX_DECODE_BUCKET)
+        self._cache = KVCache(cache_types, sizes, max(GPU_BUCKETS), _MAX_DECODE_BUCKET)
         self._inputs = self._random.standard_normal((_EMBEDDINGS, model.hidden_size), np.float32)
         self._embedding = constant(self._inputs)
         layers, kinds = self._choose_layers()

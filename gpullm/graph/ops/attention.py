@@ -65,9 +65,9 @@ def flash_attn_ext(
     table = np.arange(k.rows // kv_heads, dtype=np.int32)
     spans = (table[::keys, None, None] + spans).reshape(-1, 2).astype(np.int32)
 
-    # The kernels have one size, and one type of cache.
+    # The kernels have one size for keys and values.
     shape, widest = (*q.shape[:-1], v.width), max(size, v.width)
-    if k.dtype != v.dtype or k.dtype not in quant.CACHE_TYPES or size != v.width:
+    if not {k.dtype, v.dtype}.issubset(quant.CACHE_TYPES) or size != v.width:
         k, v = floats(_OP, k), floats(_OP, v)
     q, k, v = (reshape(x, -1, *x.shape[-2:]) for x in (q, k, v))
     if size != v.width:
