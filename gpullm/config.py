@@ -1,8 +1,9 @@
 """The options with which a model is loaded. They are checked before anything is downloaded or read."""
 
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,6 +42,7 @@ class EngineConfig:
     tensor_split: Sequence[float] | None = None
     cpu_experts: bool | int | None = None
     expert_cache: float | None = None
+    override_tensor: str | Mapping[str, str] | None = None
     split_mode: str | None = None
     context_length: int | None = None
     max_sequences: int | None = None
@@ -79,6 +81,7 @@ class EngineConfig:
             raise ValueError(
                 "with an expert cache, rounding depends on what it holds; deterministic=True leaves it out"
             )
+        values["override_tensor"] = _overrides(self.override_tensor) or None
         if self.tensor_split is not None:
             values["tensor_split"] = _shares(self.tensor_split)
         if not isinstance(self.numa, str) or self.numa not in NUMA_MODES:
@@ -111,6 +114,11 @@ class EngineConfig:
         )
 
     @property
+    def tensor_overrides(self) -> list[tuple[str, str]]:
+        """Each pattern of tensor names with its device, as `cpu` or `cuda:N`, in the order in which they are tried."""
+        return list(_overrides(self.override_tensor).items())
+
+    @property
     def max_gpu_layers(self) -> int:
         """The most layers that may go to GPUs."""
         return _ALL_LAYERS if self.gpu_layers in (None, -1) else int(self.gpu_layers or 0)
@@ -118,7 +126,14 @@ class EngineConfig:
     def for_draft_model(self) -> "EngineConfig":
         """Return the draft model's config. Counts of layers are the main model's, unless they leave the GPU unused."""
         gpu_layers, expert_cache = (0 if x == 0 else None for x in (self.gpu_layers, self.expert_cache))
-        return replace(self, gpu_layers=gpu_layers, tensor_split=None, cpu_experts=None, expert_cache=expert_cache)
+        return replace(
+            self,
+            gpu_layers=gpu_layers,
+            tensor_split=None,
+            cpu_experts=None,
+            expert_cache=expert_cache,
+            override_tensor=None,
+        )
 
     def check_devices(self, devices: Devices, ranks: int = 1) -> None:
         """Raise if the placement does not suit the devices. With "auto", this opens a GPU for each share."""
@@ -126,6 +141,8 @@ class EngineConfig:
             self._check_ranks(ranks)
         elif self.tensor_split:
             _find_devices(len(self.tensor_split), devices)
+        for _, name in self.tensor_overrides:
+            devices.named(name)
         if self.gpu_layers and not devices.is_automatic and not any(map(is_gpu, devices.chosen)):
             raise ValueError(f"gpu_layers is {self.gpu_layers}, but the device is {devices.chosen[0].name}")
         if self.gpu_layers is not None and self.tensor_split and not all(map(is_gpu, devices.chosen)):
@@ -142,6 +159,8 @@ class EngineConfig:
             raise ValueError("with split_mode, prefixes stay in the KV cache; leave out prompt_cache and cache_ram")
 
     def _check_ranks(self, ranks: int) -> None:
+        if self.override_tensor:
+            raise ValueError("with split_mode, a rank keeps all its share on one device; leave out override_tensor")
         if self.gpu_layers not in (None, -1) or self.cpu_experts or self.expert_cache:
             raise ValueError(
                 "with split_mode, a rank keeps all its share on one device; "
@@ -167,6 +186,26 @@ def _shares(tensor_split: Sequence[float]) -> tuple[float, ...]:
     if not any(shares):
         raise ValueError(f"tensor_split must have a share above zero, not {list(shares)}")
     return shares
+
+
+def _overrides(given: str | Mapping[str, str] | None) -> dict[str, str]:
+    """Return the device for each pattern, from a dict or from llama.cpp's `PATTERN=DEVICE,...`."""
+    if not isinstance(given, str | Mapping | None):
+        raise TypeError(f"override_tensor must be a string or a dict, not {type(given).__name__}")
+    rules = (
+        [rule.rpartition("=")[::2] for rule in given.split(",")] if isinstance(given, str) else (given or {}).items()
+    )
+    devices: dict[str, str] = {}
+    for pattern, name in rules:
+        device = re.fullmatch(r"cpu|cuda(?::?(\d{1,4}))?", str(name).strip().lower())
+        if not (isinstance(pattern, str) and pattern and device):
+            raise ValueError(f"override_tensor takes PATTERN=DEVICE, such as exps=CPU or ffn_up=CUDA0, not {given!r}")
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"override_tensor: {pattern} is not a regular expression: {error}") from None
+        devices.setdefault(pattern, "cpu" if device[0] == "cpu" else f"cuda:{int(device[1] or 0)}")
+    return devices
 
 
 def _find_devices(count: int, devices: Devices) -> None:

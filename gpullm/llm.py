@@ -68,6 +68,8 @@ class LLM:
         cpu_experts: Keep the experts in host memory: of all layers, or of so many of the first. By default only to fit.
         expert_cache: The MiB of each GPU's memory for recently used experts of those. By default most of what is free.
             With 0, they all run on the CPU, for prompts too.
+        override_tensor: The device of the matrices whose names match a regular expression, as `{"ffn_up": "cpu"}`, or
+            in llama.cpp's syntax, `"ffn_up=CPU,attn=CUDA1"`. The first match counts.
         split_mode: Share the model between torchrun's processes: `"layer"` is pipeline parallel, and `"row"` is tensor
             parallel. Each has one device, and a share of `tensor_split`. All of them load the model; then rank 0
             uses it, and the others `follow`.
@@ -116,6 +118,7 @@ class LLM:
         tensor_split: Sequence[float] | None = None,
         cpu_experts: bool | int | None = None,
         expert_cache: float | None = None,
+        override_tensor: str | Mapping[str, str] | None = None,
         split_mode: str | None = None,
         context_length: int | None = None,
         max_sequences: int | None = None,
@@ -149,6 +152,7 @@ class LLM:
             tensor_split=tensor_split,
             cpu_experts=cpu_experts,
             expert_cache=expert_cache,
+            override_tensor=override_tensor,
             split_mode=split_mode,
             context_length=context_length,
             max_sequences=max_sequences,

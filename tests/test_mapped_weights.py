@@ -13,6 +13,7 @@ import pytest
 from gpullm import LLM, DeviceError, ModelError, SamplingParams, SharedResources
 from gpullm.backends.buffers import HostMemory
 from gpullm.backends.cpu import CpuBackend
+from tests.models import tiny
 from tests.models.tiny import write_model
 from tests.test_loading import SHAPE, is_held
 
@@ -156,3 +157,13 @@ def test_an_unreadable_page_is_an_error_and_the_faults_of_others_stay_fatal(path
     done = subprocess.run([sys.executable, "-c", FAULTS, path], capture_output=True, text=True, timeout=60, check=False)
     assert "a part of the file could not be read" in done.stdout
     assert (done.returncode, "Bus error" in done.stderr) == (-signal.SIGBUS, True)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4-experts", "phi3"])
+def test_fused_and_per_layer_tensors_run_from_the_file(name, caplog):
+    results = []
+    for repack in (True, False):
+        with LLM(tiny.path(name), device="cpu", kv_cache_type="f32", threads=1, repack=repack) as llm:
+            results.append(llm.sequence().append([5]).tobytes())
+    assert results[0] == results[1]
+    assert not caplog.text

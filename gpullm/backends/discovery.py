@@ -73,6 +73,14 @@ class Devices:
             self.chosen.append(gpu)
         return gpu is not None
 
+    def named(self, name: str) -> Backend:
+        """Return `cpu`, or a GPU such as `cuda:1`, which must be among the chosen unless "auto" can open it."""
+        while not (found := [self.cpu] if name == "cpu" else [x for x in self.chosen if x.name == name]):
+            if not self.add_gpu():
+                names = ", ".join(backend.name for backend in self.chosen)
+                raise ValueError(f"a tensor is to go to {name}, which is not one of the devices ({names})")
+        return found[0]
+
     def leave_out(self, name: str) -> None:
         """Close a GPU that "auto" chose, and remove it. If none is left, the next GPU or the CPU replaces it."""
         (gpu,) = (backend for backend in self.chosen if backend.name == name)

@@ -130,6 +130,7 @@ def _device_row(share: DevicePlan) -> tuple[str, ...]:
         f"experts {_ranges(share.expert_layers)}": share.expert_layers,
         f"{share.cached_experts} cached experts each of {_ranges(share.expert_cache_layers)}": share.cached_experts,
         "output": share.has_output,
+        f"{len(share.overridden)} matrices by name": share.overridden,
         "vision encoder": share.vision_bytes,
     }
     sizes = share.weight_bytes + share.expert_cache_bytes + share.vision_bytes, share.cache_bytes, share.working_bytes

@@ -144,6 +144,15 @@ class PlacementOptions(ModelOptions):
             show_default="most of its free memory",
         ),
     ] = None
+    override_tensor: Annotated[
+        list[str] | None,
+        _option(
+            "-ot",
+            "--override-tensor",
+            metavar="PATTERN=DEVICE,...",
+            help="Put the matrices whose names match a regular expression on CPU, CUDA0, ... The first match counts.",
+        ),
+    ] = None
     context: Annotated[
         int,
         _option(
@@ -198,6 +207,7 @@ class PlacementOptions(ModelOptions):
             "tensor_split": shares,
             "cpu_experts": self.cpu_moe or self.cpu_moe_layers,
             "expert_cache": self.expert_cache,
+            "override_tensor": ",".join(self.override_tensor) if self.override_tensor else None,
             "context_length": self.context or None,
             "max_sequences": 1,
             "cache_tokens": None,

@@ -31,8 +31,6 @@ _holds = partial(Option, rich_help_panel="For llama-server's scripts")
 _ON_OR_AUTO = "on|enabled|true|1|auto|-1"
 _OFF = "off|disabled|false|0"
 _NICENESS = {-1: 5, 1: -5, 2: -10, 3: -20}
-_EXPERTS = [f"blk.{layer}.ffn_{name}_exps.weight" for layer in range(128) for name in ("gate", "up", "down")]
-_OTHER_WEIGHTS = [f"blk.0.{name}.weight" for name in ("attn_q", "attn_norm", "ffn_up", "ffn_gate_inp", "ffn_up_shexp")]
 _REFUSALS = {
     "--no-jinja": "chats are always rendered by a Jinja template",
     "-nocb --no-cont-batching": "batching is always continuous; -np 1 runs one request at a time",
@@ -248,15 +246,6 @@ class ScriptOptions:
     ubatch_size: Annotated[
         int | None, _model("-ub", "--ubatch-size", min=1, help="Do as -b does. Of the two, the smaller counts.")
     ] = None
-    override_tensor: Annotated[
-        str | None,
-        _model(
-            "-ot",
-            "--override-tensor",
-            metavar="PATTERN=CPU",
-            help="Do as --cpu-moe does. The pattern must select all the experts, as exps=CPU does.",
-        ),
-    ] = None
     prio: Annotated[int, _holds(min=-1, max=3, help="Set the process's priority, from -1 (low) to 3 (highest).")] = 0
     slots: Annotated[bool, _holds(help="Answer GET /slots, which has only counts.")] = True
     cache_reuse: Annotated[
@@ -334,19 +323,6 @@ class ScriptOptions:
 
     def keywords(self, model: RunOptions) -> dict[str, Any]:
         """Return the keyword arguments of `LLM` that replace those of the model's options."""
-        keywords: dict[str, Any] = {"cpu_experts": True} if self._selects_experts() else {}
-        if self.ubatch_size:
-            keywords["batch_tokens"] = min(self.ubatch_size, model.batch_tokens or MAX_BATCH_TOKENS)
-        return keywords
-
-    def _selects_experts(self) -> bool:
-        if self.override_tensor is None:
-            return False
-        pattern, _, device = self.override_tensor.rpartition("=")
-        try:
-            chosen = list(filter(re.compile(pattern).search, [*_EXPERTS, *_OTHER_WEIGHTS]))
-        except re.error as error:
-            raise BadParameter(f"--override-tensor has no valid pattern: {error}") from None
-        if chosen != _EXPERTS or device != "CPU":
-            raise BadParameter("--override-tensor can only keep all experts on the CPU; for some, use --n-cpu-moe N")
-        return True
+        if not self.ubatch_size:
+            return {}
+        return {"batch_tokens": min(self.ubatch_size, model.batch_tokens or MAX_BATCH_TOKENS)}

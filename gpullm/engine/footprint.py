@@ -90,14 +90,16 @@ class Footprint:
         for leaf in (stacks := dict.fromkeys(node.input("matrix") for node in routed)):
             self.expert_matrices[leaf.layer].append(leaf)
         multiplied = {node.inputs[0] for node in nodes if node.definition.is_matmul}
+        repacked = {node.input(node.definition.repacked) for node in nodes if node.definition.repacked}
         self.matrices: dict[Tensor, Matrix] = {}
         specs = {name: spec for spec, group in groups.items() for name in group.tensors}
         for leaf, buffer_type in persistent_leaves_of(nodes, self._backend):
             if leaf.op == "constant":
                 (self.experts if leaf in stacks else self.weights)[leaf.layer] += buffer_type.size(leaf)
-                if buffer_type.pieces and leaf.layer is not None:
+                if leaf in repacked and leaf.layer is not None:
                     kind: Kind = "experts" if leaf in stacks else "dense" if leaf in multiplied else "table"
-                    self.matrices[leaf] = Matrix(kind, buffer_type.size(leaf), extent_of(leaf) is not None)
+                    is_mappable = bool(self._backend.matrix_buffer_type.pieces and extent_of(leaf))
+                    self.matrices[leaf] = Matrix(kind, self._backend.matrix_buffer_type.size(leaf), is_mappable)
             elif leaf.name in specs:
                 self.slot_bytes[specs[leaf.name]][leaf.layer] += buffer_type.size(leaf)
 

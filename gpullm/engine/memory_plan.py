@@ -8,7 +8,8 @@ Where experts are in host memory, each GPU's expert cache takes most of what is 
 
 import logging
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -22,6 +23,7 @@ from gpullm.engine.batch import USUAL_BATCH_TOKENS
 from gpullm.engine.expert_plan import ExpertCachePlan, smallest_cache, would_stream
 from gpullm.engine.footprint import Footprint, Matrix
 from gpullm.engine.mapping_plan import choose_mapped
+from gpullm.engine.tensor_overrides import TensorOverrides
 from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
 from gpullm.kv_cache import FULL, CacheSpec, group_size
@@ -50,6 +52,7 @@ class DevicePlan:
     expert_layers: tuple[int, ...]  # whose experts are here
     has_embedding: bool
     has_output: bool
+    overridden: tuple[str, ...] = ()  # the matrices that `override_tensor` has moved here, away from their layer
     weight_bytes: int
     mapped_bytes: int = 0  # of further weights, which run from the mapped file and are not set aside
     cache_bytes: int
@@ -72,9 +75,10 @@ class Arrangement(NamedTuple):
     """The device of each layer, and the layers whose experts stay on the CPU."""
 
     layers: dict[int, Backend]  # the blocks, the embedding and the output
-    cpu_experts: range
+    cpu_experts: Collection[int]
     mapped: frozenset[Tensor] = frozenset()  # the matrices that the CPU reads from the mapped file
     expert_caches: Mapping[Backend, ExpertCachePlan] = {}  # by GPU
+    overrides: Mapping[Tensor, Backend] = {}  # the matrices that are placed by name
 
 
 class Plan(NamedTuple):
@@ -123,12 +127,14 @@ class Planner:
         self._sequences = config.max_sequences or _DEFAULT_SEQUENCES
         self._batch_tokens = config.batch_tokens or max(USUAL_BATCH_TOKENS, footprint.longest_uncut)
         self._free: dict[Backend, int] = {}
+        self._overrides = TensorOverrides(config, footprint, devices)
 
     def plan(self) -> Plan:
         """Return the placement and the sizes that fit, with warnings of what is unexpected, or raise if none do."""
         plan = self.trial()
         self.explain(plan.arrangement, plan.cache_tokens)
         self._explain_mapping(plan)
+        self._overrides.explain()
         return plan
 
     def trial(self) -> Plan:
@@ -183,6 +189,10 @@ class Planner:
         streamed = {at for cache in arrangement.expert_caches.values() if cache.size.streams for at in cache.layers}
         if any(not is_gpu(at) and (share.layers or set(share.expert_layers) - streamed) for at, share in usual.items()):
             return usual_tokens
+        if any(
+            not is_gpu(at) and self._footprint.matrices[x].kind != "table" for x, at in arrangement.overrides.items()
+        ):
+            return usual_tokens
         cache_tokens = self._config.cache_tokens or self._context * min(self._sequences, _DEFAULT_CONTEXTS_IN_CACHE)
         for self._batch_tokens in (size for size in _GPU_BATCH_TOKENS if usual_tokens < size < 2 * cache_tokens):
             larger = self.shares(arrangement, least)
@@ -227,26 +237,33 @@ class Planner:
 
     def shares(self, arrangement: Arrangement, tokens: int) -> dict[Backend, DevicePlan]:
         """Return what each device would hold, with a cache of so many tokens."""
-        footprint, layers, cpu_experts, cpu = (
-            self._footprint,
-            arrangement.layers,
-            arrangement.cpu_experts,
-            self._devices.cpu,
-        )
+        footprint, cpu = self._footprint, self._devices.cpu
+        layers, cpu_experts = arrangement.layers, arrangement.cpu_experts
+        moved = {
+            leaf: home for leaf, home in arrangement.overrides.items() if home is not self._usual(arrangement, leaf)
+        }
+        moved_bytes: Counter[Backend | None] = Counter()
+        for leaf, home in moved.items():
+            moved_bytes[home] += footprint.matrices[leaf].size
+            moved_bytes[self._usual(arrangement, leaf)] -= footprint.matrices[leaf].size
         shares, caches = {}, arrangement.expert_caches
         split_bytes = {gpu: cache.working_bytes(footprint, self._batch_tokens) for gpu, cache in caches.items()}
         split_bytes[cpu] = max(split_bytes.values(), default=0)
-        for backend in dict.fromkeys([*self._chosen, cpu]):
+        for backend in dict.fromkeys([*self._chosen, *moved.values(), cpu]):
             here = [layer for layer, home in layers.items() if home is backend]
             blocks = tuple(layer for layer in here if 0 <= layer < self._blocks)
             with_experts = (layer for layer in range(self._blocks) if footprint.experts[layer])
             experts = tuple(at for at in with_experts if (cpu if at in cpu_experts else layers[at]) is backend)
-            if here or experts:
-                weight_bytes = sum(footprint.weights[layer] for layer in (*here, None))
+            guests = [leaf for leaf, home in moved.items() if home is backend]
+            if here or experts or guests:
+                weight_bytes = sum(footprint.weights[layer] for layer in (*here, None)) + moved_bytes[backend]
                 mapped_bytes = sum(footprint.matrices[leaf].size for leaf in arrangement.mapped if backend is cpu)
                 cache = caches.get(backend)
                 working_bytes = footprint.working(
-                    backend, self._batch_tokens, has_output=self._blocks in here, has_experts=bool(experts or cache)
+                    backend,
+                    self._batch_tokens,
+                    has_output=self._blocks in (*here, *(leaf.layer for leaf in guests)),
+                    has_experts=bool(experts or cache) or any(footprint.matrices[x].kind == "experts" for x in guests),
                 )
                 shares[backend] = DevicePlan(
                     device=backend.name,
@@ -254,6 +271,7 @@ class Planner:
                     expert_layers=experts,
                     has_embedding=EMBEDDING in here,
                     has_output=self._blocks in here,
+                    overridden=tuple(dict.fromkeys(leaf.name for leaf in guests)),
                     weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts) - mapped_bytes,
                     mapped_bytes=mapped_bytes,
                     cache_bytes=self._cache_bytes(blocks, tokens),
@@ -306,6 +324,7 @@ class Planner:
             caches = {}
             for gpu in filter(is_gpu, dict.fromkeys(wider.layers.values())):
                 layers = [at for at in sorted(wider.cpu_experts) if wider.layers[at] is gpu and footprint.experts[at]]
+                layers = [at for at in layers if at not in self._overrides.fixed_experts]
                 if layers and all(map(gpu.supports, footprint.expert_matmuls)):
                     caches[gpu] = smallest_cache(footprint, layers, config.expert_cache)
             if is_affordable := self._affords(wider := wider._replace(expert_caches=caches), tokens):
@@ -338,7 +357,7 @@ class Planner:
         With twice the layers that must leave, the cache holds half of their experts. The CPU then has as much work as
         before if routing is uniform, and less the more it is skewed. A further layer adds a round trip, for less gain.
         """
-        if self._config.cpu_experts is not None:
+        if self._config.cpu_experts is not None or self._overrides.cpu_experts:
             yield arrangement
             return
         cpu, needed = self._devices.cpu, len(arrangement.cpu_experts)
@@ -365,9 +384,14 @@ class Planner:
         return {
             leaf: matrix
             for leaf, matrix in self._footprint.matrices.items()
-            if arrangement.layers.get(leaf.layer) is self._devices.cpu
-            or (matrix.kind == "experts" and leaf.layer in arrangement.cpu_experts)
+            if (arrangement.overrides.get(leaf) or self._usual(arrangement, leaf)) is self._devices.cpu
         }
+
+    def _usual(self, arrangement: Arrangement, leaf: Tensor) -> Backend | None:
+        """Return the device that a matrix has by its layer, or None if that is another rank's."""
+        assert leaf.layer is not None
+        is_offloaded = self._footprint.matrices[leaf].kind == "experts" and leaf.layer in arrangement.cpu_experts
+        return self._devices.cpu if is_offloaded else arrangement.layers.get(leaf.layer)
 
     def _explain_mapping(self, plan: Plan) -> None:
         copied = self._matrices_on_cpu(plan.arrangement).keys() - plan.arrangement.mapped
@@ -424,36 +448,36 @@ class Planner:
         """Put the last `count` blocks on the chosen devices in their order, and the output on the main one."""
         footprint, devices, first = self._footprint, self._devices, self._blocks - count
         layers = dict.fromkeys(range(EMBEDDING, self._blocks + 1), devices.cpu)
+        offloaded, overrides = self._overrides.cpu_experts.union(range(cpu_experts)), self._overrides.homes
         if not count:
-            return Arrangement(layers, range(cpu_experts))
+            return Arrangement(layers, offloaded, overrides=overrides)
         output = layers[self._blocks] = self._chosen[0]
         if split := self._config.tensor_split:
             sharers, ends = self._chosen, [round(count * end / sum(split)) for end in accumulate(split)]
         else:
             sharers = [backend for backend in self._chosen if is_gpu(backend)]
-            costs = [
-                footprint.weights[at]
-                + footprint.experts[at] * (at >= cpu_experts)
-                + self._layer_cache_bytes(at, tokens)
-                for at in range(first, self._blocks)
-            ]
+            weights = footprint.weights + Counter({at: x for at, x in footprint.experts.items() if at not in offloaded})
+            taken: Counter[Backend] = Counter()
+            for leaf, home in overrides.items():
+                kind, size, _ = footprint.matrices[leaf]
+                taken[home] += size
+                weights[leaf.layer] -= size * (kind != "experts" or leaf.layer not in offloaded)
+            costs = [weights[at] + self._layer_cache_bytes(at, tokens) for at in range(first, self._blocks)]
             rooms = {
                 gpu: self._room(gpu)
                 - footprint.working(
-                    gpu, self._batch_tokens, has_output=gpu is output, has_experts=cpu_experts < self._blocks
+                    gpu, self._batch_tokens, has_output=gpu is output, has_experts=len(offloaded) < self._blocks
                 )
                 for gpu in sharers
             }
-            taken = {output: footprint.weights[self._blocks] + footprint.vision_bytes}
-            taken[sharers[0]] = taken.get(sharers[0], 0) + footprint.weights[EMBEDDING] * (
-                keeps_embedding and not first
-            )
-            ends = balanced(costs, [rooms[gpu] - taken.get(gpu, 0) for gpu in sharers])
+            taken[output] += weights[self._blocks] + footprint.vision_bytes
+            taken[sharers[0]] += weights[EMBEDDING] * (keeps_embedding and not first)
+            ends = balanced(costs, [rooms[gpu] - taken[gpu] for gpu in sharers])
         for backend, start, end in zip(sharers, [0, *ends], ends, strict=False):
             layers |= dict.fromkeys(range(first + start, first + end), backend)
         is_tied = not footprint.weights[EMBEDDING]  # it is then kept once, as the output
         layers[EMBEDDING] = output if is_tied else layers[0] if keeps_embedding else devices.cpu
-        return Arrangement(layers, range(cpu_experts))
+        return Arrangement(layers, offloaded, overrides=overrides)
 
     def _fits(self, arrangement: Arrangement, tokens: int) -> bool:
         shares = self.shares(arrangement, tokens).items()

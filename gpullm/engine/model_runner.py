@@ -77,7 +77,7 @@ def plan_model(
     """Check a model, `tune` each device for it, and decide where the model goes. No memory is kept."""
     footprint = Footprint(model, config, devices.chosen[0])
     plan = Planner(config, footprint, devices, tune).plan()
-    layers, cpu_experts, mapped, caches = plan.arrangement
+    layers, cpu_experts, mapped, caches, overrides = plan.arrangement
     expert_caches = [
         ExpertCache(cast(GpuBackend, gpu), {at: footprint.expert_matrices[at] for at in cache.layers}, cache.size)
         for gpu, cache in caches.items()
@@ -87,6 +87,7 @@ def plan_model(
         cpu=devices.cpu,
         layers=layers,
         cpu_experts=cpu_experts,
+        overrides=overrides,
         expert_caches=expert_caches,
         locks_weights=config.mlock,
         mapped=mapped_matrices(mapped, footprint),

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +21,8 @@ EMBEDDING = -1
 """The layer of the token embedding. Blocks count from zero, and the output's layer comes after the last."""
 
 
-class _MappableReader(NamedTuple):
+@dataclass(frozen=True)
+class _MappableReader:
     """The reader of a matrix that also knows its place in the file. A part or a copy of the leaf has another reader."""
 
     read: Reader

@@ -1,7 +1,7 @@
 """The choice of a back end for each node. There are three rules:
 
 1. Each layer has a back end, for its weights and its cache. Its experts may be on the CPU instead, or shared
-   between the two by an `ExpertCache`.
+   between the two by an `ExpertCache`. A matrix may have been given a back end of its own.
 2. A node runs where its weight or cache lives. Any other is in the layer of its latest input.
 3. What that back end lacks runs on the CPU, with a warning.
 """
@@ -34,6 +34,7 @@ class Placement:
         cpu: Backend | None = None,
         layers: Mapping[int, Backend] | None = None,
         cpu_experts: Collection[int] = (),
+        overrides: Mapping[Tensor, Backend] | None = None,
         expert_caches: Sequence[ExpertCache] = (),
         locks_weights: bool = False,
         mapped: Mapping[Tensor, MappedMatrix] | None = None,
@@ -41,6 +42,8 @@ class Placement:
     ) -> None:
         self.communicator, self.expert_caches = communicator, expert_caches
         self._main, self._cpu, self._layers = main, cpu or main, layers or {}
+        self._overrides = overrides or {}
+        self._backends = dict.fromkeys([main, *self._layers.values(), *self._overrides.values()])
         self._cpu_experts = set(cpu_experts).difference(*(cache.layers for cache in expert_caches))
         self.persistent_buffers = PersistentBuffers(locks_weights, mapped or {})
         self._warned: set[str] = set()
@@ -49,7 +52,7 @@ class Placement:
     def loading(self, progress: Progress) -> Iterator[None]:
         """Overlap compiling and uploading for the Programs made in this block. None may run until it has ended."""
         with ExitStack() as stack:
-            for backend in dict.fromkeys([self._main, *self._layers.values()]):
+            for backend in self._backends:
                 stack.enter_context(backend.loading(progress))
             with self.persistent_buffers.uploading(progress):
                 yield
@@ -66,19 +69,21 @@ class Placement:
 
     def may_fuse(self, node: Tensor) -> bool:
         """Return whether every back end that might get this fused node supports it."""
-        return all(backend.supports(node) for backend in {self._main, *self._layers.values()})
+        return all(backend.supports(node) for backend in self._backends)
 
     def sites(self, nodes: Sequence[Tensor]) -> dict[Tensor, Backend]:
         """Return the back end of each node, given in the order of `ordered`. Refuse one that has nowhere to run."""
-        among_cpu_experts: set[Tensor] = set()
+        away: dict[Tensor, Backend] = {}  # the nodes that do not follow their layer
         sites: dict[Tensor, Backend] = {}
         for node, layer in layers_of(nodes).items():
-            # What lies between two expert matmuls stays with them, and saves two transfers.
-            is_between = node.inputs and among_cpu_experts.issuperset(node.inputs)
             is_cache_miss = node.length and "pairs_per_token" in node.length.options
-            if is_between or is_cache_miss or (layer in self._cpu_experts and _multiplies_experts(node)):
-                among_cpu_experts.add(node)
-                sites[node] = self._cpu
+            if (matrix := node.definition.repacked) and node.input(matrix) in self._overrides:
+                sites[node] = away[node] = self._able(node, self._overrides[node.input(matrix)])
+            elif is_cache_miss or (layer in self._cpu_experts and _multiplies_experts(node)):
+                sites[node] = away[node] = self._cpu
+            elif node.inputs and node.inputs[0] in away and len({away.get(x) for x in node.inputs}) == 1:
+                # What lies between two such matmuls stays with them, and saves two transfers.
+                sites[node] = away[node] = self._able(node, away[node.inputs[0]])
             else:
                 sites[node] = self._able(node, self._main if layer is None else self._layers.get(layer, self._main))
         return sites

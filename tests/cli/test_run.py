@@ -101,12 +101,13 @@ def test_the_placement_flags_reach_the_model(gpullm, path, monkeypatch):
         lambda *name, **options: loads.append(options) or LLM(*name, **options),
     )
     flags = "--device cuda -ngl 1 -ts 1 -ncmoe 2 --no-mmap --mlock -ctk f32 -ctv f16 -tb 3 --deterministic"
-    flags += " --numa isolate --expert-cache 0"
+    flags += " --numa isolate --expert-cache 0 -ot attn_q=CPU -ot attn_k=CUDA0,attn_v=CPU --repack"
     status, _, errors = gpullm(path, "-p", "a", "-n", 1, *flags.split())
     names = "gpu_layers", "tensor_split", "cpu_experts", "mmap", "mlock", "key_cache_type", "prefill_threads"
     assert [loads[0][name] for name in names] == [1, [1], 2, False, True, "f32", 3]
     assert (loads[0]["deterministic"], loads[0]["numa"], loads[0]["expert_cache"]) == (True, "isolate", 0)
-    assert loads[0]["value_cache_type"] == "f16"
+    assert (loads[0]["value_cache_type"], loads[0]["repack"]) == ("f16", True)
+    assert loads[0]["override_tensor"] == "attn_q=CPU,attn_k=CUDA0,attn_v=CPU"
     assert (status, "cuda:0, cpu: 5 prompt tokens" in errors) == (0, True)
 
 

@@ -180,7 +180,7 @@ def test_without_pooling_each_token_has_a_vector(serve):
     [
         ("-fa off", "no other attention"),
         ("-fa --slot-save-path=a", "--slot-save-path is not supported: requests share one prefix cache"),
-        ("-ot blk.1.ffn_up_exps=CPU", "use --n-cpu-moe"),
+        ("-ot exps=RPC0", "takes PATTERN=DEVICE"),
         ("--media-path .", "opens no file"),
         ("-sm none", "name one GPU"),
         ("--reasoning-effort utmost", "reasoning must be"),
