@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # There is a worker for each core, so the idle threads of torch and BLAS would only spin in another worker's time.
 WORKERS := -n auto --maxprocesses 8 --dist worksteal
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(WORKERS)
+PYTEST := OMP_NUM_THREADS=1 GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest $(WORKERS)
 # The stand-in's libraries are built before pytest starts, so this names the tests' cache for them.
 STANDIN := OMP_NUM_THREADS=1 GPULLM_CACHE="$${GPULLM_CACHE:-$(CURDIR)/.test_cache}" $(BIN)/python -m bench.standin
 # On the RTX chips: each architecture, a long prefill, each family of kernels, and the interpreter's own mma.
@@ -33,7 +33,10 @@ ON_EVERY_CHIP := -m "cuda or standin" tests/standin/test_families.py tests/stand
 	tests/models/test_architectures.py::test_the_compiled_kernels_give_llama_cpp_s_outputs_at_every_step \
 	tests/models/test_llama.py::test_float32_weights_match_on_a_device
 
-.PHONY: run test test-slow pytest lint test-portable compile-all clean
+# These only keep compilers busy, so .ci/run has them use whatever time the other tests leave idle.
+MACHINE_CODE := tests/kernels_cuda/test_compile.py
+
+.PHONY: run test test-slow test-slow-running test-slow-compiling test-environment pytest lint test-portable compile-all clean
 
 # Through the environment, so that the shell never reads the prompt as code.
 run: export GPULLM_RUN_PROMPT = $(value PROMPT)
@@ -42,14 +45,21 @@ run: $(VENV)/.run
 
 test: lint pytest
 
-pytest: $(VENV)/.test $(OLDEST_TRITON)
-	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(PYTEST) -m "not slow and not standin" $(PYTEST_ARGS)
+pytest: test-environment
+	$(PYTEST) -m "not slow and not standin" $(PYTEST_ARGS)
 
-test-slow: $(VENV)/.test $(OLDEST_TRITON)
+test-slow: test-slow-running test-slow-compiling
+
+test-slow-running: test-environment
 	$(STANDIN) --chip 90 -m pytest $(WORKERS) -m "(cuda or standin) and not slow" $(PYTEST_ARGS)
 	$(STANDIN) --chip 89 -m pytest $(WORKERS) $(ON_EVERY_CHIP) $(PYTEST_ARGS)
 	$(STANDIN) --chip 120 -m pytest $(WORKERS) $(ON_EVERY_CHIP) $(PYTEST_ARGS)
-	GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(PYTEST) -m slow $(PYTEST_ARGS)
+	$(PYTEST) -m slow --ignore $(MACHINE_CODE) $(PYTEST_ARGS)
+
+test-slow-compiling: test-environment
+	$(PYTEST) -m slow $(MACHINE_CODE) $(PYTEST_ARGS)
+
+test-environment: $(VENV)/.test $(OLDEST_TRITON)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -60,7 +70,7 @@ lint: $(VENV)/.test
 test-portable: $(VENV)/.test
 	NUMBA_CPU_NAME=generic $(PYTEST) -m "not cuda" tests/backends tests/quant $(PYTEST_ARGS)
 
-compile-all: $(VENV)/.test $(OLDEST_TRITON)
+compile-all: test-environment
 	$(BIN)/python -m bench.cuda_compile
 	PYTHONPATH=$(OLDEST_TRITON) $(BIN)/python -m bench.cuda_compile
 

@@ -59,6 +59,7 @@ def test_the_chosen_cases_reach_every_family_of_kernels(monkeypatch):
     assert families(CASES[name] for name in CHOSEN) == families(case for case in CASES.values() if case.is_repeated)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="elsewhere, all the other tests run the portable code")
 def test_the_chosen_cases_pass_with_the_portable_code():
     """`generic` is x86-64 as it first was: no AVX, no FMA and no conversion of halves."""

@@ -64,6 +64,7 @@ def test_every_kernel_of_a_small_batch_compiles_for_hopper():
     assert all(f"small_batch {dtype} " in output for dtype in FORMATS)
 
 
+@pytest.mark.slow
 def test_hoppers_largest_tiles_decode_in_few_instructions():
     others = "--expert-formats Q4_K --expanded-formats Q4_0 --cache-types F16 --head-sizes 64 128 512"
     output = compile_kernels(f"--chips 90 --buckets 512 --formats Q4_0 Q4_K Q6_K {others}")
@@ -80,6 +81,7 @@ def test_each_family_compiles_for_the_other_chips():
     assert (output.count(" mmq Q6_K "), output.count(" attention Q8_0 ")) == (3, 3)
 
 
+@pytest.mark.slow
 def test_the_int8_prefill_loop_keeps_to_its_registers_on_rtx_cards():
     output = compile_kernels("--methods int8 --chips 89 120 --buckets 2048 --formats Q4_0 Q6_K")
     assert len(re.findall(r" 0 stack .* int8_matmul .* tokens=128 .*loop of", output)) == 8
@@ -92,6 +94,7 @@ def test_every_format_with_codes_has_an_int8_prefill_loop(chip):
     assert set(re.findall(r" 0 stack .* int8_matmul (\w+) .*loop of", output)) == set(CODED)
 
 
+@pytest.mark.slow
 def test_a_format_that_gathers_takes_a_tile_that_does_not_spill():
     assert " mmq IQ2_XS " in compile_kernels("--chips 80 --buckets 512 --formats IQ2_XS")
 
