@@ -5,6 +5,7 @@ here changes how the rest of the process uses numba.
 """
 
 import gc
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -12,9 +13,10 @@ from typing import Any
 from unittest import mock
 
 from numba import types
-from numba.core import codegen, compiler, compiler_machinery, event, lowering, typed_passes, untyped_passes
+from numba.core import cgutils, codegen, compiler, compiler_machinery, event, ir, lowering, typed_passes, untyped_passes
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 _signatures: dict[tuple[Any, tuple[Any, ...]], Any] = {}  # of each function, for each list of argument types
 
@@ -72,12 +74,50 @@ class _Lowering(typed_passes.NativeLowering):
     lowering_class = _Lower
 
 
+def _extreme(is_beyond: Any) -> Any:
+    """Return `min` or `max` as an instruction, given the comparison by which a later value wins."""
+
+    def emit(context: Any, builder: Any, signature: Any, operands: Any) -> Any:
+        kind, values = (
+            signature.return_type,
+            zip(cgutils.unpack_tuple(builder, operands[0]), signature.args[0], strict=True),
+        )
+        compare = context.get_function(is_beyond, types.boolean(kind, kind))
+        best, *others = (context.cast(builder, value, own_kind, kind) for value, own_kind in values)
+        for other in others:
+            best = builder.select(compare(builder, (other, best)), other, best)
+        return best
+
+    return intrinsic(lambda typing, *kinds: (typing.unify_types(*kinds)(types.StarArgTuple(kinds)), emit))
+
+
+_EXTREMES = {"min": _extreme(operator.lt), "max": _extreme(operator.gt)}
+
+
+@compiler_machinery.register_pass(mutates_CFG=False, analysis_only=False)
+class _ReplaceExtremes(compiler_machinery.FunctionPass):
+    """A pass that replaces numba's `min` and `max`, which it would compile and load for each list of types."""
+
+    _name = "kernel_extremes"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for block in state.func_ir.blocks.values():
+            for assignment in block.find_insts(ir.Assign):
+                if isinstance(name := assignment.value, ir.Global) and (name.value is min or name.value is max):
+                    name.value = _EXTREMES[name.value.__name__]
+        return True
+
+
 _PASSES = (
     untyped_passes.TranslateByteCode,
     untyped_passes.FixupArgs,
     untyped_passes.IRProcessing,
     untyped_passes.DeadBranchPrune,
     untyped_passes.GenericRewrites,
+    _ReplaceExtremes,
     untyped_passes.ReconstructSSA,
     typed_passes.NopythonTypeInference,
     typed_passes.PreLowerStripPhis,

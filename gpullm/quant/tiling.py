@@ -14,6 +14,8 @@ import numpy as np
 
 TILE_ROWS = 16
 
+_FEW_RUNS = 8  # with more, one gather is as quick as their strided copies
+
 Pieces = Sequence[Sequence[int]]
 """For each piece, the offsets of its bytes in a block as the file has it."""
 
@@ -31,6 +33,14 @@ def tile(matrix: np.ndarray, pieces: Pieces, output: np.ndarray) -> None:
     if padding[0][1] or padding[1][1]:
         matrix = np.pad(matrix, padding)
     row_bytes = matrix.shape[1]
+    are_words = all(isinstance(piece, range) and piece.step == 1 and len(piece) in (1, 2, 4, 8) for piece in pieces)
+    if are_words and len(runs := _runs(pieces)) <= _FEW_RUNS:
+        blocks = matrix.reshape(-1, TILE_ROWS, row_bytes // block_bytes, block_bytes)
+        target, at = output.reshape(len(blocks), -1, TILE_ROWS * block_bytes), 0
+        for offsets, width in runs:
+            source = blocks[..., offsets.start : offsets.stop].view(f"u{width}").transpose(0, 2, 3, 1)
+            target[..., at : (at := at + TILE_ROWS * len(offsets))].view(source.dtype).reshape(source.shape)[:] = source
+        return
     row_starts = np.arange(TILE_ROWS)[:, None] * row_bytes
     in_block = np.concatenate([(row_starts + piece).reshape(-1) for piece in map(np.array, pieces)])
     unit = _widest_unit(in_block)
@@ -47,6 +57,17 @@ def file_offsets(row_bytes: int, pieces: Pieces) -> np.ndarray:
     for at, plane in enumerate(planes):
         tile(numbers[..., at].copy(), pieces, plane)
     return planes.T.copy().view(np.int32).reshape(-1) - 1
+
+
+def _runs(pieces: Pieces) -> list[tuple[range, int]]:
+    """Return a block as runs of bytes, each with the width of its pieces. A strided copy moves a whole run."""
+    runs: list[tuple[range, int]] = []
+    for piece in pieces:
+        width, start = len(piece), piece[0]
+        if runs and runs[-1][1] == width and runs[-1][0].stop == start:
+            start = runs.pop()[0].start
+        runs.append((range(start, piece[0] + width), width))
+    return runs
 
 
 def _widest_unit(sources: np.ndarray) -> int:

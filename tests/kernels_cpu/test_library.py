@@ -6,6 +6,7 @@ import sys
 import time
 
 import psutil
+import pytest
 from llvmlite import binding as llvm
 
 from gpullm import LLM, SamplingParams
@@ -70,6 +71,19 @@ def test_a_kernel_that_another_process_has_locked_comes_last_and_is_not_awaited_
         assert (pending, cache.needs_compiling(free)) == ([locked], False)
         cache.take_one(pending)
     assert [path.suffix for path in tmp_path.iterdir()] == [".bin", ".bin"]
+
+
+def test_a_kernel_that_may_raise_is_refused(monkeypatch):
+    from kernels_cpu import compiler, matrix, native
+
+    def stepping(task, output, step):
+        for index in range(0, 8, step):  # a step of zero is a ValueError
+            output[index] = 0
+
+    stepping.__module__ = matrix.__name__
+    monkeypatch.setattr(matrix, "stepping", native.inline(stepping), raising=False)
+    with pytest.raises(RuntimeError, match=r"matrix\.stepping may raise or allocate"):
+        compiler.compile_kernel(Kernel("matrix.stepping", ("int64", "int")))
 
 
 def test_the_pool_compiles_into_the_cache_and_ends_when_it_is_closed(tmp_path, monkeypatch):
