@@ -36,6 +36,8 @@ class Recorder:
         """Return an uninitialized buffer in host memory."""
         return torch.empty(size, dtype=torch.uint8)
 
+    allocate_pinned = allocate
+
     @contextmanager
     def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
         """Lend a buffer as an array to fill."""
@@ -56,6 +58,9 @@ class Recorder:
     def upload_beside(self, copies: Sequence[Copy]) -> Upload:
         """Refuse to upload."""
         raise NotImplementedError("nothing runs on a recorder")
+
+    def end_uploads(self) -> None:
+        """Do nothing, since nothing is uploaded."""
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         """Check and record a launch, and return a function that does nothing."""

@@ -37,6 +37,8 @@ class CopyStream:
         self._main, self._stream, self._guarded = main, torch.cuda.Stream(main.device), guarded
         self._pins: list[_Pinned] = []
         self._bouncer = ThreadPoolExecutor(1, "gpullm-bounce")
+        # Each has the event of its latest upload, for which a thread sleeps, since the CPU's kernels need the cores.
+        self._bounce_buffers: list[tuple[np.ndarray, torch.cuda.Event]] = []
         self._latest: Future[torch.cuda.Event] | None = None
         self._copies: Sequence[Copy] = ()  # torch knows only of the main stream, and would reuse their memory
 
@@ -58,7 +60,7 @@ class CopyStream:
         with self._guarded():
             self._stream.wait_stream(self._main)
         self._copies = copies
-        if all(any(source.ctypes.data in pin.addresses for pin in self._pins) for _, source in copies):
+        if all(any(source.ctypes.data in pin.addresses for pin in self._pins) for *_, source in copies):
             queued: Future[torch.cuda.Event] = Future()
             queued.set_result(self._queue(copies))
         else:
@@ -77,35 +79,39 @@ class CopyStream:
         return Upload(is_done, join)
 
     def close(self) -> None:
-        """Wait for the uploads, and unpin their sources."""
+        """Wait for both streams, and let go of the uploads' sources and targets."""
         self._bouncer.shutdown()
         with suppress(RuntimeError):  # after a fatal error, nothing is running
             self._stream.synchronize()
-        self._pins, self._copies = [], ()
+            self._main.synchronize()
+        self._pins, self._copies, self._bounce_buffers = [], (), []
 
-    def _queue(self, copies: Sequence[tuple[torch.Tensor, np.ndarray | torch.Tensor]]) -> torch.cuda.Event:
-        with self._guarded(), torch.cuda.device(self._main.device), torch.cuda.stream(self._stream):
-            with torch.inference_mode():
-                for target, source in copies:
-                    host = torch.from_numpy(source) if isinstance(source, np.ndarray) else source
-                    target.copy_(host, non_blocking=True)
+    def _queue(self, copies: Sequence[Copy]) -> torch.cuda.Event:
+        """Upload pinned memory. This goes by addresses, since torch takes longer for a copy than CUDA does."""
+        runtime, stream = cupy.cuda.runtime, self._stream.cuda_stream
+        with self._guarded(), torch.cuda.device(self._main.device):
+            runtime.setDevice(self._main.device.index)  # torch leaves a new thread with no context
+            for target, offset, source in copies:
+                address = target.data_ptr() + offset
+                runtime.memcpyAsync(address, source.ctypes.data, len(source), runtime.memcpyHostToDevice, stream)
             return self._stream.record_event()
 
     def _bounce(self, copies: Sequence[Copy]) -> torch.cuda.Event:
         """Upload pageable memory through two pinned buffers, of which one is filled while the other is read."""
         with self._guarded(), torch.cuda.device(self._main.device):
-            buffers = [torch.empty(_BOUNCE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True) for _ in range(2)]
-        arrivals: list[torch.cuda.Event] = []
-        for target, source in copies:
+            while len(self._bounce_buffers) < 2:
+                pinned = torch.empty(_BOUNCE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+                self._bounce_buffers.append((pinned.numpy(), torch.cuda.Event(blocking=True)))
+        for target, offset, source in copies:
             for start in range(0, len(source), _BOUNCE_BYTES):
-                if len(arrivals) > 1:
-                    with self._guarded():
-                        arrivals[-2].synchronize()
-                part = source[start : start + _BOUNCE_BYTES]
-                buffer = buffers[len(arrivals) % 2][: len(part)]
-                buffer.numpy()[:] = part
-                arrivals.append(self._queue([(target[start : start + len(part)], buffer)]))
-        return arrivals[-1]
+                self._bounce_buffers.reverse()
+                (buffer, arrival), part = self._bounce_buffers[0], source[start : start + _BOUNCE_BYTES]
+                with self._guarded():
+                    arrival.synchronize()
+                    buffer[: len(part)] = part
+                    self._queue([(target, offset + start, buffer[: len(part)])])
+                    arrival.record(self._stream)
+        return self._queue([])
 
 
 def _unpin(memory: np.ndarray) -> None:

@@ -14,8 +14,8 @@ class UnavailableError(Exception):
     """The error for a device that cannot be used. The message says why, in words for a user."""
 
 
-Copy = tuple[torch.Tensor, np.ndarray]
-"""Bytes on the device, and the host's bytes to fill them with."""
+Copy = tuple[torch.Tensor, int, np.ndarray]
+"""A buffer on the device, an offset in it, and the host's bytes to put there."""
 
 
 class Upload(NamedTuple):
@@ -42,6 +42,9 @@ class Device(Protocol):
     def allocate(self, size: int) -> torch.Tensor:
         """Return undefined bytes. Raises `MemoryError`."""
 
+    def allocate_pinned(self, size: int) -> torch.Tensor:
+        """Return undefined bytes of host memory, which kernels can read in place."""
+
     def writing(self, buffer: torch.Tensor) -> AbstractContextManager[np.ndarray]:
         """Lend host bytes to fill, whose upload is queued when the block ends."""
 
@@ -52,10 +55,13 @@ class Device(Protocol):
         """Queue a copy of the buffer, and return the function that waits for it and not for any later work."""
 
     def pin(self, memory: np.ndarray) -> bool:
-        """Pin a host allocation until `close`, so that it is uploaded with no copy. Return whether that was allowed."""
+        """Pin a host allocation, so that it is uploaded with no copy. Return whether that was allowed."""
 
     def upload_beside(self, copies: Sequence[Copy]) -> Upload:
         """Start copies on the copy stream, after the work and the uploads that are queued so far."""
+
+    def end_uploads(self) -> None:
+        """Wait for the uploads and the kernels that may read host memory, and let go of it. `close` does this too."""
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         """Check and compile a launch, and return the function that queues it. Several threads may call this at once."""

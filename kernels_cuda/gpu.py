@@ -109,6 +109,11 @@ class Gpu:
             except torch.OutOfMemoryError as error:
                 raise MemoryError(f"{self._device} is out of memory") from error
 
+    def allocate_pinned(self, size: int) -> torch.Tensor:
+        # With unified addressing, kernels reach pinned memory at the host's own addresses.
+        with self._current():
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
     @contextmanager
     def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
         # torch keeps a pinned block from reuse until the copy from it is done, so this need not wait.
@@ -153,6 +158,11 @@ class Gpu:
     def upload_beside(self, copies: Sequence[Copy]) -> Upload:
         return self._open_copy_stream().upload(copies)
 
+    def end_uploads(self) -> None:
+        if copy_stream := self._copy_stream:
+            self._copy_stream = None
+            copy_stream.close()
+
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()
         if isinstance(launch, CublasLaunch):
@@ -188,9 +198,7 @@ class Gpu:
         # A traceback may hold a replay for long, and NCCL cannot end while a graph has its work.
         for replay in self._replays:
             replay.graph = None
-        if copy_stream := self._copy_stream:
-            self._copy_stream = None
-            copy_stream.close()
+        self.end_uploads()
         if not self.failure:
             with self._current():
                 self._stream.synchronize()

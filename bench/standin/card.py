@@ -4,8 +4,8 @@ Queued work runs as late as CUDA allows: only when something waits for it. So a 
 or between two streams, reads stale memory every time. Fresh memory holds NaN.
 
 When work runs has nothing to do with the clock. There, work starts once it has been queued and its stream is free, and
-takes a nominal time. The host's time passes as it really does, except that it stands still while the stand-in works,
-and jumps ahead when the host waits for the card.
+takes a nominal time. All streams share one copy engine for each direction. The host's time passes as it really does,
+except that it stands still while the stand-in works, and jumps ahead when the host waits for the card.
 """
 
 import ctypes
@@ -138,6 +138,7 @@ class Card:
         self._interpreter, self._lock = Interpreter(interpreter), threading.RLock()
         self._is_fault_seen = False
         self._streams = [self.default_stream]
+        self._engines_busy_until = {"upload": 0.0, "download": 0.0}
         self._objects: dict[int, Any] = {0: self.default_stream}
         self._handles = itertools.count(0x1000, 0x10)
         self._allocations: dict[int, np.ndarray] = {}
@@ -250,6 +251,9 @@ class Card:
                 return stream.captured.append(work)
             self.refuse_during_capture("work for another stream")  # which a card would run, and leave out of the graph
             start = max(stream.busy_until, self.clock.now())
+            if work.kind in self._engines_busy_until:
+                start = max(start, self._engines_busy_until[work.kind])
+                self._engines_busy_until[work.kind] = start + work.seconds
             stream.busy_until = start + work.seconds
             host_seconds = self.clock.now() - self.clock.waited
             self.history.append(Record(work.kind, start, work.seconds, work.size, work.kernels, host_seconds))

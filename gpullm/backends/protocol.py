@@ -100,11 +100,17 @@ class ExpertMoves(NamedTuple):
 class GpuBackend(Backend, Protocol):
     """A back end with memory of its own, to which experts can be uploaded while it computes."""
 
-    def pin(self, memory: np.ndarray) -> bool:
-        """Pin a host allocation until `close`, and return whether the system allowed that."""
+    def allocate_pinned(self, size: int) -> tuple[Buffer, np.ndarray]:
+        """Return host memory that kernels can read in place: as they see it, and as the host does."""
 
-    def upload_beside(self, copies: Sequence[tuple[Buffer, np.ndarray]]) -> Upload:
-        """Start to fill buffers from host bytes, after the work and the uploads that are queued so far."""
+    def pin(self, memory: np.ndarray) -> bool:
+        """Pin a host allocation until `end_uploads`, and return whether the system allowed that."""
+
+    def upload_beside(self, copies: Sequence[tuple[Buffer, int, np.ndarray]]) -> Upload:
+        """Start to copy host bytes to offsets in buffers, after the work and the uploads that are queued so far."""
+
+    def end_uploads(self) -> None:
+        """Wait for the uploads and the kernels that may read host memory, and let go of it."""
 
     def expert_mover(self, matrix: Tensor, host: BufferType, moves: ExpertMoves) -> Callable[[], None]:
         """Return the function that queues the moves. Experts arrive in the layout of `host`, and are repacked."""

@@ -6,7 +6,14 @@ from typing import NamedTuple
 from gpullm.engine.footprint import Footprint
 from gpullm.runtime.expert_cache import STREAMING_TOKENS_PER_EXPERT, ExpertCacheSize
 
-_ACTIVATIONS_PER_PAIR = 6  # live at once where nothing is fused: gate and up, their biases, and the CPU's results
+_BUFFERED_LAYERS = 2  # the most experts that the upload and staging buffers hold
+_ACTIVATIONS_PER_PAIR = 6  # live at once where nothing is fused: the input, gate and up, their biases, and the result
+_PAGE_TABLE_RATIO = 512  # a GPU keeps 8 bytes for each 4 KiB page of pinned host memory
+
+# These two are calculated for a CPU that reads 60 GB/s, and have not been timed on a card.
+_MISSED_BYTES_PER_UPLOAD = 64 << 20  # a millisecond of the CPU's, so that an upload's host time is a small part of it
+_TOKEN_BYTES_PER_ROUND_TRIP = 32 << 20  # a layer whose used experts are smaller takes less time than its round trip
+_MAX_MISSED_TOKENS_PER_UPLOAD = 4
 
 
 class ExpertCachePlan(NamedTuple):
@@ -41,7 +48,28 @@ def smallest_cache(footprint: Footprint, layers: Sequence[int], mebibytes: float
             f"expert_cache must hold one token's experts of each offloaded layer, which take "
             f"{used * slot_bytes / 2**20:,.2f} MiB, and it is {mebibytes:g}; 0 turns it off"
         )
-    return ExpertCachePlan(tuple(layers), ExpertCacheSize(slots, used, streams=False))
+    misses_per_upload = min(
+        -(-_MISSED_BYTES_PER_UPLOAD * len(layers) // slot_bytes), _MAX_MISSED_TOKENS_PER_UPLOAD * used
+    )
+    return ExpertCachePlan(tuple(layers), ExpertCacheSize(slots, used, False, misses_per_upload))
+
+
+def layers_to_offload(footprint: Footprint, needed: int) -> int:
+    """Return how many layers' experts leave the GPU, if so many must.
+
+    With twice as many, the cache holds half of their experts. The CPU then has as much work as before if routing is
+    uniform, and less the more it is skewed. But each layer adds a round trip, which small experts do not repay. So of
+    those, only enough leave for the upload and staging buffers, and for the smallest cache.
+    """
+    experts, used = footprint.expert_count, footprint.used_experts
+    if max(footprint.experts.values()) * used // experts >= _TOKEN_BYTES_PER_ROUND_TRIP:
+        return 2 * needed + _BUFFERED_LAYERS
+    return -(-(needed + _BUFFERED_LAYERS) * experts // max(experts - used, 1))
+
+
+def page_table_bytes(footprint: Footprint, layers: Sequence[int]) -> int:
+    """Return the GPU memory that the driver takes for itself when these layers' experts are pinned."""
+    return sum(footprint.experts[layer] for layer in layers) // _PAGE_TABLE_RATIO
 
 
 def would_stream(footprint: Footprint, batch_tokens: int) -> bool:

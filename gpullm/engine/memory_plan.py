@@ -20,7 +20,7 @@ import numpy as np
 from gpullm.backends import Backend, Devices, is_gpu
 from gpullm.config import EngineConfig
 from gpullm.engine.batch import USUAL_BATCH_TOKENS
-from gpullm.engine.expert_plan import ExpertCachePlan, smallest_cache, would_stream
+from gpullm.engine.expert_plan import ExpertCachePlan, layers_to_offload, page_table_bytes, smallest_cache, would_stream
 from gpullm.engine.footprint import Footprint, Matrix
 from gpullm.engine.mapping_plan import choose_mapped
 from gpullm.engine.tensor_overrides import TensorOverrides
@@ -37,7 +37,6 @@ _DEFAULT_SEQUENCES = 64
 _FEW_SEQUENCES = 4  # the default shrinks to this, where each has a window or a state
 _DEFAULT_CONTEXTS_IN_CACHE = 8
 _GPU_BATCH_TOKENS = (4096, 2048, 1024)
-_BUFFERED_LAYERS = 2  # the most experts that an expert cache's upload and staging buffers hold
 _TABLE_LIMIT = 2**31 - 1  # slots and table indexes are int32
 _GPU_HEADROOM = 512 << 20  # for kernels and captured graphs, or an eighth of what is free if that is less
 
@@ -286,7 +285,9 @@ class Planner:
 
     def spare_bytes(self, backend: Backend, share: DevicePlan) -> int:
         """Return the memory that a device would have left with this share."""
-        return self._room(backend) - share.total_bytes - self._config.mlock * share.mapped_bytes
+        locked_bytes = self._config.mlock * share.mapped_bytes
+        page_tables = page_table_bytes(self._footprint, share.expert_cache_layers)
+        return self._room(backend) - share.total_bytes - locked_bytes - page_tables
 
     def explain_config(self, tokens: int) -> None:
         """Warn of options that have no effect, and of a context that is not the expected one."""
@@ -352,11 +353,7 @@ class Planner:
         return wider
 
     def _offloading_more(self, arrangement: Arrangement, tokens: int) -> Iterator[Arrangement]:
-        """Yield arrangements whose further offloaded layers leave room for an expert cache, best first.
-
-        With twice the layers that must leave, the cache holds half of their experts. The CPU then has as much work as
-        before if routing is uniform, and less the more it is skewed. A further layer adds a round trip, for less gain.
-        """
+        """Yield arrangements whose further offloaded layers leave room for an expert cache, best first."""
         if self._config.cpu_experts is not None or self._overrides.cpu_experts:
             yield arrangement
             return
@@ -365,7 +362,7 @@ class Planner:
         room = (self.spare_bytes(cpu, share) - share.mapped_bytes) // 2
         sizes = accumulate(self._footprint.experts[at] for at in range(needed, self._blocks))
         most = needed + sum(size <= room for size in sizes)
-        least = needed if self._config.expert_cache else min(most, 2 * needed + _BUFFERED_LAYERS)
+        least = needed if self._config.expert_cache else min(most, layers_to_offload(self._footprint, needed))
         for count in range(least, most + 1):
             yield self._with_mapped(arrangement._replace(cpu_experts=range(count), mapped=frozenset()), tokens)
 
@@ -561,7 +558,8 @@ def require_adapter_room(plan: Plan, adapters: Sequence[AdapterWeights], blocks:
         if needed > free:
             raise DeviceError(
                 f"{share.device} has {free / 2**20:,.1f} MiB free, and the adapter needs {needed / 2**20:,.1f} MiB; "
-                "drop another adapter, or load the model with a smaller cache_tokens"
+                "drop another adapter, or load the model with a smaller "
+                + ("expert_cache" if share.expert_cache_layers else "cache_tokens")
             )
 
 

@@ -40,6 +40,7 @@ class ExpertCacheSize(NamedTuple):
     slots: int  # in each layer
     max_admitted: int  # the experts in one upload of a small step
     streams: bool  # whether it has the buffers for large steps
+    misses_per_upload: int = 1  # how many a small step must have seen since the last upload, to start another
 
     def uploaded(self, experts: int) -> int:
         """Return how many of a layer's experts the upload buffer holds."""
@@ -70,6 +71,17 @@ class OffloadedLayer:
         self.table = state("I32", (self.experts, 1), name="expert slots", layer=matrices[0].layer)
 
 
+class Reply(NamedTuple):
+    """The CPU's results for a layer's misses, in pinned host memory that the GPU reads in place.
+
+    As a copy, they would wait for the GPU's copy engine, which takes an upload of experts to its end first.
+    """
+
+    leaves: tuple[Tensor, Tensor]  # which stand for these two on the GPU
+    places: np.ndarray  # each pair's row, or -1 for a hit
+    rows: np.ndarray  # as flat bytes
+
+
 class _Bound(NamedTuple):
     """The memory of a layer, and the kernels that move its experts."""
 
@@ -96,6 +108,9 @@ class ExpertCache:
         self.hits = self.misses = 0  # pairs of a token and an expert
         self.uploaded_bytes = 0
         self._bound: dict[OffloadedLayer, _Bound] = {}
+        self._persistent: PersistentBuffers  # once it is open
+        self._replies: dict[tuple[int, ...], Reply] = {}  # by the shape of a layer's results
+        self._misses_at_upload = 0
         self._unpinned: list[np.ndarray] = []  # until the first upload, since loading chooses their NUMA nodes
         self._check_files: Callable[[], None] = lambda: None  # raises if a mapped file has changed
         self._arriving: _Arriving | None = None  # what the upload buffer holds, or soon will
@@ -104,7 +119,7 @@ class ExpertCache:
         """Load the experts into host memory, and allocate the GPU's. Later calls do nothing."""
         if self._bound:
             return
-        layers, tiled = self.layers.values(), self.gpu.matrix_buffer_type
+        self._persistent, layers, tiled = persistent, self.layers.values(), self.gpu.matrix_buffer_type
         keys = [(matrix, cpu.matrix_buffer_type) for layer in layers for matrix in layer.matrices]
         persistent.admit(keys, progress)
         self._check_files = persistent.guarded(lambda: None, keys)
@@ -120,7 +135,7 @@ class ExpertCache:
         own_bytes = (packed(layer, self.size.slots) + ALIGNMENT + 4 * (1 + 3 * layer.experts) for layer in layers)
         upload_buffer, staging_buffer, *own = allocate_together(tiled, [upload_bytes, staging_bytes, *own_bytes])
         self._bound = {
-            layer: self._bind(layer, persistent, cpu, upload_buffer, staging_buffer, buffer)
+            layer: self._bind(layer, cpu, upload_buffer, staging_buffer, buffer)
             for layer, buffer in zip(layers, own, strict=True)
         }
 
@@ -128,15 +143,29 @@ class ExpertCache:
         """Return whether a step with room for so many pairs of a token and an expert stages this whole layer."""
         return self.size.streams and pairs >= STREAMING_TOKENS_PER_EXPERT * layer.experts
 
+    def reply(self, shape: tuple[int, ...]) -> Reply:
+        """Return the reply for results of `[tokens, used, width]`, which all layers share.
+
+        The host may fill it once it has a layer's ids, since the GPU is then done with the layers before.
+        """
+        if shape not in self._replies:
+            leaves = state("I32", shape[:2], name="miss places"), state("F32", shape, name="miss results")
+            (places, host_places), (rows, host_rows) = (self.gpu.allocate_pinned(leaf.nbytes) for leaf in leaves)
+            for leaf, buffer in zip(leaves, (places, rows), strict=True):
+                self._persistent.adopt(leaf, self.gpu.buffer_type, buffer)
+            self._replies[shape] = Reply(leaves, host_places.view(np.int32), host_rows)
+        return self._replies[shape]
+
     def look_up(self, layer: OffloadedLayer, ids: np.ndarray) -> np.ndarray:
         """Return the indexes of the misses among a step's flat expert ids, and start to upload the latest of them.
 
-        If the last upload is still under way, nothing is admitted. So a slow link only makes the cache adapt slowly.
+        Nothing is admitted while the last upload is under way, so a slow link only makes the cache adapt slowly.
         """
         misses = np.flatnonzero(layer.slot_of[ids] < 0)
         self.hits, self.misses = self.hits + len(ids) - len(misses), self.misses + len(misses)
         layer.last_used[ids] = np.arange(self.hits + self.misses - len(ids), self.hits + self.misses) + 1
-        if len(misses) and not self._arriving:
+        if len(misses) and not self._arriving and self.misses - self._misses_at_upload >= self.size.misses_per_upload:
+            self._misses_at_upload = self.misses
             latest = list(dict.fromkeys(ids[misses][::-1].tolist()))[: self.size.max_admitted]
             self._upload(layer, np.sort(latest), is_for_staging=False)
         return misses
@@ -167,6 +196,9 @@ class ExpertCache:
             self._upload_uncached(following)
 
     def close(self) -> None:
+        """Free its memory on both devices. The GPU stays open, and a load that has failed may try it again."""
+        self.gpu.end_uploads()
+        self._replies.clear()
         self._bound, self._unpinned, self._arriving, self._check_files = {}, [], None, lambda: None
 
     def _upload_uncached(self, layer: OffloadedLayer) -> None:
@@ -183,12 +215,12 @@ class ExpertCache:
         if not all(map(self.gpu.pin, unpinned)):
             logger.warning("the experts' memory cannot be pinned, so their uploads to %s are slower", self.gpu.name)
         copies = [
-            (arrived[at * source.shape[1] :][: count * source.shape[1]], source[first : first + count].reshape(-1))
+            (arrived, at * source.shape[1], source[first : first + count].reshape(-1))
             for source, arrived in zip(bound.sources, bound.arrivals, strict=True)
             for at, first, count in _runs(experts.tolist(), may_join=source.flags.c_contiguous)
         ]
         self._arriving = _Arriving(layer, experts, self.gpu.upload_beside(copies), is_for_staging)
-        self.uploaded_bytes += sum(len(source) for _, source in copies)
+        self.uploaded_bytes += sum(len(source) for *_, source in copies)
 
     def _joined(self) -> _Arriving:
         """Take what is arriving, and make the GPU's later work wait for it."""
@@ -227,16 +259,11 @@ class ExpertCache:
             queue()
 
     def _bind(
-        self,
-        layer: OffloadedLayer,
-        persistent: PersistentBuffers,
-        cpu: Backend,
-        upload_buffer: Buffer,
-        staging_buffer: Buffer,
-        own: Buffer,
+        self, layer: OffloadedLayer, cpu: Backend, upload_buffer: Buffer, staging_buffer: Buffer, own: Buffer
     ) -> _Bound:
         """Give a layer's leaves their memory, and prepare its kernels. `own` has room for its slots and its numbers."""
-        gpu, size, tiled, repacked = self.gpu, self.size, self.gpu.matrix_buffer_type, cpu.matrix_buffer_type
+        gpu, size, persistent = self.gpu, self.size, self._persistent
+        tiled, repacked = gpu.matrix_buffer_type, cpu.matrix_buffer_type
         hosts = [repacked if persistent.is_tiled((x, repacked)) else cpu.buffer_type for x in layer.matrices]
         sources = [_by_expert(persistent[x, repacked], x, host) for x, host in zip(layer.matrices, hosts, strict=True)]
         arrivals = _cut(upload_buffer, [source.shape[1] * size.uploaded(layer.experts) for source in sources])

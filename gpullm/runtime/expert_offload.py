@@ -16,13 +16,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpullm.backends import Buffer, Call
+from gpullm.backends import Call
 from gpullm.backends.multi_output import Result, multi_output, part, results_of
 from gpullm.graph import Layout, Tensor, rewrite
 from gpullm.graph.ops.indexing import stored_rows
 from gpullm.graph.ops.views import cont, reshape
 from gpullm.runtime.bindings import entries_in_use
-from gpullm.runtime.expert_cache import ExpertCache, OffloadedLayer
+from gpullm.runtime.expert_cache import ExpertCache, OffloadedLayer, Reply
 
 Inputs = Mapping[Tensor, np.ndarray]
 
@@ -72,9 +72,9 @@ class _SplitExperts:
 
     def __init__(self, cache: ExpertCache, layer: OffloadedLayer) -> None:
         self._cache, self._layer, self._memory = cache, layer, cache.gpu.buffer_type.memory
+        self._reply: Reply
         # What one host call leaves for the next.
         self._downloads: list[Callable[[], np.ndarray]] = []
-        self._reply: tuple[Buffer, int]  # and where its rows start
         self._tokens, self._used, self._misses = 0, 0, np.empty(0, int)
 
     def graph(self, nodes: Sequence[Tensor], ids: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -85,26 +85,22 @@ class _SplitExperts:
         fetch = _host_call(self._fetch, *map(cont, sent))
 
         hits = _on_gpu(nodes, self._layer.cached, reshape(stored_rows(self._layer.table, ids), ids.shape))
-        from_cpu = Result("I32", ids.shape), Result("F32", (pairs, hits.width))
-        reply = multi_output("host_call", from_cpu, [hits], {"run": self._reserve}, hits)
-        merged = replace(hits, op="merge_experts", inputs=(hits, part(reply, 0), part(reply, 1)), options={})
+        launch = _host_call(lambda call, inputs: None, hits)  # so that the GPU starts on them before the CPU starts
+        self._reply = self._cache.reply(hits.shape)
+        merged = replace(hits, op="merge_experts", inputs=(hits, *self._reply.leaves), options={})
 
         count = Tensor("input", "I32", (1,), options={"pairs_per_token": ids.width}, name="expert misses")
         per_miss = [Result(x.dtype, (pairs, 1, *x.shape[2:])) for x in sent]
         like = Tensor("input", "I32", (pairs,), length=count)
         dispatch = multi_output("host_call", per_miss, [count], {"run": self._dispatch}, like)
         misses = _on_cpu(nodes, {x: part(dispatch, at) for at, x in enumerate(sent)})
-        return merged, [fetch, reply, dispatch, _host_call(self._collect, misses)]
+        return merged, [fetch, launch, dispatch, _host_call(self._collect, misses)]
 
     def _fetch(self, call: Call, inputs: Inputs) -> None:
         """Queue the download of the ids and the activations, ahead of the GPU's own experts."""
         self._tokens = tokens = entries_in_use(call.output.tensor, inputs)
         self._downloads = [self._memory.download(x.memory[: tokens * _entry_bytes(x.tensor)]) for x in call.inputs]
         self._cache.admit_arrivals()
-
-    def _reserve(self, call: Call, inputs: Inputs) -> None:
-        """Note where the GPU expects the CPU's results."""
-        self._reply = call.output.memory, call.output.tensor.options["results"][1].start
 
     def _dispatch(self, call: Call, inputs: Inputs) -> None:
         """Find the misses, and give the CPU their inputs."""
@@ -117,14 +113,12 @@ class _SplitExperts:
         self._downloads = []
 
     def _collect(self, call: Call, inputs: Inputs) -> None:
-        """Upload each pair's place among the misses, and the CPU's results for those, in one piece."""
-        (results,), misses, (reply, start) = call.inputs, self._misses, self._reply
+        """Leave the CPU's results where the GPU's next segment reads them."""
+        (results,), misses, (_, places, rows) = call.inputs, self._misses, self._reply
         size = len(misses) * _entry_bytes(results.tensor)
-        with self._memory.writing(reply[: start + size]) as host:
-            places = host[:start].view(np.int32)
-            places[:] = -1
-            places[misses] = np.arange(len(misses))
-            host[start:] = results.memory[:size]
+        places[:] = -1
+        places[misses] = np.arange(len(misses))
+        rows[:size] = results.memory[:size]
 
 
 def _per_pair_nodes(results: Tensor) -> list[Tensor]:

@@ -52,6 +52,7 @@ class Program:
         `defers_late_inputs`, a run pauses before its late inputs. No other run may start until it is resumed. With
         `slice_kernels`, no segment has more kernels than that, for `run_in_slices`.
         """
+        placement.open_expert_caches(progress)
         self.segments, self._communicator = partition(outputs, placement, exchanges), placement.communicator
         if slice_kernels:
             self.segments = [piece for segment in self.segments for piece in _sliced(segment, slice_kernels)]
@@ -61,7 +62,6 @@ class Program:
             timelines[backend] += [*(node for node in nodes if node.op != "receive"), *(send.node for send in sends)]
             for receiver, arrival in filter(None, (send.destination for send in sends)):
                 timelines[receiver].append(arrival)
-        placement.open_expert_caches(progress)
         wanted = [key for backend, nodes in timelines.items() for key in persistent_leaves_of(nodes, backend)]
         placement.persistent_buffers.admit(wanted, progress)
         self.bindings = {

@@ -41,6 +41,7 @@ class SimulatedGpu:
         self.log: deque[tuple[str, int]] = deque(maxlen=_LOGGED)
         self._folder = folder
         self._allocations: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._pinned: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
         self._captured: list[Callable[[], None]] | None = None
 
     def total_bytes(self) -> int:
@@ -58,6 +59,11 @@ class SimulatedGpu:
         allocation = padded[-padded.ctypes.data % 256 :][:size]
         self._allocations[allocation.ctypes.data] = allocation
         return torch.from_numpy(allocation)
+
+    def allocate_pinned(self, size: int) -> torch.Tensor:
+        address = (buffer := self.allocate(size)).data_ptr()
+        self._pinned[address] = self._allocations.pop(address)
+        return buffer
 
     @contextmanager
     def writing(self, buffer: torch.Tensor) -> Iterator[np.ndarray]:
@@ -87,16 +93,20 @@ class SimulatedGpu:
     def upload_beside(self, copies: Sequence[Copy]) -> Upload:
         """Poison the targets, and fill them only when the upload is joined."""
         self._refuse_during_capture("an upload")
-        for target, _ in copies:
+        parts = [(target[offset : offset + len(source)], source) for target, offset, source in copies]
+        for target, _ in parts:
             self._require_own(target, "an upload")
             self.log.append(("upload beside", len(target)))
             target.numpy().fill(POISON)
 
         def join() -> None:
-            for target, source in copies:
+            for target, source in parts:
                 target.numpy()[:] = source
 
         return Upload(lambda: True, join)
+
+    def end_uploads(self) -> None:
+        """Do nothing, since no work is ever left running."""
 
     def prepare(self, launch: Launch) -> Callable[[], None]:
         launch.check()
@@ -166,5 +176,5 @@ class SimulatedGpu:
             raise LaunchError(f"{what} during graph capture")
 
     def _require_own(self, tensor: torch.Tensor, user: str) -> None:
-        if tensor.untyped_storage().data_ptr() not in self._allocations:
+        if (address := tensor.untyped_storage().data_ptr()) not in self._allocations and address not in self._pinned:
             raise LaunchError(f"{user}: a pointer to memory that is not on this device")

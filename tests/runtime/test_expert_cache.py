@@ -1,5 +1,6 @@
 """Experts in host memory, which a GPU caches and streams."""
 
+import gc
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
@@ -106,6 +107,10 @@ def test_uploads_fall_as_the_hit_rate_of_an_lru_cache_predicts(cuda, cpu, monkey
         assert (found.hit_rate, found.uploaded_bytes) == pytest.approx((found.lru_hit_rate, found.predicted_bytes))
     assert skewed.uploaded_bytes < 0.6 * uniform.uploaded_bytes
 
+    mixtures.cache.size = mixtures.cache.size._replace(misses_per_upload=4 * SMALL.used)
+    paced = mixtures.decode(skewed_ids(random, SMALL, 16, 0))
+    assert 0 < paced.uploaded_bytes < paced.predicted_bytes / 3
+
 
 @pytest.mark.standin
 def test_uploads_overlap_the_gpu_s_kernels_and_the_cpu_s(cuda, cpu, card, monkeypatch):
@@ -140,6 +145,21 @@ def test_memory_that_cannot_be_pinned_goes_through_a_bounce_buffer(cuda, cpu, mo
     assert "cannot be pinned" in caplog.text
 
 
+@pytest.mark.standin
+def test_a_closed_cache_holds_no_memory_of_a_gpu_that_stays_open(cuda, cpu, card):
+    """A load whose tuned settings fail the self-check plans again on the same device."""
+    mixtures = Mixtures(SMALL, cuda, cpu)
+    mixtures.run(np.ones((1, SMALL.hidden_size), np.float32), skewed_ids(np.random.default_rng(0), SMALL, 1, 0))
+    bound = next(iter(mixtures.cache._bound.values()))
+    on_host, on_gpu = bound.sources[0].ctypes.data, bound.arrivals[0].data_ptr()
+    assert card.is_pinned(on_host) and card.is_on_device(on_gpu)
+    mixtures.cache.close()
+    del mixtures, bound
+    gc.collect()
+    card.synchronize()
+    assert not card.has(on_host) and not card.has(on_gpu)
+
+
 def two_slots(name, tensors):
     """Return the `expert_cache` that holds two of each layer's five experts."""
     return 0.41 * sum(x.nbytes for key, x in tensors.items() if key.endswith("_exps.weight")) / 2**20
@@ -159,11 +179,12 @@ def fused_and_scaled(tensors):
         ("gpt-oss", None, 0, {}),
         ("mixtral", fused_and_scaled, 2, {}),
         ("mixtral", fused_and_scaled, 0, {"repack": False}),
+        ("gpt-oss", None, 0, {"cpu_experts": None, "override_tensor": "exps|0.ffn_gate_inp|1.attn_output=CPU"}),
     ],
-    ids=["biases", "fused, scaled and with LoRAs", "fused and mapped"],
+    ids=["biases", "fused, scaled and with LoRAs", "fused and mapped", "by name, as are a router and a matrix"],
 )
 def test_a_model_matches_one_device(tmp_path, card, name, change, loras, options):
-    if card and not options:
+    if card and "repack" not in options:
         pytest.skip("the simulator checks these graphs, and the stand-in adds only the uploads")
     tensors = tiny.weights(name)
     options = {"device": "cuda", "cpu_experts": True, "expert_cache": two_slots(name, tensors), **options}

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpullm.backends import lowering
-from gpullm.backends.buffers import BufferType
+from gpullm.backends.buffers import Buffer, BufferType
 from gpullm.backends.cuda import attention, expert_repacking, launchers, matmul, recurrence, sampling
 from gpullm.backends.cuda.loading import Compilers, Load
 from gpullm.backends.cuda.self_check import check_kernels
@@ -158,11 +158,17 @@ class CudaBackend:
         """Run the card's self-check on a finished load. The target must be the one that it was bound with."""
         check_kernels(self.name, self.device, self._launch, load.programs, progress)
 
+    def allocate_pinned(self, size: int) -> tuple[Buffer, np.ndarray]:
+        return (buffer := self.device.allocate_pinned(size)), buffer.numpy()
+
     def pin(self, memory: np.ndarray) -> bool:
         return self.device.pin(memory)
 
     def upload_beside(self, copies: Sequence[Copy]) -> Upload:
         return self.device.upload_beside(copies)
+
+    def end_uploads(self) -> None:
+        self.device.end_uploads()
 
     def expert_mover(self, matrix: Tensor, host: BufferType, moves: ExpertMoves) -> Callable[[], None]:
         return self.device.prepare(expert_repacking.launch(self._buffers, matrix, host, moves))
