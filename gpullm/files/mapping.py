@@ -8,7 +8,6 @@ import ctypes
 import mmap
 import os
 import signal
-import threading
 import weakref
 
 import numpy as np
@@ -43,7 +42,6 @@ _libc.mmap.restype = ctypes.c_ssize_t
 
 _mappings: dict[range, "weakref.ref[FileMapping]"] = {}  # by their addresses
 _displaced: list[_Action] = []  # the action that SIGBUS had before ours
-_installing = threading.Lock()
 
 
 class FileMapping:
@@ -75,10 +73,9 @@ class FileMapping:
 
 def catch_bus_errors() -> None:
     """Install the handler. Call this before each use of a mapping, since `faulthandler` may have taken its place."""
-    with _installing:
-        _libc.sigaction(signal.SIGBUS, ctypes.byref(_OURS), ctypes.byref(old := _Action()))
-        if old.handler != _OURS.handler:
-            _displaced[:] = [old]
+    _libc.sigaction(signal.SIGBUS, ctypes.byref(_OURS), ctypes.byref(old := _Action()))
+    if old.handler != _OURS.handler:
+        _displaced[:] = [old]
 
 
 def _on_bus_error(number: int, cause: "ctypes._Pointer[_Cause]", context: int) -> None:
