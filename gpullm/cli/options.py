@@ -82,11 +82,12 @@ class ModelOptions:
 
 
 CacheType = Annotated[
-    str,
+    str | None,
     _option(
         "--cache-type",
         metavar="TYPE",
         help="Store the KV cache as f16, bf16, f32, q8_0, q5_1, q5_0, q4_1, q4_0 or iq4_nl.",
+        show_default="f16",
     ),
 ]
 KeyCacheType = Annotated[
@@ -172,7 +173,7 @@ class PlacementOptions(ModelOptions):
             help="Compute at most N tokens in one step. The default is 512, or up to 4096 on a GPU.",
         ),
     ] = None
-    cache_type: CacheType = "f16"
+    cache_type: CacheType = None
     key_cache_type: KeyCacheType = None
     value_cache_type: ValueCacheType = None
     repack: Annotated[
@@ -212,7 +213,7 @@ class PlacementOptions(ModelOptions):
             "max_sequences": 1,
             "cache_tokens": None,
             "batch_tokens": self.batch_tokens,
-            "kv_cache_type": self.cache_type,
+            "kv_cache_type": self.cache_type or "f16",
             "key_cache_type": self.key_cache_type,
             "value_cache_type": self.value_cache_type,
             "repack": self.repack,

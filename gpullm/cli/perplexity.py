@@ -78,7 +78,7 @@ def perplexity(
         if base_name is not None:
             # The base's KV cache is never quantized, so that the loss from quantizing one can be measured.
             own = {"key_cache_type": model.key_cache_type, "value_cache_type": model.value_cache_type}
-            exact = {key: "f32" if (x or model.cache_type).lower() == "f32" else "f16" for key, x in own.items()}
+            exact = {key: "f32" if (x or model.cache_type or "").lower() == "f32" else "f16" for key, x in own.items()}
             base = models.enter_context(model.load(progress, base_name, context_length=length, **exact))
             method.require_same_vocabulary(llm, base)
 

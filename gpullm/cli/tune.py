@@ -43,7 +43,9 @@ def tune(
     if not 0 < minutes <= _MAX_MINUTES:
         raise typer.BadParameter(f"--minutes must be above 0 and at most {_MAX_MINUTES}, not {minutes}")
     name, overrides = model.name(), model.overrides()
-    config = EngineConfig(kv_cache_type=cache_type, key_cache_type=key_cache_type, value_cache_type=value_cache_type)
+    config = EngineConfig(
+        kv_cache_type=cache_type or "f16", key_cache_type=key_cache_type, value_cache_type=value_cache_type
+    )
     with closing(Devices(device)) as devices, ProgressDisplay(is_animated=False) as progress:
         if not is_gpu(card := devices.chosen[0]) or simulated_gpus():
             raise DeviceError(f"only a real GPU can be tuned, which {card.name} is not")
