@@ -1,54 +1,37 @@
 """`LLM`: a loaded model, and all that callers can do with one."""
 
-import logging
 import os
-import time
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, aclosing, closing, nullcontext
-from dataclasses import replace
+from contextlib import aclosing
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal, Self, overload
 
 import numpy as np
 
 from gpullm.arguments import checked_float, flag, require_text
-from gpullm.backends import Devices, SharedResources, WrongKernelError
-from gpullm.backends.cores import usable_cores
-from gpullm.chat import Chat, ChatTemplate, stored_templates
+from gpullm.backends import SharedResources
+from gpullm.chat import Chat
 from gpullm.chat.reply import chat_abilities
 from gpullm.config import EngineConfig
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob
-from gpullm.engine.batch import USUAL_BATCH_TOKENS
 from gpullm.engine.batch_calls import BatchCalls, CheckedCall, Params, Result
-from gpullm.engine.distributed import rank_runner
-from gpullm.engine.engine import Engine
 from gpullm.engine.footprint import abilities
-from gpullm.engine.image_prompts import ImagePrompts, ImageText, opened_projector
+from gpullm.engine.image_prompts import ImageText
 from gpullm.engine.instruments import Instruments
-from gpullm.engine.loop import await_dropped_engines
-from gpullm.engine.model_runner import ModelRunner
-from gpullm.engine.offloading import Offloader, open_prompt_cache
-from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion
+from gpullm.engine.processor import Prompt, checked_params, completion
 from gpullm.engine.request import Request
-from gpullm.engine.speculative import Drafter, DraftModel, PromptLookup, check_draft
-from gpullm.engine.tuner import WrongTuningError
-from gpullm.engine.vision_runner import vision_bytes
-from gpullm.errors import ModelError, UnsupportedError
-from gpullm.files import ModelFile, weights_digest
-from gpullm.models import Adapter, Model, load_model
-from gpullm.preset import PARAMETER_TYPES, Preset
-from gpullm.progress import Progress, cancellable, no_progress
-from gpullm.ranks import joining, read_launch
-from gpullm.sampling import SamplerFactory, SamplingParams
+from gpullm.errors import UnsupportedError
+from gpullm.loading import load
+from gpullm.models import Adapter
+from gpullm.preset import Preset
+from gpullm.progress import cancellable, no_progress
+from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
 from gpullm.storage import user_path
-from gpullm.store import LocalModel, mmproj_finder, named_mmproj, resolve
+from gpullm.store import LocalModel
 from gpullm.tokenizers import Tokenizer
-
-logger = logging.getLogger(__name__)
 
 
 class LLM:
@@ -145,7 +128,6 @@ class LLM:
         resources: SharedResources | None = None,
         progress: Callable[[str, int, int], object] | None = None,
     ) -> None:
-        started = time.perf_counter()
         config = EngineConfig(
             device=device,
             gpu_layers=gpu_layers,
@@ -190,92 +172,26 @@ class LLM:
         }
         if split_mode and resources is not None:
             raise ValueError("with split_mode, each rank has a device to itself; leave out resources")
-        own_gpu = None
-        if launch := read_launch() if split_mode else None:
-            own_gpu = launch.local_rank
-            config = replace(config, device=launch.own_device(device), threads=config.threads or launch.own_cores)
-
-        await_dropped_engines()
-        disk = open_prompt_cache(config)
-        with joining(launch, split_mode) as group, ExitStack() as on_failure, ExitStack() as open_files:
-            # The device comes first, so that nobody waits for a download to hear that it cannot be used.
-            devices = Devices(
-                config.device,
-                threads=config.threads,
-                prefill_threads=config.prefill_threads,
-                numa=config.numa,
-                deterministic=config.deterministic,
-                own_gpu=own_gpu,
-                resources=resources,
-            )
-            on_failure.callback(devices.close)
-            config.check_devices(devices, group.size if group else 1)
-            with group.one_first_on_each_machine() if group else nullcontext():
-                local = resolve(model, progress, revision)
-            with closing(ModelFile(local.path, overrides, is_mapped=config.mmap)) as file:
-                self._metadata, loaded = file.metadata, load_model(file)
-                if draft is not None and not loaded.is_causal:
-                    raise UnsupportedError(f"this {loaded.architecture} is an encoder, which has no use for a draft")
-                self._tokenizer = Tokenizer(self._metadata)
-                samplers = SamplerFactory(self._metadata, self._tokenizer, local.preset.sampler_defaults())
-                config = local.preset.under_config(config, loaded)
-                sources = (
-                    [chat_template] if chat_template else local.preset.chat_templates(stored_templates(self._metadata))
-                )
-                loaded.digest = weights_digest(file, progress, config.threads or usable_cores())
-                find_projector, projector = _projector_finder(local, config), None
-                if config.mmproj and not (group and group.rank):
-                    if not (fetch := find_projector()):
-                        raise ModelError(f"no vision projector was found for {local.name}; name its file as mmproj")
-                    opening = opened_projector(fetch(progress), loaded, self._tokenizer, config, progress)
-                    projector = open_files.enter_context(opening)
-                    loaded.vision_bytes = vision_bytes(
-                        projector, devices.chosen[0], config.batch_tokens or USUAL_BATCH_TOKENS
-                    )
-                make_runner = partial(rank_runner, group) if group else _runner_on_fit_devices
-                runners = [make_runner(loaded, devices, config, progress)]
-            on_failure.callback(runners[0].close)
-            draft = None if group and group.rank else draft  # rank 0 has all of it
-            drafter: Drafter | None = PromptLookup() if draft == "lookup" else None
-            if draft is not None and not drafter:
-                with closing(ModelFile(resolve(draft, progress).path, is_mapped=config.mmap)) as draft_file:
-                    smaller = load_model(draft_file)
-                    check_draft(loaded, smaller)
-                    runners.append(ModelRunner(smaller, devices, config.for_draft_model(), progress))
-                drafter = DraftModel(runners[1], loaded.vocabulary)
-            offloader = Offloader(runners[0], devices, config, disk)
-            self._engine = Engine(runners, drafter, offloader, devices, progress, group)
-            on_failure.pop_all()
-            projector_file = open_files.pop_all()
-        templates, seconds = [ChatTemplate(one, self._tokenizer) for one in sources], time.perf_counter() - started
-        images = ImagePrompts(self._engine, self._tokenizer, config, progress, find_projector)
-        self._processor = InputProcessor(
-            self._engine, self._tokenizer, samplers, templates, local.preset, images, seconds
+        self._processor = load(
+            model,
+            config,
+            revision=revision,
+            chat_template=chat_template,
+            overrides=overrides,
+            resources=resources,
+            progress=progress,
         )
-        self._calls = BatchCalls(self._processor)
-        try:
-            with projector_file:
-                if projector:
-                    self._engine.load_projector(projector, locks=config.mlock)
-            if not self.rank:
-                self._processor.load_preset_adapters()
-        except BaseException:
-            self.close()
-            raise
-        if unused := local.preset.parameters.keys() - PARAMETER_TYPES.keys():
-            logger.warning("%s sets parameters that have no effect here: %s", local.name, ", ".join(sorted(unused)))
-        for key in file.new_keys - self._metadata.consulted:
-            logger.warning("the override of %s has no effect: the file has no such key, and gpullm reads none", key)
+        self._engine, self._calls = self._processor.engine, BatchCalls(self._processor)
 
     @property
     def tokenizer(self) -> Tokenizer:
         """The model's tokenizer."""
-        return self._tokenizer
+        return self._processor.tokenizer
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         """The file's GGUF keys, with any overrides."""
-        return self._metadata
+        return self._engine.runner.model.metadata
 
     @property
     def chat_template(self) -> str | None:
@@ -569,26 +485,3 @@ class LLM:
         call = await asyncio.to_thread(prepare)
         results = await self._engine.arun(call.requests, return_exceptions=call.return_exceptions)
         return await asyncio.to_thread(call.finish, results)
-
-
-def _projector_finder(local: LocalModel, config: EngineConfig) -> Callable[[], Callable[[Progress], Path] | None]:
-    """Return the function that finds a model's projector, and gives the function that fetches its file."""
-    name = config.mmproj
-    if name is False:
-        return lambda: None
-    find = mmproj_finder(local) if name is None or name is True else partial(named_mmproj, name)
-    return lambda: found.fetch if (found := find()) else None
-
-
-def _runner_on_fit_devices(model: Model, devices: Devices, config: EngineConfig, progress: Progress) -> ModelRunner:
-    """Load a model. A GPU that fails its self-check is left out if "auto" chose it, and is otherwise an error."""
-    while True:
-        try:
-            return ModelRunner(model, devices, config, progress)
-        except WrongTuningError as error:
-            logger.warning("%s", error)
-        except WrongKernelError as error:
-            if not devices.is_automatic or config.tensor_split:
-                raise
-            logger.warning("leaving out %s: %s", error.device, error)
-            devices.leave_out(error.device)

@@ -57,7 +57,7 @@ def test_the_file_is_not_needed_once_it_is_loaded(path, mmap):
 )
 def test_a_file_that_changes_during_the_load_is_an_error(path, monkeypatch, change, mmap):
     os.utime(path, (0, 0))
-    monkeypatch.setattr("gpullm.llm.SamplerFactory", lambda *arguments: change(path))
+    monkeypatch.setattr("gpullm.loading.SamplerFactory", lambda *arguments: change(path))
     with pytest.raises(ModelError, match=r"model\.gguf: the file changed while it was being read"):
         LLM(path, device="cpu", mmap=mmap)
 
