@@ -55,16 +55,13 @@ def smallest_cache(footprint: Footprint, layers: Sequence[int], mebibytes: float
 
 
 def layers_to_offload(footprint: Footprint, needed: int) -> int:
-    """Return how many layers' experts leave the GPU, if so many must.
+    """Return the fewest layers whose experts leave the GPU for the sake of its cache, if so many must.
 
     With twice as many, the cache holds half of their experts. The CPU then has as much work as before if routing is
-    uniform, and less the more it is skewed. But each layer adds a round trip, which small experts do not repay. So of
-    those, only enough leave for the upload and staging buffers, and for the smallest cache.
+    uniform, and less the more it is skewed. But each layer adds a round trip, which small experts do not repay.
     """
-    experts, used = footprint.expert_count, footprint.used_experts
-    if max(footprint.experts.values()) * used // experts >= _TOKEN_BYTES_PER_ROUND_TRIP:
-        return 2 * needed + _BUFFERED_LAYERS
-    return -(-(needed + _BUFFERED_LAYERS) * experts // max(experts - used, 1))
+    token_bytes = max(footprint.experts.values()) * footprint.used_experts // footprint.expert_count
+    return 2 * needed + _BUFFERED_LAYERS if token_bytes >= _TOKEN_BYTES_PER_ROUND_TRIP else needed
 
 
 def page_table_bytes(footprint: Footprint, layers: Sequence[int]) -> int:

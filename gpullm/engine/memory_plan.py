@@ -37,6 +37,7 @@ _DEFAULT_SEQUENCES = 64
 _FEW_SEQUENCES = 4  # the default shrinks to this, where each has a window or a state
 _DEFAULT_CONTEXTS_IN_CACHE = 8
 _GPU_BATCH_TOKENS = (4096, 2048, 1024)
+_STREAMED_BATCH_TOKENS = 2048  # for which more experts leave a GPU, since each step uploads them all
 _TABLE_LIMIT = 2**31 - 1  # slots and table indexes are int32
 _GPU_HEADROOM = 512 << 20  # for kernels and captured graphs, or an eighth of what is free if that is less
 
@@ -195,7 +196,10 @@ class Planner:
         cache_tokens = self._config.cache_tokens or self._context * min(self._sequences, _DEFAULT_CONTEXTS_IN_CACHE)
         for self._batch_tokens in (size for size in _GPU_BATCH_TOKENS if usual_tokens < size < 2 * cache_tokens):
             larger = self.shares(arrangement, least)
-            if all(larger[x].total_bytes - usual[x].total_bytes <= self.spare_bytes(x, usual[x]) // 4 for x in usual):
+            part = 2 if streamed and self._batch_tokens <= _STREAMED_BATCH_TOKENS else 4
+            if all(
+                larger[x].total_bytes - usual[x].total_bytes <= self.spare_bytes(x, usual[x]) // part for x in usual
+            ):
                 return self._batch_tokens
         return usual_tokens
 
@@ -319,31 +323,21 @@ class Planner:
             logger.warning("the experts of %d layers %s, since %s lacks the memory", count, fate, gpus)
 
     def _with_expert_caches(self, arrangement: Arrangement, tokens: int) -> Arrangement:
-        """Add an expert cache to each GPU that has room for one, and let the step grow if they stream."""
+        """Add an expert cache to each GPU that has room for one. More layers leave if that lets large steps stream."""
         footprint, config, usual_tokens = self._footprint, self._config, self._batch_tokens
+        options: dict[int, tuple[Arrangement, int]] = {}  # the first for each size of streamed step, with its step
         for wider in self._offloading_more(arrangement, tokens):
-            caches = {}
-            for gpu in filter(is_gpu, dict.fromkeys(wider.layers.values())):
-                layers = [at for at in sorted(wider.cpu_experts) if wider.layers[at] is gpu and footprint.experts[at]]
-                layers = [at for at in layers if at not in self._overrides.fixed_experts]
-                if layers and all(map(gpu.supports, footprint.expert_matmuls)):
-                    caches[gpu] = smallest_cache(footprint, layers, config.expert_cache)
-            if is_affordable := self._affords(wider := wider._replace(expert_caches=caches), tokens):
-                break
-        if not caches or not (is_affordable or config.expert_cache):
-            return arrangement
-
-        def with_cache(gpu: Backend, cache: ExpertCachePlan) -> Arrangement:
-            return wider._replace(expert_caches={**caches, gpu: cache})
-
-        for gpu, cache in caches.items():
-            if self._affords(with_cache(gpu, cache.resized(streams=True)), tokens):
-                caches[gpu] = cache.resized(streams=True)
-        if not config.batch_tokens:
-            self._batch_tokens = self.default_batch_tokens(wider, tokens)
-        if not would_stream(footprint, self._batch_tokens):
-            self._batch_tokens = usual_tokens
-            caches |= {gpu: cache.resized(streams=False) for gpu, cache in caches.items()}
+            self._batch_tokens, wider = usual_tokens, self._with_smallest_caches(wider)
+            if wider.expert_caches and self._affords(wider, tokens):
+                wider = self._with_streaming(wider, tokens)
+                streamed = self._batch_tokens * all(cache.size.streams for cache in wider.expert_caches.values())
+                options.setdefault(streamed, (wider, self._batch_tokens))
+                if config.expert_cache or streamed >= (config.batch_tokens or _STREAMED_BATCH_TOKENS):
+                    break
+        if not options:  # a size that was asked for stays, to be refused
+            return wider if config.expert_cache and wider.expert_caches else arrangement
+        wider, self._batch_tokens = options[max(options)]
+        wider = wider._replace(expert_caches=(caches := dict(wider.expert_caches)))
         for gpu, cache in () if config.expert_cache else caches.items():
             # The rest is for what is loaded later: adapters, a vision encoder, and above all a draft model.
             spare = self.spare_bytes(gpu, self.shares(wider, tokens)[gpu])
@@ -352,8 +346,30 @@ class Planner:
             caches[gpu] = next(larger for larger in sizes if larger.nbytes(footprint) <= room)
         return wider
 
+    def _with_smallest_caches(self, arrangement: Arrangement) -> Arrangement:
+        footprint, caches = self._footprint, {}
+        cacheable = [at for at in sorted(arrangement.cpu_experts) if at not in self._overrides.fixed_experts]
+        for gpu in filter(is_gpu, dict.fromkeys(arrangement.layers.values())):
+            layers = [at for at in cacheable if arrangement.layers[at] is gpu and footprint.experts[at]]
+            if layers and all(map(gpu.supports, footprint.expert_matmuls)):
+                caches[gpu] = smallest_cache(footprint, layers, self._config.expert_cache)
+        return arrangement._replace(expert_caches=caches)
+
+    def _with_streaming(self, arrangement: Arrangement, tokens: int) -> Arrangement:
+        """Let each cache stream that has room for it, and let the step grow, unless it would still be too small."""
+        streaming, usual_tokens = arrangement, self._batch_tokens
+        for gpu, cache in arrangement.expert_caches.items():
+            caches = {**streaming.expert_caches, gpu: cache.resized(streams=True)}
+            if self._affords(candidate := streaming._replace(expert_caches=caches), tokens):
+                streaming = candidate
+        self._batch_tokens = self._config.batch_tokens or self.default_batch_tokens(streaming, tokens)
+        if would_stream(self._footprint, self._batch_tokens):
+            return streaming
+        self._batch_tokens = usual_tokens
+        return arrangement
+
     def _offloading_more(self, arrangement: Arrangement, tokens: int) -> Iterator[Arrangement]:
-        """Yield arrangements whose further offloaded layers leave room for an expert cache, best first."""
+        """Yield arrangements whose further offloaded layers leave room for an expert cache, fewest first."""
         if self._config.cpu_experts is not None or self._overrides.cpu_experts:
             yield arrangement
             return

@@ -7,8 +7,8 @@ buffer, in the host's layout. A kernel then repacks it, in order with the model'
     pinned host memory --> upload buffer -----+                       |
                                               +--> staging buffer <---+      a whole layer, for a large step
 
-So a large step is double-buffered: the next layer is uploaded while the staged one is multiplied. A small step never
-waits for an upload. `expert_offload.py` makes the graphs that use this.
+So a large step is double-buffered: the next layer is uploaded while the staged one is multiplied. A small step's layers
+never wait for an upload. `expert_offload.py` makes the graphs that use this.
 """
 
 import logging

@@ -109,7 +109,8 @@ class _SplitExperts:
         for download, target in zip(self._downloads, results_of(call.output), strict=True) if len(misses) else ():
             rows = download().reshape(-1, _entry_bytes(target.tensor))
             sharing = self._tokens * self._used // len(rows)  # the pairs that read one row
-            target.memory.reshape(-1, rows.shape[1])[: len(misses)] = rows[misses // sharing]
+            # In its default mode, NumPy would copy them twice.
+            rows.take(misses // sharing, 0, target.memory.reshape(-1, rows.shape[1])[: len(misses)], mode="clip")
         self._downloads = []
 
     def _collect(self, call: Call, inputs: Inputs) -> None:

@@ -136,11 +136,11 @@ def test_an_expert_cache_takes_the_place_of_whole_layers_and_never_of_the_contex
     assert f"the experts of {2 * needed + 2} layers are cached from host memory" in caplog.text
 
 
-def test_small_experts_leave_only_for_the_smallest_cache_and_are_uploaded_seldom(planned):
+def test_small_experts_leave_only_for_streaming_and_are_uploaded_seldom(planned):
     plain, made = (planned(12, experts=320, batch_tokens=None, expert_cache=size) for size in (0, None))
     (cache,) = made.arrangement.expert_caches.values()
-    assert len(cache.layers) == len(plain.on["cpu"].expert_layers) + 3
-    assert (cache.size.streams, cache.size.misses_per_upload) == (True, 26)
+    assert len(cache.layers) == len(plain.on["cpu"].expert_layers) + 5
+    assert (cache.size.streams, cache.size.misses_per_upload, made.batch_tokens) == (True, 26, 2048)
 
 
 def test_an_expert_cache_does_with_less_where_memory_is_short(planned):

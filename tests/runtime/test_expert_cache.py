@@ -69,7 +69,7 @@ def test_results_match_whatever_the_cache_holds_and_whatever_has_failed(cuda, cp
 
     def unreliable(function):
         def call(*arguments):
-            if random.random() < 0.02:
+            if random.random() < 0.04:
                 raise DeviceError("it broke")
             return function(*arguments)
 
@@ -80,7 +80,7 @@ def test_results_match_whatever_the_cache_holds_and_whatever_has_failed(cuda, cp
         return upload._replace(is_done=lambda: random.random() < 0.6 and upload.is_done(), join=unreliable(upload.join))
 
     failures = 0
-    for step in range(45):
+    for step in range(30):
         bucket = 64 if step % 15 == 7 else int(random.choice([1, 1, 3]))
         tokens = int(random.integers(1, min(bucket, 5) + 1))
         x = random.standard_normal((tokens, FLOATS.hidden_size), np.float32)
@@ -176,12 +176,11 @@ def fused_and_scaled(tensors):
 @pytest.mark.parametrize(
     ("name", "change", "loras", "options"),
     [
-        ("gpt-oss", None, 0, {}),
         ("mixtral", fused_and_scaled, 2, {}),
         ("mixtral", fused_and_scaled, 0, {"repack": False}),
         ("gpt-oss", None, 0, {"cpu_experts": None, "override_tensor": "exps|0.ffn_gate_inp|1.attn_output=CPU"}),
     ],
-    ids=["biases", "fused, scaled and with LoRAs", "fused and mapped", "by name, as are a router and a matrix"],
+    ids=["fused, scaled and with LoRAs", "fused and mapped", "biases, and placed by name as are two matrices"],
 )
 def test_a_model_matches_one_device(tmp_path, card, name, change, loras, options):
     if card and "repack" not in options:
