@@ -67,13 +67,9 @@ def attend(
     if is_prefill:
         most = tokens // sizes.LANES * kv_heads // (_TASKS_PER_THREAD * threads)
         tiles = max(1, min(_USES_OF_A_BLOCK // group, most))
-        count, scratch_bytes = (
-            -(-tokens // (tiles * sizes.LANES)) * kv_heads,
-            sizes.prefill_scratch_bytes(size, group, tiles),
-        )
-        return Launch(
-            "attention_prefill.many_tokens", (*arguments, tiles * sizes.LANES), count, constants, scratch_bytes
-        )
+        width, scratch_bytes = tiles * sizes.LANES, sizes.prefill_scratch_bytes(size, group, tiles)
+        count = -(-tokens // width) * kv_heads
+        return Launch("attention_prefill.many_tokens", (*arguments, width), count, constants, scratch_bytes)
     count, scratch_bytes = min(tokens * kv_heads * sizes.SPLITS, 2 * threads), sizes.decode_scratch_bytes(size, heads)
     packs = -(-group // sizes.PACK)
     pack = -(-group // packs)
