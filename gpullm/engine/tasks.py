@@ -18,7 +18,10 @@ POOLINGS = ("mean", "cls", "last", "none")
 
 
 class Evaluation(Request):
-    """Appends tokens or vectors to a caller's sequence. It gives logits, or hidden states if the key names layers."""
+    """Appends a list of tokens, or an array of vectors, to a caller's sequence.
+
+    It gives logits, or hidden states if the key names layers.
+    """
 
     def __init__(
         self,

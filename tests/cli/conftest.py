@@ -38,6 +38,7 @@ def refusal(command_line):
 
     def run(*arguments, **options):
         status, output, errors = command_line(*arguments, **options)
+        errors = errors.replace("Compiling kernels ...\n", "")  # which a test that finds no kernel cached may see
         assert (status in (1, 2), output, errors.count("\n")) == (True, "", 1), errors
         assert errors.startswith("gpullm: error: ")
         return errors

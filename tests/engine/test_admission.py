@@ -3,7 +3,6 @@
 import threading
 from functools import partial
 
-import numpy as np
 import pytest
 
 from gpullm import ContextOverflowError
@@ -38,7 +37,7 @@ class Stepper:
 
     def append(self, tokens):
         self.llm._engine.runner.kv.open(sequence := SequenceState())
-        return self.call(Evaluation(self.context, sequence, np.array(tokens), BatchKey()))
+        return self.call(Evaluation(self.context, sequence, list(tokens), BatchKey()))
 
     def step(self, count=1):
         for _ in range(count):

@@ -163,7 +163,7 @@ def test_an_append_that_can_never_fit_fails_alone(load):
     held, large, small = llm.sequence(), llm.sequence(), llm.sequence()
     held.append(TOKENS[:40])
     jobs = [
-        Evaluation(llm._processor.context(), one._state, np.full(count, 5), BatchKey())
+        Evaluation(llm._processor.context(), one._state, [5] * count, BatchKey())
         for one, count in ((large, 50), (small, 1))
     ]
     reports = SimpleQueue()

@@ -33,8 +33,8 @@ class RankPlanner(Planner):
     def plan(self) -> Plan:
         own = super().plan()
         shares = self._group.messages.share(asdict(replace(own.placement[0], rank=self._group.rank)))
-        lists = ("layers", "expert_layers")
-        return own._replace(placement=tuple(DevicePlan(**x | {key: tuple(x[key]) for key in lists}) for x in shares))
+        fields = ({key: tuple(x) if isinstance(x, list) else x for key, x in share.items()} for share in shares)
+        return own._replace(placement=tuple(DevicePlan(**one) for one in fields))
 
     def arrange(self, tokens: int) -> Arrangement:
         rank, layers = self._group.rank, range(EMBEDDING, self._blocks + 1)

@@ -68,7 +68,8 @@ def attention(make, *, dtype, heads, kv_heads, size, lengths, window=None):
         )[:, 0]
         for query, (start, stop) in zip(queries, spans, strict=True)
     ]
-    return attend(q, *caches, constant(table), make.feed(spans)[0], scale=size**-0.5), torch.stack(expected)
+    options = {"scale": size**-0.5, "row_length": len(table) if window else 0}  # which spans that start apart need
+    return attend(q, *caches, constant(table), make.feed(spans)[0], **options), torch.stack(expected)
 
 
 def attention_over_equal_keys(make):
