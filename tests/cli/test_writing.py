@@ -17,7 +17,7 @@ from gpullm.files import GgufFile
 from gpullm.progress import no_progress
 from tests.checkpoints import save_checkpoint
 from tests.comparing import relative_error
-from tests.conversion.cases import edit_json
+from tests.conversion.configs import edit_json
 from tests.vision import checkpoints
 
 SHAPES = {

@@ -20,7 +20,8 @@ from gpullm.progress import no_progress
 from gpullm.sampling.settings import file_settings
 from tests.checkpoints import logits_of, save_checkpoint
 from tests.comparing import relative_error
-from tests.conversion.cases import CASES, edit_json
+from tests.conversion.cases import CASES
+from tests.conversion.configs import edit_json
 
 SAMPLE = "Objects are 12345 things,  naïve 東京 🦙\n\tand so on."
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32, "mscale": 2.0, "mscale_all_dim": 0.5}

@@ -12,7 +12,7 @@ from gpullm.conversion.convert import convert, converted_metadata
 from gpullm.conversion.recoding import Options
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
 from gpullm.progress import no_progress
-from tests.conversion.cases import edit_json
+from tests.conversion.configs import edit_json
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from gpullm.conversion.recoding import Options
 from gpullm.files import GgufFile
 from gpullm.files.checkpoint import Checkpoint
 from gpullm.progress import no_progress
-from tests.conversion.cases import edit_json
+from tests.conversion.configs import edit_json
 from tests.vision.checkpoints import CASES
 
 PROCESSOR = "preprocessor_config.json"

@@ -13,7 +13,8 @@ from gpullm.files import Metadata
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
 from gpullm.progress import no_progress
 from tests.checkpoints import TEXT, VOCABULARY
-from tests.conversion.cases import CASES, edit_json
+from tests.conversion.cases import CASES
+from tests.conversion.configs import edit_json
 from tests.conversion.vocabularies import BYTE_LEVEL, VOCABULARIES
 
 SAMPLES = [

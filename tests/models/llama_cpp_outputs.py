@@ -1,11 +1,12 @@
 """What is asked of each tiny model, and llama.cpp's answers. To store those, with llama-cpp-python installed:
 
-python -m tests.models.llama_cpp_outputs
+python -m tests.models.llama_cpp_outputs [ROW ...]
 
 On a CPU llama.cpp looks GELU up in a table of float16, which moves logits by over 1e-4. So build it without the line
 `#define GGML_GELU_FP16` in ggml/src/ggml-cpu/vec.h. This script stores nothing if it finds that table in use.
 """
 
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import numpy as np
 from gpullm import LLM, Tokenizer
 from tests.models import tiny
 
-STORED = Path(__file__).with_suffix(".npz")
+STORED = Path(__file__).with_name("stored_outputs")
 
 TOKENS = np.random.default_rng(2).integers(5, tiny.VOCABULARY, 48).tolist()
 TEXTS = [TOKENS[:9], TOKENS[9:11], TOKENS[11:16]]
@@ -54,8 +55,7 @@ def run(name, path=None, device="reference", steps=None, **options):
 
 @cache
 def expected(name):
-    with np.load(STORED) as stored:
-        return stored[name]
+    return np.load(STORED / f"{name}.npy")
 
 
 def _ask_llama_cpp(name):
@@ -75,7 +75,7 @@ def _ask_llama_cpp(name):
 if __name__ == "__main__":
     from tests.comparing import relative_error
 
-    outputs = {name: _ask_llama_cpp(name) for name in tiny.EVERY_ROW}
-    if relative_error(run("gpt2"), outputs["gpt2"]) > 2e-5:
+    if relative_error(run("gpt2"), _ask_llama_cpp("gpt2")) > 2e-5:
         raise SystemExit("gpt2 is far from gpullm's reference; was this llama.cpp built without GGML_GELU_FP16?")
-    np.savez_compressed(STORED, **outputs)
+    for name in sys.argv[1:] or tiny.EVERY_ROW:
+        np.save(STORED / f"{name}.npy", _ask_llama_cpp(name))

@@ -16,7 +16,8 @@ import transformers
 from PIL import Image, ImageDraw
 
 from tests.checkpoints import seeded
-from tests.conversion.cases import DECODERS, edit_json
+from tests.conversion.cases import DECODERS
+from tests.conversion.configs import edit_json
 from tests.conversion.vocabularies import VOCABULARIES
 
 

@@ -1,0 +1,40 @@
+"""The encoders, and T5."""
+
+from tests.checkpoints import SIZES, VOCABULARY
+from tests.conversion.configs import (
+    Case,
+    add_pooling,
+    edit_json,
+    pooled,
+)
+
+
+def _as_nomic_saves_it(folder, model):
+    """Use Nomic's config.json, which predates transformers' class. llama.cpp's converter reads only its names."""
+    add_pooling(folder, pooling_mode="mean")
+    config = {"n_embd": 96, "n_head": 6, "n_inner": 144, "n_layer": 2, "n_positions": 8192, "vocab_size": VOCABULARY}
+    config |= {"activation_function": "swiglu", "layer_norm_epsilon": 1e-12, "type_vocab_size": 2}
+    config |= dict.fromkeys(("causal", "prenorm", "qkv_proj_bias", "mlp_fc1_bias", "mlp_fc2_bias"), False)
+    config |= {"rotary_emb_base": 1000, "rotary_emb_fraction": 1.0, "rotary_emb_interleaved": False}
+    edit_json(folder / "config.json", **config, rotary_emb_scale_base=None)
+
+
+_BERT = {key: value for key, value in SIZES.items() if key != "num_key_value_heads" and "token" not in key}
+_T5 = {
+    **{"d_model": 96, "d_kv": 8, "d_ff": 144, "num_heads": 6, "num_layers": 3, "num_decoder_layers": 2},
+    **{"vocab_size": VOCABULARY, "decoder_start_token_id": 0},
+}
+
+EMBEDDERS = {
+    "bert": Case("BertModel", "cased", _BERT, pooled("cls_token")),
+    "nomic-bert": Case("NomicBertModel", "uncased", _BERT | {"max_position_embeddings": 2048}, _as_nomic_saves_it),
+}
+RERANKERS = {
+    "cross-encoder": Case("BertForSequenceClassification", "uncased", _BERT | {"num_labels": 1}),
+}
+TRANSLATORS = {
+    "t5": Case("T5ForConditionalGeneration", "t5", _T5),
+    "flan-t5": Case(
+        "T5ForConditionalGeneration", "t5", _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+    ),
+}

@@ -1,0 +1,59 @@
+"""The Qwen models."""
+
+import safetensors.torch
+import torch
+
+from tests.checkpoints import SIZES
+from tests.conversion.configs import (
+    PLAIN,
+    WIDE_HEADS,
+    YARN,
+    Case,
+    pooled,
+    rope,
+    with_stacked_experts,
+    wrapped,
+)
+
+
+def _as_reranker(folder, model):
+    (folder / "README.md").write_text("# Qwen3-Reranker-0.6B\n")
+
+
+def _with_next_token_layer(folder, model):
+    """Add the multi-token prediction layer that Qwen 3.5 comes with, and that transformers ignores."""
+    weights, hidden_size = safetensors.torch.load_file(folder / "model.safetensors"), SIZES["hidden_size"]
+    last = f"layers.{model.config.get_text_config().num_hidden_layers - 1}."
+    draft = {f"mtp.layers.0.{name.partition(last)[2]}": weights[name].clone() for name in weights if last in name}
+    norms = "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"
+    draft |= {f"mtp.{name}.weight": torch.ones(hidden_size) for name in norms}
+    draft["mtp.fc.weight"] = torch.ones(hidden_size, 2 * hidden_size)
+    safetensors.torch.save_file(weights | draft, folder / "model.safetensors")
+
+
+_QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_QWEN35 = WIDE_HEADS | {
+    **{"num_hidden_layers": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 6},
+    **rope("default", partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True),
+}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 96}
+
+DECODERS = {
+    "qwen2": Case("Qwen2ForCausalLM", "qwen2", PLAIN | YARN),
+    "qwen3": Case("Qwen3ForCausalLM", "qwen2", WIDE_HEADS | {"tie_word_embeddings": True}),
+    "qwen3moe": Case("Qwen3MoeForCausalLM", "qwen2", WIDE_HEADS | _QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen35": Case("Qwen3_5ForConditionalGeneration", "qwen35", wrapped(_QWEN35, _QWEN_TOWER), _with_next_token_layer),
+    "qwen35moe": Case(
+        "Qwen3_5MoeForCausalLM",
+        "qwen35",
+        _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
+        with_stacked_experts,
+    ),
+}
+EMBEDDERS = {
+    "qwen3-embedder": Case("Qwen3Model", "qwen2", WIDE_HEADS, pooled("lasttoken")),
+}
+RERANKERS = {
+    "qwen3-reranker": Case("Qwen3ForCausalLM", "qwen2", WIDE_HEADS, _as_reranker),
+}
