@@ -124,11 +124,14 @@ class Layer(Scope):
         """Return this layer's recurrent state called `name`."""
         return self.batch.recurrence(self.index, name, *shape)
 
-    def convolve(self, x: Tensor, name: str) -> Tensor:
-        """Apply a causal depthwise convolution, whose last inputs are kept as recurrent state."""
-        kernel_size = self.settings.integer("ssm.conv_kernel", minimum=2)
+    def convolve(self, x: Tensor, name: str, kernel_size: int | None = None, *, state: str = "convolution") -> Tensor:
+        """Apply a causal depthwise convolution, whose last inputs are kept as the recurrent state called `state`.
+
+        `kernel_size` defaults to that of the state-space layers.
+        """
+        kernel_size = kernel_size or self.settings.integer("ssm.conv_kernel", minimum=2)
         taps = self.table(f"{name}.weight", x.width, kernel_size, transposed=True)
-        return self.biased(ssm_conv(x, taps, self.state("convolution", kernel_size - 1, x.width)), name)
+        return self.biased(ssm_conv(x, taps, self.state(state, kernel_size - 1, x.width)), name)
 
     def ffn(self, x: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply a feed-forward with no gate."""
