@@ -28,6 +28,16 @@ _EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
 # transformers 5 keeps a layer's experts in one tensor, which `gguf` knows for only some architectures.
 _STACK = re.compile(r"\.experts\.(gate_up|gate|up|down)_proj(\.weight|\.bias|\.scale)?$")
 _MAX_LAYERS = 4096
+_MTP = re.compile(r"(?:model\.)?mtp\.(?:layers\.([0-9]+)\.)?(.*)")
+# What an MTP layer has beside a block's tensors, by DeepSeek's names and by Qwen's.
+_MTP_PARTS = {
+    **dict.fromkeys(("eh_proj", "fc"), "eh_proj"),
+    **dict.fromkeys(("enorm", "pre_fc_norm_embedding"), "enorm"),
+    **dict.fromkeys(("hnorm", "pre_fc_norm_hidden"), "hnorm"),
+    **dict.fromkeys(("shared_head.norm", "norm"), "shared_head_norm"),
+    "shared_head.head": "shared_head_head",
+    "embed_tokens": "embed_tokens",
+}
 _POOLING_FLAG = "pooling_mode_"  # older files have one for each mode
 _POOLING_MODES = {
     **dict.fromkeys(("mean", "mean_tokens"), gguf.PoolingType.MEAN),
@@ -50,6 +60,8 @@ class Family:
     """Other names of config.json entries, mapped to the usual ones."""
     rope_scalings: ClassVar[Collection[str]] = ("default", "linear", "yarn")
     quantizations: ClassVar[Collection[str]] = ()
+    keeps_mtp: ClassVar[bool] = False
+    """Whether multi-token prediction (MTP) layers become the last blocks, if the checkpoint has any."""
 
     # These are regular expressions, for the checkpoint's names of tensors.
     renames: ClassVar[Mapping[str, str]] = {}
@@ -91,6 +103,16 @@ class Family:
         return self.config.integer("intermediate_size")
 
     @cached_property
+    def mtp_layers(self) -> int:
+        """The number of MTP layers. The tensors say that, since a fine-tune's config.json often outlives them."""
+        names = self.folder.shapes if self.keeps_mtp and isinstance(self.folder, Checkpoint) else ()
+        found = (re.search(r"(?:^|\.)layers\.([0-9]+)\.", self._as_layer(name)) for name in names)
+        return len(
+            {int(layer[1]) for layer in found if layer and not re.search(_VISION_TOWER, layer.string)}
+            - {*range(self.layers)}
+        )
+
+    @cached_property
     def rope(self) -> RopeSettings:
         """The RoPE settings of config.json."""
         return RopeSettings(self.config, self.rope_scalings)
@@ -108,7 +130,8 @@ class Family:
     def sizes(self) -> Keys:
         """Return the keys for the model's dimensions, and its pooling type."""
         return {
-            "block_count": self.layers,
+            "block_count": self.layers + self.mtp_layers,
+            "nextn_predict_layers": self.mtp_layers or None,
             "context_length": self.config.integer("max_position_embeddings"),
             "embedding_length": self.config.integer("hidden_size"),
             "feed_forward_length": self.intermediate_size,
@@ -171,7 +194,7 @@ class Family:
         for original, tensor in self._wanted(checkpoint).items():
             for pattern, replacement in self.renames.items():
                 original = re.sub(pattern, replacement, original)
-            stem, name = _gguf_name(known, original)
+            stem, name = self._mtp_name(original) or _gguf_name(known, original)
             if not name:
                 raise ModelError(f"a {self.architecture} has no tensor like {tensor.origin}")
             for new_name, new_tensor in self.adapt(name, tensor).items():
@@ -180,7 +203,7 @@ class Family:
         if "token_embd.weight" not in tensors:
             raise ModelError("there are no token embeddings among the tensors")
         layers = {found[1] for name in tensors if (found := re.match(r"(?:enc\.)?blk\.([0-9]+)", name))}
-        if len(layers) != self.layers:
+        if len(layers) != self.layers + self.mtp_layers * any(".nextn." in name for name in tensors):
             raise ModelError(f"there are tensors for {len(layers)} layers, but config.json has {self.layers}")
         embedding, output = tensors["token_embd.weight"], tensors.get("output.weight")
         embedding.require(embedding.rows == (size := self.config.integer("vocab_size")), f"{size} rows")
@@ -196,7 +219,7 @@ class Family:
         for stored in checkpoint.shapes:
             if re.search("|".join([self.redundant, _VISION_TOWER, *skipped]), stored):
                 continue
-            name = stored.replace("language_model.", "")
+            name = self._as_layer(stored).replace("language_model.", "")
             tensor = self.stored(checkpoint, stored)
             if expert := _EXPERT.fullmatch(name):
                 stacks[expert[1] + expert[3]][int(expert[2])] = tensor
@@ -210,6 +233,18 @@ class Family:
             if count := sum(bool(re.search(pattern, name)) for name in checkpoint.shapes):
                 logger.warning("%s: leaving out %s (%d tensors)", self.folder.name, what, count)
         return tensors
+
+    def _as_layer(self, name: str) -> str:
+        """Return a tensor's name, with those under `mtp.` as the layers after the last."""
+        found = _MTP.fullmatch(name) if self.keeps_mtp else None
+        return f"model.layers.{self.layers + int(found[1] or 0)}.{found[2]}" if found else name
+
+    def _mtp_name(self, name: str) -> tuple[str, str] | None:
+        """Return what `_gguf_name` does for a tensor that only an MTP layer has, and otherwise None."""
+        found = re.search(r"layers\.([0-9]+)\.(.*)\.weight$", name)
+        if found and int(found[1]) >= self.layers and found[2] in _MTP_PARTS:
+            return f"blk.{int(found[1])}.", f"nextn.{_MTP_PARTS[found[2]]}.weight"
+        return None
 
     def stored(self, checkpoint: Checkpoint, name: str) -> LazyTensor:
         """Return one tensor of the checkpoint, transposed if the family stores it so."""

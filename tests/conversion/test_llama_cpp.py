@@ -23,7 +23,6 @@ _DIFFERENCES = {
     "ministral": r"yarn_attn_factor",  # which llama.cpp derives from `yarn_log_multiplier`
     "gemma2": r"rope\.freq_base",  # the default
     "phi3": r"sliding_window_pattern",
-    "qwen35": r"block_count|recurrent_layers|nextn|^blk\.4\.",  # we leave out the layer for drafts
     "cross-encoder": r"pooling_type|^cls\.(weight|bias)",  # they leave out the pooler
     "t5": r"dec\.output_norm",  # we fold the scale of the logits into it
 }

@@ -13,7 +13,7 @@ class Qwen35Base(Family):
     """The conversion that the dense and MoE models share."""
 
     renames = {r"\.dt_bias$": ".dt_proj.bias"}
-    skipped = {r"(^|\.)mtp\.": "the multi-token prediction layers"}
+    keeps_mtp = True
 
     def settings(self) -> Keys:
         integer = self.config.integer
@@ -25,7 +25,7 @@ class Qwen35Base(Family):
             "ssm.time_step_rank": integer("linear_num_value_heads"),
             "ssm.inner_size": integer("linear_num_value_heads") * integer("linear_value_head_dim"),
             "attention.head_count_kv": integer("num_key_value_heads"),
-            "attention.recurrent_layers": self.layers_of_type("linear_attention", interval),
+            "attention.recurrent_layers": self.layers_of_type("linear_attention", interval) + [False] * self.mtp_layers,
             "full_attention_interval": interval,
             "rope.dimension_count": self.rope.rotary_dim(self.head_size),
             "rope.dimension_sections": self.rope.sections((11, 11, 10)),
