@@ -62,6 +62,11 @@ class Family:
     quantizations: ClassVar[Collection[str]] = ()
     keeps_mtp: ClassVar[bool] = False
     """Whether multi-token prediction (MTP) layers become the last blocks, if the checkpoint has any."""
+    own_names: ClassVar[Mapping[str, str]] = {}
+    """GGUF's names for the modules that the `gguf` package does not know, by their names within a layer or the model.
+
+    An architecture that is newer than that package has a Llama's names, and these.
+    """
 
     # These are regular expressions, for the checkpoint's names of tensors.
     renames: ClassVar[Mapping[str, str]] = {}
@@ -189,12 +194,13 @@ class Family:
 
     def tensors(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
         """Return the converted tensors by their GGUF names. Their data is read later."""
-        architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
+        architectures = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+        architecture = architectures.get(self.architecture, gguf.MODEL_ARCH.LLAMA)
         known, tensors = gguf.get_tensor_name_map(architecture, 1), dict[str, LazyTensor]()
         for original, tensor in self._wanted(checkpoint).items():
             for pattern, replacement in self.renames.items():
                 original = re.sub(pattern, replacement, original)
-            stem, name = self._mtp_name(original) or _gguf_name(known, original)
+            stem, name = self._mtp_name(original) or self._own_name(original) or _gguf_name(known, original)
             if not name:
                 raise ModelError(f"a {self.architecture} has no tensor like {tensor.origin}")
             for new_name, new_tensor in self.adapt(name, tensor).items():
@@ -244,6 +250,13 @@ class Family:
         found = re.search(r"layers\.([0-9]+)\.(.*)\.weight$", name)
         if found and int(found[1]) >= self.layers and found[2] in _MTP_PARTS:
             return f"blk.{int(found[1])}.", f"nextn.{_MTP_PARTS[found[2]]}.weight"
+        return None
+
+    def _own_name(self, name: str) -> tuple[str, str] | None:
+        """Return what `_gguf_name` does for a tensor of a module in `own_names`, and otherwise None."""
+        found = re.fullmatch(r"(?:model\.)?(?:layers\.([0-9]+)\.)?(.*?)(\.weight|\.bias|)", name)
+        if found and found[2] in self.own_names:
+            return f"blk.{int(found[1])}." if found[1] else "", self.own_names[found[2]] + found[3]
         return None
 
     def stored(self, checkpoint: Checkpoint, name: str) -> LazyTensor:
