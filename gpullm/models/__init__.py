@@ -19,8 +19,18 @@ __all__ = [
     "Forward",
     "Model",
     "ScaledAdapter",
+    "architecture_modules",
     "load_model",
 ]
+
+# An underscore in a file's name stands for a hyphen, except in these.
+_UNDERSCORED = ("inkling2_loop", "nemotron_h", "nemotron_h_moe")
+
+
+def architecture_modules() -> dict[str, str]:
+    """Return the name of the module for each `general.architecture`, without importing any."""
+    stems = (module.name for module in pkgutil.iter_modules(architectures.__path__))
+    return {x if x in _UNDERSCORED else x.replace("_", "-"): f"{architectures.__name__}.{x}" for x in stems}
 
 
 def load_model(file: ModelFile) -> Model:
@@ -33,10 +43,9 @@ def load_model(file: ModelFile) -> Model:
         raise ModelError("this file is a vision projector; give the language model that it belongs to")
     if name == "controlvector" or kind == "adapter":
         raise ModelError("this file is an adapter; give the language model that it belongs to")
-    known = {module.name.replace("_", "-"): module.name for module in pkgutil.iter_modules(architectures.__path__)}
-    if name not in known:
+    if name not in (known := architecture_modules()):
         raise ModelError(f"unknown architecture {name!r}; gpullm runs {', '.join(known)}")
     if not file.tensors:
         raise ModelError("this file holds no weights; Tokenizer.from_file opens a vocabulary alone")
-    model: type[Model] = importlib.import_module(f"{architectures.__name__}.{known[name]}").MODEL
+    model: type[Model] = importlib.import_module(known[name]).MODEL
     return model(file)

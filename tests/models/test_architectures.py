@@ -1,14 +1,13 @@
 """Each architecture against llama.cpp, and the proof that the comparison would notice the usual mistakes."""
 
-import pkgutil
-
 import numpy as np
 import pytest
 import torch
 from transformers.models.t5.modeling_t5 import T5Attention
 
+from bench import architecture_table
 from gpullm.graph import ops
-from gpullm.models import architectures
+from gpullm.models import architecture_modules
 from gpullm.models.architectures import gemma3, gpt_oss, qwen35
 from gpullm.models.distances import buckets
 from gpullm.models.rope import Rope
@@ -29,8 +28,11 @@ def error(name, *arguments, **options):
 
 
 def test_every_architecture_has_a_row():
-    files = {module.name.replace("_", "-") for module in pkgutil.iter_modules(architectures.__path__)}
-    assert {row.shape.architecture for row in tiny.ROWS.values()} == files
+    assert {row.shape.architecture for row in tiny.ROWS.values()} == set(architecture_modules())
+
+
+def test_the_table_in_the_docs_is_current():
+    assert architecture_table.PAGE.read_text("utf-8") == architecture_table.page(), "python -m bench.architecture_table"
 
 
 @pytest.mark.parametrize("name", tiny.EVERY_ROW)

@@ -1,4 +1,4 @@
-"""Gemma 2, and the block that the later Gemmas share."""
+"""Gemma 2. The later Gemmas share its block."""
 
 from gpullm.graph import Tensor, ops
 from gpullm.models.decoder import Decoder
