@@ -49,7 +49,7 @@ STEPS = {
 }
 
 _LAYERS = 4  # that are planned, and stand for all
-_CYCLES_PER_VALUE = {"sort": 4, "route": 8, "rope_table": 20}  # and otherwise a half
+_CYCLES_PER_VALUE = {"sort": 4, "select_experts": 6, "route": 8, "rope_table": 20}  # and otherwise a half
 
 
 @dataclass

@@ -24,6 +24,7 @@ BLOCK_PER_ROW_KERNELS = (
     "reduce_rows",
     "sort",
     "select_best",
+    "select_experts",
     "sample",
     "stage_halves",
     "route",

@@ -21,7 +21,7 @@ from bench.synthetic import random_matrix
 from gpullm.backends import Backend, open_backend
 from gpullm.backends.protocol import GpuBackend
 from gpullm.graph import Tensor, constant, ops, placeholder
-from gpullm.graph.ops.matmul import mix_experts
+from gpullm.graph.ops.routing import mix_experts
 from gpullm.runtime import Placement, Program
 from gpullm.runtime.expert_cache import ExpertCache, ExpertCacheSize
 

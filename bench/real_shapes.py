@@ -8,8 +8,8 @@ from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops import recurrence
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import stored_rows, write_rows
-from gpullm.graph.ops.matmul import mix_experts
 from gpullm.graph.ops.rotary import rope_by
+from gpullm.graph.ops.routing import mix_experts
 from gpullm.models.architectures.qwen35 import delta_rule
 
 

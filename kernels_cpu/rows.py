@@ -10,7 +10,7 @@ import numpy as np
 
 from kernels_cpu.arithmetic import exp
 from kernels_cpu.memory import load, store
-from kernels_cpu.native import Pointer, Task, as_floats, inline, share
+from kernels_cpu.native import Pointer, Task, inline, share
 from kernels_cpu.simd import Floats, lane_numbers, max_lanes, maximum, splat, sum_lanes, where_less
 from kernels_cpu.sizes import LANES
 
@@ -95,31 +95,6 @@ def soft_max(
         total = exponentiate(result, width, max_lanes(peaks))
         for column in range(0, width, LANES):
             store(result + column, load(result + column, width - column) / total, width - column)
-
-
-@inline
-def mix_experts(
-    task: Task, output: Pointer, results: Pointer, scores: Pointer, ids: Pointer, addend: Pointer, period: int,
-    length: Pointer, experts: int, used: int, width: int,
-) -> None:  # fmt: skip
-    """Sum each token's experts, weighted by the softmax of their scores.
-
-    A period of zero means that there is no addend. Tasks share vectors, and not tokens, as there may be just one.
-    """
-    weights, vectors = as_floats(task.scratch), (width + LANES - 1) // LANES
-    own = share(task, length[0] * vectors)
-    for token in range(own.start // vectors, (own.stop + vectors - 1) // vectors):
-        peak = np.float32(-math.inf)
-        for place in range(used):
-            weights[place] = scores[token * experts + ids[token * used + place]]
-            peak = max(peak, weights[place])
-        factor, addend_row = 1 / exponentiate(weights, used, peak), addend + token % max(period, 1) * width
-        for vector in range(max(0, own.start - token * vectors), min(vectors, own.stop - token * vectors)):
-            column, left, total = vector * LANES, width - vector * LANES, splat(0.0)
-            for place in range(used):
-                total += load(results + (token * used + place) * width + column, left) * weights[place]
-            total *= factor
-            store(output + token * width + column, total + load(addend_row + column, left) if period else total, left)
 
 
 @inline

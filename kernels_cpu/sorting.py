@@ -29,22 +29,26 @@ def sink(heap: Pointer, size: int, at: int, key: int) -> None:
 
 
 @inline
+def order_row(output: Pointer, values: Pointer, width: int, count: int, direction: int, heap: Pointer) -> None:
+    """Write the first `count` indexes of a row's sorted order.
+
+    `values` points at the floats' bits, and `direction` is 1 for ascending or -1.
+    """
+    for index in range(count - 1, -1, -1):
+        sink(heap, count, index, key_of(values[index], index, direction))
+    for index in range(count, width):
+        key = key_of(values[index], index, direction)
+        if key < heap[0]:
+            sink(heap, count, 0, key)
+    for last in range(count - 1, -1, -1):
+        output[last] = heap[0] & 0x7FFFFFFF
+        sink(heap, last, 0, heap[last])
+
+
+@inline
 def first_in_order(
     task: Task, output: Pointer, x: Pointer, length: Pointer, inner: int, width: int, count: int, direction: int
 ) -> None:
-    """Write the first `count` indexes of each row's sorted order.
-
-    `x` points at the floats' bits, and `direction` is 1 for ascending or -1.
-    """
-    heap = as_longs(task.scratch)
+    """Do `order_row` for each row."""
     for row in share(task, length[0] * inner):
-        values = x + row * width
-        for index in range(count - 1, -1, -1):
-            sink(heap, count, index, key_of(values[index], index, direction))
-        for index in range(count, width):
-            key = key_of(values[index], index, direction)
-            if key < heap[0]:
-                sink(heap, count, 0, key)
-        for last in range(count - 1, -1, -1):
-            output[row * count + last] = heap[0] & 0x7FFFFFFF
-            sink(heap, last, 0, heap[last])
+        order_row(output + row * count, x + row * width, width, count, direction, as_longs(task.scratch))

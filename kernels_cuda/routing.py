@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from kernels_cuda import tuning
-from kernels_cuda.launches import RawKernel, RawLaunch, across
+from kernels_cuda.launches import RawKernel, RawLaunch, across, repeating
 
 _REPACKING_THREADS = 256
 
@@ -16,6 +16,42 @@ class TileOrder(NamedTuple):
     offsets: torch.Tensor  # of each unit, or -1 for padding
     unit: int  # the bytes that move together: 1, 2 or 4
     host_tile_bytes: int
+
+
+def select_experts(
+    output: torch.Tensor,
+    length: torch.Tensor,
+    scores: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    *,
+    is_sigmoid: bool,
+    groups: int,
+    used_groups: int,
+) -> RawLaunch:
+    """Return the launch that chooses each token's experts."""
+    (tokens, experts), used = scores.shape, output.shape[1]
+    arguments = output, scores, *repeating(bias, scores), length, experts, used, int(is_sigmoid), groups, used_groups
+    return RawLaunch(RawKernel("select_experts", (("EACH", -(-experts // 32)),)), (tokens,), 32, arguments)
+
+
+def mix_experts(
+    output: torch.Tensor,
+    length: torch.Tensor,
+    results: torch.Tensor,
+    scores: torch.Tensor,
+    ids: torch.Tensor,
+    addend: torch.Tensor | None = None,
+    *,
+    gating: str,
+    normalizes: bool,
+    scale: float,
+) -> RawLaunch:
+    """Return the launch that sums each token's experts, and adds any addend."""
+    tokens, used, width = results.shape
+    flags = {"SOFTMAX": gating == "softmax", "SIGMOID": gating == "sigmoid", "NORMALIZES": normalizes}
+    kernel = RawKernel("mix_experts", tuple((name, int(flag)) for name, flag in flags.items()))
+    arguments = output, results, scores, ids, *repeating(addend, scores), length, scores.shape[1], used, width, scale
+    return across(kernel, tokens, width, *arguments)
 
 
 def route(output: torch.Tensor, length: torch.Tensor, ids: torch.Tensor, *, experts: int) -> RawLaunch:

@@ -36,20 +36,6 @@ def soft_max(
     return by_row(RawKernel("soft_max"), length, (output, x, *repeating(mask, x)), x, scale)
 
 
-def mix_experts(
-    output: torch.Tensor,
-    length: torch.Tensor,
-    results: torch.Tensor,
-    scores: torch.Tensor,
-    ids: torch.Tensor,
-    addend: torch.Tensor | None = None,
-) -> RawLaunch:
-    """Return the launch that sums each token's experts, and adds any addend."""
-    tokens, used, width = results.shape
-    arguments = output, results, scores, ids, *repeating(addend, scores), length, scores.shape[1], used, width
-    return across(RawKernel("mix_experts"), tokens, width, *arguments)
-
-
 def reduce(
     largest: bool, output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, factor: float = 1.0
 ) -> RawLaunch:

@@ -112,8 +112,24 @@ def _mul_mat_id(output: Operand, experts: Operand, x: Operand, ids: Operand) -> 
         _write(output, _times(experts, pairs[chosen == expert], expert), chosen == expert)
 
 
-def _mix_experts(results: np.ndarray, scores: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    return (results * _soft_max(np.take_along_axis(scores, ids, axis=1))[..., None]).sum(axis=1)
+def _select_experts(
+    output: Operand, scores: Operand, bias: Operand | None = None, *, is_sigmoid: bool, groups: int, used_groups: int
+) -> None:
+    keys = (_sigmoid(_read(scores)) if is_sigmoid else _read(scores)) + (_read(bias) if bias else 0)
+    grouped = keys.reshape(len(keys), groups, -1)
+    group_keys = np.sort(grouped)[..., -2 if bias else -1 :].sum(axis=-1)
+    np.put_along_axis(grouped, np.argsort(-group_keys, kind="stable")[:, used_groups:, None], -np.inf, axis=1)
+    _write(output, np.argsort(-grouped.reshape(keys.shape), kind="stable")[:, : output.tensor.width])
+
+
+def _mix_experts(
+    results: np.ndarray, scores: np.ndarray, ids: np.ndarray, gating: str, normalizes: bool, scale: float
+) -> np.ndarray:
+    gatings: dict[str, Callable[..., np.ndarray]] = {"softmax": _soft_max, "sigmoid": _sigmoid, "none": np.ones_like}
+    weights = np.take_along_axis(gatings[gating](scores), ids, axis=1)
+    if normalizes:
+        weights /= weights.sum(axis=1, keepdims=True) + 1e-20 * (gating == "sigmoid")
+    return (results * weights[..., None]).sum(axis=1) * scale
 
 
 def _solve_tri(triangles: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -310,6 +326,7 @@ _OPS: dict[str, Callable[..., None]] = {
     "rope": _on_values(_rope),
     "mul_mat": lambda output, matrix, x: _write(output, _times(matrix, _read(x))),
     "mul_mat_id": _mul_mat_id,
+    "select_experts": _select_experts,
     "mix_experts": _on_values(_mix_experts),
     "batched_product": _on_values(lambda matrices, x, choices: x @ matrices[choices].transpose(0, 2, 1)),
     "solve_tri": _on_values(_solve_tri),

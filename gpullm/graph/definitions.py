@@ -111,6 +111,7 @@ _DEFINITIONS = (
     # Linear algebra.
     _matmul("mul_mat", ("matrix", "x")),
     _expert_matmul("mul_mat_id", ("matrix", "x", "ids")),  # lowering may put a `route` in place of the ids
+    OpDefinition("select_experts", ("scores",), optional_inputs=("bias",), is_per_token=True, returns_columns=True),
     OpDefinition("mix_experts", ("results", "scores", "ids"), is_per_token=True, is_linear=True),
     OpDefinition("batched_product", ("matrices", "x", "choices")),
     OpDefinition("solve_tri", ("triangles", "right")),

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.graph import Tensor, ops
-from gpullm.graph.ops.matmul import mix_experts
 from gpullm.graph.ops.recurrence import Recurrence, ssm_conv
+from gpullm.models.experts import Router
 from gpullm.models.rope import Rope
 from gpullm.models.scope import Route, Scope
 
@@ -75,8 +75,19 @@ class Layer(Scope):
 
     @cached_property
     def experts(self) -> int:
-        """The number of experts, or 0 in a dense model."""
-        return self.settings.integer("expert_count", 0, minimum=0)
+        """The number of experts, or 0 in a dense model and in the leading dense layers of an MoE model."""
+        is_leading = self.index < self.settings.integer("leading_dense_block_count", 0, minimum=0)
+        return 0 if is_leading else self.settings.integer("expert_count", 0, minimum=0, at=self.index)
+
+    @cached_property
+    def expert_size(self) -> int:
+        """The intermediate size of a routed expert."""
+        return self.settings.integer("expert_feed_forward_length", 0, minimum=0, at=self.index) or self.feed_forward
+
+    @cached_property
+    def shared_expert_size(self) -> int:
+        """The intermediate size of the shared experts, which are one feed-forward. Files differ in how they say it."""
+        return self.weights.rows(f"{self.prefix}ffn_up_shexp.weight")
 
     def qkv(self, x: Tensor, *, queries: int = 1) -> tuple[Tensor, Tensor, Tensor]:
         """Project to Q, K and V, each `[tokens, its heads, head size]`. A head of Q is `queries` times as long."""
@@ -134,8 +145,15 @@ class Layer(Scope):
         return self.biased(ssm_conv(x, taps, self.state(state, kernel_size - 1, x.width)), name)
 
     def ffn(self, x: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
-        """Apply a feed-forward with no gate."""
-        return self.linear(activation(self.linear(x, "ffn_up", self.feed_forward)), "ffn_down")
+        """Apply the dense feed-forward with no gate."""
+        return self.ungated(x, activation, "", self.feed_forward)
+
+    def ungated(
+        self, x: Tensor, activation: Callable[[Tensor], Tensor], kind: str, size: int, route: Route | None = None
+    ) -> Tensor:
+        """Apply the feed-forward with no gate, of intermediate size `size`, whose tensor names end in `kind`."""
+        inner = activation(self.linear(x, f"ffn_up{kind}", size, route=route))
+        return self.linear(inner, f"ffn_down{kind}", x.width, route=route)
 
     def gated_ffn(self, x: Tensor, gate: Gate) -> Tensor:
         """Apply the dense gated feed-forward, with a gate such as SwiGLU or GeGLU."""
@@ -144,20 +162,27 @@ class Layer(Scope):
     def gated(self, x: Tensor, gate: Gate, kind: str, size: int, route: Route | None = None) -> Tensor:
         """Apply the gated feed-forward of intermediate size `size` whose tensor names end in `kind`."""
         halves = self.linears(x, f"ffn_gate_up{kind}", {f"ffn_gate{kind}": size, f"ffn_up{kind}": size}, route)
-        return self.linear(gate(*halves), f"ffn_down{kind}", route=route)
+        return self.linear(gate(*halves), f"ffn_down{kind}", x.width, route=route)
+
+    def router(self, x: Tensor) -> Router:
+        """Score the experts for each token, and choose the best."""
+        return Router(self, self.linear(x, "ffn_gate_inp", self.settings.integer("expert_count", at=self.index)))
 
     def mixture(self, x: Tensor, gate: Gate, scores: Tensor | None = None) -> Tensor:
-        """Apply a mixture of experts (MoE), in which each expert is a gated feed-forward.
+        """Apply an MoE layer's routed experts, each a gated feed-forward. `scores` replaces the router's output."""
+        router = Router(self, scores) if scores else self.router(x)
+        return router.mix(self.gated(x, gate, "_exps", self.expert_size, router.route))
 
-        Each token's top-k experts are weighted by the softmax of their scores. `scores` replaces the router's output.
-        """
-        experts = self.settings.integer("expert_count")
-        used = self.settings.integer("expert_used_count", maximum=experts, at=self.index)
-        size = self.settings.integer("expert_feed_forward_length", 0, minimum=0, at=self.index) or self.feed_forward
-        scores = scores or self.linear(x, "ffn_gate_inp", experts)
-        ids = ops.top_k(scores, used)
-        total = mix_experts(self.gated(x, gate, "_exps", size, Route(experts, ids)), scores, ids)
-        return total if (scale := self.settings.real("expert_weights_scale", 0)) in (0, 1) else ops.scale(total, scale)
+    def shared_expert(self, x: Tensor, gate: Gate) -> Tensor:
+        """Apply the gated feed-forward that every token of an MoE layer goes through, beside its routed experts."""
+        return self.gated(x, gate, "_shexp", self.shared_expert_size)
+
+    def dense_or_mixture(self, x: Tensor, gate: Gate) -> Tensor:
+        """Apply the gated feed-forward of a dense layer, or else the routed experts and any shared ones."""
+        if not self.experts:
+            return self.gated_ffn(x, gate)
+        has_shared = self.settings.integer("expert_shared_count", 0, minimum=0) or self.has("ffn_up_shexp")
+        return self.mixture(x, gate) + self.shared_expert(x, gate) if has_shared else self.mixture(x, gate)
 
     @property
     def _scale(self) -> float:

@@ -5,7 +5,7 @@ that does not match, or the back end lacks the fused op, the plain nodes stay.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from gpullm.backends import Backend, fused
@@ -25,6 +25,8 @@ def fuse(outputs: Sequence[Tensor], supports: Supports) -> list[Tensor]:
 
     def absorb(node: Tensor, original: Tensor) -> Tensor:
         sole_use = [uses[source] == 1 for source in original.inputs]
+        if moved := _residual_into_shared_expert(node, original, uses):
+            return moved if supports(moved.input("addend")) else node
         return next(filter(supports, _fusions(node, sole_use)), node)
 
     return rewrite(outputs, absorb)
@@ -53,6 +55,18 @@ def _fusions(node: Tensor, sole_use: Sequence[bool]) -> Iterator[Tensor]:
         op = FUSED_OPS.get((producer.op, node.op))
         if op and sole_use[side] and is_alike and (last := _last_input(producer, node.inputs[1 - side])):
             yield replace(producer, op=op, inputs=(*producer.inputs, last))
+
+
+def _residual_into_shared_expert(node: Tensor, original: Tensor, uses: Mapping[Tensor, int]) -> Tensor | None:
+    """Return `x + (experts + shared)` as `experts + (shared + x)`, in which neither sum needs a kernel of its own."""
+    for side, mix in enumerate(node.inputs if node.op == "add" else ()):
+        if mix.op == "mix_experts_add" and (shared := mix.input("addend")).op == "mul_mat":
+            total, x = original.inputs[side], node.inputs[1 - side]
+            is_alike = (shared.shape, shared.length) == (node.shape, node.length) and repeats_along(x, shared)
+            if is_alike and all(uses[part] == 1 for part in (total, *total.inputs)):
+                shared = replace(shared, op="mul_mat_add", inputs=(*shared.inputs, x))
+                return replace(mix, inputs=(*mix.inputs[:-1], shared))
+    return None
 
 
 def _last_input(producer: Tensor, other: Tensor) -> Tensor | None:

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from gpullm.backends import lowering
 from gpullm.backends.buffers import HOST, BufferType
-from gpullm.backends.cpu import attention, encoding, matmul, numa, rows
+from gpullm.backends.cpu import attention, encoding, matmul, numa, routing, rows
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
 from gpullm.graph.definitions import ops_where
@@ -29,8 +29,9 @@ _LAUNCHERS: dict[str, Callable[..., Launch | list[Launch]]] = {
         True, threads, target, *others, **options
     ),
     "saved_states": lambda threads, output, _, states, slots: rows.indexed(False, threads, output, states, slots, 0),
-    "mix_experts": rows.mix_experts,
-    "mix_experts_add": rows.mix_experts,
+    "select_experts": routing.select_experts,
+    "mix_experts": routing.mix_experts,
+    "mix_experts_add": routing.mix_experts,
     "soft_max": rows.soft_max,
     "sum_rows": rows.reduce,
     "max_rows": rows.reduce,

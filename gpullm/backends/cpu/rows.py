@@ -59,19 +59,6 @@ def soft_max(threads: int, output: Operand, x: Operand, mask: Operand | None = N
     return Launch("rows.soft_max", arguments, tasks(threads, x.tensor.size))
 
 
-def mix_experts(
-    threads: int, output: Operand, results: Operand, scores: Operand, ids: Operand, addend: Operand | None = None
-) -> Launch:
-    """Return the launch that sums each token's experts, with the residual if that was fused."""
-    _, used, width = results.tensor.shape
-    operands: Arguments = *map(array, (output, results, scores, ids)), *repeating(addend, scores)
-    arguments, count = (
-        (*operands, length(output), scores.tensor.width, used, width),
-        tasks(threads, results.tensor.size),
-    )
-    return Launch("rows.mix_experts", arguments, count, scratch_bytes=4 * used)
-
-
 def reduce(threads: int, output: Operand, x: Operand, **factor: float) -> Launch:
     """Return the launch of `sum_rows` or `max_rows`."""
     arguments: Arguments = array(output), array(x), *row_layout(x), *factor.values()

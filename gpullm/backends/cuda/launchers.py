@@ -19,8 +19,9 @@ from kernels_cuda.tuning import Target
 
 # These take the output, the length, the inputs and the options, just as the node has them.
 _PLAIN: dict[str, Callable[..., Launch]] = {
-    "mix_experts": rows.mix_experts,
-    "mix_experts_add": rows.mix_experts,
+    "select_experts": routing.select_experts,
+    "mix_experts": routing.mix_experts,
+    "mix_experts_add": routing.mix_experts,
     "soft_max": rows.soft_max,
     "sum_rows": partial(rows.reduce, False),
     "max_rows": partial(rows.reduce, True),

@@ -58,18 +58,6 @@ def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
     return reshape(_batched(floats("mul_mat_id", experts), pairs, reshape(ids, -1)), tokens, used, rows)
 
 
-def mix_experts(results: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
-    """Return the sum over `u` of `results[t, u]`, weighted by the softmax of `scores[t, ids[t]]`.
-
-    `results` is `[tokens, used, width]`, as `mul_mat_id` gives them, and `scores` is `[tokens, experts]`.
-    """
-    results, scores = floats("mix_experts", results, axes=[3]), floats("mix_experts", scores, axes=[2])
-    tokens, used, width = results.shape
-    if checks.indexes("mix_experts", ids, below=scores.width).shape != (tokens, used) or scores.rows != tokens:
-        raise ValueError(f"mix_experts: {results} does not suit {scores} and {ids}")
-    return node("mix_experts", "F32", (tokens, width), results, scores, ids, like=results)
-
-
 def out_prod(x: Tensor, y: Tensor) -> Tensor:
     """Return `y.T @ x`: the sum of the outer products of their rows. Batches are as for `mul_mat`."""
     x, y = floats("out_prod", x, axes=_MATRICES), floats("out_prod", y, axes=_MATRICES)

@@ -20,7 +20,7 @@ class Llama(Decoder):
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         """Apply the dense or MoE feed-forward."""
-        return layer.mixture(x, ops.swiglu) if layer.experts else layer.gated_ffn(x, ops.swiglu)
+        return layer.dense_or_mixture(x, ops.swiglu)
 
 
 MODEL = Llama

@@ -9,8 +9,7 @@ class Qwen35Moe(Qwen35):
     """A Qwen 3.5 with routed experts, and one shared expert that has its own sigmoid gate."""
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
-        size = self.settings.integer("expert_shared_feed_forward_length", 0, minimum=0) or layer.feed_forward
-        shared = layer.gated(x, ops.swiglu, "_shexp", size) * ops.sigmoid(layer.linear(x, "ffn_gate_inp_shexp", 1))
+        shared = layer.shared_expert(x, ops.swiglu) * ops.sigmoid(layer.linear(x, "ffn_gate_inp_shexp", 1))
         return layer.mixture(x, ops.swiglu) + shared
 
 

@@ -5,7 +5,7 @@ import torch
 
 from gpullm.graph import constant, ops
 from gpullm.graph.ops.indexing import stored_rows
-from gpullm.graph.ops.matmul import mix_experts
+from gpullm.graph.ops.routing import mix_experts, select_experts
 from gpullm.quant import FORMATS, block_values
 from tests.backends.op_cases.table import (
     FLOAT16,
@@ -69,6 +69,22 @@ def mixture(make, *, experts, used, is_biased):
         results, expected = results + stored_rows(biases, ids), expected + bias_values[chosen]
     mixed, expected = mix_experts(results, scores, ids), (best.softmax(-1)[..., None] * expected).sum(1)
     return (mixed + residual * 9, expected + residual_values * 9) if is_biased else (mixed, expected)
+
+
+def routing(make, *, experts, used, gating, is_biased=False, groups=(1, 1), normalizes=True):
+    """Choose experts as transformers' DeepSeek V2 and V3 do, and sum made-up results, which differ by place."""
+    (scores, score_values), (bias, bias_values) = make.rows(experts, spread=2), make.fixed(experts, spread=0.1)
+    (results, values), (groups, used_groups) = make.rows(used, 37), groups
+    probabilities = score_values.softmax(-1) if gating == "softmax" else score_values.sigmoid()
+    keys = (probabilities + bias_values * is_biased).unflatten(-1, (groups, -1))
+    worst = keys.topk(2 if is_biased else 1).values.sum(-1).topk(groups - used_groups, largest=False).indices
+    chosen = keys.scatter(1, worst[..., None].expand(-1, -1, keys.shape[-1]), -torch.inf).flatten(1).topk(used).indices
+    weights = probabilities.gather(1, chosen) if gating != "none" else torch.ones(chosen.shape)
+    weights = weights / weights.sum(-1, keepdim=True) if normalizes else weights
+    choice = {"bias": bias if is_biased else None, "groups": groups, "used_groups": used_groups}
+    ids = select_experts(scores, used, gating=gating, **choice)
+    mixed = mix_experts(results, scores, ids, gating=gating, normalizes=normalizes, scale=2.5)
+    return mixed, 2.5 * (weights[..., None] * values).sum(1)
 
 
 def mul_mat_id_of_computed_experts(make):
@@ -137,6 +153,11 @@ add(mul_mat_id, [(130, 140)], FLOAT32, FLOAT16, repeats=False, dtype="F16", expe
 add(mixture, [(1, 1), (3, 4)], experts=256, used=19, is_biased=False)
 add(mixture, [(3, 4)], experts=32, used=4, is_biased=True)
 add(mixture, [(5, 16)], FLOAT32, FLOAT16, repeats=False, experts=32, used=4, is_biased=True)
+add(routing, [(1, 1), (9, 12)], experts=160, used=19, gating="sigmoid", is_biased=True, groups=(8, 3))
+add(routing, [(9, 12)], experts=150, used=6, gating="softmax", groups=(5, 2), normalizes=False)
+add(routing, [(9, 12)], experts=6, used=2, gating="sigmoid", is_biased=True, normalizes=False)
+add(routing, [(9, 12)], experts=8, used=4, gating="softmax", is_biased=True, groups=(4, 2))
+add(routing, [(9, 12)], experts=8, used=2, gating="none", normalizes=False)
 add(mul_mat_id_of_computed_experts, WHOLE)
 for matrix_shape, x_shape in (((77, 37), (67, 37)), ((2, 5, 19), (3, 6, 7, 19)), ((3, 5, 19), (1, 7, 19))):
     add(mul_mat_of_activations, WHOLE, matrix_shape=matrix_shape, x_shape=x_shape)
