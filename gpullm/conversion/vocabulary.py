@@ -143,6 +143,7 @@ class TokenizerConverter:
             raise UnsupportedError(f"cannot convert a tokenizer that prepares text by {patterns}")
         whole_words = self._model.get("ignore_merges", False)
         name = min(names, key=lambda name: (name not in _USUAL, PRE_TOKENIZERS[name].ignore_merges != whole_words))
+        name = "glm4" if name == "llama-bpe" and "[gMASK]" in self.ids else name
         return {"model": "gpt2", "pre": name, "merges": [" ".join(merge) for merge in self.merges()]}
 
     def _unigram(self) -> dict[str, Any]:
@@ -191,6 +192,8 @@ class TokenizerConverter:
         The tokens that the tokenizer adds to a text take precedence, then those that it names, then the model's.
         """
         first, between, last = self._added_around()
+        # GGUF's own keys hold only one token before a text. GLM has two.
+        first, opening = ([], "".join(self.tokens[token] for token in first)) if len(first) > 1 else (first, None)
         named = {role: list[int]() for role in _ROLES} | {"bos": first[:], "sep": between[:], "eos": last[:]}
         generation = self._folder.json("generation_config.json", required=False)
         for role, indexes in named.items():
@@ -206,6 +209,7 @@ class TokenizerConverter:
         found = {_ROLES[role]: indexes[0] for role, indexes in named.items() if indexes}
         found |= zip(("eos", "eot", "eom"), ends, strict=False)
         return {f"{role}_token_id": index for role, index in found.items()} | {
+            "opening": opening,
             "eos_token_ids": ends if len(ends) > 3 else None,
             "add_bos_token": bool(first or self._settings.get("add_bos_token")),
             "add_eos_token": bool(last or self._settings.get("add_eos_token")),
@@ -220,8 +224,8 @@ class TokenizerConverter:
                 return [step["cls"][1]], [step["sep"][1]] * (1 + (step["type"] != "BertProcessing")), [step["sep"][1]]
             if step["type"] == "TemplateProcessing":
                 (first, last), (_, between, _) = (self._runs(step[form]) for form in ("single", "pair"))
-                if len(first) > 1 or len(last) > 1:
-                    raise UnsupportedError("cannot convert a tokenizer that adds several tokens at one end of a text")
+                if len(last) > 1:
+                    raise UnsupportedError("cannot convert a tokenizer that adds several tokens after a text")
                 return first, [] if between[-1:] == first else between, last
         return [], [], []
 

@@ -8,7 +8,7 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.graph import Tensor, ops
 from gpullm.graph.ops.recurrence import Recurrence, ssm_conv
 from gpullm.models.experts import Router
-from gpullm.models.rope import Rope
+from gpullm.models.rope import NoPe, Rope
 from gpullm.models.scope import Route, Scope
 
 Gate = Callable[[Tensor, Tensor], Tensor]
@@ -99,7 +99,7 @@ class Layer(Scope):
         """Apply one projection, and split the result into `[tokens, heads, head size]`."""
         return split_heads(self.linear(x, name, heads * self.head_size), self.head_size)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | None, **extras: Any) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | NoPe | None, **extras: Any) -> Tensor:
         """Apply RoPE and self-attention within the layer's window, and return `[tokens, heads * head size]`.
 
         The extras are `sinks`, `bias` and `sees_whole_images`, as in `ForwardBatch.attend`.
@@ -158,6 +158,10 @@ class Layer(Scope):
     def gated_ffn(self, x: Tensor, gate: Gate) -> Tensor:
         """Apply the dense gated feed-forward, with a gate such as SwiGLU or GeGLU."""
         return self.gated(x, gate, "", self.feed_forward)
+
+    def fused_ffn(self, x: Tensor, gate: Gate) -> Tensor:
+        """Apply the dense gated feed-forward of a file whose `ffn_up` has the gate's rows before its own."""
+        return self.linear(gate(*self.split_linear(x, "ffn_up", self.feed_forward, self.feed_forward)), "ffn_down")
 
     def gated(self, x: Tensor, gate: Gate, kind: str, size: int, route: Route | None = None) -> Tensor:
         """Apply the gated feed-forward of intermediate size `size` whose tensor names end in `kind`."""

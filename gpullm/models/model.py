@@ -34,7 +34,7 @@ class Model(ABC):
     """Turns metadata and weights into a graph. It knows no device, mask, cache layout or weight format."""
 
     defaults: ClassVar[Mapping[str, object]] = {}  # for keys that this architecture's files may leave out
-    neox: ClassVar[bool] = True  # whether RoPE pairs the two halves of a head, rather than adjacent values
+    neox = True  # whether RoPE pairs the two halves of a head, rather than adjacent values
     scales_local_rope: ClassVar[bool] = True  # whether RoPE scaling also applies to sliding-window layers
     has_mrope: ClassVar[bool] = False  # whether RoPE turns an image's tokens by their rows and columns
 

@@ -59,6 +59,17 @@ class Rope:
         return cls(tensors[0], tensors[-1], magnitude, neox, _mrope_axes(settings, size // 2) if has_mrope else ())
 
 
+class NoPe:
+    """Takes the place of RoPE in a layer with no positional encoding, whose cached keys hold at any position."""
+
+    def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return x
+
+    def k_shift(self, keys: Tensor, distances: Tensor, is_long: bool) -> Tensor:
+        """Return the keys as they are."""
+        return keys
+
+
 def _mrope_axes(settings: Settings, pairs: int) -> tuple[int, ...]:
     """Return each pair's axis in interleaved M-RoPE. Pairs cycle over the three, and time has any left over."""
     if not (sections := settings.integers(MROPE_SECTIONS)):

@@ -91,6 +91,10 @@ class Settings:
             return None
         return list(map(bool, self._metadata.numbers(self.name(key), self.integer("block_count"), 0)))
 
+    def ignore(self, key: str) -> None:
+        """Mark a key as having no effect in this architecture, so that it may go unread."""
+        self._metadata.consulted.add(self.name(key))
+
     def refuse_unread(self, added: Collection[str]) -> None:
         """Refuse a key that nothing asked for, unless it is known to be harmless. The file may need what it says.
 

@@ -75,6 +75,8 @@ class Tokenizer:
             self._between = self._trailing + added("sep", "separator")
         self._rerank_template = metadata.text(_RERANK_KEY, "")
         self._composes = metadata.flag("tokenizer.ggml.normalizer.nfc", False)
+        if opening := metadata.text("tokenizer.ggml.opening", ""):  # several tokens in the place of BOS
+            self._leading = self._encode_text(opening, parse_special=True)
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> Self:
@@ -113,7 +115,7 @@ class Tokenizer:
             tokens = leading_tokens(lambda start: self._encode_text(start, parse_special, continues), text, max_tokens)
         if add_special:
             # A prompt from a chat template may bring its own BOS, and two of them harm the model's answers.
-            if tokens[:1] != self._leading:
+            if tokens[: len(self._leading)] != self._leading:
                 tokens[:0] = self._leading
             tokens += self._trailing
         return tokens if max_tokens is None else truncated(self, tokens, max_tokens)
@@ -221,7 +223,7 @@ def encode_sealed(tokenizer: Tokenizer, text: str, fillers: Sequence[int] = ()) 
     for filler, piece in zip(fillers, others, strict=True):
         parts += [filler, *tokenizer._splitter.split_sealed(piece)] if piece else [filler]
     tokens = tokenizer._encode_parts(parts)
-    return tokens if tokens[:1] == tokenizer._leading else tokenizer._leading + tokens
+    return tokens if tokens[: len(tokenizer._leading)] == tokenizer._leading else tokenizer._leading + tokens
 
 
 def sealed(tokenizer: Tokenizer, text: str) -> str:

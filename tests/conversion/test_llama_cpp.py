@@ -19,9 +19,10 @@ _NOT_COMPARED = (
     r"|tokenizer\.ggml\.(add_|scores|token_type$|seperator|metaspace|normalizer\.strip_accents|[lr]strip|max_word)"
 )
 _DIFFERENCES = {
-    "mixtral": r"(key|value)_length",  # the default
+    **dict.fromkeys(("mixtral", "granite", "granitemoe", "smollm3"), r"(key|value)_length"),  # the default
     "ministral": r"yarn_attn_factor",  # which llama.cpp derives from `yarn_log_multiplier`
     "gemma2": r"rope\.freq_base",  # the default
+    "glm4": r"opening|(bos|eot|unknown)_token_id",  # they drop the first, and fix the rest by the real vocabulary
     "phi3": r"sliding_window_pattern",
     "cross-encoder": r"pooling_type|^cls\.(weight|bias)",  # they leave out the pooler
     "t5": r"dec\.output_norm",  # we fold the scale of the logits into it
@@ -66,7 +67,9 @@ def test_both_converters_write_the_same(ours, theirs, name):
     one, other = GgufFile(ours(name)), GgufFile(theirs(name))
     assert_same(one, other, _DIFFERENCES.get(name, "^$"))
     tokenizer, their_tokenizer = Tokenizer(one.metadata), Tokenizer(other.metadata)
-    assert list(map(tokenizer.encode, SAMPLES)) == list(map(their_tokenizer.encode, SAMPLES))
+    add_special = "tokenizer.ggml.opening" not in one.metadata
+    for text in SAMPLES:
+        assert tokenizer.encode(text, add_special=add_special) == their_tokenizer.encode(text, add_special=add_special)
     assert tokenizer.end_tokens == their_tokenizer.end_tokens
 
 

@@ -30,7 +30,7 @@ def assert_refused(folder, error, message):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("llama3", {"model_type": "bloom"}, "model type 'bloom'; the choices are bert, gemma2"),
+        ("llama3", {"model_type": "bloom"}, "model type 'bloom'; the choices are bert, "),
         ("llama3", {"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ("llama3", {"rope_parameters": {"rope_type": "dynamic"}}, "rope scaling 'dynamic'"),
         ("llama3", {"quantization_config": {"quant_method": "awq"}}, "quantized by awq"),

@@ -49,6 +49,16 @@ def _tiktoken(pattern, folder, *, adds_bos=True):
     wrapped.save_pretrained(folder)
 
 
+def _glm4(folder):
+    _tiktoken(_LLAMA3, folder, adds_bos=False)
+    tokenizer, opening = transformers.TokenizersBackend.from_pretrained(folder), ["[gMASK]", "<sop>"]
+    tokenizer.add_tokens(["<|user|>", *opening], special_tokens=True)
+    ids = list(zip(opening, tokenizer.convert_tokens_to_ids(opening), strict=True))
+    template = processors.TemplateProcessing("[gMASK] <sop> $A", "[gMASK] <sop> $A $B", ids)
+    tokenizer.backend_tokenizer.post_processor = template
+    tokenizer.save_pretrained(folder)
+
+
 @cache
 def _trained(**settings):
     model = io.BytesIO()
@@ -87,6 +97,7 @@ BYTE_LEVEL = {  # by their `tokenizer.ggml.pre`
     "qwen2": partial(_byte_level, "Qwen2Tokenizer"),
     "qwen35": partial(_byte_level, "Qwen3_5Tokenizer"),
     "llama-bpe": partial(_tiktoken, _LLAMA3),
+    "glm4": _glm4,
     "tekken": partial(_tiktoken, _cased("", r"\p{N}")),
     "gpt-4o": partial(_tiktoken, _cased(f"{_ENDING}?", r"\p{N}{1,3}"), adds_bos=False),
 }

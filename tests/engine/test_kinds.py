@@ -161,7 +161,7 @@ def test_drafts_change_nothing(llm, load, name, is_by_model, tmp_path):
     assert_nothing_is_held(drafting)
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gemma4"])
+@pytest.mark.parametrize("name", ["gemma2", "gemma4", "smollm3"])
 def test_windows_are_turned_with_the_rest_and_an_edit_survives_a_file(llm, cold, tmp_path):
     (sequence := llm.sequence()).append(IDS[:20])
     with sequence.fork() as fork:

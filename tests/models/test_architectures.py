@@ -19,7 +19,7 @@ ON_THE_CPU, ON_CUDA = 1e-4, 3e-3
 NOTICED = 2 * ON_CUDA
 
 # The simulator is slow, and these differ from another row in ways that no back end sees, or in one common op.
-MINOR_VARIANTS = ("qwen3-embedder", "phi3-long", "falcon-mamba", "rwkv6-unfused", "t5-relu", "mixtral")
+MINOR_VARIANTS = ("qwen3-embedder", "phi3-long", "falcon-mamba", "rwkv6-unfused", "t5-relu", "mixtral", "granitemoe", "smollm3")
 
 
 def error(name, *arguments, **options):
@@ -92,6 +92,13 @@ def test_scaling_the_rope_of_the_wrong_layers_fails(name, model, monkeypatch):
     [
         ("mistral3", {"rope.scaling.yarn_log_multiplier": 0.0}),
         ("mistral3", {"attention.temperature_scale": 0.0}),
+        ("granite", {"embedding_scale": 1.0}),
+        ("granite", {"attention.scale": 0.0}),
+        ("granite", {"residual_scale": 1.0}),
+        ("granite", {"logit_scale": 1.0}),
+        ("granite", {"rope.scaling.finetuned": True}),
+        ("olmo2", {"attention.sliding_window": 0}),
+        ("glm4", {"rope.dimension_sections": np.array([4, 4, 4, 0])}),
         ("gemma2", {"attn_logit_softcapping": 50.0}),
         ("gemma4", {"attention.shared_kv_layers": 0}),
         ("phi3", {"attention.sliding_window": tiny.WINDOW}),

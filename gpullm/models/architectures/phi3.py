@@ -17,8 +17,7 @@ class Phi3(Llama):
             self.settings.defaults["attention.sliding_window_pattern"] = 1
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
-        gate, up = layer.split_linear(x, "ffn_up", layer.feed_forward, layer.feed_forward)
-        return layer.linear(ops.swiglu(gate, up), "ffn_down")
+        return layer.fused_ffn(x, ops.swiglu)
 
 
 MODEL = Phi3

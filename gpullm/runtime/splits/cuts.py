@@ -81,17 +81,20 @@ def _divisions(axis: int, size: int, unit: int, shares: Sequence[float]) -> Iter
         yield [Cut(axis, start * unit, stop * unit) for start, stop in pairwise([0, *ends])]
 
 
-def _states_under(node: Tensor, cut: Cut) -> dict[str, Cut] | None:
-    """Return the cuts of the cache that a slice takes, or None if it cannot be computed from slices alone."""
+def _states_under(node: Tensor, cut: Cut, feeds_attention: bool = False) -> dict[str, Cut] | None:
+    """Return the cuts of the cache that a slice takes, or None if it cannot be computed from slices alone.
+
+    A QK-norm across all heads is the exception: every rank computes it in full, with its projection, and takes a slice.
+    """
     if node.definition.is_persistent:
         return None if splits_blocks(node, cut) else {node.name: cut} if node.op == "state" else {}
     if (wanted := needs(node, cut)) is None:
-        return None
+        return {} if feeds_attention and node.definition.is_norm else None
     states: dict[str, Cut] = {}
     # Attention's bias is small, and may be sliced after it was computed.
     for source, own in zip(node.inputs[:3], wanted, strict=False):
         if own:
-            if (found := _states_under(source, own)) is None:
+            if (found := _states_under(source, own, feeds_attention or node.definition.is_attention)) is None:
                 return None
             states |= found
     return states

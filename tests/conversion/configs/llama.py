@@ -29,7 +29,27 @@ _PHI3_LONG = PLAIN | {
     **rope("longrope", short_factor=np.linspace(1, 2, 6).tolist(), long_factor=np.linspace(1, 9, 6).tolist()),
 }
 
+_GRANITE = PLAIN | {
+    **{"embedding_multiplier": 3.0, "attention_multiplier": 0.125, "residual_multiplier": 0.6, "logits_scaling": 4.0},
+    "tie_word_embeddings": True,
+}
+_OLMO3 = PLAIN | {
+    **{"max_position_embeddings": 128, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]},
+    "rope_parameters": {
+        "sliding_attention": rope("default")["rope_parameters"],
+        "full_attention": rope("yarn", **STRETCHED, attention_factor=1.3)["rope_parameters"],
+    },
+}
+
 DECODERS = {
+    "granite": Case("GraniteForCausalLM", "gpt-2", _GRANITE),
+    "granitemoe": Case(
+        "GraniteMoeSharedForCausalLM", "gpt-2", _GRANITE | {"num_local_experts": 5, "shared_intermediate_size": 64}
+    ),
+    "smollm3": Case("SmolLM3ForCausalLM", "llama-bpe", PLAIN | {"no_rope_layers": [0, 1]}),
+    "olmo2": Case("Olmo2ForCausalLM", "gpt-2", PLAIN),
+    "olmo3": Case("Olmo3ForCausalLM", "gpt-2", _OLMO3),
+    "glm4": Case("Glm4ForCausalLM", "glm4", WIDE_HEADS | {"eos_token_id": [1, 400]}),
     "llama3": Case("LlamaForCausalLM", "llama-bpe", PLAIN | _LLAMA3_ROPE, _with_sampling),
     "mixtral": Case("MixtralForCausalLM", "llama", PLAIN | LLAMA2_TOKENS | {"num_local_experts": 5}),
     "mistral-small": Case(
