@@ -19,7 +19,16 @@ ON_THE_CPU, ON_CUDA = 1e-4, 3e-3
 NOTICED = 2 * ON_CUDA
 
 # The simulator is slow, and these differ from another row in ways that no back end sees, or in one common op.
-MINOR_VARIANTS = ("qwen3-embedder", "phi3-long", "falcon-mamba", "rwkv6-unfused", "t5-relu", "mixtral", "granitemoe", "smollm3")
+MINOR_VARIANTS = (
+    "qwen3-embedder",
+    "phi3-long",
+    "falcon-mamba",
+    "rwkv6-unfused",
+    "t5-relu",
+    "mixtral",
+    "granitemoe",
+    "smollm3",
+)
 
 
 def error(name, *arguments, **options):
