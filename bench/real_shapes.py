@@ -87,6 +87,24 @@ def scan(tokens: int) -> Tensor:
     return recurrence.ssm_scan(x, x, zeros(16, 4096), mixing, mixing, _states(tokens, 16, 4096))
 
 
+@dataclass
+class Mamba2:
+    """One model's Mamba-2 configuration. `size` is that of the state."""
+
+    heads: int
+    head_size: int
+    groups: int
+    size: int = 128
+
+    def __call__(self, tokens: int) -> Tensor:
+        """Build the scan and the gated norm after it."""
+        heads, head_size, groups, size = astuple(self)
+        xbc, memory = _rows(tokens, heads * head_size + 2 * groups * size), _states(tokens, heads, size, head_size)
+        y = recurrence.ssd_scan(xbc, _rows(tokens, heads), zeros(heads), zeros(heads), memory)
+        gated = ops.reshape(ops.swiglu(_rows(*y.shape), y), tokens, groups, -1)
+        return ops.rms_norm(gated) * zeros(groups, gated.width)
+
+
 def wkv(tokens: int) -> Tensor:
     """Build RWKV 6's WKV recurrence."""
     x = _rows(tokens, 64, 64)
@@ -118,6 +136,8 @@ MODELS: dict[str, list[Callable[[int], Tensor]]] = {
     "gemma2": [Attention(256, 16, 8, softcap=50)],
     "gemma4": [Attention(512, 16, 2, norms=3)],
     "mamba": [scan],
+    "nemotron_h": [Mamba2(128, 80, 8), Mamba2(256, 64, 8, size=256)],
+    "granitehybrid": [Mamba2(48, 64, 1)],
     "rwkv6": [wkv],
 }
 """Each model's graph builders, which take a number of tokens."""

@@ -210,6 +210,62 @@ class Mamba(Shape):
         }
 
 
+@dataclass(frozen=True)
+class Mamba2(Shape):
+    """The sizes of a Mamba-2, and of those layers in a hybrid. They have twice `width` channels."""
+
+    architecture = "mamba2"
+
+    state_size: int = 128
+    state_head_size: int = 64
+    groups: int = 8
+
+    def keys(self) -> Keys:
+        sizes = {"conv_kernel": 4, "inner_size": 2 * self.width, "state_size": self.state_size}
+        sizes |= {"time_step_rank": 2 * self.width // self.state_head_size, "group_count": self.groups}
+        return super().keys() | {f"ssm.{key}": size for key, size in sizes.items()}
+
+    def block(self, index: int) -> Tensors:
+        return self.vectors("attn_norm") | self.state_space()
+
+    def state_space(self) -> Tensors:
+        """Return a Mamba-2 layer's tensors."""
+        channels = 2 * self.width
+        heads, convolved = channels // self.state_head_size, channels + 2 * self.groups * self.state_size
+        return biased({"ssm_conv1d": (convolved, 4)}) | {
+            "ssm_in": (channels + convolved + heads, self.width),
+            "ssm_dt.bias": (heads,),
+            **dict.fromkeys(("ssm_a", "ssm_d"), (heads, 1)),
+            "ssm_norm": (self.groups, channels // self.groups),
+            "ssm_out": (self.width, channels),
+        }
+
+
+@dataclass(frozen=True)
+class NemotronH(Mamba2):
+    """The sizes of a Nemotron-H. Its layers repeat `pattern`: M is Mamba-2, * attention, and - a feed-forward."""
+
+    architecture = "nemotron_h"
+
+    pattern: str = "M-M-M-M-M*-"
+
+    def keys(self) -> Keys:
+        letters = (self.pattern * self.layers)[: self.layers]
+        return super().keys() | {
+            "feed_forward_length": [self.feed_forward * (letter == "-") for letter in letters],
+            "attention.head_count_kv": [self.kv_heads * (letter == "*") for letter in letters],
+            "attention.layer_norm_epsilon": 1e-5,
+            "attention.layer_norm_rms_epsilon": None,
+        }
+
+    def block(self, index: int) -> Tensors:
+        parts = {"M": self.state_space(), "*": self.attention(), "-": self.ffn()}
+        return self.vectors("attn_norm") | parts[self.pattern[index % len(self.pattern)]]
+
+    def ffn(self) -> Tensors:
+        return {"ffn_up": (self.feed_forward, self.width), "ffn_down": (self.width, self.feed_forward)}
+
+
 SHAPES = {
     "tiny": Shape(2, 128, 160, heads=2, kv_heads=1, vocabulary=333, context=1024),
     "llama-3.2-1b": Shape(16, 2048, 8192, heads=32, kv_heads=8, vocabulary=128256, context=8192, tied=True),
@@ -219,5 +275,7 @@ SHAPES = {
     "qwen3.5-27b": Qwen35(64, 5120, 17408, 24, 4, vocabulary=248320, context=8192, head_size=256, state_heads=48),
     # There is no real one so small. It has Qwen3-30B-A3B's vocabulary and size of head, and as many experts in use.
     "qwen3moe-1b": Qwen3Moe(12, 1024, 512, 16, 4, 151936, 8192, tied=True, experts=48, used_experts=8, head_size=128),
+    # Nor is there one of these. It has Nemotron-H-8B's vocabulary, groups, and sizes of head and state.
+    "nemotron-h-1b": NemotronH(22, 2048, 8192, 16, 4, vocabulary=131072, context=8192, head_size=128),
     "qwen3-30b-a3b": Qwen3Moe(48, 2048, 768, 32, 4, 151936, 8192, experts=128, used_experts=8, head_size=128),
 }

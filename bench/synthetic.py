@@ -38,7 +38,8 @@ VALUE_RANGES = {
     r"ssm_dt\.bias": (-4, 0),  # so that some states last for many tokens
     r"\.bias": (-0.3, 0.3),
     r"ssm_a$": (-2, -0.1),
-    r"ssm_conv1d": (-1, 1),
+    r"ssm_conv1d|shortconv\.conv": (-1, 1),
+    r"ssm_d$|ssm_norm": (0.5, 1.5),
 }
 """The value ranges of tensors that are neither matrices nor norm weights, by name pattern. The first match wins."""
 

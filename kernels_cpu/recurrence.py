@@ -15,7 +15,7 @@ import numpy as np
 from kernels_cpu.arithmetic import exp
 from kernels_cpu.memory import load, store
 from kernels_cpu.native import Pointer, Task, as_floats, inline, local_array, prefetch, share
-from kernels_cpu.simd import splat, sum_lanes
+from kernels_cpu.simd import multiply_add, splat, sum_lanes
 from kernels_cpu.sizes import LANES, strip_columns
 
 _STRIP = strip_columns()
@@ -168,6 +168,32 @@ def _scan(
 
 
 @inline
+def _ssd(
+    results: Pointer, strip: _Strip, token: int, xbc: Pointer, steps: Pointer, a: Pointer, d: Pointer, groups: int
+) -> None:
+    """Advance a strip by one token. Vectors past a head's end are skipped, since masked stores are slow."""
+    head, channels, group_values = strip.head, strip.heads * strip.columns, groups * strip.rows
+    width, step, gains = channels + 2 * group_values, steps[token * strip.heads + head], _new_vectors(splat(0.0))
+    x = xbc + token * width + head * strip.columns + strip.column
+    b = xbc + token * width + channels + head * groups // strip.heads * strip.rows
+    c, fade = b + group_values, exp(splat(step * a[head]))
+    for row in range(0, strip.rows, LANES):
+        prefetch(b + _TOKENS_AHEAD * width + row)
+        prefetch(c + _TOKENS_AHEAD * width + row)
+    for at in range(_VECTORS):
+        prefetch(x + _TOKENS_AHEAD * width + at * LANES)
+        values = load(x + at * LANES, strip.left - at * LANES)
+        gains[at], results[at] = values * step, values * d[head]
+    for row in range(strip.rows):
+        written, read = b[row], c[row]
+        for at in range(_VECTORS):
+            if at * LANES < strip.left:
+                values = multiply_add(gains[at], written, _first_look(strip, row, at) * fade)
+                _renew(strip, row, at, values)
+                results[at] = multiply_add(values, read, results[at])
+
+
+@inline
 def _delta_rule(
     results: Pointer, strip: _Strip, token: int, q: Pointer, k: Pointer, v: Pointer, decay: Pointer, rate: Pointer,
     kv_heads: int,
@@ -216,6 +242,11 @@ def _wkv6(
 def ssm_scan(is_ragged: bool) -> Any:
     """Return the kernel of Mamba's selective scan. `is_ragged` says that a state's last strip is not whole."""
     return _by_strips(_scan, is_ragged)
+
+
+def ssd_scan(is_ragged: bool) -> Any:
+    """Return the kernel of Mamba-2's scan. `is_ragged` is as for `ssm_scan`."""
+    return _by_strips(_ssd, is_ragged)
 
 
 def gated_delta_net(is_ragged: bool) -> Any:

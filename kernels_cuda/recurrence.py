@@ -66,6 +66,11 @@ def scan(target: Target, op: str, output: torch.Tensor, walk: Walk, *inputs: tor
     return _over_state_tiles(target, op, (), _BLOCK_COLUMNS, output, walk, inputs)
 
 
+def ssd_scan(target: Target, output: torch.Tensor, walk: Walk, *inputs: torch.Tensor, groups: int) -> RawLaunch:
+    """Return the launch of Mamba-2's scan."""
+    return _over_state_tiles(target, "ssd_scan", (), _BLOCK_COLUMNS, output, walk, (output.shape[2], groups, *inputs))
+
+
 def delta_inputs(
     target: Target, outputs: Sequence[torch.Tensor], walk: Walk, *inputs: torch.Tensor, epsilon: float
 ) -> RawLaunch:

@@ -218,16 +218,16 @@ def _attention(
 def _recurrent(advance: Callable[..., tuple[np.ndarray, np.ndarray]]) -> Callable[..., None]:
     """Return the op that runs `advance` over each run's tokens.
 
-    That takes a state, the token's number and the whole inputs, and returns the result and the next state.
+    That takes a state, the token's number, the whole inputs and the options, and returns the result and the next state.
     """
 
-    def run(output: Operand, *operands: Operand) -> None:
+    def run(output: Operand, *operands: Operand, **options: int) -> None:
         *others, states, runs, saves = operands
         inputs, slots = [_read(x) for x in others], _read(saves)
         for first, stop, start in _read(runs):
             state = np.zeros(states.tensor.shape[1:]) if start < 0 else _read(states, start)
             for token in range(first, stop):
-                result, state = advance(state, token, *inputs)
+                result, state = advance(state, token, *inputs, **options)
                 _write(output, result, token)
                 if slots[token] >= 0:
                     _write(states, state, slots[token])
@@ -244,6 +244,14 @@ def _ssm_scan(state: np.ndarray, token: int, *inputs: np.ndarray) -> tuple[np.nd
     x, steps, a, b, c = inputs
     state = state * np.exp(steps[token] * a) + np.outer(b[token], steps[token] * x[token])
     return c[token] @ state, state
+
+
+def _ssd_scan(state: np.ndarray, token: int, *inputs: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
+    (xbc, steps, a, d), (heads, size, head_size) = inputs, state.shape
+    x, step = xbc[token, : heads * head_size].reshape(heads, 1, head_size), steps[token, :, None, None]
+    b, c = xbc[token, x.size :].reshape(2, groups, size, 1).repeat(heads // groups, axis=1)
+    state = state * np.exp(step * a[:, None, None]) + b * step * x
+    return (c * state).sum(axis=1) + d[:, None] * x[:, 0], state
 
 
 def _gated_delta_net(state: np.ndarray, token: int, *inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -333,6 +341,7 @@ _OPS: dict[str, Callable[..., None]] = {
     "flash_attn_ext": _attention,
     "ssm_conv": _recurrent(_ssm_conv),
     "ssm_scan": _recurrent(_ssm_scan),
+    "ssd_scan": _recurrent(_ssd_scan),
     "gated_delta_net": _recurrent(_gated_delta_net),
     "rwkv_wkv6": _recurrent(_rwkv_wkv6),
 }

@@ -49,7 +49,7 @@ _POOLING_MODES = {
 class Family:
     """A converter from one family of checkpoints to a GGUF architecture. The base converts a plain RoPE decoder."""
 
-    architecture: ClassVar[str]
+    architecture: str
     model_types: ClassVar[Mapping[str, Mapping[str, Any]]]
     """Each `model_type` of config.json, with what transformers assumes for the entries that are left out."""
     wraps: ClassVar[Mapping[str, Mapping[str, Any]]] = {}

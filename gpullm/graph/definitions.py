@@ -120,6 +120,7 @@ _DEFINITIONS = (
     _attention("flash_attn_ext"),
     _recurrent("ssm_conv", "x", "taps"),
     _recurrent("ssm_scan", "x", "steps", "a", "b", "c"),
+    _recurrent("ssd_scan", "xbc", "steps", "a", "d"),
     # CUDA's may also do the RMS norm and the SwiGLU that follow.
     _recurrent("gated_delta_net", "q", "k", "v", "decay", "rate", optional_inputs=("norm_weight", "gate")),
     _recurrent("rwkv_wkv6", "r", "k", "v", "bonus", "decay"),

@@ -17,6 +17,10 @@ def convert(folder, output, pre_tokenizer):
     import gguf
     import torch
 
+    # It expects these as they were published, and transformers 5 renames their layer types while it reads them.
+    written = json.loads((folder / "config.json").read_text())
+    if written["model_type"] in ("nemotron_h", "granitemoehybrid"):
+        conversion.ModelBase.register_hparams_loader(folder.samefile)(lambda _: dict(written))
     settings = conversion.ModelBase.load_hparams(folder, False)
     is_mmproj = output.name.startswith("mmproj")
     kind = conversion.ModelType.MMPROJ if is_mmproj else conversion.ModelType.TEXT

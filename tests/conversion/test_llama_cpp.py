@@ -24,6 +24,7 @@ _DIFFERENCES = {
     "gemma2": r"rope\.freq_base",  # the default
     "glm4": r"opening|(bos|eot|unknown)_token_id",  # they drop the first, and fix the rest by the real vocabulary
     "phi3": r"sliding_window_pattern",
+    **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), r"rope\.|rms_epsilon"),  # it has no RoPE; for older readers
     "cross-encoder": r"pooling_type|^cls\.(weight|bias)",  # they leave out the pooler
     "t5": r"dec\.output_norm",  # we fold the scale of the logits into it
 }

@@ -24,6 +24,7 @@ KINDS = {
     "experts": ("qwen3moe", "Q8_0", "f16"),
     "every cache": ("every-cache", "Q8_0", "f16"),
     "mamba": ("mamba", "F16", "f16"),
+    "mamba-2": ("nemotron_h", "Q8_0", "f16"),
     "rwkv": ("rwkv6", "Q8_0", "f16"),
     "floats": ("gemma4-experts", "F32", "f32"),
 }

@@ -42,6 +42,7 @@ CHOSEN = (
     "top_k-301-7-2of3",
     "recurrent-ssm_conv-(200,4)-results-14of16",
     "recurrent-ssm_scan-(128,16)-results-14of16",
+    "recurrent-ssd_scan-(4,2,128,64)-results-14of16",
     "recurrent-gated_delta_net-(2,1,128)-results-14of16",
     "recurrent-rwkv_wkv6-(2,64)-results-14of16",
 )

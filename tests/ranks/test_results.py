@@ -22,6 +22,7 @@ from tests.engine.small import (
     write_lora,
 )
 from tests.models import tiny
+from tests.models.rows import hybrids
 from tests.models.tiny import write_model
 
 DENSE = Shape(
@@ -29,6 +30,7 @@ DENSE = Shape(
 )
 SHAPES = {"dense": DENSE, "experts": replace(DENSE, experts=5, used_experts=2)}
 RECURRENT = [name for name in tiny.ROWS if name.startswith(("qwen35", "mamba", "falcon", "rwkv"))]
+RECURRENT += hybrids.ROWS
 
 SPLITS = [(name, mode) for name in SHAPES for mode in ("layer", "row")] + [("hybrid", "layer")]
 ON_CPUS = [(*split, size, "cpu") for split in SPLITS for size in (2, 3)]

@@ -87,7 +87,7 @@ def sample(threads: int, output: Operand, logits: Operand, *tables: Operand) -> 
     ]
 
 
-def recurrent(threads: int, output: Operand, *operands: Operand) -> Launch:
+def recurrent(threads: int, output: Operand, *operands: Operand, **options: int) -> Launch:
     """Return the launch of a recurrent op, which writes both its output and its states."""
     node, (*inputs, states, runs, saves) = output.tensor, operands
     heads, rows, columns = (1, *states.tensor.shape[1:])[-3:]
@@ -97,6 +97,7 @@ def recurrent(threads: int, output: Operand, *operands: Operand) -> Launch:
         arguments, count = (*walk, columns, *map(array, inputs)), min(threads, tasks(threads, node.size * rows))
         return Launch("recurrence.ssm_conv", arguments, count, (rows + 1,), 4 * (columns + sizes.LANES), written=2)
     kv_heads = inputs[0].tensor.shape[1:2] if node.op == "gated_delta_net" else ()
-    arguments, strip = (*walk, heads, rows, columns, *map(array, inputs), *kv_heads), sizes.strip_columns()
+    arguments = *walk, heads, rows, columns, *map(array, inputs), *kv_heads, *options.values()
+    strip = sizes.strip_columns()
     count = min(tasks(threads, node.size * rows), heads * -(-columns // strip))
     return Launch(f"recurrence.{node.op}", arguments, count, (columns % strip > 0,), 4 * rows * strip, written=2)

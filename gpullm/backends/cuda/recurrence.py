@@ -37,6 +37,8 @@ def launch(target: Target, buffers: SharedBuffers, call: Call) -> Launch:
             norm = recurrence.GatedNorm(named.pop("norm_weight"), named.pop("gate"), node.options["epsilon"])
         longest = node.options.get("longest")
         return recurrence.gated_delta_net(target, outputs[0], walk, *named.values(), norm=norm, longest=longest)
+    if node.op == "ssd_scan":
+        return recurrence.ssd_scan(target, outputs[0], walk, *named.values(), **node.options)
     if node.op == "ssm_conv":
         return recurrence.convolution(target, outputs[0], walk, *named.values())
     return recurrence.scan(target, node.op, outputs[0], walk, *named.values())

@@ -1,6 +1,7 @@
 """Ops that carry a state from each token to the next. A step may hold several sequences, each as one run of tokens."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpullm.graph.ops import checks
@@ -39,6 +40,27 @@ def ssm_scan(x: Tensor, steps: Tensor, a: Tensor, b: Tensor, c: Tensor, recurren
     operands = {"x": (x, x.shape), "steps": (steps, x.shape), "a": (a, (size, channels))}
     operands |= {"b": (b, (tokens, size)), "c": (c, (tokens, size))}
     return _carried("ssm_scan", x, operands, recurrence, size, channels)
+
+
+def ssd_scan(xbc: Tensor, steps: Tensor, a: Tensor, d: Tensor, recurrence: Recurrence) -> Tensor:
+    """Run Mamba-2's scan (state-space duality, SSD), and return `[tokens, heads, head size]`.
+
+    A row of `xbc` is a token's `x` for each head, then its `b` for each group, and then its `c` for each group. A group
+    is a run of adjacent heads. `steps` is `[tokens, heads]`, and `a` and `d` are `[heads]`. Each head's state is
+    `[size, head size]`. It becomes `state * exp(step * a) + outer(b, step * x)`, and the result is `c @ state + d * x`.
+    """
+    (tokens, width), (_, heads, size, head_size) = (
+        checks.tensor("ssd_scan", xbc, axes=[2]).shape,
+        recurrence.states.shape,
+    )
+    groups, rest = divmod(width - heads * head_size, 2 * size)
+    if groups < 1 or rest or heads % groups:
+        raise ValueError(
+            f"ssd_scan: {xbc} is not {heads} heads of {head_size}, then b and c of {size} for equal groups"
+        )
+    operands = {"xbc": (xbc, xbc.shape), "steps": (steps, (tokens, heads)), "a": (a, (heads,)), "d": (d, (heads,))}
+    scan = _carried("ssd_scan", xbc, operands, recurrence, heads, size, head_size)
+    return replace(scan, shape=(tokens, heads, head_size), options={"groups": groups})
 
 
 def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, recurrence: Recurrence) -> Tensor:

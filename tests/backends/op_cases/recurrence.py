@@ -42,6 +42,27 @@ def scan(make, channels, size):
     return tensors, (size, channels), run
 
 
+def dual_scan(make, heads, groups, size, head_size):
+    """Define Mamba-2's scan by its dual form, which is attention with a mask that decays."""
+    steps = make.feed(make.random.uniform(0.001, 1, (make.tokens, heads)))
+    a, widths = make.hold(-make.random.uniform(0.01, 2, heads)), [heads * head_size, groups * size, groups * size]
+    tensors, (xbc, steps, a, d) = zip(make.rows(sum(widths)), steps, a, make.fixed(heads), strict=True)
+    x, b, c = (
+        part.unflatten(1, (n, -1)) for part, n in zip(xbc.split(widths, 1), (heads, groups, groups), strict=True)
+    )
+    b, c = (part.repeat_interleave(heads // groups, 1) for part in (b, c))
+
+    def run(old, tokens):
+        elapsed, values = (steps[tokens].cumsum(0) * a).T, (steps[..., None] * x)[tokens]
+        mask = (elapsed[:, :, None] - elapsed[:, None]).exp().tril()
+        attended = torch.einsum("hts,shp->thp", mask * torch.einsum("thn,shn->hts", c[tokens], b[tokens]), values)
+        recalled = torch.einsum("ht,thn,hnp->thp", elapsed.exp(), c[tokens], old)
+        new = old * elapsed[:, -1, None, None].exp() + torch.einsum("hs,shn,shp->hnp", mask[:, -1], b[tokens], values)
+        return attended + recalled + d[:, None] * x[tokens], new
+
+    return tensors, (heads, size, head_size), run
+
+
 def delta_rule(make, heads, kv_heads, size):
     q, k = (make.rows(kv_heads, size, spread=size**-0.5) for _ in range(2))
     decay, rate = (make.feed(sign * make.random.uniform(0, 1, (make.tokens, heads))) for sign in (-1, 1))
@@ -82,7 +103,13 @@ def wkv(make, heads, size):
     return tensors, (heads, size, size), run
 
 
-RULES = {"ssm_conv": convolution, "ssm_scan": scan, "gated_delta_net": delta_rule, "rwkv_wkv6": wkv}
+RULES = {
+    "ssm_conv": convolution,
+    "ssm_scan": scan,
+    "ssd_scan": dual_scan,
+    "gated_delta_net": delta_rule,
+    "rwkv_wkv6": wkv,
+}
 
 
 def plan(tokens):
@@ -187,6 +214,7 @@ def in_two_calls(make, *, op, axes, batch):
 AXES = {
     "ssm_conv": [(200, 4), (70, 2)],
     "ssm_scan": [(128, 16), (48, 32)],
+    "ssd_scan": [(4, 2, 128, 64), (6, 3, 16, 80)],
     "gated_delta_net": [(2, 1, 128), (6, 2, 16)],
     "rwkv_wkv6": [(2, 64), (3, 32)],
 }
@@ -194,7 +222,7 @@ for op, (real, tiny) in AXES.items():
     for gives in ("results", "states"):
         add(recurrent, [(1, 1), (14, 16)], op=op, axes=real, gives=gives, repeats=gives == "results")
         add(recurrent, [(45, 64)], op=op, axes=tiny, gives=gives, repeats=False)
-    for batch in ((), (2,)):
+    for batch in ((), (2,)) if hasattr(ops, op) else ():
         add(in_two_calls, [(10, 10)], op=op, axes=tiny, batch=batch, repeats=False)
 for gives in ("results", "memory", "window"):
     add(delta_net, [(1, 1), (14, 16)], axes=(2, 1, 128), gives=gives, repeats=gives == "results")
