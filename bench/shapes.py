@@ -35,11 +35,14 @@ class Shape:
     used_experts: int = 0
     head_size: int = 0  # where that is not `width // heads`
     window: int = 0
+    has_mtp: bool = False
 
     def tensors(self) -> Tensors:
         """Return the shape of every tensor, by its full name."""
         shapes = {"token_embd": (self.vocabulary, self.width), **self.ends()}
         shapes |= {f"blk.{at}.{name}": sizes for at in range(self.layers) for name, sizes in self.block(at).items()}
+        if self.has_mtp:
+            shapes |= {f"blk.{self.layers}.{name}": sizes for name, sizes in self.mtp_head().items()}
         if not self.tied:
             shapes["output"] = self.vocabulary, self.width
         whole = (".bias", ".scale", ".ssm_a", ".ssm_d")
@@ -63,7 +66,8 @@ class Shape:
     def keys(self) -> Keys:
         """Return the architecture's metadata, without its prefix. A value of None leaves the key out."""
         return {
-            "block_count": self.layers,
+            "block_count": self.layers + self.has_mtp,
+            "nextn_predict_layers": int(self.has_mtp) or None,
             "context_length": self.context,
             "embedding_length": self.width,
             "feed_forward_length": self.feed_forward,
@@ -93,6 +97,11 @@ class Shape:
     def block(self, index: int) -> Tensors:
         """Return one block's tensors, without the `blk.N.` prefix."""
         return self.vectors("attn_norm") | self.attention() | self.vectors("ffn_norm") | self.ffn()
+
+    def mtp_head(self, like: int = -1) -> Tensors:
+        """Return the tensors of a multi-token prediction head, whose block is like the one with this index."""
+        norms = self.vectors("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm")
+        return self.block(like % self.layers) | norms | {"nextn.eh_proj": (self.width, 2 * self.width)}
 
     def attention(self, size: int = 0, kv_heads: int = 0) -> Tensors:
         """Return the Q, K, V and output projections. The arguments replace the head size and the KV heads."""
@@ -161,6 +170,9 @@ class Qwen35(Shape):
             "ssm.time_step_rank": self.state_heads,
             "ssm.inner_size": self.state_heads * self.state_size,
         }
+
+    def mtp_head(self, like: int = -1) -> Tensors:
+        return super().mtp_head(self.period - 1)
 
     def block(self, index: int) -> Tensors:
         shared = self.vectors("attn_norm", "post_attention_norm") | self.ffn()

@@ -58,7 +58,7 @@ class EngineConfig:
     threads: int | None = None
     prefill_threads: int | None = None
     numa: str = "distribute"
-    draft: str | os.PathLike[str] | None = None
+    draft: str | os.PathLike[str] | None = "auto"
     mmproj: str | os.PathLike[str] | bool | None = None
     image_max_tokens: int | None = None
     mmap: bool = True
@@ -93,7 +93,9 @@ class EngineConfig:
         if self.split_mode not in (None, "layer", "row"):
             raise ValueError(f'split_mode must be "layer" or "row", not {self.split_mode!r}')
         if not isinstance(self.draft, str | os.PathLike | None):
-            raise TypeError(f'draft must be "lookup" or a model\'s name, not {type(self.draft).__name__}')
+            raise TypeError(
+                f'draft must be "auto", "mtp", "lookup", None or a model\'s name, not {type(self.draft).__name__}'
+            )
         if not isinstance(self.mmproj, str | os.PathLike | bool | None):
             raise TypeError(f"mmproj must be a file's name, True or False, not {type(self.mmproj).__name__}")
         if self.mmproj == "":
@@ -117,6 +119,11 @@ class EngineConfig:
     def tensor_overrides(self) -> list[tuple[str, str]]:
         """Each pattern of tensor names with its device, as `cpu` or `cuda:N`, in the order in which they are tried."""
         return list(_overrides(self.override_tensor).items())
+
+    @property
+    def drafter(self) -> str | os.PathLike[str] | None:
+        """The `draft`, unless that is the model's own head."""
+        return None if self.draft in ("auto", "mtp") else self.draft
 
     @property
     def max_gpu_layers(self) -> int:

@@ -73,8 +73,9 @@ class LLM:
         prefill_threads: For steps of more than one token, which gain more from them. By default `threads`.
         numa: On a machine with several NUMA nodes, `"distribute"` spreads pinned threads and the weights that they read
             over all of them, `"isolate"` keeps both on the present one, and `"numactl"` leaves both to the system.
-        draft: For speculative decoding: `"lookup"` to guess from the text so far, or a smaller model with the same
-            vocabulary.
+        draft: For speculative decoding. `"auto"` guesses with the model's own multi-token prediction (MTP) head, if it
+            has one and while that pays, and `"mtp"` always does. `"lookup"` guesses from the text so far. A name is
+            that of a smaller model with the same vocabulary, or of a head in a file of its own. None is off.
         mmproj: The vision projector's file, on disk or as `owner/repo:FILE.gguf`. By default the model's own is found,
             and loaded with the first image. A file, or True to find it, is loaded at once, and its memory is set aside
             before the layers are placed. False refuses images.
@@ -117,7 +118,7 @@ class LLM:
         threads: int | None = None,
         prefill_threads: int | None = None,
         numa: str = "distribute",
-        draft: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | None = "auto",
         mmproj: str | os.PathLike[str] | bool | None = None,
         image_max_tokens: int | None = None,
         chat_template: str | None = None,
@@ -264,6 +265,11 @@ class LLM:
     def abilities(self) -> frozenset[str]:
         """The tasks that the model supports, of `"generate"`, `"embed"` and `"rerank"`."""
         return abilities(self._engine.runner.tasks)
+
+    @property
+    def has_draft(self) -> bool:
+        """Whether it was loaded with anything to draft with."""
+        return self._engine.has_drafter
 
     @property
     def reads_images(self) -> bool:

@@ -4,30 +4,33 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpullm.backends import Devices, SharedResources, WrongKernelError
+from gpullm.backends import Devices, SharedResources, WrongKernelError, is_gpu
 from gpullm.backends.cores import usable_cores
 from gpullm.chat import ChatTemplate, stored_templates
 from gpullm.config import EngineConfig
 from gpullm.engine.batch import USUAL_BATCH_TOKENS
 from gpullm.engine.distributed import rank_runner
 from gpullm.engine.engine import Engine
+from gpullm.engine.footprint import Footprint
 from gpullm.engine.image_prompts import ImagePrompts, opened_projector
 from gpullm.engine.loop import await_dropped_engines
+from gpullm.engine.memory_plan import Planner
 from gpullm.engine.model_runner import ModelRunner
+from gpullm.engine.mtp import HeadDrafter
 from gpullm.engine.offloading import Offloader, open_prompt_cache
 from gpullm.engine.processor import InputProcessor
 from gpullm.engine.speculative import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.engine.tuner import WrongTuningError
 from gpullm.engine.vision_runner import vision_bytes
-from gpullm.errors import ModelError, UnsupportedError
+from gpullm.errors import DeviceError, ModelError, UnsupportedError
 from gpullm.files import ModelFile, weights_digest
-from gpullm.models import Model, load_model
+from gpullm.models import Model, load_model, own_head, separate_head
 from gpullm.preset import PARAMETER_TYPES
 from gpullm.progress import Progress
 from gpullm.ranks import joining, read_launch
@@ -65,9 +68,9 @@ def load(
             with group.one_first_on_each_machine() if group else nullcontext():
                 local = resolve(name, progress, revision)
             is_leader = not (group and group.rank)  # rank 0 has all of the drafter and the projector
-            with closing(ModelFile(local.path, overrides, is_mapped=config.mmap)) as file:
+            with closing(ModelFile(local.path, overrides, is_mapped=config.mmap)) as file, ExitStack() as draft_file:
                 model = load_model(file)
-                if config.draft is not None and not model.is_causal:
+                if config.draft not in (None, "auto") and not model.is_causal:
                     raise UnsupportedError(f"this {model.architecture} is an encoder, which has no use for a draft")
                 tokenizer = Tokenizer(model.metadata)
                 samplers = SamplerFactory(model.metadata, tokenizer, local.preset.sampler_defaults())
@@ -86,10 +89,15 @@ def load(
                     model.vision_bytes = vision_bytes(
                         projector, devices.chosen[0], config.batch_tokens or USUAL_BATCH_TOKENS
                     )
+                draft = None
+                if config.drafter not in (None, "lookup") and is_leader:
+                    path = resolve(config.drafter or "", progress).path
+                    draft = draft_file.enter_context(closing(ModelFile(path, is_mapped=config.mmap)))
+                config = _add_head(model, draft, devices, config)
                 make_runner = partial(rank_runner, group) if group else _runner_on_fit_devices
                 runner = make_runner(model, devices, config, progress)
-            on_failure.callback(runner.close)
-            drafter, draft_runners = _drafter(model, devices, config, progress) if is_leader else (None, [])
+                on_failure.callback(runner.close)
+                drafter, draft_runners = _drafter(runner, draft, devices, config, progress) if is_leader else (None, [])
             offloader = Offloader(runner, devices, config, disk)
             engine = Engine([runner, *draft_runners], drafter, offloader, devices, progress, group)
             on_failure.pop_all()
@@ -124,17 +132,53 @@ def _open_devices(config: EngineConfig, own_gpu: int | None, resources: SharedRe
     )
 
 
+def _add_head(model: Model, draft: ModelFile | None, devices: Devices, config: EngineConfig) -> EngineConfig:
+    """Give a model the draft head that the config asks for, if any. Return the config, without a head's file."""
+    if config.draft == "auto":
+        model.head = None if config.split_mode else own_head(model)
+        if model.head:
+            _keep_head_if_it_suits(model, devices, config)
+        return config
+    model.head = separate_head(model, draft) if draft else own_head(model) if config.draft == "mtp" else None
+    if config.draft == "mtp" and not model.head:
+        raise ModelError(f"this {model.architecture} file has no multi-token prediction head that gpullm can run")
+    if not model.head:
+        return config
+    if config.split_mode:
+        raise UnsupportedError("a draft head cannot be used with split_mode")
+    check_draft(model, model.head.source)
+    return replace(config, draft="auto") if draft else config
+
+
+def _keep_head_if_it_suits(model: Model, devices: Devices, config: EngineConfig) -> None:
+    """Take a model's head away if that is faulty, or if the two would not fit on one kind of device."""
+    try:
+        footprint = Footprint(model, config, devices.chosen[0])
+    except (ModelError, UnsupportedError) as error:
+        model.head = None
+        Footprint(model, config, devices.chosen[0])  # which raises if the fault is the model's own
+        logger.warning("not drafting with the model's MTP head: %s", error)
+        return
+    room = devices.budget.capacity if devices.budget else None  # since other models may be closed for it
+    with suppress(DeviceError):
+        plan = Planner(config, footprint, devices, free_bytes=room).trial()
+        if len({is_gpu(backend) for backend, share in plan.shares.items() if share.layers or share.expert_layers}) == 1:
+            return
+    model.head = None
+    logger.info('not drafting with the MTP head, since the model does not fit on one kind of device; draft="mtp" would')
+
+
 def _drafter(
-    model: Model, devices: Devices, config: EngineConfig, progress: Progress
+    runner: ModelRunner, draft: ModelFile | None, devices: Devices, config: EngineConfig, progress: Progress
 ) -> tuple[Drafter | None, list[ModelRunner]]:
     """Return the drafter that the config asks for, and the runner of its model if it has one."""
-    if config.draft is None or config.draft == "lookup":
-        return PromptLookup() if config.draft else None, []
-    with closing(ModelFile(resolve(config.draft, progress).path, is_mapped=config.mmap)) as file:
-        smaller = load_model(file)
-        check_draft(model, smaller)
-        runner = ModelRunner(smaller, devices, config.for_draft_model(), progress)
-    return DraftModel(runner, model.vocabulary), [runner]
+    if (model := runner.model).head:
+        return HeadDrafter(runner, is_forced=config.draft == "mtp"), []
+    if not draft:
+        return PromptLookup() if config.drafter else None, []
+    check_draft(model, smaller := load_model(draft))
+    own_runner = ModelRunner(smaller, devices, config.for_draft_model(), progress)
+    return DraftModel(own_runner, model.vocabulary), [own_runner]
 
 
 def _warn_of_unused(local: LocalModel, file: ModelFile) -> None:

@@ -71,7 +71,10 @@ def bench(
 
     def records() -> Iterator[Record]:
         for count in thread_counts:
-            with LLM(name, threads=count, progress=progress, **keywords) as llm, ranks.exit_on_rank_failure(llm):
+            with (
+                LLM(name, threads=count, draft=None, progress=progress, **keywords) as llm,
+                ranks.exit_on_rank_failure(llm),
+            ):
                 # Several ranks are also limited by their interconnect, and by which of them work at the same time.
                 measured = [] if model.split_mode else [share.device for share in llm.placement]
                 devices = track(measured, "Measuring the limits", progress)

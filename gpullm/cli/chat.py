@@ -80,7 +80,7 @@ def chat(
     Type /help in the chat to list its keys and commands. From a pipe, each line is a message. Answers go to standard
     output, and reasoning to standard error.
     """
-    name, keywords = model.name(), template.keywords() | offloading.keywords() | {"draft": speculation.draft}
+    name, keywords = model.name(), template.keywords() | offloading.keywords() | speculation.keywords()
     keywords |= vision.keywords(is_needed=bool(image))
     images = [reading.read_image(Path(name)) for name in options.split_lists(image)]
     params = SamplingParams(**generation.keywords(), **samplers.keywords(), draft_tokens=speculation.draft_tokens)

@@ -65,7 +65,7 @@ def embed(
         texts.pop()
     if not texts:
         raise typer.BadParameter("there is no text to embed")
-    with ProgressDisplay() as progress, model.load(progress, name, max_sequences=None) as llm:
+    with ProgressDisplay() as progress, model.load(progress, name, max_sequences=None, draft=None) as llm:
         adapters = adapter_options.load(llm)
         tokens = [_tokens(llm, number, texts[number]) for number in track(range(len(texts)), "Tokenizing", progress)]
         parts = [

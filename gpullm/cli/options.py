@@ -346,7 +346,17 @@ class DraftOptions:
             "--spec-draft-model",
             "-hfd",
             metavar="MODEL",
-            help="Draft tokens with this smaller model, or pass lookup to draft from the text so far.",
+            help="Draft tokens with this smaller model or separate head. mtp always drafts with the model's own head, "
+            "lookup drafts from the text so far, and none is off.",
+            show_default="auto: the model's own MTP head, while it pays",
+        ),
+    ] = None
+    spec_type: Annotated[
+        str | None,
+        _draft(
+            "--spec-type",
+            metavar="TYPE",
+            help="Choose the draft by llama.cpp's name for it: none, draft-mtp, draft-simple or an ngram type.",
         ),
     ] = None
     draft_tokens: Annotated[
@@ -362,8 +372,25 @@ class DraftOptions:
     ] = None
 
     def __post_init__(self) -> None:
-        if self.draft_tokens and self.draft is None:
-            raise typer.BadParameter("--draft-max needs a draft, from -md")
+        if self.keywords().get("draft", "auto") is None and self.draft_tokens:
+            raise typer.BadParameter("--draft-max needs a draft, which is turned off")
+
+    def keywords(self) -> dict[str, str | None]:
+        """Return `draft` for `LLM`, if a flag chooses it."""
+        kind, draft = self.spec_type or "", self.draft
+        is_file = draft not in (None, "auto", "mtp", "lookup", "none")
+        if kind == "draft-simple" and not is_file:
+            raise typer.BadParameter("--spec-type draft-simple needs a model, from -md")
+        if kind and not (is_file and kind in ("draft-simple", "draft-mtp")):
+            named = "lookup" if re.fullmatch(r"ngram-[\w-]+", kind) else {"none": "none", "draft-mtp": "mtp"}.get(kind)
+            if not named:
+                raise typer.BadParameter(
+                    f"--spec-type must be none, draft-mtp, draft-simple or an ngram type, not {kind!r}"
+                )
+            if draft not in (None, named):
+                raise typer.BadParameter(f"--spec-type {kind} contradicts -md {draft}")
+            draft = named
+        return {"draft": None if draft == "none" else draft} if draft else {}
 
 
 @dataclass(frozen=True)

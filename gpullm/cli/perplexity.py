@@ -70,7 +70,7 @@ def perplexity(
         raise typer.BadParameter("--kl-divergence-base needs both models in one process, so leave out --split-mode")
     text = reading.required_text(prompt, file)
     with ProgressDisplay() as progress, ExitStack() as models:
-        llm = models.enter_context(model.load(progress, name, context_length=length))
+        llm = models.enter_context(model.load(progress, name, context_length=length, draft=None))
         if llm.is_encoder_decoder:
             raise UnsupportedError("an encoder-decoder does not predict its input, so it has no perplexity on a text")
         adapters, base = adapter_options.load(llm), None
@@ -79,7 +79,7 @@ def perplexity(
             # The base's KV cache is never quantized, so that the loss from quantizing one can be measured.
             own = {"key_cache_type": model.key_cache_type, "value_cache_type": model.value_cache_type}
             exact = {key: "f32" if (x or model.cache_type or "").lower() == "f32" else "f16" for key, x in own.items()}
-            base = models.enter_context(model.load(progress, base_name, context_length=length, **exact))
+            base = models.enter_context(model.load(progress, base_name, context_length=length, draft=None, **exact))
             method.require_same_vocabulary(llm, base)
 
         scores, comparisons = [], []

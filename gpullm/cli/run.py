@@ -207,7 +207,7 @@ def run(
     terminal = Terminal()
     with (
         ProgressDisplay(after_bar=terminal.redraw) as progress,
-        model.load(progress, name, draft=speculation.draft, **vision.keywords(is_needed=bool(images))) as llm,
+        model.load(progress, name, **speculation.keywords(), **vision.keywords(is_needed=bool(images))) as llm,
     ):
         if llm.is_encoder_decoder and (interactive.is_enabled or cache.path):
             raise UnsupportedError("an encoder-decoder reads its input once, so it takes neither -i nor --prompt-cache")

@@ -182,7 +182,7 @@ def serve(
     names, is_single = _names(given, alias or ()), len(given) == 1
     first = FirstModel(
         names=names[0] if names else None,
-        keywords=template.keywords() | {"draft": speculation.draft, "mmproj": vision.keywords()["mmproj"]},
+        keywords=template.keywords() | speculation.keywords() | {"mmproj": vision.keywords()["mmproj"]},
         overrides=model.overrides(),
         rope=contexts.rope(),
         adapters=adapter_options,

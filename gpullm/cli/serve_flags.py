@@ -59,7 +59,7 @@ _REFUSALS = {
     "-mu --model-url -dr --docker-repo": "models are downloaded only from Hugging Face, by name",
     "-C --cpu-mask -Cr --cpu-range --cpu-strict --poll": "start the server under numactl or taskset",
     "--rpc": "use --split-mode under torchrun",
-    "--spec-type --spec-default": "choose the draft with -md MODEL or -md lookup",
+    "--spec-default": "choose the draft with -md or --spec-type",
     "--draft-min --spec-draft-n-min --draft-p-min --spec-draft-p-min": "a draft's length adapts, up to --draft-max",
     "-devd --device-draft -cd --ctx-size-draft -ctkd -ctvd": "a draft model has the main one's devices and cache",
     "-sp --special": "text never holds control tokens; ask for return_tokens",

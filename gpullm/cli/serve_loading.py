@@ -56,6 +56,8 @@ class FirstModel:
 
     def with_adapters(self, defaults: "Defaults", llm: LLM) -> "Defaults":
         """Load the adapters, and return the defaults with them and with the draft's length."""
+        if self.draft_tokens and not llm.has_draft:
+            raise ValueError("--draft-max needs a draft: name one with -md, since the model has no MTP head in use")
         loras = [llm.load_adapter(path) for path, _ in self.adapters.loras()]
         vectors = [llm.load_adapter(path, scale=scale) for path, scale in self.adapters.control_vectors()]
         params = replace(defaults.params, adapters=vectors, draft_tokens=self.draft_tokens)

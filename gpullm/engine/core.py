@@ -95,8 +95,8 @@ class EngineCore:
     def _serve(self) -> None:
         scheduler, started = self.scheduler, time.perf_counter()
         self._resume_from_background()
-        if self._runner.overlaps and scheduler.in_flight and _samples_on_host(scheduler.in_flight[0]):
-            self._collect()  # or those requests would be in only every other step
+        if self._runner.overlaps and scheduler.in_flight and self._must_wait_for(scheduler.in_flight[0]):
+            self._collect()
         scheduler.make_room(lambda request: request.edit_cache(self._runner))
         self._offloader.transfer(max(_MIN_TRANSFER_SECONDS, self._step_seconds / 2))
         if self._images:
@@ -112,6 +112,12 @@ class EngineCore:
         if launched and self._runner.overlaps:
             launched.sample()
 
+    def _must_wait_for(self, batch: ScheduledBatch) -> bool:
+        """Return whether the next step needs this one's tokens on the host: to sample, to draft, or to drop drafts."""
+        items = [item for request, item in batch.awaited.items() if request.generates]
+        is_drafting = self._drafter and self._drafter.may_draft(self.scheduler.running)
+        return bool(is_drafting) or any(item.wants_logits or item.chunk.outputs > 1 for item in items)
+
     def _awaited(self) -> list[Future[Any]]:
         """Return the other threads' work that requests wait for, or none if an image can be encoded meanwhile."""
         if (images := self._images.awaited() if self._images else []) is None:
@@ -124,6 +130,7 @@ class EngineCore:
         try:
             scheduled, planned = time.perf_counter(), runner.planning_seconds
             drafts = self._drafts(batch)
+            draft_planning = runner.planning_seconds - planned
             drafted, (hits, misses) = time.perf_counter(), runner.expert_lookups
             for request, chunk in batch.chunks.items():
                 item = request.item(chunk, drafts.get(request, ()))
@@ -133,6 +140,7 @@ class EngineCore:
             traceback.clear_frames(error.__traceback__)
             scheduler.recover(batch, error)
             return None
+        drafted -= draft_planning
         planning, drafting = runner.planning_seconds - planned, drafted - scheduled if drafts else 0.0
         stats = StepStats(self.steps, len(batch.chunks), started, drafting, planning, 0, is_alone=scheduler.is_alone)
         all_hits, all_misses = runner.expert_lookups
@@ -193,15 +201,13 @@ class EngineCore:
 
     def _drafts(self, batch: ScheduledBatch) -> dict[Request, list[int]]:
         """Return each request's draft tokens. They use only what the step has left, and share that evenly."""
-        if not self._drafter:
+        if not self._drafter or (self._runner.overlaps and self.scheduler.in_flight):
             return {}
         wanted = {request: count for request in batch.chunks if (count := request.draft_room())}
         room = min(self.scheduler.spare_slots, self._runner.kv.room_for_drafts(len(batch.chunks)))
         spare = min(batch.tokens_left, batch.outputs_left, room)
         if not wanted or (each := spare // len(wanted)) < 1:
             return {}
-        return self._drafter.propose({request: min(count, each) for request, count in wanted.items()})
-
-
-def _samples_on_host(batch: ScheduledBatch) -> bool:
-    return any(request.generates and item.wants_logits for request, item in batch.awaited.items())
+        return self._drafter.propose(
+            {request: min(count, each) for request, count in wanted.items()}, len(batch.chunks)
+        )

@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from gpullm.backends import Backend, is_gpu
 from gpullm.config import EngineConfig
 from gpullm.engine.batch import MAX_OUTPUTS, USUAL_BATCH_TOKENS, BatchKey, Task, is_non_causal
-from gpullm.engine.graphs import StepGraph, StepKey
+from gpullm.engine.draft_length import WeightReads
+from gpullm.engine.graphs import DraftGraph, DraftKey, StepGraph, StepKey
 from gpullm.engine.sampler import SamplerTables
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, ordered, rewrite
@@ -21,6 +22,8 @@ from gpullm.runtime.persistent_buffers import persistent_leaves_of
 _LONGEST_DEFAULT_CONTEXT = 32768
 _LONGEST_DEFAULT_WHOLE_TEXT = 8192  # which is one step, and so needs working memory
 _LONGEST_NON_CAUSAL_IMAGE = 1120  # Gemma 4's
+_SHORTLIST = 32768  # of Qwen 3.5's 248,320 tokens, these first ones make up 94% of English text and of code
+_SHORTLIST_SAVING = 0.12  # the least share of a step's reads that a guess must save, to be worth the misses
 
 Kind = Literal["dense", "experts", "table"]
 
@@ -66,11 +69,18 @@ class Footprint:
                 self.tasks["scores"] = [forward.scores]
             if _weights([forward.final]) - _weights(self.tasks[task]):  # a projection of the embeddings
                 self.tasks["vectors"] = [forward.final]
+        self.step_reads, drafts = WeightReads.of(self._largest[-1:]), {}
+        if model.head:
+            drafts = {model.vocabulary: DraftGraph(model, cache, DraftKey(1, model.vocabulary)).outputs}
+            drafts |= self._shortlisted(model, cache, WeightReads.of(drafts[model.vocabulary]))
+        self.draft_reads = {size: WeightReads.of(outputs) for size, outputs in drafts.items()}  # by vocabulary
         model.refuse_unused()
         self.vector_size = forward.final.width
         self.specs = list(cache.groups)
         self.sampler_bytes = SamplerTables(model.vocabulary).nbytes if "logits" in self.tasks else 0
-        self.outputs = [output for outputs in self.tasks.values() for output in outputs]
+        self.outputs = [
+            output for outputs in (*self.tasks.values(), forward.writes, *drafts.values()) for output in outputs
+        ]
         self._cache, self._backend, self._residual_bytes = cache, backend, 4 * model.hidden_size  # for a token
         self._model = model
         self._arenas: dict[tuple[Backend, Tensor | StepKey, bool], tuple[int, int]] = {}
@@ -83,7 +93,10 @@ class Footprint:
         self.experts: Counter[int | None] = Counter()
         self.slot_bytes: defaultdict[CacheSpec, Counter[int | None]] = defaultdict(Counter)
         self.tables = sum(group.table in nodes for group in groups.values())
-        self.expert_matmuls = routed = [node for node in nodes if node.op == "mul_mat_id"]
+        # A draft head's experts stay with the output, as its other weights do.
+        self.expert_matmuls = routed = [
+            x for x in nodes if x.op == "mul_mat_id" and x.input("matrix").layer != self.blocks
+        ]
         self.expert_count = max((node.input("matrix").shape[0] for node in routed), default=0)  # of a layer
         self.used_experts = max((node.input("ids").width for node in routed), default=0)  # by a token, in a layer
         self.expert_matrices: defaultdict[int | None, list[Tensor]] = defaultdict(list)
@@ -121,7 +134,18 @@ class Footprint:
             if is_gpu(backend) and batch_tokens > key.tokens:
                 prefill = key._replace(tokens=batch_tokens, is_decode=False)
                 arenas.append(self._arena(backend, prefill, lacks_experts)[has_output])
-        return max(arenas) + 2 * batch_tokens * self._residual_bytes + head_bytes + has_output * self.sampler_bytes
+        residuals = 2 + 4 * bool(self.draft_reads)  # a draft head joins the embeddings with the hidden states
+        return (
+            max(arenas) + residuals * batch_tokens * self._residual_bytes + head_bytes + has_output * self.sampler_bytes
+        )
+
+    def _shortlisted(self, model: Model, cache: KVCache, whole: WeightReads) -> dict[int, list[Tensor]]:
+        """Return the draft graph that scores only the commonest tokens, if the LM head is large enough to need it."""
+        if model.vocabulary <= _SHORTLIST:
+            return {}
+        outputs = DraftGraph(model, cache, DraftKey(1, _SHORTLIST)).outputs
+        saving = (whole.total - WeightReads.of(outputs).total) / self.step_reads.total
+        return {_SHORTLIST: outputs} if saving >= _SHORTLIST_SAVING else {}
 
     def _arena(self, backend: Backend, step: Tensor | StepKey, lacks_experts: bool) -> tuple[int, int]:
         """Return `working_bytes` for a step, given as its output or as the key to trace."""

@@ -71,14 +71,16 @@ class Generation(Request):
         self._private_scope = object() if self.is_private else None
         self._prompt_tokens = len(prompt)
         self._cached_tokens: int | None = None
-        self._drafted = self._accepted = 0
         self._streamed_at = -math.inf
         longest_draft = _USUAL_DRAFT if params.draft_tokens is None else params.draft_tokens
-        self._longest_draft = 0 if VECTOR in earlier else longest_draft
-        self._draft_length = min(3, self._longest_draft)
+        self.longest_draft = 0 if VECTOR in earlier else longest_draft
         self._samples_on_device = False  # in its latest step
         self._sampling_error: Exception | None = None  # that its step's sampler could not raise
         self._stats: StepStats | None = None  # of the latest step that it has had the output of
+
+    @property
+    def generated_tokens(self) -> int:
+        return self._output.count
 
     @property
     def is_decoding(self) -> bool:
@@ -148,7 +150,7 @@ class Generation(Request):
             or self._has_slow_grammar()
         ):
             return 0
-        return min(self._draft_length, self._output.tokens_left - 1, self._tokens_before_edit())
+        return min(self.longest_draft, self._output.tokens_left - 1, self._tokens_before_edit())
 
     def item(self, chunk: ScheduledChunk, drafts: Sequence[int]) -> BatchItem:
         scores_on_host = self._params.post_sampling_logprobs
@@ -244,10 +246,7 @@ class Generation(Request):
         if drafts:
             self.kv.truncate(self.sequence, first_draft + accepted)
             self.num_computed_tokens += accepted
-            self._drafted, self._accepted = self._drafted + len(drafts), self._accepted + accepted
-            # A wrong guess costs a little, so drafts grow while they are right and shrink when they are not.
-            wanted = self._draft_length + 2 if accepted == len(drafts) else max(accepted + 1, self._draft_length // 2)
-            self._draft_length = min(wanted, self._longest_draft)
+            self.drafts.add(len(drafts), accepted, len(self.tokens))
 
     def _advance_grammar(self, token: int) -> bool:
         """Accept a token, and compute the next mask, which the constraint keeps. llguidance releases the GIL."""
@@ -326,8 +325,8 @@ class Generation(Request):
             cached_tokens=self._cached_tokens,
             completion_tokens=self._output.count,
             reasoning_tokens=self._output.reasoning_tokens,
-            drafted_tokens=self._drafted,
-            accepted_tokens=self._accepted,
+            drafted_tokens=self.drafts.drafted,
+            accepted_tokens=self.drafts.accepted,
         )
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from gpullm.engine.batch import USUAL_BATCH_TOKENS, BatchItem, BatchKey, is_non_causal
 from gpullm.engine.sampler import FedTokens, Head, Inputs, RowsHead, SamplerTables, SamplingHead, TokenFeedback
-from gpullm.graph import Tensor
+from gpullm.graph import Tensor, constant
+from gpullm.graph.ops.sampling import SETTINGS, sample
 from gpullm.kv_cache import BatchMetadata, CacheMoves, CacheRows, CacheSpec, CausalBatch, EncoderBatch, KVCache
 from gpullm.models import AdapterSlot, AdapterStack, Forward, Model
 
@@ -19,6 +20,9 @@ CPU_BUCKETS = (1, 2, *BUCKETS[1:])
 
 GPU_BUCKETS = (*BUCKETS, 1024, 2048, 4096)
 """The capacities on a GPU. They go on doubling, since cuBLAS is the exception that computes a whole bucket."""
+
+FEW_TOKENS = 4
+"""The most tokens of a sequence that decode attention is for. A step of no more than that always uses it."""
 
 MOVES_AT_ONCE = 64
 
@@ -55,6 +59,13 @@ class RowsKey(NamedTuple):
     name: str
     capacity: int
     written_type: str | None = None
+
+
+class DraftKey(NamedTuple):
+    """The key of the graph of one guess by the draft head."""
+
+    sequences: int
+    vocabulary: int  # how many of the first tokens it scores
 
 
 GraphKey = StepKey | MovesKey | RowsKey
@@ -111,6 +122,30 @@ class StepGraph:
             choices = [own[nth] if nth < len(own) else None for own in used]
             inputs |= slot.inputs(choices, [item.chunk.length for item in items])
         return inputs
+
+
+class DraftGraph:
+    """The graph in which the draft head guesses one more token of each sequence. The guesses are its last output."""
+
+    def __init__(self, model: Model, cache: KVCache, key: DraftKey, feedback: TokenFeedback | None = None) -> None:
+        assert model.head
+        self._batch = batch = CausalBatch(cache, key.sequences, key.sequences, is_decode=key.sequences > FEW_TOKENS)
+        self.fed = FedTokens(feedback, batch.tokens) if feedback else None
+        batch.tokens = self.fed.tokens if self.fed else batch.tokens
+        logits, write = model.head.guess(batch, key.vocabulary)
+        greedy = np.array([{"top_p": 1, "bitmask": -1}.get(name, 0) for name in SETTINGS], np.float32)
+        unused = np.zeros((1, 4), np.float32), np.zeros((1, -(-key.vocabulary // 32)), np.int32)
+        guesses = sample(logits, *map(constant, (np.tile(greedy, (key.sequences, 1)), *unused)))
+        self.outputs = [write, *([self.fed.store(guesses)] if self.fed else []), guesses]
+
+    def inputs(self, metadata: BatchMetadata, pending: dict[int, int]) -> Inputs:
+        """Return its inputs. `pending` is as `FedTokens.inputs` takes it."""
+        count = len(metadata.tokens)
+        return self._batch.inputs(metadata) | (self.fed.inputs(count, count, pending) if self.fed else {})
+
+    def fetched(self, sequences: int) -> list[int]:
+        """Return how many entries of each output are needed."""
+        return [0] * (len(self.outputs) - 1) + [sequences]
 
 
 def moves_graph(cache: KVCache, key: MovesKey) -> CacheMoves:

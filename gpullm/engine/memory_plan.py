@@ -227,7 +227,7 @@ class Planner:
     def default_cache(self, arrangement: Arrangement, least: int) -> int:
         """Return the number of tokens for which the KV cache takes half of the memory that is left."""
         shares = self.shares(arrangement, 0).items()
-        rooms = [(share.layers, self.spare_bytes(backend, share)) for backend, share in shares if share.layers]
+        rooms = [(self._with_head(x.layers, x.has_output), self.spare_bytes(at, x)) for at, x in shares if x.layers]
 
         def largest(part: int, limit: int) -> int:
             return _largest(
@@ -277,7 +277,7 @@ class Planner:
                     overridden=tuple(dict.fromkeys(leaf.name for leaf in guests)),
                     weight_bytes=weight_bytes + sum(footprint.experts[layer] for layer in experts) - mapped_bytes,
                     mapped_bytes=mapped_bytes,
-                    cache_bytes=self._cache_bytes(blocks, tokens),
+                    cache_bytes=self._cache_bytes(self._with_head(blocks, self._blocks in here), tokens),
                     working_bytes=working_bytes + split_bytes.get(backend, 0),
                     expert_cache_layers=cache.layers if cache else (),
                     cached_experts=cache.size.slots if cache else 0,
@@ -341,7 +341,7 @@ class Planner:
         for gpu, cache in () if config.expert_cache else caches.items():
             # The rest is for what is loaded later: adapters, a vision encoder, and above all a draft model.
             spare = self.spare_bytes(gpu, self.shares(wider, tokens)[gpu])
-            room = cache.nbytes(footprint) + (spare // 2 if config.draft not in (None, "lookup") else spare * 9 // 10)
+            room = cache.nbytes(footprint) + (spare // 2 if config.drafter not in (None, "lookup") else spare * 9 // 10)
             sizes = (cache.resized(slots=slots) for slots in range(footprint.expert_count, 0, -1))
             caches[gpu] = next(larger for larger in sizes if larger.nbytes(footprint) <= room)
         return wider
@@ -420,6 +420,10 @@ class Planner:
                     "may limit the speed",
                     f"{needed / 2**20:,.0f}",
                 )
+
+    def _with_head(self, blocks: Sequence[int], has_output: bool) -> Sequence[int]:
+        """Return the layers that have their cache on a device. A draft head's is with the output."""
+        return (*blocks, self._blocks) if has_output and self._footprint.draft_reads else blocks
 
     def _cache_bytes(self, blocks: Sequence[int], tokens: int) -> int:
         tables = 4 * self._footprint.tables * self._sequences * min(self._context, tokens)

@@ -22,8 +22,11 @@ from gpullm.engine.footprint import Footprint
 from gpullm.engine.graphs import (
     BUCKETS,
     CPU_BUCKETS,
+    FEW_TOKENS,
     GPU_BUCKETS,
     MOVES_AT_ONCE,
+    DraftGraph,
+    DraftKey,
     GraphKey,
     MovesKey,
     StepGraph,
@@ -67,7 +70,6 @@ from gpullm.sampling.params import MAX_TOP_LOGPROBS
 _TOP_LOGPROBS = (0, 5, 20, MAX_TOP_LOGPROBS)  # that graphs are planned for
 _MAX_PROGRAMS = 64
 _PROGRAMS_PER_STACK = 24  # of adapters
-_FEW_TOKENS = 4
 _OFFLOADING_BUCKETS = (128, 256)  # since a step's bucket decides whether its experts are streamed
 
 
@@ -100,9 +102,9 @@ def can_overlap(plan: Plan, config: EngineConfig) -> bool:
     """Return whether a step can be launched before the last one is read.
 
     That takes one GPU with the whole model, since the host waits for anything that it computes or carries itself.
-    Drafts are guessed from tokens that the host has read.
+    A drafter other than the model's own head is always at work, and guesses from tokens that the host has read.
     """
-    return len(plan.placement) == 1 and all(map(is_gpu, plan.shares)) and not (config.draft or config.split_mode)
+    return len(plan.placement) == 1 and all(map(is_gpu, plan.shares)) and not (config.drafter or config.split_mode)
 
 
 class PlannedStep(NamedTuple):
@@ -133,6 +135,7 @@ class ModelRunner:
         self.planning_seconds = 0.0
         self.is_abandoned: Callable[[], bool] = lambda: False  # asked while compiling, which may take many seconds
         self._movers: dict[MovesKey, tuple[CacheMoves, Program]] = {}
+        self._draft_programs: dict[DraftKey, tuple[DraftGraph, Program]] = {}
         self._stacks: list[AdapterStack] = []
         self._sampled_rows: dict[SequenceState, int] = {}  # in the last step
 
@@ -146,6 +149,8 @@ class ModelRunner:
             if devices.budget:
                 self._budget_holders.add(self._holdings)
         has_gpu = any("cuda" in share.device for share in self.placement)
+        self.is_on_gpu = all("cuda" in share.device for share in self.placement if share.layers or share.expert_layers)
+        self.step_reads, self.draft_reads = footprint.step_reads, footprint.draft_reads
         self.expert_caches = self._placement.expert_caches
         buckets = *(GPU_BUCKETS if has_gpu else CPU_BUCKETS), *(_OFFLOADING_BUCKETS if self.expert_caches else ())
         self._buckets = (*sorted(size for size in buckets if size < plan.batch_tokens), plan.batch_tokens)
@@ -199,12 +204,12 @@ class ModelRunner:
         chunks = [item.chunk for item in items]
         # Planning is what is likely to fail, and a recurrent state would not survive that once the step has begun.
         graph, head, program = self.planned(self._step_key(key, items))
-        is_encoder = is_non_causal(self.model, key.task)
+        is_encoder, writes = is_non_causal(self.model, key.task), len(graph.forward.writes)
         stepping = nullcontext(encoder_metadata(chunks)) if is_encoder else self.stepping(chunks)
         with self._guarding_tables(), stepping as metadata:
             inputs = graph.inputs(items, metadata, self._pending_rows(chunks) if graph.fed else {})
             late_inputs = partial(head.late_inputs, items, self._placement.persistent_buffers.write)
-            run = program.start(inputs, head.fetched(items), late_inputs)
+            run = program.start(inputs, [0] * writes + head.fetched(items), late_inputs)
 
         def sample() -> None:
             with self._guarding_tables():
@@ -212,7 +217,8 @@ class ModelRunner:
 
         def collect() -> dict[SequenceState, ItemOutput]:
             with self._guarding_tables():
-                return dict(zip((chunk.sequence for chunk in chunks), head.split(items, run.result()), strict=True))
+                outputs = head.split(items, run.result()[writes:])
+                return dict(zip((chunk.sequence for chunk in chunks), outputs, strict=True))
 
         return LaunchedStep(sample, collect)
 
@@ -220,10 +226,11 @@ class ModelRunner:
     def stepping(self, chunks: Sequence[ScheduledChunk]) -> Iterator[BatchMetadata]:
         """Do `KVCacheManager.stepping`, and bring the devices' slot tables up to date."""
         with self.kv.stepping(chunks) as metadata:
-            for spec, group in metadata.groups.items():
-                for start, slots in group.table_patches:
-                    self._patch_table(spec, start, slots)
-            yield metadata
+            yield self._with_tables(metadata)
+
+    def drafting(self, chunks: Sequence[ScheduledChunk], *, stores_keys: bool) -> BatchMetadata:
+        """Do `KVCacheManager.drafting`, and bring the devices' slot tables up to date."""
+        return self._with_tables(self.kv.drafting(chunks, stores_keys=stores_keys))
 
     def require_edit(self, *, moves: bool, removes: bool) -> None:
         """Raise unless tokens that others follow can get other positions, or be removed."""
@@ -317,6 +324,10 @@ class ModelRunner:
         shares = self.placement if own in self.placement else (*self.placement, own)
         self.placement = tuple(replace(share, vision_bytes=size) if share is own else share for share in shares)
 
+    def bucket(self, tokens: int) -> int:
+        """Return the smallest bucket for so many tokens, or the largest."""
+        return _round_up(self._buckets, min(tokens, self.batch_tokens))
+
     def planned(self, key: StepKey) -> PlannedStep:
         """Return the step for a key, which is planned the first time that it is asked for."""
         if key not in self.programs:
@@ -324,13 +335,23 @@ class ModelRunner:
             graph = StepGraph(self.model, self.cache, key, self._feedback)
             head = graph.head(self._tables)
             with self._checked():  # several adapters at once fuse into kernels that no load has seen
-                program = self.program(head.outputs, key)
+                program = self.program([*graph.forward.writes, *head.outputs], key)
             self.programs[key] = PlannedStep(graph, head, program)
             self.planning_seconds += time.perf_counter() - start
             while len(self.programs) > _MAX_PROGRAMS + _PROGRAMS_PER_STACK * len(self._stacks):
                 self.programs.popitem(last=False)
         self.programs.move_to_end(key)
         return self.programs[key]
+
+    def planned_draft(self, key: DraftKey) -> tuple[DraftGraph, Program]:
+        """Return the draft head's step for a key, which is planned the first time that it is asked for."""
+        if key not in self._draft_programs:
+            start, graph = time.perf_counter(), DraftGraph(self.model, self.cache, key, self._feedback)
+            with self._checked():
+                program = self.program(graph.outputs)
+            self._draft_programs[key] = graph, program
+            self.planning_seconds += time.perf_counter() - start
+        return self._draft_programs[key]
 
     def program(self, outputs: Sequence[Tensor], key: GraphKey | None = None) -> Program:
         """Plan a graph on this runner's devices. Other ranks, if there are any, need its key."""
@@ -357,6 +378,10 @@ class ModelRunner:
 
     def _warm_up(self) -> None:
         self._plan_ahead(())
+        with self._checked() if self.draft_reads else nullcontext():
+            for sequences in (1, FEW_TOKENS) if self._is_on_card else (1,):
+                for vocabulary in self.draft_reads:
+                    self.planned_draft(DraftKey(self.bucket(sequences), vocabulary))
 
     def _plan_ahead(self, adapters: tuple[AdapterStack, ...]) -> None:
         """Upload the weights, and plan the first steps.
@@ -400,6 +425,12 @@ class ModelRunner:
     def _loading(self) -> AbstractContextManager[None]:
         return self._placement.loading(self.report)
 
+    def _with_tables(self, metadata: BatchMetadata) -> BatchMetadata:
+        for spec, group in metadata.groups.items():
+            for start, slots in group.table_patches:
+                self._patch_table(spec, start, slots)
+        return metadata
+
     def _patch_table(self, spec: CacheSpec, start: int, slots: np.ndarray) -> None:
         self._placement.persistent_buffers.write(self.cache.groups[spec].table, start, slots)
 
@@ -434,6 +465,7 @@ class ModelRunner:
     def _drop_programs(self) -> None:
         self.programs.clear()
         self._movers.clear()
+        self._draft_programs.clear()
 
     def _drop_programs_with(self, stack: AdapterStack | None) -> None:
         for key in [key for key in self.programs if stack in key.adapters]:
@@ -451,7 +483,7 @@ class ModelRunner:
 
     def _first_keys(self, adapters: tuple[AdapterStack, ...]) -> list[StepKey]:
         """Return steps that between them read every weight. One token is the usual step only for logits."""
-        sizes = {task: 1 if task == "logits" else self._bucket(BUCKETS[-2]) for task in self.tasks}
+        sizes = {task: 1 if task == "logits" else self.bucket(BUCKETS[-2]) for task in self.tasks}
         return [StepKey(tokens, batch=BatchKey(task), adapters=adapters) for task, tokens in sizes.items()]
 
     def _covering_keys(self, adapters: tuple[AdapterStack, ...]) -> list[StepKey]:
@@ -462,16 +494,12 @@ class ModelRunner:
             longest = [context] if is_non_causal(self.model, task) and context > self.batch_tokens else []
             for tokens in reversed([*self._buckets, *longest]):
                 outputs = min(tokens, MAX_OUTPUTS) if task in ("logits", "scores") else 1
-                if task == "logits" and _FEW_TOKENS < tokens <= self._bucket(_FEW_TOKENS * MAX_OUTPUTS):
+                if task == "logits" and FEW_TOKENS < tokens <= self.bucket(FEW_TOKENS * MAX_OUTPUTS):
                     keys.append(key(tokens, outputs, is_decode=True))
                 keys += [key(tokens, outputs), key(tokens, 1)]
         if "logits" in self.tasks:
             keys += [StepKey(top_logprobs=count, adapters=adapters) for count in (_TOP_LOGPROBS[1], _TOP_LOGPROBS[-1])]
         return list(dict.fromkeys(keys))
-
-    def _bucket(self, tokens: int) -> int:
-        """Return the smallest bucket for so many tokens, or the largest."""
-        return _round_up(self._buckets, min(tokens, self.batch_tokens))
 
     def _step_key(self, key: BatchKey, items: Sequence[BatchItem]) -> StepKey:
         count = sum(item.chunk.length for item in items)
@@ -479,7 +507,7 @@ class ModelRunner:
         outputs = min(tokens, MAX_OUTPUTS) if sum(item.chunk.outputs for item in items) > 1 else 1
         asked = [item.top_logprobs for item in items if item.top_logprobs is not None]
         top_logprobs = _round_up(_TOP_LOGPROBS, max(asked)) if asked else None
-        is_decode = key.task == "logits" and _FEW_TOKENS < count <= _FEW_TOKENS * min(len(items), MAX_OUTPUTS)
+        is_decode = key.task == "logits" and FEW_TOKENS < count <= FEW_TOKENS * min(len(items), MAX_OUTPUTS)
         used: Counter[AdapterStack] = Counter()
         for adapters in {tuple(item.adapters) for item in items if item.adapters}:
             used |= Counter(stack for stack in self._stacks for one in adapters if one.weights in stack.members)

@@ -223,6 +223,7 @@ def _identity(runner: ModelRunner, config: EngineConfig) -> str:
     keys = {key: value for key, value in model.metadata.items() if not key.startswith("tokenizer.")}
     devices = [[numerics(key), one.layers, one.expert_layers, one.has_embedding] for key, one in runner.shares.items()]
     facts = [disk_tier.VERSION, source_digest(), model.fingerprint, model.digest, keys, config.cache_types]
+    facts.append(sorted(runner.cache.tensors))  # which a draft head adds to
     text = json.dumps(
         [*facts, devices if runner.is_batch_invariant else None],
         sort_keys=True,

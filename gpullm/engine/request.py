@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gpullm.engine.batch import BatchItem, BatchKey, ItemOutput, StepStats, is_non_causal
+from gpullm.engine.draft_length import DraftRecord
 from gpullm.engine.image_inputs import ImageInputs
 from gpullm.errors import UnsupportedError
 from gpullm.kv_cache import KVCacheManager, ScheduledChunk, SequenceState, checkpoint_lengths
@@ -53,6 +54,7 @@ class Request(ABC):
     listener: Callable[[RequestOutput], object]
     caller: object  # the same for all requests of one call
     generates = False  # whether it adds to its own tokens
+    longest_draft = 0
     is_offloaded = False  # whether its prefix outlives the pool, in host memory or on disk
     is_private = False  # whether it must find no other request's prefix, and leave none
     _wants_every_output = False
@@ -64,6 +66,7 @@ class Request(ABC):
         self.tokens, self._key, self.is_borrowed = tokens, key, borrowed is not None
         self.sequence = SequenceState() if borrowed is None else borrowed
         self.num_computed_tokens = 0  # those that have slots, though the step that fills them may be in flight
+        self.drafts = DraftRecord()
         self.is_cancelled = False
         self.is_suspect = False  # it was in a step that failed, and has not been in a good one since
         self.was_passed_over = False  # it was the oldest prefill, and shorter ones left it no room in its last turn
@@ -125,6 +128,11 @@ class Request(ABC):
     def remaining_tokens(self) -> int:
         """The number of its tokens that no step has been given yet."""
         return len(self.tokens) - self.num_computed_tokens
+
+    @property
+    def generated_tokens(self) -> int:
+        """The number of its tokens that it has sampled."""
+        return 0
 
     @property
     def is_decoding(self) -> bool:

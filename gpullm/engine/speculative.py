@@ -1,7 +1,7 @@
 """The drafters of speculative decoding, which guess a request's next tokens. A wrong guess costs only time."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from gpullm.engine.batch import BatchItem, BatchKey
@@ -16,10 +16,16 @@ _MAX_EXTRA_TOKENS = 512  # the models of one family pad their vocabulary to diff
 
 
 class Drafter(Protocol):
-    """A source of draft tokens. It reads only a request's text, and not its images."""
+    """A source of draft tokens."""
 
-    def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
-        """Return up to so many tokens to follow each request's. Between two calls, a request's tokens only grow."""
+    def may_draft(self, requests: Collection[Request]) -> bool:
+        """Return whether it may have drafts for the next step of these, which then cannot be launched ahead."""
+
+    def propose(self, wanted: Mapping[Request, int], sequences: int) -> dict[Request, list[int]]:
+        """Return up to so many tokens to follow each request's, for a step that has so many sequences in all.
+
+        Between two calls, a request's tokens only grow.
+        """
 
     def forget(self, request: Request) -> None:
         """Free what it keeps for a request that has stopped running."""
@@ -31,8 +37,11 @@ class PromptLookup:
     def __init__(self) -> None:
         self._texts: dict[Request, str] = {}  # a character for each token, since Python searches strings quickly
 
-    def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
-        return {request: self._guess(request, count) for request, count in wanted.items()}
+    def may_draft(self, requests: Collection[Request]) -> bool:
+        return True
+
+    def propose(self, wanted: Mapping[Request, int], sequences: int) -> dict[Request, list[int]]:
+        return {request: self._guess(request, min(count, request.drafts.length)) for request, count in wanted.items()}
 
     def forget(self, request: Request) -> None:
         self._texts.pop(request, None)
@@ -57,7 +66,11 @@ class DraftModel:
         self._sequences: dict[Request, SequenceState] = {}
         self._known: dict[Request, int] = {}  # how many of a sequence's first tokens are the request's, and no guesses
 
-    def propose(self, wanted: Mapping[Request, int]) -> dict[Request, list[int]]:
+    def may_draft(self, requests: Collection[Request]) -> bool:
+        return True
+
+    def propose(self, wanted: Mapping[Request, int], sequences: int) -> dict[Request, list[int]]:
+        wanted = {request: min(count, request.drafts.length) for request, count in wanted.items()}
         drafts: dict[Request, list[int]] = {request: [] for request in wanted}
         try:
             chunks = self._catch_up(wanted)

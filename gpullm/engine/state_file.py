@@ -113,11 +113,13 @@ class StateFile:
             )
         for spec, all_slots in own_slots.items():
             for name, tensor in cache.groups[spec].tensors.items():
-                key = RowsKey(name, _rows_at_once(tensor.shape), self._file.tensors[name].dtype)
+                entry, slot_parts = self._file.tensors.get(name), _in_parts(all_slots, tensor)
+                key = RowsKey(name, _rows_at_once(tensor.shape), (entry or tensor).dtype)
                 graph = rows_graph(cache, key)
                 program = self._runner.program(graph.outputs, key)
-                parts = self._parts(name, last=len(all_slots))
-                for slots, data in zip(_in_parts(all_slots, tensor), parts, strict=True):
+                zeros = (np.zeros(len(part) * tensor.nbytes // tensor.shape[0], np.uint8) for part in slot_parts)
+                parts = self._parts(name, last=len(all_slots)) if entry else zeros
+                for slots, data in zip(slot_parts, parts, strict=True):
                     program.run(graph.inputs(slots, data), [0])
 
     def _check_origin(self, origin: Origin) -> int:
@@ -170,16 +172,22 @@ class StateFile:
         for spec, group in cache.groups.items():
             formats = ("F32",) if spec == RECURRENT else quant.CACHE_TYPES
             wanted |= {name: (formats, (self._rows[spec], *x.shape[1:])) for name, x in group.tensors.items()}
+        # A draft head's tensors change no result, so they may be only in the file, or only in the cache.
+        for name in [name for name in wanted if _is_for_drafts(name, self._runner.model)]:
+            if name not in self._file.tensors:
+                del wanted[name]
         checksum = _header_checksum(self._file.entries(), self._file.tensors.values()) if self._version > 1 else 0
         for name, (types, shape) in {**(wanted if length else {}), "checksum": (("I32",), (1,))}.items():
             if not (entry := self._file.tensors.get(name)) or entry.dtype not in types or entry.shape != shape:
                 raise ModelError(f"damaged: the tensor {name} is missing, or is not {list(shape)}")
+        for name in self._file.tensors:
             if name != "checksum":
                 checksum = functools.reduce(lambda crc, part: zlib.crc32(part.data, crc), self._parts(name), checksum)
         if checksum != self._integers("checksum")[0] % 2**32:
             raise ModelError("damaged: its checksum is wrong")
         # In version 1 no checksum covers the types, and some take the same bytes as others.
         attended = [name for spec, group in cache.groups.items() if spec != RECURRENT for name in group.tensors]
+        attended = [name for name in attended if name in wanted]
         if length and self._version == 1 and len({self._file.tensors[name].dtype for name in attended}) > 1:
             raise ModelError("damaged: its keys and values are not all of one type")
 
@@ -199,6 +207,10 @@ class StateFile:
 def _header_checksum(entries: writer.Entries, tensors: Iterable[writer.TensorStream | TensorEntry]) -> int:
     keys = {key: value.hex() for key, value in entries.items()}
     return zlib.crc32(json.dumps([keys, [[one.name, one.dtype, one.shape] for one in tensors]]).encode())
+
+
+def _is_for_drafts(name: str, model: Model) -> bool:
+    return bool(model.head) and name.endswith(f".{model.layers}")
 
 
 def _rows_at_once(shape: Sequence[int]) -> int:

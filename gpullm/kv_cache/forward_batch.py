@@ -9,7 +9,7 @@ import numpy as np
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, constant, placeholder
 from gpullm.graph.ops.attention import attend
-from gpullm.graph.ops.indexing import write_rows
+from gpullm.graph.ops.indexing import get_rows, write_rows
 from gpullm.graph.ops.recurrence import Recurrence
 from gpullm.graph.ops.views import cpy
 from gpullm.kv_cache.metadata import BatchMetadata, VectorMetadata, integers
@@ -50,6 +50,7 @@ class CausalBatch:
         self._tables: dict[CacheSpec, Tensor] = {}
         # Each layer's keys and values, their group, and whether it sees whole images.
         self._stored: dict[int, tuple[Tensor, Tensor, CacheSpec, bool]] = {}
+        self._hidden: dict[int, Tensor] = {}  # after this step's write
         self.writes: list[Tensor] = []  # that nothing in this step reads, so a Program must be asked for them
 
     @cached_property
@@ -92,6 +93,29 @@ class CausalBatch:
 
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
         return self._attend(q, *self._cached(layer), scale=scale, softcap=softcap)
+
+    def open_cache(self, layer: int, kv_heads: int, head_size: int, *, window: int | None) -> None:
+        spec = sliding_window(window) if window else FULL
+        keys, values = (self._cache.attention(spec, kind, layer, kv_heads, head_size) for kind in ("keys", "values"))
+        self._stored[layer] = keys, values, spec, False
+
+    def store_hidden(self, layer: int, x: Tensor, *, only_outputs: bool = False) -> Tensor:
+        def of_outputs(batch: BatchMetadata) -> np.ndarray:
+            return batch.groups[FULL].slots[batch.output_rows]
+
+        rows = self.output_rows
+        slots = self._input("output slots", rows.shape, rows.length, of_outputs) if only_outputs else self._slots(FULL)
+        self._hidden[layer] = write_rows(self._cache.hidden(layer, x.width), x, slots)
+        return self._hidden[layer]
+
+    def previous_hidden(self, layer: int, size: int) -> Tensor:
+        def slots(batch: BatchMetadata) -> np.ndarray:
+            # A first token reads its own slot, which is sure to hold numbers.
+            return np.where(batch.previous_slots < 0, batch.groups[FULL].slots, batch.previous_slots)
+
+        has_previous = self._per_token("has previous", lambda batch: integers(batch.previous_slots >= 0), 1)
+        kept = self._hidden.get(layer) or self._cache.hidden(layer, size)
+        return get_rows(kept, self._per_token("previous slots", slots)) * cpy(has_previous, "F32")
 
     def store_cross(self, layer: int, k: Tensor, v: Tensor, *, has_window: bool) -> None:
         self.writes += self._write(FULL, layer, k, v, _cross_prefix(has_window))

@@ -267,6 +267,10 @@ class SlidingWindowGroup(CacheGroup):
     def size_for(spec: CacheSpec, sequences: int, context_length: int, batch_tokens: int) -> int:
         return (sequences + 1) * min(spec.window, context_length) + batch_tokens  # with a window for one checkpoint
 
+    def reading(self, chunks: Sequence[ScheduledChunk], batch: BatchMetadata) -> GroupMetadata:
+        """Return the metadata of a step that stores nothing here, so that its tokens have no slots."""
+        return self._metadata(chunks, batch, (), np.zeros_like(batch.tokens))
+
     def _max_evictable_on_host(self, batch_tokens: int) -> Sequence[int]:
         return [count * self.spec.window + batch_tokens for count in _EVICTABLE_WINDOWS_ON_HOST]
 

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from gpullm.errors import ContextOverflowError, UnsupportedError
-from gpullm.kv_cache.groups import GROUPS, REUSE_CHECKPOINT, CacheGroup
+from gpullm.kv_cache.groups import GROUPS, REUSE_CHECKPOINT, CacheGroup, SlidingWindowGroup
 from gpullm.kv_cache.images import positions_after
 from gpullm.kv_cache.metadata import BatchMetadata, causal_metadata
 from gpullm.kv_cache.pool import SlotPool
@@ -226,6 +226,20 @@ class KVCacheManager:
             for group in self.groups:
                 batch.groups[group.spec] = stack.enter_context(group.stepping(chunks, batch))
             yield batch
+
+    def drafting(self, chunks: Sequence[ScheduledChunk], *, stores_keys: bool) -> BatchMetadata:
+        """Return the metadata of a draft head's step, with one token for each sequence. No sequence moves on.
+
+        A head that `stores_keys` has them in the full group. Any other attends to the model's, before its token.
+        """
+        batch = causal_metadata(chunks, self.context_length)
+        if not stores_keys:
+            batch.groups.update(
+                {x.spec: x.reading(chunks, batch) for x in self.groups if isinstance(x, SlidingWindowGroup)}
+            )
+            for group in batch.groups.values():
+                group.spans[:, 1] -= 1
+        return batch
 
     def cache_prefix(self, sequence: SequenceState) -> None:
         """Insert a sequence's new tokens into the prefix cache.

@@ -36,6 +36,7 @@ class BatchMetadata(NamedTuple):
     groups: dict[CacheSpec, GroupMetadata]
     token_types: np.ndarray | None = None  # only for an encoder
     vectors: VectorMetadata | None = None  # only if some tokens come with embeddings
+    previous_slots: np.ndarray = np.empty(0, np.int32)  # in the full group, of the entry before each; or else -1
 
 
 def causal_metadata(chunks: Sequence[ScheduledChunk], row_length: int) -> BatchMetadata:
@@ -46,6 +47,7 @@ def causal_metadata(chunks: Sequence[ScheduledChunk], row_length: int) -> BatchM
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
+    previous: list[int] = []
     indexes: list[int] = []
     starts: list[int] = []
     output_rows: list[int] = []
@@ -60,16 +62,17 @@ def causal_metadata(chunks: Sequence[ScheduledChunk], row_length: int) -> BatchM
         tokens += sequence.tokens[first:stop]
         positions += sequence.positions[first:stop]
         slots += sequence.slots[first:stop]
+        previous += sequence.slots[first - 1 : stop - 1] if first else [-1, *sequence.slots[: stop - 1]]
         indexes += range(row_start + first, row_start + stop)
         starts += [row_start + sequence.encoder_length] * chunk.length
         output_rows += range(len(tokens) - chunk.outputs, len(tokens))
     vectors = _vector_metadata(chunks, tokens) if has_images(tokens) or VECTOR in tokens else None
     if vectors:
         tokens = [0 if is_embedding(token) else token for token in tokens]
-    entries = integers([tokens, positions, indexes, slots])
+    entries = integers([tokens, positions, indexes, slots, previous])
     spans = integers([(start, index + 1) for start, index in zip(starts, indexes, strict=True)])
     groups = {FULL: GroupMetadata(entries[3], spans, patches)}
-    return BatchMetadata(entries[0], entries[1], entries[2], integers(output_rows), groups, vectors=vectors)
+    return BatchMetadata(entries[0], entries[1], entries[2], integers(output_rows), groups, None, vectors, entries[4])
 
 
 def _vector_metadata(chunks: Sequence[ScheduledChunk], tokens: list[int]) -> VectorMetadata:

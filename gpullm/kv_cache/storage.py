@@ -66,6 +66,10 @@ class KVCache:
             raise UnsupportedError(f"a {dtype} cache needs heads that are a multiple of {block}, not {head_size}")
         return self._tensor(spec, kind, layer, dtype, (heads, head_size))
 
+    def hidden(self, layer: int, size: int) -> Tensor:
+        """Return the tensor that keeps each token's hidden state, for a draft head. It is never quantized."""
+        return self._tensor(FULL, "hidden", layer, "F32" if self.types.values == "F32" else "F16", (size,))
+
     def recurrent(self, kind: str, layer: int, shape: Sequence[int]) -> Tensor:
         """Return the tensor that keeps one of a layer's recurrent states."""
         return self._tensor(RECURRENT, kind, layer, "F32", shape)

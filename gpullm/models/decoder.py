@@ -1,13 +1,18 @@
 """The base class of models that predict the next token."""
 
+from typing import ClassVar
+
 from gpullm.graph import Tensor, ops
 from gpullm.models.model import Model
+from gpullm.models.mtp import MtpHead
 from gpullm.models.scope import Scope
 from gpullm.models.weights import EMBEDDING
 
 
 class Decoder(Model):
     """A model that ends in an RMS norm and an LM head. A file with no output matrix has tied embeddings."""
+
+    mtp: ClassVar[type[MtpHead] | None] = None  # the multi-token prediction head that its files may have
 
     @property
     def is_tied(self) -> bool:
@@ -24,9 +29,12 @@ class Decoder(Model):
 
     def logits(self, x: Tensor, top: Scope) -> Tensor:
         """Apply the LM head, and then the logit soft cap if the model has one."""
-        if self.is_tied:
-            logits = top.biased(ops.mul_mat(self.embedding(), x), "output")
-        else:
-            logits = top.linear(x, "output", self.vocabulary)
-        cap = self.settings.real("final_logit_softcapping", 0)
+        logits, cap = self.lm_head(x, top, self.vocabulary), self.settings.real("final_logit_softcapping", 0)
         return ops.scale(ops.tanh(ops.scale(logits, 1 / cap)), cap) if cap else logits
+
+    def lm_head(self, x: Tensor, top: Scope, tokens: int) -> Tensor:
+        """Project to the vocabulary's first `tokens`."""
+        if not self.is_tied:
+            return top.linear(x, "output", self.vocabulary, rows=range(tokens))
+        logits = ops.mul_mat(top.matrix("token_embd", self.vocabulary, self.hidden_size, rows=range(tokens)), x)
+        return top.biased(logits, "output") if tokens == self.vocabulary else logits

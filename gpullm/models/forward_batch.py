@@ -57,6 +57,15 @@ class ForwardBatch(Protocol):
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
         """Attend to the KV cache of an earlier layer, within its sliding window."""
 
+    def open_cache(self, layer: int, kv_heads: int, head_size: int, *, window: int | None) -> None:
+        """Let `attend_again` read the KV cache of a layer that this step does not run."""
+
+    def store_hidden(self, layer: int, x: Tensor, *, only_outputs: bool = False) -> Tensor:
+        """Keep a hidden state for each token, or for each output, in the token's slot. Return that write."""
+
+    def previous_hidden(self, layer: int, size: int) -> Tensor:
+        """Return the hidden state that is kept for the token before each, or zeros for a sequence's first."""
+
     def store_cross(self, layer: int, k: Tensor, v: Tensor, *, has_window: bool) -> None:
         """Store the keys and values for a decoder layer's cross-attention, during the encoder's pass."""
 

@@ -4,10 +4,11 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from gpullm.files import ModelFile, fingerprint
 from gpullm.graph import Tensor, ops
+from gpullm.graph.ops.indexing import stored_rows
 from gpullm.graph.selection import select_rows
 from gpullm.models.adapters import AdapterSlot
 from gpullm.models.forward_batch import ForwardBatch
@@ -16,6 +17,9 @@ from gpullm.models.rope import LONG_FACTORS, Rope, original_context
 from gpullm.models.scope import Scope
 from gpullm.models.settings import Settings
 from gpullm.models.weights import EMBEDDING, Weights
+
+if TYPE_CHECKING:
+    from gpullm.models.mtp import DraftHead
 
 _POOLINGS = {-1: None, 0: "none", 1: "mean", 2: "cls", 3: "last", 4: "rank"}
 _OTHER_MODELS = "v.", "a.", "mm.", "model.vision_tower.", "mtp."  # media towers and MTP heads, in Ollama's files
@@ -28,6 +32,7 @@ class Forward(NamedTuple):
     final: Tensor  # every token's final hidden state, which embeddings are pooled from
     logits: Tensor | None  # of the step's output rows, unless the model is an encoder
     scores: Tensor | None  # of those rows, if the model has a classifier
+    writes: Sequence[Tensor] = ()  # for the draft head; nothing in this step reads them
 
 
 class Model(ABC):
@@ -43,6 +48,7 @@ class Model(ABC):
     vision_bytes = 0  # that the loader wants set aside for a vision encoder
     longest_context: int | None = None  # the size of the position table, if positions are learned
     start_token: int | None = None  # the decoder's first token, in an encoder-decoder
+    head: "DraftHead | None" = None  # if the loader has given it one to draft with
     digest = ""  # a hash of all the weights, if the loader has computed one
 
     def __init__(self, file: ModelFile) -> None:
@@ -58,9 +64,8 @@ class Model(ABC):
         self.vocabulary = len(metadata.token_texts()) if has_tokens else settings.integer("vocab_size")
         self.is_causal = settings.flag("attention.causal", True)
         self.pooling = _POOLINGS[settings.integer("pooling_type", -1, minimum=-1, maximum=4)]
-        # The last blocks may be multi-token prediction (MTP) heads, which plain decoding does not run.
         blocks = settings.integer("block_count", maximum=4096)
-        self.layers = blocks - settings.integer("nextn_predict_layers", 0, minimum=0, maximum=blocks - 1)
+        self.layers = self.count_layers(blocks)
         for index in range(self.layers, blocks):
             self.weights.skip(f"blk.{index}.")
         self.weights.skip(*_OTHER_MODELS)
@@ -72,10 +77,12 @@ class Model(ABC):
     def forward(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
         """Build the graph of one forward pass. This checks the tensors that it reads against the metadata."""
         top = Scope(self.settings, self.weights, adapters, self.layers, batch=batch)
-        hidden_states = self.stack(self.embed(replace(top, index=EMBEDDING)), top)
-        final = self.vectors(self.finish(hidden_states[-1], top), top)
-        chosen = self.finish(select_rows(hidden_states[-1], batch.output_rows), top)
-        return Forward(hidden_states, final, self.logits(chosen, top), self.scores(chosen, top))
+        hidden_states = self.stack(embedded := self.embed(replace(top, index=EMBEDDING)), top)
+        residual, needs_every_row = hidden_states[-1], self.head and self.head.has_kv_cache
+        selected = (stored_rows if needs_every_row else select_rows)(residual, batch.output_rows)
+        final, chosen = self.vectors(self.finish(residual, top), top), self.finish(selected, top)
+        writes = self.head.follow(embedded, residual if needs_every_row else selected, top) if self.head else ()
+        return Forward(hidden_states, final, self.logits(chosen, top), self.scores(chosen, top), writes)
 
     def encode(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
         """Build the encoder's graph, which stores the cross-attention cache. The model must have a `start_token`."""
@@ -87,6 +94,10 @@ class Model(ABC):
         self.weights.refuse_unused()
 
     # Hooks that an architecture may override, in the order that they run.
+
+    def count_layers(self, blocks: int) -> int:
+        """Return how many of the file's blocks the model runs. Any after those are for multi-token prediction."""
+        return blocks - self.settings.integer("nextn_predict_layers", 0, minimum=0, maximum=blocks - 1)
 
     def prepare(self) -> None:  # noqa: B027
         """Read and check the settings that all graphs share."""

@@ -47,6 +47,7 @@ class Weights:
 
     def __init__(self, file: GgufFile, implied_by: str = "the metadata") -> None:
         self._file, self._implied_by = file, implied_by
+        self.home: int | None = None  # the layer of another model that all of them go with, for a draft head's file
         self._leaves: dict[tuple[str, str], Tensor] = {}
         self._used: set[str] = set()
         self._skipped: set[str] = set()
@@ -84,14 +85,14 @@ class Weights:
             if name in self:
                 reader = _MappableReader(reader, partial(self._file.extent, name, runs[0][1], runs[-1][1] + size))
             sizes = (*stack, len(rows), width)
-            self._leaves[key] = Tensor("constant", dtype, sizes, name=name, reader=reader, layer=layer)
+            self._leaves[key] = Tensor("constant", dtype, sizes, name=name, reader=reader, layer=self.home or layer)
         return self._leaves[key]
 
     def table(self, name: str, *shape: int, layer: int, index: Any = ..., transposed: bool = False) -> Tensor:
         """Return a small tensor in F32. It is indexed and transposed once, on the host."""
         if (key := (name, str(index))) not in self._leaves:
             values = self.values(name, *shape)[index]
-            self._leaves[key] = constant(values.T if transposed else values, name=name, layer=layer)
+            self._leaves[key] = constant(values.T if transposed else values, name=name, layer=self.home or layer)
         return self._leaves[key]
 
     def values(self, name: str, *shape: int) -> np.ndarray:

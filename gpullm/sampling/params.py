@@ -168,7 +168,7 @@ class SamplingParams:
         adapters: Adapters from `LLM.load_adapter`, which apply to this request alone.
         cache_prompt: Reuse the part of the prompt that is in the prefix cache, and leave the rest there. With False,
             nothing of the request is kept, in memory or on disk.
-        draft_tokens: The maximum draft length, if the model has a `draft`. 0 disables drafting. Default 8.
+        draft_tokens: The maximum draft length, if the model `has_draft`. 0 disables drafting. Default 8.
         context_shift: When the context is full, drop the older half of what follows the first `n_keep` tokens, and go
             on. An `n_keep` of -1 is the whole prompt.
         self_extend: Let this many neighbours share a position, in each finished run of `self_extend_width` tokens.

@@ -7,4 +7,5 @@ DECODERS = collected(configs, "DECODERS")
 EMBEDDERS = collected(configs, "EMBEDDERS")
 RERANKERS = collected(configs, "RERANKERS")
 TRANSLATORS = collected(configs, "TRANSLATORS")
+HEADS = collected(configs, "HEADS")  # which are no whole models
 CASES = DECODERS | EMBEDDERS | RERANKERS | TRANSLATORS

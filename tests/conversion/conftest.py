@@ -13,12 +13,12 @@ from gpullm.conversion.convert import convert, convert_mmproj
 from gpullm.conversion.recoding import Options
 from gpullm.files.checkpoint import Checkpoint
 from gpullm.progress import no_progress
-from tests.conversion.cases import CASES
+from tests.conversion.cases import CASES, HEADS
 from tests.conversion.vocabularies import BYTE_LEVEL
 from tests.vision import checkpoints
 
 WITH_TOWERS = {f"{name}+vision": case for name, case in checkpoints.CASES.items()}
-_ALL = CASES | WITH_TOWERS
+_ALL = CASES | HEADS | WITH_TOWERS
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import pytest
 from gpullm import Tokenizer
 from gpullm.files import GgufFile
 from tests.comparing import relative_error
-from tests.conversion.cases import CASES, DECODERS
+from tests.conversion.cases import CASES, DECODERS, HEADS
 from tests.conversion.conftest import WITH_TOWERS
 from tests.conversion.test_families import TOKENS
 from tests.conversion.test_vocabulary import SAMPLES
@@ -63,7 +63,7 @@ def assert_same(one, other, differences):
             assert one.data(tensor).tobytes() == other.data(tensor).tobytes(), tensor
 
 
-@pytest.mark.parametrize("name", [*CASES, *WITH_TOWERS])
+@pytest.mark.parametrize("name", [*CASES, *HEADS, *WITH_TOWERS])
 def test_both_converters_write_the_same(ours, theirs, name):
     one, other = GgufFile(ours(name)), GgufFile(theirs(name))
     assert_same(one, other, _DIFFERENCES.get(name, "^$"))

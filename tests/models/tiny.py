@@ -69,12 +69,13 @@ def write_model(path, shape, dtype, *, seed=0, metadata=None, tensors=None):
     return path
 
 
-def write(destination, name, *, dtype="F32", keys=None, tensors=None):
+def write(destination, name, *, shape=None, dtype="F32", keys=None, tensors=None):
     """Write a row's file with changes. `keys` are as in a row, and `tensors` as for `write_model`."""
     row, random, extras = (EVERY_ROW | MIXED_ROWS)[name], np.random.default_rng(1), {}
     for extra, sizes in row.extras.items():
         table = random_table(random, extra, sizes, _VALUE_RANGES)
         extras[extra] = random.normal(0, sizes[-1] ** -0.5, sizes).astype(np.float32) if table is None else table
+    row = row._replace(shape=shape or row.shape)
     metadata = row.metadata(row.keys | (keys or {}))
     return write_model(destination, row.shape, dtype, metadata=metadata, tensors=extras | (tensors or {}))
 

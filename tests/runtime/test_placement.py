@@ -186,7 +186,7 @@ def test_auto_passes_over_a_gpu_that_cannot_be_used(paths, two_gpus, monkeypatch
 def test_on_a_gpu_buckets_double_and_the_plan_has_room_for_each(paths):
     with LLM(paths["dense"], device="cuda", batch_tokens=3000) as llm:
         runner = llm._engine.runner
-        assert [runner._bucket(tokens) for tokens in (65, 513, 1025, 2049)] == [512, 1024, 2048, 3000]
+        assert [runner.bucket(tokens) for tokens in (65, 513, 1025, 2049)] == [512, 1024, 2048, 3000]
         for tokens in (1024, 3000):
             (bindings,) = runner.planned(StepKey(tokens, 128)).program.bindings.values()
             assert bindings.arena_bytes <= llm.placement[0].working_bytes

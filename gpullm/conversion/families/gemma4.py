@@ -47,6 +47,11 @@ class Gemma4(Family):
         """Whether each layer has sliding-window attention. The last never has."""
         return [*self.layers_of_type("sliding_attention", 6)[:-1], False]
 
+    @property
+    def shared_layers(self) -> int:
+        """How many of the last layers have no KV cache of their own."""
+        return self.config.integer("num_kv_shared_layers", 0, minimum=0, maximum=self.layers - 1)
+
     @cached_property
     def global_kv_heads(self) -> tuple[int, int]:
         """The head size and the number of KV heads in full-attention layers."""
@@ -63,7 +68,7 @@ class Gemma4(Family):
 
     def settings(self) -> Keys:
         config, (size, count) = self.config, self.global_kv_heads
-        shared = config.integer("num_kv_shared_layers", 0, minimum=0, maximum=self.layers - 1)
+        shared = self.shared_layers
         keys = super().settings() | {
             **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), size),
             **dict.fromkeys(
@@ -110,3 +115,32 @@ class Gemma4(Family):
         tensors["rope_freqs.weight"] = LazyTensor.vector(
             np.where(is_rotated, self.rope.given.positive("factor", 1), _NO_ROTATION)
         )
+
+
+class Gemma4Assistant(Gemma4):
+    """The converter for Gemma 4's draft head, all of whose layers attend to the main model's KV cache."""
+
+    architecture = "gemma4-assistant"
+    model_types = {kind: {} for kind in ("gemma4_assistant", "gemma4_unified_assistant")}
+    wraps = Gemma4.model_types
+    own_names = {
+        "pre_projection": "nextn.pre_projection",
+        "post_projection": "nextn.post_projection",
+        "self_attn.q_norm": "attn_q_norm",
+        "post_attention_layernorm": "post_attention_norm",
+        "pre_feedforward_layernorm": "ffn_norm",
+        "post_feedforward_layernorm": "post_ffw_norm",
+        "layer_scalar": "layer_output_scale",
+    }
+    redundant = rf"{Gemma4.redundant}|masked_embedding"  # an index for approximate logits
+
+    @property
+    def shared_layers(self) -> int:
+        return self.layers
+
+    def settings(self) -> Keys:
+        sizes = {
+            "embedding_length_out": self.config.integer("backbone_hidden_size"),
+            "nextn_predict_layers": self.layers,
+        }
+        return super().settings() | sizes

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gpullm.backends import Devices
 from gpullm.config import EngineConfig
@@ -33,7 +33,9 @@ class RankPlanner(Planner):
     def plan(self) -> Plan:
         own = super().plan()
         shares = self._group.messages.share(asdict(replace(own.placement[0], rank=self._group.rank)))
-        fields = ({key: tuple(x) if isinstance(x, list) else x for key, x in share.items()} for share in shares)
+        fields: list[dict[str, Any]] = [
+            {key: tuple(x) if isinstance(x, list) else x for key, x in share.items()} for share in shares
+        ]
         return own._replace(placement=tuple(DevicePlan(**one) for one in fields))
 
     def arrange(self, tokens: int) -> Arrangement:

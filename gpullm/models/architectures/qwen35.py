@@ -5,6 +5,7 @@ from gpullm.graph import Tensor, ops
 from gpullm.graph.ops.recurrence import Recurrence, gated_delta_net
 from gpullm.models.decoder import Decoder
 from gpullm.models.layers import Layer, join_heads, split_heads
+from gpullm.models.mtp import MtpHead
 from gpullm.models.scope import Scope
 
 
@@ -12,6 +13,7 @@ class Qwen35(Decoder):
     """A hybrid decoder: most layers are recurrent Gated DeltaNets, and every fourth has gated attention."""
 
     has_mrope = True
+    mtp = MtpHead
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         mix = self.delta_net if self.is_recurrent(layer) else self.attention
@@ -20,6 +22,8 @@ class Qwen35(Decoder):
 
     def is_recurrent(self, layer: Layer) -> bool:
         """Return whether a layer is a Gated DeltaNet rather than attention."""
+        if layer.index >= self.layers:  # the MTP head's
+            return False
         if flags := self.settings.flags("attention.recurrent_layers"):
             return flags[layer.index]
         return (layer.index + 1) % self.settings.integer("full_attention_interval", 4) > 0

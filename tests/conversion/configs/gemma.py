@@ -62,3 +62,9 @@ DECODERS = {
         _with_suppressed_tokens,
     ),
 }
+_ASSISTANT = _GEMMA4 | _GEMMA4_LARGE | {"hidden_size": 32, "vocab_size_per_layer_input": 0}
+HEADS = {
+    "gemma4-assistant": Case(
+        "Gemma4AssistantForCausalLM", "gemma", {"text_config": _ASSISTANT, "backbone_hidden_size": 96}
+    ),
+}

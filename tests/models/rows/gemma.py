@@ -6,13 +6,7 @@ from functools import partial
 import numpy as np
 
 from bench.shapes import Gemma2, Shape
-from tests.models.rows import (
-    EXPERTS,
-    WINDOW,
-    Row,
-    narrow,
-    scaling,
-)
+from tests.models.rows import EXPERTS, HIDDEN_SIZE, WINDOW, Row, narrow, scaling
 
 
 class Gemma3(Gemma2):
@@ -87,6 +81,24 @@ class Gemma4(Shape):
 
     def _feed_forward(self, index):
         return self.feed_forward * (1 if index < self.layers - self.sharing_layers else 2)
+
+
+class Gemma4Assistant(Gemma4):
+    architecture = "gemma4-assistant"
+
+    def keys(self):
+        return super().keys() | {
+            "nextn_predict_layers": self.layers,
+            "attention.shared_kv_layers": self.layers,
+            "embedding_length_out": HIDDEN_SIZE,
+        }
+
+    def ends(self):
+        projections = {"nextn.pre_projection": (self.width, 2 * HIDDEN_SIZE)}
+        return super().ends() | projections | {"nextn.post_projection": (HIDDEN_SIZE, self.width)}
+
+    def block(self, index):
+        return {name: x for name, x in super().block(index).items() if not name.startswith(("attn_k", "attn_v"))}
 
 
 _gemma = partial(narrow, tied=True, window=WINDOW)
