@@ -188,7 +188,9 @@ class InputProcessor:
         if start is not None and not earlier:
             history, said = [*history, start], [start]
         if params.draft_tokens and not self.engine.has_drafter:
-            raise ValueError("draft_tokens needs a model that was loaded with a draft, or that has an MTP head")
+            raise ValueError(
+                "draft_tokens (--draft-max) needs a draft: load the model with one, unless it has an MTP head"
+            )
         extension = self._extension(params, history, [] if borrowed is None else borrowed.positions)
         room = extension.context_length - len(history)
         # An edit within a prompt could cut an image, so the context shifts only after one that has any.
