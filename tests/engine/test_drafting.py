@@ -89,7 +89,7 @@ def test_a_draft_that_cannot_work_is_named(load, tmp_path):
         load(draft=write_model(tmp_path / "other.gguf", replace(SHAPE, vocabulary=400), "F32"))
     with pytest.raises(TypeError, match="draft must be"):
         load(draft=True)
-    with pytest.raises(ValueError, match="draft_tokens needs a model that was loaded with a draft"):
+    with pytest.raises(ValueError, match="needs a draft"):
         load().generate([5], greedy(2, draft_tokens=4))
 
 
