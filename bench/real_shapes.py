@@ -9,7 +9,7 @@ from gpullm.graph.ops import recurrence
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import stored_rows, write_rows
 from gpullm.graph.ops.rotary import rope_by
-from gpullm.graph.ops.routing import mix_experts
+from gpullm.graph.ops.routing import Gating, mix_experts, select_experts
 from gpullm.models.architectures.qwen35 import delta_rule
 
 
@@ -54,21 +54,29 @@ class Mixture:
     hidden_size: int
     size: int
     is_biased: bool = False
+    gating: Gating = "softmax"  # sigmoid comes with a selection bias
+    groups: int = 1  # of which half are used
+    shared_size: int = 0
 
     def __call__(self, tokens: int) -> Tensor:
         """Build the MoE layer, from the residual stream and back to it."""
-        dtype, experts, used, hidden_size, size, is_biased = astuple(self)
+        dtype, experts, used, hidden_size, size, is_biased, gating, groups, shared_size = astuple(self)
         residual = _rows(tokens, hidden_size)
         x = ops.rms_norm(residual) * zeros(hidden_size)
         scores = ops.mul_mat(zeros(experts, hidden_size), x)
-        ids = ops.top_k(scores, used)
+        bias = zeros(experts) if gating == "sigmoid" else None
+        ids = select_experts(scores, used, gating=gating, bias=bias, groups=groups, used_groups=-(-groups // 2))
 
         def linear(x: Tensor, rows: int) -> Tensor:
             y = ops.mul_mat_id(zeros(experts, rows, x.width, dtype=dtype), x, ids)
             return y + stored_rows(zeros(experts, rows), ids) if is_biased else y
 
         gate = ops.swiglu_oai if is_biased else ops.swiglu
-        return residual + mix_experts(linear(gate(linear(x, size), linear(x, size)), hidden_size), scores, ids)
+        total = mix_experts(linear(gate(linear(x, size), linear(x, size)), hidden_size), scores, ids, gating=gating)
+        if shared_size:
+            inner = gate(*(ops.mul_mat(zeros(shared_size, hidden_size, dtype=dtype), x) for _ in range(2)))
+            total += ops.mul_mat(zeros(hidden_size, shared_size, dtype=dtype), inner)
+        return residual + total
 
 
 def gated_delta_net(tokens: int) -> Tensor:
@@ -133,6 +141,12 @@ MODELS: dict[str, list[Callable[[int], Tensor]]] = {
     "qwen2": [Attention(128, 28, 4)],
     "qwen3moe": [Attention(128, 32, 4, norms=2), Mixture("Q4_K", 128, 8, 2048, 768)],
     "qwen35moe": [Attention(256, 16, 2, norms=2), Mixture("Q4_K", 256, 8, 2048, 512), gated_delta_net],
+    "glm4moe": [
+        Attention(128, 96, 8, norms=2),
+        Mixture("Q4_K", 160, 8, 5120, 1536, gating="sigmoid", shared_size=1536),
+    ],
+    "minimax-m2": [Attention(128, 48, 8), Mixture("Q4_K", 256, 8, 3072, 1536, gating="sigmoid")],
+    "llama4": [Attention(128, 40, 8, norms=2), Mixture("Q4_K", 16, 1, 5120, 8192, gating="none", shared_size=8192)],
     "gemma2": [Attention(256, 16, 8, softcap=50)],
     "gemma4": [Attention(512, 16, 2, norms=3)],
     "mamba": [scan],

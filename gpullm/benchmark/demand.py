@@ -70,8 +70,8 @@ class DemandCounter:
         (_, heads, size), positions = node.shape, step.positions
         (spec,) = (spec for spec, group in self._runner.cache.groups.items() if keys.name in group.tensors)
         window = spec.window or positions.stop
-        slots = min(positions.stop, window + len(positions) - 1)
-        pairs = sum(min(position + 1, window) for position in positions)
+        seen = [at % window + 1 if spec.kind == "chunked" else min(at + 1, window) for at in positions]
+        slots, pairs = seen[0] + len(positions) - 1, sum(seen)
         yield (self._device(keys), "bytes"), sequences * slots * (keys.nbytes + values.nbytes) // keys.shape[0]
         yield (self._device(keys), "float_operations"), sequences * pairs * heads * 4 * size
 

@@ -12,6 +12,7 @@ from gpullm import quant
 from gpullm.conversion.cached import FORMAT_VERSION
 from gpullm.conversion.families import family_of
 from gpullm.conversion.family import Family, Keys
+from gpullm.conversion.fp8 import FP8
 from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.conversion.mixes import may_be_rounded, tower_type
 from gpullm.conversion.recoding import Options, SourceTensor, write_mix
@@ -55,7 +56,7 @@ def mmproj_obstacle(checkpoint: Checkpoint) -> Error | None:
 def lossless_type(checkpoint: Checkpoint) -> str:
     """Return the float type that holds all of the checkpoint's matrices without rounding."""
     types = {checkpoint.dtypes[name] for name, shape in checkpoint.shapes.items() if len(shape) > 1}
-    types &= set(quant.FLOAT_TYPES)
+    types = {"F32"} if FP8 in types else types & set(quant.FLOAT_TYPES)
     return types.pop() if len(types) == 1 else "F32"
 
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import gguf
 import numpy as np
 
+from gpullm.conversion.fp8 import FP8, FP8_SCALES, dequantized, is_fp8
 from gpullm.conversion.lazy_tensor import LazyTensor, joined
 from gpullm.conversion.rope import RopeSettings
 from gpullm.conversion.vocabulary import TokenizerConverter
@@ -89,7 +90,8 @@ class Family:
         self.saved_class = str((folder.config.get("architectures") or [""])[0])
         self.is_tied = any(config.get("tie_word_embeddings") for config in (folder.config, self.config))
         quantization = self.config.get("quantization_config")
-        if quantization and (method := quantization.get("quant_method")) not in self.quantizations:
+        self._fp8 = quantization if quantization and is_fp8(quantization) else None
+        if quantization and not self._fp8 and (method := quantization.get("quant_method")) not in self.quantizations:
             how = f" by {method}" if method else ""
             raise UnsupportedError(f"cannot convert weights that are quantized{how}; start from the model in BF16")
         for key, accepted in {"is_causal": [True], "add_cross_attention": [False], **self.fixed}.items():
@@ -223,7 +225,7 @@ class Family:
         skipped = {"audio": "the audio tower", **self.skipped}
         tensors, stacks = {}, defaultdict[str, dict[int, LazyTensor]](dict)
         for stored in checkpoint.shapes:
-            if re.search("|".join([self.redundant, _VISION_TOWER, *skipped]), stored):
+            if re.search("|".join([self.redundant, _VISION_TOWER, *skipped, *[FP8_SCALES] * bool(self._fp8)]), stored):
                 continue
             name = self._as_layer(stored).replace("language_model.", "")
             tensor = self.stored(checkpoint, stored)
@@ -260,9 +262,12 @@ class Family:
         return None
 
     def stored(self, checkpoint: Checkpoint, name: str) -> LazyTensor:
-        """Return one tensor of the checkpoint, transposed if the family stores it so."""
+        """Return one tensor of the checkpoint, transposed if the family stores it so, and dequantized if FP8."""
+        transposed = bool(re.search(self.transposed, name))
+        if self._fp8 and checkpoint.dtypes.get(name) == FP8:
+            return dequantized(checkpoint, name, self._fp8, transposed=transposed)
         checkpoint.require(name, "F32", "F16", "BF16")
-        return LazyTensor.stored(checkpoint, name, transposed=bool(re.search(self.transposed, name)))
+        return LazyTensor.stored(checkpoint, name, transposed=transposed)
 
 
 def _gguf_name(known: gguf.TensorNameMap, original: str) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from gpullm.kv_cache.groups import checkpoint_lengths, group_size
 from gpullm.kv_cache.manager import KVCacheManager
 from gpullm.kv_cache.metadata import BatchMetadata, encoder_metadata
 from gpullm.kv_cache.sequence import PENDING, VECTOR, Move, ScheduledChunk, SequenceState
-from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec, CacheTypes, sliding_window
+from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec, CacheTypes, chunked, sliding_window
 from gpullm.kv_cache.storage import CacheMoves, CacheRows, KVCache
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "ScheduledChunk",
     "SequenceState",
     "checkpoint_lengths",
+    "chunked",
     "encoder_metadata",
     "group_size",
     "sliding_window",

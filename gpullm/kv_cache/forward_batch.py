@@ -13,7 +13,7 @@ from gpullm.graph.ops.indexing import get_rows, write_rows
 from gpullm.graph.ops.recurrence import Recurrence
 from gpullm.graph.ops.views import cpy
 from gpullm.kv_cache.metadata import BatchMetadata, VectorMetadata, integers
-from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec, sliding_window
+from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec, chunked, sliding_window
 from gpullm.kv_cache.storage import KShift, KVCache
 
 Fill = Callable[[BatchMetadata], np.ndarray]
@@ -79,6 +79,7 @@ class CausalBatch:
         scale: float,
         k_shift: KShift | None,
         window: int | None = None,
+        is_chunked: bool = False,
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
@@ -86,7 +87,7 @@ class CausalBatch:
     ) -> Tensor:
         if window and bias:
             raise UnsupportedError("a layer with a bias by distance cannot have a sliding window")
-        spec = sliding_window(window) if window else FULL
+        spec = (chunked if is_chunked else sliding_window)(window) if window else FULL
         keys, values = self._store(spec, layer, k, v, k_shift)
         self._stored[layer] = keys, values, spec, sees_whole_images and bool(self.vectors)
         return self._attend(q, *self._cached(layer), scale=scale, softcap=softcap, sinks=sinks, bias=bias)

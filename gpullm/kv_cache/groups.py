@@ -6,7 +6,7 @@ until they are evicted, and a sequence can resume from any length whose slots ar
 """
 
 from abc import ABC, abstractmethod
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -296,8 +296,24 @@ class SlidingWindowGroup(CacheGroup):
                 missing = [self.attached[slot] for slot in sequence.slots[first : entries.start]]
                 patches.append((row_start + first, integers(missing)))
             view.uploaded = entries.stop
-            span_starts += (row_start + max(view.held.start, self.first_needed(sequence, at + 1)) for at in entries)
+            span_starts += (row_start + max(view.held.start, self._first_seen(sequence, at)) for at in entries)
         return GroupMetadata(slots, np.column_stack([integers(span_starts), batch.table_indexes + 1]), patches)
+
+    def _first_seen(self, sequence: SequenceState, entry: int) -> int:
+        """Return the first entry that this one attends to."""
+        return self.first_needed(sequence, entry + 1)
+
+
+class ChunkedGroup(SlidingWindowGroup):
+    """The keys and values of the layers with chunked attention, in which a token sees only those of its own chunk.
+
+    It keeps a whole window, since a context shift moves the chunks' borders.
+    """
+
+    def _first_seen(self, sequence: SequenceState, entry: int) -> int:
+        position = sequence.positions[entry]
+        border = bisect_left(sequence.positions, position - position % self.spec.window, hi=entry)
+        return max(border, super()._first_seen(sequence, entry))
 
 
 class RecurrentGroup(CacheGroup):
@@ -361,6 +377,7 @@ class RecurrentGroup(CacheGroup):
 
 GROUPS: dict[str, type[CacheGroup]] = {
     "sliding_window": SlidingWindowGroup,
+    "chunked": ChunkedGroup,
     "recurrent": RecurrentGroup,
 }
 """The class for each kind of `CacheSpec` but the full one, whose slots are the main pool's."""

@@ -10,7 +10,7 @@ class CacheSpec(NamedTuple):
     that the decoder attends to lie in those tokens' slots of the full group.
     """
 
-    kind: Literal["full", "sliding_window", "recurrent"]
+    kind: Literal["full", "sliding_window", "chunked", "recurrent"]
     window: int = 0
 
 
@@ -34,3 +34,8 @@ RECURRENT = CacheSpec("recurrent")
 def sliding_window(size: int) -> CacheSpec:
     """Return the spec of keys and values for the last `size` tokens."""
     return CacheSpec("sliding_window", size)
+
+
+def chunked(size: int) -> CacheSpec:
+    """Return the spec of chunked attention, in which a token sees back to the last multiple of `size`."""
+    return CacheSpec("chunked", size)

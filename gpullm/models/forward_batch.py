@@ -42,6 +42,7 @@ class ForwardBatch(Protocol):
         scale: float,
         k_shift: Callable[[Tensor, Tensor, bool], Tensor] | None,
         window: int | None = None,
+        is_chunked: bool = False,
         softcap: float = 0.0,
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
@@ -51,7 +52,8 @@ class ForwardBatch(Protocol):
 
         `k_shift` updates cached keys when their positions are edited. Without it, positions cannot be edited. `bias`
         is `[tokens, heads, keys]`, with the keys in the order that `distances` has them. With `sees_whole_images`,
-        an image's tokens also attend to those after them in the same image.
+        an image's tokens also attend to those after them in the same image. If it `is_chunked`, the window does not
+        slide, but starts at the last position that is a multiple of its size.
         """
 
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bench.real_shapes import Mixture
 from bench.shapes import Shape
 from gpullm.files import ModelFile
 from gpullm.graph import ops
@@ -185,3 +186,12 @@ def test_the_kernels_in_a_layer_of_each_family(name, per_layer):
     ends = {"get_rows", "rope_table", "copy_rows"}
     in_layers = [kernel for kernel in kernels(model.forward(step).logits)[:-1] if kernel not in ends]
     assert len(in_layers) - name.startswith("gemma") == per_layer * model.layers  # Gemma scales its embedding
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_no_kind_of_routing_costs_a_launch_and_a_shared_expert_only_its_matmuls(tokens):
+    plain = Mixture("Q8_0", 16, 2, 256, 256)
+    expected = [name.replace("select_best", "select_experts") for name in kernels(plain(tokens))]
+    assert kernels(replace(plain, gating="sigmoid", groups=4)(tokens)) == expected
+    with_shared = kernels(replace(plain, shared_size=256)(tokens))
+    assert with_shared[-1] == "mix_experts" and "elementwise" not in with_shared

@@ -22,6 +22,7 @@ from tests.checkpoints import logits_of, save_checkpoint
 from tests.comparing import relative_error
 from tests.conversion.cases import CASES
 from tests.conversion.configs import edit_json
+from tests.conversion.configs.routed import LLAMA4
 
 SAMPLE = "Objects are 12345 things,  naïve 東京 🦙\n\tand so on."
 YARN = {"factor": 4.0, "original_max_position_embeddings": 32, "mscale": 2.0, "mscale_all_dim": 0.5}
@@ -70,6 +71,15 @@ def test_a_window_of_8_gives_the_same_logits_however_the_tokens_come(tmp_path, d
                 steps = [(sequence.append(part, all_logits=True), other.append([7])) for part in np.split(tokens, cuts)]
             error = relative_error(np.concatenate([logits for logits, _ in steps]), logits_of(model, tokens))
             assert error < (3e-3 if device == "cuda" else 1e-4)
+
+
+def test_llama_4_s_chunks_and_temperature_are_those_of_transformers(tmp_path):
+    """The other tests of it end long before the 8,192 tokens that llama.cpp takes for both lengths."""
+    settings = LLAMA4 | {"attention_chunk_size": 8, "floor_scale": 5, "attn_scale": 0.3}
+    model, tokens = save_checkpoint(tmp_path / "model", "Llama4", **settings), np.arange(5, 45)
+    with LLM(f"{tmp_path}/model:f32", device="reference", kv_cache_type="f32") as llm, llm.sequence() as sequence:
+        logits = [sequence.append(part, all_logits=True) for part in np.split(tokens, [7, 8, 9, 30])]
+    assert relative_error(np.concatenate(logits), logits_of(model, tokens)) < 1e-4
 
 
 def test_the_default_is_q8_0_with_a_version_and_is_made_once(tmp_path):

@@ -13,6 +13,7 @@ from gpullm.conversion.recoding import Options
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
 from gpullm.progress import no_progress
 from tests.conversion.configs import edit_json
+from tests.conversion.configs.routed import LLAMA4
 
 
 @pytest.fixture
@@ -40,6 +41,9 @@ def assert_refused(folder, error, message):
         ("qwen3-embedder", {"is_causal": False}, "is_causal is False"),
         ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob is False"),
         ("qwen3moe", {"mlp_only_layers": [0]}, r"mlp_only_layers is \[0\]"),
+        ("minimax-m2", {"qk_norm_type": "per_head"}, "qk_norm_type is 'per_head'"),
+        ("llama4", {"text_config": LLAMA4 | {"use_qk_norm": False}}, "use_qk_norm is False, and not True"),
+        ("llama4", {"text_config": LLAMA4 | {"no_rope_layers": [1, 0, 1, 0]}}, r"no_rope_layers is \[1, 0"),
         ("gemma2", {"query_pre_attn_scalar": 224}, "query_pre_attn_scalar of 224, where GGUF implies 32"),
         ("gemma4-experts", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention is 'all'"),
         ("gemma4-experts", {"per_layer_config": {"0": {"sliding_window": 4}}}, "per_layer_config"),

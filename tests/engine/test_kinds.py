@@ -12,7 +12,7 @@ from tests.models import tiny
 
 DECODERS = [name for name, row in tiny.ROWS.items() if row.task == "logits" and not name.startswith("t5")]
 DECODERS += tiny.MIXED_ROWS
-WINDOWED, RECURRENT = ["gemma2", "gemma4", "two-windows"], ["qwen35moe", "mamba", "rwkv6", "every-cache"]
+WINDOWED, RECURRENT = ["gemma2", "gemma4", "two-windows", "chunks"], ["qwen35moe", "mamba", "rwkv6", "every-cache"]
 ON_CUDA = [
     pytest.param(name, "cuda", marks=pytest.mark.cuda)
     for name in ("gemma4", "qwen35moe", "mamba", "rwkv6", "every-cache")

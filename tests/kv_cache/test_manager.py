@@ -14,6 +14,7 @@ from gpullm.kv_cache import (
     ScheduledChunk,
     SequenceState,
     checkpoint_lengths,
+    chunked,
     group_size,
     sliding_window,
 )
@@ -24,6 +25,7 @@ KINDS = {
     "a window": [sliding_window(6)],
     "recurrent": [RECURRENT],
     "two windows": [sliding_window(3), sliding_window(8)],
+    "chunks": [chunked(6)],
     "all": [sliding_window(8), RECURRENT, sliding_window(3)],
 }
 
@@ -63,6 +65,8 @@ class World:
                 horizon = sequence.views[spec].horizon
                 first = max(at + 1 - spec.window, horizon if horizon <= at else 0)
                 near = [entry for entry in own[first:at] if position - entry[0] < spec.window]
+                if spec.kind == "chunked":
+                    near = [entry for entry in near if entry[0] // spec.window == position // spec.window]
                 seen += near if spec.window else own[max(0, at - 1) : at]
             own[at : at + 1] = [(position, sequence.tokens[at], hash((self.scopes[sequence], *seen)))]
 

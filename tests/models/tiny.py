@@ -38,6 +38,7 @@ DEEP_ROWS = collected(rows, "DEEP_ROWS")
 # Mixes of cache groups that llama.cpp does not run. Qwen 3.5's even layers are recurrent here.
 MIXED_ROWS = {
     "two-windows": Row(sized(Shape, 3), {"attention.sliding_window": [WINDOW, 0, 3]}),
+    "chunks": Row(ROWS["llama4"].shape, {"attention.sliding_window": WINDOW, "attention.temperature_length": 5}),
     "every-cache": Row(hybrid(Qwen35, 6, period=2), {"attention.sliding_window": [0, 3, 0, 0, 0, WINDOW]}),
 }
 EVERY_ROW = ROWS | DEEP_ROWS

@@ -213,6 +213,22 @@ def test_a_model_matches_one_device(tmp_path, card, name, change, loras, options
     assert relative_error(logits[1], logits[0]) < 3e-3
 
 
+@pytest.mark.parametrize("name", ["glm4moe", "llama4"])
+def test_routing_by_groups_and_weights_on_the_inputs_match_one_device(card, name):
+    if card:
+        pytest.skip("the simulator checks these graphs")
+    offloading, logits = (
+        {"device": "cuda", "cpu_experts": True, "expert_cache": two_slots(name, tiny.weights(name))},
+        [],
+    )
+    for options in ({"device": "reference"}, offloading):
+        with LLM(tiny.path(name), kv_cache_type="f32", context_length=64, **options) as llm:
+            sequence = llm.sequence()
+            logits.append(np.concatenate([sequence.append([token]) for token in range(4)]))
+            activity = llm.activity
+    assert activity.expert_misses and relative_error(*logits) < 1e-4
+
+
 def test_hit_rates_are_reported_and_the_plan_has_all_the_memory():
     path, size = tiny.path("mixtral"), two_slots("mixtral", tiny.weights("mixtral"))
     with LLM(path, device="cuda", cpu_experts=True, expert_cache=size, context_length=64) as llm:

@@ -11,12 +11,19 @@ class Mistral3(Llama):
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
         q, k, v = layer.qkv(x)
-        if growth := self.settings.real("attention.temperature_scale", 0):
-            positions, context = ops.cpy(layer.batch.positions, "F32"), original_context(self.settings)
-            # Half a token keeps the quotient clear of whole numbers, where rounding would decide.
-            contexts = ops.floor(ops.scale(positions, 1 / context, 1 + 0.5 / context))
-            q *= ops.scale(ops.log(contexts), growth, 1)[:, None, None]
+        q = with_temperature(
+            q, layer, self.settings.real("attention.temperature_scale", 0), original_context(self.settings)
+        )
         return layer.attend(q, k, v, rope=self.rope(layer))
+
+
+def with_temperature(q: Tensor, layer: Layer, growth: float, length: int, first: int = 0) -> Tensor:
+    """Return `q` times `1 + growth * log(1 + position // length)`, with positions counted from `first`."""
+    if not growth:
+        return q
+    # Half a token keeps the quotient clear of whole numbers, where rounding would decide.
+    lengths = ops.floor(ops.scale(ops.cpy(layer.batch.positions, "F32"), 1 / length, 1 + (first + 0.5) / length))
+    return q * ops.scale(ops.log(lengths), growth, 1)[:, None, None]
 
 
 MODEL = Mistral3
