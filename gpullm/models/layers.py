@@ -99,6 +99,10 @@ class Layer(Scope):
         """Apply one projection, and split the result into `[tokens, heads, head size]`."""
         return split_heads(self.linear(x, name, heads * self.head_size), self.head_size)
 
+    def rms_norm_across_heads(self, x: Tensor, name: str) -> Tensor:
+        """Apply one RMS norm to all of a token's heads together."""
+        return split_heads(self.rms_norm(join_heads(x), name), x.width)
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | NoPe | None, **extras: Any) -> Tensor:
         """Apply RoPE and self-attention within the layer's window, and return `[tokens, heads * head size]`.
 

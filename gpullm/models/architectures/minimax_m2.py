@@ -1,9 +1,9 @@
-"""MiniMax-M2 and its successors with the same block."""
+"""MiniMax-M2, M2.1 and M2.5."""
 
 from gpullm.graph import Tensor
 from gpullm.models.architectures.llama import Llama
 from gpullm.models.experts import SIGMOID
-from gpullm.models.layers import Layer, join_heads, split_heads
+from gpullm.models.layers import Layer
 
 
 class MiniMaxM2(Llama):
@@ -14,8 +14,7 @@ class MiniMaxM2(Llama):
 
     def attention(self, x: Tensor, layer: Layer) -> Tensor:
         q, k, v = layer.qkv(x)
-        q = split_heads(layer.rms_norm(join_heads(q), "attn_q_norm"), layer.head_size)
-        k = split_heads(layer.rms_norm(join_heads(k), "attn_k_norm"), layer.head_size)
+        q, k = layer.rms_norm_across_heads(q, "attn_q_norm"), layer.rms_norm_across_heads(k, "attn_k_norm")
         return layer.attend(q, k, v, rope=self.rope(layer))
 
 

@@ -2,7 +2,7 @@
 
 from gpullm.graph import Tensor, ops
 from gpullm.models.decoder import Decoder
-from gpullm.models.layers import Layer, join_heads, split_heads
+from gpullm.models.layers import Layer
 
 
 class Olmo2(Decoder):
@@ -16,10 +16,7 @@ class Olmo2(Decoder):
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         q, k, v = layer.qkv(x)
-        q, k = (
-            split_heads(layer.rms_norm(join_heads(heads), name), layer.head_size)
-            for heads, name in ((q, "attn_q_norm"), (k, "attn_k_norm"))
-        )
+        q, k = layer.rms_norm_across_heads(q, "attn_q_norm"), layer.rms_norm_across_heads(k, "attn_k_norm")
         attended = layer.linear(layer.attend(q, k, v, rope=self.rope(layer)), "attn_output")
         x = x + layer.rms_norm(attended, "post_attention_norm")
         return x + layer.rms_norm(layer.gated_ffn(x, ops.swiglu), "post_ffw_norm")
