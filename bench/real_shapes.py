@@ -10,6 +10,7 @@ from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import stored_rows, write_rows
 from gpullm.graph.ops.rotary import rope_by
 from gpullm.graph.ops.routing import Gating, mix_experts, select_experts
+from gpullm.models.architectures.nemotron_h import squared_relu
 from gpullm.models.architectures.qwen35 import delta_rule
 
 
@@ -113,6 +114,20 @@ class Mamba2:
         return ops.rms_norm(gated) * zeros(groups, gated.width)
 
 
+def latent_mixture(tokens: int) -> Tensor:
+    """Build Nemotron 3 Super's routed experts, which have no gate, within their latent space."""
+    x, scores = _rows(tokens, 1024), _rows(tokens, 512)
+    ids = select_experts(scores, 22, gating="sigmoid", bias=zeros(512))
+    inner = squared_relu(ops.mul_mat_id(zeros(512, 2688, 1024, dtype="Q4_K"), x, ids))
+    return mix_experts(ops.mul_mat_id(zeros(512, 1024, 2688, dtype="Q5_0"), inner, ids), scores, ids, gating="sigmoid")
+
+
+def short_convolution(tokens: int) -> Tensor:
+    """Build LFM2's convolution between its two gates."""
+    b, c, x = (_rows(tokens, 2048) for _ in range(3))
+    return c * recurrence.ssm_conv(b * x, zeros(3, 2048), _states(tokens, 2, 2048))
+
+
 def wkv(tokens: int) -> Tensor:
     """Build RWKV 6's WKV recurrence."""
     x = _rows(tokens, 64, 64)
@@ -151,7 +166,9 @@ MODELS: dict[str, list[Callable[[int], Tensor]]] = {
     "gemma4": [Attention(512, 16, 2, norms=3)],
     "mamba": [scan],
     "nemotron_h": [Mamba2(128, 80, 8), Mamba2(256, 64, 8, size=256)],
-    "granitehybrid": [Mamba2(48, 64, 1)],
+    "nemotron_h_moe": [Attention(128, 32, 2), Mamba2(64, 64, 8), latent_mixture],
+    "granitehybrid": [Attention(128, 12, 4), Mamba2(48, 64, 1), Mixture("Q4_K", 72, 10, 4096, 768, shared_size=1536)],
+    "lfm2moe": [Attention(64, norms=2), short_convolution, Mixture("Q4_K", 32, 4, 2048, 1792, gating="sigmoid")],
     "rwkv6": [wkv],
 }
 """Each model's graph builders, which take a number of tokens."""

@@ -262,10 +262,10 @@ class NemotronH(Mamba2):
     pattern: str = "M-M-M-M-M*-"
 
     def keys(self) -> Keys:
-        letters = (self.pattern * self.layers)[: self.layers]
+        letters = [*(self.pattern * self.layers)[: self.layers], *["*-"] * self.has_mtp]
         return super().keys() | {
-            "feed_forward_length": [self.feed_forward * (letter == "-") for letter in letters],
-            "attention.head_count_kv": [self.kv_heads * (letter == "*") for letter in letters],
+            "feed_forward_length": [self.feed_forward * ("-" in letter) for letter in letters],
+            "attention.head_count_kv": [self.kv_heads * ("*" in letter) for letter in letters],
             "attention.layer_norm_epsilon": 1e-5,
             "attention.layer_norm_rms_epsilon": None,
         }
@@ -273,6 +273,9 @@ class NemotronH(Mamba2):
     def block(self, index: int) -> Tensors:
         parts = {"M": self.state_space(), "*": self.attention(), "-": self.ffn()}
         return self.vectors("attn_norm") | parts[self.pattern[index % len(self.pattern)]]
+
+    def mtp_head(self, like: int = -1) -> Tensors:
+        return super().mtp_head(self.pattern.index("*")) | self.vectors("post_attention_norm") | self.ffn()
 
     def ffn(self) -> Tensors:
         return {"ffn_up": (self.feed_forward, self.width), "ffn_down": (self.width, self.feed_forward)}

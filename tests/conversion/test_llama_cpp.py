@@ -27,6 +27,7 @@ _DIFFERENCES = {
     "glm4": r"opening|(bos|eot|unknown)_token_id",  # they drop the first, and fix the rest by the real vocabulary
     "phi3": r"sliding_window_pattern",
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), r"rope\.|rms_epsilon"),  # it has no RoPE; for older readers
+    **dict.fromkeys(("granitehybrid", "granitehybrid-dense", "granite4"), r"(key|value)_length"),  # the default
     "cross-encoder": r"pooling_type|^cls\.(weight|bias)",  # they leave out the pooler
     "t5": r"dec\.output_norm",  # we fold the scale of the logits into it
 }

@@ -32,6 +32,16 @@ def _likely_head(random, width):
     return matrix
 
 
+def _with_zero_mean(random, shape):
+    """Return the matrices that write to a Nemotron head's residual stream, such that its mean is zero.
+
+    llama.cpp's last norm there subtracts the mean, where gpullm and vLLM have an RMS norm.
+    """
+    sizes, names = shape.mtp_head(), ("nextn.eh_proj", "attn_output", "ffn_latent_up", "ffn_down_shexp")
+    matrices = {name: random.normal(0, sizes[name][1] ** -0.5, sizes[name]).astype(np.float32) for name in names}
+    return {f"blk.{shape.layers}.{name}.weight": matrix - matrix.mean(0) for name, matrix in matrices.items()}
+
+
 def has_head(name):
     with closing(ModelFile(tiny.path(name))) as file:
         return tiny.ROWS[name].task == "logits" and bool(getattr(load_model(file), "mtp", None))
@@ -42,6 +52,8 @@ def files(name):
     """Return the path of a row's model with a head, and the `draft` that loads that."""
     random, shape, stem = np.random.default_rng(4), tiny.ROWS[name].shape, tiny.path(name).with_suffix("")
     output = {"output.weight": _likely_head(random, shape.width)}
+    if shape.architecture == "nemotron_h_moe":
+        output |= _with_zero_mean(random, shape)
     if shape.architecture != "gemma4":
         return tiny.write(Path(f"{stem}-mtp.gguf"), name, shape=replace(shape, has_mtp=True), tensors=output), "mtp"
     assistant = Gemma4Assistant(**vars(shape) | {"layers": 2, "width": 64, "experts": 0, "layer_input": 0})

@@ -28,6 +28,7 @@ MINOR_VARIANTS = (
     "mixtral",
     "granitemoe",
     "smollm3",
+    *("mamba2", "nemotron_h", "lfm2"),  # whose layers the rows with experts have too
 )
 
 
@@ -117,6 +118,9 @@ def test_scaling_the_rope_of_the_wrong_layers_fails(name, model, monkeypatch):
         ("phi3", {"attention.sliding_window": tiny.WINDOW}),
         ("phi3-long", {"rope.scaling.original_context_length": tiny.CONTEXT}),
         ("falcon-mamba", {"ssm.dt_b_c_rms": False}),
+        ("granitehybrid", {"rope.scaling.finetuned": True}),
+        ("nemotron_h_moe", {"expert_gating_func": 1}),
+        ("lfm2moe", {"expert_gating_func": 1}),
         ("rwkv6", {"rescale_every_n_layers": 0}),
     ],
 )

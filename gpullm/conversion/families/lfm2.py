@@ -1,5 +1,7 @@
 """Converters for LFM2, in which most layers are gated short convolutions."""
 
+import gguf
+
 from gpullm.conversion.family import Family, Keys
 from gpullm.conversion.lazy_tensor import LazyTensor
 
@@ -61,6 +63,6 @@ class Lfm2Moe(Lfm2Base):
         return super().settings() | {
             **self.experts(),
             "expert_feed_forward_length": self.config.integer("moe_intermediate_size"),
-            "expert_gating_func": 2,  # sigmoid
+            "expert_gating_func": gguf.ExpertGatingFuncType.SIGMOID.value,
             "leading_dense_block_count": self.config.integer("num_dense_layers", minimum=0),
         }

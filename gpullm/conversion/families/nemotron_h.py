@@ -5,6 +5,7 @@ import re
 from gpullm.conversion.families import mamba2
 from gpullm.conversion.family import Family, Keys
 from gpullm.conversion.lazy_tensor import LazyTensor
+from gpullm.conversion.rope import interleaved
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files.checkpoint import ModelFolder
 
@@ -90,6 +91,9 @@ class NemotronH(Family):
         }
 
     def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
+        # Without RoPE the order of these rows makes no difference, except that llama.cpp's LoRAs expect a Llama's.
+        if name.startswith(("attn_q.", "attn_k.")):
+            tensor = interleaved(tensor, self.head_size)
         return {name: self.state_space.adapt(name, tensor)}
 
     def _as_layer(self, name: str) -> str:

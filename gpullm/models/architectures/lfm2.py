@@ -13,7 +13,7 @@ class Lfm2(Decoder):
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         mix = self.attention if has_attention(layer) else self.short_convolution
         x = x + mix(layer.rms_norm(x, "attn_norm"), layer)
-        return x + self.feed_forward(layer.rms_norm(x, "ffn_norm"), layer)
+        return x + layer.dense_or_mixture(layer.rms_norm(x, "ffn_norm"), ops.swiglu)
 
     def short_convolution(self, x: Tensor, layer: Layer) -> Tensor:
         """Apply a causal convolution over a few tokens, with a linear gate before it (`b`) and one after it (`c`)."""
@@ -26,10 +26,6 @@ class Lfm2(Decoder):
         q, k, v = layer.qkv(x)
         q, k = layer.rms_norm(q, "attn_q_norm"), layer.rms_norm(k, "attn_k_norm")
         return layer.linear(layer.attend(q, k, v, rope=self.rope(layer)), "attn_output")
-
-    def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
-        """Apply the SwiGLU feed-forward."""
-        return layer.gated_ffn(x, ops.swiglu)
 
     def finish(self, x: Tensor, top: Scope) -> Tensor:
         """Apply the final RMS norm, which LFM2 names after the embedding."""

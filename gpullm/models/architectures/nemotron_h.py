@@ -26,7 +26,7 @@ class NemotronH(Decoder):
         return layer.linear(layer.attend(*layer.qkv(x), rope=None), "attn_output")
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
-        """Apply the feed-forward, which has no gate."""
+        """Apply a feed-forward layer, which has no gate."""
         return layer.ffn(x, squared_relu)
 
 
