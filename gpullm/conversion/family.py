@@ -28,6 +28,7 @@ _VISION_TOWER = r"visual\.|vision|multi_modal_projector|\.connector\."  # which 
 _EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
 # transformers 5 keeps a layer's experts in one tensor, which `gguf` knows for only some architectures.
 _STACK = re.compile(r"\.experts\.(gate_up|gate|up|down)_proj(\.weight|\.bias|\.scale)?$")
+_SELECTION_BIAS = {r"e_score_correction_bias$": "e_score_correction.bias"}  # as `gguf` knows a router's
 _MAX_LAYERS = 4096
 _MTP = re.compile(r"(?:model\.)?mtp\.(?:layers\.([0-9]+)\.)?(.*)")
 # What an MTP layer has beside a block's tensors, by DeepSeek's names and by Qwen's.
@@ -200,7 +201,7 @@ class Family:
         architecture = architectures.get(self.architecture, gguf.MODEL_ARCH.LLAMA)
         known, tensors = gguf.get_tensor_name_map(architecture, 1), dict[str, LazyTensor]()
         for original, tensor in self._wanted(checkpoint).items():
-            for pattern, replacement in self.renames.items():
+            for pattern, replacement in {**self.renames, **_SELECTION_BIAS}.items():
                 original = re.sub(pattern, replacement, original)
             stem, name = self._mtp_name(original) or self._own_name(original) or _gguf_name(known, original)
             if not name:

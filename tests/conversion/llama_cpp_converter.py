@@ -6,6 +6,7 @@ name of the pre-tokenizer, which the converter can tell only for published vocab
 """
 
 import json
+import re
 import sys
 import traceback
 from contextlib import redirect_stdout
@@ -27,7 +28,9 @@ def convert(folder, output, pre_tokenizer):
     converter = conversion.get_model_class(conversion.get_model_architecture(settings, kind), is_mmproj)
     conversion.TextModel.get_vocab_base_pre = lambda self, tokenizer: pre_tokenizer
     if converter.supports_mtp_export:
-        converter.no_mtp = not any(b'"mtp.' in path.read_bytes() for path in folder.glob("*.safetensors"))
+        converter.no_mtp = not any(
+            re.search(rb'"mtp\.|\.eh_proj', path.read_bytes()) for path in folder.glob("*.safetensors")
+        )
     with torch.inference_mode():
         converter(folder, gguf.LlamaFileType.ALL_F32, output).write()
 

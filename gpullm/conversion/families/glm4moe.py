@@ -15,7 +15,6 @@ class Glm4Moe(Family):
     architecture = "glm4moe"
     model_types = {"glm4_moe": _DEFAULTS}
     aliases = {"n_routed_experts": "num_local_experts"}
-    renames = {r"e_score_correction_bias$": "e_score_correction.bias"}
     keeps_mtp = True
 
     def settings(self) -> Keys:

@@ -10,7 +10,6 @@ class MiniMaxM2(Family):
     architecture = "minimax-m2"
     model_types = {"minimax_m2": {"num_key_value_heads": 8, "head_dim": 128, "rope_theta": 5e6}}
     fixed = {**Family.fixed, "scoring_func": ["sigmoid"], "qk_norm_type": ["per_layer"], "sliding_window": []}
-    renames = {r"e_score_correction_bias$": "e_score_correction.bias"}
 
     def settings(self) -> Keys:
         return super().settings() | {

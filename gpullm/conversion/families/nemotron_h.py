@@ -38,7 +38,6 @@ class NemotronH(Family):
     renames = {
         **mamba2.RENAMES,
         r"^model\.(?=layers\.[0-9]+\.(mixer|norm)\.|embeddings|norm_f)": "backbone.",
-        r"e_score_correction_bias$": "e_score_correction.bias",
     }
     own_names = {"0.norm": "attn_norm", "1.norm": "post_attention_norm", "1.final_layernorm": "nextn.shared_head_norm"}
     keeps_mtp = True

@@ -4,12 +4,14 @@ from gpullm.graph import Tensor, ops
 from gpullm.models.decoder import Decoder
 from gpullm.models.experts import SIGMOID
 from gpullm.models.layers import Layer
+from gpullm.models.mtp import MtpHead
 
 
 class Glm4Moe(Decoder):
     """An MoE decoder with sigmoid routing, a shared expert and leading dense layers. The large models have QK-norm."""
 
     defaults = {"expert_gating_func": SIGMOID, "expert_weights_norm": False}
+    mtp = MtpHead
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         q, k, v = layer.qkv(layer.rms_norm(x, "attn_norm"))

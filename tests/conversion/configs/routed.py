@@ -17,12 +17,22 @@ def _with_selection_biases(folder, model):
 
 
 def _as_glm_publishes(folder, model):
+    """Add GLM's end tokens, and its MTP layer, which transformers ignores."""
     _with_selection_biases(folder, model)
+    weights, width = load_file(folder / "model.safetensors"), model.config.hidden_size
+    head = {name.partition("layers.1.")[2]: x.clone() for name, x in weights.items() if "layers.1." in name}
+    head |= {f"{name}.weight": torch.rand(width) for name in ("enorm", "hnorm", "shared_head.norm")}
+    head |= {
+        f"{name}.weight": torch.randn(model.config.vocab_size, width) for name in ("embed_tokens", "shared_head.head")
+    }
+    head["eh_proj.weight"] = torch.randn(width, 2 * width)
+    weights |= {f"model.layers.2.{name}": x for name, x in head.items()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(["[gMASK]", "<|user|>", "<|observation|>"], special_tokens=True)
+    tokenizer.add_tokens(["<|observation|>"], special_tokens=True)
     tokenizer.save_pretrained(folder)
     ends = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|user|>", "<|observation|>"])
-    edit_json(folder / "config.json", eos_token_id=ends)
+    edit_json(folder / "config.json", eos_token_id=ends, num_nextn_predict_layers=1)
 
 
 def _as_minimax_publishes(folder, model):
@@ -62,7 +72,7 @@ _TOWER = {
 }
 
 DECODERS = {
-    "glm4moe": Case("Glm4MoeForCausalLM", "llama-bpe", _GLM, _as_glm_publishes),
+    "glm4moe": Case("Glm4MoeForCausalLM", "glm4", _GLM, _as_glm_publishes),
     "minimax-m2": Case("MiniMaxM2ForCausalLM", "gpt-4o", _MINIMAX, _as_minimax_publishes),
     "llama4": Case("Llama4ForConditionalGeneration", "gpt-4o", wrapped(LLAMA4, _TOWER)),
 }
