@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import astuple, dataclass
+from functools import partial
 
 from bench.op_examples import zeros
 from gpullm.graph import Tensor, ops, placeholder, state
 from gpullm.graph.ops import recurrence
-from gpullm.graph.ops.attention import attend
+from gpullm.graph.ops.attention import attend, depth_attention, relative_bias
+from gpullm.graph.ops.elementwise import situ
+from gpullm.graph.ops.hadamard import hadamard
 from gpullm.graph.ops.indexing import stored_rows, write_rows
 from gpullm.graph.ops.rotary import rope_by
 from gpullm.graph.ops.routing import Gating, mix_experts, select_experts
@@ -58,10 +61,11 @@ class Mixture:
     gating: Gating = "softmax"  # sigmoid comes with a selection bias
     groups: int = 1  # of which half are used
     shared_size: int = 0
+    is_capped: bool = False
 
     def __call__(self, tokens: int) -> Tensor:
         """Build the MoE layer, from the residual stream and back to it."""
-        dtype, experts, used, hidden_size, size, is_biased, gating, groups, shared_size = astuple(self)
+        dtype, experts, used, hidden_size, size, is_biased, gating, groups, shared_size, is_capped = astuple(self)
         residual = _rows(tokens, hidden_size)
         x = ops.rms_norm(residual) * zeros(hidden_size)
         scores = ops.mul_mat(zeros(experts, hidden_size), x)
@@ -72,7 +76,8 @@ class Mixture:
             y = ops.mul_mat_id(zeros(experts, rows, x.width, dtype=dtype), x, ids)
             return y + stored_rows(zeros(experts, rows), ids) if is_biased else y
 
-        gate = ops.swiglu_oai if is_biased else ops.swiglu
+        gate: Callable[..., Tensor] = ops.swiglu_oai if is_biased else ops.swiglu
+        gate = partial(situ, gate_cap=4, up_cap=25) if is_capped else gate
         total = mix_experts(linear(gate(linear(x, size), linear(x, size)), hidden_size), scores, ids, gating=gating)
         if shared_size:
             inner = gate(*(ops.mul_mat(zeros(shared_size, hidden_size, dtype=dtype), x) for _ in range(2)))
@@ -139,6 +144,18 @@ def layer_norm(tokens: int) -> Tensor:
     return ops.norm(_rows(tokens, 384) + _rows(tokens, 384)) * zeros(384) + zeros(384)
 
 
+def inkling(tokens: int) -> Tensor:
+    """Build Inkling 2 Small's attention over depth, and its bias by distance."""
+    x = depth_attention(_rows(tokens, 4608), _rows(tokens, 8, 4608), zeros(4608), epsilon=1e-6)
+    states = ops.reshape(x[:, : 48 * 16], tokens, 48, 16)
+    return relative_bias(states, zeros(16, 1025), _rows(tokens, 48), placeholder("I32", (tokens,)))
+
+
+def rotation(tokens: int) -> Tensor:
+    """Build the Hadamard transform before Ternary Bonsai 2's down projection."""
+    return hadamard(_rows(tokens, 17408), zeros(17408), 1024)
+
+
 def _rows(*shape: int) -> Tensor:
     return placeholder("F32", shape)
 
@@ -164,6 +181,13 @@ MODELS: dict[str, list[Callable[[int], Tensor]]] = {
     "llama4": [Attention(128, 40, 8, norms=2), Mixture("Q4_K", 16, 1, 5120, 8192, gating="none", shared_size=8192)],
     "gemma2": [Attention(256, 16, 8, softcap=50)],
     "gemma4": [Attention(512, 16, 2, norms=3)],
+    "muse-glimmer": [Attention(128, 32, 2, norms=2)],
+    "inkling2": [
+        *(Attention(128, heads, 8, has_sinks=True, has_bias=True) for heads in (24, 48)),
+        Mixture("Q4_K", 384, 8, 4608, 2304, gating="sigmoid", is_capped=True),
+        inkling,
+    ],
+    "bonsai": [rotation],
     "mamba": [scan],
     "nemotron_h": [Mamba2(128, 80, 8), Mamba2(256, 64, 8, size=256)],
     "nemotron_h_moe": [Attention(128, 32, 2), Mamba2(64, 64, 8), latent_mixture],

@@ -223,7 +223,9 @@ def splits(size: int, key_recipe: Recipe | None, value_recipe: Recipe | None, pa
                             for member in range(last + 1 if bias_heads else 0):
                                 row = bias + (token * bias_heads + (head + member) % bias_heads) * bias_width
                                 for key in range(count):
-                                    scores[key * PACK + member] += row[cursor + key - first]
+                                    scores[key * PACK + member] += row[
+                                        max(0, cursor + key - max(first, final - bias_width))
+                                    ]
                             _weigh(scores, count, runnings + head * 2 * LANES, fades)
                             add_values(states + head * stride, stride, last, fades, scores, value_rows)
                     cursor += count

@@ -144,10 +144,13 @@ def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | Non
                     store(place, multiply_add(totals[member], scale, load(place, LANES)), LANES)
 
     @inline
-    def add_bias(scores: Pointer, bias: Pointer, token_stride: int, lanes: _Lanes, cursor: int, count: int) -> None:
+    def add_bias(
+        scores: Pointer, bias: Pointer, heads: int, width: int, lanes: _Lanes, cursor: int, count: int
+    ) -> None:
         for lane in range(LANES):
+            row, origin = bias + lane * heads * width, max(lanes.starts[lane], lanes.stops[lane] - width)
             for key in range(max(cursor, lanes.starts[lane]), min(cursor + count, lanes.stops[lane])):
-                scores[(key - cursor) * LANES + lane] += bias[lane * token_stride + key - lanes.starts[lane]]
+                scores[(key - cursor) * LANES + lane] += row[max(0, key - origin)]
 
     @inline
     def attend(split: Pointer, scores: Pointer, values: Pointer, lanes: _Lanes, cursor: int, count: int) -> None:
@@ -242,7 +245,7 @@ def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | Non
                     cap(scores, count * LANES, softcap)
                     if bias_heads:
                         bias_row = (first + tile) * bias_heads + (kv_head * group + head) % bias_heads
-                        add_bias(scores, bias + bias_row * bias_width, bias_heads * bias_width, own, cursor, count)
+                        add_bias(scores, bias + bias_row * bias_width, bias_heads, bias_width, own, cursor, count)
                     attend(state + split_at, scores, value_block, own, cursor, count)
                 if (cursor := cursor + count) == stop:
                     start, stop = _next_run(lanes, tokens, cursor)

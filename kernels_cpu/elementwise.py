@@ -61,6 +61,10 @@ def _swiglu_oai(gate: Floats, up: Floats, alpha: float, limit: float) -> Floats:
     return gate * sigmoid(gate * alpha) * (_clamp(up, -limit, limit) + 1.0)
 
 
+def _situ(gate: Floats, up: Floats, gate_cap: float, up_cap: float) -> Floats:
+    return tanh(gate * (1 / gate_cap)) * sigmoid(gate) * tanh(up * (1 / up_cap)) * (gate_cap * up_cap)
+
+
 _OTHERS: dict[str, Callable[[Floats, Floats, float, float], Floats]] = {
     "add": lambda x, y, first, second: x + y,
     "sub": lambda x, y, first, second: x - y,
@@ -72,6 +76,7 @@ _OTHERS: dict[str, Callable[[Floats, Floats, float, float], Floats]] = {
     "clamp": lambda x, y, low, high: _clamp(x, low, high),
     "leaky_relu": lambda x, y, slope, second: where_less(x, 0.0, x * slope, x),
     "swiglu_oai": _swiglu_oai,
+    "situ": _situ,
 }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from kernels_cpu.arithmetic import exp
 from kernels_cpu.memory import load, store
-from kernels_cpu.native import Pointer, Task, inline, share
+from kernels_cpu.native import Pointer, Task, as_floats, inline, share
 from kernels_cpu.simd import Floats, lane_numbers, max_lanes, maximum, splat, sum_lanes, where_less
 from kernels_cpu.sizes import LANES
 
@@ -95,6 +95,51 @@ def soft_max(
         total = exponentiate(result, width, max_lanes(peaks))
         for column in range(0, width, LANES):
             store(result + column, load(result + column, width - column) / total, width - column)
+
+
+@inline
+def relative_bias(
+    task: Task, output: Pointer, x: Pointer, table: Pointer, sinks: Pointer, positions: Pointer, length: Pointer,
+    heads: int, size: int, width: int,
+) -> None:  # fmt: skip
+    """Write attention's bias for the last keys of each token's span, and then zeros."""
+    for row in share(task, length[0] * heads):
+        keys = min(width, positions[row // heads] + 1)
+        for column in range(0, width, LANES):
+            total, left = splat(0.0), keys - column
+            if left > 0:
+                for at in range(size):
+                    total += load(table + ((at + 1) * width - left), left) * x[row * size + at]
+                total = where_less(lane_numbers(), left, total - sinks[row], 0.0)
+            store(output + row * width + column, total, width - column)
+
+
+@inline
+def depth_attention(
+    task: Task, output: Pointer, x: Pointer, blocks: Pointer, query: Pointer, length: Pointer, count: int, width: int,
+    epsilon: float,
+) -> None:  # fmt: skip
+    """Write the attention of one query over each token's normalized `blocks` and `x`."""
+    weights = as_floats(task.scratch)
+    scales = weights + count + 1
+    for token in share(task, length[0]):
+        own, last, peak = blocks + token * count * width, x + token * width, np.float32(-math.inf)
+        for index in range(count + 1):
+            source, products = own + index * width if index < count else last, splat(0.0)
+            for column in range(0, width, LANES):
+                terms = load(source + column, width - column) * load(query + column, width - column)
+                products += where_less(lane_numbers(), width - column, terms, 0.0)
+            scales[index] = 1 / math.sqrt(_sum_of_squares(source, width, 0.0) / width + epsilon)
+            weights[index] = sum_lanes(products) * scales[index] / math.sqrt(width)
+            peak = max(peak, weights[index])
+        factor = 1 / exponentiate(weights, count + 1, peak)
+        for index in range(count + 1):
+            weights[index] *= scales[index] * factor
+        for column in range(0, width, LANES):
+            total = load(last + column, width - column) * weights[count]
+            for index in range(count):
+                total += load(own + index * width + column, width - column) * weights[index]
+            store(output + token * width + column, total, width - column)
 
 
 @inline

@@ -36,6 +36,35 @@ def soft_max(
     return by_row(RawKernel("soft_max"), length, (output, x, *repeating(mask, x)), x, scale)
 
 
+def hadamard(
+    output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, signs: torch.Tensor, *, block_size: int
+) -> RawLaunch:
+    """Return the launch of a Walsh-Hadamard transform, with a thread for every four values."""
+    threads = whole_warps(block_size // 4)
+    kernel = RawKernel("hadamard", (("BLOCK_SIZE", block_size), ("THREADS", threads)))
+    arguments = output, x, signs, length, math.prod(x.shape[1:-1]), x.shape[-1]
+    return RawLaunch(kernel, (x.numel() // block_size,), threads, arguments)
+
+
+def relative_bias(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *others: torch.Tensor) -> RawLaunch:
+    """Return the launch that computes attention's bias by distance."""
+    (tokens, heads, size), width = x.shape, output.shape[-1]
+    return across(RawKernel("relative_bias"), tokens * heads, width, output, x, *others, length, heads, size, width)
+
+
+def depth_attention(
+    output: torch.Tensor,
+    length: torch.Tensor,
+    x: torch.Tensor,
+    blocks: torch.Tensor,
+    query: torch.Tensor,
+    *,
+    epsilon: float,
+) -> RawLaunch:
+    """Return the launch of attention over each token's own earlier states."""
+    return by_row(RawKernel("depth_attention"), length, (output, x, blocks, query), x, blocks.shape[1], epsilon)
+
+
 def reduce(
     largest: bool, output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, factor: float = 1.0
 ) -> RawLaunch:

@@ -209,10 +209,33 @@ def _attention(
         products = queries[token].reshape(kv_heads, -1, size) @ _read(keys, slots).transpose(1, 2, 0)
         scores = products.reshape(-1, len(slots)) * scale
         scores = softcap * np.tanh(scores / softcap) if softcap else scores
-        scores += given["bias"][token, :, : len(slots)] if "bias" in given else 0
+        if "bias" in given:
+            beyond = max(0, len(slots) - given["bias"].shape[-1])
+            scores += given["bias"][token][:, (np.arange(len(slots)) - beyond).clip(0)]
         weights = _soft_max(np.column_stack([scores, sinks]))[:, :-1].reshape(products.shape)
         queries[token] = (weights @ _read(values, slots).transpose(1, 0, 2)).reshape(-1, size)
     _write(output, queries)
+
+
+def _relative_bias(x: np.ndarray, table: np.ndarray, sinks: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    by_distance = x @ table - sinks[..., None]
+    bias = np.zeros_like(by_distance)
+    for token, position in enumerate(positions):
+        bias[token, :, : position + 1] = by_distance[token, :, -1 - position :]
+    return bias
+
+
+def _depth_attention(x: np.ndarray, blocks: np.ndarray, query: np.ndarray, *, epsilon: float) -> np.ndarray:
+    states = _rms_norm(np.concatenate([blocks, x[:, None]], axis=1), epsilon=epsilon)
+    return np.einsum("ts,tsw->tw", _soft_max(states @ query / math.sqrt(len(query))), states)
+
+
+def _hadamard(x: np.ndarray, signs: np.ndarray, *, block_size: int) -> np.ndarray:
+    blocks = (x * signs).reshape(-1, block_size)
+    for power in range(block_size.bit_length() - 1):
+        low, high = blocks.reshape(-1, 2, 1 << power).swapaxes(0, 1)
+        blocks = np.stack([low + high, low - high], axis=1) / math.sqrt(2)
+    return blocks.reshape(x.shape)
 
 
 def _recurrent(advance: Callable[..., tuple[np.ndarray, np.ndarray]]) -> Callable[..., None]:
@@ -278,6 +301,10 @@ def _swiglu_oai(gate: np.ndarray, up: np.ndarray, alpha: float, limit: float) ->
     return gate * _sigmoid(alpha * gate) * (np.clip(up, -limit, limit) + 1)
 
 
+def _situ(gate: np.ndarray, up: np.ndarray, gate_cap: float, up_cap: float) -> np.ndarray:
+    return gate_cap * np.tanh(gate / gate_cap) * _sigmoid(gate) * up_cap * np.tanh(up / up_cap)
+
+
 def _gated(activation: str) -> Callable[..., np.ndarray]:
     return lambda gate, up: ELEMENTWISE_FUNCTIONS[activation](gate) * up
 
@@ -313,6 +340,7 @@ ELEMENTWISE_FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "geglu_erf": _gated("gelu_erf"),
     "geglu_quick": _gated("gelu_quick"),
     "swiglu_oai": _swiglu_oai,
+    "situ": _situ,
 }
 
 _OPS: dict[str, Callable[..., None]] = {
@@ -329,6 +357,7 @@ _OPS: dict[str, Callable[..., None]] = {
     "soft_max": _on_values(_soft_max),
     "sum_rows": _on_values(lambda x, factor: x.sum(axis=-1, keepdims=True) * factor),
     "max_rows": _on_values(lambda x: x.max(axis=-1, keepdims=True)),
+    "hadamard": _on_values(_hadamard),
     "sort": _sort,
     "sample": _on_values(_sample),
     "rope": _on_values(_rope),
@@ -339,6 +368,8 @@ _OPS: dict[str, Callable[..., None]] = {
     "batched_product": _on_values(lambda matrices, x, choices: x @ matrices[choices].transpose(0, 2, 1)),
     "solve_tri": _on_values(_solve_tri),
     "flash_attn_ext": _attention,
+    "relative_bias": _on_values(_relative_bias),
+    "depth_attention": _on_values(_depth_attention),
     "ssm_conv": _recurrent(_ssm_conv),
     "ssm_scan": _recurrent(_ssm_scan),
     "ssd_scan": _recurrent(_ssd_scan),

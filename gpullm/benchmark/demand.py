@@ -44,6 +44,7 @@ class DemandCounter:
         used_experts = self._used_experts(step, sequences)
         demand = Demand()
         read: Counter[Tensor] = Counter()  # of each weight, since a tied embedding has two readers
+        multiplied: Counter[Tensor] = Counter()  # a looped layer's matrices are read again in each pass
         for node in self._nodes:
             if node.op == "flash_attn_ext":
                 demand.update(dict(self._attention(node, step, len(sequences))))
@@ -54,7 +55,8 @@ class DemandCounter:
                     size = min(rows, leaf.rows) * leaf.nbytes // leaf.rows
                 elif node.op == "mul_mat_id":
                     size = used_experts[node.inputs[2]] * leaf.nbytes // leaf.shape[0]
-                read[leaf] = max(read[leaf], size)
+                multiplied[leaf] += size * node.definition.is_matmul
+                read[leaf] = max(read[leaf], size, multiplied[leaf])
                 if node.op in ("mul_mat", "mul_mat_id"):
                     kind = "integer_operations" if FORMATS[leaf.dtype].recipe.codes else "float_operations"
                     demand[self._device(leaf), kind] += 2 * rows * node.size // node.shape[0] * leaf.width

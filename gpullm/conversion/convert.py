@@ -34,7 +34,9 @@ def convert(checkpoint: Checkpoint, output: Path, mix: str, options: Options, pr
     """
     with _naming_errors(checkpoint):
         family = family_of(checkpoint)
-        contents = _contents(_metadata(family), family.tensors(checkpoint), mix)
+        metadata, tensors = _metadata(family), family.tensors(checkpoint)
+        rotation = family.rotation.keys(tensors, cycles_value_heads=family.cycles_value_heads)
+        contents = _contents(metadata.overridden(_flattened({"prism.hadamard": rotation})), tensors, mix)
     write_mix(output, mix, *contents, options, partial(progress, f"Converting to {mix}"))
 
 

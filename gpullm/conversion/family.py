@@ -4,6 +4,7 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ import numpy as np
 from gpullm.conversion.fp8 import FP8, FP8_SCALES, dequantized, is_fp8
 from gpullm.conversion.lazy_tensor import LazyTensor, joined
 from gpullm.conversion.rope import RopeSettings
+from gpullm.conversion.rotation import RotationManifest
 from gpullm.conversion.vocabulary import TokenizerConverter
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
@@ -64,6 +66,8 @@ class Family:
     quantizations: ClassVar[Collection[str]] = ()
     keeps_mtp: ClassVar[bool] = False
     """Whether multi-token prediction (MTP) layers become the last blocks, if the checkpoint has any."""
+    cycles_value_heads: ClassVar[bool] = False
+    """Whether GGUF has a Gated DeltaNet's value heads in another order than the checkpoint."""
     own_names: ClassVar[Mapping[str, str]] = {}
     """GGUF's names for the modules that the `gguf` package does not know, by their names within a layer or the model.
 
@@ -124,6 +128,11 @@ class Family:
     def rope(self) -> RopeSettings:
         """The RoPE settings of config.json."""
         return RopeSettings(self.config, self.rope_scalings)
+
+    @cached_property
+    def rotation(self) -> RotationManifest:
+        """The list of the tensors that come Hadamard-rotated."""
+        return RotationManifest(self.folder)
 
     @cached_property
     def pooling(self) -> gguf.PoolingType | None:
@@ -229,7 +238,7 @@ class Family:
             if re.search("|".join([self.redundant, _VISION_TOWER, *skipped, *[FP8_SCALES] * bool(self._fp8)]), stored):
                 continue
             name = self._as_layer(stored).replace("language_model.", "")
-            tensor = self.stored(checkpoint, stored)
+            tensor = replace(self.stored(checkpoint, stored), is_rotated=self.rotation.rotates(stored))
             if expert := _EXPERT.fullmatch(name):
                 stacks[expert[1] + expert[3]][int(expert[2])] = tensor
             else:

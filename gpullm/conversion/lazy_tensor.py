@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpullm.errors import ModelError
+from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files.checkpoint import Checkpoint
 
 
@@ -21,6 +21,7 @@ class LazyTensor:
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[np.ndarray], np.ndarray]  # from row indexes to [rows, columns]
+    is_rotated: bool = False  # by a Hadamard transform of each row, after which its columns cannot be told apart
 
     @classmethod
     def stored(cls, checkpoint: Checkpoint, name: str, *, transposed: bool = False) -> "LazyTensor":
@@ -75,6 +76,8 @@ class LazyTensor:
 
     def take_columns(self, indexes: np.ndarray) -> "LazyTensor":
         """Select these indexes of the last axis."""
+        if self.is_rotated:
+            raise UnsupportedError(f"cannot convert {self.origin} Hadamard-rotated, since GGUF reorders its columns")
         self.require(indexes.max() < self.shape[-1], f"at least {indexes.max() + 1} columns")
         return replace(self, shape=(*self.shape[:-1], len(indexes)), read=lambda rows: self.read(rows).take(indexes, 1))
 
@@ -111,6 +114,8 @@ def joined(tensors: Sequence[LazyTensor], *, stacked: bool = False) -> LazyTenso
         tensor.require(
             len(tensor.shape) == 2 and tensor.shape[shared] == first.shape[shared], f"one like {first.origin}"
         )
+        if tensor.is_rotated != first.is_rotated:
+            raise UnsupportedError(f"{first.origin} and {tensor.origin} must both be Hadamard-rotated, or neither")
     if len({tensor.dtype for tensor in tensors}) > 1:
         tensors = [tensor.mapped(np.asarray) for tensor in tensors]
 
@@ -121,4 +126,4 @@ def joined(tensors: Sequence[LazyTensor], *, stacked: bool = False) -> LazyTenso
         return np.concatenate([tensors[owner].read(run - ends[owner] + tensors[owner].rows) for owner, run in runs])
 
     shape = (len(tensors), *first.shape) if stacked else (int(ends[-1]), first.shape[-1])
-    return LazyTensor(first.origin, tensors[0].dtype, shape, read)
+    return replace(tensors[0], shape=shape, read=read)

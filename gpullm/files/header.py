@@ -26,6 +26,7 @@ _RETIRED_TYPES = {
     **{4: "Q4_2", 5: "Q4_3", 31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8"},
     **{36: "IQ4_NL_4_4", 37: "IQ4_NL_4_8", 38: "IQ4_NL_8_8"},
 }
+_PRISM_TYPES = {142: "PQ2_0", 143: "PTQ1_0"}  # those of Ternary Bonsai 2's main files
 
 
 class TensorEntry(NamedTuple):
@@ -103,6 +104,11 @@ def _tensor_entry(cursor: "_Cursor", alignment: int) -> TensorEntry:
         raise ModelError(f"the tensor {name!r} has {axes} axes, and GGUF allows 4")
     shape = tuple(reversed([cursor.scalar("Q") for _ in range(axes)])) or (1,)
     code, offset = cursor.scalar("I"), cursor.scalar("Q")
+    if code in _PRISM_TYPES:
+        raise ModelError(
+            f"the tensor {name!r} has the type {_PRISM_TYPES[code]} ({code}), which is from Prism ML's fork of "
+            f"llama.cpp; get this model in a type other than {' or '.join(_PRISM_TYPES.values())}, such as Q2_0 or F16"
+        )
     if code not in _TYPE_NAMES:
         kind = f"the retired type {_RETIRED_TYPES[code]}" if code in _RETIRED_TYPES else f"the unknown type {code}"
         raise ModelError(f"the tensor {name!r} has {kind}")

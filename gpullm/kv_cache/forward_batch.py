@@ -84,11 +84,10 @@ class CausalBatch:
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
         sees_whole_images: bool = False,
+        cache: str = "",
     ) -> Tensor:
-        if window and bias:
-            raise UnsupportedError("a layer with a bias by distance cannot have a sliding window")
         spec = (chunked if is_chunked else sliding_window)(window) if window else FULL
-        keys, values = self._store(spec, layer, k, v, k_shift)
+        keys, values = self._store(spec, layer, k, v, k_shift, cache)
         self._stored[layer] = keys, values, spec, sees_whole_images and bool(self.vectors)
         return self._attend(q, *self._cached(layer), scale=scale, softcap=softcap, sinks=sinks, bias=bias)
 
@@ -162,9 +161,9 @@ class CausalBatch:
         return keys, values, self._table(spec), spans
 
     def _store(
-        self, spec: CacheSpec, layer: int, k: Tensor, v: Tensor, k_shift: KShift | None
+        self, spec: CacheSpec, layer: int, k: Tensor, v: Tensor, k_shift: KShift | None, prefix: str
     ) -> tuple[Tensor, Tensor]:
-        keys, values = self._write(spec, layer, k, v)
+        keys, values = self._write(spec, layer, k, v, prefix)
         self._cache.k_shifts[keys.owner] = k_shift
         return keys, values
 
@@ -211,7 +210,7 @@ class EncoderBatch(CausalBatch):
         raise UnsupportedError("a recurrent model is always causal")
 
     def _store(
-        self, spec: CacheSpec, layer: int, k: Tensor, v: Tensor, k_shift: KShift | None
+        self, spec: CacheSpec, layer: int, k: Tensor, v: Tensor, k_shift: KShift | None, prefix: str
     ) -> tuple[Tensor, Tensor]:
         if spec != FULL:
             raise UnsupportedError("a model that is not causal cannot have a sliding window")

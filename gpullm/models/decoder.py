@@ -35,6 +35,7 @@ class Decoder(Model):
     def lm_head(self, x: Tensor, top: Scope, tokens: int) -> Tensor:
         """Project to the vocabulary's first `tokens`."""
         if not self.is_tied:
-            return top.linear(x, "output", self.vocabulary, rows=range(tokens))
-        logits = ops.mul_mat(top.matrix("token_embd", self.vocabulary, self.hidden_size, rows=range(tokens)), x)
+            return top.linear(x, "output", self.padded_vocabulary, rows=range(tokens))
+        matrix = top.matrix("token_embd", self.padded_vocabulary, self.hidden_size, rows=range(tokens))
+        logits = ops.mul_mat(matrix, self.weights.rotation.rotated(x, "token_embd.weight"))
         return top.biased(logits, "output") if tokens == self.vocabulary else logits

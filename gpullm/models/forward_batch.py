@@ -47,13 +47,15 @@ class ForwardBatch(Protocol):
         sinks: Tensor | None = None,
         bias: Tensor | None = None,
         sees_whole_images: bool = False,
+        cache: str = "",
     ) -> Tensor:
         """Add `k` and `v` to a layer's KV cache, then attend to the keys that each token may see there.
 
         `k_shift` updates cached keys when their positions are edited. Without it, positions cannot be edited. `bias`
-        is `[tokens, heads, keys]`, with the keys in the order that `distances` has them. With `sees_whole_images`,
+        is `[tokens, heads, keys]`, as the op `attend` takes it. With `sees_whole_images`,
         an image's tokens also attend to those after them in the same image. If it `is_chunked`, the window does not
-        slide, but starts at the last position that is a multiple of its size.
+        slide, but starts at the last position that is a multiple of its size. A layer that runs more than once gives
+        each further `cache` a name.
         """
 
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:

@@ -106,7 +106,7 @@ class Layer(Scope):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | NoPe | None, **extras: Any) -> Tensor:
         """Apply RoPE and self-attention within the layer's window, and return `[tokens, heads * head size]`.
 
-        The extras are `sinks`, `bias`, `is_chunked` and `sees_whole_images`, as in `ForwardBatch.attend`.
+        The extras are `sinks`, `bias`, `is_chunked`, `sees_whole_images` and `cache`, as in `ForwardBatch.attend`.
         """
         if self.window and not self.settings.flag("attention.causal", True):
             raise UnsupportedError(f"{self.settings.name('attention.sliding_window')} needs causal attention")

@@ -28,7 +28,7 @@ _OTHER_MODELS = "v.", "a.", "mm.", "model.vision_tower.", "mtp."  # media towers
 class Forward(NamedTuple):
     """The outputs of a forward pass's graph."""
 
-    hidden_states: list[Tensor]  # the residual stream after each block
+    hidden_states: list[Tensor]  # the residual stream after each block, and then any further ones that a model has
     final: Tensor  # every token's final hidden state, which embeddings are pooled from
     logits: Tensor | None  # of the step's output rows, unless the model is an encoder
     scores: Tensor | None  # of those rows, if the model has a classifier
@@ -62,6 +62,7 @@ class Model(ABC):
         self.hidden_size = settings.integer("embedding_length")
         has_tokens = "tokenizer.ggml.tokens" in metadata
         self.vocabulary = len(metadata.token_texts()) if has_tokens else settings.integer("vocab_size")
+        self.padded_vocabulary = self.vocabulary  # the rows of the embedding and the LM head, of which more go unused
         self.is_causal = settings.flag("attention.causal", True)
         self.pooling = _POOLINGS[settings.integer("pooling_type", -1, minimum=-1, maximum=4)]
         blocks = settings.integer("block_count", maximum=4096)
@@ -108,7 +109,7 @@ class Model(ABC):
         return x * batch.is_text + batch.vectors[:, 0] if batch.vectors else x
 
     def stack(self, x: Tensor, top: Scope) -> list[Tensor]:
-        """Run all blocks, and return the residual stream after each."""
+        """Run all blocks, and return the residual stream after each. More states may follow; `finish` gets the last."""
         return run_blocks(self.block, x, top, self.layers)
 
     @abstractmethod
@@ -135,7 +136,8 @@ class Model(ABC):
 
     def embedding(self) -> Tensor:
         """Return the token embedding matrix."""
-        return self.weights.matrix("token_embd.weight", self.vocabulary, self.hidden_size, layer=self.embedding_layer())
+        shape, rows = (self.padded_vocabulary, self.hidden_size), range(self.vocabulary)
+        return self.weights.matrix("token_embd.weight", *shape, layer=self.embedding_layer(), rows=rows)
 
     def embedding_layer(self) -> int:
         """Return the layer whose device holds the token embedding."""
@@ -143,9 +145,9 @@ class Model(ABC):
 
     def embed_tokens(self, front: Scope) -> Tensor:
         """Look up the tokens' embeddings, and apply the adapters to them."""
-        x = ops.get_rows(self.embedding(), front.batch.tokens)
+        x = self.weights.rotation.restored(ops.get_rows(self.embedding(), front.batch.tokens))
         for adapter in front.adapters:
-            x = adapter.embedding(x, front.batch.tokens, self.vocabulary)
+            x = adapter.embedding(x, front.batch.tokens, self.padded_vocabulary)
         return x
 
     def learned_positions(self, front: Scope) -> Tensor:
@@ -166,11 +168,11 @@ class Model(ABC):
 
 
 def run_blocks(
-    block: Callable[[Tensor, Layer], Tensor], x: Tensor, top: Scope, count: int, stem: str = "blk"
+    block: Callable[[Tensor, Layer], Tensor], x: Tensor, top: Scope, count: int, stem: str = "blk", *, first: int = 0
 ) -> list[Tensor]:
-    """Run `count` blocks with any control vectors, and return the residual stream after each."""
+    """Run the blocks from `first` up to `count` with any control vectors, and return the residual stream after each."""
     hidden_states = []
-    for index in range(count):
+    for index in range(first, count):
         x = block(x, Layer.of(top, index, stem))
         for adapter in top.adapters:
             x = adapter.residual(x, index)

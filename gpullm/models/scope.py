@@ -1,8 +1,10 @@
 """The weights under one name prefix, and the norms and linear layers that use them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gpullm.graph import Tensor, ops
 from gpullm.graph.ops.indexing import stored_rows
@@ -51,6 +53,14 @@ class WeightScope:
         """Return a small tensor in F32, as `Weights.table` does. `name` includes any suffix, since some have none."""
         return self.weights.table(self.prefix + name, *shape, layer=self.index, index=index, transposed=transposed)
 
+    def values(self, name: str, *shape: int) -> np.ndarray:
+        """Return a small tensor's values on the host, for a table that is `derived` from them."""
+        return self.weights.values(self.prefix + name, *shape)
+
+    def derived(self, name: str, compute: Callable[[], np.ndarray]) -> Tensor:
+        """Return a table that is computed on the host, as `Weights.derived` does."""
+        return self.weights.derived(self.prefix + name, compute, layer=self.index)
+
     def rms_norm(self, x: Tensor, name: str) -> Tensor:
         """Apply the RMS norm called `name`."""
         return self.affine(ops.rms_norm(x, epsilon=self.epsilon), name)
@@ -97,7 +107,8 @@ class WeightScope:
             return stored_rows(table, route.ids) if route else table
 
         matrix = self.matrix(name, *stack, outputs, x.width, rows=rows)
-        y = ops.mul_mat_id(matrix, x, route.ids) if route else ops.mul_mat(matrix, x)
+        rotated = self.weights.rotation.rotated(x, f"{self.prefix}{name}.weight")  # LoRAs are in the model's own basis
+        y = ops.mul_mat_id(matrix, rotated, route.ids) if route else ops.mul_mat(matrix, rotated)
         scale = chosen("scale", 1, slice(None)) if is_scaled and self.has(name, "scale") else None
         # Gemma 4 has learned a scale for each expert's output. That is no part of the matrix, so it covers a LoRA too.
         is_learned = (

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from gpullm.files.input_file import Extent
 from gpullm.files.mapping import SLACK_BYTES
 from gpullm.graph import Tensor, constant
 from gpullm.graph.tensor import Reader
+from gpullm.models.rotation import Rotation
 from gpullm.quant import FORMATS, block_values, decode, storage_bytes
 
 EMBEDDING = -1
@@ -54,6 +55,11 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._file.tensors
+
+    @cached_property
+    def rotation(self) -> Rotation:
+        """The transforms that the file's Hadamard-rotated matrices need."""
+        return Rotation(self._file.metadata, self._file.tensors)
 
     def rows(self, name: str) -> int:
         """Return a tensor's number of rows, for a table whose length the metadata need not give."""
@@ -95,6 +101,12 @@ class Weights:
             self._leaves[key] = constant(values.T if transposed else values, name=name, layer=self.home or layer)
         return self._leaves[key]
 
+    def derived(self, name: str, compute: Callable[[], np.ndarray], *, layer: int) -> Tensor:
+        """Return a small tensor in F32, whose values are computed on the host when it is first asked for."""
+        if (key := (name, "derived")) not in self._leaves:
+            self._leaves[key] = constant(compute().astype(np.float32), name=name, layer=layer)
+        return self._leaves[key]
+
     def values(self, name: str, *shape: int) -> np.ndarray:
         """Return a tensor's dequantized values as an array on the host."""
         dtype = self._check(name, *shape)
@@ -117,6 +129,7 @@ class Weights:
 
     def refuse_unused(self) -> None:
         """Raise if a tensor is unused, since the file then computes something that this model does not."""
+        self.rotation.refuse_unapplied(self._used)
         for name in self.unused():
             # An input scale is for hardware that rounds activations to the weights' format, which nothing here does.
             if re.sub(r"\.input_scale$", ".weight", name) not in self._used:

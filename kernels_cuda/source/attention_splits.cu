@@ -184,7 +184,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) attention_splits(
             if (CAPPED) score = softcap * tanhf(score / softcap);
             if (BIASED) {
                 const long long bias_row = (long long)token * bias_heads + (bias_heads > 1 ? first_head + head : 0);
-                score += bias[bias_row * bias_width + split * split_keys + min(index, count - 1)];
+                const int column = split * split_keys + min(index, count - 1) - max(0, span - bias_width);
+                score += bias[bias_row * bias_width + max(0, column)];
             }
             score = index < count ? score : minus_infinity();
             float peak = fmaxf(peaks[head], score);

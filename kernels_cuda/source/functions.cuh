@@ -48,5 +48,6 @@ DEFINE(geglu, gelu(x) * y)
 DEFINE(geglu_erf, gelu_erf(x) * y)
 DEFINE(geglu_quick, gelu_quick(x) * y)
 DEFINE(swiglu_oai, (x = x > second ? second : x, x * logistic(first * x) * (between(y, -second, second) + 1.0f)))
+DEFINE(situ, first * tanhf(x / first) * logistic(x) * second * tanhf(y / second))
 
 }  // namespace op

@@ -222,8 +222,9 @@ def attention(
                 if CAPPED:
                     scores, factors = _capped(scores * factors, softcap * LOG2_E), 1.0
                 if BIASED:
-                    bias_rows = (tokens.to(tl.int64) * bias_heads + heads % bias_heads) * bias_width - starts
-                    biases = tl.load(bias + bias_rows[:, None] + indexes[None, :], _sees(starts, stops, indexes), 0)
+                    bias_rows = (tokens.to(tl.int64) * bias_heads + heads % bias_heads) * bias_width
+                    places = tl.maximum(indexes[None, :] - tl.maximum(starts, stops - bias_width)[:, None], 0)
+                    biases = tl.load(bias + bias_rows[:, None] + places, _sees(starts, stops, indexes), 0)
                     scores, factors = scores * factors + biases * LOG2_E, 1.0
                 # The branch also hides from Triton that the dots are a chain. Triton then splits the columns among the
                 # warps too, which wide heads need. If KEYS is PADDED, the assembler waits after each `wgmma`.

@@ -25,6 +25,7 @@ _DIFFERENCES = {
     "llama4": r"sliding_window|temperature",  # the defaults
     "gemma2": r"rope\.freq_base",  # the default
     "glm4": r"opening|(bos|eot|unknown)_token_id",  # they drop the first, and fix the rest by the real vocabulary
+    **dict.fromkeys(("inkling2", "inkling2_loop"), r"ggml\.(pre|eot)"),  # the test names theirs; they repeat the EOS
     "phi3": r"sliding_window_pattern",
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), r"rope\.|rms_epsilon"),  # it has no RoPE; for older readers
     **dict.fromkeys(("granitehybrid", "granitehybrid-dense", "granite4"), r"(key|value)_length"),  # the default

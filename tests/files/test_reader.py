@@ -145,6 +145,8 @@ def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
         (b"tensor.1", 20, "<I", 12, "'tensor.1' .* not a multiple of the Q4_K block size"),
         (b"tensor.1", 20, "<I", 31, "'tensor.1' has the retired type Q4_0_4_4"),
         (b"tensor.1", 20, "<I", 38, "'tensor.1' has the retired type IQ4_NL_8_8"),
+        (b"tensor.1", 20, "<I", 142, r"'tensor.1' has the type PQ2_0 \(142\), which is from Prism ML's fork"),
+        (b"tensor.1", 20, "<I", 143, r"'tensor.1' has the type PTQ1_0 \(143\)"),
         (b"tensor.1", 20, "<I", 999, "'tensor.1' has the unknown type 999"),
         (b"tensor.1", 24, "<Q", 385, "'tensor.1' is at offset 385"),
         (b"tensor.1", 24, "<Q", 32, "'tensor.0' and 'tensor.1' overlap"),

@@ -6,6 +6,7 @@ import torch
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from bench import architecture_table
+from gpullm import LLM
 from gpullm.graph import ops
 from gpullm.models import architecture_modules
 from gpullm.models.architectures import gemma3, gpt_oss, qwen35
@@ -122,10 +123,27 @@ def test_scaling_the_rope_of_the_wrong_layers_fails(name, model, monkeypatch):
         ("nemotron_h_moe", {"expert_gating_func": 1}),
         ("lfm2moe", {"expert_gating_func": 1}),
         ("rwkv6", {"rescale_every_n_layers": 0}),
+        ("muse-glimmer", {"attention.sliding_window_pattern": 4}),
+        ("inkling2", {"attention.log_scale_alpha": 0.0}),
+        ("inkling2", {"attention.relative_clip": 99.0}),
+        ("inkling2", {"activation.situ_beta": 99.0}),
+        ("inkling2", {"attn_res.block_size": 1}),
+        ("inkling2_loop", {"loop.count": 1, "loop.varying": True}),
     ],
 )
 def test_a_wrong_setting_fails(name, keys):
     assert error(name, metadata_overrides=tiny.ROWS[name].metadata(keys)) > NOTICED
+
+
+def test_more_passes_of_a_loop_take_more_cache_but_no_more_weights():
+    shares = []
+    for passes in (2, 3):
+        with LLM(
+            tiny.path("inkling2_loop"), device="reference", metadata_overrides={"inkling2_loop.loop.count": passes}
+        ) as llm:
+            shares += llm.placement
+    assert shares[0].weight_bytes == shares[1].weight_bytes < 1.05 * tiny.path("inkling2_loop").stat().st_size
+    assert shares[1].cache_bytes > 1.3 * shares[0].cache_bytes
 
 
 def test_shifting_gemma_s_norms_again_fails(tmp_path):

@@ -29,6 +29,7 @@ _VALUE_RANGES = VALUE_RANGES | {
     r"_lerp_": (0, 1),
     r"attn_sinks|attn_rel_b": (-3, 3),
     r"rope_f": (1, 8),
+    r"attn_(q|rel)_clip": (0.5, 1.5),
 }
 _UNQUANTIZED = rf"{UNQUANTIZED}|time_mix_(decay_)?w[12]"
 

@@ -23,13 +23,14 @@ from tests.engine.small import (
 )
 from tests.models import tiny
 from tests.models.rows import hybrids
+from tests.models.test_rotation import write_rotated
 from tests.models.tiny import write_model
 
 DENSE = Shape(
     3, tiny.HIDDEN_SIZE, 96, heads=6, kv_heads=3, head_size=32, vocabulary=tiny.VOCABULARY, context=tiny.CONTEXT
 )
 SHAPES = {"dense": DENSE, "experts": replace(DENSE, experts=5, used_experts=2)}
-RECURRENT = [name for name in tiny.ROWS if name.startswith(("qwen35", "mamba", "falcon", "rwkv"))]
+RECURRENT = [name for name in tiny.ROWS if name.startswith(("qwen35", "mamba", "falcon", "rwkv", "inkling"))]
 RECURRENT += hybrids.ROWS
 
 SPLITS = [(name, mode) for name in SHAPES for mode in ("layer", "row")] + [("hybrid", "layer")]
@@ -170,6 +171,15 @@ def test_a_rank_uploads_only_its_share(split, alone, mode, tmp_path):
     for shares, part in (([1, 1], 0.5), ([1, 3], 0.25)):
         with split(path, mode, 2, tensor_split=shares) as llm:
             assert layer_bytes(llm) == pytest.approx(part * whole, rel=0.02)
+
+
+def test_rotated_weights_are_cut_between_hadamard_blocks_and_their_adapters_with_them(split, alone, tmp_path):
+    path = write_rotated(tmp_path / "model.gguf", "qwen3moe")
+    lora = write_lora(tmp_path / "lora.gguf", lora_tensors(tiny.ROWS["qwen3moe"].shape), architecture="qwen3moe")
+    llm, single = split(path, "row", 2), alone(tiny.path("qwen3moe"))
+    logits = (one.sequence(adapters=[one.load_adapter(lora)]).append(IDS[:9]) for one in (llm, single))
+    assert relative_error(*logits) < 1e-4
+    assert all(share.weight_bytes < 0.7 * single.placement[0].weight_bytes for share in llm.placement)
 
 
 @pytest.mark.parametrize(("mode", "size"), [("layer", 3), ("row", 2)])

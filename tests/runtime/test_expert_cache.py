@@ -229,6 +229,18 @@ def test_routing_by_groups_and_weights_on_the_inputs_match_one_device(card, name
     assert activity.expert_misses and relative_error(*logits) < 1e-4
 
 
+@pytest.mark.slow
+def test_looped_layers_use_their_one_cache_of_experts_in_every_pass():
+    cache, logits = two_slots("inkling2_loop", tiny.weights("inkling2_loop")), []
+    for options in ({"device": "cpu"}, {"device": "cuda", "cpu_experts": True, "expert_cache": cache}):
+        with LLM(tiny.path("inkling2_loop"), kv_cache_type="f32", context_length=64, **options) as llm:
+            sequence = llm.sequence()
+            logits.append(np.concatenate([sequence.append(chunk) for chunk in np.split(np.arange(35), [1])]))
+            share, activity = llm.placement[0], llm.activity
+    assert share.expert_cache_layers == (0, 1, 2) and activity.expert_hits + activity.expert_misses == 2 * 5
+    assert relative_error(*logits) < 3e-3
+
+
 def test_hit_rates_are_reported_and_the_plan_has_all_the_memory():
     path, size = tiny.path("mixtral"), two_slots("mixtral", tiny.weights("mixtral"))
     with LLM(path, device="cuda", cpu_experts=True, expert_cache=size, context_length=64) as llm:

@@ -31,8 +31,6 @@ def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
 
     stops = _DEPTH + 1 + np.arange(tokens)
     starts = np.where(np.arange(tokens) <= tokens * 2 // 3, 0, stops[tokens * 2 // 3])
-    if bias := extras.get("bias"):
-        starts = np.maximum(starts, stops - bias.tensor.width)
     trial.give(spans, np.column_stack([starts, stops]))
     order = trial.give(table, random.permutation(slots))
     # Scores with a deviation of 2 give a few keys most of the weight, so that one wrong key shows.
@@ -45,7 +43,7 @@ def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
         trial.give(extras["slots"], order[_DEPTH:])
         queries, *new_rows = _new_heads(trial, extras, options, queries, deviation)
     sinks = trial.fill(extras["sinks"]) if "sinks" in extras else np.full(heads, -np.inf, np.float32)
-    if bias:
+    if bias := extras.get("bias"):
         trial.fill(bias)
     output, *_ = trial.run([call._replace(inputs=(q, keys, values, table, spans, *others))])
 
@@ -65,7 +63,8 @@ def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
             scores = cap * np.tanh(scores / cap)
         if bias:
             biases = trial.fill(bias)[:tokens, head % bias.tensor.shape[1]]
-            scores += np.take_along_axis(biases, offsets.clip(0, bias.tensor.width - 1), axis=1)
+            columns = offsets - (stops - starts - bias.tensor.width).clip(0)[:, None]
+            scores += np.take_along_axis(biases, columns.clip(0, bias.tensor.width - 1), axis=1)
         weights = np.exp(scores + hidden)
         expected[:, head] = weights @ v[:, head // group] / (weights.sum(axis=1, keepdims=True) + np.exp(sinks[head]))
     tolerance = np.array(_ATTENTION_TOLERANCE, np.float32)

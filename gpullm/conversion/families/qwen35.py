@@ -14,6 +14,7 @@ class Qwen35Base(Family):
 
     renames = {r"\.dt_bias$": ".dt_proj.bias"}
     keeps_mtp = True
+    cycles_value_heads = True
 
     def settings(self) -> Keys:
         integer = self.config.integer
@@ -44,7 +45,7 @@ class Qwen35Base(Family):
             tensor = tensor.take(self._value_head_order(tensor, tensor.outputs, size))
         elif name in ("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias"):
             tensor = tensor.take(self._value_head_order(tensor, tensor.outputs, 1))
-        elif name == "ssm_out.weight":
+        elif name == "ssm_out.weight" and not tensor.is_rotated:
             tensor = tensor.take_columns(self._value_head_order(tensor, tensor.shape[-1], size))
         return super().adapt(name, tensor)
 
@@ -68,8 +69,10 @@ class Qwen35(Qwen35Base):
     model_types = dict.fromkeys(("qwen3_5", "qwen3_5_text"), _DEFAULTS)
 
     def finish(self, tensors: dict[str, LazyTensor]) -> None:
-        """Fuse the matrices that have the same input."""
+        """Fuse the matrices that have the same input, unless the model is rotated: llama.cpp takes those only apart."""
         super().finish(tensors)
+        if self.rotation:
+            return
         for layer in (name.removesuffix("ssm_a") for name in list(tensors) if name.endswith(".ssm_a")):
             for whole, halves in (
                 ("attn_qkv_gate", ("attn_qkv", "attn_gate")),

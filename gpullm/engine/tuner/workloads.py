@@ -130,7 +130,7 @@ class Blocks:
         The first block is never among them, since a model does not show where its embedding ends.
         """
         _, hidden_states, x = self._trace(Workload(1, 0))
-        graphs = {layer: ordered([_block(hidden_states, layer, x)]) for layer in range(1, len(hidden_states))}
+        graphs = {layer: ordered([_block(hidden_states, layer, x)]) for layer in range(1, self._model.layers)}
         kinds: dict[object, list[int]] = defaultdict(list)
         for layer, nodes in graphs.items():
             kinds[frozenset(Counter((node.op, node.dtype, node.shape) for node in nodes).items())].append(layer)
@@ -178,7 +178,7 @@ class Blocks:
 
 def _block(hidden_states: Sequence[Tensor], layer: int, x: Tensor) -> Tensor:
     """Return one block's output, with `x` for the residual stream at any earlier point."""
-    earlier = set(hidden_states[:layer])
+    earlier = set(hidden_states) - {hidden_states[layer]}  # those of a looped model are not in order
 
     @cache
     def rebuilt(node: Tensor) -> Tensor:

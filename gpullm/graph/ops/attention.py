@@ -96,7 +96,8 @@ def attend(
 
     Token `t` attends to the slots `table[spans[t, 0] : spans[t, 1]]`, of which there must be at least one. That one
     rule gives causality, windows and separate sequences, with no mask. `bias` is `[tokens, heads or 1, keys]`, counted
-    from the start of each span. `is_decode_batch` says that few tokens share their keys, which only chooses the kernel.
+    from the start of each span. If a span is longer, the bias is for its last keys, and the others share the first
+    column. `is_decode_batch` says that few tokens share their keys, which only chooses the kernel.
 
     On the CPU, a token's result does not depend on the other tokens, bit for bit. For that, spans that overlap must
     start together, or else the table must have a row of `row_length` entries for each sequence.
@@ -105,3 +106,31 @@ def attend(
     inputs = q, keys, values, table, spans, *extras.values()
     options = {"scale": float(scale), "softcap": float(softcap), "extras": tuple(extras)}
     return node(_OP, "F32", q.shape, *inputs, like=q, **options, is_decode_batch=is_decode_batch, row_length=row_length)
+
+
+def relative_bias(x: Tensor, table: Tensor, sinks: Tensor, positions: Tensor) -> Tensor:
+    """Return `x @ table - sinks` as the `bias` of causal attention, `[tokens, heads, reach]`.
+
+    `x` is `[tokens, heads, size]` and `sinks` is `[tokens, heads]`. `table` is `[size, reach]`, and its columns are for
+    the distances from `reach - 1` down to 0. A token with fewer keys gets their columns first, and then zeros.
+    """
+    x, table, sinks = (
+        floats("relative_bias", x, axes=[3]),
+        floats("relative_bias", table),
+        floats("relative_bias", sinks),
+    )
+    (tokens, heads, size), positions = x.shape, checks.indexes("relative_bias", positions)
+    if (table.shape, sinks.shape, positions.shape) != ((size, table.width), (tokens, heads), (tokens,)):
+        raise ValueError(f"relative_bias: {x} does not suit {table}, {sinks} and {positions}")
+    return node("relative_bias", "F32", (tokens, heads, table.width), x, table, sinks, positions, like=x)
+
+
+def depth_attention(x: Tensor, blocks: Tensor, query: Tensor, *, epsilon: float) -> Tensor:
+    """Return attention of one `query` over each token's own states, whose RMS norms are both the keys and the values.
+
+    The states are `x`, which is `[tokens, width]`, and `blocks`, which is `[tokens, count, width]`.
+    """
+    x, blocks, query = (floats("depth_attention", one, axes=[axes]) for one, axes in ((x, 2), (blocks, 3), (query, 1)))
+    if blocks.shape[::2] != x.shape or query.width != x.width:
+        raise ValueError(f"depth_attention: {x} does not suit {blocks} and {query}")
+    return node("depth_attention", "F32", x.shape, x, blocks, query, like=x, epsilon=float(epsilon))

@@ -104,6 +104,11 @@ def swiglu_oai(gate: Tensor, up: Tensor | None = None, *, alpha: float = 1.702, 
     return apply("swiglu_oai", *_gate_and_up("swiglu_oai", gate, up), alpha=alpha, limit=limit)
 
 
+def situ(gate: Tensor, up: Tensor, *, gate_cap: float, up_cap: float) -> Tensor:
+    """Return SwiGLU with soft caps: `cap(gate) * sigmoid(gate) * cap(up)`, where `cap(x)` is `c * tanh(x / c)`."""
+    return apply("situ", *_gate_and_up("situ", gate, up), gate_cap=float(gate_cap), up_cap=float(up_cap))
+
+
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     """Return `x` where it is positive, and `negative_slope * x` elsewhere."""
     return apply("leaky_relu", floats("leaky_relu", x), slope=checks.real("leaky_relu", "the slope", negative_slope))

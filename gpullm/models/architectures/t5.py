@@ -63,7 +63,9 @@ class T5(Decoder):
 
         def biased_block(x: Tensor, layer: Layer) -> Tensor:
             placed = replace(layer, index=min(layer.index, self.layers - 1))
-            return block(x, placed, bias(placed) if layer.index and layer.has("attn_rel_b") else first)
+            return block(
+                x, placed, bias(placed) if layer.window or (layer.index and layer.has("attn_rel_b")) else first
+            )
 
         return run_blocks(biased_block, x, top, count, stem)
 

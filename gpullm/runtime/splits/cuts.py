@@ -43,6 +43,7 @@ def choose_cuts(nodes: Sequence[Tensor], shares: Sequence[float], *, blocks: int
         able = [str(count) for count in counts if isinstance(_cut_columns(matmuls, [1] * count), Cuts)]
         block = quant.block_values(cuts.dtype)
         rules = "between heads" + f" and between its blocks of {block} columns" * (block > 1)
+        rules += " and between Hadamard blocks" * any(node.op == "hadamard" for node in nodes)
         instead = f"Equal shares on {', '.join(able)} ranks would work, and so would" if able else "Use"
         raise UnsupportedError(
             f'{cuts} cannot be cut for {len(shares)} ranks, since cuts must fall {rules}. {instead} split_mode="layer"'

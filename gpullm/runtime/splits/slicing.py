@@ -45,6 +45,8 @@ def needs(tensor: Tensor, cut: Cut) -> list[Cut | None] | None:
         return [cut._replace(axis=-2), *others]
     if definition.is_per_row and cut.axis != -1:
         return [cut, *others]
+    if op == "hadamard" and not any(end % tensor.options["block_size"] for end in (cut.start, cut.stop)):
+        return [cut, cut]
     if op == "gather" and not tensor.options["batch_axes"] and -cut.axis < len(tensor.input("source").shape):
         return [cut, None]
     if op == "set_rows" and cut.axis == HEADS:

@@ -141,8 +141,12 @@ class _Rewriting:
 
 
 def _rows_of(x: Tensor) -> tuple[Tensor, int]:
-    """Return what identifies a matmul's input rows. A stack of adapters reads the same ones in another shape."""
-    return x.inputs[0] if x.op == "reshape" else x, x.width
+    """Return what identifies a matmul's input rows.
+
+    A stack of adapters reads the same ones in another shape, and a rotated matrix in another basis.
+    """
+    source = x.inputs[0] if x.op == "reshape" else x
+    return _rows_of(source.input("x")) if source.op == "hadamard" else (source, x.width)
 
 
 def _is_linear(node: Tensor, positions: Sequence[int]) -> bool:

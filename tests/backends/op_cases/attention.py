@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from gpullm.graph import constant, ops, state
-from gpullm.graph.ops.attention import attend
+from gpullm.graph.ops.attention import attend, depth_attention, relative_bias
 from gpullm.graph.ops.indexing import write_rows
 from gpullm.graph.ops.rotary import rope_by
 from gpullm.quant import CACHE_TYPES, FLOAT_TYPES
@@ -89,6 +89,34 @@ def attention_with_an_outlier(make, *, dtype, where):
     table, (spans, _) = constant(np.arange(make.tokens, dtype=np.int32)), make.feed([(0, make.tokens)] * make.tokens)
     expected = functional.scaled_dot_product_attention(queries[:, 0], keys[:, 0], values[:, 0])[:, None]
     return attend(make.feed(queries)[0], *caches, table, spans, scale=0.125), expected
+
+
+def attention_by_distance(make, *, reach):
+    """Attend with a relative bias and a sink for each token. Some tokens have more keys than the bias has columns."""
+    (q, queries), (k, keys), (v, values) = make.rows(4, 32), make.fixed(300, 2, 32), make.fixed(300, 2, 32)
+    (x, states), (table, columns), (sinks, sink_scores) = make.rows(4, 5), make.fixed(5, reach), make.rows(4, spread=3)
+    positions, places = make.feed(np.linspace(289, 0, make.tokens).astype(int))
+    spans, _ = make.feed([(7, 8 + place) for place in places.tolist()])
+    bias, slots = relative_bias(x, table, sinks, positions), constant(np.arange(300, dtype=np.int32))
+    output = attend(q, k, v, slots, spans, scale=0.2, sinks=constant(np.zeros(4, np.float32)), bias=bias)
+
+    distances = places[:, None] + 7 - torch.arange(300)
+    scores = torch.einsum("ths,khs->thk", queries, keys.repeat_interleave(2, 1)) * 0.2
+    scores += torch.einsum("ths,stk->thk", states, columns.flip(1)[:, distances.clip(0, reach - 1)])
+    scores = scores.masked_fill(((distances < 0) | (distances > places[:, None]))[:, None], -np.inf)
+    weights = torch.cat([scores, sink_scores[..., None]], -1).softmax(-1)[..., :-1]
+    return output, torch.einsum("thk,khs->ths", weights, values.repeat_interleave(2, 1))
+
+
+def attention_over_depth(make, *, count, width):
+    (x, last), (blocks, earlier), (query, queries) = (
+        make.rows(width),
+        make.rows(count, width, spread=9),
+        make.fixed(width),
+    )
+    states = functional.rms_norm(torch.cat([earlier, last[:, None]], 1), [width], eps=0.1)
+    expected = functional.scaled_dot_product_attention(queries.expand(make.tokens, 1, -1), states, states)[:, 0]
+    return depth_attention(x, blocks, query, epsilon=0.1), expected
 
 
 ROPE_SCALINGS = {
@@ -200,6 +228,10 @@ add(
     window=8,
 )
 add(attention, [(2, 4)], repeats=False, dtype="F16", heads=2, kv_heads=1, size=64, lengths=[300, 90], window=141)
+add(attention_by_distance, [(3, 4)], reach=131)
+add(attention_by_distance, [(19, 32)], FLOAT32, FLOAT16, repeats=False, reach=131)
+add(attention_over_depth, SMALL, count=1, width=7)
+add(attention_over_depth, SMALL, count=17, width=1031)
 add(attention_over_equal_keys, [(1, 1), (2, 16)], 1e-4, repeats=False)
 for dtype in ("F32", "BF16"):
     for where in "qkv":

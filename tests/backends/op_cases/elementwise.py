@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from gpullm.graph import ops
+from gpullm.graph.ops.elementwise import situ
 from tests.backends.op_cases.table import (
     SMALL,
     WHOLE,
@@ -55,6 +56,11 @@ def gated(make, *, op, is_split):
         return getattr(ops, op)(*operands), UNARY[GATES[op]](gates) * ups
     gates = gates.clamp(max=5)
     return ops.swiglu_oai(*operands, alpha=1.3, limit=5), gates * torch.sigmoid(1.3 * gates) * (ups.clamp(-5, 5) + 1)
+
+
+def soft_capped_gate(make):
+    (gate, gates), (up, ups) = make.rows(2, 38, spread=10), make.rows(2, 38, spread=10)
+    return situ(gate, up, gate_cap=4, up_cap=25), 4 * (gates / 4).tanh() * gates.sigmoid() * 25 * (ups / 25).tanh()
 
 
 def binary(make, *, op, shape, other_shape=None):
@@ -110,6 +116,7 @@ for op in UNARY:
 for op in (*GATES, "swiglu_oai"):
     add(gated, [(5, 8)], op=op, is_split=False)
     add(gated, [(5, 8)], op=op, is_split=True)
+add(soft_capped_gate, [(5, 8)])
 for op in ("add", "sub", "mul", "div"):
     add(binary, SMALL, op=op, shape=(1031,))
     add(binary, SMALL, op=op, shape=(3, 2, 19), other_shape=(2, 19))

@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 
 from gpullm.graph import constant, ops
+from gpullm.graph.ops.hadamard import hadamard
 from tests.backends.op_cases.table import (
     SMALL,
     WHOLE,
@@ -51,6 +52,15 @@ def norm(make, *, shape):
 def l2_norm(make):
     x, values = make.feed(make.random.normal(size=(make.tokens, 3, 37)) * [[1], [1e-3], [0]])
     return ops.l2_norm(x, epsilon=0.1), functional.normalize(values, dim=-1, eps=0.1)
+
+
+def walsh_hadamard(make, *, shape, block_size):
+    (x, values), (signs, sign_values) = make.rows(*shape), make.hold(make.random.choice([-1.0, 1.0], shape[-1]))
+    matrix = torch.ones(1, 1, dtype=torch.float64)
+    while len(matrix) < block_size:
+        matrix = torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), matrix)
+    blocks = (values * sign_values).reshape(-1, block_size) @ matrix / block_size**0.5
+    return hadamard(x, signs, block_size), blocks.reshape(values.shape)
 
 
 def group_norm(make):
@@ -121,6 +131,8 @@ for function in (soft_max_with_a_broadcast_mask, l2_norm, group_norm):
     add(function, SMALL)
 for op in ("rms_norm", "soft_max", "mean", "argmax", "argsort"):
     add(of_one_row, WHOLE, op=op)
+add(walsh_hadamard, SMALL, shape=(2, 96), block_size=32)
+add(walsh_hadamard, [(2, 3)], repeats=False, shape=(3072,), block_size=1024)
 add(sum_of_many, WHOLE, repeats=False)
 add(count_equal, WHOLE, 0)
 for width in (1, 16, 301):
