@@ -40,6 +40,7 @@ HIDDEN_SETTINGS = (
     "SHARED_BYTES",
     "FACTORS",
 )
+ATTENTION_KERNELS = ("attention", "latent_attention")
 HOT_FORMATS = ("Q4_0", "Q4_K", "Q6_K")
 MAX_SPILL_BYTES = 32  # Except on sm_90, the assembler sometimes trades a few words for occupancy.
 
@@ -153,7 +154,7 @@ def faults(launch: Launch, chip: int, code: MachineCode) -> Iterator[str]:
         yield "no IMMA in its inner loop"
     if loop.count("WARPGROUP.DEPBAR.LE gsb0, 0x0") > (7 if name == "delta_scan" else 2):  # the most dots in a loop
         yield "a wait after each wgmma"
-    if name != "attention" and launch.kernel.recipe and launch.kernel.recipe.name in HOT_FORMATS:
+    if name not in ATTENTION_KERNELS and launch.kernel.recipe and launch.kernel.recipe.name in HOT_FORMATS:
         if re.search(r"\b(STS|STSM|SHFL)\b", loop):
             yield "decoded weights leave their registers"
         if re.search(r"\bLDG\b", loop):
@@ -179,7 +180,9 @@ def wanted_instructions(launch: Launch, chip: int) -> list[str]:
 
 def uses_wgmma(launch: TritonLaunch | CublasLaunch, chip: int) -> bool:
     """Return whether a launch should use `wgmma`. That needs 64 rows, which the smallest attention tile lacks."""
-    return has_wgmma(chip) and (launch.kernel.name != "attention" or dict(launch.kernel.constants)["ROWS"] >= 64)
+    return has_wgmma(chip) and (
+        launch.kernel.name not in ATTENTION_KERNELS or dict(launch.kernel.constants)["ROWS"] >= 64
+    )
 
 
 def distinct(launches: Iterable[Launch]) -> Iterator[Launch]:
@@ -197,6 +200,8 @@ def label(launch: Launch) -> str:
     kernel = launch.kernel
     settings = launch.kernel.defines if isinstance(launch, RawLaunch) else launch.kernel.constants
     shown = [f"{name.lower()}={value}" for name, value in settings if value and name not in HIDDEN_SETTINGS]
-    if kernel.name == "attention":  # Triton also compiles it anew for each type of cache
-        shown += dict.fromkeys(str(getattr(cache, "dtype", None)) for cache in launch.arguments[2:4])
+    if kernel.name in ATTENTION_KERNELS:  # Triton also compiles them anew for each type of cache
+        shown += dict.fromkeys(
+            str(getattr(cache, "dtype", None)) for cache in launch.arguments[2 : 4 if kernel.name == "attention" else 3]
+        )
     return " ".join([kernel.name, *([kernel.recipe.name] if kernel.recipe else []), *shown])

@@ -11,6 +11,7 @@ from gpullm.graph.ops.attention import attend, depth_attention, relative_bias
 from gpullm.graph.ops.elementwise import situ
 from gpullm.graph.ops.hadamard import hadamard
 from gpullm.graph.ops.indexing import stored_rows, write_rows
+from gpullm.graph.ops.matmul import mul_mat_heads
 from gpullm.graph.ops.rotary import rope_by
 from gpullm.graph.ops.routing import Gating, mix_experts, select_experts
 from gpullm.models.architectures.nemotron_h import squared_relu
@@ -46,6 +47,28 @@ class Attention:
             sinks=zeros(self.heads) if self.has_sinks else None,
             bias=_rows(tokens, self.heads, 64) if self.has_bias else None,
         )
+
+
+@dataclass
+class LatentAttention:
+    """One model's MLA configuration, with a latent of 512 and a rotated part of 64."""
+
+    heads: int
+    cache_type: str = "F16"
+    key_size: int = 128  # without the rotated part
+    value_size: int = 128
+
+    def __call__(self, tokens: int) -> Tensor:
+        """Build attention with the matmuls by each head's matrices before and after it."""
+        slots, spans = placeholder("I32", (tokens,)), placeholder("I32", (tokens, 2))
+        keys, values = (
+            zeros(self.heads, 512, self.key_size, dtype="Q8_0"),
+            zeros(self.heads, self.value_size, 512, dtype="Q4_K"),
+        )
+        absorbed = mul_mat_heads(keys, _rows(tokens, self.heads, self.key_size))
+        q = ops.concat([absorbed, _rows(tokens, self.heads, 64)], -1)
+        latents = write_rows(state(self.cache_type, (64, 1, 576)), _rows(tokens, 1, 576), slots)
+        return mul_mat_heads(values, attend(q, latents, latents, slots, spans, scale=1, latent_size=512))
 
 
 @dataclass
@@ -188,6 +211,10 @@ MODELS: dict[str, list[Callable[[int], Tensor]]] = {
         inkling,
     ],
     "bonsai": [rotation],
+    "deepseek2": [  # V2-Lite, GLM-4.7-Flash, Kimi K2 and V3
+        *(LatentAttention(16), LatentAttention(20, "F16", 192, 256), LatentAttention(64), LatentAttention(128)),
+        *(LatentAttention(16, "Q4_0"), LatentAttention(128, "Q8_0"), LatentAttention(128, "BF16")),
+    ],
     "mamba": [scan],
     "nemotron_h": [Mamba2(128, 80, 8), Mamba2(256, 64, 8, size=256)],
     "nemotron_h_moe": [Attention(128, 32, 2), Mamba2(64, 64, 8), latent_mixture],

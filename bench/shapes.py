@@ -192,6 +192,53 @@ class Qwen35(Shape):
         }
 
 
+@dataclass(frozen=True)
+class DeepSeek2(Shape):
+    """The sizes of a DeepSeek V2, with latent attention. `head_size` is a key's size without its rotated part.
+
+    The first layer is dense, and the others have one shared expert beside the routed ones.
+    """
+
+    architecture = "deepseek2"
+
+    head_size: int = 128
+    value_size: int = 128
+    latent_size: int = 512
+    rotated_size: int = 64
+    query_rank: int = 0  # of the queries' latent, if they have one
+    dense_size: int = 0  # the first layer's intermediate size
+
+    def keys(self) -> Keys:
+        return super().keys() | {
+            "attention.key_length": self.latent_size + self.rotated_size,
+            "attention.value_length": self.latent_size,
+            "attention.key_length_mla": self.head_size + self.rotated_size,
+            "attention.value_length_mla": self.value_size,
+            "attention.kv_lora_rank": self.latent_size,
+            "attention.q_lora_rank": self.query_rank,
+            "rope.dimension_count": self.rotated_size,
+            "feed_forward_length": self.dense_size,
+            "leading_dense_block_count": 1,
+            "expert_feed_forward_length": self.feed_forward,
+            "expert_shared_count": 1,
+        }
+
+    def block(self, index: int) -> Tensors:
+        ffn = self.ffn() | self.gated(self.feed_forward, "_shexp") if index else self.gated(self.dense_size)
+        queries, rank = self.heads * (self.head_size + self.rotated_size), self.query_rank
+        through_latent = {"attn_q_a": (rank, self.width), "attn_q_a_norm": (rank,), "attn_q_b": (queries, rank)}
+        return {
+            **self.vectors("attn_norm", "ffn_norm"),
+            **(through_latent if rank else {"attn_q": (queries, self.width)}),
+            "attn_kv_a_mqa": (self.latent_size + self.rotated_size, self.width),
+            "attn_kv_a_norm": (self.latent_size,),
+            "attn_k_b": (self.heads, self.latent_size, self.head_size),
+            "attn_v_b": (self.heads, self.value_size, self.latent_size),
+            "attn_output": (self.width, self.heads * self.value_size),
+            **ffn,
+        }
+
+
 class Gemma2(Shape):
     """The sizes of a Gemma 2, which adds a norm after each half of a block."""
 
@@ -292,5 +339,7 @@ SHAPES = {
     "qwen3moe-1b": Qwen3Moe(12, 1024, 512, 16, 4, 151936, 8192, tied=True, experts=48, used_experts=8, head_size=128),
     # Nor is there one of these. It has Nemotron-H-8B's vocabulary, groups, and sizes of head and state.
     "nemotron-h-1b": NemotronH(22, 2048, 8192, 16, 4, vocabulary=131072, context=8192, head_size=128),
+    # This has DeepSeek-V2-Lite's vocabulary and heads, and as many experts in use.
+    "deepseek2-1b": DeepSeek2(12, 1024, 512, 16, 1, 102400, 8192, experts=40, used_experts=6, dense_size=4096),
     "qwen3-30b-a3b": Qwen3Moe(48, 2048, 768, 32, 4, 151936, 8192, experts=128, used_experts=8, head_size=128),
 }

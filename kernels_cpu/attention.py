@@ -1,6 +1,7 @@
 """The parts that the decode and prefill attention kernels share.
 
-Each is compiled for one head size, one type of keys and one type of values.
+Each is compiled for one head size, one type of keys and one type of values. With a `latent_size` (MLA), a value is the
+first so many columns of its key, and a row of the cache is read once for both.
 
 Both walk a slot table in blocks, use each block for every query head that shares the KV head, and keep a running
 maximum, so that no row of scores is ever whole.

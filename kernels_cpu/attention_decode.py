@@ -83,13 +83,13 @@ def _weigh(scores: Pointer, count: int, running: Pointer, fades: Pointer) -> Non
     store(fades, fade, LANES)
 
 
-def _products(size: int, pack: int) -> tuple[Any, Any]:
+def _products(size: int, value_size: int, pack: int) -> tuple[Any, Any]:
     """Return the functions that score keys and sum values for a pack of heads.
 
     Where a pack has fewer than `pack` heads, its `last` stands in for the others.
     """
-    vectors = min(-(-size // LANES), 1 << max(1, current_target().spare_vectors // pack).bit_length() - 1)
-    new_totals, is_ragged = local_array(pack * vectors), size % (vectors * LANES) != 0
+    vectors = min(-(-value_size // LANES), 1 << max(1, current_target().spare_vectors // pack).bit_length() - 1)
+    new_totals, is_ragged = local_array(pack * vectors), value_size % (vectors * LANES) != 0
     lines = -(-size // (2 * LANES))  # the prefetches for a row
 
     @inline
@@ -111,8 +111,8 @@ def _products(size: int, pack: int) -> tuple[Any, Any]:
 
     @inline
     def add_values(outputs: Pointer, stride: int, last: int, fades: Pointer, weights: Pointer, values: _Rows) -> None:
-        for column in range(0, size, vectors * LANES):
-            totals, left = new_totals(splat(0.0)), size - column if is_ragged else vectors * LANES
+        for column in range(0, value_size, vectors * LANES):
+            totals, left = new_totals(splat(0.0)), value_size - column if is_ragged else vectors * LANES
             for key in range(values.total):
                 row = values.start + values.offsets[key] + column
                 for at in range(vectors):
@@ -148,16 +148,27 @@ def _row_finder(size: int, recipe: Recipe | None, widens: bool) -> Any:
     return inline(widened if widens else in_place)
 
 
-def splits(size: int, key_recipe: Recipe | None, value_recipe: Recipe | None, pack: int) -> Any:
+def splits(size: int, latent_size: int, key_recipe: Recipe | None, value_recipe: Recipe | None, pack: int) -> Any:
     """Return the kernel that attends within each split.
 
-    `output` is `[tokens, heads, SPLITS, size + 2]`: weighted values, the largest score, and the weights' sum.
+    `output` is `[tokens, heads, SPLITS, value size + 2]`: weighted values, the largest score, and the weights' sum.
     """
-    score, add_values = _products(size, pack)
+    value_size = latent_size or size
+    score, add_values = _products(size, value_size, pack)
     # Keys and values share their offsets, so floats are widened too if the others are blocks.
     finders = {x: _row_finder(size, x, bool(key_recipe or value_recipe)) for x in {key_recipe, value_recipe}}
     keys_of, values_of = finders[key_recipe], finders[value_recipe]
     widened_floats = BLOCK_KEYS * -(-size // LANES) * LANES
+
+    @inline
+    def own_rows(key_rows: _Rows, cache: Pointer, head: int, block: _Block, coming: Pointer, spare: Pointer) -> Any:
+        return values_of(cache, head, block, coming, spare + widened_floats)
+
+    @inline
+    def same_rows(key_rows: _Rows, cache: Pointer, head: int, block: _Block, coming: Pointer, spare: Pointer) -> _Rows:
+        return key_rows
+
+    values_beside = same_rows if latent_size else own_rows
 
     @inline
     def running_of(runnings: Pointer, head: int, group: int) -> tuple[Pointer, int]:
@@ -167,16 +178,16 @@ def splits(size: int, key_recipe: Recipe | None, value_recipe: Recipe | None, pa
 
     @inline
     def begin(states: Pointer, running: Pointer, member: int, sink: float, weight: float) -> None:
-        for column in range(0, size, LANES):
-            store(states + column, splat(0.0), size - column)
+        for column in range(0, value_size, LANES):
+            store(states + column, splat(0.0), value_size - column)
         for lane in range(member, LANES, PACK):
             running[lane], running[LANES + lane] = max(sink, NO_SCORE), weight
 
     @inline
     def end(states: Pointer, running: Pointer, member: int, unused_splits: int) -> None:
-        states[size], states[size + 1] = running[member], running[LANES + member]
+        states[value_size], states[value_size + 1] = running[member], running[LANES + member]
         for split in range(1, 1 + unused_splits):
-            states[split * (size + 2) + size + 1] = 0
+            states[split * (value_size + 2) + value_size + 1] = 0
 
     @inline
     def kernel(
@@ -187,7 +198,7 @@ def splits(size: int, key_recipe: Recipe | None, value_recipe: Recipe | None, pa
         offsets = as_longs(task.scratch)
         scores = as_floats(offsets + (1 + kv_heads) * BLOCK_KEYS)
         fades, spare = scores + PACK * BLOCK_KEYS, scores + PACK * BLOCK_KEYS + LANES
-        runnings, heads, stride = spare + 2 * widened_floats, kv_heads * group, SPLITS * (size + 2)
+        runnings, heads, stride = spare + 2 * widened_floats, kv_heads * group, SPLITS * (value_size + 2)
         units = 0  # a unit is one KV head in one split that has keys
         for token in range(length[0]):
             units += kv_heads * splits_of(spans + 2 * token, row_length).used
@@ -200,7 +211,8 @@ def splits(size: int, key_recipe: Recipe | None, value_recipe: Recipe | None, pa
                 unit += kv_heads
                 if low >= high:
                     continue
-                states, has_sink = output + token * heads * stride + split * (size + 2), has_sinks and split == 0
+                states = output + token * heads * stride + split * (value_size + 2)
+                has_sink = has_sinks and split == 0
                 for head in range(low * group, high * group):
                     running, member = running_of(runnings, head, group)
                     sink = sinks[head] if has_sink else np.float32(NO_SCORE)
@@ -215,7 +227,7 @@ def splits(size: int, key_recipe: Recipe | None, value_recipe: Recipe | None, pa
                         stored = kv_head // copies
                         coming = offsets + (1 + stored - lowest) * BLOCK_KEYS
                         key_rows = keys_of(keys, stored, block, coming, spare)
-                        value_rows = values_of(values, stored, block, coming, spare + widened_floats)
+                        value_rows = values_beside(key_rows, values, stored, block, coming, spare)
                         for head in range(kv_head * group, (kv_head + 1) * group, pack):
                             last = min(pack, (kv_head + 1) * group - head) - 1
                             score(scores, q + (token * heads + head) * size, last, key_rows, scale)

@@ -30,6 +30,9 @@ from kernels_cpu.target import current_target
 _WIDTH = current_target().spare_vectors
 _new_totals = local_array(_WIDTH)
 
+_Rows = tuple[int, int, Pointer, int, int]
+"""A block's KV head, the number of those, its slots, their number, and the number that are still to come."""
+
 
 class _Lanes(NamedTuple):
     """The place of each of a task's tokens in the slot table. Each field points to a word for each lane."""
@@ -117,17 +120,33 @@ def _mark_ended_splits(lanes: _Lanes, tokens: int, cursor: int) -> bool:
     return is_any
 
 
-def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | None) -> Any:
+def many_tokens(size: int, latent_size: int, key_recipe: Recipe | None, value_recipe: Recipe | None) -> Any:
     """Return the prefill kernel.
 
     A head's state is its queries `[padded, 16]`, and then two results: the present split's, and the earlier ones'. A
     result is the weighted values `[padded, 16]`, the maxima, and the sums of weights.
     """
-    padded = -(-size // LANES) * LANES
+    padded, value_size = -(-size // LANES) * LANES, latent_size or size
     gatherers = {recipe: gatherer(size, padded, recipe) for recipe in {key_recipe, value_recipe}}
     gather_keys, gather_values = gatherers[key_recipe], gatherers[value_recipe]
     peaks_at, sums_at, result_size = (LANES * at for at in (padded, padded + 1, padded + 2))
     split_at, total_at, state_size = (LANES * padded + results * result_size for results in range(3))
+
+    @inline
+    def read_apart(block: Pointer, keys: Pointer, values: Pointer, rows: _Rows) -> Pointer:
+        """Widen a block's keys and after them its values, and return where those start."""
+        head, heads, slots, count, left = rows
+        gather_keys(block, keys, head, heads, slots, count, left)
+        gather_values(block + BLOCK_KEYS * padded, values, head, heads, slots, count, left)
+        return block + BLOCK_KEYS * padded
+
+    @inline
+    def read_latents(block: Pointer, keys: Pointer, values: Pointer, rows: _Rows) -> Pointer:
+        head, heads, slots, count, left = rows
+        gather_keys(block, keys, head, heads, slots, count, left)
+        return block
+
+    read_block = read_latents if latent_size else read_apart
 
     @inline
     def score(scores: Pointer, queries: Pointer, keys: Pointer, count: int, scale: float) -> None:
@@ -172,11 +191,11 @@ def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | Non
         store(split + sums_at, multiply_add(load(split + sums_at, LANES), fade, (a + c) + (b + d)), LANES)
         # Zero times another sequence's NaN is NaN, so a token that sees none of this block takes nothing from it.
         sees = _sees(lanes, cursor, count)
-        for column in range(0, size, _WIDTH):
+        for column in range(0, value_size, _WIDTH):
             totals = _new_totals(splat(0.0))
             _add_products(totals, scores, range(count), values + column, padded, 1)
             for member in range(_WIDTH):
-                if column + member < size:
+                if column + member < value_size:
                     outputs, added = split + (column + member) * LANES, where_less(0.0, sees, totals[member], 0.0)
                     store(outputs, multiply_add(load(outputs, LANES), fade, added), LANES)
 
@@ -191,7 +210,7 @@ def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | Non
         store(total + sums_at, both.sums, LANES)
         store(split + peaks_at, where_less(0, is_due, NO_SCORE, peaks), LANES)
         store(split + sums_at, where_less(0, is_due, 0.0, sums), LANES)
-        for at in range(0, size * LANES, LANES):
+        for at in range(0, value_size * LANES, LANES):
             values = load(split + at, LANES)
             added = where_less(0, is_due, values * both.second_factor, 0.0)
             store(total + at, multiply_add(load(total + at, LANES), both.first_factor, added), LANES)
@@ -204,13 +223,13 @@ def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | Non
         bias: Pointer, bias_heads: int, bias_width: int, row_length: int, copies: int, width: int,
     ) -> None:  # fmt: skip
         key_block = as_floats(task.scratch)
-        value_block, scores = key_block + BLOCK_KEYS * padded, key_block + 2 * BLOCK_KEYS * padded
+        scores = key_block + 2 * BLOCK_KEYS * padded
         states = scores + BLOCK_KEYS * LANES
-        parts, token_stride = (length[0] + width - 1) // width, kv_heads * group * size
+        parts, heads = (length[0] + width - 1) // width, kv_heads * group
         for unit in share(task, parts * kv_heads):
             # The last tokens see the most keys. They go first, so that the short tasks even out the end.
             first, kv_head = (parts - 1 - unit // kv_heads) * width, unit % kv_heads
-            tokens, origin = min(width, length[0] - first), first * token_stride + kv_head * group * size
+            tokens, origin = min(width, length[0] - first), first * heads + kv_head * group
             members, spare = (tokens + LANES - 1) // LANES * group, states + width // LANES * group * state_size
             lanes = _lanes_of(as_words(spare), width, spans + 2 * first, tokens, row_length)
             for at in range(0, members * state_size, LANES):
@@ -223,7 +242,7 @@ def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | Non
                 store(state + split_at + sums_at, splat(1.0 if has_sinks else 0.0), LANES)
                 for column in range(0, size, LANES):
                     for lane in range(min(LANES, tokens - tile)):
-                        row = q + origin + (tile + lane) * token_stride + head * size
+                        row = q + (origin + (tile + lane) * heads + head) * size
                         store(state + (column + lane) * LANES, load(row + column, size - column), LANES)
                     _transpose(state + column * LANES)
 
@@ -232,8 +251,8 @@ def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | Non
             while cursor < stop:
                 count = min(stop, block_stop(cursor, start, row_length)) - cursor
                 has_ended_splits = _mark_ended_splits(lanes, tokens, cursor)
-                gather_keys(key_block, keys, stored, stored_heads, table + cursor, count, stop - cursor)
-                gather_values(value_block, values, stored, stored_heads, table + cursor, count, stop - cursor)
+                rows = stored, stored_heads, table + cursor, count, stop - cursor
+                value_block = read_block(key_block, keys, values, rows)
                 for member in range(members):
                     state, tile, head = states + member * state_size, member // group * LANES, member % group
                     own = _from_lane(lanes, tile)
@@ -254,11 +273,11 @@ def many_tokens(size: int, key_recipe: Recipe | None, value_recipe: Recipe | Non
             for member in range(members):
                 state, tile, head = states + member * state_size, member // group * LANES, member % group
                 merge_split(state, splat(1))
-                total, results = state + total_at, output + origin + tile * token_stride + head * size
-                for column in range(0, size, LANES):
+                total, results = state + total_at, output + (origin + tile * heads + head) * value_size
+                for column in range(0, value_size, LANES):
                     _transpose(total + column * LANES)
                     for lane in range(min(LANES, tokens - tile)):
                         attended = load(total + (column + lane) * LANES, LANES) * inverse(total[sums_at + lane])
-                        store(results + lane * token_stride + column, attended, size - column)
+                        store(results + lane * heads * value_size + column, attended, value_size - column)
 
     return kernel

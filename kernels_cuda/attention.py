@@ -22,6 +22,7 @@ from kernels_cuda.launches import (
 
 _MAX_SHARED_FLOATS = 10 << 10  # of the 48 KiB that a kernel may declare
 _MAX_COLUMNS_IN_A_PACK = 64  # for one lane, over all its heads; each takes two registers
+_LATENT_DECODE_ROWS = 32  # the heads that a program of split-K latent attention usually has
 _FLOAT16, _QUANTIZED, _OTHER_FLOAT = range(3)  # kinds of cache, by the registers that it takes to make float16 of them
 
 
@@ -153,9 +154,9 @@ def flash(
     With `is_decode`, few tokens share their keys, so each has programs of its own.
     """
     (tokens, heads, size), keys = q.shape, operands[0]
-    padded, kv_heads = max(16, 1 << (size - 1).bit_length()), keys.shape[1]
+    padded, kv_heads = _padded(size), keys.shape[1]
     group = heads // kv_heads
-    cache = max({torch.uint8: _QUANTIZED, torch.float16: _FLOAT16}.get(x.dtype, _OTHER_FLOAT) for x in operands[:2])
+    cache = max(map(_kind_of, operands[:2]))
     facts = {
         "size": padded,
         "cache": cache,
@@ -174,6 +175,60 @@ def flash(
     constants = *shape, *tile, ("BLOCK_BYTES", key_bytes), ("VALUE_BLOCK_BYTES", value_bytes), *scoring.switches
     kernel = TritonKernel("attention", constants, use["warps"], use["stages"], recipes[0], registers=255)
     kernel = kernel._replace(reads_tiles=False, other_recipes=(("decode_values", recipes[1]),))
-    pointers = (operand.view(torch.int16) if operand.dtype == torch.bfloat16 else operand for operand in operands)
-    arguments = output, q, *pointers, length, tile_rows, row_length or 1, *scoring.arguments(q)
+    arguments = output, q, *map(_for_triton, operands), length, tile_rows, row_length or 1, *scoring.arguments(q)
     return TritonLaunch(kernel, (-(-tokens * group // tile_rows) * kv_heads,), arguments)
+
+
+def latent_splits(target: tuning.Target, tokens: int, heads: int) -> int:
+    """Return how many splits `latent` cuts each span of a decode batch into, so that all multiprocessors have work."""
+    use = target.choose("latent_splits", tokens=tokens)
+    programs = tokens * -(-heads // _LATENT_DECODE_ROWS)
+    return min(use["max_splits"], -(-use["programs_per_sm"] * target.multiprocessors // programs))
+
+
+def latent(
+    target: tuning.Target,
+    recipe: layout.Recipe | None,
+    output: torch.Tensor,
+    length: torch.Tensor,
+    q: torch.Tensor,
+    latents: torch.Tensor,
+    table: torch.Tensor,
+    spans: torch.Tensor,
+    *,
+    scale: float,
+    latent_size: int,
+) -> TritonLaunch:
+    """Return the launch of multi-head latent attention. An `output` with an axis of splits is for `merge`."""
+    (tokens, heads, size), splits = q.shape, output.shape[2] if output.dim() > 3 else 0
+    chooser = replace(target, tuned={}) if target.deterministic else target  # the tile decides the order of sums
+    use = chooser.choose("latent_attention", heads=heads, cache=_kind_of(latents), split=int(splits > 0))
+    parts = {"LATENT": latent_size, "ROTATED": size - latent_size}
+    constants = parts | {f"PADDED_{name}": _padded(columns) for name, columns in parts.items()}
+    constants |= {"ROWS": use["rows"], "KEYS": use["keys"], "SPLIT": int(splits > 0)}
+    constants |= {"BLOCK_BYTES": layout.block_bytes(recipe) if recipe else 0}
+    kernel = TritonKernel(
+        "latent_attention", tuple(constants.items()), use["warps"], use["stages"], recipe, 255, reads_tiles=False
+    )
+    arguments = output, q, _for_triton(latents), table, spans, length, heads, scale
+    return TritonLaunch(kernel, (tokens * -(-heads // use["rows"]), splits or 1), arguments)
+
+
+def merge(output: torch.Tensor, length: torch.Tensor, partials: torch.Tensor) -> RawLaunch:
+    """Return the launch that merges the splits of `latent`."""
+    (tokens, heads, size), splits = output.shape, partials.shape[2]
+    return across(RawKernel("attention_merge"), tokens * heads, size, output, partials, length, heads, splits, size)
+
+
+def _padded(columns: int) -> int:
+    """Return the width of a Triton tile that holds so many columns."""
+    return max(16, 1 << (columns - 1).bit_length())
+
+
+def _kind_of(cache: torch.Tensor) -> int:
+    return {torch.uint8: _QUANTIZED, torch.float16: _FLOAT16}.get(cache.dtype, _OTHER_FLOAT)
+
+
+def _for_triton(operand: torch.Tensor) -> torch.Tensor:
+    """Return an operand with any bfloat16 as integers, which Triton's interpreter would otherwise convert wrongly."""
+    return operand.view(torch.int16) if operand.dtype == torch.bfloat16 else operand

@@ -126,7 +126,7 @@ def triton_tile_decoder(recipe: Recipe) -> str:
 
 @cache
 def triton_plain_decoder(recipe: Recipe) -> str:
-    """Return a module with the `decode` that `tiled/attention.py` describes, for a one-slice format with no grid."""
+    """Return a module with the `decode` that `tiled/cache_tiles.py` describes, for a one-slice format with no grid."""
     steps, results = _rolled(recipe)
     body = [*_plain_loads(recipe, steps), *_rolled_assignments(recipe, steps)]
     codes = _joined([f"step_{result}" for result in results[:8]])

@@ -26,6 +26,7 @@ OLDEST_CHIP = 80  # compute capability, times ten. Older tensor cores lack the i
 
 MAX_TOKENS_IN_A_SMALL_BATCH = 64
 MAX_HEAD_SIZE = 512  # beyond it, a head does not fit in a warp's registers
+MAX_ROTATED_SIZE = 64  # of the part of a key that follows its latent, with which a tile just fits in shared memory
 MAX_EXPERTS = 4096  # routing counts them in shared memory
 MAX_ROWS = 16 * 65535  # of a matrix, whose tiles are a grid's second axis
 

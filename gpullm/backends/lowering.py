@@ -3,10 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
-from gpullm.graph import MAX_AXES, Tensor
-from gpullm.graph.ops.views import broadcast_layout, reshape
+import numpy as np
+
+from gpullm.graph import MAX_AXES, Layout, Tensor, constant
+from gpullm.graph.ops.views import broadcast_layout, cont, reshape
 
 
 def streams_weights(node: Tensor, max_tokens: int) -> bool:
@@ -15,6 +18,20 @@ def streams_weights(node: Tensor, max_tokens: int) -> bool:
     rows_each = 2 if matrix.options.get("stacks_dense_adapters") else 1  # a LoRA is too small to repay sorting
     is_sparse = "ids" in node.input_names and node.rows <= rows_each * matrix.shape[0]
     return node.shape[0] <= max_tokens or is_sparse
+
+
+def heads_as_experts(node: Tensor) -> Tensor:
+    """Return `mul_mat_heads` as a `mul_mat_id` in which every token chooses every expert, and any other node as is."""
+    if node.op != "mul_mat_heads":
+        return node
+    ids = Tensor("view", "I32", node.shape[:2], (_numbers(node.shape[1]),), length=node.length, view=Layout(0, (0, 1)))
+    return replace(node, op="mul_mat_id", inputs=(*node.inputs, cont(ids)))
+
+
+@cache
+def _numbers(count: int) -> Tensor:
+    """Return the integers below `count` as the same leaf every time, so that all layers share their ids and route."""
+    return constant(np.arange(count, dtype=np.int32), name="heads")
 
 
 def with_staged_activations(node: Tensor, op: str, dtype: str, width: int, **options: int) -> Tensor:

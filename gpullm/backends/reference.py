@@ -112,6 +112,11 @@ def _mul_mat_id(output: Operand, experts: Operand, x: Operand, ids: Operand) -> 
         _write(output, _times(experts, pairs[chosen == expert], expert), chosen == expert)
 
 
+def _mul_mat_heads(output: Operand, matrices: Operand, x: Operand) -> None:
+    heads = _read(x).swapaxes(0, 1)
+    _write(output, np.stack([_times(matrices, rows, head) for head, rows in enumerate(heads)], axis=1))
+
+
 def _select_experts(
     output: Operand, scores: Operand, bias: Operand | None = None, *, is_sigmoid: bool, groups: int, used_groups: int
 ) -> None:
@@ -214,7 +219,7 @@ def _attention(
             scores += given["bias"][token][:, (np.arange(len(slots)) - beyond).clip(0)]
         weights = _soft_max(np.column_stack([scores, sinks]))[:, :-1].reshape(products.shape)
         queries[token] = (weights @ _read(values, slots).transpose(1, 0, 2)).reshape(-1, size)
-    _write(output, queries)
+    _write(output, queries[..., : output.tensor.width])
 
 
 def _relative_bias(x: np.ndarray, table: np.ndarray, sinks: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -363,6 +368,7 @@ _OPS: dict[str, Callable[..., None]] = {
     "rope": _on_values(_rope),
     "mul_mat": lambda output, matrix, x: _write(output, _times(matrix, _read(x))),
     "mul_mat_id": _mul_mat_id,
+    "mul_mat_heads": _mul_mat_heads,
     "select_experts": _select_experts,
     "mix_experts": _on_values(_mix_experts),
     "batched_product": _on_values(lambda matrices, x, choices: x @ matrices[choices].transpose(0, 2, 1)),

@@ -57,7 +57,7 @@ class DemandCounter:
                     size = used_experts[node.inputs[2]] * leaf.nbytes // leaf.shape[0]
                 multiplied[leaf] += size * node.definition.is_matmul
                 read[leaf] = max(read[leaf], size, multiplied[leaf])
-                if node.op in ("mul_mat", "mul_mat_id"):
+                if node.definition.is_matmul:
                     kind = "integer_operations" if FORMATS[leaf.dtype].recipe.codes else "float_operations"
                     demand[self._device(leaf), kind] += 2 * rows * node.size // node.shape[0] * leaf.width
         # A recurrent state is read once and written once.
@@ -74,8 +74,8 @@ class DemandCounter:
         window = spec.window or positions.stop
         seen = [at % window + 1 if spec.kind == "chunked" else min(at + 1, window) for at in positions]
         slots, pairs = seen[0] + len(positions) - 1, sum(seen)
-        yield (self._device(keys), "bytes"), sequences * slots * (keys.nbytes + values.nbytes) // keys.shape[0]
-        yield (self._device(keys), "float_operations"), sequences * pairs * heads * 4 * size
+        yield (self._device(keys), "bytes"), sequences * slots * sum(x.nbytes for x in {keys, values}) // keys.shape[0]
+        yield (self._device(keys), "float_operations"), sequences * pairs * heads * 2 * (keys.width + size)
 
     def _used_experts(self, step: WorkloadStep, sequences: Sequence[SequenceState]) -> dict[Tensor, int]:
         """Return how many distinct experts the tokens choose in each layer. Routers are far from uniform."""

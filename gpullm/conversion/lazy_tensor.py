@@ -87,6 +87,17 @@ class LazyTensor:
         flat = indexes.ravel()
         return replace(self, shape=(*indexes.shape, self.shape[-1]), read=lambda rows: self.read(flat[rows]))
 
+    def transposed(self) -> "LazyTensor":
+        """Swap the last two axes. A row of the result takes a whole matrix to read, so this suits small ones."""
+        *stack, height, width = self.shape
+
+        def read(rows: np.ndarray) -> np.ndarray:
+            matrices, places = np.unique(rows // width, return_inverse=True)
+            values = self.read((matrices[:, None] * height + np.arange(height)).ravel())
+            return np.ascontiguousarray(values.reshape(-1, height, width)[places, :, rows % width])
+
+        return replace(self, shape=(*stack, width, height), read=read)
+
     def unflattened(self, *sizes: int) -> "LazyTensor":
         """Split the last axis into axes of these sizes."""
         parts = math.prod(sizes[:-1])

@@ -12,7 +12,7 @@ from gguf import TokenType
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.files.checkpoint import ModelFolder
-from gpullm.files.pre_tokenizers import DIGIT, GPT2_WORDS, PRE_TOKENIZERS
+from gpullm.files.pre_tokenizers import DIGIT, GPT2_WORDS, PRE_TOKENIZERS, respelled_as
 from gpullm.tokenizers.base import SPACE
 
 logger = logging.getLogger(__name__)
@@ -36,11 +36,12 @@ _ROLES = {
 class TokenizerConverter:
     """A reader of a checkpoint's tokenizer files that gives their GGUF keys."""
 
-    def __init__(self, folder: ModelFolder, config: Metadata) -> None:
-        if not (folder.path / "tokenizer.json").exists():
+    def __init__(self, folder: ModelFolder, config: Metadata, definition: dict[str, Any] | None = None) -> None:
+        """Read the tokenizer's files. A `definition` takes the place of tokenizer.json."""
+        if not definition and not (folder.path / "tokenizer.json").exists():
             raise ModelError("there is no tokenizer.json; transformers writes one when it saves the tokenizer")
         self._folder, self._config = folder, config
-        self._definition = definition = folder.json("tokenizer.json")
+        self._definition = definition = definition or folder.json("tokenizer.json")
         self._settings = folder.json("tokenizer_config.json", required=False)
         self._model, size = definition["model"], config.integer("vocab_size", maximum=_MAX_TOKENS)
         self._steps = list(_steps(definition["normalizer"], definition["pre_tokenizer"]))
@@ -139,6 +140,7 @@ class TokenizerConverter:
             elif step["type"] != "NFC":
                 patterns.append(json.dumps(step))
         names = [name for name, known in PRE_TOKENIZERS.items() if known.patterns == tuple(patterns)]
+        names = names or respelled_as(patterns)
         if not names or not self._step("ByteLevel"):
             raise UnsupportedError(f"cannot convert a tokenizer that prepares text by {patterns}")
         whole_words = self._model.get("ignore_merges", False)

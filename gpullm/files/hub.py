@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 _CHECKPOINT_FILE = re.compile(
     r"model[^/]*\.safetensors(\.index\.json)?|(tokenizer|\w+_config|modules|\w*Pooling/config)\.json"
-    r"|chat_template\.(jinja|json)|README\.md"
+    r"|chat_template\.(jinja|json)|tiktoken\.model|README\.md"
 )
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 _IDENTIFIER = re.compile(r"[\w-]{1,128}", re.ASCII)  # a commit or an ETag, each of which becomes a file's name

@@ -1,10 +1,12 @@
 """The pre-tokenizers that `tokenizer.ggml.pre` names: how text is split into words before BPE.
 
 The patterns are for the `regex` package. Those of the models that conversion knows are spelled as in tokenizer.json,
-since it recognises them by that, and takes the first name that fits. The others cut where llama.cpp cuts, and take
-linear time on long runs of digits or white space.
+since it recognises them by that, and takes the first name that fits. For DeepSeek's, see `respelled_as`.
+The others cut where llama.cpp cuts, and take linear time on long runs of digits or white space.
 """
 
+import re
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 
@@ -188,3 +190,27 @@ PRE_TOKENIZERS: dict[str, PreTokenizer] = {
     }.items()
     for name in names.split()
 }
+
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    r"\s?[A-Za-z…]+",
+    "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+",
+    r"\s+$",
+    "[一-龥\u0800-一가-\ud7ff]+",
+)
+_DEEPSEEK_V3 = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+_PUBLISHED = {
+    (*_DEEPSEEK_LLM, DIGIT): "deepseek-llm",
+    (*_DEEPSEEK_LLM, _DIGITS): "deepseek-llm",
+    (_THREE_DIGITS, "[一-龥\u3040-ゟ゠-ヿ]+", f"{_DEEPSEEK_V3}|{_SYMBOLS}|{_WHITESPACE}"): "deepseek-v3",
+}
+
+
+def respelled_as(patterns: Sequence[str]) -> list[str]:
+    """Return the name for patterns of tokenizer.json that `PRE_TOKENIZERS` spells in another way, if there is one.
+
+    Line breaks may be escaped or not. DeepSeek's long list of letters is known by its start.
+    """
+    escaped = (pattern.replace("\r", r"\r").replace("\n", r"\n") for pattern in patterns)
+    abridged = tuple(re.sub(r"µÀ-ÖØ-öø-ƺ[^\]]{100,}", "…", pattern) for pattern in escaped)
+    return [_PUBLISHED[abridged]] if abridged in _PUBLISHED else []

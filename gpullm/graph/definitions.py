@@ -23,7 +23,7 @@ class OpDefinition:
     # Families, whose members share launchers and fusion patterns.
     is_elementwise: bool = False  # one strided kernel runs these on each device
     is_norm: bool = False
-    is_matmul: bool = False  # by one constant matrix, or by a stack of experts
+    is_matmul: bool = False  # by one constant matrix, or by a stack of them
     is_expert_matmul: bool = False
     is_attention: bool = False
     is_recurrent: bool = False
@@ -112,6 +112,7 @@ _DEFINITIONS = (
     # Linear algebra.
     _matmul("mul_mat", ("matrix", "x")),
     _expert_matmul("mul_mat_id", ("matrix", "x", "ids")),  # lowering may put a `route` in place of the ids
+    _matmul("mul_mat_heads", ("matrix", "x")),  # which back ends lower to `mul_mat_id`
     OpDefinition("select_experts", ("scores",), optional_inputs=("bias",), is_per_token=True, returns_columns=True),
     OpDefinition("mix_experts", ("results", "scores", "ids"), is_per_token=True, is_linear=True),
     OpDefinition("batched_product", ("matrices", "x", "choices")),

@@ -91,6 +91,13 @@ class CausalBatch:
         self._stored[layer] = keys, values, spec, sees_whole_images and bool(self.vectors)
         return self._attend(q, *self._cached(layer), scale=scale, softcap=softcap, sinks=sinks, bias=bias)
 
+    def attend_latent(
+        self, layer: int, q: Tensor, k: Tensor, latent_size: int, *, scale: float, k_shift: KShift
+    ) -> Tensor:
+        latents = self._store_latents(layer, k, latent_size, k_shift)
+        self._stored[layer] = latents, latents, FULL, False
+        return self._attend(q, *self._cached(layer), scale=scale, latent_size=latent_size)
+
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
         return self._attend(q, *self._cached(layer), scale=scale, softcap=softcap)
 
@@ -167,6 +174,11 @@ class CausalBatch:
         self._cache.k_shifts[keys.owner] = k_shift
         return keys, values
 
+    def _store_latents(self, layer: int, k: Tensor, latent_size: int, k_shift: KShift) -> Tensor:
+        latents = self._cache.latents(layer, k.width, latent_size)
+        self._cache.k_shifts[latents] = k_shift
+        return write_rows(latents, k, self._slots(FULL))
+
     def _write(self, spec: CacheSpec, layer: int, k: Tensor, v: Tensor, prefix: str = "") -> tuple[Tensor, Tensor]:
         def written(kind: str, rows: Tensor) -> Tensor:
             return write_rows(
@@ -215,6 +227,9 @@ class EncoderBatch(CausalBatch):
         if spec != FULL:
             raise UnsupportedError("a model that is not causal cannot have a sliding window")
         return k, v
+
+    def _store_latents(self, layer: int, k: Tensor, latent_size: int, k_shift: KShift) -> Tensor:
+        return k
 
 
 def _vectors(batch: BatchMetadata) -> VectorMetadata:

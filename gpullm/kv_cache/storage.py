@@ -70,6 +70,17 @@ class KVCache:
         """Return the tensor that keeps each token's hidden state, for a draft head. It is never quantized."""
         return self._tensor(FULL, "hidden", layer, "F32" if self.types.values == "F32" else "F16", (size,))
 
+    def latents(self, layer: int, size: int, latent_size: int) -> Tensor:
+        """Return the one tensor of a layer with MLA. Its rows are the keys, and their first columns the values."""
+        if (dtype := self.types.keys) != self.types.values:
+            raise UnsupportedError(f"this model's keys and values are one latent, with one type, and not {self.types}")
+        if size % (block := quant.block_values(dtype)) or latent_size % block:
+            parts = f"{latent_size} and {size - latent_size}"
+            raise UnsupportedError(
+                f"a {dtype} cache needs a latent in parts that are multiples of {block}, not {parts}"
+            )
+        return self._tensor(FULL, "latents", layer, dtype, (1, size))
+
     def recurrent(self, kind: str, layer: int, shape: Sequence[int]) -> Tensor:
         """Return the tensor that keeps one of a layer's recurrent states."""
         return self._tensor(RECURRENT, kind, layer, "F32", shape)

@@ -58,6 +58,18 @@ class ForwardBatch(Protocol):
         each further `cache` a name.
         """
 
+    def attend_latent(
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        latent_size: int,
+        *,
+        scale: float,
+        k_shift: Callable[[Tensor, Tensor, bool], Tensor],
+    ) -> Tensor:
+        """Do what `attend` does for one KV head whose values are the first `latent_size` columns of its keys (MLA)."""
+
     def attend_again(self, layer: int, q: Tensor, *, scale: float, softcap: float = 0.0) -> Tensor:
         """Attend to the KV cache of an earlier layer, within its sliding window."""
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +16,7 @@ from gpullm.files.mapping import SLACK_BYTES
 from gpullm.graph import Tensor, constant
 from gpullm.graph.tensor import Reader
 from gpullm.models.rotation import Rotation
-from gpullm.quant import FORMATS, block_values, decode, storage_bytes
+from gpullm.quant import FLOAT_TYPES, FORMATS, block_values, decode, encode, storage_bytes
 
 EMBEDDING = -1
 """The layer of the token embedding. Blocks count from zero, and the output's layer comes after the last."""
@@ -93,6 +93,30 @@ class Weights:
             sizes = (*stack, len(rows), width)
             self._leaves[key] = Tensor("constant", dtype, sizes, name=name, reader=reader, layer=self.home or layer)
         return self._leaves[key]
+
+    def unflattened(self, name: str, *shape: int, layer: int, rows: range, transposed: bool = False) -> Tensor:
+        """Return these rows of each matrix of a stack that the file stores as one tall matrix.
+
+        Blocks cannot be `transposed`, so a quantized matrix then becomes F16 as it is read.
+        """
+        count, height, width = shape
+        stored = self._check(name, count * height, width)
+        dtype = "F16" if transposed and stored not in FLOAT_TYPES else stored
+        sizes = (width, len(rows)) if transposed else (len(rows), width)
+        row_bytes, size = storage_bytes(stored, [width]), storage_bytes(dtype, sizes)
+
+        def part(index: int) -> np.ndarray:
+            first = (index * height + rows.start) * row_bytes
+            with self._file.reading(name, first, first + len(rows) * row_bytes) as data:
+                kept = data.reshape(len(rows), -1).copy()
+            return encode(np.ascontiguousarray(decode(kept, stored).T), dtype) if transposed else kept
+
+        def reader(start: int, stop: int) -> AbstractContextManager[np.ndarray]:
+            parts = np.concatenate([part(index) for index in range(start // size, -(-stop // size))], axis=None)
+            return nullcontext(parts[start % size :][: stop - start])
+
+        leaf = Tensor("constant", dtype, (count, *sizes), name=name, reader=reader, layer=layer)
+        return self._leaves.setdefault((name, str(rows)), leaf)
 
     def table(self, name: str, *shape: int, layer: int, index: Any = ..., transposed: bool = False) -> Tensor:
         """Return a small tensor in F32. It is indexed and transposed once, on the host."""

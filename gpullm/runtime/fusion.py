@@ -43,7 +43,7 @@ def _merge_equals(outputs: Sequence[Tensor]) -> list[Tensor]:
     distinct: dict[Hashable, Tensor] = {}
 
     def share(node: Tensor, original: Tensor) -> Tensor:
-        key = node.op, node.dtype, node.shape, node.view, node.inputs, *map(repr, node.options.items())
+        key = node.op, node.dtype, node.shape, node.view, node.length, node.inputs, *map(repr, node.options.items())
         return distinct.setdefault(key, node)
 
     return rewrite(outputs, share)

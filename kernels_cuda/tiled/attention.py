@@ -10,93 +10,14 @@ each row to its own span: if it BRANCHES, only in those tiles of keys that some 
 A row's result does not depend on the other rows, bit for bit. Tiles of keys lie at fixed places in a sequence, one that
 a row does not see leaves its sums as they are, and no factor is shared between rows or between keys.
 
-For a quantized cache, `decode(blocks, mask)` is generated for the format. `blocks` points at `[keys, blocks]`. It gives
-their codes as eight words of unsigned bytes over three more axes of two, then the code that stands for zero, and then
-each word's scale and minimum as float16. The values may have another type than the keys, and so have `decode_values`.
+The values may have another type than the keys, and so have `decode_values` beside the `decode` of `cache_tiles.py`.
 """
 
 import triton
 import triton.language as tl
 
-from kernels_cuda.tiled.words import IS_INTERPRETED, await_earlier_kernels, permute
-
-LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept in powers of two
-CODE_RANGE = tl.constexpr(128.0)  # a quantized cache is decoded in this unit, in which no value overflows float16
-_DECODE_PAIR = tl.constexpr("""{
-    .reg .b32 pair, scales, minimums;
-    mov.b32 scales, {$4, $4};
-    mov.b32 minimums, {$5, $5};
-    sub.rn.f16x2 pair, $2, $3;
-    fma.rn.f16x2 pair, pair, scales, minimums;
-    mov.b32 {$0, $1}, pair;
-}""")
-
-
-@triton.jit
-def _inverse(powers_of_two: tl.tensor) -> tl.tensor:
-    """Return the reciprocals exactly, which Triton's division does not promise."""
-    return (0x7F000000 - powers_of_two.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _halves(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Return rows as float16, and the power of two taken out of each so that it neither overflows nor vanishes."""
-    largest = tl.maximum(tl.max(tl.abs(rows), 1), 2.0**-36)
-    factors = (largest.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True) * 2.0**-14
-    return (rows * _inverse(factors)[:, None]).to(tl.float16), factors
-
-
-@triton.jit
-def _decoded(codes: tl.tensor, zero: tl.tensor, scales: tl.tensor, minimums: tl.tensor) -> tl.tensor:
-    """Return `((code - zero) * scale + minimum) / CODE_RANGE` in float16, for each byte, over two more axes.
-
-    Under the byte 0x48, a code is the half `8 + code / 128`. So a pair of values takes three instructions.
-    """
-    pairs = tl.join(permute(0x48, codes, 0x0504), permute(0x48, codes, 0x0706))
-    minimums = (minimums.to(tl.float32) * (1 / CODE_RANGE)).to(tl.float16)
-    scales, minimums = tl.join(scales, scales), tl.join(minimums, minimums)
-    if IS_INTERPRETED:
-        halves = tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)
-        levels = halves.to(tl.float32) - (8 + zero / CODE_RANGE)
-        return (levels * tl.join(scales, scales) + tl.join(minimums, minimums)).to(tl.float16)
-    else:
-        operands = [pairs, tl.cast((0x4800 + zero) * 0x10001, tl.uint32), scales, minimums]
-        low, high = tl.inline_asm_elementwise(
-            _DECODE_PAIR, "=h,=h,r,r,h,h", operands, (tl.float16, tl.float16), True, 1
-        )
-        return tl.join(low, high)
-
-
-@triton.jit
-def _load_heads(
-    cache: tl.tensor,
-    slots: tl.tensor,
-    kv_head: tl.tensor,
-    decode: tl.constexpr,
-    BLOCK_BYTES: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> tl.tensor:
-    """Load one KV head of these slots: in float32 from a float32 or bfloat16 cache, or else in float16.
-
-    The slot comes last in each address, which is then a single multiply-add.
-    """
-    if decode is None:
-        columns = tl.arange(0, PADDED)[None, :]
-        pointers = (cache + kv_head * SIZE + columns) + slots[:, None] * (KV_HEADS * SIZE)
-        loaded = tl.load(pointers) if SIZE == PADDED else tl.load(pointers, columns < SIZE, other=0)
-        if loaded.dtype == tl.int16:  # bfloat16, which Triton's interpreter would convert wrongly
-            loaded = (loaded.to(tl.int32) << 16).to(tl.float32, bitcast=True)
-        return loaded
-    else:
-        blocks, head_bytes = tl.arange(0, PADDED // 32)[None, :], SIZE // 32 * BLOCK_BYTES
-        pointers = (cache + kv_head * head_bytes + blocks * BLOCK_BYTES) + slots[:, None] * (KV_HEADS * head_bytes)
-        codes, zero, scales, minimums = decode(pointers, blocks < SIZE // 32)
-        decoded = tl.reshape(_decoded(codes, zero, scales, minimums), (slots.shape[0], PADDED))
-        if not IS_INTERPRETED:  # if Triton sees the joins, it takes an operand layout that `ldmatrix` cannot load
-            decoded = tl.inline_asm_elementwise("", "=r,0", [decoded], tl.float16, is_pure=False, pack=2)
-        return decoded
+from kernels_cuda.tiled.cache_tiles import CODE_RANGE, LOG2_E, halves, inverse, load_columns
+from kernels_cuda.tiled.words import await_earlier_kernels
 
 
 @triton.jit
@@ -177,7 +98,7 @@ def attention(
         # What is left of the scale is a power of two. It waits until the largest score is known, and then shares its
         # instruction with that. Any other factor would round that score differently there, which overflows huge ones.
         queries = tl.load(q + offsets + columns, is_query, other=0) * (scale * (LOG2_E * KEY_UNIT))
-        queries, query_factors = _halves(queries)
+        queries, query_factors = halves(queries)
         if PADDED > 128:
             # Triton lets `wgmma` read an operand from shared memory only if it comes from a load. In registers these
             # would leave too few for the sums, so they pass through the output's rows, which nothing needs yet.
@@ -207,14 +128,14 @@ def attention(
                 indexes = first_key + tl.arange(0, KEYS)
                 # Outside the run its nearest key stands in, so that the loads need no masks.
                 slots = tl.load(table + tl.minimum(tl.maximum(indexes, run_start), run_stop - 1)).to(tl.int64)
-                key_tile = _load_heads(keys, slots, kv_head, decode, BLOCK_BYTES, KV_HEADS, SIZE, PADDED)
-                value_tile = _load_heads(
-                    values, slots, kv_head, decode_values, VALUE_BLOCK_BYTES, KV_HEADS, SIZE, PADDED
+                key_tile = load_columns(keys, slots, kv_head * SIZE, decode, BLOCK_BYTES, KV_HEADS * SIZE, SIZE, PADDED)
+                value_tile = load_columns(
+                    values, slots, kv_head * SIZE, decode_values, VALUE_BLOCK_BYTES, KV_HEADS * SIZE, SIZE, PADDED
                 )
                 if SCALES_KEYS:
-                    key_tile, key_factors = _halves(key_tile)
+                    key_tile, key_factors = halves(key_tile)
                 if SCALES_VALUES:
-                    value_tile, value_factors = _halves(value_tile)
+                    value_tile, value_factors = halves(value_tile)
                 scores = tl.dot(queries, tl.trans(key_tile))
                 if SCALES_KEYS:
                     scores *= key_factors[None, :]
@@ -235,8 +156,8 @@ def attention(
                 fade, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores * factors - new_peaks)
                 peaks, sums = new_peaks, sums * fade + tl.sum(weights, 1, keep_dims=True)
                 if SCALES_VALUES:
-                    weights, units = _halves(weights * value_factors[None, :])
-                    totals = tl.dot(weights, value_tile, totals * (fade * _inverse(units)[:, None])) * units[:, None]
+                    weights, units = halves(weights * value_factors[None, :])
+                    totals = tl.dot(weights, value_tile, totals * (fade * inverse(units)[:, None])) * units[:, None]
                 else:
                     totals = tl.dot(weights.to(tl.float16), value_tile, totals * fade)
             totals *= VALUE_UNIT / tl.where(sums == 0, 1.0, sums)  # a token that sees no key gets zeros

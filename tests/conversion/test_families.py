@@ -7,13 +7,16 @@ import torch
 import transformers
 
 from gpullm import LLM, UnsupportedError
+from gpullm.conversion.convert import convert
 from gpullm.conversion.quantize import quantize
 from gpullm.conversion.recoding import Options
 from gpullm.files import GgufFile
+from gpullm.files.checkpoint import Checkpoint
 from gpullm.progress import no_progress
 from tests.checkpoints import logits_of
 from tests.comparing import relative_error
 from tests.conversion.cases import CASES, DECODERS, TRANSLATORS
+from tests.conversion.configs import STRETCHED, rope
 
 TOKENS = np.random.default_rng(0).integers(5, 300, 40).tolist()  # five windows, and beyond the ropes' first contexts
 TEXTS = ["Objects are Python's abstraction for data.", "A name", "Exceptions break out of the normal flow of control"]
@@ -108,3 +111,13 @@ def test_the_default_type_rounds_only_what_the_model_can_read_rounded(tmp_path, 
         ours(name, "Q8_0"), widened := tmp_path / "F32.gguf", "F32", Options(1, allow_requantize=True), no_progress
     )
     assert relative_error(vectors(ours(name, "Q8_0")), vectors(widened)) < 1e-4
+
+
+@pytest.mark.parametrize("mscales", [{}, {"mscale_all_dim": 0.5}, {"mscale": 2.0, "mscale_all_dim": 0.5}], ids=str)
+def test_latent_attention_has_transformers_yarn_with_any_mscale(tmp_path, mscales):
+    case = CASES["deepseek-v2"]
+    case = case._replace(settings=case.settings | rope("yarn", **STRETCHED, **mscales), publish=None)
+    model = case.save(tmp_path / "model")
+    convert(Checkpoint(tmp_path / "model"), tmp_path / "model.gguf", "F32", Options(threads=1), no_progress)
+    with LLM(tmp_path / "model.gguf", device="reference", kv_cache_type="f32") as llm, llm.sequence() as sequence:
+        assert relative_error(sequence.append(TOKENS, all_logits=True), logits_of(model, TOKENS)) < 1e-4

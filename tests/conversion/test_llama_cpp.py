@@ -21,7 +21,7 @@ _NOT_COMPARED = (
 _DIFFERENCES = {
     **dict.fromkeys(("mixtral", "granite", "granitemoe", "smollm3"), r"(key|value)_length"),  # the default
     "ministral": r"yarn_attn_factor",  # which llama.cpp derives from `yarn_log_multiplier`
-    "glm4moe": r"opening|unknown_token_id",  # a byte-level tokenizer never gives the latter
+    **dict.fromkeys(("glm4moe", "glm-flash"), r"opening|unknown_token_id"),  # byte-level BPE never gives the latter
     "llama4": r"sliding_window|temperature",  # the defaults
     "gemma2": r"rope\.freq_base",  # the default
     "glm4": r"opening|(bos|eot|unknown)_token_id",  # they drop the first, and fix the rest by the real vocabulary

@@ -1,17 +1,21 @@
 """Tests of the conversion of tokenizer.json."""
 
+import re
 import shutil
+from base64 import b64encode
 
 import pytest
+import tokenizers
 import transformers
 
-from gpullm import Tokenizer, UnsupportedError
+from gpullm import ModelError, Tokenizer, UnsupportedError
 from gpullm.conversion.convert import convert
 from gpullm.conversion.recoding import Options
 from gpullm.conversion.vocabulary import TokenizerConverter
-from gpullm.files import Metadata
+from gpullm.files import GgufFile, Metadata
 from gpullm.files.checkpoint import Checkpoint, ModelFolder
 from gpullm.progress import no_progress
+from gpullm.tokenizers.bpe import spell_bytes
 from tests.checkpoints import TEXT, VOCABULARY
 from tests.conversion.cases import CASES
 from tests.conversion.configs import edit_json
@@ -41,6 +45,27 @@ def test_added_tokens_and_long_words_give_transformers_ids(saved, tmp_path, name
     convert(Checkpoint(folder), tmp_path / "model.gguf", "F32", Options(threads=1), no_progress)
     text = f"the [E1]  covid-19 <end> \n in {'a' * 100} {'a' * 101}"
     assert Tokenizer.from_file(tmp_path / "model.gguf").encode(text) == original.encode(text)
+
+
+def test_kimi_s_vocabulary_is_read_from_tiktoken_s_ranks(saved, tmp_path):
+    shutil.copytree(saved("deepseek-v3")[0], folder := tmp_path / "model")
+    original = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").unlink()
+    added = {index: {"content": token.content} for index, token in original.get_added_tokens_decoder().items()}
+    bytes_of = {spell_bytes(bytes([byte])): byte for byte in range(256)}
+    ranks = [(bytes(map(bytes_of.get, text)), rank) for text, rank in original.get_vocab(False).items()]
+    (folder / "tiktoken.model").write_bytes(b"".join(b"%s %d\r\n" % (b64encode(data), rank) for data, rank in ranks))
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
+    edit_json(folder / "config.json", model_type="kimi_k2")
+    convert(Checkpoint(folder), tmp_path / "model.gguf", "F32", Options(threads=1), no_progress)
+    assert GgufFile(tmp_path / "model.gguf").metadata["tokenizer.ggml.pre"] == "kimi-k2"
+    text = " ".join(re.findall("[a-z]+", TEXT[0])) + "<|endoftext|>"  # which both pre-tokenizers cut alike
+    ids = Tokenizer.from_file(tmp_path / "model.gguf").encode(text)
+    assert ids == original.encode(text, add_special_tokens=False).ids
+
+    (folder / "tiktoken.model").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ModelError, match=r"each line of tiktoken\.model must be"):
+        convert(Checkpoint(folder), tmp_path / "other.gguf", "F32", Options(threads=1), no_progress)
 
 
 def keys_of(folder):

@@ -40,8 +40,9 @@ def _byte_level(class_name, folder):
 
 def _tiktoken(pattern, folder, *, adds_bos=True):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(**_byte_pairs(), ignore_merges=True))
-    words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    patterns = [pattern] if isinstance(pattern, str) else pattern
+    words = [pre_tokenizers.Split(tokenizers.Regex(one), "isolated") for one in patterns]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*words, pre_tokenizers.ByteLevel(False, use_regex=False)])
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     opening = [processors.TemplateProcessing("<s> $A", "<s> $A <s> $B", [("<s>", 0)])] * adds_bos
     tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), *opening])
@@ -87,6 +88,17 @@ def _word_piece(folder, *, lowercase):
 
 
 _LLAMA3 = rf"{_ENDING}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_DEEPSEEK_LLM = [  # with only the first of its letters
+    "[\r\n]",
+    r"\s?[A-Za-zµÀ-ÖØ-öø-ƺ" + "".join(map(chr, range(0x1BC, 0x230))) + "]+",
+    "\\s?[!-/:-~！-／：-～‘-‟\u3000-。]+",
+    *(r"\s+$", "[一-龥\u0800-一가-\ud7ff]+", r"\p{N}"),
+]
+_DEEPSEEK_V3 = [
+    *(r"\p{N}{1,3}", "[一-龥\u3040-ゟ゠-ヿ]+"),
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+    "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+]
 _GEMMA = {
     **{"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "eos_piece": "<eos>", "bos_piece": "<bos>"},
     **{"control_symbols": "<mask>", "add_dummy_prefix": False},
@@ -98,6 +110,8 @@ BYTE_LEVEL = {  # by their `tokenizer.ggml.pre`
     "qwen35": partial(_byte_level, "Qwen3_5Tokenizer"),
     "llama-bpe": partial(_tiktoken, _LLAMA3),
     "glm4": _glm4,
+    "deepseek-llm": partial(_tiktoken, _DEEPSEEK_LLM),
+    "deepseek-v3": partial(_tiktoken, _DEEPSEEK_V3),
     "tekken": partial(_tiktoken, _cased("", r"\p{N}")),
     "gpt-4o": partial(_tiktoken, _cased(f"{_ENDING}?", r"\p{N}{1,3}"), adds_bos=False),
 }

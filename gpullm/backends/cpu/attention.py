@@ -11,6 +11,7 @@ from kernels_cpu.team import Arguments, Launch
 _MAX_TOKENS_IN_SPLITS = 4  # chosen on a Zen 2 with 2 threads
 _USES_OF_A_BLOCK = 8  # by the tiles and heads of a task in prefill attention; chosen on a Zen 3
 _TASKS_PER_THREAD = 4
+_LATENT_HEADS_IN_A_TASK = 4  # of prefill attention, where the sums of more would not stay in a core's cache
 
 
 def lower(node: Tensor, threads: int) -> Tensor:
@@ -46,6 +47,7 @@ def attend(
     softcap: float,
     extras: tuple[str, ...],
     row_length: int,
+    latent_size: int,
     **hints: bool,
 ) -> Launch:
     """Return the launch of prefill attention, or of split-K decode attention.
@@ -56,13 +58,15 @@ def attend(
     is_prefill, given = output.tensor.op == "flash_attn_ext", dict(zip(extras, operands[4:], strict=True))
     # Prefill's tasks differ in length, so it needs more of them.
     wanted = 2 * threads / -(-tokens // sizes.LANES) if is_prefill else threads / tokens / sizes.SPLITS
-    copies = _copies(keys.shape[1], heads, wanted) if threads > FEW_THREADS else 1
+    if latent_size:  # whose one KV head has work for every thread, even in a short span
+        wanted = max(wanted, heads / _LATENT_HEADS_IN_A_TASK if is_prefill else min(threads, heads / sizes.PACK))
+    copies = _copies(keys.shape[1], heads, wanted) if threads > FEW_THREADS or latent_size else 1
     kv_heads = keys.shape[1] * copies
     bias: Arguments = (array(given["bias"]), *given["bias"].tensor.shape[1:]) if "bias" in given else (array(q), 0, 0)
     scoring: Arguments = scale, softcap, *repeating(given.get("sinks"), q), *bias, row_length, copies
     arguments: Arguments = *map(array, (output, q, *operands[:4])), length(q), kv_heads, heads // kv_heads, *scoring
     dtypes = (cache.tensor.dtype for cache in operands[:2])
-    constants = size, *(None if dtype in FLOAT_TYPES else FORMATS[dtype].recipe for dtype in dtypes)
+    constants = size, latent_size, *(None if dtype in FLOAT_TYPES else FORMATS[dtype].recipe for dtype in dtypes)
     group = heads // kv_heads
     if is_prefill:
         most = tokens // sizes.LANES * kv_heads // (_TASKS_PER_THREAD * threads)

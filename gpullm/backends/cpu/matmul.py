@@ -16,6 +16,7 @@ _EVEN_SHARE = 8  # units of work for each thread, from which one more or less ma
 
 def lower(node: Tensor) -> Tensor:
     """Return a matmul with int8 activations if its weights are quantized, and with many tokens sorted by expert."""
+    node = lowering.heads_as_experts(node)
     matrix, x, *_ = node.inputs
     if (recipe := FORMATS[matrix.dtype].recipe).codes:
         width, bounds_quads = x.width // sizes.SLICE * sizes.RECORD_BYTES, sizes.bounds_quads(recipe.code_range)

@@ -86,7 +86,7 @@ class CudaBackend:
         if node.definition.is_matmul or node.op == "products":
             return matmul.supports(self.target, node)
         if node.op == "flash_attn_ext":
-            return node.width <= tuning.MAX_HEAD_SIZE
+            return attention.supports(node)
         if node.definition.is_recurrent:
             return recurrence.supports(node)
         if node.op == "saved_states":  # only the device that ran the op has them

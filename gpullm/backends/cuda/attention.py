@@ -14,11 +14,16 @@ from gpullm.quant import FLOAT_TYPES, FORMATS
 from gpullm.quant.encodings import ENCODINGS
 from kernels_cuda import attention
 from kernels_cuda.launches import Launch
-from kernels_cuda.tuning import Target
+from kernels_cuda.tuning import MAX_HEAD_SIZE, MAX_ROTATED_SIZE, Target
 
 _MAX_TOKENS_IN_SPLITS = 4  # of one sequence. More share their keys well enough to fill the tensor cores' tiles.
 _MAX_TOKENS_TO_STORE = 64  # in split-K attention, which compares each slot that it reads with those of all the tokens
 _CACHES = "keys", "values"
+
+
+def supports(node: Tensor) -> bool:
+    """Return whether there is a kernel for heads of this size."""
+    return node.width <= MAX_HEAD_SIZE and node.input("q").width - node.width <= MAX_ROTATED_SIZE
 
 
 def lower(target: Target, node: Tensor) -> Tensor:
@@ -28,6 +33,9 @@ def lower(target: Target, node: Tensor) -> Tensor:
     """
     if target.deterministic or not _is_decode(node):
         return node
+    if node.options["latent_size"]:
+        splits = attention.latent_splits(target, *node.shape[:2])
+        return lowering.attention_in_splits(node, splits) if splits > 1 else node
     partials = attention.partials_shape(target, *node.shape, kv_heads=node.input("keys").shape[1])
     return with_scratch(replace(node, op="attention_splits"), "F32", partials)
 
@@ -65,16 +73,24 @@ def rotate_and_store(target: Target, buffers: SharedBuffers, call: Call) -> Laun
 
 
 def launch(target: Target, buffers: SharedBuffers, call: Call) -> Launch:
-    """Return the launch of split-K decode attention, or of flash attention."""
+    """Return the launch of split-K decode attention, of flash attention, or of latent attention."""
     node = call.output.tensor
     arguments = arguments_of(call._replace(inputs=call.inputs[: len(node.definition.inputs)]))
     scoring = attention.Scoring(node.options["scale"], node.options["softcap"], **_views(call, "sinks", "bias"))
     keys, values = (FORMATS[dtype].recipe if dtype else None for dtype in _block_formats(call))
+    if latent_size := node.options["latent_size"]:
+        del arguments[4]  # the values, which are the keys
+        return attention.latent(target, keys, *arguments, scale=scoring.scale, latent_size=latent_size)
     if node.op == "attention_splits":
         new = _new_heads(call, call.input("angles")) if "angles" in node.input_names else None
         return attention.splits(target, (keys, values), scoring, new, buffers.zeros, *arguments)
     is_decode, row_length = _is_decode(node), node.options["row_length"]
     return attention.flash(target, (keys, values), scoring, *arguments, is_decode=is_decode, row_length=row_length)
+
+
+def merge(target: Target, buffers: SharedBuffers, call: Call) -> Launch:
+    """Return the launch that merges the splits of latent attention."""
+    return attention.merge(*arguments_of(call))
 
 
 def _is_decode(node: Tensor) -> bool:

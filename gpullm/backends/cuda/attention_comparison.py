@@ -1,6 +1,6 @@
 """The comparison of an attention launch with NumPy, for the self-check."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,11 @@ _NEW_ROW_TOLERANCE = 1e-4  # before the rounding to the cache's type
 _DEPTH = 300  # keys before the first token: several tiles, and several splits
 
 
-def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
+def compare_attention(trial: Trial, call: Call, program: Sequence[Call]) -> list[tuple[np.ndarray, ...]]:
     """Return the output for two causal sequences in shuffled slots, what it should be, and the tolerance.
 
-    If the launch writes the KV cache, the same follows for the keys and for the values.
+    If the launch writes the KV cache, the same follows for the keys and for the values. If one of the program's calls
+    merges its splits, that runs too.
     """
     options, random, tokens = call.output.tensor.options, trial.random, trial.tokens
     q, cache, value_cache, _, spans, *others = call.inputs
@@ -27,6 +28,7 @@ def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
     keys, values = (
         x._replace(tensor=Tensor("input", x.tensor.dtype, (slots, *x.tensor.shape[1:]))) for x in (cache, value_cache)
     )
+    values = keys if options["latent_size"] else values
     table = spans._replace(tensor=Tensor("input", "I32", (slots,)))
 
     stops = _DEPTH + 1 + np.arange(tokens)
@@ -45,7 +47,9 @@ def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
     sinks = trial.fill(extras["sinks"]) if "sinks" in extras else np.full(heads, -np.inf, np.float32)
     if bias := extras.get("bias"):
         trial.fill(bias)
-    output, *_ = trial.run([call._replace(inputs=(q, keys, values, table, spans, *others))])
+    merges = [one for one in program if one.output.tensor.op == "attention_merge"]
+    merges = [one for one in merges if one.inputs[0].tensor is call.output.tensor]
+    output, *_ = trial.run([call._replace(inputs=(q, keys, values, table, spans, *others)), *merges])
 
     writes = []
     for operand, rows, new in zip((keys, values), (k, v), new_rows, strict=False):
@@ -68,6 +72,7 @@ def compare_attention(trial: Trial, call: Call) -> list[tuple[np.ndarray, ...]]:
         weights = np.exp(scores + hidden)
         expected[:, head] = weights @ v[:, head // group] / (weights.sum(axis=1, keepdims=True) + np.exp(sinks[head]))
     tolerance = np.array(_ATTENTION_TOLERANCE, np.float32)
+    expected = expected[..., : output.tensor.width]
     return [(trial.read(output).reshape(expected.shape), expected, tolerance), *writes]
 
 

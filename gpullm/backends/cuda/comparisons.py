@@ -51,7 +51,7 @@ class Comparer:
         trial = Trial(self._device, self._launch, call.output.tensor.shape[0])
         with np.errstate(all="ignore"):
             if call.output.tensor.definition.is_attention:
-                parts = compare_attention(trial, call)
+                parts = compare_attention(trial, call, program)
             elif call.output.tensor.op == "delta_scan":
                 parts = compare_delta_rule(trial, call, program)
             else:

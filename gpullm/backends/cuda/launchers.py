@@ -82,6 +82,7 @@ _TUNED: dict[str, Callable[[Target, SharedBuffers, Call], Launch]] = {
     "stage_halves": float16.launch,
     **dict.fromkeys(ops_where(lambda op: op.is_attention), attention.launch),
     "rotate_and_store": attention.rotate_and_store,
+    "attention_merge": attention.merge,
     **dict.fromkeys(ops_where(lambda op: op.is_recurrent), recurrence.launch),
     **dict.fromkeys(("strip_peaks", "sample"), sampling.launch),
 }

@@ -28,6 +28,7 @@ def supports(target: Target, node: Tensor) -> bool:
 
 def lower(target: Target, node: Tensor) -> Tensor:
     """Return a matmul, or several that were fused, as the nodes of its method."""
+    node = lowering.heads_as_experts(node)
     method = _method_of(target, node, node.input("matrix"))
     if method not in ("mat_vec", "int8"):
         return float16.lower(target, node, method)

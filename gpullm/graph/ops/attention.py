@@ -91,6 +91,7 @@ def attend(
     bias: Tensor | None = None,
     is_decode_batch: bool = False,
     row_length: int = 0,
+    latent_size: int = 0,
 ) -> Tensor:
     """Return attention of `[tokens, heads, size]` over KV caches of `[slots, KV heads, size]`, through a slot table.
 
@@ -99,13 +100,18 @@ def attend(
     from the start of each span. If a span is longer, the bias is for its last keys, and the others share the first
     column. `is_decode_batch` says that few tokens share their keys, which only chooses the kernel.
 
+    With a `latent_size`, this is multi-head latent attention (MLA). The keys and the values are then one tensor with
+    one KV head. A value is the first `latent_size` columns of its key, so the result has heads of that size.
+
     On the CPU, a token's result does not depend on the other tokens, bit for bit. For that, spans that overlap must
     start together, or else the table must have a row of `row_length` entries for each sequence.
     """
     extras = {name: x for name, x in (("sinks", sinks), ("bias", bias)) if x}
     inputs = q, keys, values, table, spans, *extras.values()
     options = {"scale": float(scale), "softcap": float(softcap), "extras": tuple(extras)}
-    return node(_OP, "F32", q.shape, *inputs, like=q, **options, is_decode_batch=is_decode_batch, row_length=row_length)
+    assert not latent_size or (values is keys and keys.shape[1] == 1 and not (extras or softcap))
+    options |= {"is_decode_batch": is_decode_batch, "row_length": row_length, "latent_size": latent_size}
+    return node(_OP, "F32", (*q.shape[:-1], latent_size or q.width), *inputs, like=q, **options)
 
 
 def relative_bias(x: Tensor, table: Tensor, sinks: Tensor, positions: Tensor) -> Tensor:

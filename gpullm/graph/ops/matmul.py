@@ -58,6 +58,13 @@ def mul_mat_id(experts: Tensor, x: Tensor, ids: Tensor) -> Tensor:
     return reshape(_batched(floats("mul_mat_id", experts), pairs, reshape(ids, -1)), tokens, used, rows)
 
 
+def mul_mat_heads(matrices: Tensor, x: Tensor) -> Tensor:
+    """Multiply each head by a constant matrix of its own: `result[t, h] = matrices[h] @ x[t, h]`."""
+    heads, rows, columns = matrices.shape
+    assert matrices.op == "constant" and x.shape[1:] == (heads, columns)
+    return node("mul_mat_heads", "F32", (x.shape[0], heads, rows), matrices, x, like=x)
+
+
 def out_prod(x: Tensor, y: Tensor) -> Tensor:
     """Return `y.T @ x`: the sum of the outer products of their rows. Batches are as for `mul_mat`."""
     x, y = floats("out_prod", x, axes=_MATRICES), floats("out_prod", y, axes=_MATRICES)

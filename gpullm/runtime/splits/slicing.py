@@ -1,10 +1,11 @@
 """The rules for computing a slice of a tensor from slices of its inputs, down to the weights and the KV cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from gpullm import quant
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Layout, Tensor, constant
-from gpullm.graph.ops.views import ELEMENT_TYPES, node
+from gpullm.graph.ops.assembly import concat
+from gpullm.graph.ops.views import ELEMENT_TYPES, cont, node
 from gpullm.graph.tensor import Reader
 
 HEADS = -2
@@ -43,6 +45,10 @@ def needs(tensor: Tensor, cut: Cut) -> list[Cut | None] | None:
         return [cut if _spans(x, cut.axis, tensor) else None for x in inputs]
     if definition.is_matmul and cut.axis == -1:
         return [cut._replace(axis=-2), *others]
+    if op == "mul_mat_heads" and cut.axis == HEADS:
+        return [cut._replace(axis=-3), cut]
+    if cut.axis == HEADS and _moves_columns(tensor):
+        return [cut] * len(inputs)
     if definition.is_per_row and cut.axis != -1:
         return [cut, *others]
     if op == "hadamard" and not any(end % tensor.options["block_size"] for end in (cut.start, cut.stop)):
@@ -61,6 +67,16 @@ def needs(tensor: Tensor, cut: Cut) -> list[Cut | None] | None:
         )
         return [cut, keys, keys, None, None, *own]
     return None
+
+
+def on_slices(tensor: Tensor, cut: Cut, inputs: Sequence[Tensor]) -> Tensor:
+    """Return a cut of a node, given the cuts of its inputs that it `needs`."""
+    if tensor.op == "view":
+        return inputs[0][..., tensor.layout.offset :][..., : tensor.width]
+    if tensor.op == "paste":
+        return concat(inputs, -1)
+    inputs = inputs if tensor.definition.is_elementwise else list(map(cont, inputs))
+    return replace(tensor, shape=cut.shape(tensor), inputs=tuple(inputs))
 
 
 def splits_blocks(tensor: Tensor, cut: Cut) -> bool:
@@ -89,6 +105,16 @@ def slice_of(whole: Tensor, cut: Cut) -> Tensor:
     heads, shape = constant(np.arange(cut.start, cut.stop, dtype=np.int32)), cut.shape(whole)
     indexes = Tensor("view", "I32", shape[:2], (heads,), length=whole.length, view=Layout(0, (0, 1)))
     return node("gather", whole.dtype, shape, whole, indexes, like=whole, batch_axes=1)
+
+
+def _moves_columns(tensor: Tensor) -> bool:
+    """Return whether a node is a run of its input's columns, or its inputs' columns side by side."""
+    if tensor.op not in ("view", "paste") or any(x.shape[:-1] != tensor.shape[:-1] for x in tensor.inputs):
+        return False
+    if tensor.op == "view":
+        return tensor.layout.strides == tensor.inputs[0].layout.strides
+    starts = accumulate((x.width for x in tensor.inputs[:-1]), initial=0)
+    return tensor.options["places"] == tuple(Layout(start, tensor.layout.strides) for start in starts)
 
 
 def _spans(operand: Tensor, axis: int, result: Tensor) -> bool:

@@ -19,7 +19,7 @@ from gpullm.graph.ops.exchanges import all_reduce, receive, send
 from gpullm.graph.ops.indexing import stored_rows
 from gpullm.runtime.splits.cuts import Cuts
 from gpullm.runtime.splits.share import Share, is_write
-from gpullm.runtime.splits.slicing import Cut, needs, piece_of, slice_of
+from gpullm.runtime.splits.slicing import Cut, needs, on_slices, piece_of, slice_of
 
 
 class TensorParallel:
@@ -93,8 +93,7 @@ class _Rewriting:
             else:
                 pairs = zip(node.inputs, wanted, strict=True)
                 inputs = [self._slice(source, own) if own else self._whole(source) for source, own in pairs]
-                inputs = inputs if node.definition.is_elementwise else [ops.cont(source) for source in inputs]
-                self._slices[node, cut] = replace(node, shape=cut.shape(node), inputs=tuple(inputs))
+                self._slices[node, cut] = on_slices(node, cut, inputs)
         return self._slices[node, cut]
 
     def _term(self, node: Tensor) -> Tensor | None:

@@ -1,5 +1,7 @@
 """Op cases for RoPE and attention."""
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch.nn import functional
@@ -35,7 +37,7 @@ def rope(make, *, size, pairs, neox):
     return rope_by(x, positions, constant(frequencies), neox=neox), expected
 
 
-def attention(make, *, dtype, heads, kv_heads, size, lengths, window=None):
+def attention(make, *, dtype, heads, kv_heads, size, lengths, window=None, latent_size=0):
     """Attend from the last tokens of sequences of the given lengths, whose slots are scattered through the KV cache.
 
     Where no token's span reaches, the table names slots that are far out of bounds, or that were never written.
@@ -56,11 +58,13 @@ def attention(make, *, dtype, heads, kv_heads, size, lengths, window=None):
     table[is_unseen] = make.random.choice([unused[0], 2**31 - 1], is_unseen.sum())
 
     caches, cache_values = [], []
-    for _ in range(2):
-        rows, values = make.fixed(len(slots), kv_heads, size)
+    for _ in range(1 if latent_size else 2):
+        rows, values = (make.fixed if dtype in FLOAT_TYPES else partial(make.matrix, dtype))(len(slots), kv_heads, size)
         caches.append(write_rows(state(dtype, (slot_count, kv_heads, size)), rows, constant(slots)))
         cache_values.append(torch.zeros(slot_count, kv_heads, size, dtype=torch.float64))
-        cache_values[-1][slots] = values.to(TORCH_TYPES[dtype]).double()
+        cache_values[-1][slots] = values.to(TORCH_TYPES.get(dtype, torch.float64)).double()
+    if latent_size:
+        caches, cache_values = caches * 2, [*cache_values, cache_values[0][..., :latent_size]]
     q, queries = make.rows(heads, size, spread=2)
     expected = [
         functional.scaled_dot_product_attention(
@@ -69,7 +73,9 @@ def attention(make, *, dtype, heads, kv_heads, size, lengths, window=None):
         for query, (start, stop) in zip(queries, spans, strict=True)
     ]
     options = {"scale": size**-0.5, "row_length": len(table) if window else 0}  # which spans that start apart need
-    return attend(q, *caches, constant(table), make.feed(spans)[0], **options), torch.stack(expected)
+    return attend(q, *caches, constant(table), make.feed(spans)[0], latent_size=latent_size, **options), torch.stack(
+        expected
+    )
 
 
 def attention_over_equal_keys(make):
@@ -232,6 +238,10 @@ add(attention_by_distance, [(3, 4)], reach=131)
 add(attention_by_distance, [(19, 32)], FLOAT32, FLOAT16, repeats=False, reach=131)
 add(attention_over_depth, SMALL, count=1, width=7)
 add(attention_over_depth, SMALL, count=17, width=1031)
+# The latent and its rotated part are the tiny model's. The real sizes take long to compile, and run in a slow test.
+for dtype in ("F32", "Q8_0"):
+    options = {"dtype": dtype, "heads": 4, "kv_heads": 1, "size": 96, "latent_size": 64}
+    add(attention, [(3, 4), (9, 16)], FLOAT32, FLOAT16, repeats=False, **options, lengths=[3, 210, 37])
 add(attention_over_equal_keys, [(1, 1), (2, 16)], 1e-4, repeats=False)
 for dtype in ("F32", "BF16"):
     for where in "qkv":

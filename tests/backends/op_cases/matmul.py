@@ -5,6 +5,7 @@ import torch
 
 from gpullm.graph import constant, ops
 from gpullm.graph.ops.indexing import stored_rows
+from gpullm.graph.ops.matmul import mul_mat_heads
 from gpullm.graph.ops.routing import mix_experts, select_experts
 from gpullm.quant import FORMATS, block_values
 from tests.backends.op_cases.table import (
@@ -56,6 +57,11 @@ def mul_mat_id(make, *, dtype, experts=3, used=2, rows=21, columns=None, is_shar
     )
     ids, chosen = make.feed(make.random.integers(experts > 3, experts + 1, (make.tokens, used)).clip(max=experts - 1))
     return ops.mul_mat_id(stack, x, ids), (weights[chosen] @ values[..., None])[..., 0]
+
+
+def by_head(make, *, dtype):
+    (stack, weights), (x, values) = make.matrix(dtype, 3, 21, 96), make.rows(3, 96)
+    return mul_mat_heads(stack, x), (weights @ values[..., None])[..., 0]
 
 
 def mixture(make, *, experts, used, is_biased):
@@ -166,3 +172,4 @@ for matrix_shape, x_shape in (((21, 64), (64,)), ((21, 64), (2, 3, 64)), ((2, 21
 add(out_prod, WHOLE)
 for size, columns, lower in ((1, 1, True), (37, 19, True), (9, 3, False)):
     add(solve_tri, WHOLE, size=size, columns=columns, lower=lower)
+add(by_head, [(1, 1), (5, 16)], INT8, repeats=False, dtype="Q8_0")

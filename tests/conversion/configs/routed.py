@@ -16,7 +16,7 @@ def _with_selection_biases(folder, model):
     model.save_pretrained(folder)
 
 
-def _as_glm_publishes(folder, model):
+def as_glm_publishes(folder, model):
     """Add GLM's end tokens, and its MTP layer, which transformers ignores."""
     _with_selection_biases(folder, model)
     weights, width = load_file(folder / "model.safetensors"), model.config.hidden_size
@@ -35,7 +35,7 @@ def _as_glm_publishes(folder, model):
     edit_json(folder / "config.json", eos_token_id=ends, num_nextn_predict_layers=1)
 
 
-def _as_minimax_publishes(folder, model):
+def with_fp8_weights(folder, model):
     """Store the blocks' matrices in FP8, and leave the model with the values that they then have."""
     _with_selection_biases(folder, model)
     exact, stored = load_file(folder / "model.safetensors"), {}
@@ -45,7 +45,12 @@ def _as_minimax_publishes(folder, model):
     model.load_state_dict(type(model).from_pretrained(folder).state_dict())
     save_file(exact | stored, folder / "model.safetensors", {"format": "pt"})
     fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 64]}
-    edit_json(folder / "config.json", quantization_config=fp8, rotary_dim=16, scoring_func="sigmoid", num_mtp_modules=3)
+    edit_json(folder / "config.json", quantization_config=fp8, scoring_func="sigmoid")
+
+
+def _as_minimax_publishes(folder, model):
+    with_fp8_weights(folder, model)
+    edit_json(folder / "config.json", rotary_dim=16, num_mtp_modules=3)
 
 
 def in_fp8(matrix, block):
@@ -72,7 +77,7 @@ _TOWER = {
 }
 
 DECODERS = {
-    "glm4moe": Case("Glm4MoeForCausalLM", "glm4", _GLM, _as_glm_publishes),
+    "glm4moe": Case("Glm4MoeForCausalLM", "glm4", _GLM, as_glm_publishes),
     "minimax-m2": Case("MiniMaxM2ForCausalLM", "gpt-4o", _MINIMAX, _as_minimax_publishes),
     "llama4": Case("Llama4ForConditionalGeneration", "gpt-4o", wrapped(LLAMA4, _TOWER)),
 }
