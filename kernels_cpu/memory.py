@@ -75,6 +75,19 @@ def store(operand_types: Any, builder: Any, pointer: Any, values: Any, left: Any
     _store_run(builder, pointer, _narrowed(builder, operand_types[0].element, pointer, values), left)
 
 
+@instruction(types.void)
+def store_past_cache(builder: Any, pointer: Any, values: Any) -> None:
+    """Store a whole, aligned vector without first reading its cache line. Other threads see it after a `fence`."""
+    written = builder.store(values, builder.bitcast(pointer, values.type.as_pointer()), align=4 * LANES)
+    written.set_metadata("nontemporal", builder.module.add_metadata([INT32(1)]))
+
+
+@instruction(types.void)
+def fence(builder: Any) -> None:
+    """Wait until all of this thread's stores can be seen by the others."""
+    builder.fence("seq_cst")
+
+
 @instruction(types.void, needs_types=True)
 def store_every(operand_types: Any, builder: Any, pointer: Any, step: Any, values: Any, left: Any) -> None:
     """Store values `step` apart, converted as by `store`."""

@@ -3,8 +3,9 @@
 A state's columns never meet, so a task takes its own columns through every run, however unequal the runs are.
 
 In the ops whose state is a matrix for each head, a strip of columns goes through a whole run at a time. A token reads
-the strip wherever the last one left it, and leaves it in the slot that it saves to, or else in scratch, which stays in
-L1. So a run of one token reads its slot once and writes it once, and saving costs no copy.
+the strip wherever the last one left it, and leaves it in the run's slot if it saves there, or else in scratch, which
+stays in L1. So a run of one token reads its slot once and writes it once. A slot other than the run's own, such as a
+draft token's, is written from scratch and past the cache, which halves the memory traffic.
 """
 
 import math
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kernels_cpu.arithmetic import exp
-from kernels_cpu.memory import load, store
+from kernels_cpu.memory import fence, load, store, store_past_cache
 from kernels_cpu.native import Pointer, Task, as_floats, inline, local_array, prefetch, share
 from kernels_cpu.simd import multiply_add, splat, sum_lanes
 from kernels_cpu.sizes import LANES, strip_columns
@@ -142,14 +143,19 @@ def _by_strips(advance: Any, is_ragged: bool) -> Any:
                     _clear(spare, rows * _STRIP)
                 for token in range(runs[3 * run], runs[3 * run + 1]):
                     saved, results = saves[token], _new_vectors(splat(0.0))
-                    target, step = (origin + saved * heads * size, columns) if saved >= 0 else (spare, _STRIP)
+                    saved_strip, is_direct = origin + saved * heads * size, saved >= 0 and (is_ragged or saved == slot)
+                    target, step = (saved_strip, columns) if is_direct else (spare, _STRIP)
                     strip = _Strip(source, stride, target, step, coming, rows, left, head, heads, column, columns)
                     advance(results, strip, token, *inputs)
                     for at in range(_VECTORS):
                         place = (token * heads + head) * columns + column + at * LANES
                         prefetch(output + place + _TOKENS_AHEAD * heads * columns)
                         store(output + place, results[at], left - at * LANES)
+                    for row in range(rows if saved >= 0 and not is_direct else 0):
+                        for at in range(0, _STRIP, LANES):
+                            store_past_cache(saved_strip + row * columns + at, load(spare + row * _STRIP + at, LANES))
                     source, stride, coming = target, step, spare
+        fence()
 
     return kernel
 

@@ -112,7 +112,7 @@ class CausalBatch:
 
         rows = self.output_rows
         slots = self._input("output slots", rows.shape, rows.length, of_outputs) if only_outputs else self._slots(FULL)
-        self._hidden[layer] = write_rows(self._cache.hidden(layer, x.width), x, slots)
+        self._hidden[layer] = write_rows(self._hidden.get(layer) or self._cache.hidden(layer, x.width), x, slots)
         return self._hidden[layer]
 
     def previous_hidden(self, layer: int, size: int) -> Tensor:

@@ -55,6 +55,8 @@ class Gemma4Assistant(DraftHead):
         blocks.main = model
 
     def follow(self, embedded: Tensor, residual: Tensor, top: Scope) -> list[Tensor]:
+        """Store the outputs' hidden states, and zeros for other tokens, whose slots may have another request's."""
+        top.batch.store_hidden(top.index, ops.scale(embedded, 0))
         return [top.batch.store_hidden(top.index, self.model.finish(residual, top), only_outputs=True)]
 
     def guess(self, batch: ForwardBatch, vocabulary: int) -> tuple[Tensor, Tensor]:

@@ -167,6 +167,20 @@ def test_a_state_file_opens_with_or_without_the_head_and_keeps_its_drafts(name, 
         assert continued(llm, tmp_path / "without")[0] == continued(plain, tmp_path / "with")[0] == expected
 
 
+@pytest.mark.parametrize("name", EACH_KIND)
+def test_a_state_file_has_nothing_of_the_request_that_had_its_slots(name, tmp_path):
+    def saved(llm):
+        with llm.sequence() as sequence:
+            sequence.append(IDS[:40])
+            sequence.save(tmp_path / "state")
+        return (tmp_path / "state").read_bytes()
+
+    with load(name, context_length=64, cache_tokens=64) as llm:
+        first = saved(llm)
+        llm.generate(IDS[50:55], replace(SEEDED, max_tokens=55))
+        assert saved(llm) == first
+
+
 def test_a_head_in_a_file_of_its_own_drafts_as_it_does_inside(tmp_path):
     whole, shape = files("qwen35")[0], replace(tiny.ROWS["qwen35"].shape, has_mtp=True)
     with closing(ModelFile(whole)) as file:
