@@ -16,6 +16,7 @@ from gpullm.chat.reply import chat_abilities
 from gpullm.config import EngineConfig
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob
 from gpullm.engine.batch_calls import BatchCalls, CheckedCall, Params, Result
+from gpullm.engine.embedding_prompts import EmbeddingPrompt
 from gpullm.engine.footprint import abilities
 from gpullm.engine.image_prompts import ImageText
 from gpullm.engine.instruments import Instruments
@@ -200,6 +201,11 @@ class LLM:
         return next((template.source for template in self._processor.templates), None)
 
     @property
+    def embedding_prompts(self) -> Mapping[str, str]:
+        """The prompts that `embed` can put before its texts, by name. They come from sentence-transformers."""
+        return self._calls.embedding_prompts.texts
+
+    @property
     def preset(self) -> Preset:
         """The defaults from its Modelfile or from Ollama's store. Any other model's are empty."""
         return self._processor.preset
@@ -372,6 +378,8 @@ class LLM:
         *,
         normalize: bool = True,
         pooling: str | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
         truncate: bool = False,
         adapters: Sequence[Adapter] = (),
     ) -> np.ndarray:
@@ -382,10 +390,13 @@ class LLM:
             normalize: Scale each row to length 1.
             pooling: `"mean"`, `"cls"` (the first token), `"last"`, or `"none"`, which gives a row for each token, text
                 after text. By default the file's, or else the mean for an encoder and the last token for a decoder.
+            prompt_name: One of `embedding_prompts`, to put before each string. By default the model's own default, if
+                it has one. `""` means none.
+            prompt: Any text to put there instead.
             truncate: Cut a text that is longer than the context, keeping its closing token. Otherwise that is an error.
             adapters: From `load_adapter`.
         """
-        return self._run(self._calls.embeddings(texts, normalize, pooling, adapters, truncate))
+        return self._run(self._calls.embeddings(texts, normalize, pooling, adapters, truncate, prompt_name, prompt))
 
     async def aembed(
         self,
@@ -393,11 +404,15 @@ class LLM:
         *,
         normalize: bool = True,
         pooling: str | None = None,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
         truncate: bool = False,
         adapters: Sequence[Adapter] = (),
     ) -> np.ndarray:
         """Await what `embed` returns. Cancelling the task cancels the work."""
-        return await self._arun(partial(self._calls.embeddings, texts, normalize, pooling, adapters, truncate))
+        return await self._arun(
+            partial(self._calls.embeddings, texts, normalize, pooling, adapters, truncate, prompt_name, prompt)
+        )
 
     def rerank(
         self, query: str, documents: Iterable[str], *, truncate: bool = False, adapters: Sequence[Adapter] = ()
@@ -426,6 +441,10 @@ class LLM:
         An image's tokens are negative. They work in a prompt for this model, but are no ids to decode or to store.
         """
         return list(self.prepare(prompt, bounded=bounded))
+
+    def prepare_embedding(self, prompt_name: str | None) -> EmbeddingPrompt:
+        """Return what makes ids for `embed` with a prompt. This is for the server and commands, and is not stable."""
+        return self._calls.embedding_prompts.choose(prompt_name)
 
     def prepare(self, prompt: Prompt | ImageText, *, bounded: bool = False) -> list[int]:
         """Return `tokenize`'s ids in a list that remembers its chat. This is for the server, and is not stable."""

@@ -1,4 +1,4 @@
-"""GPT-2, Flan-T5 and two MiniLMs from the hub, against transformers."""
+"""GPT-2, Flan-T5, two MiniLMs, XLM-R and MPNet from the hub, against transformers."""
 
 import os
 import subprocess
@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from gpullm import LLM, SamplingParams
+from gpullm.conversion.hub_models import HubName, checkpoint_folder
 from gpullm.progress import no_progress
 from gpullm.store import resolve
 from gpullm.tokenizers import Tokenizer
@@ -28,6 +29,11 @@ TEXTS = [
     "Über Köln, naïve café: 東京 costs $3.50!\r\n\tDon't… 🦙",
     TEXT[0][:1200],
     "Berlin has 3,520,031 registered inhabitants.",
+]
+MULTILINGUAL = [
+    "Сколько людей живёт в Берлине?  Ελληνικά, Tiếng Việt, İstanbul. ",
+    "東京は日本の首都です。北京是中国的首都。서울 ｆｕｌｌ ﬁ ①",
+    " مرحبا بالعالم، שלום, नमस्ते दुनिया, สวัสดีชาวโลก <mask>!",
 ]
 
 
@@ -88,6 +94,23 @@ def test_minilm_keeps_its_sentences_at_the_default_q8_0():
     with LLM(EMBEDDER, device="cpu") as quantized, LLM(f"{EMBEDDER}:F32", **EXACT) as exact:
         actual, expected = (llm.embed(filter(None, TEXTS)) for llm in (quantized, exact))
     assert (actual * expected).sum(1).min() > 0.999
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["FacebookAI/xlm-roberta-base", "sentence-transformers/all-mpnet-base-v2"])
+def test_an_encoder_gives_transformers_ids_and_hidden_states_in_many_languages(name):
+    folder = checkpoint_folder(HubName(name), no_progress)
+    tokenizer, model = (
+        transformers.AutoTokenizer.from_pretrained(folder),
+        transformers.AutoModel.from_pretrained(folder),
+    )
+    texts = [*TEXTS[:3], TEXT[0][:700], *MULTILINGUAL]
+    with torch.no_grad():
+        expected = np.concatenate([model(**tokenizer(text, return_tensors="pt"))[0][0] for text in texts])
+    with LLM(f"{name}:F32", **EXACT) as llm:
+        assert list(map(llm.tokenize, texts)) == tokenizer(texts).input_ids
+        assert llm.tokenizer.encode_pair(*MULTILINGUAL[:2])[0] == tokenizer(*MULTILINGUAL[:2]).input_ids
+        assert relative_error(llm.embed(texts, pooling="none", normalize=False), expected) < 1e-4
 
 
 def test_the_cross_encoder_scores_as_transformers_does():

@@ -1,6 +1,7 @@
 """The `gpullm embed` command, which turns texts into vectors."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -37,6 +38,13 @@ def embed(
         Literal["mean", "cls", "last", "none"] | None,
         Option(help="Pool the tokens' vectors this way. none prints one per token.", show_default="the model's"),
     ] = None,
+    prompt_name: Annotated[
+        str | None,
+        Option(
+            help="Put the model's prompt of this name, such as query, before each text. '' puts none.",
+            show_default="the model's",
+        ),
+    ] = None,
     norm: Annotated[
         int,
         Option(
@@ -66,8 +74,11 @@ def embed(
     if not texts:
         raise typer.BadParameter("there is no text to embed")
     with ProgressDisplay() as progress, model.load(progress, name, max_sequences=None, draft=None) as llm:
-        adapters = adapter_options.load(llm)
-        tokens = [_tokens(llm, number, texts[number]) for number in track(range(len(texts)), "Tokenizing", progress)]
+        adapters, prefix = adapter_options.load(llm), llm.prepare_embedding(prompt_name)
+        tokens = [
+            prefix.encode(texts[number], partial(_tokens, llm, number))
+            for number in track(range(len(texts)), "Tokenizing", progress)
+        ]
         parts = [
             llm.embed(tokens[start : start + _BATCH_SIZE], normalize=False, pooling=pooling, adapters=adapters)
             for start in track(range(0, len(tokens), _BATCH_SIZE), "Embedding", progress)

@@ -15,12 +15,13 @@ from gpullm.storage import atomic_write, cannot_write
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Stored as `gpullm.converter_version`, so that a later release knows what an earlier one wrote."""
 
 DEFAULT_TYPE = "Q8_0"
 
 _MANIFEST_VERSION = 1
+_EMBEDDER_POOLINGS = 1, 2, 3  # mean, CLS and last
 
 
 def is_current(path: Path, progress: Progress) -> bool:
@@ -148,9 +149,13 @@ def _verified(path: Path, progress: Progress) -> Metadata | None:
 def _may_lack_keys(metadata: Metadata) -> bool:
     """Return whether an older converter may have left out keys.
 
-    Version 1 kept only three end tokens, and did not say where SentencePiece adds its space.
+    Version 1 kept only three end tokens, and did not say where SentencePiece adds its space. Version 2 had no
+    prompts for embedders.
     """
-    if metadata.integer("gpullm.converter_version", 1) >= FORMAT_VERSION:
+    version = metadata.integer("gpullm.converter_version", 1)
+    if version < 3 and metadata.get(f"{metadata.get('general.architecture')}.pooling_type") in _EMBEDDER_POOLINGS:
+        return True
+    if version >= 2:
         return False
     return "tokenizer.ggml.eom_token_id" in metadata or metadata.flag("tokenizer.ggml.add_space_prefix", False)
 

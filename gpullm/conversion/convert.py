@@ -101,13 +101,15 @@ def _naming_errors(folder: ModelFolder) -> Iterator[None]:
 
 
 def _metadata(family: Family) -> Metadata:
+    settings = family.settings() | family.modules.settings()
     groups = {
         "general": {"architecture": family.architecture, "type": "model", "name": family.folder.name},
         "general.sampling": _sampling(family.folder),
         family.architecture: {  # as a reader gets them, since the mixes read some
-            key: np.array(value) if isinstance(value, list) else value for key, value in family.settings().items()
+            key: np.array(value) if isinstance(value, list) else value for key, value in settings.items()
         },
         "tokenizer": family.tokenizer(),
+        "gpullm.embedding": family.modules.prompts(),
     }
     return _flattened(groups)
 

@@ -1,4 +1,4 @@
-"""The base class of the converters, and the reading of sentence-transformers' pooling settings."""
+"""The base class of the converters."""
 
 import logging
 import re
@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
-from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 import gguf
@@ -16,10 +15,11 @@ from gpullm.conversion.fp8 import FP8, FP8_SCALES, dequantized, is_fp8
 from gpullm.conversion.lazy_tensor import LazyTensor, joined
 from gpullm.conversion.rope import RopeSettings
 from gpullm.conversion.rotation import RotationManifest
+from gpullm.conversion.sentence_transformers import SentenceModules
 from gpullm.conversion.vocabulary import TokenizerConverter
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
-from gpullm.files.checkpoint import Checkpoint, ModelFolder, read_json
+from gpullm.files.checkpoint import Checkpoint, ModelFolder
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,6 @@ _MTP_PARTS = {
     **dict.fromkeys(("shared_head.norm", "norm"), "shared_head_norm"),
     "shared_head.head": "shared_head_head",
     "embed_tokens": "embed_tokens",
-}
-_POOLING_FLAG = "pooling_mode_"  # older files have one for each mode
-_POOLING_MODES = {
-    **dict.fromkeys(("mean", "mean_tokens"), gguf.PoolingType.MEAN),
-    **dict.fromkeys(("cls", "cls_token"), gguf.PoolingType.CLS),
-    "lasttoken": gguf.PoolingType.LAST,
 }
 
 
@@ -135,9 +129,14 @@ class Family:
         return RotationManifest(self.folder)
 
     @cached_property
+    def modules(self) -> SentenceModules:
+        """What sentence-transformers has added to the checkpoint."""
+        return SentenceModules(self.folder)
+
+    @cached_property
     def pooling(self) -> gguf.PoolingType | None:
         """The pooling of an embedder or reranker, or None for a generative model."""
-        return declared_pooling(self.folder)
+        return self.modules.pooling
 
     @cached_property
     def vocabulary(self) -> TokenizerConverter:
@@ -228,7 +227,7 @@ class Family:
         if output and self.is_tied and _are_equal(embedding, output):
             del tensors["output.weight"]
         self.finish(tensors)
-        return tensors
+        return tensors | self.modules.tensors(embedding.shape[-1])
 
     def _wanted(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
         """Return the language model's tensors, named as if it stood alone, with each layer's experts stacked."""
@@ -298,24 +297,3 @@ def _gguf_name(known: gguf.TensorNameMap, original: str) -> tuple[str, str]:
 def _are_equal(one: LazyTensor, other: LazyTensor) -> bool:
     runs = np.array_split(np.arange(one.rows), -(-one.rows // 256))
     return one.shape == other.shape and all(one.read(rows).tobytes() == other.read(rows).tobytes() for rows in runs)
-
-
-def declared_pooling(folder: ModelFolder) -> gguf.PoolingType | None:
-    """Return the pooling that a sentence-transformers checkpoint declares in modules.json, or None."""
-    listing, pooling = folder.path / "modules.json", None
-    for module in read_json(listing, list) if listing.exists() else ():
-        kind, place = module["type"].rpartition(".")[2], PurePosixPath(module["path"])
-        if kind == "Pooling":
-            if place.is_absolute() or ".." in place.parts:
-                raise ModelError(f"modules.json names {place}, which is outside the model's folder")
-            settings = folder.json(f"{place}/config.json")
-            flags = [
-                key.removeprefix(_POOLING_FLAG) for key, on in settings.items() if on and key.startswith(_POOLING_FLAG)
-            ]
-            modes = settings.get("pooling_mode") or flags
-            mode = modes if isinstance(modes, str) else " and ".join(modes)
-            if not (pooling := _POOLING_MODES.get(mode)):
-                raise UnsupportedError(f"cannot convert pooling by {mode!r}; the choices are mean, cls and lasttoken")
-        elif kind not in ("Transformer", "Normalize"):  # to normalise is the caller's choice
-            raise UnsupportedError(f"cannot convert the {kind} module in modules.json")
-    return pooling

@@ -96,7 +96,7 @@ def _require_config(folder: Path) -> None:
 def _conversion_path(folder: Path, mix: str) -> Path:
     """Return where the cache keeps the conversion of a checkpoint as its files are now."""
     _require_config(folder)
-    found = [*folder.iterdir(), *folder.glob("*Pooling/config.json")]
+    found = [*folder.iterdir(), *folder.glob("*Pooling/config.json"), *folder.glob("*Dense/*")]
     files = sorted(path for path in found if path.suffix in CHECKPOINT_SUFFIXES and path.exists())
     stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
     return cache_root() / "models" / f"folder-{cached.short_digest(folder.resolve())}" / cached.file_name(mix, stamps)

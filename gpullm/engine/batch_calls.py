@@ -1,11 +1,13 @@
 """The calls that take many prompts or texts. All of them are checked before any runs."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpullm.arguments import checked_int, flag, require_text
+from gpullm.engine.embedding_prompts import EmbeddingPrompts
 from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion, refuse_huge
 from gpullm.engine.request import Request, RequestContext
 from gpullm.engine.results import TokenLogprob
@@ -36,6 +38,11 @@ class BatchCalls:
     def __init__(self, processor: InputProcessor) -> None:
         self._processor, self._engine, self._tokenizer = processor, processor.engine, processor.tokenizer
         self._context_length = processor.engine.runner.kv.context_length
+
+    @cached_property
+    def embedding_prompts(self) -> EmbeddingPrompts:
+        """The model's prompts for texts to embed."""
+        return EmbeddingPrompts(self._engine.runner.model.metadata, self._tokenizer)
 
     def generations(self, prompts: Iterable[Prompt], params: Params, return_exceptions: bool) -> CheckedCall[list[Any]]:
         """Check a call of `generate_batch`."""
@@ -108,6 +115,8 @@ class BatchCalls:
         pooling: str | None,
         adapters: Sequence[Adapter],
         truncate: bool,
+        prompt_name: str | None,
+        prompt: str | None,
     ) -> CheckedCall[np.ndarray]:
         """Check a call of `embed`."""
         self._engine.require_usable()
@@ -116,16 +125,19 @@ class BatchCalls:
         chosen = default_pooling(runner) if pooling is None else pooling
         if not isinstance(chosen, str) or chosen not in POOLINGS:
             raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
+        prefix = self.embedding_prompts.choose(prompt_name, prompt)
+
+        def encode(text: str | Iterable[int]) -> list[int]:
+            if limit is None:
+                return self._processor.prepared(text, must_fit=True)
+            if isinstance(text, str):
+                return self._tokenizer.encode(text, max_tokens=limit)
+            tokens = self._processor.tokens(text)
+            return tokens if has_images(tokens) else truncated(self._tokenizer, tokens, limit)
 
         def request(number: int, text: str | Iterable[int]) -> Request:
-            if limit is None:
-                tokens = self._processor.prepared(text, must_fit=True)
-            elif isinstance(text, str):
-                tokens = self._tokenizer.encode(text, max_tokens=limit)
-            else:
-                tokens = self._processor.tokens(text)
-                tokens = tokens if has_images(tokens) else truncated(self._tokenizer, tokens, limit)
-            return Embedding(context, self._fitting(f"text {number}", tokens), chosen)
+            tokens = prefix.encode(text, encode)
+            return Embedding(context, self._fitting(f"text {number}", list(tokens)), chosen, tokens.unpooled)
 
         def finish(results: list[np.ndarray]) -> np.ndarray:
             vectors = np.concatenate([np.empty((0, runner.vector_size), np.float32), *results])

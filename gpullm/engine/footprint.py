@@ -75,7 +75,7 @@ class Footprint:
             drafts |= self._shortlisted(model, cache, WeightReads.of(drafts[model.vocabulary]))
         self.draft_reads = {size: WeightReads.of(outputs) for size, outputs in drafts.items()}  # by vocabulary
         model.refuse_unused()
-        self.vector_size = forward.final.width
+        self.vector_size = len(model.dense[-1].bias) if model.dense else forward.final.width
         self.specs = list(cache.groups)
         self.sampler_bytes = SamplerTables(model.vocabulary).nbytes if "logits" in self.tasks else 0
         self.outputs = [

@@ -137,12 +137,14 @@ class Scoring(Request):
 
 
 class Embedding(Request):
-    """Gives a text's vector as `[1, size]`, or without pooling a row for each token."""
+    """Gives a text's vector as `[1, size]`, or without pooling a row for each token. Dense modules come last."""
 
-    def __init__(self, context: RequestContext, tokens: list[int], pooling: str) -> None:
+    def __init__(self, context: RequestContext, tokens: list[int], pooling: str, unpooled: int = 0) -> None:
+        """Pooling leaves out the first `unpooled` tokens, but never the last token."""
         super().__init__(context, tokens, BatchKey("vectors"), None)
         self._is_pooled = pooling != "none"
-        self._wanted = {"cls": range(1), "last": range(len(tokens))[-1:]}.get(pooling, range(len(tokens)))
+        pooled = range(min(unpooled, len(tokens) - 1), len(tokens))
+        self._wanted = {"mean": pooled, "cls": pooled[:1], "last": pooled[-1:], "none": range(len(tokens))}[pooling]
         self._next = self._wanted.start  # the first token whose vector it has not had
         self._sum: np.ndarray | float = 0.0
         self._rows: list[np.ndarray] = []
@@ -150,7 +152,7 @@ class Embedding(Request):
     def item(self, chunk: ScheduledChunk, drafts: Sequence[int]) -> BatchItem:
         return BatchItem(chunk._replace(outputs=0))
 
-    @np.errstate(invalid="ignore")  # infinities of both signs add up to NaN, which is refused below
+    @np.errstate(invalid="ignore", over="ignore")  # infinities of both signs add up to NaN, which is refused below
     def update(self, item: BatchItem, output: ItemOutput, stats: StepStats) -> np.ndarray | None:
         first = _latest(self, item.chunk).start
         rows = output.rows[self._next - first : self._wanted.stop - first]
@@ -162,7 +164,10 @@ class Embedding(Request):
         if self._next < self._wanted.stop:
             return None
         result = np.divide(self._sum, len(self._wanted)) if self._is_pooled else np.concatenate(self._rows)
-        return require_finite(result.astype(np.float32))
+        vectors = require_finite(result.astype(np.float32))
+        for dense in self.model.dense:
+            vectors = require_finite(dense(vectors))
+        return vectors
 
     def reusable(self) -> int:
         return self._next

@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 
 _CHECKPOINT_FILE = re.compile(
     r"model[^/]*\.safetensors(\.index\.json)?|(tokenizer|\w+_config|modules|\w*Pooling/config)\.json"
+    r"|config_sentence_transformers\.json|\w*Dense/(config\.json|model\.safetensors)"
     r"|chat_template\.(jinja|json)|tiktoken\.model|README\.md"
 )
 _CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
@@ -83,7 +84,7 @@ class Repository:
     def checkpoint_files(self) -> list[str]:
         """Return the files that conversion needs besides config.json, or none if there are no safetensors."""
         files = [file for file in self._files if _CHECKPOINT_FILE.fullmatch(file)]
-        return files if any(file.endswith(".safetensors") for file in files) else []
+        return files if any(file.endswith(".safetensors") and "/" not in file for file in files) else []
 
     def download(self, file: str) -> Path:
         """Download what is missing of a file, and return its path."""

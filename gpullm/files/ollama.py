@@ -39,6 +39,11 @@ _TENSOR_NAMES = {
     "gemma4": {"ffn_gate_inp.per_expert_scale$": "ffn_down_exps.scale"},
     **{name: {"ssm_dt$": "ssm_dt.bias"} for name in ("qwen35", "qwen35moe")},
 }
+_EMBEDDING_GEMMA_NAMES = {
+    "dense.0.weight": "dense_2.weight",
+    "dense.1.weight": "dense_3.weight",
+    "norm.weight": "output_norm.weight",
+}
 _TOKEN_ARRAYS = "tokenizer.ggml.tokens", "tokenizer.ggml.scores", "tokenizer.ggml.token_type"
 _GEMMA3_OLLAMA_KEYS = (
     *("gemma3.rope.global.freq_base", "gemma3.rope.local.freq_base", "gemma3.mm.tokens_per_image"),
@@ -68,9 +73,13 @@ def translate(stored: Mapping[str, Any], tensors: Tensors) -> tuple[Keys, dict[s
     if not isinstance(architecture := keys.get("general.architecture"), str):
         return keys, dict(tensors)
     if architecture == "gptoss":
-        keys = {re.sub(r"^gptoss\.", "gpt-oss.", key): value for key, value in keys.items()}
-        keys["general.architecture"] = architecture = "gpt-oss"
+        keys = _moved(keys, architecture := "gpt-oss")
         _complete_gpt_oss(keys, tensors)
+    elif architecture == "gemma3" and "dense.0.weight" in tensors:
+        keys.setdefault("tokenizer.ggml.add_space_prefix", False)
+        keys.pop("gemma3.attention.causal", None)
+        keys = _moved(keys, architecture := "gemma-embedding")
+        tensors = {_EMBEDDING_GEMMA_NAMES.get(name, name): entry for name, entry in tensors.items()}
     elif complete := _COMPLETIONS.get(architecture):
         complete(keys, tensors)
     for theirs, usual in _KEY_NAMES.items():
@@ -91,6 +100,12 @@ def translate(stored: Mapping[str, Any], tensors: Tensors) -> tuple[Keys, dict[s
         return name
 
     return keys, {usual_name(name): entry for name, entry in tensors.items()}
+
+
+def _moved(keys: Keys, architecture: str) -> Keys:
+    """Return the keys as those of another architecture."""
+    moved = {re.sub(rf"^{keys['general.architecture']}\.", f"{architecture}.", key): x for key, x in keys.items()}
+    return moved | {"general.architecture": architecture}
 
 
 def _is_one_of(keys: Keys, key: str, *values: object) -> bool:

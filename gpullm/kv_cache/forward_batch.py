@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import cached_property, partial
 from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, constant, placeholder
 from gpullm.graph.ops.attention import attend
-from gpullm.graph.ops.indexing import get_rows, write_rows
+from gpullm.graph.ops.indexing import get_rows, stored_rows, write_rows
 from gpullm.graph.ops.recurrence import Recurrence
 from gpullm.graph.ops.views import cpy
 from gpullm.kv_cache.metadata import BatchMetadata, VectorMetadata, integers
@@ -37,7 +38,7 @@ class CausalBatch:
         With a `vector_shape`, any of its tokens may come with embeddings. `is_decode` asks for decode attention.
         """
         self._cache, self._capacity, self.is_long = cache, tokens, is_long
-        self._attend = partial(attend, is_decode_batch=is_decode, row_length=cache.row_length)
+        self._attend: Callable[..., Tensor] = partial(attend, is_decode_batch=is_decode, row_length=cache.row_length)
         self._max_keys = cache.row_length
         self._inputs: dict[str, tuple[Tensor, Fill]] = {}
         self._count = self._length("tokens", attrgetter("tokens"))
@@ -136,6 +137,9 @@ class CausalBatch:
         keys, values = (self._cache.attention(FULL, kind, layer, kv_heads, q.width) for kind in kinds)
         return self._attend(q, keys, values, self._table(FULL), self._per_token("cross spans", spans, 2), scale=scale)
 
+    def text_means(self, x: Tensor) -> Tensor:
+        raise UnsupportedError("a classifier of the mean of a text needs a model that is not causal")
+
     def distances(self, max_distance: int) -> Tensor:
         def fill(batch: BatchMetadata) -> np.ndarray:
             # Such a model's positions cannot be edited, so they are as far apart as the entries.
@@ -216,7 +220,15 @@ class EncoderBatch(CausalBatch):
         super().__init__(cache, tokens, outputs)
         self._max_keys = min(tokens, cache.row_length)
         self._tables[FULL] = constant(np.arange(tokens, dtype=np.int32), name="rows")
-        self._attend = partial(attend, row_length=0)  # texts of any length lie side by side
+        self._attend = self._attend_in_step
+
+    def text_means(self, x: Tensor) -> Tensor:
+        def spans(batch: BatchMetadata) -> np.ndarray:
+            return batch.groups[FULL].spans[batch.output_rows]
+
+        # A mean is attention with equal scores.
+        texts = self._input("spans of outputs", (self.output_rows.size, 2), self.output_rows.length, spans)
+        return self._attend(stored_rows(x, self.output_rows), x, x, self._tables[FULL], texts, scale=0)
 
     def recurrence(self, layer: int, name: str, *shape: int) -> Recurrence:
         raise UnsupportedError("a recurrent model is always causal")
@@ -224,12 +236,38 @@ class EncoderBatch(CausalBatch):
     def _store(
         self, spec: CacheSpec, layer: int, k: Tensor, v: Tensor, k_shift: KShift | None, prefix: str
     ) -> tuple[Tensor, Tensor]:
-        if spec != FULL:
-            raise UnsupportedError("a model that is not causal cannot have a sliding window")
+        if spec.kind == "chunked":
+            raise UnsupportedError("a model that is not causal cannot have chunked attention")
         return k, v
 
     def _store_latents(self, layer: int, k: Tensor, latent_size: int, k_shift: KShift) -> Tensor:
         return k
+
+    def _attend_in_step(self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, spans: Tensor, **options: Any) -> Tensor:
+        row_length = 0 if table is self._tables[FULL] else self._cache.row_length  # there, texts lie side by side
+        if row_length and options.get("bias"):
+            raise UnsupportedError("an encoder's layer with a bias by distance cannot have a sliding window")
+        return attend(q, k, v, table, spans, row_length=row_length, **options)
+
+    def _cached(self, layer: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        keys, values, spec, _ = self._stored[layer]
+        if spec == FULL:
+            return super()._cached(layer)
+
+        def spans(batch: BatchMetadata) -> np.ndarray:
+            texts, own = batch.groups[FULL].spans, batch.table_indexes[:, None]
+            window = np.array([-(spec.window // 2), spec.window // 2 + 1], np.int32)
+            return self._places(batch)[:, None] + np.clip(window, texts[:, :1] - own, texts[:, 1:] - own)
+
+        return keys, values, self._table_by_text, self._per_token(f"spans {spec}", spans, 2)
+
+    @cached_property
+    def _table_by_text(self) -> Tensor:
+        """The slot table, with a row for each text's tokens. Windows need that, to round alike in any batch."""
+        return write_rows(self._cache.group(FULL).table, self._table_indexes, self._per_token("places", self._places))
+
+    def _places(self, batch: BatchMetadata) -> np.ndarray:
+        return (np.cumsum(batch.positions == 0, dtype=np.int32) - 1) * self._cache.row_length + batch.positions
 
 
 def _vectors(batch: BatchMetadata) -> VectorMetadata:

@@ -10,7 +10,8 @@ from gpullm.graph.ops.recurrence import Recurrence
 class ForwardBatch(Protocol):
     """The inputs of one forward pass, and attention over the KV cache.
 
-    A non-causal model gets batches of whole texts, in which each token attends to all of its own text.
+    A non-causal model gets batches of whole texts, in which each token attends to all of its own text. A sliding
+    window then reaches half of its size to each side.
     """
 
     tokens: Tensor
@@ -87,6 +88,9 @@ class ForwardBatch(Protocol):
 
     def attend_cross(self, layer: int, q: Tensor, kv_heads: int, *, scale: float, has_window: bool) -> Tensor:
         """Compute cross-attention over the keys and values that the encoder stored."""
+
+    def text_means(self, x: Tensor) -> Tensor:
+        """Return the mean of `[tokens, heads, size]` over each output row's text. The batch must be non-causal."""
 
     def distances(self, max_distance: int) -> Tensor:
         """Return the relative positions, I32 `[tokens, keys]`.

@@ -59,14 +59,16 @@ class Layer(Scope):
     def window(self) -> int | None:
         """The size of the sliding window, or None for full attention.
 
-        The file's pattern is either a flag for each layer, or a period whose last layer has full attention.
+        The file's pattern is either a flag for each layer, or a period whose last layer has full attention. An
+        architecture's `defaults` may make that the first layer.
         """
         window = self.settings.integer("attention.sliding_window", 0, minimum=0, at=self.index)
         key = "attention.sliding_window_pattern"
         if flags := self.settings.flags(key):
             return window if window and flags[self.index] else None
         period = self.settings.integer(key, 0, minimum=0)
-        return window if window and (not period or (self.index + 1) % period) else None
+        place = self.index if self.settings.flag("attention.full_layer_first", False) else self.index + 1
+        return window if window and (not period or place % period) else None
 
     @cached_property
     def feed_forward(self) -> int:
@@ -108,8 +110,6 @@ class Layer(Scope):
 
         The extras are `sinks`, `bias`, `is_chunked`, `sees_whole_images` and `cache`, as in `ForwardBatch.attend`.
         """
-        if self.window and not self.settings.flag("attention.causal", True):
-            raise UnsupportedError(f"{self.settings.name('attention.sliding_window')} needs causal attention")
         if rope:
             q, k = rope(q, self.batch), rope(k, self.batch)
         k_shift, scale, softcap = rope.k_shift if rope else None, self._scale, self._softcap

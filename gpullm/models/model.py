@@ -11,6 +11,7 @@ from gpullm.graph import Tensor, ops
 from gpullm.graph.ops.indexing import stored_rows
 from gpullm.graph.selection import select_rows
 from gpullm.models.adapters import AdapterSlot
+from gpullm.models.dense import read_dense
 from gpullm.models.forward_batch import ForwardBatch
 from gpullm.models.layers import Layer
 from gpullm.models.rope import LONG_FACTORS, Rope, original_context
@@ -73,6 +74,7 @@ class Model(ABC):
         # With LongRoPE, a sequence that has more positions than this takes the long factors, for all of its tokens.
         self.short_positions = original_context(settings) if LONG_FACTORS in self.weights else math.inf
         self._ropes: dict[tuple[int, bool], Rope] = {}
+        self.dense = read_dense(settings, self.weights, self.hidden_size)
         self.prepare()
 
     def forward(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
@@ -83,7 +85,8 @@ class Model(ABC):
         selected = (stored_rows if needs_every_row else select_rows)(residual, batch.output_rows)
         final, chosen = self.vectors(self.finish(residual, top), top), self.finish(selected, top)
         writes = self.head.follow(embedded, residual if needs_every_row else selected, top) if self.head else ()
-        return Forward(hidden_states, final, self.logits(chosen, top), self.scores(chosen, top), writes)
+        logits, scores = self.logits(chosen, top), self.scores(self.pooled(chosen, final, top), top)
+        return Forward(hidden_states, final, logits, scores, writes)
 
     def encode(self, batch: ForwardBatch, adapters: Sequence[AdapterSlot] = ()) -> Forward:
         """Build the encoder's graph, which stores the cross-attention cache. The model must have a `start_token`."""
@@ -127,6 +130,10 @@ class Model(ABC):
     def logits(self, x: Tensor, top: Scope) -> Tensor | None:
         """Return the next-token logits, or None if the model has no LM head."""
         return None
+
+    def pooled(self, chosen: Tensor, final: Tensor, top: Scope) -> Tensor:
+        """Return what the classifier reads, from the final states of the output rows and those of all tokens."""
+        return chosen
 
     def scores(self, x: Tensor, top: Scope) -> Tensor | None:
         """Return the classifier's output, or None if the model has no classifier."""

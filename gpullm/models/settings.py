@@ -2,16 +2,18 @@
 
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from gpullm.errors import UnsupportedError
 from gpullm.files import Metadata
 
+Choice = TypeVar("Choice")
+
 # Keys that may go unread, since the tensors say the same, or since they describe a part that the model lacks.
 _HARMLESS = re.compile(
-    r"""vocab_size | embedding_length_out | dense_[23]_feat_(in|out) | ssm\.inner_size | token_shift_count
+    r"""vocab_size | embedding_length_out | dense_[0-9]+_feat_(in|out) | ssm\.inner_size | token_shift_count
     | (expert_(shared_)?)?feed_forward_length | expert_(used_|shared_|group_used_)?count | expert_weights_scale
     | attention\.(head_count(_kv)? | head_dim | (key|value)_length(_swa)? | layer_norm_(rms_)?epsilon)
     | attention\.(sliding_window(_pattern)? | temperature_length) | full_attention_interval
@@ -79,6 +81,12 @@ class Settings:
     def text(self, key: str, default: str | None = None) -> str:
         """Read a string."""
         return self._metadata.text(self.name(key), self.defaults.get(key, default))
+
+    def choice(self, key: str, choices: Mapping[str, Choice], default: str) -> Choice:
+        """Read a string, and return what it names."""
+        if (name := self.text(key, default)) not in choices:
+            raise UnsupportedError(f"{self.name(key)} is {name[:100]!r}; the choices are {', '.join(choices)}")
+        return choices[name]
 
     def integers(self, key: str) -> list[int]:
         """Read an array of integers of any length, which is empty if the key is missing."""

@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -172,11 +173,12 @@ class Service:
         norm: int | None = None,
         context: int | None = None,
         truncate: bool | None = None,
+        prompt_name: str | None = None,
     ) -> tuple[np.ndarray, int]:
         """Return an embedding for each text, and their total number of tokens."""
         if self.defaults.pooling == "none":
             raise ApiError(400, "with --pooling none there is a vector for each token, which only /embedding returns")
-        vectors, lengths = await self.vectors(texts, context=context, truncate=truncate)
+        vectors, lengths = await self.vectors(texts, context=context, truncate=truncate, prompt_name=prompt_name)
         if dimensions is not None:
             if not 1 <= dimensions <= vectors.shape[1]:
                 raise field_error("dimensions", f"dimensions must be from 1 to {vectors.shape[1]}, not {dimensions}")
@@ -184,13 +186,23 @@ class Service:
         return normalized(vectors, self.defaults.norm if norm is None else norm), sum(lengths)
 
     async def vectors(
-        self, texts: Sequence[str | list[int]], *, context: int | None = None, truncate: bool | None = None
+        self,
+        texts: Sequence[str | list[int]],
+        *,
+        context: int | None = None,
+        truncate: bool | None = None,
+        prompt_name: str | None = None,
     ) -> tuple[np.ndarray, list[int]]:
         """Return what `LLM.embed` does, unnormalized, and each text's length. `context` may lower the model's."""
         require_count("input", len(texts), limits.MAX_TEXTS, "texts")
         maximum, pooling = min(context or self.llm.context_length, self.llm.context_length), self.defaults.pooling
         cuts = self.defaults.truncate if truncate is None else truncate
-        inputs = await asyncio.to_thread(lambda: [self._encode_within(*one, maximum, cuts) for one in enumerate(texts)])
+
+        def encoded() -> list[list[int]]:
+            prefix, encode = self.llm.prepare_embedding(prompt_name), partial(self._encode_within, maximum, cuts)
+            return [prefix.encode(text, partial(encode, number)) for number, text in enumerate(texts)]
+
+        inputs = await asyncio.to_thread(encoded)
         if pooling == "none":
             require_count("input", sum(map(len, inputs)), limits.MAX_TOKEN_VECTORS, "tokens")
         vectors = await self.llm.aembed(inputs, normalize=False, pooling=pooling, adapters=self.adapters())
@@ -213,7 +225,7 @@ class Service:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _encode_within(self, number: int, text: str | list[int], context: int, truncate: bool) -> list[int]:
+    def _encode_within(self, context: int, truncate: bool, number: int, text: str | list[int]) -> list[int]:
         tokenizer = self.llm.tokenizer
         if truncate:
             return (

@@ -71,7 +71,8 @@ class Tokenizer:
         self._leading = [vocabulary.required(model.first_role)] if model.first_role else added("bos", "bos")
         self._trailing = [vocabulary.required(model.last_role)] if model.last_role else added("eos", "eos")
         self._between = self._trailing
-        if not model.last_role and "separator" in vocabulary.roles:
+        # Only our converter says whether WordPiece has a second separator between two texts, as MPNet's does.
+        if (not model.last_role or "gpullm.converter_version" in metadata) and "separator" in vocabulary.roles:
             self._between = self._trailing + added("sep", "separator")
         self._rerank_template = metadata.text(_RERANK_KEY, "")
         self._composes = metadata.flag("tokenizer.ggml.normalizer.nfc", False)

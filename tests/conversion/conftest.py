@@ -54,9 +54,12 @@ def theirs(saved):
 
     @cache
     def converted(name, *, mmproj=False):
+        if name == "mpnet":
+            pytest.skip("llama.cpp has no MPNet")
         folder = saved(name)[0]
         path = folder.with_name(f"{'mmproj-' * mmproj}llama.cpp.gguf")
-        pre_tokenizer = _ALL[name].vocabulary if _ALL[name].vocabulary in BYTE_LEVEL else "default"
+        vocabulary = {"roberta": "gpt-2", "modern-bert": "gpt-2"}.get(_ALL[name].vocabulary, _ALL[name].vocabulary)
+        pre_tokenizer = vocabulary if vocabulary in BYTE_LEVEL else "default"
         print(json.dumps([str(folder), str(path), pre_tokenizer]), file=converter.stdin, flush=True)
         if error := json.loads(converter.stdout.readline()):
             pytest.fail(error)

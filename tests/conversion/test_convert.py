@@ -89,7 +89,7 @@ def test_the_default_is_q8_0_with_a_version_and_is_made_once(tmp_path):
     reader = gguf.GGUFReader(path)
     types = {tensor.name: tensor.tensor_type.name for tensor in reader.tensors}
     assert [types[f"blk.0.{name}.weight"] for name in ("attn_q", "attn_norm", "ffn_down")] == ["Q8_0", "F32", "F16"]
-    assert reader.fields["gpullm.converter_version"].contents() == 2
+    assert reader.fields["gpullm.converter_version"].contents() == 3
     assert set(stages) == {"Converting to Q8_0"}
     assert locate(folder, lambda *report: pytest.fail("converted again")) == path
     save_checkpoint(folder, rms_norm_eps=0.5)
@@ -202,7 +202,7 @@ def test_a_conversion_of_version_1_is_made_again_only_if_it_may_lack_keys(tmp_pa
     with monkeypatch.context() as patch:
         patch.setattr("gpullm.conversion.cached.convert_folder", unreachable)
         assert locate(folder, no_progress) == path
-    assert GgufFile(locate(folder, no_progress)).metadata["gpullm.converter_version"] == 1 + is_made_again
+    assert GgufFile(locate(folder, no_progress)).metadata["gpullm.converter_version"] == (3 if is_made_again else 1)
 
 
 def test_every_end_token_ends_generation(tmp_path):

@@ -15,7 +15,7 @@ from gpullm.files.checkpoint import Checkpoint
 from gpullm.progress import no_progress
 from tests.checkpoints import logits_of
 from tests.comparing import relative_error
-from tests.conversion.cases import CASES, DECODERS, TRANSLATORS
+from tests.conversion.cases import CASES, DECODERS, EMBEDDERS, TRANSLATORS
 from tests.conversion.configs import STRETCHED, rope
 
 TOKENS = np.random.default_rng(0).integers(5, 300, 40).tolist()  # five windows, and beyond the ropes' first contexts
@@ -52,8 +52,9 @@ def test_a_decoder_gives_transformers_logits(saved, load, converter, name):
         assert relative_error(in_steps(sequence, TOKENS), logits_of(saved(name)[1], TOKENS)) < 1e-4
 
 
-@pytest.mark.parametrize(("name", "pool"), [("bert", "cls"), ("nomic-bert", "mean"), ("qwen3-embedder", "last")])
-def test_an_embedder_gives_transformers_hidden_states_and_pools_as_declared(saved, load, name, pool):
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_an_embedder_gives_transformers_hidden_states_and_pools_as_declared(saved, load, name):
+    pool = {"bert": "cls", "modern-bert": "cls", "qwen3-embedder": "last"}.get(name, "mean")
     with torch.no_grad():
         states = saved(name)[1](torch.tensor([TOKENS])).last_hidden_state[0].numpy()
     pooled = {"cls": states[:1], "mean": states.mean(0, keepdims=True), "last": states[-1:]}[pool]
@@ -62,16 +63,17 @@ def test_an_embedder_gives_transformers_hidden_states_and_pools_as_declared(save
         assert relative_error(llm.embed([TOKENS], normalize=False), pooled) < 1e-4
 
 
-def test_a_cross_encoder_gives_transformers_scores(saved, load, converter):
-    (folder, model), (query, *documents) = saved("cross-encoder"), TEXTS
-    if converter == "theirs":  # which drops the pooler
+@pytest.mark.parametrize("name", ["cross-encoder", "xlm-r-reranker", "modern-bert-reranker"])
+def test_a_cross_encoder_gives_transformers_scores(saved, load, converter, name):
+    (folder, model), (query, *documents) = saved(name), TEXTS
+    if (name, converter) == ("cross-encoder", "theirs"):  # which drops the pooler
         with pytest.raises(UnsupportedError, match="lacks its pooler"):
-            load("cross-encoder")
+            load(name)
         return
     pairs = transformers.AutoTokenizer.from_pretrained(folder)(
         [query] * 2, documents, padding=True, return_tensors="pt"
     )
-    with load("cross-encoder") as llm, torch.no_grad():
+    with load(name) as llm, torch.no_grad():
         assert relative_error(llm.rerank(query, documents)[None], model(**pairs).logits.numpy().T) < 1e-4
 
 

@@ -29,6 +29,12 @@ _DIFFERENCES = {
     "phi3": r"sliding_window_pattern",
     **dict.fromkeys(("nemotron_h", "nemotron_h_moe"), r"rope\.|rms_epsilon"),  # it has no RoPE; for older readers
     **dict.fromkeys(("granitehybrid", "granitehybrid-dense", "granite4"), r"(key|value)_length"),  # the default
+    "xlm-r-reranker": r"pooling_type|ggml\.tokens",  # they leave out <mask>
+    "gemma-embedding": r"attention\.causal",  # the default
+    **dict.fromkeys(
+        ("modern-bert", "modern-bert-reranker"),  # defaults, and what only one of the two tasks reads
+        r"_epsilon|sliding_window_pattern|scaling\.type|vocab_size|output_labels|bert\.pooling_type",
+    ),
     "cross-encoder": r"pooling_type|^cls\.(weight|bias)",  # they leave out the pooler
     "t5": r"dec\.output_norm",  # we fold the scale of the logits into it
 }

@@ -113,10 +113,8 @@ def test_a_tensor_that_does_not_belong_or_is_missing_is_named(folder, tensor, va
 def test_modules_of_sentence_transformers_that_would_be_lost_are_refused(folder):
     edit_json(folder / "1_Pooling/config.json", pooling_mode_max_tokens=True)
     assert_refused(folder, UnsupportedError, "pooling by 'max_tokens and cls_token'")
-    (folder / "modules.json").write_text(
-        json.dumps([{"path": "2_Dense", "type": "sentence_transformers.models.Dense"}])
-    )
-    assert_refused(folder, UnsupportedError, "the Dense module")
+    (folder / "modules.json").write_text(json.dumps([{"path": "2_CNN", "type": "sentence_transformers.models.CNN"}]))
+    assert_refused(folder, UnsupportedError, "the CNN module")
 
 
 @pytest.mark.parametrize("name", ["mixtral"])

@@ -35,6 +35,12 @@ def test_a_converted_vocabulary_gives_transformers_ids(saved, ours, name):
     assert tokenizer.eos_token == (original.sep_token_id if original.eos_token is None else original.eos_token_id)
 
 
+@pytest.mark.parametrize("name", ["bert", "roberta", "mpnet", "modern-bert", "xlm-r-reranker"])
+def test_a_pair_of_texts_is_joined_as_in_transformers(saved, ours, name):
+    original, pair = transformers.AutoTokenizer.from_pretrained(saved(name)[0]), ("A name", "Objects are data.")
+    assert Tokenizer.from_file(ours(name)).encode_pair(*pair)[0] == original.encode(*pair)
+
+
 @pytest.mark.parametrize("name", ["bert", "qwen2"])
 def test_added_tokens_and_long_words_give_transformers_ids(saved, tmp_path, name):
     shutil.copytree(saved(name)[0], folder := tmp_path / "model")

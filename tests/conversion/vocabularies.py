@@ -81,10 +81,29 @@ def _unigram(folder):
     transformers.T5Tokenizer.from_pretrained(folder, extra_ids=0).save_pretrained(folder)
 
 
-def _word_piece(folder, *, lowercase):
+def _xlm_r(folder):
+    (folder / "sentencepiece.bpe.model").write_bytes(_trained(vocab_size=300))
+    transformers.XLMRobertaTokenizer.from_pretrained(folder).save_pretrained(folder)
+
+
+def _roberta(folder):
+    roles = {**dict.fromkeys(("eos_token", "sep_token"), "<|endoftext|>"), "pad_token": "<|padding|>"}
+    transformers.RobertaTokenizer(**_byte_pairs(), **roles).save_pretrained(folder)
+
+
+def _modern_bert(folder):
+    tokenizer = transformers.GPT2Tokenizer(**_byte_pairs()).backend_tokenizer
+    tokenizer.add_special_tokens(["<s>", "<|padding|>"])
+    forms = "<s> $A <|endoftext|>", "<s> $A <|endoftext|> $B <|endoftext|>"
+    tokenizer.post_processor = processors.TemplateProcessing(*forms, [("<s>", 0), ("<|endoftext|>", 1)])
+    roles = {"cls_token": "<s>", "sep_token": "<|endoftext|>", "pad_token": "<|padding|>"}
+    transformers.TokenizersBackend(tokenizer_object=tokenizer, **roles).save_pretrained(folder)
+
+
+def _word_piece(folder, *, lowercase, class_name="BertTokenizer", **training):
     tokenizer = tokenizers.BertWordPieceTokenizer(lowercase=lowercase)
-    tokenizer.train_from_iterator([*TEXT, "naïve naïve"], vocab_size=400, show_progress=False)
-    transformers.BertTokenizer(tokenizer.get_vocab(), do_lower_case=lowercase).save_pretrained(folder)
+    tokenizer.train_from_iterator([*TEXT, "naïve naïve"], vocab_size=400, show_progress=False, **training)
+    getattr(transformers, class_name)(tokenizer.get_vocab(), do_lower_case=lowercase).save_pretrained(folder)
 
 
 _LLAMA3 = rf"{_ENDING}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -119,6 +138,12 @@ VOCABULARIES = BYTE_LEVEL | {
     "llama": partial(_sentence_piece, "LlamaTokenizer"),
     "gemma": partial(_sentence_piece, "GemmaTokenizer", **_GEMMA),
     "t5": _unigram,
+    "xlm-r": _xlm_r,
+    "roberta": _roberta,
+    "modern-bert": _modern_bert,
+    "mpnet": partial(
+        _word_piece, lowercase=True, class_name="MPNetTokenizer", special_tokens=["<s>", "<pad>", "</s>", "[UNK]"]
+    ),
     "uncased": partial(_word_piece, lowercase=True),
     "cased": partial(_word_piece, lowercase=False),
 }

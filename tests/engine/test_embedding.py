@@ -33,6 +33,15 @@ def test_a_batch_on_cuda(load, name):
     assert relative_error(actual, expected) < 3e-3
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_bert_with_mpnet_s_bias_in_a_batch(load, device, tolerance, tmp_path):
+    bias = np.random.default_rng(0).uniform(-3, 3, (32, 4)).astype(np.float32)
+    changes = {"keys": {"attention.relative_buckets_count": 32}, "tensors": {"blk.0.attn_rel_b.weight": bias}}
+    reference = load(path := tiny.write(tmp_path / "model.gguf", "bert", **changes), device="reference")
+    expected = np.concatenate([reference.embed([text]) for text in TEXTS[:3]])
+    assert relative_error(load(path, device=device).embed(TEXTS[:3]), expected) < tolerance
+
+
 def test_an_encoder_packs_whole_texts_into_steps_and_gives_a_long_one_its_own(load, monkeypatch):
     options = {"context_length": 700, "cache_tokens": 1000, "max_sequences": 3}
     llm, texts = load(tiny.path("nomic-bert"), **options), [IDS[:size] for size in (300, 200, 20, 600, 1, 1, 1, 1)]

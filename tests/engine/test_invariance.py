@@ -75,9 +75,10 @@ def test_batches_prefix_reuse_preemption_and_drafts(load_kind, draft):
     assert bool(draft) == any(completion.usage.accepted_tokens for completion in completions)
 
 
-@pytest.mark.parametrize("name", ["bert", "nomic-bert", "qwen3-embedder"])
+@pytest.mark.parametrize("name", ["bert", "nomic-bert", "qwen3-embedder", "gemma-embedding"])
 def test_a_text_has_the_same_vector_in_any_batch(load, name, tmp_path):
-    llm = load(tiny.write(tmp_path / "model.gguf", name, dtype="Q8_0"), threads=2)
+    keys = {"attention.sliding_window": 90} if name == "gemma-embedding" else {}  # which spans blocks of keys
+    llm = load(tiny.write(tmp_path / "model.gguf", name, dtype="Q8_0", keys=keys), threads=2)
     texts = [IDS[at : at + length] for at, length in enumerate([1, 3, 200, 47, 4, 160, 31])]
     assert np.array_equal(llm.embed(texts), np.concatenate([llm.embed([text]) for text in texts]))
 

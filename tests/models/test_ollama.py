@@ -54,6 +54,12 @@ LAYOUTS = {
             "tokenizer.ggml.tokens": [*TOKENS["tokens"], "<image_soft_token>"],
         },
     ),
+    "embeddinggemma": (
+        "gemma-embedding",
+        {},
+        {"^gemma-embedding": "gemma3", r"^dense_2\.": "dense.0.", r"^dense_3\.": "dense.1.", "^output_norm": "norm"},
+        {"general.architecture": "gemma3"},
+    ),
     "gemma4": (
         "gemma4-experts",
         {},

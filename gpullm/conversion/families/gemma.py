@@ -1,10 +1,11 @@
-"""Converters for Gemma 2 and Gemma 3."""
+"""Converters for Gemma 2, Gemma 3 and EmbeddingGemma."""
 
 from typing import ClassVar
 
 from gpullm.conversion.family import Family, Keys
 from gpullm.conversion.lazy_tensor import LazyTensor
 from gpullm.errors import UnsupportedError
+from gpullm.files.checkpoint import ModelFolder
 
 _DEFAULTS = {
     "num_attention_heads": 8,
@@ -50,16 +51,21 @@ class Gemma2(Family):
 
 
 class Gemma3(Gemma2):
-    """The converter for Gemma 3, whose sliding-window layers have their own RoPE base."""
+    """The converter for Gemma 3 and EmbeddingGemma, whose sliding-window layers have their own RoPE base."""
 
     architecture = "gemma3"
     model_types = dict.fromkeys(
         ("gemma3", "gemma3_text"),
         _DEFAULTS | {"vocab_size": 262_208, "max_position_embeddings": 131_072, "rope_theta": 1e6},
     )
-    fixed = {**Gemma2.fixed, "attn_logit_softcapping": []}
+    fixed = {"hidden_activation": ["gelu_pytorch_tanh"], "attn_logit_softcapping": []}
     period = 6
     layers_at_27b = 62
+
+    def __init__(self, folder: ModelFolder) -> None:
+        super().__init__(folder)
+        if self.config.flag("use_bidirectional_attention", False):
+            self.architecture = "gemma-embedding"
 
     def extra_settings(self) -> Keys:
         local_base = self.config.positive("rope_local_base_freq", 10000)

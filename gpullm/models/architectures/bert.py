@@ -1,9 +1,12 @@
-"""BERT, RoBERTa and XLM-RoBERTa, as embedders and as cross-encoders: MiniLM, BGE, E5 and others."""
+"""BERT, RoBERTa, XLM-R and MPNet, as embedders and as cross-encoders: MiniLM, BGE, E5 and others."""
+
+from functools import partial
 
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, ops
+from gpullm.models.distances import MAX_DISTANCE, relative_position_bias
 from gpullm.models.layers import Layer
-from gpullm.models.model import Model
+from gpullm.models.model import Model, run_blocks
 from gpullm.models.scope import Scope
 
 _ACTIVATIONS = {"gelu": ops.gelu_erf, "gelu_new": ops.gelu, "gelu_pytorch_tanh": ops.gelu}
@@ -37,19 +40,24 @@ class Bert(Model):
         """Add the learned position embeddings."""
         return x + self.learned_positions(front)
 
-    def block(self, x: Tensor, layer: Layer) -> Tensor:
-        x = layer.layer_norm(x + layer.linear(self.attention(x, layer), "attn_output"), "attn_output_norm")
+    def stack(self, x: Tensor, top: Scope) -> list[Tensor]:
+        """Run all blocks. In MPNet they share a relative position bias, which is T5's."""
+        if not (first := Layer.of(top, 0)).has("attn_rel_b"):
+            return super().stack(x, top)
+        bias = relative_position_bias(first, top.batch.distances(MAX_DISTANCE), bidirectional=True)
+        return run_blocks(partial(self.block, bias=bias), x, top, self.layers)
+
+    def block(self, x: Tensor, layer: Layer, bias: Tensor | None = None) -> Tensor:
+        x = layer.layer_norm(x + layer.linear(self.attention(x, layer, bias), "attn_output"), "attn_output_norm")
         return layer.layer_norm(x + self.feed_forward(x, layer), "layer_output_norm")
 
-    def attention(self, x: Tensor, layer: Layer) -> Tensor:
+    def attention(self, x: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:
         """Return the self-attention's result before its output projection."""
-        return layer.attend(*layer.qkv(x), rope=None)
+        return layer.attend(*layer.qkv(x), rope=None, bias=bias)
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         """Apply the feed-forward. These models are trained with the exact GELU, which llama.cpp approximates."""
-        if (name := self.settings.text("hidden_activation", "gelu")) not in _ACTIVATIONS:
-            raise UnsupportedError(f"the activation {name!r} is not supported; {', '.join(_ACTIVATIONS)} are")
-        return layer.ffn(x, _ACTIVATIONS[name])
+        return layer.ffn(x, self.settings.choice("hidden_activation", _ACTIVATIONS, "gelu"))
 
     def scores(self, x: Tensor, top: Scope) -> Tensor | None:
         """Return the classifier's logits for each pair of texts, from its pooled CLS token, or None for an embedder."""

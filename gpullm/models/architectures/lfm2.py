@@ -31,9 +31,5 @@ class Lfm2(Decoder):
         """Apply the final RMS norm, which LFM2 names after the embedding."""
         return top.rms_norm(x, "token_embd_norm")
 
-    def vectors(self, x: Tensor, top: Scope) -> Tensor:
-        """Apply LFM2-ColBERT's projection, if the file has it."""
-        return top.head(x, "dense_2") or x
-
 
 MODEL = Lfm2

@@ -15,8 +15,8 @@ class NomicBert(Bert):
     def with_positions(self, x: Tensor, front: Scope) -> Tensor:
         return x
 
-    def attention(self, x: Tensor, layer: Layer) -> Tensor:
-        return layer.attend(*layer.qkv(x), rope=self.rope(layer))
+    def attention(self, x: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:
+        return layer.attend(*layer.qkv(x), rope=self.rope(layer), bias=bias)
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         return layer.gated_ffn(x, ops.swiglu)

@@ -14,10 +14,6 @@ class Qwen3(Qwen2):
         q, k = layer.rms_norm(q, "attn_q_norm"), layer.rms_norm(k, "attn_k_norm")
         return layer.attend(q, k, v, rope=self.rope(layer))
 
-    def vectors(self, x: Tensor, top: Scope) -> Tensor:
-        """Apply an embedder's output projection, if it has one."""
-        return top.head(x, "dense_2") or x
-
     def scores(self, x: Tensor, top: Scope) -> Tensor | None:
         """Return a reranker's probabilities of "yes" and "no". Its head is those two rows of the LM head."""
         answers = top.head(x, "cls.output")

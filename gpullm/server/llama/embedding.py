@@ -24,6 +24,7 @@ class EmbeddingBody(RequestBody):
 
     model: str = ""
     input: Any
+    prompt_name: str | None = None
     embd_normalize: int | None = Field(None, ge=-1, lt=2**31)
 
     def texts(self, service: Service) -> list[str | list[int]]:
@@ -47,7 +48,8 @@ async def embedding(
 ) -> Response:
     """Return a list of vectors for each input: one that is normalized, or without pooling a raw one for each token."""
     service = await models.use(request.model, "embed")
-    vectors, lengths = await service.vectors(await asyncio.to_thread(request.texts, service))
+    texts = await asyncio.to_thread(request.texts, service)
+    vectors, lengths = await service.vectors(texts, prompt_name=request.prompt_name)
     norm = service.defaults.norm if request.embd_normalize is None else request.embd_normalize
 
     def content() -> list[Json]:

@@ -30,6 +30,7 @@ class EmbeddingBody(RequestBody):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
+    prompt_name: str | None = None
     embd_normalize: int | None = Field(None, ge=-1, lt=2**31)
 
     def texts(self, tokenizer: Tokenizer) -> list[str]:
@@ -48,7 +49,9 @@ async def embeddings(
     service = await models.use(request.model, "embed")
     name = request.model or service.name
     texts = await asyncio.to_thread(request.texts, service.llm.tokenizer)
-    vectors, tokens = await service.embed(texts, request.dimensions, norm=request.embd_normalize)
+    vectors, tokens = await service.embed(
+        texts, request.dimensions, norm=request.embd_normalize, prompt_name=request.prompt_name
+    )
 
     def content() -> Json:
         is_packed = request.encoding_format == "base64"

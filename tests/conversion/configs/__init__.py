@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import safetensors.torch
+import torch
 import transformers
 
 from tests.checkpoints import SIZES, seeded
@@ -38,6 +40,19 @@ def add_pooling(folder, **settings):
     (folder / "modules.json").write_text(json.dumps(listing))
     (folder / "1_Pooling").mkdir()
     edit_json(folder / "1_Pooling/config.json", include_prompt=True, pooling_mode_max_tokens=False, **settings)
+
+
+def add_dense(folder, inputs, outputs, activation, *, bias):
+    """Add a seeded Dense module before the last module, as sentence-transformers saves it."""
+    *modules, last = json.loads((folder / "modules.json").read_text())
+    (place := folder / f"{len(modules)}_Dense").mkdir()
+    modules += [{"path": place.name, "type": "sentence_transformers.models.Dense"}, last]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    function = f"{(kind := getattr(torch.nn, activation)).__module__}.{kind.__name__}"
+    edit_json(place / "config.json", in_features=inputs, out_features=outputs, bias=bias, activation_function=function)
+    torch.manual_seed(len(modules))
+    weights = torch.nn.ModuleDict({"linear": torch.nn.Linear(inputs, outputs, bias)}).state_dict()
+    safetensors.torch.save_file(weights, place / "model.safetensors")
 
 
 def pooled(mode):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import partial
 
-from bench.shapes import Shape, biased
+from bench.shapes import Gemma2, Shape, biased
 from tests.models.rows import (
     HIDDEN_SIZE,
     Row,
@@ -52,6 +52,24 @@ class Bert(NomicBert):
 
     def block(self, index):
         return biased(self.vectors("attn_output_norm", "layer_output_norm") | self.attention() | ungated_ffn(self))
+
+
+class ModernBert(NomicBert):
+    architecture = "modern-bert"
+
+    def ends(self):
+        return self.vectors("token_embd_norm", "output_norm")
+
+    def block(self, index):
+        norms = self.vectors("ffn_norm", *["attn_norm"] * (index > 0))
+        return norms | self.fused_attention() | ungated_ffn(self) | {"ffn_up": (2 * self.feed_forward, self.width)}
+
+
+class GemmaEmbedding(Gemma2):
+    architecture = "gemma-embedding"
+
+    def block(self, index):
+        return super().block(index) | self.head_norms()
 
 
 @dataclass(frozen=True)
@@ -111,6 +129,26 @@ ROWS = {
         "scores",
     ),
     "nomic-bert": Row(sized(NomicBert, kv_heads=4), {"pooling_type": 1, "rope.freq_base": 1e3}, {}, "vectors"),
+    # Their windows reach 2 tokens to each side, since the texts are short.
+    "modern-bert": Row(
+        sized(ModernBert, kv_heads=4, window=4),
+        {"pooling_type": 4, "rope.freq_base": 1e3, "rope.freq_base_swa": 10.0},
+        {"cls.norm.weight": (HIDDEN_SIZE,), "cls.weight": (HIDDEN_SIZE, HIDDEN_SIZE)}
+        | {"cls.output.weight": (1, HIDDEN_SIZE), "cls.output.bias": (1,)},
+        "scores",
+    ),
+    "gemma-embedding": Row(
+        narrow(GemmaEmbedding, tied=True, window=4),
+        {"pooling_type": 1, "attention.sliding_window_pattern": 2, "rope.freq_base": 1e6}
+        | {
+            "dense_2_feat_in": HIDDEN_SIZE,
+            "dense_2_feat_out": 96,
+            "dense_3_feat_in": 96,
+            "dense_3_feat_out": HIDDEN_SIZE,
+        },
+        {"dense_2.weight": (96, HIDDEN_SIZE), "dense_3.weight": (HIDDEN_SIZE, 96)},
+        "vectors",
+    ),
     "t5": Row(_t5(decoder_layers=2)),
     "t5-relu": Row(
         _t5(3, decoder_layers=1, is_gated=False, tied=True, buckets=8),
