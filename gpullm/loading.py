@@ -4,33 +4,31 @@ import logging
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from gpullm.backends import Devices, SharedResources, WrongKernelError, is_gpu
+from gpullm.backends import Devices, SharedResources, WrongKernelError
 from gpullm.backends.cores import usable_cores
 from gpullm.chat import ChatTemplate, stored_templates
 from gpullm.config import EngineConfig
 from gpullm.engine.batch import USUAL_BATCH_TOKENS
 from gpullm.engine.distributed import rank_runner
 from gpullm.engine.engine import Engine
-from gpullm.engine.footprint import Footprint
 from gpullm.engine.image_prompts import ImagePrompts, opened_projector
 from gpullm.engine.loop import await_dropped_engines
-from gpullm.engine.memory_plan import Planner
 from gpullm.engine.model_runner import ModelRunner
-from gpullm.engine.mtp import HeadDrafter
+from gpullm.engine.mtp import HeadDrafter, add_head
 from gpullm.engine.offloading import Offloader, open_prompt_cache
 from gpullm.engine.processor import InputProcessor
 from gpullm.engine.speculative import Drafter, DraftModel, PromptLookup, check_draft
 from gpullm.engine.tuner import WrongTuningError
 from gpullm.engine.vision_runner import vision_bytes
-from gpullm.errors import DeviceError, ModelError, UnsupportedError
+from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import ModelFile, weights_digest
-from gpullm.models import Model, load_model, own_head, separate_head
+from gpullm.models import Model, load_model
 from gpullm.preset import PARAMETER_TYPES
 from gpullm.progress import Progress
 from gpullm.ranks import joining, read_launch
@@ -93,7 +91,7 @@ def load(
                 if config.drafter not in (None, "lookup") and is_leader:
                     path = resolve(config.drafter or "", progress).path
                     draft = draft_file.enter_context(closing(ModelFile(path, is_mapped=config.mmap)))
-                config = _add_head(model, draft, devices, config)
+                config = add_head(model, draft, devices, config)
                 make_runner = partial(rank_runner, group) if group else _runner_on_fit_devices
                 runner = make_runner(model, devices, config, progress)
                 on_failure.callback(runner.close)
@@ -130,42 +128,6 @@ def _open_devices(config: EngineConfig, own_gpu: int | None, resources: SharedRe
         own_gpu=own_gpu,
         resources=resources,
     )
-
-
-def _add_head(model: Model, draft: ModelFile | None, devices: Devices, config: EngineConfig) -> EngineConfig:
-    """Give a model the draft head that the config asks for, if any. Return the config, without a head's file."""
-    if config.draft == "auto":
-        model.head = None if config.split_mode else own_head(model)
-        if model.head:
-            _keep_head_if_it_suits(model, devices, config)
-        return config
-    model.head = separate_head(model, draft) if draft else own_head(model) if config.draft == "mtp" else None
-    if config.draft == "mtp" and not model.head:
-        raise ModelError(f"this {model.architecture} file has no multi-token prediction head that gpullm can run")
-    if not model.head:
-        return config
-    if config.split_mode:
-        raise UnsupportedError("a draft head cannot be used with split_mode")
-    check_draft(model, model.head.source)
-    return replace(config, draft="auto") if draft else config
-
-
-def _keep_head_if_it_suits(model: Model, devices: Devices, config: EngineConfig) -> None:
-    """Take a model's head away if that is faulty, or if the two would not fit on one kind of device."""
-    try:
-        footprint = Footprint(model, config, devices.chosen[0])
-    except (ModelError, UnsupportedError) as error:
-        model.head = None
-        Footprint(model, config, devices.chosen[0])  # which raises if the fault is the model's own
-        logger.warning("not drafting with the model's MTP head: %s", error)
-        return
-    room = devices.budget.capacity if devices.budget else None  # since other models may be closed for it
-    with suppress(DeviceError):
-        plan = Planner(config, footprint, devices, free_bytes=room).trial()
-        if len({is_gpu(backend) for backend, share in plan.shares.items() if share.layers or share.expert_layers}) == 1:
-            return
-    model.head = None
-    logger.info('not drafting with the MTP head, since the model does not fit on one kind of device; draft="mtp" would')
 
 
 def _drafter(

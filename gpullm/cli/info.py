@@ -19,6 +19,7 @@ from gpullm.cli.tables import format_size, print_table
 from gpullm.config import EngineConfig
 from gpullm.engine import DevicePlan, plan_model
 from gpullm.engine.batch import USUAL_BATCH_TOKENS
+from gpullm.engine.mtp import add_head
 from gpullm.engine.vision_runner import vision_bytes
 from gpullm.errors import ModelError
 from gpullm.files import GgufFile, ModelFile, ProjectorFile
@@ -71,7 +72,10 @@ def info(
                 decoder.vision_bytes = vision_bytes(
                     projector, chosen.chosen[0], config.batch_tokens or USUAL_BATCH_TOKENS
                 )
-        plan, *_ = plan_model(decoder, chosen, local.preset.under_config(config, decoder))
+        config = add_head(decoder, None, chosen, local.preset.under_config(config, decoder))
+        plan, *_ = plan_model(decoder, chosen, config)
+    if decoder.head:
+        print("It drafts with its multi-token prediction head, which the sizes below include.")
     print(f"A context of {plan.context_length:,} tokens, with a KV cache in {config.cache_types}:")
     _table(("Device", "Holds", "Weights", "Cache", "Working", "Total", "Free"), map(_device_row, plan.shares.values()))
     if mapped_bytes := sum(share.mapped_bytes for share in plan.shares.values()):

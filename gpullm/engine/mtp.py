@@ -1,13 +1,26 @@
-"""Drafting with a model's own head, for as many guesses as pay."""
+"""Drafting with a model's own head: choosing one at load, and running it for as many guesses as pay."""
 
+import logging
 from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
 
+from gpullm.backends import Devices, is_gpu
+from gpullm.config import EngineConfig
 from gpullm.engine.draft_length import expected_tokens
+from gpullm.engine.footprint import Footprint
 from gpullm.engine.graphs import DraftKey
+from gpullm.engine.memory_plan import Planner
 from gpullm.engine.model_runner import ModelRunner
 from gpullm.engine.request import Request
+from gpullm.engine.speculative import check_draft
+from gpullm.errors import DeviceError, ModelError, UnsupportedError
+from gpullm.files import ModelFile
 from gpullm.kv_cache import FULL, PENDING, ScheduledChunk
+from gpullm.models import Model, own_head, separate_head
 from gpullm.runtime.program import Run
+
+logger = logging.getLogger(__name__)
 
 MAX_SEQUENCES = 4
 """The largest batch that drafts unless it is told to. A larger one uses the device well already."""
@@ -15,6 +28,42 @@ MAX_SEQUENCES = 4
 _MAX_GUESSES = 8
 _LEAST_GAIN = 1.03
 _RECENT_TOKENS, _RARE_SHARE, _RARE_ALLOWANCE = 64, 0.15, 2
+
+
+def add_head(model: Model, draft: ModelFile | None, devices: Devices, config: EngineConfig) -> EngineConfig:
+    """Give a model the draft head that the config asks for, if any. Return the config, without a head's file."""
+    if config.draft == "auto":
+        model.head = None if config.split_mode else own_head(model)
+        if model.head:
+            _keep_head_if_it_suits(model, devices, config)
+        return config
+    model.head = separate_head(model, draft) if draft else own_head(model) if config.draft == "mtp" else None
+    if config.draft == "mtp" and not model.head:
+        raise ModelError(f"this {model.architecture} file has no multi-token prediction head that gpullm can run")
+    if not model.head:
+        return config
+    if config.split_mode:
+        raise UnsupportedError("a draft head cannot be used with split_mode")
+    check_draft(model, model.head.source)
+    return replace(config, draft="auto") if draft else config
+
+
+def _keep_head_if_it_suits(model: Model, devices: Devices, config: EngineConfig) -> None:
+    """Take a model's head away if that is faulty, or if the two would not fit on one kind of device."""
+    try:
+        footprint = Footprint(model, config, devices.chosen[0])
+    except (ModelError, UnsupportedError) as error:
+        model.head = None
+        Footprint(model, config, devices.chosen[0])  # which raises if the fault is the model's own
+        logger.warning("not drafting with the model's MTP head: %s", error)
+        return
+    room = devices.budget.capacity if devices.budget else None  # since other models may be closed for it
+    with suppress(DeviceError):
+        plan = Planner(config, footprint, devices, free_bytes=room).trial()
+        if len({is_gpu(backend) for backend, share in plan.shares.items() if share.layers or share.expert_layers}) == 1:
+            return
+    model.head = None
+    logger.info('not drafting with the MTP head, since the model does not fit on one kind of device; draft="mtp" would')
 
 
 class HeadDrafter:

@@ -167,7 +167,8 @@ class Tuner:
         """Return the file that all models with these matrices share, such as the fine-tunes of one base."""
         from gpullm.backends.cuda.tuned_file import TunedFile
 
-        weights = (node for node in ordered(footprint.outputs) if node.op == "constant" and node.layer is not None)
+        outputs = [output for task in footprint.tasks.values() for output in task]  # without any draft head's
+        weights = (node for node in ordered(outputs) if node.op == "constant" and node.layer is not None)
         matrices = Counter((node.dtype, node.shape) for node in weights if len(node.shape) > 1)
         model = f"{self._model.architecture} of {self._model.layers} layers, with a {self._config.cache_types} KV cache"
         return TunedFile(card.device, model, repr(sorted(matrices.items())))
