@@ -8,6 +8,8 @@ takes a nominal time. All streams share one copy engine for each direction. The 
 except that it stands still while the stand-in works, and jumps ahead when the host waits for the card.
 """
 
+import array
+import bisect
 import ctypes
 import itertools
 import sys
@@ -82,7 +84,6 @@ class Stream:
         self.queued_bytes = 0
         self.busy_until = 0.0
         self.captured: list[Work] | None = None
-        self.capturing_thread: int | None = None
 
 
 class Event(NamedTuple):
@@ -91,6 +92,40 @@ class Event(NamedTuple):
     stream: Stream
     position: int
     time: float
+
+
+class Allocations:
+    """The memory that kernels may use, in order of address."""
+
+    def __init__(self) -> None:
+        self._memory: dict[int, np.ndarray] = {}
+        self._starts, self._stops = array.array("Q"), array.array("Q")
+
+    def add(self, memory: np.ndarray) -> int:
+        """Keep some bytes, and return their address."""
+        self._memory[start := memory.ctypes.data] = memory
+        self._starts.insert(at := bisect.bisect(self._starts, start), start)
+        self._stops.insert(at, start + len(memory))
+        return start
+
+    def remove(self, start: int) -> None:
+        """Drop the allocation that starts here."""
+        del self._memory[start]
+        at = bisect.bisect_left(self._starts, start)
+        del self._starts[at], self._stops[at]
+
+    def size_of(self, start: int) -> int:
+        """Return the size of the allocation that starts here."""
+        return len(self._memory[start])
+
+    def start_of(self, address: int) -> int | None:
+        """Return the start of the allocation that has this address, if any has."""
+        at = bisect.bisect(self._starts, address) - 1
+        return self._starts[at] if at >= 0 and address < self._stops[at] else None
+
+    def extents(self) -> np.ndarray:
+        """Return a row with the start and the stop of each."""
+        return np.column_stack([self._starts, self._stops])
 
 
 class Clock:
@@ -138,10 +173,11 @@ class Card:
         self._interpreter, self._lock = Interpreter(interpreter), threading.RLock()
         self._is_fault_seen = False
         self._streams = [self.default_stream]
+        self._capturing_threads: dict[Stream, int] = {}
         self._engines_busy_until = {"upload": 0.0, "download": 0.0}
         self._objects: dict[int, Any] = {0: self.default_stream}
         self._handles = itertools.count(0x1000, 0x10)
-        self._allocations: dict[int, np.ndarray] = {}
+        self._allocations = Allocations()
         self._pinned: set[int] = set()
         self._used_bytes = 0
         self._dropped: deque[tuple[int, Stream]] = deque()  # by finalizers, which may run at any point
@@ -186,7 +222,7 @@ class Card:
                 padded.fill(POISON)
             memory = padded[-padded.ctypes.data % _ALIGNMENT :][:size]
             if size:
-                self._allocations[address := memory.ctypes.data] = memory[:]
+                address = self._allocations.add(memory[:])
                 self._pinned |= {address} if is_pinned else set()
                 self._used_bytes += 0 if is_pinned else size
                 weakref.finalize(memory, self._dropped.append, (address, stream)).atexit = False
@@ -197,13 +233,13 @@ class Card:
         with self._call():
             if self.has(address) or self.has(address + size - 1):
                 raise CudaError(Status.INVALID_VALUE, "this memory is pinned already")
-            self._allocations[address] = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+            self._allocations.add(np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address)))
             self._pinned.add(address)
 
     def unpin(self, address: int) -> None:
         """Undo `pin`, even after a fault."""
         with self.off_the_clock():
-            del self._allocations[address]
+            self._allocations.remove(address)
             self._pinned.remove(address)
 
     def is_pinned(self, address: int) -> bool:
@@ -310,7 +346,7 @@ class Card:
     def finish(self) -> bool:
         """Run all that is queued, and return whether there was a fault that no call has reported."""
         was_seen = self._is_fault_seen
-        for stream in self._streams:
+        for stream in [stream for stream in self._streams if stream.queue]:
             with suppress(CudaError):
                 self.catch_up(stream)
         return self.fault is not None and not was_seen
@@ -333,11 +369,13 @@ class Card:
         with self._call():
             if stream is self.default_stream or stream.captured is not None:
                 raise CudaError(Status.STREAM_CAPTURE_UNSUPPORTED, "this stream cannot begin a capture")
-            stream.captured, stream.capturing_thread = [], threading.get_ident()
+            stream.captured, self._capturing_threads[stream] = [], threading.get_ident()
 
     def end_capture(self, stream: Stream) -> list[Work]:
         """Stop capturing, and return the graph."""
-        graph, stream.captured, stream.capturing_thread = stream.captured, None, None
+        with self._lock:
+            graph, stream.captured = stream.captured, None
+            self._capturing_threads.pop(stream, None)
         with self._call():
             if graph is None:
                 raise CudaError(Status.INVALID_VALUE, "this stream is not capturing")
@@ -357,7 +395,7 @@ class Card:
 
     def refuse_during_capture(self, what: str) -> None:
         """Raise `CudaError` if this thread is capturing a graph."""
-        if any(stream.capturing_thread == threading.get_ident() for stream in self._streams):
+        if threading.get_ident() in self._capturing_threads.values():
             raise CudaError(Status.STREAM_CAPTURE_UNSUPPORTED, f"{what} during graph capture")
 
     def require_no_fault(self) -> None:
@@ -396,20 +434,19 @@ class Card:
                 print(f"stand-in: {error}", file=sys.stderr, flush=True)
 
     def _interpret(self, launch: KernelLaunch) -> None:
-        self._interpreter.run(launch, {address: len(memory) for address, memory in self._allocations.items()})
+        self._interpreter.run(launch, self._allocations.extents())
 
     def _allocation_at(self, address: int) -> int | None:
         with self._lock:
-            inside = (start for start, memory in self._allocations.items() if start <= address < start + len(memory))
-            return next(inside, None)
+            return self._allocations.start_of(address)
 
     def _free_dropped(self) -> None:
         while self._dropped:
             address, stream = self._dropped.popleft()
-            self._used_bytes -= 0 if address in self._pinned else len(self._allocations[address])
+            self._used_bytes -= 0 if address in self._pinned else self._allocations.size_of(address)
 
             def free(address: int = address) -> None:
-                del self._allocations[address]
+                self._allocations.remove(address)
                 self._pinned.discard(address)
 
             if stream.queue:

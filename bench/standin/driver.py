@@ -91,6 +91,7 @@ class Driver:
 
     def __init__(self, card: Card) -> None:
         self._card, self._thread = card, threading.local()
+        self._parsed: dict[bytes, Module] = {}  # by cubin, unless it has variables, of which each load gets its own
 
     def connect(self, library: ctypes.CDLL) -> None:
         """Make the library's C functions call these methods."""
@@ -251,8 +252,11 @@ class Driver:
     def _load(self, image: bytes) -> int:
         self._require_context()
         self._card.refuse_during_capture("loading a module")
-        binary = cubin.Cubin(image)
-        module, chip = Module(binary, ptx.Module(binary.ptx)), self._card.chip
+        if not (module := self._parsed.get(image)):
+            module = Module(binary := cubin.Cubin(image), ptx.Module(binary.ptx))
+            if all(variable.space != "global" for variable in module.ptx.variables.values()):
+                self._parsed[image] = module
+        chip = self._card.chip
         if module.ptx.target // 10 != chip // 10 or module.ptx.target > chip:
             raise CudaError(Status.NO_BINARY_FOR_GPU, f"a cubin for sm_{module.ptx.target} cannot run on sm_{chip}")
         return self._card.register(module)

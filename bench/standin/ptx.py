@@ -4,7 +4,7 @@ import math
 import re
 import struct
 from collections import ChainMap
-from functools import cached_property
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -72,14 +72,17 @@ class Module:
         self._text = _NOISE.sub("", text.partition(".section")[0])
         self.globals: dict[str, np.ndarray] = {}  # the memory of the variables that kernels have used so far
         self.variables = _variables(self._text)
+        self._entries: dict[str, Entry] = {}
         self.target = int(re.findall(r"\.target\s+sm_(\d+)", text)[0])
 
     def entry(self, name: str) -> "Entry":
         """Return the kernel called `name`, or raise `CudaError`."""
+        if name in self._entries:
+            return self._entries[name]
         if not (head := re.search(rf"\.entry\s+{re.escape(name)}\s*\(([^)]*)\)([^{{]*)\{{", self._text)):
             raise CudaError(Status.NOT_FOUND, f"the module has no kernel {name}")
         body = re.split(r"\.entry\b|\.func\b", self._text[head.end() :], maxsplit=1)[0]
-        return Entry(self, name, head[1], head[2], body)
+        return self._entries.setdefault(name, Entry(self, name, head[1], head[2], body))
 
     def address_of(self, variable: Variable) -> int:
         """Return a global variable's address, allocating and initializing it on first use."""
@@ -111,14 +114,12 @@ class Entry:
         self.local_bytes = -(-local_bytes // _WIDEST_ACCESS) * _WIDEST_ACCESS
         self.offsets |= shared_offsets | local_offsets
 
-    @cached_property
-    def code(self) -> "Code":
-        """The parsed body."""
-        return Code(self)
-
 
 class Code:
-    """The instructions of a kernel, and the register file that they need."""
+    """The instructions of a kernel, and the register file that they need.
+
+    It has several objects for each instruction, so keeping one would slow every garbage collection.
+    """
 
     def __init__(self, entry: Entry) -> None:
         self._entry = entry
@@ -126,29 +127,31 @@ class Code:
         self.targets: dict[int, int] = {}  # from each branch to the instruction that it goes to
         self.constants: dict[int, Register] = {}  # by value
         self.rows = len(SPECIAL_REGISTERS)
-        self._names: ChainMap[str, Register] = ChainMap(
-            {name: Register(row, 32) for row, name in enumerate(SPECIAL_REGISTERS)}
-        )
+        self._names = {name: Register(row, 32) for row, name in enumerate(SPECIAL_REGISTERS)}
+        self._shadowed: list[dict[str, Register | None]] = [{}]  # for each open scope, what its names meant outside it
         self._parse(entry.body)
 
     def _parse(self, body: str) -> None:
         # Inline assembly may declare the same registers and labels many times, each within its own braces.
         labels: ChainMap[str, int] = ChainMap()
         branches = []
-        for statement in _STATEMENT.finditer(body):
-            if statement["brace"] == "{":
-                self._names, labels = self._names.new_child(), labels.new_child()
-            elif statement["brace"] and len(labels.maps) == 1:
+        for brace, label, text in _STATEMENT.findall(body):
+            if brace == "{":
+                labels = labels.new_child()
+                self._shadowed.append({})
+            elif brace and len(labels.maps) == 1:
                 break
-            elif statement["brace"]:
-                self._names, labels = self._names.parents, labels.parents
-            elif statement["label"]:
-                labels[statement["label"]] = len(self.instructions)
-            elif statement["text"].startswith(".reg"):
-                self._declare(statement["text"])
-            elif statement["text"] and not statement["text"].startswith((".shared", ".local", ".param")):
-                self.instructions.append(instruction := self._instruction(statement["text"]))
-                branches += [(len(self.instructions) - 1, instruction.label, labels)] if instruction.label else []
+            elif brace:
+                labels = labels.parents
+                self._end_scope()
+            elif label:
+                labels[label] = len(self.instructions)
+            elif text.startswith(".reg"):
+                self._declare(text)
+            elif text and not text.startswith((".shared", ".local", ".param")):
+                self.instructions.append(instruction := self._instruction(text))
+                if instruction.label:
+                    branches.append((len(self.instructions) - 1, instruction.label, labels))
         self.instructions.append(self._instruction("ret"))
         self.targets = {at: scope[label] for at, label, scope in branches}
 
@@ -157,15 +160,22 @@ class Code:
         bits = 1 if kind == "pred" else math.prod(map(int, re.findall(r"\d+", kind)))
         for name, count in re.findall(r"([%\w$]+)(?:<(\d+)>)?", names):
             for one in [f"{name}{number}" for number in range(int(count))] if count else [name]:
+                self._shadowed[-1].setdefault(one, self._names.get(one))
                 self._names[one] = self._new_register(bits)
+
+    def _end_scope(self) -> None:
+        for name, outer in self._shadowed.pop().items():
+            if outer:
+                self._names[name] = outer
+            else:
+                del self._names[name]
 
     def _instruction(self, text: str) -> Instruction:
         try:
             parts = _INSTRUCTION.fullmatch(text)
             if not parts:
                 raise ValueError("it is not an instruction")
-            spelling = parts["opcode"].replace(".shared::cta", ".shared")
-            spelling = _HINTS.sub("", spelling) if spelling.startswith(_TAKE_HINTS) else spelling
+            spelling = _spelling(parts["opcode"])
             texts = [operand.strip() for operand in _OPERAND.findall(parts["operands"])]
             label = texts.pop() if spelling in ("bra", "bra.uni") else None
             has_result = bool(texts) and not texts[0].startswith("[") and not spelling.startswith(_WITHOUT_RESULT)
@@ -176,6 +186,8 @@ class Code:
         return Instruction(text, spelling, operands, has_result, guard, bool(parts["negated"]), label)
 
     def _operand(self, text: str, spelling: str) -> list[Register]:
+        if register := self._names.get(text):
+            return [register]
         if text.startswith("["):
             base, _, offset = text.strip("[]").partition("+")
             parts = [base, offset or "0"]
@@ -212,6 +224,12 @@ def unknown_instruction(kernel: str, text: str) -> CudaError:
 def abridged(text: str) -> str:
     """Return an instruction on one line, without the middle of its long vectors."""
     return re.sub(r"\{([^,}]+),(?:[^,}]+,){3,}([^,}]+)\}", r"{\1, ..., \2}", " ".join(text.split()))
+
+
+@cache
+def _spelling(opcode: str) -> str:
+    spelling = opcode.replace(".shared::cta", ".shared")
+    return _HINTS.sub("", spelling) if spelling.startswith(_TAKE_HINTS) else spelling
 
 
 def _variables(text: str) -> dict[str, Variable]:

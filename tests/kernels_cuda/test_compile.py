@@ -78,7 +78,7 @@ def test_hoppers_largest_tiles_decode_in_few_instructions():
 def test_each_family_compiles_for_the_other_chips():
     families = "--formats Q6_K --expert-formats Q8_0 --cache-types F16 Q8_0 --head-sizes 128 --public-ops families"
     output = compile_kernels(f"--chips 80 89 120 --buckets 1 512 {families}")
-    assert (output.count(" mmq Q6_K "), output.count(" attention Q8_0 ")) == (3, 3)
+    assert (output.count(" mmq Q6_K "), output.count(" attention Q8_0 ")) == (3, 6)  # with F16 values too
 
 
 @pytest.mark.slow
