@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import numpy as np
+
 Tensors = dict[str, tuple[int, ...]]
 """Tensor shapes by GGUF name, where `.weight` may be left out."""
 
@@ -312,7 +314,7 @@ class NemotronH(Mamba2):
         letters = [*(self.pattern * self.layers)[: self.layers], *["*-"] * self.has_mtp]
         return super().keys() | {
             "feed_forward_length": [self.feed_forward * ("-" in letter) for letter in letters],
-            "attention.head_count_kv": [self.kv_heads * ("*" in letter) for letter in letters],
+            "attention.head_count_kv": np.array([self.kv_heads * ("*" in letter) for letter in letters]),
             "attention.layer_norm_epsilon": 1e-5,
             "attention.layer_norm_rms_epsilon": None,
         }
