@@ -6,7 +6,7 @@ from bench.shapes import Shape
 from tests.models.rows import EXPERTS, WINDOW, Row, sized
 
 RANK, EXTENT, PADDING = 5, 11, 18
-_DAMPED = r"_ctrl_(gain|forget)|ffn_down|conv_proj|attn_(q|gate)\."
+_DAMPED = r"_ctrl_(gain|forget)|ffn_(gate_up|down)|conv_proj|rel_bias|attn_(q|gate)\."
 
 
 class Inkling2(Shape):
@@ -19,7 +19,7 @@ class Inkling2(Shape):
             **{"attn_res.block_size": self.group_size, "shortconv.l_cache": 4, "final_logit_softcapping": 5.0},
             **{"attention.relative_length": RANK, "attention.relative_extent": EXTENT, "attention.relative_clip": 2.0},
             **{"attention.qk_clip": 2.0, "attention.log_scale_floor": 6, "attention.log_scale_alpha": 0.3},
-            **{"activation.situ_beta": 1.5, "activation.situ_linear_beta": 2.5, "expert_weights_scale": 2.0},
+            **{"activation.situ_beta": 0.3, "activation.situ_linear_beta": 0.7, "expert_weights_scale": 2.0},
             "attention.layer_norm_rms_epsilon": 1e-6,
             "attention.sliding_window_pattern": [index != 1 for index in range(self.layers)],
             "expert_feed_forward_length": self.feed_forward,
