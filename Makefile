@@ -28,15 +28,18 @@ WORKERS := -n auto --maxprocesses 8 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest $(WORKERS)
 # The stand-in's libraries are built before pytest starts, so this names the tests' cache for them.
 STANDIN := OMP_NUM_THREADS=1 GPULLM_CACHE="$${GPULLM_CACHE:-$(CURDIR)/.test_cache}" $(BIN)/python -m bench.standin
-# On the RTX chips: each architecture, a long prefill, each family of kernels, and the interpreter's own mma.
+# On the RTX chips: the architectures, which they share out, a long prefill, each family of kernels, and the interpreter's own mma.
 ON_EVERY_CHIP := -m "cuda or standin" tests/standin/test_families.py tests/standin/test_instructions.py \
 	tests/models/test_architectures.py::test_the_compiled_kernels_give_llama_cpp_s_outputs_at_every_step \
 	tests/models/test_llama.py::test_float32_weights_match_on_a_device
 
-# These only keep compilers busy, so .ci/run has them use whatever time the other tests leave idle.
-MACHINE_CODE := tests/kernels_cuda/test_compile.py
+# These wait for no other process with a timeout, so .ci/run has them use whatever time the other tests leave idle.
+PATIENT := tests/standin/test_commands.py tests/kernels_cuda/test_compile.py tests/bench/test_cuda_ceilings.py \
+	tests/kernels_cpu/test_portable.py tests/kernels_cpu/test_instruction_sets.py
+# A rare case on CUDA runs over the stand-in, and is not simulated as well.
+SLOW := -m "slow or (rare and not cuda)"
 
-.PHONY: run test test-slow test-slow-running test-slow-compiling test-environment pytest lint test-portable compile-all clean
+.PHONY: run test test-slow test-slow-running test-slow-patient test-environment pytest lint test-portable compile-all clean
 
 # Through the environment, so that the shell never reads the prompt as code.
 run: export GPULLM_RUN_PROMPT = $(value PROMPT)
@@ -46,18 +49,18 @@ run: $(VENV)/.run
 test: lint pytest
 
 pytest: test-environment
-	$(PYTEST) -m "not slow and not standin" $(PYTEST_ARGS)
+	$(PYTEST) -m "not (slow or rare or standin)" $(PYTEST_ARGS)
 
-test-slow: test-slow-running test-slow-compiling
+test-slow: test-slow-running test-slow-patient
 
 test-slow-running: test-environment
 	$(STANDIN) --chip 90 -m pytest $(WORKERS) -m "(cuda or standin) and not slow" $(PYTEST_ARGS)
 	$(STANDIN) --chip 89 -m pytest $(WORKERS) $(ON_EVERY_CHIP) $(PYTEST_ARGS)
 	$(STANDIN) --chip 120 -m pytest $(WORKERS) $(ON_EVERY_CHIP) $(PYTEST_ARGS)
-	$(PYTEST) -m slow --ignore $(MACHINE_CODE) $(PYTEST_ARGS)
+	$(PYTEST) $(SLOW) $(addprefix --ignore ,$(PATIENT)) $(PYTEST_ARGS)
 
-test-slow-compiling: test-environment
-	$(PYTEST) -m slow $(MACHINE_CODE) $(PYTEST_ARGS)
+test-slow-patient: test-environment
+	$(PYTEST) $(SLOW) $(PATIENT) $(PYTEST_ARGS)
 
 test-environment: $(VENV)/.test $(OLDEST_TRITON)
 

@@ -43,6 +43,7 @@ def test_the_image_example_reads_its_photograph(capsys, tmp_path, monkeypatch):
     assert "red" in capsys.readouterr().out.lower()
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_text_of_one_process(capsys, tmp_path):
     (tmp_path / "example.py").write_text(RANKS)
     torchrun = sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
@@ -60,6 +61,7 @@ def test_parallel_clients_compute_their_system_prompt_once(capsys):
     assert sorted(map(int, cached)) == [0, *[int(lengths[0]) - from_the_country_on] * 3]
 
 
+@pytest.mark.slow
 def test_the_passkey_is_found_beyond_the_trained_context(capsys):
     exec(PASSKEY, names := {})
     length, key = re.fullmatch(r"After (\d+) tokens: (.*)\n", capsys.readouterr().out).groups()

@@ -123,6 +123,7 @@ with LLM(sys.argv[1], device="cpu", mmap=sys.argv[2] == "True", context_length=6
 """
 
 
+@pytest.mark.slow
 def test_peak_memory_is_near_the_weights(tmp_path):
     """Of 560 MB of weights, a ragged embedding is most. Holding it twice, even briefly, would break the bound."""
     shape = Shape(1, 2048, 2048, heads=32, kv_heads=8, vocabulary=250_001, context=600, tied=True)

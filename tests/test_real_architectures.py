@@ -19,7 +19,7 @@ from gpullm.tokenizers import Tokenizer
 from tests.checkpoints import TEXT
 from tests.comparing import relative_error
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 T5, EMBEDDER = "google/flan-t5-small", "sentence-transformers/all-MiniLM-L6-v2"
 EXACT = {"device": "cpu", "kv_cache_type": "f32", "threads": 1}

@@ -85,6 +85,14 @@ class Tensor:
         """Return the inputs that have any of these names, in the node's order."""
         return tuple(x for name, x in zip(self.input_names, self.inputs, strict=True) if name in names)
 
+    def with_inputs(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        """Return this node if it has these inputs, or else a copy that has. Every pass calls this for every node."""
+        if inputs == self.inputs:
+            return self
+        copy = object.__new__(Tensor)
+        copy.__dict__.update(self.__dict__, inputs=inputs)  # several times as fast as `dataclasses.replace`
+        return copy
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)

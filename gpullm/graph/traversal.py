@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from gpullm.graph.tensor import Tensor
 
@@ -12,12 +11,18 @@ def ordered(outputs: Sequence[Tensor]) -> list[Tensor]:
     depths: dict[Tensor, int] = {}
     pending = list(reversed(outputs))  # a model is deeper than Python's stack
     while pending:
-        node = pending[-1]
-        needs = (*node.inputs, node.length) if node.length else node.inputs
-        if missing := [need for need in needs if need not in depths]:
-            pending += reversed(missing)
+        node, depth = pending[-1], 0
+        for source in node.inputs:
+            if (known := depths.get(source)) is None:
+                pending.append(source)
+                break
+            if known >= depth:
+                depth = known + 1
         else:
-            depths[pending.pop()] = 1 + max((depths[need] for need in node.inputs), default=-1)
+            if node.length is None or node.length in depths:
+                depths[pending.pop()] = depth
+            else:
+                pending.append(node.length)
     return sorted(depths, key=depths.__getitem__)
 
 
@@ -28,9 +33,8 @@ def rewrite(outputs: Sequence[Tensor], rule: Callable[[Tensor, Tensor], Tensor])
     """
     replacements: dict[Tensor, Tensor] = {}
     for node in ordered(outputs):
-        inputs = tuple(replacements[source] for source in node.inputs)
-        rebuilt = node if inputs == node.inputs else replace(node, inputs=inputs)
-        replacements[node] = rule(rebuilt, node) if inputs else node
+        inputs = tuple(map(replacements.__getitem__, node.inputs))
+        replacements[node] = rule(node.with_inputs(inputs), node) if inputs else node
     return [replacements[output] for output in outputs]
 
 

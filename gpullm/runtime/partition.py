@@ -7,7 +7,6 @@ experts, which are exchanges with the host.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from gpullm.backends import Backend
@@ -138,8 +137,7 @@ def localize(
     copies: dict[Tensor, dict[Site, Tensor]] = {}
 
     def rebuilt(node: Tensor, site: Site) -> Tensor:
-        inputs = tuple(copies[source][site] for source in node.inputs)
-        return node if inputs == node.inputs else replace(node, inputs=inputs)
+        return node.with_inputs(tuple(copies[source][site] for source in node.inputs))
 
     for node in nodes:
         if node in homes:

@@ -10,6 +10,7 @@ from gpullm.graph import Tensor, constant
 from tests.backends.guards import compute_guarded
 from tests.backends.op_cases import CASES, Maker
 from tests.comparing import compute, relative_error
+from tests.rare import marking_rare
 
 REPEATED = [name for name, case in CASES.items() if case.is_repeated]
 
@@ -33,7 +34,7 @@ def test_the_reference_agrees_with_torch(name, is_strided):
     assert relative_error(compute(output, inputs=inputs), expected) <= min(CASES[name].tolerance, 1e-6)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", marking_rare(CASES))
 def test_a_device_agrees_with_the_reference_between_guard_bytes(name, backend, device):
     output, inputs, _ = build(name)
     actual, expected = compute_guarded(output, backend, inputs), compute(output, inputs=inputs)
@@ -41,7 +42,7 @@ def test_a_device_agrees_with_the_reference_between_guard_bytes(name, backend, d
     assert relative_error(actual, expected) <= tolerance(name, device)
 
 
-@pytest.mark.parametrize("name", REPEATED)
+@pytest.mark.parametrize("name", marking_rare(REPEATED))
 def test_a_device_agrees_with_torch_on_strided_inputs(name, backend, device):
     output, inputs, expected = build(name, is_strided=True)
     assert relative_error(compute(output, backend, inputs), expected) <= tolerance(name, device)
@@ -54,7 +55,7 @@ def test_nothing_is_written_when_no_entry_is_in_use(name, backend):
     assert len(compute_guarded(output, backend, nothing)) == (0 if output.length else output.shape[0])
 
 
-@pytest.mark.parametrize("dtype", quant.FORMATS)
+@pytest.mark.parametrize("dtype", marking_rare(quant.FORMATS))
 def test_any_bytes_decode_exactly(dtype, backend):
     """These scales are huge, subnormal, infinite and NaN too."""
     data = np.random.default_rng(0).integers(0, 256, (37, quant.storage_bytes(dtype, [2048])), np.uint8)

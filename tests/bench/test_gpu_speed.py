@@ -70,6 +70,7 @@ class InThisProcess(gpu_speed.Turns):
         return {name: times(pickle.loads(pickle.dumps(one))) for name, one in contenders.items()}
 
 
+@pytest.mark.slow
 def test_every_contender_runs_and_every_target_is_judged(tmp_path, monkeypatch):
     install_llama_cpp(tmp_path)
     monkeypatch.setattr(gpu_speed, "Turns", InThisProcess)

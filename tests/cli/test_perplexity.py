@@ -53,6 +53,7 @@ def test_the_divergence_is_llama_cpp_s(measure, models):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_real_model_s_is_llama_cpp_s(measure):
     figures = measure("HuggingFaceTB/SmolLM2-135M-Instruct:F16", "-c", 64)
     assert figures["perplexity"] == pytest.approx(8.6821, rel=1e-3)

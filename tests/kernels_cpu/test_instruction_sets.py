@@ -19,6 +19,7 @@ from gpullm.backends import inventory, open_backend
 from kernels_cpu.target import Target, current_target
 from tests.comparing import compute
 from tests.kernels_cpu.qemu import COMPILER, QEMU
+from tests.rare import marking_rare
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "+avx,+avx2,+fma,+f16c"
@@ -51,6 +52,7 @@ QEMU_CPUS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not current_target().has("avx2"), reason="the foreign instructions are emulated with AVX2's help")
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name != "SVE-512"])
 def test_an_instruction_set_is_used_and_multiplies_rightly(name, tmp_path):
@@ -142,7 +144,7 @@ def test_avx512_needs_its_byte_and_quadword_parts():
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
-@pytest.mark.parametrize("dtype", [dtype for dtype in quant.FORMATS if quant.block_values(dtype) > 1])
+@pytest.mark.parametrize("dtype", marking_rare(dtype for dtype in quant.FORMATS if quant.block_values(dtype) > 1))
 def test_the_largest_codes_overflow_no_sum(dtype, tokens):
     """Each row is one byte over and over, and the activations are as large as their scale allows, with one sign."""
     blocks = np.arange(256, dtype=np.uint8).repeat(quant.storage_bytes(dtype, [256])).reshape(256, -1)

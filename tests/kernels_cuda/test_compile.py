@@ -99,6 +99,7 @@ def test_a_format_that_gathers_takes_a_tile_that_does_not_spill():
     assert " mmq IQ2_XS " in compile_kernels("--chips 80 --buckets 512 --formats IQ2_XS")
 
 
+@pytest.mark.slow
 def test_the_largest_small_batch_compiles_for_every_chip():
     assert compile_kernels("--buckets 64 --formats Q4_K").count(" small_batch Q4_K ") == 4
 

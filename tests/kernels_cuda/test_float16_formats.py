@@ -6,6 +6,7 @@ from gpullm.quant import FORMATS, block_values
 from tests.backends.cuda_kernels import assert_agrees, settle
 from tests.backends.op_cases.matmul import mul_mat, mul_mat_id
 from tests.backends.op_cases.table import FLOAT16, TYPICAL_FORMATS, Maker
+from tests.rare import marking_rare
 
 pytestmark = pytest.mark.cuda
 
@@ -20,8 +21,6 @@ def float16(monkeypatch):
 @pytest.mark.parametrize(
     ("tokens", "capacity", "options"),
     [
-        # Triton's interpreter decodes anew for each 64 rows, and that edge does not depend on the format.
-        *((13, 16, {"dtype": dtype, "rows": 77 if dtype in TYPICAL_FORMATS else 45}) for dtype in CODED),
         *((*sizes, {"dtype": "Q4_0", "rows": 150, "columns": 160}) for sizes in [(50, 50), (133, 512)]),
         *((*sizes, {"dtype": "Q4_0", "rows": 70, "columns": 32 * 83}) for sizes in [(2, 2), (33, 64)]),  # five splits
         *((7, 16, {"dtype": "Q4_K", "rows": 70, "added": added}) for added in ("residual", "bias")),
@@ -32,6 +31,12 @@ def float16(monkeypatch):
 def test_a_matmul(cuda, tokens, capacity, options):
     make = Maker(tokens, capacity)
     assert_agrees(mul_mat(make, **options)[0], make, cuda, FLOAT16)
+
+
+@pytest.mark.parametrize("dtype", marking_rare(CODED))
+def test_every_format(cuda, dtype):
+    make = Maker(13, 16)
+    assert_agrees(mul_mat(make, dtype=dtype)[0], make, cuda, FLOAT16)
 
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in CODED if dtype in TYPICAL_FORMATS])

@@ -66,7 +66,9 @@ def test_cuda_gives_llama_cpp_s_outputs(name, caplog):
 @pytest.mark.standin
 @pytest.mark.compiles_ahead(chip=89)
 @pytest.mark.parametrize("name", tiny.ROWS)
-def test_the_compiled_kernels_give_llama_cpp_s_outputs_at_every_step(name, caplog):
+def test_the_compiled_kernels_give_llama_cpp_s_outputs_at_every_step(name, card, caplog):
+    if card.chip == (89 if name in MINOR_VARIANTS else 120):
+        pytest.skip("the other RTX chip has this row")
     assert error(name, device="cuda") < ON_CUDA
     assert "so the CPU does" not in caplog.text
 

@@ -73,7 +73,8 @@ def test_float32_weights_match_on_a_device(models, llama_cpp, device, name):
 @pytest.mark.parametrize(
     ("name", "device"),
     [
-        *((name, "cpu") for name in ("usual", "rarer")),
+        ("usual", "cpu"),
+        pytest.param("rarer", "cpu", marks=pytest.mark.rare),
         pytest.param("usual", "cuda", marks=pytest.mark.cuda),
         pytest.param("rarer", "cuda", marks=pytest.mark.standin),
     ],

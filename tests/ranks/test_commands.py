@@ -51,6 +51,7 @@ def test_bench_loads_the_model_for_each_count_of_threads(cluster, model, monkeyp
     assert [device["rank"] for device in records[0]["devices"]] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_server_answers_and_ends_when_a_rank_is_killed(model):
     command = *TORCHRUN, "-m", "gpullm", "serve", model, "--port", "0", "-t", "1", "-dev", "cpu", "-sm", "row"
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
