@@ -202,13 +202,13 @@ def _ssd(
 @inline
 def _delta_rule(
     results: Pointer, strip: _Strip, token: int, q: Pointer, k: Pointer, v: Pointer, decay: Pointer, rate: Pointer,
-    kv_heads: int,
+    kv_heads: int, group: int,
 ) -> None:  # fmt: skip
     """Advance a strip by one token.
 
     The query meets the old state while the key does, which keeps twice as many sums in flight.
     """
-    key_head, gate = strip.head % kv_heads, token * strip.heads + strip.head
+    key_head, gate = strip.head // group % kv_heads, token * strip.heads + strip.head
     query, key = _head_of(strip, q, token, key_head, kv_heads), _head_of(strip, k, token, key_head, kv_heads)
     changes, overlaps = _new_vectors(splat(0.0)), splat(0.0)
     for row in range(0, strip.rows, LANES):

@@ -90,13 +90,14 @@ def gated_delta_net(
     output: torch.Tensor,
     walk: Walk,
     *inputs: torch.Tensor,
+    group: int,
     norm: GatedNorm | None = None,
     longest: int | None = None,
 ) -> RawLaunch:
     """Return the launch of the gated delta rule, for all runs or for those of up to `longest` tokens."""
     q = inputs[0]
     longest = len(q) if longest is None else longest
-    arguments: tuple[Argument, ...] = *inputs, q.shape[1], longest, *(norm or GatedNorm(q, q, 0.0))
+    arguments: tuple[Argument, ...] = *inputs, q.shape[1], group, longest, *(norm or GatedNorm(q, q, 0.0))
     defines, columns = (("NORMED", int(norm is not None)),), q.shape[2] if norm else _BLOCK_COLUMNS
     return _over_state_tiles(target, "gated_delta_net", defines, columns, output, walk, arguments)
 

@@ -282,9 +282,9 @@ def _ssd_scan(state: np.ndarray, token: int, *inputs: np.ndarray, groups: int) -
     return (c * state).sum(axis=1) + d[:, None] * x[:, 0], state
 
 
-def _gated_delta_net(state: np.ndarray, token: int, *inputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _gated_delta_net(state: np.ndarray, token: int, *inputs: np.ndarray, group: int) -> tuple[np.ndarray, np.ndarray]:
     q, k, v, decay, rate = (x[token] for x in inputs)
-    q, k = (np.tile(x, (len(v) // len(x), 1))[..., None] for x in (q, k))
+    q, k = (x[np.arange(len(v)) // group % len(x), :, None] for x in (q, k))
     state = state * np.exp(decay)[:, None, None]
     state += k * (rate[:, None] * (v - (k * state).sum(axis=1)))[:, None]
     return (q * state).sum(axis=1) / math.sqrt(v.shape[1]), state

@@ -37,7 +37,7 @@ _UNSET = {
 _TENSOR_NAMES = {
     "gpt-oss": {"attn_out.": "attn_output.", "attn_sinks$": "attn_sinks.weight", "ffn_norm.": "post_attention_norm."},
     "gemma4": {"ffn_gate_inp.per_expert_scale$": "ffn_down_exps.scale"},
-    **{name: {"ssm_dt$": "ssm_dt.bias"} for name in ("qwen35", "qwen35moe")},
+    **{name: {"ssm_dt$": "ssm_dt.bias"} for name in ("qwen35", "qwen35moe", "qwen3next")},
 }
 _EMBEDDING_GEMMA_NAMES = {
     "dense.0.weight": "dense_2.weight",
@@ -191,4 +191,5 @@ _COMPLETIONS: dict[str, Callable[[Keys, Tensors], None]] = {
     "qwen3vlmoe": _complete_qwen3vl,
     "qwen35": _complete_qwen35,
     "qwen35moe": _complete_qwen35,
+    "qwen3next": _complete_qwen35,
 }

@@ -14,13 +14,14 @@ struct Inputs {
 
 extern "C" __global__ void __launch_bounds__(THREADS) gated_delta_net(
     float* output, float* states, const int* runs, const int* saves, const int* run_count, int heads, const float* q,
-    const float* k, const float* v, const float* decay, const float* rate, int kv_heads, int longest,
+    const float* k, const float* v, const float* decay, const float* rate, int kv_heads, int group, int longest,
     const float* norm_weight, const float* gate, float epsilon) {
     if (NORMED && threadIdx.x < SIZE) prefetch_to_l2(norm_weight + threadIdx.x);
     await_earlier_kernels();
     const Share own = {heads, SIZE};
+    const int kv_head = own.head() / group % kv_heads;
     const auto fetch = [&](long long token) -> Inputs {
-        const long long key_head = token * kv_heads + own.head() % kv_heads, head = token * heads + own.head();
+        const long long key_head = token * kv_heads + kv_head, head = token * heads + own.head();
         return {own.rows_of(q, key_head), own.rows_of(k, key_head), own.columns_of(v, token), decay[head], rate[head]};
     };
     // The query meets the old state while the key does, so a token waits for one round of shuffles and not two.

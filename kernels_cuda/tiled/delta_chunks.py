@@ -78,6 +78,7 @@ def delta_chunks(
     decode: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     CHUNK: tl.constexpr,
     RUNS: tl.constexpr,
@@ -117,7 +118,8 @@ def delta_chunks(
         # The updates of keys that almost repeat are their small differences, which need both parts.
         high_keys, low_keys = _split(tl.load(k + key_start * SIZE + (key_rows + columns), inside[:, None], other=0))
 
-        for head in tl.range(kv_head, HEADS, KV_HEADS, disable_licm=True):
+        for member in tl.range(HEADS // KV_HEADS, disable_licm=True):
+            head = (member // GROUP * KV_HEADS + kv_head) * GROUP + member % GROUP
             at, rows = start + head, places * HEADS
             rates = tl.load(rate + at + rows, inside, other=0)
             # The decays factor out of the system, so they are applied last, in float32, and only as differences.

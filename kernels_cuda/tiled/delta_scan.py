@@ -59,6 +59,7 @@ def delta_scan(
     decode: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     CHUNK: tl.constexpr,
     RUNS: tl.constexpr,
@@ -89,7 +90,7 @@ def delta_scan(
                 start = tl.maximum(base, first)
                 count = tl.minimum(base + CHUNK, stop) - start
                 inside, start = places < count, start.to(tl.int64)
-                at, key_at = start * HEADS + head, (start * KV_HEADS + head % KV_HEADS) * SIZE
+                at, key_at = start * HEADS + head, (start * KV_HEADS + head // GROUP % KV_HEADS) * SIZE
                 key_offsets = places[:, None] * (KV_HEADS * SIZE) + halves
                 fade = tl.load(fades + at + (count - 1) * HEADS)
 

@@ -82,7 +82,7 @@ def _fused_inputs(rule: Tensor, uses: Counter[Tensor]) -> list[Tensor]:
 def _chunked(rule: Tensor, use: Settings) -> Tensor:
     """Return the rule as three nodes: itself for the short runs, and two that write the long runs into its result."""
     q, k, v, decay, rate, states, runs, saves = rule.inputs
-    options = {"longest": use["longest"]}
+    options = {**rule.options, "longest": use["longest"]}
     halves = [Result("F16", shape) for shape in (q.shape, k.shape, (*rate.shape, use["chunk"]), v.shape)]
     results = *halves, Result("F32", decay.shape)
     chunks = multi_output("delta_chunks", results, (q, k, decay, rate, runs, saves), options, rule)
@@ -100,4 +100,5 @@ def _with_gated_norm(target: Target, gated: Tensor, uses: Counter[Tensor]) -> Te
     fits = recurrence.fuses_norm(rule.width) and weight.shape == (rule.width,) and gate.shape == up.shape
     if not fits or _settings(target, rule)["method"] != "fused":
         return gated
-    return reshape(replace(rule, inputs=(*rule.inputs, cont(weight), cont(gate)), options=norm.options), gated.shape)
+    inputs, options = (*rule.inputs, cont(weight), cont(gate)), {**rule.options, **norm.options}
+    return reshape(replace(rule, inputs=inputs, options=options), gated.shape)

@@ -47,5 +47,6 @@ def compare_delta_rule(trial: Trial, call: Call, program: Sequence[Call]) -> lis
         return trial.read(output), trial.read(own[states.tensor])
 
     actual = results([*earlier, call])  # first, so that what it fails to write is not right already
-    expected = results([rule._replace(output=rule.output._replace(tensor=replace(rule.output.tensor, options={})))])
+    for_all_runs = replace(rule.output.tensor, options={**rule.output.tensor.options, "longest": None})
+    expected = results([rule._replace(output=rule.output._replace(tensor=for_all_runs))])
     return [(x, y, _TOLERANCE * np.nan_to_num(y).std()) for x, y in zip(actual, expected, strict=True)]

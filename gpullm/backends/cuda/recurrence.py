@@ -23,8 +23,7 @@ def launch(target: Target, buffers: SharedBuffers, call: Call) -> Launch:
     named = dict(zip(node.input_names, map(view_of, call.inputs), strict=True))
     runs, saves = named.pop("runs"), named.pop("saves")
     if node.op == "delta_chunks":
-        longest = node.options["longest"]
-        return chunked_delta_rule.chunks(outputs, [*named.values()], runs, saves, run_count, longest=longest)
+        return chunked_delta_rule.chunks(outputs, [*named.values()], runs, saves, run_count, **node.options)
     walk = recurrence.Walk(named.pop("states"), runs, saves, run_count)
     if node.op == "delta_scan":
         del named["result"]  # which is the output too
@@ -35,8 +34,8 @@ def launch(target: Target, buffers: SharedBuffers, call: Call) -> Launch:
         norm = None
         if "gate" in named:
             norm = recurrence.GatedNorm(named.pop("norm_weight"), named.pop("gate"), node.options["epsilon"])
-        longest = node.options.get("longest")
-        return recurrence.gated_delta_net(target, outputs[0], walk, *named.values(), norm=norm, longest=longest)
+        options = {"group": node.options["group"], "longest": node.options.get("longest")}
+        return recurrence.gated_delta_net(target, outputs[0], walk, *named.values(), norm=norm, **options)
     if node.op == "ssd_scan":
         return recurrence.ssd_scan(target, outputs[0], walk, *named.values(), **node.options)
     if node.op == "ssm_conv":

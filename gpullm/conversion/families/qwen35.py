@@ -9,8 +9,8 @@ from gpullm.errors import ModelError
 _DEFAULTS = {"head_dim": 256, "partial_rotary_factor": 0.25}
 
 
-class Qwen35Base(Family):
-    """The conversion that the dense and MoE models share."""
+class DeltaNetHybrid(Family):
+    """The conversion that all of Qwen's models with Gated DeltaNets share."""
 
     renames = {r"\.dt_bias$": ".dt_proj.bias"}
     keeps_mtp = True
@@ -29,18 +29,33 @@ class Qwen35Base(Family):
             "attention.recurrent_layers": self.layers_of_type("linear_attention", interval) + [False] * self.mtp_layers,
             "full_attention_interval": interval,
             "rope.dimension_count": self.rope.rotary_dim(self.head_size),
-            "rope.dimension_sections": self.rope.sections((11, 11, 10)),
         }
 
     def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
-        size = self.config.integer("linear_value_head_dim")
         if name == "ssm_a":
             tensor = tensor.mapped(lambda logarithm: -np.exp(logarithm))
         elif name == "ssm_conv1d.weight":
             tensor = tensor.squeezed()
         elif name.endswith("norm.weight") and name != "ssm_norm.weight":
             tensor = tensor.mapped(lambda weight: weight + 1)
+        return super().adapt(name, tensor)
 
+    def experts(self) -> Keys:
+        return super().experts() | {
+            "expert_feed_forward_length": self.config.integer("moe_intermediate_size"),
+            "expert_shared_feed_forward_length": self.config.integer("shared_expert_intermediate_size"),
+        }
+
+
+class Qwen35Base(DeltaNetHybrid):
+    """The conversion that the dense and MoE models share: M-RoPE, and the order of the value heads."""
+
+    def settings(self) -> Keys:
+        return super().settings() | {"rope.dimension_sections": self.rope.sections((11, 11, 10))}
+
+    def adapt(self, name: str, tensor: LazyTensor) -> dict[str, LazyTensor]:
+        size = self.config.integer("linear_value_head_dim")
+        tensor = tensor.squeezed() if name == "ssm_conv1d.weight" else tensor
         if name in ("attn_qkv.weight", "ssm_conv1d.weight", "attn_gate.weight"):
             tensor = tensor.take(self._value_head_order(tensor, tensor.outputs, size))
         elif name in ("ssm_alpha.weight", "ssm_beta.weight", "ssm_a", "ssm_dt.bias"):
@@ -95,8 +110,4 @@ class Qwen35Moe(Qwen35Base):
         return self.optional("intermediate_size")
 
     def settings(self) -> Keys:
-        return super().settings() | {
-            **self.experts(),
-            "expert_feed_forward_length": self.config.integer("moe_intermediate_size"),
-            "expert_shared_feed_forward_length": self.config.integer("shared_expert_intermediate_size"),
-        }
+        return super().settings() | self.experts()

@@ -63,19 +63,21 @@ def ssd_scan(xbc: Tensor, steps: Tensor, a: Tensor, d: Tensor, recurrence: Recur
     return replace(scan, shape=(tokens, heads, head_size), options={"groups": groups})
 
 
-def gated_delta_net(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, recurrence: Recurrence) -> Tensor:
+def gated_delta_net(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, rate: Tensor, recurrence: Recurrence, group: int = 1
+) -> Tensor:
     """Run the gated delta rule. `v` is `[tokens, heads, size]`, and `decay` and `rate` are `[tokens, heads]`.
 
-    `q` and `k` are `[tokens, key heads, size]`, and head `h` uses key head `h % key heads`. Each head's state is
-    `[size, size]`, by key and then by value. It is multiplied by `exp(decay)`, and then gains
+    `q` and `k` are `[tokens, key heads, size]`, and head `h` uses key head `h // group % key heads`. Each head's state
+    is `[size, size]`, by key and then by value. It is multiplied by `exp(decay)`, and then gains
     `outer(k, rate * (v - k @ state))`. The result is `q @ state / sqrt(size)`.
     """
     (tokens, heads, size), (_, kv_heads, _) = (checks.tensor("gated_delta_net", x, axes=[3]).shape for x in (v, k))
-    if heads % kv_heads:
+    if heads % (group * kv_heads):
         raise ValueError(f"gated_delta_net: the heads of {v} are not a multiple of those of {k}")
     operands = {"q": (q, (tokens, kv_heads, size)), "k": (k, (tokens, kv_heads, size)), "v": (v, v.shape)}
     operands |= {"decay": (decay, (tokens, heads)), "rate": (rate, (tokens, heads))}
-    return _carried("gated_delta_net", v, operands, recurrence, heads, size, size)
+    return replace(_carried("gated_delta_net", v, operands, recurrence, heads, size, size), options={"group": group})
 
 
 def rwkv_wkv6(r: Tensor, k: Tensor, v: Tensor, bonus: Tensor, decay: Tensor, recurrence: Recurrence) -> Tensor:

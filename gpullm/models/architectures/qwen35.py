@@ -14,6 +14,7 @@ class Qwen35(Decoder):
 
     has_mrope = True
     mtp = MtpHead
+    groups_value_heads = False  # whether a key head's value heads are adjacent; otherwise they cycle over the key heads
 
     def block(self, x: Tensor, layer: Layer) -> Tensor:
         mix = self.delta_net if self.is_recurrent(layer) else self.attention
@@ -37,20 +38,29 @@ class Qwen35(Decoder):
         return layer.linear(attended * join_heads(ops.sigmoid(gate)), "attn_output")
 
     def delta_net(self, x: Tensor, layer: Layer) -> Tensor:
-        """Apply a Gated DeltaNet. The converter has ordered the value heads so that they cycle over the key heads."""
+        """Apply a Gated DeltaNet."""
         size, kv_heads, heads = (
             self.settings.integer(f"ssm.{key}") for key in ("state_size", "group_count", "time_step_rank")
         )
         if heads % kv_heads:
             raise ModelError(f"{self.settings.name('ssm.group_count')} is {kv_heads}, which does not divide {heads}")
-        keys, values = kv_heads * size, heads * size
-        qkv, gate = layer.linears(x, "attn_qkv_gate", {"attn_qkv": 2 * keys + values, "attn_gate": values})
-        rate, step = layer.linears(x, "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads})
+        qkv, gate, rate, step = self.delta_projections(x, layer, heads, kv_heads, size)
         decay = ops.softplus(step + layer.table("ssm_dt.bias", heads)) * layer.table("ssm_a", heads)
 
-        qkv = layer.convolve(qkv, "ssm_conv1d")
-        y = delta_rule(qkv, decay, ops.sigmoid(rate), layer.state("memory", heads, size, size), layer.epsilon)
-        return layer.linear(ops.swiglu(gate, join_heads(layer.rms_norm(y, "ssm_norm"))), "ssm_out")
+        qkv, memory = layer.convolve(qkv, "ssm_conv1d"), layer.state("memory", heads, size, size)
+        group = heads // kv_heads if self.groups_value_heads else 1
+        y = delta_rule(qkv, decay, ops.sigmoid(rate), memory, layer.epsilon, group)
+        return layer.linear(self.delta_gate(gate, join_heads(layer.rms_norm(y, "ssm_norm"))), "ssm_out")
+
+    def delta_projections(self, x: Tensor, layer: Layer, heads: int, kv_heads: int, size: int) -> list[Tensor]:
+        """Return a Gated DeltaNet's Q, K and V as one tensor, its output gate, and each head's rate and step."""
+        channels = {"attn_qkv": (2 * kv_heads + heads) * size, "attn_gate": heads * size}
+        scalars = {"ssm_beta": heads, "ssm_alpha": heads}
+        return layer.linears(x, "attn_qkv_gate", channels) + layer.linears(x, "ssm_beta_alpha", scalars)
+
+    def delta_gate(self, gate: Tensor, y: Tensor) -> Tensor:
+        """Apply a Gated DeltaNet's output gate."""
+        return ops.swiglu(gate, y)
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         """Apply the SwiGLU feed-forward."""
@@ -61,12 +71,12 @@ class Qwen35(Decoder):
         return top.head(x, "cls.output") or x
 
 
-def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memory: Recurrence, epsilon: float) -> Tensor:
+def delta_rule(qkv: Tensor, decay: Tensor, rate: Tensor, memory: Recurrence, epsilon: float, group: int = 1) -> Tensor:
     """Split the convolved channels into heads, apply SiLU and Q's and K's L2 norms, and run the gated delta rule."""
     _, heads, size, _ = memory.states.shape
     qkv, kv_heads = split_heads(qkv, size), (qkv.width // size - heads) // 2
     q, k = (_l2_normalize(ops.silu(qkv[:, first : first + kv_heads]), epsilon) for first in (0, kv_heads))
-    return gated_delta_net(q, k, ops.silu(qkv[:, 2 * kv_heads :]), decay, rate, memory)
+    return gated_delta_net(q, k, ops.silu(qkv[:, 2 * kv_heads :]), decay, rate, memory, group)
 
 
 def _l2_normalize(x: Tensor, epsilon: float) -> Tensor:

@@ -70,10 +70,10 @@ def delta_rule(make, heads, kv_heads, size):
     return tensors, (heads, size, size), householder(q, k, v, decay, rate)
 
 
-def householder(q, k, v, decay, rate):
+def householder(q, k, v, decay, rate, group=1):
     """Define the delta rule as the paper writes it, with a Householder matrix for each token."""
     _, heads, size = v.shape
-    q, k = (x.repeat(1, heads // x.shape[1], 1)[..., None] for x in (q, k))
+    q, k = (x.repeat_interleave(group, 1).repeat(1, heads // group // x.shape[1], 1)[..., None] for x in (q, k))
 
     def run(old, tokens):
         results = []
@@ -158,7 +158,7 @@ def recurrent(make, *, op, axes, gives):
     return (output, results) if gives == "results" else saved(output, states, after)
 
 
-def delta_net(make, *, axes, gives, steps=None, edit=None):
+def delta_net(make, *, axes, gives, group=1, steps=None, edit=None):
     """Build a Gated DeltaNet between its projections, and return its results, its `memory` or its `window`.
 
     `steps` replaces the `plan`. `edit` may change the values of the projections and the taps.
@@ -177,13 +177,14 @@ def delta_net(make, *, axes, gives, steps=None, edit=None):
     window, qkv, windows = carry(make, (3, channels), convolving(x, taps), *steps)
     q, k, v = functional.silu(qkv).view(tokens, -1, size).split([kv_heads, kv_heads, heads], 1)
     q, k = (y * (y.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for y in (q, k))
-    rule = householder(q, k, v, functional.softplus(step) * a, rate.sigmoid())
+    rule = householder(q, k, v, functional.softplus(step) * a, rate.sigmoid(), group)
     memory, y, memories = carry(make, (heads, size, size), rule, *steps)
     expected = functional.silu(gate) * functional.rms_norm(y, [size], weight, 1e-3).flatten(1)
 
     (x, step, rate, gate, taps, a, weight), walk = tensors, tables(make, *steps)
     qkv = recurrence.ssm_conv(x, taps, recurrence.Recurrence(window, *walk))
-    y = qwen35.delta_rule(qkv, ops.softplus(step) * a, ops.sigmoid(rate), recurrence.Recurrence(memory, *walk), 1e-6)
+    decay, rate = ops.softplus(step) * a, ops.sigmoid(rate)
+    y = qwen35.delta_rule(qkv, decay, rate, recurrence.Recurrence(memory, *walk), 1e-6, group)
     output = ops.swiglu(gate, ops.reshape(ops.rms_norm(y, epsilon=1e-3) * weight, gate.shape))
     if gives == "results":
         return output, expected
@@ -227,3 +228,4 @@ for op, (real, tiny) in AXES.items():
 for gives in ("results", "memory", "window"):
     add(delta_net, [(1, 1), (14, 16)], axes=(2, 1, 128), gives=gives, repeats=gives == "results")
     add(delta_net, [(75, 80)], cuda_tolerance=FLOAT16, axes=(4, 2, 32), gives=gives, repeats=gives == "results")
+add(delta_net, [(75, 80)], cuda_tolerance=FLOAT16, axes=(4, 2, 32), gives="results", group=2, repeats=False)

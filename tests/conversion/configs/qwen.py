@@ -50,6 +50,12 @@ DECODERS = {
         _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 32},
         with_stacked_experts,
     ),
+    "qwen3next": Case(
+        "Qwen3NextForCausalLM",
+        "qwen2",
+        _QWEN35 | _QWEN_EXPERTS | {"shared_expert_intermediate_size": 32} | rope("default", partial_rotary_factor=0.5),
+        _with_next_token_layer,
+    ),
 }
 EMBEDDERS = {
     "qwen3-embedder": Case("Qwen3Model", "qwen2", WIDE_HEADS, pooled("lasttoken")),

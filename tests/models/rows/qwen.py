@@ -42,6 +42,23 @@ class Qwen35Moe(Qwen35):
         return super().ffn() | self.gated(self.feed_forward, "_shexp") | self.vectors("ffn_gate_inp_shexp")
 
 
+class Qwen3Next(Qwen35Moe):
+    """Its first layer has the fused input matrix of the first published files."""
+
+    architecture = "qwen3next"
+
+    def keys(self):
+        return super().keys() | {"rope.dimension_sections": None}
+
+    def block(self, index):
+        tensors = super().block(index)
+        if tensors.pop("ssm_alpha", None):
+            tensors["ssm_ba"] = 2 * tensors.pop("ssm_beta")[0], self.width
+        if index == 0:
+            tensors["ssm_in"] = tensors.pop("attn_qkv")[0] + tensors.pop("attn_gate")[0], self.width
+        return tensors
+
+
 hybrid = partial(sized, head_size=32, state_size=32, state_heads=4, state_key_heads=2)
 
 ROWS = {
@@ -64,4 +81,5 @@ ROWS = {
     "qwen3vlmoe": Row(narrow(Qwen3VlMoe, **EXPERTS)),
     "qwen35": Row(hybrid(Qwen35, 4)),
     "qwen35moe": Row(hybrid(Qwen35Moe, 3, period=2, **EXPERTS)),
+    "qwen3next": Row(hybrid(Qwen3Next, 3, period=2, **EXPERTS)),
 }
