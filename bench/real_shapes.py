@@ -6,7 +6,7 @@ from functools import partial
 
 from bench.op_examples import zeros
 from gpullm.graph import Tensor, ops, placeholder, state
-from gpullm.graph.ops import recurrence
+from gpullm.graph.ops import recurrence, sparse, streams
 from gpullm.graph.ops.attention import attend, depth_attention, relative_bias
 from gpullm.graph.ops.elementwise import situ
 from gpullm.graph.ops.hadamard import hadamard
@@ -108,14 +108,30 @@ class Mixture:
         return residual + total
 
 
-def gated_delta_net(tokens: int) -> Tensor:
-    """Build Qwen 3.5 27B's Gated DeltaNet, from its input projections to its output projection."""
-    heads, channels, memory = 48, (16 + 16 + 48) * 128, _states(tokens, 48, 128, 128)
+def gated_delta_net(tokens: int, heads: int = 48, group: int = 1) -> Tensor:
+    """Build a Gated DeltaNet, by default Qwen 3.5 27B's, from its input projections to its output projection."""
+    channels, memory = (16 + 16 + heads) * 128, _states(tokens, heads, 128, 128)
     window = memory._replace(states=state("F32", (2, 3, channels)))
     qkv = recurrence.ssm_conv(_rows(tokens, channels), zeros(4, channels), window)
     decay, rate = ops.softplus(_rows(tokens, heads)) * zeros(heads), ops.sigmoid(_rows(tokens, heads))
-    normed = ops.rms_norm(delta_rule(qkv, decay, rate, memory, 1e-6)) * zeros(128)
+    normed = ops.rms_norm(delta_rule(qkv, decay, rate, memory, 1e-6, group)) * zeros(128)
     return ops.swiglu(_rows(tokens, heads * 128), ops.reshape(normed, tokens, -1))
+
+
+def flash_next(tokens: int) -> Tensor:
+    """Build Qwen3.8-Flash-Next's n-gram rows, a hyper-connection, and its indexer with the attention that it steers."""
+    heads, ngrams = 16, recurrence.ssm_conv(_rows(tokens, 3), zeros(3, 3), _states(tokens, 2, 3))
+    rows = sparse.hash_ngrams(ngrams, placeholder("I32", (heads, 3, 2)), placeholder("I32", (heads, 2)), boundary=0)
+    x = recurrence.ssm_conv(_rows(tokens, 4 * 2560), zeros(10, 4 * 2560), _states(tokens, 9, 4 * 2560))
+    x = ops.reshape(x, tokens, 4, 2560) + ops.reshape(ops.get_rows(zeros(64, 160, dtype="Q8_0"), rows), tokens, 1, -1)
+    x = streams.add_to_streams(x, streams.mix_streams(x, _rows(*x.shape)), _rows(tokens, 4))
+    table, spans = placeholder("I32", (64,)), placeholder("I32", (tokens, 2))
+    q, keys = ops.reshape(x[:, 0, :512], tokens, 4, 128), state("F16", (64, 1, 128))
+    selected, cache = (
+        sparse.select_blocks(q, keys, table, spans, sparse.Sparsity(4, 512), 32768),
+        state("F16", (64, 2, 256)),
+    )
+    return attend(_rows(tokens, 24, 256), cache, cache, selected, spans, scale=1, is_decode_batch=True)
 
 
 def scan(tokens: int) -> Tensor:
@@ -202,6 +218,8 @@ MODELS: dict[str, list[Callable[[int], Tensor]]] = {
     ],
     "minimax-m2": [Attention(128, 48, 8), Mixture("Q4_K", 256, 8, 3072, 1536, gating="sigmoid")],
     "llama4": [Attention(128, 40, 8, norms=2), Mixture("Q4_K", 16, 1, 5120, 8192, gating="none", shared_size=8192)],
+    "qwen3next": [Mixture("Q4_K", 512, 10, 2048, 512), partial(gated_delta_net, heads=32, group=2)],
+    "qwen4exp": [Attention(256, 24, 2, norms=2), flash_next],
     "gemma2": [Attention(256, 16, 8, softcap=50)],
     "gemma4": [Attention(512, 16, 2, norms=3)],
     "muse-glimmer": [Attention(128, 32, 2, norms=2)],

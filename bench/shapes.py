@@ -241,6 +241,89 @@ class DeepSeek2(Shape):
         }
 
 
+class Qwen35Moe(Qwen35):
+    """The sizes of a Qwen 3.5 MoE model, whose shared expert is as large as the others."""
+
+    architecture = "qwen35moe"
+
+    def keys(self) -> Keys:
+        sizes = dict.fromkeys(("expert_feed_forward_length", "expert_shared_feed_forward_length"), self.feed_forward)
+        return super().keys() | sizes | {"feed_forward_length": None}
+
+    def ffn(self) -> Tensors:
+        return super().ffn() | self.gated(self.feed_forward, "_shexp") | self.vectors("ffn_gate_inp_shexp")
+
+
+@dataclass(frozen=True)
+class Qwen4Exp(Qwen35Moe):
+    """The sizes of a Qwen3.8-Flash-Next. Each head of its n-gram table has `ngram_rows` rows, or a few more."""
+
+    architecture = "qwen4exp"
+
+    streams: int = 4
+    rank: int = 320
+    indexer_heads: int = 4
+    indexer_size: int = 128
+    budget: int = 2048
+    ngram_layer: int = 1
+    ngram_heads: int = 16  # half for 2-grams, and half for 3-grams
+    ngram_rows: int = 20_000_000
+
+    def keys(self) -> Keys:
+        rows = self.ngram_rows + np.arange(self.ngram_heads, dtype=np.uint64)
+        return super().keys() | {
+            "hyper_connection.count": self.streams,
+            "hyper_connection.low_rank": self.rank,
+            "attention.indexer.head_count": self.indexer_heads,
+            "attention.indexer.key_length": self.indexer_size,
+            "attention.indexer.top_k": self.budget,
+            "attention.compress_ratios": [0 if (at + 1) % self.period else 4 for at in range(self.layers)]
+            + [4] * self.has_mtp,
+            **{"ple.layers": [self.ngram_layer], "ple.ngram_size": 3, "ple.heads_per_ngram": self.ngram_heads // 2},
+            **{"ple.conv_kernel": 4, "ple.eos_token_id": 2, "ple.head_vocab_sizes": rows},
+            "ple.head_offsets": rows.cumsum() - rows,
+            "ple.layer_multipliers": np.random.default_rng(0).integers(
+                2**63 // self.vocabulary, size=3, dtype=np.uint64
+            ),
+            "embedding_length_per_layer_input": self.width // self.ngram_heads,
+        }
+
+    def ends(self) -> Tensors:
+        table = self.ngram_heads * (self.ngram_rows + self.ngram_heads), self.width // self.ngram_heads
+        return self._mixer("output_hc") | {"per_layer_token_embd": table}
+
+    def block(self, index: int) -> Tensors:
+        tensors = {
+            name: sizes
+            for name, sizes in super().block(index).items()
+            if name not in ("attn_norm", "post_attention_norm")
+        }
+        channels = self.streams * self.width
+        for stem in ("hc_attn", "hc_ffn"):
+            tensors |= self._mixer(stem) | {f"{stem}_inject": (self.streams, channels)}
+        if not (index + 1) % self.period:
+            for kind, heads in ("q", self.indexer_heads), ("k", 1):
+                tensors[f"indexer.{kind}_proj"] = heads * self.indexer_size, self.width
+                tensors[f"indexer.{kind}_norm"] = (self.indexer_size,)
+        if index == self.ngram_layer:
+            tensors |= {
+                "ple_key": (channels, self.width),
+                "ple_value": (self.width, self.width),
+                "ple_conv1d": (channels, 4),
+            }
+            tensors |= {f"ple_norm_{kind}": (channels,) for kind in ("key", "query", "conv")}
+        return tensors
+
+    def mtp_head(self, like: int = -1) -> Tensors:
+        tensors = super().mtp_head() | self._mixer("nextn.hc_head") | {"nextn.hnorm": (self.streams * self.width,)}
+        del tensors["nextn.shared_head_norm"]
+        return tensors
+
+    def _mixer(self, stem: str) -> Tensors:
+        channels = self.streams * self.width
+        return {f"{stem}_norm": (channels,), f"{stem}_down": (self.rank, channels), f"{stem}_up": (channels, self.rank)}
+
+
 class Gemma2(Shape):
     """The sizes of a Gemma 2, which adds a norm after each half of a block."""
 
@@ -343,5 +426,10 @@ SHAPES = {
     "nemotron-h-1b": NemotronH(22, 2048, 8192, 16, 4, vocabulary=131072, context=8192, head_size=128),
     # This has DeepSeek-V2-Lite's vocabulary and heads, and as many experts in use.
     "deepseek2-1b": DeepSeek2(12, 1024, 512, 16, 1, 102400, 8192, experts=40, used_experts=6, dense_size=4096),
+    # Nor is there one of these. It has Qwen3.8-Flash-Next's vocabulary and sizes of head, and as many experts in use.
+    "qwen4exp-1b": Qwen4Exp(
+        12, 1024, 256, 8, 2, 248320, 8192, tied=True, experts=48, used_experts=10, head_size=256, state_key_heads=8,
+        rank=128, ngram_rows=125_000,
+    ),
     "qwen3-30b-a3b": Qwen3Moe(48, 2048, 768, 32, 4, 151936, 8192, experts=128, used_experts=8, head_size=128),
-}
+}  # fmt: skip

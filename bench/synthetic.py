@@ -38,7 +38,7 @@ VALUE_RANGES = {
     r"ssm_dt\.bias": (-4, 0),  # so that some states last for many tokens
     r"\.bias": (-0.3, 0.3),
     r"ssm_a$": (-2, -0.1),
-    r"ssm_conv1d|shortconv\.conv": (-1, 1),
+    r"(ssm|ple)_conv1d|shortconv\.conv": (-1, 1),
     r"ssm_d$|ssm_norm": (0.5, 1.5),
 }
 """The value ranges of tensors that are neither matrices nor norm weights, by name pattern. The first match wins."""
@@ -154,9 +154,9 @@ def start_writer(path: Path, metadata: dict[str, Any]) -> gguf.GGUFWriter:
         value = given.tolist() if isinstance(given, np.ndarray) else given
         if value is not None and key != "general.architecture":
             is_count = type(value) is int and value >= 0
-            file.add_key_value(
-                key, value, gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-            )
+            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            is_long = isinstance(given, np.ndarray) and given.dtype == np.uint64
+            file.add_key_value(key, value, kind, gguf.GGUFValueType.UINT64 if is_long else None)
     return file
 
 

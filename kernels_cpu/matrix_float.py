@@ -86,24 +86,26 @@ def get_rows(recipe: Recipe, is_tiled: bool) -> Any:
     decode, column_bytes = column_decoder(recipe), LANES * recipe.cells[0][1]
 
     @inline
-    def kernel(task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, columns: int) -> None:
+    def kernel(
+        task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, inner: int, columns: int
+    ) -> None:
         lanes = as_floats(task.scratch)
-        for token in share(task, length[0]):
-            tile, lane = indexes[token] // LANES, indexes[token] % LANES
+        for row in share(task, length[0] * inner):
+            tile, lane = indexes[row] // LANES, indexes[row] % LANES
             for column in range(columns):
                 store(lanes, decode(matrix + (tile * columns + column) * column_bytes), LANES)
-                output[token * columns + column] = lanes[lane]
+                output[row * columns + column] = lanes[lane]
 
     width = recipe.cells[0][1]
 
     @inline
     def row_major(
-        task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, columns: int
+        task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, inner: int, columns: int
     ) -> None:
-        for token in share(task, length[0]):
+        for row in share(task, length[0] * inner):
             for column in range(0, columns, LANES):
                 left = columns - column
-                copy_bytes(task.scratch, matrix + (indexes[token] * columns + column) * width, min(left, LANES) * width)
-                store(output + token * columns + column, decode(task.scratch), left)
+                copy_bytes(task.scratch, matrix + (indexes[row] * columns + column) * width, min(left, LANES) * width)
+                store(output + row * columns + column, decode(task.scratch), left)
 
     return kernel if is_tiled else row_major

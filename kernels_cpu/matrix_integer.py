@@ -103,13 +103,15 @@ def get_rows(recipe: Recipe, is_tiled: bool) -> Any:
     decode, slices, size = row_decoder(recipe, is_tiled=is_tiled), len(recipe.codes), lanes * block_bytes(recipe)
 
     @inline
-    def kernel(task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, columns: int) -> None:
+    def kernel(
+        task: Task, output: Pointer, matrix: Pointer, indexes: Pointer, length: Pointer, inner: int, columns: int
+    ) -> None:
         row_slices = columns // SLICE
-        for token in share(task, length[0]):
-            tile, lane = indexes[token] // lanes, indexes[token] % lanes
+        for row in share(task, length[0] * inner):
+            tile, lane = indexes[row] // lanes, indexes[row] % lanes
             for index in range(row_slices):
                 low, high = decode(matrix + (tile * row_slices + index) // slices * size, lane, index % slices)
-                store(output + token * columns + index * SLICE, low, LANES)
-                store(output + token * columns + index * SLICE + LANES, high, LANES)
+                store(output + row * columns + index * SLICE, low, LANES)
+                store(output + row * columns + index * SLICE + LANES, high, LANES)
 
     return kernel

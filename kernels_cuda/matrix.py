@@ -63,8 +63,8 @@ class Gate(NamedTuple):
 
 def get_rows(output: torch.Tensor, length: torch.Tensor, matrix: Matrix, indexes: torch.Tensor) -> RawLaunch:
     """Return the launch that dequantizes some rows of a repacked matrix."""
-    arguments = output, matrix.tiles, indexes, length, matrix.columns, matrix.blocks
-    return across(RawKernel("get_rows", recipe=matrix.recipe), len(output), matrix.blocks, *arguments)
+    arguments = output, matrix.tiles, indexes, length, indexes[0].numel(), matrix.columns, matrix.blocks
+    return across(RawKernel("get_rows", recipe=matrix.recipe), indexes.numel(), matrix.blocks, *arguments)
 
 
 def plain_matmul(output: torch.Tensor, matrix: Matrix, vectors: torch.Tensor) -> RawLaunch:

@@ -65,6 +65,20 @@ def depth_attention(
     return by_row(RawKernel("depth_attention"), length, (output, x, blocks, query), x, blocks.shape[1], epsilon)
 
 
+def mix_streams(output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, gates: torch.Tensor) -> RawLaunch:
+    """Return the launch of the gated mean of each token's residual streams."""
+    tokens, streams, width = x.shape
+    return across(RawKernel("mix_streams"), tokens, width, output, x, gates, length, streams, width)
+
+
+def add_to_streams(
+    output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, y: torch.Tensor, gates: torch.Tensor
+) -> RawLaunch:
+    """Return the launch that adds a branch's result to each residual stream, through a gate."""
+    tokens, streams, width = x.shape
+    return across(RawKernel("add_to_streams"), tokens * streams, width, output, x, y, gates, length, streams, width)
+
+
 def reduce(
     largest: bool, output: torch.Tensor, length: torch.Tensor, x: torch.Tensor, *, factor: float = 1.0
 ) -> RawLaunch:

@@ -243,6 +243,39 @@ def _hadamard(x: np.ndarray, signs: np.ndarray, *, block_size: int) -> np.ndarra
     return blocks.reshape(x.shape)
 
 
+def _score_blocks(
+    output: Operand, q: Operand, keys: Operand, *table_and_spans: Operand, block_size: int, kept: int
+) -> None:
+    table, spans = table_and_spans
+    for token, (start, stop) in enumerate(_read(spans)):
+        if len(ends := _read(table, slice(start + block_size - 1, stop, block_size))) > kept:
+            scores = np.fmax(_read(q, token) @ _read(keys, ends)[:, 0].T, 0).sum(axis=0)
+            _write(output, scores, (token, slice(len(ends))))
+
+
+def _select_blocks(
+    output: Operand, scores: Operand, table: Operand, spans: Operand, *, block_size: int, kept: int
+) -> None:
+    width = output.tensor.size // scores.tensor.shape[0]
+    for token, (start, stop) in enumerate(_read(spans)):
+        slots = _read(table, slice(start, stop))
+        if (blocks := len(slots) // block_size) > kept:
+            dropped = np.argsort(-_read(scores, (token, slice(blocks))), kind="stable")[kept:]
+            slots = slots[~np.isin(np.arange(len(slots)) // block_size, dropped)]
+        _write(output, slots, slice(token * width, token * width + len(slots)))
+
+
+def _hash_ngrams(ngrams: np.ndarray, multipliers: np.ndarray, ranges: np.ndarray, *, boundary: int) -> np.ndarray:
+    ngrams[:, 1:] *= np.cumprod(ngrams[:, 1:] != 0, axis=1)
+    products = (ngrams + boundary).astype(np.uint64)[:, None] * multipliers.view(np.uint64)[..., 0]
+    first_rows, counts = ranges.T.astype(np.uint64)
+    return first_rows + np.bitwise_xor.reduce(products, axis=-1) % counts
+
+
+def _add_to_streams(x: np.ndarray, y: np.ndarray, gates: np.ndarray) -> np.ndarray:
+    return x + 2 * _sigmoid(gates / x.shape[1])[..., None] * y[:, None]
+
+
 def _recurrent(advance: Callable[..., tuple[np.ndarray, np.ndarray]]) -> Callable[..., None]:
     """Return the op that runs `advance` over each run's tokens.
 
@@ -371,6 +404,11 @@ _OPS: dict[str, Callable[..., None]] = {
     "mul_mat_heads": _mul_mat_heads,
     "select_experts": _select_experts,
     "mix_experts": _on_values(_mix_experts),
+    "mix_streams": _on_values(lambda x, gates: (x * _sigmoid(gates)).mean(axis=1)),
+    "add_to_streams": _on_values(_add_to_streams),
+    "score_blocks": _score_blocks,
+    "select_blocks": _select_blocks,
+    "hash_ngrams": _on_values(_hash_ngrams),
     "batched_product": _on_values(lambda matrices, x, choices: x @ matrices[choices].transpose(0, 2, 1)),
     "solve_tri": _on_values(_solve_tri),
     "flash_attn_ext": _attention,

@@ -13,6 +13,7 @@ from gpullm.benchmark.workloads import WorkloadStep
 from gpullm.engine.batch import MAX_OUTPUTS
 from gpullm.engine.model_runner import ModelRunner
 from gpullm.graph import Tensor, ops, ordered
+from gpullm.graph.ops.sparse import Sparsity
 from gpullm.kv_cache import RECURRENT, CausalBatch, ScheduledChunk, SequenceState
 from gpullm.models import EMBEDDING
 from gpullm.quant import FORMATS
@@ -48,11 +49,13 @@ class DemandCounter:
         for node in self._nodes:
             if node.op == "flash_attn_ext":
                 demand.update(dict(self._attention(node, step, len(sequences))))
+            elif node.op == "score_blocks":
+                demand.update(dict(self._indexer(node, step, len(sequences))))
             rows = outputs if node.length is self._graph.output_rows.length else tokens
             for leaf in (x.owner for x in node.inputs if x.owner.op == "constant" and x.owner.layer is not None):
                 size = leaf.nbytes if rows else 0
                 if node.op == "get_rows":
-                    size = min(rows, leaf.rows) * leaf.nbytes // leaf.rows
+                    size = min(rows * node.rows // node.shape[0], leaf.rows) * leaf.nbytes // leaf.rows
                 elif node.op == "mul_mat_id":
                     size = used_experts[node.inputs[2]] * leaf.nbytes // leaf.shape[0]
                 multiplied[leaf] += size * node.definition.is_matmul
@@ -74,8 +77,17 @@ class DemandCounter:
         window = spec.window or positions.stop
         seen = [at % window + 1 if spec.kind == "chunked" else min(at + 1, window) for at in positions]
         slots, pairs = seen[0] + len(positions) - 1, sum(seen)
+        if (table := node.input("table")).op == "select_blocks":
+            spans = Sparsity(**table.options).spans(np.array([(0, position + 1) for position in positions]))
+            slots = min(slots, pairs := int(np.diff(spans).sum()))
         yield (self._device(keys), "bytes"), sequences * slots * sum(x.nbytes for x in {keys, values}) // keys.shape[0]
         yield (self._device(keys), "float_operations"), sequences * pairs * heads * 2 * (keys.width + size)
+
+    def _indexer(self, node: Tensor, step: WorkloadStep, sequences: int) -> Iterator[tuple[tuple[str, str], int]]:
+        (_, heads, size), keys, sparsity = node.input("q").shape, node.input("keys").owner, Sparsity(**node.options)
+        blocks = [count for at in step.positions if (count := (at + 1) // sparsity.block_size) > sparsity.kept]
+        yield (self._device(keys), "bytes"), sequences * max(blocks, default=0) * keys.nbytes // keys.shape[0]
+        yield (self._device(keys), "float_operations"), sequences * sum(blocks) * heads * 2 * size
 
     def _used_experts(self, step: WorkloadStep, sequences: Sequence[SequenceState]) -> dict[Tensor, int]:
         """Return how many distinct experts the tokens choose in each layer. Routers are far from uniform."""

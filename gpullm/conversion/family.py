@@ -65,8 +65,9 @@ class Family:
     own_names: ClassVar[Mapping[str, str]] = {}
     """GGUF's names for the modules that the `gguf` package does not know, by their names within a layer or the model.
 
-    An architecture that is newer than that package has a Llama's names, and these.
+    An architecture that is newer than that package has these, and the names of the one that it is `names_like`.
     """
+    names_like: ClassVar[str] = "llama"
 
     # These are regular expressions, for the checkpoint's names of tensors.
     renames: ClassVar[Mapping[str, str]] = {}
@@ -206,7 +207,7 @@ class Family:
     def tensors(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
         """Return the converted tensors by their GGUF names. Their data is read later."""
         architectures = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
-        architecture = architectures.get(self.architecture, gguf.MODEL_ARCH.LLAMA)
+        architecture = architectures.get(self.architecture, architectures[self.names_like])
         known, tensors = gguf.get_tensor_name_map(architecture, 1), dict[str, LazyTensor]()
         for original, tensor in self._wanted(checkpoint).items():
             for pattern, replacement in {**self.renames, **_SELECTION_BIAS}.items():

@@ -138,3 +138,10 @@ def joined(tensors: Sequence[LazyTensor], *, stacked: bool = False) -> LazyTenso
 
     shape = (len(tensors), *first.shape) if stacked else (int(ends[-1]), first.shape[-1])
     return replace(tensors[0], shape=shape, read=read)
+
+
+def beside(left: LazyTensor, right: LazyTensor) -> LazyTensor:
+    """Concatenate two matrices of one shape and type by columns."""
+    right.require((right.shape, right.dtype) == (left.shape, left.dtype), f"one like {left.origin}")
+    shape = (*left.shape[:-1], 2 * left.shape[-1])
+    return replace(left, shape=shape, read=lambda rows: np.hstack([left.read(rows), right.read(rows)]))

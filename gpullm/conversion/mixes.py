@@ -107,6 +107,7 @@ _NEVER_QUANTIZED = (
     r"ssm_conv1d|shortconv\.conv\.weight|conv2d_spatial\.weight|conv_dw|^a\.conv1d\.|\.patch_(embd|merger)",  # kernels
     r"time_mix_(first|[wva][012]|g[12]|decay_w[12]|lerp_fused)\.weight",  # RWKV
     r"(attn_[kv]|_post)_conv\.weight|_(clip|res_query|rel_bias)\.weight|\.loop_",  # Inkling 2
+    r"ple_conv1d",  # after n-gram embeddings
     r"altup|laurel|per_layer_model_proj",  # Gemma 3n
     r"sam\.(pos_embd|neck\.|net_)|a\.rvq\.codebook|mm\.a\.code_embd|^a\.gen\.wav\.quant\.",  # images and sound
 )

@@ -81,7 +81,8 @@ class Footprint:
         self.outputs = [
             output for outputs in (*self.tasks.values(), forward.writes, *drafts.values()) for output in outputs
         ]
-        self._cache, self._backend, self._residual_bytes = cache, backend, 4 * model.hidden_size  # for a token
+        self._cache, self._backend = cache, backend
+        self._residual_bytes = 4 * model.streams * model.hidden_size  # for a token
         self._model = model
         self._arenas: dict[tuple[Backend, Tensor | StepKey, bool], tuple[int, int]] = {}
         self.count(self.outputs)
@@ -115,6 +116,11 @@ class Footprint:
                     self.matrices[leaf] = Matrix(kind, self._backend.matrix_buffer_type.size(leaf), is_mappable)
             elif leaf.name in specs:
                 self.slot_bytes[specs[leaf.name]][leaf.layer] += buffer_type.size(leaf)
+
+    @property
+    def on_demand(self) -> dict[Tensor, int]:
+        """The sizes of the tables that only the CPU reads, from the mapped file, whatever the options say."""
+        return {leaf: matrix.size for leaf, matrix in self.matrices.items() if leaf.options.get("is_on_demand")}
 
     def working(self, backend: Backend, batch_tokens: int, *, has_output: bool, has_experts: bool) -> int:
         """Return the bytes of the sampler's tables and of the arena for the largest step.

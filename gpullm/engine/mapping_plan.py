@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from gpullm.config import EngineConfig
 from gpullm.engine.footprint import Footprint, Matrix
+from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 from gpullm.models.weights import extent_of
 from gpullm.runtime.persistent_buffers import MappedMatrix
@@ -21,12 +22,17 @@ def choose_mapped(matrices: Mapping[Tensor, Matrix], spare: int | None, config: 
     `spare` is the memory that would be left if all were repacked, or None if a shortage is to be refused.
     """
     mappable = {leaf: matrix for leaf, matrix in matrices.items() if matrix.is_mappable}
+    on_demand = {leaf for leaf in matrices if leaf.options.get("is_on_demand")}
+    if table := next((leaf for leaf in on_demand if not extent_of(leaf)), None):
+        reason = "and the system refused to map it" if config.mmap else "so it needs mmap"
+        raise UnsupportedError(f"the tensor {table.name} is read on demand from the mapped file, {reason}")
     if config.repack is False:
         return frozenset(mappable)
     if config.repack or config.mlock:
-        return frozenset()
+        return frozenset(on_demand & mappable.keys())
     # A step reads a few rows of a table, so repacking one gains nothing.
     huge = {leaf for leaf, matrix in mappable.items() if matrix.kind == "table" and matrix.size >= _HUGE_TABLE}
+    huge |= on_demand & mappable.keys()
     if spare is None or spare + sum(mappable[leaf].size for leaf in huge) >= 0:
         return frozenset(huge)
     # Every token reads every dense matrix, so those would be in memory anyway. Experts are better left to the page

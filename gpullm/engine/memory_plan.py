@@ -163,7 +163,7 @@ class Planner:
         for backend, share in shares.items():
             if self.spare_bytes(backend, share) < 0:
                 needed = share.free_bytes - self.spare_bytes(backend, share)
-                raise DeviceError(_shortage(share, tokens, needed, locks=config.mlock))
+                raise DeviceError(_shortage(share, tokens, needed, config.mlock * self._resident_mapped_bytes(share)))
         sizes = min(context, tokens), self._sequences, self._batch_tokens, self._group_sizes(self._sequences, tokens)
         return Plan(arrangement, *sizes, shares, tuple(shares.values()))
 
@@ -289,9 +289,13 @@ class Planner:
 
     def spare_bytes(self, backend: Backend, share: DevicePlan) -> int:
         """Return the memory that a device would have left with this share."""
-        locked_bytes = self._config.mlock * share.mapped_bytes
+        locked_bytes = self._config.mlock * self._resident_mapped_bytes(share)
         page_tables = page_table_bytes(self._footprint, share.expert_cache_layers)
         return self._room(backend) - share.total_bytes - locked_bytes - page_tables
+
+    def _resident_mapped_bytes(self, share: DevicePlan) -> int:
+        """Return those of a device's mapped bytes that should be in memory, unlike a table that is read on demand."""
+        return max(0, share.mapped_bytes - sum(self._footprint.on_demand.values()))
 
     def explain_config(self, tokens: int) -> None:
         """Warn of options that have no effect, and of a context that is not the expected one."""
@@ -375,7 +379,7 @@ class Planner:
             return
         cpu, needed = self._devices.cpu, len(arrangement.cpu_experts)
         share = self.shares(arrangement, tokens)[cpu]
-        room = (self.spare_bytes(cpu, share) - share.mapped_bytes) // 2
+        room = (self.spare_bytes(cpu, share) - self._resident_mapped_bytes(share)) // 2
         sizes = accumulate(self._footprint.experts[at] for at in range(needed, self._blocks))
         most = needed + sum(size <= room for size in sizes)
         least = needed if self._config.expert_cache else min(most, layers_to_offload(self._footprint, needed))
@@ -583,9 +587,9 @@ def require_adapter_room(plan: Plan, adapters: Sequence[AdapterWeights], blocks:
             )
 
 
-def _shortage(share: DevicePlan, tokens: int, needed: int, *, locks: bool) -> str:
+def _shortage(share: DevicePlan, tokens: int, needed: int, locked_bytes: int) -> str:
     parts = {"weights": share.weight_bytes, f"a cache of {tokens:,} tokens": share.cache_bytes}
-    parts |= {"locked weights": share.mapped_bytes} if locks and share.mapped_bytes else {}
+    parts |= {"locked weights": locked_bytes} if locked_bytes else {}
     parts |= {"the vision encoder": share.vision_bytes} if share.vision_bytes else {}
     parts |= {"the expert cache": share.expert_cache_bytes} if share.expert_cache_bytes else {}
     parts["working memory"] = needed - sum(parts.values())

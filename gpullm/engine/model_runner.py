@@ -238,6 +238,8 @@ class ModelRunner:
             reason = "its recurrent state has all earlier tokens in it"
         elif (moves or removes) and self.model.start_token is not None:
             reason = "it is an encoder-decoder"
+        elif (moves or removes) and self.cache.has_blocks:
+            reason = "its sparse attention has pooled the tokens in blocks"
         elif moves and not self.cache.can_shift:
             reason = "its positions are not rotary"
         else:

@@ -41,7 +41,8 @@ class Evaluation(Request):
         self.kv.require_context(len(sequence) + len(self.tokens))
         self._wants_every_output = all_logits
         if key.hidden_layers:
-            self._result = np.empty((len(key.hidden_layers), len(given), self.model.hidden_size), np.float32)
+            size = self.model.streams * self.model.hidden_size
+            self._result = np.empty((len(key.hidden_layers), len(given), size), np.float32)
         else:
             self._result = np.empty((len(given) if all_logits else 1, self.model.vocabulary), np.float32)
 

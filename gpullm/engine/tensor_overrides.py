@@ -7,6 +7,7 @@ from collections import defaultdict
 from gpullm.backends import Backend, Devices
 from gpullm.config import EngineConfig
 from gpullm.engine.footprint import Footprint
+from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor
 
 logger = logging.getLogger(__name__)
@@ -15,7 +16,8 @@ logger = logging.getLogger(__name__)
 class TensorOverrides:
     """The device of each matrix that a pattern names. Norms and biases go with the ops that use them.
 
-    A layer whose experts all go to the CPU is one of the `cpu_experts` instead, so that a GPU can cache them.
+    A layer whose experts all go to the CPU is one of the `cpu_experts` instead, so that a GPU can cache them. A table
+    that is read on demand is always the CPU's.
     """
 
     def __init__(self, config: EngineConfig, footprint: Footprint, devices: Devices) -> None:
@@ -26,6 +28,12 @@ class TensorOverrides:
             matches = [leaf for leaf in footprint.matrices if leaf not in self.homes and search(leaf.name)]
             self.homes |= dict.fromkeys(matches, home)
             self._without_effect += [pattern] * (not matches)
+        for leaf in footprint.on_demand:
+            if self.homes.setdefault(leaf, devices.cpu) is not devices.cpu:
+                raise UnsupportedError(
+                    f"override_tensor cannot move {leaf.name}, which is read on demand from the mapped file; give it "
+                    "to the CPU with an earlier pattern"
+                )
         stacks: defaultdict[int, list[Tensor]] = defaultdict(list)
         for leaf, matrix in footprint.matrices.items():
             if matrix.kind == "experts" and leaf.layer is not None:

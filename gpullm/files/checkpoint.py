@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files.input_file import InputFile
 
-_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8}
+_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16, "U8": np.uint8, "I64": np.int64}
 _TYPES |= {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu}
 _IN_HUB_CACHE = re.compile(r".*/models--.+?--([^/]+)/snapshots/[^/]+")
 

@@ -19,7 +19,7 @@ _TYPES = {
     "gemma3": ("gemma3",),
     "gemma4": ("gemma4v", "gemma4uv"),
     "mistral3": ("pixtral",),
-    **dict.fromkeys(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"), ("qwen3vl_merger",)),
+    **dict.fromkeys(("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe", "qwen4exp"), ("qwen3vl_merger",)),
 }
 # Most models of the llama architecture read no images. Those that do have their projector's tokens.
 _LLAMA_TYPES = {"<fake_token_around_image>": "idefics3", "[IMG_END]": "pixtral"}

@@ -37,8 +37,10 @@ def text(value: str) -> bytes:
 def encoded(value: Any) -> bytes:
     """Serialize a metadata value with the type that llama.cpp expects.
 
-    An int is uint32 alone and int32 in a list, a float is float32, and bytes are uint8.
+    An int is uint32 alone and int32 in a list, a float is float32, and bytes are uint8. An array of uint64 stays so.
     """
+    if isinstance(value, np.ndarray) and value.dtype == np.uint64:
+        return struct.pack("<IIQ", gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64, len(value)) + value.tobytes()
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if type(value) is int:
         return uint32(value)

@@ -93,6 +93,7 @@ _DEFINITIONS = (
     OpDefinition("get_rows", ("matrix", "indexes"), repacked="matrix"),
     OpDefinition("gather", ("source", "indexes"), copies=("source",)),
     OpDefinition("set_rows", ("target", "rows", "indexes"), is_alias=True, copies=("target", "rows")),
+    OpDefinition("hash_ngrams", ("ngrams", "multipliers", "ranges"), is_per_token=True),
     # Element-wise ops.
     *_elementwise("abs neg sgn step floor sqr sqrt exp log sin cos tanh scale clamp", "x"),
     *_elementwise("relu leaky_relu elu sigmoid silu gelu gelu_erf gelu_quick hardsigmoid hardswish softplus", "x"),
@@ -115,6 +116,8 @@ _DEFINITIONS = (
     _matmul("mul_mat_heads", ("matrix", "x")),  # which back ends lower to `mul_mat_id`
     OpDefinition("select_experts", ("scores",), optional_inputs=("bias",), is_per_token=True, returns_columns=True),
     OpDefinition("mix_experts", ("results", "scores", "ids"), is_per_token=True, is_linear=True),
+    OpDefinition("mix_streams", ("x", "gates"), is_per_token=True),
+    OpDefinition("add_to_streams", ("x", "y", "gates"), is_per_token=True, in_place="x"),
     OpDefinition("batched_product", ("matrices", "x", "choices")),
     OpDefinition("solve_tri", ("triangles", "right")),
     # Attention and recurrence.
@@ -122,6 +125,8 @@ _DEFINITIONS = (
     _attention("flash_attn_ext"),
     OpDefinition("relative_bias", ("x", "table", "sinks", "positions"), is_per_token=True),
     OpDefinition("depth_attention", ("x", "blocks", "query"), is_per_token=True),
+    OpDefinition("score_blocks", ("q", "keys", "table", "spans")),
+    OpDefinition("select_blocks", ("scores", "table", "spans")),
     _recurrent("ssm_conv", "x", "taps"),
     _recurrent("ssm_scan", "x", "steps", "a", "b", "c"),
     _recurrent("ssd_scan", "xbc", "steps", "a", "d"),

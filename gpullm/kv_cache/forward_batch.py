@@ -12,8 +12,9 @@ from gpullm.graph import Tensor, constant, placeholder
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import get_rows, stored_rows, write_rows
 from gpullm.graph.ops.recurrence import Recurrence
+from gpullm.graph.ops.sparse import Selection, Sparsity, select_blocks
 from gpullm.graph.ops.views import cpy
-from gpullm.kv_cache.metadata import BatchMetadata, VectorMetadata, integers
+from gpullm.kv_cache.metadata import BatchMetadata, VectorMetadata, block_positions, integers
 from gpullm.kv_cache.spec import FULL, RECURRENT, CacheSpec, chunked, sliding_window
 from gpullm.kv_cache.storage import KShift, KVCache
 
@@ -86,10 +87,15 @@ class CausalBatch:
         bias: Tensor | None = None,
         sees_whole_images: bool = False,
         cache: str = "",
+        selection: Selection | None = None,
     ) -> Tensor:
+        if selection and (window or bias):
+            raise UnsupportedError("a layer with sparse attention cannot have a sliding window or a bias by distance")
         spec = (chunked if is_chunked else sliding_window)(window) if window else FULL
         keys, values = self._store(spec, layer, k, v, k_shift, cache)
         self._stored[layer] = keys, values, spec, sees_whole_images and bool(self.vectors)
+        if selection:  # no two tokens share a span, as in a decode batch
+            return attend(q, keys, values, *selection, scale=scale, softcap=softcap, sinks=sinks, is_decode_batch=True)
         return self._attend(q, *self._cached(layer), scale=scale, softcap=softcap, sinks=sinks, bias=bias)
 
     def attend_latent(
@@ -124,6 +130,24 @@ class CausalBatch:
         has_previous = self._per_token("has previous", lambda batch: integers(batch.previous_slots >= 0), 1)
         kept = self._hidden.get(layer) or self._cache.hidden(layer, size)
         return get_rows(kept, self._per_token("previous slots", slots)) * cpy(has_previous, "F32")
+
+    def block_members(self, layer: int, k: Tensor, block_size: int) -> Tensor:
+        def fill(batch: BatchMetadata) -> np.ndarray:
+            own, starts = batch.table_indexes[:, None], batch.groups[FULL].spans[:, :1]
+            return np.minimum(own - (own - starts) % block_size + integers(range(block_size)), own)
+
+        slots = stored_rows(self._table(FULL), self._per_token(f"blocks of {block_size}", fill, block_size))
+        return cpy(stored_rows(self._write_indexer("indexer_keys", layer, k), slots), "F32")
+
+    def block_positions(self, block_size: int, axes: tuple[int, ...]) -> Tensor:
+        name, shape = f"positions of blocks of {block_size} by {axes}", [len(axes)] * bool(axes)
+        return self._per_token(name, lambda batch: block_positions(batch.chunks, block_size, axes), *shape)
+
+    def select_blocks(self, layer: int, q: Tensor, k: Tensor, sparsity: Sparsity) -> Selection:
+        sparsity, keys = sparsity.within(self._max_keys), self._write_indexer("block_keys", layer, k)
+        whole = self._per_token(f"spans {FULL}", lambda batch: batch.groups[FULL].spans, 2)
+        spans = self._per_token(f"spans {sparsity}", lambda batch: sparsity.spans(batch.groups[FULL].spans), 2)
+        return Selection(select_blocks(q, keys, self._table(FULL), whole, sparsity, self._max_keys), spans)
 
     def store_cross(self, layer: int, k: Tensor, v: Tensor, *, has_window: bool) -> None:
         self.writes += self._write(FULL, layer, k, v, _cross_prefix(has_window))
@@ -190,6 +214,9 @@ class CausalBatch:
             )
 
         return written("keys", k), written("values", v)
+
+    def _write_indexer(self, kind: str, layer: int, k: Tensor) -> Tensor:
+        return write_rows(self._cache.indexer(kind, layer, k.width), k, self._slots(FULL))
 
     def _table(self, spec: CacheSpec) -> Tensor:
         # A slot table stays on each device, and each step writes only its own entries.

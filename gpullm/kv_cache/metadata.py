@@ -37,6 +37,7 @@ class BatchMetadata(NamedTuple):
     token_types: np.ndarray | None = None  # only for an encoder
     vectors: VectorMetadata | None = None  # only if some tokens come with embeddings
     previous_slots: np.ndarray = np.empty(0, np.int32)  # in the full group, of the entry before each; or else -1
+    chunks: Sequence[ScheduledChunk] = ()  # of a causal batch, for an input that depends on earlier tokens
 
 
 def causal_metadata(chunks: Sequence[ScheduledChunk], row_length: int) -> BatchMetadata:
@@ -72,7 +73,19 @@ def causal_metadata(chunks: Sequence[ScheduledChunk], row_length: int) -> BatchM
     entries = integers([tokens, positions, indexes, slots, previous])
     spans = integers([(start, index + 1) for start, index in zip(starts, indexes, strict=True)])
     groups = {FULL: GroupMetadata(entries[3], spans, patches)}
-    return BatchMetadata(entries[0], entries[1], entries[2], integers(output_rows), groups, None, vectors, entries[4])
+    return BatchMetadata(
+        entries[0], entries[1], entries[2], integers(output_rows), groups, None, vectors, entries[4], chunks
+    )
+
+
+def block_positions(chunks: Sequence[ScheduledChunk], block_size: int, axes: tuple[int, ...]) -> np.ndarray:
+    """Return the position of the first token of each token's block: `[tokens]`, or by these `axes` of M-RoPE."""
+    firsts = [(chunk.sequence, entry - entry % block_size) for chunk in chunks for entry in chunk.entries]
+    positions = integers([sequence.positions[entry] for sequence, entry in firsts])
+    if not axes:
+        return positions
+    offsets = integers([mrope_offsets(sequence.tokens[entry]) for sequence, entry in firsts])
+    return positions[:, None] + offsets.take(axes, axis=1)
 
 
 def _vector_metadata(chunks: Sequence[ScheduledChunk], tokens: list[int]) -> VectorMetadata:

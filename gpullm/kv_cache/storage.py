@@ -36,6 +36,7 @@ class KVCache:
         self.types, self._sizes, self.row_length, self.sequences = types, sizes, row_length, sequences
         self.groups: dict[CacheSpec, GroupStorage] = {}
         self.k_shifts: dict[Tensor, KShift | None] = {}  # of each tensor of keys
+        self.has_blocks = False  # of sparse attention, which count from a sequence's start
         self.group(FULL)
 
     @property
@@ -80,6 +81,12 @@ class KVCache:
                 f"a {dtype} cache needs a latent in parts that are multiples of {block}, not {parts}"
             )
         return self._tensor(FULL, "latents", layer, dtype, (1, size))
+
+    def indexer(self, kind: str, layer: int, size: int) -> Tensor:
+        """Return a tensor of a sparse attention's indexer. It is never quantized, and its rows cannot be moved."""
+        tensor = self._tensor(FULL, kind, layer, "F32" if self.types.keys == "F32" else "F16", (1, size))
+        self.k_shifts[tensor], self.has_blocks = None, True
+        return tensor
 
     def recurrent(self, kind: str, layer: int, shape: Sequence[int]) -> Tensor:
         """Return the tensor that keeps one of a layer's recurrent states."""

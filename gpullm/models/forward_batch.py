@@ -5,6 +5,7 @@ from typing import Protocol
 
 from gpullm.graph import Tensor
 from gpullm.graph.ops.recurrence import Recurrence
+from gpullm.graph.ops.sparse import Selection, Sparsity
 
 
 class ForwardBatch(Protocol):
@@ -49,6 +50,7 @@ class ForwardBatch(Protocol):
         bias: Tensor | None = None,
         sees_whole_images: bool = False,
         cache: str = "",
+        selection: Selection | None = None,
     ) -> Tensor:
         """Add `k` and `v` to a layer's KV cache, then attend to the keys that each token may see there.
 
@@ -56,7 +58,7 @@ class ForwardBatch(Protocol):
         is `[tokens, heads, keys]`, as the op `attend` takes it. With `sees_whole_images`,
         an image's tokens also attend to those after them in the same image. If it `is_chunked`, the window does not
         slide, but starts at the last position that is a multiple of its size. A layer that runs more than once gives
-        each further `cache` a name.
+        each further `cache` a name. With a `selection`, each token attends only to its part of that.
         """
 
     def attend_latent(
@@ -82,6 +84,18 @@ class ForwardBatch(Protocol):
 
     def previous_hidden(self, layer: int, size: int) -> Tensor:
         """Return the hidden state that is kept for the token before each, or zeros for a sequence's first."""
+
+    def block_members(self, layer: int, k: Tensor, block_size: int) -> Tensor:
+        """Cache an indexer's keys of `[tokens, 1, size]`, and return those of each token's block, on a second axis.
+
+        Blocks count from a sequence's start. A token stands in for those of its block that come after it.
+        """
+
+    def block_positions(self, block_size: int, axes: tuple[int, ...]) -> Tensor:
+        """Return what `rope_positions` does for the first token of each token's block."""
+
+    def select_blocks(self, layer: int, q: Tensor, k: Tensor, sparsity: Sparsity) -> Selection:
+        """Cache `k` as the key of each block that a token completes, and select the blocks that score best with `q`."""
 
     def store_cross(self, layer: int, k: Tensor, v: Tensor, *, has_window: bool) -> None:
         """Store the keys and values for a decoder layer's cross-attention, during the encoder's pass."""

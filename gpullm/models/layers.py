@@ -108,7 +108,7 @@ class Layer(Scope):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, *, rope: Rope | NoPe | None, **extras: Any) -> Tensor:
         """Apply RoPE and self-attention within the layer's window, and return `[tokens, heads * head size]`.
 
-        The extras are `sinks`, `bias`, `is_chunked`, `sees_whole_images` and `cache`, as in `ForwardBatch.attend`.
+        The extras are further keyword arguments of `ForwardBatch.attend`, such as `sinks` and `bias`.
         """
         if rope:
             q, k = rope(q, self.batch), rope(k, self.batch)

@@ -45,6 +45,7 @@ class Model(ABC):
     has_mrope: ClassVar[bool] = False  # whether RoPE turns an image's tokens by their rows and columns
 
     has_non_causal_images = False  # whether, in any layer, an image's tokens all attend to each other
+    streams = 1  # how many residual streams of the hidden size a token has between blocks
     deepstack_layers = 0  # how many of the first blocks add further embeddings of an image
     vision_bytes = 0  # that the loader wants set aside for a vision encoder
     longest_context: int | None = None  # the size of the position table, if positions are learned

@@ -26,8 +26,12 @@ class Rope:
     axes: tuple[int, ...] = ()  # with M-RoPE, whether each pair turns by time (0), by row (1) or by column (2)
 
     def __call__(self, x: Tensor, batch: ForwardBatch) -> Tensor:
+        return self.at(x, batch.rope_positions(self.axes), batch)
+
+    def at(self, x: Tensor, positions: Tensor, batch: ForwardBatch) -> Tensor:
+        """Rotate by given positions, which need not be the tokens' own."""
         frequencies = self.long_frequencies if batch.is_long else self.frequencies
-        return rope_by(x, batch.rope_positions(self.axes), frequencies, neox=self.neox, magnitude=self.magnitude)
+        return rope_by(x, positions, frequencies, neox=self.neox, magnitude=self.magnitude)
 
     def k_shift(self, rotated: Tensor, distances: Tensor, is_long: bool) -> Tensor:
         """Rotate cached keys by a further `distances` positions. They are already scaled by the magnitude."""

@@ -107,7 +107,7 @@ class PersistentBuffers:
                 continue
             if self._is_mapped((leaf, buffer_type)):
                 self._buffers.setdefault(leaf, {})[buffer_type] = self._mapped[leaf].data
-                if self._locks_weights:
+                if self._locks_weights and not leaf.options.get("is_on_demand"):
                     self._lock(self._mapped[leaf].data)
             else:
                 groups.setdefault((buffer_type, leaf.op), []).append((leaf, buffer_type))

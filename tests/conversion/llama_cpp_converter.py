@@ -32,7 +32,11 @@ def convert(folder, output, pre_tokenizer):
             re.search(rb'"mtp\.|\.eh_proj', path.read_bytes()) for path in folder.glob("*.safetensors")
         )
     with torch.inference_mode():
-        converter(folder, gguf.LlamaFileType.ALL_F32, output).write()
+        job = converter(folder, gguf.LlamaFileType.ALL_F32, output)
+        # It knows Qwen3.8-Flash-Next's sparse layers only by their published name, which transformers 5.27 changes.
+        if "indexer_compress_ratio" in job.hparams and "layer_types" in job.hparams:
+            job.hparams["layer_types"] = [kind.replace("indexed_", "full_") for kind in job.hparams["layer_types"]]
+        job.write()
 
 
 if __name__ == "__main__":

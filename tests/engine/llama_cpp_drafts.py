@@ -54,6 +54,9 @@ def files(name):
     output = {"output.weight": _likely_head(random, shape.width)}
     if shape.architecture == "nemotron_h_moe":
         output |= _with_zero_mean(random, shape)
+    if shape.architecture == "qwen3next":
+        # After a miss, llama.cpp's program restores this model but not the hidden state, and so caches wrong keys.
+        output[f"blk.{shape.layers}.attn_output.weight"] = np.zeros(shape.attention()["attn_output"], np.float32)
     if shape.architecture != "gemma4":
         return tiny.write(Path(f"{stem}-mtp.gguf"), name, shape=replace(shape, has_mtp=True), tensors=output), "mtp"
     assistant = Gemma4Assistant(**vars(shape) | {"layers": 2, "width": 64, "experts": 0, "layer_input": 0})

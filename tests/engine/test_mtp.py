@@ -30,12 +30,17 @@ def load(name, **options):
 
 
 @contextmanager
-def drafts_seen(length=None):
-    """Yield a list that gets each draft. With a `length`, every step drafts that many."""
-    seen, propose = [], HeadDrafter.propose
+def drafts_seen(length=None, *, rests=False):
+    """Yield a list that gets each draft. With a `length`, every step drafts that many.
 
-    def watched(*arguments):
-        drafts = propose(*arguments)
+    If it `rests`, a step after a miss has no draft, as where llama.cpp must run the accepted tokens again.
+    """
+    seen, propose, hoped = [], HeadDrafter.propose, {}
+
+    def watched(self, wanted, sequences):
+        wanted = {one: count for one, count in wanted.items() if not rests or len(one.tokens) >= hoped.pop(one, 0)}
+        drafts = propose(self, wanted, sequences)
+        hoped.update({one: len(one.tokens) + len(draft) + 1 for one, draft in drafts.items()})
         seen.extend(drafts.values())
         return drafts
 
@@ -52,7 +57,7 @@ def drafts_as_llama_cpp_s(llm, steps=STEPS):
     forced = {
         "logits_processor": lambda tokens, x: x + 1e3 * (np.arange(len(x)) == last) * (len(tokens) == len(prompt))
     }
-    with drafts_seen(GUESSES) as seen:
+    with drafts_seen(GUESSES, rests=llm.metadata["general.architecture"] == "qwen3next") as seen:
         llm.generate(prompt, greedy(steps * (GUESSES + 1) + 2, presence_penalty=3, repeat_last_n=2, **forced))
     return seen[1:steps]
 

@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from gpullm.backends import lowering
 from gpullm.backends.buffers import HOST, BufferType
-from gpullm.backends.cpu import attention, encoding, matmul, numa, routing, rows
+from gpullm.backends.cpu import attention, encoding, matmul, numa, routing, rows, sparse
 from gpullm.backends.protocol import Call
 from gpullm.graph import Tensor
 from gpullm.graph.definitions import ops_where
@@ -43,6 +43,10 @@ _LAUNCHERS: dict[str, Callable[..., Launch | list[Launch]]] = {
     "get_rows": matmul.get_rows,
     "quantize": matmul.quantize,
     "route": matmul.route,
+    **dict.fromkeys(("mix_streams", "add_to_streams"), rows.streams),
+    "score_blocks": sparse.score_blocks,
+    "select_blocks": sparse.select_blocks,
+    "hash_ngrams": sparse.hash_ngrams,
     "batched_product": matmul.batched,
     "solve_tri": matmul.solve_tri,
     "rope_table": attention.rope_table,

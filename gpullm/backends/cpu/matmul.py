@@ -1,7 +1,7 @@
 """The CPU's launchers for matmuls, and for the other kernels that read matrices."""
 
 from gpullm.backends import lowering
-from gpullm.backends.cpu.operands import FEW_THREADS, array, entry_size, length, repeating, tasks
+from gpullm.backends.cpu.operands import FEW_THREADS, array, entry_size, length, repeating, row_layout, tasks
 from gpullm.backends.protocol import Operand
 from gpullm.graph import Tensor
 from gpullm.quant import FORMATS
@@ -94,8 +94,11 @@ def _round_up(count: int, multiple: int) -> int:
 
 def get_rows(threads: int, output: Operand, matrix: Operand, indexes: Operand) -> Launch:
     """Return the launch that dequantizes some rows of a matrix."""
-    arguments = array(output), matrix.memory, array(indexes), length(indexes), matrix.tensor.width
-    return _on_tiles("get_rows", matrix, arguments, tasks(threads, output.tensor.size))
+    arguments = array(output), matrix.memory, array(indexes), *row_layout(output)
+    # Any row of a table that is read on demand may wait for the disk, and each thread can wait for one.
+    is_slow = matrix.tensor.options.get("is_on_demand")
+    count = tasks(threads, indexes.tensor.size, 1) if is_slow else tasks(threads, output.tensor.size)
+    return _on_tiles("get_rows", matrix, arguments, count)
 
 
 def batched(threads: int, output: Operand, matrices: Operand, x: Operand, choices: Operand) -> Launch:

@@ -80,6 +80,12 @@ def depth_attention(
     return Launch("rows.depth_attention", arguments, count, scratch_bytes=scratch_bytes)
 
 
+def streams(threads: int, output: Operand, x: Operand, *others: Operand) -> Launch:
+    """Return the launch of `mix_streams` or `add_to_streams`."""
+    arguments: Arguments = *map(array, (output, x, *others)), *row_layout(x)
+    return Launch(f"streams.{output.tensor.op}", arguments, tasks(threads, x.tensor.size))
+
+
 def reduce(threads: int, output: Operand, x: Operand, **factor: float) -> Launch:
     """Return the launch of `sum_rows` or `max_rows`."""
     arguments: Arguments = array(output), array(x), *row_layout(x), *factor.values()

@@ -20,7 +20,7 @@ from gpullm.graph import Tensor
 from gpullm.progress import Progress, track
 from gpullm.quant import CACHE_TYPES
 from gpullm.storage import kernel_cache
-from kernels_cuda import elementwise, layout, tuning
+from kernels_cuda import elementwise, layout, sparse, tuning
 from kernels_cuda.device import Copy, Device, UnavailableError, Upload
 from kernels_cuda.launches import Launch, LaunchError
 
@@ -87,6 +87,8 @@ class CudaBackend:
             return matmul.supports(self.target, node)
         if node.op == "flash_attn_ext":
             return attention.supports(node)
+        if node.op == "score_blocks":
+            return (size := node.input("q").width) % 4 == 0 and size <= sparse.MAX_INDEXER_SIZE
         if node.definition.is_recurrent:
             return recurrence.supports(node)
         if node.op == "saved_states":  # only the device that ran the op has them

@@ -13,7 +13,7 @@ from gpullm.graph.definitions import ops_where
 from gpullm.graph.ops.indexing import row_addressing
 from gpullm.quant import FORMATS
 from gpullm.quant.encodings import ENCODINGS
-from kernels_cuda import elementwise, encoding, matrix, routing, rows
+from kernels_cuda import elementwise, encoding, matrix, routing, rows, sparse
 from kernels_cuda.launches import Launch
 from kernels_cuda.tuning import Target
 
@@ -32,6 +32,11 @@ _PLAIN: dict[str, Callable[..., Launch]] = {
     "get_rows": matrix.get_rows,
     "route": routing.route,
     "merge_experts": routing.merge_experts,
+    "mix_streams": rows.mix_streams,
+    "add_to_streams": rows.add_to_streams,
+    "score_blocks": sparse.score_blocks,
+    "select_blocks": sparse.select_blocks,
+    "hash_ngrams": sparse.hash_ngrams,
     "batched_product": matrix.batched_product,
     "solve_tri": matrix.solve_tri,
     "rope_table": rows.rope_table,

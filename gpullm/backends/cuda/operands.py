@@ -14,7 +14,7 @@ ELEMENTS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, 
 
 def arguments_of(call: Call) -> list[Any]:
     """Return what most launchers take: the outputs, the length, and then the inputs."""
-    counted = call.input("ids") if call.output.tensor.op == "route" else call.output
+    counted = call.inputs[0] if call.output.tensor.op in ("route", "select_blocks") else call.output
     return [*outputs_of(call), length_of(counted), *map(view_of, call.inputs)]
 
 

@@ -23,7 +23,8 @@ def launch(target: Target, buffers: SharedBuffers, call: Call) -> Launch:
     named = dict(zip(node.input_names, map(view_of, call.inputs), strict=True))
     runs, saves = named.pop("runs"), named.pop("saves")
     if node.op == "delta_chunks":
-        return chunked_delta_rule.chunks(outputs, [*named.values()], runs, saves, run_count, **node.options)
+        options = {name: node.options[name] for name in ("group", "longest")}
+        return chunked_delta_rule.chunks(outputs, [*named.values()], runs, saves, run_count, **options)
     walk = recurrence.Walk(named.pop("states"), runs, saves, run_count)
     if node.op == "delta_scan":
         del named["result"]  # which is the output too

@@ -64,6 +64,11 @@ class Qwen35Base(DeltaNetHybrid):
             tensor = tensor.take_columns(self._value_head_order(tensor, tensor.shape[-1], size))
         return super().adapt(name, tensor)
 
+    def fuse_delta_inputs(self, tensors: dict[str, LazyTensor]) -> None:
+        """Fuse the matrices of each Gated DeltaNet that have the same input."""
+        fuse_rows(tensors, "attn_qkv_gate", "attn_qkv", "attn_gate")
+        fuse_rows(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
+
     def _value_head_order(self, tensor: LazyTensor, length: int, size: int) -> np.ndarray:
         """Return the permutation of an axis that ends with the value heads.
 
@@ -86,17 +91,8 @@ class Qwen35(Qwen35Base):
     def finish(self, tensors: dict[str, LazyTensor]) -> None:
         """Fuse the matrices that have the same input, unless the model is rotated: llama.cpp takes those only apart."""
         super().finish(tensors)
-        if self.rotation:
-            return
-        for layer in (name.removesuffix("ssm_a") for name in list(tensors) if name.endswith(".ssm_a")):
-            for whole, halves in (
-                ("attn_qkv_gate", ("attn_qkv", "attn_gate")),
-                ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha")),
-            ):
-                names = [f"{layer}{half}.weight" for half in halves]
-                if missing := set(names) - set(tensors):
-                    raise ModelError(f"no tensor gives {min(missing)}")
-                tensors[f"{layer}{whole}.weight"] = joined([tensors.pop(name) for name in names])
+        if not self.rotation:
+            self.fuse_delta_inputs(tensors)
 
 
 class Qwen35Moe(Qwen35Base):
@@ -111,3 +107,15 @@ class Qwen35Moe(Qwen35Base):
 
     def settings(self) -> Keys:
         return super().settings() | self.experts()
+
+
+def fuse_rows(tensors: dict[str, LazyTensor], whole: str, *parts: str) -> None:
+    """Replace matrices by the one that has all their rows, in each layer that has any of them."""
+    endings = [f"{part}.weight" for part in parts]
+    for layer in dict.fromkeys(
+        name.removesuffix(end) for name in tensors for end in endings if name.endswith(f".{end}")
+    ):
+        names = [layer + ending for ending in endings]
+        if missing := set(names) - set(tensors):
+            raise ModelError(f"no tensor gives {min(missing)}")
+        tensors[f"{layer}{whole}.weight"] = joined([tensors.pop(name) for name in names])

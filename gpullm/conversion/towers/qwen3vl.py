@@ -22,7 +22,7 @@ _DEEPSTACK_MODULES = {"norm": "norm", "linear_fc1": "fc1", "linear_fc2": "fc2"}
 class Qwen3Vl(Tower):
     """The converter for `qwen3vl_merger`. GGUF numbers a deepstack merger by the layer whose output it takes."""
 
-    model_types = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+    model_types = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp")
     defaults = {
         **{"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16},
         **{"patch_size": 16, "spatial_merge_size": 2, "num_position_embeddings": 2304, "layer_norm_eps": 1e-6},

@@ -65,8 +65,10 @@ class Member(ModelRunner):
         planner = RankPlanner(self.group, self.model, config, footprint, devices, sharers)
         chosen = planner.plan()
         self._split, wire = planner.split, self.group.open_communicator(backend, is_shared=sharers > 1)
-        mapped = mapped_matrices(chosen.arrangement.mapped, footprint)
-        placement = Placement(backend, cpu=devices.cpu, locks_weights=config.mlock, mapped=mapped, communicator=wire)
+        mapped, overrides = mapped_matrices(chosen.arrangement.mapped, footprint), chosen.arrangement.overrides
+        placement = Placement(
+            backend, cpu=devices.cpu, overrides=overrides, locks_weights=config.mlock, mapped=mapped, communicator=wire
+        )
         share = self._split.share(footprint.outputs)
         placement.sites(ordered([*share.exchanges, *share.results]))
         return chosen, placement, footprint

@@ -54,7 +54,8 @@ class RankPlanner(Planner):
             self.split, own = PipelineParallel(rank, owners), [layer for layer in layers if owners[layer] == rank]
         share = self.split.share(self._footprint.outputs)
         self._footprint.count([*share.exchanges, *share.results])
-        return Arrangement(dict.fromkeys(own, self._backend), range(0))
+        tables = dict.fromkeys(self._footprint.on_demand, self._devices.cpu)
+        return Arrangement(dict.fromkeys(own, self._backend), range(0), overrides=tables)
 
     def agreed(self, count: int) -> int:
         return int(min(self._group.messages.share(count)))
@@ -80,6 +81,8 @@ class RankPlanner(Planner):
         costs = [
             footprint.weights[at] + footprint.experts[at] + self._layer_cache_bytes(at, tokens) for at in range(blocks)
         ]
+        for leaf, table_bytes in footprint.on_demand.items():
+            costs[leaf.layer or 0] -= table_bytes
         ends = balanced(costs, rooms)
         # A rank without a block would be idle, unless it is rank 0.
         ends = spread(ends, blocks) if blocks >= size else list(range(size))

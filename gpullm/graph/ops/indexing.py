@@ -20,8 +20,8 @@ def get_rows(matrix: Tensor, indexes: Tensor) -> Tensor:
     checks.indexes("get_rows", indexes, below=matrix.shape[batch])
     shape = (*indexes.shape, *matrix.shape[batch + 1 :])
     if matrix.op == "constant" and len(matrix.shape) == 2 and matrix.dtype != "I32":
-        flat = reshape(indexes, -1)
-        return reshape(node("get_rows", "F32", (flat.size, matrix.width), matrix, flat, like=flat), shape)
+        flat = indexes if indexes.length else reshape(indexes, -1)
+        return reshape(node("get_rows", "F32", (*flat.shape, matrix.width), matrix, flat, like=flat), shape)
     dtype = "F32" if matrix.dtype in quant.FLOAT_TYPES else matrix.dtype
     rows = node("gather", dtype, shape, matrix, indexes, like=indexes, batch_axes=batch)
     return rows if dtype == "I32" else cpy(rows, "F32")

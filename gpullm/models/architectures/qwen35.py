@@ -3,6 +3,7 @@
 from gpullm.errors import ModelError
 from gpullm.graph import Tensor, ops
 from gpullm.graph.ops.recurrence import Recurrence, gated_delta_net
+from gpullm.graph.ops.sparse import Selection
 from gpullm.models.decoder import Decoder
 from gpullm.models.layers import Layer, join_heads, split_heads
 from gpullm.models.mtp import MtpHead
@@ -29,12 +30,12 @@ class Qwen35(Decoder):
             return flags[layer.index]
         return (layer.index + 1) % self.settings.integer("full_attention_interval", 4) > 0
 
-    def attention(self, x: Tensor, layer: Layer) -> Tensor:
+    def attention(self, x: Tensor, layer: Layer, selection: Selection | None = None) -> Tensor:
         """Apply attention with QK-norm and a sigmoid output gate, and then its output projection."""
         q_and_gate, k, v = layer.qkv(x, queries=2)
         q, gate = q_and_gate[..., : layer.head_size], q_and_gate[..., layer.head_size :]
         q, k = layer.rms_norm(q, "attn_q_norm"), layer.rms_norm(k, "attn_k_norm")
-        attended = layer.attend(q, k, v, rope=self.rope(layer))
+        attended = layer.attend(q, k, v, rope=self.rope(layer), selection=selection)
         return layer.linear(attended * join_heads(ops.sigmoid(gate)), "attn_output")
 
     def delta_net(self, x: Tensor, layer: Layer) -> Tensor:

@@ -25,7 +25,10 @@ class Qwen3Next(Qwen35Moe):
             *parts, gate = by_key_head("ssm_in", size, size, group * size, group * size)
             qkv = ops.concat(parts, axis=1)
         else:
-            qkv, gate = layer.linear(x, "attn_qkv", (2 * kv_heads + heads) * size), layer.linear(x, "attn_gate", heads * size)
+            qkv, gate = (
+                layer.linear(x, "attn_qkv", (2 * kv_heads + heads) * size),
+                layer.linear(x, "attn_gate", heads * size),
+            )
         return [qkv, gate, *by_key_head("ssm_ba", group, group)]
 
 

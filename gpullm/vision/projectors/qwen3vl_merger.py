@@ -25,7 +25,7 @@ class Qwen3Vl(Projector):
     (deepstack).
     """
 
-    architectures = ("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe")
+    architectures = ("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe", "qwen4exp")
     placeholder = f"{_START}<|image_pad|>{_END}"
     special_tokens = (_START, _END)
 

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from bench.shapes import Qwen3, Qwen3Moe, Qwen35, Shape, biased
+from bench.shapes import Qwen3, Qwen3Moe, Qwen4Exp, Qwen35, Qwen35Moe, Shape, biased
 from tests.models.rows import (
     EXPERTS,
     HIDDEN_SIZE,
@@ -31,17 +31,6 @@ class Qwen3VlMoe(Qwen3Vl, Qwen3Moe):
     architecture = "qwen3vlmoe"
 
 
-class Qwen35Moe(Qwen35):
-    architecture = "qwen35moe"
-
-    def keys(self):
-        sizes = dict.fromkeys(("expert_feed_forward_length", "expert_shared_feed_forward_length"), self.feed_forward)
-        return super().keys() | sizes | {"feed_forward_length": None}
-
-    def ffn(self):
-        return super().ffn() | self.gated(self.feed_forward, "_shexp") | self.vectors("ffn_gate_inp_shexp")
-
-
 class Qwen3Next(Qwen35Moe):
     """Its first layer has the fused input matrix of the first published files."""
 
@@ -60,6 +49,9 @@ class Qwen3Next(Qwen35Moe):
 
 
 hybrid = partial(sized, head_size=32, state_size=32, state_heads=4, state_key_heads=2)
+
+# Past 11 tokens, the indexer has to choose.
+SPARSE = {"rank": 32, "indexer_size": 32, "budget": 8, "ngram_layer": 0, "ngram_heads": 4, "ngram_rows": 101}
 
 ROWS = {
     "qwen2": Row(sized(Qwen2), YARN),
@@ -81,5 +73,6 @@ ROWS = {
     "qwen3vlmoe": Row(narrow(Qwen3VlMoe, **EXPERTS)),
     "qwen35": Row(hybrid(Qwen35, 4)),
     "qwen35moe": Row(hybrid(Qwen35Moe, 3, period=2, **EXPERTS)),
+    "qwen4exp": Row(hybrid(Qwen4Exp, 2, period=2, **EXPERTS, **SPARSE)),
     "qwen3next": Row(hybrid(Qwen3Next, 3, period=2, **EXPERTS)),
 }
