@@ -225,7 +225,7 @@ MODELS: dict[str, list[Callable[[int], Tensor]]] = {
     "muse-glimmer": [Attention(128, 32, 2, norms=2)],
     "inkling2": [
         *(Attention(128, heads, 8, has_sinks=True, has_bias=True) for heads in (24, 48)),
-        Mixture("Q4_K", 384, 8, 4608, 2304, gating="sigmoid", is_capped=True),
+        Mixture("Q4_K", 384, 8, 4608, 256, gating="sigmoid", is_capped=True),  # at their real size they take 7 GB
         inkling,
     ],
     "bonsai": [rotation],
