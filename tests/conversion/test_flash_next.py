@@ -18,7 +18,7 @@ from gpullm.progress import no_progress
 from tests.comparing import relative_error
 from tests.conversion.cases import DECODERS
 from tests.vision.checkpoints import CASES
-from tests.vision.test_projectors import MESSAGES, expected_logits, logits
+from tests.vision.test_projectors import MESSAGES, REPLY, expected_logits, logits
 
 
 def converted(folder, mix="F32", how=convert):
@@ -43,7 +43,7 @@ def table_of(path):
 
 def test_images_take_part_in_ngrams_and_blocks_as_in_transformers(tmp_path):
     """Steps of 7 tokens end inside blocks, whose first tokens then have their M-RoPE from an earlier step."""
-    text = DECODERS["qwen4exp"].settings["text_config"]
+    text = DECODERS["qwen4exp"].settings["text_config"] | {"eos_token_id": REPLY[4]}  # which cuts the n-grams
     case, folder = (
         CASES["qwen35"]._replace(class_name="Qwen4ExpForConditionalGeneration", text=text),
         tmp_path / "model",

@@ -30,7 +30,8 @@ DENSE = Shape(
     3, tiny.HIDDEN_SIZE, 96, heads=6, kv_heads=3, head_size=32, vocabulary=tiny.VOCABULARY, context=tiny.CONTEXT
 )
 SHAPES = {"dense": DENSE, "experts": replace(DENSE, experts=5, used_experts=2)}
-RECURRENT = [name for name in tiny.ROWS if name.startswith(("qwen35", "mamba", "falcon", "rwkv", "inkling"))]
+_RECURRENT_FAMILIES = "qwen35", "qwen3next", "qwen4exp", "mamba", "falcon", "rwkv", "inkling"
+RECURRENT = [name for name in tiny.ROWS if name.startswith(_RECURRENT_FAMILIES)]
 RECURRENT += hybrids.ROWS
 
 SPLITS = [(name, mode) for name in SHAPES for mode in ("layer", "row")] + [("hybrid", "layer")]

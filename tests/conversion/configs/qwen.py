@@ -59,7 +59,6 @@ _QWEN4 = (
         **{"indexer_n_heads": 6, "indexer_kv_heads": 1, "indexer_head_dim": 32},
         **{"indexer_budget": 12, "indexer_compress_ratio": 4},
         **{"ple_layer_ids": [2], "heads_per_ngram": 3, "ngram_vocab_size_base": 200, "split_ngram_parts": 16},
-        "eos_token_id": 17,  # which is among the tokens of the test
     }
 )
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1, "out_hidden_size": 96}
