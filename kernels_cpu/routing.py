@@ -65,7 +65,7 @@ def _weigh(
     total = np.float32(1e-20)
     for place in range(used):
         total += weights[place]
-    return total if normalizes else np.float32(1.0)
+    return float(total) if normalizes else 1.0
 
 
 @inline
