@@ -30,6 +30,7 @@ def traced_growth(work):
     try:
         work()
         gc.collect()
+        sys._clear_type_cache()  # which keeps up to 4,096 attribute names that NumPy's C code made
         return tracemalloc.get_traced_memory()[0]
     finally:
         tracemalloc.stop()
@@ -75,6 +76,11 @@ def test_loading_and_closing_20_times_leaks_nothing(path, tmp_path):
         await_dropped_engines()
         return threading.active_count(), psutil.Process().num_fds()
 
+    # A dropped stream may share a step with the next request, and compiling a kernel for that would leave 300 KB.
+    with LLM(path, device="cpu", threads=2) as llm:
+        for adapters in ((), llm.load_adapter(lora)):
+            llm.generate_batch([[5], [6]], [greedy(2, adapters=adapters), greedy(2)])
+    del llm, adapters
     use(0), use(5), gc.collect()
     before = handles()
     assert traced_growth(lambda: (list(map(use, range(20))), await_dropped_engines())) < 200_000

@@ -35,8 +35,9 @@ def test_a_matmul(cuda, tokens, capacity, options):
 
 @pytest.mark.parametrize("dtype", marking_rare(CODED))
 def test_every_format(cuda, dtype):
+    """A ragged tile does not depend on the format. Without one, the machine-code check compiles this very kernel."""
     make = Maker(13, 16)
-    assert_agrees(mul_mat(make, dtype=dtype)[0], make, cuda, FLOAT16)
+    assert_agrees(mul_mat(make, dtype=dtype, rows=77 if dtype in TYPICAL_FORMATS else 48)[0], make, cuda, FLOAT16)
 
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in CODED if dtype in TYPICAL_FORMATS])
