@@ -22,14 +22,23 @@ def select_rows(x: Tensor, rows: Tensor) -> Tensor:
 
     def select(node: Tensor) -> Tensor:
         if node.length is x.length and node not in selected:
-            selected[node] = stored_rows(node, rows)
+            # A norm is computed again, so that a matmul can take it over, and round alike, in steps of every size.
+            selected[node] = on_rows(node) if _is_norm(node) else stored_rows(node, rows)
         return selected.get(node, node)
+
+    def on_rows(node: Tensor) -> Tensor:
+        shape, inputs = (*rows.shape, *node.shape[1:]), tuple(map(select, node.inputs))
+        return replace(node, shape=shape, inputs=inputs, length=rows.length)
 
     for node in nodes:
         if node not in whole:
-            shape, inputs = (*rows.shape, *node.shape[1:]), tuple(map(select, node.inputs))
-            selected[node] = replace(node, shape=shape, inputs=inputs, length=rows.length)
+            selected[node] = on_rows(node)
     return select(x)
+
+
+def _is_norm(node: Tensor) -> bool:
+    """Return whether a node is an RMS norm, with or without its weight."""
+    return (node.inputs[0] if node.op == "mul" else node).op == "rms_norm"
 
 
 def _needing_every_row(nodes: Sequence[Tensor], length: Tensor) -> Iterator[Tensor]:
