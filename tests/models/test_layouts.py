@@ -156,3 +156,12 @@ def test_vectors_get_the_padding_token_s_inputs_in_gemma_4_s_layers():
     vectors = tiny.weights("gemma4")["token_embd.weight"][[0] * 3] * tiny.HIDDEN_SIZE**0.5
     with LLM(tiny.path("gemma4"), device="reference", kv_cache_type="f32") as llm:
         assert relative_error(llm.sequence().append_embeddings(vectors), llm.sequence().append([0] * 3)) < 1e-4
+
+
+def test_lfm2_colbert_projects_each_token_s_vector(tmp_path):
+    matrix = np.random.default_rng(0).normal(0, 0.1, (32, tiny.HIDDEN_SIZE)).astype(np.float32)
+    vectors = []
+    for path in (tiny.path("lfm2"), tiny.write(tmp_path / "model.gguf", "lfm2", tensors={"dense_2.weight": matrix})):
+        with LLM(path, device="reference", kv_cache_type="f32") as llm:
+            vectors.append(llm.embed([TOKENS[:5]], pooling="none", normalize=False))
+    assert relative_error(vectors[1], vectors[0] @ matrix.T) < 1e-4
