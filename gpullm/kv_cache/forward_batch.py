@@ -255,7 +255,8 @@ class EncoderBatch(CausalBatch):
 
         # A mean is attention with equal scores.
         texts = self._input("spans of outputs", (self.output_rows.size, 2), self.output_rows.length, spans)
-        return self._attend(stored_rows(x, self.output_rows), x, x, self._tables[FULL], texts, scale=0)
+        zeros = stored_rows(x, self.output_rows) * 0.0
+        return self._attend(zeros, x, x, self._tables[FULL], texts, scale=x.width**-0.5)
 
     def recurrence(self, layer: int, name: str, *shape: int) -> Recurrence:
         raise UnsupportedError("a recurrent model is always causal")

@@ -134,8 +134,8 @@ class ModernBert(Bert):
         }
     }
     fixed = {
-        "hidden_activation": GATES,
-        "classifier_activation": CLASSIFIER_ACTIVATIONS,
+        "hidden_activation": list(GATES),
+        "classifier_activation": list(CLASSIFIER_ACTIVATIONS),
         "classifier_pooling": ["cls", "mean"],
     }
     aliases = {"global_rope_theta": "rope_theta"}
