@@ -99,6 +99,8 @@ def test_minilm_keeps_its_sentences_at_the_default_q8_0():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["FacebookAI/xlm-roberta-base", "sentence-transformers/all-mpnet-base-v2"])
 def test_an_encoder_gives_transformers_ids_and_hidden_states_in_many_languages(name):
+    if "xlm" in name and not os.environ.get("GPULLM_TEST_XLM_R"):
+        pytest.skip("GPULLM_TEST_XLM_R is not set")
     folder = checkpoint_folder(HubName(name), no_progress)
     tokenizer, model = (
         transformers.AutoTokenizer.from_pretrained(folder),

@@ -286,7 +286,9 @@ def test_spills_are_read_from_the_compiled_kernel(monkeypatch):
     assert [variant.stack_bytes(Recorder(89), launch) for launch in launches] == [16, 256]
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "gemma4", "every-cache", "rwkv6", "bert", "modern-bert", "inkling2_loop"])
+@pytest.mark.parametrize(
+    "name", ["qwen35moe", "gemma4", "every-cache", "rwkv6", "bert", "modern-bert", "inkling2_loop"]
+)
 def test_the_blocks_of_any_model_give_the_same_finite_result_at_each_run(name, monkeypatch):
     monkeypatch.setattr(workloads, "WORKLOADS", [Workload(16, 1), Workload(65, 1)])
     monkeypatch.setattr(workloads, "_SLOTS", 128)
