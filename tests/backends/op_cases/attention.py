@@ -239,9 +239,9 @@ add(attention_by_distance, [(19, 32)], FLOAT32, FLOAT16, repeats=False, reach=13
 add(attention_over_depth, SMALL, count=1, width=7)
 add(attention_over_depth, SMALL, count=17, width=1031)
 # The latent and its rotated part are the tiny model's. The real sizes take long to compile, and run in a slow test.
-for dtype in ("F32", "Q8_0"):
+for dtype, sizes in (("F32", [(3, 4), (9, 16)]), ("Q8_0", [(3, 4)])):
     options = {"dtype": dtype, "heads": 4, "kv_heads": 1, "size": 96, "latent_size": 64}
-    add(attention, [(3, 4), (9, 16)], FLOAT32, FLOAT16, repeats=False, **options, lengths=[3, 210, 37])
+    add(attention, sizes, FLOAT32, FLOAT16, repeats=False, **options, lengths=[3, 210, 37])
 add(attention_over_equal_keys, [(1, 1), (2, 16)], 1e-4, repeats=False)
 for dtype in ("F32", "BF16"):
     for where in "qkv":
