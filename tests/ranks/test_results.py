@@ -258,3 +258,14 @@ def test_micro_batches_keep_every_stage_busy(split, models, size, monkeypatch):
     steps.clear()
     llm.generate_batch([[token] for token in IDS[:6]], greedy(20))
     assert set(steps[size + 1 : -size]) == {(6 // size, size - 1)}
+
+
+@pytest.mark.cuda
+@pytest.mark.slow
+def test_a_gpu_s_rank_leaves_an_ngram_table_in_the_file(split, alone, monkeypatch, tmp_path):
+    use_gpus(monkeypatch, 2)
+    path = write_model(tmp_path / "model.gguf", replace(tiny.ROWS["qwen4exp"].shape, ngram_rows=140_000), "F32")
+    llm = split(path, "layer", 2, device="cuda", context_length=64)
+    actual, expected = (one.sequence().append(IDS[:14]) for one in (llm, alone(path, device="reference")))
+    assert relative_error(actual, expected) < 3e-3
+    assert max(share.weight_bytes for share in llm.placement) < 2**24
