@@ -1,49 +1,70 @@
-"""Tools for a template that has no tool-call format with a parser: they become text in the messages.
+"""Text in the messages for what a template does not write of tools: their descriptions, their calls, or both.
 
-The calls are in the Hermes format, which the most models have seen. A grammar keeps them valid whatever the model.
+Generic tools, for a template without a readable format, are in the Hermes format, which the most models have seen. A
+grammar keeps the calls valid whatever the model.
 """
 
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpullm.chat.chat import Chat, Message, unchecked
 from gpullm.chat.normalization import new_message
+from gpullm.chat.tool_parsers.hermes import HERMES_FORMAT
+
+CallWriter = Callable[[Sequence[Mapping[str, Any]]], str]
 
 _INSTRUCTIONS = """You can call these tools. Each has a JSON Schema for its arguments.
 
 {tools}
 
-To call a tool, write this, and its result will come back in a <tool_response>:
+To call a tool, write this{result}:
 
-<tool_call>
-{{"name": "the tool's name", "arguments": {{...}}}}
-</tool_call>
+{call}
 
 If you need no tool, answer as usual."""
+_GENERIC_CALL = """<tool_call>
+{"name": "the tool's name", "arguments": {...}}
+</tool_call>"""
 
 
-def with_tools_as_text(chat: Chat) -> Chat:
+def with_generic_tools(chat: Chat) -> Chat:
     """Return a chat without tools, whose system message describes them, and whose calls and results are text."""
     messages: list[Message] = []
-    for is_result, run in itertools.groupby(chat.messages, lambda message: message["role"] == "tool"):
+    plain = with_calls_as_text(chat, HERMES_FORMAT.write).messages
+    for is_result, run in itertools.groupby(plain, lambda message: message["role"] == "tool"):
         if is_result:
-            messages.append(new_message("user", "\n".join(_tagged("tool_response", one["content"]) for one in run)))
+            results = (f"<tool_response>\n{one['content']}\n</tool_response>" for one in run)
+            messages.append(new_message("user", "\n".join(results)))
         else:
-            messages += map(_with_calls_as_text, run)
-    if messages[0]["role"] != "system":
-        messages.insert(0, new_message("system", ""))
+            messages += map(dict, run)
+    result = ", and its result will come back in a <tool_response>"
+    return _described(unchecked(chat, messages=messages), _GENERIC_CALL, result)
+
+
+def with_tools_described(chat: Chat, write: CallWriter) -> Chat:
+    """Return a chat without tools, whose system message describes them and shows a call."""
+    return _described(chat, write([{"name": "tool_name", "arguments": {"parameter": "value"}}]))
+
+
+def with_calls_as_text(chat: Chat, write: CallWriter) -> Chat:
+    """Return a chat whose calls are a part of the assistant's text."""
+
+    def as_text(message: Mapping[str, Any]) -> Message:
+        plain = dict(message)
+        if calls := plain.pop("tool_calls", None):
+            plain["content"] = "\n".join(filter(None, [plain["content"], write([x["function"] for x in calls])]))
+        return plain
+
+    return unchecked(chat, messages=list(map(as_text, chat.messages)))
+
+
+def _described(chat: Chat, call: str, result: str = "") -> Chat:
+    has_system = chat.messages[0]["role"] == "system"
+    system, *others = chat.messages if has_system else [new_message("system", ""), *chat.messages]
     tools = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in chat.tools or ())
-    messages[0]["content"] = "\n\n".join(filter(None, [messages[0]["content"], _INSTRUCTIONS.format(tools=tools)]))
-    return unchecked(chat, messages=messages, tools=None, tool_choice="auto")
-
-
-def _with_calls_as_text(message: Mapping[str, Any]) -> Message:
-    plain = dict(message)
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in plain.pop("tool_calls", ())]
-    return plain | {"content": "\n".join(filter(None, [plain["content"], *(_tagged("tool_call", x) for x in calls)]))}
-
-
-def _tagged(tag: str, text: str) -> str:
-    return f"<{tag}>\n{text}\n</{tag}>"
+    content = "\n\n".join(
+        filter(None, [system["content"], _INSTRUCTIONS.format(tools=tools, call=call, result=result)])
+    )
+    return unchecked(chat, messages=[{**system, "content": content}, *others], tools=None, tool_choice="auto")

@@ -36,6 +36,20 @@ def with_call_ids(messages: list[Message]) -> list[Message]:
     return normalized
 
 
+def with_names_in_ids(messages: list[Message]) -> list[Message]:
+    """Give calls and results the ids that Kimi K2 writes, from which alone it can tell what tool it has called."""
+    numbers, renamed, ids = itertools.count(), [], dict[str, str]()
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            named = [call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"} for call in calls]
+            ids |= {old["id"]: new["id"] for old, new in zip(calls, named, strict=True)}
+            message = message | {"tool_calls": named}
+        elif message.get("tool_call_id") in ids:
+            message = message | {"tool_call_id": ids[message["tool_call_id"]]}
+        renamed.append(message)
+    return renamed
+
+
 def normalize(messages: list[Message], rewrites: Collection[Rewrite]) -> list[Message]:
     """Apply some of `REWRITES`, in an order in which none undoes another."""
     for rewrite in _APPLY_ORDER:
@@ -54,8 +68,8 @@ def with_parts(messages: list[Message], roles: Collection[str], fields: Mapping[
 
 
 def reasoning_as_key(message: Message) -> Message:
-    """Repeat the reasoning under `thinking`, where some templates read it."""
-    return message | {"thinking": message["reasoning_content"]}
+    """Repeat the reasoning under `thinking` and `reasoning`, where some templates read it."""
+    return message | dict.fromkeys(("thinking", "reasoning"), message["reasoning_content"])
 
 
 def reasoning_as_key_or_text(message: Message) -> Message:
@@ -181,6 +195,11 @@ def _text_before_calls(messages: list[Message]) -> list[Message]:
     return [part for message in messages for part in apart(message)]
 
 
+def _null_beside_calls(messages: list[Message]) -> list[Message]:
+    """Make the empty content beside calls null, without which DeepSeek V3's template does not write them."""
+    return [one | {"content": None} if "tool_calls" in one and not one["content"] else one for one in messages]
+
+
 def _calls_as_text(messages: list[Message]) -> list[Message]:
     """Write calls out in the assistant's text, and their results in the user's."""
 
@@ -230,6 +249,7 @@ REWRITES: tuple[Rewrite, ...] = (
     _text_before_calls,
     _system_as_user,
     _arguments_as_text,
+    _null_beside_calls,
     _calls_as_text,
 )
 """The rewrites, from the mildest to the most drastic."""
@@ -237,7 +257,7 @@ REWRITES: tuple[Rewrite, ...] = (
 _APPLY_ORDER = (
     *(_calls_as_text, _text_before_calls, _one_call_per_message, _named_results, _short_call_ids, _arguments_as_text),
     *(_late_system_as_user, _one_system_message, _system_as_user, _merged_user_messages, _alternating_roles),
-    *(_no_empty_messages, _empty_reasoning),
+    *(_no_empty_messages, _empty_reasoning, _null_beside_calls),
 )
 
 

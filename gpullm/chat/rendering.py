@@ -59,6 +59,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _json(value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, **options: Any) -> str:
+    value = list(value) if isinstance(value, Iterator) else value  # what `map` returns, which llama.cpp takes
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, **options)
 
 

@@ -3,17 +3,20 @@
 import codecs
 import contextlib
 import functools
-import json
 import logging
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
+from gpullm.chat.call_formats import UnreadableError
 from gpullm.chat.chat import Chat
-from gpullm.chat.generic_tools import with_tools_as_text
-from gpullm.chat.reasoning import REASONING_TAGS, ReasoningTags
-from gpullm.chat.tool_parsers import TOOL_CALL_PARSERS, ToolCallParser
-from gpullm.chat.tool_parsers.base import ANY_OBJECT, as_json, warn_of_relaxation
-from gpullm.chat.tool_parsers.hermes import HermesParser
-from gpullm.chat.tools import SAMPLE_ARGUMENTS, SAMPLE_TOOL, Schema, ToolSet
+from gpullm.chat.generic_tools import with_calls_as_text, with_generic_tools, with_tools_described
+from gpullm.chat.markup import atoms, is_marker
+from gpullm.chat.reasoning import ANSWER_TAGS, REASONING_TAGS, ReasoningTags, tags_opened_by
+from gpullm.chat.template import ChatTemplate
+from gpullm.chat.tool_parsers import TOOL_CALL_PARSERS, UNWRITTEN_FORMATS, CallFormat, ParserFactory
+from gpullm.chat.tool_parsers.base import ANY_OBJECT, NO_TOOLS, ReplyContext, ToolCallParser, warn_of_relaxation
+from gpullm.chat.tool_parsers.hermes import HERMES_FORMAT, HermesParser
+from gpullm.chat.tools import Schema, ToolSet
 from gpullm.constraints import Constraint
 from gpullm.constraints.json_schema import schema_text
 from gpullm.constraints.relaxation import final_check, relaxations
@@ -23,7 +26,7 @@ from gpullm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_NO_TOOLS = ToolSet.of([], "none", is_parallel=False)
+_GENERIC_TOOLS = "the chat template has no known tool-call format (%s), so the system message describes the tools"
 
 
 class ReplyParser:
@@ -133,16 +136,17 @@ def _strictest(name: str, schema: Schema, failure_of: Callable[[Mapping[str, Sch
 class ReplyFormat:
     """The output format of one model under one template: its tool-call parser and its reasoning tags."""
 
-    def __init__(self, source: str, tokenizer: Tokenizer, sample_call: Callable[[], str | None] = lambda: None) -> None:
-        """Find the candidate parsers for a template's source. `sample_call` is `ChatTemplate.sample_call`."""
-        self._source, self._tokenizer, self._sample_call = source, tokenizer, sample_call
-        self._candidates = [one for one in TOOL_CALL_PARSERS if all(sign in source for sign in one.template_markers)]
-        self._channel_parser = next((one for one in self._candidates if one.has_channels), None)
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._template, self._probes, self._tokenizer = template, template.probes, tokenizer
+        source = template.source
+        self._listed = [one for one in TOOL_CALL_PARSERS if all(sign in source for sign in one.template_markers)]
+        self._channel_parser = next((one for one in self._listed if one.has_channels), None)
+        self._tokens = functools.lru_cache(maxsize=16)(functools.partial(_marker_tokens, tokenizer))
         self._has_warned = False
 
     @property
     def has_tool_calls(self) -> bool:
-        """Whether the template writes tool calls in a format that has a parser."""
+        """Whether the model's own tool calls have a parser."""
         return self._call_parser is not None
 
     @property
@@ -151,15 +155,21 @@ class ReplyFormat:
         return self._channel_parser is not None or self._tags is not None
 
     def for_template(self, chat: Chat) -> Chat:
-        """Return a chat as the template is to render it, which is with generic tools if it has none of its own."""
-        if not chat.tools or chat.tool_choice == "none" or self._call_parser:
+        """Return a chat as the template is to render it, in which text stands for what that does not write of tools."""
+        if not chat.tools or chat.tool_choice == "none":
             return chat
-        if self._channel_parser:
-            raise UnsupportedError("this chat template has gpt-oss's channels, but not its tool calls")
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning("the chat template has no known tool-call format, so the system message describes the tools")
-        return with_tools_as_text(chat)
+        if (parser := self._call_parser) is None:
+            if self._channel_parser:
+                raise UnsupportedError("this chat template has gpt-oss's channels, but not its tool calls")
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(_GENERIC_TOOLS, self._calls)
+            return with_generic_tools(chat)
+        if isinstance(form := HERMES_FORMAT if parser is HermesParser else parser, CallFormat):
+            write = functools.partial(form.write, seal=self._template.sealed)
+            if self._probes.writes_calls != self._probes.lists_tools:
+                return (with_tools_described if self._probes.writes_calls else with_calls_as_text)(chat, write)
+        return chat
 
     def start(self, chat: Chat, prompt: str) -> ReplyParser:
         """Return the parser for a reply to `chat`, which the template has rendered as `prompt`."""
@@ -167,53 +177,67 @@ class ReplyFormat:
         is_parallel = bool(chat.tools) and chat.parallel_tool_calls and self.has_tool_calls
         tools = ToolSet.of(chat.tools or [], chat.tool_choice, is_parallel)
         prefill = chat.messages[-1]["content"] if chat.continues else ""
-        return self._start(tools if self._call_parser or tools.schemas else _NO_TOOLS, prompt, prefill)
+        return self._start(tools if tools.schemas or (tools.names and self._call_parser) else NO_TOOLS, prompt, prefill)
 
     def follow(self, prompt: str) -> ReplyParser:
         """Return a parser that finds the reasoning in what follows a plain prompt."""
-        return self._start(_NO_TOOLS, prompt, None)
+        return self._start(NO_TOOLS, prompt, None)
 
     def _start(self, tools: ToolSet, prompt: str, prefill: str | None) -> ReplyParser:
         parser = (self._call_parser if tools.names else None) or self._channel_parser or ToolCallParser
-        markers = [*parser.markers, *([self._tags.opener, self._tags.closer] if self._tags else [])]
+        context = ReplyContext(tools, prompt=prompt, prefill=prefill)
+        if not self._channel_parser:
+            tags, opened = self._tags, tags_opened_by(prompt) if prefill == "" else None
+            asked = (one for words, one in ANSWER_TAGS.items() if words in self._template.source and words in prompt)
+            context = replace(
+                context,
+                tags=opened if opened and not (tags and tags.opener.endswith(opened.opener)) else tags,
+                answer_tags=next(asked, self._probes.answer_tags),
+            )
+        tokens = self._tokens(*parser.markers, *context.markers)
         if tools.names and not self._call_parser:  # the markers of generic tools are text, as they are in the prompt
             parser = HermesParser
-        tokens = {marker: self._tokens[marker] for marker in markers if marker in self._tokens}
-        return ReplyParser(functools.partial(parser, tools, self._tags, tokens, prompt, prefill), tokens)
+        return ReplyParser(functools.partial(parser, replace(context, tokens=tokens)), tokens)
+
+    @property
+    def _call_parser(self) -> ParserFactory | None:
+        return None if isinstance(self._calls, str) else self._calls
 
     @functools.cached_property
-    def _call_parser(self) -> type[ToolCallParser] | None:
-        """The parser of the template's tool calls. For a template that writes no calls, its markers alone decide."""
-        sample = self._sample_call() if self._candidates else None
-        return next((one for one in self._candidates if sample is None or _parses_sample(one, sample)), None)
+    def _calls(self) -> ParserFactory | str:
+        """The parser of the template's tool calls, or the reason why there is none.
+
+        For a template that writes no calls, its source alone decides.
+        """
+        if not self._probes.writes_calls:
+            unwritten = [form for sign, form in UNWRITTEN_FORMATS.items() if sign in self._template.source]
+            known: list[ParserFactory] = [*self._listed, *unwritten]
+            return known[0] if known else "it writes no calls"
+        if listed := next(filter(self._probes.is_read_by, self._listed), None):
+            return listed
+        try:
+            return "its channels are unknown" if self._channel_parser else self._probes.call_format()
+        except UnreadableError as error:
+            return str(error)
 
     @functools.cached_property
     def _tags(self) -> ReasoningTags | None:
         if self._channel_parser:
             return None
-        written = [tags for tags in REASONING_TAGS if tags.opener in self._source or tags.closer in self._source]
-        return next(iter(written or [tags for tags in REASONING_TAGS if tags.closer in self._tokens]), None)
-
-    @functools.cached_property
-    def _tokens(self) -> dict[str, int]:
-        """The ids of the markers that are single tokens in the vocabulary."""
-        tokenizer = self._tokenizer
-        markers = [marker for parser in self._candidates for marker in parser.markers]
-        markers += [marker for tags in REASONING_TAGS for marker in (tags.opener, tags.closer)]
-        return {
-            marker: token
-            for marker in markers
-            for token in tokenizer.encode(marker, add_special=False, continues=True)
-            if tokenizer.token_bytes(token, special=True) == marker.encode() and token not in tokenizer.end_tokens
-        }
+        in_vocabulary = (tags for tags in REASONING_TAGS if _marker_tokens(self._tokenizer, tags.closer))
+        return self._probes.reasoning_tags or next(in_vocabulary, None)
 
 
-def _parses_sample(parser: type[ToolCallParser], sample: str) -> bool:
-    """Return whether a parser finds the call of `SAMPLE_TOOL` in a text."""
-    reply = ReplyParser(lambda: parser(ToolSet.of([SAMPLE_TOOL], "auto", is_parallel=False), None, {}, "", ""), {})
-    reply.add(-1, sample.encode(), is_last=True)
-    calls = [as_json(call.arguments) for call in reply.parts.flush_calls()]
-    return [json.loads(call or "null") for call in calls] == [SAMPLE_ARGUMENTS]
+def _marker_tokens(tokenizer: Tokenizer, *markup: str) -> dict[str, int]:
+    """Return the ids of the control tokens in some markup, and of its markers that are single tokens."""
+    tokens = {}
+    for atom in dict.fromkeys(atom for text in markup for atom in atoms(text)):
+        for token in tokenizer.encode(atom, add_special=False, continues=True):
+            text = tokenizer.token_bytes(token, special=True).decode(errors="replace")
+            is_own = text in tokenizer.control_tokens or (text == atom and is_marker(atom))
+            if is_own and text in atom and token not in tokenizer.end_tokens:
+                tokens[text] = token
+    return tokens
 
 
 def chat_abilities(formats: list[ReplyFormat]) -> frozenset[str]:

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
+from gpullm.constraints.builder import any_of
+
 _Result = TypeVar("_Result")
 Parsing = Generator[None, None, _Result]
 Sink = Callable[[str], object]
@@ -24,19 +26,21 @@ class MismatchError(Exception):
 class Scanner:
     """A cursor over streamed text.
 
-    A marker that is a token arrives as a lone surrogate, which no text holds. Parsers see only its spelling.
+    A token that is a marker, or a part of one, arrives as a lone surrogate, which no text holds. Parsers see only its
+    spelling.
     """
 
     def __init__(self, token_markers: Iterable[str]) -> None:
         self.symbols = {marker: chr(_FIRST_SURROGATE + index) for index, marker in enumerate(token_markers)}
         self._spellings = {ord(symbol): marker for marker, symbol in self.symbols.items()}
+        self._symbol = functools.cache(functools.partial(_with_symbols, self.symbols, any_of(self.symbols)))
         self._text, self._position, self._is_complete = "", 0, False
         self._recorded: list[str] | None = None
 
     @property
     def unread(self) -> str:
         """The text that the parser has left, since it may be the start of a marker."""
-        return self._text[self._position :]
+        return self._text[self._position :].translate(self._spellings)
 
     def add(self, text: str, *, is_last: bool) -> None:
         """Append newly generated text. `is_last` says that no more will come."""
@@ -59,7 +63,7 @@ class Scanner:
 
     def peek(self, marker: str) -> Parsing[bool]:
         """Return whether the marker comes next, without consuming it."""
-        symbol = self.symbols.get(marker, marker)
+        symbol = self._symbol(marker)
         while self._ends_within(symbol) and not self._is_complete:
             yield
         return self._text.startswith(symbol, self._position)
@@ -68,19 +72,23 @@ class Scanner:
         """Consume and return the first of the markers that comes next, or return ""."""
         for marker in markers:
             if (yield from self.peek(marker)):
-                self._advance(len(self.symbols.get(marker, marker)))
+                self._advance(len(self._symbol(marker)))
                 return marker
         return ""
 
     def drop(self, marker: str) -> Parsing[None]:
         """Skip the marker if it comes next, even if the end of the text truncates it."""
-        if not (yield from self.take(marker)) and self._ends_within(self.symbols.get(marker, marker)):
+        if not (yield from self.take(marker)) and self._ends_within(self._symbol(marker)):
             self._advance(len(self._text) - self._position)
 
     def whitespace(self) -> Parsing[str]:
         """Consume and return any whitespace."""
+        return self.run(WHITESPACE)
+
+    def run(self, characters: str) -> Parsing[str]:
+        """Consume and return any run of these characters."""
         found = []
-        while not (yield from self.at_end()) and self._text[self._position] in WHITESPACE:
+        while not (yield from self.at_end()) and self._text[self._position] in characters:
             found.append(self._advance(1))
         return "".join(found)
 
@@ -96,7 +104,7 @@ class Scanner:
 
         With `is_expected`, a partial marker at the very end is dropped.
         """
-        symbols = tuple(self.symbols.get(marker, marker) for marker in markers)
+        symbols = tuple(map(self._symbol, markers))
         beginning = _beginnings(symbols)
         while True:
             found = beginning.search(self._text, self._position)
@@ -128,6 +136,10 @@ class Scanner:
         return text
 
 
-@functools.cache
+def _with_symbols(symbols: dict[str, str], tokens: re.Pattern[str], marker: str) -> str:
+    return tokens.sub(lambda token: symbols[token[0]], marker)
+
+
+@functools.lru_cache(maxsize=256)
 def _beginnings(symbols: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(re.escape(symbol[0]) for symbol in symbols) or "(?!)")

@@ -6,15 +6,16 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from gpullm.chat import normalization
 from gpullm.chat.chat import EFFORTS, Chat, Message
 from gpullm.chat.images import IMAGE_MARK, with_image_parts
 from gpullm.chat.normalization import REWRITES, Rewrite, new_message
+from gpullm.chat.probing import Probes
+from gpullm.chat.reasoning import tags_opened_by
 from gpullm.chat.sandbox import Sandbox, TemplateRecursionError
-from gpullm.chat.tools import SAMPLE_ARGUMENTS, SAMPLE_TOOL
+from gpullm.constraints.builder import any_of
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.tokenizers import Tokenizer
@@ -26,8 +27,9 @@ _END = "\ud801"  # marks the end of a message that is to be continued
 _ROLES_WITH_PARTS = (), ("user",), ("system", "user", "assistant", "tool")
 _REFUSED = "all of it"
 _QUESTION = new_message("user", "Qa")
-_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": SAMPLE_ARGUMENTS}}
+_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {"x": "Qx"}}}
 _RESULT: Message = new_message("tool", "Qr") | {"tool_call_id": _CALL["id"]}
+_NO_EFFORT = re.compile(r"""effort.{0,80}["']none["']""")
 _TRACER = re.compile("Qz[0-9]+zQ")
 _PRINTED_PART = re.compile(r"""["']type["']: ?["'](text|thinking)["'], ?["'](text|thinking)["']: ?["']Qz""")
 
@@ -103,9 +105,11 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self.source, self._control = source, tokenizer.control_tokens
         self._sandbox = Sandbox(source, list(self._control))
+        ends = (tokenizer.token_bytes(token, special=True).decode(errors="replace") for token in tokenizer.end_tokens)
+        self.probes = Probes(source, self._try, ends)
         self._placeholders: dict[str, bool] = {}
         self._special = {
-            f"{name}_token": self._sealed(tokenizer.token_bytes(token, special=True).decode(errors="replace"))
+            f"{name}_token": self.sealed(tokenizer.token_bytes(token, special=True).decode(errors="replace"))
             for name, role in (("bos", "bos"), ("eos", "eos"), ("unk", "unknown"), ("sep", "separator"))
             if (token := tokenizer.special_tokens.get(role)) is not None
         }
@@ -117,6 +121,8 @@ class ChatTemplate:
         the model's family writes for one.
         """
         messages = normalization.with_call_ids(list(map(dict, chat.messages)))
+        if any("tool_calls" in message for message in messages) and self.probes.names_calls_by_id:
+            messages = normalization.with_names_in_ids(messages)
         if chat.continues:
             messages[-1] = messages[-1] | {"content": messages[-1]["content"] + _END}
         try:
@@ -129,26 +135,27 @@ class ChatTemplate:
             text, found, _ = text.partition(_END)
             if not found:
                 raise UnsupportedError("the chat template does not render the last message, so it cannot be continued")
-        elif chat.reasoning is False and text.rstrip().endswith("<think>"):  # a template without a switch
-            text += f"\n{self._sealed('</think>')}\n\n"
+        elif chat.reasoning is False:
+            text += self._closing(unsealed(text[-200:]))
         given = {number for message in messages for number in IMAGE_MARK.findall(message["content"])}
         if lost := given.difference(IMAGE_MARK.findall(text)):
             raise ValueError(f"the chat template leaves out image {min(map(int, lost)) + 1} of {len(given)}")
         return text
 
-    def sample_call(self) -> str | None:
-        """Return what the template writes for a call of `SAMPLE_TOOL`, or None if it writes no calls."""
-        tools = {"tools": [SAMPLE_TOOL]}
-        calling = [_QUESTION, new_message("assistant", "") | {"tool_calls": [_CALL]}, _RESULT]
-        prompt, whole = self._try([_QUESTION], tools), self._try(calling, tools)
-        if SAMPLE_ARGUMENTS["x"] not in whole or '"tool_calls"' in whole:  # or only dumps their message as JSON
-            return None
-        shared = re.sub(r"[<\[][^<>\[\]]*$", "", commonprefix([prompt, whole]))  # noqa: RUF071  (short of a marker)
-        return whole[len(shared) :].partition(_RESULT["content"])[0]
+    def sealed(self, markup: str) -> str:
+        """Return gpullm's own markup with its control tokens sealed."""
+        return any_of(text for text in self._control if text in markup).sub(SEAL + r"\1", markup)
 
     def close(self) -> None:
         """End the sandbox's processes."""
         self._sandbox.close()
+
+    def _closing(self, prompt: str) -> str:
+        """Return what closes reasoning that a template without a switch has opened at the end of a prompt."""
+        for tags in (self.probes.reasoning_tags, tags_opened_by(prompt)):
+            if tags and prompt.rstrip().endswith(tags.opener):
+                return self.sealed(tags.lead + tags.closer + tags.gap)
+        return ""
 
     def _render_losslessly(self, chat: Chat, messages: list[Message], placeholder: str) -> str:
         variables = self._reasoning(chat.reasoning) | {"add_generation_prompt": not chat.continues}
@@ -218,7 +225,8 @@ class ChatTemplate:
         ]
         wanted = EFFORTS.index(reasoning or EFFORTS[0])
         nearest = sorted(known, key=lambda effort: abs(EFFORTS.index(effort) - wanted - 0.1))
-        choices = [switches | {"reasoning_effort": effort} for effort in nearest]
+        nearest = ["none"] * (not reasoning and bool(_NO_EFFORT.search(self.source))) + nearest
+        choices = [switches | {"reasoning_effort": effort, "reasoning_strength": effort} for effort in nearest]
         if "reasoning_effort" not in self.source:
             return choices[0]
         return next((choice for choice in choices if self._try([_QUESTION], choice)), switches)
@@ -270,6 +278,3 @@ class ChatTemplate:
     def _run(self, messages: list[Message], variables: dict[str, Any]) -> str:
         usual = {"tools": None, "documents": None, "add_generation_prompt": True}
         return self._sandbox.render({"messages": messages, **self._special, **usual, **variables})
-
-    def _sealed(self, text: str) -> str:
-        return SEAL + text if text in self._control else text

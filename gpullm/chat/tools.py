@@ -7,17 +7,6 @@ from typing import Any, Self
 
 Schema = Mapping[str, Any]
 
-SAMPLE_ARGUMENTS = {"x": "Qx"}
-SAMPLE_TOOL: dict[str, Any] = {
-    "type": "function",
-    "function": {
-        "name": "f",
-        "description": "",
-        "parameters": {"type": "object", "properties": {"x": {"type": "string", "description": ""}}, "required": ["x"]},
-    },
-}
-"""A probe tool. Rendering a call of it shows a template's tool-call format."""
-
 # These would end a name early in at least one tool-call format.
 _UNWRITABLE = re.compile(r'["\\<>{}\[\]\x00-\x1f]|^\s|\s$')
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
@@ -21,14 +22,14 @@ ANY_BYTES = "(~/[a&&b]/)"
 
 
 class GrammarBuilder:
-    """A builder of Lark grammars. A marker in `tokens` matches only that token, and any other matches as text.
+    """A builder of Lark grammars. In a marker, each of `tokens` matches only as that token, and the rest as text.
 
     llguidance's lexer takes the longest lexeme and never backtracks, so text and the marker after it are one lexeme,
     which is lazy: it ends as soon as it can.
     """
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
-        self.tokens = tokens
+        self.tokens, self._token_texts = tokens, any_of(tokens)
         self._rules: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
         self._declared = self._written = 0
@@ -74,19 +75,32 @@ class GrammarBuilder:
         """Return the name of a lexeme that ends at its shortest match."""
         return self._named("lazy", expression)
 
+    def pieces(self, marker: str) -> list[str]:
+        """Split a marker into its tokens and the texts between them."""
+        return [piece for piece in self._token_texts.split(marker) if piece]
+
+    def has_token(self, marker: str) -> bool:
+        """Return whether a marker is a token, or has one in it."""
+        return bool(self._token_texts.search(marker))
+
+    def literal(self, text: str) -> str:
+        """Return the rule for exactly this text, with any tokens in it."""
+        return " ".join(token_rule(self.tokens[x]) if x in self.tokens else quoted(x) for x in self.pieces(text))
+
     def marker(self, marker: str) -> str:
-        """Return the rule for a marker, as a token or as text."""
-        return token_rule(self.tokens[marker]) if marker in self.tokens else self.lazy(quoted(marker))
+        """Return the rule for a marker, which wins over any free text that could stand in its place."""
+        return self.literal(marker) if self.has_token(marker) else self.lazy(quoted(marker))
 
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
         """Return the rule for text that matches a lexeme and does not contain the marker, followed by the marker."""
-        if marker in self.tokens:
-            return f"{self.without(marker, text)} {self.marker(marker)}"
-        return self.lazy(f"{text if text == ANY_TEXT else excluding(text, marker)} {quoted(marker)}")
+        if not self.has_token(marker):
+            return self.lazy(f"{text if text == ANY_TEXT else excluding(text, marker)} {quoted(marker)}")
+        start = "" if (first := self.pieces(marker)[0]) in self.tokens else first
+        return f"{self.lexeme(f'({text}) {quoted(start)}' if start else text)} {self.literal(marker[len(start) :])}"
 
     def without(self, marker: str, text: str = ANY_TEXT) -> str:
         """Return a lexeme for text that does not contain the marker."""
-        return self.lexeme(text if marker in self.tokens else excluding(text, marker))
+        return self.lexeme(text if self.has_token(marker) else excluding(text, marker))
 
     def any_order(self, entries: Sequence[tuple[str, bool]], others: Sequence[str] = (), separator: str = "") -> str:
         """Return a rule for entries in any order. Each comes once if it is required, and else at most once.
@@ -117,6 +131,11 @@ class GrammarBuilder:
             self.define(name + "[lazy]" * (kind == "lazy"), body)
             self._names[kind, body] = name
         return self._names[kind, body]
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that captures the longest of some texts."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 def token_rule(token: int) -> str:

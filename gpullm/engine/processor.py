@@ -67,9 +67,7 @@ class InputProcessor:
         self.templates, self.preset, self.images = templates, preset, images
         self.engine, self.tokenizer, self._samplers = engine, tokenizer, samplers
         self._constraints = Constraints(tokenizer)
-        self.replies = {
-            template: ReplyFormat(template.source, tokenizer, template.sample_call) for template in templates
-        }
+        self.replies = {template: ReplyFormat(template, tokenizer) for template in templates}
         self._load_seconds, self._warn_once = load_seconds, cache(logger.warning)
         self._adapters: weakref.WeakKeyDictionary[Adapter, AdapterWeights] = weakref.WeakKeyDictionary()
         self._preset_adapters: list[Adapter] = []

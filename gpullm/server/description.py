@@ -51,7 +51,7 @@ class Description:
         tokenizer, sources = Tokenizer(file.metadata), model.preset.chat_templates(stored_templates(file.metadata))
         with ExitStack() as sandboxes:
             templates = [sandboxes.enter_context(closing(ChatTemplate(source, tokenizer))) for source in sources]
-            in_chats = chat_abilities([ReplyFormat(one.source, tokenizer, one.sample_call) for one in templates])
+            in_chats = chat_abilities([ReplyFormat(one, tokenizer) for one in templates])
         able = _abilities(abilities(footprint.tasks), in_chats, file.metadata, tokenizer)
         context = min(context_length or model.preset.parameters.get("num_ctx", 0), footprint.trained_context)
         return cls(able, context if context > 0 else footprint.context, next(iter(sources), None))

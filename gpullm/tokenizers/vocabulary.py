@@ -43,7 +43,8 @@ _END_TEXTS = {
     *("</s>", "<eos>", "[EOS]", "[e~[", "<turn|>", "<|eot|>", "<|eom_id|>", "<|ifm|im_end|>"),
     *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<|tool_response>"),
 }
-_EXTRA_END_TEXTS = {"flint": ("<|user|>", "<|observation|>")}  # by `tokenizer.ggml.pre`
+_GLM_ENDS = "<|user|>", "<|observation|>"
+_EXTRA_END_TEXTS = dict.fromkeys(("flint", "glm4", "chatglm-bpe"), _GLM_ENDS)  # by `tokenizer.ggml.pre`
 # gpt-oss and Solar delimit the messages inside one turn with these, which the output parser needs to see.
 _CHANNEL_TEXTS = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 _CHANNEL_ENDS = ("<|return|>", "<|call|>"), ("<|flush|>", "<|calls|>")
@@ -90,6 +91,8 @@ class Vocabulary:
                     self.kinds[token] = TokenType.CONTROL
 
         ends = _END_TEXTS.union(_EXTRA_END_TEXTS.get(metadata.text("tokenizer.ggml.pre", ""), ()))
+        if metadata.text("general.architecture", "") == "llama4":
+            ends.add("<|eom|>")
         shown = {text for text in _CHANNEL_TEXTS if text in ids}
         self._ends, self._false_ends = {ids[text] for text in ends if text in ids}, set[int]()
         for token in self._ends:
@@ -100,6 +103,8 @@ class Vocabulary:
             shown.add("<|end|>")
             if self.roles["eot"] == ids["<|end|>"]:
                 del self.roles["eot"]
+        if all(text in ids for text in ("<|eom|>", "<|eot|>", "<|message|>")):  # Muse goes on after a message's end
+            self._false_ends.add(ids["<|eom|>"])
         if "</s>" in ids and any(text in ids for text in _HTML_INDICATORS):
             self._false_ends.add(ids["</s>"])
             self.kinds[ids["</s>"]] = TokenType.NORMAL

@@ -4,6 +4,7 @@ import functools
 import re
 from typing import NamedTuple
 
+import numpy as np
 from gguf import TokenType
 
 from gpullm import Chat
@@ -11,12 +12,15 @@ from gpullm.chat.reasoning import REASONING_TAGS
 from gpullm.chat.reply import ReplyFormat
 from gpullm.chat.tool_parsers import TOOL_CALL_PARSERS
 from gpullm.constraints import Constraints
+from gpullm.constraints.builder import any_of
+from tests.chat import templates
 from tests.constraints.walking import END, FIRST_BYTE, TOKENS, make_tokenizer
 
 MARKERS = sorted(
     {
         *(text for one in TOOL_CALL_PARSERS for text in one.markers),
-        *(t for x in REASONING_TAGS for t in (x.opener, x.closer)),
+        *(text for tags in REASONING_TAGS[:3] for text in (tags.opener, tags.closer)),
+        *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     }
 )
 KINDS = {"control": TokenType.CONTROL, "user": TokenType.USER_DEFINED, "text": None}
@@ -40,7 +44,7 @@ TOOLS = [tool("weather", WEATHER), tool("now")]
 class SampleFormat(NamedTuple):
     """One format's sample output.
 
-    `source` stands for a template. `calls` asks for the weather in Oslo, and `second` then for the time.
+    `source` is a template, or stands for one. `calls` asks for the weather in Oslo, and `second` then for the time.
     """
 
     source: str
@@ -59,7 +63,7 @@ SAMPLE_FORMATS = {
         '\n<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>',
     ),
     "xml": SampleFormat(
-        "<think> <tool_call> <function= <parameter=",
+        templates.XML,
         _THOUGHT,
         "<tool_call>\n<function=weather>\n<parameter=city>\nOslo\n</parameter>\n<parameter=days>\n3\n</parameter>\n"
         "</function>\n</tool_call>",
@@ -78,23 +82,23 @@ SAMPLE_FORMATS = {
         before_answer="<|channel|>final<|message|>",
     ),
     "llama": SampleFormat(
-        '<think> <|start_header_id|> ipython "parameters"',
+        '<think> <|eot_id|> ipython "parameters"',
         _THOUGHT,
         f'<|python_tag|>{{"name": "weather", "parameters": {_JSON}}}',
     ),
     "mistral list": SampleFormat(
-        "[THINK] [TOOL_CALLS]",
+        templates.MISTRAL_LIST,
         "[THINK]Hm.[/THINK]",
         f'[TOOL_CALLS][{{"name": "weather", "arguments": {_JSON}, "id": "a1b2c3d4e"}}]',
     ),
     "mistral ids": SampleFormat(
-        "[THINK] [TOOL_CALLS] [CALL_ID] [ARGS]",
+        templates.MISTRAL_IDS,
         "[THINK]Hm.[/THINK]",
         f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{_JSON}",
         "[TOOL_CALLS]now[CALL_ID]a1b2c3d4f[ARGS]{}",
     ),
     "mistral": SampleFormat(
-        "[THINK] [TOOL_CALLS] [ARGS]",
+        templates.MISTRAL,
         "[THINK]Hm.[/THINK]",
         f"[TOOL_CALLS]weather[ARGS]{_JSON}",
         "[TOOL_CALLS]now[ARGS]{}",
@@ -103,16 +107,20 @@ SAMPLE_FORMATS = {
 
 
 class Model:
-    def __init__(self, kind):
-        tokens = {text: one for text, one in TOKENS.items() if text not in MARKERS}
+    def __init__(self, kind, markers=tuple(MARKERS), ends=("<|return|>", "<|call|>")):
+        tokens = {text: one for text, one in TOKENS.items() if text not in markers}
         tokens |= dict.fromkeys(_STRADDLING, TokenType.NORMAL)
         if KINDS[kind]:
-            tokens |= dict.fromkeys(MARKERS, KINDS[kind]) | dict.fromkeys(["<|return|>", "<|call|>"], TokenType.CONTROL)
-        self.tokenizer = make_tokenizer(tokens)
+            tokens |= dict.fromkeys(markers, KINDS[kind])
+        tokens |= dict.fromkeys(ends, TokenType.CONTROL)
+        self.markers = markers
+        self.tokenizer = make_tokenizer(tokens, eos_token_ids=np.array([list(tokens).index(end) for end in ends]))
         self.constraints = Constraints(self.tokenizer)
-        self.replies = functools.cache(lambda source: ReplyFormat(source, self.tokenizer))
-        self._ids = {text.replace("▁", " "): at for at, text in enumerate(tokens) if text in MARKERS + _STRADDLING}
-        self._whole = re.compile(f"({'|'.join(map(re.escape, self._ids))})")
+        self.template = functools.cache(lambda source: templates.in_process(source, self.tokenizer))
+        self.replies = functools.cache(lambda source: ReplyFormat(self.template(source), self.tokenizer))
+        self._ids = {text.replace("▁", " "): at for at, text in enumerate(tokens) if text in _STRADDLING}
+        self._ids |= {text: at for at, text in enumerate(tokens) if text in markers}
+        self._whole = any_of(self._ids)
 
     def encode(self, text):
         parts = self._whole.split(text)
@@ -133,7 +141,7 @@ class Request:
     def __init__(
         self, source, kind="control", *, tools=TOOLS, choice="auto", parallel=True, prompt="", said="", **answer
     ):
-        self.model, self._answer = model(kind), answer
+        self.model, self._answer = model(kind) if isinstance(kind, str) else kind, answer
         messages = [{"role": "assistant", "content": said}]
         chat = Chat(messages, tools=tools, tool_choice=choice, parallel_tool_calls=parallel, continues=bool(said))
         self.parser = lambda: self.model.replies(source).start(chat, prompt)
@@ -149,7 +157,7 @@ class Request:
             if not constraint.allowed()[token]:
                 return False
             constraint.accept(token)
-        return bool(constraint.allowed()[END])
+        return bool(constraint.allowed()[min(self.model.tokenizer.end_tokens)])
 
     def read(self, text, random=None, joining=0.8):
         """Parse a reply token by token, or with the bytes of ordinary tokens joined at random, each with the chance
@@ -157,7 +165,7 @@ class Request:
         """
         tokenizer, reply, pieces = self.model.tokenizer, self.parser(), []
         for token in self.model.encode(text) if isinstance(text, str) else text:
-            is_marker = tokenizer.token_bytes(token, special=True).decode(errors="replace") in MARKERS
+            is_marker = tokenizer.token_bytes(token, special=True).decode(errors="replace") in self.model.markers
             piece = token if is_marker else -1, tokenizer.token_bytes(token)
             if random and pieces and piece[0] == pieces[-1][0] == -1 and random.random() < joining:
                 piece = -1, pieces.pop()[1] + piece[1]
@@ -175,15 +183,20 @@ class Request:
                     calls[-1] = calls[-1][0], calls[-1][1] + call.arguments
         return Said(reasoning, answer, calls)
 
-    def walk(self, random):
+    def walk(self, random, ends=()):
         """Return the tokens of a random reply that the grammar allows.
 
-        Phrases that end a part are likely, so that it ends.
+        Phrases that end a part, and any further `ends`, are likely, so that it ends.
         """
         constraint, tokens = self.constraint(), []
         phrases = [
             self.model.encode(text)
-            for text in (*MARKERS, *["\n</parameter>", "</function>", '<|"|>', "</think>", "<|end|>"] * 6, *'""}],')
+            for text in (
+                *self.model.markers,
+                *ends,
+                *["\n</parameter>", "</function>", '<|"|>', "</think>", "<|end|>"] * 6,
+                *'""}],',
+            )
         ]
         while not constraint.is_finished:
             allowed = constraint.allowed().nonzero()[0].tolist()

@@ -237,14 +237,14 @@ def test_a_template_may_change_its_own_lists():
     assert rendered(template) == "w260"
 
 
-@pytest.mark.parametrize(("opener", "is_known"), [("<tool_call>", True), ("<tool_calls>", False)])
-def test_a_tool_call_parser_is_chosen_by_the_calls_that_a_template_writes(opener, is_known):
-    template = """{# <tool_call> <function= <parameter= "arguments" #}{% for x in messages %}{{ x.content }}
-    {% for call in x.tool_calls %}OPENER{{ call.function | tojson }}{% endfor %}{% endfor %}"""
+@pytest.mark.parametrize("opener", ["<tool_call>", "<tool_calls>"])
+def test_a_tool_call_parser_is_chosen_by_the_calls_that_a_template_writes(opener):
+    template = """{# <tool_call> "arguments" #}{{ tools }}{% for x in messages %}{{ x.content }}
+    {%- for call in x.tool_calls %}OPENER{{ call.function | tojson }}{% endfor %}{% endfor %}"""
     chat = Chat(HELLO, tools=[{"name": "f"}], tool_choice="required", parallel_tool_calls=False)
     with load(template.replace("OPENER", opener)) as llm:
-        assert '"name"' in llm.tokenizer.decode(llm.generate(chat, SamplingParams(seed=0)).tokens)
-        assert ("tools" in llm.chat_abilities) == is_known == ("You can call these tools" not in llm.render(chat))
+        assert opener in llm.tokenizer.decode(llm.generate(chat, SamplingParams(seed=0)).tokens)
+        assert "tools" in llm.chat_abilities and "You can call these tools" not in llm.render(chat)
 
 
 def test_generic_tools_calls_and_results_are_text_in_the_messages(caplog):

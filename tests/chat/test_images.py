@@ -5,7 +5,7 @@ from PIL import Image
 
 from gpullm import Chat
 from gpullm.chat import ChatTemplate
-from gpullm.chat.generic_tools import with_tools_as_text
+from gpullm.chat.generic_tools import with_generic_tools
 from gpullm.chat.images import IMAGE_MARK, with_image_marks
 from gpullm.tokenizers.sealing import unsealed
 from gpullm.tokenizers.tokenizer import sealed
@@ -46,7 +46,7 @@ def test_every_template_keeps_the_images_of_users_and_tools_in_their_places(open
         said("tool", [text("Qc"), IMAGE, text("Qd")], tool_call_id="abc123XYZ"),
     ]
     chat = with_image_marks(Chat(messages, tools=TOOLS))
-    for given in (chat, with_tools_as_text(chat)):
+    for given in (chat, with_generic_tools(chat)):
         rendered = template.render(given, sealed(tokenizer, PLACEHOLDERS.get(name, "<image>")))
         numbered = IMAGE_MARK.sub(r"<\1>", rendered)
         assert all(part in numbered for part in ("Qa<0>", "<1>Qb", "Qc<2>Qd"))

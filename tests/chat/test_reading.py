@@ -201,9 +201,7 @@ def test_what_a_real_template_writes_is_allowed_and_read_back(test_data, name, e
         assert request.allows(written)
 
 
-@pytest.mark.parametrize(
-    "name", ["HuggingFaceTB-SmolLM3-3B", "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B", "google-gemma-2-2b-it"]
-)
+@pytest.mark.parametrize("name", ["HuggingFaceTB-SmolLM3-3B", "google-gemma-2-2b-it"])
 def test_tools_are_generic_where_the_template_has_no_supported_format(test_data, name):
     source = (test_data / "templates" / f"{name}.jinja").read_text("utf-8")
     request, call = (

@@ -25,8 +25,8 @@ IDS = {text: index for index, text in enumerate(TOKENS)}
 END, FIRST_BYTE = IDS["</s>"], IDS["<0x00>"]
 
 
-def make_tokenizer(tokens):
-    keys = {"model": "llama", "tokens": list(tokens), "token_type": np.array(list(tokens.values()))}
+def make_tokenizer(tokens, **others):
+    keys = {"model": "llama", "tokens": list(tokens), "token_type": np.array(list(tokens.values())), **others}
     return Tokenizer(Metadata({f"tokenizer.ggml.{key}": value for key, value in keys.items()}))
 
 

@@ -166,7 +166,7 @@ def test_a_value_that_is_cut_off_says_so(llm):
 @pytest.mark.parametrize("name", ["hermes", "xml", "gemma"])
 def test_a_call_is_held_back_until_its_arguments_pass(load, name):
     form = SAMPLE_FORMATS[name]
-    llm = load(chat_template=f"{{# {form.source} #}}{{{{ messages[-1].content }}}}")
+    llm = load(chat_template=form.source if name == "xml" else f"{{# {form.source} #}}{{{{ messages[-1].content }}}}")
     days = {"type": "integer", "minimum": 3, "maximum": 4, "not": {"multipleOf": 3}}
     chat = Chat(QUESTION, tools=[tool("weather", record(city={"const": "Oslo"}, days=days))], parallel_tool_calls=False)
     *early, last = llm.stream(chat, wanting(llm, f"{form.thought}Wait.{form.calls}", chat))

@@ -7,10 +7,11 @@ import itertools
 import json
 import logging
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import ClassVar, NoReturn
 
 from gpullm.chat.parts import ReplyParts
-from gpullm.chat.reasoning import Phase, ReasoningTags
+from gpullm.chat.reasoning import AnswerTags, Phase, ReasoningTags
 from gpullm.chat.scanner import MismatchError, Parsing, Scanner
 from gpullm.chat.tools import Schema, ToolSet
 from gpullm.constraints.builder import ANSWER, ANY_TEXT, GrammarBuilder, either, quoted
@@ -22,54 +23,92 @@ logger = logging.getLogger(__name__)
 GAP = r"/[ \n]{1,2}[ \t]{0,20}/?"
 ANY_OBJECT = {"type": "object"}
 NAME = r"[\w$@.-]+"
-_FROM_PYTHON = {"True": "true", "False": "false", "None": "null"}
+MARGIN = r"/[ \n]{0,4}/"
+AS_PYTHON = {True: "True", False: "False", None: "None"}
+_FROM_PYTHON = {word: json.dumps(value) for value, word in AS_PYTHON.items()}
+NO_TOOLS = ToolSet.of([], "none", is_parallel=False)
+
+
+@dataclass(frozen=True)
+class ReplyContext:
+    """What a parser knows before a reply begins.
+
+    Attributes:
+        tokens: The ids of the markers, and of their parts, that are tokens.
+        prefill: The text of an assistant message that the reply continues, or None after a plain prompt.
+    """
+
+    tools: ToolSet = NO_TOOLS
+    tags: ReasoningTags | None = None
+    answer_tags: AnswerTags = AnswerTags()  # noqa: RUF009
+    tokens: Mapping[str, int] = field(default_factory=dict)
+    prompt: str = ""
+    prefill: str | None = ""
+
+    @property
+    def markers(self) -> list[str]:
+        """The markup around the reasoning and the answer."""
+        tags, answer = self.tags, self.answer_tags
+        return [*((tags.opener, tags.closer) if tags else ()), *answer.openers, answer.joint, answer.closer]
 
 
 class ToolCallParser:
     """The streaming parser and the grammar of one reply.
 
-    This base class knows no tool calls, and serves the templates that have none. `prefill` is the text of an assistant
-    message that the reply continues, or None after a plain prompt.
+    This base class knows no tool calls, and serves the templates that have none.
     """
 
     template_markers: ClassVar[tuple[str, ...]] = ()  # strings that identify this format in a template's source
-    opener: ClassVar[str] = ""  # the marker that begins a call
     markers: ClassVar[tuple[str, ...]] = ()  # those that a vocabulary may have as tokens
     has_channels: ClassVar[bool] = False  # whether its markers matter even without tools
     writes_json: ClassVar[bool] = False  # whether the model writes arguments as they are returned
+    opener = ""  # the marker that begins a call
 
-    def __init__(
-        self, tools: ToolSet, tags: ReasoningTags | None, tokens: Mapping[str, int], prompt: str, prefill: str | None
-    ) -> None:
-        self.tools, self.tags = tools, tags
-        self.phase = tags.phase(prompt, prefill) if tags else Phase.ANSWERING
-        self.scanner, self.parts, self.builder = Scanner(tokens), ReplyParts(), GrammarBuilder(tokens)
+    def __init__(self, context: ReplyContext) -> None:
+        self.tools, self.tags, self.answer_tags = context.tools, context.tags, context.answer_tags
+        self.phase = self.tags.phase(context.prompt, context.prefill) if self.tags else Phase.ANSWERING
+        self._is_in_answer = bool(context.prefill) and self.phase is Phase.ANSWERING
+        if self.tags and self.answer_tags.openers and self.phase is Phase.CLOSED:  # any message ends with that closer
+            self.phase = Phase.UNDECIDED
+        self.scanner, self.parts, self.builder = Scanner(context.tokens), ReplyParts(), GrammarBuilder(context.tokens)
         self._rules: dict[str, str] = {}  # each tool's rule in the latest grammar
         self.relaxed: set[str] = set()  # the tools of which that has only a relaxation
 
     def read(self) -> Parsing[None]:
         """Parse the whole reply into `parts`, as the scanner receives it."""
-        scanner, answer, tags = self.scanner, self.parts.answer, self.tags
+        scanner, answer, tags, framing = self.scanner, self.parts.answer, self.tags, self.answer_tags
         openers = self.openers() if self.tools.schemas else ()
         in_reasoning = (self.opener,) if self.opener in openers else ()
+        in_answer = in_reasoning if framing.openers else openers
         stray = (tags.opener, tags.closer) if tags and tags.may_recur else ()
+        ends = sorted(filter(None, {framing.joint, framing.closer}), key=len, reverse=True)
         found = (yield from tags.read(self.phase, scanner, self.parts, *in_reasoning)) if tags else ""
-        if not openers:
+        if not (found or self._is_in_answer):
+            found = yield from self._read_header("", openers)
+        if not in_answer:
             answer.keep_whitespace()
         while found := found or (
-            yield from scanner.until(answer.add if openers else self.add_answer, *openers, *stray)
+            yield from scanner.until(answer.add if in_answer else self.add_answer, *in_answer, *stray, *ends)
         ):
             opener, found = found, ""
             if opener in openers:
                 yield from self.try_call(self.read_call(opener), opener)
             elif tags and opener == tags.opener:
                 found = yield from tags.read_opened(scanner, self.parts, *in_reasoning)
+            if not found and (framing.openers or opener in ends) and opener not in framing.openers:
+                found = yield from self._read_header(opener if opener in ends else "", openers)
         answer.keep_whitespace()
 
     def closings(self) -> list[list[str]]:
-        """Return the ways to close the open reasoning, of which the model may choose one."""
+        """Return the ways to close the open reasoning, of which the model may choose one.
+
+        Where a reply is messages, each way also begins the next, or the model would begin more reasoning.
+        """
         assert self.tags
-        return [self.tags.closing(self.scanner.unread)]
+        closing, starts = self.tags.closing(self.scanner.unread), self.answer_tags.openers[:1]
+        calls = self.openers() if starts and self.tools.schemas else ()
+        ways = [[*closing, self.tags.margin + start] for start in (*starts, *calls)] or [closing]
+        return [[piece for text in way for piece in self.builder.pieces(text)] for way in ways]
 
     def openers(self) -> tuple[str, ...]:
         """Return the markers with which a call may begin in the answer."""
@@ -126,21 +165,32 @@ class ToolCallParser:
 
     def reply_rule(self, has_answer: bool) -> str:
         """Return the start rule: reasoning, and then an answer or calls."""
-        is_exact, tags = has_answer or self.tools.is_forced, self.tags
-        if is_exact:
-            calls = [self.exact_calls_rule(has_answer)] if self.tools.schemas else []
-            reply = either(calls if self.tools.is_forced else [ANSWER, *calls])
+        builder, tags, framing = self.builder, self.tags, self.answer_tags
+        opening = either(builder.until(opener, MARGIN) for opener in framing.openers) if framing.openers else ""
+        closing = f"({builder.marker(framing.closer)})?" if framing.closer else ""
+        is_exact = has_answer or self.tools.is_forced or opening
+        calls = [self.exact_calls_rule(has_answer)] if self.tools.schemas and is_exact else []
+        if self.tools.is_forced:
+            reply = either(calls)
+        elif has_answer:
+            reply = either([f"{'' if self._is_in_answer else opening} {ANSWER} {closing}", *calls])
+        elif opening:
+            message, text = builder.declare(), builder.declare()
+            joined = [f"{builder.until(framing.joint)} {message}?"] if framing.joint else []
+            builder.define(message, either([f"{opening} {text}", *calls]))
+            builder.define(text, either([f"{ANY_TEXT} {closing}", *joined]))
+            reply = text if self._is_in_answer else message
         else:
-            reply = f"{tags.recurring_rule(self.builder) if tags else ''} {self.free_rule()}"
+            reply = f"{tags.recurring_rule(builder) if tags else ''} {self.free_rule()} {closing}"
         if not tags:
             return reply
-        reply = f"{tags.rule(self.phase, self.builder, is_exact=is_exact)} {reply}"
+        reply = f"{tags.rule(self.phase, builder, is_exact=has_answer)} {reply}"
         unclosed = tags.rule_up_to(self.opener, self.phase, self.builder) if self.opener and self.tools.schemas else ""
         return either([reply, f"{unclosed} {self.calls_rule()}"]) if unclosed else reply
 
     def exact_calls_rule(self, has_answer: bool) -> str:
         """Return the rule for calls with no text before them."""
-        return f"{self.builder.marker(self.opener)} {self.calls_rule()}"
+        return f"{self.builder.until(self.opener, MARGIN)} {self.calls_rule()}"
 
     def free_rule(self) -> str:
         """Return the rule for unconstrained text, optionally followed by calls."""
@@ -164,6 +214,19 @@ class ToolCallParser:
     def call_rule(self, name: str, schema: Schema) -> str:
         """Return the rule for a call of one tool."""
         raise NotImplementedError
+
+    def _read_header(self, end: str, call_openers: tuple[str, ...]) -> Parsing[str]:
+        """Read and return what begins a message. If neither that nor the reply's end follows, `end` was only text."""
+        scanner, openers = self.scanner, self.answer_tags.openers
+        if not (openers or end):
+            return ""
+        whitespace = yield from scanner.whitespace()
+        found = yield from scanner.take(*([self.tags.opener] if self.tags and openers else []), *call_openers, *openers)
+        if found and not end:
+            self.parts.answer.drop_whitespace()
+        elif not found and not (yield from scanner.at_end()):
+            self.add_answer(end + whitespace)
+        return found
 
     def _tool_rule(self, name: str, schema: Schema) -> str:
         """Return a tool's rule. What cannot be enforced of its schema is left out, for the final check to find."""

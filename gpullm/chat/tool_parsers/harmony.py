@@ -5,13 +5,14 @@
 """
 
 import re
-from collections.abc import Mapping
+from dataclasses import replace
 
 from gpullm.chat.parts import TextBuffer
 from gpullm.chat.reasoning import Phase, ReasoningTags
 from gpullm.chat.scanner import MismatchError, Parsing
+from gpullm.chat.tool_parsers.base import ReplyContext
 from gpullm.chat.tool_parsers.json_calls import JsonToolCallParser
-from gpullm.chat.tools import Schema, ToolSet
+from gpullm.chat.tools import Schema
 from gpullm.constraints.builder import ANSWER, ANY_TEXT, either, quoted
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"
@@ -31,11 +32,9 @@ class HarmonyParser(JsonToolCallParser):
     markers = _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END
     has_channels = True
 
-    def __init__(
-        self, tools: ToolSet, tags: ReasoningTags | None, tokens: Mapping[str, int], prompt: str, prefill: str | None
-    ) -> None:
-        super().__init__(tools, _ANALYSIS, tokens, prompt, prefill)
-        if self.phase is Phase.UNDECIDED and prompt.endswith(_MESSAGE):
+    def __init__(self, context: ReplyContext) -> None:
+        super().__init__(replace(context, tags=_ANALYSIS))
+        if self.phase is Phase.UNDECIDED and context.prompt.endswith(_MESSAGE):
             self.phase = Phase.ANSWERING
         self._used: list[TextBuffer] = []
 

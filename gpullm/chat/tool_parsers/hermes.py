@@ -5,12 +5,18 @@
 </tool_call>
 """
 
+from gpullm.chat.markup import NAME
 from gpullm.chat.scanner import Parsing
 from gpullm.chat.tool_parsers.base import GAP
+from gpullm.chat.tool_parsers.derived import CallFormat
 from gpullm.chat.tool_parsers.json_calls import JsonToolCallParser
 from gpullm.chat.tools import Schema
 
 _CLOSER = "</tool_call>"
+
+
+HERMES_FORMAT = CallFormat(first=f'\n<tool_call>\n{{"name": "{NAME}", "arguments": ', tail=f"}}\n{_CLOSER}")
+"""The format for writing such calls. The parser also takes the variations that these models write."""
 
 
 class HermesParser(JsonToolCallParser):

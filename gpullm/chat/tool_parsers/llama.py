@@ -1,4 +1,4 @@
-"""The tool-call parser for Llama 3.1 to 3.3. A reply may end in one call, which needs no marker.
+"""The tool-call parser for Llama 3.1 to 4. A reply may end in one call, which needs no marker.
 
 {"name": "weather", "parameters": {"city": "Oslo"}}
 """
@@ -15,7 +15,7 @@ _LINES = r"/\n{0,2}/"  # as after reasoning
 class LlamaParser(JsonToolCallParser):
     """A parser for a JSON call that is bare or follows `<|python_tag|>`."""
 
-    template_markers = "<|start_header_id|>", "ipython", '"parameters"'
+    template_markers = "<|eot", "ipython", '"parameters"'
     markers = (_TAG,)
 
     def openers(self) -> tuple[str, ...]:
