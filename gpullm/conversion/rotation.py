@@ -8,7 +8,7 @@ from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files.checkpoint import ModelFolder
 
 _FILE = "hadamard_packing.json"
-_KNOWN = {
+_KNOWN: dict[str, list[object]] = {
     "kind": ["hadamard-weight-fold"],
     "schema_version": [1, 2, 3],
     "status": ["requires-matching-runtime"],

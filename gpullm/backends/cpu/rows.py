@@ -61,13 +61,13 @@ def soft_max(threads: int, output: Operand, x: Operand, mask: Operand | None = N
 
 def hadamard(threads: int, output: Operand, x: Operand, signs: Operand, *, block_size: int) -> Launch:
     """Return the launch of a Walsh-Hadamard transform."""
-    arguments = *map(array, (output, x, signs)), *row_layout(x), block_size
+    arguments: Arguments = *map(array, (output, x, signs)), *row_layout(x), block_size
     return Launch("hadamard.transform", arguments, tasks(threads, x.tensor.size))
 
 
 def relative_bias(threads: int, output: Operand, x: Operand, *others: Operand) -> Launch:
     """Return the launch that computes attention's bias by distance."""
-    arguments = *map(array, (output, x, *others)), *row_layout(x), output.tensor.width
+    arguments: Arguments = *map(array, (output, x, *others)), *row_layout(x), output.tensor.width
     return Launch("rows.relative_bias", arguments, tasks(threads, output.tensor.size))
 
 
@@ -75,7 +75,7 @@ def depth_attention(
     threads: int, output: Operand, x: Operand, blocks: Operand, query: Operand, *, epsilon: float
 ) -> Launch:
     """Return the launch of attention over each token's own earlier states."""
-    arguments = *map(array, (output, x, blocks, query)), *row_layout(blocks), epsilon
+    arguments: Arguments = *map(array, (output, x, blocks, query)), *row_layout(blocks), epsilon
     count, scratch_bytes = min(x.tensor.rows, tasks(threads, blocks.tensor.size)), 8 * (blocks.tensor.shape[1] + 1)
     return Launch("rows.depth_attention", arguments, count, scratch_bytes=scratch_bytes)
 
