@@ -101,7 +101,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """Put the longest tests first, so that no worker is left alone with one at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_compile.py", "test_portable.py"))
+    items.sort(key=lambda item: item.path.name not in ("test_commands.py", "test_compile.py", "test_portable.py"))
 
 
 def pytest_collection_finish():

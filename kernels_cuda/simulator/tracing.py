@@ -71,9 +71,9 @@ class _Trace:
             result = getattr(interpreter_builder, method)(*given)
             values += result if type(result) is tuple else [result]
         tensors = []
-        for index, attributes in self._results:
+        for result_at, attributes in self._results:
             tensors.append(tensor := object.__new__(tl.tensor))
-            tensor.__dict__ = attributes.copy() if index is None else attributes | {"handle": values[index]}
+            tensor.__dict__ = attributes.copy() if result_at is None else attributes | {"handle": values[result_at]}
         return tuple(tensors) if self._is_tuple else tensors[0]
 
     def _index(self, argument: object) -> int | None:
@@ -106,7 +106,7 @@ def traced(builtin: Callable[..., Any]) -> Callable[..., Any]:
 
 def _signature(arguments: Any, operands: list[TensorHandle]) -> Hashable:
     """Return all that the front end can know of some arguments, and add their tensors' values to `operands`."""
-    parts: list[Hashable] = []
+    parts: list[object] = []
     for argument in arguments:
         kind = type(argument)
         if kind is tl.tensor:

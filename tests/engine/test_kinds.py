@@ -14,8 +14,11 @@ DECODERS = [name for name, row in tiny.ROWS.items() if row.task == "logits" and 
 DECODERS += tiny.MIXED_ROWS
 WINDOWED, RECURRENT = ["gemma2", "gemma4", "two-windows", "chunks"], ["qwen35moe", "mamba", "rwkv6", "every-cache"]
 ON_CUDA = [
-    pytest.param(name, "cuda", marks=pytest.mark.cuda)
-    for name in ("gemma4", "qwen35moe", "mamba", "rwkv6", "every-cache")
+    *(pytest.param(name, "cuda", marks=pytest.mark.cuda) for name in ("gemma4", "every-cache")),
+    *(
+        pytest.param(name, "cuda", marks=[pytest.mark.cuda, pytest.mark.rare])
+        for name in ("qwen35moe", "mamba", "rwkv6")
+    ),
 ]
 
 

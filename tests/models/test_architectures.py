@@ -58,7 +58,9 @@ def test_the_cpu_gives_llama_cpp_s_outputs(name):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", [name for name in tiny.ROWS if name not in MINOR_VARIANTS])
-def test_cuda_gives_llama_cpp_s_outputs(name, caplog):
+def test_cuda_gives_llama_cpp_s_outputs(name, card, caplog):
+    if card:
+        pytest.skip("over the stand-in, the next test runs these steps and more")
     assert error(name, device="cuda", steps=1) < ON_CUDA
     assert "so the CPU does" not in caplog.text
 

@@ -75,7 +75,7 @@ def test_float32_weights_match_on_a_device(models, llama_cpp, device, name):
     [
         ("usual", "cpu"),
         pytest.param("rarer", "cpu", marks=pytest.mark.rare),
-        pytest.param("usual", "cuda", marks=pytest.mark.cuda),
+        pytest.param("usual", "cuda", marks=[pytest.mark.cuda, pytest.mark.rare]),
         pytest.param("rarer", "cuda", marks=pytest.mark.standin),
     ],
 )

@@ -176,6 +176,7 @@ def mutated(body, generator):
     return bytes(data)
 
 
+@pytest.mark.slow
 def test_no_mutation_of_a_body_gives_a_5xx_or_the_message_of_a_python_fault(llm, reranker, vision, caplog):
     generator = random.Random(0)
     with serving(llm, defaults=SamplingParams(max_tokens=2)) as generating:
