@@ -327,6 +327,12 @@ def test_calls_that_a_template_does_not_write_are_text_in_the_model_s_format():
     assert Request(source, "text", tools=TOOLS).read(call).calls == [("get", '{"code": "<|tool_call_start|>"}')]
 
 
+def test_a_list_of_calls_has_commas_even_if_its_template_leaves_them_out():
+    request = Request(template('{"' + NAME + '": ' + JSON + "}", "<go>[", "]"), "text", tools=TOOLS)
+    written = '<go>[{"get": {}}, {"get": {}}]'
+    assert request.allows(written) and request.read(written) == ("", "", [("get", "{}")] * 2)
+
+
 def test_llama_4_s_calls_are_read_as_llama_3_s():
     call = '{"name": "' + NAME + '", "parameters": ' + JSON + "}"
     source = "{# <|eot|> ipython #}" + template(call, "<|python_start|><|python_end|>")

@@ -100,6 +100,8 @@ class DerivedParser(JsonToolCallParser):
                 yield from self.skip(form.tail.lstrip()[1:])
             else:
                 yield from self.skip(form.tail)
+            if self._lacks_commas:
+                yield from self.skip(",")
             if not (yield from self.is_next(form.next)):
                 yield from self.skip(form.end)
                 return
@@ -141,7 +143,8 @@ class DerivedParser(JsonToolCallParser):
         tail = f"{identity} {self.markup_rule(form.tail)}"
         if not (self.tools.is_parallel and form.next):
             return f"{tail} {self.markup_rule(form.end)}"
-        return f"{tail} ({self._any_call_rule(form.next)} {tail})* {self.markup_rule(form.end)} {GAP}"
+        comma = '","?' if self._lacks_commas else ""
+        return f"{tail} ({comma} {self._any_call_rule(form.next)} {tail})* {self.markup_rule(form.end)} {GAP}"
 
     def call_rule(self, name: str, schema: Schema) -> str:
         """Return the rule for a call's arguments."""
@@ -168,6 +171,11 @@ class DerivedParser(JsonToolCallParser):
     def _may_have_id(self) -> bool:
         """Whether a call is a JSON object. Models write its id, which gpullm replaces, as they please."""
         return self.writes_json and first_atom(self.form.tail) == "}"
+
+    @property
+    def _lacks_commas(self) -> bool:
+        """Whether the template writes a JSON list of calls without its commas, as Ollama's do. Models write them."""
+        return (first_atom(self.form.next), first_atom(self.form.end)) == ("{", "]")
 
     def _read_head(self, head: str, name: str) -> Parsing[str]:
         """Read the markup before a call's arguments, and return the tool's name, which may be known already."""
