@@ -14,6 +14,7 @@ from gpullm.graph import Tensor, constant, ops, state
 from gpullm.graph.ops.attention import attend
 from gpullm.graph.ops.indexing import write_rows
 from gpullm.graph.ops.recurrence import Recurrence, saved_states, ssm_conv, ssm_scan
+from gpullm.graph.ops.sparse import Sparsity, select_blocks
 from tests.backends.guards import address
 from tests.comparing import compute, relative_error
 
@@ -58,6 +59,29 @@ def test_the_last_slot_of_a_cache(backend, dtype, tokens):
         return attend(q, *caches, slots, spans, scale=0.125)
 
     assert relative_error(compute(attended(slot_count), backend), compute(attended(tokens))) < 3e-3
+
+
+def test_the_last_slots_of_a_cache_of_latents(backend):
+    q, k = (constant(RANDOM.standard_normal(shape, np.float32)) for shape in ((1, 4, 96), (3, 1, 96)))
+
+    def attended(count):
+        slots = constant(np.arange(count - 3, count, dtype=np.int32))
+        latents = write_rows(state("F32", (count, 1, 96)), k, slots)
+        return attend(q, latents, latents, slots, constant(np.array([(0, 3)], np.int32)), scale=0.1, latent_size=64)
+
+    assert relative_error(compute(attended(2**31 // 96 + 10), backend), compute(attended(3))) < 3e-3
+
+
+def test_the_last_slots_of_an_indexer(backend):
+    q, k = (constant(RANDOM.standard_normal(shape, np.float32)) for shape in ((1, 4, 32), (39, 1, 32)))
+
+    def selected(count):
+        slots = constant(np.arange(count - 39, count, dtype=np.int32))
+        keys = write_rows(state("F32", (count, 1, 32)), k, slots)
+        return select_blocks(q, keys, slots, constant(np.array([(0, 39)], np.int32)), Sparsity(4, 2), 39)
+
+    count = 2**31 // 32 + 39
+    assert np.array_equal(compute(selected(count), backend) - (count - 39), compute(selected(39)))
 
 
 @pytest.mark.parametrize(("op", "rows"), [(ssm_conv, 3), (ssm_scan, 16)])

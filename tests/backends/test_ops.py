@@ -7,6 +7,7 @@ from bench.synthetic import dequantize
 from gpullm import ops, quant
 from gpullm.backends import open_backend
 from gpullm.graph import Tensor, constant
+from gpullm.graph.ops.routing import select_experts
 from tests.backends.guards import compute_guarded
 from tests.backends.op_cases import CASES, Maker
 from tests.comparing import compute, relative_error
@@ -116,6 +117,19 @@ def test_tiny_values_do_not_vanish_in_attention(backend):
 def test_a_nan_spoils_its_whole_row_in_a_norm(backend):
     for norm in (ops.norm, ops.rms_norm, ops.l2_norm):
         assert np.isnan(compute(norm(ops.constant([[1, np.nan, 2]])), backend)).all()
+
+
+def test_the_earlier_of_equal_experts_wins_and_a_nan_still_chooses_distinct_ones(backend):
+    """A sigmoid saturates, so a trained router's scores do tie."""
+    scores = np.random.default_rng(0).choice(
+        np.array([-np.inf, 0, 40, 200], np.float32), (6, 160), p=[0.49, 0.49, 0.01, 0.01]
+    )
+    scores[0], scores[1, ::3], scores[2] = np.nan, np.nan, 0
+    bias = constant(np.zeros(160, np.float32))
+    ids = select_experts(constant(scores), 8, gating="sigmoid", bias=bias, groups=8, used_groups=3)
+    chosen = compute(ids, backend)
+    assert np.array_equal(chosen[2:], compute(ids)[2:])
+    assert all(len({*row} & {*range(160)}) == 8 for row in chosen[:2].tolist())
 
 
 def test_exp_and_softplus_keep_their_digits_at_every_size(backend):
