@@ -26,7 +26,8 @@ from gpullm.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_GENERIC_TOOLS = "the chat template has no known tool-call format (%s), so the system message describes the tools"
+_GENERIC_TOOLS = "the chat template has no known tool-call format, so the system message describes the tools"
+_UNREADABLE_CALLS = "this chat template's tool calls cannot be read ({reason}); pass another template, or no tools"
 
 
 class ReplyParser:
@@ -161,9 +162,11 @@ class ReplyFormat:
         if (parser := self._call_parser) is None:
             if self._channel_parser:
                 raise UnsupportedError("this chat template has gpt-oss's channels, but not its tool calls")
+            if self._probes.writes_calls:  # a model that was trained on those would hardly keep to generic ones
+                raise UnsupportedError(_UNREADABLE_CALLS.format(reason=self._calls))
             if not self._has_warned:
                 self._has_warned = True
-                logger.warning(_GENERIC_TOOLS, self._calls)
+                logger.warning(_GENERIC_TOOLS)
             return with_generic_tools(chat)
         if isinstance(form := HERMES_FORMAT if parser is HermesParser else parser, CallFormat):
             write = functools.partial(form.write, seal=self._template.sealed)

@@ -14,7 +14,7 @@ from random import Random
 import jsonschema
 import pytest
 
-from gpullm import LLM, Chat
+from gpullm import LLM, Chat, UnsupportedError
 from gpullm.files import Metadata
 from gpullm.tokenizers.sealing import SEAL, unsealed
 from gpullm.tokenizers.tokenizer import encode_sealed
@@ -297,10 +297,11 @@ def test_tags_that_the_system_message_asks_for_are_no_text(words, written):
         (f"<go>{NAME}{JSON}{{{{ 'x' * f.arguments | length }}}}", "does not read its calls back"),
     ],
 )
-def test_a_format_that_cannot_be_read_back_is_refused_with_its_reason(call, reason, caplog):
+def test_a_format_that_cannot_be_read_back_is_refused_with_its_reason(call, reason):
     one = family(template(call), "text")
-    described = one.format.for_template(Chat([QUESTION], tools=TOOLS)).messages[0]["content"]
-    assert not one.format.has_tool_calls and reason in caplog.text and "<tool_call>" in described
+    with pytest.raises(UnsupportedError, match=reason):
+        one.format.for_template(Chat([QUESTION], tools=TOOLS))
+    assert not one.format.has_tool_calls
     one.check(THOUGHT, ANSWER, choices=[None])
 
 
@@ -417,12 +418,13 @@ def test_a_real_template_s_calls_are_read_back(name, kind):
 def test_a_real_template_s_reasoning_stays_out_of_the_text(name, kind):
     if re.search("command-r-plus|Nemotron-Nano-v2", name):
         pytest.skip("it writes no reasoning, and a last answer not as the model would")
-    real(name, kind).check(THOUGHT, ANSWER, choices=("auto", None))
+    real(name, kind).check(THOUGHT, ANSWER, choices=[None] if name in REFUSED else ["auto", None])
 
 
 @every_real
 def test_a_real_template_s_control_tokens_are_sealed(name):
     if name in ("IFM-K2-Horizon", "tencent-Hy3"):
         pytest.skip("it computes some of its tokens, which then stay text")
-    if name != "MiniMax-M3":  # whose generic tools are text, although it has a token for their marker
-        real(name, "control").check_sealing()
+    if name in REFUSED:
+        pytest.skip(REFUSED[name])
+    real(name, "control").check_sealing()
