@@ -3,6 +3,8 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
+from copy import copy
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 from gpullm.backends import Backend, is_gpu
@@ -24,6 +26,7 @@ _LONGEST_DEFAULT_WHOLE_TEXT = 8192  # which is one step, and so needs working me
 _LONGEST_NON_CAUSAL_IMAGE = 1120  # Gemma 4's
 _SHORTLIST = 32768  # of Qwen 3.5's 248,320 tokens, these first ones make up 94% of English text and of code
 _SHORTLIST_SAVING = 0.12  # the least share of a step's reads that a guess must save, to be worth the misses
+_HEAD_DRAFT_STATES, _OTHER_DRAFT_STATES = 4, 8  # a head's drafts are short, and it is loaded unasked
 
 Kind = Literal["dense", "experts", "table"]
 
@@ -74,6 +77,7 @@ class Footprint:
             drafts = {model.vocabulary: DraftGraph(model, cache, DraftKey(1, model.vocabulary)).outputs}
             drafts |= self._shortlisted(model, cache, WeightReads.of(drafts[model.vocabulary]))
         self.draft_reads = {size: WeightReads.of(outputs) for size, outputs in drafts.items()}  # by vocabulary
+        self.draft_states = _HEAD_DRAFT_STATES if model.head else _OTHER_DRAFT_STATES * bool(config.drafter)
         model.refuse_unused()
         self.vector_size = len(model.dense[-1].bias) if model.dense else forward.final.width
         self.specs = list(cache.groups)
@@ -83,7 +87,7 @@ class Footprint:
         ]
         self._cache, self._backend = cache, backend
         self._residual_bytes = 4 * model.streams * model.hidden_size  # for a token
-        self._model = model
+        self._model, self._config = model, config
         self._arenas: dict[tuple[Backend, Tensor | StepKey, bool], tuple[int, int]] = {}
         self.count(self.outputs)
 
@@ -121,6 +125,13 @@ class Footprint:
     def on_demand(self) -> dict[Tensor, int]:
         """The sizes of the tables that only the CPU reads, from the mapped file, whatever the options say."""
         return {leaf: matrix.size for leaf, matrix in self.matrices.items() if leaf.options.get("is_on_demand")}
+
+    @cached_property
+    def without_head(self) -> "Footprint":
+        """The footprint that the model would have with no draft head."""
+        plain = copy(self._model)
+        plain.head = None
+        return Footprint(plain, self._config, self._backend)
 
     def working(self, backend: Backend, batch_tokens: int, *, has_output: bool, has_experts: bool) -> int:
         """Return the bytes of the sampler's tables and of the arena for the largest step.

@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -126,6 +127,7 @@ class Planner:
         self._context, self._blocks, self._chosen = footprint.context, footprint.blocks, devices.chosen
         self._sequences = config.max_sequences or _DEFAULT_SEQUENCES
         self._batch_tokens = config.batch_tokens or max(USUAL_BATCH_TOKENS, footprint.longest_uncut)
+        self._draft_states = footprint.draft_states
         self._free: dict[Backend, int] = {}
         self._overrides = TensorOverrides(config, footprint, devices)
 
@@ -225,7 +227,10 @@ class Planner:
         self._sequences = self.agreed(self._sequences if fits else paid)
 
     def default_cache(self, arrangement: Arrangement, least: int) -> int:
-        """Return the number of tokens for which the KV cache takes half of the memory that is left."""
+        """Return the number of tokens for which the KV cache takes half of the memory that is left.
+
+        With a draft head it takes more, if the context would otherwise be shorter than without one.
+        """
         shares = self.shares(arrangement, 0).items()
         rooms = [(self._with_head(x.layers, x.has_output), self.spare_bytes(at, x)) for at, x in shares if x.layers]
 
@@ -236,7 +241,18 @@ class Planner:
 
         floor = least if self._config.context_length else min(least, max(largest(1, least), _SHORTEST_CONTEXT))
         contexts = _DEFAULT_CONTEXTS_IN_CACHE if self._footprint.slot_bytes[FULL] else self._sequences
-        return max(floor, largest(2, self._context * min(self._sequences, contexts)))
+        tokens = max(floor, largest(2, self._context * min(self._sequences, contexts)))
+        if tokens < self._context and self._footprint.draft_reads:
+            return max(tokens, largest(1, self.context_without_head))
+        return tokens
+
+    @cached_property
+    def context_without_head(self) -> int:
+        """The context that the model would get with no draft head, or 0 if it would not fit."""
+        with suppress(DeviceError):
+            plain = Planner(self._config, self._footprint.without_head, self._devices, free_bytes=self._free_bytes)
+            return plain.trial().context_length
+        return 0
 
     def shares(self, arrangement: Arrangement, tokens: int) -> dict[Backend, DevicePlan]:
         """Return what each device would hold, with a cache of so many tokens."""
@@ -441,6 +457,7 @@ class Planner:
 
     def _group_sizes(self, sequences: int, tokens: int) -> dict[CacheSpec, int]:
         sizes = {"context_length": self._context, "cache_tokens": tokens, "batch_tokens": self._batch_tokens}
+        sizes["draft_states"] = self._draft_states
         return {spec: group_size(spec, sequences=sequences, **sizes) for spec in self._footprint.specs}
 
     def _ever_more_gpus(self) -> Iterator[list[Backend]]:

@@ -168,6 +168,7 @@ class ModelRunner:
             context_length=plan.context_length,
             max_sequences=plan.max_sequences,
             batch_tokens=plan.batch_tokens,
+            draft_states=footprint.draft_states,
             # Old prefixes must not creep through a pool that nobody asked for.
             is_on_host=not config.cache_tokens and any(x.layers and "cuda" not in x.device for x in self.placement),
             learned_positions=model.longest_context,

@@ -33,7 +33,7 @@ _RECENT_TOKENS, _RARE_SHARE, _RARE_ALLOWANCE = 64, 0.15, 2
 def add_head(model: Model, draft: ModelFile | None, devices: Devices, config: EngineConfig) -> EngineConfig:
     """Give a model the draft head that the config asks for, if any. Return the config, without a head's file."""
     if config.draft == "auto":
-        model.head = None if config.split_mode else own_head(model)
+        model.head = own_head(model) if model.is_causal and not config.split_mode else None
         if model.head:
             _keep_head_if_it_suits(model, devices, config)
         return config
@@ -49,7 +49,7 @@ def add_head(model: Model, draft: ModelFile | None, devices: Devices, config: En
 
 
 def _keep_head_if_it_suits(model: Model, devices: Devices, config: EngineConfig) -> None:
-    """Take a model's head away if that is faulty, or if the two would not fit on one kind of device."""
+    """Take a model's head away if that is faulty, or if the two would not fit as well as the model alone."""
     try:
         footprint = Footprint(model, config, devices.chosen[0])
     except (ModelError, UnsupportedError) as error:
@@ -58,12 +58,15 @@ def _keep_head_if_it_suits(model: Model, devices: Devices, config: EngineConfig)
         logger.warning("not drafting with the model's MTP head: %s", error)
         return
     room = devices.budget.capacity if devices.budget else None  # since other models may be closed for it
+    planner = Planner(config, footprint, devices, free_bytes=room)
     with suppress(DeviceError):
-        plan = Planner(config, footprint, devices, free_bytes=room).trial()
-        if len({is_gpu(backend) for backend, share in plan.shares.items() if share.layers or share.expert_layers}) == 1:
+        plan = planner.trial()
+        kinds = {is_gpu(backend) for backend, share in plan.shares.items() if share.layers or share.expert_layers}
+        has_context = plan.context_length == footprint.context or plan.context_length >= planner.context_without_head
+        if len(kinds) == 1 and has_context:
             return
     model.head = None
-    logger.info('not drafting with the MTP head, since the model does not fit on one kind of device; draft="mtp" would')
+    logger.info('not drafting with the MTP head, which would split the model or shorten its context; draft="mtp" would')
 
 
 class HeadDrafter:

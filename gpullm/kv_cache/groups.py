@@ -36,8 +36,8 @@ class CacheGroup(ABC):
     The pool is sized for the most that its sequences can reference, so none ever waits for it.
     """
 
-    def __init__(self, spec: CacheSpec, size: int, batch_tokens: int, *, is_on_host: bool) -> None:
-        self.spec, self.pool = spec, SlotPool(size)
+    def __init__(self, spec: CacheSpec, size: int, batch_tokens: int, draft_states: int, *, is_on_host: bool) -> None:
+        self.spec, self.pool, self._draft_states = spec, SlotPool(size), draft_states
         self.attached: dict[int, int] = {}  # from a token's slot to the one here
         self.before_loss: Callable[[CacheSpec, int], None] = lambda spec, slot: None  # as `KVCacheManager.watch` says
         self._ref_counts: Counter[int] = Counter()
@@ -53,7 +53,7 @@ class CacheGroup(ABC):
 
     @staticmethod
     @abstractmethod
-    def size_for(spec: CacheSpec, sequences: int, context_length: int, batch_tokens: int) -> int:
+    def size_for(spec: CacheSpec, sequences: int, context_length: int, batch_tokens: int, draft_states: int) -> int:
         """Return how many slots so many sequences need."""
 
     @property
@@ -199,6 +199,15 @@ class CacheGroup(ABC):
     ) -> GroupMetadata:
         """Return a step's metadata, from the slots here that each chunk starts from and that each token fills."""
 
+    @property
+    def _idle_count(self) -> int:
+        """The number of slots that can be had without evicting a checkpoint."""
+        return self.pool.free_count + len(self._evictable[PASSED])
+
+    def _reserve(self, drafts: int) -> int:
+        """Return how many slots no checkpoint may take, in a step with so many draft tokens."""
+        return 0
+
     def _available(self, sequence: SequenceState, length: int) -> range:
         """Return those of the needed entries that are here, from the last back to the first gap."""
         first, start, held = self.first_needed(sequence, length), length, sequence.views[self.spec].held
@@ -218,7 +227,7 @@ class CacheGroup(ABC):
         self.hold(sequence, self._available(sequence, stop))
         self._release(slots)
 
-    def _attach(self, slots: Sequence[int]) -> None:
+    def _attach(self, slots: Sequence[int], drafts: int = 0) -> None:
         self._reference(slots)
         if not (missing := [slot for slot in slots if slot not in self.attached]):
             return
@@ -227,9 +236,11 @@ class CacheGroup(ABC):
             # Every open sequence may have a checkpoint that it is about to go back to.
             while len(evictable) > self._max_evictable[priority] + len(self._ref_counts) * (priority == CHECKPOINT):
                 self.evict(next(iter(evictable)))
-        for evictable in self._evictable:
-            while evictable and self.pool.free_count < len(missing):
+        for evictable in self._evictable[CHECKPOINT:]:
+            while evictable and self._idle_count < len(missing) + self._reserve(drafts):
                 self.evict(next(iter(evictable)))
+        while self._evictable[PASSED] and self.pool.free_count < len(missing):
+            self.evict(next(iter(self._evictable[PASSED])))
         after = None
         for slot in missing:
             (after,) = self.pool.allocate(1, self.attached.get(slot - 1, after))
@@ -264,7 +275,7 @@ class SlidingWindowGroup(CacheGroup):
         return self.spec.window
 
     @staticmethod
-    def size_for(spec: CacheSpec, sequences: int, context_length: int, batch_tokens: int) -> int:
+    def size_for(spec: CacheSpec, sequences: int, context_length: int, batch_tokens: int, draft_states: int) -> int:
         return (sequences + 1) * min(spec.window, context_length) + batch_tokens  # with a window for one checkpoint
 
     def reading(self, chunks: Sequence[ScheduledChunk], batch: BatchMetadata) -> GroupMetadata:
@@ -319,17 +330,22 @@ class ChunkedGroup(SlidingWindowGroup):
 class RecurrentGroup(CacheGroup):
     """The recurrent states. A slot has every layer's state after its token.
 
-    Few tokens get one: the last, those that may be taken back, and those at checkpoints.
+    Few tokens get one: the last, those that may be taken back, and those at checkpoints. Each draft token takes one,
+    so some are reserved for drafts, which then never evict a checkpoint.
     """
 
     reach = 1
 
     @staticmethod
-    def size_for(spec: CacheSpec, sequences: int, context_length: int, batch_tokens: int) -> int:
-        return sequences + max(sequences, _MIN_SPARE_STATES)  # in one step, each may leave a state that is still needed
+    def size_for(spec: CacheSpec, sequences: int, context_length: int, batch_tokens: int, draft_states: int) -> int:
+        # In one step, each sequence may leave a state that is still needed.
+        return sequences + max(sequences, _MIN_SPARE_STATES) + draft_states
 
     def room_for_drafts(self, sequences: int) -> int:
-        return self.room - sequences  # the state after each draft is kept, in case the next is wrong
+        return min(self.room - sequences, max(self._draft_states, self._idle_count - sequences))
+
+    def _reserve(self, drafts: int) -> int:
+        return max(0, self._draft_states - drafts)
 
     def _max_evictable_on_host(self, batch_tokens: int) -> Sequence[int]:
         return _EVICTABLE_STATES_ON_HOST
@@ -340,16 +356,17 @@ class RecurrentGroup(CacheGroup):
             filled += chunk.sequence.slots[chunk.entries[-1 - chunk.speculative :].start : chunk.entries.stop]
             if chunk.sequence.views[self.spec].held:
                 self._update_in_place(chunk, filled[-1])
-        self._attach(filled)
+        drafts = sum(min(chunk.speculative, chunk.length - 1) for chunk in chunks)  # a lone token only runs ahead
+        self._attach(filled, drafts)
         for priority, lengths in (
             (REUSE_CHECKPOINT, attrgetter("reuse_checkpoints")),
             (CHECKPOINT, attrgetter("checkpoints")),
         ):
             wanted = [one.sequence.slots[at - 1] for one in chunks for at in one.reached(lengths(one.sequence))]
             # A plain checkpoint never evicts one for reuse. Those nearest to the end come first.
-            room = self.room - (len(self._evictable[REUSE_CHECKPOINT]) if priority == CHECKPOINT else 0)
+            room = self.room - self._reserve(drafts) - len(self._evictable[REUSE_CHECKPOINT]) * (priority == CHECKPOINT)
             if slots := wanted[max(0, len(wanted) - room) :]:
-                self._attach(slots)
+                self._attach(slots, drafts)
                 self.keep(slots, priority)
                 filled += slots
         return filled
@@ -383,11 +400,13 @@ GROUPS: dict[str, type[CacheGroup]] = {
 """The class for each kind of `CacheSpec` but the full one, whose slots are the main pool's."""
 
 
-def group_size(spec: CacheSpec, *, sequences: int, context_length: int, cache_tokens: int, batch_tokens: int) -> int:
+def group_size(
+    spec: CacheSpec, *, sequences: int, context_length: int, cache_tokens: int, batch_tokens: int, draft_states: int = 0
+) -> int:
     """Return the number of slots of a cache group. None has a use for more than the main pool has."""
     if spec.kind not in GROUPS:
         return cache_tokens
-    return min(cache_tokens, GROUPS[spec.kind].size_for(spec, sequences, context_length, batch_tokens))
+    return min(cache_tokens, GROUPS[spec.kind].size_for(spec, sequences, context_length, batch_tokens, draft_states))
 
 
 def checkpoint_lengths(length: int) -> set[int]:

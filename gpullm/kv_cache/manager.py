@@ -37,18 +37,20 @@ class KVCacheManager:
         context_length: int,
         max_sequences: int,
         batch_tokens: int,
+        draft_states: int = 0,
         is_on_host: bool = False,
         learned_positions: int | None = None,
     ) -> None:
         """Make empty pools. `sizes` has each cache group's slots, and the full one's even if no layer is in it.
 
+        Of the recurrent states, `draft_states` are reserved for draft tokens.
         The host pays for a page only once it is used, so with `is_on_host` old prefixes fill only a part of the pools.
         """
         self.context_length, self.max_sequences = context_length, max_sequences
         self._learned_positions = learned_positions
         self.pool = SlotPool(sizes[FULL])
         self.groups: list[CacheGroup] = [
-            GROUPS[spec.kind](spec, size, batch_tokens, is_on_host=is_on_host)
+            GROUPS[spec.kind](spec, size, batch_tokens, draft_states, is_on_host=is_on_host)
             for spec, size in sizes.items()
             if spec != FULL
         ]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from gpullm import LLM, ModelError, SamplingParams
+from gpullm import LLM, ModelError, SamplingParams, SharedResources
 from gpullm.engine import footprint, model_runner, mtp
 from gpullm.engine.draft_length import DraftRecord, WeightReads
 from gpullm.engine.generation import Generation
@@ -17,6 +17,7 @@ from gpullm.runtime import Program
 from tests.engine import llama_cpp_drafts
 from tests.engine.llama_cpp_drafts import GUESSES, PROMPT, STEPS, files
 from tests.engine.small import IDS, assert_nothing_is_held, greedy
+from tests.engine.test_attempts import PAIRS, wanting
 from tests.models import tiny
 
 WITH_HEADS = sorted(path.stem for path in llama_cpp_drafts.STORED.iterdir())
@@ -145,6 +146,41 @@ def test_steps_are_launched_ahead_again_whenever_nothing_is_drafted(name, monkey
         assert [one.tokens for one in completions] == expected
         assert len(ahead) >= 30 and completions[0].usage.accepted_tokens and not completions[1].usage.drafted_tokens
         assert_nothing_is_held(llm)
+
+
+def test_drafts_evict_no_checkpoint_of_a_recurrent_model():
+    prompts = [IDS[:30], IDS[40:60], IDS[70:90], IDS[40:57] + IDS[:2], IDS[:27] + IDS[:2]]
+
+    def results(draft):
+        with load("qwen35", draft=draft, max_sequences=1, cache_tokens=256, cache_ram=0) as llm, drafts_seen(8):
+            usages = [llm.generate(prompt, greedy(10)).usage for prompt in prompts]
+            assert all(bool(usage.drafted_tokens) == bool(draft) for usage in usages)
+            with llm.sequence() as sequence:  # whose second attempt goes back to before its prompt
+                sequence.append(IDS[:10])
+                repeating = wanting(llm, '[{"on":true},{"on":true}]', IDS[:11], json_schema=PAIRS)
+                return [usage.cached_tokens for usage in usages], sequence.generate(IDS[10:11], repeating).text
+
+    assert results("auto") == results(None) == ([0, 0, 0, 16, 26], '[{"on":true},{"on":false}]')
+
+
+def test_by_default_the_head_never_shortens_the_context(tmp_path):
+    shape = replace(tiny.ROWS["glm4moe"].shape, has_mtp=True, layers=4, context=32768)
+    path = tiny.write(tmp_path / "model.gguf", "glm4moe", shape=shape)
+
+    def loaded(draft, limit=None):
+        with LLM(path, device="reference", draft=draft, resources=SharedResources(max_memory=limit)) as llm:
+            return llm.context_length, llm.has_draft, llm.placement[0]
+
+    share = loaded(None)[2]
+    fixed, one_context = share.total_bytes - share.cache_bytes, share.cache_bytes // 8
+    for limit, has_draft in (fixed + one_context, True), (fixed + one_context // 8, False):
+        assert (context := loaded(None, limit)[0]) < shape.context
+        assert loaded("auto", limit)[:2] == (context, has_draft)
+
+
+def test_a_model_that_is_run_as_an_encoder_leaves_its_head_out():
+    with load("glm4moe", draft="auto", device="reference", metadata_overrides={"glm4moe.attention.causal": False}) as x:
+        assert not x.has_draft and np.isfinite(x.embed([IDS[:5]], pooling="mean")).all()
 
 
 def test_drafts_go_on_through_a_context_shift():

@@ -43,7 +43,7 @@ class World:
 
     def __init__(self, seed, specs):
         self.random, self.specs = np.random.default_rng(seed), specs
-        limits = {"context_length": CONTEXT, "batch_tokens": STEP}
+        limits = {"context_length": CONTEXT, "batch_tokens": STEP, "draft_states": seed % 3 * 2}
         sizes = {spec: group_size(spec, sequences=SEQUENCES, cache_tokens=SLOTS, **limits) for spec in (FULL, *specs)}
         self.kv = KVCacheManager(sizes, max_sequences=SEQUENCES, is_on_host=seed % 2, **limits)
         self.stored = {spec: [None] * size for spec, size in sizes.items()}

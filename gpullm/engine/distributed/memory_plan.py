@@ -29,6 +29,7 @@ class RankPlanner(Planner):
         super().__init__(config, footprint, devices)
         self._group, self._vocabulary, self._backend = group, model.vocabulary, devices.chosen[0]
         self._free[self._backend] = self._backend.buffer_type.memory.free_bytes() // sharers
+        self._draft_states = group.messages.share(self._draft_states)[0]  # rank 0 has the drafter
 
     def plan(self) -> Plan:
         own = super().plan()
