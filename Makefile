@@ -28,7 +28,7 @@ WORKERS := -n auto --maxprocesses 8 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 GPULLM_TEST_OLDEST_TRITON=$(abspath $(OLDEST_TRITON)) $(BIN)/pytest $(WORKERS)
 # The stand-in's libraries are built before pytest starts, so this names the tests' cache for them.
 STANDIN := OMP_NUM_THREADS=1 GPULLM_CACHE="$${GPULLM_CACHE:-$(CURDIR)/.test_cache}" $(BIN)/python -m bench.standin
-# On the RTX chips: the architectures, which they share out, a long prefill, each family of kernels, and the interpreter's own mma.
+# On the RTX chips: a share of the architectures, a long prefill, each family of kernels, and the interpreter's own mma.
 ON_EVERY_CHIP := -m "cuda or standin" tests/standin/test_families.py tests/standin/test_instructions.py \
 	tests/models/test_architectures.py::test_the_compiled_kernels_give_llama_cpp_s_outputs_at_every_step \
 	tests/models/test_llama.py::test_float32_weights_match_on_a_device

@@ -13,11 +13,16 @@ MAX_DISTANCE = 128
 
 def relative_position_bias(layer: Layer, distances: Tensor, *, bidirectional: bool) -> Tensor:
     """Return a layer's bias, `[tokens, heads, keys]`. `distances` is `ForwardBatch.distances(MAX_DISTANCE)`."""
-    if layer.window:  # `distances` count from the start of a sequence, and not from that of a window
-        raise UnsupportedError("a layer with T5's bias by distance cannot have a sliding window")
     count = layer.settings.integer("attention.relative_buckets_count", minimum=4, maximum=MAX_DISTANCE)
     by_distance = layer.table("attn_rel_b.weight", count, layer.heads, index=buckets(count, bidirectional).tolist())
     return ops.cont(ops.transpose(stored_rows(by_distance, distances)))
+
+
+def suited(bias: Tensor | None, layer: Layer) -> Tensor | None:
+    """Return a bias for a layer to attend with. Its keys count from a sequence's start, which a window's do not."""
+    if bias and layer.window:
+        raise UnsupportedError("a layer with T5's bias by distance cannot have a sliding window")
+    return bias
 
 
 def buckets(count: int, bidirectional: bool) -> np.ndarray:

@@ -4,7 +4,7 @@ from functools import partial
 
 from gpullm.errors import UnsupportedError
 from gpullm.graph import Tensor, ops
-from gpullm.models.distances import MAX_DISTANCE, relative_position_bias
+from gpullm.models.distances import MAX_DISTANCE, relative_position_bias, suited
 from gpullm.models.layers import Layer
 from gpullm.models.model import Model, run_blocks
 from gpullm.models.scope import Scope
@@ -48,7 +48,9 @@ class Bert(Model):
         return run_blocks(partial(self.block, bias=bias), x, top, self.layers)
 
     def block(self, x: Tensor, layer: Layer, bias: Tensor | None = None) -> Tensor:
-        x = layer.layer_norm(x + layer.linear(self.attention(x, layer, bias), "attn_output"), "attn_output_norm")
+        x = layer.layer_norm(
+            x + layer.linear(self.attention(x, layer, suited(bias, layer)), "attn_output"), "attn_output_norm"
+        )
         return layer.layer_norm(x + self.feed_forward(x, layer), "layer_output_norm")
 
     def attention(self, x: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:

@@ -10,7 +10,7 @@ from gpullm.errors import ModelError
 from gpullm.graph import Tensor, ops
 from gpullm.models.adapters import AdapterSlot
 from gpullm.models.decoder import Decoder
-from gpullm.models.distances import MAX_DISTANCE, relative_position_bias
+from gpullm.models.distances import MAX_DISTANCE, relative_position_bias, suited
 from gpullm.models.forward_batch import ForwardBatch
 from gpullm.models.layers import Layer
 from gpullm.models.model import Forward, run_blocks
@@ -63,9 +63,7 @@ class T5(Decoder):
 
         def biased_block(x: Tensor, layer: Layer) -> Tensor:
             placed = replace(layer, index=min(layer.index, self.layers - 1))
-            return block(
-                x, placed, bias(placed) if layer.window or (layer.index and layer.has("attn_rel_b")) else first
-            )
+            return block(x, placed, bias(placed) if layer.index and layer.has("attn_rel_b") else first)
 
         return run_blocks(biased_block, x, top, count, stem)
 
@@ -81,7 +79,7 @@ class T5(Decoder):
     def attention(self, x: Tensor, layer: Layer, bias: Tensor | None) -> Tensor:
         """Add self-attention to the residual stream."""
         q, k, v = layer.qkv(layer.rms_norm(x, "attn_norm"))
-        return x + layer.linear(layer.attend(q, k, v, rope=None, bias=bias), "attn_o")
+        return x + layer.linear(layer.attend(q, k, v, rope=None, bias=suited(bias, layer)), "attn_o")
 
     def feed_forward(self, x: Tensor, layer: Layer) -> Tensor:
         """Add the feed-forward to the residual stream: GeGLU if the file has a gate, or else ReLU."""
