@@ -189,7 +189,7 @@ def serve(
         lora_scales=[0.0 if lora_init_without_apply else scale for _, scale in adapter_options.loras()],
         draft_tokens=speculation.draft_tokens,
     )
-    if not given and (first.has_settings or model.revision):
+    if not given and (first.has_settings or first.draft_tokens or model.revision):
         raise BadParameter("a template, adapter, draft, projector, revision or override needs a model to be named")
     if model.split_mode and (not is_single or capacity.keep_alive or capacity.max_memory):
         raise BadParameter("--split-mode serves one model until it ends, so it takes no --keep-alive or --max-memory")
@@ -202,6 +202,11 @@ def serve(
     keywords = {"context_length": context or None, "cache_tokens": cache_tokens, "max_sequences": capacity.parallel}
     keywords |= offloading.keywords() | script.keywords(model) | replace(vision, mmproj=None).keywords()
     params = SamplingParams(**generation.keywords(), **samplers.keywords(), **contexts.sampling())
+    # Any model may have a head to draft with, so turning drafts off is for all of them.
+    if speculation.keywords() == {"draft": None}:
+        keywords["draft"] = None
+    if speculation.draft_tokens == 0:
+        params = replace(params, draft_tokens=0)
     defaults = server.Defaults(params=params, shows_slots=script.slots, **chats.defaults(), **embedding.defaults())
     # llama-server's users give one -c for all slots together, and one that is too long for an encoder.
     is_bounded = not is_single or (capacity.parallel or 1) > 1 or embedding.embedding or embedding.wants_reranker

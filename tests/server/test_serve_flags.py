@@ -1,6 +1,7 @@
 """Tests of the flags that `gpullm serve` shares with llama-server, in this process."""
 
 import shlex
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -114,6 +115,17 @@ def test_a_named_projector_is_the_first_model_s_and_no_mmproj_is_for_all(serve, 
         assert seeing(client) == [False, False]
         client.ask("/models/load", model="seeing")
         assert seeing(client) == [False, False]
+
+
+@pytest.mark.parametrize(("flags", "drafts"), [("", True), ("--spec-type none", False), ("--draft-max 0", False)])
+def test_drafts_are_turned_off_for_every_model(serve, small, tmp_path, flags, drafts):
+    shape = replace(tiny.ROWS["qwen35"].shape, has_mtp=True, layers=12)
+    with_head = tiny.write(tmp_path / "second.gguf", "qwen35", shape=shape)
+
+    @serve(small, with_head, "-t 1 -c 64 -ctv f32", flags)
+    def _(client, pool):
+        reply = client.ask("/completion", model="second", prompt="Hi", n_predict=8, **GREEDY)
+        assert ("draft_n" in reply["timings"]) == drafts
 
 
 def test_loras_are_chosen_by_requests_and_their_scales_outlast_a_reload(serve, small, tmp_path):
