@@ -232,7 +232,7 @@ class Planner:
         With a draft head it takes more, if the context would otherwise be shorter than without one.
         """
         shares = self.shares(arrangement, 0).items()
-        rooms = [(self._with_head(x.layers, x.has_output), self.spare_bytes(at, x)) for at, x in shares if x.layers]
+        rooms = [(own, self.spare_bytes(at, x)) for at, x in shares if (own := self._with_head(x.layers, x.has_output))]
 
         def largest(part: int, limit: int) -> int:
             return _largest(

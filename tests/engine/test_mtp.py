@@ -1,6 +1,7 @@
 """Drafting with a model's own head: against llama.cpp's drafts, and against the same requests without any."""
 
 import logging
+import os
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
@@ -130,6 +131,18 @@ def test_on_cuda_the_host_waits_only_for_the_last_guess(name, monkeypatch, cuda_
         assert llm._engine.runner.overlaps
         assert drafts_as_llama_cpp_s(llm, 2) == llama_cpp_drafts.expected(name)[:1]
         assert events[: 2 * GUESSES] == ["start"] * GUESSES + ["wait"] * GUESSES
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="it needs two GPUs, which are simulated")
+def test_a_head_drafts_alike_on_a_gpu_where_no_layer_attends(monkeypatch):
+    def drafts(**options):
+        with load("qwen35", **options) as llm, drafts_seen(2) as seen:
+            llm.generate(IDS[:3], greedy(4))
+            return seen, [share.layers for share in llm.placement]
+
+    monkeypatch.setenv("GPULLM_SIMULATE_CUDA", "2")
+    assert drafts(device=["cuda:0", "cuda:1"], tensor_split=[1, 3]) == (drafts()[0], [(0,), (1, 2, 3)])
 
 
 @pytest.mark.parametrize("name", EACH_KIND)
