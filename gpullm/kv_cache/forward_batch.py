@@ -119,7 +119,7 @@ class CausalBatch:
 
         if only_outputs:
             slots = self._input("output slots", self.output_rows.shape, self.output_rows.length, of_outputs)
-        else:  # from the slot table, which is thereby kept up to date on the head's device, even if no layer there attends
+        else:  # reading the slot table keeps it up to date on the head's device, even if no layer there attends
             slots = stored_rows(self._table(FULL), self._table_indexes)
         self._hidden[layer] = write_rows(self._hidden.get(layer) or self._cache.hidden(layer, x.width), x, slots)
         return self._hidden[layer]

@@ -159,7 +159,12 @@ def test_blocks_that_predict_further_tokens_are_not_run(tmp_path):
         ({"llama.embedding_length": None}, {}, ModelError, "llama.embedding_length is missing"),
         ({"llama.rope.dimension_count": 18}, {}, ModelError, "dimension_count must be a whole number from 2 to 16"),
         ({"llama.rope.scaling.type": "dynamic"}, {}, UnsupportedError, "rope scaling 'dynamic'"),
-        ({"llama.expert_count": 2, "llama.expert_used_count": 3}, {"blk.0.ffn_gate_inp.weight": np.ones((2, 64), np.float32)}, ModelError, "used_count must be .* from 1 to 2"),
+        (
+            {"llama.expert_count": 2, "llama.expert_used_count": 3},
+            {"blk.0.ffn_gate_inp.weight": np.ones((2, 64), np.float32)},
+            ModelError,
+            "used_count must be .* from 1 to 2",
+        ),
         ({}, {"blk.1.ffn_up.weight": None}, ModelError, "blk.1.ffn_up.weight is missing"),
         ({}, {"blk.0.attn_norm.scale": np.ones(1, np.float32)}, UnsupportedError, "'blk.0.attn_norm.scale' is not a"),
         ({}, {"blk.0.attn_q.scale": np.ones(3, np.float32)}, ModelError, r"attn_q.scale is \[3\], but"),
