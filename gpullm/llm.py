@@ -26,7 +26,8 @@ from gpullm.errors import UnsupportedError
 from gpullm.loading import load
 from gpullm.models import Adapter
 from gpullm.preset import Preset
-from gpullm.progress import cancellable, no_progress
+from gpullm.progress import in_notebook, reporting
+from gpullm.records import short_repr
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import checked_adapters
 from gpullm.sequence import TokenSequence
@@ -82,15 +83,16 @@ class LLM:
             before the layers are placed. False refuses images.
         image_max_tokens: The most tokens for one image, which is scaled down to fit. By default the projector's limit.
         chat_template: The text of a Jinja template, to use in place of the file's.
-        metadata_overrides: GGUF keys, with values to use in place of the file's.
+        metadata_overrides: GGUF keys, with values to use in place of the file's. A key may start with `{arch}.`,
+            which stands for the model's architecture.
         mmap: Map the file. Without it, every weight is read into memory.
         mlock: Keep the weights that are on the CPU from being swapped out.
         repack: True copies all of the CPU's matrices into the layout that is fastest, and False runs them all from the
             mapped file. By default huge tables stay in the file, and so does whatever the memory has no room for.
         resources: A memory budget and a CPU thread pool to share with other models.
-        progress: Called as `progress(stage, done, total)` while downloading, converting, loading, compiling,
-            tuning and checking kernels. An exception from it abandons that work, and so does returning False, with a
-            `CancelledError`.
+        progress: True draws bars while downloading, converting, loading, compiling, tuning and checking kernels, as
+            the default does in a notebook, and False never does. A function is called as `progress(stage, done, total)`
+            instead. An exception from it abandons that work, and so does returning False, with a `CancelledError`.
     """
 
     def __init__(
@@ -128,7 +130,7 @@ class LLM:
         mlock: bool = False,
         repack: bool | None = None,
         resources: SharedResources | None = None,
-        progress: Callable[[str, int, int], object] | None = None,
+        progress: Callable[[str, int, int], object] | bool | None = None,
     ) -> None:
         config = EngineConfig(
             device=device,
@@ -165,24 +167,23 @@ class LLM:
                 raise ValueError(f"chat_template must be the text of a Jinja template, not {chat_template[:80]!r}")
         if not isinstance(metadata_overrides, Mapping | None):
             raise TypeError(f"metadata_overrides must be a dict, not {type(metadata_overrides).__name__}")
-        if progress is not None and not callable(progress):
-            raise TypeError(f"progress must be callable, not {type(progress).__name__}")
-        progress = no_progress if progress is None else cancellable(progress)
         overrides = {
             key: value.item() if isinstance(value, np.generic) else value
             for key, value in (metadata_overrides or {}).items()
         }
         if split_mode and resources is not None:
             raise ValueError("with split_mode, each rank has a device to itself; leave out resources")
-        self._processor = load(
-            model,
-            config,
-            revision=revision,
-            chat_template=chat_template,
-            overrides=overrides,
-            resources=resources,
-            progress=progress,
-        )
+        with reporting(in_notebook() if progress is None else progress) as report:
+            self._processor = load(
+                model,
+                config,
+                revision=revision,
+                chat_template=chat_template,
+                overrides=overrides,
+                resources=resources,
+                progress=report,
+            )
+        self._name = model.name if isinstance(model, LocalModel) else os.fspath(model)
         self._engine, self._calls = self._processor.engine, BatchCalls(self._processor)
 
     @property
@@ -486,6 +487,14 @@ class LLM:
         self._engine.close()
         for template in self._processor.templates:
             template.close()
+
+    def __repr__(self) -> str:
+        architecture = self._engine.runner.model.architecture
+        if self._engine.loop.is_closed:
+            return short_repr(self, model=self._name, architecture=architecture, closed=True)
+        return short_repr(
+            self, model=self._name, architecture=architecture, device=self.device, context_length=self.context_length
+        )
 
     def __enter__(self) -> Self:
         return self

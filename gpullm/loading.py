@@ -28,6 +28,7 @@ from gpullm.engine.tuner import WrongTuningError
 from gpullm.engine.vision_runner import vision_bytes
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import ModelFile, weights_digest
+from gpullm.files.mmproj_choice import text_only_reason
 from gpullm.models import Model, load_model
 from gpullm.preset import PARAMETER_TYPES
 from gpullm.progress import Progress
@@ -80,7 +81,8 @@ def load(
                 find_projector, projector = _projector_finder(local, config), None
                 if config.mmproj and is_leader:
                     if not (fetch := find_projector()):
-                        raise ModelError(f"no vision projector was found for {local.name}; name its file as mmproj")
+                        reason = text_only_reason(model.metadata) or "no vision projector was found; name one as mmproj"
+                        raise ModelError(f"{local.name} cannot read images: {reason}")
                     projector = projector_file.enter_context(
                         opened_projector(fetch(progress), model, tokenizer, config, progress)
                     )

@@ -12,6 +12,7 @@ from gpullm.chat import Chat
 from gpullm.config import EngineConfig
 from gpullm.errors import UnsupportedError
 from gpullm.models import Model
+from gpullm.records import changed_fields, short_repr
 from gpullm.sampling import SamplingParams
 
 logger = logging.getLogger(__name__)
@@ -56,6 +57,9 @@ class Preset:
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
+
+    def __repr__(self) -> str:
+        return short_repr(self, **changed_fields(self))
 
     def modelfile(self, from_name: str) -> str:
         """Return the text of a Modelfile that sets all this for the model `from_name`."""

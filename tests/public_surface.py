@@ -12,6 +12,7 @@ from fastapi.routing import iter_route_contexts
 
 import gpullm
 from gpullm import cli, ops
+from gpullm.records import Record
 from gpullm.server.app import APIS
 from tests.models import tiny
 
@@ -41,13 +42,14 @@ def _definition(name, value):
     if not inspect.isclass(value):
         yield from _function(name, value) if callable(value) else [name]
         return
-    yield f"class {name}({', '.join(base.__name__ for base in value.__bases__)})"
+    bases = [object if base is Record else base for base in value.__bases__]  # its methods are public, but it is not
+    yield f"class {name}({', '.join(base.__name__ for base in bases)})"
     if value.__name__ in _MADE_BY_CALLERS:
         yield from _function(name, value)
     fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     if value is gpullm.Tokenizer:
         fields = list(vars(gpullm.Tokenizer.from_file(tiny.path("llama"))))
-    for member in dict.fromkeys([*fields, *vars(value)]):
+    for member in dict.fromkeys([*fields, *vars(value), *(vars(Record) if issubclass(value, Record) else ())]):
         documented = {ops.Tensor: ["shape", "dtype"], gpullm.Preset: [*fields, "modelfile"]}.get(value)
         is_public = member in documented if documented else not member.startswith("_")
         if member in _PROTOCOLS:

@@ -152,7 +152,7 @@ def test_an_override_that_nothing_reads_is_warned_of(path, caplog):
         ({"numa": "off"}, ValueError),
         ({"context_length": "long"}, TypeError),
         ({"kv_cache_type": "q4_k"}, ValueError),
-        ({"progress": True}, TypeError),
+        ({"progress": "bar"}, TypeError),
     ],
 )
 def test_a_bad_option_is_named(path, options, error):

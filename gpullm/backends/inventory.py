@@ -9,6 +9,7 @@ from gpullm.backends.buffers import HOST
 from gpullm.backends.cores import numa_nodes, usable_cores
 from gpullm.backends.discovery import gpu_count, open_backend
 from gpullm.errors import DeviceError
+from gpullm.records import Record
 
 _FEATURES = (
     *("avx", "avx2", "fma", "f16c", "avxvnni", "avx512f", "avx512bw", "avx512dq", "avx512vnni", "avx512bf16"),
@@ -17,8 +18,8 @@ _FEATURES = (
 _RUN_ON_HARDWARE = "AVX2", "AVX-512 VNNI", "portable"
 
 
-@dataclass(frozen=True, kw_only=True)
-class DeviceInfo:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class DeviceInfo(Record):
     """The name, memory and features of one device, or the reason why it cannot be used."""
 
     name: str  # as `LLM` takes it

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gpullm.arguments import checked_int
 from gpullm.backends.buffers import HOST, resident_bytes
 from gpullm.backends.protocol import Backend
+from gpullm.records import short_repr
 
 if TYPE_CHECKING:
     from kernels_cpu.team import Team
@@ -76,6 +77,9 @@ class SharedResources:
     def memory(self) -> dict[str, int]:
         """The bytes that the open models have set aside on each device."""
         return dict(self._budget.held())
+
+    def __repr__(self) -> str:
+        return short_repr(self, memory=self.memory)
 
 
 def shared_parts(resources: SharedResources | None) -> tuple[MemoryBudget | None, "list[Team] | None"]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpullm.arguments import flag, require_unicode
 from gpullm.images import InputImage, data_url_bytes
+from gpullm.records import changed_fields, short_repr
 
 Message = dict[str, Any]
 
@@ -74,6 +75,9 @@ class Chat:
     def images(self) -> list[InputImage]:
         """The images of all its messages, in order."""
         return [part["image"] for part in _image_parts(self.messages)]
+
+    def __repr__(self) -> str:
+        return short_repr(self, **changed_fields(self))
 
 
 def unchecked(chat: Chat, **changes: object) -> Chat:

@@ -5,12 +5,13 @@ import string
 from dataclasses import dataclass
 
 from gpullm.chat.scanner import WHITESPACE
+from gpullm.records import Record
 
 _ID_LENGTH = 9  # Mistral's templates refuse any other
 
 
-@dataclass(frozen=True, kw_only=True)
-class ToolCall:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class ToolCall(Record):
     """A call of a tool by the model.
 
     In a streamed chunk, only a call's first entry has its `id` and `name`, and `arguments` holds only the new text.

@@ -20,6 +20,7 @@ from gpullm.cli.terminal import InputReader, Multiline, Terminal
 from gpullm.cli.timings import TimingTotals
 from gpullm.engine import Chunk
 from gpullm.errors import Error, UnsupportedError
+from gpullm.files.mmproj_choice import text_only_reason
 from gpullm.images import InputImage
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
@@ -235,7 +236,8 @@ class _ChatLoop:
 
     def _add_image(self, name: str) -> None:
         if not self._llm.reads_images:
-            raise UnsupportedError("this model has no vision projector, so it reads no images; see --mmproj")
+            reason = text_only_reason(self._llm.metadata) or "it has no vision projector; see --mmproj"
+            raise UnsupportedError(f"this model reads no images: {reason}")
         self._images.append(reading.read_image(reading.pasted_path(name)))
         logger.info("%s goes with your next message.", name)
 

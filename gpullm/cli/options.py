@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 PANEL = "Model"
 
 _option = partial(Option, rich_help_panel=PANEL)
+_rope = partial(Option, rich_help_panel="RoPE (the model's own values are the defaults)")
 _adapter = partial(Option, rich_help_panel="Adapters (each flag may be repeated, and takes a comma-separated list)")
 _draft = partial(Option, rich_help_panel="Speculative decoding")
 _prefixes = partial(Option, rich_help_panel="Prefixes that the KV cache has no room for")
@@ -287,6 +288,49 @@ class RunOptions(LoadOptions):
             "-t", "--threads", min=1, max=MAX_THREADS, help="Use N CPU threads. The default is one per usable core."
         ),
     ] = None
+    rope_scaling: Annotated[Literal["none", "linear", "yarn"] | None, _rope(help="Scale RoPE in this way.")] = None
+    rope_scale: Annotated[
+        float | None, _rope(min=1e-3, help="Stretch positions by this factor. Raise -c to match.")
+    ] = None
+    rope_freq_scale: Annotated[float | None, _rope(min=0, help="Stretch positions by 1/X.")] = None
+    rope_freq_base: Annotated[float | None, _rope(min=0, help="Set RoPE's base frequency.")] = None
+    yarn_orig_ctx: Annotated[int | None, _rope(min=0, help="Set the context length that YaRN stretches.")] = None
+    yarn_ext_factor: Annotated[
+        float | None, _rope(min=-1, max=1, help="Set YaRN's share of extrapolation. 0 only interpolates.")
+    ] = None
+    yarn_attn_factor: Annotated[float | None, _rope(min=-1, help="Multiply RoPE's magnitude by X.")] = None
+    yarn_beta_fast: Annotated[
+        float | None, _rope(min=-1, help="Let YaRN keep the frequencies that turn more than X times in that context.")
+    ] = None
+    yarn_beta_slow: Annotated[
+        float | None, _rope(min=-1, help="Let YaRN stretch in full those that turn fewer than X times.")
+    ] = None
+
+    def rope(self) -> dict[str, Any]:
+        """Return the metadata overrides that the RoPE flags stand for.
+
+        As in llama.cpp, the model keeps its own frequency, scale or length for a 0, and its own factor for a -1.
+        """
+        if self.rope_scale and self.rope_freq_scale:
+            raise typer.BadParameter("give --rope-scale or --rope-freq-scale, not both")
+        factors = {
+            "scaling.yarn_ext_factor": self.yarn_ext_factor,
+            "scaling.attn_factor": self.yarn_attn_factor,
+            "scaling.yarn_beta_fast": self.yarn_beta_fast,
+            "scaling.yarn_beta_slow": self.yarn_beta_slow,
+        }
+        values = {
+            "scaling.type": self.rope_scaling,
+            "scaling.factor": 1 / self.rope_freq_scale if self.rope_freq_scale else self.rope_scale,
+            "freq_base": self.rope_freq_base or None,
+            "scaling.original_context_length": self.yarn_orig_ctx or None,
+            "scaling.yarn_attn_factor": 1.0 if self.yarn_ext_factor == 0 else None,  # which leaves nothing of YaRN
+            **{key: value for key, value in factors.items() if value is not None and not value < 0},
+        }
+        return {f"{{arch}}.rope.{key}": value for key, value in values.items() if value is not None}
+
+    def overrides(self) -> dict[str, Any]:
+        return self.rope() | super().overrides()
 
     def keywords(self) -> dict[str, Any]:
         return super().keywords() | {"threads": self.threads}

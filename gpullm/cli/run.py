@@ -2,11 +2,12 @@
 
 import logging
 import re
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from typer import Option
@@ -19,6 +20,8 @@ from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.sampling import GenerationOptions, SamplerOptions
 from gpullm.cli.terminal import InputReader, Multiline, Terminal
 from gpullm.cli.timings import TimingTotals
+from gpullm.engine import Chunk
+from gpullm.engine.output import Detokenizer
 from gpullm.errors import UnsupportedError
 from gpullm.llm import LLM
 from gpullm.sampling import SamplingParams
@@ -33,6 +36,10 @@ _cache = partial(Option, rich_help_panel="Prompt cache")
 _context = partial(Option, rich_help_panel="Context shift and self-extend")
 
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
+_SILENCE_HINT = (
+    "the model ended the text at once. It was trained for chats, and `run` applies no chat template; "
+    "ask it with `gpullm chat MODEL -st -p PROMPT`"
+)
 
 
 @dataclass(frozen=True)
@@ -173,6 +180,9 @@ def run(
             help=r"Interpret escapes such as \n and \t in -p, -r, --stop, --in-prefix and --in-suffix.",
         ),
     ] = False,
+    special: Annotated[
+        bool, Option("-sp", "--special", help="Also print control tokens, such as the one that ends the text.")
+    ] = False,
     perf: Annotated[bool, Option(help="Report the timings at the end.")] = True,
 ) -> None:
     """Continue a prompt.
@@ -200,6 +210,8 @@ def run(
         raise typer.BadParameter("--prompt-cache cannot be used with self-extend, which moves what is cached")
     if image and (interactive.is_enabled or interactive.reverse_prompts or cache.path):
         raise typer.BadParameter("--image takes no -i, -r or --prompt-cache; use `gpullm chat`")
+    if image and special:
+        raise typer.BadParameter("--image takes no --special, since a chat's reply is shown without its markup")
     images = [reading.read_image(Path(name)) for name in options.split_lists(image)]
     may_lack_prompt = interactive.is_enabled or (cache.has_content and not reading.is_piped())
     text = reading.text_or_file(prompt, file, "-p or -f") if may_lack_prompt else reading.required_text(prompt, file)
@@ -221,11 +233,14 @@ def run(
         if cache.path and not cache.prompt_cache_ro and not continuation.is_prefilled:
             continuation.prefill()
             continuation.save(cache.path)
-        loop, is_interrupted = _RunLoop(continuation, llm.tokenizer, interactive, terminal), False
+        verbatim = partial(Detokenizer, generation.stop or (), {}) if special else None
+        loop, is_interrupted = _RunLoop(continuation, llm.tokenizer, interactive, terminal, verbatim), False
         try:
             loop.run(text or "")
         except KeyboardInterrupt:
             is_interrupted = True
+        if loop.has_said_nothing and text and llm.chat_template and not _has_control_tokens(llm.tokenizer, text):
+            logger.warning(_SILENCE_HINT)
         if continuation.is_full:
             logger.warning("the context of %d tokens is full; %s", llm.context_length, FULL_CONTEXT_HINT)
         if cache.path and cache.prompt_cache_all:
@@ -246,14 +261,30 @@ def _answer(llm: LLM, chat: Chat, params: SamplingParams, terminal: Terminal, re
         totals.report()
 
 
+class _Turn(NamedTuple):
+    text: str  # without control tokens
+    has_ended: bool  # with an end-of-sequence token
+
+
 class _RunLoop:
-    """Shows the text as it grows, and decides whose turn it is."""
+    """Shows the text as it grows, and decides whose turn it is.
+
+    Attributes:
+        has_said_nothing: The model had the only turn, and ended it with nothing but whitespace.
+    """
 
     def __init__(
-        self, continuation: Continuation, tokenizer: Tokenizer, interactive: InteractiveOptions, terminal: Terminal
+        self,
+        continuation: Continuation,
+        tokenizer: Tokenizer,
+        interactive: InteractiveOptions,
+        terminal: Terminal,
+        verbatim: Callable[[], Detokenizer] | None,
     ) -> None:
+        """With `verbatim`, which makes a turn's detokenizer, the text is shown with its control tokens."""
         self._continuation, self._tokenizer = continuation, tokenizer
-        self._interactive, self._terminal = interactive, terminal
+        self._interactive, self._terminal, self._verbatim = interactive, terminal, verbatim
+        self.has_said_nothing = False
 
     def run(self, prompt: str) -> None:
         """Generate once, or in interactive mode take turns until the input or the context ends."""
@@ -261,10 +292,11 @@ class _RunLoop:
             self._alternate(prompt, InputReader(self._terminal, is_multiline=self._interactive.multiline))
             return
         try:
-            self._model_turn()
+            text, has_ended = self._model_turn()
         except BaseException:
             self._terminal.end_line()
             raise
+        self.has_said_nothing = has_ended and not text.strip()
         self._terminal.write_output("\n")
 
     def _alternate(self, prompt: str, reader: InputReader) -> None:
@@ -275,7 +307,7 @@ class _RunLoop:
         while not is_users_turn or self._user_turn(reader):
             is_users_turn = True
             try:
-                if self._continuation and self._model_turn() and self._interactive.reverse_prompts:
+                if self._continuation and self._model_turn().has_ended and self._interactive.reverse_prompts:
                     self._continuation.add("", before=self._interactive.reverse_prompts[0])
                     self._terminal.end_line()
                     self._terminal.write_output(self._interactive.reverse_prompts[0])
@@ -287,22 +319,28 @@ class _RunLoop:
                 break
         self._terminal.end_line()
 
-    def _model_turn(self) -> bool:
-        """Generate and show one turn. Return whether it ended with an end-of-sequence token."""
-        shown, tokens = "", []
+    def _model_turn(self) -> _Turn:
+        """Generate and show one turn."""
+        shown, tokens, detokenizer = "", [], self._verbatim() if self._verbatim else None
         with closing(self._continuation.generate()) as chunks:
             for chunk in chunks:
-                self._terminal.write_output(chunk.text)
+                self._terminal.write_output(self._spelled(chunk, detokenizer) if detokenizer else chunk.text)
                 shown += chunk.text
                 tokens += chunk.tokens
-        if self._interactive.reverse_prompts:
+        if self._interactive.reverse_prompts and not detokenizer:
             # To the engine a reverse prompt is a stop string, which it leaves out of the text.
             generated = b"".join(map(self._tokenizer.token_bytes, tokens)).decode(errors="replace")
             if (rest := generated[generated.find(shown) + len(shown) :]).startswith(
                 tuple(self._interactive.reverse_prompts)
             ):
                 self._terminal.write_output(rest)
-        return not self._tokenizer.end_tokens.isdisjoint(tokens[-1:])
+        return _Turn(shown, has_ended=not self._tokenizer.end_tokens.isdisjoint(tokens[-1:]))
+
+    def _spelled(self, chunk: Chunk, detokenizer: Detokenizer) -> str:
+        if detokenizer.has_stopped:
+            return ""
+        data = b"".join(self._tokenizer.token_bytes(token, special=True) for token in chunk.tokens)
+        return detokenizer.add(data, is_last=chunk.finish_reason is not None)
 
     def _user_turn(self, reader: InputReader) -> bool:
         """Read and append one input. Return False at the end of the input."""
@@ -318,6 +356,10 @@ class _RunLoop:
         if reader.is_interactive:
             self._terminal.write_stderr(interactive.in_suffix)
         return True
+
+
+def _has_control_tokens(tokenizer: Tokenizer, text: str) -> bool:
+    return any(token in text for token in tokenizer.control_tokens)
 
 
 def _unescaped(text: str) -> str:

@@ -184,7 +184,6 @@ def serve(
         names=names[0] if names else None,
         keywords=template.keywords() | speculation.keywords() | {"mmproj": vision.keywords()["mmproj"]},
         overrides=model.overrides(),
-        rope=contexts.rope(),
         adapters=adapter_options,
         lora_scales=[0.0 if lora_init_without_apply else scale for _, scale in adapter_options.loras()],
         draft_tokens=speculation.draft_tokens,
@@ -193,8 +192,6 @@ def serve(
         raise BadParameter("a template, adapter, draft, projector, revision or override needs a model to be named")
     if model.split_mode and (not is_single or capacity.keep_alive or capacity.max_memory):
         raise BadParameter("--split-mode serves one model until it ends, so it takes no --keep-alive or --max-memory")
-    if model.split_mode and first.rope:
-        raise BadParameter("with --split-mode, set RoPE's keys with --override-kv")
     if lora_init_without_apply and not first.lora_scales:
         raise BadParameter("--lora-init-without-apply needs a --lora")
 

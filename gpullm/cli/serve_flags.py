@@ -189,32 +189,11 @@ class ContextOptions:
     ] = False
     keep: Annotated[int, _context(min=-1, help="Keep the first N tokens in a context shift. -1 keeps the prompt.")] = 0
     cache_prompt: Annotated[bool, _context(help="Reuse prefixes from earlier requests.")] = True
-    rope_scaling: Annotated[
-        Literal["none", "linear", "yarn"] | None, _context(help="Scale the first model's RoPE in this way.")
-    ] = None
-    rope_scale: Annotated[float | None, _context(min=1e-3, help="Stretch its positions by this factor.")] = None
-    rope_freq_scale: Annotated[float | None, _context(min=1e-3, help="Stretch them by 1/X.")] = None
-    rope_freq_base: Annotated[float | None, _context(min=1, help="Set its RoPE's base frequency.")] = None
-    yarn_orig_ctx: Annotated[int | None, _context(min=1, help="Set the context length that YaRN stretches.")] = None
-
-    def __post_init__(self) -> None:
-        if self.rope_scale and self.rope_freq_scale:
-            raise BadParameter("give --rope-scale or --rope-freq-scale, not both")
 
     def sampling(self) -> dict[str, Any]:
         """Return keyword arguments for `SamplingParams`. As in `gpullm run`, `--keep` implies a context shift."""
         shifts = self.context_shift or bool(self.keep)
         return {"context_shift": shifts, "n_keep": self.keep or None, "cache_prompt": self.cache_prompt}
-
-    def rope(self) -> dict[str, Any]:
-        """Return metadata overrides, whose keys still lack the architecture's name."""
-        values = {
-            "rope.scaling.type": self.rope_scaling,
-            "rope.scaling.factor": 1 / self.rope_freq_scale if self.rope_freq_scale else self.rope_scale,
-            "rope.freq_base": self.rope_freq_base,
-            "rope.scaling.original_context_length": self.yarn_orig_ctx,
-        }
-        return {key: value for key, value in values.items() if value is not None}
 
     def sizes(self, context: int, parallel: int | None, cache_tokens: int | None) -> tuple[int, int | None]:
         """Return the context of one request and the size of the KV cache, from `-c`, `-np` and `--cache-tokens`."""

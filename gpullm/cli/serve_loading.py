@@ -2,18 +2,17 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from gpullm.backends import SharedResources
 from gpullm.cli.options import AdapterOptions, RunOptions
 from gpullm.cli.serve_flags import EmbeddingOptions
-from gpullm.files.reader import ModelFile
 from gpullm.llm import LLM
 from gpullm.progress import Progress
 from gpullm.sampling import SamplingParams
-from gpullm.store import LocalModel, Mmproj, Preset, find_mmproj, named_mmproj
+from gpullm.store import Mmproj, Preset, find_mmproj, named_mmproj
 
 if TYPE_CHECKING:
     from gpullm.server import Defaults, ServedModel
@@ -29,14 +28,12 @@ class FirstModel:
         names: What it is served as, or None if no model is named.
         keywords: Arguments of `LLM`.
         overrides: Its metadata overrides.
-        rope: More of them, whose keys still lack the architecture's name.
         lora_scales: Those of the server's `Defaults`, which outlast a reload.
     """
 
     names: Sequence[str] | None
     keywords: Mapping[str, Any]
     overrides: Mapping[str, Any]
-    rope: Mapping[str, Any]
     adapters: AdapterOptions
     lora_scales: list[float]
     draft_tokens: int | None
@@ -44,15 +41,7 @@ class FirstModel:
     @property
     def has_settings(self) -> bool:
         """Whether any flag is given that needs a first model."""
-        return any((*self.keywords.values(), self.overrides, self.rope, self.adapters != AdapterOptions()))
-
-    def load_keywords(self, file: LocalModel) -> dict[str, Any]:
-        """Return `keywords`, with all the overrides."""
-        rope = {}
-        if self.rope:
-            with closing(ModelFile(file.path)) as opened:
-                rope = {f"{opened.metadata['general.architecture']}.{key}": x for key, x in self.rope.items()}
-        return {**self.keywords, "metadata_overrides": {**rope, **self.overrides}}
+        return any((*self.keywords.values(), self.overrides, self.adapters != AdapterOptions()))
 
     def with_adapters(self, defaults: "Defaults", llm: LLM) -> "Defaults":
         """Load the adapters, and return the defaults with them and with the draft's length."""
@@ -93,8 +82,8 @@ class ModelLoader:
     def load(self, served: "ServedModel", progress: Progress) -> Iterator[tuple[LLM, "Defaults"]]:
         """Load a model for the length of a `with` block."""
         file, is_first = served.file, served.names == self.first.names
-        changes = {**self.keywords, **(self.first.load_keywords(file) if is_first else {"metadata_overrides": None})}
-        if self.is_bounded and changes["context_length"] and not (is_first and self.first.rope):
+        changes = {**self.keywords, **(self.first.keywords if is_first else {"metadata_overrides": None})}
+        if self.is_bounded and changes["context_length"] and not (is_first and self.options.rope()):
             # As `num_ctx`, it is bounded by the model's trained length.
             file = replace(file, preset=Preset(parameters={"num_ctx": changes["context_length"]}).over(file.preset))
             changes["context_length"] = None

@@ -14,7 +14,7 @@ from gpullm.config import EngineConfig
 from gpullm.engine.engine import Engine
 from gpullm.errors import ContextOverflowError, ModelError, UnsupportedError
 from gpullm.files import ProjectorFile, weights_digest
-from gpullm.files.mmproj_choice import projector_types
+from gpullm.files.mmproj_choice import text_only_reason
 from gpullm.images import InputImage
 from gpullm.kv_cache.images import ImageSpan, ImageToken
 from gpullm.models import Model
@@ -134,8 +134,8 @@ class ImagePrompts:
         return self._engine.projector
 
     def _refusal(self) -> str:
-        if not projector_types((model := self._engine.runner.model).metadata):
-            return f"this model cannot read images: gpullm runs this {model.architecture} for text only"
+        if reason := text_only_reason(self._engine.runner.model.metadata):
+            return f"this model cannot read images: {reason}"
         if self._config.mmproj is False:
             return "this model cannot read images, since it was loaded without its vision projector"
         return "this model cannot read images: no vision projector was found for it; if it has one, name it as mmproj"

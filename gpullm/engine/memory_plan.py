@@ -29,6 +29,7 @@ from gpullm.errors import DeviceError
 from gpullm.graph import Tensor
 from gpullm.kv_cache import FULL, CacheSpec, group_size
 from gpullm.models import EMBEDDING, AdapterWeights, Model
+from gpullm.records import Record, changed_fields, short_repr
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +44,8 @@ _TABLE_LIMIT = 2**31 - 1  # slots and table indexes are int32
 _GPU_HEADROOM = 512 << 20  # for kernels and captured graphs, or an eighth of what is free if that is less
 
 
-@dataclass(frozen=True, kw_only=True)
-class DevicePlan:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class DevicePlan(Record):
     """What one device holds."""
 
     device: str
@@ -70,6 +71,13 @@ class DevicePlan:
         """All that the model has set aside on this device."""
         extras = self.expert_cache_bytes + self.adapter_bytes + self.vision_bytes
         return self.weight_bytes + self.cache_bytes + self.working_bytes + extras
+
+    def __repr__(self) -> str:
+        shown = {name: value for name, value in changed_fields(self).items() if value}
+        for name, layers in shown.items():
+            if name.endswith("layers") and layers == tuple(span := range(layers[0], layers[-1] + 1)):
+                shown[name] = span
+        return short_repr(self, **shown)
 
 
 class Arrangement(NamedTuple):

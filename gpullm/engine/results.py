@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gpullm.chat import ToolCall
+from gpullm.records import Record, short_repr
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Activity:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Activity(Record):
     """What a model is doing. Each prompt or text of a batch counts as a request."""
 
     running: int
@@ -22,8 +23,8 @@ class Activity:
     expert_misses: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Usage:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Usage(Record):
     """A request's counts of tokens."""
 
     prompt_tokens: int
@@ -34,8 +35,8 @@ class Usage:
     accepted_tokens: int  # of those, the right ones
 
 
-@dataclass(frozen=True, kw_only=True)
-class Timings:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Timings(Record):
     """Where a request's time went, in seconds. A step counts in full for each request in it."""
 
     load: float  # of the model, which is no part of the total
@@ -58,15 +59,23 @@ class Timings:
         """The share of hits in the expert cache, or None if no step has looked there."""
         return self.expert_hits / lookups if (lookups := self.expert_hits + self.expert_misses) else None
 
+    def __repr__(self) -> str:
+        phases = "total", "waiting", "planning", "prompt", "drafting", "decode", "sampling"
+        return short_repr(self, **{name: round(getattr(self, name), 3) or None for name in phases}, steps=self.steps)
 
-@dataclass(frozen=True, kw_only=True)
-class TokenLogprob:
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class TokenLogprob(Record):
     """A token's log-probability by the model's own distribution, unless `post_sampling_logprobs` is set."""
 
     token: int
     bytes: builtins.bytes
     logprob: float
     alternatives: tuple["TokenLogprob", ...] = ()  # the likeliest tokens at this place, best first
+
+    def __repr__(self) -> str:
+        best = {one.bytes: one.logprob for one in self.alternatives}
+        return short_repr(self, token=self.token, bytes=self.bytes, logprob=self.logprob, alternatives=best or None)
 
 
 def token_logprob(
@@ -81,8 +90,8 @@ def token_logprob(
     return TokenLogprob(token=token, bytes=bytes_of(token), logprob=logprob, alternatives=alternatives)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Completion:
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Completion(Record):
     """A finished generation. `tokens` includes the one that ended it or completed a stop string."""
 
     text: str
@@ -105,9 +114,13 @@ class Completion:
         extras = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": self.text} | {key: value for key, value in extras.items() if value}
 
+    def __repr__(self) -> str:
+        counts = {"prompt_tokens": self.usage.prompt_tokens, "completion_tokens": self.usage.completion_tokens}
+        return short_repr(self, **_said(self), **counts)
 
-@dataclass(frozen=True, kw_only=True)
-class Chunk:
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Chunk(Record):
     """A piece of a stream. Only the last one has `finish_reason`, `usage`, `timings` and `stop_string`.
 
     The others have `usage_so_far`, so the counts of the prompt are known from the first. With `track_progress` they
@@ -126,3 +139,11 @@ class Chunk:
     usage_so_far: Usage | None = None
     timings_so_far: Timings | None = None
     prefilled_tokens: int | None = None
+
+    def __repr__(self) -> str:
+        return short_repr(self, **_said(self), tokens=self.tokens, prefilled_tokens=self.prefilled_tokens)
+
+
+def _said(result: Completion | Chunk) -> dict[str, Any]:
+    extras = {name: getattr(result, name) or None for name in ("reasoning", "tool_calls", "finish_reason")}
+    return {"text": result.text, **extras}

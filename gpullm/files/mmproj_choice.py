@@ -5,10 +5,10 @@ both its header and the names speak for it.
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from enum import IntEnum
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,6 +70,13 @@ def projector_types(model: Metadata) -> tuple[str, ...]:
     if (architecture := model.text("general.architecture")) != "llama":
         return _TYPES.get(architecture, ())
     return tuple(kind for token, kind in _LLAMA_TYPES.items() if token in model.token_texts())
+
+
+def text_only_reason(model: Mapping[str, Any]) -> str | None:
+    """Return why no projector's file could make a model read images, or None if one could."""
+    if projector_types(Metadata(model)):
+        return None
+    return f"gpullm runs this {model['general.architecture']} for text only, and has no vision projector for it"
 
 
 def projector_type(projector: Metadata) -> str:

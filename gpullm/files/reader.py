@@ -73,7 +73,8 @@ class GgufFile:
 class ModelFile(GgufFile):
     """A GGUF file as a model reads it: with llama.cpp's names in place of Ollama's, and with a user's overrides.
 
-    `stored_metadata` has the overrides too, but is not translated.
+    `stored_metadata` has the overrides too, but is not translated. In an override's key, `{arch}` is the architecture,
+    as it is in `gguf.Keys`.
     """
 
     def __init__(self, path: Path, overrides: Mapping[str, Any] | None = None, *, is_mapped: bool = True) -> None:
@@ -83,9 +84,9 @@ class ModelFile(GgufFile):
         except UnsupportedError as error:
             self.close()
             raise UnsupportedError(f"{path}: {error}") from None
-        overrides = overrides or {}
-        self.new_keys = overrides.keys() - keys.keys()  # overrides that replace nothing
         stem = f"{keys.get('general.architecture')}."
+        overrides = {str(key).replace("{arch}.", stem): value for key, value in (overrides or {}).items()}
+        self.new_keys = overrides.keys() - keys.keys()  # overrides that replace nothing
         changed = (keys.keys() ^ self.metadata.keys()) - {stem + key for key in IMAGE_KEYS}
         self.has_translated_settings = any(key.startswith(stem) for key in changed)
         self.stored_metadata, self.metadata = self.metadata.overridden(overrides), Metadata(keys).overridden(overrides)

@@ -11,6 +11,7 @@ import numpy as np
 
 from gpullm.arguments import checked_float, checked_int, flag, require_unicode
 from gpullm.models import Adapter
+from gpullm.records import changed_fields, short_repr
 from gpullm.sampling.candidates import HUGE
 from gpullm.sampling.stages import DEFAULT_ORDER, enabled_samplers, sampler_names
 
@@ -319,6 +320,9 @@ class SamplingParams:
             raise ValueError("context_shift and self_extend cannot be used together")
         if width % factor:
             raise ValueError(f"self_extend_width must be a multiple of self_extend ({factor}), not {width}")
+
+    def __repr__(self) -> str:
+        return short_repr(self, **changed_fields(self))
 
 
 SAMPLER_PARAMETERS: dict[str, SamplerParameter] = {

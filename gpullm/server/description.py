@@ -11,6 +11,7 @@ from gpullm.chat.reply import chat_abilities
 from gpullm.config import EngineConfig
 from gpullm.engine.footprint import Footprint, abilities
 from gpullm.files import ModelFile
+from gpullm.files.mmproj_choice import text_only_reason
 from gpullm.llm import LLM
 from gpullm.models import load_model
 from gpullm.store import LocalModel
@@ -28,17 +29,19 @@ class Description:
             `"embed"` is here only for a model that was trained to.
         context_length: What it had when it was last loaded, or else what it will get if memory allows.
         chat_template: The source of its chat template, if it has one.
+        text_only_reason: Why no projector could make it read images, or None if one could.
     """
 
     abilities: Set[str]
     context_length: int
     chat_template: str | None
+    text_only_reason: str | None
 
     @classmethod
     def of_loaded(cls, llm: LLM) -> Self:
         """Describe a loaded model. This renders a sample conversation."""
         able = _abilities(llm.abilities, llm.chat_abilities, llm.metadata, llm.tokenizer)
-        return cls(able, llm.context_length, llm.chat_template)
+        return cls(able, llm.context_length, llm.chat_template, text_only_reason(llm.metadata))
 
     @classmethod
     def of_file(cls, model: LocalModel, context_length: int) -> Self:
@@ -54,7 +57,8 @@ class Description:
             in_chats = chat_abilities([ReplyFormat(one, tokenizer) for one in templates])
         able = _abilities(abilities(footprint.tasks), in_chats, file.metadata, tokenizer)
         context = min(context_length or model.preset.parameters.get("num_ctx", 0), footprint.trained_context)
-        return cls(able, context if context > 0 else footprint.context, next(iter(sources), None))
+        context = context if context > 0 else footprint.context
+        return cls(able, context, next(iter(sources), None), text_only_reason(file.metadata))
 
 
 def _abilities(tasks: Set[str], in_chats: Set[str], metadata: Mapping[str, Any], tokenizer: Tokenizer) -> Set[str]:

@@ -373,8 +373,9 @@ class Models:
         if not images:
             return
         if not await self.pool.reads_images(model := await self.find(name)):
+            reason = (await model.describe()).text_only_reason or "it has no vision projector; see --mmproj"
             place = next(iter(images))
-            message = f"{place} is an image, and model {model.name!r} has no vision projector; see --mmproj"
+            message = f"{place} is an image, and model {model.name!r} reads none: {reason}"
             raise ApiError(400, message, code="unsupported", field=place)
         await decode_images(images)
         self._image = next(iter(images.values())).decoded

@@ -6,6 +6,7 @@ from typing import Any
 
 from gpullm.arguments import flag, require_text
 from gpullm.errors import UnsupportedError
+from gpullm.records import changed_fields, short_repr
 
 _SNIPPET = "\n\n--- snippet ---\n\n"  # what llama-server puts before a file, for a model without a separator token
 
@@ -34,6 +35,9 @@ class Infill:
                 require_text(name, getattr(self, name))
         object.__setattr__(self, "files", _checked_files(self.files))
         object.__setattr__(self, "suffix_first", flag("suffix_first", self.suffix_first))
+
+    def __repr__(self) -> str:
+        return short_repr(self, **changed_fields(self))
 
 
 def encode_infill(infill: Infill, roles: Mapping[str, int], encode: Callable[[str], list[int]]) -> list[int]:

@@ -15,6 +15,7 @@ from gguf import TokenType
 from gpullm.arguments import checked_int, require_text
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata, ModelFile
+from gpullm.records import short_repr
 from gpullm.storage import user_path
 from gpullm.tokenizers.base import SPACE, NoTokenizer, TokenizerModel
 from gpullm.tokenizers.bpe import gemma4, gpt2
@@ -51,7 +52,7 @@ class Tokenizer:
             raise TypeError("get a tokenizer from Tokenizer.from_file(path), or from LLM.tokenizer")
         if (kind := metadata.text("tokenizer.ggml.model")) not in _MODELS:
             raise UnsupportedError(f"unknown tokenizer {kind!r}; the choices are {', '.join(_MODELS)}")
-        vocabulary = Vocabulary(metadata)
+        self._model_name, vocabulary = kind, Vocabulary(metadata)
         self._model = model = _MODELS[kind](metadata, vocabulary)
         self._texts, self._kinds = vocabulary.texts, vocabulary.kinds
         self._splitter = SpecialTokenSplitter(metadata, vocabulary)
@@ -86,6 +87,11 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return len(self._texts)
+
+    def __repr__(self) -> str:
+        return short_repr(
+            self, model=self._model_name, tokens=len(self), bos_token=self.bos_token, eos_token=self.eos_token
+        )
 
     def encode(
         self,
@@ -244,14 +250,22 @@ def token_array(tokens: Iterable[int], vocabulary: int) -> np.ndarray:
 
     Kernels check no bounds, so every id comes through here.
     """
+    _refuse_message(tokens)
     if isinstance(tokens, str | bytes | bytearray | Set | Mapping) or not isinstance(tokens, Iterable):
         raise TypeError(f"tokens must be a list of ids, not {type(tokens).__name__}")
     listed = tokens.tolist() if isinstance(tokens, np.ndarray) and tokens.ndim else list(tokens)
     for position, token in enumerate(listed):
         if isinstance(token, bool) or not isinstance(token, int | np.integer):
+            _refuse_message(token)
             raise TypeError(f"token ids must be integers, but position {position} holds a {type(token).__name__}")
         if not 0 <= token < vocabulary:
             raise ValueError(
                 f"the token id {token} at position {position} is out of range: the ids are 0 to {vocabulary - 1}"
             )
     return np.array(listed, np.int32)
+
+
+def _refuse_message(value: object) -> None:
+    """Raise for a chat message, as a dict or an SDK's object, or for a whole request, in the place of token ids."""
+    if ("role" in value or "messages" in value) if isinstance(value, Mapping) else hasattr(value, "role"):
+        raise TypeError("a list of messages is not a prompt by itself; pass gpullm.Chat(messages)")

@@ -89,7 +89,13 @@ def test_at_a_terminal_a_bad_file_is_reported_at_once_and_loses_nothing(chat, ch
     monkeypatch.setattr("gpullm.cli.terminal.is_piped", lambda: False)
     status, _, errors = chat("/image a.png;/image text.png;/image missing.png;/image .;1")
     assert (status, errors.count("error")) == (0, 3) and list(chats[0].images) == images[:1]
-    assert "reads no images" in chat("/image a.png", "--no-mmproj")[2]
+    assert "reads no images: it has no vision projector; see --mmproj" in chat("/image a.png", "--no-mmproj")[2]
+
+
+def test_a_model_that_no_projector_fits_is_not_sent_to_look_for_one(refusal, small_model, images):
+    chat = "chat", small_model, "--device", "cpu", "--chat-template", "{{ messages[0].content }}"
+    for errors in (refusal(*chat, stdin=b"/image a.png"), refusal(*chat, "-p", "a", "--image", "a.png")):
+        assert "gpullm runs this llama for text only" in errors and "mmproj" not in errors
 
 
 def test_a_path_may_be_as_a_terminal_pastes_it(images, tmp_path):

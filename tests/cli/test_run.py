@@ -126,6 +126,8 @@ def test_a_full_context_is_reported(gpullm, path):
         ("{model} -p a --override-kv general.architecture=str:other", "unknown architecture 'other'"),
         ("{model} -p abcdefgh -c 8", "the prompt has 12 tokens, which leaves no room in the context of 8"),
         ("{model} -p a --device cuda:99", "CUDA cannot be used"),
+        ("{model} -p a --rope-scale 2 --rope-freq-scale 0.5", "not both"),
+        ("{model} -p a --special --image a.png", "--image takes no --special"),
         ("{model} -p a --top-p 2", "top_p must be at most 1"),
         ("{model} -p a --temp hot", "Invalid value for '--temp'"),
         ("{model} -p a -fa", "No such option: -fa"),
@@ -349,3 +351,59 @@ def test_what_was_shown_before_ctrl_c_stays_in_the_text(transcript, monkeypatch)
     monkeypatch.setattr(TokenSequence, "stream", interrupted)
     monkeypatch.setattr("gpullm.cli.terminal.is_piped", lambda: False)
     assert transcript("-i", "-p", "a", "--regex", "0123456789", stdin=b"b\n") == ("012012", "<s> a012b\n012")
+
+
+def test_special_shows_control_tokens_and_still_cuts_at_a_stop(gpullm, path):
+    forced = "--regex", "abcd", "-l", "2+100"
+    assert gpullm(path, "-p", "a", "-l", "2+100")[1] == "\n"
+    assert gpullm(path, "-p", "a", "-l", "2+100", "--special")[1] == "</s>\n"
+    assert gpullm(path, "-p", "a", "-l", "1+100", "-n", 2, "-sp")[1] == "<s><s>\n"
+    assert gpullm(path, "-p", "a", *forced, "--stop", "cd", "-sp")[1] == "ab\n"
+    assert gpullm(path, "-p", "a", *forced, "-r", "bc", "-sp")[1] == gpullm(path, "-p", "a", *forced, "-r", "bc")[1]
+    assert gpullm(path, "-p", PROMPT, "-n", 12, "--temp", 0, "-sp")[1] == usual(path, temperature=0)
+
+
+def test_an_instruct_model_that_says_nothing_to_a_bare_prompt_points_to_chat(gpullm, path):
+    def hints(prompt, *flags):
+        return "`gpullm chat MODEL" in gpullm(path, "-p", prompt, *flags)[2]
+
+    silent, instruct = ("-l", "2+100"), ("--override-kv", "tokenizer.chat_template=str:{{ messages[0].content }}")
+    assert hints("a", *silent, *instruct)
+    assert not hints("a", *silent)
+    assert not hints("<s>a", *silent, *instruct)
+    assert not hints("a", "-n", 0, *instruct)
+    assert not hints("a", "--regex", "b", *instruct)
+
+
+YARN = {"scaling.type": "yarn", "scaling.factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [
+        ("--rope-freq-base 3", {"freq_base": 3.0}),
+        ("--rope-freq-scale 0.25", {"scaling.factor": 4.0}),
+        ("--rope-freq-base 3 --override-kv llama.rope.freq_base=float:5", {"freq_base": 5.0}),
+        ("--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 16", YARN | {"scaling.original_context_length": 16}),
+        ("--rope-scaling yarn --rope-scale 4 --yarn-ext-factor 0", {"scaling.factor": 4.0}),
+        ("--rope-scaling yarn --rope-scale 4 --yarn-beta-fast 2", YARN | {"scaling.yarn_beta_fast": 2.0}),
+        ("--rope-scaling yarn --rope-scale 4 --yarn-beta-slow 0.1", YARN | {"scaling.yarn_beta_slow": 0.1}),
+        ("--yarn-attn-factor 2", {"scaling.attn_factor": 2.0}),
+        ("--rope-freq-base 0 --rope-freq-scale 0 --yarn-orig-ctx 0 --yarn-ext-factor -1 --yarn-beta-fast -1", {}),
+    ],
+)
+def test_each_rope_flag_reaches_the_model(gpullm, path, monkeypatch, flags, keys):
+    def scores(llm):
+        return llm.score(PROMPT).tolist()
+
+    def load(*name, **options):
+        seen.append(scores(llm := LLM(*name, **options)))
+        return llm
+
+    seen = []
+    monkeypatch.setattr(sys.modules["gpullm.cli.options"], "LLM", load)
+    assert "warning" not in gpullm(path, "-p", "a", "-n", 1, *flags.split())[2]
+    with LLM(path, device="cpu", metadata_overrides={f"llama.rope.{key}": x for key, x in keys.items()}) as llm:
+        assert seen == [scores(llm)]
+    with LLM(path, device="cpu") as llm:
+        assert (seen == [scores(llm)]) == (not keys)

@@ -289,7 +289,8 @@ def test_models_say_whether_they_read_images_and_refuse_them_without_a_load(visi
         assert "vision" not in blind["capabilities"] and "projector_info" not in blind
         for route, body, place in requests(FIRST):
             response = server.post(route, json=body | {"model": "blind", "stream": True})
-            assert response.status_code == 400 and place in response.text and "no vision projector" in response.text
+            assert response.status_code == 400 and place in response.text and "for text only" in response.text
+            assert "--mmproj" not in response.text
 
 
 def test_a_damaged_projector_is_a_400_that_shows_no_path_and_leaves_text_working(vision_model, tmp_path):

@@ -267,7 +267,7 @@ def test_mistakes_are_named(load, ours):
         ),
         (UnsupportedError, "without its vision projector", lambda: load("qwen3vl", mmproj=False).generate(ask(A))),
         (UnsupportedError, "this qwen3 for text only", lambda: LLM(ours("qwen3"), device="cpu").generate(ask(A))),
-        (ModelError, "no vision projector was found", lambda: LLM(ours("qwen3"), device="cpu", mmproj=True)),
+        (ModelError, "this qwen3 for text only", lambda: LLM(ours("qwen3"), device="cpu", mmproj=True)),
         (ModelError, "is for gemma3, not for qwen3vl", lambda: load("qwen3vl", mmproj=other)),
         (ValueError, "mmproj=False leaves out", lambda: load("qwen3vl", mmproj=False, image_max_tokens=8)),
     ]:
