@@ -3,6 +3,7 @@
 import pytest
 
 from gpullm import CancelledError
+from gpullm.conversion import locate
 from gpullm.progress import reporting
 
 
@@ -21,6 +22,16 @@ def test_each_stage_gets_one_bar(capsys):
     output, errors = capsys.readouterr()
     assert not output
     assert finished_bars(errors) == [("Waiting", "0/1"), ("Downloading", "2.00M/2.00M"), *[("Compiling", "2/2")] * 2]
+
+
+def test_a_download_s_bar_stays_on_its_line(hub, capsys):
+    with reporting(True) as progress:
+        locate("owner/tiny", progress)
+    assert "\x1b" not in (errors := capsys.readouterr().err)
+    assert [stage for stage, _ in finished_bars(errors)] == [
+        "Downloading tiny.Q4_K_M.gguf",
+        "Checking tiny.Q4_K_M.gguf",
+    ]
 
 
 def test_an_interrupted_bar_is_ended_where_it_stood(capsys):

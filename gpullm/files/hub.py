@@ -219,7 +219,8 @@ class _ProgressRelay:
             """A tqdm that draws nothing. The client reports only to a tqdm."""
 
             def __init__(self, *, total: int | None = None, initial: int = 0, **style: Any) -> None:
-                super().__init__(total=total, initial=initial, file=io.StringIO(), disable=False)
+                # On the first line, it would push down a bar that is drawn, which a notebook cannot show.
+                super().__init__(total=total, initial=initial, file=io.StringIO(), disable=False, position=100)
                 relay._total = relay._total or total or 0
 
             def update(self, n: float | None = 1) -> None:
