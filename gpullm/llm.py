@@ -26,7 +26,7 @@ from gpullm.errors import UnsupportedError
 from gpullm.loading import load
 from gpullm.models import Adapter
 from gpullm.preset import Preset
-from gpullm.progress import in_notebook, reporting
+from gpullm.progress import Progress, in_notebook, reporting
 from gpullm.records import short_repr
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import checked_adapters
@@ -310,38 +310,79 @@ class LLM:
 
     @overload
     def generate_batch(
-        self, prompts: Iterable[Prompt], params: Params = None, *, return_exceptions: Literal[False] = False
+        self,
+        prompts: Iterable[Prompt],
+        params: Params = None,
+        *,
+        return_exceptions: Literal[False] = False,
+        progress: Progress | bool | None = None,
     ) -> list[Completion]: ...
 
     @overload
     def generate_batch(
-        self, prompts: Iterable[Prompt], params: Params = None, *, return_exceptions: bool
+        self,
+        prompts: Iterable[Prompt],
+        params: Params = None,
+        *,
+        return_exceptions: bool,
+        progress: Progress | bool | None = None,
     ) -> list[Completion | Exception]: ...
 
     def generate_batch(
-        self, prompts: Iterable[Prompt], params: Params = None, *, return_exceptions: bool = False
+        self,
+        prompts: Iterable[Prompt],
+        params: Params = None,
+        *,
+        return_exceptions: bool = False,
+        progress: Progress | bool | None = None,
     ) -> list[Any]:
         """Continue many prompts together, with one `params` for all or one each. All are checked before any runs.
 
         The first failure cancels the others, unless `return_exceptions` puts each error in its request's place.
+        `progress` is True for a bar, or is called as `progress(stage, done, total)`, and cancels by returning False.
+        Whatever is raised once they run, Ctrl-C included, has `partial_results`: each one's result so far, or None.
         """
-        return self._run(self._calls.generations(prompts, params, return_exceptions))
+        return self._run(self._calls.generations(prompts, params, return_exceptions), progress)
 
     @overload
     async def agenerate_batch(
-        self, prompts: Iterable[Prompt], params: Params = None, *, return_exceptions: Literal[False] = False
+        self,
+        prompts: Iterable[Prompt],
+        params: Params = None,
+        *,
+        return_exceptions: Literal[False] = False,
+        progress: Progress | bool | None = None,
     ) -> list[Completion]: ...
 
     @overload
     async def agenerate_batch(
-        self, prompts: Iterable[Prompt], params: Params = None, *, return_exceptions: bool
+        self,
+        prompts: Iterable[Prompt],
+        params: Params = None,
+        *,
+        return_exceptions: bool,
+        progress: Progress | bool | None = None,
     ) -> list[Completion | Exception]: ...
 
     async def agenerate_batch(
-        self, prompts: Iterable[Prompt], params: Params = None, *, return_exceptions: bool = False
+        self,
+        prompts: Iterable[Prompt],
+        params: Params = None,
+        *,
+        return_exceptions: bool = False,
+        progress: Progress | bool | None = None,
     ) -> list[Any]:
         """Await what `generate_batch` returns. Cancelling the task cancels them all."""
-        return await self._arun(partial(self._calls.generations, prompts, params, return_exceptions))
+        return await self._arun(partial(self._calls.generations, prompts, params, return_exceptions), progress)
+
+    def generate_as_completed(
+        self, prompts: Iterable[Prompt], params: Params = None
+    ) -> Generator[tuple[int, Completion | Exception], None, None]:
+        """Yield each prompt's index with its completion or its error, as they finish. Closing this cancels the rest.
+
+        `prompts` and `params` may be endless, since they are read at most twice `max_sequences` ahead of the results.
+        """
+        return self._calls.as_completed(prompts, params)
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Generator[Chunk, None, None]:
         """Yield a completion piece by piece. A bad request raises here and now. Closing the stream cancels it."""
@@ -383,6 +424,7 @@ class LLM:
         prompt: str | None = None,
         truncate: bool = False,
         adapters: Sequence[Adapter] = (),
+        progress: Progress | bool | None = None,
     ) -> np.ndarray:
         """Return float32 `[len(texts), size]`.
 
@@ -396,8 +438,11 @@ class LLM:
             prompt: Any text to put there instead.
             truncate: Cut a text that is longer than the context, keeping its closing token. Otherwise that is an error.
             adapters: From `load_adapter`.
+            progress: True for a bar, or a callback, as for `generate_batch`.
         """
-        return self._run(self._calls.embeddings(texts, normalize, pooling, adapters, truncate, prompt_name, prompt))
+        return self._run(
+            self._calls.embeddings(texts, normalize, pooling, adapters, truncate, prompt_name, prompt), progress
+        )
 
     async def aembed(
         self,
@@ -409,26 +454,40 @@ class LLM:
         prompt: str | None = None,
         truncate: bool = False,
         adapters: Sequence[Adapter] = (),
+        progress: Progress | bool | None = None,
     ) -> np.ndarray:
         """Await what `embed` returns. Cancelling the task cancels the work."""
         return await self._arun(
-            partial(self._calls.embeddings, texts, normalize, pooling, adapters, truncate, prompt_name, prompt)
+            partial(self._calls.embeddings, texts, normalize, pooling, adapters, truncate, prompt_name, prompt),
+            progress,
         )
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, truncate: bool = False, adapters: Sequence[Adapter] = ()
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        adapters: Sequence[Adapter] = (),
+        progress: Progress | bool | None = None,
     ) -> np.ndarray:
         """Return a reranker's float32 score for each document, in their order. The higher, the more relevant.
 
         A pair that is longer than the context is an error. With `truncate`, the longer text is cut, and then both.
         """
-        return self._run(self._calls.rankings(query, documents, adapters, truncate))
+        return self._run(self._calls.rankings(query, documents, adapters, truncate), progress)
 
     async def arerank(
-        self, query: str, documents: Iterable[str], *, truncate: bool = False, adapters: Sequence[Adapter] = ()
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        adapters: Sequence[Adapter] = (),
+        progress: Progress | bool | None = None,
     ) -> np.ndarray:
         """Await what `rerank` returns. Cancelling the task cancels the work."""
-        return await self._arun(partial(self._calls.rankings, query, documents, adapters, truncate))
+        return await self._arun(partial(self._calls.rankings, query, documents, adapters, truncate), progress)
 
     def render(self, chat: Chat) -> str:
         """Return the text of a chat's prompt, to look at. As a prompt, it would let messages hold control tokens."""
@@ -450,6 +509,10 @@ class LLM:
     def prepare(self, prompt: Prompt | ImageText, *, bounded: bool = False) -> list[int]:
         """Return `tokenize`'s ids in a list that remembers its chat. This is for the server, and is not stable."""
         return self._processor.prepared(prompt, must_fit=flag("bounded", bounded))
+
+    def identity(self, adapters: Sequence[Adapter] = ()) -> dict[str, str]:
+        """Return a hash of each part that its results depend on. This is for commands, and is not stable."""
+        return self._processor.identity(checked_adapters("adapters", adapters))
 
     def load_adapter(self, path: str | os.PathLike[str], *, scale: float = 1.0) -> Adapter:
         """Load a GGUF LoRA adapter or control vector. It changes only the requests that name it in their `adapters`."""
@@ -502,8 +565,9 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run(self, call: CheckedCall[Result]) -> Result:
-        return call.finish(self._engine.run(call.requests, return_exceptions=call.return_exceptions))
+    def _run(self, call: CheckedCall[Result], progress: Progress | bool | None = None) -> Result:
+        with call.watched(progress) as keywords:
+            return call.finish(self._engine.run(call.requests, **keywords))
 
     async def _astream_from_thread(self, prepare: Callable[[], Request]) -> AsyncGenerator[Chunk, None]:
         import asyncio  # which a program without an event loop need not wait for
@@ -512,10 +576,12 @@ class LLM:
             async for chunk in chunks:
                 yield chunk
 
-    async def _arun(self, prepare: Callable[[], CheckedCall[Result]]) -> Result:
+    async def _arun(
+        self, prepare: Callable[[], CheckedCall[Result]], progress: Progress | bool | None = None
+    ) -> Result:
         """Await a call. A thread tokenizes, compiles and builds the result, which would stall the event loop."""
         import asyncio  # which a program without an event loop need not wait for
 
         call = await asyncio.to_thread(prepare)
-        results = await self._engine.arun(call.requests, return_exceptions=call.return_exceptions)
-        return await asyncio.to_thread(call.finish, results)
+        with call.watched(progress) as keywords:
+            return await asyncio.to_thread(call.finish, await self._engine.arun(call.requests, **keywords))

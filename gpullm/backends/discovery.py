@@ -166,13 +166,18 @@ def _missing_driver() -> str | None:
     return None
 
 
-def _usable_gpus(only: int | None, deterministic: bool) -> Iterator[Backend]:
-    """Open and yield each GPU that works, and warn of the others. Without a driver there is nothing to warn of."""
+def automatic_gpus() -> int:
+    """Return the number of GPUs that "auto" may try. It warns if there is a driver, and yet none."""
     try:
-        count = gpu_count() if simulated_gpus() or _missing_driver() is None else 0
+        return gpu_count() if simulated_gpus() or _missing_driver() is None else 0
     except DeviceError as error:
         logger.warning("running on the CPU: %s", error)
-        return
+        return 0
+
+
+def _usable_gpus(only: int | None, deterministic: bool) -> Iterator[Backend]:
+    """Open and yield each GPU that works, and warn of the others."""
+    count = automatic_gpus()
     for index in [only] if count and only is not None else range(count):
         try:
             yield _open_cuda(index, deterministic)

@@ -9,6 +9,7 @@ import typer
 
 import gpullm
 from gpullm.cli import logs
+from gpullm.cli.batch import batch
 from gpullm.cli.bench import bench
 from gpullm.cli.chat import chat
 from gpullm.cli.command import Command
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (run, chat, serve, bench, tune, perplexity, embed, tokenize, convert, quantize, info, devices):
+for command in (run, chat, serve, batch, bench, tune, perplexity, embed, tokenize, convert, quantize, info, devices):
     app.command(cls=ServeCommand if command is serve else Command)(command)
 for name, command in (("list", list_models), ("pull", pull), ("rm", rm)):
     app.command(name, cls=Command)(command)

@@ -28,7 +28,16 @@ from gpullm.storage import atomic_write, user_path
 
 logger = logging.getLogger(__name__)
 
-_REASONING = {"auto": None, "on": True, "off": False, "low": "low", "medium": "medium", "high": "high"}
+REASONING = {"auto": None, "on": True, "off": False, "low": "low", "medium": "medium", "high": "high"}
+ReasoningFlag = Annotated[
+    Literal["auto", "on", "off", "low", "medium", "high"],
+    options.chat_option(
+        "-rea",
+        "--reasoning",
+        "--reasoning-effort",
+        help="Switch the model's reasoning on or off, or set its effort.",
+    ),
+]
 _KEYS = """Enter sends. Alt-Enter, or a backslash and Enter, starts a new line.
 Up and Ctrl-R bring back earlier input, and Tab completes a command.
 Ctrl-C stops a reply. At the prompt, Ctrl-C or Ctrl-D exits."""
@@ -63,15 +72,7 @@ def chat(
     history_file: Annotated[Path | None, Option(help="Keep what you type in this file, for later chats.")] = None,
     context_shift: Annotated[bool, Option(help="Drop the oldest messages when the context fills.")] = True,
     show_timings: Annotated[bool, Option(help="Report the speed of each reply.")] = False,
-    reasoning: Annotated[
-        Literal["auto", "on", "off", "low", "medium", "high"],
-        options.chat_option(
-            "-rea",
-            "--reasoning",
-            "--reasoning-effort",
-            help="Switch the model's reasoning on or off, or set its effort.",
-        ),
-    ] = "auto",
+    reasoning: ReasoningFlag = "auto",
     chat_template_kwargs: Annotated[
         str | None, options.chat_option(metavar="JSON", help="Pass the variables in this JSON object to the template.")
     ] = None,
@@ -132,7 +133,7 @@ class _ChatLoop:
             "/undo": _Command("", "Take back the files for the next message, or else the last exchange", self._undo),
             "/clear": _Command("", "Clear the conversation, but keep the system prompt", self._clear),
             "/system": _Command("[TEXT]", "Set the system prompt, or go back to the template's", self._set_system),
-            "/reasoning": _Command("MODE", f"Set the reasoning mode: {', '.join(_REASONING)}", self.set_reasoning),
+            "/reasoning": _Command("MODE", f"Set the reasoning mode: {', '.join(REASONING)}", self.set_reasoning),
             "/read": _Command("FILE", "Put a text file before the next message", self._read),
             "/image": _Command("FILE", "Put an image before the next message", self._add_image),
             "/save": _Command("FILE", "Write the messages to a new file, as JSON", self._save),
@@ -181,11 +182,11 @@ class _ChatLoop:
 
     def set_reasoning(self, mode: str) -> None:
         """Set the reasoning mode, with a warning if the template ignores it."""
-        if mode not in _REASONING:
-            raise ValueError(f"/reasoning takes one of {', '.join(_REASONING)}, not {mode!r}")
+        if mode not in REASONING:
+            raise ValueError(f"/reasoning takes one of {', '.join(REASONING)}, not {mode!r}")
         if mode != "auto" and not self._conversation.supports_reasoning_switch():
             logger.warning("this model's template has no switch for reasoning, so %s changes nothing", mode)
-        self._conversation.reasoning = _REASONING[mode]
+        self._conversation.reasoning = REASONING[mode]
 
     def _warn_of_truncation(self, last: Chunk) -> None:
         assert last.usage

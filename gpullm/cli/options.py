@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import typer
 from typer import Argument, Option
@@ -282,6 +282,8 @@ class LoadOptions(PlacementOptions):
 class RunOptions(LoadOptions):
     """The options of a command that loads its model once."""
 
+    is_data_parallel: ClassVar[bool] = False  # whether torchrun's ranks share its input, unless they share the model
+
     threads: Annotated[
         int | None,
         _option(
@@ -532,7 +534,7 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         build(LogOptions).apply()
         arguments = {name: build(group) for name, group in groups.items()}
         run = next((one for one in arguments.values() if isinstance(one, RunOptions)), None)
-        if run and ranks.is_follower(run.split_mode):
+        if run and ranks.is_follower(run.split_mode, is_data_parallel=run.is_data_parallel):
             ranks.follow(run.name(), run.keywords())
         else:
             command(**arguments, **values)

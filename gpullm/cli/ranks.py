@@ -20,9 +20,9 @@ logger = logging.getLogger(__name__)
 _SECONDS_FOR_RANK_0 = 30  # after which torchrun kills what it has asked to end
 
 
-def is_follower(split_mode: str | None) -> bool:
+def is_follower(split_mode: str | None, *, is_data_parallel: bool = False) -> bool:
     """Return whether this process is a rank other than 0 of a tensor-parallel or pipeline-parallel run."""
-    if not split_mode and os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("RANK") == "1":
+    if not (split_mode or is_data_parallel) and os.environ.get("TORCHELASTIC_RUN_ID") and os.environ.get("RANK") == "1":
         logger.warning("without --split-mode, each of torchrun's processes runs the whole model by itself")
     return bool(split_mode and read_launch().rank)
 

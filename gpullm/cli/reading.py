@@ -8,7 +8,7 @@ import os
 import shlex
 import sys
 import termios
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
@@ -55,6 +55,15 @@ def piped_lines() -> Iterator[str]:
     with _open_text(None) as stream:
         for line in stream:
             yield _refuse_nul(line, None).removesuffix("\n")
+
+
+def lines(path: Path, max_characters: int) -> Generator[str, None, None]:
+    """Yield each line of a file, with its newline. No more than one is in memory."""
+    with _open_text(path) as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(max_characters + 1), ""), 1):
+            if len(line) > max_characters:
+                raise ValueError(f"line {number} of {path} is longer than the limit of {max_characters:,} characters")
+            yield _refuse_nul(line, path)
 
 
 def text_or_file(text: str | None, path: Path | None, flags: str) -> str | None:

@@ -1,20 +1,24 @@
-"""The calls that take many prompts or texts. All of them are checked before any runs."""
+"""The calls that take many prompts or texts. Unless they come as a stream, all are checked before any runs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from queue import SimpleQueue
+from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 
 from gpullm.arguments import checked_int, flag, require_text
 from gpullm.engine.embedding_prompts import EmbeddingPrompts
 from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion, refuse_huge
-from gpullm.engine.request import Request, RequestContext
-from gpullm.engine.results import TokenLogprob
+from gpullm.engine.request import Request, RequestContext, RequestOutput
+from gpullm.engine.results import Completion, TokenLogprob
 from gpullm.engine.tasks import POOLINGS, Embedding, Ranking, Scores, Scoring, default_pooling
-from gpullm.errors import ContextOverflowError, Error, UnsupportedError
+from gpullm.errors import CancelledError, ContextOverflowError, Error, UnsupportedError
 from gpullm.kv_cache.images import has_images
 from gpullm.models import Adapter
+from gpullm.progress import Progress, reporting
 from gpullm.sampling import SamplingParams
 from gpullm.sampling.params import MAX_TOP_LOGPROBS, checked_adapters
 from gpullm.tokenizers.tokenizer import truncated
@@ -23,6 +27,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 Params = SamplingParams | Iterable[SamplingParams | None] | None
 
+_READ_AHEAD = 2  # prompts of a stream for each sequence, so that a sequence that ends has its successor waiting
+
 
 class CheckedCall(NamedTuple, Generic[Result]):
     """The requests of one call, and the function that makes its result of theirs."""
@@ -30,6 +36,44 @@ class CheckedCall(NamedTuple, Generic[Result]):
     requests: list[Request]
     finish: Callable[[list[Any]], Result]
     return_exceptions: bool = False  # whether a request's error is its result
+    stage: str = "Running"  # what its progress is called
+    places: Sequence[Request | Exception] = ()  # for each of the caller's items, its request or why it has none
+    finish_one: Callable[[Any], Any] | None = None  # makes one item's result of its request's
+
+    @contextmanager
+    def watched(self, progress: Progress | bool | None) -> Iterator[dict[str, Any]]:
+        """Yield the keywords of `Engine.run`. An exception gets the results so far, as its `partial_results`."""
+        finished: dict[Request, Any] = {}
+        total = len(self.places or self.requests)
+        refused = total - len(self.requests)
+        with reporting(progress) as report:
+            try:
+                report(self.stage, refused, total)
+                yield {
+                    "return_exceptions": self.return_exceptions,
+                    "finished": finished,
+                    "report": lambda done: report(self.stage, refused + done, total),
+                }
+            except BaseException as error:
+                self._attach_results(error, finished)
+                raise
+
+    def _attach_results(self, error: BaseException, finished: dict[Request, Any]) -> None:
+        if not (finish_one := self.finish_one):
+            return
+
+        def result(place: Request | Exception) -> Any:
+            outcome = place if isinstance(place, Exception) else finished.get(place)
+            if isinstance(outcome, BaseException):
+                return outcome if self.return_exceptions else None
+            return None if outcome is None else finish_one(outcome)
+
+        vars(error)["partial_results"] = results = list(map(result, self.places or self.requests))
+        if isinstance(error, KeyboardInterrupt | CancelledError) and (count := sum(x is not None for x in results)):
+            error.add_note(
+                f"{count} of {len(results)} had finished. They are in this exception's partial_results, "
+                "which at a Python prompt or in a notebook is sys.last_value.partial_results."
+            )
 
 
 class BatchCalls:
@@ -47,29 +91,35 @@ class BatchCalls:
     def generations(self, prompts: Iterable[Prompt], params: Params, return_exceptions: bool) -> CheckedCall[list[Any]]:
         """Check a call of `generate_batch`."""
         prompts = _listed("prompts", prompts)
-        if isinstance(params, Iterable) and not isinstance(params, str | Mapping):
-            each = list(params)
-        else:
-            each = [checked_params(params)] * len(prompts)
-        if len(each) != len(prompts):
-            raise ValueError(f"there are {len(prompts)} prompts, and {len(each)} params")
+        each = list(params) if _is_for_each(params) else [checked_params(params)] * len(prompts)
+        _require_as_many(prompts, each)
         return_exceptions = flag("return_exceptions", return_exceptions)
         self._processor.require_logits()
 
         def request(number: int, prompt: Prompt) -> Request | Exception:
-            try:
-                return self._processor.generation(prompt, checked_params(each[number]))
-            except (Error, TypeError, ValueError) as error:
-                if return_exceptions:
-                    return error
-                raise
+            if isinstance(one := self._generation(prompt, each[number]), Exception) and not return_exceptions:
+                raise one
+            return one
 
         def finish(results: list[Any]) -> list[Any]:
             ran = (result if isinstance(result, Exception) else completion(result) for result in results)
             return [one if isinstance(one, Exception) else next(ran) for one in made]
 
         made = _each(prompts, request)
-        return CheckedCall([one for one in made if isinstance(one, Request)], finish, return_exceptions)
+        requests = [one for one in made if isinstance(one, Request)]
+        return CheckedCall(requests, finish, return_exceptions, "Generating", made, completion)
+
+    def as_completed(
+        self, prompts: Iterable[Prompt], params: Params
+    ) -> Generator[tuple[int, Completion | Exception], None, None]:
+        """Check what can be checked of a call of `generate_as_completed` without reading a prompt, and start none."""
+        _require_iterable("prompts", prompts)
+        self._processor.require_logits()
+        if not _is_for_each(params):
+            return self._as_completed(zip(prompts, itertools.repeat(checked_params(params))))
+        if isinstance(prompts, Sized) and isinstance(params, Sized):
+            _require_as_many(prompts, params)
+        return self._as_completed(_paired(prompts, params))
 
     def scorings(
         self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
@@ -103,7 +153,7 @@ class BatchCalls:
         self, prompts: Iterable[Prompt], alternatives: int, adapters: Sequence[Adapter]
     ) -> CheckedCall[list[list[TokenLogprob]]]:
         """Check a call of `logprobs`."""
-        requests, finish, _ = self.scorings(prompts, alternatives, adapters)
+        requests, finish, *_ = self.scorings(prompts, alternatives, adapters)
         return CheckedCall(
             requests, lambda results: [scores.records(self._tokenizer.token_bytes) for scores in finish(results)]
         )
@@ -146,7 +196,10 @@ class BatchCalls:
                 np.divide(vectors, lengths, out=vectors, where=lengths > 0)
             return vectors
 
-        return CheckedCall(_each(_listed("texts", texts), request), finish)
+        def finish_one(rows: np.ndarray) -> np.ndarray:
+            return finish([rows])[slice(None) if chosen == "none" else 0]
+
+        return CheckedCall(_each(_listed("texts", texts), request), finish, stage="Embedding", finish_one=finish_one)
 
     def rankings(
         self, query: str, documents: Iterable[str], adapters: Sequence[Adapter], truncate: bool
@@ -167,7 +220,59 @@ class BatchCalls:
             return Ranking(context, self._fitting(f"the query with document {number}", tokens), second_text)
 
         requests = _each(_listed("documents", documents), request)
-        return CheckedCall(requests, lambda results: np.concatenate([np.empty(0, np.float32), *results]))
+        return CheckedCall(
+            requests,
+            lambda results: np.concatenate([np.empty(0, np.float32), *results]),
+            stage="Reranking",
+            finish_one=lambda scores: scores[0],
+        )
+
+    def _generation(self, prompt: Prompt, params: object) -> Request | Exception:
+        """Return a prompt's request, or what is wrong with the prompt. What is wrong with the model is raised."""
+        try:
+            return self._processor.generation(prompt, checked_params(params))
+        except (Error, TypeError, ValueError) as error:
+            self._engine.require_usable()
+            return error
+
+    def _as_completed(
+        self, pairs: Iterator[tuple[Prompt, object]]
+    ) -> Generator[tuple[int, Completion | Exception], None, None]:
+        """Read a prompt and yield a result in turns, so that the engine has work while the reader is busy."""
+        outputs: SimpleQueue[RequestOutput] = SimpleQueue()
+        pending: dict[Request, int] = {}
+        caller, window = object(), _READ_AHEAD * self._engine.runner.kv.max_sequences
+
+        def next_result() -> tuple[int, Completion | Exception]:
+            request, content, _ = outputs.get()
+            if isinstance(content, BaseException) and not isinstance(content, Exception):
+                raise content
+            return pending.pop(request), content if isinstance(content, Exception) else completion(content)
+
+        failure = None
+        try:
+            for index in itertools.count():
+                try:
+                    request = self._generation(*next(pairs))
+                    if isinstance(request, Request):
+                        pending[request] = index
+                        self._engine.start([request], outputs.put, caller)
+                except StopIteration:
+                    break
+                except Exception as error:
+                    failure = error
+                    break
+                if isinstance(request, Exception):
+                    yield index, request
+                if len(pending) >= window or not outputs.empty():
+                    yield next_result()
+            # A closed engine never answers a request that came too late.
+            while pending and not (failure and self._engine.loop.is_closed and outputs.empty()):
+                yield next_result()
+        finally:
+            self._engine.cancel(list(pending))
+        if failure:
+            raise failure
 
     def _context(self, adapters: Sequence[Adapter]) -> RequestContext:
         return self._processor.context(checked_adapters("adapters", adapters))
@@ -193,6 +298,29 @@ def _each(items: Sequence[Item], request: Callable[[int, Item], Result]) -> list
 
 
 def _listed(name: str, items: Iterable[Item]) -> list[Item]:
+    _require_iterable(name, items)
+    return list(items)
+
+
+def _require_iterable(name: str, items: object) -> None:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise TypeError(f"{name} must be a list of {name}, not {type(items).__name__}")
-    return list(items)
+
+
+def _is_for_each(params: Params) -> TypeGuard[Iterable[SamplingParams | None]]:
+    return isinstance(params, Iterable) and not isinstance(params, str | Mapping)
+
+
+def _require_as_many(prompts: Sized, params: Sized) -> None:
+    if len(params) != len(prompts):
+        raise ValueError(f"there are {len(prompts)} prompts, and {len(params)} params")
+
+
+def _paired(prompts: Iterable[Prompt], params: Iterable[object]) -> Iterator[tuple[Prompt, object]]:
+    """Yield each prompt with its params, of which there may be more, as from an endless generator."""
+    each = iter(params)
+    for number, prompt in enumerate(prompts):
+        try:
+            yield prompt, next(each)
+        except StopIteration:
+            raise ValueError(f"there are more than {number} prompts, and {number} params") from None

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from gpullm.ranks.group import Group
 
 Result = TypeVar("Result")
+Listener = Callable[[RequestOutput], object]
 
 
 class Engine:
@@ -120,34 +121,51 @@ class Engine:
                     is_wanted = False
             self.loop.calls.discard(future)
 
-    def run(self, requests: Sequence[Request], *, return_exceptions: bool = False) -> list[Any]:
-        """Run requests, and return their results in order. The first failure cancels the others, or is a result."""
+    def run(
+        self,
+        requests: Sequence[Request],
+        *,
+        return_exceptions: bool = False,
+        finished: dict[Request, Any] | None = None,
+        report: Callable[[int], object] = lambda done: None,
+    ) -> list[Any]:
+        """Run requests, and return their results in order. The first failure cancels the others, or is a result.
+
+        The engine's thread puts each result in `finished`, so that no Ctrl-C can lose one. `report` gets their count.
+        """
         outputs: SimpleQueue[RequestOutput] = SimpleQueue()
-        results: dict[Request, Any] = {}
+        results = {} if finished is None else finished
         try:
-            self.start(requests, outputs.put)
-            while len(results) < len(requests):
-                output = outputs.get()
-                results[output.request] = _content(output, requests, return_exceptions)
+            self.start(requests, _recording(results, outputs.put))
+            for done in range(1, len(requests) + 1):
+                _content(outputs.get(), requests, return_exceptions)
+                report(done)
             return [results[request] for request in requests]
         except BaseException:
-            self._cancel(requests)
+            self.cancel(requests)
             if any(request.is_borrowed for request in requests):
                 self.settle()  # the caller may look at its sequence next
             raise
 
-    async def arun(self, requests: Sequence[Request], *, return_exceptions: bool = False) -> list[Any]:
+    async def arun(
+        self,
+        requests: Sequence[Request],
+        *,
+        return_exceptions: bool,
+        finished: dict[Request, Any],
+        report: Callable[[int], object],
+    ) -> list[Any]:
         """Await what `run` returns, for requests with sequences of their own. Cancelling the task cancels them."""
-        results: dict[Request, Any] = {}
         try:
-            next_output = self._start_for_task(requests)
-            while len(results) < len(requests):
-                output = await next_output()
-                results[output.request] = _content(output, requests, return_exceptions)
+            listener, next_output = _task_queue()
+            self.start(requests, _recording(finished, listener))
+            for done in range(1, len(requests) + 1):
+                _content(await next_output(), requests, return_exceptions)
+                report(done)
         except BaseException:
-            self._cancel(requests)
+            self.cancel(requests)
             raise
-        return [results[request] for request in requests]
+        return [finished[request] for request in requests]
 
     def stream(self, request: Request) -> Generator[Any, None, None]:
         """Run a request, and yield its outputs. Closing the generator cancels it."""
@@ -157,18 +175,19 @@ class Engine:
             while not (output := outputs.get()).is_last:
                 yield output.content
         except BaseException:
-            self._cancel([request])
+            self.cancel([request])
             raise
         yield _content(output)
 
     async def astream(self, request: Request) -> AsyncGenerator[Any, None]:
         """Yield what `stream` does, for `async for`."""
         try:
-            next_output = self._start_for_task([request])
+            listener, next_output = _task_queue()
+            self.start([request], listener)
             while not (output := await next_output()).is_last:
                 yield output.content
         except BaseException:
-            self._cancel([request])
+            self.cancel([request])
             raise
         yield _content(output)
 
@@ -187,22 +206,15 @@ class Engine:
         if threading.current_thread() is not self.loop:
             self.loop.await_end()
 
-    def start(self, requests: Sequence[Request], listener: Callable[[RequestOutput], object]) -> None:
-        """Queue the requests of one call. The engine's thread gives their outputs to the listener."""
-        caller = object()
+    def start(self, requests: Sequence[Request], listener: Listener, caller: object = None) -> None:
+        """Queue the requests of one call, or more of an earlier `caller`'s. The engine's thread calls the listener."""
+        caller = caller or object()
         for request in requests:
             request.submit(listener, caller)
         self._submit(partial(self.scheduler.add, requests))
 
-    def _start_for_task(self, requests: Sequence[Request]) -> Callable[[], Awaitable[RequestOutput]]:
-        import asyncio  # which a program without an event loop need not wait for
-
-        outputs: asyncio.Queue[RequestOutput] = asyncio.Queue()
-        event_loop = asyncio.get_running_loop()
-        self.start(requests, lambda output: event_loop.call_soon_threadsafe(outputs.put_nowait, output))
-        return outputs.get
-
-    def _cancel(self, requests: Sequence[Request]) -> None:
+    def cancel(self, requests: Sequence[Request]) -> None:
+        """Cancel requests, without waiting for that. This is safe even in a finalizer."""
         for request in requests:
             request.is_cancelled = True
         self.loop.post(partial(self.scheduler.cancel, requests))
@@ -212,6 +224,22 @@ class Engine:
         self.loop.post(action)
         # If it is still open now, the action is in the queue before the signal to stop.
         self.require_usable()
+
+
+def _task_queue() -> tuple[Listener, Callable[[], Awaitable[RequestOutput]]]:
+    """Return both ends of a queue from the engine's thread to the running task."""
+    import asyncio  # which a program without an event loop need not wait for
+
+    outputs: asyncio.Queue[RequestOutput] = asyncio.Queue()
+    return partial(asyncio.get_running_loop().call_soon_threadsafe, outputs.put_nowait), outputs.get
+
+
+def _recording(results: dict[Request, Any], listener: Listener) -> Listener:
+    def record(output: RequestOutput) -> None:
+        results[output.request] = output.content
+        listener(output)
+
+    return record
 
 
 def _content(output: RequestOutput, batch: Sequence[Request] = (), return_exceptions: bool = False) -> Any:

@@ -1,6 +1,8 @@
 """Input processing: from what a caller passes to a request, with every check made before the engine hears of it."""
 
+import hashlib
 import itertools
+import json
 import logging
 import sys
 import weakref
@@ -9,6 +11,8 @@ from contextlib import closing
 from dataclasses import fields
 from functools import cache, partial
 from pathlib import Path
+
+import numpy as np
 
 from gpullm.chat import Chat, ChatTemplate, ReasoningBudget, ReplyFormat, ReplyParser
 from gpullm.chat.images import with_image_marks
@@ -101,6 +105,23 @@ class InputProcessor:
         return RequestContext(
             runner.model, runner.kv, runner.is_batch_invariant, runner.batch_tokens, tuple(scaled), frozenset(adapters)
         )
+
+    def identity(self, adapters: Sequence[Adapter]) -> dict[str, str]:
+        """Return a hash of each part of the model. Batch jobs store these, so they must never change."""
+        model, preset = self.engine.runner.model, self.preset
+        scaled = sorted(f"{one.fingerprint} {one.weights.digest}" for one in self.context(adapters).adapters)
+        contents = {
+            "weights": [model.fingerprint, model.digest],
+            "metadata": dict(model.metadata),
+            "adapters": scaled,
+            "chat template": [template.source for template in self.templates],
+            "Modelfile": [preset.system, list(map(dict, preset.messages)), dict(preset.parameters)],
+        }
+        texts = {
+            name: json.dumps(content, sort_keys=True, default=lambda x: np.asarray(x).tolist())
+            for name, content in contents.items()
+        }
+        return {name: hashlib.sha256(text.encode()).hexdigest() for name, text in texts.items()}
 
     def template(self, chat: Chat) -> ChatTemplate:
         """Return the template for a chat."""

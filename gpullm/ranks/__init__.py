@@ -8,12 +8,12 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from gpullm.errors import UnsupportedError
-from gpullm.ranks.launch import RankInfo, read_launch
+from gpullm.ranks.launch import RankInfo, is_launched, read_launch
 
 if TYPE_CHECKING:
     from gpullm.ranks.group import Group
 
-__all__ = ["RankInfo", "joining", "read_launch"]
+__all__ = ["RankInfo", "is_launched", "joining", "read_launch"]
 
 
 @contextmanager

@@ -46,14 +46,19 @@ class RankInfo(NamedTuple):
         """Return this rank's device. A list has one for each rank, and "cuda" means the GPU of the local rank."""
         names = device_names(device)
         if len(names) not in (1, self.size):
-            raise ValueError(f"with split_mode, device is one for all {self.size} ranks or one for each, not {names}")
+            raise ValueError(f"under torchrun, device is one for all {self.size} ranks or one for each, not {names}")
         name = names[self.rank % len(names)]
         return f"cuda:{self.local_rank}" if name == "cuda" else name
 
 
+def is_launched() -> bool:
+    """Return whether the environment makes this process one of torchrun's ranks."""
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()
+
+
 def read_launch() -> RankInfo:
     """Read this process's `RankInfo` from the environment. Raises `ValueError` outside torchrun."""
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+    if not is_launched():
         raise ValueError(
             "split_mode shares a model between processes, so start them with torchrun. "
             "In one process, a list of devices shares the layers"
