@@ -9,6 +9,7 @@ import hashlib
 import io
 import os
 import re
+import struct
 import threading
 from collections import OrderedDict
 from functools import lru_cache
@@ -29,6 +30,15 @@ MAX_IMAGE_SIDE = 65_535  # as in JPEG. Resizing takes up to 48 bytes for each pi
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP"
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _SIZES_KEPT = 4096
+_TURNS = {  # for each orientation of EXIF, the `Image.Transpose` that undoes it
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 _sizes: OrderedDict[bytes, tuple[int, int]] = OrderedDict()  # of the files that decoded lately, by digest
 _sizes_lock = threading.Lock()
@@ -143,7 +153,7 @@ def _decoded(data: bytes) -> "Image":
 
 def _upright_rgb(picture: "Image") -> "Image":
     """Return a copy that looks as in a viewer: turned as its EXIF says, and on white where it is transparent."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
     width, height = picture.size
     if not 0 < width * height <= MAX_IMAGE_PIXELS:
@@ -153,15 +163,31 @@ def _upright_rgb(picture: "Image") -> "Image":
     if picture.mode in ("I", "F"):
         raise ValueError(f"an image of mode {picture.mode} does not say which value is white; convert it to L or RGB")
     try:
-        picture = ImageOps.exif_transpose(picture)
+        picture = _upright(picture)
         if picture.mode.startswith("I;16"):  # which Pillow would clip to 255, not scale
             levels = np.asarray(picture)
             is_clear = levels == picture.info.get("transparency", -1)
             picture = Image.fromarray(np.where(is_clear, 255, levels >> 8).astype(np.uint8))
         if picture.has_transparency_data:
             picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        picture.info = {}  # or it would be turned again if it came back as a PIL image
         return picture if picture.mode == "RGB" else picture.convert("RGB")
     except MemoryError:
         raise
     except Exception as error:
         raise ValueError(f"the image cannot be decoded: {error}") from None
+
+
+def _upright(picture: "Image") -> "Image":
+    """Return a copy that is turned as its EXIF says. As in a viewer, EXIF that cannot be read turns nothing.
+
+    `ImageOps.exif_transpose` also writes the other tags anew, and so fails if any one of them is malformed.
+    """
+    from PIL import ExifTags, Image
+
+    picture.load()
+    try:
+        turn = _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, struct.error):
+        turn = None
+    return picture.transpose(Image.Transpose[turn]) if turn else picture.copy()

@@ -52,6 +52,15 @@ def test_every_exif_orientation_comes_out_upright(kind):
         assert_shows(data, UPRIGHT)
         assert_shows(data, UPRIGHT)  # whose size is now remembered
         assert_shows(Image.open(io.BytesIO(data)), UPRIGHT)
+        assert_shows(InputImage(data).pixels(), UPRIGHT)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_malformed_exif_does_not_spoil_whole_pixels(kind):
+    orientation, text_for_a_number = struct.pack(">HHIH2x", 0x112, 3, 1, 3), struct.pack(">HHI4s", 0x128, 2, 4, b"dpi")
+    exif = b"Exif\0\0MM\0*\0\0\0\x08\0\x02" + orientation + text_for_a_number + bytes(4)
+    assert_shows(saved(Image.fromarray(UPRIGHT[::-1, ::-1]), kind, exif=exif, quality=95), UPRIGHT)
+    assert_shows(saved(Image.fromarray(UPRIGHT), kind, exif=exif.replace(b"MM", b"??"), quality=95), UPRIGHT)
 
 
 @pytest.mark.parametrize(

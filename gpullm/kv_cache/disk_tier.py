@@ -30,6 +30,7 @@ _PAGE = 4096
 _ENTRY_BYTES = 128  # that a name takes in its folder
 _LEFT_FREE = 1 << 30  # of the file system, or a twentieth of a small one
 _LOCK_SECONDS = 5
+_CLOCK_SKEW_SECONDS = 3600  # a file from further in the future counts as the oldest, or it would never be evicted
 
 
 class DiskTier:
@@ -105,7 +106,7 @@ class DiskTier:
     def _reserve(self, folder: int, ledger: int, cost: int, used: int) -> bool:
         """Count more bytes in the ledger, and evict for them. It may overstate, which the next eviction corrects."""
         total, complement = _LEDGER.unpack(os.pread(ledger, _LEDGER.size, 0).ljust(_LEDGER.size, b"\0"))
-        if total != ~complement:
+        if total != ~complement or total < 0:
             total = self._evict(folder, self._limit, used)
         space = os.fstatvfs(folder)
         free = space.f_bavail * space.f_frsize - min(_LEFT_FREE, space.f_blocks * space.f_frsize // 20)
@@ -122,14 +123,15 @@ class DiskTier:
 
     def _evict(self, folder: int, target: int, before: int) -> int:
         """Remove the blocks that were used least recently, and before some time. Return the bytes that are left."""
-        total, blocks = 0, []
+        total, blocks, future = 0, [], time.time_ns() + _CLOCK_SKEW_SECONDS * 10**9
         with os.scandir(folder) as entries:
             own = [one for one in entries if _OWN_NAME.fullmatch(one.name) and one.is_file(follow_symlinks=False)]
         for entry in own:
             with suppress(FileNotFoundError):
                 status = entry.stat(follow_symlinks=False)
                 if entry.name.endswith(".kv"):
-                    blocks.append((status.st_mtime_ns, entry.name, _cost(status.st_size)))
+                    used = status.st_mtime_ns if status.st_mtime_ns < future else 0
+                    blocks.append((used, entry.name, _cost(status.st_size)))
                 elif _is_abandoned(folder, entry.name):
                     _remove(folder, entry.name)
                     continue
@@ -194,8 +196,11 @@ def _record(ledger: int, total: int) -> None:
 
 
 def _open(folder: int, name: str, flags: int) -> BinaryIO:
-    descriptor = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
-    return os.fdopen(descriptor, "r+b" if flags & os.O_RDWR else "rb")
+    def opener(name: str, _: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
+
+    # Unlike `os.fdopen`, this closes the descriptor if it turns out to be no file's.
+    return open(name, "r+b" if flags & os.O_RDWR else "rb", opener=opener)
 
 
 def _remove(folder: int, name: str) -> None:

@@ -171,7 +171,7 @@ def _beside(path: Path, name: str) -> str | Path:
 def _is_projector(place: str | Path) -> bool:
     if isinstance(place, str):
         return is_mmproj(place.partition(":")[2])
-    if not place.is_file():
+    if not os.path.isfile(place):  # noqa: PTH113, since `Path.is_file` raises for a name that is too long
         return False
     with closing(GgufFile(place)) as file:
         return file.metadata.get("general.architecture") == "clip"

@@ -18,6 +18,7 @@ MAX_BYTES = 16 << 20
 ROLES = "system", "user", "assistant"
 
 _SNIFFED_BYTES = 1 << 16
+_MAX_NAME = 4096  # as for a path on Linux
 _INSTRUCTIONS = (
     *("FROM", "SYSTEM", "PARAMETER", "MESSAGE", "ADAPTER", "TEMPLATE"),
     *("LICENSE", "RENDERER", "PARSER", "REQUIRES", "DRAFT"),
@@ -61,14 +62,16 @@ def is_modelfile(path: Path) -> bool:
 
 def read(path: Path) -> Modelfile:
     """Parse a Modelfile. Raises `ModelError` with the line of a mistake."""
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
     try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"a Modelfile may have at most {MAX_BYTES >> 20} MiB")
         return _parse(_decoded(data), path)
     except ValueError as error:
         raise ModelError(f"{path}: {error}") from None
+    except OSError as error:  # of this file, or of an adapter's
+        raise ModelError(f"{path}: cannot read {error.filename or path}: {error.strerror}") from None
 
 
 def _decoded(data: bytes) -> str:
@@ -87,6 +90,8 @@ def _parse(text: str, path: Path) -> Modelfile:
     messages = []
     for line, name, key, value in _instructions(text):
         values[name].append(value)
+        if name in ("FROM", "ADAPTER") and (not 0 < len(value) <= _MAX_NAME or "\n" in value):
+            raise ValueError(f"line {line}: {name} takes one line of 1 to {_MAX_NAME:,} characters, not {value!r:.80}")
         if name == "MESSAGE":
             if key not in ROLES:
                 raise ValueError(f"line {line}: a MESSAGE's role is one of {', '.join(ROLES)}, not {key!r:.80}")

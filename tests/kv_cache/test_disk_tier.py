@@ -7,9 +7,11 @@ import os
 import shutil
 import signal
 import stat
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -49,6 +51,22 @@ def used_bytes(disk):
 
 def run(script, *arguments):
     return subprocess.run([sys.executable, "-c", script, *map(str, arguments)], timeout=300, check=False).returncode
+
+
+def test_a_folder_in_a_block_s_place_leaks_no_descriptor(tmp_path):
+    disk = DiskTier(tmp_path, LIMIT)
+    (disk.path / f"{key(1).hex()}.kv").mkdir()
+    with pytest.raises(IsADirectoryError):
+        disk.read(key(1), SHAPE)
+    assert not [link for link in Path("/proc/self/fd").iterdir() if link.resolve().is_relative_to(disk.path)]
+
+
+def test_a_time_in_the_future_and_a_negative_count_do_not_block_writes(tmp_path):
+    disk = DiskTier(tmp_path, LIMIT)
+    for number in range(30):
+        disk.write(key(number), rows(number), 2**62 + number)
+    (disk.path / "gpullm.ledger").write_bytes(struct.pack("<qq", -(2**62), 2**62 - 1))
+    assert all(write(disk, number) for number in range(30, 40)) and used_bytes(disk) <= LIMIT
 
 
 def test_the_least_recently_used_go_first(tmp_path):
