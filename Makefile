@@ -18,6 +18,11 @@ OLDEST_TRITON := $(VENV)/oldest-triton
 # CUDA 13 needs driver 580.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | sed -n '1s/^\([0-9]*\)\..*/\1/p')
 CUDA_EXTRA := $(shell [ "$(or $(DRIVER),580)" -ge 580 ] && echo cuda || echo cuda12)
+ifdef DRIVER
+RUN_EXTRAS := server,$(CUDA_EXTRA)
+else
+RUN_EXTRAS := server
+endif
 
 # Most of torch and transformers is never imported, so Python compiles their modules as it needs them, and not pip.
 INSTALL_FOR_TESTS := $(BIN)/pip install --quiet --no-compile
@@ -45,6 +50,7 @@ SLOW := -m "slow or (rare and not cuda)"
 run: export GPULLM_RUN_PROMPT = $(value PROMPT)
 run: $(VENV)/.run
 	@$(BIN)/gpullm run "$(MODEL)" -p "$$GPULLM_RUN_PROMPT" -n 200 --temp 0
+	@[ "$$(command -v gpullm)" -ef $(BIN)/gpullm ] || echo "To have gpullm in this shell, type: . $(BIN)/activate" >&2
 
 test: lint pytest
 
@@ -83,9 +89,9 @@ clean:
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.run: pyproject.toml | $(BIN)/pip
+$(VENV)/.run: pyproject.toml Makefile | $(BIN)/pip
 	$(if $(filter cuda12,$(CUDA_EXTRA)),@echo "This driver needs a CUDA 12 build of torch in $(VENV): see docs/cuda.md")
-	$(BIN)/pip install --quiet --editable ".$(if $(DRIVER),[$(CUDA_EXTRA)])"
+	$(BIN)/pip install --quiet --editable ".[$(RUN_EXTRAS)]"
 	@touch $@
 
 $(VENV)/.test: pyproject.toml Makefile | $(BIN)/pip
