@@ -74,20 +74,29 @@ class BatchInput:
     def survey(self) -> Survey:
         """Read the whole file, so that a mistake in its form is found before any work."""
         digest, count, has_prompt, names = hashlib.sha256(), 0, False, dict[str, None]()
+        odd_line = 0
         for count, row in enumerate(self, 1):  # noqa: B007
             used = sorted((name, value) for name, value in row.fields.items() if name in self._used)
-            digest.update(json.dumps(used).encode())
+            digest.update((text := json.dumps(used, ensure_ascii=False)).encode(errors="surrogatepass"))
+            if not odd_line and ("\xa0" in text or not unicodedata.is_normalized("NFC", text)):
+                odd_line = row.line
             has_prompt = has_prompt or sum(name in row.fields for name in self._prompt_fields) == 1
             if len(names) < 2 * len(self._used):
                 names |= dict.fromkeys(row.fields)
         if not count:
             raise ValueError(f"{self.path} has no rows")
         if not has_prompt:
-            raise ValueError(f"{self.path}: every row has {self._prompt_trouble(names)}")
+            raise ValueError(f"{self.path}: each row has {self._prompt_trouble(names)}")
         if settings := [name for name in names if name in _PARAMS and name not in self._prompt_fields]:
             logger.info("Rows set their own %s.", ", ".join(settings))
         if unused := [name for name in names if name not in self._used]:
             logger.info("These fields are not used: %s.", _listing(unused))
+        if odd_line:
+            logger.warning(
+                "line %d is the first with no-break spaces or separate accents; they are kept, and give other tokens "
+                "than the plain text that they look like",
+                odd_line,
+            )
         return Survey(count, digest.hexdigest())
 
     def require_unchanged(self) -> None:

@@ -291,7 +291,7 @@ def test_an_input_that_changes_stops_the_job(command_line, arguments, tmp_path, 
         (["-o", "out.csv"], "plain JSONL"),
         (["-o", "/dev/null"], "not a regular file"),
         (["-f", "/dev/null"], "cannot be a pipe"),
-        (["--prompt-field", "question"], "every row has no question, only 'id', 'prompt'"),
+        (["--prompt-field", "question"], "each row has no question, only 'id', 'prompt'"),
     ],
 )
 def test_a_mistake_in_the_flags_writes_nothing(refusal, arguments, out, flags, message):
@@ -335,6 +335,14 @@ SAVED = {
 def test_a_file_is_read_however_it_was_saved(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     assert [(row.number, row.fields["prompt"]) for row in BatchInput(tmp_path / name, None)] == list(enumerate(PROMPTS))
+
+
+@pytest.mark.parametrize("prompt", ["a\xa0b", " cafe\u0301 "])
+def test_jsonl_s_text_is_exact_and_hidden_characters_are_named(tmp_path, caplog, prompt):
+    source = BatchInput(write_rows(tmp_path / "in.jsonl", [{"prompt": "é"}, {"prompt": prompt}]), None)
+    source.survey()
+    assert "line 2 is the first with no-break spaces or separate accents" in caplog.text
+    assert [row.fields["prompt"] for row in source] == ["é", prompt]
 
 
 def test_what_the_csv_module_writes_is_read_back(tmp_path):
