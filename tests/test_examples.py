@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
@@ -21,6 +22,7 @@ EXAMPLES = {
 
 (IMAGE,) = (example for example in EXAMPLES["README.md"] if "photo.jpg" in example)
 EXAMPLES["README.md"].remove(IMAGE)
+RAY = EXAMPLES["batch.md"].pop()
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,14 @@ def test_the_image_example_reads_its_photograph(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(IMAGE.replace("}])).text", "}]), greedy).text"), {"greedy": SamplingParams(temperature=0)})
     assert "red" in capsys.readouterr().out.lower()
+
+
+def test_the_ray_stage_maps_a_batch_of_arrays():
+    exec(RAY.removeprefix("import ray").partition("rows = ")[0], names := {})
+    stage = names["Generate"]("HuggingFaceTB/SmolLM2-135M-Instruct", 1)
+    batch = stage({"id": np.arange(2), "prompt": np.array(["One, two,", "long " * 9000], object)})
+    stage.llm.close()
+    assert [list(map(bool, batch[name])) for name in ("text", "error")] == [[True, False], [False, True]]
 
 
 @pytest.mark.slow

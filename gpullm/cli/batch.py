@@ -221,7 +221,7 @@ def _settings(defaults: RowDefaults, model: options.RunOptions, vision: options.
     given = {one.name: value for one in fields(params) if (value := getattr(params, one.name)) != one.default}
     keys, values = (one or model.cache_type or "f16" for one in (model.key_cache_type, model.value_cache_type))
     return given | {
-        "logit_bias": params.logit_bias and {token: str(bias) for token, bias in params.logit_bias.items()},
+        "logit_bias": {token: str(bias) for token, bias in (params.logit_bias or {}).items()} or None,
         "json_schema": None if params.json_schema is None else json.dumps(params.json_schema),  # whose order counts
         "draft_tokens": None,
         "--chat": defaults.is_chat,

@@ -215,7 +215,7 @@ class RowDefaults:
     def request(self, number: int, prompt: str | list[Any], own: dict[str, Any]) -> tuple[str | Chat, SamplingParams]:
         """Return a row's request. Its seed follows from the job's and its number, so no run or rank draws another."""
         system, tools, tool_choice = own.get("system", self.system), own.get("tools"), own.get("tool_choice", "auto")
-        changes = dict.fromkeys(() if own.keys().isdisjoint(_CONSTRAINTS) else _CONSTRAINTS)
+        changes: dict[str, Any] = dict.fromkeys(() if own.keys().isdisjoint(_CONSTRAINTS) else _CONSTRAINTS)
         changes |= {name: value for name, value in own.items() if name in _PARAMS}
         if changes.get("seed") in (None, -1):
             changes["seed"] = ((self.params.seed or 0) << 32) + number

@@ -15,7 +15,7 @@ import os
 import time
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -26,6 +26,7 @@ VERSION = 1
 _TURN = 1 << 60  # the byte that is locked around each write
 _RANKS = 1 << 13  # rank R of N locks the byte `_TURN + N * _RANKS + R`
 _LINE_START = b'{"index": '
+_JOB_START = b'{"version": %d, "facts": ' % VERSION
 _SYNC_SECONDS = 5
 _BLOCK_BYTES = 1 << 16
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # at which some readers would split
@@ -33,10 +34,10 @@ _MISSING, _SUCCEEDED, _FAILED = range(3)
 
 
 class BatchOutput:
-    """One rank's hold on the output of a job. Until `start`, it changes no result that is there."""
+    """One rank's hold on the output of a job. It never changes a whole line that is there."""
 
     def __init__(self, path: Path, rows: int, rank: int, ranks: int) -> None:
-        """Open the output, and find the rows that it has. Raises if another run is writing to it."""
+        """Open the output of an input with so many rows. Raises if another run is writing to it."""
         self.path = user_path(path)
         if self.path.exists() and not self.path.is_file():
             raise ValueError(f"{path} is not a regular file, which a job needs in order to resume")
@@ -50,7 +51,7 @@ class BatchOutput:
             with self._turn():
                 self._claim()
                 if not self._size() and self._is_alone():
-                    self._job_path.unlink(missing_ok=True)  # it is left from an output that was deleted
+                    self._remove_old_job()
             self._files = files.pop_all()
         self._job: BinaryIO
 
@@ -113,6 +114,13 @@ class BatchOutput:
 
     def close(self) -> None:
         self._files.close()
+
+    def _remove_old_job(self) -> None:
+        """Remove the job file of an output that was deleted, but no other file that has its name."""
+        with suppress(FileNotFoundError), self._job_path.open("rb") as file:
+            if not _JOB_START.startswith(file.read(len(_JOB_START))):
+                raise ValueError(f"{self._job_path} is in the way of the job file; choose another -o")
+            self._job_path.unlink()
 
     def _check(self, facts: Mapping[str, Any]) -> bool:
         """Compare the facts with the job file's, and return whether there is one."""

@@ -231,7 +231,8 @@ def _task_queue() -> tuple[Listener, Callable[[], Awaitable[RequestOutput]]]:
     import asyncio  # which a program without an event loop need not wait for
 
     outputs: asyncio.Queue[RequestOutput] = asyncio.Queue()
-    return partial(asyncio.get_running_loop().call_soon_threadsafe, outputs.put_nowait), outputs.get
+    event_loop = asyncio.get_running_loop()
+    return lambda output: event_loop.call_soon_threadsafe(outputs.put_nowait, output), outputs.get
 
 
 def _recording(results: dict[Request, Any], listener: Listener) -> Listener:

@@ -239,6 +239,9 @@ def test_the_output_of_another_job_is_left_alone(batch, command_line, arguments,
     job.unlink()
     assert "there is no out.jsonl.job" in refused()
     assert not job.exists()
+    out.write_text("")
+    job.write_text("#SBATCH")
+    assert ("in the way" in refused(), job.read_text()) == (True, "#SBATCH")
 
 
 def test_a_job_file_of_version_1_resumes(out):
