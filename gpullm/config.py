@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpullm.arguments import checked_float, checked_int, flag
+from gpullm.arguments import checked_float, checked_int, flag, from_dlpack
 from gpullm.backends import MAX_THREADS, Devices, is_gpu
 from gpullm.backends.cores import NUMA_MODES
 from gpullm.kv_cache import CacheTypes
@@ -187,6 +187,7 @@ class EngineConfig:
 
 
 def _shares(tensor_split: Sequence[float]) -> tuple[float, ...]:
+    tensor_split = from_dlpack(tensor_split)
     if not isinstance(tensor_split, list | tuple | np.ndarray) or any(share is None for share in tensor_split):
         raise TypeError(f"tensor_split must be a list of numbers, not {tensor_split!r}")
     shares = tuple(checked_float("a share of tensor_split", share, 0, 1e18) or 0.0 for share in tensor_split)

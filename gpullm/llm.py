@@ -9,11 +9,12 @@ from typing import Any, Literal, Self, overload
 
 import numpy as np
 
-from gpullm.arguments import checked_float, flag, require_text
+from gpullm.arguments import flag, require_text, required_float
 from gpullm.backends import SharedResources
 from gpullm.chat import Chat
 from gpullm.chat.reply import chat_abilities
 from gpullm.config import EngineConfig
+from gpullm.conversion.adapters import AdapterSource, control_vector
 from gpullm.engine import Activity, Chunk, Completion, DevicePlan, TokenLogprob
 from gpullm.engine.batch_calls import BatchCalls, CheckedCall, Params, Result
 from gpullm.engine.embedding_prompts import EmbeddingPrompt
@@ -23,7 +24,7 @@ from gpullm.engine.instruments import Instruments
 from gpullm.engine.processor import Prompt, checked_params, completion
 from gpullm.engine.request import Request
 from gpullm.errors import UnsupportedError
-from gpullm.loading import load
+from gpullm.loading import load, load_adapter
 from gpullm.models import Adapter
 from gpullm.preset import Preset
 from gpullm.progress import Progress, in_notebook, reporting
@@ -462,6 +463,45 @@ class LLM:
             progress,
         )
 
+    @overload
+    def hidden_states(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        layers: Iterable[int],
+        pooling: Literal["none"] | None = None,
+        adapters: Sequence[Adapter] = (),
+    ) -> list[np.ndarray]: ...
+
+    @overload
+    def hidden_states(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        layers: Iterable[int],
+        pooling: Literal["mean", "cls", "last"],
+        adapters: Sequence[Adapter] = (),
+    ) -> np.ndarray: ...
+
+    def hidden_states(
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        layers: Iterable[int],
+        pooling: str | None = None,
+        adapters: Sequence[Adapter] = (),
+    ) -> list[np.ndarray] | np.ndarray:
+        """Return the residual stream after some blocks: for each prompt, float32 `[len(layers), tokens, width]`.
+
+        Args:
+            prompts: As for `generate`. An encoder-decoder gives its encoder's states.
+            layers: Blocks, counted from 0, or from the end if negative. The model's final norm is not applied.
+            pooling: `"mean"`, `"cls"` (the first token) or `"last"` gives one array, `[prompts, len(layers), width]`.
+            adapters: From `load_adapter` or `control_vector`.
+        """
+        result: list[np.ndarray] | np.ndarray = self._run(self._calls.hidden_states(prompts, layers, pooling, adapters))
+        return result
+
     def rerank(
         self,
         query: str,
@@ -514,11 +554,22 @@ class LLM:
         """Return a hash of each part that its results depend on. This is for commands, and is not stable."""
         return self._processor.identity(checked_adapters("adapters", adapters))
 
-    def load_adapter(self, path: str | os.PathLike[str], *, scale: float = 1.0) -> Adapter:
-        """Load a GGUF LoRA adapter or control vector. It changes only the requests that name it in their `adapters`."""
-        if (checked := checked_float("scale", scale)) is None:
-            raise TypeError("scale must be a number, not None")
-        return self._processor.load_adapter(user_path(path), checked)
+    def load_adapter(self, path: AdapterSource, *, scale: float = 1.0, config: Any = None) -> Adapter:
+        """Load a LoRA or a control vector. It changes only the requests that name it in their `adapters`.
+
+        Args:
+            path: A GGUF file, a folder that PEFT has saved, the hub name of either, or a dict of arrays under PEFT's
+                names, as `get_peft_model_state_dict` gives it. The arrays are copied.
+            scale: What multiplies its change.
+            config: For arrays, their `LoraConfig` or a dict like it. Without one, `scale` must include `alpha / r`.
+        """
+        return load_adapter(self._processor, path, required_float("scale", scale), config)
+
+    def control_vector(self, directions: Mapping[int, Any], *, scale: float = 1.0) -> Adapter:
+        """Make an adapter that adds a vector to the output of some blocks, which count as in `hidden_states`."""
+        model, adapter = self._engine.runner.model, Adapter("arrays", required_float("scale", scale))
+        file = control_vector(directions, max(model.layers, model.encoder_layers), model.streams * model.hidden_size)
+        return self._processor.add_adapter(adapter, file)
 
     def sequence(
         self, *, state: str | os.PathLike[str] | None = None, adapters: Sequence[Adapter] = ()

@@ -14,6 +14,7 @@ from gpullm.backends import Devices, SharedResources, WrongKernelError
 from gpullm.backends.cores import usable_cores
 from gpullm.chat import ChatTemplate, stored_templates
 from gpullm.config import EngineConfig
+from gpullm.conversion.adapters import AdapterSource, find_adapter, locate_adapter, naming_errors, open_adapter
 from gpullm.engine.batch import USUAL_BATCH_TOKENS
 from gpullm.engine.distributed import rank_runner
 from gpullm.engine.engine import Engine
@@ -29,7 +30,7 @@ from gpullm.engine.vision_runner import vision_bytes
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import ModelFile, weights_digest
 from gpullm.files.mmproj_choice import text_only_reason
-from gpullm.models import Model, load_model
+from gpullm.models import Adapter, Model, load_model
 from gpullm.preset import PARAMETER_TYPES
 from gpullm.progress import Progress
 from gpullm.ranks import joining, read_launch
@@ -112,12 +113,26 @@ def load(
             )
             processor = InputProcessor(engine, tokenizer, samplers, templates, local.preset, images, seconds)
             if is_leader:
-                processor.load_preset_adapters()
+                processor.preset_adapters = [load_adapter(processor, one, 1.0) for one in local.preset.adapters]
         except BaseException:
             engine.close()
             raise
     _warn_of_unused(local, file)
     return processor
+
+
+def load_adapter(processor: InputProcessor, source: AdapterSource, scale: float, config: Any = None) -> Adapter:
+    """Load an adapter from anything that `LLM.load_adapter` takes."""
+    (engine := processor.engine).require_usable()
+    if isinstance(source, Mapping):
+        return processor.add_adapter(Adapter("arrays", scale), open_adapter(source, config, engine.runner.model.file))
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"an adapter is a path, a name on the hub or a dict of arrays, not {type(source).__name__}")
+    path = locate_adapter(source, engine.progress)
+    name = found if isinstance(found := find_adapter(source), str) else path.absolute().name
+    file = open_adapter(path, config, engine.runner.model.file)
+    with naming_errors(path):
+        return processor.add_adapter(Adapter(name, scale, path), file)
 
 
 def _open_devices(config: EngineConfig, own_gpu: int | None, resources: SharedResources | None) -> Devices:

@@ -6,7 +6,6 @@
 Ops only describe work, and check their arguments at once. None changes its inputs.
 """
 
-import sys
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -15,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gpullm import graph, quant
-from gpullm.arguments import checked_int
+from gpullm.arguments import checked_int, from_dlpack, number_array
 from gpullm.backends import MAX_THREADS, Devices
 from gpullm.graph import MAX_AXES, Tensor
 from gpullm.graph import ops as _graph_ops
@@ -27,7 +26,7 @@ from gpullm.runtime import Placement, Program
 __all__ = ["Tensor", "compute", "compute_all", "constant"]
 __all__ += _graph_ops.__all__
 
-# NumPy has neither of these, but torch and ml_dtypes call them so.
+# ml_dtypes' names for the formats that NumPy has no type for.
 _NARROW_TYPES = {"bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3"}
 
 
@@ -75,14 +74,7 @@ def _host_array(array: Any) -> tuple[np.ndarray, str | None]:
     """Return the values, or the bytes and the format of values that NumPy has no type for."""
     if isinstance(array, Tensor):
         raise TypeError(f"constant takes an array, and {array} is a tensor already")
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
-        array = torch.atleast_1d(array.detach().cpu().resolve_neg()).contiguous()
-        if stored := _NARROW_TYPES.get(str(array.dtype).removeprefix("torch.")):
-            return array.view(torch.uint8).numpy(), stored
-    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
-        is_on_host = array.__dlpack_device__()[0] == 1
-        array = np.from_dlpack(array) if is_on_host else np.from_dlpack(array, device="cpu")
-    values = np.asarray(array)
+    values = number_array(array) if isinstance(array, list | tuple) else np.asarray(from_dlpack(array))
     if stored := _NARROW_TYPES.get(values.dtype.name):
         return np.ascontiguousarray(values).view(np.uint8), stored
     return values, None

@@ -35,7 +35,7 @@ class Preset:
         system: The system prompt of a chat that does not begin with one.
         messages: Turns that precede each chat's own, each with a `role` and a `content`.
         parameters: Values under Ollama's names, such as `temperature`, `stop`, `num_predict` and `num_ctx`.
-        adapters: The files of the adapters that every request runs with.
+        adapters: The paths or hub names of the adapters that every request runs with.
         template: The chat template, in Go's syntax.
         renderer: The name of the code with which Ollama renders chats, in place of `template`.
         license: The text of the model's licences.
@@ -44,7 +44,7 @@ class Preset:
     system: str = ""
     messages: tuple[Mapping[str, str], ...] = ()
     parameters: Mapping[str, Any] = field(default_factory=dict)
-    adapters: tuple[Path, ...] = ()
+    adapters: tuple[Path | str, ...] = ()
     template: str = ""
     renderer: str = ""
     license: str = ""

@@ -7,19 +7,22 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import eq
 from pathlib import Path
 from typing import NoReturn, Self
 
 import numpy as np
 import numpy.typing as npt
 
-from gpullm.arguments import checked_int, flag
+from gpullm.arguments import checked_floats, checked_layers, flag, required_int
+from gpullm.chat import Chat
 from gpullm.engine import Chunk, Completion, state_file
 from gpullm.engine.batch import BatchKey
 from gpullm.engine.generation import Generation
-from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion
+from gpullm.engine.processor import ChatTokens, InputProcessor, Prompt, checked_params, completion
 from gpullm.engine.tasks import Evaluation
 from gpullm.kv_cache import VECTOR, SequenceState
+from gpullm.kv_cache.images import ImageToken
 from gpullm.models import Adapter
 from gpullm.sampling import SamplingParams
 from gpullm.storage import user_path
@@ -44,10 +47,10 @@ class TokenSequence:
                     origin._on_engine(partial(kv.fork, origin._state, self._state))
                 return
             processor.require_logits()
-            file = state_file.StateFile(origin, self._runner, self._origin()) if origin else None
+            file = state_file.StateFile(origin, self._runner, *self._origin()) if origin else None
             self._engine.call(partial(kv.open, self._state))
             if file:
-                self._engine.call(partial(file.restore, self._state))
+                self._engine.call(partial(file.restore, self._state, self._context.adapters))
         except BaseException:
             self.close()
             raise
@@ -71,14 +74,9 @@ class TokenSequence:
 
     def append_embeddings(self, vectors: npt.ArrayLike, *, all_logits: bool = False) -> np.ndarray:
         """Append `[count, hidden size]` vectors in place of tokens' embeddings, and return logits as `append` does."""
-        if (given := np.asarray(vectors)).dtype.kind not in "fiu":
-            raise TypeError(f"vectors must be numbers, not {given.dtype}")
+        given = checked_floats("vectors", vectors)
         if given.ndim != 2 or given.shape[1] != self._runner.model.hidden_size or not len(given):
             raise ValueError(f"vectors must be [count, {self._runner.model.hidden_size}], not {list(given.shape)}")
-        with np.errstate(over="ignore"):
-            given = np.array(given, np.float32, order="C")
-        if not np.isfinite(given).all():
-            raise ValueError("vectors must be finite in float32")
         return self._evaluate(given, BatchKey(), all_logits)
 
     def hidden_states(self, tokens: Iterable[int], *, layers: Iterable[int]) -> np.ndarray:
@@ -86,17 +84,14 @@ class TokenSequence:
 
         Blocks count from 0, or from the end if negative. The model's final norm is not applied.
         """
-        if not isinstance(layers, Iterable):
-            raise TypeError(f"layers must be a list of numbers, not {type(layers).__name__}")
-        count = self._runner.model.layers
-        if not (chosen := tuple(_integer("a layer", layer, -count, count - 1) % count for layer in layers)):
-            raise ValueError("layers is empty")
+        chosen = checked_layers(layers, self._runner.model.layers)
         return self._evaluate(self._checked(tokens), BatchKey(hidden_layers=chosen), False)
 
     def generate(self, prompt: Prompt, params: SamplingParams | None = None) -> Completion:
         """Append a prompt, which may be empty, and continue. Afterwards the sequence ends in the completion's tokens.
 
-        A string gets a BOS only at the start of the sequence. If this raises, its tokens are removed, but what it
+        A string gets a BOS only at the start of the sequence. A `Chat` is the whole conversation: the sequence keeps
+        the tokens that it starts with, and loses any others. If this raises, its own tokens are removed, but what it
         did to the earlier ones stays.
         """
         with self._exclusive():
@@ -125,17 +120,17 @@ class TokenSequence:
 
     def shift(self, start: int, stop: int | None, delta: int) -> None:
         """Add to the positions in a range."""
-        delta = _integer("delta", delta)
+        delta = required_int("delta", delta)
         self._edit(start, stop, lambda position: position + delta)
 
     def divide(self, start: int, stop: int | None, factor: int) -> None:
         """Divide the positions in a range, rounding down."""
-        factor = _integer("factor", factor, 1)
+        factor = required_int("factor", factor, 1)
         self._edit(start, stop, lambda position: position // factor)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a state file for `LLM.sequence(state=path)`. An older file stays whole until the new one is."""
-        save = partial(state_file.save, self._runner, self._state, user_path(path), self._origin())
+        save = partial(state_file.save, self._runner, self._state, user_path(path), *self._origin())
         with self._exclusive():
             self._catch_up()
             self._on_engine(save)
@@ -181,9 +176,25 @@ class TokenSequence:
         if params.adapters and self._processor.context(params.adapters).adapters != self._context.adapters:
             raise ValueError("a sequence keeps the adapters that it was opened with; give them to LLM.sequence")
         params = replace(params, adapters=self._adapters)
+        if isinstance(prompt, Chat) and len(self._state):
+            prompt = self._rest_of(prompt, params)
         request = self._processor.generation(prompt, params, self._state, is_streamed=is_streamed)
         self._processor.catch_up(self._state, self._context, request.num_computed_tokens)
         return request
+
+    def _rest_of(self, chat: Chat, params: SamplingParams) -> ChatTokens:
+        """Cut the sequence to the start that it shares with a chat, and return the chat's other tokens."""
+        state, whole = self._state, self._processor.prepared(chat, must_fit=not params.context_shift)
+        assert isinstance(whole, ChatTokens)
+        # The last token must run for its logits, and an encoder reads all of its input at once.
+        limit = 0 if state.encoder_length else min(state.unedited_length, len(whole) - 1)
+        kept = [*map(eq, state.tokens[:limit], whole), False].index(False)
+        while next((token.index for token in whole[kept:] if isinstance(token, ImageToken)), 0):
+            kept -= 1  # an image is encoded whole
+        if kept < len(state):
+            self._processor.generation(whole, params)  # so that a bad request raises before anything is lost
+            self._on_engine(partial(self._runner.kv.truncate, state, kept))
+        return ChatTokens(whole[kept:], chat, whole.text)
 
     def _catch_up(self) -> None:
         self._processor.catch_up(self._state, self._context, len(self._state))
@@ -201,8 +212,8 @@ class TokenSequence:
             return result
 
     def _edit(self, start: int, stop: int | None, move: Callable[[int], int | None]) -> None:
-        first = _integer("start", start, 0)
-        end = np.inf if stop is None else _integer("stop", stop, first)
+        first = required_int("start", start, 0)
+        end = np.inf if stop is None else required_int("stop", stop, first)
 
         state, kv = self._state, self._runner.kv
 
@@ -219,11 +230,5 @@ class TokenSequence:
             self._catch_up()
             self._on_engine(rearrange)
 
-    def _origin(self) -> state_file.Origin:
-        return state_file.Origin.of(self._runner.model, self._context.adapters)
-
-
-def _integer(name: str, value: object, minimum: float = -np.inf, maximum: float = np.inf) -> int:
-    if (number := checked_int(name, value, minimum, maximum)) is None:
-        raise TypeError(f"{name} must be an integer, not None")
-    return number
+    def _origin(self) -> tuple[state_file.Origin, str]:
+        return state_file.Origin.of(self._runner.model, self._context.adapters), self._engine.cache_identity()

@@ -18,12 +18,12 @@ from gpullm.cli import ranks
 from gpullm.cli.logs import LogOptions
 from gpullm.cli.reading import text_or_file
 from gpullm.config import MAX_BATCH_TOKENS, EngineConfig
+from gpullm.conversion.adapters import find_adapter
 from gpullm.engine.offloading import open_prompt_cache
 from gpullm.llm import LLM
 from gpullm.models import Adapter
 from gpullm.progress import Progress
 from gpullm.sampling.params import MAX_DRAFT_TOKENS
-from gpullm.storage import user_path
 from gpullm.store import LocalModel, at_revision
 
 logger = logging.getLogger(__name__)
@@ -355,7 +355,7 @@ class RunOptions(LoadOptions):
 class AdapterOptions:
     """The options for LoRA adapters and control vectors."""
 
-    lora: Annotated[Files, _adapter(metavar="FILE", help="Apply a LoRA adapter from a GGUF file.")] = None
+    lora: Annotated[Files, _adapter(metavar="FILE", help="Apply a LoRA: GGUF, a PEFT folder or a hub name.")] = None
     lora_scaled: Annotated[Files, _adapter(metavar="FILE:SCALE", help="Apply a LoRA adapter at this scale.")] = None
     control_vector: Annotated[Files, _adapter(metavar="FILE", help="Apply a control vector from a GGUF file.")] = None
     control_vector_scaled: Annotated[
@@ -364,18 +364,18 @@ class AdapterOptions:
 
     def __post_init__(self) -> None:
         for path, _ in (*self.loras(), *self.control_vectors()):  # fail before the model is loaded
-            if not path.exists():
+            if not find_adapter(path):
                 raise ValueError(f"{path}: no such adapter file")
 
     def load(self, llm: LLM) -> list[Adapter]:
         """Load every adapter into `llm`, at its scale."""
         return [llm.load_adapter(path, scale=scale) for path, scale in (*self.loras(), *self.control_vectors())]
 
-    def loras(self) -> list[tuple[Path, float]]:
+    def loras(self) -> list[tuple[str, float]]:
         """Return each LoRA's file and scale: those of `--lora`, and then those of `--lora-scaled`."""
         return list(_adapter_files(self.lora, self.lora_scaled))
 
-    def control_vectors(self) -> list[tuple[Path, float]]:
+    def control_vectors(self) -> list[tuple[str, float]]:
         """Return each control vector's file and scale."""
         return list(_adapter_files(self.control_vector, self.control_vector_scaled))
 
@@ -576,13 +576,13 @@ def _override(setting: str) -> tuple[str, Any]:
         ) from None
 
 
-def _adapter_files(plain: Files, scaled: Files) -> Iterator[tuple[Path, float]]:
+def _adapter_files(plain: Files, scaled: Files) -> Iterator[tuple[str, float]]:
     for name in split_lists(plain):
-        yield user_path(name), 1.0
+        yield name, 1.0
     for setting in split_lists(scaled):
         name, _, scale = setting.rpartition(":")
         try:
-            yield user_path(name), float(scale)
+            yield name, float(scale)
         except ValueError:
             raise typer.BadParameter(f"a scaled adapter is FILE:SCALE, as in a.gguf:0.5, not {setting!r}") from None
 
@@ -590,5 +590,5 @@ def _adapter_files(plain: Files, scaled: Files) -> Iterator[tuple[Path, float]]:
 def split_lists(option: Files) -> Iterator[str]:
     """Yield the files of an option that may be repeated, and that takes a comma-separated list."""
     for text in option or ():
-        is_one_file = Path(text).is_file() or Path(text.rpartition(":")[0]).is_file()  # its name may have a comma
+        is_one_file = any(name and Path(name).exists() for name in (text, text.rpartition(":")[0]))  # with a comma
         yield from [text] if is_one_file else text.split(",")

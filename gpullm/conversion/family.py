@@ -27,7 +27,7 @@ Keys = dict[str, Any]
 """GGUF metadata. An `int` is stored as uint32 and a `float` as float32, and None is left out."""
 
 _VISION_TOWER = r"visual\.|vision|multi_modal_projector|\.connector\."  # which goes into a file of its own
-_EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
+EXPERT = re.compile(r"(.*\.experts)\.([0-9]+)(\..*)")
 # transformers 5 keeps a layer's experts in one tensor, which `gguf` knows for only some architectures.
 _STACK = re.compile(r"\.experts\.(gate_up|gate|up|down)_proj(\.weight|\.bias|\.scale)?$")
 _SELECTION_BIAS = {r"e_score_correction_bias$": "e_score_correction.bias"}  # as `gguf` knows a router's
@@ -68,6 +68,13 @@ class Family:
     An architecture that is newer than that package has these, and the names of the one that it is `names_like`.
     """
     names_like: ClassVar[str] = "llama"
+    loaded_names: ClassVar[Mapping[str, str]] = {}
+    """GGUF's names for a layer's modules that transformers renames as it loads them, and so has in a PEFT adapter.
+
+    Their rows are in GGUF's order already.
+    """
+    takes_embedding_lora: ClassVar[bool] = True
+    """Whether PEFT's LoRA of the embedding module amounts to a change of its matrix."""
 
     # These are regular expressions, for the checkpoint's names of tensors.
     renames: ClassVar[Mapping[str, str]] = {}
@@ -204,15 +211,18 @@ class Family:
             raise ModelError(f"layer_types must say {kind} or full_attention for each of {self.layers} layers")
         return [found == kind for found in types]
 
+    def gguf_name(self, original: str) -> tuple[str, str]:
+        """Return a tensor's name in GGUF before `adapt`, split after the layer number. An unknown one's is empty."""
+        original = original.replace("language_model.", "")
+        for pattern, replacement in {**self.renames, **_SELECTION_BIAS}.items():
+            original = re.sub(pattern, replacement, original)
+        return self._mtp_name(original) or self._own_name(original) or _gguf_name(self._known_names, original)
+
     def tensors(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
         """Return the converted tensors by their GGUF names. Their data is read later."""
-        architectures = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
-        architecture = architectures.get(self.architecture, architectures[self.names_like])
-        known, tensors = gguf.get_tensor_name_map(architecture, 1), dict[str, LazyTensor]()
+        tensors = dict[str, LazyTensor]()
         for original, tensor in self._wanted(checkpoint).items():
-            for pattern, replacement in {**self.renames, **_SELECTION_BIAS}.items():
-                original = re.sub(pattern, replacement, original)
-            stem, name = self._mtp_name(original) or self._own_name(original) or _gguf_name(known, original)
+            stem, name = self.gguf_name(original)
             if not name:
                 raise ModelError(f"a {self.architecture} has no tensor like {tensor.origin}")
             for new_name, new_tensor in self.adapt(name, tensor).items():
@@ -230,6 +240,11 @@ class Family:
         self.finish(tensors)
         return tensors | self.modules.tensors(embedding.shape[-1])
 
+    @cached_property
+    def _known_names(self) -> gguf.TensorNameMap:
+        architectures = {name: key for key, name in gguf.MODEL_ARCH_NAMES.items()}
+        return gguf.get_tensor_name_map(architectures.get(self.architecture, architectures[self.names_like]), 1)
+
     def _wanted(self, checkpoint: Checkpoint) -> dict[str, LazyTensor]:
         """Return the language model's tensors, named as if it stood alone, with each layer's experts stacked."""
         skipped = {"audio": "the audio tower", **self.skipped}
@@ -239,7 +254,7 @@ class Family:
                 continue
             name = self._as_layer(stored).replace("language_model.", "")
             tensor = replace(self.stored(checkpoint, stored), is_rotated=self.rotation.rotates(stored))
-            if expert := _EXPERT.fullmatch(name):
+            if expert := EXPERT.fullmatch(name):
                 stacks[expert[1] + expert[3]][int(expert[2])] = tensor
             else:
                 tensors[name] = tensor

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from gpullm.conversion import cached
 from gpullm.conversion.mixes import MIXES, canonical_mix
 from gpullm.errors import ModelError
-from gpullm.files.hub_choice import is_file_name, is_sidecar
+from gpullm.files.hub_choice import PEFT_FILES, is_file_name, is_sidecar
 from gpullm.files.mmproj_choice import Choice
 from gpullm.progress import Progress
 from gpullm.storage import atomic_write, cache_root, cannot_write
@@ -117,6 +117,17 @@ def checkpoint_folder(name: HubName, progress: Progress) -> Path:
     """Download a repository's safetensors checkpoint, and return its folder."""
     with _opened(name, progress) as repository:
         return _download_checkpoint(repository)[0].parent
+
+
+def locate_adapter(name: HubName, progress: Progress) -> Path:
+    """Download a repository's adapter, and return PEFT's folder, or else a GGUF file."""
+    with _opened(name, progress) as repository:
+        if not name.tag and repository.has(PEFT_FILES[0]):
+            return [repository.download(file) for file in PEFT_FILES][-1].parent
+        if not (shards := repository.gguf_files(name.tag)):
+            raise ModelError(f"{name} is a whole model, and not an adapter")
+        first, *_ = map(repository.download, shards)
+        return first
 
 
 def pull(name: HubName, progress: Progress) -> Path:

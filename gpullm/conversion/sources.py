@@ -9,6 +9,7 @@ from gpullm.conversion import cached, hub_models
 from gpullm.conversion.hub_models import HubName
 from gpullm.conversion.mixes import canonical_mix
 from gpullm.errors import ModelError
+from gpullm.files.hub_choice import IS_AN_ADAPTER, PEFT_FILES
 from gpullm.progress import Progress
 from gpullm.storage import cache_root, user_path
 
@@ -88,6 +89,8 @@ def remove_conversion(path: Path) -> int:
 
 def _require_config(folder: Path) -> None:
     if not (folder / "config.json").exists():
+        if (folder / PEFT_FILES[0]).exists():
+            raise ModelError(f"{folder} {IS_AN_ADAPTER}")
         found = min([*folder.glob("*.gguf"), *folder.glob("Modelfile")], default=None)
         hint = f"; give one of its files, such as {found}" if found else ""
         raise ModelError(f"{folder}: a folder without config.json is not a model{hint}")

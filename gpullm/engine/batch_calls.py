@@ -9,7 +9,7 @@ from typing import Any, Generic, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 
-from gpullm.arguments import checked_int, flag, require_text
+from gpullm.arguments import checked_int, checked_layers, flag, from_dlpack, require_text
 from gpullm.engine.embedding_prompts import EmbeddingPrompts
 from gpullm.engine.processor import InputProcessor, Prompt, checked_params, completion, refuse_huge
 from gpullm.engine.request import Request, RequestContext, RequestOutput
@@ -113,7 +113,7 @@ class BatchCalls:
         self, prompts: Iterable[Prompt], params: Params
     ) -> Generator[tuple[int, Completion | Exception], None, None]:
         """Check what can be checked of a call of `generate_as_completed` without reading a prompt, and start none."""
-        _require_iterable("prompts", prompts)
+        _require_iterable("prompts", prompts := from_dlpack(prompts))
         self._processor.require_logits()
         if not _is_for_each(params):
             return self._as_completed(zip(prompts, itertools.repeat(checked_params(params))))
@@ -172,9 +172,7 @@ class BatchCalls:
         self._engine.require_usable()
         runner, normalize, context = self._engine.runner, flag("normalize", normalize), self._context(adapters)
         limit = self._context_length if flag("truncate", truncate) else None
-        chosen = default_pooling(runner) if pooling is None else pooling
-        if not isinstance(chosen, str) or chosen not in POOLINGS:
-            raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
+        chosen = _checked_pooling(default_pooling(runner) if pooling is None else pooling)
         prefix = self.embedding_prompts.choose(prompt_name, prompt)
 
         def encode(text: str | Iterable[int]) -> list[int]:
@@ -200,6 +198,25 @@ class BatchCalls:
             return finish([rows])[slice(None) if chosen == "none" else 0]
 
         return CheckedCall(_each(_listed("texts", texts), request), finish, stage="Embedding", finish_one=finish_one)
+
+    def hidden_states(
+        self, prompts: Iterable[Prompt], layers: Iterable[int], pooling: str | None, adapters: Sequence[Adapter]
+    ) -> CheckedCall[Any]:
+        """Check a call of `hidden_states`."""
+        self._engine.require_usable()
+        model, context = self._engine.runner.model, self._context(adapters)
+        blocks = checked_layers(layers, model.encoder_layers or model.layers)
+        chosen = _checked_pooling("none" if pooling is None else pooling)
+
+        def request(number: int, prompt: Prompt) -> Request:
+            tokens = self._fitting(f"prompt {number}", list(self._processor.prepared(prompt, must_fit=True)))
+            return Embedding(context, tokens, chosen, layers=blocks)
+
+        def stacked(results: list[np.ndarray]) -> np.ndarray:
+            shape = len(results), len(blocks), model.streams * model.hidden_size
+            return np.array(results, np.float32).reshape(shape)
+
+        return CheckedCall(_each(_listed("prompts", prompts), request), list if chosen == "none" else stacked)
 
     def rankings(
         self, query: str, documents: Iterable[str], adapters: Sequence[Adapter], truncate: bool
@@ -285,6 +302,12 @@ class BatchCalls:
         return tokens
 
 
+def _checked_pooling(pooling: object) -> str:
+    if not isinstance(pooling, str) or pooling not in POOLINGS:
+        raise ValueError(f"pooling must be one of {', '.join(POOLINGS)}, not {pooling!r}")
+    return pooling
+
+
 def _each(items: Sequence[Item], request: Callable[[int, Item], Result]) -> list[Result]:
     requests = []
     for number, item in enumerate(items):
@@ -298,7 +321,7 @@ def _each(items: Sequence[Item], request: Callable[[int, Item], Result]) -> list
 
 
 def _listed(name: str, items: Iterable[Item]) -> list[Item]:
-    _require_iterable(name, items)
+    _require_iterable(name, items := from_dlpack(items))
     return list(items)
 
 

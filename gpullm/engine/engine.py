@@ -45,8 +45,9 @@ class Engine:
         group: "Group | None",
     ) -> None:
         """Start the loop. The first runner has the main model, and all report to `progress`, which this keeps alive."""
-        self._progress, self._runners, self.group = progress, runners, group
+        self.progress, self._runners, self.group = progress, runners, group
         self.runner, self.devices, self.has_drafter = runners[0], devices, drafter is not None
+        self.cache_identity = offloader.identity  # returns a hash of all that the KV cache's bits depend on
         self.projector: Projector | None = None
         self.core = EngineCore(self.runner, drafter, offloader)
         self.scheduler = self.core.scheduler
@@ -238,6 +239,7 @@ def _task_queue() -> tuple[Listener, Callable[[], Awaitable[RequestOutput]]]:
 def _recording(results: dict[Request, Any], listener: Listener) -> Listener:
     def record(output: RequestOutput) -> None:
         results[output.request] = output.content
+        output.request.listener = listener  # or a cycle would keep its result and its adapters until a collection
         listener(output)
 
     return record

@@ -6,7 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from gpullm.engine.batch import USUAL_BATCH_TOKENS, BatchItem, BatchKey, is_non_causal
-from gpullm.engine.sampler import FedTokens, Head, Inputs, RowsHead, SamplerTables, SamplingHead, TokenFeedback
+from gpullm.engine.sampler import (
+    FedTokens,
+    Head,
+    HiddenStatesHead,
+    Inputs,
+    RowsHead,
+    SamplerTables,
+    SamplingHead,
+    TokenFeedback,
+)
 from gpullm.graph import Tensor, constant
 from gpullm.graph.ops.sampling import SETTINGS, sample
 from gpullm.kv_cache import BatchMetadata, CacheMoves, CacheRows, CacheSpec, CausalBatch, EncoderBatch, KVCache
@@ -93,16 +102,16 @@ class StepGraph:
     def head(self, tables: SamplerTables) -> Head:
         """Build the head for its task."""
         forward, key = self.forward, self.key
+        chosen = [forward.hidden_states[layer] for layer in key.batch.hidden_layers]
         match key.batch.task:
             case "encode":
                 return Head(self.batch.writes)
             case "vectors":
-                return RowsHead(forward.final, per_token=True)
+                return HiddenStatesHead(forward.final, chosen) if chosen else RowsHead(forward.final, per_token=True)
             case "scores":
                 assert forward.scores
                 return RowsHead(forward.scores, per_token=False)
         assert forward.logits
-        chosen = [forward.hidden_states[layer] for layer in key.batch.hidden_layers]
         return SamplingHead(forward.logits, tables, hidden_states=chosen, top_logprobs=key.top_logprobs, fed=self.fed)
 
     def inputs(self, items: Sequence[BatchItem], metadata: BatchMetadata, pending: dict[int, int]) -> Inputs:

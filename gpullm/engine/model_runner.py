@@ -264,8 +264,8 @@ class ModelRunner:
                 program.run(graph.inputs(moves[spec][start : start + MOVES_AT_ONCE]), [0] * len(graph.outputs))
 
     def unshare(self, sequence: SequenceState, entries: range) -> None:
-        """Give a sequence slots of its own for entries that are to be recomputed, so that no fork notices."""
-        if any(map(self.kv.is_shared, sequence.slots[entries.start : entries.stop])):
+        """Give a sequence slots of its own for entries that are to be recomputed, so that nobody else notices."""
+        if any(self.kv.is_shared(x) or self.kv.is_cached(x) for x in sequence.slots[entries.start : entries.stop]):
             self.rearrange(sequence, sequence.positions, owned=entries)
 
     def recompute(self, sequence: SequenceState, adapters: Sequence[ScaledAdapter], *, is_long: bool) -> None:

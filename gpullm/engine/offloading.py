@@ -55,7 +55,8 @@ class Offloader:
         self.tiers = Tiers(HostTier(limit, budget), disk)
         self._is_enabled = self.tiers.host.is_enabled or disk is not None
         self._kv, self._is_recurrent, self._tables = runner.kv, runner.cache.is_recurrent, cache(runner.cache_rows)
-        self._identity = _identity(runner, config) if disk else ""
+        self.identity = cache(partial(_identity, runner, config))
+        self._identity = self.identity() if disk else ""
         self._saver = Saver(self._kv, self.tiers, self._tables)
         self._trails: dict[Request, Trail] = {}
         self._restores: dict[Request, tuple[Restore, int]] = {}  # each with the number of its attempt

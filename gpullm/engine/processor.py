@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import fields
 from functools import cache, partial
-from pathlib import Path
 
 import numpy as np
 
@@ -26,7 +25,7 @@ from gpullm.engine.output import OutputProcessor, Stopwatch
 from gpullm.engine.request import RequestContext
 from gpullm.engine.results import Chunk, Completion
 from gpullm.engine.tasks import Recomputation
-from gpullm.errors import ContextOverflowError, ModelError, UnsupportedError
+from gpullm.errors import ContextOverflowError, UnsupportedError
 from gpullm.files import GgufFile
 from gpullm.kv_cache import SequenceState
 from gpullm.kv_cache.images import ImageToken, has_images, is_embedding
@@ -74,22 +73,14 @@ class InputProcessor:
         self.replies = {template: ReplyFormat(template, tokenizer) for template in templates}
         self._load_seconds, self._warn_once = load_seconds, cache(logger.warning)
         self._adapters: weakref.WeakKeyDictionary[Adapter, AdapterWeights] = weakref.WeakKeyDictionary()
-        self._preset_adapters: list[Adapter] = []
+        self.preset_adapters: list[Adapter] = []  # which every request has beside its own
 
-    def load_preset_adapters(self) -> None:
-        """Load the preset's adapters, which every request then has beside its own."""
-        self._preset_adapters = [self.load_adapter(path, 1.0) for path in self.preset.adapters]
-
-    def load_adapter(self, path: Path, scale: float) -> Adapter:
-        """Load an adapter, which is freed again when the result is dropped."""
+    def add_adapter(self, adapter: Adapter, file: GgufFile) -> Adapter:
+        """Load an adapter's weights from a file, and close that. They are freed again when the adapter is dropped."""
         runner = self.engine.runner
-        with closing(GgufFile(path)) as file:
-            try:
-                weights = AdapterWeights(file, runner.model.architecture)
-                self.engine.call(partial(runner.add_adapter, weights))
-            except (ModelError, UnsupportedError) as error:
-                raise type(error)(f"{path}: {error}") from None
-        adapter = Adapter(path, scale)
+        with closing(file):
+            weights = AdapterWeights(file, runner.model.architecture)
+            self.engine.call(partial(runner.add_adapter, weights))
         self._adapters[adapter] = weights
         weakref.finalize(adapter, self.engine.loop.post, partial(runner.remove_adapter, weights))
         return adapter
@@ -97,8 +88,8 @@ class InputProcessor:
     def context(self, adapters: Sequence[Adapter] = ()) -> RequestContext:
         """Return what a request with these adapters runs on."""
         if stranger := next((one for one in adapters if original_of(one) not in self._adapters), None):
-            raise ValueError(f"the adapter {stranger.path} was not loaded by this model")
-        adapters = [*self._preset_adapters, *adapters]
+            raise ValueError(f"the adapter {stranger.name} was not loaded by this model")
+        adapters = [*self.preset_adapters, *adapters]
         # Their changes are summed in one order, whichever they are given in.
         scaled = sorted((ScaledAdapter(self._adapters[original_of(x)], x.scale) for x in adapters), key=lambda x: x.key)
         runner = self.engine.runner
@@ -133,12 +124,12 @@ class InputProcessor:
 
     def shown(self, chat: Chat) -> str:
         """Return a chat's prompt as text to look at."""
-        return self._shown(self._render(chat, ()))
+        return self._shown(self._render(chat))
 
     def tokens(self, prompt: Prompt, earlier: Sequence[int] = ()) -> list[int]:
         """Return the ids of a prompt that follows the `earlier` ones."""
         if isinstance(prompt, Chat):
-            return self.images.encode(self._render(prompt, earlier), prompt.images)
+            return self.images.encode(self._render(prompt), prompt.images)
         if isinstance(prompt, str | Infill):
             continues = bool(earlier) and (is_embedding(earlier[-1]) or self.tokenizer.token_bytes(earlier[-1]) != b"")
             return self.tokenizer.encode(prompt, add_special=not earlier, continues=continues)
@@ -160,7 +151,7 @@ class InputProcessor:
             if must_fit:
                 self._refuse_huge(prompt)
             return self.tokens(prompt, earlier)
-        text = self._render(prompt, earlier) if isinstance(prompt, Chat) else self.images.marked(prompt)
+        text = self._render(prompt) if isinstance(prompt, Chat) else self.images.marked(prompt)
         shown = self._shown(text)
         if must_fit:
             self._refuse_huge(shown)
@@ -244,10 +235,8 @@ class InputProcessor:
             is_streamed=is_streamed,
         )
 
-    def _render(self, chat: Chat, earlier: Sequence[int]) -> str:
+    def _render(self, chat: Chat) -> str:
         """Return a chat's prompt, with the preset's messages, its control tokens sealed, and a mark for each image."""
-        if earlier:
-            raise ValueError("a Chat is a whole conversation, so it can only start a sequence")
         template, placeholder = self.template(chat), self.images.placeholder if chat.images else ""
         marked = with_image_marks(self.preset.under_chat(chat))
         return template.render(self.replies[template].for_template(marked), placeholder)

@@ -33,6 +33,11 @@ class RequestContext(NamedTuple):
     handles: frozenset[Adapter] = frozenset()  # which keep those loaded, whatever the caller drops
 
 
+def prefix_scope(adapters: Sequence[ScaledAdapter], is_long: bool, source: Sequence[int]) -> Hashable:
+    """Return all that keys depend on beside earlier tokens. Each token of an encoder's input depends on the others."""
+    return tuple(adapter.key for adapter in adapters), is_long, tuple(source)
+
+
 class RequestOutput(NamedTuple):
     """A message from a request to its caller. The last one holds its result, or the exception that ended it."""
 
@@ -280,9 +285,8 @@ class Request(ABC):
         raise NotImplementedError
 
     def scope(self) -> Hashable:
-        """Return all else that its keys depend on. Each token of an encoder's input depends on all the others."""
-        adapters = tuple(adapter.key for adapter in self.adapters)
-        return adapters, self._is_long(), tuple(self.tokens[: self.encoder_length])
+        """Return its name in the prefix cache, before any token."""
+        return prefix_scope(self.adapters, self._is_long(), self.tokens[: self.encoder_length])
 
     def reusable(self) -> int:
         """Return how many of the first tokens need no outputs."""

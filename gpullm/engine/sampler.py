@@ -153,6 +153,24 @@ class RowsHead(Head):
         return [item.chunk.length if self._per_token else item.chunk.outputs for item in items]
 
 
+class HiddenStatesHead(Head):
+    """A head that gives some blocks' outputs for each token.
+
+    It also computes the `final` state, since the KV cache must be filled in all layers.
+    """
+
+    def __init__(self, final: Tensor, hidden_states: Sequence[Tensor]) -> None:
+        super().__init__([final, *hidden_states])
+
+    def fetched(self, items: Sequence[BatchItem]) -> list[int]:
+        return [0, *[sum(item.chunk.length for item in items)] * (len(self.outputs) - 1)]
+
+    def split(self, items: Sequence[BatchItem], arrays: Sequence[np.ndarray]) -> Iterator[ItemOutput]:
+        ends = np.cumsum([item.chunk.length for item in items])[:-1]
+        by_item = zip(*(np.split(array, ends) for array in arrays[1:]), strict=True)
+        return (ItemOutput(hidden_states=own) for own in by_item)
+
+
 class SamplingHead(Head):
     """A head that samples from the logits, and finds log-probabilities if `top_logprobs` is a number."""
 

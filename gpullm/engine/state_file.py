@@ -13,6 +13,7 @@ import numpy as np
 from gpullm import quant
 from gpullm.engine.graphs import RowsKey, rows_graph
 from gpullm.engine.model_runner import ModelRunner
+from gpullm.engine.request import prefix_scope
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, writer
 from gpullm.files.header import TensorEntry
@@ -43,8 +44,8 @@ class Origin(NamedTuple):
         )
 
 
-def save(runner: ModelRunner, sequence: SequenceState, path: Path, origin: Origin) -> None:
-    """Write the state file of a sequence that has caught up."""
+def save(runner: ModelRunner, sequence: SequenceState, path: Path, origin: Origin, numerics: str) -> None:
+    """Write the state file of a sequence that has caught up. `numerics` names how this engine rounds."""
     checksum = 0
 
     def summed(chunks: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
@@ -71,6 +72,8 @@ def save(runner: ModelRunner, sequence: SequenceState, path: Path, origin: Origi
         **{f"gpullm.state.{key}": writer.text(value) for key, value in origin._asdict().items()},
         "gpullm.state.keys": writer.text(_KEY_KINDS[sequence.is_long]),
         "gpullm.state.source": writer.uint32(sequence.encoder_length),
+        "gpullm.state.unedited": writer.uint32(sequence.unedited_length),
+        "gpullm.state.numerics": writer.text("" if sequence.is_foreign else numerics),
     }
     streams.append(writer.TensorStream("checksum", "I32", (1,), last()))
     checksum = _header_checksum(entries, streams)
@@ -80,7 +83,7 @@ def save(runner: ModelRunner, sequence: SequenceState, path: Path, origin: Origi
 class StateFile:
     """A saved sequence. Opening one checks all of it, and needs no device."""
 
-    def __init__(self, path: Path, runner: ModelRunner, origin: Origin) -> None:
+    def __init__(self, path: Path, runner: ModelRunner, origin: Origin, numerics: str) -> None:
         self._runner, self._file = runner, GgufFile(path, is_mapped=False)
         try:
             self._version = self._check_origin(origin)
@@ -95,12 +98,19 @@ class StateFile:
                 raise ModelError("damaged: its tokens or positions are out of range")
             if self._source and self._tokens[self._source] != runner.model.start_token:
                 raise ModelError("damaged: the decoder does not start after its count of source tokens")
-            self._is_long = self._kind_of_keys()
+            self._is_long, metadata = self._kind_of_keys(), self._file.metadata
+            self._is_foreign = metadata.text("gpullm.state.numerics", "") != numerics
+            # An older file does not say, and then only an edit that has left its mark on the positions shows.
+            in_order = [*(at == position for at, position in enumerate(self._positions)), False].index(False)
+            self._unedited = min(in_order, metadata.integer("gpullm.state.unedited", length, minimum=0))
         except (ModelError, UnsupportedError) as error:
             raise type(error)(f"{path}: {error}") from None
 
-    def restore(self, sequence: SequenceState) -> None:
-        """Restore it into an empty sequence, converting to the type of the cache if need be."""
+    def restore(self, sequence: SequenceState, adapters: Sequence[ScaledAdapter]) -> None:
+        """Restore it into an empty sequence, converting to the type of the cache if need be.
+
+        What this engine would have computed in the same way also goes into the prefix cache.
+        """
         kv, cache, length = self._runner.kv, self._runner.cache, len(self._tokens)
         if not length:
             return
@@ -121,6 +131,10 @@ class StateFile:
                 parts = self._parts(name, last=len(all_slots)) if entry else zeros
                 for slots, data in zip(slot_parts, parts, strict=True):
                     program.run(graph.inputs(slots, data), [0])
+        sequence.mark_edited(self._unedited)
+        sequence.is_foreign = self._is_foreign
+        if not self._is_foreign and self._is_long is not None:
+            kv.cache_unedited(sequence, prefix_scope(adapters, self._is_long, self._tokens[: self._source]))
 
     def _check_origin(self, origin: Origin) -> int:
         """Return the file's version."""

@@ -79,6 +79,8 @@ class Recomputation(Request):
 
     def edit_cache(self, runner: "ModelRunner") -> None:
         runner.unshare(self.sequence, range(self.num_computed_tokens, len(self.tokens)))
+        if not self.kv.is_at(self.sequence, self.num_computed_tokens):  # an edit forgets a place that holds no slots
+            self.kv.rewind(self.sequence, self.num_computed_tokens)
 
     def schedule(self, max_tokens: int, max_outputs: int) -> ScheduledChunk:
         length = self.images.chunk_length(self.num_computed_tokens, min(self.remaining_tokens, max_tokens))
@@ -138,11 +140,16 @@ class Scoring(Request):
 
 
 class Embedding(Request):
-    """Gives a text's vector as `[1, size]`, or without pooling a row for each token. Dense modules come last."""
+    """Gives a text's vector as `[1, size]`, or without pooling a row for each token. Dense modules come last.
 
-    def __init__(self, context: RequestContext, tokens: list[int], pooling: str, unpooled: int = 0) -> None:
+    With `layers` it gives those blocks' outputs instead, as `[len(layers), 1 or tokens, size]`.
+    """
+
+    def __init__(
+        self, context: RequestContext, tokens: list[int], pooling: str, unpooled: int = 0, layers: tuple[int, ...] = ()
+    ) -> None:
         """Pooling leaves out the first `unpooled` tokens, but never the last token."""
-        super().__init__(context, tokens, BatchKey("vectors"), None)
+        super().__init__(context, tokens, BatchKey("vectors", layers), None)
         self._is_pooled = pooling != "none"
         pooled = range(min(unpooled, len(tokens) - 1), len(tokens))
         self._wanted = {"mean": pooled, "cls": pooled[:1], "last": pooled[-1:], "none": range(len(tokens))}[pooling]
@@ -156,17 +163,19 @@ class Embedding(Request):
     @np.errstate(invalid="ignore", over="ignore")  # infinities of both signs add up to NaN, which is refused below
     def update(self, item: BatchItem, output: ItemOutput, stats: StepStats) -> np.ndarray | None:
         first = _latest(self, item.chunk).start
-        rows = output.rows[self._next - first : self._wanted.stop - first]
-        self._next += len(rows)
+        wanted, layers = slice(self._next - first, self._wanted.stop - first), self._key.hidden_layers
+        rows = np.stack([states[wanted] for states in output.hidden_states]) if layers else output.rows[wanted]
+        self._next += rows.shape[-2]
         if self._is_pooled:
-            self._sum += rows.sum(0, np.float64, keepdims=True)
+            self._sum += rows.sum(-2, np.float64, keepdims=True)
         else:
             self._rows.append(rows)
         if self._next < self._wanted.stop:
             return None
-        result = np.divide(self._sum, len(self._wanted)) if self._is_pooled else np.concatenate(self._rows)
-        vectors = require_finite(result.astype(np.float32))
-        for dense in self.model.dense:
+        result = np.divide(self._sum, len(self._wanted)) if self._is_pooled else np.concatenate(self._rows, -2)
+        vectors = require_finite(result.astype(np.float32, copy=False))
+        self._rows.clear()
+        for dense in () if layers else self.model.dense:
             vectors = require_finite(dense(vectors))
         return vectors
 

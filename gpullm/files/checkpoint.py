@@ -3,7 +3,7 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,18 +52,14 @@ class ModelFolder:
             raise ModelError(f"{path} is neither UTF-8 nor UTF-16 with a BOM; save it as UTF-8") from None
 
 
-class Checkpoint(ModelFolder):
-    """A checkpoint's folder with its safetensors weights, in one file or in shards."""
+class Safetensors:
+    """The tensors of some safetensors files."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        shards = self.json("model.safetensors.index.json", required=False).get("weight_map", {})
-        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-            raise ModelError(f"{path}: the weight_map of model.safetensors.index.json does not name files")
+    def __init__(self, shards: Iterable[Path]) -> None:
         self._places: dict[str, tuple[InputFile, int]] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.dtypes: dict[str, str] = {}
-        for shard in (path / name for name in sorted(set(shards.values())) or ["model.safetensors"]):
+        for shard in shards:
             try:
                 # The library checks the header against the file, but does not tell where a tensor lies.
                 file = InputFile(shard)
@@ -90,6 +86,17 @@ class Checkpoint(ModelFolder):
         (file, offset), dtype = self._places[name], np.dtype(_TYPES[self.dtypes[name]])
         with file.reading(offset + start * dtype.itemsize, (stop - start) * dtype.itemsize) as data:
             yield data.view(dtype)
+
+
+class Checkpoint(ModelFolder, Safetensors):
+    """A checkpoint's folder with its safetensors weights, in one file or in shards."""
+
+    def __init__(self, path: Path) -> None:
+        ModelFolder.__init__(self, path)
+        shards = self.json("model.safetensors.index.json", required=False).get("weight_map", {})
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise ModelError(f"{path}: the weight_map of model.safetensors.index.json does not name files")
+        Safetensors.__init__(self, [path / name for name in sorted(set(shards.values())) or ["model.safetensors"]])
 
 
 def read_json(path: Path, kind: type = dict) -> Any:

@@ -44,6 +44,8 @@ def weights_digest(file: GgufFile, progress: Progress = no_progress, threads: in
 
     That takes one pass over the file, so the cache remembers it for as long as the file's inode, size and times stay.
     """
+    if not file.statuses:  # it is in memory
+        return _hash_weights(file, progress, threads)
     stamps = [[one.st_dev, one.st_ino, one.st_size, one.st_mtime_ns, one.st_ctime_ns] for one in file.statuses]
     memo = cache_root() / "digests" / "{1}-{2}{0}.json".format(file.part, *stamps[0])
     with suppress(OSError, ValueError, TypeError):

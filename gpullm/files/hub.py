@@ -68,6 +68,8 @@ class Repository:
         is_named = hub_choice.is_file_name(tag)
         if not is_named and "config.json" in self._files and self.checkpoint_files():
             return []
+        if not is_named and hub_choice.PEFT_FILES[0] in self._files:
+            raise ModelError(f"{self.name} {hub_choice.IS_AN_ADAPTER}")
         models = hub_choice.models_in(file for file in self._files if is_named or not hub_choice.is_sidecar(file))
         holder = "the hub's cache has only" if self.unreachable else "it has"
         found = ", ".join(models) or ("no GGUF files" if is_named else "neither GGUF files nor safetensors")

@@ -7,6 +7,9 @@ from fnmatch import fnmatchcase
 from gpullm.errors import ModelError
 from gpullm.files.reader import SHARD_NAME
 
+PEFT_FILES = "adapter_config.json", "adapter_model.safetensors"
+IS_AN_ADAPTER = "is a PEFT adapter; load its base model, and give this name to load_adapter or --lora"
+
 _PREFERRED = ("Q4_K_M", "Q8_0", "Q4_0", "MXFP4", "F16", "BF16")
 # "MTP" elsewhere in a name usually marks a whole model that has kept its head.
 _SIDECAR = re.compile(r"mmproj|(^|/)(imatrix[^/]*$|(mtp|eagle3|dflash|dspark)(/|[-_.][^/]*$))", re.IGNORECASE)

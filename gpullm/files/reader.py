@@ -29,7 +29,7 @@ class GgufFile:
         shards = [_Shard(path, is_mapped)]
         if (count := shards[0].split_key("count", 1)) > 1:
             shards = [_sibling(path, index, count, is_mapped) for index in range(count)]
-        self.paths = [shard.path for shard in shards]
+        self.paths = [shard.path.absolute() for shard in shards]
         self.statuses: list[os.stat_result] = [shard.status for shard in shards]
         self.header = shards[0].header
         self.metadata: Metadata = shards[0].metadata

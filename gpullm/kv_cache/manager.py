@@ -97,6 +97,10 @@ class KVCacheManager:
         """Return whether more than one sequence references a slot."""
         return self._ref_counts[slot] > 1
 
+    def is_cached(self, slot: int) -> bool:
+        """Return whether the prefix cache has a slot."""
+        return slot in self._prefix_cache
+
     def require_room(self, count: int) -> None:
         """Raise a `ContextOverflowError` unless so many slots are free or evictable."""
         if count > self.room:
@@ -147,9 +151,8 @@ class KVCacheManager:
             return
         self.cache_prefix(sequence)
         # The next turn starts here. One that was turned away before its first step has shown nothing.
-        for group in self.groups if sequence.prefix is not None and sequence.uploaded else ():
-            held = sequence.views[group.spec].held
-            group.keep(sequence.slots[held.start : held.stop], REUSE_CHECKPOINT)
+        if sequence.prefix is not None and sequence.uploaded:
+            self._keep_checkpoint(sequence)
         self.truncate(sequence, 0)
         self._free_rows.append(sequence.row)
         sequence.row = None
@@ -160,6 +163,7 @@ class KVCacheManager:
         self._reference(source.slots)
         copy.slots, copy.tokens, copy.positions = list(source.slots), list(source.tokens), list(source.positions)
         copy.encoder_length, copy.is_long = source.encoder_length, source.is_long
+        copy.edited_from, copy.is_foreign = source.edited_from, source.is_foreign
         for group in self.groups:
             copy.views[group.spec] = replace(view := source.views[group.spec], held=range(0), uploaded=0)
             group.hold(copy, view.held)
@@ -250,12 +254,14 @@ class KVCacheManager:
         """
         if sequence.prefix is None:
             return
-        for at in range(sequence.prefix_length, len(sequence)):
-            token, slot = int(sequence.tokens[at]), sequence.slots[at]  # an `ImageToken` would keep its image alive
-            sequence.prefix, displaced = self._prefix_cache.insert(sequence.prefix, token, slot)
-            if displaced is not None and displaced in self._evictable:
-                self._evict(displaced)
+        sequence.prefix = self._insert(sequence, sequence.prefix, range(sequence.prefix_length, len(sequence)))
         sequence.prefix_length = len(sequence)
+
+    def cache_unedited(self, sequence: SequenceState, scope: Prefix) -> None:
+        """Insert the unedited start of a caller's sequence into the prefix cache. What it adds later stays out."""
+        self._insert(sequence, scope, range(length := sequence.unedited_length))
+        if length == len(sequence):
+            self._keep_checkpoint(sequence)
 
     def rewind(self, sequence: SequenceState, length: int) -> int:
         """Reference what it takes to go on from the `resumable` length, and return that. Later entries stay."""
@@ -271,6 +277,9 @@ class KVCacheManager:
                 view.horizon = 0
         if length < sequence.encoder_length:
             sequence.encoder_length = 0
+        if sequence.edited_from is not None and length <= sequence.edited_from:
+            sequence.edited_from = None
+        sequence.is_foreign &= length > 0
         self.rewind(sequence, length)
         self._release(sequence.slots[length:])
         del sequence.slots[length:], sequence.tokens[length:], sequence.positions[length:]
@@ -316,11 +325,27 @@ class KVCacheManager:
         moves = [Move(sequence.slots[at], slots[at], place - sequence.positions[at]) for place, at in changed]
         for move in moves:
             self._prefix_cache.remove(move.target)
+        unchanged = [*(entry == (sequence.positions[at], at) for at, entry in enumerate(kept)), False].index(False)
         sequence.slots, sequence.tokens = [slots[at] for _, at in kept], [sequence.tokens[at] for _, at in kept]
         sequence.positions = [place for place, _ in kept]
         sequence.prefix, sequence.uploaded = None, 0
         moves = [move for move in moves if move.distance or move.source != move.target]
-        return {FULL: moves} | {group.spec: group.end_edit(sequence, held, moves) for group, held in edits.items()}
+        own_moves = {group.spec: group.end_edit(sequence, held, moves) for group, held in edits.items()}
+        sequence.mark_edited(unchanged)
+        return {FULL: moves} | own_moves
+
+    def _insert(self, sequence: SequenceState, prefix: Prefix, entries: range) -> Prefix:
+        for at in entries:
+            token, slot = int(sequence.tokens[at]), sequence.slots[at]  # an `ImageToken` would keep its image alive
+            prefix, displaced = self._prefix_cache.insert(prefix, token, slot)
+            if displaced is not None and displaced in self._evictable:
+                self._evict(displaced)
+        return prefix
+
+    def _keep_checkpoint(self, sequence: SequenceState) -> None:
+        for group in self.groups:
+            held = sequence.views[group.spec].held
+            group.keep(sequence.slots[held.start : held.stop], REUSE_CHECKPOINT)
 
     def _allocate(self, count: int, after: int | None) -> list[int]:
         while self.pool.free_count < count:

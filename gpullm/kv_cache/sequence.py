@@ -38,6 +38,8 @@ class SequenceState:
     uploaded: int = 0  # how many of the first slots the slot table has
     prefix: Prefix | None = None  # None keeps the sequence out of the prefix cache
     prefix_length: int = 0  # how many of the first tokens `prefix` names
+    edited_from: int | None = None  # the first entry whose keys and values may no longer be what its tokens give
+    is_foreign: bool = False  # whether some were rounded by another device, cache type or version of gpullm
 
     # The rest is for a model with sliding-window or recurrent layers.
     views: defaultdict[CacheSpec, GroupView] = field(default_factory=lambda: defaultdict(GroupView))
@@ -47,6 +49,18 @@ class SequenceState:
 
     def __len__(self) -> int:
         return len(self.slots)
+
+    @property
+    def unedited_length(self) -> int:
+        """How many of the first entries are what a request with their tokens would compute."""
+        length = len(self) if self.edited_from is None else self.edited_from
+        return [*self.tokens[:length], VECTOR].index(VECTOR)
+
+    def mark_edited(self, first: int) -> None:
+        """Note an edit from this entry on. It reaches back to the horizon of a window that has lost entries."""
+        earlier = [view.horizon for view in self.views.values() if view.horizon]
+        first = min(first, len(self) if self.edited_from is None else self.edited_from, *earlier)
+        self.edited_from = first if first < len(self) else None
 
 
 class ScheduledChunk(NamedTuple):

@@ -1,4 +1,4 @@
-"""LoRA adapters and control vectors, from llama.cpp's GGUF files. A model's own weights never change.
+"""LoRA adapters and control vectors, under the names of llama.cpp's GGUF files. A model's own weights never change.
 
 Adapters whose tensors have the same names, shapes and formats are stacked like experts. Each token then selects its
 own, so one graph serves a batch of requests with different adapters.
@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpullm import quant
-from gpullm.arguments import checked_float
+from gpullm.arguments import required_float
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import GgufFile, fingerprint, weights_digest
 from gpullm.graph import Tensor, constant, ops, placeholder
@@ -31,18 +31,23 @@ _numbers = itertools.count()
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    """A LoRA adapter or a control vector, from `LLM.load_adapter`. Its memory is freed when it is dropped."""
+    """A LoRA or a control vector, from `LLM.load_adapter` or `LLM.control_vector`. Dropping it frees its memory.
 
-    path: Path
+    Attributes:
+        name: The name of its file or folder, its name on the hub, or `"arrays"`.
+        scale: What multiplies its change.
+        path: Its file or folder, if it has one.
+    """
+
+    name: str
     scale: float
+    path: Path | None = field(default=None, repr=False)
     _original: "Adapter | None" = field(default=None, repr=False)  # whose weights it shares, and keeps loaded
 
     def scaled(self, factor: float) -> "Adapter":
         """Return this adapter at `factor` times its scale. The two share their weights, so this costs no memory."""
-        if (checked := checked_float("factor", factor)) is None:
-            raise TypeError("factor must be a number, not None")
-        checked_float("the scale", scale := self.scale * checked)
-        return Adapter(self.path, scale, original_of(self))
+        scale = required_float("the scale", self.scale * required_float("factor", factor))
+        return Adapter(self.name, scale, self.path, original_of(self))
 
 
 def original_of(adapter: Adapter) -> Adapter:
@@ -54,7 +59,7 @@ class AdapterWeights:
     """One adapter's tensors. Each is checked and copied to the host's memory when a graph first asks for it."""
 
     def __init__(self, file: GgufFile, architecture: str) -> None:
-        metadata, self.path, self._entries = file.metadata, file.paths[0].absolute(), file.tensors
+        metadata, self.file, self._entries = file.metadata, file, file.tensors
         made_for = metadata.text("general.architecture")
         if made_for != "controlvector":
             if metadata.text("general.type", "model") != "adapter":

@@ -38,4 +38,5 @@ class Decoder(Model):
             return top.linear(x, "output", self.padded_vocabulary, rows=range(tokens))
         matrix = top.matrix("token_embd", self.padded_vocabulary, self.hidden_size, rows=range(tokens))
         logits = ops.mul_mat(matrix, self.weights.rotation.rotated(x, "token_embd.weight"))
+        logits = top.adapted(logits, x, "output", self.padded_vocabulary, kept=slice(0, tokens))
         return top.biased(logits, "output") if tokens == self.vocabulary else logits

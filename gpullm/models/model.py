@@ -50,10 +50,12 @@ class Model(ABC):
     vision_bytes = 0  # that the loader wants set aside for a vision encoder
     longest_context: int | None = None  # the size of the position table, if positions are learned
     start_token: int | None = None  # the decoder's first token, in an encoder-decoder
+    encoder_layers = 0  # of an encoder-decoder, whose `layers` are its decoder's
     head: "DraftHead | None" = None  # if the loader has given it one to draft with
     digest = ""  # a hash of all the weights, if the loader has computed one
 
     def __init__(self, file: ModelFile) -> None:
+        self.file = file  # which is closed once the weights are loaded
         self.metadata = metadata = file.metadata
         self.weights, self.fingerprint = Weights(file), fingerprint(file, file.stored_metadata)
         self.has_inferred_settings = file.has_translated_settings  # ones that the file lacks under their own keys

@@ -117,23 +117,33 @@ class WeightScope:
             and name == "ffn_down_exps"
         )
         y = y * scale if scale and not is_learned else y
-        for adapter in self.adapters:
-            if change := adapter.matmul(
-                x, self.prefix + name, (*stack, outputs), self.index, route.ids if route else None
-            ):
-                y += change[..., kept]
+        y = self.adapted(y, x, name, outputs, kept=kept, route=route)
         y = y * scale if scale and is_learned else y
         return y + chosen("bias", outputs, kept) if self.has(name, "bias") else y
+
+    def adapted(
+        self, y: Tensor, x: Tensor, name: str, outputs: int, *, kept: slice = slice(None), route: Route | None = None
+    ) -> Tensor:
+        """Return the `kept` outputs `y` of a matmul of `x`, with the changes of the LoRAs of that name."""
+        shape, ids = ((route.experts, outputs), route.ids) if route else ((outputs,), None)
+        for adapter in self.adapters:
+            if change := adapter.matmul(x, self.prefix + name, shape, self.index, ids):
+                y += change[..., kept]
+        return y
 
     def head(self, x: Tensor, name: str) -> Tensor | None:
         """Apply an output projection with as many outputs as its matrix has rows, or return None if there is none."""
         return self.linear(x, name, self.weights.rows(f"{self.prefix}{name}.weight")) if self.has(name) else None
 
     def linears(self, x: Tensor, fused: str, outputs: Mapping[str, int], route: Route | None = None) -> list[Tensor]:
-        """Apply several linear layers to one input. A file may store them separately, or as the matrix `fused`."""
+        """Apply several linear layers to one input. A file may store them separately, or as the matrix `fused`.
+
+        A LoRA may have the separate names in either case.
+        """
         if not self.has(fused):
             return [self.linear(x, name, size, route=route) for name, size in outputs.items()]
-        return self.split_linear(x, fused, *outputs.values(), route=route)
+        parts = zip(self.split_linear(x, fused, *outputs.values(), route=route), outputs, strict=True)
+        return [self.adapted(y, x, name, y.width, route=route) for y, name in parts]
 
     def split_linear(self, x: Tensor, name: str, *outputs: int, route: Route | None = None) -> list[Tensor]:
         """Apply a fused linear layer, and return its output as contiguous parts of these sizes."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpullm.arguments import checked_float, checked_int, flag, require_unicode
+from gpullm.arguments import checked_float, checked_int, flag, require_unicode, scalar
 from gpullm.models import Adapter
 from gpullm.records import changed_fields, short_repr
 from gpullm.sampling.candidates import HUGE
@@ -52,7 +52,7 @@ def _biases(name: str, value: object) -> _Biases | None:
     if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a mapping of token ids to numbers, not {type(value).__name__}")
     entries = {}
-    for token, bias in value.items():
+    for token, bias in (map(scalar, entry) for entry in value.items()):
         if token is None or bias is None:
             raise TypeError(f"{name} must not hold None")
         checked_int(f"a token id in {name}", token, 0)
@@ -182,9 +182,7 @@ class SamplingParams:
     stop: str | Sequence[str] = field(default=(), metadata=_check(_stops))
     ignore_eos: bool = field(default=False, metadata=_check(flag))
     logit_bias: Mapping[int, float] | None = field(default=None, metadata=_check(_biases))
-    logits_processor: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = field(
-        default=None, metadata=_check(_function)
-    )
+    logits_processor: Callable[[np.ndarray, np.ndarray], Any] | None = field(default=None, metadata=_check(_function))
 
     temperature: float | None = _sampler(
         0.8, "Divide the logits by X. 0 is greedy.", checked_float, gguf="temp", flags="--temp --temperature"

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpullm.arguments import number_array
 from gpullm.constraints import Constraint
 from gpullm.errors import ModelError
 from gpullm.files import Metadata
@@ -63,7 +64,7 @@ class LogitsProcessor:
         tokens = self._tokens[: self._count]
         tokens.flags.writeable = False
         returned = self._function(tokens, logits)
-        if (result := np.asarray(returned)).dtype.kind not in "fiu":
+        if (result := number_array(returned)).dtype.kind not in "fiu":
             raise TypeError(f"logits_processor must return an array of numbers, not {type(returned).__name__}")
         if result.shape != logits.shape:
             raise ValueError(f"logits_processor must return the shape {logits.shape}, not {result.shape}")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpullm.conversion.adapters import find_adapter
 from gpullm.errors import ModelError
 from gpullm.preset import PARAMETER_TYPES, Preset
 from gpullm.storage import user_path
@@ -87,7 +88,7 @@ def _decoded(data: bytes) -> str:
 def _parse(text: str, path: Path) -> Modelfile:
     values: dict[str, list[str]] = defaultdict(list)
     parameters: dict[str, Any] = {}
-    messages = []
+    messages, adapters = [], []
     for line, name, key, value in _instructions(text):
         values[name].append(value)
         if name in ("FROM", "ADAPTER") and (not 0 < len(value) <= _MAX_NAME or "\n" in value):
@@ -100,8 +101,10 @@ def _parse(text: str, path: Path) -> Modelfile:
             parameters.setdefault(key, []).append(value)
         elif name == "PARAMETER":
             parameters[key] = _parameter(line, key, value)
-        elif name == "ADAPTER" and not (path.parent / user_path(value)).exists():
-            raise ValueError(f"line {line}: {path.parent / user_path(value)}: no such adapter file")
+        elif name == "ADAPTER":
+            if not (adapter := find_adapter(value, path.parent.absolute())):
+                raise ValueError(f"line {line}: {path.parent / user_path(value)}: no such adapter file")
+            adapters.append(adapter)
     if not values["FROM"]:
         raise ValueError("it has no FROM line, which names the model")
     if values["DRAFT"]:
@@ -111,7 +114,7 @@ def _parse(text: str, path: Path) -> Modelfile:
         system=last.get("SYSTEM", ""),
         messages=tuple(messages),
         parameters=parameters,
-        adapters=tuple((path.parent / user_path(value)).absolute() for value in values["ADAPTER"]),
+        adapters=tuple(adapters),
         template=last.get("TEMPLATE", ""),
         renderer=last.get("RENDERER", ""),
         license="\n".join(values["LICENSE"]),

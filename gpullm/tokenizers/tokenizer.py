@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from gguf import TokenType
 
-from gpullm.arguments import checked_int, require_text
+from gpullm.arguments import checked_int, from_dlpack, require_text, scalar
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata, ModelFile
 from gpullm.records import short_repr
@@ -251,9 +251,12 @@ def token_array(tokens: Iterable[int], vocabulary: int) -> np.ndarray:
     Kernels check no bounds, so every id comes through here.
     """
     _refuse_message(tokens)
+    tokens = scalar(from_dlpack(tokens))
     if isinstance(tokens, str | bytes | bytearray | Set | Mapping) or not isinstance(tokens, Iterable):
         raise TypeError(f"tokens must be a list of ids, not {type(tokens).__name__}")
-    listed = tokens.tolist() if isinstance(tokens, np.ndarray) and tokens.ndim else list(tokens)
+    if isinstance(tokens, np.ndarray) and tokens.ndim > 1:
+        raise TypeError(f"token ids must have one axis, not the shape {list(tokens.shape)}")
+    listed = tokens.tolist() if isinstance(tokens, np.ndarray) else [x if type(x) is int else scalar(x) for x in tokens]
     for position, token in enumerate(listed):
         if isinstance(token, bool) or not isinstance(token, int | np.integer):
             _refuse_message(token)

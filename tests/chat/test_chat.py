@@ -62,9 +62,7 @@ def test_a_chat_is_a_prompt_like_any_other_from_any_thread():
         completions = list(pool.map(lambda chat: llm.generate(chat, params), chats))
         assert [one.tokens for one in completions] == [llm.generate(f"w26{at}", params).tokens for at in range(8)]
         assert completions[0].message == {"role": "assistant", "content": completions[0].text}
-        (sequence := llm.sequence()).generate(chats[0], params)
-        with pytest.raises(ValueError, match="can only start a sequence"):
-            sequence.generate(chats[0], params)
+        assert llm.sequence().generate(chats[0], params).tokens == completions[0].tokens
 
 
 def test_the_file_s_template_for_tools_is_used_for_them(caplog):

@@ -6,7 +6,9 @@ import sys
 from dataclasses import fields
 from functools import lru_cache, partial
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from gpullm import LLM, SamplingParams, Tokenizer, TokenSequence
 from gpullm.cli import logs
@@ -215,6 +217,16 @@ def test_a_constraint_s_file_may_come_from_any_editor(gpullm, path, tmp_path, en
 def test_another_encoding_is_refused_and_not_misread(refusal, path, encoding):
     text = "naïve" if encoding == "cp1252" else "plain"
     assert "save it as UTF-8" in refusal("run", path, stdin=text.encode(encoding))
+
+
+def test_a_lora_may_be_peft_s_folder(gpullm, path, tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 8}')
+    down, up = np.random.default_rng(0).standard_normal((2, 4, 64), np.float32)
+    stem = "base_model.model.model.layers.0.self_attn.o_proj"
+    arrays = {f"{stem}.lora_A.weight": down, f"{stem}.lora_B.weight": up.T.copy()}
+    safetensors.numpy.save_file(arrays, tmp_path / "adapter_model.safetensors")
+    output = gpullm(path, "-p", PROMPT, "-n", 12, "--temp", 0, "--lora-scaled", f"{tmp_path}:0.5")[1]
+    assert output == expected(path, adapters=[(tmp_path, 0.5)], temperature=0) != usual(path, temperature=0)
 
 
 def test_adapters_add_up_with_their_scales(gpullm, path, tmp_path):

@@ -12,7 +12,17 @@ from gpullm.files import GgufFile
 from gpullm.quant import decode
 from tests.comparing import relative_error
 from tests.engine import llama_cpp_logits as stored
-from tests.engine.small import IDS, SHAPE, TOKENS, greedy, lora_tensors, watched, write_control_vector, write_lora
+from tests.engine.small import (
+    IDS,
+    SHAPE,
+    TOKENS,
+    directions,
+    greedy,
+    lora_tensors,
+    watched,
+    write_control_vector,
+    write_lora,
+)
 from tests.models import formats, tiny
 from tests.models.tiny import write_model
 
@@ -44,6 +54,39 @@ def test_a_lora_equals_the_merged_weights(load, path, tmp_path, alpha, factor):
     adapter.path.unlink()
     expected = load(write_model(tmp_path / "merged.gguf", SHAPE, "F32", tensors=merged)).score(TOKENS[:30])
     assert relative_error(llm.score(TOKENS[:30], adapters=[adapter])[None], expected[None]) < 1e-4
+
+
+def test_a_control_vector_from_arrays_equals_its_file_and_rescales_in_place(load, tmp_path):
+    llm, given = load(), directions(SHAPE)[0]
+    stored_one = llm.load_adapter(write_control_vector(tmp_path / "control.gguf", SHAPE), scale=3)
+    made = llm.control_vector({-1: given}, scale=2)
+    given[:], placement = 0, llm.placement
+    scores = [llm.score(TOKENS[:9], adapters=[one]) for one in (stored_one, made.scaled(1.5), made)]
+    assert np.array_equal(scores[0], scores[1]) and not np.array_equal(scores[1], scores[2])
+    assert llm.placement == placement
+
+
+def test_a_direction_is_added_to_its_block_s_hidden_states(load):
+    llm, (direction,) = load(), directions(SHAPE)
+    plain, steered = (
+        llm.hidden_states([TOKENS[:9]], layers=[0], adapters=adapters)[0]
+        for adapters in ([], [llm.control_vector({0: direction}).scaled(-2)])
+    )
+    np.testing.assert_allclose(steered, plain - 2 * direction, atol=1e-5)
+
+
+def test_bad_directions_are_named(load):
+    llm, ones = load(), np.ones(SHAPE.width)
+    for given, error, message in [
+        ([ones], TypeError, "must be a dict from layers to vectors"),
+        ({}, ValueError, "directions is empty"),
+        ({2: ones}, ValueError, "a layer must be at most 1"),
+        ({1: ones, -1: ones}, ValueError, "layer 1 has two directions"),
+        ({1: ones[1:]}, ValueError, r"layer 1 must be \[64\], not \[63\]"),
+        ({1: ones * np.nan}, ValueError, "layer 1 must be finite"),
+    ]:
+        with pytest.raises(error, match=message):
+            llm.control_vector(given)
 
 
 def test_one_prompt_under_two_adapters_shares_no_cache(load, lora):

@@ -193,6 +193,7 @@ def test_adapters(split, alone, models, mode, size, tmp_path):
         adapters = [one.load_adapter(lora, scale=0.7), one.load_adapter(vector)]
         alone = one.sequence(adapters=adapters).append(IDS[:9], all_logits=True)
         adapters += one.load_adapter(other), one.load_adapter(vector, scale=-1)  # which are stacked with those
+        adapters.append(one.control_vector({0: np.linspace(-1, 1, SHAPES["experts"].width)}))  # which no file has
         return np.concatenate([alone, one.sequence(adapters=adapters[1:]).append(IDS[:9], all_logits=True)])
 
     other = write_lora(tmp_path / "other.gguf", lora_tensors(SHAPES["experts"], seed=1))
@@ -208,6 +209,7 @@ def test_every_kind_of_input_and_output(split, alone, models, mode):
     for result in (
         lambda one: one.sequence().append_embeddings(vectors),
         lambda one: one.sequence().hidden_states(IDS[:5], layers=[0, 1, 2]),
+        lambda one: one.hidden_states([IDS[:5]], layers=[0, 1, 2])[0],
         lambda one: one.score(IDS[:300])[None],
         lambda one: one.embed([IDS[:400], IDS[:3]], pooling="mean"),
     ):

@@ -88,7 +88,7 @@ def test_the_text_of_a_preset_reads_back_as_it(modelfile):
         ("FROM x\nPARAMETER temperature nan", "temperature must be"),
         ("FROM x\nMESSAGE robot hi", "line 2: a MESSAGE's role"),
         ("FROM x\nADAPTER absent.gguf", r"line 2: .*absent\.gguf: no such adapter file"),
-        pytest.param("FROM x\nADAPTER " + "a" * 300, "File name too long", id="long-adapter"),
+        pytest.param("FROM x\nADAPTER " + "a" * 300, "line 2: .*no such adapter file", id="long-adapter"),
         pytest.param("FROM ../model.gguf\nFROM ./" + "a" * 300, "must name one model", id="long-projector"),
         pytest.param("FROM " + "a" * 5000, "line 1: FROM takes one line of 1 to 4,096", id="long-model"),
         ('FROM "a.gguf\nSYSTEM "b"', "line 1: FROM takes one line"),

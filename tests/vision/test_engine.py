@@ -156,6 +156,14 @@ def test_a_prefix_with_images_comes_back_from_disk_and_from_a_state_file(load, n
     assert_nothing_is_held(later)
 
 
+def test_a_sequence_that_ends_within_an_image_goes_on_as_its_chat(load):
+    llm, chat = load("mistral3"), ask(A, "What is it?")
+    with llm.sequence() as sequence:
+        sequence.append(llm.tokenize(chat))
+        sequence.remove(sequence.tokens.index(-1) + 1)
+        assert sequence.generate(chat, greedy(4)).tokens == llm.generate(chat, greedy(4)).tokens
+
+
 def test_a_sequence_that_lost_its_checkpoint_computes_its_images_again(load):
     llm = load("gemma3", max_sequences=1, batch_tokens=12)
     tokens = llm.tokenize(ask(A, "x", B))

@@ -184,6 +184,11 @@ class NomicBert(Bert):
         "max_trained_positions": "max_position_embeddings",
         "rotary_emb_base": "rope_theta",
     }
+    loaded_names = {
+        **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
+        **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+        "self_attn.o_proj": "attn_output",
+    }
 
     def settings(self) -> Keys:
         if self.pooling == PoolingType.RANK:

@@ -87,6 +87,14 @@ class Inkling2(Family):
         **{"attn_sconv": "attn_post_conv", "mlp_sconv": "ffn_post_conv", "mlp.gate": "ffn_gate_inp"},
         **{"mlp.experts.w13": "ffn_gate_up_exps", "mlp.experts.w2": "ffn_down_exps"},
     }
+    loaded_names = {
+        **{f"self_attn.{x}_proj.linear": f"attn_{x}" for x in "qkv"},
+        **{"self_attn.o_proj.linear": "attn_output", "self_attn.o_proj.gate_proj": "attn_gate"},
+        **{"self_attn.sink_proj": "attn_sink_proj", "self_attn.relative_position_bias.linear": "attn_rel"},
+        **{f"self_attn.{x}_proj.sconv.weight_proj": f"attn_{x}_conv_proj" for x in "kv"},
+        "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    }
+    takes_embedding_lora = False  # its module includes a norm
     transposed = r"\.static_w$|\.rel_logits_proj\.proj$"
     redundant = r"_weight_(scale|amax|outer_scale_denominator)$"  # read with their weights
     skipped = {r"mtp\.|markov_head|nextn_predict": "the multi-token prediction layers"}
@@ -167,6 +175,14 @@ class Inkling2Loop(Inkling2):
             f"controllers.{theirs}.{part}": f"loop_{ours}_ctrl_{part}"
             for theirs, ours in {"attn": "q", "k": "k", "v": "v", "mlp": "ffn"}.items()
             for part in ("down", "gain", "forget")
+        },
+    }
+    loaded_names = {
+        **Inkling2.loaded_names,
+        **{
+            f"{theirs}_message_gate.{module}_proj": f"loop_{ours}_ctrl_{part}"
+            for theirs, ours in {"q": "q", "k": "k", "v": "v", "mlp": "ffn"}.items()
+            for module, part in {"down": "down", "message_gate": "gain", "forget_gate": "forget"}.items()
         },
     }
 

@@ -19,6 +19,7 @@ class MuseGlimmer(Family):
     architecture = "muse-glimmer"
     model_types = dict.fromkeys(("muse_glimmer", "muse_glimmer_text"), _DEFAULTS)
     fixed = {"hidden_activation": ["silu"], "post_norm_eps": [1e-8], "attention_bias": [False]}
+    takes_embedding_lora = False  # its module includes a norm
     own_names = {
         "self_attn.gate_proj": "attn_gate",
         "post_attention_layernorm": "post_attention_norm",

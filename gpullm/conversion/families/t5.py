@@ -19,6 +19,7 @@ class T5(Family):
         "num_heads": "num_attention_heads",
         "d_kv": "head_dim",
     }
+    takes_embedding_lora = False  # the encoder and the decoder each have a module of their own
     redundant = r"coder\.embed_tokens\.|EncDecAttention\.relative_attention_bias"  # copies of `shared`, and never read
 
     def settings(self) -> Keys:

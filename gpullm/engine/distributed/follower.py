@@ -14,7 +14,7 @@ from gpullm.config import EngineConfig
 from gpullm.engine.distributed.member import Member, inputs_of, rebuild_key
 from gpullm.engine.graphs import GraphKey, outputs_of
 from gpullm.errors import CancelledError, ModelError
-from gpullm.files import GgufFile
+from gpullm.files import ArrayFile, GgufFile
 from gpullm.graph import Tensor
 from gpullm.kv_cache import CacheSpec
 from gpullm.models import AdapterStack, AdapterWeights, Model
@@ -82,6 +82,8 @@ class Follower(Member):
                         self._followed.pop(number, None)
                     case ["add adapter", *arguments]:
                         self._answer(self._add_adapter, arguments)
+                    case ["add arrays", *arguments]:
+                        self._answer(self._add_arrays, [*arguments, arrays])
                     case ["remove adapter", number]:
                         self._remove_adapter(number)
                     case ["begin loading"]:
@@ -129,6 +131,13 @@ class Follower(Member):
         self._adapters[number] = AdapterWeights(self._files[number], self.model.architecture)
         if self._adapters[number].fingerprint != fingerprint:
             raise ModelError("the file differs from rank 0's")
+
+    def _add_arrays(
+        self, number: int, keys: dict[str, str], shapes: dict[str, list[int]], parts: Sequence[np.ndarray]
+    ) -> None:
+        arrays = {name: x.view(np.float32).reshape(shapes[name]) for name, x in zip(shapes, parts, strict=True)}
+        self._files[number] = ArrayFile(keys, arrays)
+        self._adapters[number] = AdapterWeights(self._files[number], self.model.architecture)
 
     def _remove_adapter(self, number: int) -> None:
         self._adapters.pop(number, None)

@@ -64,7 +64,11 @@ class Leader(Member):
         return program
 
     def add_adapter(self, adapter: AdapterWeights) -> None:
-        self._orders.ask("add adapter", adapter.number, str(adapter.path), adapter.fingerprint)
+        if (file := adapter.file).paths:
+            self._orders.ask("add adapter", adapter.number, str(file.paths[0]), adapter.fingerprint)
+        else:
+            shapes = {name: entry.shape for name, entry in file.tensors.items()}
+            self._orders.ask("add arrays", adapter.number, dict(file.metadata), shapes, arrays=map(file.data, shapes))
         try:
             self._orders.answers()
             super().add_adapter(adapter)
@@ -117,10 +121,10 @@ class _Orders:
         """Queue a command for the next message. This is safe in a finalizer."""
         self._notes.append(order)
 
-    def ask(self, *order: Any) -> None:
+    def ask(self, *order: Any, arrays: Iterable[np.ndarray] = ()) -> None:
         with self.together():
             self.finish()
-            self.tell(order)
+            self.tell(order, arrays)
 
     def answers(self) -> list[Any]:
         """Return the other ranks' answers. An error in one is raised here, and all ranks go on."""

@@ -134,7 +134,7 @@ async def list_loras(models: LlamaModelsDependency, model: str = "") -> Response
     """List the LoRAs by their files' names, with the scales of a request that chooses none."""
     defaults = (await models.use(model)).defaults
     loras = enumerate(zip(defaults.loras, defaults.lora_scales, strict=True))
-    return json_response([{"id": at, "path": lora.path.name, "scale": scale} for at, (lora, scale) in loras])
+    return json_response([{"id": at, "path": lora.name, "scale": scale} for at, (lora, scale) in loras])
 
 
 @router.post("/lora-adapters")
