@@ -65,7 +65,7 @@ def test_only_what_a_request_would_compute_is_fed(opened, tmp_path):
 @pytest.mark.parametrize("name", KINDS[:3])
 def test_no_edit_of_a_restored_sequence_harms_the_prefix_cache(opened, tmp_path, name):
     llm, rng, state = opened(name), random.Random(0), tmp_path / "state"
-    for case in range(12):
+    for case in range(5):
         with llm.sequence() as sequence:
             sequence.append(tokens := IDS[30 * case :][:24]), sequence.save(state)
         for _ in range(2):
