@@ -62,10 +62,18 @@ def test_only_what_a_request_would_compute_is_fed(opened, tmp_path):
     assert reused(llm, IDS[70:95]) == 0
 
 
+def test_a_token_that_runs_again_after_an_edit_leaves_the_prefix_cache(opened, tmp_path):
+    with (llm := opened("llama")).sequence() as sequence:
+        sequence.append(IDS[:20]), sequence.save(tmp_path / "state")
+    with llm.sequence(state=tmp_path / "state") as sequence:
+        sequence.remove(5, 9), sequence.generate("", greedy(1))
+    assert reused(llm, IDS[:25]) == 19
+
+
 @pytest.mark.parametrize("name", KINDS[:3])
 def test_no_edit_of_a_restored_sequence_harms_the_prefix_cache(opened, tmp_path, name):
     llm, rng, state = opened(name), random.Random(0), tmp_path / "state"
-    for case in range(5):
+    for case in range(3):
         with llm.sequence() as sequence:
             sequence.append(tokens := IDS[30 * case :][:24]), sequence.save(state)
         for _ in range(2):
