@@ -106,6 +106,7 @@ class _Block:
     outer_dot: str
     outer_variables: ChainMap[str, str]
     closers: list[str] = field(default_factory=list)  # the Jinja tags that are open, innermost last
+    has_last_branch: bool = False  # an `else` without a condition
 
 
 class _Translator:
@@ -143,6 +144,8 @@ class _Translator:
                 raise UnsupportedError(f"an {{{{ {keyword} }}}} belongs to nothing")
             yield from self._close(keyword, self._blocks[-1])
         elif keyword := self._take("break", "continue"):
+            if not any("endfor" in block.closers for block in self._blocks):
+                raise UnsupportedError(f"a {{{{ {keyword} }}}} is outside any range")
             yield _tag(keyword)
         elif self._is_assignment():
             name, sign = self._tokens.popleft(), self._tokens.popleft()
@@ -186,11 +189,14 @@ class _Translator:
             self._variables = self._blocks.pop().outer_variables
             yield from map(_tag, reversed(block.closers))
             return
+        if block.has_last_branch:
+            raise UnsupportedError("an {{ else }} follows another")
         if block.closers[-1] == "endfor":
             yield _tag(block.closers.pop())
         yield _tag("else")
         if following := self._take("if", "with"):
             yield from self._open(following)
+        block.has_last_branch = not following
 
     def _pipeline(self) -> str:
         value = self._command([])

@@ -9,6 +9,7 @@ import fcntl
 import math
 import os
 import re
+import stat
 import struct
 import time
 import uuid
@@ -196,11 +197,16 @@ def _record(ledger: int, total: int) -> None:
 
 
 def _open(folder: int, name: str, flags: int) -> BinaryIO:
-    def opener(name: str, _: int) -> int:
-        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
-
-    # Unlike `os.fdopen`, this closes the descriptor if it turns out to be no file's.
-    return open(name, "r+b" if flags & os.O_RDWR else "rb", opener=opener)
+    try:
+        descriptor = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
+    except OSError as error:
+        if error.errno not in (errno.EISDIR, errno.ELOOP):
+            raise
+    else:
+        if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            return os.fdopen(descriptor, "r+b" if flags & os.O_RDWR else "rb")
+        os.close(descriptor)
+    raise OSError(errno.EINVAL, f"{name} is not a regular file; remove it")
 
 
 def _remove(folder: int, name: str) -> None:

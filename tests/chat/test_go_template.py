@@ -91,3 +91,17 @@ def test_any_text_is_translated_or_refused():
         if (translated := translated + 1) % 10 == 0:
             rendering._compile(source, [], "")
     assert translated > 50
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ if .System }}a{{ else }}b{{ else }}c{{ end }}", "follows another"),
+        ("{{ range .Messages }}a{{ else }}b{{ else if .System }}c{{ end }}", "follows another"),
+        ("{{ if .System }}{{ break }}{{ end }}", "outside any range"),
+        ("{{ range .Messages }}a{{ else }}{{ continue }}{{ end }}", "outside any range"),
+    ],
+)
+def test_a_misplaced_keyword_is_refused_here_and_not_left_to_jinja(source, message):
+    with pytest.raises(UnsupportedError, match=message):
+        to_jinja(source)

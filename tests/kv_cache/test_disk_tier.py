@@ -53,11 +53,13 @@ def run(script, *arguments):
     return subprocess.run([sys.executable, "-c", script, *map(str, arguments)], timeout=300, check=False).returncode
 
 
-def test_a_folder_in_a_block_s_place_leaks_no_descriptor(tmp_path):
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo, lambda path: path.symlink_to("absent")])
+def test_what_is_no_file_is_named_and_leaks_no_descriptor(tmp_path, make):
     disk = DiskTier(tmp_path, LIMIT)
-    (disk.path / f"{key(1).hex()}.kv").mkdir()
-    with pytest.raises(IsADirectoryError):
-        disk.read(key(1), SHAPE)
+    for name, use in ((f"{key(1).hex()}.kv", lambda: disk.read(key(1), SHAPE)), ("gpullm.ledger", disk.trim)):
+        make(disk.path / name)
+        with pytest.raises(OSError, match=f"{name} is not a regular file"):
+            use()
     assert not [link for link in Path("/proc/self/fd").iterdir() if link.resolve().is_relative_to(disk.path)]
 
 
@@ -127,7 +129,7 @@ def test_no_file_but_its_own_is_touched(tmp_path):
     (disk.path / f"{key(0).hex()}.kv").mkdir()
     with disk.touching() as touch:
         touch(key(1), 5)
-    with pytest.raises(OSError, match="symbolic links"):
+    with pytest.raises(OSError, match="not a regular file"):
         present(disk, [1])
     for number in range(1, 60):
         write(disk, number)
