@@ -24,8 +24,11 @@ from gpullm.engine.tasks import Evaluation
 from gpullm.kv_cache import VECTOR, SequenceState
 from gpullm.kv_cache.images import ImageToken
 from gpullm.models import Adapter
+from gpullm.records import short_repr
 from gpullm.sampling import SamplingParams
 from gpullm.storage import user_path
+
+_SHOWN_TOKENS = 16  # in a repr
 
 
 class TokenSequence:
@@ -67,6 +70,13 @@ class TokenSequence:
 
     def __len__(self) -> int:
         return len(self._state) if self._is_open else 0
+
+    def __repr__(self) -> str:
+        if not self._is_open:
+            return short_repr(self, closed=True)
+        tokenizer, last = self._processor.tokenizer, [token for token in self.tokens[-_SHOWN_TOKENS:] if token >= 0]
+        ending = tokenizer.decode(last, special=True) if tokenizer.has_text else last
+        return short_repr(self, length=len(self), ending=ending or None, adapters=self._adapters or None)
 
     def append(self, tokens: Iterable[int], *, all_logits: bool = False) -> np.ndarray:
         """Append tokens. Return float32 logits: `[1, vocabulary]` for the last, or with `all_logits` a row for each."""

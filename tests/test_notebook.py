@@ -5,8 +5,10 @@ import json
 import math
 import sys
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from ollama import Message
 from PIL import Image
@@ -61,12 +63,13 @@ def test_every_public_object_has_a_short_repr_that_names_its_class(llm, results)
     text = "long " * 10_000
     messages = [{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (3, 2))}]}, *MESSAGES * 500]
     others = Chat(messages), Infill(text, text), Preset(license=text), SamplingParams(grammar=text), SharedResources()
-    objects = *results, *others, llm, llm.tokenizer
-    for one in objects:
-        assert repr(one).startswith(f"{type(one).__name__}(") and len(repr(one)) < 420, repr(one)
+    with llm.sequence() as sequence:
+        objects = *results, *others, llm, llm.tokenizer, sequence, llm.control_vector({1: np.ones(64)})
+        for one in objects:
+            assert repr(one).startswith(f"{type(one).__name__}(") and len(repr(one)) < 420, repr(one)
     classes = {one for name in gpullm.__all__ if isinstance(one := getattr(gpullm, name), type)}
     untried = {one for one in classes - set(map(type, objects)) if not issubclass(one, Exception)}
-    assert untried == {gpullm.Adapter, gpullm.TokenSequence}
+    assert not untried
 
 
 def test_a_repr_shows_what_was_set_and_what_was_said(path, llm, results):
@@ -77,6 +80,12 @@ def test_a_repr_shows_what_was_set_and_what_was_said(path, llm, results):
         f"prompt_tokens={len(llm.tokenize('Hi'))}, completion_tokens=40)"
     )
     assert "layers=range(0, 2)" in repr(llm.placement[0])
+    with llm.sequence() as sequence:
+        sequence.append_embeddings(np.ones((1, 64)))
+        sequence.append(tokens := llm.tokenize("Hi"))
+        ending = llm.tokenizer.decode(tokens, special=True)
+        assert repr(sequence) == f"TokenSequence(length={1 + len(tokens)}, ending={ending!r})"
+    assert repr(sequence) == "TokenSequence(closed=True)"
     with LLM(path, device="cpu") as other:
         assert repr(other) == f"LLM(model='{path}', architecture='llama', device='cpu', context_length=64)"
     assert repr(other) == f"LLM(model='{path}', architecture='llama', closed=True)"
@@ -111,8 +120,11 @@ def test_messages_in_place_of_a_prompt_get_an_error_that_names_chat(llm, prompt)
         for call in (llm.generate, llm.stream, llm.astream, llm.score, llm.tokenize, *in_sequence):
             with pytest.raises(TypeError, match=r"pass gpullm\.Chat\(messages\)"):
                 call(prompt)
-    awaited = [lambda x, call=call: asyncio.run(call(x)) for call in (llm.agenerate_batch, llm.alogprobs, llm.aembed)]
-    for call in (llm.generate_batch, llm.logprobs, llm.embed, lambda x: asyncio.run(llm.agenerate(x[0])), *awaited):
+    others = [lambda x, call=call: asyncio.run(call(x)) for call in (llm.agenerate_batch, llm.alogprobs, llm.aembed)]
+    others.append(partial(llm.hidden_states, layers=[0]))
+    ((_, error),) = llm.generate_as_completed([prompt])
+    assert "Chat(messages)" in str(error)
+    for call in (llm.generate_batch, llm.logprobs, llm.embed, lambda x: asyncio.run(llm.agenerate(x[0])), *others):
         for prompts in ([prompt], MESSAGES):
             with pytest.raises(TypeError, match=r"pass gpullm\.Chat\(messages\)"):
                 call(prompts)
