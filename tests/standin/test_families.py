@@ -21,7 +21,7 @@ from tests.models.llama_cpp_outputs import expected, run
 pytestmark = pytest.mark.standin
 
 SOURCES = Path(kernels_cuda.__file__).parent
-FAMILIES = {path.stem for path in (*SOURCES.glob("source/*.cu"), *SOURCES.glob("tiled/*.py"))} - {"__init__", "words"}
+FAMILIES = {path.stem for path in (*SOURCES.glob("source/*.cu"), *SOURCES.glob("tiled/*.py"))} - {"__init__", "words", "cache_tiles"}
 
 
 def test_every_family_of_kernels_gives_right_results(card, monkeypatch):
