@@ -10,6 +10,7 @@ import argparse
 import ctypes
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 
 import llama_cpp
@@ -32,10 +33,15 @@ DEFAULT_MIXES = ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS", "Q4_0")
 SHAPE = Shape(8, 512, 1536, heads=8, kv_heads=2, vocabulary=2048, context=2048)
 
 
-def quantize_with_llama_cpp(model: Path, output: Path, mix: str, options: Options) -> None:
+def quantize_with_llama_cpp(
+    model: Path, output: Path, mix: str, options: Options, importance: Mapping[str, np.ndarray] | None = None
+) -> None:
     """Write `model` to `output` in a mix, with llama.cpp's quantizer."""
     parameters = llama_cpp.llama_model_quantize_default_params()
     parameters.ftype, parameters.nthread, parameters.pure = file_type(mix), options.threads or 0, options.pure
+    if importance:
+        entries = [(name.encode(), np.ctypeslib.as_ctypes(x), x.size) for name, x in importance.items()]
+        parameters.imatrix = (llama_cpp.llama_model_imatrix_data * (len(entries) + 1))(*entries)  # the last is null
     if llama_cpp.llama_model_quantize(bytes(model), bytes(output), ctypes.byref(parameters)):
         raise RuntimeError(f"llama.cpp cannot quantize {model} to {mix}")
 

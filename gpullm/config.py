@@ -64,6 +64,7 @@ class EngineConfig:
     mmap: bool = True
     mlock: bool = False
     repack: bool | None = None
+    reserved_bytes: int = 0  # that the plan leaves free on each GPU, for calibration's own graphs; `LLM` has none
 
     def __post_init__(self) -> None:
         """Check the fields, and turn each into a plain Python value."""

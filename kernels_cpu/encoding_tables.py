@@ -1,4 +1,4 @@
-"""The two tables in which a format reaches the kernels of `encoding.py`, so that one kernel serves many formats.
+"""The tables in which a format reaches the quantizing kernels, so that one kernel serves many formats.
 
 They are made from an entry of `gpullm.quant.encodings`, which says what each setting means.
 """
@@ -23,6 +23,12 @@ F16, E8M0, E4M3 = range(3)
 
 # The packing, which is int32. For each byte it has the number of terms, and then these for each term.
 NUMBER, SHIFT, MASK, WEIGHT, TERM_CELLS = range(5)  # the weight's cell holds a float32
+
+# The grid, which is int32. The last three of these say where its lists start. Magnitudes and halves are float32, and a
+# point's pair is the indexes of its two halves.
+HAS_PARITY, POINT_SIZE, POINT_COUNT, HALF_COUNT, MAGNITUDES, HALVES, PAIRS, GRID_HEADER = range(8)
+GRID_UNIT = 8  # values whose signs go together
+_MAX_HALVES = 81
 
 
 def settings(encoding: Any) -> np.ndarray:
@@ -55,8 +61,23 @@ def packing(encoding: Any) -> np.ndarray:
     return np.array(cells, np.int32)
 
 
+def grid(points: np.ndarray, *, has_parity: bool) -> np.ndarray:
+    """Return the int32 table of a grid's points."""
+    halves, pairs = np.unique(points.reshape(2 * len(points), -1), axis=0, return_inverse=True)
+    assert len(halves) <= _MAX_HALVES
+    starts = np.cumsum([GRID_HEADER, points.size, halves.size])
+    header = [has_parity, points.shape[1], len(points), len(halves), *starts]
+    return np.concatenate([header, points.view(np.int32), halves.view(np.int32), pairs], axis=None, dtype=np.int32)
+
+
+def band_scratch_bytes(encoding: Any, columns: int) -> int:
+    """Return the scratch that `error_feedback.band` needs."""
+    numbers = encoding.values + 2 * (encoding.values // encoding.group) + 3
+    return 4 * LANES * (2 * columns + numbers + 3 * encoding.group + 2 * _MAX_HALVES)
+
+
 def scratch_bytes(encoding: Any) -> int:
-    """Return the scratch that the kernel needs.
+    """Return the scratch that `encoding.blocks` needs.
 
     It has a vector for each value and its weight, each group's step and offset, each number, and one byte.
     """

@@ -13,11 +13,12 @@ from gpullm.cli.batch import batch
 from gpullm.cli.bench import bench
 from gpullm.cli.chat import chat
 from gpullm.cli.command import Command
-from gpullm.cli.convert import convert, quantize
+from gpullm.cli.convert import convert
 from gpullm.cli.embed import embed
 from gpullm.cli.info import devices, info
 from gpullm.cli.models import list_models, pull, rm
 from gpullm.cli.perplexity import perplexity
+from gpullm.cli.quantize import quantize
 from gpullm.cli.run import run
 from gpullm.cli.serve import serve
 from gpullm.cli.serve_flags import ServeCommand

@@ -1,8 +1,7 @@
-"""The commands that write a GGUF file: `gpullm convert` from a checkpoint, and `gpullm quantize` from another one."""
+"""The `gpullm convert` command, which writes a checkpoint as GGUF, and what `gpullm quantize` shares with it."""
 
 import logging
 import os
-import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -11,22 +10,18 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from gpullm import store
 from gpullm.backends import MAX_THREADS
 from gpullm.cli import options
 from gpullm.cli.progress import ProgressDisplay
 from gpullm.conversion.cached import mmproj_of
 from gpullm.conversion.mixes import MIXES, canonical_mix, tower_type
-from gpullm.conversion.sources import CHECKPOINT_SUFFIXES, checkpoint_folder, local_path, parse_name
+from gpullm.conversion.sources import CHECKPOINT_SUFFIXES, checkpoint_folder, parse_name
 from gpullm.errors import Error, ModelError
 from gpullm.files import ProjectorFile
-from gpullm.files.reader import SHARD_NAME
-from gpullm.storage import user_path
 
 logger = logging.getLogger(__name__)
 
 _TYPES = ", ".join(MIXES)
-_DEFAULT_TYPE = "Q4_K_M"
 
 Threads = Annotated[
     int | None,
@@ -67,7 +62,7 @@ def convert(
     if len(mixes) > 1:
         raise typer.BadParameter(f"the model's name asks for {suffix}, and --outtype for {outtype}")
     if outfile:
-        _check_output(outfile)  # before the download
+        check_output(outfile)  # before the download
     with ProgressDisplay() as progress:
         checkpoint = Checkpoint(checkpoint_folder(source, progress))
     mix = mixes.pop() if mixes else convert.lossless_type(checkpoint)
@@ -82,63 +77,11 @@ def convert(
         writes_both = False
     if writes_both and os.path.lexists(beside) and not _is_conversion_of(beside, checkpoint.name):
         raise ValueError(f"{beside} would be lost; move it, choose another name for the output, or pass --no-mmproj")
-    with _writing(path) as progress:
+    with writing(path) as progress:
         (convert.convert_mmproj if mmproj else convert.convert)(checkpoint, path, mix, settings, progress)
     if writes_both:
-        with _writing(beside) as progress:
+        with writing(beside) as progress:
             convert.convert_mmproj(checkpoint, beside, mix, settings, progress)
-
-
-@options.with_option_groups
-def quantize(
-    model: Annotated[
-        str | None, Argument(help="The model is a GGUF file, any shard of a split one, or the name of one.")
-    ] = None,
-    output: Annotated[
-        str | None, Argument(help="Write to this file. The default is NAME-TYPE.gguf beside the model.")
-    ] = None,
-    mix: Annotated[
-        str | None, Argument(metavar="type", help=f"Quantize to this type: {_TYPES}. The default is {_DEFAULT_TYPE}.")
-    ] = None,
-    model_option: options.ModelFlag = None,
-    revision: options.RevisionFlag = None,
-    threads: Threads = None,
-    allow_requantize: Annotated[
-        bool, Option("--allow-requantize", help="Accept weights that are quantized already, at a cost in quality.")
-    ] = False,
-    pure: Pure = False,
-) -> None:
-    """Quantize a GGUF model.
-
-    The output file may be left out, as in `gpullm quantize model.gguf Q8_0`.
-    """
-    from gpullm.conversion import quantize, recoding
-
-    if model_option is not None and mix is None:  # the arguments then start with the output
-        model, output, mix = None, model, output
-    name = options.model_name(model, model_option, revision)
-    if output is not None and mix is None and re.fullmatch(r"\w+", output):
-        output, mix = None, output
-    mix = canonical_mix(_DEFAULT_TYPE if mix is None else mix)
-    if (local := local_path(name)) and local[0].is_dir():
-        raise ModelError(f"{local[0]} is a folder; `gpullm convert --outtype {mix}` takes a checkpoint")
-    with ProgressDisplay() as progress:
-        source = store.resolve(name, progress)
-    if source.preset:
-        logger.warning("the output has only the weights of %s, and not its system prompt, parameters or adapters", name)
-    path = _default_output(source, mix) if output is None else Path(output)
-    with _writing(path) as progress:
-        quantize.quantize(source.path, path, mix, recoding.Options(threads, pure, allow_requantize), progress)
-
-
-def _default_output(source: store.LocalModel, mix: str) -> Path:
-    """Return a path beside a file that was given by its path, and otherwise one in the working directory."""
-    model = source.path
-    if user_path(source.name) != model:
-        model = Path(re.sub(r"[^\w.-]+", "-", Path(source.name).name))
-    stem = shard["stem"] if (shard := SHARD_NAME.fullmatch(model.name)) else model.name.removesuffix(".gguf")
-    name = re.sub(rf"[-.]({'|'.join(MIXES)})$", "", stem, flags=re.IGNORECASE)
-    return model.parent / f"{name}-{mix}.gguf"
 
 
 def _is_conversion_of(path: Path, name: str) -> bool:
@@ -148,16 +91,16 @@ def _is_conversion_of(path: Path, name: str) -> bool:
     return False
 
 
-def _check_output(output: Path) -> None:
+def check_output(output: Path) -> None:
     """Refuse an output that is a folder or a device, since the new file replaces whatever has its name."""
     if output.exists() and not output.is_file():
         raise ValueError(f"{output} is not a regular file; give the name of the GGUF file to write")
 
 
 @contextmanager
-def _writing(output: Path) -> Iterator[ProgressDisplay]:
+def writing(output: Path) -> Iterator[ProgressDisplay]:
     """Show the progress of writing `output`, and then report its size."""
-    _check_output(output)
+    check_output(output)
     try:
         with ProgressDisplay() as progress:
             yield progress

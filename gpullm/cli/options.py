@@ -189,9 +189,7 @@ class PlacementOptions(ModelOptions):
     ] = None
 
     def devices(self) -> list[str]:
-        """Return the device names that `--device` lists, which may be llama.cpp's: `CUDA1`, or `none` for the CPU."""
-        names = (re.sub(r"^CUDA(?=\d)", "cuda:", name.strip()) for name in self.device.split(","))
-        return ["cpu" if name == "none" else name for name in names]
+        return device_names(self.device)
 
     def placement(self) -> dict[str, Any]:
         """Return these options as keyword arguments of `LLM`, for a command that runs one sequence."""
@@ -549,6 +547,12 @@ def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
         [one.replace(kind=one.KEYWORD_ONLY) for one in (*flattened, *inspect.signature(LogOptions).parameters.values())]
     )
     return flat
+
+
+def device_names(option: str) -> list[str]:
+    """Return the device names that `--device` lists, which may be llama.cpp's: `CUDA1`, or `none` for the CPU."""
+    names = (re.sub(r"^CUDA(?=\d)", "cuda:", name.strip()) for name in option.split(","))
+    return ["cpu" if name == "none" else name for name in names]
 
 
 def model_name(argument: str | None, option: list[str] | None, revision: str | None = None) -> str:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from gpullm.cli.progress import ProgressDisplay
 from gpullm.cli.sampling import GenerationOptions, SamplerOptions
 from gpullm.cli.serve_flags import ChatOptions, ContextOptions, EmbeddingOptions, ScriptOptions
 from gpullm.cli.serve_loading import FirstModel, ModelLoader
+from gpullm.cli.tables import parse_size
 from gpullm.conversion.sources import local_path
 from gpullm.errors import UnsupportedError
 from gpullm.files.reader import SHARD_NAME
@@ -129,9 +129,9 @@ class CapacityOptions:
     def memory_limits(self) -> int | dict[str, int] | None:
         """Return `--max-memory` as `SharedResources` takes it."""
         if self.max_memory is None or "=" not in self.max_memory:
-            return None if self.max_memory is None else _size(self.max_memory)
+            return None if self.max_memory is None else parse_size(self.max_memory, "--max-memory")
         settings = (setting.rpartition("=") for setting in self.max_memory.split(","))
-        return {device.strip(): _size(size) for device, _, size in settings}
+        return {device.strip(): parse_size(size, "--max-memory") for device, _, size in settings}
 
 
 @options.with_option_groups
@@ -253,13 +253,6 @@ def _read_keys(file: Path) -> list[str]:
     if not (keys := reading.read_text(file).split()):
         raise ValueError(f"{file} holds no API key")
     return keys
-
-
-def _size(text: str) -> int:
-    """Return the bytes in a size such as `20G` or `1.5GiB`. Its units are powers of 1,024."""
-    if not (size := re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]*)?) ?([KMGT])(?:I?B)?\s*", text.upper())):
-        raise BadParameter(f"--max-memory takes sizes with a unit, such as 512M or 20G, not {text!r}")
-    return int(float(size[1]) * 1024 ** (1 + "KMGT".index(size[2])))
 
 
 def _names(models: Sequence[str], aliases: Sequence[str]) -> list[list[str]]:

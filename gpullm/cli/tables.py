@@ -1,6 +1,16 @@
-"""Plain-text tables for standard output, and the form of a size in one."""
+"""Plain-text tables for standard output, and sizes as people read and type them."""
 
+import re
 from collections.abc import Iterable, Sequence
+
+from typer import BadParameter
+
+
+def parse_size(text: str, flag: str) -> int:
+    """Return the bytes in a size such as `20G` or `1.5GiB`. Its units are powers of 1,024."""
+    if not (size := re.fullmatch(r"\s*([0-9]{1,15}(?:\.[0-9]*)?) ?([KMGT])(?:I?B)?\s*", text.upper())):
+        raise BadParameter(f"{flag} takes sizes with a unit, such as 512M or 20G, not {text!r}")
+    return int(float(size[1]) * 1024 ** (1 + "KMGT".index(size[2])))
 
 
 def format_size(size: int) -> str:

@@ -83,6 +83,14 @@ def folder_metadata(folder: Path) -> Metadata:
     return converted_metadata(ModelFolder(folder))
 
 
+def lossless_type(folder: Path) -> str:
+    """Return the float type that holds all of a checkpoint's matrices without rounding."""
+    from gpullm.conversion import convert
+    from gpullm.files.checkpoint import Checkpoint
+
+    return convert.lossless_type(Checkpoint(folder))
+
+
 def file_name(mix: str, source: object) -> str:
     """Return the name for a conversion. `source` is any value that changes when the checkpoint does."""
     return f"{mix}-{short_digest(source)}.gguf"

@@ -130,6 +130,16 @@ def locate_adapter(name: HubName, progress: Progress) -> Path:
         return first
 
 
+def unquantized(name: HubName, progress: Progress) -> HubName:
+    """Return the name of a repository's weights as they were published: its float GGUF file, or else its checkpoint."""
+    with _opened(name, progress) as repository:
+        if tag := next(filter(repository.has_gguf, ("BF16", "F16", "FP16", "F32")), None):
+            return name._replace(tag=tag)
+        if repository.has("config.json") and repository.checkpoint_files():
+            return name._replace(tag=cached.lossless_type(_download_checkpoint(repository)[0].parent))
+    return name
+
+
 def pull(name: HubName, progress: Progress) -> Path:
     """Bring a name up to date with the hub, and return its GGUF file. Unchanged files are not downloaded again."""
     with _opened(name, progress, needs_hub=True) as repository:

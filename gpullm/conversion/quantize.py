@@ -1,37 +1,65 @@
 """Quantization of a GGUF model to another mix of types, with the same metadata."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from gpullm import quant
 from gpullm.conversion.mixes import tower_type
-from gpullm.conversion.recoding import Options, SourceTensor, write_mix
+from gpullm.conversion.recoding import Options, SourceTensor, alignment_of, with_file_type, write_mix
 from gpullm.errors import UnsupportedError
-from gpullm.files import GgufFile
+from gpullm.files import GgufFile, writer
 from gpullm.progress import Progress
+from gpullm.quant.feedback import Importance
 
-_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+_DROPPED_KEYS = ("split.", "quantize.imatrix.")  # which say how the input was made
 
 
 def quantize(model: Path, output: Path, mix: str, options: Options, progress: Progress) -> None:
     """Write a GGUF model in another mix. `model` may be any shard of a split one, and the output is one file."""
-    file = GgufFile(model)
-    if output.exists() and any(map(output.samefile, file.paths)):
-        raise ValueError(f"{output} is the input, which would be lost; choose another name for the output")
-    if file.metadata.get("general.architecture") == "clip" and mix != tower_type(mix):
-        raise UnsupportedError(f"{model} is an mmproj file, which can be Q8_0, F16, BF16 or F32, but not {mix}")
-    entries = {key: value for key, value in file.entries().items() if key not in _SPLIT_KEYS}
-    sources = {
-        name: SourceTensor(entry.dtype, entry.shape, partial(_read_rows, file, name))
-        for name, entry in file.tensors.items()
-    }
-    write_mix(output, mix, file.metadata, entries, sources, options, partial(progress, f"Quantizing to {mix}"))
+    Source(model, output, mix).write(mix, options, progress)
 
 
-def _read_rows(file: GgufFile, name: str, start: int, stop: int) -> np.ndarray:
-    entry = file.tensors[name]
-    row_bytes = quant.storage_bytes(entry.dtype, entry.shape[-1:])
-    with file.reading(name, start * row_bytes, stop * row_bytes) as data:
-        return data.reshape(-1, row_bytes).copy()
+class Source:
+    """A GGUF model that is about to be quantized into `output`."""
+
+    def __init__(self, model: Path, output: Path, mix: str | None) -> None:
+        self.file, self._output = GgufFile(model), output
+        if output.exists() and any(map(output.samefile, self.file.paths)):
+            raise ValueError(f"{output} is the input, which would be lost; choose another name for the output")
+        if self.file.metadata.get("general.architecture") == "clip" and (not mix or mix != tower_type(mix)):
+            raise UnsupportedError(
+                f"{model} is an mmproj file, which can be Q8_0, F16, BF16 or F32, but not {mix or 'a mix of them'}"
+            )
+        self.entries = {key: x for key, x in self.file.entries().items() if not key.startswith(_DROPPED_KEYS)}
+        self.tensors = {
+            name: SourceTensor(entry.dtype, entry.shape, partial(self._read_rows, name))
+            for name, entry in self.file.tensors.items()
+        }
+
+    def describe(self, keys: Mapping[str, Any]) -> None:
+        """Add to the output's metadata."""
+        self.entries |= {key: writer.encoded(value) for key, value in keys.items()}
+
+    def header_bytes(self) -> int:
+        """Return the size of the output without its tensors, which is the same in any mix."""
+        streams = [writer.TensorStream(name, x.dtype, x.shape, ()) for name, x in self.tensors.items()]
+        return len(writer.header(with_file_type(self.entries, "F32"), streams, alignment_of(self.file.metadata)))
+
+    def tensor_bytes(self, name: str, dtype: str) -> int:
+        """Return what a tensor adds to the output's size in this type."""
+        return writer.padded_bytes(dtype, self.tensors[name].shape, alignment_of(self.file.metadata))
+
+    def write(self, mix: str, options: Options, progress: Progress, importance: Importance | None = None) -> None:
+        """Write the output."""
+        report = partial(progress, f"Quantizing to {mix}")
+        write_mix(self._output, mix, self.file.metadata, self.entries, self.tensors, options, report, importance)
+
+    def _read_rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        entry = self.file.tensors[name]
+        row_bytes = quant.storage_bytes(entry.dtype, entry.shape[-1:])
+        with self.file.reading(name, start * row_bytes, stop * row_bytes) as data:
+            return data.reshape(-1, row_bytes).copy()

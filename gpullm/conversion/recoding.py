@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +16,15 @@ from gpullm import quant
 from gpullm.backends.cores import usable_cores
 from gpullm.backends.cpu.encoding import HostEncoder
 from gpullm.conversion.mixes import TypeChoice, choose_types, file_type
+from gpullm.conversion.rounding import Rounder
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import Metadata, writer
 from gpullm.quant.encoder import has_finite_scales
 from gpullm.quant.encodings import ENCODINGS
+from gpullm.quant.feedback import Importance
 
 logger = logging.getLogger(__name__)
 
-_VALUES_AT_A_TIME = 1 << 20
 _INTEGER_TYPES = ("I8", "I16", "I32", "I64")  # tables of indexes, whatever their names
 
 
@@ -41,6 +43,20 @@ class Options(NamedTuple):
     threads: int | None = None
     pure: bool = False
     allow_requantize: bool = False
+    tensor_types: Sequence[tuple[str, str]] = ()  # regular expressions for names, with their types
+
+
+def checked_types(
+    mix: str, metadata: Metadata, sources: Mapping[str, SourceTensor], options: Options, *, is_calibrated: bool
+) -> dict[str, TypeChoice]:
+    """Return the type of each tensor that a mix applies to, after checking that it may be given that type."""
+    shapes = {name: x.shape for name, x in sources.items() if not x.is_final and x.dtype not in _INTEGER_TYPES}
+    choices = choose_types(
+        mix, shapes, metadata, pure=options.pure, is_calibrated=is_calibrated, tensor_types=options.tensor_types
+    )
+    for name, choice in choices.items():
+        _check_change(name, sources[name].dtype, choice.dtype, options)
+    return choices
 
 
 def write_mix(
@@ -51,31 +67,23 @@ def write_mix(
     sources: Mapping[str, SourceTensor],
     options: Options,
     report: Callable[[int, int], object],
+    importance: Importance | None = None,
 ) -> None:
     """Write a GGUF file with the types of a mix.
 
     `entries` are `metadata` as it is to be stored. `report` takes the number of values done and the total.
     """
-    kept = {name for name, source in sources.items() if source.is_final or source.dtype in _INTEGER_TYPES}
-    shapes = {name: source.shape for name, source in sources.items() if name not in kept}
-    choices = choose_types(mix, shapes, metadata, pure=options.pure)
-    for name, choice in choices.items():
-        _check_change(name, sources[name].dtype, choice.dtype, options)
-    entries = {
-        **entries,
-        "general.file_type": writer.uint32(file_type(mix)),
-        "general.quantization_version": writer.uint32(gguf.GGML_QUANT_VERSION),
-    }
+    choices = checked_types(mix, metadata, sources, options, is_calibrated=importance is not None)
     done, total = 0, sum(math.prod(source.shape) for source in sources.values())
 
     def chunks(name: str, source: SourceTensor, dtype: str) -> Iterator[np.ndarray]:
         nonlocal done
-        rows, columns = math.prod(source.shape[:-1]), source.shape[-1]
-        for start in range(0, rows, count := max(1, _VALUES_AT_A_TIME // columns)):
+        rounder = Rounder(encoder, name, source.shape, dtype, importance)
+        for start, stop in rounder.runs():
             report(done, total)
-            data = source.read_rows(start, min(start + count, rows))
-            yield _recoded(name, data, source.dtype, dtype, encoder)
-            done += len(data) * columns
+            data = source.read_rows(start, stop)
+            yield _recoded(name, data, source.dtype, dtype, partial(rounder.encode, start=start), encoder)
+            done += len(data) * source.shape[-1]
 
     types = {name: choices[name].dtype if name in choices else source.dtype for name, source in sources.items()}
     streams = [
@@ -83,9 +91,23 @@ def write_mix(
         for name, source in sources.items()
     ]
     with closing(HostEncoder(options.threads or usable_cores())) as encoder:
-        writer.write(path, entries, streams, metadata.integer("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT))
+        writer.write(path, with_file_type(entries, mix), streams, alignment_of(metadata))
     report(total, total)
     _warn_of_fallbacks(list(choices.values()))
+
+
+def with_file_type(entries: writer.Entries, mix: str) -> writer.Entries:
+    """Return the metadata with the keys that say how a file is quantized."""
+    return {
+        **entries,
+        "general.file_type": writer.uint32(file_type(mix)),
+        "general.quantization_version": writer.uint32(gguf.GGML_QUANT_VERSION),
+    }
+
+
+def alignment_of(metadata: Metadata) -> int:
+    """Return the alignment of a file's tensors."""
+    return metadata.integer("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
 
 
 def _check_change(name: str, old: str, new: str, options: Options) -> None:
@@ -100,13 +122,15 @@ def _check_change(name: str, old: str, new: str, options: Options) -> None:
         )
 
 
-def _recoded(name: str, data: np.ndarray, old: str, new: str, encoder: HostEncoder) -> np.ndarray:
+def _recoded(
+    name: str, data: np.ndarray, old: str, new: str, encode: Callable[[np.ndarray], np.ndarray], encoder: HostEncoder
+) -> np.ndarray:
     if old == new:
         if not _is_finite(data, old):
             raise ModelError(f"the tensor {name!r} has a weight that is NaN or infinite")
         return data
     values = encoder.decode(data, old)
-    encoded = encoder.encode(values, new)
+    encoded = encode(values)
     if not _is_finite(encoded, new):  # as any non-finite weight also causes
         if not np.isfinite(values).all():
             raise ModelError(f"the tensor {name!r} has a weight that is NaN or infinite")

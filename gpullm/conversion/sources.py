@@ -27,6 +27,17 @@ def locate(model: str | os.PathLike[str], progress: Progress) -> Path:
     return _from_folder(place, quantization, progress) if place.is_dir() else place
 
 
+def unquantized(model: str, progress: Progress) -> str:
+    """Return the name of a folder's or a repository's unrounded weights. A name with a type, or a file's, stays."""
+    place, tag = parse_name(model)
+    if isinstance(place, HubName):
+        return model if tag else str(hub_models.unquantized(place, progress))
+    if tag or not place.is_dir():
+        return model
+    _require_config(place)
+    return f"{place}:{cached.lossless_type(place)}"
+
+
 def parse_name(model: str | os.PathLike[str]) -> tuple[Path | HubName, str | None]:
     """Split a name into an existing path or a hub name, and its tag: an upper-case type or a file name."""
     if found := local_path(model):

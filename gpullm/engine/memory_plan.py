@@ -531,7 +531,7 @@ class Planner:
 
     def _room(self, backend: Backend) -> int:
         free = self._free_bytes(backend)
-        return free - min(_GPU_HEADROOM, free // 8) if is_gpu(backend) else free
+        return free - min(_GPU_HEADROOM, free // 8) - self._config.reserved_bytes if is_gpu(backend) else free
 
     def _free_bytes(self, backend: Backend) -> int:
         if backend not in self._free:

@@ -75,6 +75,10 @@ class Repository:
         found = ", ".join(models) or ("no GGUF files" if is_named else "neither GGUF files nor safetensors")
         raise ModelError(f"{self.name} has no {tag or 'default'} model; {holder} {found}")
 
+    def has_gguf(self, tag: str) -> bool:
+        """Return whether it has a GGUF model of this type."""
+        return bool(hub_choice.choose(self.name, self._files, tag))
+
     def projectors(self, model: str) -> mmproj_choice.Choice:
         """Return the vision projectors that may belong to one of the GGUF files."""
         return mmproj_choice.choose_published(model, self._files)

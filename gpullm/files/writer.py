@@ -54,19 +54,28 @@ def encoded(value: Any) -> bytes:
 def write(path: Path, entries: Entries, tensors: Sequence[TensorStream], alignment: int) -> None:
     """Write a GGUF file atomically. `alignment` must be what the entries say, or GGUF's default."""
     with atomic_write(path) as partial, partial.open("wb") as file:
-        file.write(struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(entries)))
-        for key, value in entries.items():
-            file.write(_string(key) + value)
-        offset = 0
-        for name, dtype, shape, _ in tensors:
-            details = len(shape), *reversed(shape), quant.TYPE_CODES[dtype], offset
-            file.write(_string(name) + struct.pack(f"<I{len(shape)}QIQ", *details))
-            offset += -(-quant.storage_bytes(dtype, shape) // alignment) * alignment
-        file.write(bytes(-file.tell() % alignment))
+        file.write(header(entries, tensors, alignment))
         for tensor in tensors:
             for chunk in tensor.chunks:
                 file.write(chunk.data)
             file.write(bytes(-file.tell() % alignment))
+
+
+def header(entries: Entries, tensors: Sequence[TensorStream], alignment: int) -> bytes:
+    """Return all that comes before the tensors' data. Its length does not depend on their types."""
+    parts, offset = [struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(entries))], 0
+    for key, value in entries.items():
+        parts += _string(key), value
+    for name, dtype, shape, _ in tensors:
+        details = len(shape), *reversed(shape), quant.TYPE_CODES[dtype], offset
+        parts.append(_string(name) + struct.pack(f"<I{len(shape)}QIQ", *details))
+        offset += padded_bytes(dtype, shape, alignment)
+    return b"".join([*parts, bytes(-sum(map(len, parts)) % alignment)])
+
+
+def padded_bytes(dtype: str, shape: tuple[int, ...], alignment: int) -> int:
+    """Return the room that a tensor's data takes in a file."""
+    return -(-quant.storage_bytes(dtype, shape) // alignment) * alignment
 
 
 def _packed(values: list[Any]) -> bytes:

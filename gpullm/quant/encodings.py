@@ -104,62 +104,65 @@ def encoding(name: str, anchor: Anchor, levels: Sequence[int], targets: Iterable
     return register
 
 
-def _to(*levels: float) -> list[Target]:
+def to_levels(*levels: float) -> list[Target]:
+    """Return the targets that put a group's far end on each of these levels."""
     return [(0, level) for level in levels]
 
 
-def _evenly(first: float, last: float, count: int) -> list[float]:
+def evenly(first: float, last: float, count: int) -> list[float]:
+    """Return evenly spaced numbers."""
     return [first + (last - first) * index / (count - 1) for index in range(count)]
 
 
-def _around_both_ends(top: int, *overshoots: float) -> list[Target]:
+def around_both_ends(top: int, *overshoots: float) -> list[Target]:
+    """Return the targets that overshoot the levels from 0 to `top` by each of these amounts at either end."""
     return [(-below, top + above) for below, above in product(overshoots, repeat=2)]
 
 
 # One formula, and the same bytes as ggml's.
 
 
-@encoding("Q8_0", "magnitude", range(-127, 128), _to(127), codes=range(-127, 128))
+@encoding("Q8_0", "magnitude", range(-127, 128), to_levels(127), codes=range(-127, 128))
 def q8_0(block: Numbers) -> Bytes:
     return halves(*block.steps) + planes(block.codes, 8)
 
 
-@encoding("Q5_1", "range", range(32), _to(31))
+@encoding("Q5_1", "range", range(32), to_levels(31))
 def q5_1(block: Numbers) -> Bytes:
     return halves(*block.steps, *block.minimums) + planes(block.codes, 1, shift=4) + planes(block.codes, 4, run=16)
 
 
-@encoding("Q5_0", "peak", range(-16, 16), _to(-16))
+@encoding("Q5_0", "peak", range(-16, 16), to_levels(-16))
 def q5_0(block: Numbers) -> Bytes:
     return halves(*block.steps) + planes(block.codes, 1, shift=4) + planes(block.codes, 4, run=16)
 
 
-@encoding("Q4_1", "range", range(16), _to(15))
+@encoding("Q4_1", "range", range(16), to_levels(15))
 def q4_1(block: Numbers) -> Bytes:
     return halves(*block.steps, *block.minimums) + planes(block.codes, 4, run=16)
 
 
-@encoding("Q4_0", "peak", range(-8, 8), _to(-8))
+@encoding("Q4_0", "peak", range(-8, 8), to_levels(-8))
 def q4_0(block: Numbers) -> Bytes:
     return halves(*block.steps) + planes(block.codes, 4, run=16)
 
 
-@encoding("Q2_0", "magnitude", range(-1, 2), _to(1))
+@encoding("Q2_0", "magnitude", range(-1, 2), to_levels(1))
 def q2_0(block: Numbers) -> Bytes:
     return halves(*block.steps) + planes(block.codes, 2)
 
 
-@encoding("Q1_0", "mean", (-1, 1), _to(1))
+@encoding("Q1_0", "mean", (-1, 1), to_levels(1))
 def q1_0(block: Numbers) -> Bytes:
     return halves(*block.steps) + planes(block.codes, 1)
 
 
-@encoding("TQ2_0", "magnitude", range(-1, 2), _to(1))
+@encoding("TQ2_0", "magnitude", range(-1, 2), to_levels(1))
 def tq2_0(block: Numbers) -> Bytes:
     return planes(block.codes, 2, run=32) + halves(*block.steps)
 
 
-@encoding("TQ1_0", "magnitude", range(-1, 2), _to(1))
+@encoding("TQ1_0", "magnitude", range(-1, 2), to_levels(1))
 def tq1_0(block: Numbers) -> Bytes:
     first, second, last = block.codes[:160], block.codes[160:240], block.codes[240:]
     return base_three(first, run=32) + base_three(second, run=16) + base_three(last, run=4) + halves(*block.steps)
@@ -169,12 +172,12 @@ _FP4_LEVELS = tuple(sorted(set(gguf.quants.MXFP4.kvalues)))
 _FP4_CODES = tuple(map(gguf.quants.MXFP4.kvalues.index, _FP4_LEVELS))
 
 
-@encoding("MXFP4", "magnitude", _FP4_LEVELS, _to(8), codes=_FP4_CODES, scale_type="E8M0")
+@encoding("MXFP4", "magnitude", _FP4_LEVELS, to_levels(8), codes=_FP4_CODES, scale_type="E8M0")
 def mxfp4(block: Numbers) -> Bytes:
     return planes(block.steps, 8) + planes(block.codes, 4, run=16)
 
 
-@encoding("NVFP4", "magnitude", _FP4_LEVELS, _to(12), codes=_FP4_CODES, scale_type="E4M3", group=16)
+@encoding("NVFP4", "magnitude", _FP4_LEVELS, to_levels(12), codes=_FP4_CODES, scale_type="E4M3", group=16)
 def nvfp4(block: Numbers) -> Bytes:
     return planes(block.steps, 8) + planes(block.codes, 4, run=8)
 
@@ -182,33 +185,33 @@ def nvfp4(block: Numbers) -> Bytes:
 # Searched. The targets lie around the outermost levels, and reach further beyond them the fewer levels there are.
 
 _SIX_BITS: dict[str, Any] = {"sub_scales": range(-32, 32), "sub_scale_zero": 32}
-_IQ4_TARGETS = _to(*_evenly(-142, -92, 11), *_evenly(92, 124, 5))
+_IQ4_TARGETS = to_levels(*evenly(-142, -92, 11), *evenly(92, 124, 5))
 
 
-@encoding("Q6_K", "peak", range(-32, 32), _to(*_evenly(-32.4, -26.4, 16)), group=16, sub_scales=range(-128, 128))
+@encoding("Q6_K", "peak", range(-32, 32), to_levels(*evenly(-32.4, -26.4, 16)), group=16, sub_scales=range(-128, 128))
 def q6_k(block: Numbers) -> Bytes:
     codes = planes(block.codes, 4, run=64) + planes(block.codes, 2, run=32, shift=4)
     return codes + planes(block.steps, 8) + halves(block.scale)
 
 
-@encoding("Q5_K", "range", range(32), _around_both_ends(31, -0.7, -0.35, 0, 0.35), group=32, sub_scales=range(64))
+@encoding("Q5_K", "range", range(32), around_both_ends(31, -0.7, -0.35, 0, 0.35), group=32, sub_scales=range(64))
 def q5_k(block: Numbers) -> Bytes:
     codes = planes(block.codes, 1, run=32, shift=4) + planes(block.codes, 4, run=32)
     return halves(block.scale, block.minimum_scale) + six_bit_factors(block) + codes
 
 
-@encoding("Q4_K", "range", range(16), _around_both_ends(15, -0.55, -0.2, 0.1, 0.45), group=32, sub_scales=range(64))
+@encoding("Q4_K", "range", range(16), around_both_ends(15, -0.55, -0.2, 0.1, 0.45), group=32, sub_scales=range(64))
 def q4_k(block: Numbers) -> Bytes:
     return halves(block.scale, block.minimum_scale) + six_bit_factors(block) + planes(block.codes, 4, run=32)
 
 
-@encoding("Q3_K", "peak", range(-4, 4), _to(*_evenly(-4.8, -3.3, 6), 2.9, 3.4), group=16, **_SIX_BITS)
+@encoding("Q3_K", "peak", range(-4, 4), to_levels(*evenly(-4.8, -3.3, 6), 2.9, 3.4), group=16, **_SIX_BITS)
 def q3_k(block: Numbers) -> Bytes:
     codes = planes(block.codes, 1, run=32, shift=2) + planes(block.codes, 2, run=32)
     return codes + planes(block.steps, 4, run=8) + planes(block.steps, 2, run=4, shift=4) + halves(block.scale)
 
 
-@encoding("Q2_K", "range", range(4), _around_both_ends(3, -0.2, 0.15, 0.5), group=16, sub_scales=range(16))
+@encoding("Q2_K", "range", range(4), around_both_ends(3, -0.2, 0.15, 0.5), group=16, sub_scales=range(16))
 def q2_k(block: Numbers) -> Bytes:
     factors = planes([*block.steps, *block.minimums], 4, run=16)
     return factors + planes(block.codes, 2, run=32) + halves(block.scale, block.minimum_scale)

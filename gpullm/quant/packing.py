@@ -51,6 +51,12 @@ def planes(numbers: Sequence[int], width: int, *, run: int = 1, shift: int = 0) 
     ]
 
 
+def bit_stream(fields: Sequence[tuple[int, int, int]]) -> Bytes:
+    """Pack bit fields end to end, little-endian. Each is a number, its first bit, and how many bits."""
+    bits = [(number, shift + bit) for number, shift, width in fields for bit in range(width)]
+    return [[Term(*bit, 1, 1 << place) for place, bit in enumerate(byte)] for byte in runs(bits, 8)]
+
+
 def base_three(numbers: Sequence[int], *, run: int) -> Bytes:
     """Pack ternary digits. Each of `run` bytes is a fraction of 256, whose digits are every `run`th number."""
     return [

@@ -1,7 +1,7 @@
 """The models on this machine: gpullm's cache, Ollama's store and Modelfiles, and what any model's name leads to."""
 
 from gpullm.preset import Preset
-from gpullm.store.catalogue import at_revision, local_models, pull, read_metadata, remove, resolve
+from gpullm.store.catalogue import at_revision, local_models, pull, read_metadata, remove, resolve, resolve_unquantized
 from gpullm.store.local_model import LocalModel
 from gpullm.store.mmproj import Mmproj, find_mmproj, mmproj_finder, named_mmproj
 
@@ -18,4 +18,5 @@ __all__ = [
     "read_metadata",
     "remove",
     "resolve",
+    "resolve_unquantized",
 ]

@@ -48,6 +48,11 @@ def resolve(
     return _resolve(model if revision is None else at_revision(model, revision), progress, 0)
 
 
+def resolve_unquantized(model: str, progress: Progress) -> LocalModel:
+    """Do what `resolve` does, but take a folder's or a repository's unrounded weights unless the name has a type."""
+    return _by_name(model) or resolve(sources.unquantized(model, progress), progress)
+
+
 def at_revision(model: str | os.PathLike[str], revision: str) -> str:
     """Return a hub name with a revision in it, as `owner/repo@REVISION:TAG`. No other name can have one."""
     require_text("revision", revision)

@@ -36,7 +36,7 @@ WEIGHTS = {name: np.random.default_rng(0).normal(size=shape).astype(np.float32) 
 def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("gpullm.conversion.sources.cache_root", lambda: tmp_path / "cache")
-    monkeypatch.setattr("gpullm.conversion.recoding._VALUES_AT_A_TIME", 1300)  # so that tensors take several chunks
+    monkeypatch.setattr("gpullm.conversion.rounding._VALUES_AT_A_TIME", 1300)  # so that tensors take several chunks
 
 
 @pytest.fixture
@@ -119,7 +119,9 @@ def test_the_model_may_be_an_option(gpullm):
 
 def test_being_terminated_leaves_no_half_written_file(gpullm, monkeypatch):
     write_model()
-    monkeypatch.setattr("gpullm.conversion.quantize._read_rows", lambda *rows: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(
+        "gpullm.conversion.quantize.Source._read_rows", lambda *rows: signal.raise_signal(signal.SIGTERM)
+    )
     assert gpullm("quantize model-F32.gguf")[0] == 143
     assert [path.name for path in Path().iterdir()] == ["model-F32.gguf"]
 
@@ -137,7 +139,8 @@ def test_pure_and_requantizing(gpullm):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("quantize absent.gguf out.gguf IQ2_XS", "cannot write the type IQ2_XS; the choices are"),
+        ("quantize absent.gguf out.gguf IQ1_S", "cannot write the type IQ1_S; the choices are"),
+        ("quantize absent.gguf out.gguf IQ2_XS", "cannot write the type IQ2_XS without `gpullm quantize --calibrate`"),
         ("quantize absent.gguf out.gguf Q4_0", "absent.gguf: no such file"),
         ("quantize model-F32.gguf ./model-F32.gguf Q4_0", "is the input"),
         ("quantize model-F32.gguf F32", "is the input"),

@@ -4,6 +4,7 @@ python -m tests.conversion.llama_cpp_mixes
 """
 
 import json
+import math
 import re
 import tempfile
 from pathlib import Path
@@ -12,11 +13,12 @@ import gguf
 import numpy as np
 
 from bench.shapes import Shape
-from gpullm.conversion.mixes import MIXES
+from gpullm.conversion.mixes import CALIBRATED_MIXES, MIXES
 from gpullm.files import GgufFile, Metadata, writer
 from tests.models import tiny
 
 STORED = Path(__file__).with_name("llama_cpp_mixes.npz")
+CASES = [(mix, False) for mix in sorted(MIXES)] + [(mix, True) for mix in sorted(CALIBRATED_MIXES)]
 
 _ODD_ONES = [
     *("position_embd", "token_types", "per_layer_token_embd", "enc.blk.0.attn_rel_b", "enc.blk.0.attn_v"),
@@ -103,8 +105,9 @@ if __name__ == "__main__":
             metadata, shapes = _model_named(model)
             _write(source, metadata, shapes)
             rows = []
-            for mix in sorted(MIXES):
-                quantize_with_llama_cpp(source, output, mix, Options(threads=1))
+            ones = {name: np.ones(math.prod(shape[:-2]) * shape[-1], np.float32) for name, shape in shapes.items()}
+            for mix, is_calibrated in CASES:
+                quantize_with_llama_cpp(source, output, mix, Options(threads=1), ones if is_calibrated else None)
                 tensors = GgufFile(output).tensors
                 rows.append([tensors[name].dtype for name in shapes])
             # With what they were chosen for, so that they stay true when a tiny model changes.

@@ -20,8 +20,9 @@ from tests.models.llama_cpp_outputs import expected, run
 
 pytestmark = pytest.mark.standin
 
+WITHOUT_KERNELS = {"__init__", "words", "cache_tiles"}
 SOURCES = Path(kernels_cuda.__file__).parent
-FAMILIES = {path.stem for path in (*SOURCES.glob("source/*.cu"), *SOURCES.glob("tiled/*.py"))} - {"__init__", "words", "cache_tiles"}
+FAMILIES = {path.stem for path in (*SOURCES.glob("source/*.cu"), *SOURCES.glob("tiled/*.py"))} - WITHOUT_KERNELS
 
 
 def test_every_family_of_kernels_gives_right_results(card, monkeypatch):

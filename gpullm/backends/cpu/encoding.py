@@ -1,6 +1,7 @@
 """Quantization on the CPU: the `encode` op's launcher, and the same kernels for arrays on their way to a file."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,9 +10,12 @@ from gpullm.backends.cpu.operands import ELEMENTS, array, length, tasks
 from gpullm.backends.protocol import Operand
 from gpullm.quant.encoder import encoded_shape
 from gpullm.quant.encodings import ENCODINGS
+from gpullm.quant.feedback import CALIBRATED_ENCODINGS, Band
+from gpullm.quant.grids import GridEncoding
 from gpullm.storage import kernel_cache
 from kernels_cpu import encoding_tables
 from kernels_cpu.library import Library
+from kernels_cpu.sizes import LANES
 from kernels_cpu.team import Launch, Team
 
 _VALUES_PER_TASK = 4096  # sixteen of the largest blocks, which the kernels take at once
@@ -33,6 +37,25 @@ class HostEncoder:
         output = np.empty(encoded_shape(values.shape, dtype), np.uint8)
         rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
         self._team.schedule([_launch(self._team.threads, dtype, output, rows, _count(rows))])()
+        return output
+
+    def encode_calibrated(self, values: np.ndarray, dtype: str, bands: Sequence[Band]) -> np.ndarray:
+        """Quantize finite rows as `quant.feedback` has planned."""
+        output, rows = np.empty(encoded_shape(values.shape, dtype), np.uint8), np.ascontiguousarray(values, np.float32)
+        encoding, launches, start = CALIBRATED_ENCODINGS[dtype], [], 0
+        for order, costs, feedback in bands:
+            ends = output.reshape(-1)[quant.storage_bytes(dtype, [start]) :], rows.reshape(-1)[start:]
+            shares = (costs, 0) if feedback is None else (feedback, 1)
+            arguments = *ends, *rows.shape, len(order), order, costs, *shares, *_calibrated_tables(dtype)
+            scratch_bytes, has_grid = (
+                encoding_tables.band_scratch_bytes(encoding, len(order)),
+                isinstance(encoding, GridEncoding),
+            )
+            launches.append(
+                Launch("error_feedback.band", arguments, -(-len(rows) // LANES), (has_grid,), scratch_bytes)
+            )
+            start += len(order)
+        self._team.schedule(launches)()
         return output
 
     def decode(self, data: np.ndarray, dtype: str) -> np.ndarray:
@@ -68,6 +91,14 @@ def _converting(threads: int, output: np.ndarray, entries: np.ndarray, used: np.
 @functools.cache
 def _tables(dtype: str) -> tuple[np.ndarray, np.ndarray]:
     return encoding_tables.settings(ENCODINGS[dtype]), encoding_tables.packing(ENCODINGS[dtype])
+
+
+@functools.cache
+def _calibrated_tables(dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    encoding, grid = CALIBRATED_ENCODINGS[dtype], np.zeros(1, np.int32)
+    if isinstance(encoding, GridEncoding):
+        grid = encoding_tables.grid(encoding.points, has_parity=encoding.has_parity)
+    return encoding_tables.settings(encoding), encoding_tables.packing(encoding), grid
 
 
 def _tasks(threads: int, entries: np.ndarray) -> int:
