@@ -84,13 +84,13 @@ class _Job:
         importance: Importance | None = None
         head_inputs: Importance | None = None
         if text is not None:
-            _describe(self._source, dataset, len(self._chunks))
+            self._source.record_calibration(dataset, len(self._chunks))
             importance = statistics = Statistics(self._subject, self._chunks, self._shapes, self._progress)
             _warn_of_unknown(self._guided, statistics.names)
             head_inputs = Statistics(self._subject, self._chunks[:1], head, no_progress)
         elif path:
             known = _moments_of(stored := imatrix.read(path), self._shapes, path)
-            _describe(self._source, stored.dataset, stored.chunks, path)
+            self._source.record_calibration(stored.dataset, stored.chunks, path)
             _warn_of_unknown(self._guided, known)
             importance = head_inputs = known.get
         spiky_head = next((name for name in head if head_inputs and _is_spiky(head_inputs(name))), None)
@@ -162,12 +162,6 @@ def _check_new(path: Path, output: Path) -> None:
         raise ValueError(f"with --calibrate, --imatrix names a file to write, and {path} would be lost; name a new one")
     if not os.access(path.parent, os.W_OK):
         raise ModelError(f"cannot write {path}: its folder is missing or read-only")
-
-
-def _describe(source: Source, dataset: str, chunks: int, file: Path | None = None) -> None:
-    """Record the calibration under llama.cpp's keys. Files get published, so these have no folders in them."""
-    keys = {"file": file and file.name, "dataset": re.split(r"[/\\]", dataset)[-1], "chunks_count": chunks}
-    source.describe({f"quantize.imatrix.{key}": value for key, value in keys.items() if value})
 
 
 def _moments_of(stored: imatrix.Imatrix, shapes: Shapes, path: Path) -> dict[str, list[list[Moments]]]:

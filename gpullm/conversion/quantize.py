@@ -1,9 +1,8 @@
 """Quantization of a GGUF model to another mix of types, with the same metadata."""
 
-from collections.abc import Mapping
+import re
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,8 @@ from gpullm.files import GgufFile, writer
 from gpullm.progress import Progress
 from gpullm.quant.feedback import Importance
 
-_DROPPED_KEYS = ("split.", "quantize.imatrix.")  # which say how the input was made
+_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+_CALIBRATION_KEYS = "quantize.imatrix."
 
 
 def quantize(model: Path, output: Path, mix: str, options: Options, progress: Progress) -> None:
@@ -34,15 +34,17 @@ class Source:
             raise UnsupportedError(
                 f"{model} is an mmproj file, which can be Q8_0, F16, BF16 or F32, but not {mix or 'a mix of them'}"
             )
-        self.entries = {key: x for key, x in self.file.entries().items() if not key.startswith(_DROPPED_KEYS)}
+        self.entries = {key: x for key, x in self.file.entries().items() if key not in _SPLIT_KEYS}
         self.tensors = {
             name: SourceTensor(entry.dtype, entry.shape, partial(self._read_rows, name))
             for name, entry in self.file.tensors.items()
         }
 
-    def describe(self, keys: Mapping[str, Any]) -> None:
-        """Add to the output's metadata."""
-        self.entries |= {key: writer.encoded(value) for key, value in keys.items()}
+    def record_calibration(self, dataset: str, chunks: int, imatrix: Path | None = None) -> None:
+        """Set llama.cpp's keys for it in the output. Files get published, so these have no folders in them."""
+        keys = {"file": imatrix and imatrix.name, "dataset": re.split(r"[/\\]", dataset)[-1], "chunks_count": chunks}
+        self.entries = {key: value for key, value in self.entries.items() if not key.startswith(_CALIBRATION_KEYS)}
+        self.entries |= {_CALIBRATION_KEYS + key: writer.encoded(value) for key, value in keys.items() if value}
 
     def header_bytes(self) -> int:
         """Return the size of the output without its tensors, which is the same in any mix."""

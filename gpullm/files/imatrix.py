@@ -79,7 +79,7 @@ def _from_gguf(path: Path) -> Imatrix:
             tensors[name] = Sums(next(values), next(values)[:, 0])
         datasets = file.metadata.get("imatrix.datasets")
         dataset = str(datasets[0]) if isinstance(datasets, list | tuple) and datasets else ""
-        return Imatrix(tensors, dataset, file.metadata.integer("imatrix.chunk_count", 0, minimum=0))
+        return Imatrix(tensors, dataset, file.metadata.integer("imatrix.chunk_count", 0, minimum=0, maximum=2**32 - 1))
 
 
 def _from_older_format(file: InputFile) -> Imatrix:

@@ -94,7 +94,7 @@ def _damping(moments: Moments) -> np.ndarray:
 def _plan(moments: Moments, encoding: Encoding) -> Band:
     damping = _damping(moments)
     if moments.products.ndim == 1:
-        return Band(np.arange(len(damping), dtype=np.int32), (damping / damping.max()).astype(np.float32), None)
+        return Band(np.arange(len(damping), dtype=np.int32), _costs(damping, encoding), None)
     order = _rounding_order(damping, encoding)
     # As correlations, the Hessian is well enough conditioned for float32.
     scales = np.sqrt(moments.squares + damping)[order]
@@ -102,7 +102,13 @@ def _plan(moments: Moments, encoding: Encoding) -> Band:
     np.fill_diagonal(correlations, 1)
     factor = np.linalg.cholesky(np.linalg.inv(correlations), upper=True) / scales
     costs, shares = factor.diagonal() ** -2, factor / factor.diagonal()[:, None]
-    return Band(order, (costs / costs.max()).astype(np.float32), np.ascontiguousarray(shares + shares.T, np.float32))
+    return Band(order, _costs(costs, encoding), np.ascontiguousarray(shares + shares.T, np.float32))
+
+
+def _costs(costs: np.ndarray, encoding: Encoding) -> np.ndarray:
+    """Return the costs in float32. None is so far below its group's largest that a fit in float32 would lose it."""
+    groups = costs.reshape(-1, encoding.group) / costs.max()
+    return np.maximum(groups, groups.max(1, keepdims=True) / 1000).reshape(-1).astype(np.float32)
 
 
 def _rounding_order(importance: np.ndarray, encoding: Encoding) -> np.ndarray:

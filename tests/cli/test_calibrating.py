@@ -1,6 +1,5 @@
 """`gpullm quantize` with a calibration text, an importance matrix, types by name and a target size."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -93,7 +92,9 @@ def test_the_first_pattern_that_matches_gives_the_type(quantize):
 
 @pytest.mark.parametrize(("spike", "expected"), [(1e3, "Q6_K"), (1e5, "Q5_1")])
 def test_a_head_whose_inputs_have_spikes_gets_small_blocks(quantize, spike, expected):
-    tiny.write_model(Path("model.gguf"), replace(SHAPE, layers=1, hidden_size=256, tied=True), "F32")
+    tiny.write_model(
+        Path("model.gguf"), Shape(1, 256, 32, heads=4, kv_heads=1, vocabulary=300, context=64, tied=True), "F32"
+    )
     squares = np.array([[spike] + [1] * 255])
     sums = {"token_embd.weight": imatrix.Sums(squares, np.ones(1))}
     imatrix.write(Path("imatrix.gguf"), imatrix.Imatrix(sums, "", 1), 512)

@@ -42,19 +42,10 @@ class HostEncoder:
     def encode_calibrated(self, values: np.ndarray, dtype: str, bands: Sequence[Band]) -> np.ndarray:
         """Quantize finite rows as `quant.feedback` has planned."""
         output, rows = np.empty(encoded_shape(values.shape, dtype), np.uint8), np.ascontiguousarray(values, np.float32)
-        encoding, launches, start = CALIBRATED_ENCODINGS[dtype], [], 0
-        for order, costs, feedback in bands:
-            ends = output.reshape(-1)[quant.storage_bytes(dtype, [start]) :], rows.reshape(-1)[start:]
-            shares = (costs, 0) if feedback is None else (feedback, 1)
-            arguments = *ends, *rows.shape, len(order), order, costs, *shares, *_calibrated_tables(dtype)
-            scratch_bytes, has_grid = (
-                encoding_tables.band_scratch_bytes(encoding, len(order)),
-                isinstance(encoding, GridEncoding),
-            )
-            launches.append(
-                Launch("error_feedback.band", arguments, -(-len(rows) // LANES), (has_grid,), scratch_bytes)
-            )
-            start += len(order)
+        launches, start = [], 0
+        for band in bands:
+            launches.append(_band_launch(dtype, output, rows, start, band))
+            start += len(band.order)
         self._team.schedule(launches)()
         return output
 
@@ -82,6 +73,20 @@ def _launch(threads: int, dtype: str, output: np.ndarray, entries: np.ndarray, u
     scratch_bytes = encoding_tables.scratch_bytes(encoding)
     count = _tasks(threads, entries)
     return Launch("encoding.blocks", (*arguments, *_tables(dtype)), count, (encoding.searches,), scratch_bytes)
+
+
+def _band_launch(dtype: str, output: np.ndarray, rows: np.ndarray, start: int, band: Band) -> Launch:
+    encoding, columns = CALIBRATED_ENCODINGS[dtype], len(band.order)
+    blocks, values = output.reshape(-1)[quant.storage_bytes(dtype, [start]) :], rows.reshape(-1)[start:]
+    feedback = (band.costs, 0) if band.feedback is None else (band.feedback, 1)  # the first is then not read
+    arguments = blocks, values, len(rows), rows.shape[1], columns, band.order, band.costs, *feedback
+    return Launch(
+        "error_feedback.band",
+        (*arguments, *_calibrated_tables(dtype)),
+        -(-len(rows) // LANES),
+        (isinstance(encoding, GridEncoding),),
+        encoding_tables.band_scratch_bytes(encoding, columns),
+    )
 
 
 def _converting(threads: int, output: np.ndarray, entries: np.ndarray, used: np.ndarray) -> Launch:
