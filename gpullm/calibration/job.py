@@ -24,7 +24,7 @@ from gpullm.config import EngineConfig
 from gpullm.conversion.mixes import canonical_mix, is_in_tower
 from gpullm.conversion.quantize import Source
 from gpullm.conversion.recoding import Options, checked_types
-from gpullm.errors import ModelError
+from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import imatrix
 from gpullm.progress import Progress, no_progress
 from gpullm.quant import storage_bytes
@@ -52,6 +52,12 @@ def quantize(
 ) -> None:
     """Write a model in a mix, or in at most so many bytes."""
     source = Source(model, output, target if isinstance(target, str) else None)
+    measures = calibration.text is not None or calibration.imatrix or isinstance(target, int)
+    if measures and any(re.search(r"\.ffn_up\.0\.weight$", name) for name in source.tensors):
+        raise UnsupportedError(
+            f"{model} has a tensor for each expert, as the first Mixtral files do, so it cannot be calibrated or given "
+            "a target size; convert its checkpoint again"
+        )
     if calibration.text is not None and calibration.imatrix:
         _check_new(calibration.imatrix, output)
     with ExitStack() as resources:
@@ -115,7 +121,7 @@ class _Job:
     @cached_property
     def _chunks(self) -> list[list[int]]:
         text = self._calibration.text
-        if not (text and text.strip() and (chunks := self._subject.chunks(text, self._calibration.max_chunks))):
+        if not (text and not text.isspace() and (chunks := self._subject.chunks(text, self._calibration.max_chunks))):
             raise ValueError("the calibration text is empty")
         if (tokens := sum(map(len, chunks))) < _ENOUGH_TOKENS:
             logger.warning("calibrating on only %d tokens; %d or more give a better result", tokens, _ENOUGH_TOKENS)
@@ -199,4 +205,5 @@ def _nearest_mix(types: Mapping[str, str], shapes: Shapes) -> str:
         weights[dtype] += math.prod(shapes[name])
     shares = (f"{count / weights.total():.0%} {dtype}" for dtype, count in weights.most_common())
     logger.info("The types, by their share of the weights: %s", ", ".join(shares))
-    return canonical_mix(max(weights, key=weights.__getitem__, default="Q8_0"), is_calibrated=True)
+    usual = max(weights, key=weights.__getitem__, default="Q8_0")
+    return canonical_mix("MXFP4_MOE" if usual == "MXFP4" else usual, is_calibrated=True)

@@ -29,38 +29,37 @@ class Probes:
         for node in ordered([self._output]):
             # A table that is read on demand is too large to round twice.
             if node.op == "constant" and not node.options and not node.width % block_values(PROBE_TYPE):
-                self._leaves[node.name].append(node)
+                self._leaves[subject.stored_name(node)].append(node)
         self._truth = self._run(self._output)
 
     def divergence(self, name: str, shape: tuple[int, ...]) -> float | None:
-        """Return the mean KL divergence with this tensor in `PROBE_TYPE`, or None if the model does not run it.
+        """Return the mean KL divergence with this tensor in `PROBE_TYPE`, or None if that changes nothing.
 
         A model without logits gives the relative squared error of its final states instead.
         """
-        if not (rounded := {leaf: self._rounded(leaf, shape) for leaf in self._leaves[name]}):
+        if not (rounded := {leaf: self._rounded(leaf, name, shape) for leaf in self._leaves[name]}):
             return None
         (output,) = rewrite(
             [self._output], lambda node, _: node.with_inputs(tuple(rounded.get(x, x) for x in node.inputs))
         )
-        actual = self._run(output)
+        if np.array_equal(actual := self._run(output), self._truth):
+            return None
         if self._graph.forward.logits:
             return max(0, float(np.vdot(np.exp(self._truth), self._truth - actual)) / len(actual))
         return float(np.square(actual - self._truth).sum() / np.square(self._truth).sum())
 
     def _run(self, output: Tensor) -> np.ndarray:
         subject, scored = self._subject, PROBE_TOKENS // 2 if self._graph.forward.logits else 1
-        values = subject.run(self._graph, subject.runner.program([output]), self._texts, scored)[0].astype(np.float64)
+        values = subject.run(self._graph, subject.program([output]), self._texts, scored)[0].astype(np.float64)
         if self._graph.forward.logits:
             values -= values.max(1, keepdims=True)
             values -= np.log(np.exp(values).sum(1, keepdims=True))
         return values
 
-    def _rounded(self, leaf: Tensor, stored: tuple[int, ...]) -> Tensor:
+    def _rounded(self, leaf: Tensor, name: str, stored: tuple[int, ...]) -> Tensor:
         assert leaf.reader
         has_stored_rows = (leaf.shape[:-2], leaf.width) == (stored[:-2], stored[-1])
-        rounder = Rounder(
-            self._encoder, leaf.name, leaf.shape, PROBE_TYPE, self._importance if has_stored_rows else None
-        )
+        rounder = Rounder(self._encoder, name, leaf.shape, PROBE_TYPE, self._importance if has_stored_rows else None)
         row_bytes = storage_bytes(leaf.dtype, [leaf.width])
         data = np.empty((leaf.rows, storage_bytes(PROBE_TYPE, [leaf.width])), np.uint8)
         for start, stop in rounder.runs():

@@ -83,7 +83,7 @@ class Statistics:
         self._subject, self._chunks, self._progress = subject, chunks, progress
         self._graph = subject.graph(MAX_STEP_TOKENS if subject.model.is_causal else 1)
         forward = self._graph.forward
-        self._inputs = _inputs_of([forward.logits or forward.final], shapes)
+        self._inputs = _inputs_of(forward.logits or forward.final, shapes, subject)
         self._passes = _passes(self._inputs)
         self._held: dict[str, list[list[Moments]]] = {}
         self._sums: dict[str, Sums] = {}
@@ -106,26 +106,32 @@ class Statistics:
         names = self._passes[number]
         hessians = {source: _Hessians(source) for source in dict.fromkeys(self._inputs[name] for name in names)}
         nodes = _nodes_of(hessians)
-        program = self._subject.runner.program([ops.cont(node) for node in nodes])
+        program = self._subject.program([ops.cont(node) for node in nodes])
         stage = "Calibrating" + f", pass {number + 1} of {len(self._passes)}" * (len(self._passes) > 1)
-        for tokens in track(self._chunks, stage, self._progress):
+
+        def add(tokens: list[int]) -> None:  # a function, so that a step's activations are freed before the next one's
             arrays = self._subject.run(self._graph, program, [tokens], self._graph.key.outputs)
             values = dict(zip(nodes, arrays, strict=True))
             for source, running in hessians.items():
                 for x, ids in source.taps:
                     running.add(values[x], values[ids] if ids else None)
+
+        for tokens in track(self._chunks, stage, self._progress):
+            add(tokens)
         self._held = {name: hessians[self._inputs[name]].moments() for name in names}
         self._sums |= {name: hessians[self._inputs[name]].sums for name in names}
 
 
-def _inputs_of(outputs: Sequence[Tensor], shapes: Mapping[str, tuple[int, ...]]) -> dict[str, _Input]:
+def _inputs_of(output: Tensor, shapes: Mapping[str, tuple[int, ...]], subject: Subject) -> dict[str, _Input]:
     """Return the inputs of each tensor that a matmul reads with its rows as the file has them."""
     taps: defaultdict[str, dict[_Tap, None]] = defaultdict(dict)
-    for node in ordered(outputs):
+    for node in ordered([output]):
         if node.op in ("mul_mat", "mul_mat_id", "mul_mat_heads"):
             matrix, x, *ids = node.inputs
-            if (shape := shapes.get(matrix.name)) and _stack_of(shape) == _stack_of(matrix.shape):
-                taps[matrix.name][_Tap(x, ids[0] if ids else None)] = None
+            if (shape := shapes.get(name := subject.stored_name(matrix))) and _stack_of(shape) == _stack_of(
+                matrix.shape
+            ):
+                taps[name][_Tap(x, ids[0] if ids else None)] = None
     return {name: _Input(tuple(taps[name]), *_stack_of(shape)) for name, shape in shapes.items() if name in taps}
 
 
@@ -136,13 +142,19 @@ def _stack_of(shape: tuple[int, ...]) -> tuple[int, int]:
 def _passes(inputs: Mapping[str, _Input]) -> list[list[str]]:
     """Divide the tensors into runs whose Hessians and activations each fit their bound."""
     passes: list[list[str]] = []
-    sources: dict[_Input, int] = {}
+    sources: set[_Input] = set()
+    nodes: set[Tensor] = set()
+    hessian_bytes = activation_bytes = 0
     for name, source in inputs.items():
-        sources[source] = source.hessian_bytes
-        activation_bytes = sum(node.nbytes for node in _nodes_of(sources))
-        if not passes or sum(sources.values()) > MAX_HESSIAN_BYTES or activation_bytes > MAX_ACTIVATION_BYTES:
+        own = set(_nodes_of([source]))
+        hessian_bytes += source.hessian_bytes * (source not in sources)
+        activation_bytes += sum(node.nbytes for node in own - nodes)
+        if not passes or hessian_bytes > MAX_HESSIAN_BYTES or activation_bytes > MAX_ACTIVATION_BYTES:
             passes.append([])
-            sources = {source: source.hessian_bytes}
+            sources, nodes = set(), set()
+            hessian_bytes, activation_bytes = source.hessian_bytes, sum(node.nbytes for node in own)
+        sources.add(source)
+        nodes |= own
         passes[-1].append(name)
     return passes
 

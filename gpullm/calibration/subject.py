@@ -14,6 +14,7 @@ from gpullm.engine.graphs import StepGraph, StepKey
 from gpullm.engine.model_runner import ModelRunner
 from gpullm.errors import ModelError, UnsupportedError
 from gpullm.files import ModelFile
+from gpullm.graph import Tensor
 from gpullm.kv_cache import ScheduledChunk, SequenceState, encoder_metadata
 from gpullm.models import load_model
 from gpullm.progress import Progress
@@ -29,7 +30,8 @@ class Subject:
 
     def __init__(self, path: Path, config: EngineConfig, progress: Progress) -> None:
         with ExitStack() as resources:
-            self.model = load_model(resources.enter_context(closing(ModelFile(path))))
+            file = resources.enter_context(closing(ModelFile(path)))
+            self.model, self._entries = load_model(file), file.tensors
             if self.model.start_token is not None:
                 raise UnsupportedError(f"{self.model.architecture} is an encoder-decoder, which cannot be calibrated")
             self.tokenizer = Tokenizer(self.model.metadata)
@@ -52,19 +54,29 @@ class Subject:
     def close(self) -> None:
         self._resources.close()
 
+    def stored_name(self, leaf: Tensor) -> str:
+        """Return the file's name for a weight, which in Ollama's files is not always the model's."""
+        return entry.name if (entry := self._entries.get(leaf.name)) else leaf.name
+
     def chunks(self, text: str, limit: int | None) -> list[list[int]]:
         """Cut a text into chunks of one context, each with the tokens that the model wants around a text."""
-        body, around = self.tokenizer.encode(text, add_special=False, parse_special=False), self.tokenizer.encode("")
+        around = self.tokenizer.encode("")
         opening = around[: around[:1] == [self.tokenizer.bos_token]] if self.model.is_causal else around[:1]
         closing = [] if self.model.is_causal else around[1:]
         length = self.context - len(opening) - len(closing)
-        return [opening + body[start : start + length] + closing for start in range(0, len(body), length)[:limit]]
+        body = self.tokenizer.encode(text, add_special=False, parse_special=False, max_tokens=limit and limit * length)
+        return [opening + body[start : start + length] + closing for start in range(0, len(body), length)]
 
     def graph(self, outputs: int) -> StepGraph:
         """Return a step's graph, with room for so many output rows."""
         return StepGraph(
             self.model, self.runner.cache, StepKey(MAX_STEP_TOKENS, outputs, BatchKey(self.runner.tasks[0]))
         )
+
+    def program(self, outputs: Sequence[Tensor]) -> Program:
+        """Plan some parts of a graph. The devices have room for only one such Program, so drop the last one first."""
+        self.runner.release_arenas()
+        return self.runner.program(outputs)
 
     def run(self, graph: StepGraph, program: Program, texts: Sequence[Sequence[int]], outputs: int) -> list[np.ndarray]:
         """Run a Program that was made of parts of the graph. The last `outputs` tokens of each text are outputs."""
@@ -87,7 +99,7 @@ class Subject:
         random, first = np.random.default_rng(0), self.tokenizer.encode("The")[-2:]
         texts = [list(first) for _ in range(MAX_TEXTS)]
         with self._sequences(MAX_TEXTS) as sequences:
-            while len(texts[0]) < length:
+            while len(texts[0]) < min(length, self.context):
                 count = len(texts[0]) - len(sequences[0])
                 for sequence, text in zip(sequences, texts, strict=True):
                     self.runner.kv.extend(sequence, text[-count:])

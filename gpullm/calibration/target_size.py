@@ -50,7 +50,8 @@ class Budget:
         for name, tensor in source.tensors.items():
             if name in choices and choices[name].dtype == "Q8_0" and name not in named and not is_in_tower(name):
                 run = 32 if name == spiky_head else tensor.shape[-1]
-                self._sizes[name] = {x: source.tensor_bytes(name, x) for x in types if not run % quant.block_values(x)}
+                own = (*types, "MXFP4") if tensor.dtype == "MXFP4" else types  # as gpt-oss's experts were trained
+                self._sizes[name] = {x: source.tensor_bytes(name, x) for x in own if not run % quant.block_values(x)}
         fixed = {name: choices[name].dtype if name in choices else x.dtype for name, x in source.tensors.items()}
         taken = source.header_bytes() + sum(source.tensor_bytes(x, fixed[x]) for x in fixed.keys() - self._sizes.keys())
         self._room, smallest = target - taken, taken + sum(min(sizes.values()) for sizes in self._sizes.values())
@@ -69,7 +70,7 @@ class Budget:
             relative[name] = _relative_errors(name, tensors[name], list(self._sizes[name]), encoder, importance)
             if (divergence := probes.divergence(name, tensors[name].shape)) is not None:
                 measured[name] = divergence
-        # One that the model does not run, such as an MTP head's, counts as much for its size as the usual one.
+        # One that is never run, or is in the probes' type already, counts as much for its size as the usual one.
         usual = statistics.median([x / self._sizes[name][PROBE_TYPE] for name, x in measured.items()] or [1])
         options = {
             name: [
@@ -112,8 +113,8 @@ def _relative_errors(
     squares = np.ones(tensor.shape[-1])
     if importance and (matrices := importance(name)):
         squares = np.sum([np.concatenate([band.squares for band in bands]) for bands in matrices], axis=0)
-    errors = {}
-    for dtype in types:
+    errors = dict.fromkeys(types, 0.0)
+    for dtype in errors.keys() - {tensor.dtype}:  # which is copied
         rounder = Rounder(encoder, name, values.shape, dtype, (lambda _: [[Moments(squares)]]) if importance else None)
         errors[dtype] = weighted_error(quant.decode(rounder.encode(values, 0), dtype) - values, squares)
     return {dtype: error / (errors[PROBE_TYPE] or 1) for dtype, error in errors.items()}

@@ -361,6 +361,11 @@ class ModelRunner:
         with self._planning():
             return Program(outputs, self._placement, self.report, defers_late_inputs=self.overlaps)
 
+    def release_arenas(self) -> None:
+        """Drop this runner's Programs and their working memory, so that a larger Program need not fit beside it."""
+        self._drop_programs()
+        self._placement.persistent_buffers.release_arenas()
+
     def interrupt(self) -> None:
         """End what would otherwise wait for ever. Any thread may call this, before `close`."""
 

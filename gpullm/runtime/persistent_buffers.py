@@ -99,6 +99,10 @@ class PersistentBuffers:
             (self._arenas[buffer_type],) = allocate_together(buffer_type, [size])
         return self._arenas[buffer_type]
 
+    def release_arenas(self) -> None:
+        """Let each arena be freed with the last Program that has it."""
+        self._arenas.clear()
+
     def admit(self, wanted: Iterable[PersistentLeaf], progress: Progress) -> None:
         """Give memory to all that have none yet, and only then upload the constants."""
         groups: dict[tuple[BufferType, str], list[PersistentLeaf]] = {}

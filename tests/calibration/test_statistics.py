@@ -1,11 +1,14 @@
 """The statistics of a model's activations, against hooks on transformers' model."""
 
+import weakref
 from contextlib import closing, contextmanager
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
+from bench.passages import PASSAGES
 from gpullm.calibration import statistics
 from gpullm.calibration.statistics import Statistics
 from gpullm.calibration.subject import Subject
@@ -14,9 +17,11 @@ from gpullm.conversion import locate
 from gpullm.conversion.mixes import choose_types
 from gpullm.files import GgufFile
 from gpullm.progress import no_progress
+from gpullm.runtime.persistent_buffers import PersistentBuffers
 from tests.checkpoints import save_checkpoint
 from tests.comparing import relative_error
 from tests.models import tiny
+from tests.models.test_ollama import LAYOUTS, rewritten
 
 CHUNKS = [np.random.default_rng(seed).integers(3, 250, length).tolist() for seed, length in enumerate((24, 9))]
 
@@ -82,3 +87,39 @@ def test_every_matrix_that_a_matmul_reads_has_statistics(name):
     with gathering(tiny.path(name)) as (found, shapes):
         assert not [name for name in shapes if name not in found.names and "token_embd" not in name]
         assert all(sums.counts.sum() >= 33 and sums.squares.any() for sums in found.sums().values())
+
+
+def test_a_chunk_has_nothing_of_the_recurrent_state_of_the_one_before(monkeypatch):
+    both, alone = hessians(tiny.path("qwen35")), []
+    for chunk in CHUNKS:
+        monkeypatch.setitem(globals(), "CHUNKS", [chunk])
+        alone.append(hessians(tiny.path("qwen35")))
+    assert all(np.array_equal(both[name], alone[0][name] + alone[1][name]) for name in both)
+
+
+def test_a_pass_s_activations_need_not_fit_beside_those_of_the_last(monkeypatch):
+    arena, arenas = PersistentBuffers.arena, weakref.WeakValueDictionary()
+
+    def watched(buffers, buffer_type, size):
+        assert all(len(earlier) >= size for earlier in arenas.values())
+        result = arena(buffers, buffer_type, size)
+        arenas[id(result)] = result.base
+        return result
+
+    monkeypatch.setattr(PersistentBuffers, "arena", watched)
+    monkeypatch.setattr(statistics, "MAX_HESSIAN_BYTES", 700_000)
+    assert hessians(tiny.path("qwen35"))
+
+
+def test_ollama_s_tensors_are_found_under_its_names(tmp_path):
+    row, _, renames, keys = LAYOUTS["gptoss"]
+    ours = hessians(rewritten(tiny.path(row), tmp_path / "ollama.gguf", renames, keys))
+    assert np.array_equal(ours["blk.1.attn_out.weight"], hessians(tiny.path(row))["blk.1.attn_output.weight"])
+
+
+def test_a_few_chunks_tokenize_only_the_start_of_a_long_text(monkeypatch):
+    with closing(Subject(tiny.path("llama"), EngineConfig(device="reference"), no_progress)) as subject:
+        expected, encode = subject.chunks(PASSAGES[0] * 3, None)[:2], Mock(wraps=subject.tokenizer._encode_text)
+        monkeypatch.setattr(subject.tokenizer, "_encode_text", encode)
+        assert subject.chunks(PASSAGES[0] * 1000, 2) == expected
+    assert sum(len(call.args[0]) for call in encode.call_args_list) < 100_000

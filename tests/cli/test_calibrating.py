@@ -13,6 +13,7 @@ from gpullm import LLM
 from gpullm.files import GgufFile, imatrix
 from tests.checkpoints import save_checkpoint
 from tests.models import tiny
+from tests.models.test_layouts import with_a_tensor_for_each_expert
 
 SHAPE = Shape(2, 64, 96, heads=4, kv_heads=2, vocabulary=900, context=64)
 CALIBRATE = "--calibrate", "text.txt", "--device", "reference"
@@ -109,6 +110,24 @@ def test_a_target_size_is_spent_where_it_matters(quantize, options):
     assert 0.99 * size < Path("out.gguf").stat().st_size <= size
     assert (types["blk.0.attn_k.weight"], types["blk.1.ffn_up.weight"][:3]) in (("Q5_0", "IQ4"), ("Q5_0", "Q4_"))
     assert error_of("out.gguf") < error_of("even.gguf")
+
+
+@pytest.mark.parametrize("dtype", ["MXFP4", "Q4_0"])
+def test_a_target_size_keeps_what_is_rounded_already_and_needs_no_long_context(quantize, dtype):
+    """No other type is nearer to such weights, and rounding them again measures nothing."""
+    shape = Shape(1, 64, 512, heads=4, kv_heads=2, vocabulary=300, context=16)
+    tiny.write_model(Path("model.gguf"), shape, "F32")
+    quantize("rounded.gguf", "F32", "--tensor-type", f"ffn={dtype}")
+    Path("rounded.gguf").replace("model.gguf")
+    types = quantize("out.gguf", "--target-size", "1M", "--allow-requantize", *CALIBRATE[2:])
+    assert (types["blk.0.ffn_up.weight"], types["blk.0.attn_v.weight"]) == (dtype, "Q8_0")
+
+
+def test_experts_that_are_stored_apart_get_no_types_of_their_own(refusal):
+    tensors = tiny.weights("mixtral")
+    with_a_tensor_for_each_expert(tensors)
+    tiny.write(Path("model.gguf"), "mixtral", tensors=tensors)
+    assert "has a tensor for each expert" in refusal("quantize", "model.gguf", "--target-size", "1M")
 
 
 def test_a_folder_or_a_repository_gives_its_unrounded_weights(command_line, hub):
