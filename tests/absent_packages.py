@@ -3,6 +3,8 @@
 A GPU machine with no network lacks some. `make` installs them all, so this skips nothing there.
 """
 
+import sys
+
 import pytest
 
 from bench.gpu_check import FOR_SOME_TESTS, absent
@@ -20,7 +22,10 @@ def skip_for_an_absent_package(report, call):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     report = yield
-    return skip_for_an_absent_package(report, getattr(report, "call", None))
+    if skip_for_an_absent_package(report, getattr(report, "call", None)).skipped:
+        # pytest leaves a half-imported module behind, and one that imports from it would fail with another error.
+        sys.modules.pop(report.nodeid.removesuffix(".py").replace("/", "."), None)
+    return report
 
 
 @pytest.hookimpl(wrapper=True)
