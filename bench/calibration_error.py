@@ -23,6 +23,8 @@ from gpullm.conversion.recoding import Options
 from gpullm.files import GgufFile
 from gpullm.progress import no_progress
 
+_HEAD_FLAGS = {"output.weight": "--output-tensor-type", "token_embd.weight": "--token-embedding-type"}
+
 
 def main() -> None:
     """Print the table of errors."""
@@ -31,6 +33,7 @@ def main() -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--peer", type=Path, required=True)
     parser.add_argument("--types", nargs="+", type=str.upper, default=["Q4_K_M", "Q3_K_M"])
+    parser.add_argument("--same-head", action="store_true", help="Give llama.cpp's LM head the type that ours has.")
     parser.add_argument("--chunks", type=int, default=32, help="How many chunks of 512 tokens to calibrate on.")
     parser.add_argument("--tokens", type=int, default=512, help="How many tokens of each passage to score.")
     parser.add_argument("--threads", type=int, default=usable_cores())
@@ -59,7 +62,10 @@ def main() -> None:
             calibrated = ours(parse_size(name, "--types") if is_size else name, Calibration(text, "", arguments.chunks))
             row = [name, f"{output.stat().st_size / 2**20:.1f}", "", "", f"{calibrated:.4f}", "", ""]
             if not is_size:
-                run_peer("llama-quantize", "--imatrix", imatrix, model, theirs, name, threads)
+                tensors = GgufFile(output).tensors
+                head, flag = next((head, flag) for head, flag in _HEAD_FLAGS.items() if head in tensors)
+                same_head = (flag, tensors[head].dtype) * arguments.same_head
+                run_peer("llama-quantize", "--imatrix", imatrix, *same_head, model, theirs, name, threads)
                 types = [{key: x.dtype for key, x in GgufFile(path).tensors.items()} for path in (output, theirs)]
                 peer, weighted = error(theirs), ours(name, Calibration(imatrix=imatrix))
                 row[2:4] = "same" if types[0] == types[1] else "DIFFERENT", f"{peer:.4f}"
