@@ -15,6 +15,7 @@ from tests.models import llama_cpp_outputs, tiny
 from tests.models.llama_cpp_outputs import expected
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_a_failure_and_keeps_what_it_found(tmp_path):
     command = [sys.executable, "bench/gpu_check.py", tmp_path, "--steps", "tests", "device"]
     environment = os.environ | {"GPULLM_SIMULATE_CUDA": "1", "PYTEST_PLUGINS": "no_such_plugin"}

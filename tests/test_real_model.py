@@ -48,6 +48,7 @@ def test_a_remove_and_a_shift_give_llama_cpp_s_logits():
     assert relative_error(actual[:, stored.COLUMNS], expected["real"]) < 1e-4
 
 
+@pytest.mark.slow
 def test_fifty_schemas_get_valid_output_at_temperature_1():
     prompts = [CHAT.replace("What is the capital of France?", f"Give a {name} in JSON.") for name in SCHEMAS]
     unfiltered = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "max_tokens": 300}

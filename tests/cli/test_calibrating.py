@@ -103,6 +103,7 @@ def test_a_head_whose_inputs_have_spikes_gets_small_blocks(quantize, spike, expe
 
 
 @pytest.mark.parametrize("options", [CALIBRATE, CALIBRATE[2:]])
+@pytest.mark.slow
 def test_a_target_size_is_spent_where_it_matters(quantize, options):
     quantize("even.gguf", "Q5_1", "--pure", *options * (len(options) > 2))
     size = Path("even.gguf").stat().st_size

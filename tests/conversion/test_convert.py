@@ -141,7 +141,7 @@ def test_tensors_are_read_a_few_rows_at_a_time(tmp_path, monkeypatch, saved, our
         return replace(part, read=read)
 
     monkeypatch.setattr(LazyTensor, "stored", watched)
-    monkeypatch.setattr("gpullm.conversion.recoding._VALUES_AT_A_TIME", 700)
+    monkeypatch.setattr("gpullm.conversion.rounding._VALUES_AT_A_TIME", 700)
     assert locate(f"{saved(name)[0]}:F32", no_progress).read_bytes() == expected
     assert max(sizes) <= 700
 
@@ -173,7 +173,7 @@ def test_an_abandoned_conversion_leaves_nothing(tmp_path):
 
 def test_truncated_safetensors_and_unknown_types_are_named(tmp_path):
     save_checkpoint(folder := tmp_path / "model")
-    with pytest.raises(UnsupportedError, match="cannot write the type IQ2_XS; the choices are"):
+    with pytest.raises(UnsupportedError, match="cannot write the type IQ2_XS without"):
         locate(f"{folder}:IQ2_XS", no_progress)
     (weights := folder / "model.safetensors").write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ModelError, match=r"model\.safetensors: missing, truncated"):

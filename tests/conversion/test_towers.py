@@ -151,7 +151,7 @@ def test_a_tower_is_read_a_few_rows_at_a_time(monkeypatch, ours, folder, name):
         return replace(whole, read=lambda rows: sizes.append(len(rows) * whole.shape[-1]) or whole.read(rows))
 
     monkeypatch.setattr(LazyTensor, "stored", watched)
-    monkeypatch.setattr("gpullm.conversion.recoding._VALUES_AT_A_TIME", 700)
+    monkeypatch.setattr("gpullm.conversion.rounding._VALUES_AT_A_TIME", 700)
     assert tensors_of(converted(folder)) == expected
     assert max(sizes) < 800  # a piece may begin and end inside a stored row
 

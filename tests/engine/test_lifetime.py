@@ -36,6 +36,7 @@ def traced_growth(work):
         tracemalloc.stop()
 
 
+@pytest.mark.slow
 def test_200_requests_from_16_threads_through_a_small_pool(load):
     random = np.random.default_rng(0)
     prompts = [TOKENS[: random.integers(12)] + TOKENS[at : at + random.integers(1, 20)] for at in range(100, 300)]

@@ -29,6 +29,7 @@ def model(tmp_path_factory):
     return str(write_model(tmp_path_factory.mktemp("commands") / "model.gguf", SHAPE, "F32"))
 
 
+@pytest.mark.slow
 def test_run_gives_the_same_text_once(model, monkeypatch, capfd):
     arguments = "run", model, "-n", "12", "--temp", "0", "--ignore-eos", "-t", "1", "-dev", "cpu"
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(b"from a pipe"))))
@@ -39,6 +40,7 @@ def test_run_gives_the_same_text_once(model, monkeypatch, capfd):
     assert finished.stdout == capfd.readouterr().out != "\n"
 
 
+@pytest.mark.slow
 def test_bench_loads_the_model_for_each_count_of_threads(cluster, model, monkeypatch, capfd):
     arguments = "bench", model, "-p", "8", "-n", "0", "-r", "1", "-t", "1,2", "-dev", "cpu", "-o", "json", "-sm", "row"
     cluster.launch(monkeypatch, run_command, [{"arguments": arguments}])

@@ -143,6 +143,7 @@ def test_an_idle_model_is_unloaded_and_comes_back(start):
             until(lambda count=count: served.events == ["+a", "-a"] * count)
 
 
+@pytest.mark.slow
 def test_random_requests_to_more_models_than_fit_all_succeed(start):
     names = random.Random(0).choices("abc", k=40)
     with start(2, keep_alive=0) as (served, client), ThreadPoolExecutor(8) as callers:
