@@ -52,11 +52,11 @@ def quantize(
 ) -> None:
     """Write a model in a mix, or in at most so many bytes."""
     source = Source(model, output, target if isinstance(target, str) else None)
-    measures = calibration.text is not None or calibration.imatrix or isinstance(target, int)
-    if measures and any(re.search(r"\.ffn_up\.0\.weight$", name) for name in source.tensors):
+    is_plain = calibration.text is None and not (calibration.imatrix or options.tensor_types or isinstance(target, int))
+    if not is_plain and any(re.search(r"\.ffn_up\.0\.weight$", name) for name in source.tensors):
         raise UnsupportedError(
             f"{model} has a tensor for each expert, as the first Mixtral files do, so it cannot be calibrated or given "
-            "a target size; convert its checkpoint again"
+            "a target size or types by name; convert its checkpoint again"
         )
     if calibration.text is not None and calibration.imatrix:
         _check_new(calibration.imatrix, output)

@@ -23,7 +23,7 @@ import numpy as np
 from gpullm.quant.encodings import ENCODINGS, Encoding, around_both_ends, evenly, to_levels
 from gpullm.quant.grids import GRID_ENCODINGS, GridEncoding
 
-# These were chosen on DistilGPT-2, where a few times more or less of either changed the divergence by under 10%.
+# These were chosen on DistilGPT-2, where a few times more or less of either changed the divergence by about a tenth.
 _DAMPING = 0.3  # of a column's own mean square
 _FLOOR = 0.1  # of the median column's
 

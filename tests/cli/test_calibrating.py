@@ -129,6 +129,7 @@ def test_experts_that_are_stored_apart_get_no_types_of_their_own(refusal):
     with_a_tensor_for_each_expert(tensors)
     tiny.write(Path("model.gguf"), "mixtral", tensors=tensors)
     assert "has a tensor for each expert" in refusal("quantize", "model.gguf", "--target-size", "1M")
+    assert "has a tensor for each expert" in refusal("quantize", "model.gguf", "--tensor-type", r"up\.0=Q8_0")
 
 
 def test_a_folder_or_a_repository_gives_its_unrounded_weights(command_line, hub):
