@@ -23,8 +23,8 @@ from bench.shapes import Shape
 from bench.synthetic import dequantize, write_for_timing
 from gpullm import Tokenizer
 from gpullm.backends.cores import usable_cores
+from gpullm.calibration import Calibration, quantize
 from gpullm.conversion.mixes import canonical_mix, file_type
-from gpullm.conversion.quantize import quantize
 from gpullm.conversion.recoding import Options
 from gpullm.files import GgufFile
 from gpullm.progress import no_progress
@@ -68,7 +68,7 @@ def compare(model: Path, mix: str, truth: list[np.ndarray], options: Options, fo
     """Quantize to one mix with both programs, and return its row of the table."""
     paths, threads = (folder / "ours.gguf", folder / "theirs.gguf"), options.threads or 1
     start = time.perf_counter()
-    quantize(model, paths[0], mix, options, no_progress)
+    quantize(model, paths[0], mix, options, Calibration(), no_progress)
     middle = time.perf_counter()
     quantize_with_llama_cpp(model, paths[1], mix, options)
     seconds = f"{middle - start:.1f} / {time.perf_counter() - middle:.1f}"

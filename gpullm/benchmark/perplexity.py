@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpullm.engine.batch import MAX_OUTPUTS
-from gpullm.engine.tasks import require_finite
+from gpullm.engine.tasks import log_softmax, require_finite
 from gpullm.errors import UnsupportedError
 from gpullm.llm import LLM
 from gpullm.models import Adapter
@@ -88,7 +88,7 @@ def compare(llm: LLM, base: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] 
         for start in range(half, len(chunk) - 1, MAX_OUTPUTS):
             targets = chunk[start + 1 : start + 1 + MAX_OUTPUTS]
             given, rows = chunk[start : start + len(targets)], np.arange(len(targets))
-            model, truth = (_log_softmax(sequence.append(given, all_logits=True)) for sequence in (ours, theirs))
+            model, truth = (log_softmax(sequence.append(given, all_logits=True)) for sequence in (ours, theirs))
             divergences = (np.exp(truth) * (truth - model)).sum(axis=1)
             parts.append(
                 Comparison(model[rows, targets], truth[rows, targets], divergences, model.argmax(1) == truth.argmax(1))
@@ -99,11 +99,3 @@ def compare(llm: LLM, base: LLM, chunk: np.ndarray, adapters: Sequence[Adapter] 
 def joined(parts: Sequence[Comparison]) -> Comparison:
     """Concatenate comparisons into one."""
     return Comparison(*map(np.concatenate, zip(*parts, strict=True)))
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    """Return log-probabilities in float64, since two good files may diverge by less than float32 resolves."""
-    shifted: np.ndarray = require_finite(logits).astype(np.float64)
-    shifted -= shifted.max(axis=1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return shifted

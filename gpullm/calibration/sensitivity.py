@@ -8,6 +8,7 @@ import numpy as np
 from gpullm.backends.cpu.encoding import HostEncoder
 from gpullm.calibration.subject import MAX_TEXTS, Subject
 from gpullm.conversion.rounding import Rounder
+from gpullm.engine.tasks import log_softmax
 from gpullm.graph import Tensor, constant, ordered, rewrite
 from gpullm.quant import block_values, storage_bytes
 from gpullm.quant.feedback import Importance
@@ -50,11 +51,8 @@ class Probes:
 
     def _run(self, output: Tensor) -> np.ndarray:
         subject, scored = self._subject, PROBE_TOKENS // 2 if self._graph.forward.logits else 1
-        values = subject.run(self._graph, subject.program([output]), self._texts, scored)[0].astype(np.float64)
-        if self._graph.forward.logits:
-            values -= values.max(1, keepdims=True)
-            values -= np.log(np.exp(values).sum(1, keepdims=True))
-        return values
+        (values,) = subject.run(self._graph, subject.program([output]), self._texts, scored)
+        return log_softmax(values) if self._graph.forward.logits else values.astype(np.float64)
 
     def _rounded(self, leaf: Tensor, name: str, stored: tuple[int, ...]) -> Tensor:
         assert leaf.reader

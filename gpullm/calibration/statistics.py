@@ -128,9 +128,8 @@ def _inputs_of(output: Tensor, shapes: Mapping[str, tuple[int, ...]], subject: S
     for node in ordered([output]):
         if node.op in ("mul_mat", "mul_mat_id", "mul_mat_heads"):
             matrix, x, *ids = node.inputs
-            if (shape := shapes.get(name := subject.stored_name(matrix))) and _stack_of(shape) == _stack_of(
-                matrix.shape
-            ):
+            name = subject.stored_name(matrix)
+            if name in shapes and _stack_of(shapes[name]) == _stack_of(matrix.shape):
                 taps[name][_Tap(x, ids[0] if ids else None)] = None
     return {name: _Input(tuple(taps[name]), *_stack_of(shape)) for name, shape in shapes.items() if name in taps}
 

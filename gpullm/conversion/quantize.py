@@ -18,11 +18,6 @@ _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 _CALIBRATION_KEYS = "quantize.imatrix."
 
 
-def quantize(model: Path, output: Path, mix: str, options: Options, progress: Progress) -> None:
-    """Write a GGUF model in another mix. `model` may be any shard of a split one, and the output is one file."""
-    Source(model, output, mix).write(mix, options, progress)
-
-
 class Source:
     """A GGUF model that is about to be quantized into `output`."""
 

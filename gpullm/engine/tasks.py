@@ -221,3 +221,11 @@ def require_finite(values: np.ndarray) -> np.ndarray:
     if not np.isfinite(values).all():
         raise ModelError("the model's output is not finite; the weights may be damaged")
     return values
+
+
+def log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Return log-probabilities in float64, since two good files may diverge by less than float32 resolves."""
+    shifted: np.ndarray = require_finite(logits).astype(np.float64)
+    shifted -= shifted.max(axis=1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return shifted

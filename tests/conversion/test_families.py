@@ -7,8 +7,8 @@ import torch
 import transformers
 
 from gpullm import LLM, UnsupportedError
+from gpullm.calibration import Calibration, quantize
 from gpullm.conversion.convert import convert
-from gpullm.conversion.quantize import quantize
 from gpullm.conversion.recoding import Options
 from gpullm.files import GgufFile
 from gpullm.files.checkpoint import Checkpoint
@@ -110,7 +110,12 @@ def test_the_default_type_rounds_only_what_the_model_can_read_rounded(tmp_path, 
             return llm.embed([TOKENS[:9]], pooling="none")
 
     quantize(
-        ours(name, "Q8_0"), widened := tmp_path / "F32.gguf", "F32", Options(1, allow_requantize=True), no_progress
+        ours(name, "Q8_0"),
+        widened := tmp_path / "F32.gguf",
+        "F32",
+        Options(1, allow_requantize=True),
+        Calibration(),
+        no_progress,
     )
     assert relative_error(vectors(ours(name, "Q8_0")), vectors(widened)) < 1e-4
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gpullm import LLM, ModelError, UnsupportedError
-from gpullm.conversion.quantize import quantize
+from gpullm.calibration import Calibration, quantize
 from gpullm.conversion.recoding import Options
 from gpullm.progress import no_progress
 from tests.comparing import relative_error
@@ -102,7 +102,7 @@ def test_a_lora_applies_in_the_model_s_own_basis(hybrid, tmp_path):
 
 def test_a_quantized_copy_stays_rotated(tmp_path):
     source, copy = write_rotated(tmp_path / "model.gguf", "qwen3"), tmp_path / "Q8_0.gguf"
-    quantize(source, copy, "Q8_0", Options(1), no_progress)
+    quantize(source, copy, "Q8_0", Options(1), Calibration(), no_progress)
     assert relative_error(run("qwen3", copy), expected("qwen3")) < 0.05
 
 
