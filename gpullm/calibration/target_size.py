@@ -41,7 +41,7 @@ class Budget:
     def __init__(
         self, source: Source, target: int, options: Options, *, is_calibrated: bool, spiky_head: str | None
     ) -> None:
-        """A `spiky_head` gets no type with blocks of 256."""
+        """Check that the target can be met. A `spiky_head` gets no type with blocks of 256."""
         self._source = source
         for mix in "Q4_0", "Q8_0":  # a source that is one of these must also allow the other
             choices = checked_types(mix, source.file.metadata, source.tensors, options, is_calibrated=is_calibrated)

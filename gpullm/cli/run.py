@@ -281,7 +281,7 @@ class _RunLoop:
         terminal: Terminal,
         verbatim: Callable[[], Detokenizer] | None,
     ) -> None:
-        """With `verbatim`, which makes a turn's detokenizer, the text is shown with its control tokens."""
+        """Set up the loop. `verbatim` makes each turn's detokenizer, if control tokens are to be shown."""
         self._continuation, self._tokenizer = continuation, tokenizer
         self._interactive, self._terminal, self._verbatim = interactive, terminal, verbatim
         self.has_said_nothing = False

@@ -71,7 +71,7 @@ class _LowRank(LazyTensor):
 
 
 class _RecoveredFolder(ModelFolder):
-    """As much of a checkpoint's config.json as the GGUF file still tells, and as a LoRA's conversion needs."""
+    """A checkpoint's config, rebuilt from GGUF metadata. It has only the entries that converting a LoRA needs."""
 
     def __init__(self, metadata: Metadata, kind: type[Family], model_type: str) -> None:
         self.path, self.name = Path(), metadata.text("general.architecture")

@@ -19,7 +19,7 @@ CONVENTIONS = {"transform": "normalized-sylvester-walsh-hadamard", "axis": "inpu
 
 
 class Rotation:
-    """Which of a file's matrices are rotated, and the transforms that go with them. In most files there are none."""
+    """The Hadamard transforms of activations that a file's rotated matrices need. Most files have none."""
 
     def __init__(self, metadata: Metadata, tensors: Collection[str]) -> None:
         self._metadata, self._names, self._applied = metadata, set[str](), set[str]()

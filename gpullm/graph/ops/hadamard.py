@@ -4,7 +4,7 @@ from gpullm.graph.ops.views import floats, node
 from gpullm.graph.tensor import Tensor
 
 BLOCK_SIZES = tuple(1 << power for power in range(5, 14))
-"""From the 32 values that kernels transform in registers, to what fits in a GPU's shared memory."""
+"""The Hadamard block sizes: from the 32 values that kernels keep in registers, to what fits in shared memory."""
 
 
 def hadamard(x: Tensor, signs: Tensor, block_size: int) -> Tensor:
